@@ -1,0 +1,1 @@
+"""Hydra groups: recipes, and the methods, model sizes and data they are made of."""

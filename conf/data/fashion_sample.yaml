@@ -1,0 +1,2 @@
+# The Fashion-MNIST images that ship with the package.
+path: sample:train

@@ -1,0 +1,3 @@
+dim: 768
+depth: 12
+heads: 12

@@ -1,0 +1,3 @@
+dim: 64
+depth: 3
+heads: 2

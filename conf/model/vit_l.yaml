@@ -1,0 +1,3 @@
+dim: 1024
+depth: 24
+heads: 16

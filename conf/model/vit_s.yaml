@@ -1,0 +1,3 @@
+dim: 384
+depth: 12
+heads: 6

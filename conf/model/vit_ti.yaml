@@ -1,0 +1,3 @@
+dim: 192
+depth: 12
+heads: 3

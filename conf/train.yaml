@@ -1,0 +1,6 @@
+defaults:
+  - dinotrain_schema
+  - model: vit_s
+  - data: folder
+  - recipe: ???
+  - _self_

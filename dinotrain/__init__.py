@@ -1,0 +1,25 @@
+"""A multi-node PyTorch trainer for DINO, iBOT, DINOv2 and DINOv3."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from dinotrain.errors import UserError
+
+if TYPE_CHECKING:
+    from os import PathLike
+
+    from dinotrain.weights.backbone import Backbone
+
+__all__ = ["UserError", "load_backbone"]
+
+
+def load_backbone(model: str | PathLike[str]) -> Backbone:
+    """Open a run folder, a checkpoint or a `backbone/` folder as a float32 module on the CPU, in eval mode.
+
+    Called on [N, C, H, W] images normalised with its `.mean` and `.std`, it gives `.cls` [N, D] and
+    `.patches` [N, P, D].
+    """
+    from dinotrain.weights.backbone import read_backbone  # importing torch here keeps `--help` quick
+
+    return read_backbone(model)

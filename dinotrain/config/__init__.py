@@ -1,0 +1,1 @@
+"""Settings: composed by Hydra, converted once to dataclasses, then checked. Imports no torch."""

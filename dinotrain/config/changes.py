@@ -1,0 +1,24 @@
+"""What differs between a run's stored settings and those it is resumed with."""
+
+from dinotrain.config.fields import as_typed, leaves, walk
+from dinotrain.config.schedule import Curve
+from dinotrain.config.schema import Config
+
+
+def result_changes(stored: Config, config: Config) -> dict[str, str]:
+    """The changes that would alter the result, by key. Both configs are settled."""
+    before = {key: value for key, value, _ in leaves(stored)}
+    return {
+        key: f"{key} was {as_typed(before[key])} and is now {as_typed(value)}"
+        for key, value, rule in leaves(config)
+        if value != before[key] and rule.shapes_result and not _is_harmless(key, config)
+    }
+
+
+def _is_harmless(key: str, config: Config) -> bool:
+    if key == "run.steps":
+        curves = (curve for _, curve, _ in walk(config) if isinstance(curve, Curve))
+        return all(curve.end in (None, curve.peak) or curve.decay.steps is not None for curve in curves)
+    # Settled lengths are compared in steps, and starting weights are read only by a new run.
+    other_unit = key.startswith(("run.", "schedule.")) and key.endswith((".epochs", ".share"))
+    return other_unit or key in ("init.weights", "gram.weights")

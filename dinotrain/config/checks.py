@@ -1,0 +1,105 @@
+"""Refuses values out of range, and settings that cannot work together."""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+from dinotrain.config.fields import Rule, as_typed, leaves
+from dinotrain.config.schema import Config
+from dinotrain.errors import UserError
+
+BLUR_RADIUS = 4  # of the Gaussian kernel, whose mirrored border needs a larger crop
+
+
+def check(config: Config) -> None:
+    for key, value, rule in leaves(config):
+        if value is not None and (demand := _broken_demand(value, rule)):
+            raise UserError(f"{key}={as_typed(value)} must be {demand}")
+    for conflicts in (_model_conflicts, _view_conflicts, _training_conflicts):
+        for conflict in conflicts(config):
+            raise UserError(conflict)
+
+
+def _broken_demand(value: Any, rule: Rule) -> str | None:
+    if rule.choices and value not in rule.choices:
+        return "one of " + ", ".join(rule.choices)
+    if rule.length and len(value) != rule.length:
+        return f"a list of {rule.length} numbers"
+    limits = (
+        (rule.least, operator.ge, "at least"),
+        (rule.most, operator.le, "at most"),
+        (rule.above, operator.gt, "above"),
+        (rule.below, operator.lt, "below"),
+    )
+    for number in value if isinstance(value, list) else [value]:
+        if isinstance(value, list) and not isinstance(number, int | float):
+            return "a list of numbers"
+        if isinstance(number, float) and not math.isfinite(number):
+            return "finite"
+        for limit, holds, words in limits:
+            if limit is not None and not holds(number, limit):
+                return f"{words} {limit}"
+    return None
+
+
+def _model_conflicts(config: Config) -> Iterator[str]:
+    model = config.model
+    if model.dim % model.heads:
+        yield f"model.dim={model.dim} must be a multiple of model.heads={model.heads}"
+    if model.position == "rope" and (model.dim // model.heads) % 4:
+        yield f"RoPE needs model.dim / model.heads to be a multiple of 4, and it is {model.dim // model.heads}"
+    if model.position != "rope" and model.rope_rescale != 1:
+        yield "model.rope_rescale needs model.position=rope; set it to 1"
+    if model.ffn_hidden < 1:
+        yield f"model.ffn_ratio={model.ffn_ratio} leaves the feed-forward branch no width"
+    if config.heads.patch_mode != "none" and not model.mask_token:
+        yield f"heads.patch_mode={config.heads.patch_mode} masks patches, which needs model.mask_token=true"
+
+
+def _view_conflicts(config: Config) -> Iterator[str]:
+    crops, patch, channels = config.crops, config.model.patch_size, config.model.channels
+    sizes = {
+        "crops.global_size": crops.global_size,
+        "crops.local_size": crops.local_size if crops.local_count else None,
+        "gram.crop_size": config.gram_size,
+    }
+    for key, size in sizes.items():
+        if size and size % patch:
+            yield f"{key}={size} must be a multiple of model.patch_size={patch}, such as {-(-size // patch) * patch}"
+        if size and size <= BLUR_RADIUS and any(config.colour.blur):
+            yield f"{key}={size} is too small to blur; set colour.blur=[0,0,0]"
+    if config.gram_size and config.gram_size < crops.global_size:
+        yield f"gram.crop_size={config.gram_size} must be at least crops.global_size={crops.global_size}"
+    ranges = {"crops.global_area": crops.global_area, "crops.local_area": crops.local_area}
+    for key, (low, high) in {**ranges, "masks.ratio": config.masks.ratio}.items():
+        if low > high:
+            yield f"{key}=[{low},{high}] must give the smaller value first"
+    if channels not in (1, 3):
+        yield f"model.channels={channels}: image files are read as grey (1) or RGB (3)"
+    if not len(config.data.mean) == len(config.data.std) == channels:
+        yield f"data.mean and data.std need one value for each of model.channels={channels}"
+
+
+def _training_conflicts(config: Config) -> Iterator[str]:
+    batch, schedule = config.batch, config.schedule
+    if batch.size % batch.micro:
+        fit = max(micro for micro in range(1, batch.micro) if batch.size % micro == 0)
+        yield f"batch.size={batch.size} must be a multiple of batch.micro={batch.micro}; try batch.micro={fit}"
+    if config.loss.koleo_weight and batch.micro < 2:
+        yield "KoLeo needs neighbours: set batch.size and batch.micro to 2 or more, or loss.koleo_weight=0"
+    if config.run.steps is None and config.run.epochs is None:
+        yield "give the run a length with run.steps or run.epochs"
+    if max(schedule.momentum.start, schedule.momentum.peak, schedule.momentum.end or 0) > 1:
+        yield "the values of schedule.momentum must be at most 1"
+    temperatures = {"temperature": schedule.temperature}
+    if schedule.patch_temperature.peak:
+        temperatures["patch_temperature"] = schedule.patch_temperature
+    for name, curve in temperatures.items():
+        warms_up = curve.warmup.steps or curve.warmup.epochs or curve.warmup.share
+        if curve.peak == 0 or curve.end == 0 or (warms_up and curve.start == 0):
+            yield f"the start, peak and end of schedule.{name} must be above 0"
+    if config.gram.weights and not config.gram_size:
+        yield "gram.weights has no effect until schedule.gram_weight.peak is above 0"
+    if config.compute.shard_size and config.compute.sharding != "hybrid":
+        yield "compute.shard_size needs compute.sharding=hybrid"

@@ -1,0 +1,69 @@
+"""Dataclass fields that carry their own help text and limits."""
+
+import copy
+import dataclasses
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Rule:
+    help: str
+    choices: tuple[str, ...] = ()
+    least: float | None = None
+    most: float | None = None
+    above: float | None = None
+    below: float | None = None
+    length: int | None = None
+    is_path: bool = False  # taken from the command line letter for letter
+    shapes_result: bool = True  # False: may change between the starts of one run
+
+
+def setting(default: T, help: str, **rule: Any) -> T:
+    return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata={"rule": Rule(help, **rule)})
+
+
+def walk(section: Any, prefix: str = "", shapes_result: bool = True) -> Iterator[tuple[str, Any, Rule]]:
+    """Every setting and section below `section`, as (dotted key, value, rule)."""
+    for field in dataclasses.fields(section):
+        key, value, rule = prefix + field.name, getattr(section, field.name), field.metadata["rule"]
+        if not shapes_result:
+            rule = dataclasses.replace(rule, shapes_result=False)
+        yield key, value, rule
+        if dataclasses.is_dataclass(value):
+            yield from walk(value, key + ".", rule.shapes_result)
+
+
+def leaves(section: Any) -> Iterator[tuple[str, Any, Rule]]:
+    return (entry for entry in walk(section) if not dataclasses.is_dataclass(entry[1]))
+
+
+def as_typed(value: Any) -> str:
+    """A value as one would type it on the command line."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def assign(section: Any, key: str, value: Any) -> None:
+    *parents, name = key.split(".")
+    for parent in parents:
+        section = getattr(section, parent)
+    setattr(section, name, value)
+
+
+def from_dict(kind: type[T], values: dict[str, Any]) -> T:
+    """The inverse of `dataclasses.asdict`. Settings that `values` lacks keep their defaults."""
+    section = kind()
+
+    def fill(target: Any, source: dict[str, Any]) -> None:
+        for name, value in source.items():
+            if dataclasses.is_dataclass(current := getattr(target, name)):
+                fill(current, value)
+            else:
+                setattr(target, name, value)
+
+    fill(section, values)
+    return section

@@ -1,0 +1,36 @@
+"""Turns lengths given in epochs, or as a share of the run, into steps."""
+
+import copy
+import math
+
+from dinotrain.config.fields import walk
+from dinotrain.config.schedule import Span
+from dinotrain.config.schema import Config
+from dinotrain.errors import UserError
+
+
+def settle(config: Config, images: int, stored: Config | None = None) -> Config:
+    """A copy of `config` whose lengths all have their `steps`.
+
+    A resumed run (`stored`) keeps the warm-ups it began with, also when it is made longer.
+    """
+    config = copy.deepcopy(config)
+
+    def steps_of(epochs: float) -> int:
+        return math.ceil(round(epochs * images / config.batch.size, 6))
+
+    if config.run.steps is None:
+        assert config.run.epochs is not None
+        config.run.steps = max(steps_of(config.run.epochs), 1)
+    earlier = {key: value for key, value, _ in walk(stored)} if stored else {}
+    for key, span, _ in walk(config):
+        if not isinstance(span, Span) or span.steps is not None:
+            continue
+        if span.epochs is not None:
+            span.steps = steps_of(span.epochs)
+        elif span.share is not None:
+            unchanged = key in earlier and earlier[key].share == span.share
+            span.steps = earlier[key].steps if unchanged else round(span.share * config.run.steps)
+    if config.run.stop_at and config.run.stop_at > config.run.steps:
+        raise UserError(f"run.stop_at={config.run.stop_at} lies after the run's last step, {config.run.steps}")
+    return config

@@ -1,0 +1,49 @@
+"""The settings that say how values move over a run."""
+
+from dataclasses import dataclass
+
+from dinotrain.config.fields import setting
+
+
+@dataclass
+class Span:
+    """A stretch of a run. `steps` wins over `epochs`, which wins over `share`; `settle` fills in `steps`."""
+
+    steps: int | None = setting(None, "Length in steps.", least=0)
+    epochs: float | None = setting(None, "Length in passes over the data.", least=0)
+    share: float | None = setting(None, "Length as a share of the run.", least=0, most=1)
+
+
+@dataclass
+class Curve:
+    """A line from `start` to `peak`, then half a cosine to `end`."""
+
+    start: float = setting(0.0, "Value at the start of the warm-up.", least=0)
+    peak: float = setting(0.0, "Value after the warm-up.", least=0)
+    end: float | None = setting(None, "Value after the decay; null stays at the peak.", least=0)
+    warmup: Span = setting(Span(), "The linear part; none if unset.")
+    decay: Span = setting(Span(), "The cosine part; the rest of the run if unset.")
+    per_epoch: bool = setting(False, "Change the value only between passes over the data.")
+
+
+@dataclass
+class ScheduleConfig:
+    lr: Curve = setting(Curve(peak=1e-3), "Learning rate, before batch scaling.")
+    weight_decay: Curve = setting(Curve(peak=0.04), "Weight decay.")
+    momentum: Curve = setting(Curve(peak=0.994), "Momentum of the moving average.")
+    temperature: Curve = setting(Curve(peak=0.04), "The teacher's temperature.")
+    patch_temperature: Curve = setting(Curve(), "The teacher's temperature on patches; a peak of 0 follows the above.")
+    local_weight: Curve = setting(Curve(peak=1.0), "Weight of local crops in the DINO term.")
+    gram_weight: Curve = setting(Curve(), "Weight of the Gram term, which is off while all its values are 0.")
+    freeze: Span = setting(Span(), "How long the prototypes stay frozen.")
+    lr_scaling: str = setting(
+        "sqrt",
+        "The rate is multiplied by batch/256 (`linear`) or by the root of batch/1024 (`sqrt`).",
+        choices=("linear", "sqrt", "none"),
+    )
+    scale_lr_end: bool = setting(False, "Apply batch scaling to the final rate as well as to the peak.")
+    exact_end: bool = setting(
+        False,
+        "True: the peak comes on the step after the warm-up, and `end` on the decay's last step. False: the peak "
+        "comes on the warm-up's last step, and `end` on the step after the decay.",
+    )

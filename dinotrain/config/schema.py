@@ -1,0 +1,214 @@
+"""Every setting of a training run."""
+
+from dataclasses import dataclass
+
+from dinotrain.config.fields import setting
+from dinotrain.config.network import HeadsSpec, ViTSpec
+from dinotrain.config.schedule import ScheduleConfig
+
+
+@dataclass
+class RunConfig:
+    dir: str | None = setting(None, "The run folder; `runs/<recipe>` if unset.", is_path=True, shapes_result=False)
+    steps: int | None = setting(None, "Length in steps.", least=1)
+    epochs: float | None = setting(None, "Length in passes over the data.", above=0)
+    stop_at: int | None = setting(
+        None, "Save and stop after this step; the schedules do not change.", least=1, shapes_result=False
+    )
+    accept_changes: bool = setting(
+        False, "Resume although the data or a setting that alters the result has changed.", shapes_result=False
+    )
+
+
+@dataclass
+class BatchConfig:
+    size: int = setting(256, "Images in one step, over all ranks.", least=1)
+    micro: int = setting(
+        64, "Images in one forward pass, which is also KoLeo's pool of neighbours. Capped at `batch.size`.", least=1
+    )
+
+
+@dataclass
+class DataConfig:
+    path: str | None = setting(None, "A folder of images, flat or nested.", is_path=True, shapes_result=False)
+    mean: list[float] = setting([0.485, 0.456, 0.406], "Mean of each channel, for pixels from 0 to 1.")
+    std: list[float] = setting([0.229, 0.224, 0.225], "Deviation of each channel.", above=0)
+    workers: int | None = setting(
+        None, "Loader processes per rank; null: up to 10 beside a GPU, none on a CPU.", least=0, shapes_result=False
+    )
+
+
+@dataclass
+class CropsConfig:
+    global_size: int = setting(224, "Side of the two global crops in pixels.", least=1)
+    local_size: int = setting(96, "Side of a local crop.", least=1)
+    local_count: int = setting(8, "Local crops per image.", least=0)
+    global_area: list[float] = setting([0.32, 1.0], "Range of a global crop's area.", above=0, most=1, length=2)
+    local_area: list[float] = setting([0.05, 0.32], "Range of a local crop's area.", above=0, most=1, length=2)
+    flip: float = setting(0.5, "Probability of a horizontal flip.", least=0, most=1)
+
+
+@dataclass
+class ColourConfig:
+    jitter: float = setting(0.8, "Probability of colour jitter.", least=0, most=1)
+    brightness: float = setting(0.4, "Largest change of brightness.", least=0, most=1)
+    contrast: float = setting(0.4, "Largest change of contrast.", least=0, most=1)
+    saturation: float = setting(0.2, "Largest change of saturation.", least=0, most=1)
+    hue: float = setting(0.1, "Largest turn of hue, as a share of the circle.", least=0, most=0.5)
+    grey: float = setting(0.2, "Probability of greyscale.", least=0, most=1)
+    blur: list[float] = setting(
+        [0.0, 0.9, 0.5], "Probability of blur on global crop 1, global crop 2, local crops.", least=0, most=1, length=3
+    )
+    blur_kernel: str = setting("gaussian", "A 9×9 Gaussian, or Pillow's three boxes.", choices=("gaussian", "boxes"))
+    solarise: float = setting(0.2, "Probability of inverting the bright values of global crop 2.", least=0, most=1)
+
+
+@dataclass
+class MasksConfig:
+    share: float = setting(0.5, "Share of the global crops that get a mask.", least=0, most=1)
+    ratio: list[float] = setting([0.1, 0.5], "Range of a mask's share of its crop.", least=0, most=1, length=2)
+    kind: str = setting(
+        "exact",
+        "`independent`: each crop draws whether and how much. `stratified`: a fixed number of crops, one in each "
+        "slice of the range. `exact`: the same, filled up to the top of each slice.",
+        choices=("independent", "stratified", "exact"),
+    )
+
+
+@dataclass
+class LossConfig:
+    targets: str = setting("sinkhorn", "How the teacher's targets are balanced.", choices=("sinkhorn", "centering"))
+    sinkhorn_rounds: int = setting(3, "Rounds of Sinkhorn-Knopp.", least=1)
+    centre_momentum: float = setting(0.9, "Momentum of the centres.", least=0, most=1)
+    centre_patches: str = setting("masked", "Which patches the patch centre averages.", choices=("masked", "all"))
+    student_temperature: float = setting(0.1, "The student's temperature.", above=0)
+    dino_weight: float = setting(1.0, "Weight of the DINO term.", least=0)
+    ibot_weight: float = setting(1.0, "Weight of the iBOT term, where patches have a head.", least=0)
+    koleo_weight: float = setting(0.1, "Weight of the KoLeo term of each global view.", least=0)
+
+
+@dataclass
+class GramConfig:
+    weights: str | None = setting(
+        None, "Run, checkpoint or backbone that the Gram teacher starts as; null: the starting student.", is_path=True
+    )
+    crop_size: int | None = setting(None, "Side of the Gram teacher's crops; null: twice the global crop.", least=1)
+    refresh_every: int = setting(10_000, "Steps between copies of the moving average into the Gram teacher.", least=1)
+    first_refresh: int = setting(0, "No such copy is made before this step.", least=0)
+    max_refreshes: int | None = setting(3, "Number of such copies; null: without end.", least=0)
+
+
+@dataclass
+class DistillConfig:
+    teacher: str | None = setting(
+        None, "Run or checkpoint whose teacher, frozen, gives the targets in place of the moving average.", is_path=True
+    )
+
+
+@dataclass
+class InitConfig:
+    weights: str | None = setting(
+        None, "Run, checkpoint or backbone that a new run's backbone starts as.", is_path=True
+    )
+
+
+@dataclass
+class OptimConfig:
+    betas: list[float] = setting([0.9, 0.999], "AdamW's betas.", least=0, below=1, length=2)
+    eps: float = setting(1e-8, "AdamW's epsilon.", above=0)
+    clip: float | None = setting(3.0, "Largest gradient norm; null does not clip.", above=0)
+    clip_scope: str = setting(
+        "module", "Clip each tensor alone, or the backbone and each head.", choices=("tensor", "module")
+    )
+    layer_decay: float = setting(1.0, "Each block's rate over that of the block above.", above=0, most=1)
+    patch_embed_lr: float = setting(0.2, "Further factor on the patch embedding's rate.", least=0)
+    freeze_mode: str = setting(
+        "zero_lr",
+        "Frozen prototypes keep feeding Adam and the clipping norm (`zero_lr`), or their gradient is dropped.",
+        choices=("zero_lr", "drop_grad"),
+    )
+
+
+@dataclass
+class ComputeConfig:
+    device: str = setting("auto", "`auto` takes CUDA where there is a card.", choices=("auto", "cpu", "cuda"))
+    precision: str = setting(
+        "auto", "`auto` is bf16 on a card that has it, otherwise float32.", choices=("auto", "bf16", "float32")
+    )
+    attention: str = setting("sdpa", "The attention back end.", choices=("sdpa", "varlen", "xformers"))
+    compile: bool | None = setting(None, "Compile blocks, loss and colour work; null: on a GPU only.")
+    recompute: str = setting(
+        "none",
+        "What the backward pass computes again: all but matrix products and attention (`selective`), or whole blocks.",
+        choices=("none", "selective", "full"),
+    )
+    sharding: str = setting(
+        "hybrid",
+        "Shard weights over all ranks (`full`), within groups of ranks (`hybrid`), or not at all (`replicate`).",
+        choices=("full", "hybrid", "replicate"),
+    )
+    shard_size: int | None = setting(None, "Ranks in a group under `hybrid`; null: those of one node.", least=1)
+    loss_chunk_mib: float | None = setting(
+        None, "Size of the float32 logits that the loss works on at once; null: 512 on a GPU, 32 on a CPU.", above=0
+    )
+    keep_logits_mib: float = setting(1024.0, "Teacher logits that Sinkhorn-Knopp may keep for each head.", least=0)
+    deterministic: bool = setting(False, "Use only deterministic GPU kernels, so that a resume is bit-identical.")
+
+
+@dataclass
+class CheckpointConfig:
+    every: int = setting(1000, "Steps between checkpoints. The last step is always saved.", least=1)
+    keep: int | None = setting(3, "How many of the newest checkpoints stay; null keeps all.", least=1)
+
+
+@dataclass
+class LogConfig:
+    every: int = setting(10, "Steps between logged metrics.", least=1)
+
+
+@dataclass
+class EvalConfig:
+    val: str | None = setting(None, "Images in class folders to score with k-NN during the run.", is_path=True)
+    train: str | None = setting(None, "Images in class folders that vote; null: `data.path`.", is_path=True)
+    holdout: float = setting(0.0, "Without `eval.val`, score this share of the voting images.", least=0, below=1)
+    every: int = setting(5000, "Steps between scores. The start and the last step are always scored.", least=1)
+    k: int = setting(20, "Number of neighbours that vote.", least=1)
+    max_train: int = setting(100_000, "At most this many images vote.", least=1)
+    max_val: int = setting(10_000, "At most this many images are scored.", least=1)
+    crop_share: float = setting(0.875, "Share of the shorter side that the test view shows.", above=0, most=1)
+
+
+@dataclass
+class Config:
+    name: str = setting("custom", "The recipe's name.", shapes_result=False)
+    seed: int = setting(0, "Seed of the initial weights, the order and every augmentation.", least=0, below=2**63)
+    run: RunConfig = setting(RunConfig(), "Where and how long.")
+    batch: BatchConfig = setting(BatchConfig(), "The batch.")
+    data: DataConfig = setting(DataConfig(), "The images.")
+    model: ViTSpec = setting(ViTSpec(), "The backbone.")
+    heads: HeadsSpec = setting(HeadsSpec(), "The heads.")
+    init: InitConfig = setting(InitConfig(), "Starting weights.")
+    crops: CropsConfig = setting(CropsConfig(), "The views' geometry.")
+    colour: ColourConfig = setting(ColourConfig(), "The views' colours.")
+    masks: MasksConfig = setting(MasksConfig(), "Block masks.")
+    loss: LossConfig = setting(LossConfig(), "Targets and terms.")
+    gram: GramConfig = setting(GramConfig(), "The Gram teacher; `schedule.gram_weight` turns it on.")
+    distill: DistillConfig = setting(DistillConfig(), "Distillation.")
+    optim: OptimConfig = setting(OptimConfig(), "The optimizer.")
+    schedule: ScheduleConfig = setting(ScheduleConfig(), "Values that move over the run.")
+    compute: ComputeConfig = setting(ComputeConfig(), "How the step is computed.", shapes_result=False)
+    checkpoint: CheckpointConfig = setting(CheckpointConfig(), "Saving.", shapes_result=False)
+    log: LogConfig = setting(LogConfig(), "Logging.", shapes_result=False)
+    eval: EvalConfig = setting(EvalConfig(), "k-NN during the run.", shapes_result=False)
+
+    @property
+    def micro_batches(self) -> int:
+        return self.batch.size // self.batch.micro
+
+    @property
+    def gram_size(self) -> int | None:
+        """Side of the Gram teacher's crops, or None where the run has no Gram term."""
+        weight = self.schedule.gram_weight
+        if not (weight.start or weight.peak or weight.end):
+            return None
+        return self.gram.crop_size or 2 * self.crops.global_size

@@ -1,0 +1,39 @@
+"""The geometry of views, on uint8 pixels."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+MAX_ASPECT = 4 / 3
+_ATTEMPTS = 10
+
+
+def random_region(image: Tensor, area: Sequence[float], rng: np.random.Generator) -> Tensor:
+    """A view of `image` [C, H, W] with a uniform share of its area and a log-uniform aspect."""
+    _, height, width = image.shape
+    for _ in range(_ATTEMPTS):
+        pixels = height * width * (area[0] + (area[1] - area[0]) * rng.random())
+        aspect = MAX_ASPECT ** (2 * rng.random() - 1)
+        rows, columns = round(math.sqrt(pixels / aspect)), round(math.sqrt(pixels * aspect))
+        if 0 < rows <= height and 0 < columns <= width:
+            top, left = int(rng.random() * (height - rows + 1)), int(rng.random() * (width - columns + 1))
+            return image[:, top : top + rows, left : left + columns]
+    return _centre(image, min(height, round(width * MAX_ASPECT)), min(width, round(height * MAX_ASPECT)))
+
+
+def resize(image: Tensor, size: int) -> Tensor:
+    return F.interpolate(image[None], (size, size), mode="bicubic", antialias=True)[0]
+
+
+def centre_view(image: Tensor, size: int, share: float) -> Tensor:
+    """The test view: a central square of `share` of the shorter side."""
+    side = max(round(min(image.shape[1:]) * share), 1)
+    return resize(_centre(image, side, side), size)
+
+
+def _centre(image: Tensor, rows: int, columns: int) -> Tensor:
+    top, left = (image.shape[1] - rows) // 2, (image.shape[2] - columns) // 2
+    return image[:, top : top + rows, left : left + columns]

@@ -1,0 +1,84 @@
+"""Block masks for the student's global crops."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dinotrain.config.schema import MasksConfig
+
+MAX_ASPECT = 1 / 0.3
+_ATTEMPTS = 10
+
+
+class Masks(NamedTuple):
+    """`picks` is padded to a length that stays the same from step to step, so that nothing compiles again."""
+
+    hidden: Tensor  # bool [crops, P]
+    picks: Tensor  # [capacity]: the hidden patches, as positions in `hidden.flatten()`
+    weights: Tensor  # [capacity]: their weights in the iBOT term; 0 for padding
+
+
+def index_masks(hidden: np.ndarray, capacity: int) -> Masks:
+    crops, patches = hidden.shape
+    found = np.flatnonzero(hidden)
+    picks, weights = np.zeros(capacity, dtype=np.int64), np.zeros(capacity, dtype=np.float32)
+    picks[: len(found)] = found
+    weights[: len(found)] = 1 / (crops * hidden.sum(1)[found // patches])
+    return Masks(torch.from_numpy(hidden), torch.from_numpy(picks), torch.from_numpy(weights))
+
+
+def draw_masks(config: MasksConfig, crops: int, side: int, rng: np.random.Generator) -> Masks:
+    patches = side * side
+    hidden = np.zeros((crops, side, side), dtype=bool)
+    if config.kind == "independent":
+        for crop in np.flatnonzero(rng.random(crops) < config.share):
+            _add_blocks(hidden[crop], patches * rng.uniform(*config.ratio), (side // 3) ** 2, patches, rng)
+    else:
+        edges = _slice_edges(config, crops)
+        for crop, low, high in zip(rng.permutation(crops), edges[:-1], edges[1:], strict=False):
+            wanted = int(patches * (high if config.kind == "exact" else rng.uniform(low, high)))
+            _add_blocks(hidden[crop], wanted, 4, patches // 2, rng)
+            if config.kind == "exact":
+                free = np.flatnonzero(~hidden[crop])
+                hidden[crop].flat[rng.permutation(free)[: wanted - (patches - len(free))]] = True
+    capacity = mask_capacity(config, crops, patches)
+    return index_masks(hidden.reshape(crops, patches), capacity if hidden.sum() <= capacity else hidden.size)
+
+
+def mask_capacity(config: MasksConfig, crops: int, patches: int) -> int:
+    """Room for a micro-batch's masked patches."""
+    low, high = config.ratio
+    if config.kind == "independent":
+        # Six deviations above the mean. The rare draw that exceeds this gets a longer list, and nothing is lost.
+        mean = config.share * (low + high) / 2
+        variance = config.share * (low * low + low * high + high * high) / 3 - mean**2
+        needed = patches * min(crops * high, crops * mean + 6 * math.sqrt(crops * max(variance, 0)))
+    else:
+        needed = sum(int(patches * edge) for edge in _slice_edges(config, crops)[1:])
+    return max(math.ceil(needed / 8), 1) * 8
+
+
+def _slice_edges(config: MasksConfig, crops: int) -> np.ndarray:
+    return np.linspace(config.ratio[0], config.ratio[1], int(config.share * crops) + 1)
+
+
+def _add_blocks(hidden: np.ndarray, wanted: float, least_area: int, most_new: int, rng: np.random.Generator) -> None:
+    """Mask rectangles until `wanted` cells are hidden, or until ten attempts in a row have failed."""
+    side, count, failures = len(hidden), 0, 0
+    while count < wanted and failures < _ATTEMPTS:
+        failures += 1
+        room = min(wanted - count, most_new)
+        area = least_area + (room - least_area) * rng.random()
+        aspect = MAX_ASPECT ** (2 * rng.random() - 1)
+        rows, columns = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if rows >= side or columns >= side:
+            continue
+        top, left = int(rng.random() * (side - rows + 1)), int(rng.random() * (side - columns + 1))
+        block = hidden[top : top + rows, left : left + columns]
+        new = block.size - int(np.count_nonzero(block))
+        if 0 < new <= room:
+            block[:] = True
+            count, failures = count + new, 0

@@ -1,0 +1,1 @@
+"""Fast paths, each beside its plain reference."""

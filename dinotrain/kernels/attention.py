@@ -1,0 +1,92 @@
+"""Block-diagonal attention over one packed token buffer, through three back ends."""
+
+import ctypes
+import functools
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+
+Groups = tuple[tuple[int, int], ...]  # (crops, tokens in each) for every crop size, in the buffer's order
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Where the crops lie in a [tokens, ...] buffer."""
+
+    groups: Groups
+    backend: str = "sdpa"
+    boundaries: Any = None  # the same, in the form that the back end wants
+
+    def split(self, packed: Tensor) -> list[Tensor]:
+        """[tokens, ...] as one [crops, tokens in each, ...] view per group."""
+        if len(self.groups) == 1:
+            return [packed.unflatten(0, self.groups[0])]
+        parts = packed.split([crops * tokens for crops, tokens in self.groups])
+        return [part.unflatten(0, group) for part, group in zip(parts, self.groups, strict=True)]
+
+    def per_token(self, tables: Sequence[Tensor]) -> Tensor:
+        """One [tokens in each, ...] table per group, repeated for all its crops."""
+        return pack([table.expand(crops, *table.shape) for table, (crops, _) in zip(tables, self.groups, strict=True)])
+
+
+def pack(parts: Sequence[Tensor]) -> Tensor:
+    """The inverse of `Layout.split`."""
+    flat = [part.flatten(0, 1) for part in parts]
+    return flat[0] if len(flat) == 1 else torch.cat(flat)
+
+
+def build_layout(groups: Groups, backend: str, device: torch.device) -> Layout:
+    boundaries = None
+    if backend == "varlen":
+        boundaries = torch.tensor([0, *itertools.accumulate(_lengths(groups))], dtype=torch.int32, device=device)
+    elif backend == "xformers":
+        boundaries = import_xformers().fmha.attn_bias.BlockDiagonalMask.from_seqlens(_lengths(groups), device=device)
+    return Layout(groups, backend, boundaries)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+    """Each token attends to those of its own crop. All four tensors are [tokens, heads, head width]."""
+    if layout.backend == "varlen":
+        longest = max(tokens for _, tokens in layout.groups)
+        attended = varlen_attn(q, k, v, layout.boundaries, layout.boundaries, longest, longest)
+        assert isinstance(attended, Tensor)
+        return attended
+    if layout.backend == "xformers":
+        from xformers.ops import memory_efficient_attention
+
+        return memory_efficient_attention(q[None], k[None], v[None], attn_bias=layout.boundaries)[0]
+    outputs = []
+    for group in zip(layout.split(q), layout.split(k), layout.split(v), strict=True):
+        queries, keys, values = (part.transpose(1, 2) for part in group)
+        outputs.append(F.scaled_dot_product_attention(queries, keys, values).transpose(1, 2))
+    return pack(outputs)
+
+
+def attend_dense(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+    """The reference for `attend`: all scores, under a materialised block-diagonal mask."""
+    same_crop = torch.block_diag(*(q.new_ones(length, length) for length in _lengths(layout.groups))).bool()
+    scores = torch.einsum("qhw,khw->hqk", q, k) / q.shape[-1] ** 0.5
+    return torch.einsum("hqk,khw->qhw", scores.masked_fill(~same_crop, -torch.inf).softmax(-1), v)
+
+
+@functools.cache
+def import_xformers() -> Any:
+    """`xformers.ops`, or ImportError. Its kernels need the CUDA 12 runtime, which a CUDA 13 torch does not load."""
+    runtime = metadata.distribution("nvidia-cuda-runtime-cu12")
+    ctypes.CDLL(str(runtime.locate_file("nvidia/cuda_runtime/lib/libcudart.so.12")))
+    from xformers import ops
+
+    if not hasattr(ops, "memory_efficient_attention"):
+        raise ImportError("this release of xformers has no attention kernels")
+    return ops
+
+
+def _lengths(groups: Groups) -> list[int]:
+    return [tokens for crops, tokens in groups for _ in range(crops)]

@@ -1,0 +1,141 @@
+"""Cross-entropy over prototypes, fused with the projection and computed a few rows at a time.
+
+Shapes: V student views and A teacher views of R rows; d is a bottleneck's width, K the number of prototypes.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dinotrain.kernels.compiled import compiled_if
+
+
+@dataclass(frozen=True)
+class Chunking:
+    chunk_bytes: int = 32 << 20  # of float32 logits worked on at once
+    keep_bytes: int = 0  # of teacher logits kept between passes
+    compiled: bool = False
+
+    def slices(self, views: int, rows: int, prototypes: int) -> list[slice]:
+        most = max(self.chunk_bytes // (4 * views * prototypes), 1)
+        if most > 8:
+            most -= most % 8  # tensor cores want aligned sizes
+        return [slice(first, min(first + most, rows)) for first in range(0, rows, most)]
+
+
+class TeacherLogits:
+    """`codes @ prototypes.T` [A, R, K]: computed again for each pass, unless `keep` was called."""
+
+    def __init__(self, codes: Tensor, prototypes: Tensor) -> None:
+        self.codes, self.prototypes = codes, prototypes
+        self._kept: Tensor | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.codes.shape[0], self.codes.shape[1], len(self.prototypes)
+
+    @property
+    def nbytes(self) -> int:
+        views, rows, prototypes = self.shape
+        return views * rows * prototypes * self.codes.element_size()
+
+    def keep(self) -> None:
+        self._kept = self.rows(slice(None))
+
+    def rows(self, rows: slice) -> Tensor:
+        return self.codes[:, rows] @ self.prototypes.T if self._kept is None else self._kept[:, rows]
+
+
+class Targets(NamedTuple):
+    """Stands for softmax(logits / temperature + bias), which never exists whole."""
+
+    logits: TeacherLogits
+    temperature: Tensor  # a scalar; as a float, each new value would compile anew
+    bias: Tensor  # [K]
+
+
+def target_probabilities(logits: Tensor, temperature: Tensor, bias: Tensor) -> Tensor:
+    return torch.addcdiv(bias, logits, temperature).softmax(-1)  # the bias makes it float32
+
+
+def cross_entropy(
+    codes: Tensor,  # [V, R, d]
+    prototypes: Tensor,  # [K, d]
+    temperature: float,
+    targets: Targets,
+    pairing: Tensor | None,  # [V, A]: each student view's mix of teacher views; None pairs them one to one
+    weights: Tensor,  # [V, R]
+    chunking: Chunking,
+) -> tuple[Tensor, Tensor]:
+    """The weighted sum of the rows' cross-entropies, and those [V, R] themselves without gradient."""
+    return _FusedCrossEntropy.apply(codes, prototypes, temperature, targets, pairing, weights, chunking)
+
+
+def plain_cross_entropy(
+    codes: Tensor, prototypes: Tensor, temperature: float, targets: Targets, pairing: Tensor | None, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The reference for `cross_entropy`: whole logits, differentiated by autograd."""
+    wanted = target_probabilities(targets.logits.rows(slice(None)), targets.temperature, targets.bias)
+    if pairing is not None:
+        wanted = torch.einsum("va,ark->vrk", pairing, wanted)
+    entropies = -(wanted * ((codes @ prototypes.T).float() / temperature).log_softmax(-1)).sum(-1)
+    return (weights * entropies).sum(), entropies.detach()
+
+
+def _entropies_and_slope(
+    logits: Tensor, teacher_logits: Tensor, temperature: Tensor, bias: Tensor, pairing: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """For one chunk: the cross-entropies, and their gradient with respect to `logits * scale`."""
+    wanted = target_probabilities(teacher_logits, temperature, bias)
+    if pairing is not None:
+        wanted = (pairing[:, :, None, None] * wanted).sum(1)
+    log_student = (logits.float() * scale).log_softmax(-1)
+    entropies = -(wanted * log_student).sum(-1)
+    return entropies, log_student.exp_().sub_(wanted).to(logits.dtype)
+
+
+class _FusedCrossEntropy(torch.autograd.Function):
+    """Takes the gradients in the forward pass, while each chunk's logits exist."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        codes: Tensor,
+        prototypes: Tensor,
+        temperature: float,
+        targets: Targets,
+        pairing: Tensor | None,
+        weights: Tensor,
+        chunking: Chunking,
+    ) -> tuple[Tensor, Tensor]:
+        entropies_and_slope = compiled_if(chunking.compiled, _entropies_and_slope)
+        entropies = torch.empty_like(weights, memory_format=torch.contiguous_format)
+        codes_grad = torch.empty_like(codes)
+        prototypes_grad = torch.zeros_like(prototypes, dtype=torch.float32)
+        # Weights go on the narrow side of each product, which saves a pass over the logits.
+        row_scale = weights[..., None] / temperature
+        scaled_codes = (codes * row_scale).to(codes.dtype)
+        for rows in chunking.slices(codes.shape[0], codes.shape[1], len(prototypes)):
+            logits = codes[:, rows].contiguous() @ prototypes.T
+            entropies[:, rows], slope = entropies_and_slope(
+                logits, targets.logits.rows(rows), targets.temperature, targets.bias, pairing, 1 / temperature
+            )
+            codes_grad[:, rows] = (slope @ prototypes) * row_scale[:, rows]
+            _add_product(prototypes_grad, slope.flatten(0, 1).T, scaled_codes[:, rows].flatten(0, 1))
+        ctx.save_for_backward(codes_grad, prototypes_grad.to(prototypes.dtype))
+        ctx.mark_non_differentiable(entropies)
+        return (weights * entropies).sum(), entropies
+
+    @staticmethod
+    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
+        codes_grad, prototypes_grad = ctx.saved_tensors
+        return codes_grad * output_grads[0], prototypes_grad * output_grads[0], None, None, None, None, None
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        total.add_(left @ right)

@@ -1,0 +1,39 @@
+"""The projection head."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dinotrain.config.network import HeadSpec
+
+
+class Projection(NamedTuple):
+    """Stands for the logits `codes @ prototypes.T`, which the loss takes a chunk at a time."""
+
+    codes: Tensor  # [rows, bottleneck], of length 1
+    prototypes: Tensor  # [K, bottleneck]
+
+
+class Head(nn.Module):
+    def __init__(self, dim: int, spec: HeadSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.mlp = nn.Sequential(
+            nn.Linear(dim, spec.hidden),
+            nn.GELU(),
+            nn.Linear(spec.hidden, spec.hidden),
+            nn.GELU(),
+            nn.Linear(spec.hidden, spec.bottleneck),
+        )
+        self.prototypes = nn.Parameter(torch.empty(spec.prototypes, spec.bottleneck))
+        self.gain = nn.Parameter(torch.empty(spec.prototypes, 1)) if spec.last_layer == "gain" else None
+
+    def forward(self, features: Tensor) -> Projection:
+        codes = F.normalize(self.mlp(features).float(), dim=-1).to(features.dtype)
+        if self.spec.last_layer == "plain":
+            return Projection(codes, self.prototypes.clone())  # FSDP frees the parameter itself when it reshards
+        lengths = torch.linalg.vector_norm(self.prototypes, dim=1, keepdim=True, dtype=torch.float32)
+        scale = (1 if self.gain is None else self.gain) / lengths
+        return Projection(codes, (self.prototypes * scale).to(features.dtype))

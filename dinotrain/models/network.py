@@ -1,0 +1,49 @@
+"""A backbone with its heads: the shape of both student and teacher."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dinotrain.config.network import HeadsSpec, ViTSpec
+from dinotrain.models.head import Head, Projection
+from dinotrain.models.noise import Noise
+from dinotrain.models.vit import Features, ViT
+
+
+class Outputs(NamedTuple):
+    features: Features
+    cls: Projection
+    patches: Projection | None
+
+
+class Network(nn.Module):
+    def __init__(self, backbone: ViTSpec, heads: HeadsSpec | None, attention: str = "sdpa") -> None:
+        """Without `heads` it only has `features`, as the Gram teacher does."""
+        super().__init__()
+        self.backbone = ViT(backbone, attention)
+        self.cls_head = Head(backbone.dim, heads.cls) if heads else None
+        self.patch_head = Head(backbone.dim, heads.patch) if heads and heads.patch_mode == "separate" else None
+
+    def forward(
+        self,
+        images: Tensor,
+        picks: Tensor | None,
+        local_crops: Tensor | None = None,
+        masks: Tensor | None = None,
+        noise: Noise | None = None,
+    ) -> Outputs:
+        """`picks` are the patches to project, as positions among all patches of `images`."""
+        assert self.cls_head is not None
+        features = self.backbone(images, local_crops, masks, noise)
+        if picks is None:
+            return Outputs(features, self.cls_head(features.cls), None)
+        picked = features.patches.flatten(0, 1).index_select(0, picks)
+        if self.patch_head is not None:
+            return Outputs(features, self.cls_head(features.cls), self.patch_head(picked))
+        codes, prototypes = self.cls_head(torch.cat([features.cls, picked]))
+        cls_codes, patch_codes = (part.clone() for part in codes.split([len(features.cls), len(picked)]))
+        return Outputs(features, Projection(cls_codes, prototypes), Projection(patch_codes, prototypes))
+
+    def features(self, images: Tensor) -> Features:
+        return self.backbone(images)

@@ -1,0 +1,48 @@
+"""The two ways in which a patch learns its place: a resized table, or axial RoPE."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dinotrain.config.network import ViTSpec
+
+Grid = tuple[int, int]
+
+
+def resize_table(table: Tensor, grid: Grid, spec: ViTSpec) -> Tensor:
+    """The [1 + side², D] position table, resized bicubically to [1 + rows · columns, D].
+
+    It is written as two matrix products because PyTorch's bicubic backward is not deterministic on a GPU.
+    """
+    side = math.isqrt(len(table) - 1)
+    if grid == (side, side):
+        return table
+    down, across = (_resampling_matrix(side, cells, spec, table.device) for cells in grid)
+    patches = (down @ table[1:].float().reshape(side, -1)).reshape(grid[0], side, -1)
+    return torch.cat([table[:1], (across @ patches).flatten(0, 1).to(table.dtype)])
+
+
+def _resampling_matrix(side: int, cells: int, spec: ViTSpec, device: torch.device) -> Tensor:
+    identity = torch.eye(side, device=device)[None, None]
+    # Given a factor and not a size, PyTorch samples at the positions of that factor, which the offset shifts.
+    size, factor = (None, ((cells + spec.table_offset) / side, 1.0)) if spec.table_offset else ((cells, side), None)
+    return F.interpolate(identity, size, factor, mode="bicubic", antialias=spec.table_antialias)[0, 0]
+
+
+def rope_angles(grid: Grid, spec: ViTSpec, device: torch.device) -> Tensor:
+    """[tokens, head width / 2] in float32. CLS and registers get the angle 0, so they need no special case."""
+    quarter = spec.dim // spec.heads // 4
+    periods = spec.rope_base ** (torch.arange(quarter, device=device) / quarter)
+    axes = [2 * (torch.arange(cells, device=device) + 0.5) / cells - 1 for cells in grid]
+    coordinates = torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1).flatten(0, 1)  # [patches, (y, x)]
+    angles = (2 * math.pi * coordinates[..., None] / periods).flatten(1)
+    return F.pad(angles, (0, 0, spec.prefix_tokens, 0))
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Turn channel m with channel m + width/2 in every head of `x` [tokens, heads, width]."""
+    first, second = x.chunk(2, dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)

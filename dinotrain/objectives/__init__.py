@@ -1,0 +1,1 @@
+"""Targets and loss terms: tensors in, tensors out."""

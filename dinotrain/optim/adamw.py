@@ -1,0 +1,80 @@
+"""Clipping and fused AdamW, on each rank's own shards."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from dinotrain.config.schema import OptimConfig
+from dinotrain.distributed import local, sum_over_shards
+from dinotrain.models.network import Network
+from dinotrain.optim.groups import Role, group_by_role
+from dinotrain.optim.schedules import StepValues
+
+
+class AdamW:
+    """Its state is keyed by parameter name and exists from the start, so a checkpoint always has the same keys."""
+
+    def __init__(self, network: Network, config: OptimConfig) -> None:
+        self.config = config
+        self.parameters: dict[str, Tensor] = dict(network.named_parameters())
+        self.groups = group_by_role(network, config)
+        self.mean = {name: torch.zeros_like(weight) for name, weight in self.parameters.items()}
+        self.square = {name: torch.zeros_like(weight) for name, weight in self.parameters.items()}
+        self.steps = {name: torch.zeros((), device=weight.device) for name, weight in self.parameters.items()}
+
+    def state(self) -> dict[str, Tensor]:
+        parts = {"mean": self.mean, "square": self.square, "steps": self.steps}
+        return {f"{kind}.{name}": tensor for kind, part in parts.items() for name, tensor in part.items()}
+
+    @torch.no_grad()
+    def step(self, values: StepValues) -> dict[str, Tensor]:
+        """Clip, update and clear the gradients. Returns each module's gradient norm before clipping."""
+        drops_last_layer = values.prototypes_frozen and self.config.freeze_mode == "drop_grad"
+        groups = {role: names for role, names in self.groups.items() if not (drops_last_layer and role.is_last_layer)}
+        grads = {name: self._local_grad(name) for names in groups.values() for name in names}
+        norms = self._clip(groups, grads)
+        for role, names in groups.items():
+            adamw(
+                [local(self.parameters[name]) for name in names],
+                [grads[name] for name in names],
+                [local(self.mean[name]) for name in names],
+                [local(self.square[name]) for name in names],
+                [],
+                [self.steps[name] for name in names],
+                fused=True,
+                lr=0.0 if role.is_last_layer and values.prototypes_frozen else values.lr * role.lr_scale,
+                weight_decay=values.weight_decay if role.decays else 0.0,
+                beta1=self.config.betas[0],
+                beta2=self.config.betas[1],
+                eps=self.config.eps,
+                amsgrad=False,
+                maximize=False,
+            )
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        return norms
+
+    def _local_grad(self, name: str) -> Tensor:
+        parameter = self.parameters[name]
+        # A weight that no loss reads, such as the mask token in distillation, is still decayed.
+        return torch.zeros_like(local(parameter)) if parameter.grad is None else local(parameter.grad)
+
+    def _clip(self, groups: dict[Role, list[str]], grads: dict[str, Tensor]) -> dict[str, Tensor]:
+        modules = defaultdict(list)
+        for role, names in groups.items():
+            modules[role.module] += [grads[name] for name in names]
+        ordered = [grad for module in modules.values() for grad in module]
+        squares = torch.stack(torch._foreach_norm(ordered)).square()
+        sum_over_shards(squares, next(iter(self.parameters.values())))
+        by_module = squares.split([len(module) for module in modules.values()])
+        module_norms = torch.stack([part.sum() for part in by_module]).sqrt()
+
+        if self.config.clip is not None:
+            by_tensor = self.config.clip_scope == "tensor"
+            units = [[grad] for grad in ordered] if by_tensor else list(modules.values())
+            factors = (self.config.clip / ((squares.sqrt() if by_tensor else module_norms) + 1e-6)).clamp(max=1)
+            for unit, factor in zip(units, factors, strict=True):
+                torch._foreach_mul_(unit, factor)
+        return dict(zip(modules, module_norms, strict=True))

@@ -1,0 +1,35 @@
+"""How the optimizer treats each parameter."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from dinotrain.config.schema import OptimConfig
+from dinotrain.models.head import Head
+from dinotrain.models.network import Network
+
+
+class Role(NamedTuple):
+    module: str  # the backbone or one of the heads
+    lr_scale: float
+    decays: bool
+    is_last_layer: bool
+
+
+def group_by_role(network: Network, config: OptimConfig) -> dict[Role, list[str]]:
+    """The names of the parameters that have each role."""
+    backbone = network.backbone
+    depth = len(backbone.blocks)
+    bottom = config.layer_decay ** (depth + 1)
+    lr_scales = dict.fromkeys(backbone.parameters(recurse=False), bottom)  # tokens and the position table
+    lr_scales |= dict.fromkeys(backbone.patch_embed.parameters(), bottom * config.patch_embed_lr)
+    for index, block in enumerate(backbone.blocks):
+        lr_scales |= dict.fromkeys(block.parameters(), config.layer_decay ** (depth - index))
+
+    groups = defaultdict(list)
+    for module_name, module in network.named_children():
+        last_layer = set(module.parameters(recurse=False)) if isinstance(module, Head) else set()
+        for name, parameter in module.named_parameters(module_name):
+            # Only vectors escape decay. Tokens and gains are matrices, and the published recipes do decay them.
+            role = Role(module_name, lr_scales.get(parameter, 1.0), parameter.ndim > 1, parameter in last_layer)
+            groups[role].append(name)
+    return dict(groups)

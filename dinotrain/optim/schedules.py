@@ -1,0 +1,74 @@
+"""The scheduled values of a step, as a function of the step."""
+
+import math
+from dataclasses import dataclass, replace
+
+from dinotrain.config.schedule import Curve
+from dinotrain.config.schema import Config, GramConfig
+
+
+@dataclass(frozen=True)
+class StepValues:
+    lr: float
+    weight_decay: float
+    momentum: float
+    temperature: float
+    patch_temperature: float
+    local_weight: float
+    gram_weight: float
+    prototypes_frozen: bool
+    refreshes_gram: bool
+
+
+def scaled_lr(config: Config) -> Curve:
+    """The learning rate's curve after batch scaling."""
+    schedule, size = config.schedule, config.batch.size
+    factor = {"linear": size / 256, "sqrt": math.sqrt(size / 1024), "none": 1.0}[schedule.lr_scaling]
+    end = schedule.lr.end
+    if end is not None and schedule.scale_lr_end:
+        end *= factor
+    return replace(schedule.lr, peak=schedule.lr.peak * factor, end=end)
+
+
+def values_at(config: Config, step: int, images: int) -> StepValues:
+    """`config` is settled, `step` counts from 0, and an epoch is a pass over `images`."""
+    schedule, size = config.schedule, config.batch.size
+
+    def at(curve: Curve) -> float:
+        assert config.run.steps is not None
+        time, warmup = step, curve.warmup.steps or 0
+        decay = config.run.steps - warmup if curve.decay.steps is None else curve.decay.steps
+        if curve.per_epoch:
+            time = step * size // images
+            warmup, decay = (max(round(steps * size / images), min(steps, 1)) for steps in (warmup, decay))
+        return _curve_value(curve, time, warmup, decay, schedule.exact_end)
+
+    return StepValues(
+        lr=at(scaled_lr(config)),
+        weight_decay=at(schedule.weight_decay),
+        momentum=at(schedule.momentum),
+        temperature=at(schedule.temperature),
+        patch_temperature=at(schedule.patch_temperature if schedule.patch_temperature.peak else schedule.temperature),
+        local_weight=at(schedule.local_weight),
+        gram_weight=at(schedule.gram_weight),
+        prototypes_frozen=step < (schedule.freeze.steps or 0),
+        refreshes_gram=_refreshes_gram(config.gram, step + 1),
+    )
+
+
+def _curve_value(curve: Curve, time: int, warmup: int, decay: int, exact_end: bool) -> float:
+    if time < warmup:
+        return curve.start + (curve.peak - curve.start) * time / (warmup if exact_end else max(warmup - 1, 1))
+    if curve.end is None:
+        return curve.peak
+    if time - warmup >= decay:
+        return curve.end
+    progress = (time - warmup) / (max(decay - 1, 1) if exact_end else decay)
+    return curve.end + (curve.peak - curve.end) * (1 + math.cos(math.pi * progress)) / 2
+
+
+def _refreshes_gram(gram: GramConfig, steps_done: int) -> bool:
+    if steps_done < gram.first_refresh or steps_done % gram.refresh_every:
+        return False
+    earlier = (steps_done - max(gram.first_refresh, 1)) // gram.refresh_every
+    return gram.max_refreshes is None or earlier < gram.max_refreshes

@@ -1,0 +1,57 @@
+"""Writing so that a kill at any moment leaves the old or the new, and reading versioned manifests."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from dinotrain.errors import UserError
+
+
+def staging_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_text(path: Path, text: str) -> None:
+    with staging_path(path).open("w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    staging_path(path).replace(path)
+
+
+def fresh_staging_folder(folder: Path) -> None:
+    shutil.rmtree(staging_path(folder), ignore_errors=True)
+    staging_path(folder).mkdir(parents=True)
+
+
+def publish_folder(folder: Path) -> None:
+    """Give a finished staging folder its name."""
+    if folder.exists():
+        remove_folder(folder)
+    staging_path(folder).rename(folder)
+
+
+def remove_folder(folder: Path) -> None:
+    """It loses its name first, so that nobody finds half of it."""
+    doomed = folder.with_name(".removed")
+    shutil.rmtree(doomed, ignore_errors=True)
+    shutil.rmtree(folder.rename(doomed))
+
+
+def write_manifest(path: Path, version: int, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps({"format": version, **content}, indent=1) + "\n")
+
+
+def read_manifest(path: Path, newest_version: int) -> dict[str, Any]:
+    try:
+        manifest = json.loads(path.read_bytes())
+        is_newer = manifest["format"] > newest_version
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{path} is missing or damaged: {error}") from error
+    if is_newer:
+        raise UserError(
+            f"{path} has format {manifest['format']}; this dinotrain reads up to {newest_version}: upgrade it"
+        )
+    return manifest

@@ -1,0 +1,142 @@
+"""Chooses how this machine computes the step, and refuses what it cannot do."""
+
+import os
+import shutil
+from dataclasses import dataclass
+
+import torch
+
+from dinotrain.config.schema import ComputeConfig, Config
+from dinotrain.data.loader import Workers
+from dinotrain.distributed import World
+from dinotrain.errors import UserError
+from dinotrain.kernels.attention import import_xformers
+from dinotrain.kernels.prototypes import Chunking
+
+MIB = 1 << 20
+MAX_WORKERS = 10
+BF16_CAPABILITY, TRITON_CAPABILITY = (8, 0), (7, 0)
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    capability: tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Compute:
+    world: World
+    device: torch.device
+    dtype: torch.dtype
+    attention: str
+    compile: bool
+    recompute: str
+    shard_size: int  # ranks that together hold one copy of the weights
+    chunking: Chunking
+    workers: Workers
+    notices: tuple[str, ...]
+
+    @property
+    def uses_fsdp(self) -> bool:
+        """FSDP also keeps the float32 master weights of mixed precision, so a lone rank may need it."""
+        return self.world.size > 1 or self.dtype != torch.float32
+
+
+def find_card(settings: ComputeConfig, world: World) -> Card | None:
+    """This rank's GPU, or None for the CPU."""
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        return None
+    if world.local_size > (count := torch.cuda.device_count()):
+        raise UserError(
+            f"this node has {count} CUDA devices for {world.local_size} processes; start fewer, or set compute.device=cpu"
+        )
+    return Card(torch.cuda.get_device_name(world.local_rank), torch.cuda.get_device_capability(world.local_rank))
+
+
+def choose_compute(config: Config, world: World, card: Card | None) -> Compute:
+    settings, notices = config.compute, []
+    _check_rank_count(config, world.size)
+
+    bf16 = settings.precision == "bf16" or (settings.precision == "auto" and card is not None)
+    if bf16 and card and card.capability < BF16_CAPABILITY:
+        bf16 = False
+        notices.append(f"{card.name} has no bf16, so the run is in float32: slower, and with twice the activations")
+    compiles = card is not None if settings.compile is None else settings.compile
+    if compiles and (obstacle := _compiler_obstacle(card)):
+        if settings.compile:
+            raise UserError(f"compute.compile=true, but {obstacle}")
+        compiles = False
+        notices.append(f"the run is not compiled, and so slower, because {obstacle}")
+    _check_attention(settings.attention, card, bf16)
+
+    chunk_mib = settings.loss_chunk_mib or (512 if card else 32)
+    workers = config.data.workers
+    if workers is None:
+        workers = min(max(len(os.sched_getaffinity(0)) // world.local_size - 1, 1), MAX_WORKERS) if card else 0
+    return Compute(
+        world=world,
+        device=torch.device("cuda", world.local_rank) if card else torch.device("cpu"),
+        dtype=torch.bfloat16 if bf16 else torch.float32,
+        attention=settings.attention,
+        compile=compiles,
+        recompute=settings.recompute,
+        shard_size=_shard_size(settings, world),
+        chunking=Chunking(int(chunk_mib * MIB), int(settings.keep_logits_mib * MIB), compiles),
+        workers=Workers(workers, pin_memory=card is not None),
+        notices=tuple(notices),
+    )
+
+
+def configure_torch(settings: ComputeConfig) -> None:
+    """Process-wide switches, to be set before the first kernel runs."""
+    if settings.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+
+
+def _check_rank_count(config: Config, ranks: int) -> None:
+    if config.micro_batches % ranks == 0:
+        return
+    size, least_micro = config.batch.size, 2 if config.loss.koleo_weight else 1
+    counts = _divisors(config.micro_batches)
+    micros = [micro for micro in _divisors(size // ranks) if micro >= least_micro] if size % ranks == 0 else []
+    remedy = (
+        f"batch.micro in {micros}" if micros else f"a batch.size that is a multiple of {ranks * config.batch.micro}"
+    )
+    raise UserError(
+        f"{ranks} ranks cannot share {config.micro_batches} micro-batches (batch.size={size}, "
+        f"batch.micro={config.batch.micro}); use a number of ranks in {counts}, or {remedy}"
+    )
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _shard_size(settings: ComputeConfig, world: World) -> int:
+    size = {"full": world.size, "hybrid": settings.shard_size or world.local_size, "replicate": 1}[settings.sharding]
+    if world.size % size:
+        raise UserError(f"compute.shard_size={size} must divide the {world.size} ranks")
+    return size
+
+
+def _compiler_obstacle(card: Card | None) -> str | None:
+    if card and card.capability < TRITON_CAPABILITY:
+        return f"{card.name} is too old for Triton"
+    variable, names = ("CC", ("gcc", "clang")) if card else ("CXX", ("g++", "clang++"))
+    if not any(shutil.which(name) for name in (os.environ.get(variable, ""), *names)):
+        return f"no compiler ({' or '.join(names)}) is installed"
+    return None
+
+
+def _check_attention(backend: str, card: Card | None, bf16: bool) -> None:
+    if backend != "sdpa" and card is None:
+        raise UserError(f"compute.attention={backend} has no CPU kernel; use compute.attention=sdpa")
+    if backend == "varlen" and not bf16:
+        raise UserError("compute.attention=varlen needs bf16; use compute.attention=sdpa")
+    if backend == "xformers":
+        try:
+            import_xformers()
+        except ImportError as error:
+            raise UserError(f"compute.attention=xformers needs the package's `xformers` extra: {error}") from error

@@ -1,0 +1,73 @@
+"""Everything that a step reads and changes, which is also everything that a checkpoint holds."""
+
+import torch
+from torch import Tensor
+
+from dinotrain.config.network import HeadsSpec, NetworkSpec, ViTSpec
+from dinotrain.config.schema import Config
+from dinotrain.distributed import build_mesh, fill_from_whole
+from dinotrain.models.initial import initial_weight
+from dinotrain.models.network import Network
+from dinotrain.optim.adamw import AdamW
+from dinotrain.optim.ema import copy_weights
+from dinotrain.train.compute import Compute
+from dinotrain.train.sharding import place
+from dinotrain.weights.stored import StoredBackbone
+
+# Graphs that one function may need: a block runs as student, teacher, Gram teacher and in evaluation, and a loss
+# chunk comes whole or as a remainder for each head. The rest is room for a mask list that outgrows its padding.
+_GRAPHS_PER_FUNCTION = 16
+
+
+class Learner:
+    """Its weights are unset until `initialise` is called or a checkpoint is loaded into `state`."""
+
+    def __init__(self, config: Config, compute: Compute, frozen_teacher: NetworkSpec | None = None) -> None:
+        self.config, self.compute, self.frozen_teacher = config, compute, frozen_teacher
+        mesh = build_mesh(compute.device, compute.world.size, compute.shard_size) if compute.uses_fsdp else None
+        if compute.compile:
+            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _GRAPHS_PER_FUNCTION)
+
+        def build(backbone: ViTSpec, heads: HeadsSpec | None, trains: bool = False) -> Network:
+            with torch.device("meta"):
+                network = Network(backbone, heads, compute.attention)
+            return place(network, compute, mesh, trains)
+
+        self.student = build(config.model, config.heads, trains=True)
+        self.ema = build(config.model, config.heads)  # the network that is kept
+        self.teacher = build(frozen_teacher.backbone, frozen_teacher.heads) if frozen_teacher else self.ema
+        self.gram_teacher = build(config.model, None) if config.gram_size else None
+        self.optimizer = AdamW(self.student, config.optim)
+        heads = {"cls": config.heads.cls, "patch": config.heads.for_patches}
+        self.centres = {
+            name: torch.zeros(head.prototypes, device=compute.device)
+            for name, head in heads.items()
+            if head and config.loss.targets == "centering"
+        }
+
+    @property
+    def distils(self) -> bool:
+        return self.frozen_teacher is not None
+
+    def initialise(self, backbone: StoredBackbone | None = None) -> None:
+        """Draw the student's weights, apart from a stored `backbone`, and start its followers as copies."""
+        for name, weight in self.student.named_parameters():
+            if not (backbone and name.startswith("backbone.")):
+                fill_from_whole(weight, initial_weight(self.student, name, self.config.seed))
+        if backbone:
+            backbone.load_into(self.student.backbone)
+        copy_weights(self.ema, self.student)
+        if self.gram_teacher:
+            copy_weights(self.gram_teacher.backbone, self.student.backbone)
+
+    def state(self) -> dict[str, Tensor]:
+        """Shares memory with the learner. The names are part of the checkpoint format."""
+        networks = {
+            "student": self.student,
+            "ema": self.ema,
+            "frozen_teacher": self.teacher if self.distils else None,
+            "gram_teacher": self.gram_teacher,
+        }
+        parts: dict[str, dict[str, Tensor]] = {"optimizer": self.optimizer.state(), "centre": self.centres}
+        parts |= {role: dict(network.named_parameters()) for role, network in networks.items() if network}
+        return {f"{role}.{name}": tensor.detach() for role, part in parts.items() for name, tensor in part.items()}

@@ -1,0 +1,51 @@
+"""What the user sees: a bar on a terminal, plain lines elsewhere and in the log file."""
+
+import sys
+import time
+from pathlib import Path
+
+from tqdm import tqdm
+
+from dinotrain.distributed import is_main
+
+_MAX_UNREADABLE_NAMED = 100
+
+
+class Reporter:
+    """Only the main rank reports, apart from unreadable images, which only the rank that met them knows."""
+
+    def __init__(self, log: Path, steps_done: int, steps: int) -> None:
+        self.log, self.steps = log, steps
+        self.has_bar = is_main() and sys.stderr.isatty()
+        self.bar = tqdm(total=steps, initial=steps_done, unit="step", dynamic_ncols=True, disable=not self.has_bar)
+        self._named: set[str] = set()
+
+    def say(self, line: str) -> None:
+        if is_main():
+            self._write(line)
+
+    def warn_unreadable(self, problems: list[str]) -> None:
+        for problem in problems:
+            if problem not in self._named and len(self._named) < _MAX_UNREADABLE_NAMED:
+                self._named.add(problem)
+                self._write(f"warning: another image stands in for {problem}")
+
+    def metrics(self, record: dict[str, float]) -> None:
+        if not is_main():
+            return
+        terms = "  ".join(
+            f"{name} {record[name]:.4f}" for name in ("loss", "dino", "ibot", "koleo", "gram") if name in record
+        )
+        line = (
+            f"step {record['step']}/{self.steps}  {terms}  lr {record['lr']:.2e}  {record['images_per_s']:.4g} images/s"
+        )
+        self.bar.set_postfix_str(f"loss {record['loss']:.4f}", refresh=False)
+        self._write(line, show=not (self.has_bar and sys.stdout.isatty()))
+
+    def _write(self, line: str, show: bool = True) -> None:
+        line = line.encode(errors="backslashreplace").decode()  # a file's name need not be valid text
+        with self.log.open("a", encoding="utf-8") as file:
+            file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n")
+        if show:
+            tqdm.write(line)
+            sys.stdout.flush()
