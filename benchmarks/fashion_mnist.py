@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--archive", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     options = parser.parse_args()
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for split, sample_size in SAMPLE_SIZES.items():
         count = sample_size if options.form == "sample" else None
         images, labels = (array[:count] for array in read_split(options.archive, split))

@@ -43,8 +43,13 @@ def process_group(world: World, device: torch.device) -> Iterator[None]:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
     store = dist.HashStore() if world.size == 1 else None  # a lone process needs no rendezvous
     dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size)
-    yield
-    # Not after an error: with peers still inside a collective it could block, and the error would never show.
+    try:
+        yield
+    except BaseException:
+        # With peers still inside a collective this could block, and the error would never show.
+        if world.size == 1:
+            dist.destroy_process_group()
+        raise
     dist.destroy_process_group()
 
 

@@ -5,21 +5,21 @@ defaults:
   - _self_
   - override /model: vit_demo
   - override /data: fashion_sample
-run: {steps: 1600}
+run: {steps: 1000}
 batch: {size: 64, micro: 64}
-model: {patch_size: 7, layer_scale: null}
+model: {patch_size: 7, layer_scale: 0.1}
 heads:
   cls: {hidden: 256, bottleneck: 64, prototypes: 512}
   patch: {hidden: 256, bottleneck: 64, prototypes: 512}
-crops: {global_size: 28, local_size: 14, local_count: 2, global_area: [0.5, 1.0], local_area: [0.2, 0.5]}
-colour: {contrast: 0.0, saturation: 0.0, hue: 0.0, grey: 0.0, blur: [0.0, 0.0, 0.0], solarise: 0.0}
+crops: {global_size: 28, local_size: 14, local_count: 2, global_area: [0.8, 1.0], local_area: [0.2, 0.6]}
+colour: {brightness: 0.7, contrast: 0.0, saturation: 0.0, hue: 0.0, grey: 0.0, blur: [0.0, 0.0, 0.0], solarise: 0.0}
 schedule:
   lr_scaling: none
-  lr: {peak: 1.0e-3, end: 1.0e-5, warmup: {share: 0.1}}
+  lr: {peak: 2.0e-3, end: 1.0e-5, warmup: {share: 0.1}}
   weight_decay: {peak: 0.04}
-  momentum: {peak: 0.98, end: 1.0}
+  momentum: {peak: 0.95, end: 1.0}
   temperature: {peak: 0.04}
 compute: {compile: false}  # compiling would take longer than the run
-checkpoint: {every: 400}
+checkpoint: {every: 250}
 log: {every: 50}
-eval: {every: 400, holdout: 0.2, crop_share: 1.0}
+eval: {every: 250, holdout: 0.2, crop_share: 1.0}

@@ -35,7 +35,9 @@ def draw_masks(config: MasksConfig, crops: int, side: int, rng: np.random.Genera
     hidden = np.zeros((crops, side, side), dtype=bool)
     if config.kind == "independent":
         for crop in np.flatnonzero(rng.random(crops) < config.share):
-            _add_blocks(hidden[crop], patches * rng.uniform(*config.ratio), (side // 3) ** 2, patches, rng)
+            _add_blocks(
+                hidden[crop], patches * rng.uniform(config.ratio[0], config.ratio[1]), (side // 3) ** 2, patches, rng
+            )
     else:
         edges = _slice_edges(config, crops)
         for crop, low, high in zip(rng.permutation(crops), edges[:-1], edges[1:], strict=False):
@@ -48,6 +50,13 @@ def draw_masks(config: MasksConfig, crops: int, side: int, rng: np.random.Genera
     return index_masks(hidden.reshape(crops, patches), capacity if hidden.sum() <= capacity else hidden.size)
 
 
+def expected_masked(config: MasksConfig, crops: int, patches: int) -> float:
+    """The number of patches that a micro-batch's masks aim to hide, on average."""
+    if config.kind == "exact":
+        return _top_of_ladder(config, crops, patches)
+    return crops * patches * config.share * sum(config.ratio) / 2
+
+
 def mask_capacity(config: MasksConfig, crops: int, patches: int) -> int:
     """Room for a micro-batch's masked patches."""
     low, high = config.ratio
@@ -57,8 +66,12 @@ def mask_capacity(config: MasksConfig, crops: int, patches: int) -> int:
         variance = config.share * (low * low + low * high + high * high) / 3 - mean**2
         needed = patches * min(crops * high, crops * mean + 6 * math.sqrt(crops * max(variance, 0)))
     else:
-        needed = sum(int(patches * edge) for edge in _slice_edges(config, crops)[1:])
+        needed = _top_of_ladder(config, crops, patches)
     return max(math.ceil(needed / 8), 1) * 8
+
+
+def _top_of_ladder(config: MasksConfig, crops: int, patches: int) -> int:
+    return sum(int(patches * edge) for edge in _slice_edges(config, crops)[1:])
 
 
 def _slice_edges(config: MasksConfig, crops: int) -> np.ndarray:

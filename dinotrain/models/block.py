@@ -21,7 +21,7 @@ class Attention(nn.Module):
         self.proj = nn.Linear(spec.dim, spec.dim)
 
     def forward(self, x: Tensor, layout: Layout, rope: Rope) -> Tensor:
-        bias = self.qkv.bias
+        bias: Tensor = self.qkv.bias
         if self.masks_key_bias:
             query_bias, key_bias, value_bias = bias.chunk(3)
             bias = torch.cat([query_bias, torch.zeros_like(key_bias), value_bias])

@@ -62,7 +62,7 @@ class AdamW:
         return torch.zeros_like(local(parameter)) if parameter.grad is None else local(parameter.grad)
 
     def _clip(self, groups: dict[Role, list[str]], grads: dict[str, Tensor]) -> dict[str, Tensor]:
-        modules = defaultdict(list)
+        modules: dict[str, list[Tensor]] = defaultdict(list)
         for role, names in groups.items():
             modules[role.module] += [grads[name] for name in names]
         ordered = [grad for module in modules.values() for grad in module]

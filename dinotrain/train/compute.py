@@ -49,7 +49,7 @@ def find_card(settings: ComputeConfig, world: World) -> Card | None:
         return None
     if world.local_size > (count := torch.cuda.device_count()):
         raise UserError(
-            f"this node has {count} CUDA devices for {world.local_size} processes; start fewer, or set compute.device=cpu"
+            f"this node has {count} GPUs for {world.local_size} processes; start fewer, or set compute.device=cpu"
         )
     return Card(torch.cuda.get_device_name(world.local_rank), torch.cuda.get_device_capability(world.local_rank))
 

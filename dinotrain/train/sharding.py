@@ -58,7 +58,7 @@ def reduce_across_replicas(network: nn.Module, now: bool) -> None:
 
 
 def _recomputed(forward: Callable[..., Tensor], selective: bool) -> Callable[..., Tensor]:
-    options = {"context_fn": _selective_contexts} if selective else {}
+    options: dict[str, Any] = {"context_fn": _selective_contexts} if selective else {}
 
     def recomputed_forward(*arguments: Any) -> Tensor:
         return checkpoint(forward, *arguments, use_reentrant=False, preserve_rng_state=False, **options)

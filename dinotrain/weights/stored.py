@@ -79,7 +79,7 @@ def write_backbone(folder: Path, backbone: nn.Module, config: Config, step: int,
         if is_main():
             save_file(tensors, staging_path(folder) / file, metadata={"format": "pt"})
     if is_main():
-        settings = {"model": asdict(config.model), "mean": config.data.mean, "std": config.data.std}
+        settings: dict[str, object] = {"model": asdict(config.model), "mean": config.data.mean, "std": config.data.std}
         settings |= {"image_size": config.crops.global_size, "step": step, "files": files}
         write_manifest(staging_path(folder) / MANIFEST, FORMAT, settings)
         publish_folder(folder)

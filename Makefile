@@ -1,0 +1,43 @@
+# Without PYTHON, the targets make and fill .venv. With it, they use that environment as it is:
+#   make test PYTHON=/path/to/env/bin/python
+VENV ?= .venv
+ifeq ($(PYTHON),)
+PY := $(VENV)/bin/python
+INSTALLED := $(VENV)/.installed
+else
+PY := $(PYTHON)
+endif
+
+.PHONY: help install demo test test-slow lint gpu-check
+
+help:
+	@echo "make demo       train a tiny DINOv3 on the shipped images [ARGS='key=value ...']"
+	@echo "make test       run the tests; make test-slow runs those that compile or install"
+	@echo "make lint       run ruff and mypy"
+	@echo "make gpu-check  run the GPU tests and a short benchmark, and write gpu-check.json"
+	@echo "make install    only set up $(VENV); PYTHON=... uses an environment of your own instead"
+
+$(VENV)/.installed: setup.cfg
+	python3 -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --editable ".[test,lint]"
+	touch $@
+
+install: $(INSTALLED)
+
+demo: $(INSTALLED)
+	"$(PY)" -m dinotrain train recipe=demo $(ARGS)
+
+test: $(INSTALLED)
+	"$(PY)" -m pytest -m "not slow" $(ARGS)
+
+test-slow: $(INSTALLED)
+	"$(PY)" -m pytest -m slow $(ARGS)
+
+lint: $(INSTALLED)
+	"$(PY)" -m ruff check .
+	"$(PY)" -m ruff format --check .
+	"$(PY)" -m mypy
+
+# Installs nothing, because GPU nodes often have no network: it takes PYTHON, else .venv if that exists, else python3.
+gpu-check:
+	"$(or $(PYTHON),$(wildcard $(VENV)/bin/python),python3)" -m benchmarks.gpu_check $(ARGS)

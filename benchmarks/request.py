@@ -1,0 +1,58 @@
+"""What to measure, and running that in a process of its own: memory peaks and crashes then stay apart."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from dinotrain.config.compose import load_config
+from dinotrain.config.schema import Config
+
+ROOT = Path(__file__).parent.parent
+
+
+@dataclass(frozen=True)
+class Request:
+    words: list[str]
+    warmup: int | None = None  # steps; None suits the device
+    steps: int | None = None
+
+    def config(self, ranks: int = 1) -> Config:
+        """Unless the words set `batch.size`, each rank gets one micro-batch, as in the published runs."""
+        given = dict(word.partition("=")[::2] for word in self.words)
+        if "batch.size" in given:
+            return load_config(self.words)
+        alone = [f"batch.size={given['batch.micro']}"] if "batch.micro" in given else []
+        micro = load_config([*self.words, *alone]).batch.micro
+        return load_config([*self.words, f"batch.size={micro * ranks}"])
+
+    def run_apart(self, seconds: float | None = None) -> dict[str, Any]:
+        """The measurement, or its `error`."""
+        with tempfile.TemporaryDirectory() as folder:
+            out = Path(folder) / "result.json"
+            error = run_python(["-m", "benchmarks.measure", json.dumps(asdict(self)), str(out)], seconds)
+            return {"error": error} if error else json.loads(out.read_text())
+
+
+def run_python(arguments: Sequence[str], seconds: float | None, python: str = sys.executable) -> str | None:
+    """Returns what went wrong, if anything did."""
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+        process = subprocess.Popen([python, *arguments], stdout=output, stderr=output, env=environment, process_group=0)
+        try:
+            status = process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return f"ran out of time after {seconds:.0f} s"
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # its loader and compiler workers too
+            process.wait()
+        output.seek(0)
+        return f"exit status {status}: {output.read()[-3000:]}" if status else None

@@ -1,0 +1,81 @@
+"""What a step costs in work and memory, and how fast a card could do it at best."""
+
+import resource
+import sys
+
+import torch
+
+from dinotrain.config.network import HeadSpec, NetworkSpec, ViTSpec
+from dinotrain.config.schema import Config
+from dinotrain.data.masks import expected_masked
+from dinotrain.models.noise import kept_count
+
+# Dense bf16 FLOP/s from NVIDIA's data sheets. The first name that a card's own contains counts.
+_BF16_PEAKS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H200 NVL": 835e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "NVIDIA A100": 312e12,
+}
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        return None
+    name = torch.cuda.get_device_name(device)
+    return next((peak for known, peak in _BF16_PEAKS.items() if known in name), None)
+
+
+def peak_memory_mib(device: torch.device) -> float:
+    """Since the process began: tensors on a GPU, resident memory on a CPU."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def patch_tokens(config: Config) -> int:
+    """In the student's crops of one image."""
+    crops, patch = config.crops, config.model.patch_size
+    return 2 * (crops.global_size // patch) ** 2 + crops.local_count * (crops.local_size // patch) ** 2
+
+
+def flops_per_image(config: Config, frozen_teacher: NetworkSpec | None = None) -> float:
+    """Model FLOPs: the teacher's forward pass, and the student's forward and backward passes on the kept crops.
+
+    They follow from the recipe alone: recomputation adds none, and a shortcut in the step takes none away.
+    """
+    crops, images = config.crops, config.batch.micro
+    student = NetworkSpec(config.model, config.heads)
+    teacher = frozen_teacher or student
+    masked = expected_masked(config.masks, 2 * images, (crops.global_size // config.model.patch_size) ** 2)
+
+    def heads(network: NetworkSpec, cls_rows: int) -> float:
+        flops = cls_rows * _head_flops(network.backbone.dim, network.heads.cls)
+        if config.heads.for_patches and network.heads.for_patches:
+            flops += masked * _head_flops(network.backbone.dim, network.heads.for_patches)
+        return flops
+
+    total = _backbone_flops(teacher.backbone, 2 * images, crops.global_size, drops=False) + heads(teacher, 2 * images)
+    total += 3 * heads(student, (2 + crops.local_count) * images)
+    for count, size in ((2, crops.global_size), (crops.local_count, crops.local_size)):
+        total += 3 * _backbone_flops(config.model, count * images, size, drops=True) if count else 0
+    if config.gram_size:
+        total += _backbone_flops(config.model, 2 * images, config.gram_size, drops=False)
+    return total / images
+
+
+def _backbone_flops(spec: ViTSpec, crops: int, size: int, drops: bool) -> float:
+    patches = (size // spec.patch_size) ** 2
+    tokens = spec.prefix_tokens + patches
+    kept = kept_count(crops, spec.drop_path) if drops and spec.drop_path_kind == "subset" else crops
+    ffn_matrices = 2 if spec.ffn == "mlp" else 3
+    per_token = spec.dim * (4 * spec.dim + ffn_matrices * spec.ffn_hidden + 2 * tokens)
+    return 2 * (
+        kept * tokens * spec.depth * per_token + crops * patches * spec.channels * spec.patch_size**2 * spec.dim
+    )
+
+
+def _head_flops(dim: int, head: HeadSpec) -> float:
+    return 2 * (head.hidden * (dim + head.hidden + head.bottleneck) + head.bottleneck * head.prototypes)

@@ -1,0 +1,40 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+torch.set_num_threads(1)  # toy sizes gain nothing from more, and threads crawl on a busy machine
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    """24 JPEGs of several sizes in three class folders, each class with its own tint."""
+    root, rng = tmp_path_factory.mktemp("photos"), np.random.default_rng(0)
+    for tint, name in enumerate(["red", "green", "blue"]):
+        (root / name).mkdir()
+        for number in range(8):
+            pixels = rng.integers(0, 100, (6, 6, 3), dtype=np.uint8)
+            pixels[..., tint] += 150
+            size = rng.integers(40, 90, 2).tolist()
+            Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC).save(root / name / f"{number}.jpg")
+    return root

@@ -1,0 +1,91 @@
+"""Toy-sized runs of the real recipes."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+import torch
+
+from dinotrain.config.compose import load_config
+from dinotrain.config.lengths import settle
+from dinotrain.data.batches import draw_batch, finish_batch
+from dinotrain.data.sources import open_source
+from dinotrain.distributed import World, process_group
+from dinotrain.train.compute import choose_compute, find_card
+from dinotrain.train.learner import Learner
+from dinotrain.train.step import accumulate_gradients, teacher_targets
+
+ROOT = Path(__file__).parent.parent
+HEAD = "{hidden:24,bottleneck:12,prototypes:50}"
+TOY = [
+    *(
+        "model.dim=32",
+        "model.depth=2",
+        "model.heads=2",
+        "model.patch_size=4",
+        f"heads.cls={HEAD}",
+        f"heads.patch={HEAD}",
+    ),
+    *("crops.global_size=16", "crops.local_size=8", "crops.local_count=3", "batch.size=8", "batch.micro=4"),
+    *("run.steps=6", "log.every=1", "compute.device=cpu", "compute.recompute=none", "model.ffn_align=8"),
+    "compute.sharding=hybrid",
+]
+AT_PEAK_RATE = ["schedule.lr.warmup.steps=0", "schedule.lr.peak=2e-3", "schedule.lr_scaling=none"]
+
+
+def toy_words(recipe, *overrides):
+    return [f"recipe={recipe}", *TOY, *map(str, overrides)]
+
+
+def toy_config(recipe, *overrides, images=24):
+    return settle(load_config(toy_words(recipe, *overrides)), images)
+
+
+@contextmanager
+def lone_learner(config, frozen_teacher=None):
+    compute = choose_compute(config, World(), find_card(config.compute, World()))
+    with process_group(World(), compute.device) if compute.uses_fsdp else nullcontext():
+        learner = Learner(config, compute, frozen_teacher)
+        learner.initialise()
+        yield learner
+
+
+def batches_for(learner, path, step):
+    config, compute = learner.config, learner.compute
+    each = config.micro_batches // compute.world.size
+    source = open_source(str(path), "data.path")
+    raws = [draw_batch(config, source, step, compute.world.rank * each + place) for place in range(each)]
+    return [finish_batch(raw, config, compute.device, compute.dtype, compute.compile) for raw in raws]
+
+
+def gradients_of(learner, batches, now):
+    """A step up to the optimizer. Returns the loss terms."""
+    return accumulate_gradients(learner, batches, teacher_targets(learner, batches, now), now)
+
+
+def randomise(module):
+    with torch.no_grad():
+        for name, weight in module.named_parameters():
+            weight.normal_(1 if "norm" in name or "gamma" in name else 0, 0.15)
+    return module
+
+
+def torchrun(ranks, *arguments):
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", *map(str, arguments)]
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True, timeout=600
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def records(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def relative_error(found, wanted):
+    return float((found - wanted).abs().max() / wanted.abs().max().clamp_min(1e-30))

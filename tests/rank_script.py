@@ -1,0 +1,95 @@
+"""Runs on every rank of `test_distributed.py`: five steps of each scenario, with everything worth comparing."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dinotrain.data.masks import index_masks
+from dinotrain.distributed import World, local, process_group, sum_over_ranks, whole
+from dinotrain.models.network import Network
+from dinotrain.optim.schedules import values_at
+from dinotrain.train.compute import choose_compute
+from dinotrain.train.learner import Learner
+from dinotrain.train.sharding import release
+from dinotrain.train.step import apply_gradients
+from tests.helpers import AT_PEAK_RATE, batches_for, gradients_of, toy_config
+
+SCENARIOS = {
+    "dino": ["dino_vits16", "model.drop_path=0.3"],
+    "ibot": ["ibot_vits16", "model.drop_path=0.3"],
+    "dinov2": ["dinov2_vitl16"],
+    # At LayerScale's 1e-5 the CLS tokens all but coincide, and KoLeo's gradient is a difference of huge terms.
+    "dinov3": [
+        "dinov3_7b",
+        "model.layer_scale=0.1",
+        "optim.clip=1",
+        "schedule.gram_weight.peak=2",
+        "gram.refresh_every=2",
+    ],
+}
+SHARED = [*AT_PEAK_RATE, "batch.size=16", "schedule.freeze.steps=2", "schedule.momentum.peak=0.8"]
+STEPS = 5
+
+
+def run_scenario(name, photos, world, overrides):
+    config = toy_config(*SCENARIOS[name], *SHARED, *overrides)
+    learner = Learner(config, choose_compute(config, world, None))
+    learner.initialise()
+    seen = {
+        "initial": gathered(dict(learner.student.named_parameters())),
+        "losses": [],
+        "gradients": [],
+        "teacher_lag": [],
+    }
+    teacher_shards = dict(learner.ema.named_parameters())
+    for step in range(STEPS):
+        now, batches = values_at(config, step, 24), batches_for(learner, photos, step)
+        if step == 1 and world.rank == 0:
+            batches[0] = without_masks(batches[0])
+        if step == 3:
+            batches = [without_masks(batch) for batch in batches]
+        terms = gradients_of(learner, batches, now)
+        seen["losses"].append({key: float(sum_over_ranks(term)) / world.size for key, term in terms.items()})
+        seen["gradients"].append(gathered({key: weight.grad for key, weight in learner.student.named_parameters()}))
+        apply_gradients(learner, now)
+        seen["teacher_lag"].append(teacher_lag(learner, teacher_shards, batches[0].global_crops))
+    seen["final"] = gathered({key: value for key, value in learner.state().items() if not key.startswith("optimizer")})
+    with torch.no_grad():
+        seen["share_held"] = sum(local(weight).numel() for weight in learner.student.parameters()) / sum(
+            map(torch.numel, seen["initial"].values())
+        )
+    return seen
+
+
+def gathered(tensors):
+    return {name: whole(tensor).clone() for name, tensor in tensors.items()}
+
+
+def without_masks(batch):
+    if batch.masks is None:
+        return batch
+    return batch._replace(masks=index_masks(np.zeros(batch.masks.hidden.shape, dtype=bool), len(batch.masks.picks)))
+
+
+@torch.no_grad()
+def teacher_lag(learner, shards, images):
+    """How far the teacher's output is from that of a plain copy of its present shards."""
+    plain = Network(learner.config.model, learner.config.heads)
+    plain.load_state_dict(gathered(shards))
+    found, wanted = (network(images, None).cls for network in (learner.ema, plain))
+    release(learner.ema)
+    return max(float((mine - theirs).abs().max()) for mine, theirs in zip(found, wanted, strict=True))
+
+
+if __name__ == "__main__":
+    photos, out, layouts = sys.argv[1], Path(sys.argv[2]), json.loads(sys.argv[3])
+    world = World.from_environment()
+    with process_group(world, torch.device("cpu")):
+        for layout, (names, overrides) in layouts.items():
+            for name in names:
+                seen = run_scenario(name, photos, world, overrides)
+                if world.rank == 0:
+                    torch.save(seen, out / f"{layout}-{name}.pt")

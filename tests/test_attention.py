@@ -1,0 +1,72 @@
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from dinotrain.config.network import ViTSpec
+from dinotrain.kernels.attention import attend, attend_dense, build_layout, import_xformers
+from dinotrain.models.vit import ViT
+from tests.helpers import relative_error
+
+GROUPS = ((3, 21), (5, 9))
+TOKENS = 3 * 21 + 5 * 9
+CPU = torch.device("cpu")
+
+
+def outputs_and_gradients(function, qkv, layout):
+    qkv = qkv.detach().requires_grad_()
+    output = function(*qkv.unbind(1), layout)
+    probe = torch.linspace(-1, 1, output.numel(), device=qkv.device).view(output.shape).sin()
+    return output.detach().float(), torch.autograd.grad((output * probe).sum(), qkv)[0].float()
+
+
+@pytest.mark.parametrize(
+    ("backend", "device", "dtype", "limit"),
+    [
+        ("sdpa", "cpu", torch.float32, 1e-5),
+        ("sdpa", "cpu", torch.bfloat16, 3e-2),
+        pytest.param("sdpa", "cuda", torch.float32, 1e-4, marks=pytest.mark.gpu),
+        *(
+            pytest.param(name, "cuda", torch.bfloat16, 3e-2, marks=pytest.mark.gpu)
+            for name in ("sdpa", "varlen", "xformers")
+        ),
+    ],
+)
+def test_back_end_equals_dense_attention_under_a_block_diagonal_mask(backend, device, dtype, limit):
+    qkv = torch.randn(TOKENS, 3, 2, 64, device=device).to(dtype)
+    layout = build_layout(GROUPS, backend, qkv.device)
+    found = outputs_and_gradients(attend, qkv, layout)
+    wanted = outputs_and_gradients(attend_dense, qkv.float(), layout)
+    assert max(map(relative_error, found, wanted)) < limit
+
+
+def test_dense_attention_keeps_crops_apart():
+    qkv, layout = torch.randn(TOKENS, 3, 2, 8), build_layout(GROUPS, "sdpa", CPU)
+    before = attend_dense(*qkv.unbind(1), layout)
+    qkv[21:42] += 1
+    changed = (attend_dense(*qkv.unbind(1), layout) != before).flatten(1).any(1)
+    assert changed.nonzero().flatten().tolist() == list(range(21, 42))
+
+
+def test_varlen_boundaries():
+    boundaries = build_layout(((2, 5), (3, 2)), "varlen", CPU).boundaries
+    assert boundaries.dtype == torch.int32
+    assert boundaries.tolist() == [0, 5, 10, 12, 14, 16]
+
+
+def test_xformers_mask_is_the_block_diagonal():
+    try:
+        import_xformers()
+    except ImportError:
+        pytest.skip("the xformers extra is not installed")
+    mask = build_layout(((2, 3), (1, 2)), "xformers", CPU).boundaries.materialize((8, 8))
+    assert torch.equal(mask == 0, torch.block_diag(torch.ones(3, 3), torch.ones(3, 3), torch.ones(2, 2)).bool())
+
+
+def test_varlen_runs_forward_and_backward_on_fake_tensors():
+    with torch.device("meta"):
+        model = ViT(ViTSpec(dim=128, depth=1, heads=2, patch_size=4), "varlen").to(torch.bfloat16)
+    with FakeTensorMode(allow_non_fake_inputs=True), torch.device("meta"):
+        features = model(torch.empty(2, 3, 16, 16), torch.empty(6, 3, 8, 8))
+        features.cls.sum().backward()
+    assert features.cls.shape == (8, 128)
+    assert model.blocks[0].attn.qkv.weight.grad.shape == (384, 128)

@@ -1,0 +1,65 @@
+"""That the benchmarks run and count correctly. No test asserts a speed."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks import gpu_check
+from benchmarks.request import Request, run_python
+from dinotrain.config.compose import load_config
+from dinotrain.train.work import flops_per_image, patch_tokens
+from tests.helpers import ROOT, toy_words
+
+
+@pytest.mark.parametrize(
+    ("words", "tflop"),
+    [
+        (["recipe=dinov3_vits16", "model.registers=0"], 3.65),
+        (["recipe=dinov3_vitl16"], 74),
+        (["recipe=dinov3_7b"], 486),
+    ],
+)
+def test_flops_of_a_micro_batch_are_those_counted_for_the_official_step(words, tflop):
+    config = load_config(words)
+    assert flops_per_image(config) * config.batch.micro / 1e12 == pytest.approx(tflop, rel=0.01)
+
+
+def test_patch_tokens_of_a_7b_step():
+    assert patch_tokens(load_config(["recipe=dinov3_7b"])) * 4096 == 3_702_784
+
+
+def test_a_rank_gets_one_micro_batch_unless_the_batch_is_given():
+    sizes = [
+        Request(["recipe=dinov3_vitl16", *words]).config(2).batch.size
+        for words in ([], ["batch.micro=24"], ["batch.size=256"])
+    ]
+    assert sizes == [128, 48, 256]
+
+
+def test_a_process_that_hangs_is_stopped():
+    assert "ran out of time" in run_python(["-c", "import time; time.sleep(600)"], 0.2)
+
+
+@pytest.mark.slow
+def test_gpu_check_goes_on_past_a_failure(photos, tmp_path):
+    passing, missing = "tests/test_knn.py::test_held_out_images_do_not_vote", "tests/test_knn.py::test_absent"
+    assert passing in gpu_check.collect_tests(["tests/test_knn.py"])
+    words = toy_words("dinov3_vits16", "compute.compile=false")
+    requests = {"bad": Request([*words, "data.path=nowhere"]), "good": Request([*words, f"data.path={photos}"])}
+    results = gpu_check.check([missing, passing], requests, tmp_path, 900)
+    assert results["tests"][passing]["outcome"] == "passed"
+    assert [problem.split(": ")[0] for problem in gpu_check.problems(results)] == [missing, "bad"]
+    good = results["measurements"]["good"]
+    assert good["images_per_s"] * good["step_s"] == pytest.approx(8)
+    assert list(good["phase_s"]) == ["data", "colour", "teacher", "student", "update"]
+
+
+def test_gpu_check_without_a_card_says_so(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "--out", tmp_path / "report.json"]
+    assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == 1
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert report["card"] is None and report["versions"]["torch"]
+    assert "no CUDA device" in report["problems"][0]

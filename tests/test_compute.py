@@ -1,0 +1,71 @@
+import pytest
+import torch
+
+from dinotrain import UserError
+from dinotrain.config.compose import load_config
+from dinotrain.distributed import World
+from dinotrain.train.compute import Card, choose_compute
+
+H100, V100, P100 = Card("H100", (9, 0)), Card("V100", (7, 0)), Card("P100", (6, 0))
+FOUR_NODES = World(rank=11, size=32, local_rank=3, local_size=8)
+
+
+def choose(card, *words, world=None):
+    return choose_compute(load_config(["recipe=dinov3_vitl16", *words]), world or World(), card)
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    for name in ("CC", "CXX"):
+        monkeypatch.delenv(name, raising=False)
+
+
+def test_a_cpu_needs_no_flags_and_no_compiler(no_compiler):
+    compute = choose(None)
+    assert (compute.dtype, compute.compile, compute.uses_fsdp, compute.notices) == (torch.float32, False, False, ())
+
+
+def test_a_modern_card_gets_the_fast_path():
+    compute = choose(H100, world=FOUR_NODES)
+    assert (compute.dtype, compute.compile, compute.shard_size) == (torch.bfloat16, True, 8)
+    assert compute.device == torch.device("cuda", 3)
+    assert compute.workers.count > 0 and compute.workers.pin_memory
+
+
+@pytest.mark.parametrize("precision", ["auto", "bf16"])
+def test_a_card_without_bf16_is_told_what_it_gets(precision):
+    compute = choose(V100, f"compute.precision={precision}")
+    assert compute.dtype == torch.float32
+    assert "V100 has no bf16, so the run is in float32" in compute.notices[0]
+
+
+def test_a_card_that_cannot_compile_runs_eagerly_and_says_so(no_compiler):
+    for card, reason in ((P100, "too old"), (H100, "no compiler")):
+        assert not choose(card).compile
+        assert reason in choose(card).notices[-1]
+        with pytest.raises(UserError, match=reason):
+            choose(card, "compute.compile=true")
+
+
+@pytest.mark.parametrize(
+    ("word", "size"), [("compute.sharding=full", 32), ("compute.sharding=replicate", 1), ("compute.shard_size=16", 16)]
+)
+def test_shard_sizes(word, size):
+    assert choose(H100, word, world=FOUR_NODES).shard_size == size
+
+
+@pytest.mark.parametrize(
+    ("card", "words", "ranks", "message"),
+    [
+        (H100, [], 24, "ranks in [1, 2, 4, 8, 16, 32], or a batch.size that is a multiple of 1536"),
+        (H100, [], 256, "batch.micro in [2, 4, 8]"),
+        (H100, ["compute.shard_size=3"], 8, "must divide the 8 ranks"),
+        (None, ["compute.attention=varlen"], 1, "no CPU kernel"),
+        (V100, ["compute.attention=varlen"], 1, "needs bf16"),
+    ],
+)
+def test_refusals_say_what_would_work(card, words, ranks, message):
+    with pytest.raises(UserError) as caught:
+        choose(card, *words, world=World(size=ranks))
+    assert message in str(caught.value)

@@ -1,0 +1,39 @@
+"""The demo learns, and lower precision follows the curve of float32."""
+
+import functools
+
+import numpy as np
+import pytest
+
+from dinotrain.cli import main
+from tests.helpers import records
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    @functools.cache
+    def run(device, precision):
+        folder = tmp_path_factory.mktemp(precision)
+        words = f"run.dir={folder}", "log.every=1", f"compute.device={device}", f"compute.precision={precision}"
+        assert main(["train", "recipe=demo", *words]) == 0
+        losses = np.array([record["loss"] for record in records(folder / "metrics.jsonl")])
+        return losses.reshape(10, -1).mean(1), [record["knn"] for record in records(folder / "eval.jsonl")]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_the_demo_raises_knn_by_ten_points(demo, device):
+    _, scores = demo(device, "float32")
+    assert scores[-1] >= max(72, scores[0] + 10)
+
+
+@pytest.mark.gpu
+def test_the_demo_in_bf16_follows_float32(demo, record_property):
+    (losses, scores), (plain_losses, plain_scores) = demo("cuda", "bf16"), demo("cuda", "float32")
+    record_property("bf16", {"loss": losses.tolist(), "knn": scores})
+    record_property("float32", {"loss": plain_losses.tolist(), "knn": plain_scores})
+    assert losses == pytest.approx(plain_losses, rel=0.03)
+    assert scores[-1] == pytest.approx(plain_scores[-1], abs=2.5)

@@ -1,0 +1,110 @@
+"""Each way of computing the step against the plain one: float32, eager, whole logits, nothing recomputed."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils.flop_counter import FlopCounterMode
+
+from dinotrain.config.compose import load_config
+from dinotrain.distributed import World, local, whole
+from dinotrain.optim.schedules import values_at
+from dinotrain.train.compute import choose_compute
+from dinotrain.train.learner import Learner
+from dinotrain.train.step import apply_gradients
+from tests.helpers import AT_PEAK_RATE, batches_for, gradients_of, lone_learner, toy_config
+from tests.reference_case import Case
+from tests.test_reference import CASES, replay
+
+RECIPES = {
+    "dinov3": ["dinov3_7b", "model.layer_scale=0.5", "model.qkv_bias=masked_key", "schedule.gram_weight.peak=1"],
+    "ibot": ["ibot_vits16"],
+}
+PLAIN = ["model.dim=128", "compute.precision=float32", "compute.compile=false", "compute.keep_logits_mib=0"]
+BF16, COMPILED = "compute.precision=bf16", "compute.compile=true"
+
+
+def two_steps(recipe, photos, *words):
+    """The losses, and the first step's gradient as one vector."""
+    config = toy_config(*RECIPES[recipe], *AT_PEAK_RATE, "schedule.lr.peak=1e-4", *PLAIN, *words)
+    losses, gradients = [], []
+    with lone_learner(config) as learner:
+        for step in range(2):
+            now = values_at(config, step, 24)
+            losses.append(float(gradients_of(learner, batches_for(learner, photos, step), now)["loss"]))
+            gradients.append(torch.cat([whole(weight.grad).flatten() for weight in learner.student.parameters()]))
+            apply_gradients(learner, now)
+        assert {tensor.dtype for tensor in (*learner.state().values(), *gradients)} == {torch.float32}
+    return losses, gradients[0].cpu()
+
+
+def assert_matches_plain(recipe, photos, device, *words):
+    loss_limit, gradient_limit = (5e-2, 1e-1) if BF16 in words else (1e-4, 1e-3)
+    losses, gradient = two_steps(recipe, photos, f"compute.device={device}", *words)
+    plain_losses, plain_gradient = two_steps(recipe, photos)
+    assert losses == pytest.approx(plain_losses, abs=loss_limit)
+    assert (gradient - plain_gradient).norm() < gradient_limit * plain_gradient.norm()
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    "word",
+    [
+        BF16,
+        "compute.recompute=selective",
+        "compute.recompute=full",
+        "compute.loss_chunk_mib=0.001",
+        "compute.keep_logits_mib=1",
+    ],
+)
+def test_eager_switches(recipe, photos, device, word):
+    assert_matches_plain(recipe, photos, device, word)
+
+
+@pytest.mark.slow
+def test_compiled_on_the_cpu(photos):
+    assert_matches_plain("dinov3", photos, "cpu", COMPILED, "compute.recompute=selective")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("recipe", "words"),
+    [
+        ("dinov3", [COMPILED]),
+        ("ibot", [COMPILED, BF16]),
+        *(("dinov3", [BF16, f"compute.attention={name}"]) for name in ("varlen", "xformers")),
+        *(
+            ("dinov3", [COMPILED, BF16, "compute.recompute=selective", f"compute.attention={name}"])
+            for name in ("sdpa", "varlen", "xformers")
+        ),
+    ],
+    ids=lambda value: value if isinstance(value, str) else ",".join(word.removeprefix("compute.") for word in value),
+)
+def test_compiled_and_fused_on_the_gpu(recipe, photos, words):
+    assert_matches_plain(recipe, photos, "cuda", *words)
+
+
+def test_only_full_recomputation_repeats_matrix_products(photos):
+    flops = {}
+    for mode in ("none", "selective", "full"):
+        with FlopCounterMode(display=False) as counter:
+            two_steps("dinov3", photos, f"compute.recompute={mode}")
+        flops[mode] = counter.get_total_flops()
+    assert flops["none"] == flops["selective"] < flops["full"]
+
+
+def test_a_rank_of_256_allocates_only_its_shards_of_7b():
+    config, world = load_config(["recipe=dinov3_7b", "model.depth=1"]), World(size=256, local_size=8)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=256)
+    try:
+        state = Learner(config, choose_compute(config, world, None)).state().values()
+        held = sum(local(tensor).untyped_storage().nbytes() for tensor in state)
+        assert held == pytest.approx(sum(4 * tensor.numel() for tensor in state) / 256, rel=0.05)
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+def test_the_gpu_matches_the_official_trainer(path):
+    replay(Case(path), "cuda")

@@ -1,0 +1,131 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dinotrain.kernels.prototypes import (
+    Chunking,
+    Targets,
+    TeacherLogits,
+    cross_entropy,
+    plain_cross_entropy,
+    target_probabilities,
+)
+from dinotrain.objectives.targets import moved_centre, sinkhorn_bias, teacher_rows
+from dinotrain.objectives.terms import gram_loss, koleo_loss
+from tests.helpers import relative_error
+
+K, WIDTH = 96, 8
+SEVERAL_CHUNKS = Chunking(chunk_bytes=4 * K * 10)
+TEMPERATURE = torch.tensor(0.04)
+
+
+def unit(*shape):
+    return F.normalize(torch.randn(*shape, WIDTH), dim=-1)
+
+
+def whole_sinkhorn(logits, rounds=3):
+    log_q = logits.double() / 0.04
+    for _ in range(rounds):
+        log_q = log_q.log_softmax(0).log_softmax(1)
+    return log_q.exp().float()
+
+
+def probabilities(rows, bias):
+    return target_probabilities(rows.logits.rows(slice(None)), TEMPERATURE, bias)[:, rows.real].flatten(0, 1)
+
+
+@pytest.mark.parametrize("largest_logit", [1, 50])
+@pytest.mark.parametrize("views", [1, 5])
+@pytest.mark.parametrize("chunk_rows", [1, 17, 1000])
+def test_chunked_loss_equals_the_plain_one(device, largest_logit, views, chunk_rows):
+    codes, prototypes = unit(views, 37), largest_logit * unit(K)
+    prototypes[:2] = largest_logit * torch.stack([codes[0, 0], -codes[0, 0]])
+    codes, prototypes = codes.to(device).requires_grad_(), prototypes.to(device).requires_grad_()
+    teacher = TeacherLogits(codes.detach()[:2].roll(1, 1), prototypes.detach())
+    targets = Targets(teacher, TEMPERATURE.to(device), torch.randn(K, device=device))
+    pairing = torch.randn(views, 2, device=device).softmax(1) if views > 1 else None
+    arguments = codes, prototypes, 0.1, targets, pairing, torch.rand(views, 37, device=device)
+
+    def results(loss, entropies):
+        return loss.detach(), entropies, *torch.autograd.grad(3 * loss, [codes, prototypes])
+
+    found = results(*cross_entropy(*arguments, Chunking(4 * K * views * chunk_rows)))
+    wanted = results(*plain_cross_entropy(*arguments))
+    assert all(part.isfinite().all() for part in found)
+    assert max(map(relative_error, found, wanted)) < 5e-6 * largest_logit
+
+
+@pytest.mark.parametrize("largest_logit", [1, 50])
+@pytest.mark.parametrize("keep_bytes", [0, 4 * 2 * 13 * K, 1 << 30])
+def test_sinkhorn_bias_gives_the_targets_of_the_whole_batch(largest_logit, keep_bytes):
+    codes, prototypes = unit(3, 2, 13), largest_logit * unit(K)
+    prototypes[:2] = largest_logit * torch.stack([codes[0, 0, 0], -codes[0, 0, 0]])
+    batch = [teacher_rows(part, prototypes) for part in codes]
+    bias = sinkhorn_bias(batch, TEMPERATURE, 3, Chunking(SEVERAL_CHUNKS.chunk_bytes, keep_bytes))
+    found = torch.cat([probabilities(rows, bias) for rows in batch])
+    torch.testing.assert_close(
+        found, whole_sinkhorn(codes.flatten(0, 2) @ prototypes.T), atol=1e-5 * largest_logit, rtol=0
+    )
+
+
+def test_sinkhorn_survives_a_prototype_that_every_row_rejects():
+    codes, prototypes = F.normalize(0.1 * unit(1, 20) + torch.eye(WIDTH)[0], dim=-1), unit(K)
+    prototypes[0] = -50 * torch.eye(WIDTH)[0]
+    rows = teacher_rows(codes, prototypes)
+    found = probabilities(rows, sinkhorn_bias([rows], TEMPERATURE, 3, SEVERAL_CHUNKS))
+    torch.testing.assert_close(found, whole_sinkhorn(codes[0] @ prototypes.T), atol=5e-4, rtol=0)
+
+
+def test_padding_changes_no_target_and_no_centre():
+    codes, prototypes, centre = unit(1, 30), 50 * unit(K), torch.randn(K)
+    bare = [teacher_rows(codes[:, :11], prototypes)]
+    padded = [teacher_rows(codes, prototypes, torch.arange(30) < real) for real in (11, 0)]
+    biases = [sinkhorn_bias(batch, TEMPERATURE, 3, SEVERAL_CHUNKS) for batch in (bare, padded)]
+    torch.testing.assert_close(
+        probabilities(padded[0], biases[1]), probabilities(bare[0], biases[0]), atol=5e-4, rtol=0
+    )
+    torch.testing.assert_close(moved_centre(centre, padded, 0.9), moved_centre(centre, bare, 0.9))
+
+
+def test_nothing_but_padding_gives_a_zero_loss_and_leaves_the_centre():
+    codes, prototypes, centre = unit(1, 8).requires_grad_(), unit(K), torch.randn(K)
+    rows = teacher_rows(unit(1, 8), prototypes, torch.zeros(8, dtype=torch.bool))
+    targets = Targets(rows.logits, TEMPERATURE, sinkhorn_bias([rows], TEMPERATURE, 3, SEVERAL_CHUNKS))
+    loss, _ = cross_entropy(codes, prototypes, 0.1, targets, None, torch.zeros(1, 8), SEVERAL_CHUNKS)
+    assert loss == 0
+    assert torch.autograd.grad(loss, codes)[0].abs().max() == 0
+    assert torch.equal(moved_centre(centre, [rows], 0.9), centre)
+
+
+def test_the_centre_follows_the_mean_of_the_micro_batches_means():
+    codes, prototypes, centre = unit(2, 1, 9), unit(K), torch.randn(K)
+    batch = [teacher_rows(part, prototypes, torch.arange(9) < real) for part, real in zip(codes, (2, 9), strict=True)]
+    mean = ((codes[0, 0, :2] @ prototypes.T).mean(0) + (codes[1, 0] @ prototypes.T).mean(0)) / 2
+    torch.testing.assert_close(moved_centre(centre, batch, 0.9), 0.9 * centre + 0.1 * mean)
+
+
+def test_koleo_of_points_on_a_circle():
+    angles = torch.tensor([[0.0, 0.2, 1.0]])
+    points = 3 * torch.stack([angles.cos(), angles.sin()], dim=-1)
+    chords = [2 * math.sin(gap / 2) for gap in (0.2, 0.2, 0.8)]
+    assert koleo_loss(points).item() == pytest.approx(-sum(map(math.log, chords)) / 3, abs=1e-5)
+
+
+def test_koleo_finds_neighbours_whose_dot_products_all_round_to_one():
+    points = torch.tensor([[[1, 0], [1, 9e-5], [1, 1e-5], [1, 1e-4]]])
+    assert koleo_loss(points).item() == pytest.approx(-math.log(1e-5), abs=1e-2)
+
+
+def test_koleo_of_identical_points_is_finite():
+    points = torch.ones(2, 4, 8, requires_grad=True)
+    loss = koleo_loss(points)
+    assert loss.isfinite() and torch.autograd.grad(loss, points)[0].isfinite().all()
+
+
+def test_gram_loss_sees_only_similarities():
+    patches = torch.randn(2, 9, WIDTH)
+    rotation, _ = torch.linalg.qr(torch.randn(WIDTH, WIDTH))
+    assert gram_loss(patches, 5 * patches @ rotation) < 1e-12
+    assert gram_loss(torch.eye(4)[None], torch.ones(1, 16, 3)).item() == pytest.approx(12 / 16)

@@ -1,0 +1,102 @@
+"""The training step against two recorded steps of each official trainer."""
+
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from dinotrain.optim.schedules import values_at
+from dinotrain.train.step import apply_gradients
+from tests.helpers import gradients_of, lone_learner, relative_error
+from tests.reference_case import Case
+
+VECTORS = Path(os.environ.get("DINOTRAIN_VECTORS") or Path(__file__).parent / "vectors")
+CASES = sorted(VECTORS.glob("*.json"))
+assert CASES, f"no cases in {VECTORS}"
+LOSS, FEATURES, GRADIENTS, STUDENT, TEACHER, CENTRES = 5e-5, 5e-5, 2e-4, 1e-4, 2e-5, 1e-6
+SCHEDULED = {
+    "lr": "lr",
+    "weight_decay": "weight_decay",
+    "teacher_momentum": "momentum",
+    "teacher_temp": "temperature",
+    "teacher_patch_temp": "patch_temperature",
+    "last_layer_frozen": "prototypes_frozen",
+    "local_weight": "local_weight",
+    "gram_weight": "gram_weight",
+}
+
+
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+def test_two_steps_match_the_official_trainer(path):
+    replay(Case(path), "cpu")
+
+
+def replay(case, device):
+    compute = case.config.compute
+    compute.device, compute.precision, compute.compile = device, "float32", False
+    compute.loss_chunk_mib = 0.004  # several chunks, as in a real run
+    with lone_learner(case.config, case.frozen_teacher) as learner:
+        kept = "ema" if learner.distils else "teacher"
+        networks = {"student": learner.student, "teacher": learner.teacher, kept: learner.ema}
+        for role, network in {**networks, "gram_teacher": learner.gram_teacher}.items():
+            if network:
+                missing, unused = network.load_state_dict(case.weights(f"init.{role}."), strict=False)
+                assert not unused and set(missing) <= ({"backbone.mask_token"} if role != "student" else set())
+        for head, centre in learner.centres.items():
+            centre.copy_(case.centres("init")[head])
+
+        check_features(case, learner, case.batch(1, device))
+        for number, recorded in enumerate(case.settings["steps"], start=1):
+            check_step(case, learner, number, recorded)
+        check_weights(case, learner.student, "final.student.", STUDENT)
+        check_weights(case, learner.ema, f"final.{kept}.", TEACHER)
+
+
+@torch.no_grad()
+def check_features(case, learner, batch):
+    hidden = batch.masks.hidden if batch.masks and not learner.distils else None
+    student = learner.student.backbone(batch.global_crops, batch.local_crops, hidden)
+    assert_within(student.cls, case.tensors["step1.student_cls"], FEATURES, "student_cls")
+    assert_within(
+        learner.teacher.features(batch.global_crops).cls, case.tensors["step1.teacher_cls"], FEATURES, "teacher_cls"
+    )
+
+
+def check_step(case, learner, number, recorded):
+    now = values_at(case.config, number - 1, case.images)
+    for theirs, ours in SCHEDULED.items():
+        if theirs in recorded:
+            assert getattr(now, ours) == pytest.approx(recorded[theirs], rel=1e-9), theirs
+
+    terms = gradients_of(learner, [case.batch(number, learner.compute.device)], now)
+    for name, value in recorded["loss"].items():
+        assert float(terms["loss" if name == "total" else name]) == pytest.approx(value, abs=LOSS), (number, name)
+    if number == 1:
+        gradients = case.weights("step1.grad.")
+        for name, weight in learner.student.named_parameters():
+            found = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            assert relative_error(found.cpu(), gradients.pop(name)) <= GRADIENTS, name
+        assert not gradients
+
+    norms = apply_gradients(learner, now)
+    for theirs, ours in {"backbone": "backbone", "dino_head": "cls_head", "ibot_head": "patch_head"}.items():
+        if theirs in recorded["grad_norm"]:
+            assert float(norms[f"grad_norm_{ours}"]) == pytest.approx(recorded["grad_norm"][theirs], rel=GRADIENTS)
+    for head, centre in case.centres("step1" if number == 1 else "final").items():
+        assert_within(learner.centres[head], centre, CENTRES, f"{head} centre")
+
+
+def check_weights(case, network, prefix, limit):
+    spec, found = case.config.model, network.state_dict()
+    for name, wanted in case.weights(prefix).items():
+        compared = torch.ones(len(wanted), dtype=torch.bool)
+        if name.endswith("qkv.bias") and spec.qkv_bias == "full" and spec.position == "table":
+            # Softmax ignores the key bias, so its gradient is rounding noise, which Adam turns into full steps.
+            compared[spec.dim : 2 * spec.dim] = False
+        assert_within(found.pop(name).cpu()[compared], wanted[compared], limit, prefix + name)
+    assert set(found) <= {"backbone.mask_token"}
+
+
+def assert_within(found, wanted, limit, what):
+    torch.testing.assert_close(found.cpu(), wanted, atol=limit, rtol=0, msg=lambda text: f"{what}: {text}")

@@ -1,0 +1,266 @@
+"""`dinotrain train`, as users run it."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+import dinotrain
+from dinotrain.cli import main
+from dinotrain.config.groups import group_options
+from dinotrain.runs.checkpoint import Checkpoint
+from dinotrain.weights.stored import write_backbone
+from tests.helpers import AT_PEAK_RATE, ROOT, records, torchrun, toy_words
+
+
+@pytest.fixture
+def train(photos, tmp_path):
+    def run(folder, *words, recipe="dinov3_vits16", status=0):
+        assert (
+            main(["train", *toy_words(recipe, f"data.path={photos}", f"run.dir={tmp_path / folder}", *words)]) == status
+        )
+        return tmp_path / folder
+
+    return run
+
+
+@pytest.fixture
+def refusal(train, capsys):
+    def run(*arguments, **keywords):
+        capsys.readouterr()
+        train(*arguments, **keywords, status=2)
+        (line,) = capsys.readouterr().err.splitlines()
+        return line
+
+    return run
+
+
+def weights(model):
+    return dinotrain.load_backbone(model).state_dict()
+
+
+def losses(run):
+    return [(record["step"], record["loss"]) for record in records(run / "metrics.jsonl")]
+
+
+def assert_same(found, wanted):
+    torch.testing.assert_close(found, wanted, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("recipe", group_options("recipe"))
+def test_every_recipe_trains_at_toy_size(train, recipe):
+    run = train("run", "run.steps=2", recipe=recipe)
+    assert [step for step, _ in losses(run)] == [1, 2]
+    assert yaml.safe_load((run / "config.yaml").read_text())["name"] == recipe
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["crops.local_count=0", "model.local_norm=true"],
+        ["model.channels=1", "data.mean=[0.5]", "data.std=[0.25]"],
+        ["batch.size=64"],
+        ["masks.share=0"],
+        ["optim.clip=null", "data.workers=2"],
+    ],
+    ids=lambda words: words[0],
+)
+def test_unusual_settings_train(train, words):
+    assert len(losses(train("run", "run.steps=2", *words))) == 2
+
+
+@pytest.mark.parametrize(
+    ("recipe", "words"),
+    [
+        ("ibot_vits16", ["schedule.freeze.steps=4"]),
+        ("dinov3_7b", ["schedule.gram_weight.peak=1", "gram.refresh_every=2", "gram.max_refreshes=1"]),
+        ("dinov2_vitl16", ["compute.precision=bf16"]),
+    ],
+    ids=["across-the-freeze", "after-a-gram-refresh", "bf16"],
+)
+def test_a_resumed_run_is_bit_identical(train, recipe, words):
+    unbroken = train("unbroken", *AT_PEAK_RATE, *words, recipe=recipe)
+    train("broken", *AT_PEAK_RATE, *words, "run.stop_at=3", recipe=recipe)
+    broken = train("broken", *AT_PEAK_RATE, *words, "eval.holdout=0.25", "eval.every=1", recipe=recipe)
+    assert losses(broken) == losses(unbroken)
+    assert_same(weights(broken), weights(unbroken))
+
+
+def test_a_killed_run_logs_no_step_twice(train):
+    run = train("run", "checkpoint.every=2", "eval.holdout=0.25", "eval.every=3")
+    wanted = losses(run), records(run / "eval.jsonl"), weights(run)
+    (run / "checkpoints/step_00000006").rename(run / "checkpoints/.step_00000006.partial")
+    shutil.rmtree(run / "backbone")
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 7, "lo')
+    train("run", "checkpoint.every=2", "eval.holdout=0.25", "eval.every=3")
+    assert (losses(run), records(run / "eval.jsonl")) == wanted[:2]
+    assert [record["step"] for record in wanted[1]] == [0, 3, 6]
+    assert_same(weights(run), wanted[2])
+
+
+def test_the_run_folder(train, capsys):
+    run = train("run", "checkpoint.every=1", "checkpoint.keep=2", "log.every=4")
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step_00000005", "step_00000006"]
+    assert [step for step, _ in losses(run)] == [4, 6]
+    assert yaml.safe_load((run / "config.yaml").read_text())["schedule"]["temperature"]["warmup"]["steps"] == 2
+    shown = capsys.readouterr()
+    assert "step 4/6  loss" in shown.out and "\r" not in shown.out + shown.err
+    assert "step 4/6  loss" in (run / "train.log").read_text()
+    before = losses(run)
+    assert losses(train("run", "log.every=4")) == before
+
+
+def test_load_backbone_opens_run_checkpoint_and_backbone(train):
+    run = train("run", *AT_PEAK_RATE, "checkpoint.every=3", recipe="dinov2_vitl16")
+    model = dinotrain.load_backbone(run)
+    features = model(torch.randn(2, 3, 24, 14))
+    assert (features.cls.shape, features.patches.shape) == ((2, 32), (2, 18, 32))
+    assert not model.training and (model.mean, model.std) == ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    for path in (run / "backbone", str(run / "checkpoints/step_00000006")):
+        assert_same(weights(path), model.state_dict())
+    assert not torch.equal(weights(run / "checkpoints/step_00000003")["cls_token"], model.cls_token)
+    stored = {"ema.backbone.cls_token": torch.empty(1, 32), "student.backbone.cls_token": torch.empty(1, 32)}
+    Checkpoint.open(run / "checkpoints/step_00000006").load_into(stored)
+    assert [torch.equal(token, model.cls_token) for token in stored.values()] == [True, False]
+
+
+def test_a_large_backbone_is_written_in_parts(train, tmp_path):
+    run = train("run", "run.steps=1")
+    config = Checkpoint.open(run / "checkpoints/step_00000001").config
+    write_backbone(tmp_path / "parts", dinotrain.load_backbone(run), config, 1, file_bytes=40_000)
+    parts = [load_file(path) for path in (tmp_path / "parts").glob("*.safetensors")]
+    assert len(parts) > 2 and all(sum(tensor.nbytes for tensor in part.values()) <= 40_000 for part in parts)
+    assert_same(weights(tmp_path / "parts"), weights(run))
+
+
+def test_damaged_and_newer_files_are_named(train, refusal, tmp_path):
+    run = train("run", "run.stop_at=1")
+    (run / "backbone/model.safetensors").write_bytes(b"cut")
+    for path, message in (
+        (run / "backbone", "damaged"),
+        (tmp_path, "is not a backbone"),
+        (tmp_path / "no", "does not exist"),
+    ):
+        with pytest.raises(dinotrain.UserError, match=message):
+            dinotrain.load_backbone(path)
+    saved = run / "checkpoints/step_00000001"
+    (saved / "__0_0.distcp").write_bytes(b"cut")
+    assert f"cannot load {saved}" in refusal("run")
+    manifest = saved / "checkpoint.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    assert "format 99" in refusal("run")
+    assert [step for step, _ in losses(run)] == [1]
+
+
+def test_a_resume_with_other_settings_or_data_is_refused_unless_asked_for(train, refusal, photos):
+    run = train("run", "run.stop_at=2")
+    assert "seed was 0 and is now 1" in refusal("run", "seed=1")
+    assert "24 then, 8 now" in refusal("run", f"data.path={photos / 'red'}")
+    assert "cannot load" in refusal("run", "model.dim=64", "run.accept_changes=true")
+    train("run", "seed=1", "run.accept_changes=true")
+    assert len(losses(run)) == 6
+
+
+def test_a_foreign_folder_is_not_overwritten(refusal, tmp_path):
+    (tmp_path / "config.yaml").write_text("mine")
+    assert "holds config.yaml" in refusal(".")
+    assert (tmp_path / "config.yaml").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    "word", ["batch.sise=4", "recipe=dinov4", "data.path=nowhere", "init.weights=nowhere", "compute.attention=varlen"]
+)
+def test_a_refused_run_leaves_nothing_behind(refusal, tmp_path, word):
+    assert refusal("run", word).startswith("dinotrain: ")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_diverged_run_stops_before_it_is_saved(refusal, tmp_path):
+    assert "not finite" in refusal("run", *AT_PEAK_RATE, "schedule.lr.peak=1e30", "log.every=100", "checkpoint.every=1")
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step_00000001"]
+
+
+def test_unreadable_images_are_replaced_and_named(train, refusal, photos, tmp_path):
+    data = shutil.copytree(photos, tmp_path / "data")
+    (data / "red/3.jpg").write_text("not a JPEG")
+    log = (train("run", f"data.path={data}") / "train.log").read_text()
+    assert log.count("red/3.jpg") == 1
+    for path in data.rglob("*.jpg"):
+        path.write_text("not a JPEG")
+    assert "could not be read" in refusal("other", f"data.path={data}", "data.workers=1")
+
+
+def test_a_run_starts_from_stored_weights(train, refusal):
+    first = train("first", *AT_PEAK_RATE)
+    still = "run.steps=1", "schedule.lr.peak=0", "seed=5", "schedule.gram_weight.peak=1"
+    assert_same(weights(train("second", f"init.weights={first}", *still)), weights(first))
+    third = train("third", f"gram.weights={first / 'backbone'}", *still)
+    stored = {"gram_teacher.backbone.cls_token": torch.empty(1, 32)}
+    Checkpoint.open(third / "checkpoints/step_00000001").load_into(stored)
+    assert_same(stored["gram_teacher.backbone.cls_token"], weights(first)["cls_token"])
+    assert "it needs model.dim=32" in refusal("fourth", f"init.weights={first}", "model.dim=64")
+
+
+def test_distillation_keeps_its_frozen_teacher(train, refusal):
+    teacher = train("teacher", "model.dim=64")
+    word, wanted = f"distill.teacher={teacher}", weights(teacher)["cls_token"]
+    assert "heads.cls.prototypes=50" in refusal("wrong", word, "heads.cls.prototypes=60")
+    unbroken = train("unbroken", word)
+    train("broken", word, "run.stop_at=3")
+    shutil.rmtree(teacher)
+    broken = train("broken", word)
+    assert losses(broken) == losses(unbroken)
+    stored = {"frozen_teacher.backbone.cls_token": torch.empty(1, 64)}
+    Checkpoint.open(broken / "checkpoints/step_00000006").load_into(stored)
+    assert_same(stored["frozen_teacher.backbone.cls_token"], wanted)
+    assert weights(broken)["cls_token"].shape == (1, 32)
+
+
+def test_vits16_stops_and_resumes_under_torchrun(photos, tmp_path):
+    command = ["-m", "dinotrain", "train", "recipe=dinov3_vits16", f"data.path={photos}", f"run.dir={tmp_path}"]
+    command += [
+        "batch.size=4",
+        "batch.micro=2",
+        "run.steps=3",
+        "log.every=1",
+        "compute.device=cpu",
+        "checkpoint.keep=1",
+    ]
+    assert "stopped at step 2" in torchrun(2, *command, "run.stop_at=2")
+    assert "resuming from step 2" in torchrun(2, *command)
+    assert [step for step, _ in losses(tmp_path)] == [1, 2, 3]
+    assert_same(weights(tmp_path / "backbone"), weights(tmp_path / "checkpoints/step_00000003"))
+    shutil.rmtree(tmp_path / "checkpoints")  # 1 GB
+
+
+def test_a_run_moves_between_numbers_of_ranks(train, photos, tmp_path):
+    words = [*AT_PEAK_RATE, "model.layer_scale=0.1", "eval.holdout=0.3", "eval.every=3"]
+    alone = train("alone", *words)
+    moved = f"data.path={photos}", f"run.dir={tmp_path / 'moved'}", "run.stop_at=3"
+    torchrun(2, "-m", "dinotrain", "train", *toy_words("dinov3_vits16", *words, *moved))
+    run = train("moved", *words)
+    torch.testing.assert_close(losses(run), losses(alone), atol=1e-4, rtol=0)
+    torch.testing.assert_close(weights(run), weights(alone), atol=1e-4, rtol=0)
+    assert records(run / "eval.jsonl") == records(alone / "eval.jsonl")
+
+
+def test_help_and_mistakes_need_no_torch():
+    script = (
+        "import sys, dinotrain.cli as cli; cli.main(['train', 'recipe=demo', 'x=1']); print('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stdout == "False\n"
+    shown = subprocess.run(
+        [sys.executable, "-m", "dinotrain", "train", "--help"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert "dinov3_7b" in shown.stdout and "examples:" in shown.stdout
+
+
+def test_settings_are_listed_with_the_recipes_values(capsys):
+    assert main(["train", "recipe=dinov3_7b", "--settings"]) == 0
+    assert "optim.betas=[0.9,0.99] " in capsys.readouterr().out
