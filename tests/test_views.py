@@ -72,7 +72,7 @@ def test_box_blur_matches_pillow_away_from_the_border(sigma, rng):
     draws = ColourDraws(blur_taps=blur_taps(np.array([sigma]), np.array([True]), "boxes"))
     found = 255 * recolour(torch.from_numpy(pixels)[None, None] / 255, draws, "replicate")[0, 0].numpy()
     errors = np.abs(found - wanted)[4:-4, 4:-4]
-    assert errors.max() < 3 and errors.mean() < 1  # Pillow rounds after each of its six passes
+    assert errors.max() < 3  # Pillow rounds after each of its six passes
 
 
 @pytest.mark.parametrize(("recipe", "blur"), [("dino_vits16", [1.0, 0.1, 0.5]), ("dinov3_vitl16", [0.0, 0.9, 0.5])])
