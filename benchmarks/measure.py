@@ -1,5 +1,6 @@
 """One measurement of the real loader and step, in this process. `Request.run_apart` starts it in a fresh one."""
 
+import itertools
 import json
 import statistics
 import sys
@@ -10,74 +11,69 @@ from typing import Any
 import torch
 
 from benchmarks.machine import Stopwatch, product_rates
+from benchmarks.pretend import fill_quickly, pretend_group, pretend_world, stand_in_seconds
 from benchmarks.request import Request
 from dinotrain.config.lengths import settle
-from dinotrain.data.batches import RawBatch, finish_batch
-from dinotrain.data.loader import step_batches
-from dinotrain.data.sources import open_source
+from dinotrain.config.schema import Config
+from dinotrain.data.batches import MicroBatch, RawBatch, finish_batch, to_device
+from dinotrain.data.loader import prefetch, step_batches
+from dinotrain.data.sources import FolderSource, Source, open_source
 from dinotrain.distributed import World, process_group
+from dinotrain.errors import UserError
 from dinotrain.optim.schedules import StepValues, values_at
-from dinotrain.train.compute import choose_compute, configure_torch, find_card
+from dinotrain.train.compute import Compute, choose_compute, configure_torch, find_card
 from dinotrain.train.learner import Learner
 from dinotrain.train.step import accumulate_gradients, apply_gradients, teacher_targets
 from dinotrain.train.work import flops_per_image, patch_tokens, peak_flops, peak_memory_mib
 
+Loader = Iterator[list[RawBatch]] | Iterator[list[MicroBatch]]
+
 
 def measure(request: Request) -> dict[str, Any]:
     """Rates are per rank."""
-    world = World.from_environment()
+    here = World.from_environment()
+    world = pretend_world(request.pretend_ranks) if request.pretend_ranks else here
     config = request.config(world.size)
     source = open_source(config.data.path, "data.path")
     config = settle(config, len(source))
-    compute = choose_compute(config, world, find_card(config.compute, world))
+    if config.distill.teacher or (config.gram_size and request.per_crop_augmentation):
+        raise UserError("the benchmarks have no frozen teacher, and their plain loader makes no Gram crops")
+    compute = choose_compute(config, world, find_card(config.compute, here))
     configure_torch(config.compute)
     on_gpu = compute.device.type == "cuda"
     # On a GPU the warm-up must also drain what the workers made while the step compiled.
     warmup = request.warmup or (2 * compute.workers.count + 5 if on_gpu else 1)
     steps = request.steps or (30 if on_gpu else 3)
 
-    with process_group(world, compute.device):
+    with (pretend_group if request.pretend_ranks else process_group)(world, compute.device):
         learner = Learner(config, compute)
-        learner.initialise()
-        loader = step_batches(config, source, range(warmup + steps), world, compute.workers)
-        watch, rates = Stopwatch(compute.device), []
+        (fill_quickly if request.pretend_ranks else Learner.initialise)(learner)
+        loader = _loader(request, config, compute, source, warmup + steps + 1)
+        watch, untimed, rates = Stopwatch(compute.device), Stopwatch(compute.device), []
         for step in range(warmup + steps):
             now = values_at(config, step, len(source))
-            timed_step(learner, loader, now, watch if step >= warmup else Stopwatch(compute.device))
+            timed_step(learner, loader, now, watch if step >= warmup else untimed)
             if not on_gpu:  # a shared CPU's speed drifts, so sample it between the steps
                 rates += product_rates(compute.device, compute.dtype, 3)
-        phases, memory = watch.seconds(), peak_memory_mib(compute.device)
+        phases, result = watch.seconds(), {"peak_memory_mib": peak_memory_mib(compute.device)}
+        if request.pretend_ranks:
+            result["stand_in_s"] = stand_in_seconds(lambda: timed_step(learner, loader, now, untimed), on_gpu)
         product_rate = statistics.median(rates or product_rates(compute.device, compute.dtype, 20))
-
-    seconds = [sum(parts) for parts in zip(*phases.values(), strict=True)]
-    images_per_s = config.batch.size / world.size / statistics.median(seconds)
-    flops, peak = images_per_s * flops_per_image(config), peak_flops(compute.device, compute.dtype)
-    return {
-        "ranks": world.size,
-        "images_per_rank": config.batch.size // world.size,
-        "device": compute.device.type,
-        "notices": compute.notices,
-        "images_per_s": images_per_s,
-        "patch_tokens_per_s": images_per_s * patch_tokens(config),
-        "model_tflop_per_s": flops / 1e12,
-        "product_tflop_per_s": product_rate / 1e12,
-        "share_of_product_rate": flops / product_rate,
-        "share_of_peak": peak and flops / peak,
-        "step_s": statistics.median(seconds),
-        "step_s_range": [min(seconds), max(seconds)],
-        "timed_steps": steps,
-        "phase_s": {phase: statistics.median(times) for phase, times in phases.items()},
-        "peak_memory_mib": memory,
-    }
+    return _figures(config, compute, phases, product_rate) | result
 
 
-def timed_step(learner: Learner, loader: Iterator[list[RawBatch]], now: StepValues, watch: Stopwatch) -> None:
+def timed_step(learner: Learner, loader: Loader, now: StepValues, watch: Stopwatch) -> None:
     """`train_step`, with a mark between its phases."""
     config, compute = learner.config, learner.compute
     watch.mark()
-    raw_batches = next(loader)
+    loaded = next(loader)
     watch.mark("data")
-    batches = [finish_batch(raw, config, compute.device, compute.dtype, compute.compile) for raw in raw_batches]
+    batches = [
+        finish_batch(batch, config, compute.device, compute.dtype, compute.compile)
+        if isinstance(batch, RawBatch)
+        else to_device(batch, compute.device)
+        for batch in loaded
+    ]
     watch.mark("colour")
     targets = teacher_targets(learner, batches, now)
     watch.mark("teacher")
@@ -87,9 +83,47 @@ def timed_step(learner: Learner, loader: Iterator[list[RawBatch]], now: StepValu
     watch.mark("update")
 
 
+def _loader(request: Request, config: Config, compute: Compute, source: Source, steps: int) -> Loader:
+    if not request.per_crop_augmentation:
+        return step_batches(config, source, range(steps), compute.world, compute.workers)
+    from benchmarks.plain_loader import PlainBatches  # torchvision would add to every other row's memory
+
+    assert isinstance(source, FolderSource)
+    each = config.micro_batches // compute.world.size
+    batches = prefetch(PlainBatches(config, source), range(steps * each), compute.workers, ahead=each)
+    return (list(itertools.islice(batches, each)) for _ in range(steps))
+
+
+def _figures(config: Config, compute: Compute, phases: dict[str, list[float]], product_rate: float) -> dict[str, Any]:
+    seconds = [sum(parts) for parts in zip(*phases.values(), strict=True)]
+    images = config.batch.size // compute.world.size
+    images_per_s = images / statistics.median(seconds)
+    flops, peak = images_per_s * flops_per_image(config), peak_flops(compute.device, compute.dtype)
+    return {
+        "ranks": compute.world.size,
+        "images_per_rank": images,
+        "device": compute.device.type,
+        "precision": str(compute.dtype).removeprefix("torch."),
+        "float8": compute.float8,
+        "notices": compute.notices,
+        "images_per_s": images_per_s,
+        "patch_tokens_per_s": images_per_s * patch_tokens(config),
+        "model_tflop_per_s": flops / 1e12,
+        "product_tflop_per_s": product_rate / 1e12,
+        "share_of_product_rate": flops / product_rate,
+        "share_of_peak": peak and flops / peak,
+        "step_s": statistics.median(seconds),
+        "step_s_range": [min(seconds), max(seconds)],
+        "timed_steps": len(seconds),
+        "phase_s": {phase: statistics.median(times) for phase, times in phases.items()},
+    }
+
+
 if __name__ == "__main__":
     try:
         result = measure(Request(**json.loads(sys.argv[1])))
     except torch.OutOfMemoryError:
         result = {"error": "out of memory"}
+    except UserError as error:
+        result = {"error": str(error)}
     Path(sys.argv[2]).write_text(json.dumps(result))

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,16 @@ class Request:
     words: list[str]
     warmup: int | None = None  # steps; None suits the device
     steps: int | None = None
+    per_crop_augmentation: bool = False  # the plain loader, in place of the trainer's
+    pretend_ranks: int | None = None  # be rank 0 of so many, with stand-ins for the collectives
+
+    def plus(self, *words: str) -> "Request":
+        return replace(self, words=[*self.words, *words])
+
+    def plain(self) -> "Request":
+        """The baseline: unpacked, whole logits, eager, and each crop augmented in a worker."""
+        plain = self.plus("compute.packed=false", "compute.chunked_loss=false", "compute.compile=false")
+        return replace(plain, per_crop_augmentation=True)
 
     def config(self, ranks: int = 1) -> Config:
         """Unless the words set `batch.size`, each rank gets one micro-batch, as in the published runs."""

@@ -32,6 +32,7 @@ TOY = [
     *("crops.global_size=16", "crops.local_size=8", "crops.local_count=3", "batch.size=8", "batch.micro=4"),
     *("run.steps=6", "log.every=1", "compute.device=cpu", "compute.recompute=none", "model.ffn_align=8"),
     "compute.sharding=hybrid",
+    "compute.float8=none",
 ]
 AT_PEAK_RATE = ["schedule.lr.warmup.steps=0", "schedule.lr.peak=2e-3", "schedule.lr_scaling=none"]
 

@@ -13,7 +13,7 @@ from tests.rank_script import SCENARIOS, run_scenario
 ALL = list(SCENARIOS)
 LAYOUTS = {
     2: {
-        "2x2-sharded": (ALL, ["compute.sharding=full"]),
+        "2x2-sharded": (ALL, ["compute.sharding=full", "compute.keep_weights_mib=0"]),
         "2x2-replicated": (["ibot", "dinov3"], ["compute.sharding=replicate"]),
         "2x2-recomputed": (["dinov3"], ["compute.recompute=selective"]),
     },

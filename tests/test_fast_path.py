@@ -1,4 +1,4 @@
-"""Each way of computing the step against the plain one: float32, eager, whole logits, nothing recomputed."""
+"""Each way of computing the step against the plain one: float32, eager, unpacked, whole logits."""
 
 import pytest
 import torch
@@ -21,6 +21,7 @@ RECIPES = {
     "ibot": ["ibot_vits16"],
 }
 PLAIN = ["model.dim=128", "compute.precision=float32", "compute.compile=false", "compute.keep_logits_mib=0"]
+REFERENCES = ["compute.packed=false", "compute.chunked_loss=false"]
 BF16, COMPILED = "compute.precision=bf16", "compute.compile=true"
 
 
@@ -41,7 +42,7 @@ def two_steps(recipe, photos, *words):
 def assert_matches_plain(recipe, photos, device, *words):
     loss_limit, gradient_limit = (5e-2, 1e-1) if BF16 in words else (1e-4, 1e-3)
     losses, gradient = two_steps(recipe, photos, f"compute.device={device}", *words)
-    plain_losses, plain_gradient = two_steps(recipe, photos)
+    plain_losses, plain_gradient = two_steps(recipe, photos, *REFERENCES)
     assert losses == pytest.approx(plain_losses, abs=loss_limit)
     assert (gradient - plain_gradient).norm() < gradient_limit * plain_gradient.norm()
 

@@ -81,7 +81,10 @@ def one_crop(model, crop, mask, noise, group, index):
 
     def factor(depth, branch):
         scales = noise.scales[group][depth, branch]
-        return scales[index] if noise.kept is None else scales[0] * (index in noise.kept[group][depth, branch])
+        if noise.kept is None:
+            return scales[index]
+        kept = noise.kept[group][depth, branch]
+        return len(scales) / len(kept) * (index in kept)
 
     for depth, block in enumerate(model.blocks):
         bias = block.attn.qkv.bias
@@ -102,16 +105,18 @@ def one_crop(model, crop, mask, noise, group, index):
 
 
 @pytest.mark.parametrize("name", SPECS)
-def test_packed_equals_crop_by_crop(name):
+@pytest.mark.parametrize("picks", [None, torch.tensor([3, 16, 47, 63, 0, 0])], ids=["all", "picked"])
+def test_packed_equals_crop_by_crop(name, picks):
     spec = SPECS[name]
     model = randomise(ViT(spec))
     images, local_crops = torch.randn(4, spec.channels, 16, 16), torch.randn(6, spec.channels, 8, 8)
     masks, noise = torch.rand(4, 16) < 0.3, draw_noise(spec, [4, 6], np.random.default_rng(0))
 
-    packed = model(images, local_crops, masks, noise)
+    packed = model(images, local_crops, masks, noise, picks)
     large = torch.stack([one_crop(model, crop, masks[index], noise, 0, index) for index, crop in enumerate(images)])
     small = torch.stack([one_crop(model, crop, None, noise, 1, index) for index, crop in enumerate(local_crops)])
-    apart = torch.cat([large[:, 0], small[:, 0]]), large[:, spec.prefix_tokens :]
+    patches = large[:, spec.prefix_tokens :]
+    apart = torch.cat([large[:, 0], small[:, 0]]), patches if picks is None else patches.flatten(0, 1)[picks]
 
     probes = [torch.randn_like(part) for part in packed]
     found, wanted = (
@@ -142,7 +147,7 @@ def test_subset_depth_keeps_a_fixed_number_of_uniformly_chosen_crops():
     noise = draw_noise(replace(SMALL, depth=1000, drop_path=0.3), [128, 1], np.random.default_rng(0))
     assert [kept.shape for kept in noise.kept] == [(1000, 2, 89), (1000, 2, 1)]
     assert (noise.kept[0].diff() > 0).all()
-    assert noise.scales[0].unique().tolist() == pytest.approx([128 / 89])
+    assert noise.scales[0].unique().tolist() == pytest.approx([0, 128 / 89])
     assert (noise.kept[0].flatten().bincount() / 2000).tolist() == pytest.approx([89 / 128] * 128, abs=0.04)
     assert not torch.equal(noise.kept[0][:, 0], noise.kept[0][:, 1])
 

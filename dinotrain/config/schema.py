@@ -135,6 +135,11 @@ class ComputeConfig:
     precision: str = setting(
         "auto", "`auto` is bf16 on a card that has it, otherwise float32.", choices=("auto", "bf16", "float32")
     )
+    float8: str = setting(
+        "none",
+        "Run the blocks' linear maps in float8, with a scale for each row or each tensor, where the card can.",
+        choices=("none", "rowwise", "tensorwise"),
+    )
     attention: str = setting("sdpa", "The attention back end.", choices=("sdpa", "varlen", "xformers"))
     compile: bool | None = setting(None, "Compile blocks, loss and colour work; null: on a GPU only.")
     recompute: str = setting(
@@ -152,6 +157,11 @@ class ComputeConfig:
         None, "Size of the float32 logits that the loss works on at once; null: 512 on a GPU, 32 on a CPU.", above=0
     )
     keep_logits_mib: float = setting(1024.0, "Teacher logits that Sinkhorn-Knopp may keep for each head.", least=0)
+    keep_weights_mib: float = setting(
+        3072.0, "A backbone up to this size is gathered once a step, and not for every pass.", least=0
+    )
+    packed: bool = setting(True, "False takes the plain path: a pass for each crop size, with every token finished.")
+    chunked_loss: bool = setting(True, "False takes the plain path: whole logits, differentiated by autograd.")
     deterministic: bool = setting(False, "Use only deterministic GPU kernels, so that a resume is bit-identical.")
 
 
@@ -164,6 +174,7 @@ class CheckpointConfig:
 @dataclass
 class LogConfig:
     every: int = setting(10, "Steps between logged metrics.", least=1)
+    profile_steps: list[int] = setting([], "Steps, counted from 1, of which rank 0 writes a profiler trace.", least=1)
 
 
 @dataclass

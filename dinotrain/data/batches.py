@@ -1,6 +1,6 @@
 """Micro-batch j of step t, as a function of (seed, t, j). Crops are view-major: row v · B + b is view v of image b."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -50,20 +50,19 @@ class MicroBatch(NamedTuple):
     noise: Noise
 
 
+Batch = TypeVar("Batch", RawBatch, MicroBatch)
+
+
 def draw_batch(config: Config, source: Source, step: int, micro: int) -> RawBatch:
     crops, colour, images, channels = config.crops, config.colour, config.batch.micro, config.model.channels
-
-    def rng(purpose: Purpose) -> np.random.Generator:
-        return generator(config.seed, purpose, step, micro)
-
-    indices = stream_indices(config.seed, len(source), step * config.batch.size + micro * images, images)
-    crop_rng, replacement_rng, colour_rng = rng(Purpose.CROPS), rng(Purpose.REPLACEMENTS), rng(Purpose.COLOUR)
+    purposes = Purpose.CROPS, Purpose.REPLACEMENTS, Purpose.COLOUR
+    crop_rng, replacement_rng, colour_rng = (generator(config.seed, purpose, step, micro) for purpose in purposes)
     global_pixels = _empty_crops(2 * images, channels, crops.global_size)
     local_pixels = _empty_crops(crops.local_count * images, channels, crops.local_size)
     gram_pixels = _empty_crops(2 * images, channels, config.gram_size) if config.gram_size else None
     unreadable: list[str] = []
-    for place, index in enumerate(indices):
-        image = _read_or_replace(source, int(index), channels, replacement_rng, unreadable)
+    for place, index in enumerate(micro_batch_indices(config, len(source), step, micro)):
+        image = _read_or_replace(source, index, channels, replacement_rng, unreadable)
         for row in range(place, len(global_pixels), images):
             region = random_region(image, crops.global_area, crop_rng)
             if gram_pixels is not None:
@@ -79,21 +78,34 @@ def draw_batch(config: Config, source: Source, step: int, micro: int) -> RawBatc
         return RawCrops(pixels, flips, draw_colours(colour, channels, *chances, colour_rng))
 
     global_crops = with_draws(global_pixels, colour.blur[:2], [0, colour.solarise])
-    local_crops = gram_crops = masks = None
+    local_crops = gram_crops = None
     if crops.local_count:
         local_crops = with_draws(local_pixels, colour.blur[2:] * crops.local_count, [0] * crops.local_count)
     if gram_pixels is not None:
         gram_crops = RawCrops(gram_pixels, global_crops.flips, ColourDraws())
-    if config.heads.for_patches:
-        masks = draw_masks(config.masks, 2 * images, crops.global_size // config.model.patch_size, rng(Purpose.MASKS))
-    crop_counts = [len(pixels) for pixels in (global_pixels, local_pixels) if len(pixels)]
-    noise = draw_noise(config.model, crop_counts, rng(Purpose.NOISE))
-    return RawBatch(global_crops, local_crops, gram_crops, masks, noise, unreadable)
+    return RawBatch(global_crops, local_crops, gram_crops, *draw_masks_and_noise(config, step, micro), unreadable)
+
+
+def micro_batch_indices(config: Config, images: int, step: int, micro: int) -> list[int]:
+    batch = config.batch
+    return stream_indices(config.seed, images, step * batch.size + micro * batch.micro, batch.micro).tolist()
+
+
+def draw_masks_and_noise(config: Config, step: int, micro: int) -> tuple[Masks | None, Noise]:
+    mask_rng, noise_rng = (generator(config.seed, purpose, step, micro) for purpose in (Purpose.MASKS, Purpose.NOISE))
+    counts = [views * config.batch.micro for views in (2, config.crops.local_count) if views]
+    side = config.crops.global_size // config.model.patch_size
+    masks = draw_masks(config.masks, counts[0], side, mask_rng) if config.heads.for_patches else None
+    return masks, draw_noise(config.model, counts, noise_rng)
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
 
 
 def finish_batch(raw: RawBatch, config: Config, device: torch.device, dtype: torch.dtype, compiled: bool) -> MicroBatch:
     """Move a worker's batch to the device and do its colour work there."""
-    raw = tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), raw)
+    raw = to_device(raw, device)
     border = "reflect" if config.colour.blur_kernel == "gaussian" else "replicate"
 
     def finish(crops: RawCrops) -> Tensor:

@@ -64,8 +64,11 @@ class FolderSource:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def path(self, index: int) -> Path:
+        return self.root / os.fsdecode(self._keys[self._starts[index] : self._starts[index + 1] - 1])
+
     def read(self, index: int, channels: int) -> Tensor:
-        return decode(self.root / os.fsdecode(self._keys[self._starts[index] : self._starts[index + 1] - 1]), channels)
+        return decode(self.path(index), channels)
 
 
 class SampleSource:

@@ -17,8 +17,11 @@ class Chunking:
     chunk_bytes: int = 32 << 20  # of float32 logits worked on at once
     keep_bytes: int = 0  # of teacher logits kept between passes
     compiled: bool = False
+    enabled: bool = True  # False: the plain path
 
     def slices(self, views: int, rows: int, prototypes: int) -> list[slice]:
+        if not self.enabled:
+            return [slice(0, rows)]
         most = max(self.chunk_bytes // (4 * views * prototypes), 1)
         if most > 8:
             most -= most % 8  # tensor cores want aligned sizes
@@ -70,6 +73,8 @@ def cross_entropy(
     chunking: Chunking,
 ) -> tuple[Tensor, Tensor]:
     """The weighted sum of the rows' cross-entropies, and those [V, R] themselves without gradient."""
+    if not chunking.enabled:
+        return plain_cross_entropy(codes, prototypes, temperature, targets, pairing, weights)
     return _FusedCrossEntropy.apply(codes, prototypes, temperature, targets, pairing, weights, chunking)
 
 

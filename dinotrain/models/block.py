@@ -6,8 +6,9 @@ from torch import Tensor, nn
 
 from dinotrain.config.network import ViTSpec
 from dinotrain.kernels.attention import Layout, attend
+from dinotrain.kernels.rope import split_and_rotate
+from dinotrain.kernels.rows import spread, take
 from dinotrain.models.noise import Branch
-from dinotrain.models.positions import rotate
 
 Rope = list[Tensor] | None  # per crop size, [tokens in a crop, (cos, sin), head width / 2]
 
@@ -21,14 +22,13 @@ class Attention(nn.Module):
         self.proj = nn.Linear(spec.dim, spec.dim)
 
     def forward(self, x: Tensor, layout: Layout, rope: Rope) -> Tensor:
-        bias: Tensor = self.qkv.bias
         if self.masks_key_bias:
-            query_bias, key_bias, value_bias = bias.chunk(3)
-            bias = torch.cat([query_bias, torch.zeros_like(key_bias), value_bias])
-        q, k, v = F.linear(x, self.qkv.weight, bias).unflatten(1, (3, self.heads, -1)).unbind(1)
-        if rope is not None:
-            cos, sin = layout.per_token(rope).unbind(1)
-            q, k = rotate(q, cos, sin), rotate(k, cos, sin)
+            query_bias, key_bias, value_bias = self.qkv.bias.chunk(3)
+            qkv = F.linear(x, self.qkv.weight, torch.cat([query_bias, torch.zeros_like(key_bias), value_bias]))
+        else:
+            qkv = self.qkv(x)
+        qkv = qkv.unflatten(1, (3, self.heads, -1))
+        q, k, v = qkv.unbind(1) if rope is None else split_and_rotate(qkv, *layout.per_token(rope).unbind(1))
         return self.proj(attend(q, k, v, layout).flatten(1))
 
 
@@ -64,20 +64,27 @@ class Block(nn.Module):
             None if spec.layer_scale is None else nn.Parameter(torch.empty(spec.dim)) for _ in range(2)
         )
 
-    def forward(self, x: Tensor, layout: Layout, rope: Rope, branches: tuple[Branch, Branch]) -> Tensor:
-        """`layout` describes the crops that run a branch: under stochastic depth, fewer than `x` holds."""
+    def forward(
+        self, x: Tensor, layout: Layout, rope: Rope, branches: tuple[Branch, Branch], wanted: Tensor | None
+    ) -> Tensor:
+        """Returns the `wanted` rows, or all. `layout` describes the crops that run a branch, which may be fewer."""
         first, second = branches
         x = _add(x, self.attn(self.norm1(_take(x, first)), layout, rope), self.gamma1, first)
+        if wanted is not None:  # tokens meet only in attention, so the others can stop here
+            x = x.index_select(0, wanted)
+            second = Branch(scale=None if second.scale is None else second.scale.index_select(0, wanted))
         return _add(x, self.ffn(self.norm2(_take(x, second))), self.gamma2, second)
 
 
 def _take(x: Tensor, branch: Branch) -> Tensor:
-    return x if branch.rows is None else x.index_select(0, branch.rows)
+    return x if branch.subset is None else take(x, branch.subset)
 
 
 def _add(x: Tensor, update: Tensor, gamma: Tensor | None, branch: Branch) -> Tensor:
+    if branch.scale is None:
+        return x + update if gamma is None else torch.addcmul(x, update, gamma)
     if gamma is not None:
         update = update * gamma
-    if branch.scale is not None:
-        update = (update * branch.scale).to(x.dtype)
-    return x + update if branch.rows is None else x.index_add(0, branch.rows, update)
+    if branch.subset is not None:
+        update = spread(update, branch.subset)
+    return torch.addcmul(x, update, branch.scale).to(x.dtype)

@@ -18,10 +18,12 @@ class Outputs(NamedTuple):
 
 
 class Network(nn.Module):
-    def __init__(self, backbone: ViTSpec, heads: HeadsSpec | None, attention: str = "sdpa") -> None:
+    def __init__(
+        self, backbone: ViTSpec, heads: HeadsSpec | None, attention: str = "sdpa", packed: bool = True
+    ) -> None:
         """Without `heads` it only has `features`, as the Gram teacher does."""
         super().__init__()
-        self.backbone = ViT(backbone, attention)
+        self.backbone = ViT(backbone, attention, packed)
         self.cls_head = Head(backbone.dim, heads.cls) if heads else None
         self.patch_head = Head(backbone.dim, heads.patch) if heads and heads.patch_mode == "separate" else None
 
@@ -32,13 +34,18 @@ class Network(nn.Module):
         local_crops: Tensor | None = None,
         masks: Tensor | None = None,
         noise: Noise | None = None,
+        all_patches: bool = False,
     ) -> Outputs:
-        """`picks` are the patches to project, as positions among all patches of `images`."""
+        """`picks` are the patches to project, as positions among all patches of `images`.
+
+        The features hold only those, unless `all_patches` is set.
+        """
         assert self.cls_head is not None
-        features = self.backbone(images, local_crops, masks, noise)
+        chosen = images.new_empty(0, dtype=torch.long) if picks is None else picks
+        features = self.backbone(images, local_crops, masks, noise, None if all_patches else chosen)
         if picks is None:
             return Outputs(features, self.cls_head(features.cls), None)
-        picked = features.patches.flatten(0, 1).index_select(0, picks)
+        picked = features.patches.flatten(0, 1).index_select(0, picks) if all_patches else features.patches
         if self.patch_head is not None:
             return Outputs(features, self.cls_head(features.cls), self.patch_head(picked))
         codes, prototypes = self.cls_head(torch.cat([features.cls, picked]))

@@ -10,21 +10,27 @@ from torch import Tensor
 
 from dinotrain.config.network import ViTSpec
 from dinotrain.kernels.attention import Groups
+from dinotrain.kernels.rows import Subset
 
 
 class Noise(NamedTuple):
     """Each list has one tensor per crop size. The axis of length 2 is a block's two branches."""
 
-    kept: list[Tensor] | None = None  # [depth, 2, crops kept]: the crops that run each branch
-    scales: list[Tensor] | None = None  # [depth, 2, crops that run]: factor on each branch's output
+    kept: list[Tensor] | None = None  # [depth, 2, crops kept]: the crops that run each branch, in rising order
+    scales: list[Tensor] | None = None  # [depth, 2, crops]: factor on each branch's output; 0 if dropped
     rope_scales: Tensor | None = None  # [depth, crop sizes]
+
+    def of_size(self, index: int) -> "Noise":
+        own = slice(index, index + 1)
+        rope_scales = None if self.rope_scales is None else self.rope_scales[:, own]
+        return Noise(self.kept and self.kept[own], self.scales and self.scales[own], rope_scales)
 
 
 class Branch(NamedTuple):
     """Stochastic depth for one residual branch, in tokens."""
 
-    rows: Tensor | None = None  # the tokens that run it; None for all
-    scale: Tensor | None = None  # [tokens that run, 1]
+    subset: Subset | None = None  # the tokens that run it; None for all
+    scale: Tensor | None = None  # [tokens, 1]
 
 
 def kept_count(crops: int, rate: float) -> int:
@@ -39,7 +45,7 @@ def draw_noise(spec: ViTSpec, crop_counts: Sequence[int], rng: np.random.Generat
             count = kept_count(crops, spec.drop_path)
             chosen = rng.random((spec.depth, 2, crops)).argsort(-1)[..., :count]
             kept.append(torch.from_numpy(np.sort(chosen, -1)))
-            scales.append(torch.full(chosen.shape, crops / count))
+            scales.append(torch.zeros(spec.depth, 2, crops).scatter_(2, kept[-1], crops / count))
     elif spec.drop_path:
         survival = 1 - np.linspace(0, spec.drop_path, spec.depth)[:, None, None]
         draws = (rng.random((spec.depth, 2, crops)) for crops in crop_counts)
@@ -66,10 +72,14 @@ def plan_branches(noise: Noise, groups: Groups, depth: int) -> list[tuple[Branch
         for scale, (_, tokens) in zip(noise.scales, groups, strict=True)
     ]
     scales = torch.cat(per_token, dim=2)[..., None]
-    rows = None if noise.kept is None else _token_rows(noise.kept, groups)
+    subsets = None
+    if noise.kept is not None:
+        inside = scales != 0
+        places = (inside[..., 0].cumsum(2, dtype=torch.int32) - 1).clamp_min_(0)  # kept crops are in rising order
+        subsets = Subset(_token_rows(noise.kept, groups), places, inside)
 
     def branch(block: int, side: int) -> Branch:
-        return Branch(None if rows is None else rows[block, side], scales[block, side])
+        return Branch(subsets and Subset(*(part[block, side] for part in subsets)), scales[block, side])
 
     return [(branch(block, 0), branch(block, 1)) for block in range(depth)]
 

@@ -39,10 +39,3 @@ def rope_angles(grid: Grid, spec: ViTSpec, device: torch.device) -> Tensor:
     coordinates = torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1).flatten(0, 1)  # [patches, (y, x)]
     angles = (2 * math.pi * coordinates[..., None] / periods).flatten(1)
     return F.pad(angles, (0, 0, spec.prefix_tokens, 0))
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turn channel m with channel m + width/2 in every head of `x` [tokens, heads, width]."""
-    first, second = x.chunk(2, dim=-1)
-    cos, sin = cos[:, None], sin[:, None]
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)

@@ -1,5 +1,6 @@
 """The Vision Transformer."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,9 +23,9 @@ class Features(NamedTuple):
 class ViT(nn.Module):
     """Its weights are unset until `initial_weights` or stored ones are copied in."""
 
-    def __init__(self, spec: ViTSpec, attention: str = "sdpa") -> None:
+    def __init__(self, spec: ViTSpec, attention: str = "sdpa", packed: bool = True) -> None:
         super().__init__()
-        self.spec, self.attention = spec, attention
+        self.spec, self.attention, self.packed = spec, attention, packed
         self.patch_embed = nn.Conv2d(spec.channels, spec.dim, spec.patch_size, stride=spec.patch_size)
         # No leading axis of length 1: FSDP shards the first axis, and would pad it to the number of ranks.
         self.cls_token = self._tokens(1)
@@ -45,27 +46,53 @@ class ViT(nn.Module):
         local_crops: Tensor | None = None,
         masks: Tensor | None = None,
         noise: Noise | None = None,
+        picks: Tensor | None = None,
     ) -> Features:
         """`.cls` has the rows of `images`, then those of `local_crops`; `.patches` has those of `images` alone.
 
-        `masks` [len(images), P] marks the patches to hide.
+        `masks` [len(images), P] marks the patches to hide. With `picks`, which are positions among all patches of
+        `images`, only those patches are finished, and `.patches` is [len(picks), D].
         """
         noise = noise or Noise()
         crops = [images] if local_crops is None else [images, local_crops]
         tokens = [self._embed(group, masks if index == 0 else None) for index, group in enumerate(crops)]
+        grids = [self._grid(group) for group in crops]
+        wanted = self._wanted_rows(tokens, picks)
+        if self.packed:
+            x = self._run_blocks(tokens, grids, noise, wanted)
+        else:
+            apart = [self._run_blocks([tokens[size]], [grids[size]], noise.of_size(size)) for size in range(len(crops))]
+            x = torch.cat(apart).index_select(0, wanted)
+
+        counts = [len(group) for group in crops]
+        cls, *local_cls, patches = x.split([*counts, len(x) - sum(counts)])
+        cls = torch.cat([self.norm(cls), *map(self.local_norm or self.norm, local_cls)])
+        return Features(
+            cls, self.norm(patches.unflatten(0, (len(images), math.prod(grids[0]))) if picks is None else patches)
+        )
+
+    def _run_blocks(
+        self, tokens: Sequence[Tensor], grids: Sequence[Grid], noise: Noise, wanted: Tensor | None = None
+    ) -> Tensor:
+        x, depth = pack(tokens), self.spec.depth
         groups = tuple((group.shape[0], group.shape[1]) for group in tokens)
-        layout = self._layout(running_groups(noise, groups), images.device)
-        ropes = self._ropes([self._grid(group) for group in crops], noise.rope_scales, images.device)
+        layout = self._layout(running_groups(noise, groups), x.device)
+        ropes, branches = self._ropes(grids, noise.rope_scales, x.device), plan_branches(noise, groups, depth)
+        for index, block in enumerate(self.blocks):
+            x = block(x, layout, ropes[index], branches[index], wanted if index == depth - 1 else None)
+        return x
 
-        x = pack(tokens)
-        for block, rope, branches in zip(
-            self.blocks, ropes, plan_branches(noise, groups, self.spec.depth), strict=True
-        ):
-            x = block(x, layout, rope, branches)
-
-        main, *local = Layout(groups).split(x)
-        cls = [self.norm(main[:, 0]), *((self.local_norm or self.norm)(group[:, 0]) for group in local)]
-        return Features(torch.cat(cls), self.norm(main[:, self.spec.prefix_tokens :]))
+    def _wanted_rows(self, tokens: Sequence[Tensor], picks: Tensor | None) -> Tensor:
+        """Where in the packed buffer each crop's CLS token lies, and then each picked patch."""
+        rows, first, device = [], 0, tokens[0].device
+        for crops, length, _ in (group.shape for group in tokens):
+            rows.append(torch.arange(first, first + crops * length, length, device=device))
+            first += crops * length
+        prefix = self.spec.prefix_tokens
+        patches = tokens[0].shape[1] - prefix
+        if picks is None:
+            picks = torch.arange(len(tokens[0]) * patches, device=device)
+        return torch.cat([*rows, picks + (picks // patches + 1) * prefix])
 
     def _tokens(self, count: int) -> nn.Parameter:
         return nn.Parameter(torch.empty(count, self.spec.dim))

@@ -34,7 +34,12 @@ class AdamW:
         drops_last_layer = values.prototypes_frozen and self.config.freeze_mode == "drop_grad"
         groups = {role: names for role, names in self.groups.items() if not (drops_last_layer and role.is_last_layer)}
         grads = {name: self._local_grad(name) for names in groups.values() for name in names}
-        norms = self._clip(groups, grads)
+        tensor_norms, norms = self._norms(groups, grads)
+        divisors, clip = {}, self.config.clip
+        if clip and self.config.clip_scope == "tensor":
+            torch._foreach_div_(list(grads.values()), _clipping_divisor(tensor_norms, clip).unbind())
+        elif clip:
+            divisors = {module: _clipping_divisor(norm, clip) for module, norm in norms.items()}
         for role, names in groups.items():
             adamw(
                 [local(self.parameters[name]) for name in names],
@@ -44,6 +49,7 @@ class AdamW:
                 [],
                 [self.steps[name] for name in names],
                 fused=True,
+                grad_scale=divisors.get(role.module),  # clips within the update, with no pass of its own
                 lr=0.0 if role.is_last_layer and values.prototypes_frozen else values.lr * role.lr_scale,
                 weight_decay=values.weight_decay if role.decays else 0.0,
                 beta1=self.config.betas[0],
@@ -61,20 +67,15 @@ class AdamW:
         # A weight that no loss reads, such as the mask token in distillation, is still decayed.
         return torch.zeros_like(local(parameter)) if parameter.grad is None else local(parameter.grad)
 
-    def _clip(self, groups: dict[Role, list[str]], grads: dict[str, Tensor]) -> dict[str, Tensor]:
-        modules: dict[str, list[Tensor]] = defaultdict(list)
-        for role, names in groups.items():
-            modules[role.module] += [grads[name] for name in names]
-        ordered = [grad for module in modules.values() for grad in module]
-        squares = torch.stack(torch._foreach_norm(ordered)).square()
+    def _norms(self, groups: dict[Role, list[str]], grads: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        """Of each whole gradient, in the order of `grads`, and of each module."""
+        squares = torch.stack(torch._foreach_norm(list(grads.values()))).square()
         sum_over_shards(squares, next(iter(self.parameters.values())))
-        by_module = squares.split([len(module) for module in modules.values()])
-        module_norms = torch.stack([part.sum() for part in by_module]).sqrt()
+        modules = defaultdict(list)
+        for role, part in zip(groups, squares.split([len(names) for names in groups.values()]), strict=True):
+            modules[role.module].append(part)
+        return squares.sqrt(), {module: torch.cat(parts).sum().sqrt() for module, parts in modules.items()}
 
-        if self.config.clip is not None:
-            by_tensor = self.config.clip_scope == "tensor"
-            units = [[grad] for grad in ordered] if by_tensor else list(modules.values())
-            factors = (self.config.clip / ((squares.sqrt() if by_tensor else module_norms) + 1e-6)).clamp(max=1)
-            for unit, factor in zip(units, factors, strict=True):
-                torch._foreach_mul_(unit, factor)
-        return dict(zip(modules, module_norms, strict=True))
+
+def _clipping_divisor(norm: Tensor, largest: float) -> Tensor:
+    return ((norm + 1e-6) / largest).clamp_min(1)

@@ -41,6 +41,9 @@ class RunFolder:
     def checkpoint_path(self, step: int) -> Path:
         return self.checkpoints / f"step_{step:08d}"
 
+    def trace_path(self, step: int) -> Path:
+        return self.path / "traces" / f"step_{step:08d}.json"
+
     def checkpoint_paths(self) -> list[Path]:
         """Oldest first."""
         return sorted(path for path in self.checkpoints.glob("step_*") if re.fullmatch(r"step_\d{8}", path.name))

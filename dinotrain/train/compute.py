@@ -1,5 +1,6 @@
 """Chooses how this machine computes the step, and refuses what it cannot do."""
 
+import importlib.util
 import os
 import shutil
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from dinotrain.kernels.prototypes import Chunking
 
 MIB = 1 << 20
 MAX_WORKERS = 10
-BF16_CAPABILITY, TRITON_CAPABILITY = (8, 0), (7, 0)
+TRITON_CAPABILITY, BF16_CAPABILITY, FLOAT8_CAPABILITY = (7, 0), (8, 0), (9, 0)
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,13 @@ class Compute:
     world: World
     device: torch.device
     dtype: torch.dtype
+    float8: str | None  # torchao's name for the scaling
     attention: str
+    packed: bool
     compile: bool
     recompute: str
     shard_size: int  # ranks that together hold one copy of the weights
+    keep_weights_bytes: int
     chunking: Chunking
     workers: Workers
     notices: tuple[str, ...]
@@ -69,6 +73,15 @@ def choose_compute(config: Config, world: World, card: Card | None) -> Compute:
         compiles = False
         notices.append(f"the run is not compiled, and so slower, because {obstacle}")
     _check_attention(settings.attention, card, bf16)
+    float8 = None if settings.float8 == "none" else settings.float8
+    if float8 and not bf16:
+        float8 = None
+        notices.append("float8 needs bf16 around it, so the linear maps are in float32")
+    elif float8 and card and card.capability < FLOAT8_CAPABILITY:
+        float8 = None
+        notices.append(f"float8 needs an H100 or newer, so on {card.name} the linear maps are in bf16")
+    elif float8 and not importlib.util.find_spec("torchao"):
+        raise UserError(f"compute.float8={float8} needs the package's `float8` extra; or set compute.float8=none")
 
     chunk_mib = settings.loss_chunk_mib or (512 if card else 32)
     workers = config.data.workers
@@ -78,11 +91,14 @@ def choose_compute(config: Config, world: World, card: Card | None) -> Compute:
         world=world,
         device=torch.device("cuda", world.local_rank) if card else torch.device("cpu"),
         dtype=torch.bfloat16 if bf16 else torch.float32,
+        float8=float8,
         attention=settings.attention,
+        packed=settings.packed,
         compile=compiles,
         recompute=settings.recompute,
         shard_size=_shard_size(settings, world),
-        chunking=Chunking(int(chunk_mib * MIB), int(settings.keep_logits_mib * MIB), compiles),
+        keep_weights_bytes=int(settings.keep_weights_mib * MIB),
+        chunking=Chunking(int(chunk_mib * MIB), int(settings.keep_logits_mib * MIB), compiles, settings.chunked_loss),
         workers=Workers(workers, pin_memory=card is not None),
         notices=tuple(notices),
     )

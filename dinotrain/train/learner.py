@@ -11,12 +11,12 @@ from dinotrain.models.network import Network
 from dinotrain.optim.adamw import AdamW
 from dinotrain.optim.ema import copy_weights
 from dinotrain.train.compute import Compute
-from dinotrain.train.sharding import place
+from dinotrain.train.sharding import keeps_weights, place
 from dinotrain.weights.stored import StoredBackbone
 
-# Graphs that one function may need: a block runs as student, teacher, Gram teacher and in evaluation, and a loss
-# chunk comes whole or as a remainder for each head. The rest is room for a mask list that outgrows its padding.
-_GRAPHS_PER_FUNCTION = 16
+# Graphs that one function may need: a block runs as student, teacher, Gram teacher and in evaluation, each with a last
+# block of its own, and unpacked twice over. The rest is room for a mask list that outgrows its padding.
+_GRAPHS_PER_FUNCTION = 24
 
 
 class Learner:
@@ -30,13 +30,14 @@ class Learner:
 
         def build(backbone: ViTSpec, heads: HeadsSpec | None, trains: bool = False) -> Network:
             with torch.device("meta"):
-                network = Network(backbone, heads, compute.attention)
+                network = Network(backbone, heads, compute.attention, compute.packed)
             return place(network, compute, mesh, trains)
 
         self.student = build(config.model, config.heads, trains=True)
         self.ema = build(config.model, config.heads)  # the network that is kept
         self.teacher = build(frozen_teacher.backbone, frozen_teacher.heads) if frozen_teacher else self.ema
         self.gram_teacher = build(config.model, None) if config.gram_size else None
+        self.keeps_weights = keeps_weights(self.student, compute)
         self.optimizer = AdamW(self.student, config.optim)
         heads = {"cls": config.heads.cls, "patch": config.heads.for_patches}
         self.centres = {

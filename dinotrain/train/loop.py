@@ -1,13 +1,13 @@
 """The loop around the step: data in; metrics, scores and checkpoints out. It knows no method."""
 
 import math
-import time
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from dinotrain.data.batches import finish_batch
+from dinotrain.data.batches import RawBatch, finish_batch
 from dinotrain.data.loader import step_batches
 from dinotrain.data.sources import Source
 from dinotrain.distributed import is_main, sum_over_ranks
@@ -17,6 +17,7 @@ from dinotrain.optim.schedules import StepValues, values_at
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder, append_record
 from dinotrain.train.learner import Learner
+from dinotrain.train.pace import Meter, collecting_in_step, traced
 from dinotrain.train.reporter import Reporter
 from dinotrain.train.sharding import release
 from dinotrain.train.step import train_step
@@ -37,13 +38,14 @@ class Loop:
         last = max(config.run.stop_at or config.run.steps, steps_done)
         first_score = self._score(0) if steps_done == 0 else None
         score = None
-        loader = step_batches(config, self.source, range(steps_done, last), compute.world, compute.workers)
-        timed_from, started = steps_done, time.perf_counter()
+        meter = Meter(self.learner)
+        loader = meter.count(step_batches(config, self.source, range(steps_done, last), compute.world, compute.workers))
+        if compute.world.size > 1:
+            loader = collecting_in_step(loader)
 
         for step, raw_batches in enumerate(loader, start=steps_done + 1):
             now = values_at(config, step - 1, len(self.source))
-            batches = [finish_batch(raw, config, compute.device, compute.dtype, compute.compile) for raw in raw_batches]
-            results = train_step(self.learner, batches, now)
+            results = self._take_step(step, raw_batches, now)
             self.reporter.warn_unreadable([problem for raw in raw_batches for problem in raw.unreadable])
             self.reporter.bar.update()
 
@@ -52,8 +54,7 @@ class Loop:
             saves = step % config.checkpoint.every == 0 or step == last
             if not (logs or saves):
                 continue
-            record = self._read(step, results, now)
-            record["images_per_s"] = (step - timed_from) * config.batch.size / (time.perf_counter() - started)
+            record = self._read(step, results, now) | meter.read()
             if logs:
                 self.reporter.metrics(record)
             if scores and (score := self._score(step)) is not None:
@@ -62,7 +63,7 @@ class Loop:
                 append_record(self.folder.metrics, record)
             if saves:
                 self._save(step)
-            timed_from, started = step, time.perf_counter()
+            meter.restart()
 
         self.reporter.bar.close()
         write_backbone(self.folder.backbone, self.learner.ema.backbone, config, last)
@@ -70,6 +71,13 @@ class Loop:
             self.reporter.say(f"k-NN before {first_score:.2f}%, after {score:.2f}%")
         state = "finished" if last == config.run.steps else "stopped"
         self.reporter.say(f"{state} at step {last} of {config.run.steps}; the backbone is in {self.folder.backbone}")
+
+    def _take_step(self, step: int, raw_batches: list[RawBatch], now: StepValues) -> dict[str, Tensor]:
+        config, compute = self.learner.config, self.learner.compute
+        traces = step in config.log.profile_steps and is_main()
+        with traced(self.folder.trace_path(step), compute.device.type == "cuda") if traces else nullcontext():
+            batches = [finish_batch(raw, config, compute.device, compute.dtype, compute.compile) for raw in raw_batches]
+            return train_step(self.learner, batches, now)
 
     def _read(self, step: int, results: dict[str, Tensor], now: StepValues) -> dict[str, float]:
         """The loop's one wait for the device. It comes before each save, so no checkpoint holds a diverged run."""

@@ -9,6 +9,14 @@ from tqdm import tqdm
 from dinotrain.distributed import is_main
 
 _MAX_UNREADABLE_NAMED = 100
+_SHOWN = {
+    **{term: term + " {:.4f}" for term in ("loss", "dino", "ibot", "koleo", "gram")},
+    "lr": "lr {:.2e}",
+    "images_per_s": "{:.1f} images/s",
+    "share_of_peak": "{:.0%} of peak",
+    "data_wait_s": "data {:.2f} s",
+    "peak_memory_mib": "{:.0f} MiB",
+}
 
 
 class Reporter:
@@ -33,12 +41,8 @@ class Reporter:
     def metrics(self, record: dict[str, float]) -> None:
         if not is_main():
             return
-        terms = "  ".join(
-            f"{name} {record[name]:.4f}" for name in ("loss", "dino", "ibot", "koleo", "gram") if name in record
-        )
-        line = (
-            f"step {record['step']}/{self.steps}  {terms}  lr {record['lr']:.2e}  {record['images_per_s']:.4g} images/s"
-        )
+        figures = (form.format(record[name]) for name, form in _SHOWN.items() if name in record)
+        line = "  ".join([f"step {record['step']}/{self.steps}", *figures])
         self.bar.set_postfix_str(f"loss {record['loss']:.4f}", refresh=False)
         self._write(line, show=not (self.has_bar and sys.stdout.isatty()))
 

@@ -1,6 +1,7 @@
-"""Takes a network from the meta device to its ranks: recomputation, then compilation, then FSDP."""
+"""Takes a network from the meta device to its ranks: float8, then recomputation, then compilation, then FSDP."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,13 +16,15 @@ from dinotrain.models.network import Network
 from dinotrain.train.compute import Compute
 
 # Parts of the names of the operators whose results selective recomputation keeps. Attention's differ by back end.
-_COSTLY_OPERATORS = ("aten::mm", "aten::addmm", "attention", "varlen_attn", "flash_fwd")
+_COSTLY_OPERATORS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "attention", "varlen_attn", "flash_fwd")
 
 
 def place(network: Network, compute: Compute, mesh: DeviceMesh | None, trains: bool) -> Network:
     """Allocates only this rank's shards, and leaves their values unset."""
     network.requires_grad_(trains).train(trains)
     for block in network.backbone.blocks:
+        if compute.float8:
+            _convert_to_float8(block, compute.float8, emulate=compute.device.type == "cpu")
         # Replacing `forward` keeps parameter names as they are, and FSDP's hooks outside the compiled graph.
         if trains and compute.recompute != "none":
             block.forward = _recomputed(block.forward, selective=compute.recompute == "selective")
@@ -32,7 +35,7 @@ def place(network: Network, compute: Compute, mesh: DeviceMesh | None, trains: b
         policy = MixedPrecisionPolicy(compute.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         shard = partial(fully_shard, mesh=mesh, mp_policy=policy)
         for block in network.backbone.blocks:
-            shard(block, reshard_after_forward=compute.shard_size > 1)
+            shard(block, reshard_after_forward=not keeps_weights(network, compute))
         for head in (network.cls_head, network.patch_head):
             if head is not None:
                 shard(head, reshard_after_forward=False)  # the backward pass starts with them
@@ -51,10 +54,28 @@ def release(network: nn.Module) -> None:
         reset()
 
 
-def reduce_across_replicas(network: nn.Module, now: bool) -> None:
+def keeps_weights(network: Network, compute: Compute) -> bool:
+    """Whether its blocks stay gathered from a step's first pass to its last."""
+    size = sum(weight.numel() for weight in network.backbone.parameters()) * compute.dtype.itemsize
+    return size <= compute.keep_weights_bytes
+
+
+def prepare_micro_batch(network: nn.Module, keeps_weights: bool, is_last: bool) -> None:
     """Replicas exchange gradients only after a step's last micro-batch; shards do after each, which saves memory."""
     if isinstance(network, FSDPModule):
-        network.set_requires_all_reduce(now)
+        network.set_requires_all_reduce(is_last)
+        network.set_reshard_after_backward(is_last or not keeps_weights)
+
+
+def _convert_to_float8(block: nn.Module, scaling: str, emulate: bool) -> None:
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    def is_aligned(linear: nn.Linear, name: str) -> bool:
+        return linear.in_features % 16 == 0 and linear.out_features % 16 == 0
+
+    # The number of tokens is the inner size of a weight's gradient, and is rarely the multiple of 16 it must be.
+    config = replace(Float8LinearConfig.from_recipe_name(scaling), pad_inner_dim=True, emulate=emulate)
+    convert_to_float8_training(block, module_filter_fn=is_aligned, config=config)
 
 
 def _recomputed(forward: Callable[..., Tensor], selective: bool) -> Callable[..., Tensor]:

@@ -13,7 +13,7 @@ from dinotrain.objectives.terms import dino_loss, gram_loss, ibot_loss, koleo_lo
 from dinotrain.optim.ema import copy_weights, update_average
 from dinotrain.optim.schedules import StepValues
 from dinotrain.train.learner import Learner
-from dinotrain.train.sharding import reduce_across_replicas, release
+from dinotrain.train.sharding import prepare_micro_batch, release
 
 Scalars = dict[str, Tensor]  # on the device
 TargetsByHead = dict[str, Targets]
@@ -54,7 +54,7 @@ def accumulate_gradients(
     """Empties `targets` as it goes, so that kept teacher logits are freed before each backward pass."""
     means: Scalars = {}
     for batch in batches:
-        reduce_across_replicas(learner.student, now=len(targets) == 1)
+        prepare_micro_batch(learner.student, learner.keeps_weights, is_last=len(targets) == 1)
         terms = student_terms(learner, batch, targets.pop(0), now)
         (terms["loss"] / len(batches)).backward()
         means = {name: means.get(name, 0) + term.detach() / len(batches) for name, term in terms.items()}
@@ -68,7 +68,10 @@ def student_terms(learner: Learner, batch: MicroBatch, targets: TargetsByHead, n
     config, chunking, masks = learner.config.loss, learner.compute.chunking, batch.masks
     picks = masks.picks if masks else None
     hidden = masks.hidden if masks and not learner.distils else None  # in distillation masks only choose positions
-    student: Outputs = learner.student(batch.global_crops, picks, batch.local_crops, hidden, batch.noise)
+    gram_teacher = learner.gram_teacher if now.gram_weight else None
+    student: Outputs = learner.student(
+        batch.global_crops, picks, batch.local_crops, hidden, batch.noise, all_patches=gram_teacher is not None
+    )
 
     terms = dino_loss(*student.cls, targets["cls"], config.student_temperature, now.local_weight, chunking)
     loss = config.dino_weight * terms["dino"]
@@ -80,10 +83,10 @@ def student_terms(learner: Learner, batch: MicroBatch, targets: TargetsByHead, n
     if config.koleo_weight:
         terms["koleo"] = koleo_loss(student.features.cls[: len(batch.global_crops)].unflatten(0, (2, -1)))
         loss = loss + 2 * config.koleo_weight * terms["koleo"]  # the weight is for each of the two views
-    if learner.gram_teacher and now.gram_weight:
+    if gram_teacher:
         assert batch.gram_crops is not None
         with torch.no_grad():
-            anchor = learner.gram_teacher.features(batch.gram_crops).patches
+            anchor = gram_teacher.features(batch.gram_crops).patches
         terms["gram"] = gram_loss(student.features.patches, anchor)
         loss = loss + now.gram_weight * terms["gram"]
     return {"loss": loss, **terms}
