@@ -8,12 +8,13 @@ else
 PY := $(PYTHON)
 endif
 
-.PHONY: help install demo test test-slow lint gpu-check
+.PHONY: help install demo test test-slow lint bench bench-peer gpu-check
 
 help:
 	@echo "make demo       train a tiny DINOv3 on the shipped images [ARGS='key=value ...']"
 	@echo "make test       run the tests; make test-slow runs those that compile or install"
 	@echo "make lint       run ruff and mypy"
+	@echo "make bench      measure speed and memory [RECIPE=... SUITE=... GPUS=... ARGS=...]; ARGS=--help lists the suites"
 	@echo "make gpu-check  run the GPU tests and a short benchmark, and write gpu-check.json"
 	@echo "make install    only set up $(VENV); PYTHON=... uses an environment of your own instead"
 
@@ -37,6 +38,20 @@ lint: $(INSTALLED)
 	"$(PY)" -m ruff check .
 	"$(PY)" -m ruff format --check .
 	"$(PY)" -m mypy
+
+RECIPE ?= dinov3_vits16
+SUITE ?= throughput
+bench: $(INSTALLED)
+	"$(PY)" $(if $(GPUS),-m torch.distributed.run --nproc-per-node $(GPUS)) -m benchmarks recipe=$(RECIPE) --suite $(SUITE) $(ARGS)
+
+# The peer is AGPL, so it gets an environment of its own.
+.venv-peer/.installed:
+	python3 -m venv .venv-peer
+	.venv-peer/bin/python -m pip install "lightly-train==0.18.*"
+	touch $@
+
+bench-peer: .venv-peer/.installed
+	$(MAKE) bench SUITE=peer
 
 # Installs nothing, because GPU nodes often have no network: it takes PYTHON, else .venv if that exists, else python3.
 gpu-check:

@@ -10,17 +10,21 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from xml.etree import ElementTree
 
 from benchmarks.images import write_generated_jpegs
 from benchmarks.machine import describe
 from benchmarks.request import ROOT, Request, run_python
+from benchmarks.table import format_table
 
 TOTAL_SECONDS = 460
-TESTS_SHARE = 0.45  # of the time; tests run side by side, and measurements one at a time
+TESTS_SHARE = 0.4  # of the time; tests run side by side, and measurements one at a time
 TEST_PROCESSES = 6
 MEASUREMENTS = {
     "dinov3_vitl16": Request(["recipe=dinov3_vitl16"]),
+    "dinov3_vitl16_plain": Request(["recipe=dinov3_vitl16"], steps=15).plain(),
+    "dinov3_7b_one_rank_of_256": Request(["recipe=dinov3_7b"], warmup=3, steps=8, pretend_ranks=256),
+    "ibot_vits16": Request(["recipe=ibot_vits16"]),
+    "ibot_vits16_plain": Request(["recipe=ibot_vits16"], steps=15).plain(),
 }
 
 
@@ -30,17 +34,14 @@ def collect_tests(selection: list[str]) -> list[str]:
     return [line for line in listing.splitlines() if line.startswith("tests/") and "::" in line]
 
 
-def run_tests(tests: list[str], report: Path, seconds: float) -> dict[str, dict[str, Any]]:
-    """Each test's outcome. One that the report lacks was cut off by the clock or by a crash."""
-    error = run_python(["-m", "pytest", f"--junitxml={report}", *(str(ROOT / test) for test in tests)], seconds)
-    results: dict[str, dict[str, Any]] = {test: {"outcome": "unfinished", "detail": error} for test in tests}
-    for case in ElementTree.parse(report).iter("testcase") if report.exists() else ():
-        problem = next((child for child in case if child.tag in ("failure", "error", "skipped")), None)
-        result: dict[str, Any] = {"outcome": "passed", "seconds": float(case.attrib["time"])}
-        if problem is not None:
-            result |= {"outcome": problem.tag, "detail": (problem.text or "")[-3000:]}
-        result |= {entry.attrib["name"]: entry.attrib["value"] for entry in case.iter("property")}
-        results[f"{case.attrib['classname'].replace('.', '/')}.py::{case.attrib['name']}"] = result
+def run_tests(tests: list[str], log: Path, seconds: float) -> dict[str, dict[str, Any]]:
+    """Each test's outcome. An unfinished one was cut off by the clock or by a crash."""
+    arguments = ["-m", "pytest", "-p", "benchmarks.outcomes", *(str(ROOT / test) for test in tests)]
+    log.touch()
+    error = run_python(arguments, seconds, environment={"DINOTRAIN_OUTCOMES": str(log)})
+    results = {test: {"outcome": "unfinished", "detail": error} for test in tests}
+    for line in log.read_text().splitlines():
+        results |= json.loads(line)
     return results
 
 
@@ -53,7 +54,7 @@ def check(tests: list[str], measurements: dict[str, Request], scratch: Path, sec
     with ThreadPoolExecutor(len(groups) + len(measurements) + 1) as pool:
         limit = TESTS_SHARE * seconds
         running = [
-            pool.submit(run_tests, group, scratch / f"{number}.xml", limit) for number, group in enumerate(groups)
+            pool.submit(run_tests, group, scratch / f"{number}.jsonl", limit) for number, group in enumerate(groups)
         ]
         for request in measurements.values():
             if request.config().compute.compile is not False:
@@ -67,12 +68,31 @@ def check(tests: list[str], measurements: dict[str, Request], scratch: Path, sec
     return results
 
 
+def targets(rows: dict[str, dict[str, Any]]) -> dict[str, float]:
+    """The figures that the project aims at on an H100, as far as they were measured."""
+    vitl, vitl_plain, large, ibot, ibot_plain = (rows.get(name, {}) for name in MEASUREMENTS)
+
+    def ratio(top: dict[str, Any], bottom: dict[str, Any], key: str) -> float | None:
+        return top[key] / bottom[key] if key in top and key in bottom else None
+
+    figures = {
+        "dinov3_vitl16 images/s (aim: 320 or more)": vitl.get("images_per_s"),
+        "dinov3_vitl16 speed over plain (aim: 2 or more)": ratio(vitl, vitl_plain, "images_per_s"),
+        "dinov3_7b s/step without communication (aim: 0.80 or less)": large.get("step_s"),
+        "dinov3_7b s/step of that in stand-in collectives": large.get("stand_in_s"),
+        "dinov3_7b peak MiB (aim: under 73,728)": large.get("peak_memory_mib"),
+        "ibot_vits16 speed over plain (aim: 2 or more)": ratio(ibot, ibot_plain, "images_per_s"),
+        "ibot_vits16 memory over plain (aim: 0.33 or less)": ratio(ibot, ibot_plain, "peak_memory_mib"),
+    }
+    return {name: round(figure, 3) for name, figure in figures.items() if figure is not None}
+
+
 def problems(results: dict[str, Any]) -> list[str]:
-    found = [
-        f"{test}: {result['outcome']}" for test, result in results["tests"].items() if result["outcome"] != "passed"
+    outcomes = {test: result["outcome"] for test, result in results["tests"].items()}
+    found = [f"{test}: {outcome}" for test, outcome in outcomes.items() if outcome not in ("passed", "skipped")]
+    return found + [
+        f"{name}: {result['error']}" for name, result in results["measurements"].items() if "error" in result
     ]
-    found += [f"{name}: {result['error']}" for name, result in results["measurements"].items() if "error" in result]
-    return found
 
 
 def main() -> int:
@@ -93,13 +113,16 @@ def main() -> int:
             chosen = {name: replace(request, words=[*request.words, data]) for name, request in chosen.items()}
             tests = collect_tests(["-m", "gpu"]) if "tests" in options.only else []
             report |= check(tests, chosen, Path(folder), options.seconds - (time.monotonic() - started))
-        report["problems"] = problems(report)
+        report |= {"targets": targets(report["measurements"]), "problems": problems(report)}
         if "tests" in options.only and not tests:
             report["problems"].append("pytest collected no GPU test; run `pytest -m gpu` to see why")
     options.out.write_text(json.dumps(report | {"seconds": round(time.monotonic() - started)}, indent=1) + "\n")
-    for name, result in report.get("measurements", {}).items():
-        if "error" not in result:
-            print(f"{name}: {result['images_per_s']:.1f} images/s, {result['peak_memory_mib'] / 1024:.1f} GiB")
+    for test, result in report.get("tests", {}).items():
+        if result["outcome"] == "skipped":
+            print(f"{test} was not checked: {result['detail']}")
+    print(format_table(report.get("measurements", {})))
+    for name, figure in report.get("targets", {}).items():
+        print(f"{name}: {figure}")
     print(*report["problems"], f"{len(report['problems'])} problems; the report is {options.out}", sep="\n")
     return 1 if report["problems"] else 0
 

@@ -4,11 +4,12 @@ import itertools
 import json
 import statistics
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from benchmarks.machine import Stopwatch, product_rates
 from benchmarks.pretend import fill_quickly, pretend_group, pretend_world, stand_in_seconds
@@ -26,7 +27,7 @@ from dinotrain.train.learner import Learner
 from dinotrain.train.step import accumulate_gradients, apply_gradients, teacher_targets
 from dinotrain.train.work import flops_per_image, patch_tokens, peak_flops, peak_memory_mib
 
-Loader = Iterator[list[RawBatch]] | Iterator[list[MicroBatch]]
+Loader = Iterator[Sequence[RawBatch | MicroBatch]]
 
 
 def measure(request: Request) -> dict[str, Any]:
@@ -41,9 +42,7 @@ def measure(request: Request) -> dict[str, Any]:
     compute = choose_compute(config, world, find_card(config.compute, here))
     configure_torch(config.compute)
     on_gpu = compute.device.type == "cuda"
-    # On a GPU the warm-up must also drain what the workers made while the step compiled.
-    warmup = request.warmup or (2 * compute.workers.count + 5 if on_gpu else 1)
-    steps = request.steps or (30 if on_gpu else 3)
+    warmup, steps = request.lengths(compute)
 
     with (pretend_group if request.pretend_ranks else process_group)(world, compute.device):
         learner = Learner(config, compute)
@@ -52,18 +51,20 @@ def measure(request: Request) -> dict[str, Any]:
         watch, untimed, rates = Stopwatch(compute.device), Stopwatch(compute.device), []
         for step in range(warmup + steps):
             now = values_at(config, step, len(source))
-            timed_step(learner, loader, now, watch if step >= warmup else untimed)
+            loss = timed_step(learner, loader, now, watch if step >= warmup else untimed)
             if not on_gpu:  # a shared CPU's speed drifts, so sample it between the steps
                 rates += product_rates(compute.device, compute.dtype, 3)
         phases, result = watch.seconds(), {"peak_memory_mib": peak_memory_mib(compute.device)}
         if request.pretend_ranks:
             result["stand_in_s"] = stand_in_seconds(lambda: timed_step(learner, loader, now, untimed), on_gpu)
+        elif not loss.isfinite():
+            return {"error": f"the loss is {float(loss)} after {warmup + steps} steps"}
         product_rate = statistics.median(rates or product_rates(compute.device, compute.dtype, 20))
     return _figures(config, compute, phases, product_rate) | result
 
 
-def timed_step(learner: Learner, loader: Loader, now: StepValues, watch: Stopwatch) -> None:
-    """`train_step`, with a mark between its phases."""
+def timed_step(learner: Learner, loader: Loader, now: StepValues, watch: Stopwatch) -> Tensor:
+    """`train_step`, with a mark between its phases. Returns the loss."""
     config, compute = learner.config, learner.compute
     watch.mark()
     loaded = next(loader)
@@ -77,10 +78,11 @@ def timed_step(learner: Learner, loader: Loader, now: StepValues, watch: Stopwat
     watch.mark("colour")
     targets = teacher_targets(learner, batches, now)
     watch.mark("teacher")
-    accumulate_gradients(learner, batches, targets, now)
+    terms = accumulate_gradients(learner, batches, targets, now)
     watch.mark("student")
     apply_gradients(learner, now)
     watch.mark("update")
+    return terms["loss"]
 
 
 def _loader(request: Request, config: Config, compute: Compute, source: Source, steps: int) -> Loader:

@@ -38,7 +38,7 @@ def fill_quickly(learner: Learner) -> None:
         copy_weights(learner.gram_teacher.backbone, learner.student.backbone)
 
 
-def stand_in_seconds(take_step: Callable[[], None], on_gpu: bool) -> float:
+def stand_in_seconds(take_step: Callable[[], object], on_gpu: bool) -> float:
     """The time of one step that goes to the copies which stand in for collectives."""
     with profile() as profiler:
         take_step()

@@ -14,6 +14,7 @@ from typing import Any
 
 from dinotrain.config.compose import load_config
 from dinotrain.config.schema import Config
+from dinotrain.train.compute import Compute
 
 ROOT = Path(__file__).parent.parent
 
@@ -43,6 +44,11 @@ class Request:
         micro = load_config([*self.words, *alone]).batch.micro
         return load_config([*self.words, f"batch.size={micro * ranks}"])
 
+    def lengths(self, compute: Compute) -> tuple[int, int]:
+        """Warm-up and timed steps. On a GPU the warm-up must also drain what workers made while the step compiled."""
+        warmup, steps = (2 * compute.workers.count + 5, 30) if compute.device.type == "cuda" else (1, 3)
+        return self.warmup or warmup, self.steps or steps
+
     def run_apart(self, seconds: float | None = None) -> dict[str, Any]:
         """The measurement, or its `error`."""
         with tempfile.TemporaryDirectory() as folder:
@@ -51,10 +57,16 @@ class Request:
             return {"error": error} if error else json.loads(out.read_text())
 
 
-def run_python(arguments: Sequence[str], seconds: float | None, python: str = sys.executable) -> str | None:
+def run_python(
+    arguments: Sequence[str],
+    seconds: float | None,
+    python: str = sys.executable,
+    environment: dict[str, str] | None = None,
+) -> str | None:
     """Returns what went wrong, if anything did."""
     with tempfile.TemporaryFile("w+", errors="replace") as output:
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])}
+        search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        environment = os.environ | {"PYTHONPATH": search_path} | (environment or {})
         process = subprocess.Popen([python, *arguments], stdout=output, stderr=output, env=environment, process_group=0)
         try:
             status = process.wait(seconds)

@@ -25,7 +25,8 @@ common settings (--settings lists all):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options, later_words = _parser().parse_known_args(arguments)
+    options.overrides += later_words  # those that follow a flag
     try:
         options.run(options)
     except (UserError, OSError) as error:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dinotrain.config.lengths import settle
+from dinotrain.config.lengths import overruns, settle
 from dinotrain.config.schema import Config
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World, barrier, is_main, process_group
@@ -40,7 +40,7 @@ def run_training(config: Config) -> None:
         barrier()
         reporter = Reporter(folder.log, start.steps_done, config.run.steps)
         parameters = sum(weight.numel() for weight in learner.student.backbone.parameters())
-        for line in (*_describe(config, compute, parameters, len(source)), *compute.notices):
+        for line in (*_describe(config, compute, parameters, len(source)), *compute.notices, *overruns(config)):
             reporter.say(line)
         if monitor is None:
             reporter.say("no k-NN: it needs images in class folders, and eval.val=FOLDER or eval.holdout=SHARE")

@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -10,10 +11,12 @@ torch.set_num_threads(1)  # toy sizes gain nothing from more, and threads crawl 
 
 
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+        for extra, package in {"xformers": "xformers", "float8": "torchao"}.items():
+            if extra in item.name and not find_spec(package):
+                item.add_marker(pytest.mark.skip(reason=f"needs the {extra} extra"))
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ from dinotrain.config.compose import load_config
 from dinotrain.config.lengths import settle
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources import open_source
-from dinotrain.distributed import World, process_group
+from dinotrain.distributed import World, fill_from_whole, process_group
 from dinotrain.train.compute import choose_compute, find_card
 from dinotrain.train.learner import Learner
 from dinotrain.train.step import accumulate_gradients, teacher_targets
@@ -50,7 +50,7 @@ def lone_learner(config, frozen_teacher=None):
     compute = choose_compute(config, World(), find_card(config.compute, World()))
     with process_group(World(), compute.device) if compute.uses_fsdp else nullcontext():
         learner = Learner(config, compute, frozen_teacher)
-        learner.initialise()
+        start_in_general_position(learner)
         yield learner
 
 
@@ -60,6 +60,15 @@ def batches_for(learner, path, step):
     source = open_source(str(path), "data.path")
     raws = [draw_batch(config, source, step, compute.world.rank * each + place) for place in range(each)]
     return [finish_batch(raw, config, compute.device, compute.dtype, compute.compile) for raw in raws]
+
+
+def start_in_general_position(learner):
+    """Initial weights, but for the mask token. With that at 0, a toy that drops all its branches gives a feature of
+    exactly 0, whose normalisation has a gradient of 1e12 that would hide every error."""
+    learner.initialise()
+    for network in (learner.student, learner.ema):
+        if (token := network.backbone.mask_token) is not None:
+            fill_from_whole(token, torch.linspace(-0.5, 0.5, token.numel())[None])
 
 
 def gradients_of(learner, batches, now):

@@ -15,7 +15,7 @@ from dinotrain.train.compute import choose_compute
 from dinotrain.train.learner import Learner
 from dinotrain.train.sharding import release
 from dinotrain.train.step import apply_gradients
-from tests.helpers import AT_PEAK_RATE, batches_for, gradients_of, toy_config
+from tests.helpers import AT_PEAK_RATE, batches_for, gradients_of, start_in_general_position, toy_config
 
 SCENARIOS = {
     "dino": ["dino_vits16", "model.drop_path=0.3"],
@@ -37,7 +37,7 @@ STEPS = 5
 def run_scenario(name, photos, world, overrides):
     config = toy_config(*SCENARIOS[name], *SHARED, *overrides)
     learner = Learner(config, choose_compute(config, world, None))
-    learner.initialise()
+    start_in_general_position(learner)
     seen = {
         "initial": gathered(dict(learner.student.named_parameters())),
         "losses": [],

@@ -3,12 +3,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from dinotrain.config.network import ViTSpec
-from dinotrain.kernels.attention import attend, attend_dense, build_layout, import_xformers
+from dinotrain.kernels.attention import attend, attend_dense, build_layout
 from dinotrain.models.vit import ViT
 from tests.helpers import relative_error
 
-GROUPS = ((3, 21), (5, 9))
-TOKENS = 3 * 21 + 5 * 9
+GROUPS = ((3, 201), (5, 41))  # real lengths, because PyTorch chooses its kernel by them
+TOKENS = 3 * 201 + 5 * 41
 CPU = torch.device("cpu")
 
 
@@ -42,9 +42,9 @@ def test_back_end_equals_dense_attention_under_a_block_diagonal_mask(backend, de
 def test_dense_attention_keeps_crops_apart():
     qkv, layout = torch.randn(TOKENS, 3, 2, 8), build_layout(GROUPS, "sdpa", CPU)
     before = attend_dense(*qkv.unbind(1), layout)
-    qkv[21:42] += 1
+    qkv[201:402] += 1
     changed = (attend_dense(*qkv.unbind(1), layout) != before).flatten(1).any(1)
-    assert changed.nonzero().flatten().tolist() == list(range(21, 42))
+    assert changed.nonzero().flatten().tolist() == list(range(201, 402))
 
 
 def test_varlen_boundaries():
@@ -54,10 +54,6 @@ def test_varlen_boundaries():
 
 
 def test_xformers_mask_is_the_block_diagonal():
-    try:
-        import_xformers()
-    except ImportError:
-        pytest.skip("the xformers extra is not installed")
     mask = build_layout(((2, 3), (1, 2)), "xformers", CPU).boundaries.materialize((8, 8))
     assert torch.equal(mask == 0, torch.block_diag(torch.ones(3, 3), torch.ones(3, 3), torch.ones(2, 2)).bool())
 

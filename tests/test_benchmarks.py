@@ -10,7 +10,7 @@ from benchmarks import gpu_check
 from benchmarks.request import Request, run_python
 from dinotrain.config.compose import load_config
 from dinotrain.train.work import flops_per_image, patch_tokens
-from tests.helpers import ROOT, toy_words
+from tests.helpers import ROOT, torchrun, toy_words
 
 
 @pytest.mark.parametrize(
@@ -42,6 +42,15 @@ def test_a_process_that_hangs_is_stopped():
     assert "ran out of time" in run_python(["-c", "import time; time.sleep(600)"], 0.2)
 
 
+def test_outcomes_survive_a_later_crash(tmp_path, monkeypatch):
+    source = "import os\ndef test_a(): assert 1\ndef test_b(): assert 6 == 7\ndef test_c(): os._exit(3)\n"
+    (tmp_path / "test_three.py").write_text(source)
+    monkeypatch.chdir(tmp_path)
+    results = gpu_check.run_tests([str(tmp_path / "test_three.py")], tmp_path / "log", 600)
+    assert [result["outcome"] for result in results.values()] == ["unfinished", "passed", "failed"]
+    assert "6 == 7" in results["test_three.py::test_b"]["detail"]
+
+
 @pytest.mark.slow
 def test_gpu_check_goes_on_past_a_failure(photos, tmp_path):
     passing, missing = "tests/test_knn.py::test_held_out_images_do_not_vote", "tests/test_knn.py::test_absent"
@@ -63,3 +72,46 @@ def test_gpu_check_without_a_card_says_so(tmp_path, monkeypatch):
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["card"] is None and report["versions"]["torch"]
     assert "no CUDA device" in report["problems"][0]
+
+
+def bench(tmp_path, suite, *words):
+    out = tmp_path / "bench.json"
+    words = [word for word in toy_words("dinov3_vits16", *words) if not word.startswith("batch.size")]
+    return ["-m", "benchmarks", "--suite", suite, "--steps", "1", "--out", str(out), *words], out
+
+
+def bench_rows(tmp_path, suite, *words):
+    arguments, out = bench(tmp_path, suite, *words)
+    assert run_python(arguments, 900) is None
+    return json.loads(out.read_text())["rows"]
+
+
+def test_the_loader_suite_compares_with_bare_decoding(tmp_path, photos):
+    rows = bench_rows(tmp_path, "loader", f"data.path={photos}")
+    assert list(rows) == ["bare decoding", "dinotrain's worker", "plain worker"]
+    assert rows["bare decoding"]["times_decoding"] == 1
+
+
+@pytest.mark.slow
+def test_the_rank_suite_is_labelled_and_reports_its_stand_ins(tmp_path):
+    ((label, row),) = bench_rows(tmp_path, "rank").items()
+    assert label == "1 rank of 256, no communication"
+    assert (row["ranks"], row["images_per_rank"]) == (256, 4) and row["stand_in_s"] > 0
+
+
+@pytest.mark.slow
+def test_the_plain_baseline_trains(tmp_path):
+    assert [row["timed_steps"] for row in bench_rows(tmp_path, "baseline").values()] == [1, 1]
+
+
+@pytest.mark.slow
+def test_throughput_under_torchrun(tmp_path):
+    arguments, out = bench(tmp_path, "throughput")
+    assert torchrun(2, *arguments).count("images/s") == 1
+    assert json.loads(out.read_text())["rows"]["default"]["ranks"] == 2
+
+
+def test_targets_are_reported_as_far_as_they_were_measured():
+    rows = {"dinov3_vitl16": {"images_per_s": 300}, "dinov3_vitl16_plain": {"images_per_s": 120}}
+    rows |= {"ibot_vits16": {"images_per_s": 900}, "ibot_vits16_plain": {"error": "out of memory"}}
+    assert list(gpu_check.targets(rows).values()) == [300, 2.5]

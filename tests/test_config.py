@@ -61,6 +61,27 @@ def test_schedules_start_and_end_as_published(recipe, first, last):
         assert now.patch_temperature == now.temperature
 
 
+@pytest.mark.parametrize(
+    ("recipe", "wanted"),
+    [
+        ("dino_vits16", "table full 0 False 0.1 bernoulli centering none unit 65536 1.0 tensor"),
+        ("dino_vits16_long", "table full 0 False 0.1 bernoulli centering none gain 65536 1.0 tensor"),
+        ("ibot_vits16", "table full 0 False 0.1 bernoulli centering shared gain 8192 1.0 tensor"),
+        ("dinov2_vitl16", "table full 0 False 0.3 subset centering shared gain 65536 0.9 module"),
+        ("dinov2_vitl14", "table full 0 False 0.4 subset sinkhorn separate gain 131072 1.0 module"),
+        ("dinov2_vitg14", "table full 0 False 0.4 subset sinkhorn separate gain 131072 1.0 module"),
+        ("dinov3_vitl16", "rope full 0 False 0.3 subset sinkhorn separate plain 65536 0.9 module"),
+        ("dinov3_7b", "rope none 4 True 0.4 subset sinkhorn separate plain 262144 0.98 module"),
+    ],
+)
+def test_recipes_have_the_published_networks_and_losses(recipe, wanted):
+    config = settled(f"recipe={recipe}")
+    model, heads = config.model, config.heads
+    found = [model.position, model.qkv_bias, model.registers, model.local_norm, model.drop_path, model.drop_path_kind]
+    found += [config.loss.targets, heads.patch_mode, heads.cls.last_layer, heads.cls.prototypes]
+    assert " ".join(map(str, [*found, config.optim.layer_decay, config.optim.clip_scope])) == wanted
+
+
 def test_ibot_changes_its_temperature_once_an_epoch():
     config = settled("recipe=ibot_vits16", images=10_240)
     temperatures = [values_at(config, step, 10_240).temperature for step in (0, 9, 10, 289, 290)]
@@ -80,7 +101,11 @@ def test_a_decay_shorter_than_the_run_then_stays():
 )
 def test_gram_refreshes(first, most, wanted):
     config = settled(
-        "recipe=demo", "gram.refresh_every=10", f"gram.first_refresh={first}", f"gram.max_refreshes={most}"
+        "recipe=demo",
+        "schedule.gram_weight.peak=1",
+        "gram.refresh_every=10",
+        f"gram.first_refresh={first}",
+        f"gram.max_refreshes={most}",
     )
     assert [step + 1 for step in range(75) if values_at(config, step, IMAGENET).refreshes_gram] == wanted
 
@@ -157,7 +182,11 @@ def test_a_small_batch_caps_the_micro_batch():
         ("model.heads=32", "RoPE needs"),
         ("model.mask_token=false", "needs model.mask_token=true"),
         ("model.channels=1", "data.mean and data.std"),
-        ("gram.weights=somewhere", "has no effect"),
+        ("gram.weights=somewhere", "no effect until schedule.gram_weight"),
+        ("gram.crop_size=56", "no effect until schedule.gram_weight"),
+        ("schedule.patch_temperature.end=0.07", "no effect until its peak"),
+        ("schedule.lr=1e-3", "schedule.lr.peak"),
+        ("schedule.lr.warmup=100", "schedule.lr.warmup.steps"),
         ("run.steps=null", "give the run a length"),
         ("run.steps=5 run.epochs=5", "give only one"),
         ("run.stop_at=99999", "after the run's last step"),

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from dinotrain.distributed import World
+from dinotrain.distributed import World, process_group
 from tests.helpers import relative_error, torchrun
 from tests.rank_script import SCENARIOS, run_scenario
 
@@ -22,16 +22,22 @@ LAYOUTS = {
 RUNS = [(layout, name) for layouts in LAYOUTS.values() for layout, (names, _) in layouts.items() for name in names]
 
 
+def run_alone(name, photos, *overrides):
+    with process_group(World(), torch.device("cpu")):
+        return run_scenario(name, photos, World(), overrides)
+
+
 @pytest.fixture(scope="module")
 def alone(photos):
-    return {name: run_scenario(name, photos, World(), []) for name in SCENARIOS}
+    return {name: run_alone(name, photos) for name in SCENARIOS}
 
 
 @pytest.fixture(scope="module")
 def results(photos, tmp_path_factory):
     out = tmp_path_factory.mktemp("ranks")
     for ranks, layouts in LAYOUTS.items():
-        torchrun(ranks, "-m", "tests.rank_script", photos, out, json.dumps(layouts))
+        extra = {"2x2-bf16": (["ibot"], ["compute.precision=bf16"])} if ranks == 2 else {}
+        torchrun(ranks, "-m", "tests.rank_script", photos, out, json.dumps(layouts | extra))
     return out
 
 
@@ -77,3 +83,13 @@ def test_the_sharded_teacher_follows_its_updates(pair):
 @pytest.mark.parametrize(("layout", "share"), [("2x2-sharded", 0.5), ("2x2-replicated", 1), ("4x1-hybrid", 0.5)])
 def test_a_rank_holds_only_its_share(results, layout, share):
     assert torch.load(results / f"{layout}-dinov3.pt")["share_held"] == pytest.approx(share, abs=0.01)
+
+
+def test_ranks_agree_in_bf16_too(results, photos):
+    shared = torch.load(results / "2x2-bf16-ibot.pt")
+    lone = run_alone("ibot", photos, "compute.precision=bf16")
+    assert [terms["loss"] for terms in shared["losses"]] == pytest.approx(
+        [terms["loss"] for terms in lone["losses"]], abs=2e-2
+    )
+    for name, wanted in lone["gradients"][0].items():
+        assert relative_error(shared["gradients"][0][name], wanted) < 1e-2, name

@@ -22,29 +22,35 @@ RECIPES = {
 }
 PLAIN = ["model.dim=128", "compute.precision=float32", "compute.compile=false", "compute.keep_logits_mib=0"]
 REFERENCES = ["compute.packed=false", "compute.chunked_loss=false"]
+REAL_LENGTHS = ["crops.global_size=56", "crops.local_size=24"]  # PyTorch chooses attention kernels by length
 BF16, COMPILED = "compute.precision=bf16", "compute.compile=true"
 
 
 def two_steps(recipe, photos, *words):
-    """The losses, and the first step's gradient as one vector."""
+    """The losses, and the first step's gradients."""
     config = toy_config(*RECIPES[recipe], *AT_PEAK_RATE, "schedule.lr.peak=1e-4", *PLAIN, *words)
     losses, gradients = [], []
     with lone_learner(config) as learner:
         for step in range(2):
             now = values_at(config, step, 24)
             losses.append(float(gradients_of(learner, batches_for(learner, photos, step), now)["loss"]))
-            gradients.append(torch.cat([whole(weight.grad).flatten() for weight in learner.student.parameters()]))
+            gradients.append({name: whole(weight.grad).cpu() for name, weight in learner.student.named_parameters()})
             apply_gradients(learner, now)
-        assert {tensor.dtype for tensor in (*learner.state().values(), *gradients)} == {torch.float32}
-    return losses, gradients[0].cpu()
+        assert {tensor.dtype for tensor in (*learner.state().values(), *gradients[0].values())} == {torch.float32}
+    return losses, gradients[0]
 
 
-def assert_matches_plain(recipe, photos, device, *words):
+def worst_error(found, wanted):
+    """Tensor by tensor, so that no large gradient hides a wrong small one."""
+    return max(float((found[name] - wanted[name]).norm() / wanted[name].norm()) for name in wanted)
+
+
+def assert_matches_plain(recipe, photos, device, *words, shape=()):
     loss_limit, gradient_limit = (5e-2, 1e-1) if BF16 in words else (1e-4, 1e-3)
-    losses, gradient = two_steps(recipe, photos, f"compute.device={device}", *words)
-    plain_losses, plain_gradient = two_steps(recipe, photos, *REFERENCES)
+    losses, gradient = two_steps(recipe, photos, f"compute.device={device}", *words, *shape)
+    plain_losses, plain_gradient = two_steps(recipe, photos, *REFERENCES, *shape)
     assert losses == pytest.approx(plain_losses, abs=loss_limit)
-    assert (gradient - plain_gradient).norm() < gradient_limit * plain_gradient.norm()
+    assert worst_error(gradient, plain_gradient) < gradient_limit
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -55,11 +61,25 @@ def assert_matches_plain(recipe, photos, device, *words):
         "compute.recompute=selective",
         "compute.recompute=full",
         "compute.loss_chunk_mib=0.001",
-        "compute.keep_logits_mib=1",
     ],
 )
 def test_eager_switches(recipe, photos, device, word):
     assert_matches_plain(recipe, photos, device, word)
+
+
+def test_kept_teacher_logits(photos, device):
+    assert_matches_plain("dinov3", photos, device, "compute.keep_logits_mib=1")
+
+
+@pytest.mark.parametrize("scaling", ["rowwise", "tensorwise"])
+def test_float8(photos, device, scaling):
+    words = BF16, "model.qkv_bias=none", "model.ffn_align=16"
+    if device == "cuda":
+        words += COMPILED, "compute.recompute=selective"
+    losses, gradient = two_steps("dinov3", photos, f"compute.device={device}", *words, f"compute.float8={scaling}")
+    bf16_losses, bf16_gradient = two_steps("dinov3", photos, *words[:3])
+    assert losses == pytest.approx(bf16_losses, abs=0.1)
+    assert 0.01 < worst_error(gradient, bf16_gradient) < 0.35
 
 
 @pytest.mark.slow
@@ -82,7 +102,7 @@ def test_compiled_on_the_cpu(photos):
     ids=lambda value: value if isinstance(value, str) else ",".join(word.removeprefix("compute.") for word in value),
 )
 def test_compiled_and_fused_on_the_gpu(recipe, photos, words):
-    assert_matches_plain(recipe, photos, "cuda", *words)
+    assert_matches_plain(recipe, photos, "cuda", *words, shape=REAL_LENGTHS)
 
 
 def test_only_full_recomputation_repeats_matrix_products(photos):

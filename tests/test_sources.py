@@ -74,11 +74,38 @@ def test_each_form_gives_the_pixels_of_its_clean_twin(tmp_path, mode, kind):
         torch.testing.assert_close(decode(tmp_path / "image.jpg", channels), CLEAN[:channels], atol=2, rtol=0)
 
 
-def test_exif_rotation_is_applied(tmp_path):
+def save_turned(path, orientation):
     exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.fromarray(np.rot90(RAMP)).save(tmp_path / "turned.png", exif=exif)
-    assert torch.equal(decode(tmp_path / "turned.png", 3), CLEAN)
+    exif.update({0x0112: orientation, 0x010F: "maker", 0x011A: 72.0})
+    Image.fromarray(RAMP).save(path, exif=exif)
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation_is_applied_once(tmp_path, orientation, suffix):
+    save_turned(tmp_path / f"turned.{suffix}", orientation)
+    upright = {
+        2: RAMP[:, ::-1],
+        3: RAMP[::-1, ::-1],
+        4: RAMP[::-1],
+        5: RAMP.T,
+        6: RAMP.T[:, ::-1],
+        7: RAMP.T[::-1, ::-1],
+        8: RAMP.T[::-1],
+    }
+    wanted = torch.from_numpy(upright.get(orientation, RAMP).copy())
+    torch.testing.assert_close(decode(tmp_path / f"turned.{suffix}", 1)[0], wanted, atol=3, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_no_damage_to_the_exif_block_loses_the_image(tmp_path):
+    save_turned(tmp_path / "turned.jpg", 6)
+    whole = (tmp_path / "turned.jpg").read_bytes()
+    first = whole.index(b"Exif") + 6
+    for place in range(first, first + 50):
+        for value in (0, 1, 2, 5, 255):
+            (tmp_path / "odd.jpg").write_bytes(whole[:place] + bytes([value]) + whole[place + 1 :])
+            assert decode(tmp_path / "odd.jpg", 1).numel() == RAMP.size
 
 
 def test_broken_files_are_named(tmp_path, photos):

@@ -122,6 +122,15 @@ def test_load_backbone_opens_run_checkpoint_and_backbone(train):
     features = model(torch.randn(2, 3, 24, 14))
     assert (features.cls.shape, features.patches.shape) == ((2, 32), (2, 18, 32))
     assert not model.training and (model.mean, model.std) == ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    for wrong in (
+        torch.randn(1, 16, 16, 3),
+        torch.randn(3, 16, 16),
+        torch.randn(1, 3, 3, 16),
+        torch.ones(1, 3, 8, 8).byte(),
+    ):
+        with pytest.raises(ValueError, match="images must be"):
+            model(wrong)
+    assert len({path.stat().st_mode for path in (run / "backbone").iterdir()}) == 1
     for path in (run / "backbone", str(run / "checkpoints/step_00000006")):
         assert_same(weights(path), model.state_dict())
     assert not torch.equal(weights(run / "checkpoints/step_00000003")["cls_token"], model.cls_token)
@@ -162,9 +171,32 @@ def test_a_resume_with_other_settings_or_data_is_refused_unless_asked_for(train,
     run = train("run", "run.stop_at=2")
     assert "seed was 0 and is now 1" in refusal("run", "seed=1")
     assert "24 then, 8 now" in refusal("run", f"data.path={photos / 'red'}")
-    assert "cannot load" in refusal("run", "model.dim=64", "run.accept_changes=true")
+    assert "cannot change" in refusal("run", "model.depth=1", "run.accept_changes=true")
     train("run", "seed=1", "run.accept_changes=true")
     assert len(losses(run)) == 6
+
+
+def test_a_run_without_its_checkpoints_is_not_overwritten(train, refusal):
+    run = train("run", "run.steps=1")
+    shutil.rmtree(run / "checkpoints")
+    assert "no checkpoint to resume from" in refusal("run")
+    assert len(losses(run)) == 1
+
+
+def test_the_scores_before_and_after_are_shown_however_often_the_run_was_started(train, capsys):
+    train("run", "eval.holdout=0.25", "run.stop_at=2", "schedule.freeze.steps=50")
+    assert "schedule.freeze lasts 50 steps" in capsys.readouterr().out
+    for _ in range(2):
+        train("run", "eval.holdout=0.25", "schedule.freeze.steps=50")
+        assert "k-NN before" in capsys.readouterr().out
+
+
+def test_speed_is_logged_and_chosen_steps_are_traced(train):
+    run = train("run", "run.steps=3", "log.profile_steps=[2]")
+    assert min(records(run / "metrics.jsonl")[0][key] for key in ("images_per_s", "data_wait_s", "peak_memory_mib")) > 0
+    (trace,) = (run / "traces").iterdir()
+    assert trace.name == "step_00000002.json"
+    assert "aten::_fused_adamw_" in {event.get("name") for event in json.loads(trace.read_text())["traceEvents"]}
 
 
 def test_a_foreign_folder_is_not_overwritten(refusal, tmp_path):
@@ -262,5 +294,5 @@ def test_help_and_mistakes_need_no_torch():
 
 
 def test_settings_are_listed_with_the_recipes_values(capsys):
-    assert main(["train", "recipe=dinov3_7b", "--settings"]) == 0
+    assert main(["train", "recipe=dinov3_7b", "--settings", "seed=1"]) == 0
     assert "optim.betas=[0.9,0.99] " in capsys.readouterr().out

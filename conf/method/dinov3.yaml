@@ -4,7 +4,7 @@
 defaults:
   - dinov2
   - _self_
-model: {position: rope, token_std: 0.02, qkv_bias: masked_key}
+model: {position: rope, token_std: 0.02}
 heads:
   cls: {last_layer: plain}
   patch: {last_layer: plain}

@@ -7,7 +7,7 @@ defaults:
   - override /data: fashion_sample
 run: {steps: 1000}
 batch: {size: 64, micro: 64}
-model: {patch_size: 7, layer_scale: 0.1}
+model: {patch_size: 7, layer_scale: 0.1, qkv_bias: masked_key}
 heads:
   cls: {hidden: 256, bottleneck: 64, prototypes: 512}
   patch: {hidden: 256, bottleneck: 64, prototypes: 512}

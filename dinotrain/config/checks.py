@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from dinotrain.config.fields import Rule, as_typed, leaves
-from dinotrain.config.schema import Config
+from dinotrain.config.schedule import Curve
+from dinotrain.config.schema import Config, GramConfig
 from dinotrain.errors import UserError
 
 BLUR_RADIUS = 4  # of the Gaussian kernel, whose mirrored border needs a larger crop
@@ -99,7 +100,9 @@ def _training_conflicts(config: Config) -> Iterator[str]:
         warms_up = curve.warmup.steps or curve.warmup.epochs or curve.warmup.share
         if curve.peak == 0 or curve.end == 0 or (warms_up and curve.start == 0):
             yield f"the start, peak and end of schedule.{name} must be above 0"
-    if config.gram.weights and not config.gram_size:
-        yield "gram.weights has no effect until schedule.gram_weight.peak is above 0"
+    if schedule.patch_temperature != Curve() and not schedule.patch_temperature.peak:
+        yield "schedule.patch_temperature has no effect until its peak is above 0"
+    if config.gram != GramConfig() and not config.gram_size:
+        yield "the gram.* settings have no effect until schedule.gram_weight.peak is above 0"
     if config.compute.shard_size and config.compute.sharding != "hybrid":
         yield "compute.shard_size needs compute.sharding=hybrid"

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dinotrain.config.checks import check
-from dinotrain.config.fields import assign, walk
+from dinotrain.config.fields import assign, leaves, walk
 from dinotrain.config.groups import GROUPS, group_options
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
@@ -49,6 +49,9 @@ def _parse(words: Sequence[str]) -> dict[str, str]:
             raise UserError(f"{word!r} is not of the form key=value (quote a value that holds spaces)")
         if key not in keys:
             raise UserError(f"unknown setting {key!r}{_suggestion(key, keys)}")
+        parts = [part for part, _, _ in leaves(Config()) if part.startswith(key + ".")]
+        if parts and key not in GROUPS and not value.startswith("{"):
+            raise UserError(f"{key} is a section; set one of its parts: {', '.join(parts)}")
         if key in GROUPS and value not in (options := group_options(key)):
             hint = f"; for a folder of images use data.path={value}" if key == "data" else _suggestion(value, options)
             raise UserError(f"unknown {key} {value!r}{hint} (there are: {', '.join(options)})")

@@ -34,3 +34,10 @@ def settle(config: Config, images: int, stored: Config | None = None) -> Config:
     if config.run.stop_at and config.run.stop_at > config.run.steps:
         raise UserError(f"run.stop_at={config.run.stop_at} lies after the run's last step, {config.run.steps}")
     return config
+
+
+def overruns(config: Config) -> list[str]:
+    """A notice for each length of a settled config that outlasts the run."""
+    spans = {key: span.steps for key, span, _ in walk(config) if isinstance(span, Span) and span.steps}
+    last = config.run.steps or 0
+    return [f"{key} lasts {steps} steps, but the run ends after {last}" for key, steps in spans.items() if steps > last]

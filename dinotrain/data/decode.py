@@ -4,12 +4,21 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
 # A file is opened by its content, whatever its suffix; other formats' readers, some of which start programs, stay out.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 class UnreadableImage(Exception):
@@ -19,13 +28,23 @@ class UnreadableImage(Exception):
 def decode(path: Path, channels: int) -> Tensor:
     """uint8 [channels, H, W], upright."""
     try:
-        with Image.open(path, formats=_FORMATS) as image:
-            ImageOps.exif_transpose(image, in_place=True)
-            return to_pixels(image, channels)
+        # Given a path, Pillow maps a plain TIFF into memory and garbles it if it is stored on its side.
+        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
+            image.load()
+            turn = _upright_turn(image)
+            return to_pixels(image if turn is None else image.transpose(turn), channels)
     except UnidentifiedImageError as error:
         raise UnreadableImage(f"{path}: not an image") from error
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except Exception as error:  # on a damaged file, Pillow's readers raise almost any type
         raise UnreadableImage(f"{path}: {error}") from error
+
+
+def _upright_turn(image: Image.Image) -> Image.Transpose | None:
+    """Not `ImageOps.exif_transpose`, which rewrites all EXIF and so fails on an odd tag that nobody needs."""
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # the pixels are sound, whatever is wrong with the metadata
+        return None
 
 
 def to_pixels(image: Image.Image, channels: int) -> Tensor:

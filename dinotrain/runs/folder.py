@@ -31,6 +31,11 @@ class RunFolder:
         """Refuse a folder in which a run would overwrite what is not its own."""
         if self.manifest.exists():
             read_manifest(self.manifest, FORMAT)
+            if self.backbone.exists() and not self.checkpoint_paths():
+                raise UserError(
+                    f"run.dir={self.path} holds a trained backbone but no checkpoint to resume from; choose another, "
+                    f"with init.weights={self.path} to start from that backbone"
+                )
             return
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run.dir={self.path} is not a folder")
@@ -71,11 +76,11 @@ def append_record(path: Path, record: dict[str, Any]) -> None:
         file.write(json.dumps(record) + "\n")
 
 
-def _drop_records_after(path: Path, step: int) -> None:
-    def stays(line: str) -> bool:
-        try:
-            return json.loads(line)["step"] <= step
-        except ValueError:  # cut short by a kill
-            return False
+def read_records(path: Path) -> list[dict[str, Any]]:
+    """Without a last line that a kill cut short."""
+    lines = path.read_text("utf-8").splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("}\n")]
 
-    write_text(path, "".join(line + "\n" for line in path.read_text("utf-8").splitlines() if stays(line)))
+
+def _drop_records_after(path: Path, step: int) -> None:
+    write_text(path, "".join(json.dumps(record) + "\n" for record in read_records(path) if record["step"] <= step))

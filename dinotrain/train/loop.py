@@ -15,7 +15,7 @@ from dinotrain.errors import UserError
 from dinotrain.eval.monitor import KnnMonitor
 from dinotrain.optim.schedules import StepValues, values_at
 from dinotrain.runs.checkpoint import Checkpoint
-from dinotrain.runs.folder import RunFolder, append_record
+from dinotrain.runs.folder import RunFolder, append_record, read_records
 from dinotrain.train.learner import Learner
 from dinotrain.train.pace import Meter, collecting_in_step, traced
 from dinotrain.train.reporter import Reporter
@@ -36,8 +36,8 @@ class Loop:
         config, compute = self.learner.config, self.learner.compute
         assert config.run.steps is not None
         last = max(config.run.stop_at or config.run.steps, steps_done)
-        first_score = self._score(0) if steps_done == 0 else None
-        score = None
+        if self.monitor and steps_done == 0:
+            self._score(self.monitor, 0)
         meter = Meter(self.learner)
         loader = meter.count(step_batches(config, self.source, range(steps_done, last), compute.world, compute.workers))
         if compute.world.size > 1:
@@ -57,8 +57,8 @@ class Loop:
             record = self._read(step, results, now) | meter.read()
             if logs:
                 self.reporter.metrics(record)
-            if scores and (score := self._score(step)) is not None:
-                record["knn"] = score
+            if self.monitor and scores:
+                record["knn"] = self._score(self.monitor, step)
             if logs and is_main():
                 append_record(self.folder.metrics, record)
             if saves:
@@ -67,8 +67,9 @@ class Loop:
 
         self.reporter.bar.close()
         write_backbone(self.folder.backbone, self.learner.ema.backbone, config, last)
-        if first_score is not None and score is not None and last == config.run.steps:
-            self.reporter.say(f"k-NN before {first_score:.2f}%, after {score:.2f}%")
+        scored = {record["step"]: record["knn"] for record in read_records(self.folder.scores)}
+        if 0 in scored and last in scored:
+            self.reporter.say(f"k-NN before {scored[0]:.2f}%, after {scored[last]:.2f}%")
         state = "finished" if last == config.run.steps else "stopped"
         self.reporter.say(f"{state} at step {last} of {config.run.steps}; the backbone is in {self.folder.backbone}")
 
@@ -92,13 +93,9 @@ class Loop:
         return {"step": step, **numbers, **scheduled, "temperature": now.temperature}
 
     @torch.no_grad()
-    def _score(self, step: int) -> float | None:
-        if self.monitor is None:
-            return None
+    def _score(self, monitor: KnnMonitor, step: int) -> float:
         compute, ema = self.learner.compute, self.learner.ema
-        score = self.monitor.score(
-            lambda images: ema.features(images).cls, compute.world, compute.device, compute.workers
-        )
+        score = monitor.score(lambda images: ema.features(images).cls, compute.world, compute.device, compute.workers)
         release(ema)
         self.reporter.say(f"step {step}: k-NN {score:.2f}%")
         if is_main():

@@ -62,12 +62,13 @@ def _check_resume(config: Config, source: Source, saved: Checkpoint) -> None:
     if saved.data_fingerprint != source.fingerprint:
         changes["data"] = f"the image files have changed ({saved.images} then, {len(source)} now)"
     held = f"run.dir={config.run.dir} holds a run at step {saved.step}"
+    for key, change in changes.items():
+        if key.startswith(("model.", "heads.", "distill.")) and key.removeprefix("model.") not in _TRAINING_ONLY:
+            raise UserError(f"{held}, but {change}. Its networks cannot change, so choose a new run.dir")
     if changes and not config.run.accept_changes:
         shown = list(changes.values())
         listed = "; ".join(shown[:5]) + (f"; and {len(shown) - 5} more" if len(shown) > 5 else "")
         raise UserError(f"{held}, but {listed}. Choose a new run.dir, or add run.accept_changes=true to go on anyway")
-    if "distill.teacher" in changes:
-        raise UserError(f"{held}, whose distill.teacher cannot change; choose a new run.dir")
     if config.run.steps < saved.step:
         raise UserError(f"{held}, which is past run.steps={config.run.steps}")
 

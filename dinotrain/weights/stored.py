@@ -1,5 +1,6 @@
 """Finds the kept teacher in a run folder, a checkpoint or a `backbone/` folder, and writes the last of these."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -82,6 +83,8 @@ def write_backbone(folder: Path, backbone: nn.Module, config: Config, step: int,
         settings: dict[str, object] = {"model": asdict(config.model), "mean": config.data.mean, "std": config.data.std}
         settings |= {"image_size": config.crops.global_size, "step": step, "files": files}
         write_manifest(staging_path(folder) / MANIFEST, FORMAT, settings)
+        for file in files:  # safetensors ignores the umask, and would hide them from colleagues
+            shutil.copymode(staging_path(folder) / MANIFEST, staging_path(folder) / file)
         publish_folder(folder)
 
 

@@ -1,0 +1,36 @@
+"""Rows of figures as a Markdown table."""
+
+from typing import Any
+
+COLUMNS = {
+    "images_per_s": ("images/s", "{:.4g}"),
+    "patch_tokens_per_s": ("tokens/s", "{:,.0f}"),
+    "model_tflop_per_s": ("TFLOP/s", "{:.3g}"),
+    "share_of_product_rate": ("of product rate", "{:.0%}"),
+    "share_of_peak": ("of peak", "{:.0%}"),
+    "step_s": ("s/step", "{:.3g}"),
+    "step_s_range": ("range", "{0[0]:.3g} to {0[1]:.3g}"),
+    "stand_in_s": ("s in stand-in collectives", "{:.3g}"),
+    "peak_memory_mib": ("peak MiB", "{:,.0f}"),
+    "ms_per_image": ("ms/image", "{:.2f}"),
+    "ms_per_image_range": ("range", "{0[0]:.2f} to {0[1]:.2f}"),
+    "times_decoding": ("times decoding", "{:.1f}"),
+}
+
+
+def format_table(rows: dict[str, dict[str, Any]]) -> str:
+    sound = {label: row for label, row in rows.items() if "error" not in row}
+    keys = [key for key in COLUMNS if any(row.get(key) is not None for row in sound.values())]
+    cells = [["", *(COLUMNS[key][0] for key in keys)]]
+    for label, row in sound.items():
+        cells.append([label, *("" if row.get(key) is None else COLUMNS[key][1].format(row[key]) for key in keys)])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    lines = ["| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in cells] if sound else []
+    for label, row in rows.items():
+        if "phase_s" in row:
+            lines.append(
+                f"{label}, s by phase: " + ", ".join(f"{name} {time:.3g}" for name, time in row["phase_s"].items())
+            )
+        lines += [f"{label}: {note}" for note in (*row.get("notices", ()), row.get("error")) if note]
+    return "\n".join(lines)
