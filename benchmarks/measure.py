@@ -40,7 +40,7 @@ def measure(request: Request) -> dict[str, Any]:
     if config.distill.teacher or (config.gram_size and request.per_crop_augmentation):
         raise UserError("the benchmarks have no frozen teacher, and their plain loader makes no Gram crops")
     compute = choose_compute(config, world, find_card(config.compute, here))
-    configure_torch(config.compute)
+    configure_torch(config.compute, compute.device)
     on_gpu = compute.device.type == "cuda"
     warmup, steps = request.lengths(compute)
 

@@ -40,7 +40,7 @@ def process_group(world: World, device: torch.device) -> Iterator[None]:
         torch.cuda.set_device(device)
         backend = "cpu:gloo,cuda:nccl"
     if world.size == 1:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     store = dist.HashStore() if world.size == 1 else None  # a lone process needs no rendezvous
     dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size)
     try:

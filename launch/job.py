@@ -30,7 +30,7 @@ def run_training(config: Config) -> None:
     monitor = build_monitor(config, source)
     assert config.run.steps is not None
 
-    configure_torch(config.compute)
+    configure_torch(config.compute, compute.device)
     with process_group(world, compute.device):
         learner = Learner(config, compute, start.frozen_teacher)
         start.fill(learner)

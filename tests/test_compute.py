@@ -69,3 +69,10 @@ def test_refusals_say_what_would_work(card, words, ranks, message):
     with pytest.raises(UserError) as caught:
         choose(card, *words, world=World(size=ranks))
     assert message in str(caught.value)
+
+
+def test_the_7b_recipe_takes_float8_on_an_h100_and_says_that_an_a100_gets_bf16():
+    config = load_config(["recipe=dinov3_7b"])
+    on_h100, on_a100 = (choose_compute(config, World(), card) for card in (H100, Card("A100", (8, 0))))
+    assert (on_h100.float8, on_a100.float8, on_a100.dtype) == ("rowwise", None, torch.bfloat16)
+    assert "on A100 the linear maps are in bf16" in on_a100.notices[-1]

@@ -1,5 +1,6 @@
 """Chooses how this machine computes the step, and refuses what it cannot do."""
 
+import ctypes
 import importlib.util
 import os
 import shutil
@@ -17,6 +18,7 @@ from dinotrain.kernels.prototypes import Chunking
 MIB = 1 << 20
 MAX_WORKERS = 10
 TRITON_CAPABILITY, BF16_CAPABILITY, FLOAT8_CAPABILITY = (7, 0), (8, 0), (9, 0)
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
 
 
 @dataclass(frozen=True)
@@ -104,8 +106,13 @@ def choose_compute(config: Config, world: World, card: Card | None) -> Compute:
     )
 
 
-def configure_torch(settings: ComputeConfig) -> None:
+def configure_torch(settings: ComputeConfig, device: torch.device) -> None:
     """Process-wide switches, to be set before the first kernel runs."""
+    if device.type == "cpu":
+        # glibc would hand every large tensor back to the kernel; faulting the pages in again takes a quarter of a step.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
     if settings.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

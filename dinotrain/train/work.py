@@ -1,7 +1,6 @@
 """What a step costs in work and memory, and how fast a card could do it at best."""
 
 import resource
-import sys
 
 import torch
 
@@ -32,7 +31,7 @@ def peak_memory_mib(device: torch.device) -> float:
     """Since the process began: tensors on a GPU, resident memory on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
 
 
 def patch_tokens(config: Config) -> int:
