@@ -8,12 +8,14 @@ else
 PY := $(PYTHON)
 endif
 
-.PHONY: help install demo test test-slow lint bench bench-peer gpu-check
+.PHONY: help install demo test test-slow lint plan launch bench bench-peer gpu-check
 
 help:
 	@echo "make demo       train a tiny DINOv3 on the shipped images [ARGS='key=value ...']"
 	@echo "make test       run the tests; make test-slow runs those that compile or install"
 	@echo "make lint       run ruff and mypy"
+	@echo "make launch     submit to SLURM: RECIPE=... NODES=... [DATA=... CLUSTER=... CONF=... ARGS=... DRY=1]"
+	@echo "make plan       with the same variables, only show batch, memory and time"
 	@echo "make bench      measure speed and memory [RECIPE=... SUITE=... GPUS=... ARGS=...]; ARGS=--help lists the suites"
 	@echo "make gpu-check  run the GPU tests and a short benchmark, and write gpu-check.json"
 	@echo "make install    only set up $(VENV); PYTHON=... uses an environment of your own instead"
@@ -39,10 +41,18 @@ lint: $(INSTALLED)
 	"$(PY)" -m ruff format --check .
 	"$(PY)" -m mypy
 
-RECIPE ?= dinov3_vits16
+# Paths reach the command through the environment and unexpanded, so that neither make nor the shell reads them.
+unexport DATA CONF
+plan launch: export JOB_DATA := $(value DATA)
+plan launch: export JOB_CONF := $(value CONF)
+plan launch: $(INSTALLED)
+	@"$(PY)" -m dinotrain $@ $(if $(RECIPE),recipe=$(RECIPE)) $(if $(CLUSTER),cluster=$(CLUSTER)) \
+		$(if $(NODES),cluster.nodes=$(NODES)) $${JOB_DATA:+"data.path=$$JOB_DATA"} $${JOB_CONF:+"--config-dir=$$JOB_CONF"} \
+		$(if $(filter launch,$@),$(if $(filter-out 0 no false,$(DRY)),--dry)) $(ARGS)
+
 SUITE ?= throughput
 bench: $(INSTALLED)
-	"$(PY)" $(if $(GPUS),-m torch.distributed.run --nproc-per-node $(GPUS)) -m benchmarks recipe=$(RECIPE) --suite $(SUITE) $(ARGS)
+	"$(PY)" $(if $(GPUS),-m torch.distributed.run --nproc-per-node $(GPUS)) -m benchmarks recipe=$(or $(RECIPE),dinov3_vits16) --suite $(SUITE) $(ARGS)
 
 # The peer is AGPL, so it gets an environment of its own.
 .venv-peer/.installed:

@@ -37,7 +37,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, help="default: bench-<suite>.json")
     parser.add_argument("--warmup", type=positive, help="steps that are not timed")
     parser.add_argument("--steps", type=positive, help="steps that are timed")
-    parser.add_argument("--ranks", type=positive, default=256, help="for the suite `rank`")
+    parser.add_argument("--ranks", type=positive, default=256, help="for the suites `rank` and `plan`")
     parser.add_argument("--limit-mib", type=positive, help="for the suite `memory`: what the micro-batch must fit in")
     parser.add_argument("--peer-python", type=Path, default=ROOT / ".venv-peer/bin/python", help="has lightly-train")
     return parser.parse_intermixed_args()
@@ -52,7 +52,7 @@ def positive(text: str) -> int:
 def run(options: argparse.Namespace, scratch: Path) -> bool:
     """Whether every row was measured."""
     world, request = World.from_environment(), Request(options.overrides, options.warmup, options.steps)
-    if world.size > 1 and options.suite != "throughput":
+    if world.size > 1 and options.suite not in ("throughput", "saving"):
         raise UserError(f"the suite {options.suite} runs in one process; start it without torchrun")
     path = request.config(world.size).data.path
     generates = path is None or not isinstance(open_source(path, "data.path"), FolderSource)

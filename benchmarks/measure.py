@@ -24,7 +24,7 @@ from dinotrain.errors import UserError
 from dinotrain.optim.schedules import StepValues, values_at
 from dinotrain.train.compute import Compute, choose_compute, configure_torch, find_card
 from dinotrain.train.learner import Learner
-from dinotrain.train.step import accumulate_gradients, apply_gradients, teacher_targets
+from dinotrain.train.step import accumulate_gradients, apply_gradients, teach
 from dinotrain.train.work import flops_per_image, patch_tokens, peak_flops, peak_memory_mib
 
 Loader = Iterator[Sequence[RawBatch | MicroBatch]]
@@ -51,20 +51,21 @@ def measure(request: Request) -> dict[str, Any]:
         watch, untimed, rates = Stopwatch(compute.device), Stopwatch(compute.device), []
         for step in range(warmup + steps):
             now = values_at(config, step, len(source))
-            loss = timed_step(learner, loader, now, watch if step >= warmup else untimed)
+            skipped = timed_step(learner, loader, now, watch if step >= warmup else untimed)
             if not on_gpu:  # a shared CPU's speed drifts, so sample it between the steps
                 rates += product_rates(compute.device, compute.dtype, 3)
         phases, result = watch.seconds(), {"peak_memory_mib": peak_memory_mib(compute.device)}
         if request.pretend_ranks:
             result["stand_in_s"] = stand_in_seconds(lambda: timed_step(learner, loader, now, untimed), on_gpu)
-        elif not loss.isfinite():
-            return {"error": f"the loss is {float(loss)} after {warmup + steps} steps"}
+            result["update_skipped"] = bool(skipped)
+        elif skipped:
+            return {"error": f"the loss or a gradient is not finite after {warmup + steps} steps"}
         product_rate = statistics.median(rates or product_rates(compute.device, compute.dtype, 20))
     return _figures(config, compute, phases, product_rate) | result
 
 
 def timed_step(learner: Learner, loader: Loader, now: StepValues, watch: Stopwatch) -> Tensor:
-    """`train_step`, with a mark between its phases. Returns the loss."""
+    """`train_step`, with a mark between its phases. Returns whether the update was skipped."""
     config, compute = learner.config, learner.compute
     watch.mark()
     loaded = next(loader)
@@ -76,13 +77,13 @@ def timed_step(learner: Learner, loader: Loader, now: StepValues, watch: Stopwat
         for batch in loaded
     ]
     watch.mark("colour")
-    targets = teacher_targets(learner, batches, now)
+    lesson = teach(learner, batches, now)
     watch.mark("teacher")
-    terms = accumulate_gradients(learner, batches, targets, now)
+    terms = accumulate_gradients(learner, batches, lesson.targets, now)
     watch.mark("student")
-    apply_gradients(learner, now)
+    update = apply_gradients(learner, terms["loss"], lesson.centres, now)
     watch.mark("update")
-    return terms["loss"]
+    return update["skipped"]
 
 
 def _loader(request: Request, config: Config, compute: Compute, source: Source, steps: int) -> Loader:

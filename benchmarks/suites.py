@@ -11,7 +11,10 @@ import torch
 from benchmarks.loader import measure_loader
 from benchmarks.measure import measure
 from benchmarks.peer import measure_peer
+from benchmarks.pretend import pretend_world
 from benchmarks.request import Request
+from benchmarks.saving import measure_saving
+from benchmarks.traced import trace
 from dinotrain.data.sources import FolderSource, open_source
 from dinotrain.errors import UserError
 
@@ -20,7 +23,7 @@ _ATTEMPTS_TO_FIT = 4
 
 
 def throughput(request: Request, options: Namespace) -> Rows:
-    """Speed by phase; the only suite that also runs under torchrun."""
+    """Speed by phase; also under torchrun."""
     yield "default", measure(request)
 
 
@@ -82,8 +85,19 @@ def rank(request: Request, options: Namespace) -> Rows:
     yield f"1 rank of {options.ranks}, no communication", replace(request, pretend_ranks=options.ranks).run_apart()
 
 
+def plan(request: Request, options: Namespace) -> Rows:
+    """The bytes that `dinotrain plan` expects, beside the step traced on fake tensors as one rank of a large job."""
+    config, world = request.config(options.ranks), pretend_world(options.ranks)
+    yield f"1 rank of {options.ranks}, traced", trace(config, open_source(config.data.path, "data.path"), world)
+
+
+def saving(request: Request, options: Namespace) -> Rows:
+    """How long training stalls for a checkpoint, written in the background or not; also under torchrun."""
+    yield from measure_saving(request).items()
+
+
 SUITES: dict[str, Callable[[Request, Namespace], Rows]] = {
-    suite.__name__: suite for suite in (throughput, memory, loader, baseline, ablation, peer, rank)
+    suite.__name__: suite for suite in (throughput, memory, loader, baseline, ablation, peer, rank, plan, saving)
 }
 
 

@@ -2,5 +2,6 @@ defaults:
   - dinotrain_schema
   - model: vit_s
   - data: folder
-  - recipe: ???
+  - cluster: h100
+  - recipe@_global_: ???  # so that a user's recipe needs no `@package` line
   - _self_

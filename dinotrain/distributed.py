@@ -1,15 +1,23 @@
 """Process groups, the device mesh and the few collectives that the step needs."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
+
+from dinotrain.errors import UserError
+
+T = TypeVar("T")
+_BACKGROUND = "background"
+_TIMEOUT_MARGIN_S = 60  # lets the watchdog speak first, since it can name the rank
 
 
 @dataclass(frozen=True)
@@ -34,7 +42,11 @@ class World:
 
 
 @contextmanager
-def process_group(world: World, device: torch.device) -> Iterator[None]:
+def process_group(world: World, device: torch.device, timeout_s: float = 900) -> Iterator[None]:
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the flight recorder keeps so many collectives
+    # New groups, the mesh's among them, take these defaults and not the first group's timeout.
+    timeout = timedelta(seconds=timeout_s + _TIMEOUT_MARGIN_S)
+    dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = timeout
     backend = "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -42,7 +54,7 @@ def process_group(world: World, device: torch.device) -> Iterator[None]:
     if world.size == 1:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     store = dist.HashStore() if world.size == 1 else None  # a lone process needs no rendezvous
-    dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size)
+    dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
     try:
         yield
     except BaseException:
@@ -63,8 +75,53 @@ def rank_count() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def rank_number() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
 def is_main() -> bool:
-    return not dist.is_initialized() or dist.get_rank() == 0
+    return rank_number() == 0
+
+
+def background_group() -> dist.ProcessGroup | None:
+    """For a second thread, whose collectives must not mingle with the step's. Every rank must call it."""
+    group: Any = dist.new_group(backend="gloo", group_desc=_BACKGROUND) if rank_count() > 1 else None
+    return group
+
+
+def collectives_begun() -> int:
+    """By this rank's main thread, in all its groups."""
+    groups = [group for group in list(dist.distributed_c10d._world.pg_names) if group.group_desc != _BACKGROUND]
+    backends: list[Any] = [group._get_backend(device) for group in groups for device in group._device_types]
+    return sum(backend._get_sequence_number_for_group() for backend in backends)
+
+
+def flight_record() -> bytes:
+    """The latest collectives of this rank, for PyTorch's `torchfrtrace`."""
+    name = "_dump_nccl_trace" if torch.cuda.is_initialized() else "_dump_fr_trace"
+    return getattr(torch._C._distributed_c10d, name)(includeStackTraces=False)
+
+
+def on_all_ranks(action: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
+    """Each rank's result. A UserError or OSError on any rank is raised on all, so that none is left waiting."""
+    if rank_count() == 1:
+        return [action()]
+    outcomes: list[Any] = [None] * rank_count()
+    try:
+        outcome: Any = action()
+    except (UserError, OSError) as error:
+        outcome = error
+    dist.all_gather_object(outcomes, outcome, group)
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return outcomes
+
+
+def on_main_rank(action: Callable[[], T], group: dist.ProcessGroup | None = None) -> T:
+    """Every rank calls it, and gets the main rank's result or error."""
+    results: list[Any] = on_all_ranks(lambda: action() if is_main() else None, group)
+    return results[0]
 
 
 def barrier() -> None:

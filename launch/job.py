@@ -1,56 +1,107 @@
 """One rank of a training job, from its settings to its end."""
 
+import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+from dinotrain.config.cluster import ClusterConfig
 from dinotrain.config.lengths import overruns, settle
 from dinotrain.config.schema import Config
-from dinotrain.data.sources import open_source
-from dinotrain.distributed import World, barrier, is_main, process_group
-from dinotrain.eval.monitor import build_monitor
+from dinotrain.data.sources import Source, open_source
+from dinotrain.distributed import World, on_main_rank, process_group
+from dinotrain.eval.monitor import KnnMonitor, build_monitor
 from dinotrain.optim.schedules import scaled_lr
+from dinotrain.runs.checkpoint import Checkpoint
+from dinotrain.runs.claim import claim
 from dinotrain.runs.folder import RunFolder
-from dinotrain.train.compute import Compute, choose_compute, configure_torch, find_card
+from dinotrain.runs.recovery import newest_listed, newest_sound
+from dinotrain.runs.saver import Saver
+from dinotrain.stopping import StopRequests
+from dinotrain.train.compute import choose_compute, configure_torch, find_card
 from dinotrain.train.learner import Learner
 from dinotrain.train.loop import Loop
+from dinotrain.train.out_of_memory import advising
 from dinotrain.train.reporter import Reporter
-from dinotrain.train.start import find_start
+from dinotrain.train.start import Start, find_start
+from dinotrain.train.tracking import tracking
+from dinotrain.train.watchdog import watching
 
 
-def run_training(config: Config) -> None:
-    """Train, or resume if the run folder holds a checkpoint. What can be refused is refused before any allocation."""
-    assert config.run.dir is not None
-    world = World.from_environment()
+class Inputs(NamedTuple):
+    folder: RunFolder
+    source: Source
+    monitor: KnnMonitor | None
+    start: Start
+
+
+def run_training(
+    config: Config, requests: StopRequests | None = None, claim_patience_s: float = 0
+) -> signal.Signals | None:
+    """Train, or resume if the run folder holds a checkpoint. Returns the signal that cut the run short, if one did."""
+    config = replace(config, cluster=ClusterConfig())  # a site's environment may hold keys, and checkpoints travel
+    world, requests = World.from_environment(), requests or StopRequests()
     compute = choose_compute(config, world, find_card(config.compute, world))
-    folder = RunFolder(Path(config.run.dir).expanduser())
-    folder.check()
-    source = open_source(config.data.path, "data.path")
-    saved = folder.latest_checkpoint()
-    config = settle(config, len(source), saved.config if saved else None)
-    start = find_start(config, source, saved)
-    monitor = build_monitor(config, source)
-    assert config.run.steps is not None
-
+    folder, source, monitor, _ = check_inputs(config)
     configure_torch(config.compute, compute.device)
-    with process_group(world, compute.device):
+    with (
+        process_group(world, compute.device, config.health.timeout_s),
+        _claimed(folder, claim_patience_s) as notices,
+        watching(folder.stalls, world, config.health.timeout_s),
+        advising(config, world),
+    ):
+        saved, damage = newest_sound(folder)
+        config, start = _settle(config, source, saved)
+        assert config.run.steps is not None
         learner = Learner(config, compute, start.frozen_teacher)
         start.fill(learner)
-        barrier()  # every rank has read the folder before the main one writes to it
-        if is_main():
-            folder.begin(config, start.steps_done)
-        barrier()
+        for path, problem in damage.items():
+            notices.append(f"warning: {problem}; it is set aside as {on_main_rank(partial(folder.set_aside, path))}")
+        on_main_rank(lambda: folder.begin(config, start.steps_done))
+
         reporter = Reporter(folder.log, start.steps_done, config.run.steps)
-        parameters = sum(weight.numel() for weight in learner.student.backbone.parameters())
-        for line in (*_describe(config, compute, parameters, len(source)), *compute.notices, *overruns(config)):
+        for line in (*_describe(learner, len(source)), *compute.notices, *overruns(config), *notices):
             reporter.say(line)
         if monitor is None:
             reporter.say("no k-NN: it needs images in class folders, and eval.val=FOLDER or eval.holdout=SHARE")
         if saved:
             reporter.say(f"resuming from step {saved.step}")
-        with reporter.bar:
-            Loop(learner, source, monitor, folder, reporter).run(start.steps_done)
+        with (
+            requests.listening(),
+            reporter.bar,
+            tracking(config, folder, reporter.say) as track,
+            Saver(folder, config.checkpoint, compute.device) as saver,
+        ):
+            return Loop(learner, source, monitor, folder, reporter, saver, requests, track).run(start.steps_done)
 
 
-def _describe(config: Config, compute: Compute, parameters: int, images: int) -> list[str]:
+def check_inputs(config: Config) -> Inputs:
+    """Refuses what can be refused without writing or allocating anything."""
+    assert config.run.dir is not None
+    folder = RunFolder(Path(config.run.dir).expanduser())
+    folder.check()
+    source = open_source(config.data.path, "data.path")
+    config, start = _settle(config, source, newest_listed(folder))
+    return Inputs(folder, source, build_monitor(config, source), start)
+
+
+def _settle(config: Config, source: Source, saved: Checkpoint | None) -> tuple[Config, Start]:
+    config = settle(config, len(source), saved.config if saved else None)
+    return config, find_start(config, source, saved)
+
+
+@contextmanager
+def _claimed(folder: RunFolder, patience_s: float) -> Iterator[list[str]]:
+    with ExitStack() as held:
+        yield on_main_rank(lambda: held.enter_context(claim(folder.path, patience_s)))
+
+
+def _describe(learner: Learner, images: int) -> list[str]:
+    config, compute = learner.config, learner.compute
+    parameters = sum(weight.numel() for weight in learner.student.backbone.parameters())
     ranks, precision = compute.world.size, str(compute.dtype).removeprefix("torch.")
     return [
         f"{config.name}: {parameters:,} backbone parameters, {images:,} images, {config.run.steps:,} steps of "

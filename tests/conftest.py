@@ -6,7 +6,12 @@ import pytest
 import torch
 from PIL import Image
 
+from dinotrain.cli import main
+from tests.helpers import toy_words
+
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+for name in ("DINOTRAIN_DATA", "DINOTRAIN_CONF"):
+    os.environ.pop(name, None)
 torch.set_num_threads(1)  # toy sizes gain nothing from more, and threads crawl on a busy machine
 
 
@@ -41,3 +46,33 @@ def photos(tmp_path_factory):
             size = rng.integers(40, 90, 2).tolist()
             Image.fromarray(pixels).resize(size, Image.Resampling.BICUBIC).save(root / name / f"{number}.jpg")
     return root
+
+
+@pytest.fixture
+def words(photos, tmp_path):
+    """The overrides of a toy run in a folder of this test."""
+
+    def make(folder, *more, recipe="dinov3_vits16"):
+        return toy_words(recipe, f"data.path={photos}", f"run.dir={tmp_path / folder}", *more)
+
+    return make
+
+
+@pytest.fixture
+def train(words, tmp_path):
+    def run(folder, *more, recipe="dinov3_vits16", status=0):
+        assert main(["train", *words(folder, *more, recipe=recipe)]) == status
+        return tmp_path / folder
+
+    return run
+
+
+@pytest.fixture
+def refusal(train, capsys):
+    def run(*arguments, **keywords):
+        capsys.readouterr()
+        train(*arguments, **keywords, status=2)
+        (line,) = capsys.readouterr().err.splitlines()
+        return line
+
+    return run

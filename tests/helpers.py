@@ -4,21 +4,25 @@ import json
 import os
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
 
+import dinotrain
 from dinotrain.config.compose import load_config
 from dinotrain.config.lengths import settle
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World, fill_from_whole, process_group
+from dinotrain.runs.folder import RunFolder, read_records
 from dinotrain.train.compute import choose_compute, find_card
 from dinotrain.train.learner import Learner
-from dinotrain.train.step import accumulate_gradients, teacher_targets
+from dinotrain.train.step import accumulate_gradients, apply_gradients, teach
 
 ROOT = Path(__file__).parent.parent
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 HEAD = "{hidden:24,bottleneck:12,prototypes:50}"
 TOY = [
     *(
@@ -72,8 +76,10 @@ def start_in_general_position(learner):
 
 
 def gradients_of(learner, batches, now):
-    """A step up to the optimizer. Returns the loss terms."""
-    return accumulate_gradients(learner, batches, teacher_targets(learner, batches, now), now)
+    """A step up to the optimizer. Returns the loss terms, and the function that finishes the step."""
+    lesson = teach(learner, batches, now)
+    terms = accumulate_gradients(learner, batches, lesson.targets, now)
+    return terms, lambda: apply_gradients(learner, terms["loss"], lesson.centres, now)
 
 
 def randomise(module):
@@ -83,14 +89,40 @@ def randomise(module):
     return module
 
 
-def torchrun(ranks, *arguments):
+def torchrun_command(ranks, *arguments):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", *map(str, arguments)]
-    done = subprocess.run(
-        command, cwd=ROOT, env=os.environ | {"OMP_NUM_THREADS": "1"}, capture_output=True, text=True, timeout=600
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return [*command, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", *map(str, arguments)]
+
+
+def torchrun(ranks, *arguments, fails=False):
+    command = torchrun_command(ranks, *arguments)
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | ONE_THREAD, capture_output=True, text=True, timeout=600)
+    assert bool(done.returncode) == fails, done.stdout + done.stderr
+    return done.stderr if fails else done.stdout
+
+
+def wait_until(condition, what, seconds=240, pause=0.05):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(pause)
+    return result
+
+
+def weights(model):
+    return dinotrain.load_backbone(model).state_dict()
+
+
+def losses(run):
+    return [(record["step"], record["loss"]) for record in read_records(run / "metrics.jsonl")]
+
+
+def saved_steps(run):
+    return RunFolder(run).checkpoint_steps()
+
+
+def assert_same(found, wanted):
+    torch.testing.assert_close(found, wanted, atol=0, rtol=0)
 
 
 def records(path):

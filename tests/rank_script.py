@@ -8,13 +8,12 @@ import numpy as np
 import torch
 
 from dinotrain.data.masks import index_masks
-from dinotrain.distributed import World, local, process_group, sum_over_ranks, whole
+from dinotrain.distributed import World, local, process_group, whole
 from dinotrain.models.network import Network
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.compute import choose_compute
 from dinotrain.train.learner import Learner
 from dinotrain.train.sharding import release
-from dinotrain.train.step import apply_gradients
 from tests.helpers import AT_PEAK_RATE, batches_for, gradients_of, start_in_general_position, toy_config
 
 SCENARIOS = {
@@ -51,10 +50,10 @@ def run_scenario(name, photos, world, overrides):
             batches[0] = without_masks(batches[0])
         if step == 3:
             batches = [without_masks(batch) for batch in batches]
-        terms = gradients_of(learner, batches, now)
-        seen["losses"].append({key: float(sum_over_ranks(term)) / world.size for key, term in terms.items()})
+        terms, finish_step = gradients_of(learner, batches, now)
+        seen["losses"].append({key: float(term) for key, term in terms.items()})
         seen["gradients"].append(gathered({key: weight.grad for key, weight in learner.student.named_parameters()}))
-        apply_gradients(learner, now)
+        finish_step()
         seen["teacher_lag"].append(teacher_lag(learner, teacher_shards, batches[0].global_crops))
     seen["final"] = gathered({key: value for key, value in learner.state().items() if not key.startswith("optimizer")})
     with torch.no_grad():

@@ -11,7 +11,6 @@ from dinotrain.distributed import World, local, whole
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.compute import choose_compute
 from dinotrain.train.learner import Learner
-from dinotrain.train.step import apply_gradients
 from tests.helpers import AT_PEAK_RATE, batches_for, gradients_of, lone_learner, toy_config
 from tests.reference_case import Case
 from tests.test_reference import CASES, replay
@@ -33,9 +32,10 @@ def two_steps(recipe, photos, *words):
     with lone_learner(config) as learner:
         for step in range(2):
             now = values_at(config, step, 24)
-            losses.append(float(gradients_of(learner, batches_for(learner, photos, step), now)["loss"]))
+            terms, finish_step = gradients_of(learner, batches_for(learner, photos, step), now)
+            losses.append(float(terms["loss"]))
             gradients.append({name: whole(weight.grad).cpu() for name, weight in learner.student.named_parameters()})
-            apply_gradients(learner, now)
+            finish_step()
         assert {tensor.dtype for tensor in (*learner.state().values(), *gradients[0].values())} == {torch.float32}
     return losses, gradients[0]
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from dinotrain.optim.schedules import values_at
-from dinotrain.train.step import apply_gradients
 from tests.helpers import gradients_of, lone_learner, relative_error
 from tests.reference_case import Case
 
@@ -69,7 +68,7 @@ def check_step(case, learner, number, recorded):
         if theirs in recorded:
             assert getattr(now, ours) == pytest.approx(recorded[theirs], rel=1e-9), theirs
 
-    terms = gradients_of(learner, [case.batch(number, learner.compute.device)], now)
+    terms, finish_step = gradients_of(learner, [case.batch(number, learner.compute.device)], now)
     for name, value in recorded["loss"].items():
         assert float(terms["loss" if name == "total" else name]) == pytest.approx(value, abs=LOSS), (number, name)
     if number == 1:
@@ -79,7 +78,7 @@ def check_step(case, learner, number, recorded):
             assert relative_error(found.cpu(), gradients.pop(name)) <= GRADIENTS, name
         assert not gradients
 
-    norms = apply_gradients(learner, now)
+    norms = finish_step()
     for theirs, ours in {"backbone": "backbone", "dino_head": "cls_head", "ibot_head": "patch_head"}.items():
         if theirs in recorded["grad_norm"]:
             assert float(norms[f"grad_norm_{ours}"]) == pytest.approx(recorded["grad_norm"][theirs], rel=GRADIENTS)

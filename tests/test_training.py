@@ -15,41 +15,7 @@ from dinotrain.cli import main
 from dinotrain.config.groups import group_options
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.weights.stored import write_backbone
-from tests.helpers import AT_PEAK_RATE, ROOT, records, torchrun, toy_words
-
-
-@pytest.fixture
-def train(photos, tmp_path):
-    def run(folder, *words, recipe="dinov3_vits16", status=0):
-        assert (
-            main(["train", *toy_words(recipe, f"data.path={photos}", f"run.dir={tmp_path / folder}", *words)]) == status
-        )
-        return tmp_path / folder
-
-    return run
-
-
-@pytest.fixture
-def refusal(train, capsys):
-    def run(*arguments, **keywords):
-        capsys.readouterr()
-        train(*arguments, **keywords, status=2)
-        (line,) = capsys.readouterr().err.splitlines()
-        return line
-
-    return run
-
-
-def weights(model):
-    return dinotrain.load_backbone(model).state_dict()
-
-
-def losses(run):
-    return [(record["step"], record["loss"]) for record in records(run / "metrics.jsonl")]
-
-
-def assert_same(found, wanted):
-    torch.testing.assert_close(found, wanted, atol=0, rtol=0)
+from tests.helpers import AT_PEAK_RATE, ROOT, assert_same, losses, records, torchrun, weights
 
 
 @pytest.mark.parametrize("recipe", group_options("recipe"))
@@ -148,7 +114,7 @@ def test_a_large_backbone_is_written_in_parts(train, tmp_path):
     assert_same(weights(tmp_path / "parts"), weights(run))
 
 
-def test_damaged_and_newer_files_are_named(train, refusal, tmp_path):
+def test_a_damaged_backbone_is_named(train, tmp_path):
     run = train("run", "run.stop_at=1")
     (run / "backbone/model.safetensors").write_bytes(b"cut")
     for path, message in (
@@ -158,13 +124,6 @@ def test_damaged_and_newer_files_are_named(train, refusal, tmp_path):
     ):
         with pytest.raises(dinotrain.UserError, match=message):
             dinotrain.load_backbone(path)
-    saved = run / "checkpoints/step_00000001"
-    (saved / "__0_0.distcp").write_bytes(b"cut")
-    assert f"cannot load {saved}" in refusal("run")
-    manifest = saved / "checkpoint.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
-    assert "format 99" in refusal("run")
-    assert [step for step, _ in losses(run)] == [1]
 
 
 def test_a_resume_with_other_settings_or_data_is_refused_unless_asked_for(train, refusal, photos):
@@ -211,11 +170,6 @@ def test_a_foreign_folder_is_not_overwritten(refusal, tmp_path):
 def test_a_refused_run_leaves_nothing_behind(refusal, tmp_path, word):
     assert refusal("run", word).startswith("dinotrain: ")
     assert not (tmp_path / "run").exists()
-
-
-def test_a_diverged_run_stops_before_it_is_saved(refusal, tmp_path):
-    assert "not finite" in refusal("run", *AT_PEAK_RATE, "schedule.lr.peak=1e30", "log.every=100", "checkpoint.every=1")
-    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step_00000001"]
 
 
 def test_unreadable_images_are_replaced_and_named(train, refusal, photos, tmp_path):
@@ -269,17 +223,6 @@ def test_vits16_stops_and_resumes_under_torchrun(photos, tmp_path):
     assert [step for step, _ in losses(tmp_path)] == [1, 2, 3]
     assert_same(weights(tmp_path / "backbone"), weights(tmp_path / "checkpoints/step_00000003"))
     shutil.rmtree(tmp_path / "checkpoints")  # 1 GB
-
-
-def test_a_run_moves_between_numbers_of_ranks(train, photos, tmp_path):
-    words = [*AT_PEAK_RATE, "model.layer_scale=0.1", "eval.holdout=0.3", "eval.every=3"]
-    alone = train("alone", *words)
-    moved = f"data.path={photos}", f"run.dir={tmp_path / 'moved'}", "run.stop_at=3"
-    torchrun(2, "-m", "dinotrain", "train", *toy_words("dinov3_vits16", *words, *moved))
-    run = train("moved", *words)
-    torch.testing.assert_close(losses(run), losses(alone), atol=1e-4, rtol=0)
-    torch.testing.assert_close(weights(run), weights(alone), atol=1e-4, rtol=0)
-    assert records(run / "eval.jsonl") == records(alone / "eval.jsonl")
 
 
 def test_help_and_mistakes_need_no_torch():

@@ -7,7 +7,7 @@ from typing import Any
 
 from dinotrain.config.fields import Rule, as_typed, leaves
 from dinotrain.config.schedule import Curve
-from dinotrain.config.schema import Config, GramConfig
+from dinotrain.config.schema import Config, GramConfig, WandbConfig
 from dinotrain.errors import UserError
 
 BLUR_RADIUS = 4  # of the Gaussian kernel, whose mirrored border needs a larger crop
@@ -34,8 +34,8 @@ def _broken_demand(value: Any, rule: Rule) -> str | None:
         (rule.below, operator.lt, "below"),
     )
     for number in value if isinstance(value, list) else [value]:
-        if isinstance(value, list) and not isinstance(number, int | float):
-            return "a list of numbers"
+        if isinstance(value, list) and not isinstance(number, str if rule.is_text else int | float):
+            return "a list of quoted lines" if rule.is_text else "a list of numbers"
         if isinstance(number, float) and not math.isfinite(number):
             return "finite"
         for limit, holds, words in limits:
@@ -104,5 +104,7 @@ def _training_conflicts(config: Config) -> Iterator[str]:
         yield "schedule.patch_temperature has no effect until its peak is above 0"
     if config.gram != GramConfig() and not config.gram_size:
         yield "the gram.* settings have no effect until schedule.gram_weight.peak is above 0"
+    if config.wandb != WandbConfig() and not config.wandb.project:
+        yield "the wandb.* settings have no effect until wandb.project is set"
     if config.compute.shard_size and config.compute.sharding != "hybrid":
         yield "compute.shard_size needs compute.sharding=hybrid"

@@ -1,35 +1,45 @@
 """From `key=value` words to a checked `Config`. Nothing else in the package touches Hydra."""
 
 import difflib
+import os
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
+import yaml
 from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dinotrain.config.checks import check
 from dinotrain.config.fields import assign, leaves, walk
-from dinotrain.config.groups import GROUPS, group_options
+from dinotrain.config.groups import GROUPS, group_options, user_folder
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
 
 LENGTH_UNITS = ("steps", "epochs", "share")
+_OPEN_SECTIONS = ("cluster.environment", "cluster.sbatch")  # the user names their entries
 
 ConfigStore.instance().store(name="dinotrain_schema", node=Config)
 
 
-def load_config(words: Sequence[str]) -> Config:
-    given = _parse(words)
+def load_config(words: Sequence[str], config_dir: str | None = None) -> Config:
+    """`config_dir`, or else DINOTRAIN_CONF, is a folder with the user's own `recipe/`, `cluster/` and so on."""
+    folder = user_folder(config_dir)
+    given = _parse(words, folder)
     # Hydra's grammar gives a meaning to commas, brackets, `$` and more, all of which occur in file names.
     paths = {key: given[key] for key, _, rule in walk(Config()) if rule.is_path and key in given}
-    config = _compose([f"{key}={value}" for key, value in given.items() if key not in paths])
+    config = _compose({key: value for key, value in given.items() if key not in paths}, folder)
     for key, path in paths.items():
         if not path:
             raise UserError(f"{key} is empty; give a path")
         assign(config, key, None if path == "null" else path)
     _prefer_given_lengths(config, [key for key, value in given.items() if value != "null"])
+    if config.run.steps and config.run.epochs:
+        raise UserError(f"recipe={given['recipe']} has both run.steps and run.epochs; set one of them to null in it")
+    config.data.path = config.data.path or config.cluster.data or os.environ.get("DINOTRAIN_DATA") or None
     config.name = given.get("name", given["recipe"])
     config.run.dir = config.run.dir or f"runs/{config.name}"
     config.batch.micro = min(config.batch.micro, config.batch.size)
@@ -39,7 +49,7 @@ def load_config(words: Sequence[str]) -> Config:
     return config
 
 
-def _parse(words: Sequence[str]) -> dict[str, str]:
+def _parse(words: Sequence[str], folder: Path | None) -> dict[str, str]:
     keys = {key for key, _, _ in walk(Config())} | set(GROUPS)
     given = {}
     for word in words:
@@ -47,17 +57,17 @@ def _parse(words: Sequence[str]) -> dict[str, str]:
         key = key.lstrip("+")
         if not equals:
             raise UserError(f"{word!r} is not of the form key=value (quote a value that holds spaces)")
-        if key not in keys:
+        if key not in keys and key.rpartition(".")[0] not in _OPEN_SECTIONS:
             raise UserError(f"unknown setting {key!r}{_suggestion(key, keys)}")
         parts = [part for part, _, _ in leaves(Config()) if part.startswith(key + ".")]
         if parts and key not in GROUPS and not value.startswith("{"):
             raise UserError(f"{key} is a section; set one of its parts: {', '.join(parts)}")
-        if key in GROUPS and value not in (options := group_options(key)):
+        if key in GROUPS and value not in (options := group_options(key, folder)):
             hint = f"; for a folder of images use data.path={value}" if key == "data" else _suggestion(value, options)
             raise UserError(f"unknown {key} {value!r}{hint} (there are: {', '.join(options)})")
         given[key] = value
     if "recipe" not in given:
-        raise UserError(f"choose a recipe with recipe=NAME (there are: {', '.join(group_options('recipe'))})")
+        raise UserError(f"choose a recipe with recipe=NAME (there are: {', '.join(group_options('recipe', folder))})")
     return given
 
 
@@ -66,17 +76,35 @@ def _suggestion(word: str, known: Collection[str]) -> str:
     return f"; did you mean {' or '.join(close[:3])}?" if close else ""
 
 
-def _compose(overrides: list[str]) -> Config:
+def _compose(given: dict[str, str], folder: Path | None) -> Config:
+    overrides = [_as_override(key, value) for key, value in given.items()]
+    if folder:
+        overrides.append(f"hydra.searchpath=[{QuotedString(f'file://{folder}', Quote.single).with_quotes()}]")
     try:
         with initialize_config_module("dinotrain.conf", version_base="1.3"):
-            config = OmegaConf.to_object(compose("train", overrides))
+            composed = compose("train", overrides)
+        # In these, ${NAME} is meant for the shell and not for Hydra.
+        literal = {name: OmegaConf.to_container(composed.cluster[name]) for name in ("setup", "environment")}
+        composed.cluster.setup, composed.cluster.environment = [], {}
+        config = OmegaConf.to_object(composed)
+        for name, value in literal.items():
+            assign(config, f"cluster.{name}", value)
+    except (yaml.YAMLError, UnicodeError) as error:
+        raise UserError(f"a file in {folder} is not YAML in UTF-8: {' '.join(str(error).split())}") from error
     except OverrideParseException as error:
         raise UserError(f"cannot read {error.override!r}; a list is written like [0.1,0.5]") from error
     except (HydraException, OmegaConfBaseException) as error:
-        reasons = (str(link).splitlines()[0] for link in (error, error.__cause__) if link and str(link))
+        lines = (line.strip() for link in (error, error.__cause__) if link for line in str(link).splitlines()[:3])
+        reasons = dict.fromkeys(line.rstrip(":") for line in lines if line and "_type=" not in line)
         raise UserError(": ".join(reasons)) from error
     assert isinstance(config, Config)
     return config
+
+
+def _as_override(key: str, value: str) -> str:
+    if key.rpartition(".")[0] in _OPEN_SECTIONS:
+        return f"++{key}={QuotedString(value, Quote.single).with_quotes()}"
+    return f"{'recipe@_global_' if key == 'recipe' else '++' * (key in _OPEN_SECTIONS) + key}={value}"
 
 
 def _prefer_given_lengths(config: Config, given: Collection[str]) -> None:

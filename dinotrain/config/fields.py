@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from dinotrain.errors import UserError
+
 T = TypeVar("T")
 
 
@@ -20,6 +22,7 @@ class Rule:
     below: float | None = None
     length: int | None = None
     is_path: bool = False  # taken from the command line letter for letter
+    is_text: bool = False  # a list of words, not of numbers
     shapes_result: bool = True  # False: may change between the starts of one run
 
 
@@ -60,6 +63,8 @@ def from_dict(kind: type[T], values: dict[str, Any]) -> T:
 
     def fill(target: Any, source: dict[str, Any]) -> None:
         for name, value in source.items():
+            if name not in vars(target):
+                raise UserError(f"the stored setting {name!r} is unknown; a newer dinotrain wrote it, so upgrade")
             if dataclasses.is_dataclass(current := getattr(target, name)):
                 fill(current, value)
             else:

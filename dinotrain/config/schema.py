@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from dinotrain.config.cluster import ClusterConfig
 from dinotrain.config.fields import setting
 from dinotrain.config.network import HeadsSpec, ViTSpec
 from dinotrain.config.schedule import ScheduleConfig
@@ -169,6 +170,26 @@ class ComputeConfig:
 class CheckpointConfig:
     every: int = setting(1000, "Steps between checkpoints. The last step is always saved.", least=1)
     keep: int | None = setting(3, "How many of the newest checkpoints stay; null keeps all.", least=1)
+    keep_every: int | None = setting(None, "Checkpoints at multiples of this step are saved and stay too.", least=1)
+    background: bool = setting(True, "Write while training goes on, from a copy in the host's memory.")
+
+    def is_due(self, step: int) -> bool:
+        return any(step % every == 0 for every in (self.every, self.keep_every) if every)
+
+
+@dataclass
+class HealthConfig:
+    max_skips: int = setting(5, "The run stops when so many updates in a row were skipped as not finite.", least=1)
+    collapse_steps: int = setting(200, "Warn when a head has looked collapsed for so long after the warm-up.", least=0)
+    timeout_s: float = setting(900.0, "End the job when its ranks have begun no collective for so long.", above=0)
+
+
+@dataclass
+class WandbConfig:
+    project: str | None = setting(None, "The Weights & Biases project to log to; null logs to none.")
+    entity: str | None = setting(None, "The team or user; null: the account's default.")
+    name: str | None = setting(None, "The run's name there; null: that of the run folder.")
+    mode: str | None = setting(None, "null follows WANDB_MODE, and else is online.", choices=("online", "offline"))
 
 
 @dataclass
@@ -211,6 +232,9 @@ class Config:
     checkpoint: CheckpointConfig = setting(CheckpointConfig(), "Saving.", shapes_result=False)
     log: LogConfig = setting(LogConfig(), "Logging.", shapes_result=False)
     eval: EvalConfig = setting(EvalConfig(), "k-NN during the run.", shapes_result=False)
+    health: HealthConfig = setting(HealthConfig(), "When to warn and when to give up.", shapes_result=False)
+    wandb: WandbConfig = setting(WandbConfig(), "Weights & Biases.", shapes_result=False)
+    cluster: ClusterConfig = setting(ClusterConfig(), "The site, for `launch` and `plan`.", shapes_result=False)
 
     @property
     def micro_batches(self) -> int:

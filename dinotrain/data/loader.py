@@ -1,6 +1,7 @@
 """Makes batches ahead of time in worker processes. They hold no state, so their number never alters a result."""
 
 import itertools
+import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,7 @@ from dinotrain.data.batches import RawBatch, draw_batch
 from dinotrain.data.sources import Source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
+from dinotrain.stopping import deaf_children
 
 Item = TypeVar("Item")
 
@@ -45,10 +47,20 @@ def prefetch(make: Callable[[int], Item], numbers: Sequence[int], workers: Worke
         pin_memory=workers.pin_memory,
         prefetch_factor=max(2, -(-ahead // workers.count)) if workers.count else None,
     )
-    for item in loader:
-        if isinstance(item, UserError):
-            raise item
-        yield item
+    others = set(multiprocessing.active_children())
+    with deaf_children():
+        items = iter(loader)
+    started = set(multiprocessing.active_children()) - others
+    try:
+        for item in items:
+            if isinstance(item, UserError):
+                raise item
+            yield item
+    finally:
+        if workers.count:
+            items._shutdown_workers()  # type: ignore[attr-defined]
+        for worker in started:  # one that is still busy ignores SIGTERM, and would hold up the exit
+            worker.kill()
 
 
 def _draw_numbered(config: Config, source: Source, first_micro: int, each: int, number: int) -> RawBatch:

@@ -15,7 +15,7 @@ from dinotrain.data.crops import centre_view
 from dinotrain.data.decode import UnreadableImage
 from dinotrain.data.loader import Workers, prefetch
 from dinotrain.data.sources import SAMPLE_TEST, SAMPLE_TRAIN, UNLABELLED, Source, open_source
-from dinotrain.distributed import World, concatenate_ranks
+from dinotrain.distributed import World, barrier, concatenate_ranks
 from dinotrain.errors import UserError
 from dinotrain.eval.knn import knn_predict
 
@@ -54,6 +54,7 @@ class KnnMonitor:
             stats = self.config.data.mean, self.config.data.std
             features.append(embed(finish_crops(pixels.to(device), None, ColourDraws(), *stats, torch.float32)).float())
             labels.append(batch_labels.to(device))
+            barrier()  # a sign of life for the watchdog, which unsharded weights would not give
         all_features, all_labels = concatenate_ranks(torch.cat(features)), concatenate_ranks(torch.cat(labels))
         real = all_labels != UNLABELLED
         if not real.any():

@@ -29,12 +29,17 @@ class AdamW:
         return {f"{kind}.{name}": tensor for kind, part in parts.items() for name, tensor in part.items()}
 
     @torch.no_grad()
-    def step(self, values: StepValues) -> dict[str, Tensor]:
-        """Clip, update and clear the gradients. Returns each module's gradient norm before clipping."""
+    def step(self, values: StepValues, is_sound: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+        """Clip, update and clear the gradients. Nothing moves unless `is_sound` holds and all of them are finite.
+
+        Returns each module's gradient norm before clipping, and whether the update was made.
+        """
         drops_last_layer = values.prototypes_frozen and self.config.freeze_mode == "drop_grad"
         groups = {role: names for role, names in self.groups.items() if not (drops_last_layer and role.is_last_layer)}
         grads = {name: self._local_grad(name) for names in groups.values() for name in names}
         tensor_norms, norms = self._norms(groups, grads)
+        updates = is_sound & torch.stack(list(norms.values())).isfinite().all()
+        skips = (~updates).float()
         divisors, clip = {}, self.config.clip
         if clip and self.config.clip_scope == "tensor":
             torch._foreach_div_(list(grads.values()), _clipping_divisor(tensor_norms, clip).unbind())
@@ -50,6 +55,7 @@ class AdamW:
                 [self.steps[name] for name in names],
                 fused=True,
                 grad_scale=divisors.get(role.module),  # clips within the update, with no pass of its own
+                found_inf=skips,
                 lr=0.0 if role.is_last_layer and values.prototypes_frozen else values.lr * role.lr_scale,
                 weight_decay=values.weight_decay if role.decays else 0.0,
                 beta1=self.config.betas[0],
@@ -60,7 +66,7 @@ class AdamW:
             )
         for parameter in self.parameters.values():
             parameter.grad = None
-        return norms
+        return norms, updates
 
     def _local_grad(self, name: str) -> Tensor:
         parameter = self.parameters[name]

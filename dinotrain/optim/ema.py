@@ -7,8 +7,10 @@ from dinotrain.distributed import local
 
 
 @torch.no_grad()
-def update_average(average: nn.Module, source: nn.Module, momentum: float) -> None:
-    torch._foreach_lerp_(_shards(average), _shards(source), 1 - momentum)
+def update_average(average: nn.Module, source: nn.Module, share: Tensor) -> None:
+    """Go `share` of the way. It is a scalar on the device, so that a skipped step can make it 0 without a wait."""
+    shards = _shards(average)
+    torch._foreach_lerp_(shards, _shards(source), [share] * len(shards))
 
 
 @torch.no_grad()

@@ -19,6 +19,9 @@ class StepValues:
     prototypes_frozen: bool
     refreshes_gram: bool
 
+    def logged(self) -> dict[str, float]:
+        return {name: getattr(self, name) for name in ("lr", "weight_decay", "momentum", "temperature")}
+
 
 def scaled_lr(config: Config) -> Curve:
     """The learning rate's curve after batch scaling."""

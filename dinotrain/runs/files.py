@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,16 @@ def publish_folder(folder: Path) -> None:
     """Give a finished staging folder its name."""
     if folder.exists():
         remove_folder(folder)
+    _flush(staging_path(folder))
     staging_path(folder).rename(folder)
+    _flush(folder.parent)  # or a power cut could undo the renaming, and not the pruning that follows it
+
+
+def _flush(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    with suppress(OSError):  # some network file systems refuse it for folders
+        os.fsync(descriptor)
+    os.close(descriptor)
 
 
 def remove_folder(folder: Path) -> None:

@@ -1,7 +1,9 @@
 """The run folder. Only the main rank writes to it, apart from a checkpoint's shards."""
 
+import itertools
 import json
 import re
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,6 @@ import yaml
 
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
-from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.files import read_manifest, remove_folder, write_manifest, write_text
 
 FORMAT = 1
@@ -26,12 +27,19 @@ class RunFolder:
         self.log = path / "train.log"
         self.checkpoints = path / "checkpoints"
         self.backbone = path / "backbone"
+        self.launches = path / "launches"
+        self.stalls = path / "stalls"
+        self.wandb_id = path / "wandb_id.txt"
 
     def check(self) -> None:
         """Refuse a folder in which a run would overwrite what is not its own."""
         if self.manifest.exists():
             read_manifest(self.manifest, FORMAT)
-            if self.backbone.exists() and not self.checkpoint_paths():
+            if self.checkpoint_paths():
+                return
+            if any(self.checkpoints.glob("damaged_*")):
+                raise UserError(f"run.dir={self.path} holds only damaged checkpoints; choose a new run.dir")
+            if self.backbone.exists():
                 raise UserError(
                     f"run.dir={self.path} holds a trained backbone but no checkpoint to resume from; choose another, "
                     f"with init.weights={self.path} to start from that backbone"
@@ -49,13 +57,18 @@ class RunFolder:
     def trace_path(self, step: int) -> Path:
         return self.path / "traces" / f"step_{step:08d}.json"
 
-    def checkpoint_paths(self) -> list[Path]:
+    def checkpoint_steps(self) -> list[int]:
         """Oldest first."""
-        return sorted(path for path in self.checkpoints.glob("step_*") if re.fullmatch(r"step_\d{8}", path.name))
+        names = (re.fullmatch(r"step_([0-9]{8})", path.name) for path in self.checkpoints.glob("step_*"))
+        return sorted(int(name[1]) for name in names if name)
 
-    def latest_checkpoint(self) -> Checkpoint | None:
-        paths = self.checkpoint_paths()
-        return Checkpoint.open(paths[-1]) if paths else None
+    def checkpoint_paths(self) -> list[Path]:
+        return [self.checkpoint_path(step) for step in self.checkpoint_steps()]
+
+    def set_aside(self, checkpoint: Path) -> Path:
+        """Out of reach of resuming and pruning."""
+        names = (f"damaged_{checkpoint.name}" + f"_{number}" * (number > 1) for number in itertools.count(1))
+        return checkpoint.rename(next(path for name in names if not (path := checkpoint.with_name(name)).exists()))
 
     def begin(self, config: Config, steps_done: int) -> None:
         """Record the settings, and forget what was logged after the step that the run goes on from."""
@@ -65,10 +78,13 @@ class RunFolder:
         for path in (self.metrics, self.scores):
             if path.exists():
                 _drop_records_after(path, steps_done or -1)
+        for unfinished in self.checkpoints.glob(".step_*.partial"):
+            shutil.rmtree(unfinished, ignore_errors=True)
 
-    def prune(self, keep: int | None) -> None:
-        for path in self.checkpoint_paths()[:-keep] if keep else []:
-            remove_folder(path)
+    def prune(self, keep: int | None, keep_every: int | None) -> None:
+        for step in self.checkpoint_steps()[:-keep] if keep else []:
+            if not keep_every or step % keep_every:
+                remove_folder(self.checkpoint_path(step))
 
 
 def append_record(path: Path, record: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ from dinotrain.kernels.prototypes import Chunking
 MIB = 1 << 20
 MAX_WORKERS = 10
 TRITON_CAPABILITY, BF16_CAPABILITY, FLOAT8_CAPABILITY = (7, 0), (8, 0), (9, 0)
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from malloc.h
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 
 
 @dataclass(frozen=True)
@@ -60,21 +60,22 @@ def find_card(settings: ComputeConfig, world: World) -> Card | None:
     return Card(torch.cuda.get_device_name(world.local_rank), torch.cuda.get_device_capability(world.local_rank))
 
 
-def choose_compute(config: Config, world: World, card: Card | None) -> Compute:
+def choose_compute(config: Config, world: World, card: Card | None, here: bool = True) -> Compute:
+    """Unless the run is `here`, this machine's compiler and packages say nothing about the one that it will get."""
     settings, notices = config.compute, []
-    _check_rank_count(config, world.size)
+    check_rank_count(config, world.size)
 
     bf16 = settings.precision == "bf16" or (settings.precision == "auto" and card is not None)
     if bf16 and card and card.capability < BF16_CAPABILITY:
         bf16 = False
         notices.append(f"{card.name} has no bf16, so the run is in float32: slower, and with twice the activations")
     compiles = card is not None if settings.compile is None else settings.compile
-    if compiles and (obstacle := _compiler_obstacle(card)):
+    if here and compiles and (obstacle := _compiler_obstacle(card)):
         if settings.compile:
             raise UserError(f"compute.compile=true, but {obstacle}")
         compiles = False
         notices.append(f"the run is not compiled, and so slower, because {obstacle}")
-    _check_attention(settings.attention, card, bf16)
+    _check_attention(settings.attention, card, bf16, here)
     float8 = None if settings.float8 == "none" else settings.float8
     if float8 and not bf16:
         float8 = None
@@ -83,7 +84,10 @@ def choose_compute(config: Config, world: World, card: Card | None) -> Compute:
         float8 = None
         notices.append(f"float8 needs an H100 or newer, so on {card.name} the linear maps are in bf16")
     elif float8 and not importlib.util.find_spec("torchao"):
-        raise UserError(f"compute.float8={float8} needs the package's `float8` extra; or set compute.float8=none")
+        problem = f"compute.float8={float8} needs the package's `float8` extra; or set compute.float8=none"
+        if here:
+            raise UserError(problem)
+        notices.append(f"warning: {problem}")
 
     chunk_mib = settings.loss_chunk_mib or (512 if card else 32)
     workers = config.data.workers
@@ -109,16 +113,19 @@ def choose_compute(config: Config, world: World, card: Card | None) -> Compute:
 def configure_torch(settings: ComputeConfig, device: torch.device) -> None:
     """Process-wide switches, to be set before the first kernel runs."""
     if device.type == "cpu":
-        # glibc would hand every large tensor back to the kernel; faulting the pages in again takes a quarter of a step.
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
+        if settings.recompute == "none":
+            # glibc would hand large tensors back to the kernel, and faulting them in again takes a quarter of a step.
+            mallopt(_M_MMAP_MAX, 0)
+            mallopt(_M_TRIM_THRESHOLD, -1)
+        else:  # memory matters more, and a heap with large tensors in it fragments
+            mallopt(_M_MMAP_THRESHOLD, 4 * MIB)
     if settings.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
 
 
-def _check_rank_count(config: Config, ranks: int) -> None:
+def check_rank_count(config: Config, ranks: int) -> None:
     if config.micro_batches % ranks == 0:
         return
     size, least_micro = config.batch.size, 2 if config.loss.koleo_weight else 1
@@ -153,12 +160,12 @@ def _compiler_obstacle(card: Card | None) -> str | None:
     return None
 
 
-def _check_attention(backend: str, card: Card | None, bf16: bool) -> None:
+def _check_attention(backend: str, card: Card | None, bf16: bool, here: bool) -> None:
     if backend != "sdpa" and card is None:
         raise UserError(f"compute.attention={backend} has no CPU kernel; use compute.attention=sdpa")
     if backend == "varlen" and not bf16:
         raise UserError("compute.attention=varlen needs bf16; use compute.attention=sdpa")
-    if backend == "xformers":
+    if backend == "xformers" and here:
         try:
             import_xformers()
         except ImportError as error:

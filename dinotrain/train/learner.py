@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from dinotrain.config.network import HeadsSpec, NetworkSpec, ViTSpec
 from dinotrain.config.schema import Config
@@ -22,9 +23,16 @@ _GRAPHS_PER_FUNCTION = 24
 class Learner:
     """Its weights are unset until `initialise` is called or a checkpoint is loaded into `state`."""
 
-    def __init__(self, config: Config, compute: Compute, frozen_teacher: NetworkSpec | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        compute: Compute,
+        frozen_teacher: NetworkSpec | None = None,
+        mesh: DeviceMesh | None = None,
+    ) -> None:
         self.config, self.compute, self.frozen_teacher = config, compute, frozen_teacher
-        mesh = build_mesh(compute.device, compute.world.size, compute.shard_size) if compute.uses_fsdp else None
+        if mesh is None and compute.uses_fsdp:
+            mesh = build_mesh(compute.device, compute.world.size, compute.shard_size)
         if compute.compile:
             torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _GRAPHS_PER_FUNCTION)
 

@@ -1,7 +1,9 @@
 """The loop around the step: data in; metrics, scores and checkpoints out. It knows no method."""
 
 import math
-from contextlib import nullcontext
+import signal
+from collections.abc import Callable, Generator
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -10,17 +12,20 @@ from torch import Tensor
 from dinotrain.data.batches import RawBatch, finish_batch
 from dinotrain.data.loader import step_batches
 from dinotrain.data.sources import Source
-from dinotrain.distributed import is_main, sum_over_ranks
-from dinotrain.errors import UserError
+from dinotrain.distributed import is_main, on_main_rank, sum_over_ranks
 from dinotrain.eval.monitor import KnnMonitor
 from dinotrain.optim.schedules import StepValues, values_at
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder, append_record, read_records
+from dinotrain.runs.saver import Saver
+from dinotrain.stopping import STOP_SIGNALS, StopRequests
+from dinotrain.train.health import Health
 from dinotrain.train.learner import Learner
 from dinotrain.train.pace import Meter, collecting_in_step, traced
 from dinotrain.train.reporter import Reporter
 from dinotrain.train.sharding import release
 from dinotrain.train.step import train_step
+from dinotrain.train.tracking import Record
 from dinotrain.weights.stored import write_backbone
 
 
@@ -31,80 +36,111 @@ class Loop:
     monitor: KnnMonitor | None
     folder: RunFolder
     reporter: Reporter
+    saver: Saver
+    requests: StopRequests
+    track: Callable[[Record], None]
 
-    def run(self, steps_done: int) -> None:
-        config, compute = self.learner.config, self.learner.compute
+    def run(self, steps_done: int) -> signal.Signals | None:
+        """Returns the signal that cut the run short, if one did."""
+        config = self.learner.config
         assert config.run.steps is not None
         last = max(config.run.stop_at or config.run.steps, steps_done)
-        if self.monitor and steps_done == 0:
-            self._score(self.monitor, 0)
-        meter = Meter(self.learner)
-        loader = meter.count(step_batches(config, self.source, range(steps_done, last), compute.world, compute.workers))
-        if compute.world.size > 1:
-            loader = collecting_in_step(loader)
-
-        for step, raw_batches in enumerate(loader, start=steps_done + 1):
-            now = values_at(config, step - 1, len(self.source))
-            results = self._take_step(step, raw_batches, now)
-            self.reporter.warn_unreadable([problem for raw in raw_batches for problem in raw.unreadable])
-            self.reporter.bar.update()
-
-            scores = self.monitor is not None and (step % config.eval.every == 0 or step == config.run.steps)
-            logs = scores or step % config.log.every == 0 or step == last
-            saves = step % config.checkpoint.every == 0 or step == last
-            if not (logs or saves):
-                continue
-            record = self._read(step, results, now) | meter.read()
-            if logs:
-                self.reporter.metrics(record)
-            if self.monitor and scores:
-                record["knn"] = self._score(self.monitor, step)
-            if logs and is_main():
-                append_record(self.folder.metrics, record)
-            if saves:
-                self._save(step)
-            meter.restart()
-
+        if stop := self._agree_on_stop():
+            return stop
+        if self._scores(steps_done) and steps_done not in on_main_rank(self._scored):
+            self.track({"step": steps_done, "knn": self._score(steps_done)})
+        step, stop = self._train(steps_done, last)
         self.reporter.bar.close()
-        write_backbone(self.folder.backbone, self.learner.ema.backbone, config, last)
-        scored = {record["step"]: record["knn"] for record in read_records(self.folder.scores)}
-        if 0 in scored and last in scored:
-            self.reporter.say(f"k-NN before {scored[0]:.2f}%, after {scored[last]:.2f}%")
-        state = "finished" if last == config.run.steps else "stopped"
-        self.reporter.say(f"{state} at step {last} of {config.run.steps}; the backbone is in {self.folder.backbone}")
+        if stop:
+            self.reporter.say(f"{stop.name}: saved and stopped at step {step} of {config.run.steps}")
+        if stop in (None, signal.SIGINT):  # SLURM's signals leave time for the checkpoint only
+            write_backbone(self.folder.backbone, self.learner.ema.backbone, config, step)
+        if not stop:
+            self._say_how_it_went(step)
+        return stop
 
-    def _take_step(self, step: int, raw_batches: list[RawBatch], now: StepValues) -> dict[str, Tensor]:
+    def _train(self, step: int, last: int) -> tuple[int, signal.Signals | None]:
+        config, meter = self.learner.config, Meter(self.learner)
+        health, stop = Health(config, self.reporter.say), None
+        with closing(self._batches(range(step, last), meter)) as loader:
+            for raw_batches in loader:
+                now, step = values_at(config, step, len(self.source)), step + 1
+                logs = self._scores(step) or step % config.log.every == 0 or step == last
+                health.note(step, self._take_step(step, raw_batches, now, with_signs=logs))
+                self.reporter.warn_unreadable([problem for raw in raw_batches for problem in raw.unreadable])
+                self.reporter.bar.update()
+
+                stop = self._agree_on_stop()
+                ends = step == last or stop is not None
+                saves = ends or config.checkpoint.is_due(step)
+                if not (logs or saves or health.is_due):
+                    continue
+                results = health.read()  # before each save, so that a diverged run adds no checkpoint
+                if logs:
+                    self._log({"step": step, **results, **now.logged(), **meter.read()}, may_score=not stop)
+                    meter.restart()
+                if saves:
+                    self._save(step, blocking=ends)
+                if stop:
+                    break
+        return step, stop
+
+    def _batches(self, steps: range, meter: Meter) -> Generator[list[RawBatch], None, None]:
+        config, compute = self.learner.config, self.learner.compute
+        loader = meter.count(step_batches(config, self.source, steps, compute.world, compute.workers))
+        yield from collecting_in_step(loader) if compute.world.size > 1 else loader
+
+    def _take_step(self, step: int, raws: list[RawBatch], now: StepValues, with_signs: bool) -> dict[str, Tensor]:
         config, compute = self.learner.config, self.learner.compute
         traces = step in config.log.profile_steps and is_main()
         with traced(self.folder.trace_path(step), compute.device.type == "cuda") if traces else nullcontext():
-            batches = [finish_batch(raw, config, compute.device, compute.dtype, compute.compile) for raw in raw_batches]
-            return train_step(self.learner, batches, now)
+            batches = [finish_batch(raw, config, compute.device, compute.dtype, compute.compile) for raw in raws]
+            return train_step(self.learner, batches, now, with_signs)
 
-    def _read(self, step: int, results: dict[str, Tensor], now: StepValues) -> dict[str, float]:
-        """The loop's one wait for the device. It comes before each save, so no checkpoint holds a diverged run."""
-        means = sum_over_ranks(torch.stack(list(results.values()))) / self.learner.compute.world.size
-        numbers = dict(zip(results, means.tolist(), strict=True))
-        if broken := [name for name, number in numbers.items() if not math.isfinite(number)]:
-            raise UserError(
-                f"the run diverged: {', '.join(broken)} not finite at step {step}. "
-                "Earlier checkpoints are intact; try a lower schedule.lr.peak"
-            )
-        scheduled = {"lr": now.lr, "weight_decay": now.weight_decay, "momentum": now.momentum}
-        return {"step": step, **numbers, **scheduled, "temperature": now.temperature}
+    def _agree_on_stop(self) -> signal.Signals | None:
+        """Among the hosts alone, so that no device waits. A save that has failed raises here, on all ranks at once."""
+        flags = [self.saver.has_failed, *(number in self.requests.received for number in STOP_SIGNALS)]
+        failed, *received = sum_over_ranks(torch.tensor(flags, dtype=torch.int32)).tolist()
+        if failed:
+            self.saver.wait()
+        return next((number for number, count in zip(STOP_SIGNALS[::-1], received[::-1], strict=True) if count), None)
+
+    def _log(self, record: dict[str, float], may_score: bool) -> None:
+        self.reporter.metrics(record)
+        if may_score and self._scores(step := int(record["step"])):
+            record["knn"] = self._score(step)
+        if is_main():
+            valid_json = {name: value if math.isfinite(value) else None for name, value in record.items()}
+            append_record(self.folder.metrics, valid_json)
+            self.track(valid_json)
+
+    def _scores(self, step: int) -> bool:
+        config = self.learner.config
+        return self.monitor is not None and (step % config.eval.every == 0 or step == config.run.steps)
+
+    def _scored(self) -> dict[int, float]:
+        return {record["step"]: record["knn"] for record in read_records(self.folder.scores)}
 
     @torch.no_grad()
-    def _score(self, monitor: KnnMonitor, step: int) -> float:
+    def _score(self, step: int) -> float:
+        assert self.monitor is not None
+        self.saver.wait()  # scoring forks loader workers, which must not inherit a lock that the saver holds
         compute, ema = self.learner.compute, self.learner.ema
-        score = monitor.score(lambda images: ema.features(images).cls, compute.world, compute.device, compute.workers)
+        score = self.monitor.score(lambda x: ema.features(x).cls, compute.world, compute.device, compute.workers)
         release(ema)
         self.reporter.say(f"step {step}: k-NN {score:.2f}%")
         if is_main():
             append_record(self.folder.scores, {"step": step, "knn": score})
         return score
 
-    def _save(self, step: int) -> None:
-        learner, path = self.learner, self.folder.checkpoint_path(step)
-        data = len(self.source), self.source.fingerprint
-        Checkpoint(path, step, learner.config, *data, learner.frozen_teacher).save(learner.state())
-        if is_main():
-            self.folder.prune(learner.config.checkpoint.keep)
+    def _save(self, step: int, blocking: bool) -> None:
+        learner, data = self.learner, (len(self.source), self.source.fingerprint)
+        checkpoint = Checkpoint(self.folder.checkpoint_path(step), step, learner.config, *data, learner.frozen_teacher)
+        self.saver.save(checkpoint, learner.state(), blocking)
+
+    def _say_how_it_went(self, step: int) -> None:
+        scored, steps = on_main_rank(self._scored), self.learner.config.run.steps
+        if 0 in scored and step in scored:
+            self.reporter.say(f"k-NN before {scored[0]:.2f}%, after {scored[step]:.2f}%")
+        state = "finished" if step == steps else "stopped"
+        self.reporter.say(f"{state} at step {step} of {steps}; the backbone is in {self.folder.backbone}")

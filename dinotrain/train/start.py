@@ -36,8 +36,11 @@ class Start:
 
     def fill(self, learner: Learner) -> None:
         if self.resumed:
-            self.resumed.load_into(learner.state())
+            self.resumed.load_into(learner.state(), exactly=True)  # it was verified when it was chosen
             return
+        for saved in (*(stored and stored.checkpoint for stored in (self.backbone, self.gram_teacher)), self.teacher):
+            if saved:
+                saved.verify(together=True)
         learner.initialise(self.backbone)
         if self.gram_teacher and learner.gram_teacher:
             self.gram_teacher.load_into(learner.gram_teacher.backbone)

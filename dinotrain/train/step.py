@@ -1,16 +1,19 @@
 """One step of DINO, iBOT, DINOv2 or DINOv3. It never waits for the device."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from dinotrain.data.batches import MicroBatch
+from dinotrain.distributed import rank_count, sum_over_ranks
 from dinotrain.kernels.prototypes import Targets
 from dinotrain.models.network import Outputs
+from dinotrain.objectives.signs import feature_rank, target_signs
 from dinotrain.objectives.targets import TeacherRows, centering_bias, moved_centre, sinkhorn_bias, teacher_rows
 from dinotrain.objectives.terms import dino_loss, gram_loss, ibot_loss, koleo_loss
-from dinotrain.optim.ema import copy_weights, update_average
+from dinotrain.optim.ema import update_average
 from dinotrain.optim.schedules import StepValues
 from dinotrain.train.learner import Learner
 from dinotrain.train.sharding import prepare_micro_batch, release
@@ -19,39 +22,51 @@ Scalars = dict[str, Tensor]  # on the device
 TargetsByHead = dict[str, Targets]
 
 
-def train_step(learner: Learner, batches: Sequence[MicroBatch], now: StepValues) -> Scalars:
-    """Returns the loss terms, averaged over this rank's micro-batches, and the gradient norms."""
-    targets = teacher_targets(learner, batches, now)
-    terms = accumulate_gradients(learner, batches, targets, now)
-    return terms | apply_gradients(learner, now)
+class Lesson(NamedTuple):
+    """What the teacher makes of a step's batch."""
+
+    targets: list[TargetsByHead]  # for each micro-batch
+    centres: dict[str, Tensor]  # where they will move to
+    signs: Scalars
+
+
+def train_step(learner: Learner, batches: Sequence[MicroBatch], now: StepValues, with_signs: bool = False) -> Scalars:
+    """Returns the loss terms, the gradient norms and `skipped`, all the same on every rank."""
+    lesson = teach(learner, batches, now, with_signs)
+    terms = accumulate_gradients(learner, batches, lesson.targets, now)
+    return terms | apply_gradients(learner, terms["loss"], lesson.centres, now) | lesson.signs
 
 
 @torch.no_grad()
-def teacher_targets(learner: Learner, batches: Sequence[MicroBatch], now: StepValues) -> list[TargetsByHead]:
-    """Each micro-batch's targets, balanced over the whole batch of all ranks. Moves the centres."""
-    loss = learner.config.loss
+def teach(learner: Learner, batches: Sequence[MicroBatch], now: StepValues, with_signs: bool = False) -> Lesson:
+    """Each micro-batch's targets, balanced over the whole batch of all ranks."""
+    loss, chunking = learner.config.loss, learner.compute.chunking
     prototypes: dict[str, Tensor] = {}
-    passes = [_teacher_pass(learner, batch, prototypes) for batch in batches]
+    passes, features = zip(*(_teacher_pass(learner, batch, prototypes) for batch in batches), strict=True)
     release(learner.teacher)
-    targets: list[TargetsByHead] = [{} for _ in batches]
+    lesson = Lesson([{} for _ in batches], {}, {})
     for head in prototypes:
         rows = [one[head] for one in passes]
         temperature = rows[0].mean_code.new_full((), now.temperature if head == "cls" else now.patch_temperature)
         if loss.targets == "sinkhorn":
-            bias = sinkhorn_bias(rows, temperature, loss.sinkhorn_rounds, learner.compute.chunking)
+            bias = sinkhorn_bias(rows, temperature, loss.sinkhorn_rounds, chunking)
         else:
-            centre = learner.centres[head]
-            bias = centering_bias(centre, temperature)
-            centre.copy_(moved_centre(centre, rows, loss.centre_momentum))
-        for own, part in zip(targets, rows, strict=True):
+            bias = centering_bias(learner.centres[head], temperature)
+            lesson.centres[head] = moved_centre(learner.centres[head], rows, loss.centre_momentum)
+        for own, part in zip(lesson.targets, rows, strict=True):
             own[head] = Targets(part.logits, temperature, bias)
-    return targets
+        if with_signs:
+            signs = target_signs(rows, temperature, bias, chunking)
+            lesson.signs.update({f"{name}_{head}": sign for name, sign in signs.items()})
+    if with_signs:
+        lesson.signs["feature_rank"] = feature_rank(torch.cat(features))
+    return lesson
 
 
 def accumulate_gradients(
     learner: Learner, batches: Sequence[MicroBatch], targets: list[TargetsByHead], now: StepValues
 ) -> Scalars:
-    """Empties `targets` as it goes, so that kept teacher logits are freed before each backward pass."""
+    """Returns the terms' means over all ranks. Empties `targets` as it goes, to free kept teacher logits early."""
     means: Scalars = {}
     for batch in batches:
         prepare_micro_batch(learner.student, learner.keeps_weights, is_last=len(targets) == 1)
@@ -60,7 +75,7 @@ def accumulate_gradients(
         means = {name: means.get(name, 0) + term.detach() / len(batches) for name, term in terms.items()}
     if learner.gram_teacher and now.gram_weight:
         release(learner.gram_teacher)
-    return means
+    return dict(zip(means, sum_over_ranks(torch.stack(list(means.values()))) / rank_count(), strict=True))
 
 
 def student_terms(learner: Learner, batch: MicroBatch, targets: TargetsByHead, now: StepValues) -> Scalars:
@@ -92,16 +107,22 @@ def student_terms(learner: Learner, batch: MicroBatch, targets: TargetsByHead, n
     return {"loss": loss, **terms}
 
 
-def apply_gradients(learner: Learner, now: StepValues) -> Scalars:
-    norms = learner.optimizer.step(now)
-    update_average(learner.ema, learner.student, now.momentum)
+def apply_gradients(learner: Learner, loss: Tensor, centres: dict[str, Tensor], now: StepValues) -> Scalars:
+    """If the loss, a centre or a gradient is not finite, no weight, moment, teacher or centre changes on any rank."""
+    is_sound = torch.cat([loss[None], *centres.values()]).isfinite().all()
+    norms, updated = learner.optimizer.step(now, is_sound)
+    update_average(learner.ema, learner.student, updated * (1.0 - now.momentum))
+    for head, centre in centres.items():
+        learner.centres[head].copy_(centre.where(updated, learner.centres[head]))
     if learner.gram_teacher and now.refreshes_gram:
-        copy_weights(learner.gram_teacher.backbone, learner.ema.backbone)
-    return {f"grad_norm_{module}": norm for module, norm in norms.items()}
+        update_average(learner.gram_teacher.backbone, learner.ema.backbone, updated.float())
+    return {f"grad_norm_{module}": norm for module, norm in norms.items()} | {"skipped": (~updated).float()}
 
 
-def _teacher_pass(learner: Learner, batch: MicroBatch, prototypes: dict[str, Tensor]) -> dict[str, TeacherRows]:
-    """Keeps only the bottleneck vectors. The first pass fills `prototypes`, which all micro-batches then share."""
+def _teacher_pass(
+    learner: Learner, batch: MicroBatch, prototypes: dict[str, Tensor]
+) -> tuple[dict[str, TeacherRows], Tensor]:
+    """Keeps only bottleneck vectors and CLS tokens. The first pass fills `prototypes`, which all then share."""
     loss, masks = learner.config.loss, batch.masks
     picks = masks.picks if masks else None
     centre_follows_all = loss.targets == "centering" and loss.centre_patches == "all"
@@ -115,4 +136,4 @@ def _teacher_pass(learner: Learner, batch: MicroBatch, prototypes: dict[str, Ten
         codes, shared = teacher.patches.codes, prototypes.setdefault("patch", teacher.patches.prototypes)
         masked, followed = (codes[masks.picks], codes) if centre_follows_all else (codes, None)
         rows["patch"] = teacher_rows(masked[None], shared, masks.weights > 0, followed)
-    return rows
+    return rows, teacher.features.cls

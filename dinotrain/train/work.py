@@ -23,8 +23,11 @@ _BF16_PEAKS = {
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
     if device.type != "cuda" or dtype != torch.bfloat16:
         return None
-    name = torch.cuda.get_device_name(device)
-    return next((peak for known, peak in _BF16_PEAKS.items() if known in name), None)
+    return bf16_peak(torch.cuda.get_device_name(device))
+
+
+def bf16_peak(card: str) -> float | None:
+    return next((peak for known, peak in _BF16_PEAKS.items() if known in card), None)
 
 
 def peak_memory_mib(device: torch.device) -> float:

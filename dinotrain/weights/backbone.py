@@ -29,6 +29,8 @@ def _check_images(backbone: Backbone, arguments: tuple[torch.Tensor, ...]) -> No
 
 def read_backbone(model: str | PathLike[str]) -> Backbone:
     stored = open_backbone(model)
+    if stored.checkpoint:
+        stored.checkpoint.verify()
     with torch.device("meta"):
         backbone = Backbone(stored)
     stored.load_into(backbone.to_empty(device="cpu"))

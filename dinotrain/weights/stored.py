@@ -34,6 +34,7 @@ class StoredBackbone:
     image_size: int
     step: int
     load_into: Callable[[nn.Module], None]  # takes a ViT of this shape, sharded or not
+    checkpoint: Checkpoint | None = None  # where it lies in one; verify that before loading
 
 
 def open_backbone(model: str | PathLike[str]) -> StoredBackbone:
@@ -47,7 +48,7 @@ def open_backbone(model: str | PathLike[str]) -> StoredBackbone:
     if saved := find_checkpoint(path):
         config, load = saved.config, partial(load_teacher, saved, prefix="backbone.")
         stats = config.data.mean, config.data.std
-        found.append(StoredBackbone(config.model, *stats, config.crops.global_size, saved.step, load))
+        found.append(StoredBackbone(config.model, *stats, config.crops.global_size, saved.step, load, saved))
     if not found:
         problem = (
             "is not a backbone folder, a checkpoint or a run folder with one" if path.exists() else "does not exist"
@@ -58,7 +59,8 @@ def open_backbone(model: str | PathLike[str]) -> StoredBackbone:
 
 def find_checkpoint(path: Path) -> Checkpoint | None:
     """`path` itself, or the newest checkpoint of that run."""
-    return Checkpoint.open(path) if (path / checkpoint.MANIFEST).exists() else RunFolder(path).latest_checkpoint()
+    paths = [path] if (path / checkpoint.MANIFEST).exists() else RunFolder(path).checkpoint_paths()
+    return Checkpoint.open(paths[-1]) if paths else None
 
 
 def load_teacher(saved: Checkpoint, module: nn.Module, prefix: str = "") -> None:

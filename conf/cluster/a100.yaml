@@ -1,0 +1,7 @@
+# Nodes of eight A100s with 80 GB.
+gpus_per_node: 8
+cpus_per_rank: 10
+memory_gib: 0
+card: A100
+card_gib: 79.2
+share_of_peak: 0.45

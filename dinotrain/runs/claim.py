@@ -1,0 +1,49 @@
+"""Keeps two live jobs out of one run folder. The claim is a POSIX lock: it dies with its process, however that ends,
+and unlike `flock` it is not handed down to loader workers, which may outlive their rank."""
+
+import errno
+import fcntl
+import os
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from dinotrain.errors import UserError
+
+_FILE = ".claim"
+
+
+@contextmanager
+def claim(folder: Path, patience_s: float = 0) -> Iterator[list[str]]:
+    """Yields notices. `patience_s` is for NFS, which frees a dead node's lock only when its lease runs out."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / _FILE).open("a+", errors="replace") as file:
+        deadline = time.monotonic() + patience_s
+        while (locked := _try_lock(file)) is False:
+            if time.monotonic() >= deadline:
+                file.seek(0)
+                raise UserError(f"run.dir={folder} is in use by {file.read() or 'another job'}; end that first")
+            time.sleep(1)
+        job = f" (SLURM job {os.environ['SLURM_JOB_ID']})" if "SLURM_JOB_ID" in os.environ else ""
+        file.truncate(0)
+        file.write(f"process {os.getpid()} on {socket.gethostname()}{job}")
+        file.flush()
+        yield [] if locked else [f"the file system of {folder} has no locks, so nothing keeps a second job out of it"]
+
+
+def refuse_if_claimed(folder: Path) -> None:
+    if (folder / _FILE).exists():
+        with claim(folder):
+            pass
+
+
+def _try_lock(file: IO[str]) -> bool | None:
+    """None where the file system cannot lock, as Lustre mounted with `noflock`."""
+    try:
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return False if error.errno in (errno.EACCES, errno.EAGAIN) else None
+    return True

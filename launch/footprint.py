@@ -1,0 +1,133 @@
+"""The bytes that a job holds, sends and stores, by rule. `benchmarks/traced.py` checks them against the real step."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from dinotrain.config.network import NetworkSpec
+from dinotrain.config.schema import Config
+from dinotrain.data.masks import mask_capacity
+from dinotrain.distributed import World
+from dinotrain.models.network import Network
+from dinotrain.models.noise import kept_count
+from dinotrain.train.compute import Card, choose_compute
+
+GIB = 1 << 30
+FLOAT32 = 4
+
+
+class Parameters(NamedTuple):
+    block: int
+    backbone: int
+    heads: int
+
+    @classmethod
+    def of(cls, spec: NetworkSpec) -> "Parameters":
+        with torch.device("meta"):
+            network = Network(replace(spec.backbone, depth=1), spec.heads)
+        block, backbone, total = map(_count, (network.backbone.blocks, network.backbone, network))
+        return cls(block, backbone + (spec.backbone.depth - 1) * block, total - backbone)
+
+    @property
+    def total(self) -> int:
+        return self.backbone + self.heads
+
+
+class Footprint:
+    """Of one rank, run eagerly and without float8. The compiler's fusions are expected to lower the activations."""
+
+    def __init__(self, config: Config, world: World, card: Card | None, frozen_teacher: NetworkSpec | None) -> None:
+        self.config, self.compute = config, choose_compute(config, world, card, here=False)
+        self.student = Parameters.of(NetworkSpec(config.model, config.heads))
+        self.teacher = Parameters.of(frozen_teacher) if frozen_teacher else self.student
+        self.micro_batches = config.micro_batches // world.size
+        self._value = self.compute.dtype.itemsize
+        self._frozen = (self.teacher.total if frozen_teacher else 0) + self.student.backbone * bool(config.gram_size)
+
+    def checkpoint_bytes(self) -> int:
+        """Student, moving average and two moments, and any frozen networks."""
+        return FLOAT32 * (4 * self.student.total + self._frozen)
+
+    def memory(self) -> dict[str, float]:
+        """At the step's peak: early in the last backward pass, or at its end, when all gradients exist."""
+        shards, student = self.compute.shard_size, self.student
+        gradients = FLOAT32 * student.total / shards
+        activations = self._activations() + self._loss()
+        if self.micro_batches == 1:  # the gradients grow as the activations go
+            activations = max(activations - gradients, 0)
+        gathered = 0.0
+        if self.compute.uses_fsdp:
+            gathered = self._value * (self._gathered(student) + student.heads)
+            gathered += (self._value + 2 * FLOAT32) * student.block  # a block's gradients, as they are reduced
+            gathered += self._value * self._gathered(student, 0) * bool(self.config.gram_size)
+        return {
+            "state": self.checkpoint_bytes() / shards + gradients,
+            "gathered weights": gathered,
+            "activations": activations + self._crops(),
+        }
+
+    def traffic(self) -> tuple[float, float]:
+        """Bytes that a rank sends in a step, within its group of shards and to its replicas, by ring collectives."""
+        shards, passes = self.compute.shard_size, self.micro_batches
+        replicas = self.compute.world.size // shards
+
+        def gathers(network: Parameters, trains: bool) -> float:
+            if self._keeps(network):
+                return network.total
+            return network.backbone * passes * (1 + trains) + network.heads * (passes if trains else 1)
+
+        gathered = gathers(self.student, True) + gathers(self.teacher, False)
+        gathered += gathers(self.student._replace(heads=0), False) * bool(self.config.gram_size)
+        gradients = FLOAT32 * self.student.total
+        within = (self._value * gathered + gradients * passes) * (shards - 1) / shards
+        return within, 2 * gradients / shards * (replicas - 1) / replicas
+
+    def _keeps(self, network: Parameters) -> bool:
+        return self._value * network.backbone <= self.compute.keep_weights_bytes
+
+    def _gathered(self, network: Parameters, blocks_in_flight: int = 2) -> int:
+        return network.backbone if self._keeps(network) else blocks_in_flight * network.block
+
+    def _activations(self) -> float:
+        model, crops, images = self.config.model, self.config.crops, self.config.batch.micro
+        tokens = running = 0
+        for count, size in ((2 * images, crops.global_size), (crops.local_count * images, crops.local_size)):
+            length = model.prefix_tokens + (size // model.patch_size) ** 2
+            tokens += count * length
+            kept = kept_count(count, model.drop_path) if count and model.drop_path_kind == "subset" else count
+            running += kept * length
+        dim, up = model.dim, model.ffn_hidden * (2 if model.ffn == "swiglu" else 1)
+        # Two norms' inputs and outputs; queries, keys and values; attention's output, also packed; the hidden layer.
+        everything = running * ((8 + bool(crops.local_count)) * dim + 2 * up)
+        products = tokens * dim + running * (6 * dim + up)
+        kept_by_block = {"none": everything, "selective": products, "full": tokens * dim}[self.compute.recompute]
+        at_work = 2 * tokens * dim + running * up + everything * (self.compute.recompute != "none")
+        return self._value * (model.depth * kept_by_block + at_work)
+
+    def _loss(self) -> float:
+        config, chunking, images = self.config, self.compute.chunking, self.config.batch.micro
+        heads = [(config.heads.cls, 2 * images, (2 + config.crops.local_count) * images)]
+        if config.heads.for_patches:
+            masked = mask_capacity(config.masks, 2 * images, (config.crops.global_size // config.model.patch_size) ** 2)
+            heads.append((config.heads.for_patches, masked, masked))
+        kept, chunks = 0.0, []
+        for head, teacher_rows, rows in heads:
+            kept += self._value * (rows * (config.model.dim + 4 * head.hidden) + 3 * head.prototypes * head.bottleneck)
+            if config.loss.targets == "sinkhorn":
+                kept += min(self._value * teacher_rows * head.prototypes, chunking.keep_bytes)
+            logits = FLOAT32 * rows * head.prototypes
+            chunks.append(min(logits, chunking.chunk_bytes) if chunking.enabled else logits)
+        return kept + 4 * (max if chunking.enabled else sum)(chunks)
+
+    def _crops(self) -> int:
+        """Of all this rank's micro-batches, which the teacher sees before the student does."""
+        crops = self.config.crops
+        pixels = 2 * crops.global_size**2 + crops.local_count * crops.local_size**2
+        pixels += 2 * (self.config.gram_size or 0) ** 2
+        return self._value * self.micro_batches * self.config.batch.micro * self.config.model.channels * pixels
+
+
+def _count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())

@@ -1,0 +1,83 @@
+"""The batch script of a job, written by submitit."""
+
+import math
+import re
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import submitit
+
+from dinotrain.config.cluster import ClusterConfig
+from dinotrain.config.schema import Config
+from dinotrain.errors import UserError
+from dinotrain.launch.folder import LaunchFolder
+
+# -P keeps the working directory, which may be the checkout, from coming before the copy of the code.
+PYTHON = (sys.executable, "-P")
+
+
+class Executor(submitit.SlurmExecutor):
+    @classmethod
+    def affinity(cls) -> int:
+        return 1  # its own answer depends on finding srun, which a dry run does not need
+
+    def script(self) -> str:
+        """What `submit` hands to sbatch."""
+        return self._make_submission_file_text(self._submitit_command_str, "")
+
+
+def build_executor(config: Config, launch: LaunchFolder, ranks_per_node: int) -> Executor:
+    cluster = config.cluster
+    _check(cluster, launch.path)
+    options: dict[str, Any] = {"requeue": True}
+    options |= {name: True if value.lower() == "true" else value for name, value in cluster.sbatch.items()}
+    executor = Executor(launch.path, python=shlex.join(PYTHON))
+    executor.update_parameters(
+        job_name=re.sub(r"[^\w.-]", "_", Path(config.run.dir or "").name) or "dinotrain",
+        nodes=cluster.nodes,
+        ntasks_per_node=ranks_per_node,
+        gpus_per_node=cluster.gpus_per_node or None,
+        cpus_per_task=cluster.cpus_per_rank,
+        mem=None if cluster.memory_gib is None else f"{cluster.memory_gib}G",
+        time=math.ceil(round(60 * cluster.hours, 6)),
+        signal_delay_s=cluster.signal_delay_s,
+        partition=cluster.partition,
+        account=cluster.account,
+        qos=cluster.qos,
+        constraint=cluster.constraint,
+        wckey=None,  # submitit's own is refused where keys are enforced
+        stderr_to_stdout=True,
+        additional_parameters={name.replace("-", "_"): value for name, value in options.items()},
+        setup=[
+            *cluster.setup,
+            *(f"export {name}={shlex.quote(value)}" for name, value in cluster.environment.items()),
+            f"export PYTHONPATH={shlex.quote(str(launch.code))}${{PYTHONPATH:+:$PYTHONPATH}}",
+            "trap : TERM  # outlive SLURM's signal, to decide below whether the job is requeued",
+        ],
+        # Since SLURM 22.05, srun does not inherit the job's CPUs per task.
+        srun_args=["--kill-on-bad-exit=1", f"--cpus-per-task={cluster.cpus_per_rank}"],
+        teardown=[shlex.join([*PYTHON, "-m", "dinotrain.launch.requeue", str(launch.path)])],
+    )
+    return executor
+
+
+def _check(cluster: ClusterConfig, folder: Path) -> None:
+    """Quoting protects values from the shell. This refuses what SLURM itself would misread."""
+    if odd := re.search(r"[%:\\\x00-\x1f]", str(folder)):
+        raise UserError(f"the path of run.dir holds {odd[0]!r}, which SLURM or PYTHONPATH misreads; choose another")
+    values = {name: getattr(cluster, name) for name in ("partition", "account", "qos", "constraint")}
+    for name, value in (values | {f"sbatch.{name}": value for name, value in cluster.sbatch.items()}).items():
+        if value and not value.isprintable():
+            raise UserError(f"cluster.{name} must be one line of text")
+    for key, names, pattern in (
+        ("sbatch", cluster.sbatch, r"[a-z][a-z0-9_-]*"),
+        ("environment", cluster.environment, r"[A-Za-z_][A-Za-z0-9_]*"),
+    ):
+        if wrong := [name for name in names if not re.fullmatch(pattern, name)]:
+            raise UserError(f"cluster.{key} cannot have an entry named {wrong[0]!r}")
+    if cluster.signal_delay_s >= 3600 * cluster.hours:
+        raise UserError(
+            f"cluster.signal_delay_s={cluster.signal_delay_s} leaves no time in cluster.hours={cluster.hours}"
+        )

@@ -1,0 +1,123 @@
+"""A real SLURM on this machine. Its daemons listen on every address, so they live in a network namespace that has
+nothing but loopback. Nodes are named by loopback addresses, because ranks find each other by the nodes' names."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from tests.helpers import wait_until
+
+PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip")
+SETTINGS = """\
+ClusterName=tests
+SlurmctldHost=localhost
+SlurmUser=root
+AuthInfo=socket={home}/munge.socket,cred_expire=5
+StateSaveLocation={home}/state
+SlurmdSpoolDir={home}/spool-%n
+SlurmctldPidFile={home}/controller.pid
+SlurmdPidFile={home}/%n.pid
+SlurmctldLogFile={home}/controller.log
+SlurmdLogFile={home}/%n.log
+SlurmdParameters=config_overrides
+SchedulerParameters=sched_interval=1,batch_sched_delay=0
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
+MailProg=/bin/true
+ReturnToService=2
+KillWait=15
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+GresTypes=gpu
+NodeName=127.0.1.[1-{nodes}] Port=[17001-{last_port}] CPUs=96 RealMemory=1000000 Gres=gpu:8
+PartitionName=normal Nodes=ALL Default=YES PriorityTier=1 GraceTime=20
+PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
+"""
+
+
+def obstacle():
+    if missing := [name for name in PROGRAMS if not shutil.which(name)]:
+        return f"needs {', '.join(missing)}: apt-get install slurmctld slurmd slurm-client munge iproute2"
+    if os.geteuid() or subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
+        return "needs root, and leave to make a network namespace"
+    return None
+
+
+class Cluster:
+    def __init__(self, home, namespace_pid):
+        self.enter = ["nsenter", f"--target={namespace_pid}", "--net"]
+        self.environment = os.environ | {"SLURM_CONF": str(home / "slurm.conf")}
+
+    def run(self, *command, check=True, **options):
+        done = subprocess.run(
+            [*self.enter, *map(str, command)], env=self.environment, capture_output=True, text=True, **options
+        )
+        assert not (check and done.returncode), done.stdout + done.stderr
+        return done.stdout if check else done
+
+    def job(self, job_id):
+        return dict(re.findall(r"(\w+)=(\S*)", self.run("scontrol", "show", "job", "--oneliner", job_id)))
+
+    def wait_for(self, job_id, state, restarts=None):
+        def has_come():
+            job = self.job(job_id)
+            assert job["JobState"] in (state, "PENDING", "RUNNING", "COMPLETING"), job
+            return job["JobState"] == state and restarts in (None, int(job["Restarts"])) and job
+
+        return wait_until(has_come, f"job {job_id} to be {state}", pause=0.3)
+
+    def clear(self):
+        self.run("scancel", "--user=root")
+        wait_until(lambda: not self.run("squeue", "--noheader"), "the jobs to end", pause=0.3)
+
+
+@contextmanager
+def slurm_cluster(nodes):
+    with ExitStack() as stack:
+        home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp")))  # sockets: short
+        home.chmod(0o755)
+
+        def start(*command, **options):
+            process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, **options)
+            stack.callback(process.wait)
+            stack.callback(process.terminate)
+            return process
+
+        holder = start("unshare", "--net", "sleep", "infinity")
+        namespace = Path(f"/proc/{holder.pid}/ns/net")
+        wait_until(lambda: namespace.readlink() != Path("/proc/self/ns/net").readlink(), "the namespace")
+        cluster = Cluster(home, holder.pid)
+        cluster.run("ip", "link", "set", "lo", "up")
+        cluster.run("ip", "address", "add", "127.0.0.2/8", "dev", "lo")  # with one address, name look-ups fail
+        _write_settings(home, nodes)
+
+        def daemon(*command):
+            start(*cluster.enter, *command, env=cluster.environment)
+
+        files = {"key-file": "key", "socket": "socket", "pid-file": "pid", "seed-file": "seed"}
+        daemon("munged", "--foreground", *(f"--{option}={home}/munge.{suffix}" for option, suffix in files.items()))
+        wait_until((home / "munge.socket").exists, "munged", 30)
+        daemon("slurmctld", "-D", "-c")
+        for number in range(1, nodes + 1):
+            daemon("slurmd", "-D", "-N", f"127.0.1.{number}")
+        idle = ("sinfo", "--noheader", "--partition=normal", "--states=idle", "--format=%D")
+        wait_until(lambda: cluster.run(*idle, check=False).stdout.strip() == str(nodes), "idle nodes", 60, 0.3)
+        stack.callback(cluster.clear)
+        yield cluster
+
+
+def _write_settings(home, nodes):
+    (home / "state").mkdir()
+    (home / "slurm.conf").write_text(SETTINGS.format(home=home, nodes=nodes, last_port=17000 + nodes))
+    (home / "gres.conf").write_text(f"Name=gpu File={home}/gpu[0-7]\n")
+    (home / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
+    for number in range(8):  # SLURM counts only GPUs that have a device file
+        (home / f"gpu{number}").symlink_to(os.devnull)
+    (home / "munge.key").touch(0o600)
+    (home / "munge.key").write_bytes(os.urandom(128))

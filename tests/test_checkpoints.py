@@ -1,0 +1,187 @@
+"""Checkpoints that are damaged, hostile, old, too large for the disk, or opened by another number of ranks."""
+
+import hashlib
+import json
+import os
+import pickle
+import resource
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+
+import dinotrain
+from benchmarks.soak import soak, stored_state
+from dinotrain.cli import main
+from dinotrain.config.schema import CheckpointConfig, Config
+from dinotrain.runs.checkpoint import Checkpoint, manifest_checksum
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.index import Writer
+from dinotrain.runs.saver import Saver
+from tests.helpers import AT_PEAK_RATE, assert_same, losses, saved_steps, torchrun, weights
+
+STORED = Path(__file__).parent / "stored"
+DATA = "__0_0.distcp"
+
+
+def flip_a_bit(path, place=None):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2 if place is None else place(content)] ^= 2
+    path.write_bytes(content)
+
+
+DAMAGE = {
+    "flipped": lambda saved: flip_a_bit(saved / DATA),
+    "truncated": lambda saved: os.truncate(saved / DATA, 5000),
+    "torn": lambda saved: (saved / DATA).unlink(),
+    "flipped-index": lambda saved: flip_a_bit(saved / ".metadata"),
+    "copied-without-hidden-files": lambda saved: (saved / ".metadata").unlink(),
+    "flipped-format": lambda saved: flip_a_bit(saved / "checkpoint.json", lambda content: content.index(b"1")),
+    "truncated-manifest": lambda saved: os.truncate(saved / "checkpoint.json", 100),
+    "no-manifest": lambda saved: (saved / "checkpoint.json").unlink(),
+}
+
+
+def reseal(saved, **changes):
+    """As a stranger could: checksums show damage, not intent."""
+    manifest = json.loads((saved / "checkpoint.json").read_text()) | changes
+    manifest["checksums"] = {
+        name: hashlib.sha256((saved / name).read_bytes()).hexdigest() for name in manifest["checksums"]
+    }
+    (saved / "checkpoint.json").write_text(json.dumps(manifest | {"checksum": manifest_checksum(manifest)}))
+
+
+def test_a_damaged_checkpoint_is_named_set_aside_and_passed_over(train, capsys):
+    run = train("run", *AT_PEAK_RATE, "checkpoint.every=2")
+    wanted, newest = (losses(run), weights(run)), run / "checkpoints/step_00000006"
+    for kind, damage in DAMAGE.items():
+        damage(newest)
+        with pytest.raises(dinotrain.UserError):
+            dinotrain.load_backbone(newest)
+        capsys.readouterr()
+        train("run", *AT_PEAK_RATE, "checkpoint.every=2")
+        shown = capsys.readouterr().out
+        assert f"{newest} is damaged" in shown and "resuming from step 4" in shown, kind
+        assert losses(run) == wanted[0]
+        assert_same(weights(newest), wanted[1])
+    assert len(list((run / "checkpoints").glob("damaged_step_00000006*"))) == len(DAMAGE)
+
+
+def test_without_a_sound_checkpoint_the_run_stops_every_time(train, refusal):
+    run = train("run", "checkpoint.every=3")
+    shutil.rmtree(run / "backbone")
+    for saved in (run / "checkpoints").iterdir():
+        flip_a_bit(saved / DATA)
+    for _ in range(2):
+        assert "no sound checkpoint" in refusal("run")
+    assert saved_steps(run) == [3, 6] and len(losses(run)) == 6
+
+
+def test_a_newer_checkpoint_is_not_taken_for_a_damaged_one(train, refusal):
+    run = train("run", "checkpoint.every=3")
+    reseal(run / "checkpoints/step_00000006", config={"invented": 1})
+    assert "a newer dinotrain" in refusal("run")
+    reseal(run / "checkpoints/step_00000006", format=99)
+    assert "format 99" in refusal("run")
+    assert saved_steps(run) == [3, 6]
+
+
+class Payload:
+    def __init__(self, witness):
+        self.witness = witness
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.witness),)
+
+
+@pytest.mark.parametrize("place", ["index", "value", "tensor"])
+def test_a_strangers_checkpoint_runs_no_code(train, refusal, tmp_path, place):
+    run = train("run", "run.stop_at=1")
+    saved, payload = run / "checkpoints/step_00000001", Payload(tmp_path / "ran")
+    if place == "index":
+        (saved / ".metadata").write_bytes(pickle.dumps(payload))
+    elif place == "value":
+        state = stored_state(run) | {"ema.backbone.cls_token": payload}
+        dcp.save(state, storage_writer=Writer(saved), no_dist=True)
+    else:
+        index = pickle.loads((saved / ".metadata").read_bytes())
+        torch.save(payload, saved / DATA)
+        for where in index.storage_data.values():
+            where.offset, where.length = 0, (saved / DATA).stat().st_size
+        (saved / ".metadata").write_bytes(pickle.dumps(index))
+    reseal(saved)
+    assert "cannot load" in refusal("run")
+    with pytest.raises(dinotrain.UserError, match="cannot load"):
+        dinotrain.load_backbone(saved)
+    assert not payload.witness.exists()
+
+
+def test_loading_is_strict(train, refusal):
+    train("plain", "run.stop_at=1")
+    assert "lacks gram_teacher." in refusal("plain", "schedule.gram_weight.peak=1", "run.accept_changes=true")
+    train("centred", "run.stop_at=1", "loss.targets=centering")
+    assert "holds centre.cls" in refusal("centred", "run.accept_changes=true")
+
+
+@pytest.mark.parametrize("every", [1, 100], ids=["in-the-background", "at-the-end"])
+def test_a_full_disk_leaves_earlier_checkpoints_whole(train, refusal, every):
+    unbroken, run = train("unbroken"), train("run", "run.stop_at=2")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))  # writes past it fail as on a full disk
+    try:
+        message = refusal("run", f"checkpoint.every={every}", "checkpoint.keep=1")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "cannot write" in message and "File too large" in message
+    assert [path.name for path in (run / "checkpoints").iterdir()] == ["step_00000002"]
+    assert_same(weights(train("run")), weights(unbroken))
+
+
+def test_the_last_few_and_every_mth_stay(train):
+    run = train("run", "run.steps=12", "checkpoint.every=2", "checkpoint.keep=2", "checkpoint.keep_every=3")
+    assert saved_steps(run) == [3, 6, 9, 10, 12]
+    assert str(run).encode() not in (run / "checkpoints/step_00000012/.metadata").read_bytes()
+
+
+def test_a_background_save_holds_the_values_of_its_moment(tmp_path):
+    folder, tensors = RunFolder(tmp_path), {"counter": torch.zeros(1 << 20)}
+    with Saver(folder, CheckpointConfig(), torch.device("cpu")) as saver:
+        saver.save(Checkpoint(folder.checkpoint_path(1), 1, Config(), 0, ""), tensors)
+        tensors["counter"] += 1
+    assert not stored_state(tmp_path)["counter"].any()
+
+
+def test_saved_on_two_ranks_and_resumed_on_one_two_and_four(train, words, tmp_path):
+    settings = [*AT_PEAK_RATE, "model.layer_scale=0.1", "batch.size=16", "run.steps=14", "checkpoint.every=2"]
+    settings += ["checkpoint.keep=null", "eval.holdout=0.3", "eval.every=7"]
+    torchrun(2, "-m", "dinotrain", "train", *words("unbroken", *settings))
+    unbroken = tmp_path / "unbroken"
+    for ranks in (1, 2, 4):
+        run = shutil.copytree(unbroken, tmp_path / str(ranks))
+        for step in range(8, 15, 2):
+            shutil.rmtree(RunFolder(run).checkpoint_path(step))
+        flip_a_bit(run / "checkpoints/step_00000006/__1_0.distcp")  # only one of the ranks will read this file
+        if ranks == 1:
+            train("1", *settings)
+        else:
+            assert "resuming from step 4" in torchrun(ranks, "-m", "dinotrain", "train", *words(str(ranks), *settings))
+        tolerance = {"atol": 0 if ranks == 2 else 1e-4, "rtol": 0}
+        torch.testing.assert_close(losses(run), losses(unbroken), **tolerance)
+        torch.testing.assert_close(stored_state(run), stored_state(unbroken), **tolerance)
+        assert (run / "eval.jsonl").read_text() == (unbroken / "eval.jsonl").read_text()
+
+
+def test_killed_at_random_moments_and_across_the_freeze(words, tmp_path):
+    settings = words("unused", *AT_PEAK_RATE, "run.steps=100", "schedule.freeze.steps=40", recipe="ibot_vits16")
+    kills = soak(settings, tmp_path, kills=3, ranks=1, seed=1)
+    assert kills[0].saved_step < 40 < kills[-1].logged_step
+
+
+def test_a_run_stored_in_format_1_resumes(tmp_path):
+    run = shutil.copytree(STORED / "run_format_1", tmp_path / "run")
+    recorded = json.loads((STORED / "run_format_1.json").read_text())
+    assert_same(weights(run / "backbone"), weights(run / "checkpoints/step_00000003"))
+    assert main(["train", *recorded["words"], f"run.dir={run}"]) == 0
+    assert [loss for _, loss in losses(run)] == pytest.approx(recorded["losses"], abs=1e-4)

@@ -1,0 +1,191 @@
+"""Plans, batch scripts, profiles and requeue decisions. `test_slurm.py` has what needs a real SLURM."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.pretend import pretend_world
+from benchmarks.soak import stored_state
+from benchmarks.traced import trace
+from dinotrain import UserError
+from dinotrain.cli import main
+from dinotrain.config.compose import load_config
+from dinotrain.config.groups import group_options
+from dinotrain.data.sources import open_source
+from dinotrain.distributed import World
+from dinotrain.launch.folder import Ending, LaunchFolder
+from dinotrain.launch.footprint import Footprint
+from dinotrain.launch.plan import make_plan
+from dinotrain.launch.requeue import JobState, decide
+from dinotrain.launch.script import build_executor
+from tests.helpers import ROOT, losses
+
+AWKWARD = "my photos; $(touch gotcha) `touch gotcha` 'a' \"b\" #c"
+
+
+def plan(*words):
+    return make_plan(load_config(words))
+
+
+def test_a_dry_launch_of_the_7b_needs_neither_slurm_nor_data(tmp_path):
+    command = ["make", "-s", "launch", "RECIPE=dinov3_7b", "NODES=32", "DRY=1", f"PYTHON={sys.executable}"]
+    command += [f"DATA={AWKWARD} $(shell touch gotcha)", f"ARGS=run.dir={tmp_path / 'run'}"]
+    shown = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    for part in ("4096 images = 256 ranks × 1 accumulated × 16", "3.70M patch tokens", "6.7B parameters", " days "):
+        assert part in shown
+    for option in ("nodes=32", "gpus-per-node=8", "ntasks-per-node=8", "signal=USR2@300", "requeue"):
+        assert f"\n#SBATCH --{option}\n" in shown
+    assert f"data.path={AWKWARD} $(shell touch gotcha) does not exist" in shown
+    assert "will not fit" not in shown
+    assert not (ROOT / "gotcha").exists() and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("recipe", group_options("recipe"))
+def test_every_recipe_has_a_plan(recipe):
+    assert "checkpoint" in plan(f"recipe={recipe}", "cluster.gpus_per_node=1")
+
+
+def test_a_job_that_cannot_fit_is_told_what_would():
+    words = ["recipe=dinov3_7b", "cluster=a100", "cluster.card_gib=40", "cluster.nodes=1"]
+    shown = plan(*words)
+    assert "will not fit" in shown and "linear maps are in bf16" in shown
+    remedies = re.findall(r"this fits: (.*?)\.(?: |$)", shown)
+    assert remedies and "batch.micro" not in remedies[0]
+    for remedy in remedies:
+        assert "will not fit" not in plan(*words, *remedy.split())
+
+
+def test_a_number_of_nodes_that_cannot_share_the_batch_is_refused():
+    with pytest.raises(UserError, match="248 ranks cannot share"):
+        plan("recipe=dinov3_7b", "cluster.nodes=31")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "ranks"),
+    [
+        (["recipe=dinov3_7b"], 256),
+        (["recipe=dinov3_7b", "compute.recompute=full", "compute.sharding=hybrid", "batch.size=512"], 16),
+        (["recipe=dinov3_vitl16"], 32),
+        (["recipe=ibot_vits16"], 8),
+    ],
+    ids=["7b", "7b-accumulating", "vitl", "ibot"],
+)
+def test_the_plan_agrees_with_the_traced_step(words, ranks, photos):
+    row = trace(load_config(words), open_source(str(photos), "data.path"), pretend_world(ranks))
+    assert row["planned_memory_mib"] == pytest.approx(row["peak_memory_mib"], rel=0.1)
+    assert row["planned_sent_mib"] == pytest.approx(row["sent_mib"], rel=0.03)
+
+
+def test_the_planned_checkpoint_size_is_the_real_one(train, words):
+    stored = stored_state(train("run", "run.steps=1", "schedule.gram_weight.peak=1"), 1)
+    planned = Footprint(load_config(words("run", "schedule.gram_weight.peak=1")), World(), None, None)
+    assert planned.checkpoint_bytes() == sum(tensor.nbytes for tensor in stored.values() if tensor.ndim)
+
+
+@pytest.fixture
+def own(tmp_path):
+    """A user's folder, with files as an editor on Windows saves them."""
+    folder = tmp_path / "my conf, v2"
+    files = {
+        "recipe/mine.yaml": "defaults: [dinov3_vits16, _self_]\nbatch: {size: 128}\n",
+        "cluster/site.yaml": "defaults: [a100, _self_]\npartition: gpu\naccount: 1234\ndata: /site/images\n"
+        "setup:\n  - export CACHE=${HOME}/cache\nenvironment: {NCCL_DEBUG: WARN, THREADS: 4}\n"
+        "sbatch: {exclusive: true, mail-type: END}\n",
+    }
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True)
+        (folder / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    return folder
+
+
+def test_recipes_and_profiles_come_from_the_users_folder(own, tmp_path, monkeypatch):
+    config = load_config(["recipe=mine", "cluster=site", "cluster.environment.NOTE=a b,$c"], str(own))
+    assert (config.name, config.batch.size, config.model.registers, config.cluster.card) == ("mine", 128, 4, "A100")
+    lines = build_executor(config, LaunchFolder(tmp_path), 8).script().splitlines()
+    for option in ("partition=gpu", "account=1234", "exclusive", "mail-type=END"):
+        assert f"#SBATCH --{option}" in lines
+    assert {"export CACHE=${HOME}/cache", "export THREADS=4", "export NOTE='a b,$c'"} <= set(lines)
+    monkeypatch.setenv("DINOTRAIN_CONF", str(own))
+    monkeypatch.setenv("DINOTRAIN_DATA", "/from/environment")
+    choices = ([], ["cluster=site"], ["cluster=site", "data.path=given"])
+    paths = [load_config(["recipe=mine", *words]).data.path for words in choices]
+    assert paths == ["/from/environment", "/site/images", "given"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("recipe/demo.yaml", "seed: 1", "name of a built-in recipe"),
+        ("recipe/other.yml", "seed: 1", "must end in .yaml"),
+        ("recipe/mine.yaml", "defaults: [demo, _self_]\nbatch: {sise: 1}", "sise"),
+        ("recipe/mine.yaml", "defaults: [demo, _self_]\nrun: {epochs: 3}", "both run.steps and run.epochs"),
+        ("recipe/mine.yaml", "batch:\n\tsize: 1", "mine.yaml"),
+        ("cluster/site.yaml", "setup: module load cuda", "setup"),
+    ],
+)
+def test_mistakes_in_the_users_folder_are_named(own, name, text, message):
+    (own / name).write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_config(["recipe=mine", "cluster=site"], str(own))
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("run.dir=runs/100%", "holds '%'"),
+        ("run.dir=runs/a\nb", r"holds '\n'"),
+        ("cluster.sbatch.comment=a\ntouch b", "one line"),
+        ("cluster.environment.A;B=1", "A;B"),
+        ("cluster.hours=0.05", "leaves no time"),
+    ],
+)
+def test_what_slurm_would_misread_is_refused(word, message, capsys):
+    assert main(["launch", "--dry", "recipe=dinov3_vitl16", word]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_without_sbatch_the_local_command_is_given_and_works(words, tmp_path, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setenv("PATH", "")
+        assert main(["launch", *words(AWKWARD, "cluster.nodes=1", "cluster.gpus_per_node=2")]) == 2
+    message = capsys.readouterr().err
+    assert "no sbatch" in message and not (tmp_path / AWKWARD).exists()
+    command = [sys.executable, "-m", *shlex.split(message.partition("machine: ")[2]), "cluster.ranks_per_node=2"]
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    assert b"2 \xc3\x97 cpu" in done.stdout and len(losses(tmp_path / AWKWARD)) == 6
+    assert not (tmp_path / "gotcha").exists()
+
+
+RUNNING, CANCELLED = JobState("RUNNING", "None", "N/A"), JobState("COMPLETING", "None", "N/A")
+PREEMPTED, TIMED_OUT = JobState("RUNNING", "None", "2026-01-01T10:00:00"), JobState("COMPLETING", "TimeLimit", "N/A")
+
+
+@pytest.mark.parametrize(
+    ("ending", "job", "crashes", "requeues"),
+    [
+        (Ending.TIME_LIMIT, RUNNING, 0, True),
+        (Ending.TIME_LIMIT, CANCELLED, 0, False),
+        (Ending.TERMINATED, TIMED_OUT, 0, True),
+        (Ending.TERMINATED, PREEMPTED, 0, True),
+        (Ending.TERMINATED, CANCELLED, 0, False),
+        (Ending.TERMINATED, RUNNING, 0, False),
+        (Ending.CRASHED, RUNNING, 3, True),
+        (Ending.CRASHED, RUNNING, 4, False),
+        (Ending.CRASHED, CANCELLED, 1, False),
+        (Ending.REFUSED, PREEMPTED, 0, False),
+        (Ending.FINISHED, PREEMPTED, 0, False),
+        (Ending.INTERRUPTED, RUNNING, 0, False),
+    ],
+)
+def test_when_a_job_is_requeued(ending, job, crashes, requeues):
+    assert decide(ending, job, crashes, max_crashes=3).requeue == requeues
+
+
+def test_a_new_checkpoint_resets_the_count_of_crashes(tmp_path):
+    assert [LaunchFolder(tmp_path).count_crash(step) for step in (0, 0, 500, 500, 500)] == [1, 2, 1, 2, 3]

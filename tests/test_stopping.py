@@ -1,0 +1,99 @@
+"""Signals, hung ranks, and two jobs that want one folder."""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from dinotrain.stopping import StopRequests
+from dinotrain.train.watchdog import culprits
+from tests.helpers import (
+    AT_PEAK_RATE,
+    ONE_THREAD,
+    ROOT,
+    assert_same,
+    losses,
+    saved_steps,
+    torchrun,
+    wait_until,
+    weights,
+)
+
+ENDLESS = [*AT_PEAK_RATE, "run.steps=100000", "checkpoint.every=100000"]
+
+
+@contextmanager
+def running(words, run):
+    """A job with a process group of its own, as a shell or SLURM gives it, once it has logged some steps."""
+    command, before = [sys.executable, "-m", "dinotrain", "train", *words], len(losses(run))
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | ONE_THREAD, process_group=0) as job:
+        try:
+            wait_until(lambda: job.poll() is not None or len(losses(run)) > before + 1, "the first steps")
+            yield job
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(job.pid, signal.SIGKILL)
+
+
+def test_each_stop_signal_saves_even_when_the_workers_get_it_too(train, words, tmp_path):
+    run = tmp_path / "run"
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
+        with running(words("run", *ENDLESS, "data.workers=2"), run) as job:
+            os.killpg(job.pid, number)
+            assert job.wait(120) == 128 + number
+        assert saved_steps(run)[-1] == len(losses(run))
+    unbroken = train("unbroken", *ENDLESS, f"run.stop_at={len(losses(run))}")
+    assert losses(run) == losses(unbroken)
+    assert_same(weights(run), weights(unbroken))
+
+
+def test_a_signal_to_one_rank_stops_all_at_that_step(words, tmp_path):
+    torchrun(2, "-m", "tests.faulty_rank", "signal", "3", *words("run"), fails=True)
+    assert saved_steps(tmp_path / "run") == [3]
+    assert "SIGTERM: saved and stopped at step 3" in (tmp_path / "run/train.log").read_text()
+
+
+def test_a_second_ctrl_c_does_not_wait_and_handlers_are_put_back():
+    requests, before = StopRequests(), signal.getsignal(signal.SIGTERM)
+    with pytest.raises(KeyboardInterrupt), requests.listening():
+        signal.raise_signal(signal.SIGINT)
+        assert requests.received == {signal.SIGINT}
+        signal.raise_signal(signal.SIGINT)
+    assert signal.getsignal(signal.SIGTERM) == before
+
+
+def test_a_live_job_keeps_others_out_and_a_dead_one_does_not(train, refusal, words, tmp_path):
+    with running(words("run", *ENDLESS, "data.workers=1"), tmp_path / "run") as job:
+        assert f"in use by process {job.pid}" in refusal("run", *ENDLESS)
+        assert job.poll() is None
+        job.kill()  # its worker lives on
+        job.wait()
+        assert saved_steps(train("run", *ENDLESS, "run.stop_at=2")) == [2]
+
+
+def test_a_hung_rank_is_named_and_ends_the_job(words, tmp_path):
+    shown = torchrun(2, "-m", "tests.faulty_rank", "hang", "2", *words("run", "health.timeout_s=10"), fails=True)
+    assert "the others wait for rank 1 on " in shown
+    stalls = tmp_path / "run/stalls"
+    assert "time.sleep(600)" in (stalls / "rank_1.json").read_text()
+    assert pickle.loads((stalls / "flight_0").read_bytes())["entries"]
+
+
+@pytest.mark.parametrize(
+    ("counts", "verdict"),
+    [
+        ([9, None, 9], "no answer from rank 1"),
+        ([9, 8, 7], "the others wait for rank 2 on node2"),
+        ([9, 9, 9], "no rank is behind"),
+    ],
+)
+def test_who_is_blamed_for_a_stall(tmp_path, counts, verdict):
+    for rank, count in enumerate(counts):
+        if count:
+            (tmp_path / f"rank_{rank}.json").write_text(json.dumps({"host": f"node{rank}", "collectives": count}))
+    assert culprits(tmp_path, len(counts)).startswith(verdict)
