@@ -51,17 +51,18 @@ class Footprint:
         return FLOAT32 * (4 * self.student.total + self._frozen)
 
     def memory(self) -> dict[str, float]:
-        """At the step's peak: early in the last backward pass, or at its end, when all gradients exist."""
+        """At the step's peak: in the last loss, early in its backward pass, or at the end, with all gradients."""
         shards, student = self.compute.shard_size, self.student
         gradients = FLOAT32 * student.total / shards
-        activations = self._activations() + self._loss()
-        if self.micro_batches == 1:  # the gradients grow as the activations go
-            activations = max(activations - gradients, 0)
+        (kept, block_at_work), (kept_by_loss, loss_at_work) = self._activations(), self._loss()
         gathered = 0.0
         if self.compute.uses_fsdp:
             gathered = self._value * (self._gathered(student) + student.heads)
-            gathered += (self._value + 2 * FLOAT32) * student.block  # a block's gradients, as they are reduced
             gathered += self._value * self._gathered(student, 0) * bool(self.config.gram_size)
+            block_at_work += (self._value + 2 * FLOAT32) * student.block  # its gradients, as they are reduced
+        activations = kept + max(kept_by_loss + loss_at_work, block_at_work)
+        if self.micro_batches == 1:  # the gradients grow as the activations go
+            activations = max(activations - gradients, block_at_work)
         return {
             "state": self.checkpoint_bytes() / shards + gradients,
             "gathered weights": gathered,
@@ -90,7 +91,8 @@ class Footprint:
     def _gathered(self, network: Parameters, blocks_in_flight: int = 2) -> int:
         return network.backbone if self._keeps(network) else blocks_in_flight * network.block
 
-    def _activations(self) -> float:
+    def _activations(self) -> tuple[float, float]:
+        """What the blocks keep for the backward pass, and what one needs on top while it takes its turn."""
         model, crops, images = self.config.model, self.config.crops, self.config.batch.micro
         tokens = running = 0
         for count, size in ((2 * images, crops.global_size), (crops.local_count * images, crops.local_size)):
@@ -104,9 +106,9 @@ class Footprint:
         products = tokens * dim + running * (6 * dim + up)
         kept_by_block = {"none": everything, "selective": products, "full": tokens * dim}[self.compute.recompute]
         at_work = 2 * tokens * dim + running * up + everything * (self.compute.recompute != "none")
-        return self._value * (model.depth * kept_by_block + at_work)
+        return self._value * model.depth * kept_by_block, self._value * at_work
 
-    def _loss(self) -> float:
+    def _loss(self) -> tuple[float, float]:
         config, chunking, images = self.config, self.compute.chunking, self.config.batch.micro
         heads = [(config.heads.cls, 2 * images, (2 + config.crops.local_count) * images)]
         if config.heads.for_patches:
@@ -119,7 +121,7 @@ class Footprint:
                 kept += min(self._value * teacher_rows * head.prototypes, chunking.keep_bytes)
             logits = FLOAT32 * rows * head.prototypes
             chunks.append(min(logits, chunking.chunk_bytes) if chunking.enabled else logits)
-        return kept + 4 * (max if chunking.enabled else sum)(chunks)
+        return kept, 4 * (max if chunking.enabled else sum)(chunks)
 
     def _crops(self) -> int:
         """Of all this rank's micro-batches, which the teacher sees before the student does."""

@@ -1,10 +1,12 @@
 """`dinotrain launch`: check, show the plan, and hand a copy of the code and settings to SLURM or to this machine."""
 
+import io
 import os
 import shlex
 import shutil
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stderr
 from pathlib import Path
 
 from submitit.core.utils import FailedJobError
@@ -45,7 +47,8 @@ def launch(config: Config, words: Sequence[str], dry: bool) -> None:
     if config.cluster.launcher == "local":
         _run_here(config, folder, world.size)
     try:
-        job = build_executor(config, folder, world.local_size).submit(run_slurm_rank, str(folder.path))
+        with redirect_stderr(io.StringIO()):  # submitit would print what the error below holds
+            job = build_executor(config, folder, world.local_size).submit(run_slurm_rank, str(folder.path))
     except FailedJobError as error:
         shutil.rmtree(folder.path)
         raise UserError(f"SLURM refused the job: {' '.join(str(error).split())}") from error

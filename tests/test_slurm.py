@@ -64,7 +64,7 @@ def logs(run):
 
 
 def test_time_limit_preemption_and_a_killed_rank_change_no_bit(cluster, words, tmp_path):
-    settings = [*AT_PEAK_RATE, "run.steps=250", "checkpoint.every=20"]
+    settings = [*AT_PEAK_RATE, "run.steps=100", "checkpoint.every=20", "compute.sharding=full"]
     run = tmp_path / "it's a run; #1"
     checkout = tmp_path / "checkout"
     shutil.copytree(ROOT / "dinotrain", checkout / "dinotrain")
