@@ -21,7 +21,8 @@ from benchmarks.machine import describe
 from benchmarks.request import ROOT, Request
 from benchmarks.suites import SUITES
 from benchmarks.table import format_table
-from dinotrain.data.sources import FolderSource, open_source
+from dinotrain.data.sources import open_source
+from dinotrain.data.sources.files import FileSource
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
 
@@ -37,7 +38,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, help="default: bench-<suite>.json")
     parser.add_argument("--warmup", type=positive, help="steps that are not timed")
     parser.add_argument("--steps", type=positive, help="steps that are timed")
-    parser.add_argument("--ranks", type=positive, default=256, help="for the suites `rank` and `plan`")
+    parser.add_argument("--ranks", type=positive, default=256, help="for the suites `rank`, `plan` and `latency`")
     parser.add_argument("--limit-mib", type=positive, help="for the suite `memory`: what the micro-batch must fit in")
     parser.add_argument("--peer-python", type=Path, default=ROOT / ".venv-peer/bin/python", help="has lightly-train")
     return parser.parse_intermixed_args()
@@ -55,7 +56,7 @@ def run(options: argparse.Namespace, scratch: Path) -> bool:
     if world.size > 1 and options.suite not in ("throughput", "saving"):
         raise UserError(f"the suite {options.suite} runs in one process; start it without torchrun")
     path = request.config(world.size).data.path
-    generates = path is None or not isinstance(open_source(path, "data.path"), FolderSource)
+    generates = path is None or not isinstance(open_source(path, "data.path"), FileSource)
     if generates:
         request = request.plus(f"data.path={write_generated_jpegs(scratch)}")
     rows: dict[str, dict] = {}

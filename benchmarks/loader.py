@@ -11,16 +11,16 @@ from PIL import Image
 from benchmarks.plain_loader import PlainBatches
 from dinotrain.config.schema import Config
 from dinotrain.data.batches import draw_batch, micro_batch_indices
-from dinotrain.data.sources import FolderSource
+from dinotrain.data.sources.files import FileSource
 
 
-def measure_loader(config: Config, source: FolderSource, rounds: int) -> dict[str, dict[str, Any]]:
+def measure_loader(config: Config, source: FileSource, rounds: int) -> dict[str, dict[str, Any]]:
     """The three take turns on the same files, so that a drift of the machine's speed meets them all."""
     torch.set_num_threads(1)  # as in a worker
 
     def decode_only(step: int) -> None:
-        for index in micro_batch_indices(config, len(source), step, 0):
-            with Image.open(source.path(index)) as image:
+        for index in micro_batch_indices(config, source, step, 0):
+            with Image.open(source.locate(index)) as image:
                 image.load()
 
     plain = PlainBatches(config, source)

@@ -18,7 +18,9 @@ from dinotrain.config.lengths import settle
 from dinotrain.config.schema import Config
 from dinotrain.data.batches import MicroBatch, RawBatch, finish_batch, to_device
 from dinotrain.data.loader import prefetch, step_batches
-from dinotrain.data.sources import FolderSource, Source, open_source
+from dinotrain.data.sources import open_source
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.files import FileSource
 from dinotrain.distributed import World, process_group
 from dinotrain.errors import UserError
 from dinotrain.optim.schedules import StepValues, values_at
@@ -91,7 +93,7 @@ def _loader(request: Request, config: Config, compute: Compute, source: Source, 
         return step_batches(config, source, range(steps), compute.world, compute.workers)
     from benchmarks.plain_loader import PlainBatches  # torchvision would add to every other row's memory
 
-    assert isinstance(source, FolderSource)
+    assert isinstance(source, FileSource)
     each = config.micro_batches // compute.world.size
     batches = prefetch(PlainBatches(config, source), range(steps * each), compute.workers, ahead=each)
     return (list(itertools.islice(batches, each)) for _ in range(steps))

@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.request import Request, run_python
 from dinotrain.config.schema import Config
-from dinotrain.data.sources import FolderSource
+from dinotrain.data.sources import open_source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
 from dinotrain.train.compute import Compute, choose_compute, find_card
@@ -62,13 +62,13 @@ def measure_peer(request: Request, python: Path) -> dict[str, Any]:
     compute = choose_compute(config, World(), find_card(config.compute, World()))
     arguments = peer_arguments(config, compute)
     warmup, steps = request.lengths(compute)
-    source = FolderSource(Path(config.data.path or "").expanduser())
+    source = open_source(config.data.path, "data.path")
     with tempfile.TemporaryDirectory() as folder:
         # Enough images for one epoch, because it saves a checkpoint after each.
         data, out = Path(folder) / "images", Path(folder) / "steps.json"
         data.mkdir()
         for number in range((warmup + steps) * config.batch.size):
-            image = source.path(number % len(source))
+            image = Path(source.locate(number % len(source)))
             (data / f"{number}{image.suffix}").symlink_to(image.resolve())
         paths = {"data": str(data), "out": str(Path(folder) / "run"), "epochs": 1}
         program = ["-m", "benchmarks.peer_program", json.dumps(arguments | paths), str(out)]

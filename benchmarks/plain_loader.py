@@ -10,7 +10,7 @@ from torchvision.transforms import InterpolationMode, v2
 from dinotrain.config.schema import Config
 from dinotrain.data.batches import MicroBatch, draw_masks_and_noise, micro_batch_indices
 from dinotrain.data.colour_draws import BLUR_SIGMA
-from dinotrain.data.sources import FolderSource
+from dinotrain.data.sources.files import FileSource
 
 
 @dataclass
@@ -18,7 +18,7 @@ class PlainBatches:
     """`self(n)` is a rank's n-th micro-batch. Its colours follow the worker's own generator."""
 
     config: Config
-    source: FolderSource
+    source: FileSource
 
     def __post_init__(self) -> None:
         crops, colour = self.config.crops, self.config.colour
@@ -30,9 +30,9 @@ class PlainBatches:
 
     def __call__(self, number: int) -> MicroBatch:
         step, micro = divmod(number, self.config.micro_batches)
-        indices = micro_batch_indices(self.config, len(self.source), step, micro)
+        indices = micro_batch_indices(self.config, self.source, step, micro)
         mode = "RGB" if self.config.model.channels == 3 else "L"
-        images = [Image.open(self.source.path(index)).convert(mode) for index in indices]
+        images = [Image.open(self.source.locate(index)).convert(mode) for index in indices]
 
         def crops(views: list[v2.Compose]) -> Tensor:
             return torch.stack([view(image) for view in views for image in images])

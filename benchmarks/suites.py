@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from benchmarks.data_scale import measure_scale
+from benchmarks.latency import measure_latency
 from benchmarks.loader import measure_loader
 from benchmarks.measure import measure
 from benchmarks.peer import measure_peer
@@ -15,7 +17,8 @@ from benchmarks.pretend import pretend_world
 from benchmarks.request import Request
 from benchmarks.saving import measure_saving
 from benchmarks.traced import trace
-from dinotrain.data.sources import FolderSource, open_source
+from dinotrain.data.sources import open_source
+from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import UserError
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
@@ -51,7 +54,7 @@ def loader(request: Request, options: Namespace) -> Rows:
     """One loader worker alone, beside bare decoding and the plain loader."""
     config = request.config()
     source = open_source(config.data.path, "data.path")
-    assert isinstance(source, FolderSource)
+    assert isinstance(source, FileSource)
     yield from measure_loader(config, source, request.steps or 15).items()
 
 
@@ -96,8 +99,19 @@ def saving(request: Request, options: Namespace) -> Rows:
     yield from measure_saving(request).items()
 
 
+def scale(request: Request, options: Namespace) -> Rows:
+    """An index of 1.7 billion images, indexing time against the number of files, and a worker's memory."""
+    yield from measure_scale(request.config())
+
+
+def latency(request: Request, options: Namespace) -> Rows:
+    """One loader worker of a large job, with 20 ms added to every request to the storage."""
+    yield from measure_latency(request.config(options.ranks), pretend_world(options.ranks), request.steps or 125)
+
+
 SUITES: dict[str, Callable[[Request, Namespace], Rows]] = {
-    suite.__name__: suite for suite in (throughput, memory, loader, baseline, ablation, peer, rank, plan, saving)
+    suite.__name__: suite
+    for suite in (throughput, memory, loader, baseline, ablation, peer, rank, plan, saving, scale, latency)
 }
 
 

@@ -23,6 +23,11 @@ COLUMNS = {
     "ms_per_image": ("ms/image", "{:.2f}"),
     "ms_per_image_range": ("range", "{0[0]:.2f} to {0[1]:.2f}"),
     "times_decoding": ("times decoding", "{:.1f}"),
+    "opens_per_image": ("opens/image", "{:.2f}"),
+    "requests_per_image": ("reads/image", "{:.2f}"),
+    "seconds": ("s", "{:.3g}"),
+    "rss_mib": ("resident MiB", "{:,.0f}"),
+    "private_mib": ("private MiB", "{:,.1f}"),
 }
 
 

@@ -17,7 +17,7 @@ from benchmarks.pretend import pretend_group
 from dinotrain.config.lengths import settle
 from dinotrain.config.schema import Config
 from dinotrain.data.batches import draw_batch, finish_batch
-from dinotrain.data.sources import Source
+from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World, build_mesh, local
 from dinotrain.launch.footprint import Footprint
 from dinotrain.optim.schedules import values_at

@@ -3,57 +3,44 @@
 import argparse
 import sys
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from dinotrain import cli_help
+from dinotrain.config.fields import walk
 from dinotrain.config.groups import group_options
+from dinotrain.config.reference import settings_table
 from dinotrain.config.schema import Config
+from dinotrain.config.tools import BatchPictureSettings, IndexSettings, PackSettings, StatsSettings
 from dinotrain.errors import UserError
-
-_TRAIN_HELP = """\
-examples:
-  dinotrain train recipe=demo
-  dinotrain train recipe=dinov3_vits16 data.path=photos run.dir=runs/photos run.epochs=100
-  torchrun --nproc-per-node 8 -m dinotrain train recipe=dinov3_vitl16 data.path=imagenet/train eval.val=imagenet/val
-
-common settings (--settings lists all):
-  recipe=NAME          {recipe}
-  data.path=FOLDER     images, flat or nested
-  run.dir=FOLDER       where the run is kept; the same command again resumes it
-  run.steps=N          or run.epochs=N; warm-ups scale with it
-  run.stop_at=N        save and stop there, with the schedules unchanged
-  batch.size=N         images in a step
-  batch.micro=N        images in a forward pass
-  eval.val=FOLDER      class folders to score with k-NN during the run
-"""
-_CLUSTER_HELP = """\
-examples:
-  dinotrain {command} recipe=dinov3_7b cluster.nodes=32 data.path=/data/images
-  dinotrain {command} recipe=dinov3_vitl16 cluster=a100 cluster.nodes=4 cluster.partition=gpu
-  dinotrain {command} --config-dir ~/dinotrain-conf recipe=my_recipe cluster=my_site
-
-common settings, beside those of `train` (--settings lists all):
-  cluster=NAME         {cluster}, or a profile of your own
-  cluster.nodes=N      also cluster.partition, cluster.account, cluster.qos and cluster.hours
-"""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options, later_words = _parser().parse_known_args(arguments)
     options.overrides += later_words  # those that follow a flag
+    command: _Command = options.command
     try:
-        from dinotrain.config.compose import load_config
-        from dinotrain.config.reference import settings_table
-
         if options.settings:
-            print(settings_table(load_config(options.overrides, options.config_dir) if options.overrides else Config()))
+            is_chosen = command.settings is Config and options.overrides
+            print(settings_table(_load(Config, options.overrides, options) if is_chosen else command.settings()))
             return 0
-        return options.run(load_config(options.overrides, options.config_dir), options) or 0
+        own = options.overrides
+        if command.settings is not Config and command.takes_recipe:
+            keys = {key for key, _, _ in walk(command.settings())}
+            own = [word for word in own if word.partition("=")[0] in keys]
+            options.overrides = [word for word in options.overrides if word not in own]
+        return command.run(_load(command.settings, own, options), options) or 0
     except (UserError, OSError) as error:
         print(f"dinotrain: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("dinotrain: interrupted; the same command goes on from what was saved", file=sys.stderr)
         return 130
+
+
+def _load(kind: type, words: Sequence[str], options: argparse.Namespace) -> Any:
+    from dinotrain.config.compose import load_config, load_settings
+
+    return load_config(words, options.config_dir) if kind is Config else load_settings(kind, words)
 
 
 def _train(config: Config, options: argparse.Namespace) -> int:
@@ -76,16 +63,51 @@ def _launch(config: Config, options: argparse.Namespace) -> None:
     launch(config, [*folder, *options.overrides], options.dry)
 
 
+def _pack(settings: PackSettings, options: argparse.Namespace) -> None:
+    from dinotrain.data.pack import pack
+
+    print(pack(settings))
+
+
+def _index(settings: IndexSettings, options: argparse.Namespace) -> None:
+    from dinotrain.data.shards.index import Indexing
+    from dinotrain.data.sources import open_source
+
+    source = open_source(settings.data.path, "data.path", settings.data, Indexing(anew=True, workers=settings.workers))
+    print(*source.notices, f"{len(source):,} images in {len(source.classes):,} classes", sep="\n")
+
+
+def _stats(settings: StatsSettings, options: argparse.Namespace) -> None:
+    from dinotrain.data.statistics import estimate_settings
+
+    words, notices = estimate_settings(settings)
+    print(*notices, sep="\n", file=sys.stderr)
+    print(*words)
+
+
+def _visualize(settings: BatchPictureSettings, options: argparse.Namespace) -> None:
+    config = _load(Config, options.overrides, options)
+    from dinotrain.eval.batch_picture import write_batch_picture
+
+    print(f"wrote {write_batch_picture(config, settings)}")
+
+
 class _Command(NamedTuple):
-    run: Callable[[Config, argparse.Namespace], int | None]
+    run: Callable[[Any, argparse.Namespace], int | None]
+    settings: type
     about: str
     help: str
+    takes_recipe: bool = False
 
 
 _COMMANDS = {
-    "train": _Command(_train, "train a recipe, or resume it if its run folder holds a checkpoint", _TRAIN_HELP),
-    "plan": _Command(_plan, "show a job's batch, memory and time; needs no GPU", _CLUSTER_HELP),
-    "launch": _Command(_launch, "check a job and submit it to SLURM", _CLUSTER_HELP),
+    "train": _Command(_train, Config, "train a recipe, or resume it from its run folder", cli_help.TRAIN, True),
+    "plan": _Command(_plan, Config, "show a job's batch, memory and time; needs no GPU", cli_help.CLUSTER, True),
+    "launch": _Command(_launch, Config, "check a job and submit it to SLURM", cli_help.CLUSTER, True),
+    "pack": _Command(_pack, PackSettings, "write images as shuffled WebDataset shards", cli_help.PACK),
+    "index": _Command(_index, IndexSettings, "index shards anew, and count their images", cli_help.INDEX),
+    "stats": _Command(_stats, StatsSettings, "estimate each channel's mean and deviation", cli_help.STATS),
+    "visualize": _Command(_visualize, BatchPictureSettings, "draw a batch's crops and masks", cli_help.VISUALIZE, True),
 }
 
 
@@ -99,13 +121,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     choices = {group: ", ".join(group_options(group)) for group in ("recipe", "cluster")}
-    for name, (run, about, text) in _COMMANDS.items():
-        epilog = text.format(command=name, **choices)
-        command = commands.add_parser(name, help=about, description=about, epilog=epilog, formatter_class=formatter)
-        command.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="the recipe, and changes to it")
-        command.add_argument("--settings", action="store_true", help="list every setting, with its value and meaning")
-        command.add_argument("--config-dir", metavar="FOLDER", help="your own recipe/ and cluster/; or DINOTRAIN_CONF")
+    for name, command in _COMMANDS.items():
+        about, epilog = command.about, command.help.format(command=name, **choices)
+        own = commands.add_parser(name, help=about, description=about, epilog=epilog, formatter_class=formatter)
+        own.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="the settings")
+        own.add_argument("--settings", action="store_true", help="list every setting, with its value and meaning")
+        if command.takes_recipe:
+            own.add_argument("--config-dir", metavar="FOLDER", help="your own recipe/ and cluster/; or DINOTRAIN_CONF")
         if name == "launch":
-            command.add_argument("--dry", action="store_true", help="print the plan and the batch script, and stop")
-        command.set_defaults(run=run)
+            own.add_argument("--dry", action="store_true", help="print the plan and the batch script, and stop")
+        own.set_defaults(command=command)
     return parser

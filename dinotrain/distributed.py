@@ -1,6 +1,7 @@
 """Process groups, the device mesh and the few collectives that the step needs."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from dinotrain.errors import UserError
 
 T = TypeVar("T")
 _BACKGROUND = "background"
+_BEAT_S = 1
 _TIMEOUT_MARGIN_S = 60  # lets the watchdog speak first, since it can name the rank
 
 
@@ -122,6 +124,33 @@ def on_main_rank(action: Callable[[], T], group: dist.ProcessGroup | None = None
     """Every rank calls it, and gets the main rank's result or error."""
     results: list[Any] = on_all_ranks(lambda: action() if is_main() else None, group)
     return results[0]
+
+
+def on_main_rank_patiently(action: Callable[[], T]) -> T:
+    """For an action that may take hours and give a large result. Small collectives keep the others from timing out."""
+    if rank_count() == 1:
+        return action()
+    outcome: list[Any] = [None]
+    done = threading.Event()
+
+    def beat() -> None:
+        while not sum_over_ranks(torch.tensor([float(is_main() and done.wait(_BEAT_S))])):
+            pass
+
+    if is_main():
+        (thread := threading.Thread(target=beat, daemon=True)).start()
+        try:
+            outcome[0] = action()
+        except (UserError, OSError) as error:
+            outcome[0] = error
+        done.set()
+        thread.join()
+    else:
+        beat()
+    dist.broadcast_object_list(outcome, device=torch.device("cpu"))
+    if isinstance(outcome[0], Exception):
+        raise outcome[0]
+    return outcome[0]
 
 
 def barrier() -> None:

@@ -1,8 +1,7 @@
 """One rank of a training job, from its settings to its end."""
 
 import signal
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,8 +10,10 @@ from typing import NamedTuple
 from dinotrain.config.cluster import ClusterConfig
 from dinotrain.config.lengths import overruns, settle
 from dinotrain.config.schema import Config
-from dinotrain.data.sources import Source, open_source
-from dinotrain.distributed import World, on_main_rank, process_group
+from dinotrain.data.colour_draws import colour_notices
+from dinotrain.data.sources import open_source
+from dinotrain.data.sources.base import Source
+from dinotrain.distributed import World, on_main_rank, on_main_rank_patiently, process_group
 from dinotrain.eval.monitor import KnnMonitor, build_monitor
 from dinotrain.optim.schedules import scaled_lr
 from dinotrain.runs.checkpoint import Checkpoint
@@ -45,14 +46,14 @@ def run_training(
     config = replace(config, cluster=ClusterConfig())  # a site's environment may hold keys, and checkpoints travel
     world, requests = World.from_environment(), requests or StopRequests()
     compute = choose_compute(config, world, find_card(config.compute, world))
-    folder, source, monitor, _ = check_inputs(config)
     configure_torch(config.compute, compute.device)
-    with (
-        process_group(world, compute.device, config.health.timeout_s),
-        _claimed(folder, claim_patience_s) as notices,
-        watching(folder.stalls, world, config.health.timeout_s),
-        advising(config, world),
-    ):
+    with ExitStack() as held:
+        held.enter_context(process_group(world, compute.device, config.health.timeout_s))
+        folder, source, monitor, _ = on_main_rank_patiently(lambda: check_inputs(config)._replace(start=Start()))
+        notices = on_main_rank(lambda: held.enter_context(claim(folder.path, claim_patience_s)))
+        notices += [*source.notices, *colour_notices(config)]
+        held.enter_context(watching(folder.stalls, world, config.health.timeout_s))
+        held.enter_context(advising(config, world))
         saved, damage = newest_sound(folder)
         config, start = _settle(config, source, saved)
         assert config.run.steps is not None
@@ -79,11 +80,11 @@ def run_training(
 
 
 def check_inputs(config: Config) -> Inputs:
-    """Refuses what can be refused without writing or allocating anything."""
+    """Refuses what can be refused without allocating anything. It writes nothing but an index of new shards."""
     assert config.run.dir is not None
     folder = RunFolder(Path(config.run.dir).expanduser())
     folder.check()
-    source = open_source(config.data.path, "data.path")
+    source = open_source(config.data.path, "data.path", config.data)
     config, start = _settle(config, source, newest_listed(folder))
     return Inputs(folder, source, build_monitor(config, source), start)
 
@@ -91,12 +92,6 @@ def check_inputs(config: Config) -> Inputs:
 def _settle(config: Config, source: Source, saved: Checkpoint | None) -> tuple[Config, Start]:
     config = settle(config, len(source), saved.config if saved else None)
     return config, find_start(config, source, saved)
-
-
-@contextmanager
-def _claimed(folder: RunFolder, patience_s: float) -> Iterator[list[str]]:
-    with ExitStack() as held:
-        yield on_main_rank(lambda: held.enter_context(claim(folder.path, patience_s)))
 
 
 def _describe(learner: Learner, images: int) -> list[str]:

@@ -8,6 +8,7 @@ import yaml
 
 from dinotrain.config.lengths import overruns, settle
 from dinotrain.config.schema import Config
+from dinotrain.data.shards.index import Indexing
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
@@ -74,7 +75,7 @@ def make_plan(config: Config, inputs: Inputs | None = None) -> str:
 
 def _look_around(config: Config, notes: list[str]) -> tuple[int, Start]:
     try:
-        source = open_source(config.data.path, "data.path")
+        source = open_source(config.data.path, "data.path", config.data, Indexing(allowed=False))
         return len(source), find_start(config, source, None)
     except UserError as error:
         notes.append(f"before a launch: {error}")

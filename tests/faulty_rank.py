@@ -6,7 +6,9 @@ import signal
 import sys
 import time
 
+from dinotrain import distributed
 from dinotrain.cli import main
+from dinotrain.data import sources
 from dinotrain.distributed import World
 from dinotrain.train.loop import Loop
 
@@ -58,9 +60,23 @@ def with_faults(faults):
     return faulty_step
 
 
+def slow_down_listing(seconds):
+    """On every rank that lists the images, and each such rank says so."""
+    files_below = sources.files_below
+
+    def slowly(root):
+        print(f"rank {World.from_environment().rank} lists", flush=True)
+        time.sleep(seconds)
+        return files_below(root)
+
+    sources.files_below, distributed._TIMEOUT_MARGIN_S = slowly, 0
+
+
 if __name__ == "__main__":
     kinds, steps, *overrides = sys.argv[1:]
     world = World.from_environment()
-    if world.rank == world.size - 1:
+    if kinds == "slow_scan":
+        slow_down_listing(float(steps))
+    elif world.rank == world.size - 1:
         Loop._take_step = with_faults(dict(zip(map(int, steps.split(",")), itertools.cycle(kinds.split(",")))))
     sys.exit(main(["train", *overrides]))

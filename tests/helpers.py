@@ -14,6 +14,7 @@ import dinotrain
 from dinotrain.config.compose import load_config
 from dinotrain.config.lengths import settle
 from dinotrain.data.batches import draw_batch, finish_batch
+from dinotrain.data.decode import Decoding, decode
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World, fill_from_whole, process_group
 from dinotrain.runs.folder import RunFolder, read_records
@@ -107,6 +108,13 @@ def wait_until(condition, what, seconds=240, pause=0.05):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(pause)
     return result
+
+
+def contents(source, channels=3):
+    """Each image's key, class and pixels."""
+    classes = [*source.classes, None]
+    images = ((index, decode(source.fetch(index), Decoding(channels))) for index in range(len(source)))
+    return [(source.key(index), classes[source.label(index)], pixels) for index, pixels in images]
 
 
 def weights(model):

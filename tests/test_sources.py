@@ -1,18 +1,16 @@
 import os
+import shutil
 from importlib.resources import files
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 from dinotrain import UserError
-from dinotrain.data.decode import UnreadableImage, decode
-from dinotrain.data.order import stream_indices
-from dinotrain.data.sources import UNLABELLED, open_source
-
-RAMP = np.linspace(0, 255, 16 * 24).reshape(16, 24).astype(np.uint8)
-CLEAN = torch.from_numpy(RAMP).expand(3, -1, -1)
+from dinotrain.data.sources import open_source
+from dinotrain.data.sources.base import UNLABELLED
+from dinotrain.data.sources.selection import write_selection
+from tests.helpers import contents, losses
 
 
 def save(path, value=0):
@@ -28,9 +26,9 @@ def test_a_folder_is_read_in_path_order_with_its_first_level_as_classes(tmp_path
         save(tmp_path / stray, 99)
     (tmp_path / "cat/up").symlink_to(tmp_path)
     source = open_source(str(tmp_path), "data.path")
-    assert [int(source.read(index, 3).max()) for index in range(len(source))] == [0, 1, 2, 3]
+    assert [pixels.max() for _, _, pixels in contents(source)] == [0, 1, 2, 3]
     assert source.classes == ["cat", "été"]
-    assert source.labels.tolist() == [0, 0, UNLABELLED, 1]
+    assert source.labels(range(4)).tolist() == [0, 0, UNLABELLED, 1]
 
 
 def test_linked_folders_are_followed_and_a_moved_folder_keeps_its_fingerprint(tmp_path, photos):
@@ -44,78 +42,16 @@ def test_linked_folders_are_followed_and_a_moved_folder_keeps_its_fingerprint(tm
 
 def test_wrong_paths_say_what_was_looked_for(tmp_path):
     (tmp_path / "notes.txt").touch()
+    (tmp_path / "table.xlsx").touch()
     cases = {
         tmp_path / "nowhere": "does not exist",
-        tmp_path / "notes.txt": "is not a folder",
+        tmp_path / "notes.txt": "lists no images",
+        tmp_path / "table.xlsx": "is not a folder, a list",
         tmp_path: r"no images.*\.jpg",
     }
     for path, message in cases.items():
         with pytest.raises(UserError, match=message):
             open_source(str(path), "data.path")
-
-
-@pytest.mark.parametrize(
-    ("mode", "kind"),
-    [
-        ("L", "PNG"),
-        ("P", "PNG"),
-        ("RGBA", "PNG"),
-        ("LA", "PNG"),
-        ("CMYK", "TIFF"),
-        ("RGB", "BMP"),
-        ("RGB", "JPEG"),
-        ("I;16", "PNG"),
-    ],
-)
-def test_each_form_gives_the_pixels_of_its_clean_twin(tmp_path, mode, kind):
-    image = Image.fromarray(RAMP.astype(np.uint16) * 257) if mode == "I;16" else Image.fromarray(RAMP).convert(mode)
-    image.save(tmp_path / "image.jpg", format=kind, quality=98)
-    for channels in (1, 3):
-        torch.testing.assert_close(decode(tmp_path / "image.jpg", channels), CLEAN[:channels], atol=2, rtol=0)
-
-
-def save_turned(path, orientation):
-    exif = Image.Exif()
-    exif.update({0x0112: orientation, 0x010F: "maker", 0x011A: 72.0})
-    Image.fromarray(RAMP).save(path, exif=exif)
-
-
-@pytest.mark.parametrize("suffix", ["png", "jpg", "tif"])
-@pytest.mark.parametrize("orientation", range(1, 9))
-def test_exif_rotation_is_applied_once(tmp_path, orientation, suffix):
-    save_turned(tmp_path / f"turned.{suffix}", orientation)
-    upright = {
-        2: RAMP[:, ::-1],
-        3: RAMP[::-1, ::-1],
-        4: RAMP[::-1],
-        5: RAMP.T,
-        6: RAMP.T[:, ::-1],
-        7: RAMP.T[::-1, ::-1],
-        8: RAMP.T[::-1],
-    }
-    wanted = torch.from_numpy(upright.get(orientation, RAMP).copy())
-    torch.testing.assert_close(decode(tmp_path / f"turned.{suffix}", 1)[0], wanted, atol=3, rtol=0)
-
-
-@pytest.mark.filterwarnings("ignore::UserWarning")
-def test_no_damage_to_the_exif_block_loses_the_image(tmp_path):
-    save_turned(tmp_path / "turned.jpg", 6)
-    whole = (tmp_path / "turned.jpg").read_bytes()
-    first = whole.index(b"Exif") + 6
-    for place in range(first, first + 50):
-        for value in (0, 1, 2, 5, 255):
-            (tmp_path / "odd.jpg").write_bytes(whole[:place] + bytes([value]) + whole[place + 1 :])
-            assert decode(tmp_path / "odd.jpg", 1).numel() == RAMP.size
-
-
-def test_broken_files_are_named(tmp_path, photos):
-    whole = (photos / "red/0.jpg").read_bytes()
-    (tmp_path / "cut.jpg").write_bytes(whole[: len(whole) - 200])
-    (tmp_path / "empty.jpg").touch()
-    Image.fromarray(RAMP.astype(np.float32)).save(tmp_path / "float.tif")
-    for name in ("cut.jpg", "empty.jpg", "float.tif", "gone.jpg"):
-        with pytest.raises(UnreadableImage, match=name):
-            decode(tmp_path / name, 3)
 
 
 def test_the_sample_is_small_and_credited():
@@ -125,19 +61,64 @@ def test_the_sample_is_small_and_credited():
     assert "Zalando Research" in (sample / "LICENSE.txt").read_text()
 
 
-@pytest.mark.parametrize("images", [1, 2, 7, 64, 65, 1000])
-def test_every_pass_holds_every_image_once_wherever_it_is_read_from(images):
-    stream = stream_indices(3, images, 0, 4 * images)
-    assert (np.sort(stream.reshape(4, images)) == np.arange(images)).all()
-    assert (stream_indices(3, images, images // 2, 3 * images) == stream[images // 2 :][: 3 * images]).all()
+LISTED = [("a, b.png", "cat"), ("sub/é #2.PNG", "big dog")]
 
 
-def test_passes_and_seeds_are_shuffled_independently():
-    orders = [np.arange(5000), *stream_indices(0, 5000, 0, 10_000).reshape(2, -1), stream_indices(1, 5000, 0, 5000)]
-    assert np.abs(np.corrcoef(orders) - np.eye(4)).max() < 0.05
-    assert abs(np.corrcoef(orders[1][1:], orders[1][:-1])[0, 1]) < 0.05
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("list.csv", 'path,label\n"a, b.png",cat\nsub/é #2.PNG,big dog\n'),
+        ("list.csv", '"a, b.png", cat\n./sub/é #2.PNG , big dog'),
+        ("list.CSV", "\ufeffLabel;File Name\n\n;\ncat;a, b.png\nbig dog;sub\\é #2.PNG\n;\n"),
+        ("list.csv", "sep=;\nMy photos;;\n\nid;PATH;Class\n1;a, b.png;cat\n2;sub/é #2.PNG;big dog\nTotal;2;\n"),
+        ("list.csv", ',image,species\n0,"a, b.png",cat\n1,sub/é #2.PNG,big dog\n'),
+        ("list.csv", 'mask,path,label,note\nm.png,"a, b.png",cat,"two\nlines"\nn.png,sub/é #2.PNG,big dog,\n'),
+        ("list.tsv", "cat\ta, b.png\nbig dog\tsub/é #2.PNG\n"),
+        ("list.txt", "\ufeff# comment\na, b.png cat\n\n  sub/é #2.PNG\tbig dog \n./._a.png\n"),
+    ],
+)
+def test_a_list_as_people_save_it(tmp_path, name, text, newline):
+    for key, _ in LISTED:
+        save(tmp_path / key)
+    (tmp_path / name).write_text(text, encoding="utf-8", newline=newline)
+    assert [entry[:2] for entry in contents(open_source(str(tmp_path / name), "data.path"))] == LISTED
 
 
-def test_a_late_position_of_a_huge_stream_needs_no_table():
-    indices = stream_indices(0, 1_700_000_000, 4096 * 1_000_000, 4096)
-    assert len(set(indices)) == 4096 and 0 <= indices.min() <= indices.max() < 1_700_000_000
+@pytest.mark.parametrize("name", ["list.txt", "list.csv"])
+def test_a_list_of_bare_absolute_paths_says_what_it_leaves_out(tmp_path, photos, name):
+    (tmp_path / name).write_text(f'"{photos}/red/0.jpg"\n{photos}/blue/1.jpg\n{photos}/new.heic\n')
+    source = open_source(str(tmp_path / name), "data.path")
+    assert (len(contents(source)), source.classes) == (2, [])
+    assert "from line 3" in source.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("a.png".encode("utf-16"), "UTF-8"),
+        ("a.png".encode("utf-16-le"), "UTF-8"),
+        (b"elsewhere/a.png", "start at the list's folder"),
+        (b"a.png,a.png", "several columns of images"),
+        (b'a.png,"cat\na.png,dog\n', "line 1: a quote is not closed"),
+    ],
+)
+def test_an_unclear_list_is_named(tmp_path, data, message):
+    save(tmp_path / "a.png")
+    (tmp_path / "list.csv").write_bytes(data)
+    with pytest.raises(UserError, match=message):
+        open_source(str(tmp_path / "list.csv"), "data.path")
+
+
+def test_a_selection_trains_and_outlives_new_files_in_its_pool(train, photos, tmp_path):
+    pool, chosen = shutil.copytree(photos, tmp_path / "pool"), tmp_path / "chosen"
+    write_selection(chosen, str(pool), open_source(str(pool), "data.path"), np.array([17, 1, 8]))
+    wanted = [("blue/1.jpg", "blue"), ("green/0.jpg", "green"), ("red/1.jpg", "red")]
+    assert (chosen / "selected.txt").read_text().split() == [key for key, _ in wanted]
+    for stop in (1, 2):
+        assert [entry[:2] for entry in contents(open_source(str(chosen), "data.path"))] == wanted
+        assert len(losses(train("run", f"data.path={chosen}", f"run.stop_at={stop}"))) == stop
+        save(pool / "added.png")
+    (pool / "green/0.jpg").unlink()
+    with pytest.raises(UserError, match=r"lacks green/0\.jpg"):
+        open_source(str(chosen), "data.path")

@@ -172,16 +172,6 @@ def test_a_refused_run_leaves_nothing_behind(refusal, tmp_path, word):
     assert not (tmp_path / "run").exists()
 
 
-def test_unreadable_images_are_replaced_and_named(train, refusal, photos, tmp_path):
-    data = shutil.copytree(photos, tmp_path / "data")
-    (data / "red/3.jpg").write_text("not a JPEG")
-    log = (train("run", f"data.path={data}") / "train.log").read_text()
-    assert log.count("red/3.jpg") == 1
-    for path in data.rglob("*.jpg"):
-        path.write_text("not a JPEG")
-    assert "could not be read" in refusal("other", f"data.path={data}", "data.workers=1")
-
-
 def test_a_run_starts_from_stored_weights(train, refusal):
     first = train("first", *AT_PEAK_RATE)
     still = "run.steps=1", "schedule.lr.peak=0", "seed=5", "schedule.gram_weight.peak=1"

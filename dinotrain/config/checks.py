@@ -13,10 +13,16 @@ from dinotrain.errors import UserError
 BLUR_RADIUS = 4  # of the Gaussian kernel, whose mirrored border needs a larger crop
 
 
-def check(config: Config) -> None:
-    for key, value, rule in leaves(config):
+def check_values(settings: object) -> None:
+    for key, value, rule in leaves(settings):
+        if rule.required and not value:
+            raise UserError(f"give {key}=: {rule.help[0].lower()}{rule.help[1:-1]}")
         if value is not None and (demand := _broken_demand(value, rule)):
             raise UserError(f"{key}={as_typed(value)} must be {demand}")
+
+
+def check(config: Config) -> None:
+    check_values(config)
     for conflicts in (_model_conflicts, _view_conflicts, _training_conflicts):
         for conflict in conflicts(config):
             raise UserError(conflict)
@@ -76,10 +82,11 @@ def _view_conflicts(config: Config) -> Iterator[str]:
     for key, (low, high) in {**ranges, "masks.ratio": config.masks.ratio}.items():
         if low > high:
             yield f"{key}=[{low},{high}] must give the smaller value first"
-    if channels not in (1, 3):
-        yield f"model.channels={channels}: image files are read as grey (1) or RGB (3)"
     if not len(config.data.mean) == len(config.data.std) == channels:
-        yield f"data.mean and data.std need one value for each of model.channels={channels}"
+        yield (
+            f"data.mean and data.std need one value for each of model.channels={channels}; "
+            "`dinotrain stats data.path=...` estimates them"
+        )
 
 
 def _training_conflicts(config: Config) -> Iterator[str]:

@@ -4,6 +4,7 @@ import difflib
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import yaml
 from hydra import compose, initialize_config_module
@@ -13,12 +14,13 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from dinotrain.config.checks import check
+from dinotrain.config.checks import check, check_values
 from dinotrain.config.fields import assign, leaves, walk
 from dinotrain.config.groups import GROUPS, group_options, user_folder
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
 
+Settings = TypeVar("Settings")
 LENGTH_UNITS = ("steps", "epochs", "share")
 _OPEN_SECTIONS = ("cluster.environment", "cluster.sbatch")  # the user names their entries
 
@@ -28,14 +30,13 @@ ConfigStore.instance().store(name="dinotrain_schema", node=Config)
 def load_config(words: Sequence[str], config_dir: str | None = None) -> Config:
     """`config_dir`, or else DINOTRAIN_CONF, is a folder with the user's own `recipe/`, `cluster/` and so on."""
     folder = user_folder(config_dir)
-    given = _parse(words, folder)
-    # Hydra's grammar gives a meaning to commas, brackets, `$` and more, all of which occur in file names.
-    paths = {key: given[key] for key, _, rule in walk(Config()) if rule.is_path and key in given}
+    given = _parse(words, Config(), {group: group_options(group, folder) for group in GROUPS})
+    if "recipe" not in given:
+        raise UserError(f"choose a recipe with recipe=NAME (there are: {', '.join(group_options('recipe', folder))})")
+    paths = _paths(Config(), given)
     config = _compose({key: value for key, value in given.items() if key not in paths}, folder)
     for key, path in paths.items():
-        if not path:
-            raise UserError(f"{key} is empty; give a path")
-        assign(config, key, None if path == "null" else path)
+        assign(config, key, path)
     _prefer_given_lengths(config, [key for key, value in given.items() if value != "null"])
     if config.run.steps and config.run.epochs:
         raise UserError(f"recipe={given['recipe']} has both run.steps and run.epochs; set one of them to null in it")
@@ -49,25 +50,47 @@ def load_config(words: Sequence[str], config_dir: str | None = None) -> Config:
     return config
 
 
-def _parse(words: Sequence[str], folder: Path | None) -> dict[str, str]:
-    keys = {key for key, _, _ in walk(Config())} | set(GROUPS)
+def load_settings(kind: type[Settings], words: Sequence[str]) -> Settings:
+    """For a command that needs no recipe."""
+    given = _parse(words, kind(), {})
+    paths, typed = _paths(kind(), given), OmegaConf.structured(kind)
+    for key in given.keys() - paths.keys():
+        try:
+            typed.merge_with_dotlist([f"{key}={given[key]}"])
+        except (OmegaConfBaseException, yaml.YAMLError) as error:
+            raise UserError(f"cannot read {key}={given[key]}: {str(error).splitlines()[0]}") from error
+    settings: Any = OmegaConf.to_object(typed)
+    for key, path in paths.items():
+        assign(settings, key, path)
+    check_values(settings)
+    return settings
+
+
+def _paths(settings: object, given: dict[str, str]) -> dict[str, str | None]:
+    """They bypass Hydra, whose grammar gives a meaning to commas, brackets, `$` and more that occur in file names."""
+    paths = {key: given[key] for key, _, rule in walk(settings) if rule.is_path and key in given}
+    for key in (key for key, path in paths.items() if not path):
+        raise UserError(f"{key} is empty; give a path")
+    return {key: None if path == "null" else path for key, path in paths.items()}
+
+
+def _parse(words: Sequence[str], settings: object, groups: dict[str, list[str]]) -> dict[str, str]:
+    keys = {key for key, _, _ in walk(settings)} | set(groups)
     given = {}
     for word in words:
         key, equals, value = word.partition("=")
         key = key.lstrip("+")
         if not equals:
             raise UserError(f"{word!r} is not of the form key=value (quote a value that holds spaces)")
-        if key not in keys and key.rpartition(".")[0] not in _OPEN_SECTIONS:
+        if key not in keys and key.rpartition(".")[0] not in keys.intersection(_OPEN_SECTIONS):
             raise UserError(f"unknown setting {key!r}{_suggestion(key, keys)}")
-        parts = [part for part, _, _ in leaves(Config()) if part.startswith(key + ".")]
-        if parts and key not in GROUPS and not value.startswith("{"):
+        parts = [part for part, _, _ in leaves(settings) if part.startswith(key + ".")]
+        if parts and key not in groups and not value.startswith("{"):
             raise UserError(f"{key} is a section; set one of its parts: {', '.join(parts)}")
-        if key in GROUPS and value not in (options := group_options(key, folder)):
+        if key in groups and value not in (options := groups[key]):
             hint = f"; for a folder of images use data.path={value}" if key == "data" else _suggestion(value, options)
             raise UserError(f"unknown {key} {value!r}{hint} (there are: {', '.join(options)})")
         given[key] = value
-    if "recipe" not in given:
-        raise UserError(f"choose a recipe with recipe=NAME (there are: {', '.join(group_options('recipe', folder))})")
     return given
 
 

@@ -21,6 +21,7 @@ class Rule:
     above: float | None = None
     below: float | None = None
     length: int | None = None
+    required: bool = False
     is_path: bool = False  # taken from the command line letter for letter
     is_text: bool = False  # a list of words, not of numbers
     shapes_result: bool = True  # False: may change between the starts of one run

@@ -3,12 +3,11 @@
 import dataclasses
 
 from dinotrain.config.fields import as_typed, walk
-from dinotrain.config.schema import Config
 
 
-def settings_table(config: Config) -> str:
+def settings_table(settings: object) -> str:
     lines = []
-    for key, value, rule in walk(config):
+    for key, value, rule in walk(settings):
         if dataclasses.is_dataclass(value):
             lines += [f"\n{key}: {rule.help}"]
         else:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from dinotrain.config.cluster import ClusterConfig
+from dinotrain.config.data import DataConfig
 from dinotrain.config.fields import setting
 from dinotrain.config.network import HeadsSpec, ViTSpec
 from dinotrain.config.schedule import ScheduleConfig
@@ -26,16 +27,6 @@ class BatchConfig:
     size: int = setting(256, "Images in one step, over all ranks.", least=1)
     micro: int = setting(
         64, "Images in one forward pass, which is also KoLeo's pool of neighbours. Capped at `batch.size`.", least=1
-    )
-
-
-@dataclass
-class DataConfig:
-    path: str | None = setting(None, "A folder of images, flat or nested.", is_path=True, shapes_result=False)
-    mean: list[float] = setting([0.485, 0.456, 0.406], "Mean of each channel, for pixels from 0 to 1.")
-    std: list[float] = setting([0.229, 0.224, 0.225], "Deviation of each channel.", above=0)
-    workers: int | None = setting(
-        None, "Loader processes per rank; null: up to 10 beside a GPU, none on a CPU.", least=0, shapes_result=False
     )
 
 
@@ -239,6 +230,10 @@ class Config:
     @property
     def micro_batches(self) -> int:
         return self.batch.size // self.batch.micro
+
+    @property
+    def unit_range(self) -> bool:
+        return self.model.channels in (1, 3) if self.data.unit_range is None else self.data.unit_range
 
     @property
     def gram_size(self) -> int | None:

@@ -1,5 +1,7 @@
 """Micro-batch j of step t, as a function of (seed, t, j). Crops are view-major: row v · B + b is view v of image b."""
 
+from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -9,13 +11,14 @@ from torch.utils._pytree import tree_map_only
 
 from dinotrain.config.schema import Config
 from dinotrain.data.colour import finish_crops
-from dinotrain.data.colour_draws import ColourDraws, draw_colours
-from dinotrain.data.crops import random_region, resize
-from dinotrain.data.decode import UnreadableImage
+from dinotrain.data.colour_draws import ColourDraws, draw_colours, possible_colours
+from dinotrain.data.crops import MAX_ASPECT, as_tensor, random_region, resize, stack_crops
+from dinotrain.data.decode import Decoding
+from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.masks import Masks, draw_masks
-from dinotrain.data.order import stream_indices
 from dinotrain.data.randomness import Purpose, generator
-from dinotrain.data.sources import Source
+from dinotrain.data.reading import ReadAhead, read_image
+from dinotrain.data.sources.base import Slots, Source
 from dinotrain.errors import UserError
 from dinotrain.kernels.compiled import compiled_if
 from dinotrain.models.noise import Noise, draw_noise
@@ -24,7 +27,7 @@ _REPLACEMENT_ATTEMPTS = 50
 
 
 class RawCrops(NamedTuple):
-    pixels: Tensor  # uint8 [crops, C, H, W]
+    pixels: Tensor  # [crops, C, H, W]: uint8, or float32 if any of the images has more than 8 bits
     flips: Tensor | None  # bool [crops]
     colours: ColourDraws
 
@@ -53,42 +56,56 @@ class MicroBatch(NamedTuple):
 Batch = TypeVar("Batch", RawBatch, MicroBatch)
 
 
-def draw_batch(config: Config, source: Source, step: int, micro: int) -> RawBatch:
-    crops, colour, images, channels = config.crops, config.colour, config.batch.micro, config.model.channels
+def draw_batch(
+    config: Config, source: Source, step: int, micro: int, fetched: Iterable[np.ndarray | UnreadableImage] | None = None
+) -> RawBatch:
+    """`fetched` are the images of `micro_batch_indices`, where the caller reads ahead."""
+    crops, colour, images = config.crops, possible_colours(config), config.batch.micro
     purposes = Purpose.CROPS, Purpose.REPLACEMENTS, Purpose.COLOUR
     crop_rng, replacement_rng, colour_rng = (generator(config.seed, purpose, step, micro) for purpose in purposes)
-    global_pixels = _empty_crops(2 * images, channels, crops.global_size)
-    local_pixels = _empty_crops(crops.local_count * images, channels, crops.local_size)
-    gram_pixels = _empty_crops(2 * images, channels, config.gram_size) if config.gram_size else None
-    unreadable: list[str] = []
-    for place, index in enumerate(micro_batch_indices(config, len(source), step, micro)):
-        image = _read_or_replace(source, index, channels, replacement_rng, unreadable)
-        for row in range(place, len(global_pixels), images):
+    indices, decoding = micro_batch_indices(config, source, step, micro), training_decoding(config)
+    global_views, gram_views, local_views = ([list[Tensor]() for _ in range(n)] for n in (2, 2, crops.local_count))
+    unreadable = []
+    for index, pixels in zip(indices, fetched or ReadAhead(source).images(indices, decoding), strict=True):
+        if isinstance(pixels, UnreadableImage):
+            unreadable.append(str(pixels))
+            pixels = _stand_in(source, index, decoding, replacement_rng)
+        image = as_tensor(pixels)
+        for view, gram_view in zip(global_views, gram_views, strict=True):
             region = random_region(image, crops.global_area, crop_rng)
-            if gram_pixels is not None:
-                region = gram_pixels[row] = resize(region, gram_pixels.shape[-1])
-            global_pixels[row] = resize(region, crops.global_size)
-        for row in range(place, len(local_pixels), images):
-            local_pixels[row] = resize(random_region(image, crops.local_area, crop_rng), crops.local_size)
+            if config.gram_size:
+                gram_view.append(region := resize(region, config.gram_size))
+            view.append(resize(region, crops.global_size))
+        for view in local_views:
+            view.append(resize(random_region(image, crops.local_area, crop_rng), crops.local_size))
 
-    def with_draws(pixels: Tensor, blur: list[float], solarise: list[float]) -> RawCrops:
+    def with_draws(views: list[list[Tensor]], blur: list[float], solarise: list[float]) -> RawCrops:
         """`blur` and `solarise` hold each view's probability."""
-        flips = torch.from_numpy(colour_rng.random(len(pixels)) < crops.flip) if crops.flip else None
+        flips = torch.from_numpy(colour_rng.random(len(views) * images) < crops.flip) if crops.flip else None
         chances = np.repeat(blur, images), np.repeat(solarise, images)
-        return RawCrops(pixels, flips, draw_colours(colour, channels, *chances, colour_rng))
+        return RawCrops(stack_crops([*chain(*views)]), flips, draw_colours(colour, *chances, colour_rng))
 
-    global_crops = with_draws(global_pixels, colour.blur[:2], [0, colour.solarise])
+    global_crops = with_draws(global_views, colour.blur[:2], [0, colour.solarise])
     local_crops = gram_crops = None
     if crops.local_count:
-        local_crops = with_draws(local_pixels, colour.blur[2:] * crops.local_count, [0] * crops.local_count)
-    if gram_pixels is not None:
-        gram_crops = RawCrops(gram_pixels, global_crops.flips, ColourDraws())
+        local_crops = with_draws(local_views, colour.blur[2:] * crops.local_count, [0] * crops.local_count)
+    if config.gram_size:
+        gram_crops = RawCrops(stack_crops([*chain(*gram_views)]), global_crops.flips, ColourDraws())
     return RawBatch(global_crops, local_crops, gram_crops, *draw_masks_and_noise(config, step, micro), unreadable)
 
 
-def micro_batch_indices(config: Config, images: int, step: int, micro: int) -> list[int]:
+def micro_batch_indices(config: Config, source: Source, step: int, micro: int) -> list[int]:
     batch = config.batch
-    return stream_indices(config.seed, images, step * batch.size + micro * batch.micro, batch.micro).tolist()
+    return source.draw(config.seed, Slots(step, batch.size, micro * batch.micro, batch.micro))
+
+
+def training_decoding(config: Config) -> Decoding:
+    """Large enough that the smallest and narrowest region still has a crop's pixels along each side."""
+    crops = config.crops
+    views = [(config.gram_size or crops.global_size, crops.global_area[0])]
+    views += [(crops.local_size, crops.local_area[0])] * bool(crops.local_count)
+    pixels, side = max(size**2 * MAX_ASPECT / area for size, area in views), max(size for size, _ in views)
+    return Decoding(config.model.channels, config.data.max_pixels, pixels, side, config.unit_range)
 
 
 def draw_masks_and_noise(config: Config, step: int, micro: int) -> tuple[Masks | None, Noise]:
@@ -109,24 +126,16 @@ def finish_batch(raw: RawBatch, config: Config, device: torch.device, dtype: tor
     border = "reflect" if config.colour.blur_kernel == "gaussian" else "replicate"
 
     def finish(crops: RawCrops) -> Tensor:
-        return compiled_if(compiled, finish_crops)(*crops, config.data.mean, config.data.std, dtype, border)
+        stats = config.data.mean, config.data.std
+        return compiled_if(compiled, finish_crops)(*crops, *stats, dtype, border, config.unit_range)
 
     local_crops, gram_crops = (None if crops is None else finish(crops) for crops in (raw.local_crops, raw.gram_crops))
     return MicroBatch(finish(raw.global_crops), local_crops, gram_crops, raw.masks, raw.noise)
 
 
-def _empty_crops(count: int, channels: int, size: int) -> Tensor:
-    # Channels last, as the decoder and the resize leave them, so that filling a row is a plain copy.
-    return torch.empty(count, size, size, channels, dtype=torch.uint8).permute(0, 3, 1, 2)
-
-
-def _read_or_replace(
-    source: Source, index: int, channels: int, rng: np.random.Generator, unreadable: list[str]
-) -> Tensor:
+def _stand_in(source: Source, index: int, decoding: Decoding, rng: np.random.Generator) -> np.ndarray:
     for _ in range(_REPLACEMENT_ATTEMPTS):
-        try:
-            return source.read(index, channels)
-        except UnreadableImage as error:
-            unreadable.append(str(error))
-            index = int(rng.integers(len(source)))
-    raise UserError(f"{_REPLACEMENT_ATTEMPTS} images in a row could not be read, such as {unreadable[-1]}")
+        pixels = read_image(source, source.stand_in(index, rng), decoding)
+        if not isinstance(pixels, UnreadableImage):
+            return pixels
+    raise UserError(f"{_REPLACEMENT_ATTEMPTS} images in a row could not be read, such as {pixels}")

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinotrain.data.colour_draws import ColourDraws
+from dinotrain.data.crops import as_float
 
 
 def finish_crops(
@@ -17,24 +18,28 @@ def finish_crops(
     std: Sequence[float],
     dtype: torch.dtype,
     blur_border: str = "reflect",
+    unit_range: bool = True,
 ) -> Tensor:
-    """uint8 [crops, C, H, W] to the network's input."""
+    """uint8 or float32 [crops, C, H, W] to the network's input."""
     if flips is not None:
         pixels = torch.where(_per_crop(flips), pixels.flip(-1), pixels)
-    x = recolour(pixels.contiguous() / 255, draws, blur_border)
+    x = as_float(pixels.contiguous())
+    if unit_range and pixels.is_floating_point():
+        x = x.clamp(0, 1)  # the cubic resize overshoots
+    x = recolour(x, draws, blur_border, unit_range)
     # Channel by channel, so that the statistics need no copy to the device.
     channels = [(channel - shift) / scale for channel, shift, scale in zip(x.unbind(1), mean, std, strict=True)]
     return torch.stack(channels, dim=1).to(dtype)
 
 
-def recolour(x: Tensor, draws: ColourDraws, blur_border: str = "reflect") -> Tensor:
-    """`x` is [crops, C, H, W], from 0 to 1."""
+def recolour(x: Tensor, draws: ColourDraws, blur_border: str = "reflect", unit_range: bool = True) -> Tensor:
+    """`x` is [crops, C, H, W]."""
     if draws.blends_before is not None:
-        x = _blend(x, draws.blends_before)
+        x = _blend(x, draws.blends_before, unit_range)
     if draws.hue is not None:
         x = _turn_hue(x, draws.hue)
     if draws.blends_after is not None:
-        x = _blend(x, draws.blends_after)
+        x = _blend(x, draws.blends_after, unit_range)
     if draws.grey is not None:
         x = torch.where(_per_crop(draws.grey), _grey(x), x)
     if draws.blur_taps is not None:
@@ -49,17 +54,18 @@ def _per_crop(values: Tensor) -> Tensor:
 
 
 def _grey(x: Tensor) -> Tensor:
-    if x.shape[1] == 1:
+    if x.shape[1] != 3:
         return x
     red, green, blue = x.split(1, dim=1)
     return 0.299 * red + 0.587 * green + 0.114 * blue
 
 
-def _blend(x: Tensor, blends: Tensor) -> Tensor:
+def _blend(x: Tensor, blends: Tensor, unit_range: bool) -> Tensor:
     for blend in blends.unbind(1):
         own, of_mean, of_grey = (_per_crop(weight) for weight in blend.unbind(1))
         grey = _grey(x)
-        x = torch.addcmul(of_grey * grey + of_mean * grey.mean((2, 3), keepdim=True), own, x).clamp_(0, 1)
+        x = torch.addcmul(of_grey * grey + of_mean * grey.mean((2, 3), keepdim=True), own, x)
+        x = x.clamp_(0, 1) if unit_range else x
     return x
 
 

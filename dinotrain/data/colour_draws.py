@@ -1,14 +1,15 @@
 """Draws each crop's colour work on the CPU, as numbers that `colour.py` applies to a whole batch."""
 
 import math
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dinotrain.config.checks import BLUR_RADIUS
-from dinotrain.config.schema import ColourConfig
+from dinotrain.config.schema import ColourConfig, Config
 
 BLUR_SIGMA = (0.1, 2.0)
 BOXES_RADIUS = 6  # of three boxes at the largest sigma
@@ -29,14 +30,24 @@ class ColourDraws(NamedTuple):
     solarise: Tensor | None = None  # bool [crops]
 
 
-def draw_colours(
-    config: ColourConfig, channels: int, blur: np.ndarray, solarise: np.ndarray, rng: np.random.Generator
-) -> ColourDraws:
+def possible_colours(config: Config) -> ColourConfig:
+    """The recipe's colour work, without what has no meaning for these images."""
+    is_rgb = config.model.channels == 3 and config.unit_range
+    impossible = ["saturation", "hue", "grey"] * (not is_rgb) + ["solarise"] * (not config.unit_range)
+    zeros: dict[str, Any] = dict.fromkeys(impossible, 0.0)
+    return replace(config.colour, **zeros)
+
+
+def colour_notices(config: Config) -> list[str]:
+    possible = vars(possible_colours(config))
+    off = [f"colour.{name}" for name, value in vars(config.colour).items() if value != possible[name]]
+    return [f"these are off, because the images are not RGB from 0 to 1: {', '.join(off)}"] if off else []
+
+
+def draw_colours(config: ColourConfig, blur: np.ndarray, solarise: np.ndarray, rng: np.random.Generator) -> ColourDraws:
     """`blur` and `solarise` hold each crop's probability."""
-    crops, is_rgb = len(blur), channels == 3
-    strengths = {"brightness": config.brightness, "contrast": config.contrast}
-    if is_rgb:
-        strengths |= {"saturation": config.saturation, "hue": config.hue}
+    crops = len(blur)
+    strengths = {name: getattr(config, name) for name in ("brightness", "contrast", "saturation", "hue")}
     strengths = {name: strength for name, strength in strengths.items() if strength and config.jitter}
     jitters = rng.random(crops) < config.jitter
     changes = {name: rng.uniform(-strength, strength, crops) * jitters for name, strength in strengths.items()}
@@ -44,7 +55,7 @@ def draw_colours(
     greys, blurs, solarises = (rng.random(crops) < chance for chance in (config.grey, blur, solarise))
     sigmas = rng.uniform(*BLUR_SIGMA, crops)
     return jitter_draws(changes, turns)._replace(
-        grey=torch.from_numpy(greys) if config.grey and is_rgb else None,
+        grey=torch.from_numpy(greys) if config.grey else None,
         blur_taps=blur_taps(sigmas, blurs, config.blur_kernel) if blur.any() else None,
         solarise=torch.from_numpy(solarises) if solarise.any() else None,
     )

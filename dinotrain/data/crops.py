@@ -1,14 +1,31 @@
-"""The geometry of views, on uint8 pixels."""
+"""The geometry of views, on uint8 or float32 pixels."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 MAX_ASPECT = 4 / 3
 _ATTEMPTS = 10
+
+
+def as_tensor(pixels: np.ndarray) -> Tensor:
+    """[H, W, C] to [C, H, W], still with its channels last in memory."""
+    return torch.from_numpy(np.require(pixels, requirements=["C", "W"]).reshape(-1)).view(pixels.shape).permute(2, 0, 1)
+
+
+def stack_crops(crops: Sequence[Tensor]) -> Tensor:
+    """uint8 if all are, and else float32. Channels stay last in memory, so that it is a plain copy."""
+    if any(crop.is_floating_point() for crop in crops):
+        crops = [as_float(crop) for crop in crops]
+    return torch.stack([crop.permute(1, 2, 0) for crop in crops]).permute(0, 3, 1, 2)
+
+
+def as_float(pixels: Tensor) -> Tensor:
+    return pixels if pixels.is_floating_point() else pixels / 255
 
 
 def random_region(image: Tensor, area: Sequence[float], rng: np.random.Generator) -> Tensor:

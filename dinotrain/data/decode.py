@@ -1,59 +1,89 @@
-"""From an image file to pixels."""
+"""From a file's bytes to pixels. A file is read by its content, whatever its suffix."""
 
-from pathlib import Path
+import io
+import math
+from dataclasses import dataclass
 
 import numpy as np
-import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
-from torch import Tensor
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
-# A file is opened by its content, whatever its suffix; other formats' readers, some of which start programs, stay out.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM")
-_TURNS = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+from dinotrain.config.data import MAX_PIXELS
+from dinotrain.data.arrays import read_deep_png, read_npy, read_tiff
+from dinotrain.data.formats import UnreadableImage, check_pixels
+from dinotrain.data.pixels import Stored, to_channels
+
+Image.MAX_IMAGE_PIXELS = None  # `Decoding.max_pixels` takes its place
+# Other formats' readers, some of which start programs, stay out.
+_SUFFIXES = dict(JPEG=".jpg", PNG=".png", WEBP=".webp", BMP=".bmp", TIFF=".tif", GIF=".gif", PPM=".ppm")  # noqa: C408
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_PNG_DEPTH_BYTE = 24
 
 
-class UnreadableImage(Exception):
-    pass
+@dataclass(frozen=True)
+class Decoding:
+    channels: int = 3
+    max_pixels: int = MAX_PIXELS
+    # A JPEG is decoded at a half, a quarter or an eighth of its size if that leaves this area and shorter side.
+    least_pixels: float = math.inf
+    least_side: int = 1
+    unit_range: bool = False  # refuse floats outside 0 to 1
 
 
-def decode(path: Path, channels: int) -> Tensor:
-    """uint8 [channels, H, W], upright."""
+def decode(data: bytes, decoding: Decoding) -> np.ndarray:
+    """[H, W, channels], upright: uint8, or float32 where the file holds more than 8 bits."""
+    pixels = to_channels(read_stored(data, decoding), decoding.channels)
+    if decoding.unit_range and pixels.dtype != np.uint8 and (pixels.min() < -1e-3 or pixels.max() > 1 + 1e-3):
+        raise UnreadableImage(
+            f"its values run from {pixels.min():.4g} to {pixels.max():.4g}, not within 0 to 1; "
+            "`dinotrain stats` gives the settings for such images"
+        )
+    return pixels
+
+
+def read_stored(data: bytes, decoding: Decoding) -> Stored:
     try:
-        # Given a path, Pillow maps a plain TIFF into memory and garbles it if it is stored on its side.
-        with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
-            image.load()
-            turn = _upright_turn(image)
-            return to_pixels(image if turn is None else image.transpose(turn), channels)
+        if data.startswith(np.lib.format.MAGIC_PREFIX):
+            return read_npy(data, decoding.max_pixels)
+        bands = read_tiff(data, decoding.max_pixels) if data.startswith(_TIFF_STARTS) else None
+        stored, orientation = bands or _read_picture(data, decoding)
+    except (UnreadableImage, ImportError, MemoryError):  # the latter two are not the image's fault
+        raise
     except UnidentifiedImageError as error:
-        raise UnreadableImage(f"{path}: not an image") from error
-    except Exception as error:  # on a damaged file, Pillow's readers raise almost any type
-        raise UnreadableImage(f"{path}: {error}") from error
+        raise UnreadableImage("not an image" if data else "the file is empty") from error
+    except Exception as error:  # on a damaged file, the readers raise almost any type
+        raise UnreadableImage(str(error) or type(error).__name__) from error
+    return stored._replace(values=_upright(stored.values, orientation))
 
 
-def _upright_turn(image: Image.Image) -> Image.Transpose | None:
-    """Not `ImageOps.exif_transpose`, which rewrites all EXIF and so fails on an odd tag that nobody needs."""
+def _read_picture(data: bytes, decoding: Decoding) -> tuple[Stored, int]:
+    with Image.open(io.BytesIO(data), formats=list(_SUFFIXES)) as image:
+        check_pixels(image.height, image.width, 1, decoding.max_pixels)
+        if image.format == "PNG" and data[_PNG_DEPTH_BYTE] == 16 and not image.mode.startswith("I"):
+            return read_deep_png(data), _orientation(image)
+        spare = min(
+            math.sqrt(image.width * image.height / decoding.least_pixels), min(image.size) / decoding.least_side
+        )
+        if spare >= 2:
+            image.draft(None, (math.ceil(image.width / spare), math.ceil(image.height / spare)))
+        image.load()
+        suffix = _SUFFIXES.get(image.format or "", ".jpg")  # many cameras' JPEGs open as MPO
+        if image.mode.startswith("I"):  # Pillow's own conversion would clip it
+            return Stored(np.asarray(image).astype(np.uint16)[..., None], suffix), _orientation(image)
+        mode = {"1": "L", "P": "RGBA", "PA": "RGBA"}.get(image.mode, image.mode)
+        mode = mode if mode in ("L", "LA", "F", "RGBA") else "RGB"
+        values = np.atleast_3d(np.array(image if image.mode == mode else image.convert(mode)))
+        return Stored(values, suffix, mode.endswith("A")), _orientation(image)
+
+
+def _orientation(image: Image.Image) -> int:
+    """Not through `ImageOps.exif_transpose`, which rewrites all EXIF and so fails on an odd tag that nobody needs."""
     try:
-        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # the pixels are sound, whatever is wrong with the metadata
-        return None
+        return 1
 
 
-def to_pixels(image: Image.Image, channels: int) -> Tensor:
-    if image.mode.startswith("I;16"):  # Pillow's own conversion would clip it
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.mode in ("I", "F"):
-        raise ValueError("32-bit pixels have no known range")
-    elif image.mode == "P":
-        image = image.convert("RGBA")
-    mode = "RGB" if channels == 3 else "L"
-    pixels = np.array(image if image.mode == mode else image.convert(mode))
-    return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1)
+def _upright(values: np.ndarray, orientation: int) -> np.ndarray:
+    if orientation in (5, 6, 7, 8):
+        values = values.swapaxes(0, 1)
+    return values[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]

@@ -1,17 +1,18 @@
 """Makes batches ahead of time in worker processes. They hold no state, so their number never alters a result."""
 
+import functools
 import itertools
 import multiprocessing
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Generic, TypeVar
 
 from torch.utils.data import DataLoader, Dataset
 
 from dinotrain.config.schema import Config
-from dinotrain.data.batches import RawBatch, draw_batch
-from dinotrain.data.sources import Source
+from dinotrain.data.batches import RawBatch, draw_batch, micro_batch_indices, training_decoding
+from dinotrain.data.reading import ReadAhead
+from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
 from dinotrain.stopping import deaf_children
@@ -30,10 +31,29 @@ def step_batches(
 ) -> Iterator[list[RawBatch]]:
     """This rank's micro-batches for each of `steps`."""
     each = config.micro_batches // world.size
-    draw = partial(_draw_numbered, config, source, each * world.rank, each)
-    batches = prefetch(draw, range(steps.start * each, steps.stop * each), workers, ahead=each)
+    numbers = range(steps.start * each, steps.stop * each)
+    draw = batch_maker(config, source, world, max(workers.count, 1), numbers.stop)  # workers take turns
+    batches = prefetch(draw, numbers, workers, ahead=each)
     while step := list(itertools.islice(batches, each)):
         yield step
+
+
+def batch_maker(config: Config, source: Source, world: World, stride: int, stop: int) -> Callable[[int], RawBatch]:
+    """Makes this rank's n-th micro-batch, and meanwhile fetches the images of number n + `stride`."""
+    each, reader, decoding = config.micro_batches // world.size, ReadAhead(source), training_decoding(config)
+
+    def place(number: int) -> tuple[int, int]:
+        return number // each, each * world.rank + number % each
+
+    @functools.lru_cache(2)
+    def indices(number: int) -> list[int]:
+        return micro_batch_indices(config, source, *place(number)) if number < stop else []
+
+    def draw(number: int) -> RawBatch:
+        fetched = reader.images(indices(number), decoding, indices(number + stride))
+        return draw_batch(config, source, *place(number), fetched)
+
+    return draw
 
 
 def prefetch(make: Callable[[int], Item], numbers: Sequence[int], workers: Workers, ahead: int = 1) -> Iterator[Item]:
@@ -45,6 +65,7 @@ def prefetch(make: Callable[[int], Item], numbers: Sequence[int], workers: Worke
         collate_fn=_unchanged,
         num_workers=workers.count,
         pin_memory=workers.pin_memory,
+        multiprocessing_context="fork" if workers.count else None,  # they inherit `make`
         prefetch_factor=max(2, -(-ahead // workers.count)) if workers.count else None,
     )
     others = set(multiprocessing.active_children())
@@ -53,7 +74,7 @@ def prefetch(make: Callable[[int], Item], numbers: Sequence[int], workers: Worke
     started = set(multiprocessing.active_children()) - others
     try:
         for item in items:
-            if isinstance(item, UserError):
+            if isinstance(item, UserError | OSError):
                 raise item
             yield item
     finally:
@@ -63,19 +84,14 @@ def prefetch(make: Callable[[int], Item], numbers: Sequence[int], workers: Worke
             worker.kill()
 
 
-def _draw_numbered(config: Config, source: Source, first_micro: int, each: int, number: int) -> RawBatch:
-    step, place = divmod(number, each)
-    return draw_batch(config, source, step, first_micro + place)
-
-
 class _Items(Dataset, Generic[Item]):
     def __init__(self, make: Callable[[int], Item]) -> None:
         self.make = make
 
-    def __getitem__(self, number: int) -> Item | UserError:
+    def __getitem__(self, number: int) -> Item | UserError | OSError:
         try:
             return self.make(number)
-        except UserError as error:
+        except (UserError, OSError) as error:
             return error  # raised in a worker, it would come back wrapped in that worker's traceback
 
 

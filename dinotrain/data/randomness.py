@@ -14,6 +14,8 @@ class Purpose(IntEnum):
     MASKS = 4
     NOISE = 5
     REPLACEMENTS = 6
+    SHARDS = 7
+    MIXTURE = 8
 
 
 def generator(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:

@@ -1,7 +1,8 @@
 """k-NN accuracy during a run, on a bounded set of labelled images that all ranks share out."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,15 +12,21 @@ from torch import Tensor
 from dinotrain.config.schema import Config
 from dinotrain.data.colour import finish_crops
 from dinotrain.data.colour_draws import ColourDraws
-from dinotrain.data.crops import centre_view
-from dinotrain.data.decode import UnreadableImage
+from dinotrain.data.crops import as_tensor, centre_view, stack_crops
+from dinotrain.data.decode import Decoding
+from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.loader import Workers, prefetch
-from dinotrain.data.sources import SAMPLE_TEST, SAMPLE_TRAIN, UNLABELLED, Source, open_source
+from dinotrain.data.order import stream_indices
+from dinotrain.data.reading import ReadAhead
+from dinotrain.data.sources import open_source
+from dinotrain.data.sources.base import UNLABELLED, Source, match_classes
+from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
 from dinotrain.distributed import World, barrier, concatenate_ranks
 from dinotrain.errors import UserError
 from dinotrain.eval.knn import knn_predict
 
 Embed = Callable[[Tensor], Tensor]  # normalised images to [N, D]
+_LEAST_TRIED = 100_000  # in a source of which only a part has labels
 
 
 @dataclass(frozen=True)
@@ -27,6 +34,9 @@ class LabelledImages:
     source: Source
     indices: np.ndarray
     labels: np.ndarray
+
+    def __getitem__(self, part: slice) -> "LabelledImages":
+        return LabelledImages(self.source, self.indices[part], self.labels[part])
 
 
 @dataclass(frozen=True)
@@ -52,7 +62,10 @@ class KnnMonitor:
         features, labels = [], []
         for pixels, batch_labels in prefetch(read, range(world.rank * each, (world.rank + 1) * each), workers):
             stats = self.config.data.mean, self.config.data.std
-            features.append(embed(finish_crops(pixels.to(device), None, ColourDraws(), *stats, torch.float32)).float())
+            views = finish_crops(
+                pixels.to(device), None, ColourDraws(), *stats, torch.float32, unit_range=self.config.unit_range
+            )
+            features.append(embed(views).float())
             labels.append(batch_labels.to(device))
             barrier()  # a sign of life for the watchdog, which unsharded weights would not give
         all_features, all_labels = concatenate_ranks(torch.cat(features)), concatenate_ranks(torch.cat(labels))
@@ -70,45 +83,42 @@ def build_monitor(config: Config, data: Source) -> KnnMonitor | None:
         if settings.train:
             raise UserError("eval.train needs eval.val=FOLDER or eval.holdout=SHARE to say what is scored")
         return None
-    voters = open_source(settings.train, "eval.train") if settings.train else data
+    voters = open_source(settings.train, "eval.train", config.data) if settings.train else data
     if len(voters.classes) < 2:
         if not val and not settings.train:
             return None
         path = settings.train or config.data.path
         raise UserError(f"k-NN needs voters in two or more class folders, which {path} lacks; give eval.train=FOLDER")
-    bank = _shuffled_labelled(voters)
+    bank = _some_labelled(voters, settings.max_train + settings.max_val)
     if val:
-        scored = open_source(val, "eval.val")
+        scored = open_source(val, "eval.val", config.data)
         if not set(scored.classes) & set(voters.classes):
             raise UserError(f"eval.val={val} has none of the voters' class folders, such as {voters.classes[0]}")
-        queries = _shuffled_labelled(scored)[: settings.max_val]
+        queries = _some_labelled(scored, settings.max_val)
+        # Classes are matched by name. One that no voter has gets a number that is never predicted.
+        renumbered = match_classes(scored.classes, voters.classes, absent=len(voters.classes))
+        queries = replace(queries, labels=renumbered[queries.labels])
     else:
-        held_out = min(max(int(settings.holdout * len(bank)), 1), settings.max_val)
-        scored, queries, bank = voters, bank[:held_out], bank[held_out:]
-    bank = bank[: settings.max_train]
-    # Classes are matched by name. One that no voter has gets a number that is never predicted.
-    numbers = {name: number for number, name in enumerate(voters.classes)}
-    renumbered = np.array([numbers.get(name, len(numbers)) for name in scored.classes])
-    return KnnMonitor(
-        config,
-        LabelledImages(voters, bank, voters.labels[bank]),
-        LabelledImages(scored, queries, renumbered[scored.labels[queries]]),
-    )
+        held_out = min(max(int(settings.holdout * len(bank.indices)), 1), settings.max_val)
+        queries, bank = bank[:held_out], bank[held_out:]
+    if not len(bank.indices) or not len(queries.indices):
+        raise UserError("too few of the images for k-NN have labels; give labelled ones as eval.train and eval.val")
+    return KnnMonitor(config, bank[: settings.max_train], queries)
 
 
-def _shuffled_labelled(source: Source) -> np.ndarray:
-    # Not the run's seed, so that runs are scored on the same images.
-    return np.random.default_rng(0).permutation(np.flatnonzero(source.labels != UNLABELLED))
+def _some_labelled(source: Source, wanted: int) -> LabelledImages:
+    """Not by the run's seed, so that runs are scored on the same images."""
+    indices = stream_indices(0, len(source), 0, min(max(wanted, _LEAST_TRIED), len(source)))
+    labels = source.labels(indices)
+    return LabelledImages(source, indices[labels != UNLABELLED], labels[labels != UNLABELLED])[:wanted]
 
 
 def _read_views(config: Config, images: LabelledImages, size: int, batch: int) -> tuple[Tensor, Tensor]:
-    side, channels = config.crops.global_size, config.model.channels
-    pixels, labels = torch.zeros(size, channels, side, side, dtype=torch.uint8), torch.full([size], UNLABELLED)
-    part = slice(batch * size, (batch + 1) * size)
-    for row, (index, label) in enumerate(zip(images.indices[part], images.labels[part], strict=True)):
-        try:
-            pixels[row] = centre_view(images.source.read(int(index), channels), side, config.eval.crop_share)
-        except UnreadableImage:
-            continue
-        labels[row] = int(label)
-    return pixels, labels
+    side, channels, share = config.crops.global_size, config.model.channels, config.eval.crop_share
+    decoding = Decoding(channels, config.data.max_pixels, 1, math.ceil(2 * side / share), config.unit_range)
+    views, labels = [torch.zeros(channels, side, side, dtype=torch.uint8)] * size, torch.full([size], UNLABELLED)
+    part = images[batch * size : (batch + 1) * size]
+    for row, pixels in enumerate(ReadAhead(images.source).images(part.indices.tolist(), decoding)):
+        if not isinstance(pixels, UnreadableImage):
+            views[row], labels[row] = centre_view(as_tensor(pixels), side, share), int(part.labels[row])
+    return stack_crops(views), labels

@@ -17,7 +17,7 @@ _FILE = ".claim"
 
 
 @contextmanager
-def claim(folder: Path, patience_s: float = 0) -> Iterator[list[str]]:
+def claim(folder: Path, patience_s: float = 0, key: str = "run.dir") -> Iterator[list[str]]:
     """Yields notices. `patience_s` is for NFS, which frees a dead node's lock only when its lease runs out."""
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / _FILE).open("a+", errors="replace") as file:
@@ -25,7 +25,7 @@ def claim(folder: Path, patience_s: float = 0) -> Iterator[list[str]]:
         while (locked := _try_lock(file)) is False:
             if time.monotonic() >= deadline:
                 file.seek(0)
-                raise UserError(f"run.dir={folder} is in use by {file.read() or 'another job'}; end that first")
+                raise UserError(f"{key}={folder} is in use by {file.read() or 'another job'}; end that first")
             time.sleep(1)
         job = f" (SLURM job {os.environ['SLURM_JOB_ID']})" if "SLURM_JOB_ID" in os.environ else ""
         file.truncate(0)

@@ -10,6 +10,10 @@ from typing import Any
 from dinotrain.errors import UserError
 
 
+class NewerFormat(UserError):
+    pass
+
+
 def staging_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
@@ -50,18 +54,25 @@ def remove_folder(folder: Path) -> None:
     shutil.rmtree(folder.rename(doomed))
 
 
-def write_manifest(path: Path, version: int, content: dict[str, Any]) -> None:
-    write_text(path, json.dumps({"format": version, **content}, indent=1) + "\n")
+def write_manifest(path: Path, version: int, content: dict[str, Any], indent: int | None = 1) -> None:
+    write_text(path, json.dumps({"format": version, **content}, indent=indent) + "\n")
 
 
 def read_manifest(path: Path, newest_version: int) -> dict[str, Any]:
     try:
-        manifest = json.loads(path.read_bytes())
+        return parse_manifest(path.read_bytes(), str(path), newest_version)
+    except OSError as error:
+        raise UserError(f"{path} is missing or damaged: {error}") from error
+
+
+def parse_manifest(data: bytes, path: str, newest_version: int) -> dict[str, Any]:
+    try:
+        manifest = json.loads(data)
         is_newer = manifest["format"] > newest_version
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{path} is missing or damaged: {error}") from error
     if is_newer:
-        raise UserError(
+        raise NewerFormat(
             f"{path} has format {manifest['format']}; this dinotrain reads up to {newest_version}: upgrade it"
         )
     return manifest

@@ -24,6 +24,7 @@ class RunFolder:
         self.config = path / "config.yaml"
         self.metrics = path / "metrics.jsonl"
         self.scores = path / "eval.jsonl"
+        self.unreadable = path / "unreadable.jsonl"
         self.log = path / "train.log"
         self.checkpoints = path / "checkpoints"
         self.backbone = path / "backbone"
@@ -75,7 +76,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         write_manifest(self.manifest, FORMAT, {})
         write_text(self.config, yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
-        for path in (self.metrics, self.scores):
+        for path in (self.metrics, self.scores, self.unreadable):
             if path.exists():
                 _drop_records_after(path, steps_done or -1)
         for unfinished in self.checkpoints.glob(".step_*.partial"):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dinotrain.data.batches import RawBatch, finish_batch
 from dinotrain.data.loader import step_batches
-from dinotrain.data.sources import Source
+from dinotrain.data.sources.base import Source
 from dinotrain.distributed import is_main, on_main_rank, sum_over_ranks
 from dinotrain.eval.monitor import KnnMonitor
 from dinotrain.optim.schedules import StepValues, values_at
@@ -26,6 +26,7 @@ from dinotrain.train.reporter import Reporter
 from dinotrain.train.sharding import release
 from dinotrain.train.step import train_step
 from dinotrain.train.tracking import Record
+from dinotrain.train.unreadable import UnreadableImages
 from dinotrain.weights.stored import write_backbone
 
 
@@ -45,7 +46,7 @@ class Loop:
         config = self.learner.config
         assert config.run.steps is not None
         last = max(config.run.stop_at or config.run.steps, steps_done)
-        if stop := self._agree_on_stop():
+        if stop := self._agree()[0]:
             return stop
         if self._scores(steps_done) and steps_done not in on_main_rank(self._scored):
             self.track({"step": steps_done, "knn": self._score(steps_done)})
@@ -62,22 +63,25 @@ class Loop:
     def _train(self, step: int, last: int) -> tuple[int, signal.Signals | None]:
         config, meter = self.learner.config, Meter(self.learner)
         health, stop = Health(config, self.reporter.say), None
+        unreadable = UnreadableImages(config, self.folder.unreadable, self.reporter.say)
         with closing(self._batches(range(step, last), meter)) as loader:
             for raw_batches in loader:
                 now, step = values_at(config, step, len(self.source)), step + 1
                 logs = self._scores(step) or step % config.log.every == 0 or step == last
                 health.note(step, self._take_step(step, raw_batches, now, with_signs=logs))
-                self.reporter.warn_unreadable([problem for raw in raw_batches for problem in raw.unreadable])
                 self.reporter.bar.update()
 
-                stop = self._agree_on_stop()
+                problems = [problem for raw in raw_batches for problem in raw.unreadable]
+                stop, all_problems = self._agree(len(problems))
+                unreadable.note(step, problems, all_problems)
                 ends = step == last or stop is not None
                 saves = ends or config.checkpoint.is_due(step)
                 if not (logs or saves or health.is_due):
                     continue
                 results = health.read()  # before each save, so that a diverged run adds no checkpoint
                 if logs:
-                    self._log({"step": step, **results, **now.logged(), **meter.read()}, may_score=not stop)
+                    record = {"step": step, **results, **now.logged(), **meter.read(), "unreadable": unreadable.read()}
+                    self._log(record, may_score=not stop)
                     meter.restart()
                 if saves:
                     self._save(step, blocking=ends)
@@ -97,13 +101,14 @@ class Loop:
             batches = [finish_batch(raw, config, compute.device, compute.dtype, compute.compile) for raw in raws]
             return train_step(self.learner, batches, now, with_signs)
 
-    def _agree_on_stop(self) -> signal.Signals | None:
-        """Among the hosts alone, so that no device waits. A save that has failed raises here, on all ranks at once."""
-        flags = [self.saver.has_failed, *(number in self.requests.received for number in STOP_SIGNALS)]
-        failed, *received = sum_over_ranks(torch.tensor(flags, dtype=torch.int32)).tolist()
+    def _agree(self, unreadable: int = 0) -> tuple[signal.Signals | None, int]:
+        """The signal to stop for, and the count of all ranks. Among the hosts alone, so that no device waits."""
+        flags = [unreadable, self.saver.has_failed, *(number in self.requests.received for number in STOP_SIGNALS)]
+        unreadable, failed, *received = sum_over_ranks(torch.tensor(flags, dtype=torch.int32)).tolist()
         if failed:
-            self.saver.wait()
-        return next((number for number, count in zip(STOP_SIGNALS[::-1], received[::-1], strict=True) if count), None)
+            self.saver.wait()  # it raises, on all ranks at once
+        stops = [number for number, count in zip(STOP_SIGNALS, received, strict=True) if count]
+        return stops[-1] if stops else None, unreadable
 
     def _log(self, record: dict[str, float], may_score: bool) -> None:
         self.reporter.metrics(record)

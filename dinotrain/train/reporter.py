@@ -8,7 +8,6 @@ from tqdm import tqdm
 
 from dinotrain.distributed import is_main
 
-_MAX_UNREADABLE_NAMED = 100
 _SHOWN = {
     **{term: term + " {:.4f}" for term in ("loss", "dino", "ibot", "koleo", "gram")},
     "lr": "lr {:.2e}",
@@ -20,23 +19,16 @@ _SHOWN = {
 
 
 class Reporter:
-    """Only the main rank reports, apart from unreadable images, which only the rank that met them knows."""
+    """Only the main rank reports."""
 
     def __init__(self, log: Path, steps_done: int, steps: int) -> None:
         self.log, self.steps = log, steps
         self.has_bar = is_main() and sys.stderr.isatty()
         self.bar = tqdm(total=steps, initial=steps_done, unit="step", dynamic_ncols=True, disable=not self.has_bar)
-        self._named: set[str] = set()
 
     def say(self, line: str) -> None:
         if is_main():
             self._write(line)
-
-    def warn_unreadable(self, problems: list[str]) -> None:
-        for problem in problems:
-            if problem not in self._named and len(self._named) < _MAX_UNREADABLE_NAMED:
-                self._named.add(problem)
-                self._write(f"warning: another image stands in for {problem}")
 
     def metrics(self, record: dict[str, float]) -> None:
         if not is_main():

@@ -7,7 +7,7 @@ from dinotrain.config.changes import result_changes
 from dinotrain.config.fields import as_typed
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema import Config
-from dinotrain.data.sources import Source
+from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.train.learner import Learner
@@ -63,7 +63,7 @@ def _check_resume(config: Config, source: Source, saved: Checkpoint) -> None:
     assert config.run.steps is not None
     changes = result_changes(saved.config, config)
     if saved.data_fingerprint != source.fingerprint:
-        changes["data"] = f"the image files have changed ({saved.images} then, {len(source)} now)"
+        changes["data"] = f"the images or their mixture have changed ({saved.images} then, {len(source)} now)"
     held = f"run.dir={config.run.dir} holds a run at step {saved.step}"
     for key, change in changes.items():
         if key.startswith(("model.", "heads.", "distill.")) and key.removeprefix("model.") not in _TRAINING_ONLY:

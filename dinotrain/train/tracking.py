@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
+from typing import Any
 
 from dinotrain.config.schema import Config
 from dinotrain.distributed import is_main
@@ -43,7 +44,7 @@ def _send(
         import wandb
 
         settings = wandb.Settings(console="off", silent=True)
-        chosen = asdict(config.wandb) | {"name": config.wandb.name or folder.path.resolve().name}
+        chosen: dict[str, Any] = asdict(config.wandb) | {"name": config.wandb.name or folder.path.resolve().name}
         run = wandb.init(
             **chosen,
             id=folder.wandb_id.read_text().strip(),

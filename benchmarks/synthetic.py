@@ -1,0 +1,27 @@
+"""A data set of any size that takes no space: its shards are links to one, whose index repeats a few real images."""
+
+import tarfile
+from pathlib import Path
+
+from dinotrain.data.shards.index import INDEX_FOLDER, Index, Shard, table_block
+from dinotrain.data.shards.scan import scan
+from dinotrain.data.shards.storage import Store
+from dinotrain.data.sources.base import Source
+
+SHARDS, IMAGES_PER_SHARD = 170_000, 10_000
+
+
+def write_synthetic_shards(folder: Path, images: Source, shards: int = SHARDS) -> Path:
+    (folder / INDEX_FOLDER).mkdir(parents=True)
+    with tarfile.open(real := folder / ".real", "w", dereference=True) as tar:
+        for index in range(min(len(images), 64)):
+            tar.add(images.locate(index), f"{index}.jpg")
+    members = scan(Store(str(folder)), real.name, size := real.stat().st_size)
+    block = table_block([members[place % len(members)] for place in range(IMAGES_PER_SHARD)], {})
+    (folder / INDEX_FOLDER / "table.bin").write_bytes(block)
+    names = [f"{number:06d}.tar" for number in range(shards)]
+    for name in names:
+        (folder / name).symlink_to(real.name)
+    listed = {name: Shard(name, size, IMAGES_PER_SHARD, name[:6] * 4, "table.bin", 0) for name in names}
+    Index(Store(str(folder / INDEX_FOLDER)), listed).write()
+    return folder

@@ -1,0 +1,36 @@
+"""The settings that say where images are and how they are read."""
+
+from dataclasses import dataclass
+
+from dinotrain.config.fields import setting
+
+MAX_PIXELS = 200_000_000
+
+
+@dataclass
+class SourceConfig:
+    path: str | None = setting(
+        None,
+        "A folder of images, a list of paths, shards (folder, pattern or URL), a selection or a mixture.",
+        is_path=True,
+        shapes_result=False,
+    )
+    max_pixels: int = setting(MAX_PIXELS, "A larger image counts as unreadable, and is not decoded.", least=1)
+    cache_gib: float = setting(
+        10.0, "Disk space for keeping what was read from one remote source.", least=0, shapes_result=False
+    )
+
+
+@dataclass
+class DataConfig(SourceConfig):
+    mean: list[float] = setting([0.485, 0.456, 0.406], "Mean of each channel; integer pixels count from 0 to 1.")
+    std: list[float] = setting([0.229, 0.224, 0.225], "Deviation of each channel.", above=0)
+    unit_range: bool | None = setting(
+        None, "Values lie from 0 to 1, and colour work keeps them there; null: true for 1 or 3 channels."
+    )
+    max_unreadable: float = setting(
+        0.1, "Stop when clearly more than this share of the images is unreadable.", least=0, most=1, shapes_result=False
+    )
+    workers: int | None = setting(
+        None, "Loader processes per rank; null: up to 10 beside a GPU, none on a CPU.", least=0, shapes_result=False
+    )

@@ -1,0 +1,31 @@
+"""Which files count as images, and how large one may be."""
+
+# Where a sample has several image fields, the earliest of these is taken.
+SUFFIXES = (".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".npy")
+MAX_FILE_BYTES = 2 << 30
+_STRAY_NAMES = ("__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN")
+
+
+class UnreadableImage(Exception):
+    """One image is bad, and the others may be used without it."""
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def is_stray(name: str) -> bool:
+    """Of a file or folder that a system keeps for itself."""
+    return name.startswith(".") or name in _STRAY_NAMES
+
+
+def check_file_size(size: int) -> None:
+    if size > MAX_FILE_BYTES:
+        raise UnreadableImage(f"its {size:,} bytes are over the limit of {MAX_FILE_BYTES >> 30} GiB")
+
+
+def check_pixels(height: int, width: int, channels: int, max_pixels: int) -> None:
+    """Beyond four channels, each four count as a pixel."""
+    if height * width * max(channels, 4) > 4 * max_pixels:
+        bands = f" × {channels}" * (channels > 4)
+        raise UnreadableImage(f"its {width} × {height}{bands} pixels are over data.max_pixels={max_pixels}")

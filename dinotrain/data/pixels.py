@@ -1,0 +1,46 @@
+"""An image's values as they are stored, and the way from there to the channels and scale that a network takes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dinotrain.data.formats import UnreadableImage
+
+LUMA = (0.299, 0.587, 0.114)
+
+
+class Stored(NamedTuple):
+    values: np.ndarray  # [H, W, C], upright, in the file's own type
+    suffix: str  # the usual one for what the file really is
+    ends_in_alpha: bool = False  # or in a band that the file calls alpha, as RGB with near infrared often does
+
+    @property
+    def channels(self) -> int:
+        return self.values.shape[2] - self.ends_in_alpha
+
+
+def to_channels(stored: Stored, channels: int) -> np.ndarray:
+    """[H, W, channels]: uint8 as it is, anything else in float32, with 16-bit values divided by their largest."""
+    values = stored.values if stored.values.shape[2] == channels else stored.values[..., : stored.channels]
+    if values.dtype != np.uint8:
+        values = _as_float(values)
+    if values.shape[2] == channels:
+        return values
+    if (values.shape[2], channels) == (1, 3):
+        return values.repeat(3, axis=2)
+    if (values.shape[2], channels) == (3, 1):
+        grey = values @ np.array(LUMA, dtype=np.float32)[:, None]
+        return grey.round().astype(np.uint8) if values.dtype == np.uint8 else grey.clip(values.min(), values.max())
+    raise UnreadableImage(f"it has {values.shape[2]} channels, and model.channels={channels}")
+
+
+def _as_float(values: np.ndarray) -> np.ndarray:
+    floats = values.astype(np.float32)
+    if values.dtype.kind in "iu" and values.dtype.itemsize <= 2:
+        return floats / np.iinfo(values.dtype).max
+    known = np.isfinite(floats)
+    if known.all():
+        return floats
+    if not known.any((0, 1)).all():
+        raise UnreadableImage("one of its channels holds no finite value")
+    return np.where(known, floats, floats.mean((0, 1), where=known, dtype=np.float64).astype(np.float32))

@@ -1,0 +1,1 @@
+"""WebDataset shards: finding, indexing, reading and writing them."""

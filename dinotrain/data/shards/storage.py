@@ -1,0 +1,162 @@
+"""Reads ranges of the files below one local folder or URL."""
+
+import functools
+import hashlib
+import io
+import os
+import re
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any, TypeVar
+from urllib.parse import quote
+
+from dinotrain.errors import UserError
+
+T = TypeVar("T")
+THREADS = 32  # requests under way at once, in one process
+RETRY_PAUSES_S = (0.2, 1, 3, 10, 30)
+_PROTOCOLS = ("http", "https", "s3", "gs")
+_OPEN_FILES = 384  # a window of shards and the tables, well within the usual limit of 1024
+_TIMEOUT_S = 60
+_SCAN_BUFFER = 8 << 20
+
+
+def is_url(path: str) -> bool:
+    return re.match(r"[\w:]+://", path) is not None
+
+
+def cache_folder(kind: str, root: str) -> Path:
+    """A folder for what belongs to `root` but cannot lie there."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dinotrain"
+    name = hashlib.sha256(os.fsencode(root if is_url(root) else Path(root).resolve())).hexdigest()[:24]
+    return Path(os.environ.get("DINOTRAIN_CACHE") or default).expanduser().absolute() / kind / name
+
+
+class Store:
+    """An absent file is a FileNotFoundError, and storage that does not answer another OSError."""
+
+    def __init__(self, root: str) -> None:
+        self.root, self.is_remote = root.rstrip("/"), is_url(root)
+        self.protocol = root.partition("://")[0] if self.is_remote else "file"
+        if self.is_remote and (self.protocol not in _PROTOCOLS or "::" in root.partition("://")[2].partition("/")[2]):
+            raise UserError(f"cannot read {root}; a URL must start with {':// or '.join(_PROTOCOLS)}://")
+        self._token = secrets.token_bytes(8)  # a new store must not meet the open files of an older one
+
+    def locate(self, name: str) -> str:
+        return f"{self.root}/{quote(name) if self.protocol.startswith('http') else name}"
+
+    def read(self, name: str, start: int, size: int) -> bytes:
+        """Fewer bytes only where the file ends."""
+        if not self.is_remote:
+            file = _open(self.locate(name), self._token)
+            return os.pread(file.descriptor, size, start)
+        if not size:
+            return b""
+        data: bytes = self._ask(name, lambda system, url: system.cat_file(url, start=start, end=start + size))
+        if len(data) > size:
+            raise UserError(f"the server of {self.root} ignores range requests, which reading shards needs")
+        return data
+
+    def read_all(self, name: str) -> bytes:
+        if not self.is_remote:
+            return Path(self.locate(name)).read_bytes()
+        return self._ask(name, lambda system, url: system.cat_file(url))
+
+    def size(self, name: str) -> int:
+        if not self.is_remote:
+            return Path(self.locate(name)).stat().st_size
+        if (size := self._ask(name, lambda system, url: system.size(url))) is None:
+            raise UserError(f"the server of {self.root} does not tell a file's size, which reading shards needs")
+        return size
+
+    def listing(self) -> list[str]:
+        """Of a bucket."""
+        found = self._ask("", lambda system, url: system.invalidate_cache() or system.find(url))
+        return [name.removeprefix(self.root.partition("://")[2] + "/") for name in found]
+
+    def open(self, name: str, size: int) -> IO[bytes]:
+        """For reading from start to end."""
+        return io.BufferedReader(_Ranges(self, name, size), _SCAN_BUFFER)
+
+    def _ask(self, name: str, request: Callable[[Any, str], T]) -> T:
+        system, url = _file_system(self.protocol, os.getpid()), self.locate(name)
+        for pause in (*RETRY_PAUSES_S, None):
+            try:
+                return request(system, url)
+            except Exception as error:  # each client has error types of its own
+                cause: BaseException = error
+                if self.protocol.startswith("http") and isinstance(error, FileNotFoundError):
+                    cause = error.__cause__ or error  # asked for a size, fsspec calls every failure "not found"
+                status = getattr(cause, "status", None)
+                if isinstance(cause, FileNotFoundError):
+                    raise FileNotFoundError(f"{url} does not exist") from error
+                if isinstance(cause, PermissionError) or status in (401, 403) or "Credentials" in type(cause).__name__:
+                    raise PermissionError(f"{url} may not be read: {cause}") from error
+                if status == 416 or "range is not satisfiable" in str(cause):
+                    return b""  # type: ignore[return-value]
+                if pause is None:
+                    tries = len(RETRY_PAUSES_S) + 1
+                    raise OSError(
+                        f"cannot read {url} in {tries} tries: {str(cause) or type(cause).__name__}"
+                    ) from error
+                time.sleep(pause)
+        raise AssertionError
+
+
+class _OpenFile:
+    """Closed when the cache and every thread have let go of it."""
+
+    descriptor = -1
+
+    def __init__(self, path: str) -> None:
+        self.descriptor = os.open(path, os.O_RDONLY)
+        os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.descriptor >= 0:
+            close(self.descriptor)
+
+
+@functools.lru_cache(_OPEN_FILES)
+def _open(path: str, token: bytes) -> _OpenFile:
+    return _OpenFile(path)
+
+
+@functools.cache
+def _file_system(protocol: str, process: int) -> Any:
+    """Its connections do not survive a fork, so each process has its own."""
+    import fsspec
+
+    try:
+        if not protocol.startswith("http"):
+            return fsspec.filesystem(protocol)
+        from aiohttp import ClientTimeout
+
+        timeout = ClientTimeout(sock_connect=_TIMEOUT_S, sock_read=_TIMEOUT_S)
+        return fsspec.filesystem(protocol, client_kwargs={"timeout": timeout, "trust_env": True}, encoded=True)
+    except ImportError as error:
+        needed = "gcsfs" if protocol == "gs" else "the package's `remote` extra"
+        raise UserError(f"reading {protocol}:// needs {needed}") from error
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, store: Store, name: str, size: int) -> None:
+        self._store, self._name, self._size, self._position = store, name, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._store.read(self._name, self._position, max(min(len(buffer), self._size - self._position), 0))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

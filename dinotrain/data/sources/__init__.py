@@ -1,0 +1,81 @@
+"""Where images come from. The kind of source follows from the path."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from dinotrain.config.data import SourceConfig
+from dinotrain.data.formats import SUFFIXES, is_image
+from dinotrain.data.shards.finding import COMPRESSED, Found, find_shards, is_pattern, is_shard, refuse_compressed
+from dinotrain.data.shards.index import INDEX_FOLDER, Indexing, indexed
+from dinotrain.data.shards.storage import is_url
+from dinotrain.data.sources import selection
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.files import FileSource, files_below
+from dinotrain.data.sources.lists import LIST_SUFFIXES, read_list
+from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES, read_mixture
+from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN, SampleSource
+from dinotrain.data.sources.shards import ShardSource
+from dinotrain.errors import UserError
+from dinotrain.parallel import progress
+
+
+def open_source(
+    path: str | None, key: str, settings: SourceConfig | None = None, indexing: Indexing | None = None
+) -> Source:
+    """`key` is the setting that gave the path."""
+    if path is None:
+        raise UserError(f"give a folder of images with {key}=FOLDER")
+    return _Opener(int((settings or SourceConfig()).cache_gib * 2**30), indexing or Indexing()).open(path, key)
+
+
+@dataclass(frozen=True)
+class _Opener:
+    cache_bytes: int
+    indexing: Indexing
+
+    def open(self, path: str, key: str) -> Source:
+        if path in (SAMPLE_TRAIN, SAMPLE_TEST):
+            return SampleSource(path.removeprefix("sample:"))
+        given, local = f"{key}={path}", Path(path).expanduser()
+        if is_url(path):
+            return self._shards(find_shards(path, given), given)
+        if local.is_dir():
+            return self._folder(local, given)
+        if not local.exists() and not is_pattern(path):
+            raise UserError(f"{given} does not exist")
+        if not local.exists() or is_shard(path) or path.lower().endswith(COMPRESSED):
+            return self._shards(find_shards(str(local), given), given)
+        if local.suffix.lower() in LIST_SUFFIXES:
+            return read_list(local)
+        if local.suffix.lower() in MIXTURE_SUFFIXES:
+            return read_mixture(local, self.open)
+        if is_image(local.name):
+            return FileSource(local.parent, [local.name], [""])
+        kinds = f"a list ({' '.join(LIST_SUFFIXES)}), a shard (.tar) or a mixture (.yaml)"
+        raise UserError(f"{given} is not a folder, {kinds}")
+
+    def _folder(self, root: Path, given: str) -> Source:
+        if (root / selection.MANIFEST).exists():
+            return selection.read_selection(root, lambda pool: self.open(pool, f"{root / selection.MANIFEST}: pool"))
+        names = list(progress(files_below(root), f"listing {root}", " files"))
+        images, shards = list(filter(is_image, names)), list(filter(is_shard, names))
+        source: Source
+        if len(images) > len(shards):
+            source = FileSource.of_folder(root, images)
+            left_out = f"{len(shards)} tar files; for those, end the path in /**/*.tar" * bool(shards)
+        elif shards or (root / INDEX_FOLDER).exists():
+            refuse_compressed(str(root), names)
+            source = self._shards(Found.in_folder(str(root), shards), given)
+            left_out = f"{len(images)} loose images" * bool(images)
+        else:
+            refuse_compressed(str(root), names)
+            raise UserError(f"{given} holds no images; looked in all its subfolders for {' '.join(SUFFIXES)} and .tar")
+        if left_out:
+            source.notices = [f"{given} leaves out {left_out}"]
+        return source
+
+    def _shards(self, found: Found, given: str) -> Source:
+        source = ShardSource(found.store, *indexed(found, self.indexing, given), self.cache_bytes)
+        if not len(source):
+            raise UserError(f"{given} holds no images; looked in its shards for {' '.join(SUFFIXES)}")
+        return source

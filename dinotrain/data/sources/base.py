@@ -1,0 +1,93 @@
+"""What every source of images offers. A source hands out bytes and keeps no position."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dinotrain.data.order import stream_indices
+
+UNLABELLED = -1
+
+
+class Slots(NamedTuple):
+    """A stretch of one step's batch."""
+
+    step: int
+    batch_size: int
+    first: int
+    length: int
+
+
+class Source(ABC):
+    classes: list[str]  # sorted
+    fingerprint: str  # changes when an index comes to mean another image
+    shard_starts: np.ndarray | None = None  # [shards + 1], where neighbouring images are cheaper to read together
+    notices: Sequence[str] = ()
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def key(self, index: int) -> str:
+        """The image's name within the source, such as its relative path."""
+
+    @abstractmethod
+    def label(self, index: int) -> int:
+        """A position in `classes`, or UNLABELLED."""
+
+    @abstractmethod
+    def fetch(self, index: int) -> bytes:
+        """The image's file, or UnreadableImage. Several threads may call it at once."""
+
+    def locate(self, index: int) -> str:
+        """Where a person finds the image."""
+        return self.key(index)
+
+    def labels(self, indices: Iterable[int]) -> np.ndarray:
+        return np.array([self.label(int(index)) for index in indices], dtype=np.int64)
+
+    def stream(self, seed: int, first: int, count: int) -> np.ndarray:
+        """A stretch of the endless stream of shuffled passes."""
+        return stream_indices(seed, len(self), first, count, self.shard_starts)
+
+    def draw(self, seed: int, slots: Slots) -> list[int]:
+        """The images that training puts in these slots."""
+        return self.stream(seed, slots.step * slots.batch_size + slots.first, slots.length).tolist()
+
+    def stand_in(self, index: int, rng: np.random.Generator) -> int:
+        """An image to take the place of an unreadable one."""
+        return int(rng.integers(len(self)))
+
+
+class Names:
+    """Many names in one string of bytes, because a forked worker that touches a list's items copies their pages."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self.joined = os.fsencode("".join(name + "\0" for name in names))
+        self._ends = np.flatnonzero(np.frombuffer(self.joined, np.uint8) == 0)
+
+    def __len__(self) -> int:
+        return len(self._ends)
+
+    def __getitem__(self, index: int) -> str:
+        return os.fsdecode(self.joined[self._ends[index - 1] + 1 if index else 0 : self._ends[index]])
+
+
+def number_classes(names: Sequence[str]) -> tuple[list[str], np.ndarray]:
+    """The sorted classes, and each name's position among them. An empty name is UNLABELLED."""
+    classes = sorted(set(names) - {""})
+    return classes, match_classes(names, classes, UNLABELLED)
+
+
+def match_classes(names: Sequence[str], classes: Sequence[str], absent: int) -> np.ndarray:
+    numbers = {name: number for number, name in enumerate(classes)}
+    return np.array([numbers.get(name, absent) for name in names], dtype=np.int32)
+
+
+def part_of(starts: np.ndarray, index: int) -> tuple[int, int]:
+    """The part that holds `index`, and the place within it."""
+    part = int(starts.searchsorted(index, "right")) - 1
+    return part, index - int(starts[part])

@@ -1,0 +1,58 @@
+"""Images that are files of their own."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from dinotrain.data.formats import UnreadableImage, check_file_size, is_stray
+from dinotrain.data.sources.base import Names, Source, number_classes
+
+
+class FileSource(Source):
+    def __init__(self, root: Path, keys: Sequence[str], class_names: Sequence[str]) -> None:
+        """`keys` are absolute paths, or relative to `root`."""
+        self.root, self._keys = root, Names(keys)
+        self.classes, self._labels = number_classes(class_names)
+        self.fingerprint = hashlib.sha256(self._keys.joined).hexdigest()
+
+    @classmethod
+    def of_folder(cls, root: Path, keys: Sequence[str]) -> "FileSource":
+        """In the order of their paths. The first folder of a path is its class."""
+        keys = sorted(keys)
+        return cls(root, keys, [key.partition("/")[0] if "/" in key else "" for key in keys])
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def key(self, index: int) -> str:
+        return self._keys[index]
+
+    def label(self, index: int) -> int:
+        return int(self._labels[index])
+
+    def locate(self, index: int) -> str:
+        return os.path.join(self.root, self._keys[index])  # noqa: PTH118 (pathlib interns every name that it sees)
+
+    def fetch(self, index: int) -> bytes:
+        try:
+            with open(self.locate(index), "rb", buffering=0) as file:  # noqa: PTH123
+                check_file_size(os.fstat(file.fileno()).st_size)
+                return file.readall()
+        # Any other error is the storage's, and a stand-in would make the run depend on it.
+        except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
+            raise UnreadableImage(error.strerror) from error
+
+
+def files_below(folder: Path, prefix: str = "", ancestors: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """Relative paths, through links and without strays."""
+    if (real := folder.resolve()) in ancestors:  # a link back to a folder above
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if is_stray(entry.name):
+                continue
+            if entry.is_dir():
+                yield from files_below(Path(entry.path), f"{prefix}{entry.name}/", ancestors | {real})
+            else:
+                yield prefix + entry.name

@@ -1,0 +1,174 @@
+"""Several sources in set shares: within each batch, and as whole batches of one source.
+
+Slots are dealt out by arithmetic, not by chance. So shares are exact, and each source's position follows from the step.
+"""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import yaml
+
+from dinotrain.data.randomness import Purpose, generator
+from dinotrain.data.shards.storage import is_url
+from dinotrain.data.sources.base import UNLABELLED, Slots, Source, match_classes, part_of
+from dinotrain.errors import UserError
+
+MIXTURE_SUFFIXES = (".yaml", ".yml")
+FORMAT = 1
+_STEPS_SHUFFLED = 100  # or a source's own steps would come at a fixed beat, and every logged step might be one
+_GRAIN = 10**12
+_EXAMPLE = "sources: {web: {path: shards, weight: 1}, clean: {path: imagenet, own_steps: 0.1}}"
+
+
+class Part(NamedTuple):
+    name: str
+    source: Source
+    weight: float  # in mixed batches
+    own_steps: float  # the share of steps whose whole batch is from this source
+
+
+class Mixture(Source):
+    """Its indices run through its parts one after another."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts = parts
+        self._starts = np.cumsum([0, *(len(part.source) for part in parts)])
+        self._slot_weights = _whole_numbers([part.weight for part in parts])
+        own = [round(part.own_steps * _GRAIN) for part in parts]
+        self._step_weights = [*own, max(_GRAIN - sum(own), 0) * any(self._slot_weights)]  # the last is for mixed steps
+        self.classes = sorted({name for part in parts for name in part.source.classes})
+        self._numbers = [match_classes([*part.source.classes, ""], self.classes, UNLABELLED) for part in parts]
+        self.notices = [notice for part in parts for notice in part.source.notices]
+        described = [part.source.fingerprint for part in parts], self._slot_weights, self._step_weights
+        self.fingerprint = hashlib.sha256(repr(described).encode()).hexdigest()
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def key(self, index: int) -> str:
+        part, place = part_of(self._starts, index)
+        return f"{self.parts[part].name}/{self.parts[part].source.key(place)}"
+
+    def label(self, index: int) -> int:
+        return int(self.labels([index])[0])
+
+    def labels(self, indices: Iterable[int]) -> np.ndarray:
+        found = np.fromiter(indices, np.int64)
+        owners = self._starts.searchsorted(found, "right") - 1
+        for part in np.unique(owners):
+            own = self.parts[part].source.labels(found[owners == part] - self._starts[part])
+            found[owners == part] = self._numbers[part][own]
+        return found
+
+    def locate(self, index: int) -> str:
+        part, place = part_of(self._starts, index)
+        return self.parts[part].source.locate(place)
+
+    def fetch(self, index: int) -> bytes:
+        part, place = part_of(self._starts, index)
+        return self.parts[part].source.fetch(place)
+
+    def stand_in(self, index: int, rng: np.random.Generator) -> int:
+        part, place = part_of(self._starts, index)
+        return int(self._starts[part]) + self.parts[part].source.stand_in(place, rng)
+
+    def draw(self, seed: int, slots: Slots) -> list[int]:
+        kind, (*own_steps, mixed_steps) = self._step_kind(seed, slots.step)
+        first_mixed = mixed_steps * slots.batch_size
+        if kind < len(self.parts):
+            owners, taken = np.full(slots.length, kind), _dealt(self._slot_weights, first_mixed)
+            taken[kind] += slots.first
+        else:
+            first_mixed += slots.first
+            owners = np.array([_owner(self._slot_weights, first_mixed + slot) for slot in range(slots.length)])
+            taken = _dealt(self._slot_weights, first_mixed)
+        indices = np.empty(slots.length, dtype=np.int64)
+        for part in np.unique(owners).tolist():
+            position, own = own_steps[part] * slots.batch_size + taken[part], owners == part
+            own_seed = int(generator(seed, Purpose.MIXTURE, 0, part).integers(2**63))
+            indices[own] = self._starts[part] + self.parts[part].source.stream(own_seed, position, int(own.sum()))
+        return indices.tolist()
+
+    def _step_kind(self, seed: int, step: int) -> tuple[int, list[int]]:
+        """Whose step it is, and how many steps of each kind came before it."""
+        block, place = divmod(step, _STEPS_SHUFFLED)
+        before, after = (np.array(_dealt(self._step_weights, edge * _STEPS_SHUFFLED)) for edge in (block, block + 1))
+        kinds = generator(seed, Purpose.MIXTURE, 1, block).permutation(np.repeat(range(len(before)), after - before))
+        return int(kinds[place]), (before + np.bincount(kinds[:place], minlength=len(before))).tolist()
+
+
+def _dealt(weights: Sequence[int], count: int) -> list[int]:
+    """How many of the first `count` turns each gets. Each takes its rounded share of what those before it leave."""
+    counts, total = [], sum(weights)
+    for weight in weights:
+        counts.append((2 * count * weight + total) // (2 * total) if weight else 0)
+        count, total = count - counts[-1], total - weight
+    return counts
+
+
+def _owner(weights: Sequence[int], turn: int) -> int:
+    return [after - before for before, after in zip(*(_dealt(weights, turn + n) for n in (0, 1)), strict=True)].index(1)
+
+
+def _whole_numbers(weights: Sequence[float]) -> list[int]:
+    total = sum(map(Fraction, weights))
+    return [round(Fraction(weight) / total * _GRAIN) if weight else 0 for weight in weights]
+
+
+def read_mixture(file: Path, open_part: Callable[[str, str], Source]) -> Mixture:
+    """`open_part` takes a path and the name to call it by in a message."""
+    try:
+        content = yaml.load(file.read_bytes(), _NoRepeats)
+    except yaml.YAMLError as error:
+        raise UserError(f"{file} is not YAML: {' '.join(str(error).split())}") from error
+    entries = content.get("sources") if isinstance(content, dict) else None
+    if not entries or not isinstance(entries, dict) or set(content) - {"sources", "format"}:
+        raise UserError(f"{file} must describe a mixture, and only that, like: {_EXAMPLE}")
+    if content.get("format", "1") != str(FORMAT):
+        raise UserError(f"{file} has format {content['format']}; this dinotrain reads up to {FORMAT}: upgrade it")
+    shares = {name: _shares(f"{file}: sources.{name}", entry) for name, entry in entries.items()}
+    own_steps, weighted = sum(own for _, own in shares.values()), any(weight for weight, _ in shares.values())
+    if own_steps > 1 + 1e-9 or (not weighted and own_steps < 1 - 1e-9):
+        problem = "which is over 1" if own_steps > 1 else "and no source has a weight for the other steps"
+        raise UserError(f"{file}: own_steps add up to {own_steps:g}, {problem}")
+    parts = []
+    for name, entry in entries.items():
+        path = entry["path"]
+        if not is_url(path) and not path.startswith("sample:"):
+            path = str(file.parent / Path(path).expanduser())
+        if path.lower().endswith(MIXTURE_SUFFIXES):
+            raise UserError(f"{file}: sources.{name} is a mixture itself; list its sources here")
+        parts.append(Part(name, open_part(path, f"{file}: sources.{name}.path"), *shares[name]))
+    return Mixture(parts)
+
+
+def _shares(where: str, entry: Any) -> tuple[float, float]:
+    if not isinstance(entry, dict) or not entry.get("path") or not isinstance(entry["path"], str):
+        raise UserError(f"{where} needs a path, like: {_EXAMPLE}")
+    if unknown := set(entry) - {"path", "weight", "own_steps"}:
+        raise UserError(f"{where} has the unknown key {min(unknown)!r}; there are path, weight and own_steps")
+    numbers = []
+    for key, default in (("weight", "0" if "own_steps" in entry else "1"), ("own_steps", "0")):
+        text = str(entry.get(key, default))
+        try:
+            numbers.append(float(text.removesuffix("%")) / (100 if text.endswith("%") else 1))
+        except ValueError:
+            numbers.append(math.nan)
+        if not 0 <= numbers[-1] < math.inf:
+            raise UserError(f"{where}.{key} is {text!r}, and must be a number from 0 up, like 0.1")
+    return numbers[0], numbers[1]
+
+
+class _NoRepeats(yaml.BaseLoader):
+    """Every value stays text, so that a folder may be called 2024 or no. A repeated name would hide a source."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):
+            raise yaml.MarkedYAMLError(problem="a name is repeated", problem_mark=node.start_mark)
+        return mapping

@@ -1,0 +1,87 @@
+"""A chosen part of another source. It copies no image."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+
+from dinotrain.data.shards.storage import Store, is_url
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.files import FileSource
+from dinotrain.errors import UserError
+from dinotrain.runs.files import read_manifest, write_manifest
+
+FORMAT = 1
+MANIFEST, _INDICES, _KEYS = "selection.json", "indices.bin", "selected.txt"
+_INDEX = np.dtype("<i8")
+
+
+class Selection(Source):
+    def __init__(self, folder: Path, pool: Source, images: int, fingerprint: str) -> None:
+        self.pool, self._images, self.fingerprint = pool, images, fingerprint
+        self.classes, self.notices, self._store = pool.classes, pool.notices, Store(str(folder))
+        if pool.shard_starts is not None:
+            self.shard_starts = np.array(np.memmap(folder / _INDICES, _INDEX, "r").searchsorted(pool.shard_starts))
+
+    def __len__(self) -> int:
+        return self._images
+
+    def key(self, index: int) -> str:
+        return self.pool.key(self._in_pool(index))
+
+    def label(self, index: int) -> int:
+        return self.pool.label(self._in_pool(index))
+
+    def labels(self, indices: Iterable[int]) -> np.ndarray:
+        return self.pool.labels(map(self._in_pool, indices))
+
+    def locate(self, index: int) -> str:
+        return self.pool.locate(self._in_pool(index))
+
+    def fetch(self, index: int) -> bytes:
+        return self.pool.fetch(self._in_pool(index))
+
+    def _in_pool(self, index: int) -> int:
+        return int.from_bytes(self._store.read(_INDICES, int(index) * _INDEX.itemsize, _INDEX.itemsize), "little")
+
+
+def write_selection(folder: Path, pool_path: str, pool: Source, chosen: np.ndarray) -> None:
+    """`pool` is what `pool_path` opens. The manifest comes last, so a folder that has one is whole."""
+    chosen = np.unique(chosen).astype(_INDEX)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / MANIFEST).unlink(missing_ok=True)
+    chosen.tofile(folder / _INDICES)
+    with (folder / _KEYS).open("wb") as file:
+        file.writelines(os.fsencode(pool.key(int(index))) + b"\n" for index in chosen)
+    if not is_url(pool_path) and not pool_path.startswith("sample:"):
+        pool_path = str(Path(pool_path).expanduser().absolute())
+    content = {"pool": pool_path, "pool_fingerprint": pool.fingerprint, "images": len(chosen)}
+    fingerprint = hashlib.sha256(pool.fingerprint.encode())
+    fingerprint.update(chosen.data)
+    write_manifest(folder / MANIFEST, FORMAT, content | {"fingerprint": fingerprint.hexdigest()})
+
+
+def read_selection(folder: Path, open_pool: Callable[[str], Source]) -> Source:
+    stored = read_manifest(folder / MANIFEST, FORMAT)
+    pool = open_pool(stored["pool"])
+    if pool.fingerprint != stored["pool_fingerprint"]:
+        return _by_keys(folder, pool, stored)
+    if not (folder / _INDICES).exists() or (folder / _INDICES).stat().st_size != stored["images"] * _INDEX.itemsize:
+        raise UserError(f"{folder / _INDICES} is missing or cut short")
+    return Selection(folder, pool, stored["images"], stored["fingerprint"])
+
+
+def _by_keys(folder: Path, pool: Source, stored: dict) -> Source:
+    """Files keep their names when others join or leave their folder."""
+    changed = f"{stored['pool']} has changed since {folder} was selected from it"
+    if not isinstance(pool, FileSource):
+        raise UserError(f"{changed}; restore it, or select again")
+    keys = os.fsdecode((folder / _KEYS).read_bytes()).split("\n")[:-1]
+    labels = {pool.key(index): pool.label(index) for index in range(len(pool))}
+    if lost := [key for key in keys if key not in labels] or len(keys) != stored["images"]:
+        raise UserError(f"{changed}, and {f'lacks {lost[0]}' if isinstance(lost, list) else f'so has {_KEYS}'}")
+    source = FileSource(pool.root, keys, [[*pool.classes, ""][labels[key]] for key in keys])
+    source.fingerprint = stored["fingerprint"]
+    return source

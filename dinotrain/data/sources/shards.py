@@ -1,0 +1,94 @@
+"""Images in tar shards, local or remote, read by their offsets."""
+
+import hashlib
+import os
+import zlib
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from dinotrain.data.formats import check_file_size
+from dinotrain.data.shards.index import RECORD, Index, Record, Shard, stale
+from dinotrain.data.shards.mirror import Mirror
+from dinotrain.data.shards.storage import THREADS, Store
+from dinotrain.data.sources.base import UNLABELLED, Names, Source, number_classes, part_of
+from dinotrain.errors import UserError
+
+_RECORDS_AT_ONCE = 4096
+
+
+class ShardSource(Source):
+    """It holds a few numbers for each shard, and nothing for an image."""
+
+    def __init__(self, store: Store, index: Index, shards: list[Shard], cache_bytes: int) -> None:
+        self._store, self._tables = store, index.store
+        self._names = Names(shard.name for shard in shards)
+        self._table_names = Names(shard.table for shard in shards)
+        self._table_starts = np.array([shard.table_start for shard in shards])
+        self._starts = self.shard_starts = np.cumsum([0, *(shard.images for shard in shards)])
+        self.classes, self._class_numbers = number_classes(index.classes)
+        self.fingerprint = hashlib.sha256("".join(shard.digest for shard in shards).encode()).hexdigest()
+        self._mirror = Mirror(store, shards, cache_bytes) if store.is_remote else None
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def key(self, index: int) -> str:
+        shard, record = self._record(index)
+        return os.fsdecode(self._read_table(shard, record.key_start, record.key_length))
+
+    def label(self, index: int) -> int:
+        return int(self.labels([index])[0])
+
+    def labels(self, indices: Iterable[int]) -> np.ndarray:
+        """Neighbouring records are read together, and the others side by side."""
+        wanted = np.fromiter(indices, np.int64)
+        if not self.classes or not len(wanted):
+            return np.full(len(wanted), UNLABELLED)
+        distinct, places = np.unique(wanted, return_inverse=True)
+        shards = self._starts.searchsorted(distinct, "right")
+        cuts = np.flatnonzero(np.diff(shards) | np.diff(distinct // _RECORDS_AT_ONCE)) + 1
+        with ThreadPoolExecutor(THREADS) as pool:
+            stored = np.concatenate(list(pool.map(self._stored_labels, np.split(distinct, cuts))))
+        return np.append(self._class_numbers, UNLABELLED)[stored][places].astype(np.int64)
+
+    def locate(self, index: int) -> str:
+        return f"{self._store.locate(self._names[part_of(self._starts, index)[0]])}: {self.key(index)}"
+
+    def fetch(self, index: int) -> bytes:
+        shard, record = self._record(index)
+        check_file_size(record.size)
+        if self._mirror and (kept := self._mirror.get(shard, record)) is not None:
+            return kept
+        name = self._names[shard]
+        try:
+            data = self._store.read(name, record.offset, record.size)
+        except FileNotFoundError as error:
+            raise stale(self._store, name, "is missing") from error
+        if len(data) != record.size or zlib.crc32(data) != record.checksum:
+            problem = "is cut short" if len(data) < record.size else f"has changed at {self.key(index)}"
+            raise stale(self._store, name, problem)
+        if self._mirror:
+            self._mirror.put(shard, record, data)
+        return data
+
+    def _record(self, index: int) -> tuple[int, Record]:
+        shard, place = part_of(self._starts, index)
+        return shard, Record(*RECORD.unpack(self._read_table(shard, place * RECORD.size, RECORD.size)))
+
+    def _stored_labels(self, rising: np.ndarray) -> np.ndarray:
+        shard, place = part_of(self._starts, int(rising[0]))
+        data = self._read_table(shard, place * RECORD.size, int(rising[-1] - rising[0] + 1) * RECORD.size)
+        starts = (rising - rising[0]) * RECORD.size
+        return np.array([Record(*RECORD.unpack_from(data, start)).label for start in starts.tolist()])
+
+    def _read_table(self, shard: int, start: int, size: int) -> bytes:
+        name = self._table_names[shard]
+        try:
+            data = self._tables.read(name, int(self._table_starts[shard]) + start, size)
+        except FileNotFoundError:
+            data = b""
+        if len(data) != size:
+            raise UserError(f"{self._tables.locate(name)} is missing or cut short; `dinotrain index` makes it anew")
+        return data

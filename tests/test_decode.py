@@ -1,0 +1,163 @@
+import io
+import tracemalloc
+
+import imagecodecs
+import numpy as np
+import pytest
+import tifffile
+import torch
+from PIL import Image
+
+from dinotrain.data import decode as decoder
+from dinotrain.data.batches import training_decoding
+from dinotrain.data.crops import as_tensor, random_region
+from dinotrain.data.decode import Decoding
+from dinotrain.data.formats import UnreadableImage
+from tests.helpers import toy_config
+
+RAMP = np.linspace(0, 255, 16 * 24).reshape(16, 24).astype(np.uint8)
+CLEAN = torch.from_numpy(RAMP).expand(3, -1, -1)
+BANDS = np.random.default_rng(0).integers(0, 65536, (16, 24, 8)).astype(np.uint16)
+
+
+def decode(path, channels, **limits):
+    return as_tensor(decoder.decode(path.read_bytes(), Decoding(channels, **limits)))
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [
+        *((mode, "PNG") for mode in ("L", "P", "RGBA", "LA")),
+        *((mode, "TIFF") for mode in ("L", "P", "RGB", "RGBA", "LA", "CMYK")),
+        *((mode, "JPEG") for mode in ("L", "RGB", "CMYK")),
+        *(("RGB", "BMP"), ("RGBA", "WEBP"), ("L", "GIF"), ("RGB", "PPM")),
+    ],
+)
+def test_each_form_gives_the_pixels_of_its_clean_twin(tmp_path, mode, kind):
+    Image.fromarray(RAMP).convert(mode).save(
+        tmp_path / "image.jpg", format=kind, **{"quality": 98} if kind in ("JPEG", "WEBP") else {}
+    )
+    for channels in (1, 3):
+        torch.testing.assert_close(decode(tmp_path / "image.jpg", channels), CLEAN[:channels], atol=2, rtol=0)
+
+
+WRITERS = {
+    "npy": lambda path, bands: np.save(path, bands),
+    "npy, bands first": lambda path, bands: np.save(path, bands.transpose(2, 0, 1)),
+    "npy, big-endian": lambda path, bands: np.save(path, bands.astype(bands.dtype.newbyteorder(">"))),
+    "npy, Fortran order": lambda path, bands: np.save(path, np.asfortranarray(bands)),
+    "tiff, interleaved": lambda path, bands: tifffile.imwrite(path, bands, planarconfig="contig", compression="lzw"),
+    "tiff, planar": lambda path, bands: tifffile.imwrite(path, bands.transpose(2, 0, 1), planarconfig="separate"),
+    "tiff, pages": lambda path, bands: tifffile.imwrite(path, bands.transpose(2, 0, 1), metadata=None, bigtiff=True),
+    "tiff, ImageJ": lambda path, bands: tifffile.imwrite(path, bands.transpose(2, 0, 1), imagej=True),
+    "tiff, no options": lambda path, bands: tifffile.imwrite(path, bands),
+}
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize(("dtype", "scale"), [(np.uint16, 65535), (np.float32, 1), (np.uint8, 1)])
+def test_many_bands_keep_every_value(tmp_path, writer, dtype, scale):
+    WRITERS[writer](tmp_path / "tile.npy", bands := BANDS.astype(dtype))
+    assert np.array_equal(np.round(decode(tmp_path / "tile.npy", 8).permute(1, 2, 0).numpy() * scale), bands)
+    with pytest.raises(UnreadableImage, match=r"8 channels, and model\.channels=3"):
+        decode(tmp_path / "tile.npy", 3)
+
+
+@pytest.mark.parametrize(("stored", "channels"), [(1, 1), (1, 3), (2, 1), (3, 3), (4, 3), (4, 4)])
+@pytest.mark.parametrize("kind", ["png", "tiff"])
+def test_16_bit_pictures_are_not_clipped_or_rounded(tmp_path, kind, stored, channels):
+    bands = np.ascontiguousarray(BANDS[..., :stored]).squeeze()
+    if kind == "png":
+        (tmp_path / "deep").write_bytes(imagecodecs.png_encode(bands))
+    else:
+        tifffile.imwrite(tmp_path / "deep", bands, extrasamples=["unassalpha"] if stored in (2, 4) else None)
+    wanted = np.broadcast_to(BANDS[..., : min(stored, channels)], (16, 24, channels))
+    assert np.array_equal(np.round(decode(tmp_path / "deep", channels).permute(1, 2, 0).numpy() * 65535), wanted)
+
+
+def test_missing_floats_take_their_channels_mean_and_a_wrong_range_is_named(tmp_path):
+    values = np.array([[1, -9999], [np.nan, 5]], dtype=np.float32)
+    tifffile.imwrite(tmp_path / "gaps.tif", values, extratags=[(42113, "s", 0, "-9999")])
+    assert decode(tmp_path / "gaps.tif", 1).tolist() == [[[1, 3], [3, 5]]]
+    with pytest.raises(UnreadableImage, match="from 1 to 5"):
+        decode(tmp_path / "gaps.tif", 1, unit_range=True)
+
+
+@pytest.mark.parametrize("kind", ["jpg", "png", "tif", "bands.tif", "npy"])
+def test_too_many_pixels_are_refused_before_decoding(tmp_path, kind):
+    path = tmp_path / f"large.{kind}"
+    if kind == "npy":
+        np.save(path, np.zeros((2000, 2000), np.uint8))
+    elif kind == "bands.tif":
+        tifffile.imwrite(path, np.zeros((1000, 1000, 16), np.uint8), planarconfig="contig", compression="zlib")
+    else:
+        Image.new("RGB", (2000, 2000)).save(path)
+    data = path.read_bytes()
+    tracemalloc.start()
+    with pytest.raises(UnreadableImage, match=r"over data\.max_pixels=3999999"):
+        decoder.decode(data, Decoding(max_pixels=3_999_999))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2_000_000
+    assert decode(path, 16 if kind == "bands.tif" else 3, max_pixels=4_000_000).max() == 0
+
+
+def test_a_large_jpeg_is_decoded_only_as_large_as_its_smallest_crop_needs(tmp_path):
+    Image.fromarray(RAMP).resize((4000, 3000)).save(tmp_path / "large.jpg")
+    config, rng = toy_config("dinov3_vitl16", "crops.global_size=224", "crops.local_size=96"), np.random.default_rng(0)
+    image = as_tensor(decoder.decode((tmp_path / "large.jpg").read_bytes(), training_decoding(config)))
+    assert image.shape == (3, 750, 1000)
+    assert min(min(random_region(image, config.crops.local_area, rng).shape[1:]) for _ in range(500)) >= 96
+    whole = torch.nn.functional.avg_pool2d(decode(tmp_path / "large.jpg", 3).float(), 4)
+    torch.testing.assert_close(image.float(), whole, atol=2, rtol=0)
+
+
+def save_turned(path, orientation):
+    exif = Image.Exif()
+    exif.update({0x0112: orientation, 0x010F: "maker", 0x011A: 72.0})
+    Image.fromarray(RAMP).save(path, exif=exif)
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tif"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation_is_applied_once(tmp_path, orientation, suffix):
+    save_turned(tmp_path / f"turned.{suffix}", orientation)
+    upright = {
+        2: RAMP[:, ::-1],
+        3: RAMP[::-1, ::-1],
+        4: RAMP[::-1],
+        5: RAMP.T,
+        6: RAMP.T[:, ::-1],
+        7: RAMP.T[::-1, ::-1],
+        8: RAMP.T[::-1],
+    }
+    wanted = torch.from_numpy(upright.get(orientation, RAMP).copy())
+    torch.testing.assert_close(decode(tmp_path / f"turned.{suffix}", 1)[0], wanted, atol=3, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_no_damage_to_the_exif_block_loses_the_image(tmp_path):
+    save_turned(tmp_path / "turned.jpg", 6)
+    whole = (tmp_path / "turned.jpg").read_bytes()
+    first = whole.index(b"Exif") + 6
+    for place in range(first, first + 50):
+        for value in (0, 1, 2, 5, 255):
+            (tmp_path / "odd.jpg").write_bytes(whole[:place] + bytes([value]) + whole[place + 1 :])
+            assert decode(tmp_path / "odd.jpg", 1).numel() == RAMP.size
+
+
+def test_broken_files_are_unreadable_and_no_array_is_unpickled(photos):
+    objects, cut = io.BytesIO(), io.BytesIO()
+    np.save(objects, np.array([[print]], dtype=object))
+    np.save(cut, BANDS)
+    cases = {
+        (photos / "red/0.jpg").read_bytes()[:-200]: "truncated",
+        b"": "empty",
+        b"<html>Not found</html>": "not an image",
+        b"II*\0garbage": ".",
+        objects.getvalue(): "array of object",
+        cut.getvalue()[:-10]: "smaller",
+    }
+    for data, message in cases.items():
+        with pytest.raises(UnreadableImage, match=message):
+            decoder.decode(data, Decoding())
