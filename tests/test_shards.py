@@ -200,7 +200,7 @@ def test_no_path_reaches_a_shell(tmp_path):
 def test_a_missing_cut_or_changed_shard_is_named_until_it_is_indexed_anew(shards, capsys):
     shard, early = shards / "shard-000001.tar", opened(shards)
     whole = shard.read_bytes()
-    harms = {"is missing": None, "bytes, and had": whole[:3000], "has changed": whole[:700] + b"!!" + whole[702:]}
+    harms = {"is missing": None, "bytes, and had": whole[:3000], "has changed": whole[:1700] + b"!!" + whole[1702:]}
     for message, data in harms.items():
         shard.unlink() if data is None else shard.write_bytes(data)
         for path in (shards, shards / "*.tar"):
