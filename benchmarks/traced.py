@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmarks.pretend import pretend_group
 from dinotrain.config.lengths import settle
+from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema import Config
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources.base import Source
@@ -73,17 +74,17 @@ class Ledger(TorchDispatchMode):
             UntypedStorage.resize_ = resize  # type: ignore[method-assign]
 
 
-def trace(config: Config, source: Source, world: World) -> dict[str, Any]:
-    config = settle(config, len(source))
-    plan = Footprint(config, world, A100, None)
+def trace(config: Config, source: Source, world: World, teacher: NetworkSpec | None = None) -> dict[str, Any]:
+    plan = Footprint(settle(config, len(source)), world, A100, teacher)
+    config = plan.config  # of a mix of sizes, the largest
     chunking = replace(plan.compute.chunking, compiled=False)
     compute = replace(plan.compute, device=CPU, compile=False, chunking=chunking)
     mode, ledger = FakeTensorMode(allow_non_fake_inputs=True), Ledger()
     raw = tree_map_only(Tensor, mode.from_tensor, draw_batch(config, source, 0, 0))
     with pretend_group(world, CPU):
-        mesh = build_mesh(CPU, world.size, compute.shard_size)
+        mesh = build_mesh(CPU, range(world.size), compute.shard_size)
         with mode, ledger.seeing_resizes():
-            learner = Learner(config, compute, mesh=mesh)
+            learner = Learner(config, compute, teacher, mesh)
             for tensor in learner.state().values():
                 ledger.note(local(tensor).untyped_storage())
             with ledger:

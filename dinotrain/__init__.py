@@ -9,17 +9,17 @@ from dinotrain.errors import UserError
 if TYPE_CHECKING:
     from os import PathLike
 
-    from dinotrain.weights.backbone import Backbone
+    from dinotrain.models.backbone import Backbone
 
 __all__ = ["UserError", "load_backbone"]
 
 
 def load_backbone(model: str | PathLike[str]) -> Backbone:
-    """Open a run folder, a checkpoint or a `backbone/` folder as a float32 module on the CPU, in eval mode.
+    """Open a run folder, a checkpoint, a folder or file of weights, or a Hugging Face id.
 
-    Called on [N, C, H, W] images normalised with its `.mean` and `.std`, it gives `.cls` [N, D] and
-    `.patches` [N, P, D].
+    The module is in float32, on the CPU and in eval mode. Called on [N, C, H, W] images normalised with its `.mean`
+    and `.std`, it gives `.cls` [N, D] and `.patches` [N, P, D].
     """
-    from dinotrain.weights.backbone import read_backbone  # importing torch here keeps `--help` quick
+    from dinotrain.weights.backbone import open_backbone, read_backbone  # importing torch here keeps `--help` quick
 
-    return read_backbone(model)
+    return read_backbone(open_backbone(model))

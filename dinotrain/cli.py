@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from dinotrain import cli_help
@@ -10,7 +10,7 @@ from dinotrain.config.fields import walk
 from dinotrain.config.groups import group_options
 from dinotrain.config.reference import settings_table
 from dinotrain.config.schema import Config
-from dinotrain.config.tools import BatchPictureSettings, IndexSettings, PackSettings, StatsSettings
+from dinotrain.config.tools import BatchPictureSettings, ExportSettings, IndexSettings, PackSettings, StatsSettings
 from dinotrain.errors import UserError
 
 
@@ -40,7 +40,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _load(kind: type, words: Sequence[str], options: argparse.Namespace) -> Any:
     from dinotrain.config.compose import load_config, load_settings
 
-    return load_config(words, options.config_dir) if kind is Config else load_settings(kind, words)
+    return load_config(words, options.config_dir, _inherit) if kind is Config else load_settings(kind, words)
+
+
+def _inherit(config: Config, typed: Collection[str]) -> dict[str, Any]:
+    if not (config.init.weights or config.distill.teacher):
+        return {}
+    from dinotrain.launch.inherit import inherited_settings
+
+    return inherited_settings(config, typed)
 
 
 def _train(config: Config, options: argparse.Namespace) -> int:
@@ -92,6 +100,12 @@ def _visualize(settings: BatchPictureSettings, options: argparse.Namespace) -> N
     print(f"wrote {write_batch_picture(config, settings)}")
 
 
+def _export(settings: ExportSettings, options: argparse.Namespace) -> None:
+    from dinotrain.weights.export import export
+
+    print(*export(settings), sep="\n")
+
+
 class _Command(NamedTuple):
     run: Callable[[Any, argparse.Namespace], int | None]
     settings: type
@@ -108,6 +122,7 @@ _COMMANDS = {
     "index": _Command(_index, IndexSettings, "index shards anew, and count their images", cli_help.INDEX),
     "stats": _Command(_stats, StatsSettings, "estimate each channel's mean and deviation", cli_help.STATS),
     "visualize": _Command(_visualize, BatchPictureSettings, "draw a batch's crops and masks", cli_help.VISUALIZE, True),
+    "export": _Command(_export, ExportSettings, "write a backbone for another library", cli_help.EXPORT),
 }
 
 

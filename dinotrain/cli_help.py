@@ -4,6 +4,8 @@ TRAIN = """\
 examples:
   dinotrain train recipe=demo
   dinotrain train recipe=dinov3_vits16 data.path=photos run.dir=runs/photos run.epochs=100
+  dinotrain train recipe=continue init.weights=facebook/dinov2-small data.path=photos
+  dinotrain train recipe=dinov3_distill distill.teacher=runs/large model=vit_b data.path=photos
   torchrun --nproc-per-node 8 -m dinotrain train recipe=dinov3_vitl16 data.path=imagenet/train eval.val=imagenet/val
 
 common settings (--settings lists all):
@@ -50,4 +52,9 @@ examples:
   dinotrain visualize recipe=dinov3_vits16 data.path=photos out=batch.png step=100 images=4
 
 It also takes every setting of `train`.
+"""
+EXPORT = """\
+examples:
+  dinotrain export model=runs/photos out=exported
+  dinotrain export model=runs/7b/checkpoints/step_00200000 out=7b-timm format=timm dtype=bf16
 """

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from dinotrain.errors import UserError
@@ -67,18 +67,50 @@ def process_group(world: World, device: torch.device, timeout_s: float = 900) ->
     dist.destroy_process_group()
 
 
-def build_mesh(device: torch.device, ranks: int, shard_size: int) -> DeviceMesh:
-    if shard_size == ranks:
-        return init_device_mesh(device.type, (ranks,), mesh_dim_names=("shard",))
-    return init_device_mesh(device.type, (ranks // shard_size, shard_size), mesh_dim_names=("replicate", "shard"))
+@dataclass
+class _Team:
+    """The ranks that train this rank's student. None stands for all ranks of the job."""
+
+    group: dist.ProcessGroup | None = None
+    background: dist.ProcessGroup | None = None
+
+
+_team = _Team()
+
+
+@contextmanager
+def in_teams(teams: Sequence[range]) -> Iterator[None]:
+    """Within, "ranks" in this module means those of the caller's team. Every rank of the job must call it."""
+    for ranks in map(list, teams):
+        groups: Any = dist.new_group(ranks), dist.new_group(ranks, backend="gloo", group_desc=_BACKGROUND)
+        if dist.get_rank() in ranks:
+            _team.group, _team.background = groups
+    try:
+        yield
+    finally:
+        _team.group = _team.background = None
+
+
+def largest_over_teams(numbers: list[int]) -> list[int]:
+    """Of numbers on which each team's own ranks already agree."""
+    if _team.group is None:
+        return numbers
+    dist.all_reduce(tensor := torch.tensor(numbers), dist.ReduceOp.MAX)
+    return tensor.tolist()
+
+
+def build_mesh(device: torch.device, ranks: range, shard_size: int) -> DeviceMesh:
+    if shard_size == len(ranks):
+        return DeviceMesh(device.type, torch.tensor(ranks), mesh_dim_names=("shard",))
+    return DeviceMesh(device.type, torch.tensor(ranks).view(-1, shard_size), mesh_dim_names=("replicate", "shard"))
 
 
 def rank_count() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size(_team.group) if dist.is_initialized() else 1
 
 
 def rank_number() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank(_team.group) if dist.is_initialized() else 0
 
 
 def is_main() -> bool:
@@ -87,6 +119,8 @@ def is_main() -> bool:
 
 def background_group() -> dist.ProcessGroup | None:
     """For a second thread, whose collectives must not mingle with the step's. Every rank must call it."""
+    if _team.group:
+        return _team.background
     group: Any = dist.new_group(backend="gloo", group_desc=_BACKGROUND) if rank_count() > 1 else None
     return group
 
@@ -113,7 +147,7 @@ def on_all_ranks(action: Callable[[], T], group: dist.ProcessGroup | None = None
         outcome: Any = action()
     except (UserError, OSError) as error:
         outcome = error
-    dist.all_gather_object(outcomes, outcome, group)
+    dist.all_gather_object(outcomes, outcome, group or _team.group)
     for outcome in outcomes:
         if isinstance(outcome, Exception):
             raise outcome
@@ -160,7 +194,7 @@ def barrier() -> None:
 def sum_over_ranks(tensor: Tensor) -> Tensor:
     """In place."""
     if rank_count() > 1:
-        dist.all_reduce(tensor)
+        dist.all_reduce(tensor, group=_team.group)
     return tensor
 
 
@@ -168,7 +202,7 @@ def logsumexp_over_ranks(tensor: Tensor) -> Tensor:
     if rank_count() == 1:
         return tensor
     largest = tensor.clone()
-    dist.all_reduce(largest, dist.ReduceOp.MAX)
+    dist.all_reduce(largest, dist.ReduceOp.MAX, _team.group)
     return largest + sum_over_ranks((tensor - largest).exp()).log()
 
 
@@ -183,7 +217,7 @@ def concatenate_ranks(tensor: Tensor) -> Tensor:
     if rank_count() == 1:
         return tensor
     parts = [torch.empty_like(tensor) for _ in range(rank_count())]
-    dist.all_gather(parts, tensor.contiguous())
+    dist.all_gather(parts, tensor.contiguous(), _team.group)
     return torch.cat(parts)
 
 

@@ -1,18 +1,18 @@
 """The bytes that a job holds, sends and stores, by rule. `benchmarks/traced.py` checks them against the real step."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from dinotrain.config.network import NetworkSpec
+from dinotrain.config.network import BackboneSpec, NetworkSpec
 from dinotrain.config.schema import Config
 from dinotrain.data.masks import mask_capacity
 from dinotrain.distributed import World
 from dinotrain.models.network import Network
 from dinotrain.models.noise import kept_count
 from dinotrain.train.compute import Card, choose_compute
+from dinotrain.train.work import convolutional_cost, patch_tokens
 
 GIB = 1 << 30
 FLOAT32 = 4
@@ -26,9 +26,9 @@ class Parameters(NamedTuple):
     @classmethod
     def of(cls, spec: NetworkSpec) -> "Parameters":
         with torch.device("meta"):
-            network = Network(replace(spec.backbone, depth=1), spec.heads)
-        block, backbone, total = map(_count, (network.backbone.blocks, network.backbone, network))
-        return cls(block, backbone + (spec.backbone.depth - 1) * block, total - backbone)
+            network = Network(spec.backbone, spec.heads)
+        backbone = _count(network.backbone)
+        return cls(max(map(_count, network.backbone.units())), backbone, _count(network) - backbone)
 
     @property
     def total(self) -> int:
@@ -39,7 +39,10 @@ class Footprint:
     """Of one rank, run eagerly and without float8. The compiler's fusions are expected to lower the activations."""
 
     def __init__(self, config: Config, world: World, card: Card | None, frozen_teacher: NetworkSpec | None) -> None:
+        """With a mix of crop sizes, it is that of the largest."""
+        config = max((sized for sized, _ in config.by_size()), key=patch_tokens)
         self.config, self.compute = config, choose_compute(config, world, card, here=False)
+        self._teacher_spec = frozen_teacher.backbone if frozen_teacher else config.model
         self.student = Parameters.of(NetworkSpec(config.model, config.heads))
         self.teacher = Parameters.of(frozen_teacher) if frozen_teacher else self.student
         self.micro_batches = config.micro_batches // world.size
@@ -60,9 +63,14 @@ class Footprint:
             gathered = self._value * (self._gathered(student) + student.heads)
             gathered += self._value * self._gathered(student, 0) * bool(self.config.gram_size)
             block_at_work += (self._value + 2 * FLOAT32) * student.block  # its gradients, as they are reduced
-        activations = kept + max(kept_by_loss + loss_at_work, block_at_work)
-        if self.micro_batches == 1:  # the gradients grow as the activations go
+        together = min(self.config.koleo_micro_batches, self.micro_batches)
+        gram = self._inference(self.config.model, self.config.gram_size or 0)
+        activations = together * kept + max(together * kept_by_loss + max(loss_at_work, gram), block_at_work)
+        teaching = self._inference(self._teacher_spec, self.config.crops.global_size)
+        teaching += self._value * (self._gathered(self.teacher, 3) + 2 * self.teacher.heads) * self.compute.uses_fsdp
+        if self.micro_batches == together:  # the gradients grow as the activations go
             activations = max(activations - gradients, block_at_work)
+        activations = max(activations, teaching - gathered - gradients)
         return {
             "state": self.checkpoint_bytes() / shards + gradients,
             "gathered weights": gathered,
@@ -94,6 +102,11 @@ class Footprint:
     def _activations(self) -> tuple[float, float]:
         """What the blocks keep for the backward pass, and what one needs on top while it takes its turn."""
         model, crops, images = self.config.model, self.config.crops, self.config.batch.micro
+        if model.kind != "vit":
+            views = (2, crops.global_size), (crops.local_count, crops.local_size)
+            return self._value * images * sum(
+                count and count * convolutional_cost(model, size)[1] for count, size in views
+            ), 0
         tokens = running = 0
         for count, size in ((2 * images, crops.global_size), (crops.local_count * images, crops.local_size)):
             length = model.prefix_tokens + (size // model.patch_size) ** 2
@@ -107,6 +120,13 @@ class Footprint:
         kept_by_block = {"none": everything, "selective": products, "full": tokens * dim}[self.compute.recompute]
         at_work = 2 * tokens * dim + running * up + everything * (self.compute.recompute != "none")
         return self._value * model.depth * kept_by_block, self._value * at_work
+
+    def _inference(self, spec: BackboneSpec, size: int) -> float:
+        """What a pass without gradients over a micro-batch's global crops needs at once."""
+        if spec.kind != "vit" or not size:
+            return 0
+        tokens = 2 * self.config.batch.micro * (spec.prefix_tokens + (size // spec.patch_size) ** 2)
+        return self._value * tokens * (4 * spec.dim + spec.ffn_hidden * (4 if spec.ffn == "swiglu" else 2))
 
     def _loss(self) -> tuple[float, float]:
         config, chunking, images = self.config, self.compute.chunking, self.config.batch.micro

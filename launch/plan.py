@@ -10,12 +10,15 @@ from dinotrain.config.lengths import overruns, settle
 from dinotrain.config.schema import Config
 from dinotrain.data.shards.index import Indexing
 from dinotrain.data.sources import open_source
+from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
 from dinotrain.launch.footprint import GIB, Footprint
-from dinotrain.launch.job import Inputs
-from dinotrain.optim.schedules import scaled_lr
-from dinotrain.train.compute import Card, check_rank_count
+from dinotrain.launch.job import run_folder
+from dinotrain.launch.teams import Team, plan_teams
+from dinotrain.optim.schedules import peak_rate
+from dinotrain.runs.recovery import newest_listed
+from dinotrain.train.compute import Card
 from dinotrain.train.out_of_memory import savings, smaller_micro_batches
 from dinotrain.train.start import Start, find_start
 from dinotrain.train.work import bf16_peak, flops_per_image, patch_tokens
@@ -35,29 +38,48 @@ def planned_world(config: Config) -> World:
     each = cluster.ranks_per_node or gpus or 1
     if 0 < gpus < each:
         raise UserError(f"cluster.ranks_per_node={each} needs as many GPUs on a node, and there are {gpus}")
-    check_rank_count(config, cluster.nodes * each)
-    return World(size=cluster.nodes * each, local_size=each)
+    world = World(size=cluster.nodes * each, local_size=each)
+    plan_teams(config, world, _card(config), here=False)
+    return world
 
 
-def make_plan(config: Config, inputs: Inputs | None = None) -> str:
-    """Without checked `inputs`, it makes do with the data and teacher that can be found from here."""
-    world, notes = planned_world(config), list[str]()
-    images, start = (len(inputs.source), inputs.start) if inputs else _look_around(config, notes)
-    config = settle(config, images, start.resumed.config if start.resumed else None)
+def make_plan(config: Config, source: Source | None = None) -> str:
+    """Without a checked `source`, it makes do with the data and weights that can be found from here."""
+    teams = plan_teams(config, planned_world(config), _card(config), here=False)
+    return "\n\n".join(_team_plan(team, source) for team in teams)
+
+
+def _team_plan(team: Team, source: Source | None) -> str:
+    config, world, notes = team.config, team.compute.world, list[str]()
+    try:
+        source = source or open_source(config.data.path, "data.path", config.data, Indexing(allowed=False))
+    except UserError as error:
+        notes.append(f"before a launch: {error}")
+    images, origins = len(source) if source else IMAGENET_IMAGES, {}
+    try:
+        saved = newest_listed(run_folder(config)) if source else None
+        config = settle(config, images, saved.config if saved else None)
+        start = find_start(config, source, saved)
+        origins = start.describe(config)
+    except UserError as error:
+        config, start = settle(config, images), Start()
+        notes.append(f"before a launch: {error}")
     assert config.run.steps is not None
     card, batch, steps = _card(config), config.batch, config.run.steps
-    need = Footprint(config, world, card, start.frozen_teacher)
+    need = Footprint(config, world, card, start.frozen_teacher(config))
     memory, (within, between) = need.memory(), need.traffic()
     precision = str(need.compute.dtype).removeprefix("torch.") + (" with float8" if need.compute.float8 else "")
     rows = {
         "run": f"{config.name} in {config.run.dir}" + f", from step {start.steps_done:,}" * bool(start.resumed),
-        "hardware": f"{config.cluster.nodes} × {world.local_size} {card.name if card else 'CPU'} = {world.size} ranks, "
+        **origins,
+        "hardware": f"{config.cluster.nodes} × {world.local_size} {card.name if card else 'CPU'}"
+        f"{', of which' if team.sizes else ' ='} {world.size} ranks, "
         f"{precision}, weights sharded over {need.compute.shard_size}, recomputation: {config.compute.recompute}",
-        "data": f"{config.data.path or 'not given'}, {images:,} images" + " assumed" * bool(notes),
+        "data": f"{config.data.path or 'not given'}, {images:,} images" + " assumed" * (not source),
         "batch": f"{batch.size} images = {world.size} ranks × {need.micro_batches} accumulated × {batch.micro}",
         "tokens": f"{_short(batch.size * patch_tokens(config), 3)} patch tokens a step",
         "length": f"{steps:,} steps, {steps * batch.size / images:,.1f} passes over the data",
-        "peak rate": f"{scaled_lr(config).peak:.3g}",
+        "peak rate": f"{peak_rate(config):.3g}",
         "parameters": f"{_short(need.student.backbone, 2)} parameters in the backbone, "
         f"{_short(need.student.heads, 2)} in the heads",
         "memory": f"about {sum(memory.values()) / GIB:.1f} GiB a rank"
@@ -65,21 +87,12 @@ def make_plan(config: Config, inputs: Inputs | None = None) -> str:
         + f" ({', '.join(f'{part} {size / GIB:.1f}' for part, size in memory.items())})",
         "traffic": f"{within / GIB:.1f} GiB a step from each rank among shards, {between / GIB:.1f} among replicas",
         "checkpoint": f"{need.checkpoint_bytes() / GIB:.2f} GiB, every {config.checkpoint.every:,} steps",
-        "time": _time(config, world, card, start),
+        "time": _time(config, world, card, start, world.size / sum(team.sizes or [world.size])),
     }
     if card and sum(memory.values()) > USABLE * _card_gib(config) * GIB:
-        notes.append(f"warning: it will not fit in {USABLE:.0%} of the card. {_remedies(config, card, start)}")
+        notes.append(f"warning: it will not fit in {USABLE:.0%} of the card. {_remedies(config, world, card, start)}")
     lines = [f"{name:<11} {text}" for name, text in rows.items()]
     return "\n".join([*lines, *need.compute.notices, *overruns(config), *notes])
-
-
-def _look_around(config: Config, notes: list[str]) -> tuple[int, Start]:
-    try:
-        source = open_source(config.data.path, "data.path", config.data, Indexing(allowed=False))
-        return len(source), find_start(config, source, None)
-    except UserError as error:
-        notes.append(f"before a launch: {error}")
-        return IMAGENET_IMAGES, Start()
 
 
 def _gpus_per_node(config: Config) -> int:
@@ -101,8 +114,8 @@ def _card_gib(config: Config) -> float:
     return torch.cuda.get_device_properties(0).total_memory / GIB if is_here else config.cluster.card_gib
 
 
-def _time(config: Config, world: World, card: Card | None, start: Start) -> str:
-    flops = config.batch.size * flops_per_image(config, start.frozen_teacher) / world.size
+def _time(config: Config, world: World, card: Card | None, start: Start, teacher_share: float) -> str:
+    flops = config.batch.size * flops_per_image(config, start.frozen_teacher(config), teacher_share) / world.size
     work, peak = f"{flops / 1e12:.3g} TFLOP a step on each rank", card and bf16_peak(card.name)
     if not peak:
         return f"{work}; `make bench` measures this machine's speed"
@@ -115,16 +128,21 @@ def _time(config: Config, world: World, card: Card | None, start: Start) -> str:
     )
 
 
-def _remedies(config: Config, card: Card, start: Start) -> str:
+def _remedies(config: Config, world: World, card: Card, start: Start) -> str:
     def fits(words: list[str]) -> bool:
         changed = _with(config, words)
         try:
-            need = Footprint(changed, planned_world(changed), card, start.frozen_teacher)
+            need = Footprint(
+                changed,
+                world if config.distill.is_shared else planned_world(changed),
+                card,
+                start.frozen_teacher(config),
+            )
         except UserError:  # so many ranks cannot share the batch
             return False
         return sum(need.memory().values()) <= USABLE * _card_gib(config) * GIB
 
-    keeping = savings(config, planned_world(config))
+    keeping = savings(config, world)
     together = [word for word in keeping if word != "compute.recompute=selective"]
     spread = [*together, *["compute.sharding=full"] * (not config.compute.shard_size)]
     nodes = range(config.cluster.nodes + 1, _MAX_NODES_SUGGESTED) if config.cluster.launcher == "slurm" else []

@@ -48,7 +48,7 @@ def job_state(job_id: str) -> JobState:
 
 def main(launch: LaunchFolder) -> int:
     config, ending, job_id = launch.config(), launch.ending(), os.environ["SLURM_JOB_ID"]
-    saved = RunFolder(Path(config.run.dir or "").expanduser()).checkpoint_steps()
+    saved = RunFolder(Path(config.run.dir or "", next(iter(config.students), "")).expanduser()).checkpoint_steps()
     crashes = launch.count_crash(max(saved, default=0)) if ending == Ending.CRASHED else 0
     verdict = decide(ending, job_state(job_id), crashes, config.cluster.max_crashes)
     print(f"dinotrain: {verdict.why}; {'requeuing' if verdict.requeue else 'not requeuing'}", flush=True)

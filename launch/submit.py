@@ -42,7 +42,7 @@ def launch(config: Config, words: Sequence[str], dry: bool) -> None:
         )
     inputs = check_inputs(config)
     refuse_if_claimed(run.path)
-    print(make_plan(config, inputs), end="\n\n", flush=True)
+    print(make_plan(config, inputs.source), end="\n\n", flush=True)
     folder = LaunchFolder.create(run, config)
     if config.cluster.launcher == "local":
         _run_here(config, folder, world.size)
@@ -52,7 +52,8 @@ def launch(config: Config, words: Sequence[str], dry: bool) -> None:
     except FailedJobError as error:
         shutil.rmtree(folder.path)
         raise UserError(f"SLURM refused the job: {' '.join(str(error).split())}") from error
-    print(f"submitted job {job.job_id}\nprogress: {run.log}\nlogs:     {job.paths.folder}/{job.job_id}_<rank>_log.out")
+    log = run.path / "<student>" / run.log.name if config.students else run.log
+    print(f"submitted job {job.job_id}\nprogress: {log}\nlogs:     {job.paths.folder}/{job.job_id}_<rank>_log.out")
 
 
 def _local_command(folder: LaunchFolder, ranks: int) -> list[str]:

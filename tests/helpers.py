@@ -42,8 +42,18 @@ TOY = [
 AT_PEAK_RATE = ["schedule.lr.warmup.steps=0", "schedule.lr.peak=2e-3", "schedule.lr_scaling=none"]
 
 
+TOY_RESNET = [
+    "model.dim=2048",
+    "model.stages=[1,1,1,1]",
+    "crops.global_size=64",
+    "crops.local_size=32",
+    "model.patch_size=32",
+]
+TOY_CONVNEXT = ["model=convnext_t", "model.stages=[1,2]"]
+
+
 def toy_words(recipe, *overrides):
-    return [f"recipe={recipe}", *TOY, *map(str, overrides)]
+    return [f"recipe={recipe}", *TOY, *TOY_RESNET * ("resnet" in recipe), *map(str, overrides)]
 
 
 def toy_config(recipe, *overrides, images=24):
@@ -117,6 +127,11 @@ def contents(source, channels=3):
     return [(source.key(index), classes[source.label(index)], pixels) for index, pixels in images]
 
 
+def tokens(backbone, images):
+    cls, patches = backbone(images)
+    return torch.cat([cls[:, None], patches], 1)
+
+
 def weights(model):
     return dinotrain.load_backbone(model).state_dict()
 
@@ -138,4 +153,5 @@ def records(path):
 
 
 def relative_error(found, wanted):
+    found, wanted = found.detach(), wanted.detach()
     return float((found - wanted).abs().max() / wanted.abs().max().clamp_min(1e-30))

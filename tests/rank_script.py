@@ -19,6 +19,8 @@ from tests.helpers import AT_PEAK_RATE, batches_for, gradients_of, start_in_gene
 SCENARIOS = {
     "dino": ["dino_vits16", "model.drop_path=0.3"],
     "ibot": ["ibot_vits16", "model.drop_path=0.3"],
+    "groups": ["dinov3_vitl16", "model.layer_scale=0.1", "loss.koleo_group=8", "schedule.backbone_freeze.steps=1"],
+    "one-group": ["dinov3_vitl16", "model.layer_scale=0.1", "loss.koleo_group=16"],
     "dinov2": ["dinov2_vitl16"],
     # At LayerScale's 1e-5 the CLS tokens all but coincide, and KoLeo's gradient is a difference of huge terms.
     "dinov3": [
@@ -52,7 +54,11 @@ def run_scenario(name, photos, world, overrides):
             batches = [without_masks(batch) for batch in batches]
         terms, finish_step = gradients_of(learner, batches, now)
         seen["losses"].append({key: float(term) for key, term in terms.items()})
-        seen["gradients"].append(gathered({key: weight.grad for key, weight in learner.student.named_parameters()}))
+        seen["gradients"].append(
+            gathered(
+                {key: weight.grad for key, weight in learner.student.named_parameters() if weight.grad is not None}
+            )
+        )
         finish_step()
         seen["teacher_lag"].append(teacher_lag(learner, teacher_shards, batches[0].global_crops))
     seen["final"] = gathered({key: value for key, value in learner.state().items() if not key.startswith("optimizer")})

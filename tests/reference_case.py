@@ -6,7 +6,7 @@ import re
 import torch
 from safetensors.torch import load_file
 
-from dinotrain.config.network import HeadSpec, HeadsSpec, NetworkSpec, ViTSpec
+from dinotrain.config.network import BackboneSpec, HeadSpec, HeadsSpec, NetworkSpec
 from dinotrain.config.schedule import Curve, ScheduleConfig, Span
 from dinotrain.config.schema import BatchConfig, Config, CropsConfig, GramConfig, LossConfig, OptimConfig, RunConfig
 from dinotrain.data.batches import MicroBatch
@@ -117,7 +117,7 @@ def _is_first_generation(case):
 
 
 def _backbone(given, masks):
-    spec = ViTSpec(
+    spec = BackboneSpec(
         dim=given["dim"],
         depth=given["depth"],
         heads=given["heads"],

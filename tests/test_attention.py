@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from dinotrain.config.network import ViTSpec
+from dinotrain.config.network import BackboneSpec
 from dinotrain.kernels.attention import attend, attend_dense, build_layout
 from dinotrain.models.vit import ViT
 from tests.helpers import relative_error
@@ -60,7 +60,7 @@ def test_xformers_mask_is_the_block_diagonal():
 
 def test_varlen_runs_forward_and_backward_on_fake_tensors():
     with torch.device("meta"):
-        model = ViT(ViTSpec(dim=128, depth=1, heads=2, patch_size=4), "varlen").to(torch.bfloat16)
+        model = ViT(BackboneSpec(dim=128, depth=1, heads=2, patch_size=4), "varlen").to(torch.bfloat16)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.device("meta"):
         features = model(torch.empty(2, 3, 16, 16), torch.empty(6, 3, 8, 8))
         features.cls.sum().backward()

@@ -13,6 +13,7 @@ IMAGENET = 1_281_167
 PUBLISHED = {
     "dino_vits16": (512, 64, None, 1e-3, 10, 0, 1),
     "dino_vits16_long": (1024, 64, None, 2e-3, 10, 30, 1),
+    "dino_resnet50": (512, 64, None, 0.06, 10, 0, 1),
     "ibot_vits16": (1024, 64, None, 2e-3, 10, 30, 1),
     "dinov2_vitl16": (2048, 64, 125_000, 5.66e-3, 12_500, 37_500, 1250),
     "dinov2_vitl14": (3072, 32, 625_000, 3.46e-4, 100_000, 37_500, 1250),
@@ -82,6 +83,34 @@ def test_recipes_have_the_published_networks_and_losses(recipe, wanted):
     assert " ".join(map(str, [*found, config.optim.layer_decay, config.optim.clip_scope])) == wanted
 
 
+@pytest.mark.parametrize(
+    ("recipe", "step", "wanted"),
+    [
+        (
+            "dinov3_7b_gram",
+            0,
+            {"lr": 2.4e-4, "momentum": 0.999, "temperature": 0.07, "local_weight": 1, "gram_weight": 0},
+        ),
+        ("dinov3_7b_gram", 999, {"lr": 2.4e-4, "local_weight": 0.5, "gram_weight": 2, "prototypes_frozen": False}),
+        ("dinov3_7b_gram", 9999, {"refreshes_gram": True}),
+        ("dinov3_7b_gram", 39_999, {"refreshes_gram": False}),
+        ("dinov3_7b_highres", 0, {"lr": 0, "local_weight": 0.5, "gram_weight": 1.5, "prototypes_frozen": False}),
+        ("dinov3_7b_highres", 9999, {"lr": 7.07e-5, "momentum": 0.999, "refreshes_gram": False}),
+        ("dinov3_distill", 12_499, {"lr": 5e-5 * 4 * (1920 / 1024) ** 0.5, "temperature": 0.07, "weight_decay": 0.04}),
+        ("dinov2_distill", 100_000, {"lr": 1e-3}),
+    ],
+)
+def test_later_stages_have_the_published_schedules(recipe, step, wanted):
+    now = values_at(settled(f"recipe={recipe}"), step, IMAGENET)
+    assert {name: getattr(now, name) for name in wanted} == pytest.approx(wanted, rel=1e-3)
+
+
+@pytest.mark.parametrize("steps", [625_000, 1_000_000, 3_000_000])
+def test_long_runs_keep_snapshots_at_100k_and_200k(steps):
+    config = settled("recipe=dinov3_7b", f"run.steps={steps}")
+    assert [config.takes_snapshot(step) for step in (1000, 100_000, 200_000)] == [False, True, True]
+
+
 def test_ibot_changes_its_temperature_once_an_epoch():
     config = settled("recipe=ibot_vits16", images=10_240)
     temperatures = [values_at(config, step, 10_240).temperature for step in (0, 9, 10, 289, 290)]
@@ -148,7 +177,12 @@ def test_paths_are_taken_letter_for_letter(path):
 
 @pytest.mark.parametrize("model", group_options("model"))
 def test_a_model_size_replaces_the_recipes(model):
-    assert (load_config(["recipe=demo", f"model={model}"]).model.dim == 64) == (model == "vit_demo")
+    assert (
+        load_config(
+            ["recipe=demo", f"model={model}", "heads.patch_mode=none", "crops.global_size=56", "crops.local_count=0"]
+        ).model.dim
+        == 64
+    ) == (model == "vit_demo")
 
 
 def test_a_small_batch_caps_the_micro_batch():

@@ -15,6 +15,7 @@ from dinotrain import UserError
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.config.groups import group_options
+from dinotrain.config.network import NetworkSpec
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World
 from dinotrain.launch.folder import Ending, LaunchFolder
@@ -46,7 +47,8 @@ def test_a_dry_launch_of_the_7b_needs_neither_slurm_nor_data(tmp_path):
 
 @pytest.mark.parametrize("recipe", group_options("recipe"))
 def test_every_recipe_has_a_plan(recipe):
-    assert "checkpoint" in plan(f"recipe={recipe}", "cluster.gpus_per_node=1")
+    shown = plan(f"recipe={recipe}", f"cluster.nodes={37 if 'multi' in recipe else 32 if '7b' in recipe else 1}")
+    assert "checkpoint" in shown and "will not fit" not in shown
 
 
 def test_a_job_that_cannot_fit_is_told_what_would():
@@ -72,11 +74,18 @@ def test_a_number_of_nodes_that_cannot_share_the_batch_is_refused():
         (["recipe=dinov3_7b", "compute.recompute=full", "compute.sharding=hybrid", "batch.size=512"], 16),
         (["recipe=dinov3_vitl16"], 32),
         (["recipe=ibot_vits16"], 8),
+        (["recipe=dinov3_7b_gram"], 256),
+        (["recipe=dinov3_7b_highres"], 256),
+        (["recipe=dinov2_vitg14_highres"], 256),
+        (["recipe=dinov3_distill"], 48),
     ],
-    ids=["7b", "7b-accumulating", "vitl", "ibot"],
+    ids=["7b", "7b-accumulating", "vitl", "ibot", "gram", "highres", "vitg-highres", "distill"],
 )
 def test_the_plan_agrees_with_the_traced_step(words, ranks, photos):
-    row = trace(load_config(words), open_source(str(photos), "data.path"), pretend_world(ranks))
+    large = load_config(["recipe=dinov3_7b"])
+    teacher = NetworkSpec(large.model, large.heads) if "distill" in words[0] else None
+    row = trace(load_config(words), open_source(str(photos), "data.path"), pretend_world(ranks), teacher)
+    assert row["peak_memory_mib"] < 0.9 * 80e9 / 2**20
     assert row["planned_memory_mib"] == pytest.approx(row["peak_memory_mib"], rel=0.1)
     assert row["planned_sent_mib"] == pytest.approx(row["sent_mib"], rel=0.03)
 

@@ -7,15 +7,15 @@ import torch
 import torch.nn.functional as F
 
 from dinotrain.config.compose import load_config
-from dinotrain.config.network import HeadSpec, HeadsSpec, ViTSpec
+from dinotrain.config.network import BackboneSpec, HeadSpec, HeadsSpec
 from dinotrain.models.initial import initial_weight
-from dinotrain.models.network import Network
+from dinotrain.models.network import Network, build_backbone
 from dinotrain.models.noise import Noise, draw_noise
 from dinotrain.models.positions import resize_table, rope_angles
 from dinotrain.models.vit import ViT
 from tests.helpers import randomise, relative_error
 
-SMALL = ViTSpec(dim=32, depth=3, heads=2, patch_size=4)
+SMALL = BackboneSpec(dim=32, depth=3, heads=2, patch_size=4)
 SPECS = {
     "table": replace(SMALL, position="table", table_grid=4, drop_path=0.5, drop_path_kind="bernoulli"),
     "registers": replace(
@@ -51,11 +51,16 @@ V3 = ["recipe=dinov3_vitl16", "model.registers=4"]
         ([*V3, "model=vit_h_plus"], 840_633_600),
         (["recipe=dinov3_vitl16"], 303_150_080),
         (["recipe=dinov3_7b"], 6_716_043_264),
+        (["recipe=dino_resnet50"], 23_508_032),
+        (["recipe=dinov3_distill", "model=convnext_t"], 27_820_128),
+        (["recipe=dinov3_distill", "model=convnext_s"], 49_454_688),
+        (["recipe=dinov3_distill", "model=convnext_b"], 87_566_464),
+        (["recipe=dinov3_distill", "model=convnext_l"], 196_230_336),
     ],
 )
 def test_parameter_counts_are_the_published_ones(words, count):
     with torch.device("meta"):
-        assert sum(weight.numel() for weight in ViT(load_config(words).model).parameters()) == count
+        assert sum(weight.numel() for weight in build_backbone(load_config(words).model).parameters()) == count
 
 
 @pytest.mark.parametrize(
@@ -166,7 +171,7 @@ def test_rope_scales_are_log_uniform_and_fresh_for_each_block_and_size():
 
 
 def test_initial_weights_have_the_published_spread():
-    spec = ViTSpec(depth=1, position="table", table_grid=14, registers=4, layer_scale=1e-5, token_std=1e-6)
+    spec = BackboneSpec(depth=1, position="table", table_grid=14, registers=4, layer_scale=1e-5, token_std=1e-6)
     with torch.device("meta"):
         network = Network(spec, HeadsSpec(HeadSpec(64, 256, 512, "gain"), HeadSpec(64, 256, 512, "plain")))
     spreads = {

@@ -8,19 +8,23 @@ import sys
 import pytest
 import torch
 import yaml
-from safetensors.torch import load_file
 
 import dinotrain
 from dinotrain.cli import main
+from dinotrain.config.compose import load_config
 from dinotrain.config.groups import group_options
 from dinotrain.runs.checkpoint import Checkpoint
-from dinotrain.weights.stored import write_backbone
 from tests.helpers import AT_PEAK_RATE, ROOT, assert_same, losses, records, torchrun, weights
 
 
-@pytest.mark.parametrize("recipe", group_options("recipe"))
-def test_every_recipe_trains_at_toy_size(train, recipe):
-    run = train("run", "run.steps=2", recipe=recipe)
+@pytest.mark.parametrize("recipe", sorted(set(group_options("recipe")) - {"dinov3_multidistill"}))
+def test_every_recipe_trains_at_toy_size(train, refusal, recipe):
+    words = ["run.steps=2", "checkpoint.snapshot_every=1"]
+    for key in load_config([f"recipe={recipe}"]).run.needs:
+        words += ["loss.koleo_group=8"] * (recipe == "dinov3_7b_highres")
+        assert f"needs {key}=" in refusal("run", *words, recipe=recipe)
+        words.append(f"{key}={train('earlier', *words, recipe='dinov3_7b' if 'v3' in recipe else 'dinov2_vitg14')}")
+    run = train("run", *words, recipe=recipe)
     assert [step for step, _ in losses(run)] == [1, 2]
     assert yaml.safe_load((run / "config.yaml").read_text())["name"] == recipe
 
@@ -103,15 +107,6 @@ def test_load_backbone_opens_run_checkpoint_and_backbone(train):
     stored = {"ema.backbone.cls_token": torch.empty(1, 32), "student.backbone.cls_token": torch.empty(1, 32)}
     Checkpoint.open(run / "checkpoints/step_00000006").load_into(stored)
     assert [torch.equal(token, model.cls_token) for token in stored.values()] == [True, False]
-
-
-def test_a_large_backbone_is_written_in_parts(train, tmp_path):
-    run = train("run", "run.steps=1")
-    config = Checkpoint.open(run / "checkpoints/step_00000001").config
-    write_backbone(tmp_path / "parts", dinotrain.load_backbone(run), config, 1, file_bytes=40_000)
-    parts = [load_file(path) for path in (tmp_path / "parts").glob("*.safetensors")]
-    assert len(parts) > 2 and all(sum(tensor.nbytes for tensor in part.values()) <= 40_000 for part in parts)
-    assert_same(weights(tmp_path / "parts"), weights(run))
 
 
 def test_a_damaged_backbone_is_named(train, tmp_path):

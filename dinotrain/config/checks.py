@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from dinotrain.config.fields import Rule, as_typed, leaves
@@ -17,15 +18,23 @@ def check_values(settings: object) -> None:
     for key, value, rule in leaves(settings):
         if rule.required and not value:
             raise UserError(f"give {key}=: {rule.help[0].lower()}{rule.help[1:-1]}")
-        if value is not None and (demand := _broken_demand(value, rule)):
+        if key == "crops.sizes":
+            if not all(map(_is_row_of_sizes, value)):
+                raise UserError("each row of crops.sizes must be three whole sides and a share, all above 0")
+        elif value is not None and (demand := _broken_demand(value, rule)):
             raise UserError(f"{key}={as_typed(value)} must be {demand}")
 
 
 def check(config: Config) -> None:
     check_values(config)
-    for conflicts in (_model_conflicts, _view_conflicts, _training_conflicts):
-        for conflict in conflicts(config):
-            raise UserError(conflict)
+    views = (conflict for sized, _ in [(config, 1), *config.by_size()] for conflict in _view_conflicts(sized))
+    for conflict in chain(_model_conflicts(config), views, _training_conflicts(config), _stage_conflicts(config)):
+        raise UserError(conflict)
+
+
+def _is_row_of_sizes(row: Any) -> bool:
+    kinds = list(map(type, row)) if isinstance(row, list) else []
+    return kinds in ([int] * 4, [int, int, int, float]) and all(0 < number < math.inf for number in row)
 
 
 def _broken_demand(value: Any, rule: Rule) -> str | None:
@@ -52,6 +61,11 @@ def _broken_demand(value: Any, rule: Rule) -> str | None:
 
 def _model_conflicts(config: Config) -> Iterator[str]:
     model = config.model
+    if model.kind != "vit":
+        yield from _convolutional_conflicts(config)
+        return
+    if model.stages or model.stage_widths:
+        yield "model.stages and model.stage_widths need model.kind=convnext or resnet"
     if model.dim % model.heads:
         yield f"model.dim={model.dim} must be a multiple of model.heads={model.heads}"
     if model.position == "rope" and (model.dim // model.heads) % 4:
@@ -64,6 +78,37 @@ def _model_conflicts(config: Config) -> Iterator[str]:
         yield f"heads.patch_mode={config.heads.patch_mode} masks patches, which needs model.mask_token=true"
 
 
+def _convolutional_conflicts(config: Config) -> Iterator[str]:
+    model = config.model
+    if (
+        not model.stages
+        or len(model.widths) != len(model.stages)
+        or model.widths[-1] != model.dim
+        or not model.widths[0]
+    ):
+        yield f"model.kind={model.kind} needs model.stages, with a width for each that ends in model.dim={model.dim}"
+    if model.kind == "resnet" and (len(model.stages), model.dim, model.stage_widths) != (4, 2048, None):
+        yield "torchvision's ResNet has four model.stages and model.dim=2048"
+    if model.kind == "resnet" and (model.drop_path or config.compute.recompute != "none"):
+        yield "a ResNet needs model.drop_path=0, and compute.recompute=none since BatchNorm would count twice"
+    if config.heads.patch_mode != "none" and not config.distill.teacher and "distill.teacher" not in config.run.needs:
+        yield f"a {model.kind} cannot mask patches; give it a distill.teacher, or set heads.patch_mode=none"
+
+
+def _stage_conflicts(config: Config) -> Iterator[str]:
+    gram, group, batch = config.gram, config.loss.koleo_group, config.batch
+    if group and config.loss.koleo_weight and (group % batch.micro or batch.size % group):
+        yield f"loss.koleo_group={group} must be a multiple of batch.micro={batch.micro}, and divide batch.size"
+    if gram.start_step and not gram.weights and (gram.anchor_step or 0) > gram.start_step:
+        yield f"gram.anchor_step={gram.anchor_step} must not come after gram.start_step={gram.start_step}"
+    if gram.crop_size and config.crops.sizes:
+        yield "gram.crop_size has no effect beside crops.sizes, whose rows hold the Gram sides"
+    if config.students and not config.distill.teacher and "distill.teacher" not in config.run.needs:
+        yield "students need a distill.teacher"
+    if config.distill.is_shared:
+        yield "distill.is_shared is set by dinotrain, for each of `students`"
+
+
 def _view_conflicts(config: Config) -> Iterator[str]:
     crops, patch, channels = config.crops, config.model.patch_size, config.model.channels
     sizes = {
@@ -74,6 +119,8 @@ def _view_conflicts(config: Config) -> Iterator[str]:
     for key, size in sizes.items():
         if size and size % patch:
             yield f"{key}={size} must be a multiple of model.patch_size={patch}, such as {-(-size // patch) * patch}"
+        if size and config.model.kind == "convnext" and size < config.model.stride:
+            yield f"{key}={size} must be at least this ConvNeXt's stride, {config.model.stride}"
         if size and size <= BLUR_RADIUS and any(config.colour.blur):
             yield f"{key}={size} is too small to blur; set colour.blur=[0,0,0]"
     if config.gram_size and config.gram_size < crops.global_size:
@@ -94,7 +141,7 @@ def _training_conflicts(config: Config) -> Iterator[str]:
     if batch.size % batch.micro:
         fit = max(micro for micro in range(1, batch.micro) if batch.size % micro == 0)
         yield f"batch.size={batch.size} must be a multiple of batch.micro={batch.micro}; try batch.micro={fit}"
-    if config.loss.koleo_weight and batch.micro < 2:
+    if config.loss.koleo_weight and (config.loss.koleo_group or batch.micro) < 2:
         yield "KoLeo needs neighbours: set batch.size and batch.micro to 2 or more, or loss.koleo_weight=0"
     if config.run.steps is None and config.run.epochs is None:
         yield "give the run a length with run.steps or run.epochs"

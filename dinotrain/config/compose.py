@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,18 +18,45 @@ from dinotrain.config.checks import check, check_values
 from dinotrain.config.fields import assign, leaves, walk
 from dinotrain.config.groups import GROUPS, group_options, user_folder
 from dinotrain.config.schema import Config
+from dinotrain.config.students import differences
 from dinotrain.errors import UserError
 
 Settings = TypeVar("Settings")
+Inherit = Callable[[Config, Collection[str]], dict[str, Any]]  # also takes the keys that the user typed
+_SET_BY_MODEL_GROUP = ("kind", "dim", "depth", "heads", "ffn", "ffn_ratio", "ffn_align", "stages", "stage_widths")
 LENGTH_UNITS = ("steps", "epochs", "share")
 _OPEN_SECTIONS = ("cluster.environment", "cluster.sbatch")  # the user names their entries
 
 ConfigStore.instance().store(name="dinotrain_schema", node=Config)
 
 
-def load_config(words: Sequence[str], config_dir: str | None = None) -> Config:
-    """`config_dir`, or else DINOTRAIN_CONF, is a folder with the user's own `recipe/`, `cluster/` and so on."""
-    folder = user_folder(config_dir)
+def load_config(words: Sequence[str], config_dir: str | None = None, inherit: Inherit | None = None) -> Config:
+    """`config_dir`, or else DINOTRAIN_CONF, is a folder with the user's own `recipe/`, `cluster/` and so on.
+
+    What `inherit` returns replaces the recipe's values, but not those in `words`.
+    """
+    folder, common = user_folder(config_dir), [word for word in words if not word.startswith("students.")]
+    config, typed = _load(common, folder, inherit), dict[str, list[str] | None]()
+    for word in (word.removeprefix("students.") for word in words if word not in common):
+        name, _, own = word.partition(".")
+        if name.endswith("=null") and name.removesuffix("=null") in config.students:
+            typed[name.removesuffix("=null")] = None
+        elif "=" in name or "=" not in own:
+            known = f"; there are {', '.join(config.students)}" * bool(config.students)
+            raise UserError(f"students.{word} must be students.NAME.KEY=VALUE, or students.NAME=null{known}")
+        else:
+            typed[name] = [*(typed.get(name) or []), own]
+    students = {}
+    for name in config.students | typed:
+        if typed.get(name, config.students.get(name)) is not None:
+            own_words = [*(config.students.get(name) or []), *common, *(typed.get(name) or [])]
+            students[name] = differences(name, config, _load(own_words, folder, inherit, student=name))
+    config.students = dict(students)
+    check(config)
+    return config
+
+
+def _load(words: Sequence[str], folder: Path | None, inherit: Inherit | None, student: str = "") -> Config:
     given = _parse(words, Config(), {group: group_options(group, folder) for group in GROUPS})
     if "recipe" not in given:
         raise UserError(f"choose a recipe with recipe=NAME (there are: {', '.join(group_options('recipe', folder))})")
@@ -43,11 +70,41 @@ def load_config(words: Sequence[str], config_dir: str | None = None) -> Config:
     config.data.path = config.data.path or config.cluster.data or os.environ.get("DINOTRAIN_DATA") or None
     config.name = given.get("name", given["recipe"])
     config.run.dir = config.run.dir or f"runs/{config.name}"
+    if student:
+        config.run.dir, config.students = str(Path(config.run.dir) / student), {}
+    check_values(config)
+    _fill_untyped(config, given, inherit)
     config.batch.micro = min(config.batch.micro, config.batch.size)
     check(config)
-    if config.model.position == "table" and config.model.table_grid is None:
+    if config.model.has_table and config.model.table_grid is None:
         config.model.table_grid = config.crops.global_size // config.model.patch_size
     return config
+
+
+def _fill_untyped(config: Config, given: Collection[str], inherit: Inherit | None) -> None:
+    typed = {f"model.{name}" for name in _SET_BY_MODEL_GROUP} if "model" in given else set()
+    typed |= {
+        key for key, _, _ in leaves(config) for one in given if f"{key}.".startswith(f"{one}.") and one not in GROUPS
+    }
+
+    def fill(values: dict[str, Any]) -> None:
+        for key in values.keys() - typed:
+            assign(config, key, values[key])
+
+    if config.model.kind != "vit":  # a recipe's values of these are meant for its ViT
+        fill({"model.norm_eps": 1e-6, "model.mask_token": False, "model.rope_rescale": 1.0})
+    patch = config.model.patch_size
+    fill(inherit(config, typed) if inherit else {})
+    if "crops.global_size" in given:
+        fill({"crops.sizes": []})
+    if config.model.patch_size != patch:
+
+        def snapped(side: float) -> int:
+            return max(round(side / config.model.patch_size), 1) * config.model.patch_size
+
+        crops = config.crops
+        fill({"crops.global_size": snapped(crops.global_size), "crops.local_size": snapped(crops.local_size)})
+        fill({"crops.sizes": [[*map(snapped, row[:3]), row[3]] for row in crops.sizes]})
 
 
 def load_settings(kind: type[Settings], words: Sequence[str]) -> Settings:

@@ -30,7 +30,8 @@ def settle(config: Config, images: int, stored: Config | None = None) -> Config:
             span.steps = steps_of(span.epochs)
         elif span.share is not None:
             unchanged = key in earlier and earlier[key].share == span.share
-            span.steps = earlier[key].steps if unchanged else round(span.share * config.run.steps)
+            steps = min(round(span.share * config.run.steps), span.most_steps or config.run.steps)
+            span.steps = earlier[key].steps if unchanged else steps
     if config.run.stop_at and config.run.stop_at > config.run.steps:
         raise UserError(f"run.stop_at={config.run.stop_at} lies after the run's last step, {config.run.steps}")
     return config
@@ -39,5 +40,7 @@ def settle(config: Config, images: int, stored: Config | None = None) -> Config:
 def overruns(config: Config) -> list[str]:
     """A notice for each length of a settled config that outlasts the run."""
     spans = {key: span.steps for key, span, _ in walk(config) if isinstance(span, Span) and span.steps}
+    spans.pop("distill.head_training", None)  # it comes before the run
+    spans["gram.start_step"] = config.gram.start_step
     last = config.run.steps or 0
     return [f"{key} lasts {steps} steps, but the run ends after {last}" for key, steps in spans.items() if steps > last]

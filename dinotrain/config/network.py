@@ -6,8 +6,8 @@ from dinotrain.config.fields import setting
 
 
 @dataclass
-class ViTSpec:
-    dim: int = setting(384, "Width of a token.", least=1)
+class BackboneSpec:
+    dim: int = setting(384, "Width of a token, or of the last stage.", least=1)
     depth: int = setting(12, "Number of blocks.", least=1)
     heads: int = setting(6, "Number of attention heads.", least=1)
     patch_size: int = setting(16, "Side of a patch in pixels.", least=1)
@@ -35,6 +35,40 @@ class ViTSpec:
         "that rises with depth.",
         choices=("subset", "bernoulli"),
     )
+    kind: str = setting(
+        "vit",
+        "ConvNeXt and ResNet read only `dim`, `channels`, the two settings below, `patch_size` as the grid of their "
+        "patch features, and (ConvNeXt) `norm_eps` and stochastic depth.",
+        choices=("vit", "convnext", "resnet"),
+    )
+    stages: list[int] = setting([], "Blocks in each stage of a ConvNeXt or ResNet.", least=1)
+    stage_widths: list[int] | None = setting(None, "A ConvNeXt's widths; null: they double up to `dim`.", least=1)
+
+    def uses(self, name: str) -> bool:
+        if self.kind == "vit":
+            return not name.startswith(("stage", "rope_" if self.has_table else "table_"))
+        own = ("stage_widths", "norm_eps", "drop_path", "drop_path_kind") if self.kind == "convnext" else ()
+        return name in ("kind", "dim", "channels", "stages", "patch_size", *own)
+
+    @property
+    def has_table(self) -> bool:
+        return self.kind == "vit" and self.position == "table"
+
+    @property
+    def blocks(self) -> int:
+        return self.depth if self.kind == "vit" else sum(self.stages)
+
+    @property
+    def widths(self) -> list[int]:
+        return self.stage_widths or [self.dim >> stage for stage in reversed(range(len(self.stages)))]
+
+    @property
+    def stride(self) -> int:
+        return self.patch_size if self.kind == "vit" else 2 << len(self.stages)
+
+    @property
+    def least_side(self) -> int:
+        return self.patch_size if self.kind == "resnet" else max(self.patch_size, self.stride)
 
     @property
     def ffn_hidden(self) -> int:
@@ -77,5 +111,5 @@ class HeadsSpec:
 
 @dataclass
 class NetworkSpec:
-    backbone: ViTSpec = setting(ViTSpec(), "The backbone.")
+    backbone: BackboneSpec = setting(BackboneSpec(), "The backbone.")
     heads: HeadsSpec = setting(HeadsSpec(), "Its heads.")

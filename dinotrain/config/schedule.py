@@ -12,6 +12,7 @@ class Span:
     steps: int | None = setting(None, "Length in steps.", least=0)
     epochs: float | None = setting(None, "Length in passes over the data.", least=0)
     share: float | None = setting(None, "Length as a share of the run.", least=0, most=1)
+    most_steps: int | None = setting(None, "A limit on a length that is given as a share.", least=0)
 
 
 @dataclass
@@ -34,8 +35,12 @@ class ScheduleConfig:
     temperature: Curve = setting(Curve(peak=0.04), "The teacher's temperature.")
     patch_temperature: Curve = setting(Curve(), "The teacher's temperature on patches; a peak of 0 follows the above.")
     local_weight: Curve = setting(Curve(peak=1.0), "Weight of local crops in the DINO term.")
-    gram_weight: Curve = setting(Curve(), "Weight of the Gram term, which is off while all its values are 0.")
+    gram_weight: Curve = setting(
+        Curve(), "Weight of the Gram term, which is off while all its values are 0; from `gram.start_step`."
+    )
     freeze: Span = setting(Span(), "How long the prototypes stay frozen.")
+    backbone_freeze: Span = setting(Span(), "How long only the heads learn. `schedule.lr` begins after it.")
+    head_lr: float = setting(5e-4, "The rate during that time; it does not scale with the batch.", least=0)
     lr_scaling: str = setting(
         "sqrt",
         "The rate is multiplied by batch/256 (`linear`) or by the root of batch/1024 (`sqrt`).",

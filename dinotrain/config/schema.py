@@ -1,12 +1,13 @@
 """Every setting of a training run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from dinotrain.config.cluster import ClusterConfig
 from dinotrain.config.data import DataConfig
 from dinotrain.config.fields import setting
-from dinotrain.config.network import HeadsSpec, ViTSpec
-from dinotrain.config.schedule import ScheduleConfig
+from dinotrain.config.network import BackboneSpec, HeadsSpec
+from dinotrain.config.schedule import ScheduleConfig, Span
 
 
 @dataclass
@@ -16,6 +17,9 @@ class RunConfig:
     epochs: float | None = setting(None, "Length in passes over the data.", above=0)
     stop_at: int | None = setting(
         None, "Save and stop after this step; the schedules do not change.", least=1, shapes_result=False
+    )
+    needs: list[str] = setting(
+        [], "Settings that a new run of this recipe must be given.", is_text=True, shapes_result=False
     )
     accept_changes: bool = setting(
         False, "Resume although the data or a setting that alters the result has changed.", shapes_result=False
@@ -37,6 +41,9 @@ class CropsConfig:
     local_count: int = setting(8, "Local crops per image.", least=0)
     global_area: list[float] = setting([0.32, 1.0], "Range of a global crop's area.", above=0, most=1, length=2)
     local_area: list[float] = setting([0.05, 0.32], "Range of a local crop's area.", above=0, most=1, length=2)
+    sizes: list[Any] = setting(
+        [], "Rows of [global, local, Gram side, share of the steps]. Each step draws one, in place of the sides above."
+    )
     flip: float = setting(0.5, "Probability of a horizontal flip.", least=0, most=1)
 
 
@@ -77,31 +84,53 @@ class LossConfig:
     dino_weight: float = setting(1.0, "Weight of the DINO term.", least=0)
     ibot_weight: float = setting(1.0, "Weight of the iBOT term, where patches have a head.", least=0)
     koleo_weight: float = setting(0.1, "Weight of the KoLeo term of each global view.", least=0)
+    koleo_group: int | None = setting(None, "Images among which KoLeo seeks neighbours; null: a micro-batch.", least=2)
 
 
 @dataclass
 class GramConfig:
     weights: str | None = setting(
-        None, "Run, checkpoint or backbone that the Gram teacher starts as; null: the starting student.", is_path=True
+        None, "The run or weights that the Gram teacher comes from; null: this run, or `init.weights`.", is_path=True
     )
     crop_size: int | None = setting(None, "Side of the Gram teacher's crops; null: twice the global crop.", least=1)
     refresh_every: int = setting(10_000, "Steps between copies of the moving average into the Gram teacher.", least=1)
     first_refresh: int = setting(0, "No such copy is made before this step.", least=0)
     max_refreshes: int | None = setting(3, "Number of such copies; null: without end.", least=0)
+    start_step: int = setting(0, "Steps before the Gram term begins. Until then it costs nothing.", least=0)
+    anchor_step: int | None = setting(
+        None,
+        "The snapshot of that run that the Gram teacher starts as. null: the newest weights, or, where "
+        "`init.carry=everything`, the snapshot nearest to a fifth of the earlier stage.",
+        least=1,
+    )
+    reduction: str = setting("mean", "Over a crop's similarities; the paper has `sum`.", choices=("mean", "sum"))
 
 
 @dataclass
 class DistillConfig:
     teacher: str | None = setting(
-        None, "Run or checkpoint whose teacher, frozen, gives the targets in place of the moving average.", is_path=True
+        None, "A run, checkpoint or released model that, frozen, gives the targets.", is_path=True
     )
+    head_training: Span = setting(
+        Span(share=0.2, most_steps=2000), "How long a teacher without heads first learns some."
+    )
+    ranks: int = setting(1, "With several students: this one's share of the ranks.", least=1, shapes_result=False)
+    is_shared: bool = setting(False, "Marks the run of one of several `students`; it is set for them.")
 
 
 @dataclass
 class InitConfig:
     weights: str | None = setting(
-        None, "Run, checkpoint or backbone that a new run's backbone starts as.", is_path=True
+        None, "The run, checkpoint, folder, file or Hugging Face id that a new run starts from.", is_path=True
     )
+    carry: str = setting(
+        "backbone",
+        "What is taken from it: its teacher's `backbone`; its `teacher` with any heads; or `everything`, which adds "
+        "student, optimizer and data position.",
+        choices=("backbone", "teacher", "everything"),
+    )
+    resize_table: bool = setting(False, "Resize its position table to this run's global crops.")
+    first_step: int = setting(0, "Steps of earlier stages, after which this run takes up their data order.", least=0)
 
 
 @dataclass
@@ -118,6 +147,9 @@ class OptimConfig:
         "zero_lr",
         "Frozen prototypes keep feeding Adam and the clipping norm (`zero_lr`), or their gradient is dropped.",
         choices=("zero_lr", "drop_grad"),
+    )
+    name: str = setting(
+        "adamw", "SGD takes the first beta as its momentum, and adds decay to the gradient.", choices=("adamw", "sgd")
     )
 
 
@@ -163,6 +195,12 @@ class CheckpointConfig:
     keep: int | None = setting(3, "How many of the newest checkpoints stay; null keeps all.", least=1)
     keep_every: int | None = setting(None, "Checkpoints at multiples of this step are saved and stay too.", least=1)
     background: bool = setting(True, "Write while training goes on, from a copy in the host's memory.")
+    snapshot_every: int | None = setting(
+        None,
+        "Steps between copies of the teacher's backbone that are never pruned; 0: none. null: about a tenth of the "
+        "run, from 1,000 to 100,000.",
+        least=0,
+    )
 
     def is_due(self, step: int) -> bool:
         return any(step % every == 0 for every in (self.every, self.keep_every) if every)
@@ -208,7 +246,7 @@ class Config:
     run: RunConfig = setting(RunConfig(), "Where and how long.")
     batch: BatchConfig = setting(BatchConfig(), "The batch.")
     data: DataConfig = setting(DataConfig(), "The images.")
-    model: ViTSpec = setting(ViTSpec(), "The backbone.")
+    model: BackboneSpec = setting(BackboneSpec(), "The backbone.")
     heads: HeadsSpec = setting(HeadsSpec(), "The heads.")
     init: InitConfig = setting(InitConfig(), "Starting weights.")
     crops: CropsConfig = setting(CropsConfig(), "The views' geometry.")
@@ -226,6 +264,33 @@ class Config:
     health: HealthConfig = setting(HealthConfig(), "When to warn and when to give up.", shapes_result=False)
     wandb: WandbConfig = setting(WandbConfig(), "Weights & Biases.", shapes_result=False)
     cluster: ClusterConfig = setting(ClusterConfig(), "The site, for `launch` and `plan`.", shapes_result=False)
+    students: dict[str, list[str] | None] = setting(
+        {}, "Several students of `distill.teacher`, each with overrides: students.NAME.KEY=VALUE, students.NAME=null."
+    )
+
+    def by_size(self) -> list[tuple["Config", float]]:
+        """A config with fixed sizes for each row of `crops.sizes`, and its probability."""
+        total, variants = sum(row[3] for row in self.crops.sizes), []
+        for global_size, local_size, gram_size, share in self.crops.sizes:
+            crops = replace(self.crops, global_size=global_size, local_size=local_size, sizes=[])
+            gram = replace(self.gram, crop_size=gram_size) if self.gram_size else self.gram
+            variants.append((replace(self, crops=crops, gram=gram), share / total))
+        return variants or [(self, 1.0)]
+
+    def has_gram_teacher(self, steps_done: int) -> bool:
+        return self.gram_size is not None and (steps_done > self.gram.start_step or not self.gram.start_step)
+
+    def takes_snapshot(self, step: int) -> bool:
+        every = self.checkpoint.snapshot_every
+        if every is None:  # round, so that 100,000 and 200,000 are among them
+            choices = (1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
+            every = max(choice for choice in choices if choice <= max((self.run.steps or 0) // 10, choices[0]))
+        return (every > 0 and step % every == 0) or (step == self.gram.anchor_step and self.gram.start_step > 0)
+
+    @property
+    def koleo_micro_batches(self) -> int:
+        """How many micro-batches form one of KoLeo's groups."""
+        return (self.loss.koleo_group or self.batch.micro) // self.batch.micro if self.loss.koleo_weight else 1
 
     @property
     def micro_batches(self) -> int:

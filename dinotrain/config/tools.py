@@ -1,4 +1,4 @@
-"""The settings of the commands that prepare and show data."""
+"""The settings of the commands that need no recipe."""
 
 from dataclasses import dataclass
 
@@ -33,3 +33,19 @@ class BatchPictureSettings:
     out: str = setting("batch.png", "The picture to write.", is_path=True)
     step: int = setting(1, "The step whose batch is shown, counted from 1.", least=1)
     images: int = setting(8, "Rows of the picture.", least=1, most=256)
+
+
+MODEL_HELP = "A run folder, a checkpoint, an exported folder, a file of weights or a Hugging Face id."
+
+
+@dataclass
+class ModelSettings:
+    model: str = setting("", MODEL_HELP, is_path=True, required=True)
+    network: str = setting("teacher", "Only a checkpoint has the student.", choices=("teacher", "student"))
+
+
+@dataclass
+class ExportSettings(ModelSettings):
+    out: str = setting("", "The folder to write.", is_path=True, required=True)
+    format: str = setting("huggingface", "The library to write for.", choices=("huggingface", "timm", "official"))
+    dtype: str = setting("float32", "The type of the weights.", choices=("float32", "bf16"))

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from dinotrain.config.schema import Config
 from dinotrain.data.colour import finish_crops
@@ -18,6 +18,7 @@ from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.masks import Masks, draw_masks
 from dinotrain.data.randomness import Purpose, generator
 from dinotrain.data.reading import ReadAhead, read_image
+from dinotrain.data.sizes import config_at
 from dinotrain.data.sources.base import Slots, Source
 from dinotrain.errors import UserError
 from dinotrain.kernels.compiled import compiled_if
@@ -53,20 +54,60 @@ class MicroBatch(NamedTuple):
     noise: Noise
 
 
+Images = Iterable[np.ndarray | UnreadableImage]
+Views = tuple[RawCrops, RawCrops | None, RawCrops | None, list[str]]  # global, local and Gram crops, and problems
 Batch = TypeVar("Batch", RawBatch, MicroBatch)
 
 
-def draw_batch(
-    config: Config, source: Source, step: int, micro: int, fetched: Iterable[np.ndarray | UnreadableImage] | None = None
-) -> RawBatch:
+def draw_batch(config: Config, source: Source, step: int, micro: int, fetched: Images | None = None) -> RawBatch:
     """`fetched` are the images of `micro_batch_indices`, where the caller reads ahead."""
-    crops, colour, images = config.crops, possible_colours(config), config.batch.micro
+    config, images = config_at(config, step), config.batch.micro
+    global_crops, local_crops, gram_crops, unreadable = draw_views(
+        config, source, step, micro * images, images, fetched
+    )
+    return RawBatch(global_crops, local_crops, gram_crops, *draw_masks_and_noise(config, step, micro), unreadable)
+
+
+def draw_views(
+    config: Config, source: Source, step: int, first: int, length: int, fetched: Images | None = None
+) -> Views:
+    """In distillation each image has draws of its own, so that students with any `batch.micro` can share a teacher."""
+    step += config.init.first_step
+    indices = source.draw(config.seed, Slots(step, config.batch.size, first, length))
+    fetched = fetched or ReadAhead(source).images(indices, training_decoding(config))
+    if not config.distill.teacher:
+        return _draw_together(config, source, (step, first // length), list(indices), fetched)
+    singles = [
+        _draw_together(config, source, (step, slot), [index], [pixels])
+        for slot, (index, pixels) in enumerate(zip(indices, fetched, strict=True), first)
+    ]
+    *kinds, problems = zip(*singles, strict=True)
+    global_crops, local_crops, gram_crops = map(_joined, kinds)
+    assert global_crops
+    return global_crops, local_crops, gram_crops, [*chain(*problems)]
+
+
+def _joined(singles: Iterable[RawCrops | None]) -> RawCrops | None:
+    """From one image each to view-major rows."""
+
+    def join(*parts: Tensor) -> Tensor | None:
+        if parts[0] is None:
+            return None
+        rows = [row for view in zip(*parts, strict=True) for row in view]
+        return stack_crops(rows) if rows[0].ndim == 3 else torch.stack(rows)
+
+    return tree_map(join, *singles)
+
+
+def _draw_together(
+    config: Config, source: Source, place: tuple[int, int], indices: list[int], fetched: Images
+) -> Views:
+    crops, colour, images, decoding = config.crops, possible_colours(config), len(indices), training_decoding(config)
     purposes = Purpose.CROPS, Purpose.REPLACEMENTS, Purpose.COLOUR
-    crop_rng, replacement_rng, colour_rng = (generator(config.seed, purpose, step, micro) for purpose in purposes)
-    indices, decoding = micro_batch_indices(config, source, step, micro), training_decoding(config)
+    crop_rng, replacement_rng, colour_rng = (generator(config.seed, purpose, *place) for purpose in purposes)
     global_views, gram_views, local_views = ([list[Tensor]() for _ in range(n)] for n in (2, 2, crops.local_count))
     unreadable = []
-    for index, pixels in zip(indices, fetched or ReadAhead(source).images(indices, decoding), strict=True):
+    for index, pixels in zip(indices, fetched, strict=True):
         if isinstance(pixels, UnreadableImage):
             unreadable.append(str(pixels))
             pixels = _stand_in(source, index, decoding, replacement_rng)
@@ -91,12 +132,12 @@ def draw_batch(
         local_crops = with_draws(local_views, colour.blur[2:] * crops.local_count, [0] * crops.local_count)
     if config.gram_size:
         gram_crops = RawCrops(stack_crops([*chain(*gram_views)]), global_crops.flips, ColourDraws())
-    return RawBatch(global_crops, local_crops, gram_crops, *draw_masks_and_noise(config, step, micro), unreadable)
+    return global_crops, local_crops, gram_crops, unreadable
 
 
 def micro_batch_indices(config: Config, source: Source, step: int, micro: int) -> list[int]:
     batch = config.batch
-    return source.draw(config.seed, Slots(step, batch.size, micro * batch.micro, batch.micro))
+    return source.draw(config.seed, Slots(config.init.first_step + step, batch.size, micro * batch.micro, batch.micro))
 
 
 def training_decoding(config: Config) -> Decoding:
@@ -109,6 +150,7 @@ def training_decoding(config: Config) -> Decoding:
 
 
 def draw_masks_and_noise(config: Config, step: int, micro: int) -> tuple[Masks | None, Noise]:
+    step += config.init.first_step
     mask_rng, noise_rng = (generator(config.seed, purpose, step, micro) for purpose in (Purpose.MASKS, Purpose.NOISE))
     counts = [views * config.batch.micro for views in (2, config.crops.local_count) if views]
     side = config.crops.global_size // config.model.patch_size

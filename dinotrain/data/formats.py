@@ -1,5 +1,9 @@
 """Which files count as images, and how large one may be."""
 
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
 # Where a sample has several image fields, the earliest of these is taken.
 SUFFIXES = (".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".npy")
 MAX_FILE_BYTES = 2 << 30
@@ -29,3 +33,17 @@ def check_pixels(height: int, width: int, channels: int, max_pixels: int) -> Non
     if height * width * max(channels, 4) > 4 * max_pixels:
         bands = f" × {channels}" * (channels > 4)
         raise UnreadableImage(f"its {width} × {height}{bands} pixels are over data.max_pixels={max_pixels}")
+
+
+def files_below(folder: Path, prefix: str = "", ancestors: frozenset[Path] = frozenset()) -> Iterator[str]:
+    """Relative paths, through links and without strays."""
+    if (real := folder.resolve()) in ancestors:  # a link back to a folder above
+        return
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            if is_stray(entry.name):
+                continue
+            if entry.is_dir():
+                yield from files_below(Path(entry.path), f"{prefix}{entry.name}/", ancestors | {real})
+            else:
+                yield prefix + entry.name

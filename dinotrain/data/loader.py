@@ -3,7 +3,7 @@
 import functools
 import itertools
 import multiprocessing
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from dinotrain.config.schema import Config
 from dinotrain.data.batches import RawBatch, draw_batch, micro_batch_indices, training_decoding
 from dinotrain.data.reading import ReadAhead
+from dinotrain.data.sizes import config_at
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
@@ -40,7 +41,7 @@ def step_batches(
 
 def batch_maker(config: Config, source: Source, world: World, stride: int, stop: int) -> Callable[[int], RawBatch]:
     """Makes this rank's n-th micro-batch, and meanwhile fetches the images of number n + `stride`."""
-    each, reader, decoding = config.micro_batches // world.size, ReadAhead(source), training_decoding(config)
+    each, reader = config.micro_batches // world.size, ReadAhead(source)
 
     def place(number: int) -> tuple[int, int]:
         return number // each, each * world.rank + number % each
@@ -50,13 +51,16 @@ def batch_maker(config: Config, source: Source, world: World, stride: int, stop:
         return micro_batch_indices(config, source, *place(number)) if number < stop else []
 
     def draw(number: int) -> RawBatch:
+        decoding = training_decoding(config_at(config, number // each))
         fetched = reader.images(indices(number), decoding, indices(number + stride))
         return draw_batch(config, source, *place(number), fetched)
 
     return draw
 
 
-def prefetch(make: Callable[[int], Item], numbers: Sequence[int], workers: Workers, ahead: int = 1) -> Iterator[Item]:
+def prefetch(
+    make: Callable[[int], Item], numbers: Sequence[int], workers: Workers, ahead: int = 1
+) -> Generator[Item, None, None]:
     """`map(make, numbers)`, with at least `ahead` items under way."""
     loader = DataLoader(
         _Items(make),

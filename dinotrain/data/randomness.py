@@ -16,6 +16,7 @@ class Purpose(IntEnum):
     REPLACEMENTS = 6
     SHARDS = 7
     MIXTURE = 8
+    SIZES = 9
 
 
 def generator(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:

@@ -10,6 +10,7 @@ from torch import Tensor
 from dinotrain.config.schema import Config
 from dinotrain.config.tools import BatchPictureSettings
 from dinotrain.data.batches import MicroBatch, draw_batch, finish_batch
+from dinotrain.data.sizes import config_at
 from dinotrain.data.sources import open_source
 from dinotrain.errors import UserError
 
@@ -26,7 +27,10 @@ def write_batch_picture(config: Config, settings: BatchPictureSettings) -> Path:
     source, rows = open_source(config.data.path, "data.path", config.data), list[list[tuple[str, Tensor]]]()
     for micro in range(min(-(-settings.images // config.batch.micro), config.micro_batches)):
         raw = draw_batch(config, source, settings.step - 1, micro)
-        views = _views(config, finish_batch(raw, config, torch.device("cpu"), torch.float32, compiled=False))
+        views = _views(
+            config_at(config, settings.step - 1),
+            finish_batch(raw, config, torch.device("cpu"), torch.float32, compiled=False),
+        )
         rows += [[(name, crops[image]) for name, crops in views.items()] for image in range(config.batch.micro)]
     out.parent.mkdir(parents=True, exist_ok=True)
     _lay_out(rows[: settings.images], -(-_LEAST_SIDE // config.crops.global_size)).save(out)

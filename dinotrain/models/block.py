@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dinotrain.config.network import ViTSpec
+from dinotrain.config.network import BackboneSpec
 from dinotrain.kernels.attention import Layout, attend
 from dinotrain.kernels.rope import split_and_rotate
 from dinotrain.kernels.rows import spread, take
@@ -14,7 +14,7 @@ Rope = list[Tensor] | None  # per crop size, [tokens in a crop, (cos, sin), head
 
 
 class Attention(nn.Module):
-    def __init__(self, spec: ViTSpec) -> None:
+    def __init__(self, spec: BackboneSpec) -> None:
         super().__init__()
         self.heads = spec.heads
         self.masks_key_bias = spec.qkv_bias == "masked_key"
@@ -54,7 +54,7 @@ class SwiGLU(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, spec: ViTSpec) -> None:
+    def __init__(self, spec: BackboneSpec) -> None:
         super().__init__()
         self.norm1 = nn.LayerNorm(spec.dim, spec.norm_eps)
         self.attn = Attention(spec)

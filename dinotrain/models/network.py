@@ -5,10 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dinotrain.config.network import HeadsSpec, ViTSpec
+from dinotrain.config.network import BackboneSpec, HeadsSpec
+from dinotrain.models.backbone import Backbone, Features
+from dinotrain.models.convolutional import ConvNeXt, ResNet
 from dinotrain.models.head import Head, Projection
 from dinotrain.models.noise import Noise
-from dinotrain.models.vit import Features, ViT
+from dinotrain.models.vit import ViT
 
 
 class Outputs(NamedTuple):
@@ -17,13 +19,19 @@ class Outputs(NamedTuple):
     patches: Projection | None
 
 
+def build_backbone(spec: BackboneSpec, attention: str = "sdpa", packed: bool = True) -> Backbone:
+    if spec.kind == "vit":
+        return ViT(spec, attention, packed)
+    return ConvNeXt(spec) if spec.kind == "convnext" else ResNet(spec)
+
+
 class Network(nn.Module):
     def __init__(
-        self, backbone: ViTSpec, heads: HeadsSpec | None, attention: str = "sdpa", packed: bool = True
+        self, backbone: BackboneSpec, heads: HeadsSpec | None, attention: str = "sdpa", packed: bool = True
     ) -> None:
         """Without `heads` it only has `features`, as the Gram teacher does."""
         super().__init__()
-        self.backbone = ViT(backbone, attention, packed)
+        self.backbone = build_backbone(backbone, attention, packed)
         self.cls_head = Head(backbone.dim, heads.cls) if heads else None
         self.patch_head = Head(backbone.dim, heads.patch) if heads and heads.patch_mode == "separate" else None
 
@@ -35,6 +43,7 @@ class Network(nn.Module):
         masks: Tensor | None = None,
         noise: Noise | None = None,
         all_patches: bool = False,
+        only_heads_learn: bool = False,
     ) -> Outputs:
         """`picks` are the patches to project, as positions among all patches of `images`.
 
@@ -42,7 +51,8 @@ class Network(nn.Module):
         """
         assert self.cls_head is not None
         chosen = images.new_empty(0, dtype=torch.long) if picks is None else picks
-        features = self.backbone(images, local_crops, masks, noise, None if all_patches else chosen)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not only_heads_learn):
+            features = self.backbone(images, local_crops, masks, noise, None if all_patches else chosen)
         if picks is None:
             return Outputs(features, self.cls_head(features.cls), None)
         picked = features.patches.flatten(0, 1).index_select(0, picks) if all_patches else features.patches

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinotrain.config.network import ViTSpec
+from dinotrain.config.network import BackboneSpec
 from dinotrain.kernels.attention import Groups
 from dinotrain.kernels.rows import Subset
 
@@ -37,22 +37,22 @@ def kept_count(crops: int, rate: float) -> int:
     return max(int(crops * (1 - rate)), 1)
 
 
-def draw_noise(spec: ViTSpec, crop_counts: Sequence[int], rng: np.random.Generator) -> Noise:
+def draw_noise(spec: BackboneSpec, crop_counts: Sequence[int], rng: np.random.Generator) -> Noise:
     kept = scales = rope_scales = None
     if spec.drop_path and spec.drop_path_kind == "subset":
         kept, scales = [], []
         for crops in crop_counts:
             count = kept_count(crops, spec.drop_path)
-            chosen = rng.random((spec.depth, 2, crops)).argsort(-1)[..., :count]
+            chosen = rng.random((spec.blocks, 2, crops)).argsort(-1)[..., :count]
             kept.append(torch.from_numpy(np.sort(chosen, -1)))
-            scales.append(torch.zeros(spec.depth, 2, crops).scatter_(2, kept[-1], crops / count))
+            scales.append(torch.zeros(spec.blocks, 2, crops).scatter_(2, kept[-1], crops / count))
     elif spec.drop_path:
-        survival = 1 - np.linspace(0, spec.drop_path, spec.depth)[:, None, None]
-        draws = (rng.random((spec.depth, 2, crops)) for crops in crop_counts)
+        survival = 1 - np.linspace(0, spec.drop_path, spec.blocks)[:, None, None]
+        draws = (rng.random((spec.blocks, 2, crops)) for crops in crop_counts)
         scales = [torch.from_numpy((draw < survival) / survival).float() for draw in draws]
     if spec.rope_rescale != 1:
         reach = math.log(spec.rope_rescale)
-        rope_scales = torch.from_numpy(np.exp(rng.uniform(-reach, reach, (spec.depth, len(crop_counts))))).float()
+        rope_scales = torch.from_numpy(np.exp(rng.uniform(-reach, reach, (spec.blocks, len(crop_counts))))).float()
     return Noise(kept, scales, rope_scales)
 
 

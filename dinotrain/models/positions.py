@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinotrain.config.network import ViTSpec
+from dinotrain.config.network import BackboneSpec
 
 Grid = tuple[int, int]
 
 
-def resize_table(table: Tensor, grid: Grid, spec: ViTSpec) -> Tensor:
+def resize_table(table: Tensor, grid: Grid, spec: BackboneSpec) -> Tensor:
     """The [1 + side², D] position table, resized bicubically to [1 + rows · columns, D].
 
     It is written as two matrix products because PyTorch's bicubic backward is not deterministic on a GPU.
@@ -24,14 +24,14 @@ def resize_table(table: Tensor, grid: Grid, spec: ViTSpec) -> Tensor:
     return torch.cat([table[:1], (across @ patches).flatten(0, 1).to(table.dtype)])
 
 
-def _resampling_matrix(side: int, cells: int, spec: ViTSpec, device: torch.device) -> Tensor:
+def _resampling_matrix(side: int, cells: int, spec: BackboneSpec, device: torch.device) -> Tensor:
     identity = torch.eye(side, device=device)[None, None]
     # Given a factor and not a size, PyTorch samples at the positions of that factor, which the offset shifts.
     size, factor = (None, ((cells + spec.table_offset) / side, 1.0)) if spec.table_offset else ((cells, side), None)
     return F.interpolate(identity, size, factor, mode="bicubic", antialias=spec.table_antialias)[0, 0]
 
 
-def rope_angles(grid: Grid, spec: ViTSpec, device: torch.device) -> Tensor:
+def rope_angles(grid: Grid, spec: BackboneSpec, device: torch.device) -> Tensor:
     """[tokens, head width / 2] in float32. CLS and registers get the angle 0, so they need no special case."""
     quarter = spec.dim // spec.heads // 4
     periods = spec.rope_base ** (torch.arange(quarter, device=device) / quarter)

@@ -1,29 +1,22 @@
 """The Vision Transformer."""
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dinotrain.config.network import ViTSpec
+from dinotrain.config.network import BackboneSpec
 from dinotrain.kernels.attention import Groups, Layout, build_layout, pack
+from dinotrain.models.backbone import Backbone, Features
 from dinotrain.models.block import Block, Rope
 from dinotrain.models.noise import Noise, plan_branches, running_groups
 from dinotrain.models.positions import Grid, resize_table, rope_angles
 
 
-class Features(NamedTuple):
-    cls: Tensor  # [crops, D]
-    patches: Tensor  # [crops, P, D], in row-major order
-
-
-class ViT(nn.Module):
-    """Its weights are unset until `initial_weights` or stored ones are copied in."""
-
-    def __init__(self, spec: ViTSpec, attention: str = "sdpa", packed: bool = True) -> None:
+class ViT(Backbone):
+    def __init__(self, spec: BackboneSpec, attention: str = "sdpa", packed: bool = True) -> None:
         super().__init__()
         self.spec, self.attention, self.packed = spec, attention, packed
         self.patch_embed = nn.Conv2d(spec.channels, spec.dim, spec.patch_size, stride=spec.patch_size)
@@ -48,11 +41,6 @@ class ViT(nn.Module):
         noise: Noise | None = None,
         picks: Tensor | None = None,
     ) -> Features:
-        """`.cls` has the rows of `images`, then those of `local_crops`; `.patches` has those of `images` alone.
-
-        `masks` [len(images), P] marks the patches to hide. With `picks`, which are positions among all patches of
-        `images`, only those patches are finished, and `.patches` is [len(picks), D].
-        """
         noise = noise or Noise()
         crops = [images] if local_crops is None else [images, local_crops]
         tokens = [self._embed(group, masks if index == 0 else None) for index, group in enumerate(crops)]
@@ -70,6 +58,12 @@ class ViT(nn.Module):
         return Features(
             cls, self.norm(patches.unflatten(0, (len(images), math.prod(grids[0]))) if picks is None else patches)
         )
+
+    def units(self) -> Iterable[nn.Module]:
+        return self.blocks
+
+    def stem(self) -> nn.Module:
+        return self.patch_embed
 
     def _run_blocks(
         self, tokens: Sequence[Tensor], grids: Sequence[Grid], noise: Noise, wanted: Tensor | None = None

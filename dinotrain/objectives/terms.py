@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dinotrain.distributed import concatenate_ranks, rank_number
 from dinotrain.kernels.prototypes import Chunking, Targets, cross_entropy
 
 
@@ -48,7 +49,20 @@ def koleo_loss(cls: Tensor) -> Tensor:
     return -(gaps + 1e-8).log().mean()
 
 
-def gram_loss(patches: Tensor, anchor: Tensor) -> Tensor:
+def grouped_koleo_loss(cls: Tensor, ranks: int) -> Tensor:
+    """The group is the `cls` of so many neighbouring ranks.
+
+    Each works out the whole term, with only its own rows live, so no gradient needs to cross ranks.
+    """
+    if ranks == 1:
+        return koleo_loss(cls)
+    place = rank_number() % ranks
+    group = list(concatenate_ranks(cls.detach()[None])[rank_number() - place :][:ranks])
+    term = koleo_loss(torch.cat([*group[:place], cls, *group[place + 1 :]], dim=1))
+    return term + (ranks - 1) * (term - term.detach())  # gradients are averaged over ranks, and these must add up
+
+
+def gram_loss(patches: Tensor, anchor: Tensor, reduction: str = "mean") -> Tensor:
     """Holds the similarities among a crop's `patches` [crops, P, D] to those of `anchor`, a square map of any size."""
     anchor = anchor.float()
     side, anchor_side = math.isqrt(patches.shape[1]), math.isqrt(anchor.shape[1])
@@ -56,4 +70,4 @@ def gram_loss(patches: Tensor, anchor: Tensor) -> Tensor:
         feature_map = anchor.unflatten(1, (anchor_side, anchor_side)).permute(0, 3, 1, 2)
         anchor = F.interpolate(feature_map, (side, side), mode="bicubic").flatten(2).mT
     student, anchor = F.normalize(patches.float(), dim=-1), F.normalize(anchor, dim=-1)
-    return F.mse_loss(student @ student.mT, anchor @ anchor.mT)
+    return F.mse_loss(student @ student.mT, anchor @ anchor.mT) * (side**4 if reduction == "sum" else 1)

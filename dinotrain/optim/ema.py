@@ -8,9 +8,12 @@ from dinotrain.distributed import local
 
 @torch.no_grad()
 def update_average(average: nn.Module, source: nn.Module, share: Tensor) -> None:
-    """Go `share` of the way. It is a scalar on the device, so that a skipped step can make it 0 without a wait."""
-    shards = _shards(average)
-    torch._foreach_lerp_(shards, _shards(source), [share] * len(shards))
+    """Go `share` of the way. It is a scalar on the device, so that a skipped step can make it 0 without a wait.
+
+    A network in training mode keeps running statistics of its own.
+    """
+    shards, others = (_shards(module, with_statistics=not average.training) for module in (average, source))
+    torch._foreach_lerp_(shards, others, [share] * len(shards))
 
 
 @torch.no_grad()
@@ -19,5 +22,5 @@ def copy_weights(target: nn.Module, source: nn.Module) -> None:
         mine.copy_(theirs)
 
 
-def _shards(module: nn.Module) -> list[Tensor]:
-    return [local(parameter) for parameter in module.parameters()]
+def _shards(module: nn.Module, with_statistics: bool = True) -> list[Tensor]:
+    return [*map(local, module.parameters()), *(module.buffers() if with_statistics else ())]

@@ -1,9 +1,11 @@
 """How the optimizer treats each parameter."""
 
 from collections import defaultdict
+from itertools import accumulate
 from typing import NamedTuple
 
 from dinotrain.config.schema import OptimConfig
+from dinotrain.models.convolutional import ConvNeXt
 from dinotrain.models.head import Head
 from dinotrain.models.network import Network
 
@@ -18,12 +20,15 @@ class Role(NamedTuple):
 def group_by_role(network: Network, config: OptimConfig) -> dict[Role, list[str]]:
     """The names of the parameters that have each role."""
     backbone = network.backbone
-    depth = len(backbone.blocks)
-    bottom = config.layer_decay ** (depth + 1)
+    blocks = list(backbone.units())
+    bottom = config.layer_decay ** (len(blocks) + 1)
     lr_scales = dict.fromkeys(backbone.parameters(recurse=False), bottom)  # tokens and the position table
-    lr_scales |= dict.fromkeys(backbone.patch_embed.parameters(), bottom * config.patch_embed_lr)
-    for index, block in enumerate(backbone.blocks):
-        lr_scales |= dict.fromkeys(block.parameters(), config.layer_decay ** (depth - index))
+    if isinstance(backbone, ConvNeXt):  # the entry of a stage goes with the block before it
+        for entry, below in zip(backbone.entries, accumulate([0, *backbone.spec.stages[:-1]]), strict=True):
+            lr_scales |= dict.fromkeys(entry.parameters(), config.layer_decay ** (len(blocks) + 1 - below))
+    lr_scales |= dict.fromkeys(backbone.stem().parameters(), bottom * config.patch_embed_lr)
+    for index, block in enumerate(blocks):
+        lr_scales |= dict.fromkeys(block.parameters(), config.layer_decay ** (len(blocks) - index))
 
     groups = defaultdict(list)
     for module_name, module in network.named_children():

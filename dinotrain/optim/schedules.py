@@ -17,6 +17,7 @@ class StepValues:
     local_weight: float
     gram_weight: float
     prototypes_frozen: bool
+    backbone_frozen: bool
     refreshes_gram: bool
 
     def logged(self) -> dict[str, float]:
@@ -33,28 +34,35 @@ def scaled_lr(config: Config) -> Curve:
     return replace(schedule.lr, peak=schedule.lr.peak * factor, end=end)
 
 
+def peak_rate(config: Config) -> float:
+    curve = scaled_lr(config)
+    return max(curve.peak, curve.end or 0)
+
+
 def values_at(config: Config, step: int, images: int) -> StepValues:
     """`config` is settled, `step` counts from 0, and an epoch is a pass over `images`."""
     schedule, size = config.schedule, config.batch.size
 
-    def at(curve: Curve) -> float:
+    def at(curve: Curve, begins: int = 0) -> float:
         assert config.run.steps is not None
-        time, warmup = step, curve.warmup.steps or 0
-        decay = config.run.steps - warmup if curve.decay.steps is None else curve.decay.steps
+        time, warmup = step - begins, curve.warmup.steps or 0
+        decay = config.run.steps - begins - warmup if curve.decay.steps is None else curve.decay.steps
         if curve.per_epoch:
-            time = step * size // images
+            time = time * size // images
             warmup, decay = (max(round(steps * size / images), min(steps, 1)) for steps in (warmup, decay))
         return _curve_value(curve, time, warmup, decay, schedule.exact_end)
 
+    thaw, anchored = schedule.backbone_freeze.steps or 0, config.gram.start_step
     return StepValues(
-        lr=at(scaled_lr(config)),
+        lr=schedule.head_lr if step < thaw else at(scaled_lr(config), thaw),
         weight_decay=at(schedule.weight_decay),
         momentum=at(schedule.momentum),
         temperature=at(schedule.temperature),
         patch_temperature=at(schedule.patch_temperature if schedule.patch_temperature.peak else schedule.temperature),
         local_weight=at(schedule.local_weight),
-        gram_weight=at(schedule.gram_weight),
+        gram_weight=0.0 if step < anchored else at(schedule.gram_weight, anchored),
         prototypes_frozen=step < (schedule.freeze.steps or 0),
+        backbone_frozen=step < thaw,
         refreshes_gram=_refreshes_gram(config.gram, step + 1),
     )
 
@@ -71,7 +79,8 @@ def _curve_value(curve: Curve, time: int, warmup: int, decay: int, exact_end: bo
 
 
 def _refreshes_gram(gram: GramConfig, steps_done: int) -> bool:
-    if steps_done < gram.first_refresh or steps_done % gram.refresh_every:
+    first = max(gram.first_refresh, gram.start_step + 1)
+    if steps_done < first or steps_done % gram.refresh_every:
         return False
-    earlier = (steps_done - max(gram.first_refresh, 1)) // gram.refresh_every
+    earlier = (steps_done - first) // gram.refresh_every
     return gram.max_refreshes is None or earlier < gram.max_refreshes

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import shutil
+import tempfile
 import warnings
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -29,6 +31,15 @@ class DamagedCheckpoint(UserError):
     """Its bytes are not those that were written. A file that cannot be read just now is an OSError instead."""
 
 
+class Origin(NamedTuple):
+    """Weights that went into others."""
+
+    name: str
+    step: int = 0
+    role: str = ""
+    licence: str | None = None
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
@@ -38,6 +49,7 @@ class Checkpoint:
     data_fingerprint: str
     frozen_teacher: NetworkSpec | None = None
     checksums: dict[str, str] = field(default_factory=dict)  # SHA-256 by file; known once it is saved
+    lineage: list[Origin] = field(default_factory=list)
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -46,7 +58,21 @@ class Checkpoint:
         stored = read_manifest(path / MANIFEST, FORMAT)
         frozen = stored["frozen_teacher"] and from_dict(NetworkSpec, stored["frozen_teacher"])
         data = stored["images"], stored["data_fingerprint"]
-        return cls(path, stored["step"], from_dict(Config, stored["config"]), *data, frozen, stored["checksums"])
+        config, lineage = from_dict(Config, stored["config"]), [Origin(*one) for one in stored.get("lineage", [])]
+        return cls(path, stored["step"], config, *data, frozen, stored["checksums"], lineage)
+
+    @contextmanager
+    def pinned(self) -> Iterator["Checkpoint"]:
+        """The same checkpoint with its files held open, so that a live run may prune it meanwhile."""
+        with ExitStack() as held:
+            links = Path(held.enter_context(tempfile.TemporaryDirectory()))
+            for name in (name for name in self.checksums if Path(name).name == name and (self.path / name).exists()):
+                file = held.enter_context((self.path / name).open("rb"))
+                (links / name).symlink_to(f"/proc/self/fd/{file.fileno()}")
+            try:
+                yield replace(self, path=links)
+            except UserError as error:
+                raise UserError(str(error).replace(str(links), str(self.path))) from error
 
     def save(self, tensors: dict[str, Tensor], group: dist.ProcessGroup | None = None) -> None:
         """Every rank calls it. The folder gets its name only once it is whole."""

@@ -28,6 +28,8 @@ class RunFolder:
         self.log = path / "train.log"
         self.checkpoints = path / "checkpoints"
         self.backbone = path / "backbone"
+        self.snapshots = path / "snapshots"
+        self.teacher_heads = path / "teacher_heads"
         self.launches = path / "launches"
         self.stalls = path / "stalls"
         self.wandb_id = path / "wandb_id.txt"
@@ -48,7 +50,15 @@ class RunFolder:
             return
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run.dir={self.path} is not a folder")
-        for entry in (self.config, self.metrics, self.scores, self.log, self.checkpoints, self.backbone):
+        for entry in (
+            self.config,
+            self.metrics,
+            self.scores,
+            self.log,
+            self.checkpoints,
+            self.backbone,
+            self.snapshots,
+        ):
             if entry.exists():
                 raise UserError(f"run.dir={self.path} is not a run folder but holds {entry.name}; choose another")
 
@@ -59,9 +69,13 @@ class RunFolder:
         return self.path / "traces" / f"step_{step:08d}.json"
 
     def checkpoint_steps(self) -> list[int]:
-        """Oldest first."""
-        names = (re.fullmatch(r"step_([0-9]{8})", path.name) for path in self.checkpoints.glob("step_*"))
-        return sorted(int(name[1]) for name in names if name)
+        return _steps(self.checkpoints)
+
+    def snapshot_path(self, step: int) -> Path:
+        return self.snapshots / f"step_{step:08d}"
+
+    def snapshot_steps(self) -> list[int]:
+        return _steps(self.snapshots)
 
     def checkpoint_paths(self) -> list[Path]:
         return [self.checkpoint_path(step) for step in self.checkpoint_steps()]
@@ -86,6 +100,12 @@ class RunFolder:
         for step in self.checkpoint_steps()[:-keep] if keep else []:
             if not keep_every or step % keep_every:
                 remove_folder(self.checkpoint_path(step))
+
+
+def _steps(folder: Path) -> list[int]:
+    """Oldest first."""
+    names = (re.fullmatch(r"step_([0-9]{8})", path.name) for path in folder.glob("step_*"))
+    return sorted(int(name[1]) for name in names if name)
 
 
 def append_record(path: Path, record: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from dinotrain.distributed import on_all_ranks, on_main_rank
+from dinotrain.distributed import largest_over_teams, on_all_ranks, on_main_rank
 from dinotrain.errors import UserError
 from dinotrain.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from dinotrain.runs.folder import RunFolder
@@ -17,8 +17,21 @@ def newest_listed(folder: RunFolder) -> Checkpoint | None:
 
 
 def newest_sound(folder: RunFolder) -> tuple[Checkpoint | None, Damage]:
-    """The newest checkpoint whose every byte is right, and what is wrong with each newer one. Every rank calls it."""
-    return _newest(folder, on_main_rank(folder.checkpoint_paths), verify=True)
+    """The newest checkpoint whose every byte is right, and what is wrong with each newer one. Every rank calls it.
+
+    Students who share a teacher must go on from the same step, so theirs is the newest that all of them have.
+    """
+    listed = steps = on_main_rank(folder.checkpoint_steps)
+    while True:
+        saved, damage = _newest(folder, [folder.checkpoint_path(step) for step in steps], verify=True)
+        own = saved.step if saved else 0
+        newest, negated_oldest = largest_over_teams([own, -own])
+        if newest == -negated_oldest:
+            break
+        steps = [step for step in steps if step <= -negated_oldest]
+    if not saved and listed and (len(listed) > 1 or folder.backbone.exists()):
+        raise UserError(f"{folder.path} shares no checkpoint with the other students; leave those out, or start anew")
+    return saved, damage
 
 
 def _newest(folder: RunFolder, paths: Sequence[Path], verify: bool) -> tuple[Checkpoint | None, Damage]:

@@ -127,6 +127,12 @@ def configure_torch(settings: ComputeConfig, device: torch.device) -> None:
 
 def check_rank_count(config: Config, ranks: int) -> None:
     if config.micro_batches % ranks == 0:
+        each, group = config.micro_batches // ranks, config.koleo_micro_batches
+        if each % group and group % each:
+            raise UserError(
+                f"each of {ranks} ranks holds {each} micro-batches, which do not line up with KoLeo's groups of "
+                f"{group} (loss.koleo_group={config.loss.koleo_group}); use another number of ranks"
+            )
         return
     size, least_micro = config.batch.size, 2 if config.loss.koleo_weight else 1
     counts = _divisors(config.micro_batches)

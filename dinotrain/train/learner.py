@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from dinotrain.config.network import HeadsSpec, NetworkSpec, ViTSpec
+from dinotrain.config.network import BackboneSpec, HeadsSpec, NetworkSpec
 from dinotrain.config.schema import Config
 from dinotrain.distributed import build_mesh, fill_from_whole
+from dinotrain.models.backbone import named_weights
 from dinotrain.models.initial import initial_weight
 from dinotrain.models.network import Network
-from dinotrain.optim.adamw import AdamW
 from dinotrain.optim.ema import copy_weights
+from dinotrain.optim.optimizer import Optimizer
 from dinotrain.train.compute import Compute
 from dinotrain.train.sharding import keeps_weights, place
 from dinotrain.weights.stored import StoredBackbone
@@ -29,24 +30,25 @@ class Learner:
         compute: Compute,
         frozen_teacher: NetworkSpec | None = None,
         mesh: DeviceMesh | None = None,
+        steps_done: int = 0,
+        teacher_place: tuple[Compute, DeviceMesh] | None = None,  # where several students share the teacher
     ) -> None:
         self.config, self.compute, self.frozen_teacher = config, compute, frozen_teacher
         if mesh is None and compute.uses_fsdp:
-            mesh = build_mesh(compute.device, compute.world.size, compute.shard_size)
+            mesh = build_mesh(compute.device, range(compute.world.size), compute.shard_size)
         if compute.compile:
-            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _GRAPHS_PER_FUNCTION)
-
-        def build(backbone: ViTSpec, heads: HeadsSpec | None, trains: bool = False) -> Network:
-            with torch.device("meta"):
-                network = Network(backbone, heads, compute.attention, compute.packed)
-            return place(network, compute, mesh, trains)
-
-        self.student = build(config.model, config.heads, trains=True)
-        self.ema = build(config.model, config.heads)  # the network that is kept
-        self.teacher = build(frozen_teacher.backbone, frozen_teacher.heads) if frozen_teacher else self.ema
-        self.gram_teacher = build(config.model, None) if config.gram_size else None
+            graphs = _GRAPHS_PER_FUNCTION * len(config.by_size()) * max(len(config.model.stages), 1)
+            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, graphs)
+        self._place = compute, mesh
+        self.student = _build(config.model, config.heads, *self._place, trains=True)
+        self.teacher = self.ema = _build(config.model, config.heads, *self._place)  # the latter is what is kept
+        if frozen_teacher:
+            self.teacher = _build(frozen_teacher.backbone, frozen_teacher.heads, *(teacher_place or self._place))
+        else:
+            self.ema.train()  # BatchNorm takes the batch's statistics in the teacher too
+        self.gram_teacher = _build(config.model, None, *self._place) if config.has_gram_teacher(steps_done) else None
         self.keeps_weights = keeps_weights(self.student, compute)
-        self.optimizer = AdamW(self.student, config.optim)
+        self.optimizer = Optimizer(self.student, config.optim)
         heads = {"cls": config.heads.cls, "patch": config.heads.for_patches}
         self.centres = {
             name: torch.zeros(head.prototypes, device=compute.device)
@@ -60,23 +62,39 @@ class Learner:
 
     def initialise(self, backbone: StoredBackbone | None = None) -> None:
         """Draw the student's weights, apart from a stored `backbone`, and start its followers as copies."""
-        for name, weight in self.student.named_parameters():
+        for name, weight in named_weights(self.student).items():
             if not (backbone and name.startswith("backbone.")):
                 fill_from_whole(weight, initial_weight(self.student, name, self.config.seed))
         if backbone:
             backbone.load_into(self.student.backbone)
         copy_weights(self.ema, self.student)
         if self.gram_teacher:
-            copy_weights(self.gram_teacher.backbone, self.student.backbone)
+            self.begin_gram(None)
+
+    def begin_gram(self, anchor: StoredBackbone | None) -> None:
+        """The Gram teacher starts as `anchor`, or else as the moving average."""
+        self.gram_teacher = self.gram_teacher or _build(self.config.model, None, *self._place)
+        if anchor:
+            anchor.load_into(self.gram_teacher.backbone)
+        else:
+            copy_weights(self.gram_teacher.backbone, self.ema.backbone)
 
     def state(self) -> dict[str, Tensor]:
         """Shares memory with the learner. The names are part of the checkpoint format."""
         networks = {
             "student": self.student,
             "ema": self.ema,
-            "frozen_teacher": self.teacher if self.distils else None,
+            "frozen_teacher": self.teacher if self.distils and not self.config.distill.is_shared else None,
             "gram_teacher": self.gram_teacher,
         }
         parts: dict[str, dict[str, Tensor]] = {"optimizer": self.optimizer.state(), "centre": self.centres}
-        parts |= {role: dict(network.named_parameters()) for role, network in networks.items() if network}
+        parts |= {role: named_weights(network) for role, network in networks.items() if network}
         return {f"{role}.{name}": tensor.detach() for role, part in parts.items() for name, tensor in part.items()}
+
+
+def _build(
+    backbone: BackboneSpec, heads: HeadsSpec | None, compute: Compute, mesh: DeviceMesh | None, trains: bool = False
+) -> Network:
+    with torch.device("meta"):
+        network = Network(backbone, heads, compute.attention, compute.packed)
+    return place(network, compute, mesh, trains)

@@ -3,8 +3,9 @@
 import math
 import signal
 from collections.abc import Callable, Generator
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -12,22 +13,26 @@ from torch import Tensor
 from dinotrain.data.batches import RawBatch, finish_batch
 from dinotrain.data.loader import step_batches
 from dinotrain.data.sources.base import Source
-from dinotrain.distributed import is_main, on_main_rank, sum_over_ranks
+from dinotrain.distributed import is_main, largest_over_teams, on_main_rank, sum_over_ranks
 from dinotrain.eval.monitor import KnnMonitor
 from dinotrain.optim.schedules import StepValues, values_at
-from dinotrain.runs.checkpoint import Checkpoint
+from dinotrain.runs.checkpoint import Checkpoint, Origin
 from dinotrain.runs.folder import RunFolder, append_record, read_records
 from dinotrain.runs.saver import Saver
 from dinotrain.stopping import STOP_SIGNALS, StopRequests
+from dinotrain.train.anchor import describe_anchor, find_anchor
 from dinotrain.train.health import Health
 from dinotrain.train.learner import Learner
 from dinotrain.train.pace import Meter, collecting_in_step, traced
 from dinotrain.train.reporter import Reporter
 from dinotrain.train.sharding import release
+from dinotrain.train.shared_teacher import SharedTeacher
 from dinotrain.train.step import train_step
 from dinotrain.train.tracking import Record
 from dinotrain.train.unreadable import UnreadableImages
-from dinotrain.weights.stored import write_backbone
+from dinotrain.weights.folder import write_backbone
+
+_KNN_NOISE = 1.0  # points
 
 
 @dataclass
@@ -40,6 +45,8 @@ class Loop:
     saver: Saver
     requests: StopRequests
     track: Callable[[Record], None]
+    lineage: list[Origin]
+    shared_teacher: SharedTeacher | None = None
 
     def run(self, steps_done: int) -> signal.Signals | None:
         """Returns the signal that cut the run short, if one did."""
@@ -54,18 +61,25 @@ class Loop:
         self.reporter.bar.close()
         if stop:
             self.reporter.say(f"{stop.name}: saved and stopped at step {step} of {config.run.steps}")
-        if stop in (None, signal.SIGINT):  # SLURM's signals leave time for the checkpoint only
-            write_backbone(self.folder.backbone, self.learner.ema.backbone, config, step)
+        has_time = stop in (None, signal.SIGINT)  # SLURM's signals leave time for the checkpoint only
+        if has_time and (obstacle := self._write_backbone(self.folder.backbone, step)):
+            self.reporter.say(f"only dinotrain can open the backbone: {obstacle}")
         if not stop:
             self._say_how_it_went(step)
         return stop
 
     def _train(self, step: int, last: int) -> tuple[int, signal.Signals | None]:
-        config, meter = self.learner.config, Meter(self.learner)
+        config, shared = self.learner.config, self.shared_teacher
+        meter = Meter(self.learner, self.learner.compute.world.size / sum(shared.team_sizes) if shared else 1)
         health, stop = Health(config, self.reporter.say), None
         unreadable = UnreadableImages(config, self.folder.unreadable, self.reporter.say)
-        with closing(self._batches(range(step, last), meter)) as loader:
+        with ExitStack() as held:
+            loader = held.enter_context(closing(self._batches(range(step, last), meter)))
+            if self.shared_teacher:
+                held.enter_context(self.shared_teacher.reading(self.source, range(step, last)))
             for raw_batches in loader:
+                if config.gram_size and step == config.gram.start_step > 0:
+                    self._begin_gram(step)
                 now, step = values_at(config, step, len(self.source)), step + 1
                 logs = self._scores(step) or step % config.log.every == 0 or step == last
                 health.note(step, self._take_step(step, raw_batches, now, with_signs=logs))
@@ -76,6 +90,8 @@ class Loop:
                 unreadable.note(step, problems, all_problems)
                 ends = step == last or stop is not None
                 saves = ends or config.checkpoint.is_due(step)
+                if config.takes_snapshot(step):  # before the checkpoint, after which no resume would come back here
+                    self._write_backbone(self.folder.snapshot_path(step), step)
                 if not (logs or saves or health.is_due):
                     continue
                 results = health.read()  # before each save, so that a diverged run adds no checkpoint
@@ -99,7 +115,18 @@ class Loop:
         traces = step in config.log.profile_steps and is_main()
         with traced(self.folder.trace_path(step), compute.device.type == "cuda") if traces else nullcontext():
             batches = [finish_batch(raw, config, compute.device, compute.dtype, compute.compile) for raw in raws]
-            return train_step(self.learner, batches, now, with_signs)
+            shared = self.shared_teacher.teach(batches) if self.shared_teacher else ()
+            return train_step(self.learner, batches, now, with_signs, shared)
+
+    def _begin_gram(self, step: int) -> None:
+        anchor = find_anchor(self.learner.config, step)
+        if anchor and anchor.checkpoint:
+            anchor.checkpoint.verify(together=True)
+        self.learner.begin_gram(anchor)
+        self.reporter.say(f"Gram: {describe_anchor(self.learner.config, anchor)}")
+
+    def _write_backbone(self, folder: Path, step: int) -> str | None:
+        return write_backbone(folder, self.learner.ema.backbone, self.learner.config, step, self.lineage)
 
     def _agree(self, unreadable: int = 0) -> tuple[signal.Signals | None, int]:
         """The signal to stop for, and the count of all ranks. Among the hosts alone, so that no device waits."""
@@ -107,7 +134,7 @@ class Loop:
         unreadable, failed, *received = sum_over_ranks(torch.tensor(flags, dtype=torch.int32)).tolist()
         if failed:
             self.saver.wait()  # it raises, on all ranks at once
-        stops = [number for number, count in zip(STOP_SIGNALS, received, strict=True) if count]
+        stops = [number for number, count in zip(STOP_SIGNALS, largest_over_teams(received), strict=True) if count]
         return stops[-1] if stops else None, unreadable
 
     def _log(self, record: dict[str, float], may_score: bool) -> None:
@@ -131,16 +158,25 @@ class Loop:
         assert self.monitor is not None
         self.saver.wait()  # scoring forks loader workers, which must not inherit a lock that the saver holds
         compute, ema = self.learner.compute, self.learner.ema
+        was_training = ema.training
+        ema.eval()
         score = self.monitor.score(lambda x: ema.features(x).cls, compute.world, compute.device, compute.workers)
-        release(ema)
+        release(ema.train(was_training))
         self.reporter.say(f"step {step}: k-NN {score:.2f}%")
         if is_main():
+            if self.learner.config.init.weights and score < (start := self._scored().get(0, score)) - _KNN_NOISE:
+                self.reporter.say(
+                    f"warning: k-NN has fallen below the {start:.2f}% of the starting weights; try a lower "
+                    "schedule.lr.peak, a longer schedule.backbone_freeze, or schedule.gram_weight.peak=1"
+                )
             append_record(self.folder.scores, {"step": step, "knn": score})
         return score
 
     def _save(self, step: int, blocking: bool) -> None:
         learner, data = self.learner, (len(self.source), self.source.fingerprint)
-        checkpoint = Checkpoint(self.folder.checkpoint_path(step), step, learner.config, *data, learner.frozen_teacher)
+        checkpoint = Checkpoint(
+            self.folder.checkpoint_path(step), step, learner.config, *data, learner.frozen_teacher, lineage=self.lineage
+        )
         self.saver.save(checkpoint, learner.state(), blocking)
 
     def _say_how_it_went(self, step: int) -> None:

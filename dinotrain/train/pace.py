@@ -19,9 +19,9 @@ STEPS_BETWEEN_COLLECTIONS = 100
 class Meter:
     """Speed over the steps since `restart`. On a GPU, read it only after a wait for the device."""
 
-    def __init__(self, learner: Learner) -> None:
+    def __init__(self, learner: Learner, teacher_share: float = 1) -> None:
         self.images, self.device = learner.config.batch.size, learner.compute.device
-        self.flops_per_image = flops_per_image(learner.config, learner.frozen_teacher)
+        self.flops_per_image = flops_per_image(learner.config, learner.frozen_teacher, teacher_share)
         peak = peak_flops(self.device, learner.compute.dtype)
         self.peak = peak and peak * learner.compute.world.size
         self.restart()

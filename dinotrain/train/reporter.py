@@ -21,9 +21,10 @@ _SHOWN = {
 class Reporter:
     """Only the main rank reports."""
 
-    def __init__(self, log: Path, steps_done: int, steps: int) -> None:
-        self.log, self.steps = log, steps
-        self.has_bar = is_main() and sys.stderr.isatty()
+    def __init__(self, log: Path, steps_done: int, steps: int, name: str = "") -> None:
+        """`name` tells one of several students from the others, who share the terminal and so get no bar."""
+        self.log, self.steps, self.prefix = log, steps, name and f"{name}: "
+        self.has_bar = is_main() and sys.stderr.isatty() and not name
         self.bar = tqdm(total=steps, initial=steps_done, unit="step", dynamic_ncols=True, disable=not self.has_bar)
 
     def say(self, line: str) -> None:
@@ -43,5 +44,5 @@ class Reporter:
         with self.log.open("a", encoding="utf-8") as file:
             file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n")
         if show:
-            tqdm.write(line)
+            tqdm.write(self.prefix + line)
             sys.stdout.flush()

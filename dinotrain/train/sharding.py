@@ -22,19 +22,19 @@ _COSTLY_OPERATORS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "attention",
 def place(network: Network, compute: Compute, mesh: DeviceMesh | None, trains: bool) -> Network:
     """Allocates only this rank's shards, and leaves their values unset."""
     network.requires_grad_(trains).train(trains)
-    for block in network.backbone.blocks:
+    for block in network.backbone.units():
         if compute.float8:
             _convert_to_float8(block, compute.float8, emulate=compute.device.type == "cpu")
         # Replacing `forward` keeps parameter names as they are, and FSDP's hooks outside the compiled graph.
         if trains and compute.recompute != "none":
             block.forward = _recomputed(block.forward, selective=compute.recompute == "selective")
-        if compute.compile:
+        if compute.compile and network.backbone.spec.kind != "resnet":  # its collectives would break the graph
             block.forward = compile_static(block.forward)
     if mesh is not None:
         # Inputs keep their types: RoPE tables and branch scales must stay in float32.
         policy = MixedPrecisionPolicy(compute.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
         shard = partial(fully_shard, mesh=mesh, mp_policy=policy)
-        for block in network.backbone.blocks:
+        for block in network.backbone.units():
             shard(block, reshard_after_forward=not keeps_weights(network, compute))
         for head in (network.cls_head, network.patch_head):
             if head is not None:

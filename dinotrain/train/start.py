@@ -1,73 +1,129 @@
-"""Where a run starts from. All of it is found and checked before any weight is allocated."""
+"""Where each network of a run starts from. All of it is found and checked before any weight is allocated."""
 
-from dataclasses import dataclass, fields
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from dinotrain.config.changes import result_changes
-from dinotrain.config.fields import as_typed
-from dinotrain.config.network import NetworkSpec
+from dinotrain.config.fields import as_typed, leaves
+from dinotrain.config.network import HeadsSpec, NetworkSpec
 from dinotrain.config.schema import Config
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
-from dinotrain.runs.checkpoint import Checkpoint
+from dinotrain.models.backbone import named_weights
+from dinotrain.optim.ema import copy_weights
+from dinotrain.runs.checkpoint import Checkpoint, Origin
+from dinotrain.train.anchor import describe_anchor, find_anchor
 from dinotrain.train.learner import Learner
-from dinotrain.weights.stored import StoredBackbone, find_checkpoint, load_teacher, open_backbone
-
-# Model settings that act only at initialisation or as the student's noise, so stored weights may differ in them.
-_TRAINING_ONLY = ("token_std", "rope_rescale", "drop_path", "drop_path_kind")
+from dinotrain.weights.backbone import find_checkpoint, open_backbone
+from dinotrain.weights.stored import TRAINING_ONLY, StoredBackbone, load_network
 
 
 @dataclass(frozen=True)
 class Start:
     resumed: Checkpoint | None = None
     backbone: StoredBackbone | None = None
-    gram_teacher: StoredBackbone | None = None
-    teacher: Checkpoint | None = None
+    earlier_stage: Checkpoint | None = None  # gives the heads too, or everything
+    anchor: StoredBackbone | None = None  # the Gram teacher, if it begins with the run
+    teacher: StoredBackbone | None = None  # frozen; without a checkpoint it has no heads yet
 
     @property
     def steps_done(self) -> int:
         return self.resumed.step if self.resumed else 0
 
     @property
-    def frozen_teacher(self) -> NetworkSpec | None:
+    def needs_teacher_heads(self) -> bool:
+        return self.teacher is not None and self.teacher.checkpoint is None
+
+    def frozen_teacher(self, config: Config) -> NetworkSpec | None:
         if self.teacher:
-            return NetworkSpec(self.teacher.config.model, self.teacher.config.heads)
+            saved = self.teacher.checkpoint
+            return NetworkSpec(self.teacher.spec, saved.config.heads if saved else config.heads)
         return self.resumed.frozen_teacher if self.resumed else None
 
+    def lineage(self) -> list[Origin]:
+        if self.resumed:
+            return self.resumed.lineage
+        sources = {"start": self.backbone, "Gram teacher": self.anchor, "teacher": self.teacher}
+        origins: dict[tuple[str, int], Origin] = {}
+        for role, stored in sources.items():
+            for origin in (*stored.lineage[:-1], stored.lineage[-1]._replace(role=role)) if stored else ():
+                origins.setdefault(origin[:2], origin)
+        return list(origins.values())
+
+    def describe(self, config: Config) -> dict[str, str]:
+        """Where each network comes from."""
+        if self.resumed:
+            return {"networks": f"all from {self.resumed.path}"}
+        student = "random weights"
+        if self.earlier_stage and config.init.carry == "everything":
+            student = f"the student, optimizer and data position of {self.earlier_stage.path}"
+        elif self.earlier_stage:
+            student = f"the teacher of {self.earlier_stage.path}, with its heads; a new optimizer"
+        elif self.backbone:
+            student = f"{config.init.weights}, with new heads"
+        teacher = "the student's moving average"
+        if self.teacher:
+            heads = f"heads trained on it for {config.distill.head_training.steps} steps first"
+            teacher = f"{config.distill.teacher}, frozen, with {heads if self.needs_teacher_heads else 'its heads'}"
+        gram = {"Gram": describe_anchor(config, self.anchor)} if config.gram_size else {}
+        return {"student": student, "teacher": teacher, **gram}
+
     def fill(self, learner: Learner) -> None:
+        if self.teacher:
+            assert self.teacher.checkpoint
+            self.teacher.checkpoint.verify(together=True)
+            load_network(self.teacher.checkpoint, "ema.", named_weights(learner.teacher))
         if self.resumed:
             self.resumed.load_into(learner.state(), exactly=True)  # it was verified when it was chosen
             return
-        for saved in (*(stored and stored.checkpoint for stored in (self.backbone, self.gram_teacher)), self.teacher):
-            if saved:
-                saved.verify(together=True)
-        learner.initialise(self.backbone)
-        if self.gram_teacher and learner.gram_teacher:
-            self.gram_teacher.load_into(learner.gram_teacher.backbone)
-        if self.teacher:
-            load_teacher(self.teacher, learner.teacher)
+        sources = [stored.checkpoint for stored in (self.backbone, self.anchor) if stored and stored.checkpoint]
+        for saved in {saved.path: saved for saved in sources}.values():
+            saved.verify(together=True)
+        if self.earlier_stage and learner.config.init.carry == "everything":
+            own = ("gram_teacher.", "frozen_teacher.")
+            self.earlier_stage.load_into({key: one for key, one in learner.state().items() if not key.startswith(own)})
+        else:
+            learner.initialise(self.backbone)
+            if self.earlier_stage:
+                heads = {name: one for name, one in named_weights(learner.student).items() if "backbone." not in name}
+                load_network(self.earlier_stage, "ema.", heads)
+                copy_weights(learner.ema, learner.student)
+        if learner.gram_teacher:
+            learner.begin_gram(self.anchor)
 
 
-def find_start(config: Config, source: Source, saved: Checkpoint | None) -> Start:
+def find_start(config: Config, source: Source | None, saved: Checkpoint | None) -> Start:
+    """`config` is settled."""
     if saved:
+        assert source
         _check_resume(config, source, saved)
-        return Start(resumed=saved)
-    return Start(
-        backbone=_matching_backbone(config, "init.weights", config.init.weights),
-        gram_teacher=_matching_backbone(config, "gram.weights", config.gram.weights),
-        teacher=_matching_teacher(config),
-    )
+        if config.gram.start_step >= saved.step:
+            find_anchor(config, saved.step)
+        teacher = _matching_teacher(config) if config.distill.is_shared else None  # their checkpoints leave it out
+        if teacher and not any(origin[:2] == teacher.lineage[-1][:2] for origin in saved.lineage):
+            raise UserError(
+                f"distill.teacher={config.distill.teacher} is no longer the one that the students began with"
+            )
+        return Start(resumed=saved, teacher=teacher)
+    for key, value, rule in leaves(config):
+        if key in config.run.needs and value is None:
+            raise UserError(f"recipe={config.name} needs {key}=: {rule.help[0].lower()}{rule.help[1:-1]}")
+    backbone, stage = _matching_start(config)
+    return Start(None, backbone, stage, find_anchor(config, 0), _matching_teacher(config))
 
 
 def _check_resume(config: Config, source: Source, saved: Checkpoint) -> None:
     assert config.run.steps is not None
-    changes = result_changes(saved.config, config)
+    changes = result_changes(saved.config, config, saved.step)
     if saved.data_fingerprint != source.fingerprint:
         changes["data"] = f"the images or their mixture have changed ({saved.images} then, {len(source)} now)"
     held = f"run.dir={config.run.dir} holds a run at step {saved.step}"
     for key, change in changes.items():
-        if key.startswith(("model.", "heads.", "distill.")) and key.removeprefix("model.") not in _TRAINING_ONLY:
+        if key.startswith(("model.", "heads.", "distill.teacher", "optim.name")) and key[6:] not in TRAINING_ONLY:
             raise UserError(f"{held}, but {change}. Its networks cannot change, so choose a new run.dir")
+    if config.has_gram_teacher(saved.step) and not saved.config.has_gram_teacher(saved.step):
+        raise UserError(f"{held} without a Gram teacher; to add one, give gram.start_step={saved.step} or later")
     if changes and not config.run.accept_changes:
         shown = list(changes.values())
         listed = "; ".join(shown[:5]) + (f"; and {len(shown) - 5} more" if len(shown) > 5 else "")
@@ -76,47 +132,59 @@ def _check_resume(config: Config, source: Source, saved: Checkpoint) -> None:
         raise UserError(f"{held}, which is past run.steps={config.run.steps}")
 
 
-def _matching_backbone(config: Config, key: str, path: str | None) -> StoredBackbone | None:
-    if path is None:
+def _matching_start(config: Config) -> tuple[StoredBackbone | None, Checkpoint | None]:
+    if config.init.weights is None:
+        return None, None
+    given, carry = f"init.weights={config.init.weights}", config.init.carry
+    stage = None if carry == "backbone" else find_checkpoint(Path(config.init.weights).expanduser())
+    if not stage and carry == "everything":
+        raise UserError(f"{given} must be a checkpoint or a run folder with one, to carry on its optimizer")
+    stored = StoredBackbone.in_checkpoint(stage) if stage else open_backbone(config.init.weights)
+    needs = stored.misfits(config.model)
+    if stage:
+        prefixes = ("heads.", "model.", "optim.name", "loss.targets") if carry == "everything" else ("heads.",)
+        theirs = {key: value for key, value, _ in leaves(stage.config) if key[6:] not in TRAINING_ONLY}
+        needs += _words(
+            {
+                key: (theirs[key], value)
+                for key, value, _ in leaves(config)
+                if key.startswith(prefixes) and key in theirs
+            }
+        )
+    _require(given, needs)
+    return stored, stage
+
+
+def _matching_teacher(config: Config) -> StoredBackbone | None:
+    if config.distill.teacher is None:
         return None
-    stored = open_backbone(path)
+    path = Path(config.distill.teacher).expanduser()
+    saved = find_checkpoint(path)
+    stored = StoredBackbone.in_checkpoint(saved) if saved else open_backbone(config.distill.teacher)
     needs = {
-        f"model.{field.name}": (getattr(stored.spec, field.name), getattr(config.model, field.name))
-        for field in fields(stored.spec)
-        if field.name not in _TRAINING_ONLY
+        "model.patch_size": (stored.spec.patch_size, config.model.patch_size),
+        "model.channels": (stored.spec.channels, config.model.channels),
+        "data.mean": (stored.mean, config.data.mean),
+        "data.std": (stored.std, config.data.std),
     }
-    needs |= {"data.mean": (stored.mean, config.data.mean), "data.std": (stored.std, config.data.std)}
-    _require(f"{key}={path}", needs)
+    heads = _fitting_heads(saved.config.heads, config.heads) if saved else ()
+    _require(f"distill.teacher={config.distill.teacher}", [*_words(needs), *heads])
     return stored
 
 
-def _matching_teacher(config: Config) -> Checkpoint | None:
-    if config.distill.teacher is None:
-        return None
-    given = f"distill.teacher={config.distill.teacher}"
-    saved = find_checkpoint(Path(config.distill.teacher).expanduser())
-    if saved is None:
-        raise UserError(f"{given} must be a checkpoint or a run folder with one, because the teacher needs its heads")
-    theirs = saved.config
-    needs: dict[str, tuple[object, object]] = {
-        "model.patch_size": (theirs.model.patch_size, config.model.patch_size),
-        "model.channels": (theirs.model.channels, config.model.channels),
-        "data.mean": (theirs.data.mean, config.data.mean),
-        "data.std": (theirs.data.std, config.data.std),
-        "heads.cls.prototypes": (theirs.heads.cls.prototypes, config.heads.cls.prototypes),
-    }
-    their_head, own_head = theirs.heads.for_patches, config.heads.for_patches
-    if own_head and their_head and their_head.prototypes != own_head.prototypes:
-        needs["heads.patch_mode"] = ("separate", config.heads.patch_mode)
-        needs["heads.patch.prototypes"] = (their_head.prototypes, config.heads.patch.prototypes)
-    elif own_head and not their_head:
-        needs["heads.patch_mode"] = ("none", config.heads.patch_mode)
-    _require(given, needs)
-    return saved
+def _fitting_heads(theirs: HeadsSpec, own: HeadsSpec) -> Iterator[str]:
+    yield from _words({"heads.cls.prototypes": (theirs.cls.prototypes, own.cls.prototypes)})
+    if own.for_patches and not theirs.for_patches:
+        yield "heads.patch_mode=none"
+    elif own.for_patches and theirs.for_patches and own.for_patches.prototypes != theirs.for_patches.prototypes:
+        yield f"heads.patch_mode=separate heads.patch.prototypes={theirs.for_patches.prototypes}"
 
 
-def _require(what: str, needs: dict[str, tuple[object, object]]) -> None:
+def _words(needs: dict[str, tuple[object, object]]) -> list[str]:
     """`needs` holds each key's needed and present value."""
-    words = [f"{key}={as_typed(needed)}" for key, (needed, present) in needs.items() if needed != present]
+    return [f"{key}={as_typed(needed)}" for key, (needed, present) in needs.items() if needed != present]
+
+
+def _require(what: str, words: list[str]) -> None:
     if words:
-        raise UserError(f"{what} does not fit this recipe; it needs {' '.join(words)}")
+        raise UserError(f"{what} does not fit these settings; it needs {' '.join(dict.fromkeys(words))}")

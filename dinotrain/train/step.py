@@ -1,18 +1,20 @@
 """One step of DINO, iBOT, DINOv2 or DINOv3. It never waits for the device."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from dinotrain.config.schema import Config
 from dinotrain.data.batches import MicroBatch
 from dinotrain.distributed import rank_count, sum_over_ranks
 from dinotrain.kernels.prototypes import Targets
 from dinotrain.models.network import Outputs
 from dinotrain.objectives.signs import feature_rank, target_signs
 from dinotrain.objectives.targets import TeacherRows, centering_bias, moved_centre, sinkhorn_bias, teacher_rows
-from dinotrain.objectives.terms import dino_loss, gram_loss, ibot_loss, koleo_loss
+from dinotrain.objectives.terms import dino_loss, gram_loss, grouped_koleo_loss, ibot_loss
 from dinotrain.optim.ema import update_average
 from dinotrain.optim.schedules import StepValues
 from dinotrain.train.learner import Learner
@@ -30,19 +32,35 @@ class Lesson(NamedTuple):
     signs: Scalars
 
 
-def train_step(learner: Learner, batches: Sequence[MicroBatch], now: StepValues, with_signs: bool = False) -> Scalars:
-    """Returns the loss terms, the gradient norms and `skipped`, all the same on every rank."""
-    lesson = teach(learner, batches, now, with_signs)
+def train_step(
+    learner: Learner,
+    batches: Sequence[MicroBatch],
+    now: StepValues,
+    with_signs: bool = False,
+    shared: Sequence[Outputs] = (),
+) -> Scalars:
+    """Returns the loss terms, the gradient norms and `skipped`, all the same on every rank.
+
+    `shared` are the teacher's outputs, where it has made one pass for several students.
+    """
+    lesson = teach(learner, batches, now, with_signs, shared)
     terms = accumulate_gradients(learner, batches, lesson.targets, now)
     return terms | apply_gradients(learner, terms["loss"], lesson.centres, now) | lesson.signs
 
 
 @torch.no_grad()
-def teach(learner: Learner, batches: Sequence[MicroBatch], now: StepValues, with_signs: bool = False) -> Lesson:
+def teach(
+    learner: Learner,
+    batches: Sequence[MicroBatch],
+    now: StepValues,
+    with_signs: bool = False,
+    shared: Sequence[Outputs] = (),
+) -> Lesson:
     """Each micro-batch's targets, balanced over the whole batch of all ranks."""
     loss, chunking = learner.config.loss, learner.compute.chunking
     prototypes: dict[str, Tensor] = {}
-    passes, features = zip(*(_teacher_pass(learner, batch, prototypes) for batch in batches), strict=True)
+    outputs = shared or (learner.teacher(batch.global_crops, teacher_picks(learner.config, batch)) for batch in batches)
+    passes, features = zip(*map(partial(_keep_little, learner.config, prototypes), batches, outputs), strict=True)
     release(learner.teacher)
     lesson = Lesson([{} for _ in batches], {}, {})
     for head in prototypes:
@@ -67,25 +85,35 @@ def accumulate_gradients(
     learner: Learner, batches: Sequence[MicroBatch], targets: list[TargetsByHead], now: StepValues
 ) -> Scalars:
     """Returns the terms' means over all ranks. Empties `targets` as it goes, to free kept teacher logits early."""
-    means: Scalars = {}
-    for batch in batches:
-        prepare_micro_batch(learner.student, learner.keeps_weights, is_last=len(targets) == 1)
-        terms = student_terms(learner, batch, targets.pop(0), now)
-        (terms["loss"] / len(batches)).backward()
-        means = {name: means.get(name, 0) + term.detach() / len(batches) for name, term in terms.items()}
+    config, means = learner.config, dict[str, Tensor]()
+    together = min(config.koleo_micro_batches, len(batches))  # a group's passes come before its one backward pass
+    for first in range(0, len(batches), together):
+        prepare_micro_batch(learner.student, learner.keeps_weights, is_last=len(targets) == together)
+        passes = [student_terms(learner, batch, targets.pop(0), now) for batch in batches[first : first + together]]
+        terms = {name: torch.stack([own[name] for own, _ in passes]).mean() for name in passes[0][0]}
+        if config.loss.koleo_weight:
+            cls = torch.cat([cls for _, cls in passes], dim=1)
+            terms["koleo"] = grouped_koleo_loss(cls, ranks=config.koleo_micro_batches // together)
+            terms["loss"] = terms["loss"] + 2 * config.loss.koleo_weight * terms["koleo"]  # for each of the two views
+        groups = len(batches) // together
+        (terms["loss"] / groups).backward()
+        means = {name: means.get(name, 0) + term.detach() / groups for name, term in terms.items()}
     if learner.gram_teacher and now.gram_weight:
         release(learner.gram_teacher)
     return dict(zip(means, sum_over_ranks(torch.stack(list(means.values()))) / rank_count(), strict=True))
 
 
-def student_terms(learner: Learner, batch: MicroBatch, targets: TargetsByHead, now: StepValues) -> Scalars:
-    """The unweighted terms of one micro-batch, and `loss`, their weighted sum."""
+def student_terms(
+    learner: Learner, batch: MicroBatch, targets: TargetsByHead, now: StepValues
+) -> tuple[Scalars, Tensor]:
+    """One micro-batch's unweighted terms with `loss`, their weighted sum; and for KoLeo its CLS tokens [2, B, D]."""
     config, chunking, masks = learner.config.loss, learner.compute.chunking, batch.masks
     picks = masks.picks if masks else None
-    hidden = masks.hidden if masks and not learner.distils else None  # in distillation masks only choose positions
+    hides = learner.config.model.mask_token and not learner.distils  # in distillation masks only choose positions
+    hidden = masks.hidden if masks and hides else None
     gram_teacher = learner.gram_teacher if now.gram_weight else None
     student: Outputs = learner.student(
-        batch.global_crops, picks, batch.local_crops, hidden, batch.noise, all_patches=gram_teacher is not None
+        batch.global_crops, picks, batch.local_crops, hidden, batch.noise, gram_teacher is not None, now.backbone_frozen
     )
 
     terms = dino_loss(*student.cls, targets["cls"], config.student_temperature, now.local_weight, chunking)
@@ -95,16 +123,13 @@ def student_terms(learner: Learner, batch: MicroBatch, targets: TargetsByHead, n
             *student.patches, targets["patch"], config.student_temperature, masks.weights, chunking
         )
         loss = loss + config.ibot_weight * terms["ibot"]
-    if config.koleo_weight:
-        terms["koleo"] = koleo_loss(student.features.cls[: len(batch.global_crops)].unflatten(0, (2, -1)))
-        loss = loss + 2 * config.koleo_weight * terms["koleo"]  # the weight is for each of the two views
     if gram_teacher:
         assert batch.gram_crops is not None
         with torch.no_grad():
             anchor = gram_teacher.features(batch.gram_crops).patches
-        terms["gram"] = gram_loss(student.features.patches, anchor)
+        terms["gram"] = gram_loss(student.features.patches, anchor, learner.config.gram.reduction)
         loss = loss + now.gram_weight * terms["gram"]
-    return {"loss": loss, **terms}
+    return {"loss": loss, **terms}, student.features.cls[: len(batch.global_crops)].unflatten(0, (2, -1))
 
 
 def apply_gradients(learner: Learner, loss: Tensor, centres: dict[str, Tensor], now: StepValues) -> Scalars:
@@ -119,21 +144,26 @@ def apply_gradients(learner: Learner, loss: Tensor, centres: dict[str, Tensor], 
     return {f"grad_norm_{module}": norm for module, norm in norms.items()} | {"skipped": (~updated).float()}
 
 
-def _teacher_pass(
-    learner: Learner, batch: MicroBatch, prototypes: dict[str, Tensor]
-) -> tuple[dict[str, TeacherRows], Tensor]:
-    """Keeps only bottleneck vectors and CLS tokens. The first pass fills `prototypes`, which all then share."""
-    loss, masks = learner.config.loss, batch.masks
-    picks = masks.picks if masks else None
-    centre_follows_all = loss.targets == "centering" and loss.centre_patches == "all"
-    if masks and centre_follows_all:
-        picks = torch.arange(masks.hidden.numel(), device=masks.picks.device)
-    teacher: Outputs = learner.teacher(batch.global_crops, picks)
+def teacher_picks(config: Config, batch: MicroBatch) -> Tensor | None:
+    """The patches that the teacher projects."""
+    if batch.masks and _centre_follows_all(config):
+        return torch.arange(batch.masks.hidden.numel(), device=batch.masks.picks.device)
+    return batch.masks.picks if batch.masks else None
 
+
+def _centre_follows_all(config: Config) -> bool:
+    return config.loss.targets == "centering" and config.loss.centre_patches == "all"
+
+
+def _keep_little(
+    config: Config, prototypes: dict[str, Tensor], batch: MicroBatch, teacher: Outputs
+) -> tuple[dict[str, TeacherRows], Tensor]:
+    """Only bottleneck vectors and CLS tokens. The first pass fills `prototypes`, which all then share."""
+    masks = batch.masks
     views = teacher.cls.codes.unflatten(0, (2, -1))
     rows = {"cls": teacher_rows(views, prototypes.setdefault("cls", teacher.cls.prototypes))}
     if masks and teacher.patches:
         codes, shared = teacher.patches.codes, prototypes.setdefault("patch", teacher.patches.prototypes)
-        masked, followed = (codes[masks.picks], codes) if centre_follows_all else (codes, None)
+        masked, followed = (codes[masks.picks], codes) if _centre_follows_all(config) else (codes, None)
         rows["patch"] = teacher_rows(masked[None], shared, masks.weights > 0, followed)
     return rows, teacher.features.cls

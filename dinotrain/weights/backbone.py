@@ -1,37 +1,69 @@
-"""A trained backbone, ready for inference."""
+"""From a `model=` to a backbone that is ready for inference."""
 
+import re
+from dataclasses import replace
 from os import PathLike
+from pathlib import Path
 
 import torch
 
-from dinotrain.models.vit import ViT
-from dinotrain.weights.stored import StoredBackbone, open_backbone
+from dinotrain.errors import UserError
+from dinotrain.models.backbone import Backbone
+from dinotrain.models.network import build_backbone
+from dinotrain.runs import checkpoint
+from dinotrain.runs.checkpoint import Checkpoint
+from dinotrain.runs.folder import RunFolder
+from dinotrain.weights import folder, foreign
+from dinotrain.weights.stored import StoredBackbone
 
 
-class Backbone(ViT):
-    """A ViT with the normalisation and the image size that it was trained with."""
+def open_backbone(model: str | PathLike[str], network: str = "teacher") -> StoredBackbone:
+    """Of a run folder, the newest weights. Only a checkpoint has the network `student`."""
+    path, run = Path(model).expanduser(), RunFolder(Path(model).expanduser())
+    saved = find_checkpoint(path)
+    if network == "student":
+        if not saved:
+            raise UserError(f"network=student needs a checkpoint or a run folder with one, and {model} is neither")
+        saved.verify()
+        return replace(StoredBackbone.in_checkpoint(saved, "student"), checkpoint=None)
+    found = [folder.read_folder(one) for one in (path, run.backbone) if (one / folder.MANIFEST).exists()]
+    if found := found + ([StoredBackbone.in_checkpoint(saved)] if saved else []):
+        return max(found, key=lambda stored: stored.step)
+    if path.is_file() or (path / foreign.SETTINGS).exists():
+        return foreign.read_foreign(path, str(model))
+    if students := [one.parent for one in sorted(path.glob("*/run.json")) if one.parent != run.teacher_heads]:
+        raise UserError(f"{path} holds several runs; name one, such as {students[0]}")
+    if path.exists():
+        raise UserError(f"{path} is not a backbone folder, a checkpoint or a run folder with one")
+    # A mistyped path into a folder that exists is not sent to the hub.
+    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(model)) and not path.parent.exists()
+    if not is_hub_name or path.parent.name == "runs" or path.suffix in (".pth", ".pt", ".bin", ".safetensors"):
+        raise UserError(f"{path} does not exist")
+    return foreign.read_foreign(foreign.download(str(model)), str(model))
 
-    def __init__(self, stored: StoredBackbone) -> None:
-        super().__init__(stored.spec)
-        self.mean, self.std, self.image_size = tuple(stored.mean), tuple(stored.std), stored.image_size
-        self.register_forward_pre_hook(_check_images)
+
+def find_checkpoint(path: Path) -> Checkpoint | None:
+    """`path` itself, or the newest checkpoint of that run."""
+    paths = [path] if (path / checkpoint.MANIFEST).exists() else RunFolder(path).checkpoint_paths()
+    return Checkpoint.open(paths[-1]) if paths else None
+
+
+def read_backbone(stored: StoredBackbone) -> Backbone:
+    if stored.checkpoint:
+        stored.checkpoint.verify()
+    with torch.device("meta"):
+        backbone = build_backbone(stored.spec)
+    stored.load_into(backbone.to_empty(device="cpu"))
+    backbone.mean, backbone.std, backbone.image_size = tuple(stored.mean), tuple(stored.std), stored.image_size
+    backbone.register_forward_pre_hook(_check_images)
+    return backbone.eval()
 
 
 def _check_images(backbone: Backbone, arguments: tuple[torch.Tensor, ...]) -> None:
     spec = backbone.spec
     for images in arguments[:1]:
-        if images.ndim != 4 or images.shape[1] != spec.channels or min(images.shape[2:]) < spec.patch_size:
-            wanted = f"[N, {spec.channels}, H, W] with sides of at least {spec.patch_size}"
+        if images.ndim != 4 or images.shape[1] != spec.channels or min(images.shape[2:]) < spec.least_side:
+            wanted = f"[N, {spec.channels}, H, W] with sides of at least {spec.least_side}"
             raise ValueError(f"images must be {wanted}, not {list(images.shape)}")
         if not images.is_floating_point():
             raise ValueError(f"images must be floats normalised with .mean and .std, not {images.dtype}")
-
-
-def read_backbone(model: str | PathLike[str]) -> Backbone:
-    stored = open_backbone(model)
-    if stored.checkpoint:
-        stored.checkpoint.verify()
-    with torch.device("meta"):
-        backbone = Backbone(stored)
-    stored.load_into(backbone.to_empty(device="cpu"))
-    return backbone.eval()

@@ -1,126 +1,106 @@
-"""Finds the kept teacher in a run folder, a checkpoint or a `backbone/` folder, and writes the last of these."""
+"""A trained backbone, wherever it lies, and filling a module from it."""
 
-import shutil
-from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
-from functools import partial
-from os import PathLike
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
 
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+import torch
 from torch import Tensor, nn
 
-from dinotrain.config.fields import from_dict
-from dinotrain.config.network import ViTSpec
-from dinotrain.config.schema import Config
-from dinotrain.distributed import fill_from_whole, is_main, whole
-from dinotrain.errors import UserError
-from dinotrain.runs import checkpoint
-from dinotrain.runs.checkpoint import Checkpoint
-from dinotrain.runs.files import fresh_staging_folder, publish_folder, read_manifest, staging_path, write_manifest
-from dinotrain.runs.folder import RunFolder
+from dinotrain.config.fields import as_typed
+from dinotrain.config.network import BackboneSpec
+from dinotrain.distributed import fill_from_whole
+from dinotrain.models.backbone import Backbone, named_weights
+from dinotrain.models.positions import resize_table
+from dinotrain.runs.checkpoint import Checkpoint, Origin
+from dinotrain.weights.layouts.base import Get, shapes_of
 
-FORMAT = 1
-MANIFEST = "backbone.json"
-FILE_BYTES = 2 << 30  # bounds the memory of the rank that writes
+# Settings that act only at initialisation or as the student's noise.
+TRAINING_ONLY = ("token_std", "rope_rescale", "drop_path", "drop_path_kind")
+# Settings in which a backbone may differ from the weights that it starts as.
+_ADAPTABLE = (*TRAINING_ONLY, "channels", "mask_token", "local_norm", "table_grid", "table_offset", "table_antialias")
 
 
 @dataclass(frozen=True)
 class StoredBackbone:
-    spec: ViTSpec
+    spec: BackboneSpec
     mean: list[float]
     std: list[float]
     image_size: int
     step: int
-    load_into: Callable[[nn.Module], None]  # takes a ViT of this shape, sharded or not
+    get: Get  # a whole tensor, by our name
+    lineage: Sequence[Origin]  # what it came from, and last itself
     checkpoint: Checkpoint | None = None  # where it lies in one; verify that before loading
 
+    @classmethod
+    def in_checkpoint(cls, saved: Checkpoint, network: str = "ema") -> "StoredBackbone":
+        config, shapes = saved.config, shapes_of(saved.config.model)
 
-def open_backbone(model: str | PathLike[str]) -> StoredBackbone:
-    """Of a run folder, the newest weights."""
-    path = Path(model).expanduser()
-    if (path / MANIFEST).exists():
-        return _from_folder(path)
-    found = []
-    if ((run := RunFolder(path)).backbone / MANIFEST).exists():
-        found.append(_from_folder(run.backbone))
-    if saved := find_checkpoint(path):
-        config, load = saved.config, partial(load_teacher, saved, prefix="backbone.")
+        def get(name: str) -> Tensor:
+            saved.load_into({f"{network}.backbone.{name}": (tensor := torch.empty(shapes[name]))})
+            return tensor
+
+        lineage = [*saved.lineage, Origin(f"dinotrain's {config.name}", saved.step)]
         stats = config.data.mean, config.data.std
-        found.append(StoredBackbone(config.model, *stats, config.crops.global_size, saved.step, load, saved))
-    if not found:
-        problem = (
-            "is not a backbone folder, a checkpoint or a run folder with one" if path.exists() else "does not exist"
-        )
-        raise UserError(f"{path} {problem}")
-    return max(found, key=lambda stored: stored.step)
+        return cls(config.model, *stats, config.crops.global_size, saved.step, get, lineage, saved)
+
+    def load_into(self, backbone: Backbone) -> None:
+        """It may be sharded, and may differ from the stored one in the adaptable settings."""
+        shapes, weights = shapes_of(self.spec), named_weights(backbone)
+        same = {name: weight for name, weight in weights.items() if shapes.get(name) == weight.shape}
+        if self.checkpoint:  # each rank reads only its own rows
+            load_network(self.checkpoint, "ema.backbone.", same)
+        for name, weight in weights.items():
+            if name not in same:
+                fill_from_whole(weight, self._adapted(name, backbone.spec))
+            elif not self.checkpoint:
+                fill_from_whole(weight, self.get(name))
+
+    def misfits(self, spec: BackboneSpec) -> list[str]:
+        """The overrides that `spec` needs to start from these weights."""
+        free = {*_ADAPTABLE, *["patch_size"] * (spec.kind != "vit")}
+        free |= {"layer_scale"} if (spec.layer_scale is None) == (self.spec.layer_scale is None) else set()
+        free |= {"ffn_ratio", "ffn_align"} if spec.ffn_hidden == self.spec.ffn_hidden else set()
+        names = [field.name for field in fields(spec) if field.name not in free and self.spec.uses(field.name)]
+        needed = {name: getattr(self.spec, name) for name in names}
+        return [f"model.{name}={as_typed(value)}" for name, value in needed.items() if value != getattr(spec, name)]
+
+    def _adapted(self, name: str, spec: BackboneSpec) -> Tensor:
+        if name == "mask_token":
+            return torch.zeros(1, spec.dim)
+        if name.startswith("local_norm."):
+            return self.get(name.removeprefix("local_"))
+        if name == "position_table":
+            assert spec.table_grid is not None
+            return resize_table(self.get(name).float(), (spec.table_grid, spec.table_grid), self.spec)
+        return _with_channels(self.get(name).float(), spec.channels)
 
 
-def find_checkpoint(path: Path) -> Checkpoint | None:
-    """`path` itself, or the newest checkpoint of that run."""
-    paths = [path] if (path / checkpoint.MANIFEST).exists() else RunFolder(path).checkpoint_paths()
-    return Checkpoint.open(paths[-1]) if paths else None
+def load_network(saved: Checkpoint, prefix: str, weights: dict[str, Tensor]) -> None:
+    saved.load_into({prefix + name: weight.detach() for name, weight in weights.items()})
 
 
-def load_teacher(saved: Checkpoint, module: nn.Module, prefix: str = "") -> None:
-    """Fill `module` with the checkpoint's moving average, or with the part of it below `prefix`."""
-    saved.load_into({f"ema.{prefix}{name}": weight.detach() for name, weight in module.named_parameters()})
+def _with_channels(kernel: Tensor, channels: int) -> Tensor:
+    """Each old channel's weights are shared out among new ones in turn, so a grey image gets the same response."""
+    old, new = torch.arange(kernel.shape[1])[:, None], torch.arange(channels)
+    shares = (new % len(old) == old if channels > len(old) else old % channels == new).float()
+    return torch.einsum("dchw,cn->dnhw", kernel, shares / shares.sum(1, keepdim=True))
 
 
-def write_backbone(folder: Path, backbone: nn.Module, config: Config, step: int, file_bytes: int = FILE_BYTES) -> None:
-    """Every rank calls it, to gather one tensor after another; the main rank writes."""
-    parts = list(_parts(backbone, file_bytes))
-    files = ["model.safetensors"]
-    if len(parts) > 1:
-        files = [f"model-{number:05d}-of-{len(parts):05d}.safetensors" for number in range(1, len(parts) + 1)]
-    if is_main():
-        fresh_staging_folder(folder)
-    for file, part in zip(files, parts, strict=True):
-        gathered = ((name, whole(weight)) for name, weight in part.items())
-        tensors = {name: weight.cpu().contiguous() for name, weight in gathered if is_main()}
-        if is_main():
-            save_file(tensors, staging_path(folder) / file, metadata={"format": "pt"})
-    if is_main():
-        settings: dict[str, object] = {"model": asdict(config.model), "mean": config.data.mean, "std": config.data.std}
-        settings |= {"image_size": config.crops.global_size, "step": step, "files": files}
-        write_manifest(staging_path(folder) / MANIFEST, FORMAT, settings)
-        for file in files:  # safetensors ignores the umask, and would hide them from colleagues
-            shutil.copymode(staging_path(folder) / MANIFEST, staging_path(folder) / file)
-        publish_folder(folder)
+def streaming(stored: StoredBackbone, backbone: Backbone) -> Backbone:
+    """`backbone`, from the meta device. A block holds its weights only while it runs, so 7B needs little memory."""
+    names = {module: name for name, module in backbone.named_modules()}
 
+    def fill(module: nn.Module, wanted: Callable[[str], bool], *unused: object) -> None:
+        prefix = f"{names[module]}." * bool(names[module])
+        own = [name for name in named_weights(module) if wanted(name)]
+        module.load_state_dict({name: stored.get(prefix + name).float() for name in own}, strict=False, assign=True)
 
-def _parts(backbone: nn.Module, file_bytes: int) -> Iterator[dict[str, Tensor]]:
-    part: dict[str, Tensor] = {}
-    size = 0
-    for name, weight in backbone.named_parameters():
-        weight_bytes = weight.numel() * weight.element_size()
-        if part and size + weight_bytes > file_bytes:
-            yield part
-            part, size = {}, 0
-        part[name] = weight
-        size += weight_bytes
-    yield part
+    def empty(module: nn.Module, *unused: object) -> None:
+        module.to_empty(device="meta")
 
-
-def _from_folder(folder: Path) -> StoredBackbone:
-    stored = read_manifest(folder / MANIFEST, FORMAT)
-    load = partial(_load_files, [folder / name for name in stored["files"]])
-    spec = from_dict(ViTSpec, stored["model"])
-    return StoredBackbone(spec, stored["mean"], stored["std"], stored["image_size"], stored["step"], load)
-
-
-def _load_files(paths: list[Path], backbone: nn.Module) -> None:
-    waiting = dict(backbone.named_parameters())
-    for path in paths:
-        try:
-            with safe_open(path, framework="pt") as file:
-                for name in file.keys():  # noqa: SIM118 (the file is not iterable)
-                    weight = file.get_tensor(name)
-                    if name not in waiting or waiting[name].shape != weight.shape:
-                        raise UserError(f"{path} holds {name} {list(weight.shape)}, which its settings do not describe")
-                    fill_from_whole(waiting.pop(name), weight)
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"{path} is missing or damaged: {error}") from error
-    if waiting:
-        raise UserError(f"{paths[0].parent} lacks {', '.join(waiting)}")
+    inside = tuple(names[unit] + "." for unit in backbone.units())
+    fill(backbone, lambda name: not name.startswith(inside))
+    for unit in backbone.units():
+        unit.register_forward_pre_hook(lambda module, inputs: fill(module, lambda name: True))
+        unit.register_forward_hook(empty)
+    return backbone.eval()

@@ -9,9 +9,8 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from dinotrain.data.formats import is_stray
+from dinotrain.data.formats import files_below, is_stray
 from dinotrain.data.shards.storage import Store, is_url
-from dinotrain.data.sources.files import files_below
 from dinotrain.errors import UserError
 
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")

@@ -18,7 +18,6 @@ from typing import NamedTuple
 from dinotrain.data.shards.finding import Found
 from dinotrain.data.shards.scan import Member, scan
 from dinotrain.data.shards.storage import THREADS, Store, cache_folder
-from dinotrain.data.sources.base import UNLABELLED
 from dinotrain.errors import UserError
 from dinotrain.parallel import in_processes, progress
 from dinotrain.runs.claim import claim
@@ -34,7 +33,7 @@ class Record(NamedTuple):
     offset: int
     size: int
     checksum: int  # CRC-32
-    label: int  # a position in the manifest's classes
+    label: int  # a position in the manifest's classes, or -1
     key_start: int  # from the start of the shard's block
     key_length: int
 
@@ -191,7 +190,7 @@ def _scan_into(index: Index, store: Store, sizes: dict[str, int], indexing: Inde
 def table_block(members: list[Member], numbers: dict[str, int]) -> bytes:
     records, keys, key_start = [], [], len(members) * RECORD.size
     for member in members:
-        label = numbers.setdefault(member.class_name, len(numbers)) if member.class_name else UNLABELLED
+        label = numbers.setdefault(member.class_name, len(numbers)) if member.class_name else -1
         keys.append(os.fsencode(member.key))
         records.append(RECORD.pack(member.offset, member.size, member.checksum, label, key_start, len(keys[-1])))
         key_start += len(keys[-1])

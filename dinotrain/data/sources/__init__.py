@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dinotrain.config.data import SourceConfig
-from dinotrain.data.formats import SUFFIXES, is_image
+from dinotrain.data.formats import SUFFIXES, files_below, is_image
 from dinotrain.data.shards.finding import COMPRESSED, Found, find_shards, is_pattern, is_shard, refuse_compressed
 from dinotrain.data.shards.index import INDEX_FOLDER, Indexing, indexed
 from dinotrain.data.shards.storage import is_url
 from dinotrain.data.sources import selection
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.files import FileSource, files_below
+from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.lists import LIST_SUFFIXES, read_list
 from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES, read_mixture
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN, SampleSource

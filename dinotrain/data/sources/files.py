@@ -2,10 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from dinotrain.data.formats import UnreadableImage, check_file_size, is_stray
+from dinotrain.data.formats import UnreadableImage, check_file_size
 from dinotrain.data.sources.base import Names, Source, number_classes
 
 
@@ -42,17 +42,3 @@ class FileSource(Source):
         # Any other error is the storage's, and a stand-in would make the run depend on it.
         except (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
             raise UnreadableImage(error.strerror) from error
-
-
-def files_below(folder: Path, prefix: str = "", ancestors: frozenset[Path] = frozenset()) -> Iterator[str]:
-    """Relative paths, through links and without strays."""
-    if (real := folder.resolve()) in ancestors:  # a link back to a folder above
-        return
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            if is_stray(entry.name):
-                continue
-            if entry.is_dir():
-                yield from files_below(Path(entry.path), f"{prefix}{entry.name}/", ancestors | {real})
-            else:
-                yield prefix + entry.name

@@ -1,10 +1,12 @@
-"""Clipping and fused AdamW, on each rank's own shards."""
+"""Clipping and fused AdamW or SGD, on each rank's own shards."""
 
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 from dinotrain.config.schema import OptimConfig
 from dinotrain.distributed import local, sum_over_shards
@@ -13,7 +15,7 @@ from dinotrain.optim.groups import Role, group_by_role
 from dinotrain.optim.schedules import StepValues
 
 
-class AdamW:
+class Optimizer:
     """Its state is keyed by parameter name and exists from the start, so a checkpoint always has the same keys."""
 
     def __init__(self, network: Network, config: OptimConfig) -> None:
@@ -21,8 +23,9 @@ class AdamW:
         self.parameters: dict[str, Tensor] = dict(network.named_parameters())
         self.groups = group_by_role(network, config)
         self.mean = {name: torch.zeros_like(weight) for name, weight in self.parameters.items()}
-        self.square = {name: torch.zeros_like(weight) for name, weight in self.parameters.items()}
-        self.steps = {name: torch.zeros((), device=weight.device) for name, weight in self.parameters.items()}
+        adaptive = self.parameters if config.name == "adamw" else {}
+        self.square = {name: torch.zeros_like(weight) for name, weight in adaptive.items()}
+        self.steps = {name: torch.zeros((), device=weight.device) for name, weight in adaptive.items()}
 
     def state(self) -> dict[str, Tensor]:
         parts = {"mean": self.mean, "square": self.square, "steps": self.steps}
@@ -35,7 +38,12 @@ class AdamW:
         Returns each module's gradient norm before clipping, and whether the update was made.
         """
         drops_last_layer = values.prototypes_frozen and self.config.freeze_mode == "drop_grad"
-        groups = {role: names for role, names in self.groups.items() if not (drops_last_layer and role.is_last_layer)}
+        groups = {
+            role: names
+            for role, names in self.groups.items()
+            if not (drops_last_layer and role.is_last_layer)
+            and not (values.backbone_frozen and role.module == "backbone")
+        }
         grads = {name: self._local_grad(name) for names in groups.values() for name in names}
         tensor_norms, norms = self._norms(groups, grads)
         updates = is_sound & torch.stack(list(norms.values())).isfinite().all()
@@ -46,24 +54,21 @@ class AdamW:
         elif clip:
             divisors = {module: _clipping_divisor(norm, clip) for module, norm in norms.items()}
         for role, names in groups.items():
-            adamw(
-                [local(self.parameters[name]) for name in names],
-                [grads[name] for name in names],
-                [local(self.mean[name]) for name in names],
-                [local(self.square[name]) for name in names],
-                [],
-                [self.steps[name] for name in names],
-                fused=True,
-                grad_scale=divisors.get(role.module),  # clips within the update, with no pass of its own
-                found_inf=skips,
-                lr=0.0 if role.is_last_layer and values.prototypes_frozen else values.lr * role.lr_scale,
-                weight_decay=values.weight_decay if role.decays else 0.0,
-                beta1=self.config.betas[0],
-                beta2=self.config.betas[1],
-                eps=self.config.eps,
-                amsgrad=False,
-                maximize=False,
-            )
+            weights, means = ([local(part[name]) for name in names] for part in (self.parameters, self.mean))
+            tensors, (beta1, beta2) = (weights, [grads[name] for name in names], means), self.config.betas
+            options: dict[str, Any] = {
+                "fused": True,
+                "grad_scale": divisors.get(role.module),  # clips within the update, with no pass of its own
+                "found_inf": skips,
+                "lr": 0.0 if role.is_last_layer and values.prototypes_frozen else values.lr * role.lr_scale,
+                "weight_decay": values.weight_decay if role.decays else 0.0,
+                "maximize": False,
+            }
+            if self.config.name == "sgd":
+                sgd(*tensors, momentum=beta1, dampening=0.0, nesterov=False, **options)  # type: ignore[arg-type]
+                continue
+            squares, steps = [local(self.square[name]) for name in names], [self.steps[name] for name in names]
+            adamw(*tensors, squares, [], steps, beta1=beta1, beta2=beta2, eps=self.config.eps, amsgrad=False, **options)
         for parameter in self.parameters.values():
             parameter.grad = None
         return norms, updates

@@ -1,0 +1,3 @@
+kind: convnext
+dim: 1024
+stages: [3, 3, 27, 3]

@@ -1,0 +1,52 @@
+"""What every backbone offers."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from dinotrain.config.network import BackboneSpec
+from dinotrain.models.noise import Noise
+
+
+class Features(NamedTuple):
+    cls: Tensor  # [crops, D]
+    patches: Tensor  # [crops, P, D], in row-major order
+
+
+class Backbone(nn.Module):
+    """Its weights are unset until initial or stored ones are copied in."""
+
+    spec: BackboneSpec
+    # Set by `load_backbone`:
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    image_size: int
+
+    def forward(
+        self,
+        images: Tensor,
+        local_crops: Tensor | None = None,
+        masks: Tensor | None = None,
+        noise: Noise | None = None,
+        picks: Tensor | None = None,
+    ) -> Features:
+        """`.cls` has the rows of `images`, then those of `local_crops`; `.patches` has those of `images` alone.
+
+        `masks` [len(images), P] marks the patches to hide. With `picks`, which are positions among all patches of
+        `images`, only those patches are finished, and `.patches` is [len(picks), D].
+        """
+        raise NotImplementedError
+
+    def units(self) -> Iterable[nn.Module]:
+        """The blocks, from the bottom up. Each is sharded, recomputed and compiled on its own."""
+        raise NotImplementedError
+
+    def stem(self) -> nn.Module:
+        """The convolution that meets the pixels."""
+        raise NotImplementedError
+
+
+def named_weights(module: nn.Module) -> dict[str, Tensor]:
+    """Parameters, and any running statistics."""
+    return dict(module.named_parameters()) | dict(module.named_buffers())

@@ -1,0 +1,62 @@
+"""The model card of an export."""
+
+import html
+import math
+import re
+from pathlib import Path
+
+import yaml
+
+from dinotrain.runs.folder import RunFolder, read_records
+from dinotrain.weights.layouts.base import shapes_of
+from dinotrain.weights.stored import StoredBackbone
+
+_USE = {
+    "huggingface": "model = transformers.AutoModel.from_pretrained(FOLDER)\n"
+    "processor = transformers.AutoImageProcessor.from_pretrained(FOLDER)",
+    "timm": 'model = timm.create_model(f"local-dir:{FOLDER}", pretrained=True)',
+    "official": 'model.load_state_dict(torch.load(f"{FOLDER}/model.pth"))  # a model built as backbone.json says',
+}
+
+
+def recorded_scores(model: Path, step: int) -> dict[str, float]:
+    """What the run that `model` is part of scored at that step."""
+    for folder in (model, *model.absolute().parents[:2]):
+        if (run := RunFolder(folder)).manifest.exists():
+            found = [record for record in read_records(run.scores) if record["step"] == step]
+            return {name: value for record in found for name, value in record.items() if name != "step"}
+    return {}
+
+
+def model_card(stored: StoredBackbone, kind: str, dtype: str, scores: dict[str, float], checks: list[str]) -> str:
+    spec, licences = stored.spec, list(dict.fromkeys(origin.licence for origin in stored.lineage if origin.licence))
+    front: dict[str, object] = {"pipeline_tag": "image-feature-extraction", "tags": ["dino", "dinotrain"]}
+    front |= {"library_name": {"huggingface": "transformers", "timm": "timm", "official": "pytorch"}[kind]}
+    if licences:
+        is_standard = len(licences) == 1 and "dino" not in licences[0]
+        front |= {"license": licences[0]} if is_standard else {"license": "other", "license_name": licences[0]}
+    parameters = sum(map(math.prod, shapes_of(spec).values()))
+    lineage = [
+        f"1. {_text(origin.name)}"
+        + f", step {origin.step:,}" * bool(origin.step)
+        + f", as the {origin.role}" * bool(origin.role)
+        + f" (licence: {_text(origin.licence or '')})" * bool(origin.licence)
+        for origin in stored.lineage
+    ]
+    inherited = f"It inherits the terms of {_text(', '.join(licences))}." if licences else "Its sources name none."
+    sections = {
+        "Use": f"```python\n{_USE[kind]}\n```",
+        "Input": f"{spec.channels} channels, from 0 to 1, normalised with mean {stored.mean} and deviation "
+        f"{stored.std}. Its usual size is {stored.image_size} px.",
+        "Lineage": "\n".join(lineage),
+        "Scores": "\n".join(f"- {name}: {value:.2f}" for name, value in scores.items()) or "None were recorded.",
+        "Licence": inherited,
+        "Checks": "\n".join(f"- {line}" for line in checks),
+    }
+    title = {"vit": f"ViT with {spec.patch_size} px patches", "convnext": "ConvNeXt", "resnet": "ResNet"}[spec.kind]
+    head = f"---\n{yaml.safe_dump(front)}---\n\n# {title}\n\n{parameters:,} values in {dtype}; width {spec.dim}."
+    return "\n\n".join([head, *(f"## {name}\n\n{text}" for name, text in sections.items())]) + "\n"
+
+
+def _text(name: str) -> str:
+    return re.sub(r"([\\`*\[\]])", r"\\\1", html.escape(" ".join(name.split()), quote=False))

@@ -1,0 +1,141 @@
+"""`dinotrain export`: a backbone for another library, checked against its source and described by a model card."""
+
+import importlib.util
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dinotrain.config.tools import ExportSettings
+from dinotrain.errors import UserError
+from dinotrain.models.network import build_backbone
+from dinotrain.runs.files import fresh_staging_folder, publish_folder, staging_path
+from dinotrain.weights.backbone import open_backbone
+from dinotrain.weights.card import model_card, recorded_scores
+from dinotrain.weights.folder import LAYOUTS, MANIFEST, TRAINING_FILE, weights_file, write_folder
+from dinotrain.weights.foreign import CARD, read_foreign
+from dinotrain.weights.stored import StoredBackbone, streaming
+
+_TOLERANCE = 1e-4
+_MOST_BYTES_LOADED = 6 << 30  # a larger model is checked block by block, with our own reader
+_LIBRARIES = {"huggingface": "transformers", "timm": "timm"}
+
+Forward = Callable[[Tensor], Tensor]  # images to [N, 1 + P, D]
+
+
+def export(settings: ExportSettings) -> list[str]:
+    """Returns lines for the user. The folder gets its name only after the check."""
+    out, kind = Path(settings.out).expanduser().absolute(), settings.format
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"out={settings.out} is not an empty folder; choose another")
+    dtype = torch.bfloat16 if settings.dtype == "bf16" else torch.float32
+    with ExitStack() as held:
+        stored = open_backbone(settings.model, settings.network)
+        if stored.checkpoint:
+            pinned = held.enter_context(stored.checkpoint.pinned())
+            pinned.verify()
+            stored = StoredBackbone.in_checkpoint(pinned)
+        LAYOUTS[kind](stored.spec)
+        fresh_staging_folder(out)
+        held.callback(shutil.rmtree, staging_path(out), ignore_errors=True)
+        layout = write_folder(staging_path(out), stored, kind, dtype)
+        lines = _check(stored, staging_path(out), kind, dtype)
+        if left_out := layout.left_out():
+            lines.append(f"{', '.join(left_out)}: only training needs them, so they are set apart in {TRAINING_FILE}")
+        scores = (
+            recorded_scores(Path(settings.model).expanduser(), stored.step) if settings.network == "teacher" else {}
+        )
+        (staging_path(out) / CARD).write_text(model_card(stored, kind, settings.dtype, scores, lines), "utf-8")
+        publish_folder(out)
+    return [*lines, f"wrote {out}; its {MANIFEST} also lets dinotrain open it exactly as the source"]
+
+
+@torch.no_grad()
+def _check(source: StoredBackbone, folder: Path, kind: str, dtype: torch.dtype) -> list[str]:
+    spec = source.spec if source.spec.kind == "vit" else replace(source.spec, patch_size=source.spec.stride)
+    source = replace(source, spec=spec)
+    side = spec.table_grid if spec.has_table else max(min(source.image_size, 256) // spec.patch_size, 2)
+    assert side is not None
+    rng = torch.Generator().manual_seed(0)
+    own, other = (
+        torch.randn(1, spec.channels, rows * spec.patch_size, columns * spec.patch_size, generator=rng)
+        for rows, columns in ((side, side), (side // 2 + 1, side // 2 + 2))
+    )
+    reader, result = _as_the_library_reads(folder, kind, spec.heads)
+    rounded = _streamed(replace(source, get=lambda name: source.get(name).to(dtype)))
+    found = result(own)
+    at_own, at_other = _difference(found, rounded(own)), _difference(result(other), rounded(other))
+    # timm adds the table's first row to the CLS token before it is rounded.
+    if not at_own <= (_TOLERANCE if dtype == torch.float32 or kind != "timm" else 100 * _TOLERANCE):
+        raise UserError(
+            f"nothing was written: read with {reader}, the features differ from the source's by {at_own:.1e}"
+        )
+    lines = [
+        f"read with {reader}, the features differ from the source's by {at_own:.1e} of the largest at "
+        f"{own.shape[2]} px, and by {at_other:.1e} at {other.shape[2]} × {other.shape[3]} px"
+    ]
+    if spec.has_table and at_other > _TOLERANCE:
+        lines.append("away from its own size, the position table is resized by another rule there")
+    if dtype != torch.float32:
+        lines.append(f"rounding the weights to bf16 moves them by {_difference(found, _streamed(source)(own)):.1e}")
+    return lines
+
+
+def _difference(found: Tensor, wanted: Tensor) -> float:
+    return float((found - wanted).abs().max() / wanted.abs().max())
+
+
+def _streamed(stored: StoredBackbone) -> Forward:
+    with torch.device("meta"):
+        backbone = build_backbone(stored.spec)
+    streaming(stored, backbone)
+
+    def forward(images: Tensor) -> Tensor:
+        cls, patches = backbone(images)
+        return torch.cat([cls[:, None], patches], 1)
+
+    return forward
+
+
+def _as_the_library_reads(folder: Path, kind: str, heads: int) -> tuple[str, Forward]:
+    library, file = _LIBRARIES.get(kind), folder / weights_file(kind)
+    stored = read_foreign(folder if library else file, folder.name, heads)
+    if library and importlib.util.find_spec(library) and file.stat().st_size <= _MOST_BYTES_LOADED:
+        return library, (with_transformers if kind == "huggingface" else with_timm)(folder)
+    return f"dinotrain's reader of {kind} files", _streamed(stored)
+
+
+def with_transformers(folder: Path | str) -> Forward:
+    from transformers import AutoModel
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    model, report = AutoModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    if report["missing_keys"]:
+        raise UserError(f"transformers misses {', '.join(sorted(report['missing_keys']))}")
+    options = {"interpolate_pos_encoding": True} if model.config.model_type == "vit" else {}
+    registers = getattr(model.config, "num_register_tokens", 0)
+    return lambda images: _tokens(model(images, **options).last_hidden_state, registers)
+
+
+def with_timm(folder: Path) -> Forward:
+    import timm
+
+    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    norm = getattr(getattr(model, "head", None), "norm", torch.nn.Identity())  # ConvNeXt's last norm lies in its head
+
+    def forward(images: Tensor) -> Tensor:
+        tokens = _tokens(model.forward_features(images), getattr(model, "num_prefix_tokens", 1) - 1)
+        return norm(tokens.mT[..., None])[..., 0].mT
+
+    return forward
+
+
+def _tokens(output: Tensor, registers: int) -> Tensor:
+    if output.ndim == 4:
+        return torch.cat([output.mean((2, 3))[:, None], output.flatten(2).mT], 1)
+    return torch.cat([output[:, :1], output[:, 1 + registers :]], 1)

@@ -1,0 +1,212 @@
+"""What follows pretraining: Gram anchoring, high resolution, and going on from released weights."""
+
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+
+import dinotrain
+from benchmarks.soak import stored_state
+from dinotrain.cli import main
+from dinotrain.config.compose import load_config
+from dinotrain.data.batches import draw_batch
+from dinotrain.data.sizes import config_at
+from dinotrain.data.sources import open_source
+from dinotrain.objectives.terms import gram_loss
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.recovery import newest_listed
+from dinotrain.weights.export import with_transformers
+from tests.helpers import (
+    AT_PEAK_RATE,
+    assert_same,
+    losses,
+    records,
+    relative_error,
+    tokens,
+    torchrun,
+    toy_config,
+    weights,
+)
+from tests.test_weights_in import saved
+
+GRAM = ["schedule.gram_weight.peak=1", "gram.start_step=4", "gram.anchor_step=2", "gram.max_refreshes=0"]
+
+
+def part(state, prefix):
+    return {name.removeprefix(prefix): tensor for name, tensor in state.items() if name.startswith(prefix)}
+
+
+@pytest.mark.slow
+def test_pretrain_gram_high_resolution_distil_and_export_on_two_ranks(words, photos, tmp_path, capsys):
+    def stage(name, recipe, *more):
+        own = (
+            f"recipe={recipe}",
+            f"data.path={photos}",
+            f"run.dir={tmp_path / name}",
+            "log.every=1",
+            "compute.float8=none",
+        )
+        torchrun(2, "-m", "dinotrain", "train", *own, "compute.device=cpu", *more)
+        return tmp_path / name
+
+    first = words(
+        "first", *AT_PEAK_RATE, "run.steps=10", "checkpoint.snapshot_every=2", "checkpoint.keep=1", recipe="dinov3_7b"
+    )
+    torchrun(2, "-m", "dinotrain", "train", *first)
+    first = tmp_path / "first"
+    assert RunFolder(first).snapshot_steps() == [2, 4, 6, 8, 10]
+
+    gram = f"init.weights={first}", "run.steps=5", "gram.refresh_every=2", "schedule.lr.peak=0.01"
+    assert main(["plan", "recipe=dinov3_7b_gram", "cluster.gpus_per_node=2", *gram]) == 0
+    shown = capsys.readouterr().out
+    assert "student, optimizer and data position of" in shown and f"{first} at step 2;" in shown
+    unbroken = stage("gram", "dinov3_7b_gram", *gram)
+    stage("broken", "dinov3_7b_gram", *gram, "run.stop_at=3")
+    broken = stage("broken", "dinov3_7b_gram", *gram)
+    assert losses(broken) == losses(unbroken) and all("gram" in record for record in records(broken / "metrics.jsonl"))
+    assert_same(stored_state(broken), stored_state(unbroken))
+
+    sizes = "crops.sizes=[[16,8,24,1],[24,12,32,1]]", "crops.global_size=16", "crops.local_count=2"
+    batch = "batch.size=8", "batch.micro=4", "run.steps=4"
+    high = stage("high", "dinov3_7b_highres", f"init.weights={unbroken}", *sizes, *batch, "loss.koleo_group=8")
+    assert_same(part(stored_state(high), "gram_teacher.backbone."), weights(unbroken))
+
+    small = "model.dim=16", "model.depth=1", "model.heads=2", "crops.global_size=16", "crops.local_size=8"
+    heads = "heads.cls.hidden=8", "heads.patch.hidden=8"
+    student = stage("student", "dinov3_distill", f"distill.teacher={high}", *small, *heads, *batch)
+    assert main(["export", f"model={student}", f"out={tmp_path / 'out'}"]) == 0
+    images = torch.randn(2, 3, 24, 16)
+    with torch.no_grad():
+        assert (
+            relative_error(
+                with_transformers(tmp_path / "out")(images), tokens(dinotrain.load_backbone(student), images)
+            )
+            < 1e-4
+        )
+    card = (tmp_path / "out/README.md").read_text()
+    assert all(f"dinov3_{name}, step" in card for name in ("7b", "7b_gram", "7b_highres", "distill"))
+
+
+def test_a_stage_that_carries_everything_goes_on_as_if_unbroken(train):
+    constant = *AT_PEAK_RATE, "schedule.temperature.warmup.steps=0", "schedule.freeze.steps=0"
+    whole, first = (
+        train(name, *constant, f"run.steps={steps}", "seed=3", recipe="dinov3_7b")
+        for name, steps in (("whole", 6), ("first", 4))
+    )
+    second = train(
+        "second", *constant, "run.steps=2", f"init.weights={first}", "init.carry=everything", recipe="dinov3_7b"
+    )
+    assert_same(stored_state(second), stored_state(whole))
+
+
+def test_gram_within_a_run_costs_nothing_before_its_start_and_may_be_added_until_then(train, refusal, photos):
+    plain = train("plain", *AT_PEAK_RATE, "checkpoint.snapshot_every=2", "run.stop_at=4")
+    run = train("run", *AT_PEAK_RATE, *GRAM, "checkpoint.every=1", "checkpoint.keep=null")
+    assert_same(stored_state(run, 4), stored_state(plain))
+    assert_same(part(stored_state(run), "gram_teacher.backbone."), weights(run / "checkpoints/step_00000002"))
+    assert ["gram" in record for record in records(run / "metrics.jsonl")] == [False] * 4 + [True] * 2
+    config, source = toy_config("dinov3_vits16", *GRAM), open_source(str(photos), "data.path")
+    assert draw_batch(config, source, 3, 0).gram_crops is None
+    assert draw_batch(config, source, 4, 0).gram_crops.pixels.shape[-1] == 32
+
+    assert "gram.start_step=4 or later" in refusal("plain", *AT_PEAK_RATE, GRAM[0])
+    assert "has kept (2, 4)" in refusal("plain", *AT_PEAK_RATE, *GRAM, "gram.anchor_step=3")
+    assert_same(stored_state(train("plain", *AT_PEAK_RATE, *GRAM)), stored_state(run))
+
+
+def test_the_summed_gram_loss_is_the_squared_frobenius_norm():
+    patches, anchor = torch.nn.functional.normalize(torch.randn(2, 3, 9, 5), dim=-1)
+    wanted = torch.linalg.matrix_norm(patches @ patches.mT - anchor @ anchor.mT).square().mean()
+    torch.testing.assert_close(gram_loss(patches, anchor, "sum"), wanted)
+
+
+def test_the_mix_of_sizes_has_the_published_shares():
+    config = load_config(["recipe=dinov3_7b_highres"])
+    drawn = Counter(
+        (one.crops.global_size, one.crops.local_size, one.gram_size)
+        for one in (config_at(config, step) for step in range(3000))
+    )
+    wanted = {
+        (512, 112, 768): 0.3,
+        (768, 112, 1152): 0.3,
+        (768, 168, 1152): 0.3,
+        (768, 224, 1152): 0.05,
+        (768, 336, 1152): 0.05,
+    }
+    assert {sizes: count / 3000 for sizes, count in drawn.items()} == pytest.approx(wanted, abs=0.025)
+
+
+def test_a_high_resolution_stage_resizes_the_table_and_keeps_the_heads(train):
+    first = train("first", *AT_PEAK_RATE, recipe="dinov2_vitg14")
+    still = "crops.global_size=28", "schedule.lr.peak=0", "schedule.lr.end=0", "run.steps=1"
+    second = train("second", f"init.weights={first}", *still, recipe="dinov2_vitg14_highres")
+    before, after, images = dinotrain.load_backbone(first), dinotrain.load_backbone(second), torch.randn(2, 3, 28, 28)
+    assert len(after.position_table) == 1 + 7 * 7
+    torch.testing.assert_close(tokens(after, images), tokens(before, images))
+    assert_same(part(stored_state(second), "student.cls_head."), part(stored_state(first), "ema.cls_head."))
+
+
+@pytest.fixture
+def adapt(photos, tmp_path):
+    def run(name, *more):
+        own = (
+            f"init.weights={tmp_path / 'released'}",
+            f"data.path={photos}",
+            f"run.dir={tmp_path / name}",
+            "log.every=1",
+        )
+        heads = "heads.cls={hidden:8,prototypes:20}", "heads.patch={hidden:8,prototypes:20}", "compute.device=cpu"
+        assert (
+            main(
+                ["train", "recipe=continue", *own, *heads, "batch.size=8", "run.steps=4", "crops.global_size=32", *more]
+            )
+            == 0
+        )
+        return tmp_path / name
+
+    return run
+
+
+@pytest.mark.parametrize("kind", ["v1", "v2 registers", "v3 gated", "convnext"])
+def test_continue_takes_the_sources_architecture_and_warms_the_heads_first(adapt, tmp_path, kind):
+    released = weights(saved(kind, tmp_path / "released"))
+    frozen = stored_state(adapt("run", "run.stop_at=2", "crops.local_count=1"))
+    assert_same({name: frozen[f"student.backbone.{name}"] for name in released}, released)
+    assert frozen["optimizer.steps.backbone.norm.weight"] == 0 and frozen["optimizer.steps.cls_head.prototypes"] == 2
+    shutil.rmtree(tmp_path / "released")
+    run = adapt("run", "crops.local_count=1")
+    assert [record["lr"] for record in records(run / "metrics.jsonl")] == [5e-4, 5e-4, 2e-5, 2e-5]
+    assert not torch.equal(weights(run)["norm.weight"], released["norm.weight"])
+    assert newest_listed(RunFolder(run)).lineage == [("released", 0, "start", None)]
+
+
+@pytest.mark.parametrize("channels", [1, 2, 7])
+def test_another_number_of_channels_keeps_the_response_to_grey(adapt, tmp_path, channels):
+    released = dinotrain.load_backbone(saved("v3", tmp_path / "released"))
+    (data := tmp_path / "bands").mkdir()
+    np.save(data / "a.npy", torch.rand(20, 20, channels).numpy())
+    stats = (
+        f"model.channels={channels}",
+        f"data.mean={[0] * channels}",
+        f"data.std={[1] * channels}",
+        f"data.path={data}",
+    )
+    adapted, grey = dinotrain.load_backbone(adapt("run", *stats, "run.stop_at=1")), torch.randn(2, 1, 16, 16)
+    torch.testing.assert_close(adapted(grey.expand(-1, channels, -1, -1)), released(grey.expand(-1, 3, -1, -1)))
+
+
+def test_a_fall_of_knn_is_warned_of_and_the_start_can_be_the_gram_teacher(adapt, tmp_path):
+    released = weights(saved("v3", tmp_path / "released"))
+    wrecking = (
+        "schedule.lr.peak=30",
+        "schedule.momentum.peak=0",
+        "eval.holdout=0.5",
+        "data.path=sample:test",
+        "eval.max_train=300",
+        "eval.max_val=200",
+    )
+    run = adapt("run", *wrecking, "schedule.gram_weight.peak=1", "crops.local_size=16", "run.steps=8")
+    assert "k-NN has fallen below" in (run / "train.log").read_text()
+    assert_same(part(stored_state(run), "gram_teacher.backbone."), released)
