@@ -36,6 +36,8 @@ def planned_world(config: Config) -> World:
         raise UserError("a SLURM job needs cluster.gpus_per_node")
     gpus = _gpus_per_node(config)
     each = cluster.ranks_per_node or gpus or 1
+    if cluster.nodes == 1 and not cluster.ranks_per_node and not config.students:
+        each = min(each, config.micro_batches)  # a small recipe takes only part of a node
     if 0 < gpus < each:
         raise UserError(f"cluster.ranks_per_node={each} needs as many GPUs on a node, and there are {gpus}")
     world = World(size=cluster.nodes * each, local_size=each)

@@ -38,7 +38,10 @@ def build_executor(config: Config, launch: LaunchFolder, ranks_per_node: int) ->
         job_name=re.sub(r"[^\w.-]", "_", Path(config.run.dir or "").name) or "dinotrain",
         nodes=cluster.nodes,
         ntasks_per_node=ranks_per_node,
-        gpus_per_node=cluster.gpus_per_node or None,
+        gpus_per_node=(
+            cluster.gpus_per_node if cluster.ranks_per_node else min(cluster.gpus_per_node or 0, ranks_per_node)
+        )
+        or None,
         cpus_per_task=cluster.cpus_per_rank,
         mem=None if cluster.memory_gib is None else f"{cluster.memory_gib}G",
         time=math.ceil(round(60 * cluster.hours, 6)),

@@ -99,7 +99,8 @@ def test_an_export_that_fails_its_check_is_not_kept_and_none_overwrites(tmp_path
 
 
 def test_bf16_from_a_checkpoint_that_is_pruned_meanwhile_with_its_card(train, tmp_path, monkeypatch):
-    start = f"init.weights={source(replace(ROPE, patch_size=4, registers=4, norm_eps=1e-5, qkv_bias='none'), tmp_path / 'source')}"
+    spec = replace(ROPE, patch_size=4, registers=4, norm_eps=1e-5, qkv_bias="none")
+    start = f"init.weights={source(spec, tmp_path / 'source')}"
     run = train("run", start, *AT_PEAK_RATE, "checkpoint.every=3", "eval.holdout=0.2", "eval.every=3")
     wanted, verify = weights(saved := run / "checkpoints/step_00000003"), Checkpoint.verify
     with monkeypatch.context() as patch:

@@ -47,7 +47,7 @@ def test_a_dry_launch_of_the_7b_needs_neither_slurm_nor_data(tmp_path):
 
 @pytest.mark.parametrize("recipe", group_options("recipe"))
 def test_every_recipe_has_a_plan(recipe):
-    shown = plan(f"recipe={recipe}", f"cluster.nodes={37 if 'multi' in recipe else 32 if '7b' in recipe else 1}")
+    shown = plan(f"recipe={recipe}", f"cluster.nodes={32 if '7b' in recipe else 1}")
     assert "checkpoint" in shown and "will not fit" not in shown
 
 

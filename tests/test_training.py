@@ -30,7 +30,7 @@ def test_every_recipe_trains_at_toy_size(train, refusal, recipe):
 
 
 @pytest.mark.parametrize(
-    "words",
+    "overrides",
     [
         ["crops.local_count=0", "model.local_norm=true"],
         ["model.channels=1", "data.mean=[0.5]", "data.std=[0.25]"],
@@ -38,14 +38,14 @@ def test_every_recipe_trains_at_toy_size(train, refusal, recipe):
         ["masks.share=0"],
         ["optim.clip=null", "data.workers=2"],
     ],
-    ids=lambda words: words[0],
+    ids=lambda overrides: overrides[0],
 )
-def test_unusual_settings_train(train, words):
-    assert len(losses(train("run", "run.steps=2", *words))) == 2
+def test_unusual_settings_train(train, overrides):
+    assert len(losses(train("run", "run.steps=2", *overrides))) == 2
 
 
 @pytest.mark.parametrize(
-    ("recipe", "words"),
+    ("recipe", "overrides"),
     [
         ("ibot_vits16", ["schedule.freeze.steps=4"]),
         ("dinov3_7b", ["schedule.gram_weight.peak=1", "gram.refresh_every=2", "gram.max_refreshes=1"]),
@@ -53,10 +53,10 @@ def test_unusual_settings_train(train, words):
     ],
     ids=["across-the-freeze", "after-a-gram-refresh", "bf16"],
 )
-def test_a_resumed_run_is_bit_identical(train, recipe, words):
-    unbroken = train("unbroken", *AT_PEAK_RATE, *words, recipe=recipe)
-    train("broken", *AT_PEAK_RATE, *words, "run.stop_at=3", recipe=recipe)
-    broken = train("broken", *AT_PEAK_RATE, *words, "eval.holdout=0.25", "eval.every=1", recipe=recipe)
+def test_a_resumed_run_is_bit_identical(train, recipe, overrides):
+    unbroken = train("unbroken", *AT_PEAK_RATE, *overrides, recipe=recipe)
+    train("broken", *AT_PEAK_RATE, *overrides, "run.stop_at=3", recipe=recipe)
+    broken = train("broken", *AT_PEAK_RATE, *overrides, "eval.holdout=0.25", "eval.every=1", recipe=recipe)
     assert losses(broken) == losses(unbroken)
     assert_same(weights(broken), weights(unbroken))
 
@@ -114,7 +114,7 @@ def test_a_damaged_backbone_is_named(train, tmp_path):
     (run / "backbone/model.safetensors").write_bytes(b"cut")
     for path, message in (
         (run / "backbone", "damaged"),
-        (tmp_path, "is not a backbone"),
+        (run / "checkpoints", "is not a backbone"),
         (tmp_path / "no", "does not exist"),
     ):
         with pytest.raises(dinotrain.UserError, match=message):

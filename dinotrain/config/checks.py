@@ -27,7 +27,9 @@ def check_values(settings: object) -> None:
 
 def check(config: Config) -> None:
     check_values(config)
-    views = (conflict for sized, _ in [(config, 1), *config.by_size()] for conflict in _view_conflicts(sized))
+    # The published mix has local crops of 168 px, whose last 8 px no patch covers.
+    mixed = (_view_conflicts(sized, local_may_overhang=True) for sized, _ in config.by_size())
+    views = chain(_view_conflicts(config), *mixed)
     for conflict in chain(_model_conflicts(config), views, _training_conflicts(config), _stage_conflicts(config)):
         raise UserError(conflict)
 
@@ -109,7 +111,7 @@ def _stage_conflicts(config: Config) -> Iterator[str]:
         yield "distill.is_shared is set by dinotrain, for each of `students`"
 
 
-def _view_conflicts(config: Config) -> Iterator[str]:
+def _view_conflicts(config: Config, local_may_overhang: bool = False) -> Iterator[str]:
     crops, patch, channels = config.crops, config.model.patch_size, config.model.channels
     sizes = {
         "crops.global_size": crops.global_size,
@@ -117,7 +119,7 @@ def _view_conflicts(config: Config) -> Iterator[str]:
         "gram.crop_size": config.gram_size,
     }
     for key, size in sizes.items():
-        if size and size % patch:
+        if size and size % patch and not (local_may_overhang and "local" in key and size > patch):
             yield f"{key}={size} must be a multiple of model.patch_size={patch}, such as {-(-size // patch) * patch}"
         if size and config.model.kind == "convnext" and size < config.model.stride:
             yield f"{key}={size} must be at least this ConvNeXt's stride, {config.model.stride}"

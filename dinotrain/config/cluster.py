@@ -10,7 +10,9 @@ class ClusterConfig:
     launcher: str = setting("slurm", "SLURM, or processes on this machine.", choices=("slurm", "local"))
     nodes: int = setting(1, "Number of nodes.", least=1)
     gpus_per_node: int | None = setting(8, "GPUs to ask for on each node; null: those of this machine.", least=0)
-    ranks_per_node: int | None = setting(None, "Processes on each node; null: one for each GPU, or one.", least=1)
+    ranks_per_node: int | None = setting(
+        None, "Processes on each node; null: one for each GPU that the batch can use.", least=1
+    )
     cpus_per_rank: int = setting(10, "CPU cores for each process and its loader workers.", least=1)
     memory_gib: int | None = setting(None, "Memory of each node; 0: all of it; null: the site's default.", least=0)
     hours: float = setting(24.0, "Time limit of one job, after which it is requeued.", above=0)
