@@ -1,6 +1,7 @@
 """The command line. Heavy imports wait until the settings are known to be good."""
 
 import argparse
+import re
 import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 from dinotrain import cli_help
 from dinotrain.config.fields import walk
 from dinotrain.config.groups import group_options
+from dinotrain.config.inference import EmbedSettings, EvalSettings, PictureSettings, ReportSettings
 from dinotrain.config.reference import settings_table
 from dinotrain.config.schema import Config
 from dinotrain.config.tools import BatchPictureSettings, ExportSettings, IndexSettings, PackSettings, StatsSettings
@@ -17,24 +19,36 @@ from dinotrain.errors import UserError
 def main(arguments: Sequence[str] | None = None) -> int:
     options, later_words = _parser().parse_known_args(arguments)
     options.overrides += later_words  # those that follow a flag
-    command: _Command = options.command
     try:
+        if options.name == "launch" and options.overrides and options.overrides[0] in _COMMANDS:
+            return _launch_command(options)
+        command = _command_for(options.name, options.overrides)
         if options.settings:
             is_chosen = command.settings is Config and options.overrides
             print(settings_table(_load(Config, options.overrides, options) if is_chosen else command.settings()))
             return 0
-        own = options.overrides
-        if command.settings is not Config and command.takes_recipe:
-            keys = {key for key, _, _ in walk(command.settings())}
-            own = [word for word in own if word.partition("=")[0] in keys]
-            options.overrides = [word for word in options.overrides if word not in own]
-        return command.run(_load(command.settings, own, options), options) or 0
+        return command.run(_settings(command, options), options) or 0
     except (UserError, OSError) as error:
         print(f"dinotrain: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("dinotrain: interrupted; the same command goes on from what was saved", file=sys.stderr)
         return 130
+
+
+def _command_for(name: str, words: Sequence[str]) -> "_Command":
+    draws_batch = name == "visualize" and any(word == "task=batch" or word.startswith("recipe=") for word in words)
+    return _BATCH_PICTURE if draws_batch else _COMMANDS[name]
+
+
+def _settings(command: "_Command", options: argparse.Namespace) -> Any:
+    """A command that also takes a recipe or run folders finds those left in `options.overrides`."""
+    own = options.overrides
+    if command.settings in (BatchPictureSettings, ReportSettings):
+        keys = {key for key, _, _ in walk(command.settings())}
+        own = [word for word in own if "=" in word and word.partition("=")[0] in keys]
+        options.overrides = [word for word in options.overrides if word not in own]
+    return _load(command.settings, own, options)
 
 
 def _load(kind: type, words: Sequence[str], options: argparse.Namespace) -> Any:
@@ -71,6 +85,18 @@ def _launch(config: Config, options: argparse.Namespace) -> None:
     launch(config, [*folder, *options.overrides], options.dry)
 
 
+def _launch_command(options: argparse.Namespace) -> int:
+    name, *words = every = options.overrides
+    if _COMMANDS[name].settings is Config:
+        raise UserError(f"to launch a run, leave out the word {name!r}")
+    options.overrides = [word for word in words if not word.startswith(("cluster=", "cluster."))]
+    _settings(_command_for(name, words), options)
+    from dinotrain.launch.command import launch_command
+
+    launch_command(every, options.config_dir, options.dry)
+    return 0
+
+
 def _pack(settings: PackSettings, options: argparse.Namespace) -> None:
     from dinotrain.data.pack import pack
 
@@ -93,9 +119,34 @@ def _stats(settings: StatsSettings, options: argparse.Namespace) -> None:
     print(*words)
 
 
-def _visualize(settings: BatchPictureSettings, options: argparse.Namespace) -> None:
+def _embed(settings: EmbedSettings, options: argparse.Namespace) -> None:
+    from dinotrain.eval.embed import embed
+
+    embed(settings)
+
+
+def _eval(settings: EvalSettings, options: argparse.Namespace) -> None:
+    from dinotrain.eval.evaluate import evaluate
+
+    evaluate(settings)
+
+
+def _report(settings: ReportSettings, options: argparse.Namespace) -> None:
+    from dinotrain.eval.report import write_report
+
+    runs = [re.sub(r"^(run|run\.dir|model)=", "", word) for word in options.overrides]
+    print(f"wrote {write_report(runs, settings.out)}")
+
+
+def _visualize(settings: PictureSettings, options: argparse.Namespace) -> None:
+    from dinotrain.eval.pictures.command import visualize
+
+    visualize(settings)
+
+
+def _draw_batch(settings: BatchPictureSettings, options: argparse.Namespace) -> None:
     config = _load(Config, options.overrides, options)
-    from dinotrain.eval.batch_picture import write_batch_picture
+    from dinotrain.eval.pictures.batch import write_batch_picture
 
     print(f"wrote {write_batch_picture(config, settings)}")
 
@@ -121,9 +172,13 @@ _COMMANDS = {
     "pack": _Command(_pack, PackSettings, "write images as shuffled WebDataset shards", cli_help.PACK),
     "index": _Command(_index, IndexSettings, "index shards anew, and count their images", cli_help.INDEX),
     "stats": _Command(_stats, StatsSettings, "estimate each channel's mean and deviation", cli_help.STATS),
-    "visualize": _Command(_visualize, BatchPictureSettings, "draw a batch's crops and masks", cli_help.VISUALIZE, True),
+    "embed": _Command(_embed, EmbedSettings, "write a model's features of images", cli_help.EMBED),
+    "eval": _Command(_eval, EvalSettings, "score a model by k-NN, a probe or retrieval", cli_help.EVAL),
+    "visualize": _Command(_visualize, PictureSettings, "draw a model's features, or a batch", cli_help.VISUALIZE, True),
+    "report": _Command(_report, ReportSettings, "write one HTML page about runs", cli_help.REPORT),
     "export": _Command(_export, ExportSettings, "write a backbone for another library", cli_help.EXPORT),
 }
+_BATCH_PICTURE = _COMMANDS["visualize"]._replace(run=_draw_batch, settings=BatchPictureSettings)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -145,5 +200,5 @@ def _parser() -> argparse.ArgumentParser:
             own.add_argument("--config-dir", metavar="FOLDER", help="your own recipe/ and cluster/; or DINOTRAIN_CONF")
         if name == "launch":
             own.add_argument("--dry", action="store_true", help="print the plan and the batch script, and stop")
-        own.set_defaults(command=command)
+        own.set_defaults(name=name)
     return parser

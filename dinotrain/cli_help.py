@@ -23,6 +23,7 @@ examples:
   dinotrain {command} recipe=dinov3_7b cluster.nodes=32 data.path=/data/images
   dinotrain {command} recipe=dinov3_vitl16 cluster=a100 cluster.nodes=4 cluster.partition=gpu
   dinotrain {command} --config-dir ~/dinotrain-conf recipe=my_recipe cluster=my_site
+  dinotrain launch embed model=runs/7b data.path=shards out=features cluster.nodes=4    # or any other command
 
 common settings, beside those of `train` (--settings lists all):
   cluster=NAME         {cluster}, or a profile of your own
@@ -46,12 +47,34 @@ STATS = """\
 example:
   dinotrain train recipe=dinov3_vits16 data.path=tiles $(dinotrain stats data.path=tiles)
 """
+EMBED = """\
+examples:
+  dinotrain embed model=runs/photos data.path=photos out=features
+  torchrun --nproc-per-node 8 -m dinotrain embed model=facebook/dinov2-small data.path=shards out=features patches=true
+
+After an interruption, the same command writes the shards that are missing.
+"""
+EVAL = """\
+examples:
+  dinotrain eval task=knn model=runs/photos train=imagenet/train val=imagenet/val out=scores/knn
+  dinotrain eval task=linear model=facebook/dinov2-small train=photos holdout=0.1 augment=false out=scores/linear
+  dinotrain eval task=segmentation model=runs/photos train=ADEChallengeData2016 val=ADEChallengeData2016 out=scores/ade
+  dinotrain launch eval task=knn model=runs/7b train=imagenet/train val=imagenet/val out=scores/7b cluster.nodes=2
+
+tasks: knn, linear, finetune, segmentation, depth, retrieval
+"""
 VISUALIZE = """\
 examples:
-  dinotrain visualize recipe=demo
-  dinotrain visualize recipe=dinov3_vits16 data.path=photos out=batch.png step=100 images=4
-
-It also takes every setting of `train`.
+  dinotrain visualize task=attention model=facebook/dinov2-small data.path=photo.jpg
+  dinotrain visualize task=pca model=runs/photos data.path=photos images=6 image_size=896
+  dinotrain visualize task=similarity model=runs/photos data.path=photo.jpg point=[0.3,0.6] history=true
+  dinotrain visualize task=neighbours model=runs/photos data.path=queries pool=photos
+  dinotrain visualize task=batch recipe=dinov3_vits16 data.path=photos step=100    # takes every setting of `train`
+"""
+REPORT = """\
+examples:
+  dinotrain report runs/demo
+  dinotrain report runs/a runs/b out=compared.html
 """
 EXPORT = """\
 examples:

@@ -221,6 +221,17 @@ def concatenate_ranks(tensor: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
+def join_ranks(rows: Tensor) -> Tensor:
+    """Like `concatenate_ranks`, for any number of rows on each. A rank with none need not know their shape."""
+    if rank_count() == 1:
+        return rows
+    shapes = on_all_ranks(lambda: tuple(rows.shape))
+    padded = rows.new_zeros(max(shapes))
+    if len(rows):
+        padded[: len(rows)] = rows
+    return torch.cat([part[: shape[0]] for part, shape in zip(concatenate_ranks(padded[None]), shapes, strict=True)])
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard, sharing its memory. Call it with gradients off."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor

@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
@@ -33,20 +34,26 @@ class LaunchFolder:
         self.path = path
         self.code = path / "code"
         self._settings = path / "settings.json"
+        self._command = path / "command.json"
         self._crashes = path / "crashes.json"
 
     @classmethod
-    def create(cls, run: RunFolder, config: Config) -> "LaunchFolder":
+    def create(cls, run: RunFolder, config: Config, command: Sequence[str] = ()) -> "LaunchFolder":
         run.launches.mkdir(parents=True, exist_ok=True)
         launch = cls(Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=run.launches.absolute())))
         shutil.copymode(run.launches, launch.path)
         package = Path(dinotrain.__file__).parent
         shutil.copytree(package, launch.code / package.name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
         launch._settings.write_text(json.dumps(asdict(config), indent=1))
+        launch._command.write_text(json.dumps(command))
         return launch
 
     def config(self) -> Config:
         return from_dict(Config, json.loads(self._settings.read_bytes()))
+
+    def command(self) -> list[str]:
+        """Empty for training."""
+        return json.loads(self._command.read_bytes())
 
     def report(self, ending: Ending) -> None:
         self._mark(ending).touch()

@@ -15,7 +15,7 @@ from dinotrain.data.colour_draws import colour_notices
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World, on_main_rank, on_main_rank_patiently, process_group
-from dinotrain.eval.monitor import KnnMonitor, build_monitor
+from dinotrain.eval.monitor import Monitor, build_monitor
 from dinotrain.launch.teacher_heads import heads_config
 from dinotrain.launch.teams import Team, join_team, plan_teams
 from dinotrain.optim.schedules import peak_rate
@@ -40,7 +40,7 @@ from dinotrain.weights.stored import StoredBackbone
 
 class Inputs(NamedTuple):
     source: Source
-    monitor: KnnMonitor | None
+    monitor: Monitor
     needs_teacher_heads: bool
 
 
@@ -63,7 +63,7 @@ def run_training(
             if stop := job.train(Team(own, choose_compute(own, world, card)), None):
                 return stop
         with join_team(teams, world, card) as team:
-            return job.train(team, monitor and replace(monitor, config=team.config))
+            return job.train(team, replace(monitor, config=team.config))
 
 
 def run_folder(config: Config) -> RunFolder:
@@ -93,7 +93,7 @@ class _Job:
     notices: list[str]
     teacher_heads: Path
 
-    def train(self, team: Team, monitor: KnnMonitor | None) -> signal.Signals | None:
+    def train(self, team: Team, monitor: Monitor | None) -> signal.Signals | None:
         config, compute, folder = team.config, team.compute, run_folder(team.config)
         with watching(folder.stalls, compute.world, config.health.timeout_s), advising(config, compute.world):
             saved, damage = newest_sound(folder)
@@ -128,7 +128,7 @@ class _Job:
             sources = [f"{network}: {origin}" for network, origin in origins.items()]
             for line in (*_describe(learner, len(self.source)), *sources, *notices):
                 reporter.say(line)
-            if monitor is None and folder.path != self.teacher_heads:
+            if monitor and not monitor.knn:
                 reporter.say("no k-NN: it needs images in class folders, and eval.val=FOLDER or eval.holdout=SHARE")
             if saved:
                 reporter.say(f"resuming from step {saved.step}")

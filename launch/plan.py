@@ -34,7 +34,7 @@ def planned_world(config: Config) -> World:
         raise UserError(f"cluster=local has one node, not cluster.nodes={cluster.nodes}")
     if cluster.launcher == "slurm" and cluster.gpus_per_node is None:
         raise UserError("a SLURM job needs cluster.gpus_per_node")
-    gpus = _gpus_per_node(config)
+    gpus = gpus_per_node(config)
     each = cluster.ranks_per_node or gpus or 1
     if cluster.nodes == 1 and not cluster.ranks_per_node and not config.students:
         each = min(each, config.micro_batches)  # a small recipe takes only part of a node
@@ -97,14 +97,14 @@ def _team_plan(team: Team, source: Source | None) -> str:
     return "\n".join([*lines, *need.compute.notices, *overruns(config), *notes])
 
 
-def _gpus_per_node(config: Config) -> int:
+def gpus_per_node(config: Config) -> int:
     if config.compute.device == "cpu":
         return 0
     return torch.cuda.device_count() if config.cluster.gpus_per_node is None else config.cluster.gpus_per_node
 
 
 def _card(config: Config) -> Card | None:
-    if not _gpus_per_node(config):
+    if not gpus_per_node(config):
         return None
     if config.cluster.gpus_per_node is None:
         return Card(torch.cuda.get_device_name(), torch.cuda.get_device_capability())

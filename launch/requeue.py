@@ -49,6 +49,8 @@ def job_state(job_id: str) -> JobState:
 def main(launch: LaunchFolder) -> int:
     config, ending, job_id = launch.config(), launch.ending(), os.environ["SLURM_JOB_ID"]
     saved = RunFolder(Path(config.run.dir or "", next(iter(config.students), "")).expanduser()).checkpoint_steps()
+    if launch.command():  # its finished shards take the place of checkpoints
+        saved = [sum(1 for _ in Path((config.run.dir or "").removesuffix(".job")).rglob("[!.]*"))]
     crashes = launch.count_crash(max(saved, default=0)) if ending == Ending.CRASHED else 0
     verdict = decide(ending, job_state(job_id), crashes, config.cluster.max_crashes)
     print(f"dinotrain: {verdict.why}; {'requeuing' if verdict.requeue else 'not requeuing'}", flush=True)

@@ -7,53 +7,61 @@ import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stderr
-from pathlib import Path
 
 from submitit.core.utils import FailedJobError
 
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
 from dinotrain.launch.folder import LaunchFolder
-from dinotrain.launch.job import check_inputs
+from dinotrain.launch.job import check_inputs, run_folder
 from dinotrain.launch.plan import make_plan, planned_world
 from dinotrain.launch.script import PYTHON, build_executor
 from dinotrain.launch.task import run_slurm_rank
 from dinotrain.runs.claim import refuse_if_claimed
-from dinotrain.runs.folder import RunFolder
 
 
 def launch(config: Config, words: Sequence[str], dry: bool) -> None:
     """`words` are the arguments as the user gave them."""
-    assert config.run.dir is not None
-    run, world = RunFolder(Path(config.run.dir).expanduser()), planned_world(config)
-    preview = LaunchFolder(run.launches.absolute() / "DATE")
-    if config.cluster.launcher == "local":
-        script = shlex.join(_local_command(preview, world.size))
-    else:
-        script = build_executor(config, preview, world.local_size).script()
+    each = planned_world(config).local_size
     if dry:
-        print(make_plan(config), script, sep="\n\n")
+        print(make_plan(config), preview(config, each), sep="\n\n")
         return
+    require_launcher(config, words)
+    inputs, run = check_inputs(config), run_folder(config)
+    refuse_if_claimed(run.path)
+    print(make_plan(config, inputs.source), end="\n\n")
+    print(f"progress: {run.path / '<student>' / run.log.name if config.students else run.log}", flush=True)
+    hand_over(config, each)
+
+
+def preview(config: Config, ranks_per_node: int) -> str:
+    folder = LaunchFolder(run_folder(config).launches.absolute() / "DATE")
+    if config.cluster.launcher == "local":
+        return shlex.join(_local_command(folder, ranks_per_node))
+    return build_executor(config, folder, ranks_per_node).script()
+
+
+def require_launcher(config: Config, words: Sequence[str]) -> None:
     if config.cluster.launcher == "slurm" and not shutil.which("sbatch"):
         kept = [word for word in words if not word.startswith(("cluster=", "cluster."))]
         raise UserError(
             "there is no sbatch here, so this is not a SLURM login node. To run on this machine: "
             + shlex.join(["dinotrain", "launch", *kept, "cluster=local"])
         )
-    inputs = check_inputs(config)
-    refuse_if_claimed(run.path)
-    print(make_plan(config, inputs.source), end="\n\n", flush=True)
-    folder = LaunchFolder.create(run, config)
+
+
+def hand_over(config: Config, ranks_per_node: int, command: Sequence[str] = ()) -> None:
+    """The job runs `command`, or else trains."""
+    folder = LaunchFolder.create(run_folder(config), config, command)
     if config.cluster.launcher == "local":
-        _run_here(config, folder, world.size)
+        _run_here(config, folder, ranks_per_node)
     try:
         with redirect_stderr(io.StringIO()):  # submitit would print what the error below holds
-            job = build_executor(config, folder, world.local_size).submit(run_slurm_rank, str(folder.path))
+            job = build_executor(config, folder, ranks_per_node).submit(run_slurm_rank, str(folder.path))
     except FailedJobError as error:
         shutil.rmtree(folder.path)
         raise UserError(f"SLURM refused the job: {' '.join(str(error).split())}") from error
-    log = run.path / "<student>" / run.log.name if config.students else run.log
-    print(f"submitted job {job.job_id}\nprogress: {log}\nlogs:     {job.paths.folder}/{job.job_id}_<rank>_log.out")
+    print(f"submitted job {job.job_id}\nlogs:     {job.paths.folder}/{job.job_id}_<rank>_log.out")
 
 
 def _local_command(folder: LaunchFolder, ranks: int) -> list[str]:
@@ -66,7 +74,7 @@ def _local_command(folder: LaunchFolder, ranks: int) -> list[str]:
 
 def _run_here(config: Config, folder: LaunchFolder, ranks: int) -> None:
     """Becomes the job, so that Ctrl-C reaches it."""
-    print(f"starting {ranks} × this machine; progress: {RunFolder(Path(config.run.dir or '')).log}", flush=True)
+    print(f"starting {ranks} × this machine", flush=True)
     environment = os.environ | config.cluster.environment
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder.code), environment.get("PYTHONPATH")]))
     script = "\n".join([*config.cluster.setup, 'exec "$@"'])

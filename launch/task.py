@@ -32,6 +32,8 @@ def run_slurm_rank(folder: str) -> None:
 
 
 def run_rank(launch: LaunchFolder, requests: StopRequests | None = None, claim_patience_s: float = 0) -> int:
+    if command := launch.command():
+        return _run_command(launch, command)
     from dinotrain.launch.job import run_training
 
     try:
@@ -42,6 +44,17 @@ def run_rank(launch: LaunchFolder, requests: StopRequests | None = None, claim_p
         return 2
     launch.report(_ENDINGS[stop])
     return 0
+
+
+def _run_command(launch: LaunchFolder, command: list[str]) -> int:
+    """It has nothing to save, so a signal just ends it. That counts as a crash, whose requeues are bounded."""
+    from dinotrain.cli import main
+
+    for number in (TIME_LIMIT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_DFL)
+    status = main(command)
+    launch.report(Ending.REFUSED if status else Ending.FINISHED)
+    return status
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ def heads_config(config: Config, folder: Path, ranks: int) -> Config:
     own.schedule.backbone_freeze = Span(own.run.steps)
     own.model = replace(spec, mask_token=spec.kind == "vit", drop_path=0.0, rope_rescale=1.0)
     own.checkpoint = replace(config.checkpoint, keep=1, keep_every=None, snapshot_every=0)
+    own.log.report = False
     own.loss.koleo_weight = 0.0  # it acts on the backbone alone
     if own.micro_batches % ranks:  # as with several students
         own.batch.size = -(-own.micro_batches // ranks) * ranks * own.batch.micro

@@ -8,12 +8,12 @@ from dinotrain.data.loader import Workers
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World
 from dinotrain.eval.knn import knn_predict
-from dinotrain.eval.monitor import build_monitor
+from dinotrain.eval.monitor import build_knn
 from tests.helpers import toy_config
 
 
 def monitor_for(data, *words):
-    return build_monitor(
+    return build_knn(
         toy_config("dinov3_vits16", f"data.path={data}", "eval.k=3", *words), open_source(str(data), "data.path")
     )
 

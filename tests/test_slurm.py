@@ -134,3 +134,16 @@ def test_32_nodes_of_8_gpus_accept_the_7b_job(photos, tmp_path):
         job = cluster.wait_for(re.search(r"submitted job (\d+)", shown)[1], "COMPLETED")
     assert (job["NumNodes"], job["NumTasks"], job["TresPerNode"].rpartition(":")[2]) == ("32", "256", "8")
     assert "4096 images" in shown and "3.70M patch tokens a step" in shown and "6.7B parameters" in shown
+
+
+def test_another_command_runs_on_two_nodes(cluster, train, photos, tmp_path):
+    words = (
+        f"model={train('run', 'run.steps=1')}",
+        f"train={photos}",
+        "holdout=0.25",
+        "batch=4",
+        f"out={tmp_path / 'knn'}",
+    )
+    shown = cluster.run(sys.executable, "-m", "dinotrain", "launch", "eval", *words, *TWO_NODES[:3], cwd=ROOT)
+    cluster.wait_for(re.search(r"submitted job (\d+)", shown)[1], "COMPLETED", restarts=0)
+    assert '"scored": 6' in (tmp_path / "knn/results.json").read_text()

@@ -21,5 +21,5 @@ schedule:
   temperature: {peak: 0.04}
 compute: {compile: false}  # compiling would take longer than the run
 checkpoint: {every: 250}
-log: {every: 50}
+log: {every: 50, report: true}
 eval: {every: 250, holdout: 0.2, crop_share: 1.0}

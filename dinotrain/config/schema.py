@@ -225,12 +225,14 @@ class WandbConfig:
 class LogConfig:
     every: int = setting(10, "Steps between logged metrics.", least=1)
     profile_steps: list[int] = setting([], "Steps, counted from 1, of which rank 0 writes a profiler trace.", least=1)
+    report: bool = setting(False, "Write report.html in the run folder at the end.")
 
 
 @dataclass
 class EvalConfig:
     val: str | None = setting(None, "Images in class folders to score with k-NN during the run.", is_path=True)
     train: str | None = setting(None, "Images in class folders that vote; null: `data.path`.", is_path=True)
+    dense: str | None = setting(None, "A folder of images and masks, for a quick segmentation probe.", is_path=True)
     holdout: float = setting(0.0, "Without `eval.val`, score this share of the voting images.", least=0, below=1)
     every: int = setting(5000, "Steps between scores. The start and the last step are always scored.", least=1)
     k: int = setting(20, "Number of neighbours that vote.", least=1)
@@ -260,7 +262,7 @@ class Config:
     compute: ComputeConfig = setting(ComputeConfig(), "How the step is computed.", shapes_result=False)
     checkpoint: CheckpointConfig = setting(CheckpointConfig(), "Saving.", shapes_result=False)
     log: LogConfig = setting(LogConfig(), "Logging.", shapes_result=False)
-    eval: EvalConfig = setting(EvalConfig(), "k-NN during the run.", shapes_result=False)
+    eval: EvalConfig = setting(EvalConfig(), "Scores and pictures during the run.", shapes_result=False)
     health: HealthConfig = setting(HealthConfig(), "When to warn and when to give up.", shapes_result=False)
     wandb: WandbConfig = setting(WandbConfig(), "Weights & Biases.", shapes_result=False)
     cluster: ClusterConfig = setting(ClusterConfig(), "The site, for `launch` and `plan`.", shapes_result=False)

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import multiprocessing
+import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -19,12 +20,19 @@ from dinotrain.errors import UserError
 from dinotrain.stopping import deaf_children
 
 Item = TypeVar("Item")
+MAX_WORKERS = 10
 
 
 @dataclass(frozen=True)
 class Workers:
     count: int = 0
     pin_memory: bool = False
+
+
+def usual_workers(count: int | None, world: World, on_gpu: bool) -> Workers:
+    if count is None:
+        count = min(max(len(os.sched_getaffinity(0)) // world.local_size - 1, 1), MAX_WORKERS) if on_gpu else 0
+    return Workers(count, pin_memory=on_gpu)
 
 
 def step_batches(

@@ -1,42 +1,37 @@
-"""k-NN accuracy during a run, on a bounded set of labelled images that all ranks share out."""
+"""Scores and pictures during a run, from bounded sets of images that all ranks share out."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from dinotrain.config.schema import Config
-from dinotrain.data.colour import finish_crops
-from dinotrain.data.colour_draws import ColourDraws
-from dinotrain.data.crops import as_tensor, centre_view, stack_crops
-from dinotrain.data.decode import Decoding
-from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.loader import Workers, prefetch
 from dinotrain.data.order import stream_indices
-from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sources import open_source
-from dinotrain.data.sources.base import UNLABELLED, Source, match_classes
+from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
-from dinotrain.distributed import World, barrier, concatenate_ranks
+from dinotrain.distributed import World, barrier, concatenate_ranks, is_main, sum_over_ranks
 from dinotrain.errors import UserError
+from dinotrain.eval.inside import cls_attention
 from dinotrain.eval.knn import knn_predict
+from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.pictures.drawing import visible
+from dinotrain.eval.pictures.features import Seen, attention_picture, pca_picture, similarity_picture
+from dinotrain.eval.probes.quick import QuickProbe
+from dinotrain.eval.views import Viewing
+from dinotrain.models.backbone import Features
+from dinotrain.models.network import Network
 
 Embed = Callable[[Tensor], Tensor]  # normalised images to [N, D]
-_LEAST_TRIED = 100_000  # in a source of which only a part has labels
-
-
-@dataclass(frozen=True)
-class LabelledImages:
-    source: Source
-    indices: np.ndarray
-    labels: np.ndarray
-
-    def __getitem__(self, part: slice) -> "LabelledImages":
-        return LabelledImages(self.source, self.indices[part], self.labels[part])
+_SIGN_IMAGES, _PICTURED_IMAGES = 128, 4
 
 
 @dataclass(frozen=True)
@@ -55,27 +50,102 @@ class KnnMonitor:
     def _features(
         self, images: LabelledImages, embed: Embed, world: World, device: torch.device, workers: Workers
     ) -> tuple[Tensor, Tensor]:
-        # Batches are padded: sharded weights need as many passes on every rank, and compiled ones the same shape.
-        size = 2 * self.config.batch.micro
-        each = -(-len(images.indices) // (size * world.size))
-        read = partial(_read_views, self.config, images, size)
-        features, labels = [], []
-        for pixels, batch_labels in prefetch(read, range(world.rank * each, (world.rank + 1) * each), workers):
-            stats = self.config.data.mean, self.config.data.std
-            views = finish_crops(
-                pixels.to(device), None, ColourDraws(), *stats, torch.float32, unit_range=self.config.unit_range
-            )
-            features.append(embed(views).float())
-            labels.append(batch_labels.to(device))
-            barrier()  # a sign of life for the watchdog, which unsharded weights would not give
-        all_features, all_labels = concatenate_ranks(torch.cat(features)), concatenate_ranks(torch.cat(labels))
-        real = all_labels != UNLABELLED
-        if not real.any():
+        batches = _padded_batches(self.config, images.source, images.indices, world, device, workers)
+        found = [(embed(views).float(), readable) for views, readable in batches]
+        features, readable = (concatenate_ranks(torch.cat(parts)) for parts in zip(*found, strict=True))
+        if not readable.any():
             raise UserError("none of the images for k-NN could be read; check eval.train and eval.val")
-        return all_features[real], all_labels[real]
+        return features[readable], torch.from_numpy(images.labels).to(device)[readable[: len(images)]].long()
 
 
-def build_monitor(config: Config, data: Source) -> KnnMonitor | None:
+class Findings(NamedTuple):
+    scores: dict[str, float]
+    pictures: dict[str, Image.Image]  # on the main rank
+
+
+@dataclass(frozen=True)
+class Monitor:
+    config: Config
+    data: Source
+    knn: KnnMonitor | None
+    dense: QuickProbe | None
+
+    @torch.no_grad()
+    def look(self, network: Network, world: World, device: torch.device, workers: Workers) -> Findings:
+        """Every rank must call it."""
+        scores = {}
+        if self.knn:
+            knn = KnnMonitor(self.config, self.knn.bank, self.knn.queries)
+            scores["knn"] = knn.score(lambda images: network.features(images).cls, world, device, workers)
+        if self.dense:
+            scores["dense_miou"] = self.dense.score(self.config, network, world, device, workers)
+        indices = stream_indices(0, len(self.data), 0, min(_SIGN_IMAGES, len(self.data)))
+        totals, seen, viewing = torch.zeros(3, device=device), list[Seen](), Viewing.of_run(self.config)
+        for views, readable in _padded_batches(self.config, self.data, indices, world, device, workers):
+            eagerly = torch.compiler.set_stance("force_eager") if _compiles(self.config, device) else nullcontext()
+            with eagerly, cls_attention(network.backbone, self.config.model.kind == "vit") as maps:
+                cls, patches = (part.float() for part in network.features(views))
+            totals += torch.cat([readable[:, None], dense_signs(Features(cls, patches))], 1)[readable].sum(0)
+            grid = [math.isqrt(patches.shape[1])] * 2
+            for row in readable.nonzero()[: _PICTURED_IMAGES - len(seen), 0].tolist():
+                attention = maps[0][row].unflatten(1, grid).cpu() if maps else None
+                seen.append(
+                    Seen(
+                        visible(views[row].cpu(), viewing.mean, viewing.std),
+                        patches[row].unflatten(0, grid).cpu(),
+                        attention,
+                    )
+                )
+        count, *sums = sum_over_ranks(totals).tolist()
+        signs = zip(("cls_patch_similarity", "patch_locality"), sums, strict=True)
+        scores |= {name: total / count for name, total in signs if count and math.isfinite(total)}
+        is_drawable = is_main() and seen and all(one.patches.isfinite().all() for one in seen)
+        return Findings(scores, _pictures(seen) if is_drawable else {})
+
+
+def dense_signs(features: Features) -> Tensor:
+    """[images, 2]: the patches' mean cosine with CLS, which rises as dense features decay; and how much more alike
+    neighbouring patches are than those half the image apart, which falls."""
+    patches, side = F.normalize(features.patches, dim=-1), math.isqrt(features.patches.shape[1])
+    grid = patches.unflatten(1, (side, side))
+
+    def alike(gap: int) -> Tensor:
+        return sum((one[:, gap:] * one[:, :-gap]).sum(-1).mean((1, 2)) for one in (grid, grid.transpose(1, 2))) / 2  # type: ignore[return-value]
+
+    to_cls = (patches @ F.normalize(features.cls, dim=-1)[..., None]).mean((1, 2))
+    return torch.stack([to_cls, alike(1) - alike(max(side // 2, 2))], 1)
+
+
+def _compiles(config: Config, device: torch.device) -> bool:
+    return device.type == "cuda" if config.compute.compile is None else config.compute.compile
+
+
+def _pictures(seen: list[Seen]) -> dict[str, Image.Image]:
+    pictures = {"pca": pca_picture(seen), "similarity": similarity_picture({"similarity": seen})}
+    return pictures | ({"attention": attention_picture(seen[:2])} if seen[0].attention is not None else {})
+
+
+def _padded_batches(
+    config: Config, source: Source, indices: np.ndarray, world: World, device: torch.device, workers: Workers
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Sharded weights need as many passes on every rank, and compiled ones the same shape."""
+    size, viewing = 2 * config.batch.micro, Viewing.of_run(config)
+    each = -(-len(indices) // (size * world.size))
+    starts = range(world.rank * each * size, (world.rank + 1) * each * size, size)
+    batches = prefetch(
+        lambda start: viewing.read(source, indices[start : start + size].tolist(), size), starts, workers
+    )
+    for pixels, readable, _ in batches:
+        yield viewing.normalise(pixels.to(device)), readable.to(device)
+        barrier()  # a sign of life for the watchdog, which unsharded weights would not give
+
+
+def build_monitor(config: Config, data: Source) -> Monitor:
+    dense = QuickProbe.of(config.eval.dense, config) if config.eval.dense else None
+    return Monitor(config, data, build_knn(config, data), dense)
+
+
+def build_knn(config: Config, data: Source) -> KnnMonitor | None:
     """None where the settings ask for no score, or only for a hold-out of images that have no classes."""
     settings = config.eval
     val = settings.val or (SAMPLE_TEST if (settings.train or config.data.path) == SAMPLE_TRAIN else None)
@@ -89,36 +159,15 @@ def build_monitor(config: Config, data: Source) -> KnnMonitor | None:
             return None
         path = settings.train or config.data.path
         raise UserError(f"k-NN needs voters in two or more class folders, which {path} lacks; give eval.train=FOLDER")
-    bank = _some_labelled(voters, settings.max_train + settings.max_val)
+    bank = LabelledImages.some_of(voters, settings.max_train + settings.max_val)
     if val:
         scored = open_source(val, "eval.val", config.data)
         if not set(scored.classes) & set(voters.classes):
             raise UserError(f"eval.val={val} has none of the voters' class folders, such as {voters.classes[0]}")
-        queries = _some_labelled(scored, settings.max_val)
-        # Classes are matched by name. One that no voter has gets a number that is never predicted.
-        renumbered = match_classes(scored.classes, voters.classes, absent=len(voters.classes))
-        queries = replace(queries, labels=renumbered[queries.labels])
+        queries = LabelledImages.some_of(scored, settings.max_val).in_classes_of(voters)
     else:
-        held_out = min(max(int(settings.holdout * len(bank.indices)), 1), settings.max_val)
+        held_out = min(max(int(settings.holdout * len(bank)), 1), settings.max_val)
         queries, bank = bank[:held_out], bank[held_out:]
-    if not len(bank.indices) or not len(queries.indices):
+    if not len(bank) or not len(queries):
         raise UserError("too few of the images for k-NN have labels; give labelled ones as eval.train and eval.val")
     return KnnMonitor(config, bank[: settings.max_train], queries)
-
-
-def _some_labelled(source: Source, wanted: int) -> LabelledImages:
-    """Not by the run's seed, so that runs are scored on the same images."""
-    indices = stream_indices(0, len(source), 0, min(max(wanted, _LEAST_TRIED), len(source)))
-    labels = source.labels(indices)
-    return LabelledImages(source, indices[labels != UNLABELLED], labels[labels != UNLABELLED])[:wanted]
-
-
-def _read_views(config: Config, images: LabelledImages, size: int, batch: int) -> tuple[Tensor, Tensor]:
-    side, channels, share = config.crops.global_size, config.model.channels, config.eval.crop_share
-    decoding = Decoding(channels, config.data.max_pixels, 1, math.ceil(2 * side / share), config.unit_range)
-    views, labels = [torch.zeros(channels, side, side, dtype=torch.uint8)] * size, torch.full([size], UNLABELLED)
-    part = images[batch * size : (batch + 1) * size]
-    for row, pixels in enumerate(ReadAhead(images.source).images(part.indices.tolist(), decoding)):
-        if not isinstance(pixels, UnreadableImage):
-            views[row], labels[row] = centre_view(as_tensor(pixels), side, share), int(part.labels[row])
-    return stack_crops(views), labels

@@ -22,6 +22,10 @@ class Attention(nn.Module):
         self.proj = nn.Linear(spec.dim, spec.dim)
 
     def forward(self, x: Tensor, layout: Layout, rope: Rope, gamma: Tensor | None = None) -> Tensor:
+        return _scaled(self.proj, attend(*self.project(x, layout, rope), layout).flatten(1), gamma)
+
+    def project(self, x: Tensor, layout: Layout, rope: Rope) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values."""
         if self.masks_key_bias:
             query_bias, key_bias, value_bias = self.qkv.bias.chunk(3)
             qkv = F.linear(x, self.qkv.weight, torch.cat([query_bias, torch.zeros_like(key_bias), value_bias]))
@@ -29,7 +33,7 @@ class Attention(nn.Module):
             qkv = self.qkv(x)
         qkv = qkv.unflatten(1, (3, self.heads, -1))
         q, k, v = qkv.unbind(1) if rope is None else split_and_rotate(qkv, *layout.per_token(rope).unbind(1))
-        return _scaled(self.proj, attend(q, k, v, layout).flatten(1), gamma)
+        return q, k, v
 
 
 class MLP(nn.Module):

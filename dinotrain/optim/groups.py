@@ -4,7 +4,10 @@ from collections import defaultdict
 from itertools import accumulate
 from typing import NamedTuple
 
+from torch import Tensor
+
 from dinotrain.config.schema import OptimConfig
+from dinotrain.models.backbone import Backbone
 from dinotrain.models.convolutional import ConvNeXt
 from dinotrain.models.head import Head
 from dinotrain.models.network import Network
@@ -19,17 +22,7 @@ class Role(NamedTuple):
 
 def group_by_role(network: Network, config: OptimConfig) -> dict[Role, list[str]]:
     """The names of the parameters that have each role."""
-    backbone = network.backbone
-    blocks = list(backbone.units())
-    bottom = config.layer_decay ** (len(blocks) + 1)
-    lr_scales = dict.fromkeys(backbone.parameters(recurse=False), bottom)  # tokens and the position table
-    if isinstance(backbone, ConvNeXt):  # the entry of a stage goes with the block before it
-        for entry, below in zip(backbone.entries, accumulate([0, *backbone.spec.stages[:-1]]), strict=True):
-            lr_scales |= dict.fromkeys(entry.parameters(), config.layer_decay ** (len(blocks) + 1 - below))
-    lr_scales |= dict.fromkeys(backbone.stem().parameters(), bottom * config.patch_embed_lr)
-    for index, block in enumerate(blocks):
-        lr_scales |= dict.fromkeys(block.parameters(), config.layer_decay ** (len(blocks) - index))
-
+    lr_scales = layer_rates(network.backbone, config.layer_decay, config.patch_embed_lr)
     groups = defaultdict(list)
     for module_name, module in network.named_children():
         last_layer = set(module.parameters(recurse=False)) if isinstance(module, Head) else set()
@@ -38,3 +31,19 @@ def group_by_role(network: Network, config: OptimConfig) -> dict[Role, list[str]
             role = Role(module_name, lr_scales.get(parameter, 1.0), parameter.ndim > 1, parameter in last_layer)
             groups[role].append(name)
     return dict(groups)
+
+
+def layer_rates(backbone: Backbone, layer_decay: float, stem_factor: float = 1) -> dict[Tensor, float]:
+    """The factor on each parameter's rate; 1 for those that are left out."""
+    blocks = list(backbone.units())
+    bottom = layer_decay ** (len(blocks) + 1)
+    lr_scales: dict[Tensor, float] = dict.fromkeys(
+        backbone.parameters(recurse=False), bottom
+    )  # tokens and the position table
+    if isinstance(backbone, ConvNeXt):  # the entry of a stage goes with the block before it
+        for entry, below in zip(backbone.entries, accumulate([0, *backbone.spec.stages[:-1]]), strict=True):
+            lr_scales |= dict.fromkeys(entry.parameters(), layer_decay ** (len(blocks) + 1 - below))
+    lr_scales |= dict.fromkeys(backbone.stem().parameters(), bottom * stem_factor)
+    for index, block in enumerate(blocks):
+        lr_scales |= dict.fromkeys(block.parameters(), layer_decay ** (len(blocks) - index))
+    return lr_scales

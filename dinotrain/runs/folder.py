@@ -29,6 +29,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.backbone = path / "backbone"
         self.snapshots = path / "snapshots"
+        self.pictures = path / "pictures"
         self.teacher_heads = path / "teacher_heads"
         self.launches = path / "launches"
         self.stalls = path / "stalls"
@@ -74,6 +75,9 @@ class RunFolder:
     def snapshot_path(self, step: int) -> Path:
         return self.snapshots / f"step_{step:08d}"
 
+    def picture_path(self, step: int) -> Path:
+        return self.pictures / f"step_{step:08d}"
+
     def snapshot_steps(self) -> list[int]:
         return _steps(self.snapshots)
 
@@ -93,6 +97,8 @@ class RunFolder:
         for path in (self.metrics, self.scores, self.unreadable):
             if path.exists():
                 _drop_records_after(path, steps_done or -1)
+        for step in (step for step in _steps(self.pictures) if step > steps_done):
+            shutil.rmtree(self.picture_path(step), ignore_errors=True)
         for unfinished in self.checkpoints.glob(".step_*.partial"):
             shutil.rmtree(unfinished, ignore_errors=True)
 

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 import torch
 
 from dinotrain.config.schema import ComputeConfig, Config
-from dinotrain.data.loader import Workers
+from dinotrain.data.loader import Workers, usual_workers
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
 from dinotrain.kernels.attention import import_xformers
 from dinotrain.kernels.prototypes import Chunking
 
 MIB = 1 << 20
-MAX_WORKERS = 10
 TRITON_CAPABILITY, BF16_CAPABILITY, FLOAT8_CAPABILITY = (7, 0), (8, 0), (9, 0)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 
@@ -90,9 +89,6 @@ def choose_compute(config: Config, world: World, card: Card | None, here: bool =
         notices.append(f"warning: {problem}")
 
     chunk_mib = settings.loss_chunk_mib or (512 if card else 32)
-    workers = config.data.workers
-    if workers is None:
-        workers = min(max(len(os.sched_getaffinity(0)) // world.local_size - 1, 1), MAX_WORKERS) if card else 0
     return Compute(
         world=world,
         device=torch.device("cuda", world.local_rank) if card else torch.device("cpu"),
@@ -105,7 +101,7 @@ def choose_compute(config: Config, world: World, card: Card | None, here: bool =
         shard_size=_shard_size(settings, world),
         keep_weights_bytes=int(settings.keep_weights_mib * MIB),
         chunking=Chunking(int(chunk_mib * MIB), int(settings.keep_logits_mib * MIB), compiles, settings.chunked_loss),
-        workers=Workers(workers, pin_memory=card is not None),
+        workers=usual_workers(config.data.workers, world, on_gpu=card is not None),
         notices=tuple(notices),
     )
 

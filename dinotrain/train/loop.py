@@ -14,9 +14,11 @@ from dinotrain.data.batches import RawBatch, finish_batch
 from dinotrain.data.loader import step_batches
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import is_main, largest_over_teams, on_main_rank, sum_over_ranks
-from dinotrain.eval.monitor import KnnMonitor
+from dinotrain.eval.monitor import Monitor
+from dinotrain.eval.report import write_report
 from dinotrain.optim.schedules import StepValues, values_at
 from dinotrain.runs.checkpoint import Checkpoint, Origin
+from dinotrain.runs.files import fresh_staging_folder, publish_folder, staging_path
 from dinotrain.runs.folder import RunFolder, append_record, read_records
 from dinotrain.runs.saver import Saver
 from dinotrain.stopping import STOP_SIGNALS, StopRequests
@@ -39,7 +41,7 @@ _KNN_NOISE = 1.0  # points
 class Loop:
     learner: Learner
     source: Source
-    monitor: KnnMonitor | None
+    monitor: Monitor | None
     folder: RunFolder
     reporter: Reporter
     saver: Saver
@@ -56,7 +58,7 @@ class Loop:
         if stop := self._agree()[0]:
             return stop
         if self._scores(steps_done) and steps_done not in on_main_rank(self._scored):
-            self.track({"step": steps_done, "knn": self._score(steps_done)})
+            self.track({"step": steps_done, **self._score(steps_done)})
         step, stop = self._train(steps_done, last)
         self.reporter.bar.close()
         if stop:
@@ -140,7 +142,7 @@ class Loop:
     def _log(self, record: dict[str, float], may_score: bool) -> None:
         self.reporter.metrics(record)
         if may_score and self._scores(step := int(record["step"])):
-            record["knn"] = self._score(step)
+            record |= self._score(step)
         if is_main():
             valid_json = {name: value if math.isfinite(value) else None for name, value in record.items()}
             append_record(self.folder.metrics, valid_json)
@@ -150,27 +152,36 @@ class Loop:
         config = self.learner.config
         return self.monitor is not None and (step % config.eval.every == 0 or step == config.run.steps)
 
-    def _scored(self) -> dict[int, float]:
-        return {record["step"]: record["knn"] for record in read_records(self.folder.scores)}
+    def _scored(self) -> dict[int, float | None]:
+        """k-NN by step."""
+        return {record["step"]: record.get("knn") for record in read_records(self.folder.scores)}
 
-    @torch.no_grad()
-    def _score(self, step: int) -> float:
+    def _score(self, step: int) -> dict[str, float]:
         assert self.monitor is not None
         self.saver.wait()  # scoring forks loader workers, which must not inherit a lock that the saver holds
         compute, ema = self.learner.compute, self.learner.ema
         was_training = ema.training
-        ema.eval()
-        score = self.monitor.score(lambda x: ema.features(x).cls, compute.world, compute.device, compute.workers)
+        scores, pictures = self.monitor.look(ema.eval(), compute.world, compute.device, compute.workers)
         release(ema.train(was_training))
-        self.reporter.say(f"step {step}: k-NN {score:.2f}%")
-        if is_main():
-            if self.learner.config.init.weights and score < (start := self._scored().get(0, score)) - _KNN_NOISE:
-                self.reporter.say(
-                    f"warning: k-NN has fallen below the {start:.2f}% of the starting weights; try a lower "
-                    "schedule.lr.peak, a longer schedule.backbone_freeze, or schedule.gram_weight.peak=1"
-                )
-            append_record(self.folder.scores, {"step": step, "knn": score})
-        return score
+        if not is_main():
+            return scores
+        self.reporter.scores(step, scores)
+        if (
+            self.learner.config.init.weights
+            and (start := self._scored().get(0))
+            and scores.get("knn", start) < start - _KNN_NOISE
+        ):
+            self.reporter.say(
+                f"warning: k-NN has fallen below the {start:.2f}% of the starting weights; try a lower "
+                "schedule.lr.peak, a longer schedule.backbone_freeze, or schedule.gram_weight.peak=1"
+            )
+        fresh_staging_folder(folder := self.folder.picture_path(step))
+        for name, picture in pictures.items():
+            picture.save(staging_path(folder) / f"{name}.png", compress_level=1)
+        publish_folder(folder)
+        self.track({"step": step, **{name: folder / f"{name}.png" for name in pictures}})
+        append_record(self.folder.scores, {"step": step, **scores})
+        return scores
 
     def _save(self, step: int, blocking: bool) -> None:
         learner, data = self.learner, (len(self.source), self.source.fingerprint)
@@ -181,7 +192,9 @@ class Loop:
 
     def _say_how_it_went(self, step: int) -> None:
         scored, steps = on_main_rank(self._scored), self.learner.config.run.steps
-        if 0 in scored and step in scored:
+        if scored.get(0) is not None and scored.get(step) is not None:
             self.reporter.say(f"k-NN before {scored[0]:.2f}%, after {scored[step]:.2f}%")
         state = "finished" if step == steps else "stopped"
         self.reporter.say(f"{state} at step {step} of {steps}; the backbone is in {self.folder.backbone}")
+        if self.learner.config.log.report and is_main():
+            self.reporter.say(f"the report is {write_report([str(self.folder.path)])}")

@@ -16,6 +16,12 @@ _SHOWN = {
     "data_wait_s": "data {:.2f} s",
     "peak_memory_mib": "{:.0f} MiB",
 }
+_SCORES = {
+    "knn": "k-NN {:.2f}%",
+    "dense_miou": "dense probe {:.2f}%",
+    "cls_patch_similarity": "CLS to patch {:.3f}",
+    "patch_locality": "locality {:.3f}",
+}
 
 
 class Reporter:
@@ -30,6 +36,9 @@ class Reporter:
     def say(self, line: str) -> None:
         if is_main():
             self._write(line)
+
+    def scores(self, step: int, scores: dict[str, float]) -> None:
+        self.say(f"step {step}: " + ", ".join(_SCORES[name].format(score) for name, score in scores.items()))
 
     def metrics(self, record: dict[str, float]) -> None:
         if not is_main():

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from dinotrain.config.schema import Config
@@ -14,7 +15,7 @@ from dinotrain.runs.files import write_text
 from dinotrain.runs.folder import RunFolder
 from dinotrain.stopping import deaf_children
 
-Record = Mapping[str, float | None]
+Record = Mapping[str, float | Path | None]  # a path is a picture
 _SECONDS_TO_FINISH = 20
 
 
@@ -56,7 +57,7 @@ def _send(
         # Its own step may only rise, whereas a resumed run repeats the steps since its checkpoint.
         run.define_metric("*", step_metric="step")
         while (record := records.get()) is not None:
-            run.log(dict(record))
+            run.log({name: wandb.Image(str(one)) if isinstance(one, Path) else one for name, one in record.items()})
         run.finish()
     except Exception as error:
         say(f"warning: Weights & Biases is off for the rest of this job: {error}")

@@ -40,6 +40,15 @@ def weights_file(layout: str) -> str:
     return "model.pth" if layout == "official" else "model.safetensors"
 
 
+def usual_layout(spec: BackboneSpec) -> tuple[str, str | None]:
+    """That of transformers; or else our own, and why."""
+    try:
+        huggingface.layout_for(spec)
+    except Inexpressible as error:
+        return "own", str(error)
+    return "huggingface", None
+
+
 def read_folder(folder: Path) -> StoredBackbone:
     stored = read_manifest(folder / MANIFEST, FORMAT)
     layout = LAYOUTS[stored.get("layout", "own")](from_dict(BackboneSpec, stored["model"]))
@@ -79,11 +88,7 @@ def write_folder(folder: Path, stored: StoredBackbone, kind: str, dtype: torch.d
 
 def write_backbone(folder: Path, backbone: Backbone, config: Config, step: int, lineage: list[Origin]) -> str | None:
     """Every rank calls it, to gather one tensor after another. Returns why transformers cannot open it, if so."""
-    weights, obstacle = named_weights(backbone), None
-    try:
-        huggingface.layout_for(config.model)
-    except Inexpressible as error:
-        obstacle = str(error)
+    weights, (kind, obstacle) = named_weights(backbone), usual_layout(config.model)
     if not is_main():
         while name := on_main_rank(str):
             whole(weights[name])
@@ -99,7 +104,7 @@ def write_backbone(folder: Path, backbone: Backbone, config: Config, step: int, 
 
     def write() -> str:
         fresh_staging_folder(folder)
-        write_folder(staging_path(folder), stored, "own" if obstacle else "huggingface")
+        write_folder(staging_path(folder), stored, kind)
         publish_folder(folder)
         return ""
 

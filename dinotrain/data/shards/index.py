@@ -9,6 +9,7 @@ import math
 import os
 import shutil
 import struct
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ from dinotrain.runs.files import NewerFormat, parse_manifest, write_manifest
 FORMAT = 1
 INDEX_FOLDER, MANIFEST = "dinotrain-index", "index.json"
 UNFINISHED = "UNFINISHED"  # lies beside the shards while `pack` writes them
+_NEAR_S = 1e-4
 RECORD = struct.Struct("<QIIiQI")
 
 
@@ -134,7 +136,10 @@ def _sizes(store: Store, names: list[str]) -> list[int | None]:
             return store.size(name)
         return None
 
-    each = -(-len(names) // THREADS)
+    started = time.perf_counter()
+    tried = len([size(name) for name in names[:: max(len(names) // 4, 1)] if not store.is_remote])
+    is_near = time.perf_counter() - started < tried * _NEAR_S  # then threads would only get in each other's way
+    each = len(names) if is_near else -(-len(names) // THREADS)
     with ThreadPoolExecutor(THREADS) as pool:
         parts = pool.map(lambda first: list(map(size, names[first : first + each])), range(0, len(names), each))
         return [size for part in parts for size in part]

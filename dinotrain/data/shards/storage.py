@@ -66,7 +66,7 @@ class Store:
 
     def size(self, name: str) -> int:
         if not self.is_remote:
-            return Path(self.locate(name)).stat().st_size
+            return os.stat(self.locate(name)).st_size  # noqa: PTH116 (pathlib would take three times as long)
         if (size := self._ask(name, lambda system, url: system.size(url))) is None:
             raise UserError(f"the server of {self.root} does not tell a file's size, which reading shards needs")
         return size

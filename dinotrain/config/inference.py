@@ -1,0 +1,76 @@
+"""The settings of the commands that run a trained backbone."""
+
+from dataclasses import dataclass
+
+from dinotrain.config.data import SourceConfig
+from dinotrain.config.fields import setting
+from dinotrain.config.tools import ModelSettings
+
+
+@dataclass
+class InferenceSettings(ModelSettings):
+    data: SourceConfig = setting(SourceConfig(), "The images.")
+    image_size: int | None = setting(None, "Side of the view; null: the model's usual one.", least=1, most=8192)
+    crop_share: float = setting(0.875, "Share of the shorter side that the test view shows.", above=0, most=1)
+    batch: int = setting(64, "Images in one forward pass.", least=1)
+    device: str = setting("auto", "`auto` takes CUDA where there is a card.", choices=("auto", "cpu", "cuda"))
+    precision: str = setting("auto", "`auto` is bf16 on a card that has it.", choices=("auto", "bf16", "float32"))
+    workers: int | None = setting(
+        None, "Loader processes per rank; null: up to 10 beside a GPU, none on a CPU.", least=0
+    )
+
+
+@dataclass
+class EmbedSettings(InferenceSettings):
+    out: str = setting("", "The folder for the features.", is_path=True, required=True)
+    patches: bool = setting(False, "Write the patch features too.")
+    dtype: str = setting("float32", "The type that is stored.", choices=("float32", "float16"))
+    images_per_shard: int | None = setting(None, "null: 8,192, or as many as fit 256 MiB.", least=1)
+
+
+@dataclass
+class EvalSettings(InferenceSettings):
+    task: str = setting(
+        "knn", "The protocol.", choices=("knn", "linear", "finetune", "segmentation", "depth", "retrieval")
+    )
+    train: str | None = setting(None, "The images to learn from, or to search in; null: `data.path`.", is_path=True)
+    val: str | None = setting(None, "The images to score.", is_path=True)
+    holdout: float = setting(
+        0.0, "Without `val`, score this share of `train`, and learn from the rest.", least=0, below=1
+    )
+    out: str = setting("", "The folder for results.json.", is_path=True, required=True)
+    max_train: int | None = setting(None, "Use at most so many images of `train`.", least=1)
+    max_val: int | None = setting(None, "Use at most so many images of `val`.", least=1)
+    k: list[int] | None = setting(None, "Neighbours; null: 10, 20, 100, 200, or for retrieval 1, 5, 10.", least=1)
+    steps: int | None = setting(None, "Length of the training; null: the protocol's number of passes.", least=1)
+    step_batch: int | None = setting(None, "Images in one step, over all ranks; null: the protocol's.", least=1)
+    lr: float | None = setting(None, "Peak rate of finetune, segmentation and depth; null: the protocol's.", above=0)
+    augment: bool = setting(True, "False trains on test views; `linear` then runs the backbone only once.")
+    layer_decay: float = setting(0.75, "finetune: each block's rate over that of the block above.", above=0, most=1)
+    ignore: list[int] | None = setting(None, "segmentation: values that are no class; null: 255, and 0 in ADE20k.")
+    depth_unit: float = setting(0.001, "depth: metres per step of an integer depth map.", above=0)
+    max_depth: float = setting(10.0, "depth: the greatest depth that counts, in metres.", above=0.001)
+    seed: int = setting(0, "Seed of the probe's weights, order and views.", least=0, below=2**63)
+
+
+@dataclass
+class PictureSettings(InferenceSettings):
+    task: str = setting("attention", "What to draw.", choices=("attention", "pca", "similarity", "neighbours"))
+    out: str | None = setting(None, "The picture to write; null: <task>.png.", is_path=True)
+    images: int = setting(
+        4, "So many of `data.path` are shown; with `neighbours`, they are the queries.", least=1, most=64
+    )
+    mass: float = setting(0.6, "attention: the share of a head's attention that its mask keeps.", above=0, below=1)
+    foreground: bool = setting(True, "pca: colour only what the first component marks as foreground.")
+    point: list[float] = setting(
+        [0.5, 0.5], "similarity: the chosen patch, as shares across and down.", least=0, most=1, length=2
+    )
+    history: bool = setting(False, "similarity: a column for each of up to 8 snapshots and checkpoints of the run.")
+    compare: str | None = setting(None, "similarity: another model to show beside it.", is_path=True)
+    pool: str | None = setting(None, "neighbours: the images to search; null: `data.path`.", is_path=True)
+    neighbours: int = setting(8, "neighbours: how many are shown.", least=1, most=64)
+
+
+@dataclass
+class ReportSettings:
+    out: str | None = setting(None, "The page to write; null: report.html in the first run.", is_path=True)

@@ -1,0 +1,128 @@
+"""`dinotrain eval`: finds the two sets of images, runs a task, and writes `results.json`."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dinotrain.config.inference import EvalSettings
+from dinotrain.data.order import stream_indices
+from dinotrain.distributed import is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
+from dinotrain.errors import UserError
+from dinotrain.eval.inference import Inference, inference, say
+from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.probes.classifiers import finetune, linear
+from dinotrain.eval.probes.dense import depth, segmentation
+from dinotrain.eval.probes.neighbours import knn, retrieval
+from dinotrain.eval.probes.pairs import Pair, find_pairs
+from dinotrain.runs.files import read_manifest, write_manifest
+from dinotrain.weights.stored import StoredBackbone
+
+FORMAT = 1
+RESULTS = "results.json"
+_BY_CLASS = {"knn": knn, "linear": linear, "finetune": finetune, "retrieval": retrieval}
+_DENSE = {"segmentation": (segmentation, 512), "depth": (depth, 480)}  # with the protocol's size
+_DENSE_STRIDE = 16
+_HEADLINES = ("top1", "mAP", "recall", "mIoU", "RMSE")
+
+
+def evaluate(settings: EvalSettings) -> None:
+    settings, out = replace(settings, train=settings.train or settings.data.path), Path(settings.out).expanduser()
+    _check(settings, out)
+
+    def usual_size(stored: StoredBackbone) -> int:
+        patch = stored.spec.least_side
+        return -(-_DENSE[settings.task][1] // patch) * patch if settings.task in _DENSE else stored.image_size
+
+    with inference(settings, usual_size) as run:
+        on_main_rank(lambda: out.mkdir(parents=True, exist_ok=True))
+        sets: tuple[Any, Any]
+        if settings.task in _DENSE:
+            if run.backbone.spec.kind != "vit":
+                run.backbone.spec = replace(run.backbone.spec, patch_size=min(_DENSE_STRIDE, run.backbone.spec.stride))
+            sets = on_main_rank_patiently(lambda: _pairs(settings))
+            scores = _DENSE[settings.task][0](run, settings, *sets)
+        else:
+            sets = _labelled(run, settings)
+            scores = _BY_CLASS[settings.task](run, settings, *sets)
+        problems = sorted({problem for part in on_all_ranks(lambda: run.problems) for problem in part})
+        data = {"train": settings.train, "val": settings.val, "train_images": len(sets[0]), "val_images": len(sets[1])}
+        if is_main():
+            about = {"task": settings.task, **run.describe(), "data": data | {"unreadable": problems}}
+            write_manifest(out / RESULTS, FORMAT, about | scores | {"settings": asdict(settings)})
+        say(
+            *[
+                f"warning: {len(problems)} unreadable images were left out, such as {problem}"
+                for problem in problems[:1]
+            ]
+        )
+        say(*(f"{name}: {_shown(scores[name])}" for name in _HEADLINES if name in scores), f"wrote {out / RESULTS}")
+
+
+def _check(settings: EvalSettings, out: Path) -> None:
+    if settings.val and settings.holdout:
+        raise UserError("give val= or holdout=, not both")
+    if settings.task == "retrieval":
+        if not (settings.train or settings.val):
+            raise UserError("give val=PATH: labelled images that are each searched for among the others, or in train=")
+    elif not settings.train or not (settings.val or settings.holdout):
+        raise UserError(f"task={settings.task} needs train=PATH, and val=PATH or holdout=0.1")
+    if (out / RESULTS).exists() and (task := read_manifest(out / RESULTS, FORMAT).get("task")) != settings.task:
+        raise UserError(f"out={out} holds the results of task={task}; choose another folder")
+
+
+def _held_out(settings: EvalSettings, count: int) -> int:
+    if count < 2:
+        raise UserError(f"train={settings.train} has too few labelled images to hold some out")
+    return min(max(round(settings.holdout * count), 1), count - 1)
+
+
+def _labelled(run: Inference, settings: EvalSettings) -> tuple[LabelledImages, LabelledImages]:
+    def of(path: str | None, key: str, most: int | None) -> LabelledImages:
+        source = run.open(path, key)
+        if len(source.classes) < (1 if key == "val" and settings.train else 2):
+            raise UserError(
+                f"{key}={path} has {len(source.classes)} classes; put its images in class folders, or list labels"
+            )
+        return LabelledImages.some_of(source, most)
+
+    if not settings.holdout and not (settings.train and settings.val):  # retrieval within one set
+        only = of(
+            settings.val or settings.train, "val" if settings.val else "train", settings.max_val
+        ).in_stored_order()
+        return only, only
+    train = of(settings.train, "train", None if settings.holdout else settings.max_train)
+    if settings.holdout:
+        count = _held_out(settings, len(train))
+        train, val = train[count:][: settings.max_train], train[:count][: settings.max_val]
+    else:
+        val = of(settings.val, "val", settings.max_val)
+        unknown = sorted(set(val.source.classes) - set(train.source.classes))
+        if len(unknown) == len(val.source.classes):
+            raise UserError(f"val={settings.val} has none of the classes of train, such as {train.source.classes[0]}")
+        say(
+            *[
+                f"warning: train lacks {len(unknown)} classes of val, such as {name}; they count as wrong"
+                for name in unknown[:1]
+            ]
+        )
+        val = val.in_classes_of(train.source)
+    return train.in_stored_order(), val.in_stored_order()
+
+
+def _pairs(settings: EvalSettings) -> tuple[list[Pair], list[Pair]]:
+    def shuffled(path: str | None, key: str) -> list[Pair]:
+        pairs = find_pairs(path or "", settings.task, key)
+        return [pairs[place] for place in stream_indices(0, len(pairs), 0, len(pairs))]
+
+    train = shuffled(settings.train, "train")
+    count = 0 if settings.val else _held_out(settings, len(train))
+    val = shuffled(settings.val, "val") if settings.val else train[:count]
+    return train[count:][: settings.max_train], val[: settings.max_val]
+
+
+def _shown(score: float | dict[str, float]) -> str:
+    if isinstance(score, dict):
+        return ", ".join(f"{value:.2f} (k={k})" for k, value in score.items())
+    return np.format_float_positional(score, 4, fractional=False, trim="-")

@@ -1,0 +1,126 @@
+"""A backbone on this rank's device, and passes of it over images. Every rank holds a whole copy."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dinotrain.config.inference import InferenceSettings
+from dinotrain.data.loader import Workers, prefetch, usual_workers
+from dinotrain.data.sources import open_source
+from dinotrain.data.sources.base import Source
+from dinotrain.distributed import World, is_main, on_main_rank_patiently, process_group
+from dinotrain.errors import UserError
+from dinotrain.eval.views import Viewing
+from dinotrain.models.backbone import Backbone
+from dinotrain.parallel import progress
+from dinotrain.weights.backbone import open_backbone, read_backbone
+from dinotrain.weights.stored import StoredBackbone
+
+Item = TypeVar("Item")
+_TIMEOUT_S = 6 * 3600  # ranks work alone for a whole pass, and one may finish long before another
+
+
+@dataclass
+class Inference:
+    settings: InferenceSettings
+    stored: StoredBackbone
+    backbone: Backbone
+    viewing: Viewing
+    world: World
+    device: torch.device
+    workers: Workers
+    problems: list[str] = field(default_factory=list)  # the unreadable images that this rank has met
+
+    def autocast(self) -> AbstractContextManager:
+        has_bf16 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
+        wanted = self.settings.precision == "bf16" or (self.settings.precision == "auto" and has_bf16)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=wanted)
+
+    def open(self, path: str | None, key: str) -> Source:
+        source = on_main_rank_patiently(lambda: open_source(path, key, self.settings.data))
+        say(*source.notices)
+        return source
+
+    def each(
+        self, make: Callable[[int], Item], numbers: Sequence[int], what: str, unit: str = " batches"
+    ) -> Iterator[Item]:
+        return progress(prefetch(make, numbers, self.workers), what, unit, len(numbers), show=is_main())
+
+    def cls(self, images: Tensor) -> Tensor:
+        return self.backbone(images, picks=images.new_empty(0, dtype=torch.long)).cls
+
+    @torch.no_grad()
+    def features(
+        self, source: Source, indices: np.ndarray, what: str, extract: Callable[[Tensor], Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """This rank's share, on the CPU: places in `indices`, and their features.
+
+        Ranks take whole batches in turn, so that an image's features do not depend on their number.
+        """
+        size = self.settings.batch
+        starts = range(self.world.rank * size, len(indices), self.world.size * size)
+        places, features, count = torch.empty(len(starts) * size, dtype=torch.long), torch.empty(0, 0), 0
+        batches = self.each(
+            lambda start: self.viewing.read(source, indices[start : start + size].tolist()), starts, what
+        )
+        for start, (pixels, readable, problems) in zip(starts, batches, strict=True):
+            self.problems += problems
+            with self.autocast():
+                found = (extract or self.cls)(self.viewing.normalise(pixels.to(self.device))).float().cpu()[readable]
+            features = features if features.numel() else torch.empty(len(places), found.shape[1])
+            rows = slice(count, count := count + len(found))
+            places[rows], features[rows] = start + readable.nonzero()[:, 0], found
+        return places[:count], features[:count]
+
+    def describe(self) -> dict[str, Any]:
+        about = {"model": self.settings.model, "network": self.settings.network, "step": self.stored.step}
+        return about | {"image_size": self.viewing.size}
+
+    def identity(self) -> str:
+        """Changes with the weights and with the view, wherever the model lies."""
+        digest = hashlib.sha256(repr(asdict(self.viewing) | {"max_pixels": 0}).encode())
+        for weight in self.backbone.parameters():
+            digest.update(weight.detach().flatten()[:256].cpu().numpy().tobytes())
+        return digest.hexdigest()
+
+
+@contextmanager
+def inference(
+    settings: InferenceSettings, usual_size: Callable[[StoredBackbone], int] | None = None
+) -> Iterator[Inference]:
+    world = World.from_environment()
+    on_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
+    if on_gpu and world.local_size > (count := torch.cuda.device_count()):
+        raise UserError(f"this node has {count} GPUs for {world.local_size} processes; start fewer, or set device=cpu")
+    device = torch.device("cuda", world.local_rank) if on_gpu else torch.device("cpu")
+    workers = usual_workers(settings.workers, world, on_gpu)
+    stored = open_backbone(settings.model, settings.network)
+    size, patch = (
+        settings.image_size or (usual_size(stored) if usual_size else stored.image_size),
+        stored.spec.patch_size,
+    )
+    if size < stored.spec.least_side or (stored.spec.kind == "vit" and size % patch):
+        fitting = max(round(size / patch) * patch, stored.spec.least_side)
+        raise UserError(f"image_size={size} must be a multiple of this model's {patch} px patch, such as {fitting}")
+    viewing = Viewing(size, settings.crop_share, stored.mean, stored.std, settings.data.max_pixels)
+    with process_group(world, device, _TIMEOUT_S):
+        backbone = read_backbone(stored).to(device).requires_grad_(False)
+        try:
+            yield Inference(settings, stored, backbone, viewing, world, device, workers)
+        except torch.OutOfMemoryError as error:
+            raise UserError(
+                f"out of memory; try batch={max(settings.batch // 4, 1)}, or a smaller image_size"
+            ) from error
+
+
+def say(*lines: str) -> None:
+    for line in lines if is_main() else ():
+        print(os.fsencode(line).decode(errors="backslashreplace"), file=sys.stdout, flush=True)

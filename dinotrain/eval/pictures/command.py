@@ -1,0 +1,138 @@
+"""`dinotrain visualize` of a model."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from dinotrain.config.inference import PictureSettings
+from dinotrain.data.crops import as_tensor
+from dinotrain.data.formats import UnreadableImage
+from dinotrain.data.order import stream_indices
+from dinotrain.data.reading import ReadAhead
+from dinotrain.data.sources.base import Source
+from dinotrain.distributed import is_main
+from dinotrain.errors import UserError
+from dinotrain.eval.inference import Inference, inference, say
+from dinotrain.eval.inside import cls_attention
+from dinotrain.eval.pictures.drawing import picture_path, sheet, tile, visible
+from dinotrain.eval.pictures.features import Seen, attention_picture, pca_picture, similarity_picture
+from dinotrain.eval.probes.neighbours import search
+from dinotrain.runs.folder import RunFolder
+from dinotrain.weights.backbone import open_backbone, read_backbone
+from dinotrain.weights.stored import StoredBackbone
+
+_MAX_ASPECT, _MOST_COLUMNS, _NEIGHBOUR_SIDE = 4, 8, 112
+
+
+def visualize(settings: PictureSettings) -> None:
+    out = picture_path(settings.out or f"{settings.task}.png")
+
+    def usual_size(stored: StoredBackbone) -> int:
+        return stored.image_size * (1 if settings.task == "neighbours" else 2)
+
+    with inference(settings, usual_size) as run, torch.no_grad():
+        source = run.open(settings.data.path, "data.path")
+        images = _some_images(run, source, settings.images)
+        if settings.task == "neighbours":
+            picture = _neighbours(run, settings, source, list(images))
+        elif not is_main():
+            return
+        elif settings.task == "attention":
+            picture = attention_picture([_look(run, image, True) for image in images.values()], settings.mass)
+        elif settings.task == "pca":
+            picture = pca_picture([_look(run, image) for image in images.values()], settings.foreground)
+        else:
+            columns = {}
+            for caption, model in _models(settings).items():
+                own = run if model == settings.model else _with_model(run, model)
+                columns[caption] = [_look(own, image) for image in images.values()]
+            picture = similarity_picture(columns, settings.point)
+        if is_main():
+            picture.save(out)
+        say(f"wrote {out}")
+
+
+def _some_images(run: Inference, source: Source, count: int) -> dict[int, Tensor]:
+    tried = (
+        np.arange(len(source))
+        if len(source) <= count
+        else stream_indices(0, len(source), 0, min(4 * count, len(source)))
+    )
+    images: dict[int, Tensor] = {}
+    for index, pixels in zip(
+        tried.tolist(), ReadAhead(source).images(tried.tolist(), run.viewing.decoding()), strict=True
+    ):
+        if isinstance(pixels, UnreadableImage):
+            say(f"warning: left out {pixels}")
+        elif len(images) < count:
+            images[index] = as_tensor(pixels)
+        else:
+            break
+    if not images:
+        raise UserError("none of the images could be read")
+    return images
+
+
+def _look(run: Inference, image: Tensor, with_attention: bool = False) -> Seen:
+    """The whole image, with `image_size` as its shorter side. A panorama gets smaller."""
+    spec, viewing = run.backbone.spec, run.viewing
+    zoom = viewing.size / max(min(image.shape[1:]), max(image.shape[1:]) / _MAX_ASPECT)
+    sides = [max(round(side * zoom / spec.patch_size) * spec.patch_size, spec.least_side) for side in image.shape[1:]]
+    pixels = viewing.normalise(F.interpolate(image[None], sides, mode="bicubic", antialias=True).to(run.device))
+    grid = [side // spec.patch_size for side in sides]
+    with cls_attention(run.backbone, with_attention) as maps, run.autocast():
+        patches = run.backbone(pixels).patches[0].float().unflatten(0, grid).cpu()
+    attention = maps[0][0].unflatten(1, grid).cpu() if maps else None
+    return Seen(visible(pixels[0].cpu(), viewing.mean, viewing.std), patches, attention)
+
+
+def _models(settings: PictureSettings) -> dict[str, str]:
+    """By caption."""
+    models = {"model": settings.model}
+    if settings.history:
+        run = RunFolder(Path(settings.model).expanduser())
+        kept = {step: run.checkpoint_path(step) for step in run.checkpoint_steps()}
+        kept |= {step: run.snapshot_path(step) for step in run.snapshot_steps() if settings.network == "teacher"}
+        if not kept:
+            raise UserError(
+                f"history=true needs a run folder with snapshots or checkpoints, and {settings.model} is none"
+            )
+        steps = np.array(sorted(kept))[np.linspace(0, len(kept) - 1, min(len(kept), _MOST_COLUMNS)).round().astype(int)]
+        models = {f"step {step:,}": str(kept[step]) for step in steps}
+    return models | ({"compare": settings.compare} if settings.compare else {})
+
+
+def _with_model(run: Inference, model: str) -> Inference:
+    stored = open_backbone(model, run.settings.network)
+    if stored.spec.channels != run.stored.spec.channels:
+        raise UserError(f"{model} takes {stored.spec.channels} channels, and {run.settings.model} another number")
+    viewing = replace(run.viewing, mean=stored.mean, std=stored.std)
+    return replace(run, stored=stored, backbone=read_backbone(stored).to(run.device), viewing=viewing)
+
+
+def _neighbours(run: Inference, settings: PictureSettings, source: Source, chosen: list[int]) -> Image.Image:
+    pool, viewing = run.open(settings.pool, "pool") if settings.pool else source, run.viewing
+    with run.autocast():
+        queries = run.cls(viewing.normalise(viewing.read(source, chosen).pixels.to(run.device)))
+    _, found = search(
+        run, *run.features(pool, np.arange(len(pool)), "pool"), queries, settings.neighbours + (pool is source)
+    )
+
+    def tiles(owner: Source, indices: list[int]) -> list[Image.Image]:
+        if not indices:
+            return []
+        views = visible(viewing.normalise(viewing.read(owner, indices).pixels), viewing.mean, viewing.std)
+        return [tile(view, (_NEIGHBOUR_SIDE, _NEIGHBOUR_SIDE), smooth=True) for view in views]
+
+    rows = []
+    for query, near in zip(chosen, found.tolist(), strict=True):
+        others = [index for index in near if pool is not source or index != query][: len(near) - (pool is source)]
+        rows.append(
+            [("query", *tiles(source, [query])), *((str(n), one) for n, one in enumerate(tiles(pool, others), 1))]
+        )
+    return sheet(rows)  # type: ignore[arg-type]

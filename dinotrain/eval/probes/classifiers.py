@@ -1,0 +1,201 @@
+"""Linear probes on a frozen backbone, and fine-tuning."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dinotrain.config.inference import EvalSettings
+from dinotrain.data.crops import as_tensor, centre_view, random_region, resize, stack_crops
+from dinotrain.data.formats import UnreadableImage
+from dinotrain.data.reading import ReadAhead
+from dinotrain.distributed import is_main, sum_over_ranks
+from dinotrain.errors import UserError
+from dinotrain.eval.inference import Inference
+from dinotrain.eval.inside import last_tokens
+from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.probes.fitting import Fitting, sum_gradients, take_step
+from dinotrain.eval.probes.neighbours import all_features
+from dinotrain.models.backbone import named_weights
+from dinotrain.optim.groups import layer_rates
+from dinotrain.parallel import progress
+from dinotrain.runs.checkpoint import Origin
+from dinotrain.runs.files import fresh_staging_folder, publish_folder, staging_path
+from dinotrain.weights.folder import usual_layout, write_folder
+from dinotrain.weights.tensor_files import write_tensors
+
+RATES = [factor * 10.0**power for power in range(-5, -1) for factor in (1, 2, 5)] + [0.1]
+_AREA, _MOMENTUM = (0.08, 1.0), 0.9
+
+
+def linear(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:
+    """Every rate, on the CLS tokens of the last 1 and 4 blocks, with and without the mean patch feature."""
+    spec, classes = run.stored.spec, len(train.source.classes)
+    blocks = min(4, spec.depth) if spec.kind == "vit" else 1
+    inputs = [(count, with_patches) for count in sorted({1, blocks}) for with_patches in (False, True)]
+
+    def extract(images: Tensor) -> Tensor:
+        return last_tokens(run.backbone, images, blocks).flatten(1).float()
+
+    columns = [slice((blocks - count) * spec.dim, (blocks + with_patches) * spec.dim) for count, with_patches in inputs]
+    cached = None
+    if not settings.augment:
+        cached, places = all_features(run, train, "train", extract)
+        train = train[places.numpy()]
+    fit = Fitting.of(
+        settings, run.world, len(train), 1024 if len(train) >= 128_000 else 128, 10, 100 if cached is None else 1000
+    )
+    weights = [fit.weights(len(RATES), classes, part.stop - part.start, device=run.device) for part in columns]
+    biases = torch.zeros(len(inputs), len(RATES), classes, device=run.device, requires_grad=True)
+
+    def logits(features: Tensor) -> Tensor:
+        """[images, inputs, rates, classes]"""
+        products = [
+            torch.einsum("nd,rcd->nrc", features[:, part], weight)
+            for part, weight in zip(columns, weights, strict=True)
+        ]
+        return torch.stack(products, 1) + biases
+
+    trained = [*weights, biases]
+    velocities = [torch.zeros_like(weight) for weight in trained]
+    rates = torch.tensor(RATES, device=run.device) * fit.batch / 256
+    for step, batches in enumerate(_steps(run, settings, fit, train, extract, cached)):
+        for features, labels in batches:
+            scores = logits(features).flatten(1, 2).mT
+            (
+                F.cross_entropy(scores, labels[:, None].expand(-1, scores.shape[2]), reduction="sum") / fit.batch
+            ).backward()
+        sum_gradients(trained)
+        with torch.no_grad():
+            for weight, velocity in zip(trained, velocities, strict=True):
+                own = rates[:, None] if weight is biases else rates[:, None, None]
+                weight -= fit.rate(step) * own * velocity.mul_(_MOMENTUM).add_(weight.grad)  # type: ignore[arg-type]
+                weight.grad = None
+    top1, top5, scored = _accuracies(
+        run, val, extract, lambda features: logits(features).flatten(1, 2), len(inputs) * len(RATES)
+    )
+    grid = [
+        {"blocks": count, "mean_patch": with_patches, "lr": rate} for count, with_patches in inputs for rate in RATES
+    ]
+    probes = [probe | {"top1": one, "top5": five} for probe, one, five in zip(grid, top1, top5, strict=True)]
+    best = probes[top1.index(max(top1))]
+    return {
+        "top1": best["top1"],
+        "top5": best["top5"],
+        "scored": scored,
+        **fit.describe(),
+        "best": best,
+        "probes": probes,
+    }
+
+
+def finetune(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:
+    """A linear head on CLS and the mean patch feature. A BatchNorm keeps the statistics that it has."""
+    backbone, classes = run.backbone.requires_grad_(), len(train.source.classes)
+    fit, peak = Fitting.of(settings, run.world, len(train), 128, 10, 100), settings.lr or 2e-4
+    head = {"weight": fit.weights(classes, 2 * backbone.spec.dim, device=run.device)}
+    head["bias"] = torch.zeros(classes, device=run.device, requires_grad=True)
+    scales = layer_rates(backbone, settings.layer_decay)
+    groups = [
+        {"params": [weight], "lr": peak * scales.get(weight, 1), "weight_decay": 0.05 * (weight.ndim > 1)}
+        for weight in (*backbone.parameters(), *head.values())
+    ]
+    optimizer = torch.optim.AdamW(groups)
+
+    def extract(images: Tensor) -> Tensor:
+        return last_tokens(backbone, images, 1).flatten(1).float()
+
+    def logits(features: Tensor) -> Tensor:
+        return F.linear(features, head["weight"], head["bias"])
+
+    for step, batches in enumerate(_steps(run, settings, fit, train, extract)):
+        for features, labels in batches:
+            (F.cross_entropy(logits(features), labels, reduction="sum", label_smoothing=0.1) / fit.batch).backward()
+        take_step(optimizer, fit.rate(step, 0.1), clip=3)
+    (top1,), (top5,), scored = _accuracies(run, val, extract, lambda features: logits(features)[:, None], 1)
+    if is_main():
+        _keep(run, Path(settings.out).expanduser() / "finetuned", head, fit.steps)
+    return {"top1": top1, "top5": top5, "scored": scored, **fit.describe(), "lr": peak, "classes": train.source.classes}
+
+
+def _steps(
+    run: Inference,
+    settings: EvalSettings,
+    fit: Fitting,
+    train: LabelledImages,
+    extract: Callable[[Tensor], Tensor],
+    cached: Tensor | None = None,
+) -> Iterator[Iterator[tuple[Tensor, Tensor]]]:
+    """For each step, this rank's features and labels, a forward pass at a time."""
+    labels, viewing = torch.from_numpy(train.labels), run.viewing
+    if cached is not None:
+        for step in progress(range(fit.steps), "training", " steps", show=is_main()):
+            own = [place for place, _ in fit.own(step)]
+            yield iter([(cached[own].to(run.device), labels[own].to(run.device))] * bool(own))
+        return
+
+    def read(step: int) -> tuple[Tensor | None, list[int]]:
+        own, views, places = fit.own(step), [], []
+        images = ReadAhead(train.source).images(
+            [int(train.indices[place]) for place, _ in own], viewing.decoding(zoom=2)
+        )
+        for (place, rng), pixels in zip(own, images, strict=True):
+            if isinstance(pixels, UnreadableImage):
+                continue
+            places.append(place)
+            if settings.augment:
+                view = resize(random_region(as_tensor(pixels), _AREA, rng), viewing.size)
+                views.append(view.flip(-1) if rng.random() < 0.5 else view)
+            else:
+                views.append(centre_view(as_tensor(pixels), viewing.size, viewing.share))
+        return stack_crops(views) if views else None, places
+
+    def passes(pixels: Tensor | None, places: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
+        for first in range(0, len(places), settings.batch):
+            assert pixels is not None
+            part = slice(first, first + settings.batch)
+            with run.autocast():
+                features = extract(viewing.normalise(pixels[part].to(run.device)))
+            yield features, labels[places[part]].to(run.device)
+
+    seen = 0
+    for pixels, places in run.each(read, range(fit.steps), "training", " steps"):
+        seen += len(places)
+        yield passes(pixels, places)
+    if 2 * int(sum_over_ranks(torch.tensor(seen))) < fit.steps * fit.batch:
+        raise UserError("most of the images of train could not be read; `dinotrain stats` names one")
+
+
+@torch.no_grad()
+def _accuracies(
+    run: Inference,
+    val: LabelledImages,
+    extract: Callable[[Tensor], Tensor],
+    logits: Callable[[Tensor], Tensor],
+    probes: int,
+) -> tuple[list[float], list[float], int]:
+    """`logits` gives [images, probes, classes]."""
+    places, features = run.features(val.source, val.indices, "val", extract)
+    hits, truth = torch.zeros(2, probes, dtype=torch.long), torch.from_numpy(val.labels)[places]
+    for first in range(0, len(places), run.settings.batch):
+        part = slice(first, first + run.settings.batch)
+        scores = logits(features[part].to(run.device))
+        right = scores.topk(min(5, scores.shape[2])).indices.cpu() == truth[part, None, None]
+        hits += torch.stack([right[..., 0].sum(0), right.any(2).sum(0)])
+    if not (scored := int(sum_over_ranks(torch.tensor(len(places))))):
+        raise UserError("none of the images of val could be read")
+    top1, top5 = (100 * sum_over_ranks(hits).double() / scored).tolist()
+    return top1, top5, scored
+
+
+def _keep(run: Inference, folder: Path, head: dict[str, Tensor], steps: int) -> None:
+    weights, lineage = named_weights(run.backbone), [*run.stored.lineage, Origin("supervised fine-tuning", steps)]
+    tuned = replace(run.stored, get=lambda name: weights[name].detach(), lineage=lineage, checkpoint=None)
+    fresh_staging_folder(folder)
+    write_folder(staging_path(folder), tuned, usual_layout(tuned.spec)[0])
+    write_tensors(staging_path(folder) / "head.safetensors", head, lambda name: head[name].detach())
+    publish_folder(folder)

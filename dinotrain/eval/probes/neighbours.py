@@ -1,0 +1,73 @@
+"""k-NN classification and retrieval."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dinotrain.config.inference import EvalSettings
+from dinotrain.distributed import join_ranks, sum_over_ranks
+from dinotrain.errors import UserError
+from dinotrain.eval.inference import Inference
+from dinotrain.eval.knn import keep_best, nearest, vote
+from dinotrain.eval.labelled import LabelledImages
+
+_SIMILARITIES_AT_ONCE = 1 << 24
+
+
+def search(run: Inference, places: Tensor, bank: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Every rank has all `queries`, and its own part of the bank, whose rows are called `places`."""
+    similarities, rows = (part.cpu() for part in nearest(bank, queries.to(run.device), k))
+    similarities, found = (join_ranks(part.T.contiguous()).T for part in (similarities, places[rows]))
+    if not found.numel():
+        raise UserError("none of the images to search could be read")
+    return keep_best(similarities, found, k)
+
+
+def all_features(run: Inference, images: LabelledImages, what: str, extract: Any = None) -> tuple[Tensor, Tensor]:
+    """Features and places in `images`, in their order and the same on every rank."""
+    places, features = map(join_ranks, run.features(images.source, images.indices, what, extract))
+    if not len(places):
+        raise UserError(f"none of the images of {what} could be read")
+    places, order = places.sort()
+    return features[order], places
+
+
+def knn(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:
+    ks = settings.k or [10, 20, 100, 200]
+    queries, scored = all_features(run, val, "val")
+    similarities, places = search(run, *run.features(train.source, train.indices, "train"), queries, max(ks))
+    voters, truth = torch.from_numpy(train.labels)[places], torch.from_numpy(val.labels)[scored]
+    hits = {str(k): vote(similarities[:, :k], voters[:, :k], 5) == truth[:, None] for k in ks}
+    shares = {f"top{top}": {k: percent(hit[:, :top].any(1)) for k, hit in hits.items()} for top in (1, 5)}
+    return shares | {"scored": len(truth)}
+
+
+def retrieval(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:
+    """An image is relevant to a query if it has its class. Where both sets are one, a query does not find itself."""
+    ks, is_one_set = settings.k or [1, 5, 10], train is val
+    queries, scored = all_features(run, val, "val")
+    gallery, places = (queries, scored) if is_one_set else all_features(run, train, "train")
+    gallery, labels = F.normalize(gallery, dim=1).to(run.device), torch.from_numpy(train.labels)[places].to(run.device)
+    truth, totals = torch.from_numpy(val.labels)[scored].to(run.device), torch.zeros(2 + len(ks), dtype=torch.float64)
+    for own in torch.arange(len(queries)).split(max(_SIMILARITIES_AT_ONCE // len(gallery), 1))[
+        run.world.rank :: run.world.size
+    ]:
+        similarities, relevant = queries[own].to(run.device) @ gallery.T, truth[own, None] == labels
+        if is_one_set:
+            similarities[np.arange(len(own)), own], relevant[np.arange(len(own)), own] = -torch.inf, False
+        ranked = relevant.gather(1, similarities.argsort(dim=1, descending=True, stable=True))[relevant.any(1)]
+        precisions = ranked.cumsum(1).double() / torch.arange(1, len(gallery) + 1, device=run.device)
+        average = (precisions * ranked).sum(1) / ranked.sum(1)
+        totals += totals.new_tensor([len(ranked), average.sum(), *(ranked[:, :k].any(1).sum() for k in ks)])
+    count, precision, *recalled = sum_over_ranks(totals).tolist()
+    if not count:
+        raise UserError("no query has another image of its class to find")
+    recall = {str(k): 100 * found / count for k, found in zip(ks, recalled, strict=True)}
+    return {"mAP": 100 * precision / count, "recall": recall, "scored": int(count)}
+
+
+def percent(hits: Tensor) -> float:
+    return 100 * int(hits.sum()) / len(hits)

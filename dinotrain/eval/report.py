@@ -1,0 +1,143 @@
+"""`dinotrain report`: one page for a run, or for several. It only reads their folders, so they may still be going."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from PIL import Image
+
+from dinotrain.config.fields import as_typed
+from dinotrain.errors import UserError
+from dinotrain.eval.page import Html, chart, picture, swatch, table, tag, write_page
+from dinotrain.runs.folder import RunFolder, read_records
+
+SECTIONS = {
+    "Scores": ("knn", "dense_miou", "cls_patch_similarity", "patch_locality"),
+    "Loss": ("loss", "dino", "ibot", "koleo", "gram"),
+    "Health": (
+        *(
+            f"{sign}_{head}"
+            for sign in ("teacher_entropy", "target_information", "prototype_use")
+            for head in ("cls", "patch")
+        ),
+        *("feature_rank", "grad_norm_backbone", "grad_norm_cls_head", "grad_norm_patch_head", "unreadable"),
+    ),
+    "Throughput": ("images_per_s", "share_of_peak", "data_wait_s", "peak_memory_mib"),
+    "Schedules": ("lr", "weight_decay", "momentum", "temperature"),
+}
+_NOTES = {
+    "Scores": "Dense features decay when cls_patch_similarity rises and patch_locality falls. "
+    "Anchor the Gram term to a snapshot from before that.",
+    "Loss": "Steps run along the bottom. A dashed line marks a restart.",
+}
+_MOST_WARNINGS = 50
+
+
+@dataclass(frozen=True)
+class _Run:
+    name: str
+    folder: RunFolder
+    settings: dict[str, str]
+    metrics: list[dict[str, Any]]
+    scores: list[dict[str, Any]]
+    log: str
+
+    @classmethod
+    def read(cls, path: Path) -> "_Run":
+        folder = RunFolder(path)
+        log = folder.log.read_text("utf-8", "replace") if folder.log.exists() else ""
+        settings = dict(_flat(yaml.safe_load(folder.config.read_bytes())))
+        return cls(str(path), folder, settings, read_records(folder.metrics), read_records(folder.scores), log)
+
+    def points(self, name: str) -> list[tuple[float, float]]:
+        records = self.scores if name in SECTIONS["Scores"] else self.metrics
+        return [(record["step"], record[name]) for record in records if record.get(name) is not None]
+
+    def last(self, name: str) -> str:
+        return next((f"{value:.4g}" for _, value in self.points(name)[-1:]), "")
+
+    @property
+    def restarts(self) -> list[int]:
+        return [int(step) for step in re.findall(r"^\S+ \S+ resuming from step (\d+)$", self.log, re.MULTILINE)]
+
+
+def write_report(paths: Sequence[str], out: str | None = None) -> Path:
+    runs = [_Run.read(folder) for path in paths for folder in _run_folders(path)]
+    if not runs:
+        raise UserError("name one or more run folders, as in: dinotrain report runs/demo")
+    page = Path(out or Path(paths[0]) / "report.html").expanduser()
+    if page.suffix.lower() not in (".html", ".htm"):
+        page /= "report.html"
+    restarts = [(number, step) for number, run in enumerate(runs) for step in run.restarts]
+    body = [_summary(runs)]
+    for title, names in SECTIONS.items():
+        charts = [
+            chart(name, {number: run.points(name) for number, run in enumerate(runs)}, restarts) for name in names
+        ]
+        body += (
+            [tag("h2", title), *(tag("p", note) for note in [_NOTES.get(title)] if note), *charts]
+            if any(charts)
+            else []
+        )
+    body += [tag("h2", "Pictures"), *(one for number, run in enumerate(runs) for one in _pictures(number, run))]
+    body += [tag("h2", "Restarts and warnings"), _events(runs), tag("h2", "Settings"), *_settings(runs)]
+    write_page(page, runs[0].name if len(runs) == 1 else f"{len(runs)} runs", *body)
+    return page
+
+
+def _run_folders(path: str) -> list[Path]:
+    folder = Path(path).expanduser()
+    found = [folder] if (folder / "run.json").exists() else sorted(one.parent for one in folder.glob("*/run.json"))
+    if not (found := [one for one in found if RunFolder(one).config.exists()]):
+        raise UserError(
+            f"{path} {'is not a run folder, or its run has not begun' if folder.exists() else 'does not exist'}"
+        )
+    return found
+
+
+def _summary(runs: list[_Run]) -> Html:
+    rows = []
+    for number, run in enumerate(runs):
+        progress = f"{run.metrics[-1]['step'] if run.metrics else 0} of {run.settings['run.steps']}"
+        figures = map(run.last, ("loss", "knn", "images_per_s"))
+        rows.append([swatch(number, run.name), run.settings["name"], progress, *figures, len(run.restarts)])
+    return table(["run", "recipe", "step", "loss", "k-NN %", "images/s", "restarts"], rows)
+
+
+def _pictures(number: int, run: _Run) -> Iterator[Html]:
+    steps = sorted(run.folder.pictures.glob("step_*"))
+    for kind in ("pca", "similarity", "attention"):
+        for step in dict.fromkeys(
+            [steps[0], steps[len(steps) // 2], steps[-1]] if steps and kind != "attention" else steps[-1:]
+        ):
+            if (path := step / f"{kind}.png").exists():
+                with Image.open(path) as image:
+                    yield picture(swatch(number, f"{kind}, step {int(step.name.removeprefix('step_')):,}"), image)
+        yield Html("<br>")
+
+
+def _events(runs: list[_Run]) -> Html:
+    notable = re.compile(r"^(\S+ \S+) ((?:warning: |resuming from|SIG\w+: ).*)$", re.MULTILINE)
+    rows = [
+        [swatch(number, when), line]
+        for number, run in enumerate(runs)
+        for when, line in notable.findall(run.log)[-_MOST_WARNINGS:]
+    ]
+    return table(["when", "what"], rows) if rows else tag("p", "None.")
+
+
+def _settings(runs: list[_Run]) -> Iterator[Html]:
+    header = ["setting", *(swatch(number, run.name) for number, run in enumerate(runs))]
+    keys = dict.fromkeys(key for run in runs for key in run.settings if not key.startswith("cluster."))
+    rows = [[key, *(run.settings.get(key, "") for run in runs)] for key in keys]
+    if different := [row for row in rows if len(set(row[1:])) > 1]:
+        yield table(header, different)
+    yield tag("details", tag("summary", "All settings"), table(header, rows))
+
+
+def _flat(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in section.items():
+        yield from _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, as_typed(value))]

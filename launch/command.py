@@ -1,0 +1,33 @@
+"""`dinotrain launch COMMAND`: any other command as a SLURM job, with a rank on each GPU."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from dinotrain.config.compose import load_config
+from dinotrain.errors import UserError
+from dinotrain.launch.plan import gpus_per_node
+from dinotrain.launch.submit import hand_over, preview, require_launcher
+
+RANKED = ("embed", "eval", "visualize", "curate")  # the others run as one process
+
+
+def launch_command(words: Sequence[str], config_dir: str | None, dry: bool) -> None:
+    """`words` are the command with its own settings, which are checked already, and any `cluster` settings."""
+    site = [word for word in words if word.startswith(("cluster=", "cluster."))]
+    command = [word for word in words if word not in site]
+    out = next((word.removeprefix("out=") for word in reversed(command) if word.startswith("out=")), None)
+    # Its logs and its copy of the code go beside `out`, which some commands want empty.
+    config = load_config(["recipe=demo", *site, f"run.dir={Path(out or command[0]).expanduser()}.job"], config_dir)
+    cluster = config.cluster
+    if command[0] not in RANKED:
+        if cluster.nodes > 1:
+            raise UserError(f"{command[0]} runs as one process, so it needs cluster.nodes=1")
+        gpus = cluster.gpus_per_node if any(word.startswith("cluster.gpus_per_node=") for word in site) else 0
+        config.cluster = replace(cluster, ranks_per_node=1, gpus_per_node=gpus)
+    each = config.cluster.ranks_per_node or gpus_per_node(config) or 1
+    if dry:
+        print(preview(config, each))
+        return
+    require_launcher(config, words)
+    hand_over(config, each, command)

@@ -1,0 +1,239 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+from sklearn.metrics import average_precision_score, jaccard_score, root_mean_squared_error
+from sklearn.neighbors import KNeighborsClassifier
+
+import dinotrain
+from dinotrain import UserError
+from dinotrain.cli import main
+from dinotrain.data.sources.sample import SampleSource
+from dinotrain.eval import knn
+from dinotrain.eval.inside import last_tokens
+from dinotrain.eval.probes.dense import class_ious, confusion_matrix, depth_errors
+from dinotrain.eval.probes.pairs import find_pairs
+from dinotrain.weights.foreign import download
+from tests.helpers import torchrun, weights
+from tests.shapes import draw_shapes
+from tests.test_weights_in import SMALL
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    torch.manual_seed(0)
+    config = transformers.Dinov2Config(**SMALL | {"num_hidden_layers": 4}, initializer_range=0.1)
+    transformers.Dinov2Model(config).save_pretrained(folder := tmp_path_factory.mktemp("model"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def clothes(tmp_path_factory):
+    """`train` and `val`, whose sizes do not divide by 3. Each has a class that the other lacks."""
+    root, source = tmp_path_factory.mktemp("clothes"), SampleSource("test")
+    for index in range(330):
+        split, name = "train" if index < 250 else "val", source.classes[source.label(index)]
+        if (split, name) not in (("train", "bag"), ("val", "coat")):
+            (root / split / name).mkdir(parents=True, exist_ok=True)
+            (root / split / name / source.key(index)).write_bytes(source.fetch(index))
+    (root / "val/dress/broken.jpg").touch()
+    return root
+
+
+@pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    return draw_shapes(tmp_path_factory.mktemp("shapes"), 10, 40)
+
+
+def command(model, out, *words):
+    return ["eval", f"model={model}", f"out={out}", "image_size=32", "batch=16", "device=cpu", *map(str, words)]
+
+
+def evaluate(model, out, *words):
+    assert main(command(model, out, *words)) == 0
+    return json.loads((out / "results.json").read_text())
+
+
+def embedded(model, data, out, *words):
+    assert main(["embed", f"model={model}", f"data.path={data}", f"out={out}", "image_size=32", *words]) == 0
+    kinds = {path.name.partition("-")[0] for path in out.glob("*.npy")}
+    return {kind: np.concatenate([np.load(path) for path in sorted(out.glob(f"{kind}-*"))]) for kind in kinds}
+
+
+def features_and_classes(model, data, out):
+    found = embedded(model, data, out)
+    return found["cls"] / np.linalg.norm(found["cls"], axis=1, keepdims=True), np.array(
+        [key.split("/")[0] for key in found["keys"]]
+    )
+
+
+def test_knn_and_retrieval_equal_scikit_learns(model, clothes, tmp_path, monkeypatch):
+    monkeypatch.setattr(knn, "_ROWS_AT_ONCE", 37)
+    (bank, names), (queries, truth) = (
+        features_and_classes(model, clothes / one, tmp_path / one) for one in ("train", "val")
+    )
+    sets = f"train={clothes / 'train'}", f"val={clothes / 'val'}"
+    results = evaluate(model, tmp_path / "knn", "task=knn", *sets)
+    for k in (10, 20, 100, 200):
+        voter = KNeighborsClassifier(k, weights=lambda distance: np.exp((1 - distance) / 0.07), metric="cosine")
+        assert results["top1"][str(k)] == pytest.approx(100 * voter.fit(bank, names).score(queries, truth))
+    assert results["scored"] == len(truth) and "broken.jpg" in results["data"]["unreadable"][0]
+    assert (results["model"], results["settings"]["batch"], results["top1"]["10"] > 30) == (str(model), 16, True)
+
+    results, known = evaluate(model, tmp_path / "retrieval", "task=retrieval", *sets), np.flatnonzero(truth != "bag")
+    precisions = [average_precision_score(names == truth[row], bank @ queries[row]) for row in known]
+    assert results["mAP"] == pytest.approx(100 * np.mean(precisions), abs=1e-3)
+    assert results["recall"]["1"] == pytest.approx(100 * np.mean((names[(queries @ bank.T).argmax(1)] == truth)[known]))
+    alone = evaluate(model, tmp_path / "retrieval", "task=retrieval", sets[1])
+    second = (queries @ queries.T).argsort(1)[:, -2]
+    assert alone["recall"]["1"] == pytest.approx(100 * np.mean(truth[second] == truth))
+
+
+def test_miou_and_rmse_equal_scikit_learns():
+    truth, predicted = torch.randint(-1, 4, (30, 30)), torch.randint(1, 5, (30, 30))
+    wanted = jaccard_score(truth[truth >= 0], predicted[truth >= 0], average="macro")
+    assert class_ious(confusion_matrix(truth, predicted, 7)).nanmean() == pytest.approx(wanted)
+    truth, predicted = torch.rand(480, 640).where(torch.rand(480, 640) > 0.2, -1), torch.rand(480, 640)
+    counts = torch.zeros(480, 640, dtype=torch.bool)
+    counts[45:471, 41:601] = truth[45:471, 41:601] >= 0
+    assert depth_errors(predicted, truth)[1] == pytest.approx(root_mean_squared_error(truth[counts], predicted[counts]))
+
+
+def test_one_and_three_ranks_agree(model, clothes, shapes, tmp_path):
+    sets, pairs = (
+        (f"train={clothes / 'train'}", f"val={clothes / 'val'}"),
+        (f"train={shapes}", "holdout=0.2", "steps=6"),
+    )
+    tasks = {
+        "knn": (sets, "top1"),
+        "retrieval": (sets, "mAP"),
+        "linear": ((*sets, "steps=8", "step_batch=32"), "probes"),
+        "finetune": ((*sets, "steps=4", "step_batch=8"), "top1"),
+        "segmentation": ((*pairs, "step_batch=2"), "mIoU"),
+        "depth": ((*pairs, "step_batch=2", "lr=0.01"), "RMSE"),
+    }
+    commands = [command(model, tmp_path / task, f"task={task}", *words) for task, (words, _) in tasks.items()]
+    embed = [f"model={model}", f"data.path={clothes / 'val'}", "image_size=32", "images_per_shard=20"]
+    neighbours = ["visualize", "task=neighbours", *embed[:3], f"out={tmp_path / 'three.png'}"]
+    torchrun(
+        3,
+        "-m",
+        "tests.eval_script",
+        json.dumps([*commands, ["embed", *embed, f"out={tmp_path / 'three'}"], neighbours]),
+    )
+    for task, (words, score) in tasks.items():
+        three = json.loads((tmp_path / task / "results.json").read_text())
+        one = evaluate(model, tmp_path / "one" / task, f"task={task}", *words)
+        assert three["scored"] == one["scored"]
+        assert three[score] == (one[score] if score == "probes" else pytest.approx(one[score], abs=1e-3)), task
+    one, three = (embedded(model, clothes / "val", tmp_path / name, embed[3]) for name in ("alone", "three"))
+    assert all(np.array_equal(one[kind], three[kind]) for kind in one)
+    assert main([*neighbours, f"out={tmp_path / 'one.png'}"]) == 0
+    assert (tmp_path / "one.png").read_bytes() == (tmp_path / "three.png").read_bytes()
+
+
+def test_the_grid_of_linear_probes_and_fine_tuning_learn(model, clothes, tmp_path):
+    sets = f"train={clothes / 'train'}", "holdout=0.3", "augment=false"
+    results = evaluate(model, tmp_path / "linear", "task=linear", *sets, "steps=100")
+    assert len(results["probes"]) == 52 and results["top1"] == max(probe["top1"] for probe in results["probes"]) > 50
+    assert results["probes"][0]["top1"] < results["top1"] and results["data"]["val_images"] == results["scored"]
+    tuned = evaluate(
+        model, tmp_path / "tuned", "task=finetune", *sets, "steps=40", "step_batch=32", "lr=0.01", "layer_decay=0.1"
+    )
+    before, after = weights(model), weights(tmp_path / "tuned/finetuned")
+    low, high = ((after[name] - before[name]).abs().mean() for name in (f"blocks.{n}.ffn.up.weight" for n in (2, 3)))
+    assert tuned["top1"] > 40 and 5 < high / low < 20
+
+
+@torch.no_grad()
+def test_earlier_blocks_tokens_are_those_of_transformers(model):
+    theirs, images = transformers.AutoModel.from_pretrained(model), torch.randn(2, 3, 32, 32)
+    states = [theirs.layernorm(state) for state in theirs(images, output_hidden_states=True).hidden_states[-4:]]
+    wanted = torch.stack([*(state[:, 0] for state in states), states[-1][:, 1:].mean(1)], 1)
+    torch.testing.assert_close(last_tokens(dinotrain.load_backbone(model), images, 4), wanted, atol=1e-4, rtol=0)
+
+
+def test_embedding_resumes_and_refuses_another_model(model, photos, train, tmp_path, capsys):
+    words, out = ("patches=true", "images_per_shard=10", "batch=4"), tmp_path / "out"
+    first = embedded(model, photos, out, *words)
+    assert first["patches"].shape == (24, 16, 32) and first["keys"][23] == "red/7.jpg" and first["labels"][23] == 2
+    (out / "cls-000001.npy").unlink()
+    untouched = (out / "cls-000002.npy").stat().st_mtime_ns
+    assert np.array_equal(embedded(model, photos, out, *words)["cls"], first["cls"])
+    assert (out / "cls-000002.npy").stat().st_mtime_ns == untouched
+    run = train("run", "run.steps=1")
+    assert main(["embed", f"model={run}", f"data.path={photos}", f"out={out}", *words]) == 2
+    assert "another model" in capsys.readouterr().err
+    teacher, student = (
+        embedded(run, photos, tmp_path / name, f"network={name}")["cls"] for name in ("teacher", "student")
+    )
+    assert teacher.shape == student.shape == (24, 32)
+
+
+@pytest.mark.parametrize(
+    ("image", "target", "path", "task"),
+    [
+        ("images/training/a.jpg", "annotations/training/a.png", "", "segmentation"),
+        ("images/training/a.jpg", "annotations/training/a.png", "images/training", "segmentation"),
+        ("images/x/a.b.JPG", "masks/x/a.b_mask.png", "", "segmentation"),
+        ("kitchen/rgb_00045.jpg", "kitchen/sync_depth_00045.png", "", "depth"),
+        ("0_colors.png", "0_depth.png", "", "depth"),
+        ("hall/1.jpg", "hall/1.png", "", "depth"),
+    ],
+)
+def test_layouts_of_dense_data(tmp_path, image, target, path, task):
+    for name in (image, target, *["images/validation/b.jpg"] * ("training" in image)):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (4, 4), 3).save(tmp_path / name)
+    mask = Image.new("P", (4, 4), 3)
+    mask.putpalette([200] * 12)
+    mask.save(tmp_path / target)
+    (pair,) = find_pairs(str(tmp_path / path), task, "train")
+    assert (pair.image, pair.target, pair.read_target(100).max()) == (tmp_path / image, tmp_path / target, 3)
+
+
+def test_mistakes_are_named(model, clothes, shapes, photos, tmp_path, capsys):
+    lonely = shutil.copytree(shapes, tmp_path / "lonely")
+    (lonely / "masks/3.png").unlink()
+    cases = {
+        "needs train=PATH, and val": [f"train={photos}"],
+        "none of the classes": [f"train={photos}", f"val={clothes / 'val'}"],
+        "0 classes": [f"train={photos / 'red'}", "holdout=0.5"],
+        "such as 32": [f"train={photos}", "holdout=0.5", "image_size=30"],
+        "holds no pairs": ["task=depth", f"train={photos}", "holdout=0.5"],
+        "images/3.png": ["task=segmentation", f"train={lonely}", "holdout=0.5"],
+        "set depth_unit=": ["task=depth", f"train={shapes}", "holdout=0.5", "depth_unit=1"],
+    }
+    for message, words in cases.items():
+        assert main(command(model, tmp_path / "out", *words)) == 2
+        assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_dense_probes_on_a_released_model_beat_those_on_random_weights(tmp_path):
+    try:
+        released = download("facebook/dinov2-small")
+    except UserError as error:
+        pytest.skip(str(error))
+    transformers.Dinov2Model(transformers.AutoConfig.from_pretrained(released)).save_pretrained(tmp_path / "random")
+    words = (
+        f"train={draw_shapes(tmp_path / 'shapes', 48)}",
+        "holdout=0.25",
+        "image_size=112",
+        "steps=40",
+        "step_batch=4",
+        "lr=0.01",
+    )
+    (miou, rmse), (random_miou, random_rmse) = (
+        [
+            evaluate(model, tmp_path / task, f"task={task}", *words)[score]
+            for task, score in (("segmentation", "mIoU"), ("depth", "RMSE"))
+        ]
+        for model in (released, tmp_path / "random")
+    )
+    print(f"mIoU {miou:.1f} against {random_miou:.1f}; RMSE {rmse:.2f} against {random_rmse:.2f}")
+    assert miou > random_miou + 20 and rmse < 0.75 * random_rmse
