@@ -28,6 +28,7 @@ COLUMNS = {
     "seconds": ("s", "{:.3g}"),
     "rss_mib": ("resident MiB", "{:,.0f}"),
     "private_mib": ("private MiB", "{:,.1f}"),
+    "recall": ("recall", "{:.1%}"),
 }
 
 

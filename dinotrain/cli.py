@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from dinotrain import cli_help
+from dinotrain.config.curation import CurateSettings
 from dinotrain.config.fields import walk
 from dinotrain.config.groups import group_options
 from dinotrain.config.inference import EmbedSettings, EvalSettings, PictureSettings, ReportSettings
@@ -131,6 +132,12 @@ def _eval(settings: EvalSettings, options: argparse.Namespace) -> None:
     evaluate(settings)
 
 
+def _curate(settings: CurateSettings, options: argparse.Namespace) -> None:
+    from dinotrain.curate.command import curate
+
+    curate(settings)
+
+
 def _report(settings: ReportSettings, options: argparse.Namespace) -> None:
     from dinotrain.eval.report import write_report
 
@@ -172,6 +179,7 @@ _COMMANDS = {
     "pack": _Command(_pack, PackSettings, "write images as shuffled WebDataset shards", cli_help.PACK),
     "index": _Command(_index, IndexSettings, "index shards anew, and count their images", cli_help.INDEX),
     "stats": _Command(_stats, StatsSettings, "estimate each channel's mean and deviation", cli_help.STATS),
+    "curate": _Command(_curate, CurateSettings, "select a clean, balanced set from a pool", cli_help.CURATE),
     "embed": _Command(_embed, EmbedSettings, "write a model's features of images", cli_help.EMBED),
     "eval": _Command(_eval, EvalSettings, "score a model by k-NN, a probe or retrieval", cli_help.EVAL),
     "visualize": _Command(_visualize, PictureSettings, "draw a model's features, or a batch", cli_help.VISUALIZE, True),

@@ -81,3 +81,12 @@ examples:
   dinotrain export model=runs/photos out=exported
   dinotrain export model=runs/7b/checkpoints/step_00200000 out=7b-timm format=timm dtype=bf16
 """
+CURATE = """\
+examples:
+  dinotrain curate data.path=pool model=facebook/dinov2-small size=100000 out=curated
+  dinotrain curate data.path=pool model=runs/7b size=1000000 seeds=birds seeds=cars exclude=imagenet/val \\
+      curated=imagenet/train out=curated
+  dinotrain train recipe=dinov3_vits16 data.path=curated
+
+After an interruption or with other settings, the same command does only what is missing or has changed.
+"""

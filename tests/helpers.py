@@ -8,6 +8,7 @@ import time
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import pytest
 import torch
 
 import dinotrain
@@ -21,6 +22,7 @@ from dinotrain.runs.folder import RunFolder, read_records
 from dinotrain.train.compute import choose_compute, find_card
 from dinotrain.train.learner import Learner
 from dinotrain.train.step import accumulate_gradients, apply_gradients, teach
+from dinotrain.weights.foreign import download
 
 ROOT = Path(__file__).parent.parent
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
@@ -125,6 +127,13 @@ def contents(source, channels=3):
     classes = [*source.classes, None]
     images = ((index, decode(source.fetch(index), Decoding(channels))) for index in range(len(source)))
     return [(source.key(index), classes[source.label(index)], pixels) for index, pixels in images]
+
+
+def released_model(name="facebook/dinov2-small"):
+    try:
+        return download(name)
+    except dinotrain.UserError as error:
+        pytest.skip(str(error))
 
 
 def tokens(backbone, images):

@@ -10,15 +10,13 @@ from sklearn.metrics import average_precision_score, jaccard_score, root_mean_sq
 from sklearn.neighbors import KNeighborsClassifier
 
 import dinotrain
-from dinotrain import UserError
 from dinotrain.cli import main
 from dinotrain.data.sources.sample import SampleSource
 from dinotrain.eval import knn
 from dinotrain.eval.inside import last_tokens
 from dinotrain.eval.probes.dense import class_ious, confusion_matrix, depth_errors
 from dinotrain.eval.probes.pairs import find_pairs
-from dinotrain.weights.foreign import download
-from tests.helpers import torchrun, weights
+from tests.helpers import released_model, torchrun, weights
 from tests.shapes import draw_shapes
 from tests.test_weights_in import SMALL
 
@@ -215,10 +213,7 @@ def test_mistakes_are_named(model, clothes, shapes, photos, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_dense_probes_on_a_released_model_beat_those_on_random_weights(tmp_path):
-    try:
-        released = download("facebook/dinov2-small")
-    except UserError as error:
-        pytest.skip(str(error))
+    released = released_model()
     transformers.Dinov2Model(transformers.AutoConfig.from_pretrained(released)).save_pretrained(tmp_path / "random")
     words = (
         f"train={draw_shapes(tmp_path / 'shapes', 48)}",

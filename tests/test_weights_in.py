@@ -15,8 +15,8 @@ import dinotrain
 from dinotrain import UserError
 from dinotrain.weights.backbone import open_backbone, read_backbone
 from dinotrain.weights.export import with_timm, with_transformers
-from dinotrain.weights.foreign import download, read_foreign
-from tests.helpers import ROOT, randomise, relative_error, tokens
+from dinotrain.weights.foreign import read_foreign
+from tests.helpers import ROOT, randomise, relative_error, released_model, tokens
 from tests.reference_case import Case
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8, "image_size": 32}
@@ -58,10 +58,7 @@ def saved(name, folder, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["facebook/dinov2-small", "facebook/dinov2-with-registers-small"])
 def test_released_models(name):
-    try:
-        download(name)
-    except UserError as error:
-        pytest.skip(str(error))
+    released_model(name)
     assert_matches(name, with_transformers(name), [(518, 518), (224, 224), (112, 182)])
     assert open_backbone(name).lineage == [(name, 0, "", "apache-2.0")]
 

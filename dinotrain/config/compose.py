@@ -118,7 +118,8 @@ def load_settings(kind: type[Settings], words: Sequence[str]) -> Settings:
             raise UserError(f"cannot read {key}={given[key]}: {str(error).splitlines()[0]}") from error
     settings: Any = OmegaConf.to_object(typed)
     for key, path in paths.items():
-        assign(settings, key, path)
+        every = [word.partition("=")[2] for word in words if word.startswith(f"{key}=")]
+        assign(settings, key, every if getattr(settings, key, None) == [] else path)  # a list takes its key repeated
     check_values(settings)
     return settings
 

@@ -31,7 +31,11 @@ class Decoding:
 
 def decode(data: bytes, decoding: Decoding) -> np.ndarray:
     """[H, W, channels], upright: uint8, or float32 where the file holds more than 8 bits."""
-    pixels = to_channels(read_stored(data, decoding), decoding.channels)
+    return fitted(read_stored(data, decoding), decoding)
+
+
+def fitted(stored: Stored, decoding: Decoding) -> np.ndarray:
+    pixels = to_channels(stored, decoding.channels)
     if decoding.unit_range and pixels.dtype != np.uint8 and (pixels.min() < -1e-3 or pixels.max() > 1 + 1e-3):
         raise UnreadableImage(
             f"its values run from {pixels.min():.4g} to {pixels.max():.4g}, not within 0 to 1; "
@@ -63,6 +67,7 @@ def _read_picture(data: bytes, decoding: Decoding) -> tuple[Stored, int]:
         spare = min(
             math.sqrt(image.width * image.height / decoding.least_pixels), min(image.size) / decoding.least_side
         )
+        width = image.width
         if spare >= 2:
             image.draft(None, (math.ceil(image.width / spare), math.ceil(image.height / spare)))
         image.load()
@@ -72,7 +77,7 @@ def _read_picture(data: bytes, decoding: Decoding) -> tuple[Stored, int]:
         mode = {"1": "L", "P": "RGBA", "PA": "RGBA"}.get(image.mode, image.mode)
         mode = mode if mode in ("L", "LA", "F", "RGBA") else "RGB"
         values = np.atleast_3d(np.array(image if image.mode == mode else image.convert(mode)))
-        return Stored(values, suffix, mode.endswith("A")), _orientation(image)
+        return Stored(values, suffix, mode.endswith("A"), round(width / image.width)), _orientation(image)
 
 
 def _orientation(image: Image.Image) -> int:

@@ -7,6 +7,7 @@ from pathlib import Path
 # Where a sample has several image fields, the earliest of these is taken.
 SUFFIXES = (".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".npy")
 MAX_FILE_BYTES = 2 << 30
+_OUR_MANIFESTS = ("run.json", "embeddings.json", "curation.json")
 _STRAY_NAMES = ("__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN")
 
 
@@ -40,10 +41,8 @@ def files_below(folder: Path, prefix: str = "", ancestors: frozenset[Path] = fro
     if (real := folder.resolve()) in ancestors:  # a link back to a folder above
         return
     with os.scandir(folder) as entries:
-        for entry in entries:
-            if is_stray(entry.name):
-                continue
-            if entry.is_dir():
-                yield from files_below(Path(entry.path), f"{prefix}{entry.name}/", ancestors | {real})
-            else:
-                yield prefix + entry.name
+        listed = [(entry.name, entry.is_dir()) for entry in entries if not is_stray(entry.name)]
+    if prefix and any(name in _OUR_MANIFESTS for name, _ in listed):  # our own pictures and arrays are no data
+        return
+    for name, is_folder in listed:
+        yield from files_below(folder / name, f"{prefix}{name}/", ancestors | {real}) if is_folder else [prefix + name]

@@ -13,6 +13,7 @@ class Stored(NamedTuple):
     values: np.ndarray  # [H, W, C], upright, in the file's own type
     suffix: str  # the usual one for what the file really is
     ends_in_alpha: bool = False  # or in a band that the file calls alpha, as RGB with near infrared often does
+    zoom: int = 1  # how many times larger the file is along each side, where it was decoded smaller
 
     @property
     def channels(self) -> int:

@@ -17,6 +17,7 @@ class Purpose(IntEnum):
     SHARDS = 7
     MIXTURE = 8
     SIZES = 9
+    CURATION = 10
 
 
 def generator(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:

@@ -25,7 +25,7 @@ MANIFEST = "embeddings.json"
 _MOST_IMAGES, _SHARD_BYTES = 8192, 256 << 20
 _CHANGES = {"weights": "another model, image_size or crop_share", "data_fingerprint": "other images"}
 
-Extract = Callable[[Tensor, Tensor], dict[str, Tensor]]  # from pixels and from normalised images, a row each by kind
+Extract = Callable[[Tensor], dict[str, Tensor]]  # from normalised images, a row each by kind
 
 
 @dataclass(frozen=True)
@@ -47,19 +47,28 @@ class Embeddings:
 
 def embed(settings: EmbedSettings) -> None:
     with inference(settings) as run:
-        source, side = run.open(settings.data.path, "data.path"), run.viewing.size // run.stored.spec.patch_size
-
-        def extract(pixels: Tensor, images: Tensor) -> dict[str, Tensor]:
-            found = run.backbone(images)._asdict() if settings.patches else {"cls": run.cls(images)}
-            return {kind: rows.to(getattr(torch, settings.dtype)) for kind, rows in found.items()}
-
-        row_bytes = 4 * run.stored.spec.dim * (1 + side**2 * settings.patches)
-        each = settings.images_per_shard or max(min(_SHARD_BYTES // row_bytes, _MOST_IMAGES), 1)
-        chosen = {"patches": settings.patches, "dtype": settings.dtype}
-        written = write_embeddings(run, source, Path(settings.out).expanduser(), each, extract, chosen)
+        source, out = run.open(settings.data.path, "data.path"), Path(settings.out).expanduser()
+        written = embed_features(run, source, out, settings.patches, settings.dtype, settings.images_per_shard)
         count = sum(map(written.count, range(written.shards)))
         left_out = f"; {len(source) - count:,} were unreadable (unreadable-*.npy)" * (count < len(source))
         say(f"the features of {count:,} images are in {written.shards:,} shards in {written.folder}{left_out}")
+
+
+def embed_features(
+    run: Inference,
+    source: Source,
+    out: Path,
+    patches: bool = False,
+    dtype: str = "float32",
+    per_shard: int | None = None,
+) -> Embeddings:
+    def extract(images: Tensor) -> dict[str, Tensor]:
+        found = run.backbone(images)._asdict() if patches else {"cls": run.cls(images)}
+        return {kind: rows.to(getattr(torch, dtype)) for kind, rows in found.items()}
+
+    row_bytes = 4 * run.stored.spec.dim * (1 + (run.viewing.size // run.stored.spec.patch_size) ** 2 * patches)
+    per_shard = per_shard or max(min(_SHARD_BYTES // row_bytes, _MOST_IMAGES), 1)
+    return write_embeddings(run, source, out, per_shard, extract, {"patches": patches, "dtype": dtype})
 
 
 def write_embeddings(
@@ -116,10 +125,15 @@ def _write_shards(
         for number, batch in itertools.islice(batches, slots):
             if not batch:
                 continue
-            (pixels, readable, failed), keys, labels = batch
+            (pixels, readable, failed, files), keys, labels = batch
             with run.autocast():
-                found = extract(pixels, run.viewing.normalise(pixels.to(run.device)))
-            rows = {"index": np.array(indices(number)), "keys": np.array(keys), "labels": labels}
+                found = extract(run.viewing.normalise(pixels.to(run.device)))
+            rows = {
+                "index": np.array(indices(number)),
+                "keys": np.array(keys),
+                "labels": labels,
+                "files": files.numpy(),
+            }
             for kind, values in (rows | {kind: rows.cpu().numpy() for kind, rows in found.items()}).items():
                 parts.setdefault(kind, []).append(values[readable.numpy()])
             problems += failed

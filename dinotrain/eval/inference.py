@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,6 +18,7 @@ from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World, is_main, on_main_rank_patiently, process_group
 from dinotrain.errors import UserError
+from dinotrain.eval.inside import last_tokens
 from dinotrain.eval.views import Viewing
 from dinotrain.models.backbone import Backbone
 from dinotrain.parallel import progress
@@ -57,6 +58,9 @@ class Inference:
     def cls(self, images: Tensor) -> Tensor:
         return self.backbone(images, picks=images.new_empty(0, dtype=torch.long)).cls
 
+    def last_tokens(self, images: Tensor, blocks: int) -> Tensor:
+        return last_tokens(self.backbone, images, blocks)
+
     @torch.no_grad()
     def features(
         self, source: Source, indices: np.ndarray, what: str, extract: Callable[[Tensor], Tensor] | None = None
@@ -71,7 +75,7 @@ class Inference:
         batches = self.each(
             lambda start: self.viewing.read(source, indices[start : start + size].tolist()), starts, what
         )
-        for start, (pixels, readable, problems) in zip(starts, batches, strict=True):
+        for start, (pixels, readable, problems, _) in zip(starts, batches, strict=True):
             self.problems += problems
             with self.autocast():
                 found = (extract or self.cls)(self.viewing.normalise(pixels.to(self.device))).float().cpu()[readable]
@@ -79,6 +83,18 @@ class Inference:
             rows = slice(count, count := count + len(found))
             places[rows], features[rows] = start + readable.nonzero()[:, 0], found
         return places[:count], features[:count]
+
+    def resized(self, size: int) -> "Inference":
+        return replace(self, viewing=_viewing(self.settings, self.stored, size))
+
+    def with_model(self, model: str, size: int | None, network: str = "teacher") -> "Inference":
+        stored = open_backbone(model, network)
+        if stored.spec.channels != self.stored.spec.channels:
+            raise UserError(f"{model} takes {stored.spec.channels} channels, and {self.settings.model} another number")
+        backbone, viewing = read_backbone(stored).to(self.device), _viewing(self.settings, stored, size)
+        return replace(
+            self, settings=replace(self.settings, model=model), stored=stored, backbone=backbone, viewing=viewing
+        )
 
     def describe(self) -> dict[str, Any]:
         about = {"model": self.settings.model, "network": self.settings.network, "step": self.stored.step}
@@ -103,14 +119,7 @@ def inference(
     device = torch.device("cuda", world.local_rank) if on_gpu else torch.device("cpu")
     workers = usual_workers(settings.workers, world, on_gpu)
     stored = open_backbone(settings.model, settings.network)
-    size, patch = (
-        settings.image_size or (usual_size(stored) if usual_size else stored.image_size),
-        stored.spec.patch_size,
-    )
-    if size < stored.spec.least_side or (stored.spec.kind == "vit" and size % patch):
-        fitting = max(round(size / patch) * patch, stored.spec.least_side)
-        raise UserError(f"image_size={size} must be a multiple of this model's {patch} px patch, such as {fitting}")
-    viewing = Viewing(size, settings.crop_share, stored.mean, stored.std, settings.data.max_pixels)
+    viewing = _viewing(settings, stored, settings.image_size or (usual_size(stored) if usual_size else None))
     with process_group(world, device, _TIMEOUT_S):
         backbone = read_backbone(stored).to(device).requires_grad_(False)
         try:
@@ -119,6 +128,14 @@ def inference(
             raise UserError(
                 f"out of memory; try batch={max(settings.batch // 4, 1)}, or a smaller image_size"
             ) from error
+
+
+def _viewing(settings: InferenceSettings, stored: StoredBackbone, size: int | None) -> Viewing:
+    size, patch = size or stored.image_size, stored.spec.patch_size
+    if size < stored.spec.least_side or (stored.spec.kind == "vit" and size % patch):
+        fitting = max(round(size / patch) * patch, stored.spec.least_side)
+        raise UserError(f"image_size={size} must be a multiple of this model's {patch} px patch, such as {fitting}")
+    return Viewing(size, settings.crop_share, stored.mean, stored.std, settings.data.max_pixels)
 
 
 def say(*lines: str) -> None:

@@ -135,7 +135,7 @@ def _padded_batches(
     batches = prefetch(
         lambda start: viewing.read(source, indices[start : start + size].tolist(), size), starts, workers
     )
-    for pixels, readable, _ in batches:
+    for pixels, readable, *_ in batches:
         yield viewing.normalise(pixels.to(device)), readable.to(device)
         barrier()  # a sign of life for the watchdog, which unsharded weights would not give
 

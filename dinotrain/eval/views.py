@@ -1,5 +1,6 @@
 """Batches of test views."""
 
+import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,8 +14,8 @@ from dinotrain.config.data import MAX_PIXELS
 from dinotrain.config.schema import Config
 from dinotrain.data.colour import finish_crops
 from dinotrain.data.colour_draws import ColourDraws
-from dinotrain.data.crops import as_tensor, centre_view, stack_crops
-from dinotrain.data.decode import Decoding
+from dinotrain.data.crops import as_tensor, centre_view, resize, stack_crops
+from dinotrain.data.decode import Decoding, fitted, read_stored
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sources.base import Source
@@ -24,6 +25,7 @@ class Views(NamedTuple):
     pixels: Tensor  # [images, C, H, W]; black where the image is unreadable
     readable: Tensor  # bool [images]
     problems: list[str]
+    files: Tensor  # int64 [images, 3]: a digest of the bytes, and the numbers of pixels and of bytes
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Viewing:
     std: Sequence[float]
     max_pixels: int = MAX_PIXELS
     unit_range: bool = False
+    stretches: bool = False  # the whole image, whatever its aspect
 
     @classmethod
     def of_run(cls, config: Config) -> "Viewing":
@@ -53,13 +56,18 @@ class Viewing:
     def read(self, source: Source, indices: Sequence[int], pad_to: int = 0) -> Views:
         rows = max(len(indices), pad_to)
         views = [torch.zeros(len(self.mean), self.size, self.size, dtype=torch.uint8)] * rows
-        readable, problems = torch.zeros(rows, dtype=torch.bool), []
-        for row, pixels in enumerate(ReadAhead(source).images(np.asarray(indices).tolist(), self.decoding())):
-            if isinstance(pixels, UnreadableImage):
-                problems.append(str(pixels))
-            else:
-                views[row], readable[row] = centre_view(as_tensor(pixels), self.size, self.share), True
-        return Views(stack_crops(views), readable, problems)
+        readable, files, problems = torch.zeros(rows, dtype=torch.bool), torch.zeros(rows, 3, dtype=torch.long), []
+        for row, (index, fetch) in enumerate(ReadAhead(source).fetches(np.asarray(indices).tolist())):
+            try:
+                stored = read_stored(data := fetch.result(), self.decoding())
+                image = as_tensor(fitted(stored, self.decoding()))
+            except UnreadableImage as error:
+                problems.append(f"{source.locate(index)}: {error}")
+                continue
+            views[row] = resize(image, self.size) if self.stretches else centre_view(image, self.size, self.share)
+            digest = int.from_bytes(hashlib.sha256(data).digest()[:8], signed=True)
+            readable[row], files[row] = True, torch.tensor([digest, image[0].numel() * stored.zoom**2, len(data)])
+        return Views(stack_crops(views), readable, problems, files)
 
     def normalise(self, pixels: Tensor, colours: ColourDraws | None = None) -> Tensor:
         clips = self.unit_range or not pixels.is_floating_point()

@@ -47,6 +47,11 @@ class Selection(Source):
         return int.from_bytes(self._store.read(_INDICES, int(index) * _INDEX.itemsize, _INDEX.itemsize), "little")
 
 
+def portable_path(path: str) -> str:
+    """The same from any working directory."""
+    return path if is_url(path) or path.startswith("sample:") else str(Path(path).expanduser().absolute())
+
+
 def write_selection(folder: Path, pool_path: str, pool: Source, chosen: np.ndarray) -> None:
     """`pool` is what `pool_path` opens. The manifest comes last, so a folder that has one is whole."""
     chosen = np.unique(chosen).astype(_INDEX)
@@ -55,9 +60,7 @@ def write_selection(folder: Path, pool_path: str, pool: Source, chosen: np.ndarr
     chosen.tofile(folder / _INDICES)
     with (folder / _KEYS).open("wb") as file:
         file.writelines(os.fsencode(pool.key(int(index))) + b"\n" for index in chosen)
-    if not is_url(pool_path) and not pool_path.startswith("sample:"):
-        pool_path = str(Path(pool_path).expanduser().absolute())
-    content = {"pool": pool_path, "pool_fingerprint": pool.fingerprint, "images": len(chosen)}
+    content = {"pool": portable_path(pool_path), "pool_fingerprint": pool.fingerprint, "images": len(chosen)}
     fingerprint = hashlib.sha256(pool.fingerprint.encode())
     fingerprint.update(chosen.data)
     write_manifest(folder / MANIFEST, FORMAT, content | {"fingerprint": fingerprint.hexdigest()})

@@ -23,7 +23,6 @@ from dinotrain.eval.pictures.drawing import picture_path, sheet, tile, visible
 from dinotrain.eval.pictures.features import Seen, attention_picture, pca_picture, similarity_picture
 from dinotrain.eval.probes.neighbours import search
 from dinotrain.runs.folder import RunFolder
-from dinotrain.weights.backbone import open_backbone, read_backbone
 from dinotrain.weights.stored import StoredBackbone
 
 _MAX_ASPECT, _MOST_COLUMNS, _NEIGHBOUR_SIDE = 4, 8, 112
@@ -49,7 +48,8 @@ def visualize(settings: PictureSettings) -> None:
         else:
             columns = {}
             for caption, model in _models(settings).items():
-                own = run if model == settings.model else _with_model(run, model)
+                own = run if model == settings.model else run.with_model(model, None, settings.network)
+                own = replace(own, viewing=replace(own.viewing, size=run.viewing.size))
                 columns[caption] = [_look(own, image) for image in images.values()]
             picture = similarity_picture(columns, settings.point)
         if is_main():
@@ -105,14 +105,6 @@ def _models(settings: PictureSettings) -> dict[str, str]:
         steps = np.array(sorted(kept))[np.linspace(0, len(kept) - 1, min(len(kept), _MOST_COLUMNS)).round().astype(int)]
         models = {f"step {step:,}": str(kept[step]) for step in steps}
     return models | ({"compare": settings.compare} if settings.compare else {})
-
-
-def _with_model(run: Inference, model: str) -> Inference:
-    stored = open_backbone(model, run.settings.network)
-    if stored.spec.channels != run.stored.spec.channels:
-        raise UserError(f"{model} takes {stored.spec.channels} channels, and {run.settings.model} another number")
-    viewing = replace(run.viewing, mean=stored.mean, std=stored.std)
-    return replace(run, stored=stored, backbone=read_backbone(stored).to(run.device), viewing=viewing)
 
 
 def _neighbours(run: Inference, settings: PictureSettings, source: Source, chosen: list[int]) -> Image.Image:

@@ -16,7 +16,6 @@ from dinotrain.data.reading import ReadAhead
 from dinotrain.distributed import is_main, sum_over_ranks
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference
-from dinotrain.eval.inside import last_tokens
 from dinotrain.eval.labelled import LabelledImages
 from dinotrain.eval.probes.fitting import Fitting, sum_gradients, take_step
 from dinotrain.eval.probes.neighbours import all_features
@@ -39,7 +38,7 @@ def linear(run: Inference, settings: EvalSettings, train: LabelledImages, val: L
     inputs = [(count, with_patches) for count in sorted({1, blocks}) for with_patches in (False, True)]
 
     def extract(images: Tensor) -> Tensor:
-        return last_tokens(run.backbone, images, blocks).flatten(1).float()
+        return run.last_tokens(images, blocks).flatten(1).float()
 
     columns = [slice((blocks - count) * spec.dim, (blocks + with_patches) * spec.dim) for count, with_patches in inputs]
     cached = None
@@ -107,7 +106,7 @@ def finetune(run: Inference, settings: EvalSettings, train: LabelledImages, val:
     optimizer = torch.optim.AdamW(groups)
 
     def extract(images: Tensor) -> Tensor:
-        return last_tokens(backbone, images, 1).flatten(1).float()
+        return run.last_tokens(images, 1).flatten(1).float()
 
     def logits(features: Tensor) -> Tensor:
         return F.linear(features, head["weight"], head["bias"])

@@ -1,0 +1,119 @@
+"""`dinotrain curate`: the stages in order. Each finds what an earlier call has left, and goes on from there."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dinotrain.config.curation import CurateSettings
+from dinotrain.curate.balance import build_levels, level_sizes, sample
+from dinotrain.curate.duplicates import EXCLUDED, Removed, find_duplicates, views
+from dinotrain.curate.output import Outcome, write_outputs
+from dinotrain.curate.retrieve import retrieve
+from dinotrain.curate.vectors import Vectors
+from dinotrain.curate.work import Work
+from dinotrain.data.sources.base import Source
+from dinotrain.distributed import on_main_rank, on_main_rank_patiently
+from dinotrain.errors import UserError
+from dinotrain.eval.embed import Embeddings, embed_features, write_embeddings
+from dinotrain.eval.inference import Inference, inference, say
+from dinotrain.runs.claim import claim
+from dinotrain.runs.files import read_manifest, write_manifest
+
+FORMAT = 1
+MANIFEST = "curation.json"
+_COPY_SIDE, _IMAGES_PER_SHARD = 128, 8192
+
+
+def curate(settings: CurateSettings) -> None:
+    out, stage = Path(settings.out).expanduser(), settings.stage
+    _check(settings, out)
+    with inference(settings) as run, ExitStack() as held:
+        pool = run.open(settings.data.path, "data.path")
+        seeds, excluded, _ = (
+            [run.open(path, key) for path in getattr(settings, key)] for key in ("seeds", "exclude", "curated")
+        )
+        _check_size(settings, len(pool), "")
+        on_main_rank(lambda: held.enter_context(claim(out, key="out")))
+        on_main_rank(lambda: write_manifest(out / MANIFEST, FORMAT, {}))
+        work, features = Work(out / "work", settings.seed, run.device), embed_features(run, pool, out / "embeddings")
+        readable = Vectors.of(features).count
+        say(f"embedded {readable:,} of {len(pool):,} images")
+        if stage == "embed":
+            return
+        removed, cleaning = _remove_copies(run, settings, work, pool, excluded)
+        near_excluded = int((removed.kept == EXCLUDED).sum())
+        say(f"removed {len(removed.ids) - near_excluded:,} copies, and {near_excluded:,} images near an excluded set")
+        if stage == "duplicates":
+            return
+        clean, inputs = Vectors.of(features, without=removed.ids), (pool.fingerprint, run.identity(), cleaning)
+        _check_size(settings, clean.count, " that are left")
+        outcome = Outcome(pool, features, removed)
+        if seeds and stage != "balance":
+            sets = [Vectors.of(embed_features(run, one, out / f"embeddings-{one.fingerprint[:12]}")) for one in seeds]
+            chosen = settings.retrieval, settings.search, settings.balance.split_size
+            own = work.stage("retrieve", inputs, [one.fingerprint for one in seeds], chosen)
+            outcome.retrieved = retrieve(own, clean, sets, *chosen)
+            say(
+                *(
+                    f"retrieved {len(ids):,} images by {way} for {path}"
+                    for path, (way, ids) in zip(settings.seeds, outcome.retrieved, strict=True)
+                )
+            )
+        if settings.size and stage != "retrieve":
+            own = work.stage("balance", inputs, settings.balance)
+            outcome.balanced = sample(own, build_levels(own, clean, settings.balance), settings.size)
+            say(f"balanced {settings.size:,} images over levels of {outcome.balanced.levels} clusters")
+        if stage == "all":
+            count = on_main_rank_patiently(lambda: write_outputs(out, settings, run.viewing, outcome))
+            say(f"selected {count:,} images: train with data.path={out} or {out}/mixture.yaml; see {out}/report.html")
+
+
+def _check(settings: CurateSettings, out: Path) -> None:
+    if (out / MANIFEST).exists():
+        read_manifest(out / MANIFEST, FORMAT)
+    elif out.is_file() or any(path.name != "embeddings" for path in out.glob("[!.]*")):
+        raise UserError(f"out={out} is not an empty folder; choose another")
+    if settings.data.path and Path(settings.data.path).expanduser().resolve().is_relative_to(out.resolve()):
+        raise UserError(f"data.path lies within out={out}, which this command rewrites; choose another")
+    for stage, key in (("retrieve", "seeds"), ("balance", "size")):
+        if settings.stage == stage and not getattr(settings, key):
+            raise UserError(f"stage={stage} needs {key}=")
+
+
+def _check_size(settings: CurateSettings, images: int, which: str) -> None:
+    if not images:
+        raise UserError("every image of the pool is near an excluded set")
+    if settings.size and settings.size > images:
+        raise UserError(f"size={settings.size} is more than the pool's {images:,} images{which}")
+    if settings.size:
+        level_sizes(settings.balance, images)
+
+
+def _remove_copies(
+    run: Inference, settings: CurateSettings, work: Work, pool: Source, excluded: Sequence[Source]
+) -> tuple[Removed, str]:
+    """And a name that changes with the result."""
+    own = settings.duplicates
+    if not own.remove and not excluded:
+        return Removed(np.zeros(0, np.int64), np.zeros(0, np.int64), 0), ""
+    patch = run.stored.spec.least_side
+    size = own.image_size or (None if own.model else min(run.viewing.size, max(_COPY_SIDE // patch, 1) * patch))
+    detector = run.with_model(own.model, size) if own.model else run.resized(size or run.viewing.size)
+    detector = replace(detector, viewing=replace(detector.viewing, share=1.0, stretches=True))
+
+    def extract(images: Tensor) -> dict[str, Tensor]:
+        found = torch.stack([detector.cls(view) for view in views(images, own.turns)], 1)
+        return {"cls": found[:, 0].float(), "views": found.half()}
+
+    def embedded(source: Source) -> Embeddings:
+        folder = work.stage(f"views{source.fingerprint[:12]}", detector.identity(), own.turns).folder
+        return write_embeddings(detector, source, folder, _IMAGES_PER_SHARD, extract, {})
+
+    sets = [embedded(source) for source in (pool, *excluded)]
+    stage = work.stage("duplicates", [one.folder.name for one in sets], replace(own, model=None), settings.search)
+    return find_duplicates(stage, sets[0], sets[1:], own, settings.search), stage.folder.name

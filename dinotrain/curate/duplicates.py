@@ -1,0 +1,118 @@
+"""Exact and near copies: groups of them, and the one image of each that stays."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dinotrain.config.curation import DuplicatesConfig, SearchConfig
+from dinotrain.curate.search import Neighbours, search
+from dinotrain.curate.vectors import Vectors, among, append_by_owner, partition
+from dinotrain.curate.work import Work, loaded
+from dinotrain.eval.embed import Embeddings
+
+NEIGHBOURS = 32
+EXCLUDED = -1  # in place of the image that stays, for a group that is near an evaluation set
+_IDENTICAL = 0.995
+_ZOOM, _TILT = 0.875, math.radians(8)  # so that the corners of a tilted copy lie outside the view
+_DIGESTS_AT_ONCE = 1 << 18
+
+
+class Removed(NamedTuple):
+    ids: np.ndarray  # rising
+    kept: np.ndarray  # the image that stays in each one's place, or EXCLUDED
+    exact: int
+
+
+def views(images: Tensor, turns: bool) -> list[Tensor]:
+    """The upright one first."""
+
+    def tilted(angle: float) -> Tensor:
+        cos, sin = _ZOOM * math.cos(angle), _ZOOM * math.sin(angle)
+        turn = images.new_tensor([[cos, -sin, 0], [sin, cos, 0]]).expand(len(images), 2, 3)
+        with torch.autocast(images.device.type, enabled=False):
+            return F.grid_sample(images, F.affine_grid(turn, list(images.shape), False), "bilinear", "border", False)
+
+    upright = tilted(0)
+    if not turns:
+        return [upright]
+    return [upright, upright.flip(3), tilted(_TILT), tilted(-_TILT), *(upright.rot90(n, (2, 3)) for n in (1, 2, 3))]
+
+
+def find_duplicates(
+    work: Work, pool: Embeddings, excluded: Sequence[Embeddings], settings: DuplicatesConfig, index: SearchConfig
+) -> Removed:
+    exact = work.once("exact", lambda: _exact_pairs(work, pool))
+    later = np.sort(exact[:, 0])
+    cells, edges = partition(work.within("index"), Vectors.of(pool, without=later), index.cell_size), []
+
+    def copies(found: Neighbours) -> np.ndarray:
+        """In a crowd of like images each has near neighbours, and chains of those would join the whole crowd."""
+        gaps, has_crowd = found.distances / 2, found.ids[:, -1:] >= 0
+        stands_out = (gaps <= settings.margin * gaps[:, -1:]) | (gaps <= 1 - _IDENTICAL) | ~has_crowd
+        rows, columns = np.nonzero((gaps <= 1 - settings.threshold) & stands_out)
+        return np.unique(np.stack([found.queries[rows], found.ids[rows, columns]], 1), axis=0)
+
+    if settings.remove:
+        own = Vectors.of(pool, "views", later) if settings.turns else cells
+        edges = search(work.within("pool"), own, cells, NEIGHBOURS, index, lambda found: _unequal(copies(found)))
+    hits = [
+        path
+        for number, other in enumerate(excluded)
+        for path in search(
+            work.within(f"excluded{number}"), Vectors.of(other, "views"), cells, NEIGHBOURS, index, copies
+        )
+    ]
+
+    def decide() -> np.ndarray:
+        banned = np.concatenate([np.zeros(0, np.int64), *(pairs[:, 1] for pairs in loaded(hits))])
+        pairs = np.concatenate([exact, *loaded(edges), np.stack([banned, banned], 1)])
+        nodes, ends = np.unique(pairs, return_inverse=True)
+        groups, sizes = connected_components(len(nodes), ends.reshape(-1, 2)), _sizes(pool, nodes)
+        order = np.lexsort((nodes, -sizes[:, 1], -sizes[:, 0], groups))
+        kept = nodes[order[groups[order].searchsorted(groups)]]
+        kept[np.isin(groups, groups[nodes.searchsorted(banned)])] = EXCLUDED
+        return np.stack([nodes, kept])[:, kept != nodes if settings.remove else kept == EXCLUDED].copy()
+
+    ids, kept = work.once("removed", decide)
+    return Removed(ids, kept, len(exact) * settings.remove)
+
+
+def connected_components(nodes: int, edges: np.ndarray) -> np.ndarray:
+    """The lowest node of each one's component."""
+    roots = np.arange(nodes)
+    while len(edges := _unequal(roots[edges])):
+        np.minimum.at(roots, edges.max(1), edges.min(1))
+        while not np.array_equal(roots, jumped := roots[roots]):
+            roots = jumped
+    return roots
+
+
+def _unequal(pairs: np.ndarray) -> np.ndarray:
+    return pairs[pairs[:, 0] != pairs[:, 1]]
+
+
+def _exact_pairs(work: Work, pool: Embeddings) -> np.ndarray:
+    """Each file that has the bytes of an earlier one, and the first of those."""
+    shutil.rmtree(work.folder / "digests", ignore_errors=True)
+    folder, pairs = work.within("digests").folder, [np.zeros((0, 2), np.int64)]
+    buckets = min(1 + sum(map(pool.count, range(pool.shards))) // _DIGESTS_AT_ONCE, 256)
+    for shard in range(pool.shards):
+        digests = pool.read("files", shard)[:, 0]
+        append_by_owner(folder, np.stack([digests, pool.read("index", shard)], 1), digests % buckets)
+    for path in sorted(folder.iterdir()):
+        digests, ids = np.fromfile(path, np.int64).reshape(-1, 2).T
+        _, firsts, places = np.unique(digests, return_index=True, return_inverse=True)
+        pairs.append(_unequal(np.stack([ids, ids[firsts[places]]], 1)))
+    shutil.rmtree(folder)
+    return np.concatenate(pairs)
+
+
+def _sizes(pool: Embeddings, rising: np.ndarray) -> np.ndarray:
+    """Pixels and bytes."""
+    return np.concatenate([pool.read("files", n)[among(pool.read("index", n), rising), 1:] for n in range(pool.shards)])

@@ -1,0 +1,254 @@
+import itertools
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sklearn.cluster import KMeans
+
+from dinotrain import UserError
+from dinotrain.cli import main
+from dinotrain.config.curation import DINOV3_LEVELS, BalanceConfig, RetrievalConfig, SearchConfig
+from dinotrain.curate import search, work
+from dinotrain.curate.balance import build_levels, level_sizes, sample
+from dinotrain.curate.clusters import share_out
+from dinotrain.curate.duplicates import connected_components
+from dinotrain.curate.kmeans import assign, kmeans
+from dinotrain.curate.retrieve import retrieve
+from dinotrain.curate.vectors import Vectors, as_rows, partition
+from dinotrain.data.sources import open_source
+from dinotrain.data.sources.sample import SampleSource
+from dinotrain.eval import embed
+from tests.copies import KINDS, plant_copies
+from tests.helpers import losses, released_model, torchrun
+from tests.test_eval import model  # noqa: F401
+from tests.test_pictures import Page
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return work.Work(tmp_path, 0, torch.device("cpu"))
+
+
+def vectors_of(points, each=700):
+    rows = as_rows(np.arange(len(points)), points)
+    return Vectors(-(-len(rows) // each), lambda part: rows[part * each :][:each], len(rows))
+
+
+def blobs(sizes, spread=0.02, seed=0):
+    labels, rng = np.repeat(np.arange(len(sizes)), sizes), np.random.default_rng(seed)
+    labels = rng.permutation(labels)
+    return np.eye(16)[labels] + spread * rng.normal(size=(len(labels), 16)), labels
+
+
+@pytest.mark.parametrize("spread", [0.1, 1])
+def test_kmeans_inertia_is_scikit_learns(spread):
+    points = torch.from_numpy(blobs([200] * 16, spread)[0])
+    inertia = assign(points, kmeans(points, 40, np.random.default_rng(0)))[1].sum()
+    assert inertia == pytest.approx(KMeans(40, n_init=1, random_state=0).fit(points).inertia_, rel=0.02)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_shares_are_as_equal_as_the_sizes_allow_and_components_are_whole(seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(0, 30, 8) ** 2 // 10
+    quotas = share_out(budget := int(rng.integers(sizes.sum() + 1)), sizes, rng)
+    assert quotas.sum() == budget and (quotas <= sizes).all() and (quotas[quotas < sizes] >= quotas.max() - 1).all()
+    chains = np.split(rng.permutation(60), [1, 20, 45])
+    edges = rng.permutation([pair for chain in chains for pair in itertools.pairwise(chain)])
+    assert all((connected_components(60, edges)[chain] == chain.min()).all() for chain in chains)
+
+
+def test_cells_hold_every_vector_once_even_if_most_are_the_same(folder):
+    cells = partition(folder, vectors_of(np.concatenate([blobs([300] * 3)[0], np.ones((900, 16))])), 50)
+    ids = [cells.read(cell)["id"] for cell in range(len(cells))]
+    assert max(map(len, ids)) <= 50 and sorted(np.concatenate(ids)) == list(range(1800))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [BalanceConfig(), BalanceConfig([2000, 400, 100, 25, 6], split_size=128, resamplings=3)],
+    ids=["default", "five-levels-split"],
+)
+def test_clusters_of_100_to_1_are_sampled_near_evenly(folder, settings):
+    points, labels = blobs([6000, 1500, 400, 150, 60, 60])
+    levels = build_levels(folder, vectors_of(points), settings)
+    ids = sample(folder, levels, 300).ids
+    shares = np.bincount(labels[ids]) / 300
+    assert len(set(ids)) == 300 and -(shares * np.log(shares)).sum() / np.log(6) > 0.95, shares
+    if settings.levels:
+        assert [level.size for level in levels] == settings.levels
+        assert [max(map(len, level.centroids)) < level.size / 2 for level in levels[:2]] == [True, True]
+
+
+def test_default_levels_at_the_papers_scale_and_its_preset():
+    assert level_sizes(BalanceConfig(), 17 * 10**9) == [200_000_000, 20_000_000, 2_000_000, 200_000, 20_000]
+    assert level_sizes(BalanceConfig(preset="dinov3"), 17 * 10**9) == DINOV3_LEVELS
+    with pytest.raises(UserError, match="no more than the 1,000 images"):
+        level_sizes(BalanceConfig(preset="dinov3"), 1000)
+
+
+def test_retrieval_equals_brute_force_and_the_graph_of_cells_nearly(folder, monkeypatch):
+    pool, seeds = blobs([200] * 16, 0.2)[0], blobs([5] * 16, 0.2, seed=1)[0]
+    wanted = np.unique(torch.cdist(torch.tensor(seeds), torch.tensor(pool)).argsort(1)[:, :4])
+
+    def found(name, index):
+        return retrieve(folder.within(name), vectors_of(pool), [vectors_of(seeds)], RetrievalConfig(), index, 999)[0][1]
+
+    assert np.array_equal(found("exact", SearchConfig(1000)), wanted)
+    monkeypatch.setattr(search, "_MOST_CELLS_COMPARED", 10)
+    assert np.isin(wanted, found("graph", SearchConfig(50))).mean() > 0.9
+
+
+def test_a_small_seed_set_takes_a_capped_number_from_its_clusters(folder):
+    (pool, labels), settings = blobs([500] * 4), RetrievalConfig(clusters=4, per_cluster=30)
+    ((way, ids),) = retrieve(
+        folder, vectors_of(pool), [vectors_of(np.eye(16)[[1, 1, 3]])], settings, SearchConfig(), 9999
+    )
+    assert way == "clusters" and Counter(labels[ids]) == {1: 30, 3: 30}
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory):
+    """60 noise images, copies of four of them, and sets made of others."""
+    root, rng = tmp_path_factory.mktemp("curation"), np.random.default_rng(0)
+    for name in ("pool", "seeds", "test", "empty"):
+        (root / name).mkdir()
+    images = [Image.fromarray(rng.integers(0, 256, (6, 6, 3), dtype=np.uint8)).resize((64, 64)) for _ in range(60)]
+    for number, image in enumerate(images):
+        image.save(root / f"pool/{number:02d}.png")
+    shutil.copy(root / "pool/00.png", root / "pool/00 <b>again.png")
+    images[1].resize((128, 96)).save(root / "pool/larger.png")
+    images[2].rotate(90).resize((60, 60)).save(root / "pool/turned.png")
+    images[3].resize((60, 60)).save(root / "pool/small.png")
+    images[3].transpose(Image.Transpose.FLIP_LEFT_RIGHT).save(root / "test/flipped.png")
+    images[10].save(root / "seeds/a.png")
+    (root / "pool/broken.jpg").touch()
+    return root
+
+
+@pytest.fixture
+def command(model, pool, tmp_path):  # noqa: F811
+    def make(out, *more):
+        sets = (
+            f"data.path={pool / 'pool'}",
+            f"seeds={pool / 'seeds'}",
+            f"exclude={pool / 'test'}",
+            "curated=sample:test",
+        )
+        small = (
+            "image_size=32",
+            "search.cell_size=20",
+            "search.probes=99",
+            "balance.split_size=24",
+            "duplicates.threshold=0.99",
+        )
+        return [
+            "curate",
+            f"model={model}",
+            *sets,
+            *small,
+            "size=20",
+            "balance.levels=[12,3]",
+            f"out={tmp_path / out}",
+            *more,
+        ]
+
+    return make
+
+
+def selected(out):
+    return (out / "selected.txt").read_text().splitlines()
+
+
+def test_a_whole_curation_on_one_rank_and_two(command, pool, train, tmp_path):
+    before = {path: path.stat().st_mtime_ns for path in pool.rglob("*")}
+    assert main(command("one")) == 0 and before == {path: path.stat().st_mtime_ns for path in pool.rglob("*")}
+    out = tmp_path / "one"
+    removed = dict(line.split("\t") for line in (out / "removed.tsv").read_text().splitlines())
+    assert removed == {
+        "00.png": "00 <b>again.png",
+        "01.png": "larger.png",
+        "turned.png": "02.png",
+        "03.png": "",
+        "small.png": "",
+    }
+    balanced, retrieved = selected(out / "balanced"), selected(out / "retrieved")
+    assert (len(balanced), len(retrieved)) == (20, 4) and "10.png" in retrieved
+    assert set(selected(out)) == {*balanced, *retrieved} and not set(selected(out)) & {*removed, "broken.jpg"}
+    assert [part[2:] for part in open_source(str(out / "mixture.yaml"), "").parts] == [(20, 0), (4, 0), (0, 0.1)]
+    assert len(losses(train("run", f"data.path={out}", "run.steps=1"))) == 1
+    page = Page(out / "report.html")
+    assert "00 <b>again.png" in page.text and "b" not in page.tags and "3 groups of copies" in page.text
+    torchrun(2, "-m", "dinotrain", *command("two"))
+    assert selected(tmp_path / "two") == selected(out)
+
+
+def test_stopped_after_any_few_writes_or_run_by_stages_it_selects_the_same(command, tmp_path, monkeypatch):
+    assert main(command("whole")) == 0
+    for stage in ("embed", "duplicates", "retrieve", "balance", "all"):
+        assert main(command("stages", f"stage={stage}")) == 0
+        assert (tmp_path / "stages/selected.txt").exists() == (stage == "all")
+    save, writes = embed.save_array, itertools.count(1)
+
+    def dying(path, array):
+        if next(writes) % 9 == 0:
+            raise KeyboardInterrupt
+        save(path, array)
+
+    for module in (embed, work):
+        monkeypatch.setattr(module, "save_array", dying)
+    assert next(attempt for attempt in range(200) if main(command("broken")) == 0) > 8
+    assert selected(tmp_path / "broken") == selected(tmp_path / "stages") == selected(tmp_path / "whole")
+
+
+def test_mistakes_are_named(command, pool, train, capsys):
+    assert main(command("out", "stage=embed")) == 0
+    cases = {
+        "size=66": "more than the pool's 65 images",
+        "size=62": "59 images that are left",
+        f"seeds={pool / 'empty'}": "empty holds no images",
+        f"model={train('run', 'run.steps=1')}": "made with another model",
+        "balance.levels=[3,12]": "must fall",
+    }
+    for word, message in cases.items():
+        assert main(command("out", word)) == 2 and message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_planted_copies_of_photographs_are_found(tmp_path):
+    tiles, out = plant_copies(tmp_path / "pool"), tmp_path / "out"
+    assert (
+        main(["curate", f"model={released_model()}", f"data.path={tmp_path / 'pool'}", f"out={out}", "image_size=126"])
+        == 0
+    )
+    stays = dict(line.split("\t") for line in (out / "removed.tsv").read_text().splitlines())
+    for kind in KINDS:
+        copies = [path.name for path in (tmp_path / "pool").glob(f"*-{kind}.jpg")]
+        found = [stays.get(name, name) == stays.get(f"{name[:3]}.png", f"{name[:3]}.png") for name in copies]
+        print(f"{kind}: {sum(found)} of {len(found)}")
+        assert np.mean(found) >= 0.9, kind
+    print(f"{tiles} tiles, {(left := len({name[:3] for name in selected(out)}))} left")
+    assert left >= 0.99 * tiles
+
+
+@pytest.mark.slow
+def test_a_long_tailed_pool_gets_more_even(tmp_path):
+    """The shipped sample has too few of a class for the pool in the docs, so this one is a quarter of its size."""
+    source = SampleSource("train")
+    for label, name in enumerate(source.classes):
+        (tmp_path / "pool" / name).mkdir(parents=True)
+        for index in np.flatnonzero(source.labels(range(6000)) == label)[: int(500 * 0.6**label)]:
+            (tmp_path / "pool" / name / source.key(index)).write_bytes(source.fetch(index))
+    words = (
+        f"data.path={tmp_path / 'pool'}",
+        "image_size=56",
+        "size=125",
+        "duplicates.remove=false",
+        f"out={tmp_path / 'out'}",
+    )
+    assert main(["curate", f"model={released_model()}", *words]) == 0
+    shares = np.array(list(Counter(key.split("/")[0] for key in selected(tmp_path / "out")).values())) / 125
+    assert -(shares * np.log(shares)).sum() / np.log(10) > 0.75
