@@ -22,7 +22,7 @@ help:
 
 $(VENV)/.installed: setup.cfg
 	python3 -m venv $(VENV)
-	$(VENV)/bin/python -m pip install --editable ".[test,lint]"
+	$(VENV)/bin/python -m pip install --editable ".[test,lint,float8]"
 	touch $@
 
 install: $(INSTALLED)

@@ -16,6 +16,8 @@ from dinotrain.config.schema import Config
 from dinotrain.config.tools import BatchPictureSettings, ExportSettings, IndexSettings, PackSettings, StatsSettings
 from dinotrain.errors import UserError
 
+RESUMABLE = ("train", "pack", "embed", "curate")
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options, later_words = _parser().parse_known_args(arguments)
@@ -33,7 +35,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"dinotrain: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("dinotrain: interrupted; the same command goes on from what was saved", file=sys.stderr)
+        comfort = "; the same command goes on from what was saved" * (options.name in RESUMABLE)
+        print(f"dinotrain: interrupted{comfort}", file=sys.stderr)
         return 130
 
 

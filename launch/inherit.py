@@ -76,7 +76,7 @@ def _from_start(config: Config, own: Config | None, typed: Collection[str]) -> d
 
 def _described(stored: StoredBackbone) -> dict[str, Any]:
     model = {f"model.{key}": value for key, value, _ in leaves(stored.spec)}
-    return model | {"data.mean": list(stored.mean), "data.std": list(stored.std)}
+    return model | {"data.mean": list(stored.mean), "data.std": list(stored.std), "data.unit_range": stored.unit_range}
 
 
 def _some(config: Config, *prefixes: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World, on_main_rank, on_main_rank_patiently, process_group
 from dinotrain.eval.monitor import Monitor, build_monitor
-from dinotrain.launch.teacher_heads import heads_config
+from dinotrain.launch.teacher_heads import heads_are_done, heads_config
 from dinotrain.launch.teams import Team, join_team, plan_teams
 from dinotrain.optim.schedules import peak_rate
 from dinotrain.runs.checkpoint import Checkpoint
@@ -58,7 +58,7 @@ def run_training(
         source, monitor, needs_teacher_heads = on_main_rank_patiently(lambda: check_inputs(config))
         notices = on_main_rank(lambda: held.enter_context(claim(run_folder(config).path, claim_patience_s)))
         job = _Job(source, requests or StopRequests(), notices, run_folder(config).teacher_heads)
-        if needs_teacher_heads:
+        if needs_teacher_heads and not on_main_rank(lambda: heads_are_done(job.teacher_heads)):
             own = on_main_rank(lambda: heads_config(settle(config, len(source)), job.teacher_heads, world.size))
             if stop := job.train(Team(own, choose_compute(own, world, card)), None):
                 return stop

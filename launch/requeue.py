@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,9 +43,18 @@ def decide(ending: Ending, job: JobState, crashes: int, max_crashes: int) -> Ver
     return Verdict(crashes <= max_crashes, f"a rank crashed or hung ({count})")
 
 
+def _ask_slurm(command: list[str], pauses_s: tuple[float, ...] = (1, 3, 10, 20)) -> str:
+    """A busy controller may not answer."""
+    for pause in pauses_s:
+        with suppress(subprocess.CalledProcessError):
+            return subprocess.check_output(command, text=True)
+        time.sleep(pause)
+    return subprocess.check_output(command, text=True)
+
+
 def job_state(job_id: str) -> JobState:
     command = ["squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--Format=State:|,Reason:|,PreemptTime:"]
-    return JobState(*map(str.strip, subprocess.check_output(command, text=True).split("|")))
+    return JobState(*map(str.strip, _ask_slurm(command).split("|")))
 
 
 def main(launch: LaunchFolder) -> int:
@@ -55,7 +66,7 @@ def main(launch: LaunchFolder) -> int:
     verdict = decide(ending, job_state(job_id), crashes, config.cluster.max_crashes)
     print(f"dinotrain: {verdict.why}; {'requeuing' if verdict.requeue else 'not requeuing'}", flush=True)
     if verdict.requeue:
-        subprocess.check_call(["scontrol", "requeue", job_id])
+        _ask_slurm(["scontrol", "requeue", job_id])
     return 0 if ending == Ending.FINISHED else 1
 
 

@@ -14,10 +14,11 @@ from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
 from dinotrain.launch.folder import LaunchFolder
 from dinotrain.launch.job import check_inputs, run_folder
-from dinotrain.launch.plan import make_plan, planned_world
+from dinotrain.launch.plan import gpus_per_node, make_plan, planned_world
 from dinotrain.launch.script import PYTHON, build_executor
 from dinotrain.launch.task import run_slurm_rank
 from dinotrain.runs.claim import refuse_if_claimed
+from dinotrain.train.compute import require_extras
 
 
 def launch(config: Config, words: Sequence[str], dry: bool) -> None:
@@ -27,10 +28,13 @@ def launch(config: Config, words: Sequence[str], dry: bool) -> None:
         print(make_plan(config), preview(config, each), sep="\n\n")
         return
     require_launcher(config, words)
+    require_extras(config.compute, config.cluster.card != "A100" and bool(gpus_per_node(config)))
     inputs, run = check_inputs(config), run_folder(config)
     refuse_if_claimed(run.path)
     print(make_plan(config, inputs.source), end="\n\n")
     print(f"progress: {run.path / '<student>' / run.log.name if config.students else run.log}", flush=True)
+    if config.compute.device == "auto" and gpus_per_node(config):  # so that a node without its GPUs does not use CPUs
+        config.compute.device = "cuda"
     hand_over(config, each)
 
 
@@ -75,7 +79,8 @@ def _local_command(folder: LaunchFolder, ranks: int) -> list[str]:
 def _run_here(config: Config, folder: LaunchFolder, ranks: int) -> None:
     """Becomes the job, so that Ctrl-C reaches it."""
     print(f"starting {ranks} × this machine", flush=True)
-    environment = os.environ | config.cluster.environment
+    patience = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(config.cluster.signal_delay_s)}  # for a step and a save
+    environment = patience | os.environ | config.cluster.environment
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder.code), environment.get("PYTHONPATH")]))
     script = "\n".join([*config.cluster.setup, 'exec "$@"'])
     sys.stderr.flush()

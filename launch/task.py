@@ -48,10 +48,16 @@ def run_rank(launch: LaunchFolder, requests: StopRequests | None = None, claim_p
 
 def _run_command(launch: LaunchFolder, command: list[str]) -> int:
     """It has nothing to save, so a signal just ends it. That counts as a crash, whose requeues are bounded."""
-    from dinotrain.cli import main
+    from dinotrain.cli import RESUMABLE, main
 
     for number in (TIME_LIMIT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
+
+    def give_up(*unused: object) -> None:
+        raise UserError(f"{command[0]} cannot resume, and the time limit is near; launch it with more cluster.hours")
+
+    if command[0] not in RESUMABLE:
+        signal.signal(TIME_LIMIT, give_up)
     status = main(command)
     launch.report(Ending.REFUSED if status else Ending.FINISHED)
     return status

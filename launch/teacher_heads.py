@@ -7,7 +7,12 @@ from pathlib import Path
 from dinotrain.config.compose import load_config
 from dinotrain.config.schedule import Span
 from dinotrain.config.schema import Config, DistillConfig, GramConfig, InitConfig, RunConfig, WandbConfig
-from dinotrain.weights.backbone import open_backbone
+from dinotrain.weights.backbone import find_checkpoint, open_backbone
+
+
+def heads_are_done(folder: Path) -> bool:
+    saved = find_checkpoint(folder)
+    return saved is not None and saved.step == saved.config.run.steps
 
 
 def heads_config(config: Config, folder: Path, ranks: int) -> Config:

@@ -1,5 +1,7 @@
 """Checkpoints that are damaged, hostile, old, too large for the disk, or opened by another number of ranks."""
 
+import copy
+import errno
 import hashlib
 import json
 import os
@@ -15,12 +17,16 @@ import torch.distributed.checkpoint as dcp
 import dinotrain
 from benchmarks.soak import soak, stored_state
 from dinotrain.cli import main
+from dinotrain.config.compose import load_config
 from dinotrain.config.schema import CheckpointConfig, Config
+from dinotrain.eval.monitor import Monitor
+from dinotrain.launch.job import run_training
+from dinotrain.runs import checkpoint, saver
 from dinotrain.runs.checkpoint import Checkpoint, manifest_checksum
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.index import Writer
 from dinotrain.runs.saver import Saver
-from tests.helpers import AT_PEAK_RATE, assert_same, losses, saved_steps, torchrun, weights
+from tests.helpers import AT_PEAK_RATE, assert_same, losses, records, saved_steps, torchrun, weights
 
 STORED = Path(__file__).parent / "stored"
 DATA = "__0_0.distcp"
@@ -185,3 +191,36 @@ def test_a_run_stored_in_format_1_resumes(tmp_path):
     assert_same(weights(run / "backbone"), weights(run / "checkpoints/step_00000003"))
     assert main(["train", *recorded["words"], f"run.dir={run}"]) == 0
     assert [loss for _, loss in losses(run)] == pytest.approx(recorded["losses"], abs=1e-4)
+
+
+def test_a_storage_fault_that_may_pass_is_no_mistake_of_the_users(words, monkeypatch):
+    def stale(*arguments):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    monkeypatch.setattr(checkpoint, "publish_folder", stale)
+    with pytest.raises(OSError, match=r"cannot write .* Stale file handle"):
+        run_training(load_config(words("run", "run.steps=1")))
+
+
+def test_the_staging_buffers_that_a_gpu_keeps_make_room_for_a_gram_teacher(train, monkeypatch):
+    stager = saver.BlockingAsyncStager
+    monkeypatch.setattr(saver, "BlockingAsyncStager", lambda **unused: stager(cache_staged_state_dict=True))
+    monkeypatch.setattr(
+        "torch.distributed.checkpoint.staging._create_cpu_state_dict", lambda state, **unused: copy.deepcopy(state)
+    )
+    assert saved_steps(train("run", "schedule.gram_weight.peak=1", "gram.start_step=3", "checkpoint.every=2")) == [
+        2,
+        4,
+        6,
+    ]
+
+
+def test_a_step_is_saved_before_it_is_scored_and_damaged_metrics_block_no_resume(train, refusal, tmp_path, monkeypatch):
+    train("run", "run.stop_at=2")
+    with (tmp_path / "run/metrics.jsonl").open("ab") as file:
+        file.write(b'\0\0\0"loss": 1}\n')
+    with monkeypatch.context() as patch:
+        patch.setattr(Monitor, "look", lambda *arguments: open(tmp_path))  # noqa: PTH123, SIM115
+        refusal("run")
+    assert saved_steps(tmp_path / "run") == [2, 6]
+    assert [record["step"] for record in records(train("run") / "eval.jsonl")] == [0, 6]

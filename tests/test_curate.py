@@ -143,7 +143,7 @@ def command(model, pool, tmp_path):  # noqa: F811
             "search.cell_size=20",
             "search.probes=99",
             "balance.split_size=24",
-            "duplicates.threshold=0.99",
+            "duplicates.threshold=0.997",
         )
         return [
             "curate",

@@ -161,3 +161,20 @@ def test_broken_files_are_unreadable_and_no_array_is_unpickled(photos):
     for data, message in cases.items():
         with pytest.raises(UnreadableImage, match=message):
             decoder.decode(data, Decoding())
+
+
+def test_rasters_as_gis_and_microscopes_write_them(tmp_path):
+    path = tmp_path / "tile.tif"
+    for gap, dtype, tag in ((-9999, np.int16, "-9999"), (np.finfo(np.float32).min, np.float32, "-3.40282e+38")):
+        tifffile.imwrite(path, np.array([[10, gap, 30]], dtype), extratags=[(42113, "s", 0, tag)])
+        assert (decode(path, 1)[0, 0] / decode(path, 1)[0, 0, 0]).tolist() == pytest.approx([1, 2, 3])
+    tifffile.imwrite(path, BANDS[..., :4], photometric="rgb", extrasamples=["unspecified"])
+    assert decoder.read_stored(path.read_bytes(), Decoding()).channels == 4 and len(decode(path, 3)) == 3
+    tifffile.imwrite(path, ~BANDS[..., 0], photometric="miniswhite")
+    assert np.array_equal((65535 * decode(path, 1)[0]).round(), BANDS[..., 0])
+    for band in range(5):
+        tifffile.imwrite(path, BANDS[..., band], append=band > 0)
+    assert np.array_equal((65535 * decode(path, 5)).round().permute(1, 2, 0), BANDS[..., :5])
+    for shape in ((6, 6, 20), (20, 6, 6), (5, 6, 20)):
+        np.save(tmp_path / "cube.npy", np.zeros(shape))
+        assert len(decode(tmp_path / "cube.npy", 20)) == 20

@@ -202,6 +202,8 @@ def test_mistakes_are_named(model, clothes, shapes, photos, tmp_path, capsys):
         "none of the classes": [f"train={photos}", f"val={clothes / 'val'}"],
         "0 classes": [f"train={photos / 'red'}", "holdout=0.5"],
         "such as 32": [f"train={photos}", "holdout=0.5", "image_size=30"],
+        "train and val share images": ["task=depth", f"train={shapes}", f"val={shapes}"],
+        "the same images": [f"train={photos}", f"val={photos}/"],
         "holds no pairs": ["task=depth", f"train={photos}", "holdout=0.5"],
         "images/3.png": ["task=segmentation", f"train={lonely}", "holdout=0.5"],
         "set depth_unit=": ["task=depth", f"train={shapes}", "holdout=0.5", "depth_unit=1"],
@@ -209,6 +211,17 @@ def test_mistakes_are_named(model, clothes, shapes, photos, tmp_path, capsys):
     for message, words in cases.items():
         assert main(command(model, tmp_path / "out", *words)) == 2
         assert message in capsys.readouterr().err
+
+
+def test_8_bit_depths_span_the_range_and_unreadable_training_images_are_listed(model, clothes, tmp_path):
+    for split, stored in {"train": np.uint8(102), "val": np.uint16(4000)}.items():
+        (tmp_path / split).mkdir()
+        Image.new("RGB", (32, 32)).save(tmp_path / split / "1.jpg")
+        Image.fromarray(np.full((32, 32), stored)).save(tmp_path / split / "1.png")
+    sets = f"train={tmp_path / 'train'}", f"val={tmp_path / 'val'}", "steps=30", "step_batch=1", "lr=0.01"
+    assert evaluate(model, tmp_path / "depth", "task=depth", *sets)["RMSE"] < 1
+    sets = f"train={clothes / 'val'}", f"val={clothes / 'train'}", "steps=1", "max_val=8"
+    assert "broken.jpg" in evaluate(model, tmp_path / "linear", "task=linear", *sets)["data"]["unreadable"][0]
 
 
 @pytest.mark.slow

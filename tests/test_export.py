@@ -28,7 +28,7 @@ SPECS = {
     "v1": TABLE,
     "v2": replace(TABLE, layer_scale=1.0, qkv_bias="masked_key", channels=5),
     "v2 gated with registers": replace(TABLE, ffn="swiglu", registers=2, local_norm=True),
-    "v3": ROPE,
+    "v3": replace(ROPE, registers=1),
     "v3 7b": replace(
         ROPE, ffn="swiglu", ffn_ratio=3, ffn_align=64, qkv_bias="none", registers=4, local_norm=True, norm_eps=1e-5
     ),
@@ -61,9 +61,8 @@ def test_an_export_gives_the_sources_features_in_its_library(name, kind, tmp_pat
     assert relative_error(tokens(dinotrain.load_backbone(out), images), tokens(ours, images)) < 1e-5
     if kind == "official":
         assert {tensor.dtype for tensor in torch.load(out / "model.pth").values()} <= {torch.float32, torch.int64}
-        assert not read_foreign(out / "model.pth", "", spec.heads).misfits(
-            replace(spec, qkv_bias="full") if name == "v2" else spec
-        )
+        misfits = read_foreign(out / "model.pth", "", spec.heads).misfits(spec)
+        assert misfits == {"v2": ["model.qkv_bias=full"], "v3": ["model.norm_eps=1e-05"]}.get(name, [])
     else:
         theirs = (with_transformers if kind == "huggingface" else with_timm)(out)
         assert relative_error(theirs(images), tokens(ours, images)) < 1e-4

@@ -16,6 +16,7 @@ from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.config.groups import group_options
 from dinotrain.config.network import NetworkSpec
+from dinotrain.data.loader import usual_workers
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World
 from dinotrain.launch.folder import Ending, LaunchFolder
@@ -198,3 +199,10 @@ def test_when_a_job_is_requeued(ending, job, crashes, requeues):
 
 def test_a_new_checkpoint_resets_the_count_of_crashes(tmp_path):
     assert [LaunchFolder(tmp_path).count_crash(step) for step in (0, 0, 500, 500, 500)] == [1, 2, 1, 2, 3]
+
+
+def test_a_slurm_task_has_its_cores_to_itself(monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(10))
+    assert usual_workers(None, World(size=8, local_size=8), on_gpu=True).count == 1
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "10")
+    assert usual_workers(None, World(size=8, local_size=8), on_gpu=True).count == 9

@@ -267,3 +267,47 @@ def test_one_rank_scans_one_shard_for_two_who_wait_past_the_timeout(train, words
     shown = torchrun(2, "-m", "tests.faulty_rank", "slow_scan", 11, *words("two", *settings, "health.timeout_s=10"))
     assert "rank 0 lists" in shown and "rank 1 lists" not in shown and "k-NN before" in shown
     assert np.allclose(losses(tmp_path / "two"), losses(train("one", *settings, "data.workers=2")), atol=1e-4)
+
+
+def test_numbered_names_are_images_and_a_left_out_field_is_named(tmp_path):
+    numbered = {f"{kind}s/{kind}.{n}.jpg": png(n) for kind in ("cat", "dog") for n in range(3)}
+    assert len(opened(write_tar(tmp_path / "pets.tar", numbered))) == 6
+    for number, fields in enumerate([("depth.png", "rgb.png"), ("npy", "image.jpg"), ("png", "rgb.jpg")]):
+        members = {f"{sample}.{field}": png(value) for sample in "ab" for value, field in enumerate(fields)}
+        source = opened(write_tar(tmp_path / f"{number}.tar", members))
+        assert [pixels.max() for _, _, pixels in contents(source)] == [1, 1] and f"not .{fields[0]}" in source.notices[
+            0
+        ]
+
+
+def test_a_tar_for_each_class_and_an_appended_file(tmp_path):
+    for name in ("cat", "dog"):
+        write_tar(tmp_path / f"{name}.tar", {f"all/{name}/s{n}/1.png": png(n) for n in (1, 2)})
+    with tarfile.open(tmp_path / "dog.tar", "a") as tar:
+        entry = tarfile.TarInfo("all/dog/s1/1.png")
+        entry.size = len(png(9))
+        tar.addfile(entry, io.BytesIO(png(9)))
+    assert [(label, pixels.max()) for _, label, pixels in contents(opened(tmp_path))] == [
+        ("cat", 1),
+        ("cat", 2),
+        ("dog", 9),
+        ("dog", 2),
+    ]
+
+
+def test_a_lost_shard_shows_from_a_folder_above(shards, tmp_path):
+    (shards / "shard-000001.tar").unlink()
+    for path in (tmp_path, tmp_path / "*/*.tar"):
+        with pytest.raises(UserError, match=r"shard-000001\.tar is missing"):
+            opened(path)
+
+
+def test_packing_again_says_so_and_gaps_do_not_spread(tmp_path, capsys):
+    values = np.random.default_rng(0).random((64, 64, 4), np.float32)
+    np.save(tmp_path / "a.npy", np.where(values < 0.02, np.nan, values))
+    (listed := tmp_path / "list.csv").write_text("a.npy,x\na.npy,y")
+    assert contents(opened(pack(listed, tmp_path / "out", "shorter_side=16")), 4)[0][2].std() > 0.03
+    pack(listed, tmp_path / "out", "shorter_side=16")
+    assert "nothing was written" in capsys.readouterr().out
+    listed.write_text("a.npy,y\na.npy,x")
+    pack(listed, tmp_path / "out", "shorter_side=16", status=2)

@@ -122,3 +122,17 @@ def test_a_selection_trains_and_outlives_new_files_in_its_pool(train, photos, tm
     (pool / "green/0.jpg").unlink()
     with pytest.raises(UserError, match=r"lacks green/0\.jpg"):
         open_source(str(chosen), "data.path")
+
+
+def test_a_folder_says_what_it_passes_over_and_leaves_our_own_pictures_out(tmp_path):
+    for name in ("a.jfif", "b.heic", "c.HEIC", "notes.txt", "runs/x/run.json", "runs/x/pictures/pca.png"):
+        save(tmp_path / name)
+    (tmp_path / "disk").symlink_to("/nowhere")
+    source = open_source(str(tmp_path), "data.path")
+    assert len(source) == 1 and "2 × .heic" in source.notices[0] and "such as disk" in source.notices[1]
+
+
+def test_a_caption_may_have_several_lines(tmp_path):
+    save(tmp_path / "a.png")
+    (tmp_path / "list.csv").write_text('caption,path\n"two lines\nsee b.jpg here",a.png\n')
+    assert open_source(str(tmp_path / "list.csv"), "data.path").key(0) == "a.png"

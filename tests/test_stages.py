@@ -169,16 +169,17 @@ def adapt(photos, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("kind", ["v1", "v2 registers", "v3 gated", "convnext"])
+@pytest.mark.parametrize("kind", ["v1", "v2 registers", "v3 gated", "convnext", "resnet"])
 def test_continue_takes_the_sources_architecture_and_warms_the_heads_first(adapt, tmp_path, kind):
     released = weights(saved(kind, tmp_path / "released"))
     frozen = stored_state(adapt("run", "run.stop_at=2", "crops.local_count=1"))
     assert_same({name: frozen[f"student.backbone.{name}"] for name in released}, released)
-    assert frozen["optimizer.steps.backbone.norm.weight"] == 0 and frozen["optimizer.steps.cls_head.prototypes"] == 2
+    norm = "bn1.weight" if kind == "resnet" else "norm.weight"
+    assert frozen[f"optimizer.steps.backbone.{norm}"] == 0 and frozen["optimizer.steps.cls_head.prototypes"] == 2
     shutil.rmtree(tmp_path / "released")
     run = adapt("run", "crops.local_count=1")
     assert [record["lr"] for record in records(run / "metrics.jsonl")] == [5e-4, 5e-4, 2e-5, 2e-5]
-    assert not torch.equal(weights(run)["norm.weight"], released["norm.weight"])
+    assert not torch.equal(weights(run)[norm], released[norm])
     assert newest_listed(RunFolder(run)).lineage == [("released", 0, "start", None)]
 
 
@@ -210,3 +211,10 @@ def test_a_fall_of_knn_is_warned_of_and_the_start_can_be_the_gram_teacher(adapt,
     run = adapt("run", *wrecking, "schedule.gram_weight.peak=1", "crops.local_size=16", "run.steps=8")
     assert "k-NN has fallen below" in (run / "train.log").read_text()
     assert_same(part(stored_state(run), "gram_teacher.backbone."), released)
+
+
+def test_other_starting_weights_are_not_taken_for_a_resume_and_the_range_is_inherited(train, refusal):
+    first, second = (train(name, "run.steps=1", "data.unit_range=false") for name in ("first", "second"))
+    run = train("run", f"init.weights={first / 'backbone'}", "run.stop_at=1")
+    assert newest_listed(RunFolder(run)).config.data.unit_range is False
+    assert "init.weights was" in refusal("run", f"init.weights={second}")

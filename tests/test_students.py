@@ -36,7 +36,7 @@ from tests.test_stages import part
 from tests.test_weights_in import saved
 
 PEAK = [*AT_PEAK_RATE, "schedule.lr.end=null", "model.layer_scale=0.1", "batch.size=10", "batch.micro=5"]
-STUDENTS = {"vit_s": ["model.dim=16", "batch.micro=2"], "vit_b": [*TOY_CONVNEXT, "distill.ranks=96"]}
+STUDENTS = {"vit_s": ["model.dim=16", "batch.micro=2"], "vit_b": [*TOY_CONVNEXT, "distill.ranks=96", "batch.micro=5"]}
 
 
 def test_students_trained_together_match_each_alone_and_resume_at_a_common_step(train, words, tmp_path):
@@ -60,7 +60,7 @@ def test_students_trained_together_match_each_alone_and_resume_at_a_common_step(
 
 
 def test_ranks_are_shared_out_as_published_or_refused_with_counts_that_work():
-    config = load_config(["recipe=dinov3_multidistill"])
+    config = load_config(["recipe=dinov3_multidistill", "batch.micro=4"])  # the teacher's
     students = [student_config(config, name) for name in config.students]
     assert [(one.model.dim, one.model.ffn) for one in students] == [
         (384, "mlp"),

@@ -13,14 +13,17 @@ def result_changes(stored: Config, config: Config, steps_done: int = 1) -> dict[
     return {
         key: f"{key} was {as_typed(before[key])} and is now {as_typed(value)}"
         for key, value, rule in leaves(config)
-        if value != before[key] and rule.shapes_result and not key.startswith(unused) and not _is_harmless(key, config)
+        if value != before[key]
+        and rule.shapes_result
+        and not key.startswith(unused)
+        and not _is_harmless(key, config, value)
     }
 
 
-def _is_harmless(key: str, config: Config) -> bool:
+def _is_harmless(key: str, config: Config, value: object) -> bool:
     if key == "run.steps":
         curves = (curve for _, curve, _ in walk(config) if isinstance(curve, Curve))
         return all(curve.end in (None, curve.peak) or curve.decay.steps is not None for curve in curves)
-    # Settled lengths are compared in steps, and starting weights are read only by a new run.
+    # Settled lengths are compared in steps, and a resume need not name its starting weights again.
     other_unit = key.startswith(("run.", "schedule.")) and key.endswith((".epochs", ".share", ".most_steps"))
-    return other_unit or key in ("init.weights", "gram.weights")
+    return other_unit or (key in ("init.weights", "gram.weights") and value is None)

@@ -38,19 +38,25 @@ def load_config(words: Sequence[str], config_dir: str | None = None, inherit: In
     folder, common = user_folder(config_dir), [word for word in words if not word.startswith("students.")]
     config, typed = _load(common, folder, inherit), dict[str, list[str] | None]()
     for word in (word.removeprefix("students.") for word in words if word not in common):
-        name, _, own = word.partition(".")
+        name, _, override = word.partition(".")
         if name.endswith("=null") and name.removesuffix("=null") in config.students:
             typed[name.removesuffix("=null")] = None
-        elif "=" in name or "=" not in own:
+        elif "=" in name or "=" not in override:
             known = f"; there are {', '.join(config.students)}" * bool(config.students)
             raise UserError(f"students.{word} must be students.NAME.KEY=VALUE, or students.NAME=null{known}")
         else:
-            typed[name] = [*(typed.get(name) or []), own]
+            typed[name] = [*(typed.get(name) or []), override]
     students = {}
     for name in config.students | typed:
         if typed.get(name, config.students.get(name)) is not None:
-            own_words = [*(config.students.get(name) or []), *common, *(typed.get(name) or [])]
-            students[name] = differences(name, config, _load(own_words, folder, inherit, student=name))
+            own = config.students.get(name) or []
+            has_micro = any(word.startswith("batch.micro=") for word in own)  # then the common one is the teacher's
+            shared = [word for word in common if not (has_micro and word.startswith("batch.micro="))]
+            try:
+                student = _load([*own, *shared, *(typed.get(name) or [])], folder, inherit, student=name)
+            except UserError as error:
+                raise UserError(f"students.{name}: {error}") from error
+            students[name] = differences(name, config, student)
     config.students = dict(students)
     check(config)
     return config

@@ -48,7 +48,7 @@ class EvalSettings(InferenceSettings):
     augment: bool = setting(True, "False trains on test views; `linear` then runs the backbone only once.")
     layer_decay: float = setting(0.75, "finetune: each block's rate over that of the block above.", above=0, most=1)
     ignore: list[int] | None = setting(None, "segmentation: values that are no class; null: 255, and 0 in ADE20k.")
-    depth_unit: float = setting(0.001, "depth: metres per step of an integer depth map.", above=0)
+    depth_unit: float = setting(0.001, "depth: metres per step of a 16-bit map; 8 bits span `max_depth`.", above=0)
     max_depth: float = setting(10.0, "depth: the greatest depth that counts, in metres.", above=0.001)
     seed: int = setting(0, "Seed of the probe's weights, order and views.", least=0, below=2**63)
 

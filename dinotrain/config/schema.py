@@ -198,7 +198,7 @@ class CheckpointConfig:
     snapshot_every: int | None = setting(
         None,
         "Steps between copies of the teacher's backbone that are never pruned; 0: none. null: about a tenth of the "
-        "run, from 1,000 to 100,000.",
+        "run, from 100 to 100,000.",
         least=0,
     )
 
@@ -285,7 +285,7 @@ class Config:
     def takes_snapshot(self, step: int) -> bool:
         every = self.checkpoint.snapshot_every
         if every is None:  # round, so that 100,000 and 200,000 are among them
-            choices = (1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
+            choices = (100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000)
             every = max(choice for choice in choices if choice <= max((self.run.steps or 0) // 10, choices[0]))
         return (every > 0 and step % every == 0) or (step == self.gram.anchor_step and self.gram.start_step > 0)
 

@@ -47,8 +47,8 @@ def fitted(stored: Stored, decoding: Decoding) -> np.ndarray:
 def read_stored(data: bytes, decoding: Decoding) -> Stored:
     try:
         if data.startswith(np.lib.format.MAGIC_PREFIX):
-            return read_npy(data, decoding.max_pixels)
-        bands = read_tiff(data, decoding.max_pixels) if data.startswith(_TIFF_STARTS) else None
+            return read_npy(data, decoding.max_pixels, decoding.channels)
+        bands = read_tiff(data, decoding.max_pixels, decoding.channels) if data.startswith(_TIFF_STARTS) else None
         stored, orientation = bands or _read_picture(data, decoding)
     except (UnreadableImage, ImportError, MemoryError):  # the latter two are not the image's fault
         raise

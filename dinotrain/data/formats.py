@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # Where a sample has several image fields, the earliest of these is taken.
-SUFFIXES = (".jpg", ".jpeg", ".webp", ".tif", ".tiff", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".npy")
+SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".tif", ".tiff", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".npy")
 MAX_FILE_BYTES = 2 << 30
 _OUR_MANIFESTS = ("run.json", "embeddings.json", "curation.json")
 _STRAY_NAMES = ("__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN")

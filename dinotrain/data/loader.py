@@ -31,7 +31,11 @@ class Workers:
 
 def usual_workers(count: int | None, world: World, on_gpu: bool) -> Workers:
     if count is None:
-        count = min(max(len(os.sched_getaffinity(0)) // world.local_size - 1, 1), MAX_WORKERS) if on_gpu else 0
+        cores = len(os.sched_getaffinity(0))
+        # SLURM binds a task to cores of its own, whereas the ranks of one torchrun share theirs.
+        is_task = "SLURM_CPUS_PER_TASK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+        own = min(cores, int(os.environ["SLURM_CPUS_PER_TASK"])) if is_task else cores // world.local_size
+        count = min(max(own - 1, 1), MAX_WORKERS) if on_gpu else 0
     return Workers(count, pin_memory=on_gpu)
 
 

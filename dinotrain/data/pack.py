@@ -13,7 +13,7 @@ from PIL import Image
 from dinotrain.config.tools import PackSettings
 from dinotrain.data.decode import Decoding, read_stored
 from dinotrain.data.formats import UnreadableImage
-from dinotrain.data.pixels import Stored
+from dinotrain.data.pixels import Stored, filled
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.shards.index import UNFINISHED, Indexing
 from dinotrain.data.shards.scan import CLASS_FIELD, KEY_FIELD
@@ -36,6 +36,7 @@ def pack(settings: PackSettings) -> str:
     source = open_source(settings.data.path, "data.path", settings.data, Indexing(workers=settings.workers))
     packer = _Packer(settings, source, out)
     with claim(out, key="out"):
+        was_whole = (out / MANIFEST).exists() and not (out / UNFINISHED).exists()
         _begin(settings, source, out)
         shards = -(-len(source) // settings.images_per_shard)
         waiting = [number for number in range(shards) if not packer.path(number).exists()]
@@ -46,6 +47,8 @@ def pack(settings: PackSettings) -> str:
             raise UserError(f"none of the images could be read, such as {json.loads(problems[0])['problem']}")
         packed = open_source(str(out), "out", indexing=Indexing(workers=settings.workers, while_packing=True))
         (out / UNFINISHED).unlink()
+    if was_whole and not waiting:
+        return f"nothing was written: {out} is packed already. For images that have changed, choose a new folder"
     left_out = [f"{len(problems):,} unreadable images were left out; see {out / UNREADABLE}"] * bool(problems)
     return "\n".join([*source.notices, *left_out, f"packed {len(packed):,} images into {shards:,} shards in {out}"])
 
@@ -62,6 +65,7 @@ def _check_out(settings: PackSettings, out: Path) -> None:
 def _begin(settings: PackSettings, source: Source, out: Path) -> None:
     chosen = {name: getattr(settings, name) for name in ("images_per_shard", "shorter_side", "quality", "seed")}
     chosen |= {"data.max_pixels": settings.data.max_pixels, "data.path": source.fingerprint}
+    chosen["labelling"] = source.labelling()
     if (out / MANIFEST).exists():
         before = read_manifest(out / MANIFEST, FORMAT)["settings"]
         if changed := [name for name in chosen if chosen[name] != before[name]]:
@@ -119,12 +123,12 @@ class _Packer:
 
 def _scale_down(values: np.ndarray, shorter_side: int) -> np.ndarray:
     height, width = (round(side * shorter_side / min(values.shape[:2])) for side in values.shape[:2])
-    planes = np.moveaxis(values if values.dtype == np.uint8 else values.astype(np.float32), 2, 0)
+    planes = np.moveaxis(values if values.dtype == np.uint8 else filled(values.astype(np.float32)), 2, 0)
     resized = (Image.fromarray(plane).resize((width, height), Image.Resampling.BICUBIC) for plane in planes)
     scaled = np.stack([np.asarray(plane) for plane in resized], axis=2)
     if values.dtype == np.uint8:
         return scaled
-    scaled = scaled.clip(np.nanmin(planes, (1, 2)), np.nanmax(planes, (1, 2)))  # the cubic overshoots
+    scaled = scaled.clip(planes.min((1, 2)), planes.max((1, 2)))  # the cubic overshoots
     return scaled if values.dtype.kind == "f" else scaled.round().astype(values.dtype)
 
 
@@ -138,9 +142,9 @@ def _encode(stored: Stored, quality: int) -> tuple[str, bytes]:
         return ".jpg" if is_lossy else ".png", file.getvalue()
     import tifffile
 
-    kind = "rgb" if stored.ends_in_alpha and stored.channels == 3 else "minisblack"
+    kind = "rgb" if stored.starts_with_rgb or (stored.ends_in_alpha and stored.channels == 3) else "minisblack"
     bands: dict[str, Any] = {"planarconfig": "contig"} if values.shape[2] > 1 else {}
-    if stored.ends_in_alpha:
-        bands["extrasamples"] = ["unassalpha"]
+    if extra := values.shape[2] - (3 if kind == "rgb" else 1):
+        bands["extrasamples"] = ["unassalpha" if stored.ends_in_alpha else "unspecified"] * extra
     tifffile.imwrite(file, values if bands else values[..., 0], photometric=kind, compression="zlib", **bands)
     return ".tif", file.getvalue()

@@ -12,8 +12,9 @@ LUMA = (0.299, 0.587, 0.114)
 class Stored(NamedTuple):
     values: np.ndarray  # [H, W, C], upright, in the file's own type
     suffix: str  # the usual one for what the file really is
-    ends_in_alpha: bool = False  # or in a band that the file calls alpha, as RGB with near infrared often does
+    ends_in_alpha: bool = False
     zoom: int = 1  # how many times larger the file is along each side, where it was decoded smaller
+    starts_with_rgb: bool = False  # so that a network for RGB can do without its further bands
 
     @property
     def channels(self) -> int:
@@ -23,6 +24,8 @@ class Stored(NamedTuple):
 def to_channels(stored: Stored, channels: int) -> np.ndarray:
     """[H, W, channels]: uint8 as it is, anything else in float32, with 16-bit values divided by their largest."""
     values = stored.values if stored.values.shape[2] == channels else stored.values[..., : stored.channels]
+    if stored.starts_with_rgb and channels in (1, 3):
+        values = values[..., :3]
     if values.dtype != np.uint8:
         values = _as_float(values)
     if values.shape[2] == channels:
@@ -39,9 +42,14 @@ def _as_float(values: np.ndarray) -> np.ndarray:
     floats = values.astype(np.float32)
     if values.dtype.kind in "iu" and values.dtype.itemsize <= 2:
         return floats / np.iinfo(values.dtype).max
-    known = np.isfinite(floats)
+    return filled(floats)
+
+
+def filled(values: np.ndarray, known: np.ndarray | bool = True) -> np.ndarray:
+    """What is not `known`, or not finite, becomes the mean of the rest of its channel."""
+    known = known & np.isfinite(values)
     if known.all():
-        return floats
+        return values
     if not known.any((0, 1)).all():
-        raise UnreadableImage("one of its channels holds no finite value")
-    return np.where(known, floats, floats.mean((0, 1), where=known, dtype=np.float64).astype(np.float32))
+        raise UnreadableImage("one of its channels holds no value")
+    return np.where(known, values, values.mean((0, 1), where=known, dtype=np.float64).astype(values.dtype))

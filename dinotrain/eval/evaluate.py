@@ -68,8 +68,17 @@ def _check(settings: EvalSettings, out: Path) -> None:
             raise UserError("give val=PATH: labelled images that are each searched for among the others, or in train=")
     elif not settings.train or not (settings.val or settings.holdout):
         raise UserError(f"task={settings.task} needs train=PATH, and val=PATH or holdout=0.1")
+    if settings.task in _BY_CLASS and settings.task != "retrieval" and _is_one_set(settings):
+        raise UserError("train and val are the same images; leave val out, and give holdout=0.1")
+    if settings.task == "finetune" and (out / "finetuned").exists():
+        raise UserError(f"out={out} holds a fine-tuned model; choose another folder")
     if (out / RESULTS).exists() and (task := read_manifest(out / RESULTS, FORMAT).get("task")) != settings.task:
         raise UserError(f"out={out} holds the results of task={task}; choose another folder")
+
+
+def _is_one_set(settings: EvalSettings) -> bool:
+    train, val = (path and Path(path).expanduser().resolve() for path in (settings.train, settings.val))
+    return train == val
 
 
 def _held_out(settings: EvalSettings, count: int) -> int:
@@ -87,9 +96,9 @@ def _labelled(run: Inference, settings: EvalSettings) -> tuple[LabelledImages, L
             )
         return LabelledImages.some_of(source, most)
 
-    if not settings.holdout and not (settings.train and settings.val):  # retrieval within one set
+    if not settings.holdout and not (settings.train and settings.val and not _is_one_set(settings)):  # retrieval
         only = of(
-            settings.val or settings.train, "val" if settings.val else "train", settings.max_val
+            settings.val or settings.train, "val" if settings.val else "train", settings.max_val or settings.max_train
         ).in_stored_order()
         return only, only
     train = of(settings.train, "train", None if settings.holdout else settings.max_train)
@@ -98,15 +107,11 @@ def _labelled(run: Inference, settings: EvalSettings) -> tuple[LabelledImages, L
         train, val = train[count:][: settings.max_train], train[:count][: settings.max_val]
     else:
         val = of(settings.val, "val", settings.max_val)
+        fate = "they are left out" if settings.task == "retrieval" else "they count as wrong"
         unknown = sorted(set(val.source.classes) - set(train.source.classes))
         if len(unknown) == len(val.source.classes):
             raise UserError(f"val={settings.val} has none of the classes of train, such as {train.source.classes[0]}")
-        say(
-            *[
-                f"warning: train lacks {len(unknown)} classes of val, such as {name}; they count as wrong"
-                for name in unknown[:1]
-            ]
-        )
+        say(*[f"warning: train lacks {len(unknown)} classes of val, such as {name}; {fate}" for name in unknown[:1]])
         val = val.in_classes_of(train.source)
     return train.in_stored_order(), val.in_stored_order()
 
@@ -119,6 +124,8 @@ def _pairs(settings: EvalSettings) -> tuple[list[Pair], list[Pair]]:
     train = shuffled(settings.train, "train")
     count = 0 if settings.val else _held_out(settings, len(train))
     val = shuffled(settings.val, "val") if settings.val else train[:count]
+    if settings.val and (both := {pair.image.resolve() for pair in train} & {pair.image.resolve() for pair in val}):
+        raise UserError(f"train and val share images, such as {min(both)}; name separate folders, or use holdout=0.1")
     return train[count:][: settings.max_train], val[: settings.max_val]
 
 

@@ -38,7 +38,7 @@ class Inference:
     world: World
     device: torch.device
     workers: Workers
-    problems: list[str] = field(default_factory=list)  # the unreadable images that this rank has met
+    problems: set[str] = field(default_factory=set)  # the unreadable images that this rank has met
 
     def autocast(self) -> AbstractContextManager:
         has_bf16 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
@@ -76,7 +76,7 @@ class Inference:
             lambda start: self.viewing.read(source, indices[start : start + size].tolist()), starts, what
         )
         for start, (pixels, readable, problems, _) in zip(starts, batches, strict=True):
-            self.problems += problems
+            self.problems.update(problems)
             with self.autocast():
                 found = (extract or self.cls)(self.viewing.normalise(pixels.to(self.device))).float().cpu()[readable]
             features = features if features.numel() else torch.empty(len(places), found.shape[1])

@@ -15,6 +15,7 @@ from dinotrain.runs.files import write_text
 
 COLOURS = ("#1f6fb2", "#d9730d", "#2a9d5c", "#c0392b", "#8050b0", "#8a6d3b", "#d05fa0", "#607080")
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MOST_POINTS = 340, 190, 52, 22, 400
+_LARGEST_SIDE = 2240  # twice the page's width
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff }
 body { max-width: 1120px; margin: 2em auto; padding: 0 1em }
@@ -53,7 +54,8 @@ def swatch(number: int, name: str) -> Html:
 
 
 def picture(caption: object, image: Image.Image) -> Html:
-    image.convert("RGB").save(file := io.BytesIO(), "WEBP", quality=85)
+    (shown := image.convert("RGB")).thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+    shown.save(file := io.BytesIO(), "WEBP", quality=85)
     source = f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"
     return tag("figure", tag("figcaption", caption), Html(f'<img alt="" src="{source}">'))
 

@@ -1,5 +1,7 @@
 """A checkpoint: named tensors written by torch.distributed.checkpoint, and a manifest that says what they are."""
 
+import errno
+import functools
 import hashlib
 import json
 import shutil
@@ -25,6 +27,7 @@ from dinotrain.runs.index import INDEX, Reader, Writer, data_files, read_index
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
+_LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT)
 
 
 class DamagedCheckpoint(UserError):
@@ -79,7 +82,8 @@ class Checkpoint:
         staging = staging_path(self.path)
         try:
             on_main_rank(lambda: fresh_staging_folder(self.path), group)
-            index = dcp.save(tensors, storage_writer=Writer(staging), process_group=group)
+            # Copying ahead would make this thread open a context on GPU 0, on every rank.
+            index = dcp.save(tensors, storage_writer=Writer(staging, per_thread_copy_ahead=0), process_group=group)
             # A rank reads back the file that it wrote, which its node still has in memory.
             own = [name for name in data_files(index) if name.startswith(f"__{rank_number()}_")]
             parts = on_all_ranks(lambda: _checksums(staging, own if rank_number() else [*own, INDEX]), group)
@@ -87,7 +91,7 @@ class Checkpoint:
         except (dcp.CheckpointException, OSError) as error:  # all ranks get it; the former is not an Exception
             if rank_number() == 0:
                 shutil.rmtree(staging, ignore_errors=True)
-            raise UserError(f"cannot write {self.path}: {_cause(error)}. Earlier checkpoints are intact") from error
+            raise _failure(f"cannot write {self.path}", error, ". Earlier checkpoints are intact") from error
 
     def verify(self, together: bool = False) -> None:
         """Raises DamagedCheckpoint. With `together`, every rank calls it and they share out the files."""
@@ -106,12 +110,7 @@ class Checkpoint:
 
     def load_into(self, tensors: dict[str, Tensor], exactly: bool = False) -> None:
         """Fill `tensors`, sharded in any way or not at all. With `exactly`, it must hold no others."""
-        try:
-            index = read_index(self.path)
-            if unlisted := data_files(index) - set(self.checksums):
-                raise ValueError(f"it points to {min(unlisted)}, which is not part of the checkpoint")
-        except Exception as error:  # a pickle can fail in any way
-            raise UserError(f"cannot load {self.path / INDEX}: {error}") from error
+        index = self._index
         stored = index.state_dict_metadata.keys()
         if missing := tensors.keys() - stored:
             raise UserError(f"{self.path} lacks {_some(missing)}, which these settings need")
@@ -122,7 +121,18 @@ class Checkpoint:
                 warnings.filterwarnings("ignore", "torch.distributed is disabled")
                 dcp.load(tensors, storage_reader=Reader(self.path, index), no_dist=True)
         except dcp.CheckpointException as error:
-            raise UserError(f"cannot load {self.path}: {_cause(error)}") from error
+            raise _failure(f"cannot load {self.path}", error) from error
+
+    @functools.cached_property
+    def _index(self) -> dcp.Metadata:
+        """Read once, because an export loads tensor after tensor and that of 256 ranks takes seconds."""
+        try:
+            index = read_index(self.path)
+            if unlisted := data_files(index) - set(self.checksums):
+                raise ValueError(f"it points to {min(unlisted)}, which is not part of the checkpoint")
+        except Exception as error:  # a pickle can fail in any way
+            raise _failure(f"cannot load {self.path / INDEX}", error) from error
+        return index
 
     def _publish(self, checksums: dict[str, str]) -> None:
         content = {key: value for key, value in asdict(self).items() if key != "path"} | {"checksums": checksums}
@@ -159,7 +169,10 @@ def _some(names: set[str]) -> str:
     return min(names) + (f" and {len(names) - 1} more tensors" if len(names) > 1 else "")
 
 
-def _cause(error: BaseException) -> str:
+def _failure(what: str, error: BaseException, comfort: str = "") -> Exception:
+    """An OSError where the storage may recover, so that the job is requeued."""
     if isinstance(error, dcp.CheckpointException):
         error, _ = next(iter(error.failures.values()))
-    return str(error).partition("\n")[0] or type(error).__name__
+    kind = OSError if isinstance(error, OSError) and error.errno not in _LASTING else UserError
+    cause = str(error).partition("\n")[0] or type(error).__name__
+    return kind(f"{what}: {cause}{comfort}")

@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -120,9 +121,12 @@ def append_record(path: Path, record: dict[str, Any]) -> None:
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
-    """Without a last line that a kill cut short."""
-    lines = path.read_text("utf-8").splitlines(keepends=True) if path.exists() else []
-    return [json.loads(line) for line in lines if line.endswith("}\n")]
+    """Without the lines that a kill or a crashed node has damaged."""
+    records = []
+    for line in path.read_bytes().splitlines(keepends=True) if path.exists() else []:
+        with suppress(ValueError):
+            records += [json.loads(line.lstrip(b"\0"))] if line.endswith(b"}\n") else []
+    return records
 
 
 def _drop_records_after(path: Path, step: int) -> None:

@@ -41,6 +41,8 @@ class Saver:
         if blocking or not self.settings.background:
             self._write(checkpoint, tensors)
             return
+        if (self._stager.state_dict_cache or tensors).keys() != tensors.keys():  # a Gram teacher has joined
+            self._stager.state_dict_cache = None
         copies = self._stager.stage(tensors)
         self._thread = threading.Thread(target=self._write_or_keep_error, args=(checkpoint, copies), daemon=True)
         self._thread.start()

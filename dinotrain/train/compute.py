@@ -53,6 +53,8 @@ def find_card(settings: ComputeConfig, world: World) -> Card | None:
     if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
         return None
     if world.local_size > (count := torch.cuda.device_count()):
+        if "SLURM_PROCID" in os.environ and "SLURM_JOB_GPUS" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
+            raise OSError(f"this node shows {count} GPUs for its {world.local_size} ranks")  # a requeue may cure it
         raise UserError(
             f"this node has {count} GPUs for {world.local_size} processes; start fewer, or set compute.device=cpu"
         )
@@ -104,6 +106,14 @@ def choose_compute(config: Config, world: World, card: Card | None, here: bool =
         workers=usual_workers(config.data.workers, world, on_gpu=card is not None),
         notices=tuple(notices),
     )
+
+
+def require_extras(settings: ComputeConfig, has_float8: bool) -> None:
+    """A launched job runs in this environment, and would learn of their absence only after its wait in the queue."""
+    needs = {"float8": ("torchao", has_float8 and settings.float8 != "none" and settings.precision != "float32")}
+    for extra, (package, is_used) in (needs | {"xformers": ("xformers", settings.attention == "xformers")}).items():
+        if is_used and not importlib.util.find_spec(package):
+            raise UserError(f"these settings need {package}: install the package's `{extra}` extra")
 
 
 def configure_torch(settings: ComputeConfig, device: torch.device) -> None:

@@ -44,8 +44,6 @@ class Learner:
         self.teacher = self.ema = _build(config.model, config.heads, *self._place)  # the latter is what is kept
         if frozen_teacher:
             self.teacher = _build(frozen_teacher.backbone, frozen_teacher.heads, *(teacher_place or self._place))
-        else:
-            self.ema.train()  # BatchNorm takes the batch's statistics in the teacher too
         self.gram_teacher = _build(config.model, None, *self._place) if config.has_gram_teacher(steps_done) else None
         self.keeps_weights = keeps_weights(self.student, compute)
         self.optimizer = Optimizer(self.student, config.optim)
@@ -70,6 +68,12 @@ class Learner:
         copy_weights(self.ema, self.student)
         if self.gram_teacher:
             self.begin_gram(None)
+
+    def freeze_statistics(self, frozen: bool) -> None:
+        """BatchNorm takes the batch's statistics, in the teacher too, unless the backbone is to stay as it is."""
+        if self.config.model.kind == "resnet":
+            self.student.train(not frozen)
+            self.ema.train(not frozen and not self.distils)
 
     def begin_gram(self, anchor: StoredBackbone | None) -> None:
         """The Gram teacher starts as `anchor`, or else as the moving average."""

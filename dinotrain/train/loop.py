@@ -58,7 +58,7 @@ class Loop:
         if stop := self._agree()[0]:
             return stop
         if self._scores(steps_done) and steps_done not in on_main_rank(self._scored):
-            self.track({"step": steps_done, **self._score(steps_done)})
+            self._score(steps_done)
         step, stop = self._train(steps_done, last)
         self.reporter.bar.close()
         if stop:
@@ -99,12 +99,15 @@ class Loop:
                 results = health.read()  # before each save, so that a diverged run adds no checkpoint
                 if logs:
                     record = {"step": step, **results, **now.logged(), **meter.read(), "unreadable": unreadable.read()}
-                    self._log(record, may_score=not stop)
-                    meter.restart()
+                    self._log(record)
                 if saves:
                     self._save(step, blocking=ends)
                 if stop:
                     break
+                if self._scores(step):  # after the save, because it may take long; a resume makes up for it
+                    self._score(step)
+                if logs:
+                    meter.restart()
         return step, stop
 
     def _batches(self, steps: range, meter: Meter) -> Generator[list[RawBatch], None, None]:
@@ -139,10 +142,8 @@ class Loop:
         stops = [number for number, count in zip(STOP_SIGNALS, largest_over_teams(received), strict=True) if count]
         return stops[-1] if stops else None, unreadable
 
-    def _log(self, record: dict[str, float], may_score: bool) -> None:
+    def _log(self, record: dict[str, float]) -> None:
         self.reporter.metrics(record)
-        if may_score and self._scores(step := int(record["step"])):
-            record |= self._score(step)
         if is_main():
             valid_json = {name: value if math.isfinite(value) else None for name, value in record.items()}
             append_record(self.folder.metrics, valid_json)
@@ -156,7 +157,7 @@ class Loop:
         """k-NN by step."""
         return {record["step"]: record.get("knn") for record in read_records(self.folder.scores)}
 
-    def _score(self, step: int) -> dict[str, float]:
+    def _score(self, step: int) -> None:
         assert self.monitor is not None
         self.saver.wait()  # scoring forks loader workers, which must not inherit a lock that the saver holds
         compute, ema = self.learner.compute, self.learner.ema
@@ -164,7 +165,7 @@ class Loop:
         scores, pictures = self.monitor.look(ema.eval(), compute.world, compute.device, compute.workers)
         release(ema.train(was_training))
         if not is_main():
-            return scores
+            return
         self.reporter.scores(step, scores)
         if (
             self.learner.config.init.weights
@@ -179,9 +180,8 @@ class Loop:
         for name, picture in pictures.items():
             picture.save(staging_path(folder) / f"{name}.png", compress_level=1)
         publish_folder(folder)
-        self.track({"step": step, **{name: folder / f"{name}.png" for name in pictures}})
+        self.track({"step": step, **scores, **{name: folder / f"{name}.png" for name in pictures}})
         append_record(self.folder.scores, {"step": step, **scores})
-        return scores
 
     def _save(self, step: int, blocking: bool) -> None:
         learner, data = self.learner, (len(self.source), self.source.fingerprint)

@@ -43,6 +43,7 @@ def train_step(
 
     `shared` are the teacher's outputs, where it has made one pass for several students.
     """
+    learner.freeze_statistics(now.backbone_frozen)
     lesson = teach(learner, batches, now, with_signs, shared)
     terms = accumulate_gradients(learner, batches, lesson.targets, now)
     return terms | apply_gradients(learner, terms["loss"], lesson.centres, now) | lesson.signs

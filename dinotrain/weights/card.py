@@ -46,7 +46,8 @@ def model_card(stored: StoredBackbone, kind: str, dtype: str, scores: dict[str, 
     inherited = f"It inherits the terms of {_text(', '.join(licences))}." if licences else "Its sources name none."
     sections = {
         "Use": f"```python\n{_USE[kind]}\n```",
-        "Input": f"{spec.channels} channels, from 0 to 1, normalised with mean {stored.mean} and deviation "
+        "Input": f"{spec.channels} channels, with integer pixels scaled to 0 to 1, "
+        f"normalised with mean {stored.mean} and deviation "
         f"{stored.std}. Its usual size is {stored.image_size} px.",
         "Lineage": "\n".join(lineage),
         "Scores": "\n".join(f"- {name}: {value:.2f}" for name, value in scores.items()) or "None were recorded.",

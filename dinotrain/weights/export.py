@@ -10,11 +10,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from dinotrain.config.network import BackboneSpec
 from dinotrain.config.tools import ExportSettings
 from dinotrain.errors import UserError
 from dinotrain.models.network import build_backbone
 from dinotrain.runs.files import fresh_staging_folder, publish_folder, staging_path
-from dinotrain.weights.backbone import open_backbone
+from dinotrain.weights.backbone import find_checkpoint, open_backbone
 from dinotrain.weights.card import model_card, recorded_scores
 from dinotrain.weights.folder import LAYOUTS, MANIFEST, TRAINING_FILE, weights_file, write_folder
 from dinotrain.weights.foreign import CARD, read_foreign
@@ -34,11 +35,14 @@ def export(settings: ExportSettings) -> list[str]:
         raise UserError(f"out={settings.out} is not an empty folder; choose another")
     dtype = torch.bfloat16 if settings.dtype == "bf16" else torch.float32
     with ExitStack() as held:
-        stored = open_backbone(settings.model, settings.network)
-        if stored.checkpoint:
-            pinned = held.enter_context(stored.checkpoint.pinned())
+        stored = open_backbone(settings.model)
+        is_student = settings.network == "student"
+        if saved := find_checkpoint(Path(settings.model).expanduser()) if is_student else stored.checkpoint:
+            pinned = held.enter_context(saved.pinned())
             pinned.verify()
-            stored = StoredBackbone.in_checkpoint(pinned)
+            stored = StoredBackbone.in_checkpoint(pinned, "student" if is_student else "ema")
+        elif is_student:
+            stored = open_backbone(settings.model, "student")  # which says why there is none
         LAYOUTS[kind](stored.spec)
         fresh_staging_folder(out)
         held.callback(shutil.rmtree, staging_path(out), ignore_errors=True)
@@ -65,7 +69,7 @@ def _check(source: StoredBackbone, folder: Path, kind: str, dtype: torch.dtype) 
         torch.randn(1, spec.channels, rows * spec.patch_size, columns * spec.patch_size, generator=rng)
         for rows, columns in ((side, side), (side // 2 + 1, side // 2 + 2))
     )
-    reader, result = _as_the_library_reads(folder, kind, spec.heads)
+    reader, result = _as_the_library_reads(folder, kind, spec)
     rounded = _streamed(replace(source, get=lambda name: source.get(name).to(dtype)))
     found = result(own)
     at_own, at_other = _difference(found, rounded(own)), _difference(result(other), rounded(other))
@@ -101,9 +105,11 @@ def _streamed(stored: StoredBackbone) -> Forward:
     return forward
 
 
-def _as_the_library_reads(folder: Path, kind: str, heads: int) -> tuple[str, Forward]:
+def _as_the_library_reads(folder: Path, kind: str, spec: BackboneSpec) -> tuple[str, Forward]:
     library, file = _LIBRARIES.get(kind), folder / weights_file(kind)
-    stored = read_foreign(folder if library else file, folder.name, heads)
+    stored = read_foreign(folder if library else file, folder.name, spec.heads)
+    if not library:  # the official code takes it from the model's name, as it does the heads
+        stored = replace(stored, spec=replace(stored.spec, norm_eps=spec.norm_eps))
     if library and importlib.util.find_spec(library) and file.stat().st_size <= _MOST_BYTES_LOADED:
         return library, (with_transformers if kind == "huggingface" else with_timm)(folder)
     return f"dinotrain's reader of {kind} files", _streamed(stored)

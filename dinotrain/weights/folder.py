@@ -58,7 +58,9 @@ def read_folder(folder: Path) -> StoredBackbone:
     layout.check(tensors.shapes, str(folder))
     lineage = [Origin(*origin) for origin in stored.get("lineage", [("dinotrain", stored["step"])])]
     described = stored["mean"], stored["std"], stored["image_size"], stored["step"]
-    return StoredBackbone(layout.spec, *described, lambda name: layout.readers[name](tensors.get), lineage)
+    return StoredBackbone(
+        layout.spec, *described, lambda name: layout.readers[name](tensors.get), lineage, None, stored.get("unit_range")
+    )
 
 
 def write_folder(folder: Path, stored: StoredBackbone, kind: str, dtype: torch.dtype = torch.float32) -> Layout:
@@ -77,7 +79,8 @@ def write_folder(folder: Path, stored: StoredBackbone, kind: str, dtype: torch.d
         _write_json(folder / PROCESSOR, huggingface.processor_settings(stored.spec, *view))
     elif kind == "timm":
         _write_json(folder / SETTINGS, layout.settings | {"pretrained_cfg": timm.preprocessing(stored.spec, *view)})
-    content = {"layout": kind, "model": asdict(stored.spec), "files": files, "lineage": stored.lineage}
+    content: dict[str, Any] = {"layout": kind, "model": asdict(stored.spec), "files": files, "lineage": stored.lineage}
+    content |= {"unit_range": stored.unit_range}
     write_manifest(
         folder / MANIFEST,
         FORMAT,
@@ -99,7 +102,15 @@ def write_backbone(folder: Path, backbone: Backbone, config: Config, step: int, 
 
     lineage = [*lineage, Origin(f"dinotrain's {config.name}", step)]
     stored = StoredBackbone(
-        config.model, config.data.mean, config.data.std, config.crops.global_size, step, get, lineage
+        config.model,
+        config.data.mean,
+        config.data.std,
+        config.crops.global_size,
+        step,
+        get,
+        lineage,
+        None,
+        config.data.unit_range,
     )
 
     def write() -> str:

@@ -30,6 +30,7 @@ class StoredBackbone:
     get: Get  # a whole tensor, by our name
     lineage: Sequence[Origin]  # what it came from, and last itself
     checkpoint: Checkpoint | None = None  # where it lies in one; verify that before loading
+    unit_range: bool | None = None  # as `data.unit_range`
 
     @classmethod
     def in_checkpoint(cls, saved: Checkpoint, network: str = "ema") -> "StoredBackbone":
@@ -41,7 +42,9 @@ class StoredBackbone:
 
         lineage = [*saved.lineage, Origin(f"dinotrain's {config.name}", saved.step)]
         stats = config.data.mean, config.data.std
-        return cls(config.model, *stats, config.crops.global_size, saved.step, get, lineage, saved)
+        return cls(
+            config.model, *stats, config.crops.global_size, saved.step, get, lineage, saved, config.data.unit_range
+        )
 
     def load_into(self, backbone: Backbone) -> None:
         """It may be sharded, and may differ from the stored one in the adaptable settings."""

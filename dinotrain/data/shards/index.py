@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dinotrain.data.shards.finding import Found
-from dinotrain.data.shards.scan import Member, scan
+from dinotrain.data.shards.scan import FOLDER_MARK, Member, scan, wrapper
 from dinotrain.data.shards.storage import THREADS, Store, cache_folder
 from dinotrain.errors import UserError
 from dinotrain.parallel import in_processes, progress
@@ -47,6 +47,8 @@ class Shard(NamedTuple):
     digest: str  # of its images' sizes and checksums
     table: str
     table_start: int
+    wrapper: str | None = None  # of the folders that stand for its classes, if any do
+    notice: str = ""
 
 
 @dataclass
@@ -78,7 +80,8 @@ def indexed(found: Found, indexing: Indexing, given: str) -> tuple[Index, list[S
     """The shards in the order of their names, checked against the index, and added to it if they are new."""
     store = found.store
     index = _read(store, forgiving=indexing.anew)
-    expected = [] if indexing.anew and found.names is not None else filter(found.covers, index.shards)
+    known_shards = {} if indexing.anew else _in_subfolders(store, found.names or []) | index.shards
+    expected = filter(found.covers, index.shards if found.names is None else known_shards)
     names = sorted({*(found.names or ()), *expected})
     if not indexing.while_packing:
         _refuse_unfinished(store, names)
@@ -87,7 +90,7 @@ def indexed(found: Found, indexing: Indexing, given: str) -> tuple[Index, list[S
         raise UserError(f"{given} holds no shards; looked for .tar files and {INDEX_FOLDER}/{MANIFEST}{hint}")
     sizes = dict(zip(names, _sizes(store, names), strict=True))
     for name, size in sizes.items():
-        known = None if indexing.anew else index.shards.get(name)
+        known = known_shards.get(name)
         if size is None:
             raise stale(store, name, "is missing") if known else UserError(f"{store.locate(name)} does not exist")
         if known and known.size != size:
@@ -97,6 +100,12 @@ def indexed(found: Found, indexing: Indexing, given: str) -> tuple[Index, list[S
             raise UserError(f"{given} is not indexed yet; `dinotrain index` or a launch does that")
         index = _extend(found, {name: size or 0 for name, size in sizes.items()}, indexing)
     return index, [index.shards[name] for name in names]
+
+
+def _in_subfolders(store: Store, names: list[str]) -> dict[str, Shard]:
+    """What the indexes of the shards' own folders know, so that a loss shows from above too."""
+    folders = set() if store.is_remote else {name.rpartition("/")[0] for name in names} - {""}
+    return {f"{one}/{name}": shard for one in folders for name, shard in _read(Store(store.locate(one))).shards.items()}
 
 
 def _read(store: Store, forgiving: bool = False) -> Index:
@@ -180,7 +189,7 @@ def _scan_into(index: Index, store: Store, sizes: dict[str, int], indexing: Inde
                 table.write(block)
                 content.update(block)
                 digest = hashlib.sha256(repr([member[2:4] for member in members]).encode()).hexdigest()[:24]
-                added.append(Shard(name, sizes[name], len(members), digest, "", start))
+                added.append(Shard(name, sizes[name], len(members), digest, "", start, *_remarks(members)))
         finally:
             # Half of a fresh index would hide that the other half's shards have changed.
             if len(added) == len(sizes) or not indexing.anew:
@@ -190,6 +199,11 @@ def _scan_into(index: Index, store: Store, sizes: dict[str, int], indexing: Inde
                 index.shards |= {shard.name: shard._replace(table=final.name) for shard in added}
                 index.classes = list(numbers)
                 index.write()
+
+
+def _remarks(members: list[Member]) -> tuple[str | None, str]:
+    folders = {member.class_name[1:] for member in members if member.class_name.startswith(FOLDER_MARK)}
+    return wrapper(folders) if folders else None, max((member.notice for member in members), default="")
 
 
 def table_block(members: list[Member], numbers: dict[str, int]) -> bytes:

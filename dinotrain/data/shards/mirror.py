@@ -4,6 +4,7 @@ Only the source's first `cache_bytes` are kept. Every pass reads every image, so
 nothing, and this way no two processes need to agree on anything. An image counts as there if its checksum is right.
 """
 
+import hashlib
 import os
 import zlib
 from contextlib import suppress
@@ -16,7 +17,7 @@ from dinotrain.data.shards.storage import Store, cache_folder
 
 class Mirror:
     def __init__(self, store: Store, shards: list[Shard], cache_bytes: int) -> None:
-        self._folder = cache_folder("shards", store.root)
+        self._folder = cache_folder("shards", store.root) / hashlib.sha256(os.fsencode(shards[0].name)).hexdigest()[:12]
         starts = np.cumsum([0, *(shard.size for shard in shards)])[:-1]
         self._rooms = (cache_bytes - starts)[starts < cache_bytes]
         self._names = [shard.digest for shard in shards[: len(self._rooms)]]

@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import re
 import tarfile
 import zlib
+from collections.abc import Iterable
 from typing import IO, NamedTuple
 
 from dinotrain.data.formats import MAX_FILE_BYTES, SUFFIXES, is_image, is_stray
@@ -11,6 +13,8 @@ from dinotrain.data.shards.storage import Store
 from dinotrain.errors import UserError
 
 KEY_FIELD, CLASS_FIELD = "source_key", "class_name"  # in the JSON that `pack` writes
+FOLDER_MARK = "\0"
+_PICTURE_FIELDS, _OTHER_FIELDS = re.compile(r"rgb|image|img|colou?r"), re.compile(r"mask|seg|depth|label|normal|npy$")
 _MAX_SIDECAR_BYTES = 1 << 20
 _PIECE = 1 << 20
 
@@ -20,7 +24,8 @@ class Member(NamedTuple):
     offset: int
     size: int
     checksum: int
-    class_name: str = ""
+    class_name: str = ""  # or, after FOLDER_MARK, the folder that it lies in
+    notice: str = ""
 
 
 class _Sidecar(NamedTuple):
@@ -35,10 +40,11 @@ def scan(store: Store, name: str, size: int) -> list[Member]:
             images, sidecars = _read(file)
         except (tarfile.TarError, EOFError) as error:
             raise UserError(f"the shard {store.locate(name)} is damaged or cut short: {error}") from error
-    images = _one_for_each_sample(images, sidecars)
-    folders = _class_folders([image.key for image in images])
+    if not sidecars:  # as on unpacking, a file that was appended replaces the earlier one of that name
+        images = list({image.key: image for image in images}.values())
     described = []
-    for image, folder in zip(images, folders, strict=True):
+    for image in _one_for_each_sample(images, sidecars):
+        folder = FOLDER_MARK + image.key.rpartition("/")[0] if "/" in image.key else ""
         sidecar = sidecars.get(image.key.rpartition(".")[0]) or sidecars.get(_sample(image.key)) or _Sidecar()
         class_name = folder if sidecar.class_name is None else sidecar.class_name
         described.append(image._replace(key=sidecar.key or image.key, class_name=class_name))
@@ -46,7 +52,7 @@ def scan(store: Store, name: str, size: int) -> list[Member]:
 
 
 def _read(file: IO[bytes]) -> tuple[list[Member], dict[str, _Sidecar]]:
-    images: dict[str, Member] = {}  # as on unpacking, a later file replaces an earlier one of that name
+    images: dict[str, Member] = {}
     ordered: list[Member] = []
     sidecars: dict[str, _Sidecar] = {}
     with tarfile.open(fileobj=file, mode="r:") as tar:
@@ -121,24 +127,31 @@ def _sample(key: str) -> str:
 def _one_for_each_sample(images: list[Member], sidecars: dict[str, _Sidecar]) -> list[Member]:
     """`a.jpg` and `a.seg.png` may be one sample's fields, or two photographs.
 
-    They are fields if the sample has a sidecar, or if every sample of the shard has the same ones.
+    They are fields if the sample has a sidecar, or if every sample of the shard has the same ones; but never if they
+    are numbered, like `cat.1.jpg` and `cat.2.jpg`.
     """
     groups = [(sample, list(group)) for sample, group in itertools.groupby(images, lambda image: _sample(image.key))]
-    fields = {frozenset(image.key[len(sample) :] for image in group) for sample, group in groups}
-    are_fields = len(groups) > 1 and len(fields) == 1
+    names = [[image.key[len(sample) :].lower() for image in group] for sample, group in groups]
+    are_alike = len(groups) > 1 and len(set(map(frozenset, names))) == 1
 
-    def rank(image: Member) -> tuple[int, int]:
-        return image.key.count("."), SUFFIXES.index("." + image.key.rpartition(".")[2].lower())
+    def rank(field: str) -> tuple[bool, bool, int]:
+        suffix = SUFFIXES.index("." + field.rpartition(".")[2])
+        return bool(_OTHER_FIELDS.search(field)), not _PICTURE_FIELDS.search(field), suffix
 
     chosen = []
-    for sample, group in groups:
-        chosen += [min(group, key=rank)] if are_fields or sample in sidecars else group
+    for (sample, group), fields in zip(groups, names, strict=True):
+        is_numbered = any(character.isdigit() for field in fields for character in field)
+        if len(group) == 1 or is_numbered or not (are_alike or sample in sidecars):
+            chosen += group
+            continue
+        best, *others = sorted(fields, key=lambda field: (rank(field), len(field)))
+        chosen.append(
+            group[fields.index(best)]._replace(notice=f"of a sample, {best} is used and not {', '.join(others)}")
+        )
     return chosen
 
 
-def _class_folders(keys: list[str]) -> list[str]:
-    """Each key's first folder, below any that merely wrap all the class folders, such as `train/`."""
-    folders = [key.split("/")[:-1] for key in keys]
-    levels = list(zip(*folders, strict=False))[:-1]
-    wrappers = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    return [parts[wrappers] if parts else "" for parts in folders]
+def wrapper(folders: Iterable[str]) -> str:
+    """The leading folders that all share and that still leave each a folder of its own, such as `train/`."""
+    levels = list(zip(*(folder.split("/") for folder in folders), strict=False))[:-1]
+    return "".join(names[0] + "/" for names in itertools.takewhile(lambda names: len(set(names)) == 1, levels))

@@ -1,5 +1,8 @@
 """Where images come from. The kind of source follows from the path."""
 
+import os
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +20,8 @@ from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN, SampleSourc
 from dinotrain.data.sources.shards import ShardSource
 from dinotrain.errors import UserError
 from dinotrain.parallel import progress
+
+_NO_IMAGES = (".txt", ".json", ".jsonl", ".csv", ".xml", ".md", ".yaml", ".db", ".ini", ".xmp", ".py", ".log")
 
 
 def open_source(
@@ -70,8 +75,13 @@ class _Opener:
         else:
             refuse_compressed(str(root), names)
             raise UserError(f"{given} holds no images; looked in all its subfolders for {' '.join(SUFFIXES)} and .tar")
-        if left_out:
-            source.notices = [f"{given} leaves out {left_out}"]
+        others = (
+            [name for name in names if not is_image(name) and not is_shard(name)] if len(images) > len(shards) else []
+        )
+        source.notices = [
+            *source.notices,
+            *(f"{given} leaves out {one}" for one in (left_out, *_passed_over(root, others)) if one),
+        ]
         return source
 
     def _shards(self, found: Found, given: str) -> Source:
@@ -79,3 +89,14 @@ class _Opener:
         if not len(source):
             raise UserError(f"{given} holds no images; looked in its shards for {' '.join(SUFFIXES)}")
         return source
+
+
+def _passed_over(root: Path, names: list[str]) -> Iterator[str]:
+    """What may have been meant as images."""
+    suffixes = Counter(os.path.splitext(name)[1].lower() for name in names)  # noqa: PTH122 (there may be millions)
+    if odd := [
+        f"{count:,} × {suffix or 'no suffix'}" for suffix, count in suffixes.most_common() if suffix not in _NO_IMAGES
+    ]:
+        yield f"files that it does not take for images: {', '.join(odd[:5])}"
+    if dangling := [name for name in names if "." not in name.rpartition("/")[2] and not (root / name).exists()]:
+        yield f"{len(dangling)} links that lead nowhere, such as {dangling[0]}"

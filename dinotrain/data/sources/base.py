@@ -1,5 +1,6 @@
 """What every source of images offers. A source hands out bytes and keeps no position."""
 
+import hashlib
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -41,6 +42,10 @@ class Source(ABC):
     @abstractmethod
     def fetch(self, index: int) -> bytes:
         """The image's file, or UnreadableImage. Several threads may call it at once."""
+
+    def labelling(self) -> str:
+        """Changes with the classes, and where that is cheap to tell, with any label."""
+        return hashlib.sha256(ascii(self.classes).encode()).hexdigest()
 
     def locate(self, index: int) -> str:
         """Where a person finds the image."""

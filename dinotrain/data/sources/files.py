@@ -31,6 +31,9 @@ class FileSource(Source):
     def label(self, index: int) -> int:
         return int(self._labels[index])
 
+    def labelling(self) -> str:
+        return hashlib.sha256(super().labelling().encode() + self._labels.tobytes()).hexdigest()
+
     def locate(self, index: int) -> str:
         return os.path.join(self.root, self._keys[index])  # noqa: PTH118 (pathlib interns every name that it sees)
 

@@ -16,7 +16,7 @@ LIST_SUFFIXES = (".txt", ".lst", ".csv", ".tsv")
 _PATH_COLUMNS = ("path", "filepath", "imagepath", "file", "filename", "image", "img")
 _LABEL_COLUMNS = ("label", "class", "classname", "labelname", "category", "target", "classid", "labels")
 _PATH_THEN_LABEL = re.compile(rf"(.*(?:{'|'.join(map(re.escape, SUFFIXES))}))[\"']?[\s,;]+(.*)", re.IGNORECASE)
-_ROWS_TO_JUDGE = 100
+_ROWS_TO_JUDGE, _CHARACTERS_TO_JUDGE = 100, 100_000
 
 Row = tuple[int, str, str]  # line, path, label
 
@@ -36,7 +36,7 @@ def read_list(file: Path) -> FileSource:
         if not is_image(path):
             passed_over.append(line)
         elif not is_stray(path.rpartition("/")[2]):
-            keys.append(path.removeprefix("./"))
+            keys.append(os.fsdecode(path.removeprefix("./").encode()))
             labels.append(label)
     if not keys:
         raise UserError(f"{file} lists no images; looked for paths that end in {' '.join(SUFFIXES)}")
@@ -54,6 +54,10 @@ def _with_slashes(path: str) -> str:
     return path if "/" in path else path.replace("\\", "/")
 
 
+def _exists(file: Path, name: str) -> bool:
+    return is_image(name) and os.path.isfile(file.parent / _with_slashes(name))  # noqa: PTH113 (never raises)
+
+
 def _text_rows(text: str) -> Iterator[Row]:
     for number, line in enumerate(text.split("\n"), 1):
         if (line := line.strip()) and not line.startswith("# "):
@@ -69,9 +73,14 @@ def _unquoted(cell: str) -> str:
 def _table_rows(file: Path, text: str, notices: list[str]) -> Iterator[Row]:
     def merit(delimiter: str) -> tuple[int, int, int]:
         """Names may hold any of the delimiters, so the right one is that which leaves names of real files."""
-        rows = [cells for _, cells in itertools.islice(_cells(file, text, delimiter), _ROWS_TO_JUDGE)]
-        names = [cell for cells in rows for cell in cells if is_image(cell)]
-        real = sum(os.path.isfile(file.parent / _with_slashes(name)) for name in names)  # noqa: PTH113 (never raises)
+        rows = list(
+            itertools.islice(
+                csv.reader(io.StringIO(text[:_CHARACTERS_TO_JUDGE]), delimiter=delimiter, skipinitialspace=True),
+                _ROWS_TO_JUDGE,
+            )
+        )
+        names = [cell.strip() for cells in rows for cell in cells if is_image(cell.strip())]
+        real = sum(_exists(file, name) for name in names)
         return real, len(names), sum(map(len, rows))
 
     rows, header = _cells(file, text, max(",;\t|", key=merit)), list[str]()
@@ -93,7 +102,7 @@ def _cells(file: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[st
     line = 1
     try:
         for cells in reader:
-            if sum(is_image(part.strip()) or bool(_PATH_THEN_LABEL.match(part)) for part in _inner_lines(cells)):
+            if any(_exists(file, part.strip(' "')) for inner in _inner_lines(cells) for part in inner.split(delimiter)):
                 raise csv.Error("a quote is not closed, and swallows the rows after it")
             if any(cells := [cell.strip() for cell in cells]):
                 yield line, cells

@@ -11,6 +11,7 @@ import numpy as np
 from dinotrain.data.formats import check_file_size
 from dinotrain.data.shards.index import RECORD, Index, Record, Shard, stale
 from dinotrain.data.shards.mirror import Mirror
+from dinotrain.data.shards.scan import FOLDER_MARK, wrapper
 from dinotrain.data.shards.storage import THREADS, Store
 from dinotrain.data.sources.base import UNLABELLED, Names, Source, number_classes, part_of
 from dinotrain.errors import UserError
@@ -27,7 +28,12 @@ class ShardSource(Source):
         self._table_names = Names(shard.table for shard in shards)
         self._table_starts = np.array([shard.table_start for shard in shards])
         self._starts = self.shard_starts = np.cumsum([0, *(shard.images for shard in shards)])
-        self.classes, self._class_numbers = number_classes(index.classes)
+        depth = wrapper({shard.wrapper + "*" for shard in shards if shard.wrapper is not None}).count("/")
+        names = [
+            [*name[1:].split("/")[depth:], ""][0] if name.startswith(FOLDER_MARK) else name for name in index.classes
+        ]
+        self.classes, self._class_numbers = number_classes(names)
+        self.notices = sorted({f"{store.root}: {shard.notice}" for shard in shards if shard.notice})
         self.fingerprint = hashlib.sha256("".join(shard.digest for shard in shards).encode()).hexdigest()
         self._mirror = Mirror(store, shards, cache_bytes) if store.is_remote else None
 

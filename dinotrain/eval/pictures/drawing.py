@@ -16,8 +16,8 @@ Row = Sequence[tuple[str, Image.Image]]  # the first row's captions head the col
 
 
 def picture_path(out: str) -> Path:
-    if (path := Path(out).expanduser()).suffix.lower() not in (".png", ".jpg", ".jpeg", ".webp"):
-        raise UserError(f"out={out} must end in .png, .jpg or .webp")
+    if (path := Path(out).expanduser()).suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise UserError(f"out={out} must end in .png or .jpg")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
 

@@ -137,13 +137,14 @@ def _steps(
             yield iter([(cached[own].to(run.device), labels[own].to(run.device))] * bool(own))
         return
 
-    def read(step: int) -> tuple[Tensor | None, list[int]]:
-        own, views, places = fit.own(step), [], []
+    def read(step: int) -> tuple[Tensor | None, list[int], list[str]]:
+        own, views, places, problems = fit.own(step), [], [], []
         images = ReadAhead(train.source).images(
             [int(train.indices[place]) for place, _ in own], viewing.decoding(zoom=2)
         )
         for (place, rng), pixels in zip(own, images, strict=True):
             if isinstance(pixels, UnreadableImage):
+                problems.append(str(pixels))
                 continue
             places.append(place)
             if settings.augment:
@@ -151,7 +152,7 @@ def _steps(
                 views.append(view.flip(-1) if rng.random() < 0.5 else view)
             else:
                 views.append(centre_view(as_tensor(pixels), viewing.size, viewing.share))
-        return stack_crops(views) if views else None, places
+        return stack_crops(views) if views else None, places, problems
 
     def passes(pixels: Tensor | None, places: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
         for first in range(0, len(places), settings.batch):
@@ -162,7 +163,8 @@ def _steps(
             yield features, labels[places[part]].to(run.device)
 
     seen = 0
-    for pixels, places in run.each(read, range(fit.steps), "training", " steps"):
+    for pixels, places, problems in run.each(read, range(fit.steps), "training", " steps"):
+        run.problems.update(problems)
         seen += len(places)
         yield passes(pixels, places)
     if 2 * int(sum_over_ranks(torch.tensor(seen))) < fit.steps * fit.batch:
@@ -194,6 +196,7 @@ def _accuracies(
 def _keep(run: Inference, folder: Path, head: dict[str, Tensor], steps: int) -> None:
     weights, lineage = named_weights(run.backbone), [*run.stored.lineage, Origin("supervised fine-tuning", steps)]
     tuned = replace(run.stored, get=lambda name: weights[name].detach(), lineage=lineage, checkpoint=None)
+    tuned = replace(tuned, image_size=run.viewing.size)
     fresh_staging_folder(folder)
     write_folder(staging_path(folder), tuned, usual_layout(tuned.spec)[0])
     write_tensors(staging_path(folder) / "head.safetensors", head, lambda name: head[name].detach())

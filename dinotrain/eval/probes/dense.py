@@ -120,12 +120,16 @@ def class_ious(confusion: Tensor) -> Tensor:
 
 def depth(run: Inference, settings: EvalSettings, train: list[Pair], val: list[Pair]) -> dict[str, Any]:
     def prepare(values: np.ndarray) -> Tensor:
-        metres = torch.from_numpy(values.astype(np.float32) * (1 if values.dtype.kind == "f" else settings.depth_unit))
+        unit = (
+            1 if values.dtype.kind == "f" else settings.max_depth / 255 if values.itemsize == 1 else settings.depth_unit
+        )
+        metres = torch.from_numpy((values * np.float64(unit)).astype(np.float32))
         return metres.where((metres > MIN_DEPTH) & (metres <= settings.max_depth), NOTHING)
 
-    examples = [pair.read_target(run.viewing.max_pixels) for pair in train[:: max(len(train) // 16, 1)]]
-    if 2 * sum(int((prepare(one) > 0).sum()) for one in examples) <= sum(int((one > 0).sum()) for one in examples):
-        raise UserError(f"most depths in {train[0].target.parent} are out of range; set depth_unit= or max_depth=")
+    for pairs in (train, val):
+        examples = [pair.read_target(run.viewing.max_pixels) for pair in pairs[:: max(len(pairs) // 16, 1)]]
+        if 2 * sum(int((prepare(one) > 0).sum()) for one in examples) <= sum(int((one > 0).sum()) for one in examples):
+            raise UserError(f"most depths in {pairs[0].target.parent} are out of range; set depth_unit= or max_depth=")
     fit, patch = Fitting.of(settings, run.world, len(train), 16, 25, 600), run.stored.spec.least_side
     head, peak = Head(fit, run.stored.spec.dim, BINS, run.device), settings.lr or 3e-4
     optimizer = torch.optim.AdamW(head.parameters(), peak, betas=(0.9, 0.99), weight_decay=1e-4)

@@ -14,25 +14,35 @@ from dinotrain.eval.inference import Inference
 from dinotrain.eval.knn import keep_best, nearest, vote
 from dinotrain.eval.labelled import LabelledImages
 
-_SIMILARITIES_AT_ONCE = 1 << 24
+_SIMILARITIES_AT_ONCE, _MERGED_AT_ONCE = 1 << 24, 1024
 
 
 def search(run: Inference, places: Tensor, bank: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Every rank has all `queries`, and its own part of the bank, whose rows are called `places`."""
     similarities, rows = (part.cpu() for part in nearest(bank, queries.to(run.device), k))
-    similarities, found = (join_ranks(part.T.contiguous()).T for part in (similarities, places[rows]))
-    if not found.numel():
-        raise UserError("none of the images to search could be read")
-    return keep_best(similarities, found, k)
+    merged = []
+    for own in zip(similarities.split(_MERGED_AT_ONCE), places[rows].split(_MERGED_AT_ONCE), strict=True):
+        near, found = (join_ranks(part.T.contiguous()).T for part in own)
+        if not found.numel():
+            raise UserError("none of the images to search could be read")
+        merged.append([part.clone() for part in keep_best(near, found, k)])
+    return torch.cat([near for near, _ in merged]), torch.cat([found for _, found in merged])
 
 
 def all_features(run: Inference, images: LabelledImages, what: str, extract: Any = None) -> tuple[Tensor, Tensor]:
     """Features and places in `images`, in their order and the same on every rank."""
-    places, features = map(join_ranks, run.features(images.source, images.indices, what, extract))
+    own, features = run.features(images.source, images.indices, what, extract)
+    places = join_ranks(own).sort().values
     if not len(places):
         raise UserError(f"none of the images of {what} could be read")
-    places, order = places.sort()
-    return features[order], places
+    if run.world.size == 1:
+        return features, places
+    whole = torch.zeros(len(places), int(join_ranks(torch.tensor([features.shape[1]])).max()))
+    if len(own):
+        whole[torch.searchsorted(places, own)] = features
+    for part in whole.split(_MERGED_AT_ONCE):  # in place, so that no rank holds a second copy
+        sum_over_ranks(part)
+    return whole, places
 
 
 def knn(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:
