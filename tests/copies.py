@@ -1,4 +1,4 @@
-"""Tiles of scikit-image's photographs, with planted copies: python -m tests.copies OUT"""
+"""Tiles of scikit-image's photographs, with planted copies: python -m tests.copies OUT [SIDE]"""
 
 import sys
 from pathlib import Path
@@ -15,7 +15,6 @@ KINDS = {
     "recompressed": lambda tile: tile,
     "flipped": lambda tile: tile.transpose(Image.Transpose.FLIP_LEFT_RIGHT),
 }
-SIDE = 150
 
 
 def photographs():
@@ -23,14 +22,14 @@ def photographs():
     return [Image.fromarray(pixels).convert("RGB") for pixels in (*plain, skimage.data.stereo_motorcycle()[0])]
 
 
-def plant_copies(folder):
+def plant_copies(folder, side=150):
     """Each tile gets copies of two kinds, which are `<tile>-<kind>.jpg`. Returns the number of tiles."""
     folder.mkdir()
     tiles = [
-        photo.crop((left, top, left + SIDE, top + SIDE))
+        photo.crop((left, top, left + side, top + side))
         for photo in photographs()
-        for top in range(0, photo.height - SIDE + 1, SIDE)
-        for left in range(0, photo.width - SIDE + 1, SIDE)
+        for top in range(0, photo.height - side + 1, side)
+        for left in range(0, photo.width - side + 1, side)
     ]
     tiles = [tile for tile in tiles if np.asarray(tile.convert("L")).std() > 12]  # bare sky has nothing to tell it by
     for number, tile in enumerate(tiles):
@@ -41,4 +40,4 @@ def plant_copies(folder):
 
 
 if __name__ == "__main__":
-    print(plant_copies(Path(sys.argv[1])), "tiles")
+    print(plant_copies(Path(sys.argv[1]), *map(int, sys.argv[2:])), "tiles")

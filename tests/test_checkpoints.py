@@ -126,7 +126,7 @@ def test_a_strangers_checkpoint_runs_no_code(train, refusal, tmp_path, place):
 
 def test_loading_is_strict(train, refusal):
     train("plain", "run.stop_at=1")
-    assert "lacks gram_teacher." in refusal("plain", "schedule.gram_weight.peak=1", "run.accept_changes=true")
+    assert "lacks centre.cls" in refusal("plain", "loss.targets=centering", "run.accept_changes=true")
     train("centred", "run.stop_at=1", "loss.targets=centering")
     assert "holds centre.cls" in refusal("centred", "run.accept_changes=true")
 

@@ -143,7 +143,7 @@ def command(model, pool, tmp_path):  # noqa: F811
             "search.cell_size=20",
             "search.probes=99",
             "balance.split_size=24",
-            "duplicates.threshold=0.997",
+            "duplicates.threshold=0.98",
         )
         return [
             "curate",
@@ -252,3 +252,16 @@ def test_a_long_tailed_pool_gets_more_even(tmp_path):
     assert main(["curate", f"model={released_model()}", *words]) == 0
     shares = np.array(list(Counter(key.split("/")[0] for key in selected(tmp_path / "out")).values())) / 125
     assert -(shares * np.log(shares)).sum() / np.log(10) > 0.75
+
+
+def test_sets_with_the_same_names_are_told_apart_and_a_rerun_spoils_no_reader(command, model, pool, tmp_path):  # noqa: F811
+    (tmp_path / "other").mkdir()
+    shutil.copy(pool / "pool/20.png", tmp_path / "other/a.png")
+    own = f"model={model}", f"data.path={pool / 'pool'}", "image_size=32", "dtype=float16", "images_per_shard=9"
+    assert main(["embed", *own, f"out={tmp_path / 'out/embeddings'}"]) == 0
+    assert main(command("out", f"seeds={tmp_path / 'other'}")) == 0
+    assert {"10.png", "20.png"} <= set(selected(tmp_path / "out/retrieved"))
+    reader, before = open_source(str(tmp_path / "out"), ""), selected(tmp_path / "out")
+    reader.key(0)
+    assert main(command("out", "size=5")) == 0
+    assert [reader.key(index) for index in range(len(reader))] == before

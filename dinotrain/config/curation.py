@@ -16,7 +16,13 @@ class DuplicatesConfig:
     )
     image_size: int | None = setting(None, "Side of its view; null: `image_size`, or for `model` at most 128.", least=1)
     turns: bool = setting(True, "Also query with each image flipped, and turned by ±8°, 90°, 180° and 270°.")
-    threshold: float = setting(0.88, "The least cosine between copies.", above=0, most=1)
+    layout_weight: float = setting(
+        0.4,
+        "The part of the cosine that comes from an 8 × 8 thumbnail; 0 suits a copy-detection model.",
+        least=0,
+        most=1,
+    )
+    threshold: float = setting(0.86, "The least cosine between copies.", above=0, most=1)
     margin: float = setting(
         0.3,
         "A copy is also at most this share as far as the 32nd neighbour, or all but identical; 1: any.",

@@ -11,15 +11,17 @@ from torch import Tensor
 
 from dinotrain.config.curation import CurateSettings
 from dinotrain.curate.balance import build_levels, level_sizes, sample
-from dinotrain.curate.duplicates import EXCLUDED, Removed, find_duplicates, views
+from dinotrain.curate.duplicates import EXCLUDED, Removed, descriptor, find_duplicates, views
 from dinotrain.curate.output import Outcome, write_outputs
 from dinotrain.curate.retrieve import retrieve
 from dinotrain.curate.vectors import Vectors
 from dinotrain.curate.work import Work
 from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES
 from dinotrain.distributed import on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
-from dinotrain.eval.embed import Embeddings, embed_features, write_embeddings
+from dinotrain.eval.embed import MANIFEST as EMBEDDINGS
+from dinotrain.eval.embed import Embeddings, content_id, embed_features, write_embeddings
 from dinotrain.eval.inference import Inference, inference, say
 from dinotrain.runs.claim import claim
 from dinotrain.runs.files import read_manifest, write_manifest
@@ -40,7 +42,7 @@ def curate(settings: CurateSettings) -> None:
         _check_size(settings, len(pool), "")
         on_main_rank(lambda: held.enter_context(claim(out, key="out")))
         on_main_rank(lambda: write_manifest(out / MANIFEST, FORMAT, {}))
-        work, features = Work(out / "work", settings.seed, run.device), embed_features(run, pool, out / "embeddings")
+        work, features = Work(out / "work", settings.seed, run.device), _embed_pool(run, pool, out / "embeddings")
         readable = Vectors.of(features).count
         say(f"embedded {readable:,} of {len(pool):,} images")
         if stage == "embed":
@@ -50,13 +52,13 @@ def curate(settings: CurateSettings) -> None:
         say(f"removed {len(removed.ids) - near_excluded:,} copies, and {near_excluded:,} images near an excluded set")
         if stage == "duplicates":
             return
-        clean, inputs = Vectors.of(features, without=removed.ids), (pool.fingerprint, run.identity(), cleaning)
+        clean, inputs = Vectors.of(features, without=removed.ids), (content_id(pool), run.identity(), cleaning)
         _check_size(settings, clean.count, " that are left")
         outcome = Outcome(pool, features, removed)
         if seeds and stage != "balance":
-            sets = [Vectors.of(embed_features(run, one, out / f"embeddings-{one.fingerprint[:12]}")) for one in seeds]
+            sets = [Vectors.of(embed_features(run, one, out / f"embeddings-{content_id(one)[:12]}")) for one in seeds]
             chosen = settings.retrieval, settings.search, settings.balance.split_size
-            own = work.stage("retrieve", inputs, [one.fingerprint for one in seeds], chosen)
+            own = work.stage("retrieve", inputs, [content_id(one) for one in seeds], chosen)
             outcome.retrieved = retrieve(own, clean, sets, *chosen)
             say(
                 *(
@@ -80,9 +82,18 @@ def _check(settings: CurateSettings, out: Path) -> None:
         raise UserError(f"out={out} is not an empty folder; choose another")
     if settings.data.path and Path(settings.data.path).expanduser().resolve().is_relative_to(out.resolve()):
         raise UserError(f"data.path lies within out={out}, which this command rewrites; choose another")
+    for path in (path for path in settings.curated if path.lower().endswith(MIXTURE_SUFFIXES)):
+        raise UserError(f"curated={path} is a mixture; give each of its sources as a curated= of its own")
     for stage, key in (("retrieve", "seeds"), ("balance", "size")):
         if settings.stage == stage and not getattr(settings, key):
             raise UserError(f"stage={stage} needs {key}=")
+
+
+def _embed_pool(run: Inference, pool: Source, folder: Path) -> Embeddings:
+    """In the form that `dinotrain embed` has begun there, if it has."""
+    begun = on_main_rank(lambda: read_manifest(folder / EMBEDDINGS, 1) if (folder / EMBEDDINGS).exists() else {})
+    form = begun.get("patches", False), begun.get("dtype", "float32"), begun.get("images_per_shard")
+    return embed_features(run, pool, folder, *form)
 
 
 def _check_size(settings: CurateSettings, images: int, which: str) -> None:
@@ -107,11 +118,13 @@ def _remove_copies(
     detector = replace(detector, viewing=replace(detector.viewing, share=1.0, stretches=True))
 
     def extract(images: Tensor) -> dict[str, Tensor]:
-        found = torch.stack([detector.cls(view) for view in views(images, own.turns)], 1)
+        found = torch.stack(
+            [descriptor(view, detector.cls(view), own.layout_weight) for view in views(images, own.turns)], 1
+        )
         return {"cls": found[:, 0].float(), "views": found.half()}
 
     def embedded(source: Source) -> Embeddings:
-        folder = work.stage(f"views{source.fingerprint[:12]}", detector.identity(), own.turns).folder
+        folder = work.stage(f"views{content_id(source)[:12]}", detector.identity(), own.turns, own.layout_weight).folder
         return write_embeddings(detector, source, folder, _IMAGES_PER_SHARD, extract, {})
 
     sets = [embedded(source) for source in (pool, *excluded)]

@@ -18,8 +18,9 @@ from dinotrain.eval.embed import Embeddings
 
 NEIGHBOURS = 32
 EXCLUDED = -1  # in place of the image that stays, for a group that is near an evaluation set
-_IDENTICAL = 0.995
+_IDENTICAL, _LEAKED = 0.995, 0.96  # cosines that need no margin, within the pool and to an excluded image
 _ZOOM, _TILT = 0.875, math.radians(8)  # so that the corners of a tilted copy lie outside the view
+_THUMBNAIL, _FLAT = 8, 0.2  # one that varies less counts for less, since that may be noise
 _DIGESTS_AT_ONCE = 1 << 18
 
 
@@ -44,6 +45,13 @@ def views(images: Tensor, turns: bool) -> list[Tensor]:
     return [upright, upright.flip(3), tilted(_TILT), tilted(-_TILT), *(upright.rot90(n, (2, 3)) for n in (1, 2, 3))]
 
 
+def descriptor(view: Tensor, features: Tensor, layout_weight: float) -> Tensor:
+    """A backbone finds two pieces of one fur as alike as a picture and its JPEG. Where they are light and dark differs."""
+    thumbnail = F.adaptive_avg_pool2d(view.float().mean(1), _THUMBNAIL).flatten(1)
+    layout = F.normalize(thumbnail - thumbnail.mean(1, keepdim=True), eps=_FLAT)
+    return torch.cat([F.normalize(features.float()) * (1 - layout_weight) ** 0.5, layout * layout_weight**0.5], 1)
+
+
 def find_duplicates(
     work: Work, pool: Embeddings, excluded: Sequence[Embeddings], settings: DuplicatesConfig, index: SearchConfig
 ) -> Removed:
@@ -51,21 +59,26 @@ def find_duplicates(
     later = np.sort(exact[:, 0])
     cells, edges = partition(work.within("index"), Vectors.of(pool, without=later), index.cell_size), []
 
-    def copies(found: Neighbours) -> np.ndarray:
+    def copies(found: Neighbours, certain: float = _IDENTICAL) -> np.ndarray:
         """In a crowd of like images each has near neighbours, and chains of those would join the whole crowd."""
         gaps, has_crowd = found.distances / 2, found.ids[:, -1:] >= 0
-        stands_out = (gaps <= settings.margin * gaps[:, -1:]) | (gaps <= 1 - _IDENTICAL) | ~has_crowd
+        stands_out = (gaps <= settings.margin * gaps[:, -1:]) | (gaps <= 1 - certain) | ~has_crowd
         rows, columns = np.nonzero((gaps <= 1 - settings.threshold) & stands_out)
         return np.unique(np.stack([found.queries[rows], found.ids[rows, columns]], 1), axis=0)
 
-    if settings.remove:
+    if settings.remove or excluded:  # an excluded image takes its whole group with it
         own = Vectors.of(pool, "views", later) if settings.turns else cells
         edges = search(work.within("pool"), own, cells, NEIGHBOURS, index, lambda found: _unequal(copies(found)))
     hits = [
         path
         for number, other in enumerate(excluded)
         for path in search(
-            work.within(f"excluded{number}"), Vectors.of(other, "views"), cells, NEIGHBOURS, index, copies
+            work.within(f"excluded{number}"),
+            Vectors.of(other, "views"),
+            cells,
+            NEIGHBOURS,
+            index,
+            lambda found: copies(found, _LEAKED),
         )
     ]
 

@@ -10,6 +10,7 @@ import torch
 
 from dinotrain.curate.kmeans import assign, kmeans
 from dinotrain.curate.work import Work, loaded
+from dinotrain.errors import UserError
 from dinotrain.eval.embed import Embeddings
 
 _MOST_CHILDREN, _MOST_BLOCKS, _SAMPLE_PER_CHILD, _ROWS_AT_ONCE = 64, 256, 128, 16_384
@@ -71,7 +72,15 @@ class Cells:
         return len(self.table)
 
     def read(self, cell: int) -> np.ndarray:
-        return np.fromfile(self.folder / str(self.table["path"][cell]), row_type(self.table["centroid"].shape[1]))
+        path, kind = self.folder / str(self.table["path"][cell]), row_type(self.table["centroid"].shape[1])
+        _check_count(self.folder, [path], kind, int(self.table["count"][cell]))
+        return np.fromfile(path, kind)
+
+
+def _check_count(folder: Path, files: list[Path], kind: np.dtype, count: int) -> None:
+    """These files are not flushed one by one, so a node's crash may have cut them."""
+    if sum(path.stat().st_size for path in files if path.exists()) != count * kind.itemsize:
+        raise UserError(f"files in {folder} are missing or cut short; delete that folder, and run the command again")
 
 
 def partition(work: Work, vectors: Vectors, most: int) -> Cells:
@@ -85,13 +94,14 @@ def partition(work: Work, vectors: Vectors, most: int) -> Cells:
     def scatter_block(block: int) -> np.ndarray:
         return _scatter(work, map(vectors.read, blocks[block].tolist()), centroids, f"block{block}")
 
-    counts = sum(loaded(work.units("scatter", len(blocks), scatter_block)))
+    counts = np.sum(list(loaded(work.units("scatter", len(blocks), scatter_block))), axis=0)
 
     def grow_branch(child: int) -> np.ndarray:
         shutil.rmtree(work.folder / f"branch{child}", ignore_errors=True)
         work.within(f"branch{child}")
         files = [path for block in range(len(blocks)) if (path := work.folder / f"block{block}/{child}").exists()]
-        cells = list(_cells(work, files, kind, int(counts[child]), most, (child,)))  # type: ignore[index]
+        _check_count(work.folder, files, kind, int(counts[child]))
+        cells = list(_cells(work, files, kind, int(counts[child]), most, (child,)))
         return np.array(cells, [*_CELL, ("centroid", np.float32, centroids.shape[1])])
 
     branches = work.units("branches", len(centroids), grow_branch)

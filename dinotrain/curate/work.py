@@ -1,7 +1,6 @@
 """A stage's folder, and its units of work. Ranks take units in turn, and one that is done is not done again."""
 
 import hashlib
-import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from dinotrain.data.randomness import Purpose, generator
 from dinotrain.distributed import is_main, on_all_ranks, on_main_rank, on_main_rank_patiently, rank_count, rank_number
 from dinotrain.eval.embed import save_array
 from dinotrain.parallel import progress
+from dinotrain.runs.files import remove_folder
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Work:
 
         def prepare() -> None:
             for other in set(self.folder.glob(f"{name}-*")) - {folder}:
-                shutil.rmtree(other)
+                remove_folder(other)
             folder.mkdir(parents=True, exist_ok=True)
 
         on_main_rank(prepare)

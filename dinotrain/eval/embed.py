@@ -1,9 +1,10 @@
 """`dinotrain embed`: features in `.npy` shards. A shard's `cls-` file comes last, so a shard that has one is whole."""
 
+import hashlib
 import itertools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from dinotrain.config.inference import EmbedSettings
+from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import barrier, on_main_rank
 from dinotrain.errors import UserError
@@ -23,7 +25,8 @@ from dinotrain.runs.files import read_manifest, staging_path, write_manifest
 FORMAT = 1
 MANIFEST = "embeddings.json"
 _MOST_IMAGES, _SHARD_BYTES = 8192, 256 << 20
-_CHANGES = {"weights": "another model, image_size or crop_share", "data_fingerprint": "other images"}
+_IMAGES_COMPARED = 16
+_CHANGES = {"weights": "another model, image_size, crop_share or data.max_pixels", "data_fingerprint": "other images"}
 
 Extract = Callable[[Tensor], dict[str, Tensor]]  # from normalised images, a row each by kind
 
@@ -71,12 +74,21 @@ def embed_features(
     return write_embeddings(run, source, out, per_shard, extract, {"patches": patches, "dtype": dtype})
 
 
+def content_id(source: Source) -> str:
+    """Many folders have the same file names, so the bytes of a few images count too."""
+    digest = hashlib.sha256(source.fingerprint.encode())
+    for index in range(0, len(source), max(len(source) // _IMAGES_COMPARED, 1)):
+        with suppress(UnreadableImage):
+            digest.update(source.fetch(index))
+    return digest.hexdigest()
+
+
 def write_embeddings(
     run: Inference, source: Source, out: Path, images_per_shard: int, extract: Extract, chosen: dict[str, Any]
 ) -> Embeddings:
     """Every rank calls it. `chosen` are further settings that a second run must repeat."""
     embeddings = Embeddings(out, -(-len(source) // images_per_shard))
-    fixed = {"weights": run.identity(), "data_fingerprint": source.fingerprint, "images_per_shard": images_per_shard}
+    fixed = {"weights": run.identity(), "data_fingerprint": content_id(source), "images_per_shard": images_per_shard}
     about = run.describe() | {"images": len(source), "shards": embeddings.shards, "classes": source.classes}
     with ExitStack() as held:
 

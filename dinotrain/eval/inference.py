@@ -102,7 +102,7 @@ class Inference:
 
     def identity(self) -> str:
         """Changes with the weights and with the view, wherever the model lies."""
-        digest = hashlib.sha256(repr(asdict(self.viewing) | {"max_pixels": 0}).encode())
+        digest = hashlib.sha256(repr(asdict(self.viewing)).encode())
         for weight in self.backbone.parameters():
             digest.update(weight.detach().flatten()[:256].cpu().numpy().tobytes())
         return digest.hexdigest()

@@ -69,7 +69,7 @@ def chart(
         return Html("")
     every = np.concatenate(list(drawn.values()))
     low, high = np.array([min(0, every[:, 0].min()), every[:, 1].min()]), every.max(0)
-    pad = np.where(high > low, 0, np.maximum(np.abs(high) * 0.05, 1e-9))
+    pad = np.where(high > low, 0, np.where(high == 0, 1, np.abs(high) * 0.05))
     low, high = low - pad, high + pad
 
     def place(points: np.ndarray) -> np.ndarray:

@@ -11,10 +11,10 @@ from dinotrain.data.shards.storage import Store, is_url
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import UserError
-from dinotrain.runs.files import read_manifest, write_manifest
+from dinotrain.runs.files import read_manifest, staging_path, write_manifest
 
 FORMAT = 1
-MANIFEST, _INDICES, _KEYS = "selection.json", "indices.bin", "selected.txt"
+MANIFEST, _KEYS = "selection.json", "selected.txt"
 _INDEX = np.dtype("<i8")
 
 
@@ -23,7 +23,9 @@ class Selection(Source):
         self.pool, self._images, self.fingerprint = pool, images, fingerprint
         self.classes, self.notices, self._store = pool.classes, pool.notices, Store(str(folder))
         if pool.shard_starts is not None:
-            self.shard_starts = np.array(np.memmap(folder / _INDICES, _INDEX, "r").searchsorted(pool.shard_starts))
+            self.shard_starts = np.array(
+                np.memmap(folder / _indices_file(fingerprint), _INDEX, "r").searchsorted(pool.shard_starts)
+            )
 
     def __len__(self) -> int:
         return self._images
@@ -44,7 +46,16 @@ class Selection(Source):
         return self.pool.fetch(self._in_pool(index))
 
     def _in_pool(self, index: int) -> int:
-        return int.from_bytes(self._store.read(_INDICES, int(index) * _INDEX.itemsize, _INDEX.itemsize), "little")
+        try:
+            data = self._store.read(_indices_file(self.fingerprint), int(index) * _INDEX.itemsize, _INDEX.itemsize)
+        except FileNotFoundError as error:
+            raise UserError(f"the selection in {self._store.root} was replaced while it was in use") from error
+        return int(np.frombuffer(data, _INDEX)[0])
+
+
+def _indices_file(fingerprint: str) -> str:
+    """Named by its content, so that a job never reads a newer selection in its place."""
+    return f"indices-{fingerprint[:12]}.bin"
 
 
 def portable_path(path: str) -> str:
@@ -57,12 +68,16 @@ def write_selection(folder: Path, pool_path: str, pool: Source, chosen: np.ndarr
     chosen = np.unique(chosen).astype(_INDEX)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / MANIFEST).unlink(missing_ok=True)
-    chosen.tofile(folder / _INDICES)
     with (folder / _KEYS).open("wb") as file:
         file.writelines(os.fsencode(pool.key(int(index))) + b"\n" for index in chosen)
     content = {"pool": portable_path(pool_path), "pool_fingerprint": pool.fingerprint, "images": len(chosen)}
     fingerprint = hashlib.sha256(pool.fingerprint.encode())
     fingerprint.update(chosen.data)
+    indices = folder / _indices_file(fingerprint.hexdigest())
+    chosen.tofile(staging_path(indices))
+    staging_path(indices).replace(indices)
+    for older in set(folder.glob("indices-*.bin")) - {indices}:
+        older.unlink()
     write_manifest(folder / MANIFEST, FORMAT, content | {"fingerprint": fingerprint.hexdigest()})
 
 
@@ -71,8 +86,9 @@ def read_selection(folder: Path, open_pool: Callable[[str], Source]) -> Source:
     pool = open_pool(stored["pool"])
     if pool.fingerprint != stored["pool_fingerprint"]:
         return _by_keys(folder, pool, stored)
-    if not (folder / _INDICES).exists() or (folder / _INDICES).stat().st_size != stored["images"] * _INDEX.itemsize:
-        raise UserError(f"{folder / _INDICES} is missing or cut short")
+    indices = folder / _indices_file(stored["fingerprint"])
+    if not indices.exists() or indices.stat().st_size != stored["images"] * _INDEX.itemsize:
+        raise UserError(f"{indices} is missing or cut short")
     return Selection(folder, pool, stored["images"], stored["fingerprint"])
 
 
