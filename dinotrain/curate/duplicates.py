@@ -46,7 +46,7 @@ def views(images: Tensor, turns: bool) -> list[Tensor]:
 
 
 def descriptor(view: Tensor, features: Tensor, layout_weight: float) -> Tensor:
-    """A backbone finds two pieces of one fur as alike as a picture and its JPEG. Where they are light and dark differs."""
+    """To a backbone, two pieces of one fur are as alike as a picture and its JPEG. Their layouts are not."""
     thumbnail = F.adaptive_avg_pool2d(view.float().mean(1), _THUMBNAIL).flatten(1)
     layout = F.normalize(thumbnail - thumbnail.mean(1, keepdim=True), eps=_FLAT)
     return torch.cat([F.normalize(features.float()) * (1 - layout_weight) ** 0.5, layout * layout_weight**0.5], 1)

@@ -1,5 +1,6 @@
 """What every backbone offers."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ class Features(NamedTuple):
     patches: Tensor  # [crops, P, D], in row-major order
 
 
-class Backbone(nn.Module):
+class Backbone(nn.Module, ABC):
     """Its weights are unset until initial or stored ones are copied in."""
 
     spec: BackboneSpec
@@ -23,6 +24,7 @@ class Backbone(nn.Module):
     std: tuple[float, ...]
     image_size: int
 
+    @abstractmethod
     def forward(
         self,
         images: Tensor,
@@ -36,15 +38,14 @@ class Backbone(nn.Module):
         `masks` [len(images), P] marks the patches to hide. With `picks`, which are positions among all patches of
         `images`, only those patches are finished, and `.patches` is [len(picks), D].
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def units(self) -> Iterable[nn.Module]:
         """The blocks, from the bottom up. Each is sharded, recomputed and compiled on its own."""
-        raise NotImplementedError
 
+    @abstractmethod
     def stem(self) -> nn.Module:
         """The convolution that meets the pixels."""
-        raise NotImplementedError
 
 
 def named_weights(module: nn.Module) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """ConvNeXt and ResNet. Their CLS feature is the mean of the last map, and their patches are its cells."""
 
 import itertools
+from abc import abstractmethod
 from collections.abc import Iterable
 
 import torch
@@ -16,9 +17,9 @@ from dinotrain.models.noise import Noise
 class Convolutional(Backbone):
     norm: nn.Module
 
+    @abstractmethod
     def feature_map(self, images: Tensor, scales: Tensor | None) -> Tensor:
         """[crops, D, H / stride, W / stride]. `scales` [blocks, crops] are the factors of stochastic depth."""
-        raise NotImplementedError
 
     def forward(
         self,
