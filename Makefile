@@ -14,9 +14,9 @@ help:
 	@echo "make demo       train a tiny DINOv3 on the shipped images [ARGS='key=value ...']"
 	@echo "make test       run the tests; make test-slow runs those that compile or install"
 	@echo "make lint       run ruff and mypy"
-	@echo "make launch     submit to SLURM: RECIPE=... NODES=... [DATA=... CLUSTER=... CONF=... ARGS=... DRY=1]"
+	@echo "make launch     submit to SLURM: RECIPE=... NODES=... [DATA=... CLUSTER=... CONF=... ARGS=... DRY=1 SMOKE=1 AFTER=<job>]"
 	@echo "make plan       with the same variables, only show batch, memory and time"
-	@echo "make bench      measure speed and memory [RECIPE=... SUITE=... GPUS=... ARGS=...]; ARGS=--help lists the suites"
+	@echo "make bench      measure speed and memory [RECIPE=... SUITE=... GPUS=... NODES=... ARGS=...]; ARGS=--help lists the suites"
 	@echo "make gpu-check  run the GPU tests and a short benchmark, and write gpu-check.json"
 	@echo "make install    only set up $(VENV); PYTHON=... uses an environment of your own instead"
 
@@ -43,16 +43,21 @@ lint: $(INSTALLED)
 
 # Paths reach the command through the environment and unexpanded, so that neither make nor the shell reads them.
 unexport DATA CONF
-plan launch: export JOB_DATA := $(value DATA)
-plan launch: export JOB_CONF := $(value CONF)
+plan launch bench: export JOB_DATA := $(value DATA)
+plan launch bench: export JOB_CONF := $(value CONF)
+is_set = $(filter-out 0 no false,$(1))
+DATA_WORD = $${JOB_DATA:+"data.path=$$JOB_DATA"}
+SITE_WORDS = $(if $(CLUSTER),cluster=$(CLUSTER)) $(if $(NODES),cluster.nodes=$(NODES)) \
+	$(if $(AFTER),cluster.after=$(AFTER)) $${JOB_CONF:+"--config-dir=$$JOB_CONF"}
 plan launch: $(INSTALLED)
-	@"$(PY)" -m dinotrain $@ $(if $(RECIPE),recipe=$(RECIPE)) $(if $(CLUSTER),cluster=$(CLUSTER)) \
-		$(if $(NODES),cluster.nodes=$(NODES)) $${JOB_DATA:+"data.path=$$JOB_DATA"} $${JOB_CONF:+"--config-dir=$$JOB_CONF"} \
-		$(if $(filter launch,$@),$(if $(filter-out 0 no false,$(DRY)),--dry)) $(ARGS)
+	@"$(PY)" -m dinotrain $@ $(if $(RECIPE),recipe=$(RECIPE)) $(SITE_WORDS) $(DATA_WORD) \
+		$(if $(filter launch,$@),$(if $(call is_set,$(DRY)),--dry) $(if $(call is_set,$(SMOKE)),--smoke)) $(ARGS)
 
 SUITE ?= throughput
+BENCHMARK = $(if $(NODES),-m benchmarks.scaling $(SITE_WORDS),$(if $(GPUS),-m torch.distributed.run \
+	--nproc-per-node $(GPUS)) -m benchmarks --suite $(SUITE))
 bench: $(INSTALLED)
-	"$(PY)" $(if $(GPUS),-m torch.distributed.run --nproc-per-node $(GPUS)) -m benchmarks recipe=$(or $(RECIPE),dinov3_vits16) --suite $(SUITE) $(ARGS)
+	@"$(PY)" $(BENCHMARK) recipe=$(or $(RECIPE),dinov3_vits16) $(DATA_WORD) $(ARGS)
 
 # The peer is AGPL, so it gets an environment of its own.
 .venv-peer/.installed:

@@ -18,7 +18,7 @@ from typing import Any
 
 from benchmarks.images import write_generated_jpegs
 from benchmarks.machine import describe
-from benchmarks.request import ROOT, Request
+from benchmarks.request import ROOT, Request, positive
 from benchmarks.suites import SUITES
 from benchmarks.table import format_table
 from dinotrain.data.sources import open_source
@@ -42,12 +42,6 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--limit-mib", type=positive, help="for the suite `memory`: what the micro-batch must fit in")
     parser.add_argument("--peer-python", type=Path, default=ROOT / ".venv-peer/bin/python", help="has lightly-train")
     return parser.parse_intermixed_args()
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
 
 
 def run(options: argparse.Namespace, scratch: Path) -> bool:

@@ -57,6 +57,12 @@ class Request:
             return {"error": error} if error else json.loads(out.read_text())
 
 
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
 def run_python(
     arguments: Sequence[str],
     seconds: float | None,

@@ -4,6 +4,7 @@ from typing import Any
 
 COLUMNS = {
     "images_per_s": ("images/s", "{:.4g}"),
+    "efficiency": ("of the first row", "{:.0%}"),
     "patch_tokens_per_s": ("tokens/s", "{:,.0f}"),
     "model_tflop_per_s": ("TFLOP/s", "{:.3g}"),
     "share_of_product_rate": ("of product rate", "{:.0%}"),

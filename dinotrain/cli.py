@@ -13,31 +13,42 @@ from dinotrain.config.groups import group_options
 from dinotrain.config.inference import EmbedSettings, EvalSettings, PictureSettings, ReportSettings
 from dinotrain.config.reference import settings_table
 from dinotrain.config.schema import Config
-from dinotrain.config.tools import BatchPictureSettings, ExportSettings, IndexSettings, PackSettings, StatsSettings
+from dinotrain.config.tools import (
+    BatchPictureSettings,
+    ExportSettings,
+    IndexSettings,
+    NoSettings,
+    PackSettings,
+    StatsSettings,
+)
 from dinotrain.errors import UserError
 
 RESUMABLE = ("train", "pack", "embed", "curate")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options, later_words = _parser().parse_known_args(arguments)
-    options.overrides += later_words  # those that follow a flag
     try:
-        if options.name == "launch" and options.overrides and options.overrides[0] in _COMMANDS:
-            return _launch_command(options)
-        command = _command_for(options.name, options.overrides)
-        if options.settings:
-            is_chosen = command.settings is Config and options.overrides
-            print(settings_table(_load(Config, options.overrides, options) if is_chosen else command.settings()))
-            return 0
-        return command.run(_settings(command, options), options) or 0
+        return run_command(arguments)
     except (UserError, OSError) as error:
         print(f"dinotrain: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        comfort = "; the same command goes on from what was saved" * (options.name in RESUMABLE)
+        comfort = "; the same command goes on from what was saved" * ((arguments or sys.argv[1:])[0] in RESUMABLE)
         print(f"dinotrain: interrupted{comfort}", file=sys.stderr)
         return 130
+
+
+def run_command(arguments: Sequence[str] | None) -> int:
+    options, later_words = _parser().parse_known_args(arguments)
+    options.overrides += later_words  # those that follow a flag
+    if options.name == "launch" and options.overrides and options.overrides[0] in _COMMANDS:
+        return _launch_command(options)
+    command = _command_for(options.name, options.overrides)
+    if options.settings:
+        is_chosen = command.settings is Config and options.overrides
+        print(settings_table(_load(Config, options.overrides, options) if is_chosen else command.settings()))
+        return 0
+    return command.run(_settings(command, options), options) or 0
 
 
 def _command_for(name: str, words: Sequence[str]) -> "_Command":
@@ -48,7 +59,7 @@ def _command_for(name: str, words: Sequence[str]) -> "_Command":
 def _settings(command: "_Command", options: argparse.Namespace) -> Any:
     """A command that also takes a recipe or run folders finds those left in `options.overrides`."""
     own = options.overrides
-    if command.settings in (BatchPictureSettings, ReportSettings):
+    if command.settings in (BatchPictureSettings, ReportSettings, NoSettings):
         keys = {key for key, _, _ in walk(command.settings())}
         own = [word for word in own if "=" in word and word.partition("=")[0] in keys]
         options.overrides = [word for word in options.overrides if word not in own]
@@ -62,7 +73,7 @@ def _load(kind: type, words: Sequence[str], options: argparse.Namespace) -> Any:
 
 
 def _inherit(config: Config, typed: Collection[str]) -> dict[str, Any]:
-    if not (config.init.weights or config.distill.teacher):
+    if not (config.init.weights or config.distill.teacher or config.run.from_):
         return {}
     from dinotrain.launch.inherit import inherited_settings
 
@@ -86,19 +97,41 @@ def _launch(config: Config, options: argparse.Namespace) -> None:
     from dinotrain.launch.submit import launch
 
     folder = ["--config-dir", options.config_dir] if options.config_dir else []
-    launch(config, [*folder, *options.overrides], options.dry)
+    launch(config, [*folder, *options.overrides], options.dry, options.smoke)
 
 
 def _launch_command(options: argparse.Namespace) -> int:
     name, *words = every = options.overrides
     if _COMMANDS[name].settings is Config:
         raise UserError(f"to launch a run, leave out the word {name!r}")
+    if options.smoke:
+        raise UserError(f"--smoke tests a training run, not {name}")
     options.overrides = [word for word in words if not word.startswith(("cluster=", "cluster."))]
     _settings(_command_for(name, words), options)
     from dinotrain.launch.command import launch_command
 
     launch_command(every, options.config_dir, options.dry)
     return 0
+
+
+def _status(settings: NoSettings, options: argparse.Namespace) -> None:
+    from dinotrain.launch.watch import status
+
+    print(*map(status, _named_runs(options)), sep="\n\n")
+
+
+def _stop(settings: NoSettings, options: argparse.Namespace) -> None:
+    from dinotrain.launch.watch import stop
+
+    for run in _named_runs(options):
+        for line in stop(run):
+            print(line, flush=True)
+
+
+def _named_runs(options: argparse.Namespace) -> list[str]:
+    if not options.overrides:
+        raise UserError(f"name one or more run folders, as in: dinotrain {options.name} runs/demo")
+    return [re.sub(r"^(run|run\.dir|model)=", "", word) for word in options.overrides]
 
 
 def _pack(settings: PackSettings, options: argparse.Namespace) -> None:
@@ -144,8 +177,7 @@ def _curate(settings: CurateSettings, options: argparse.Namespace) -> None:
 def _report(settings: ReportSettings, options: argparse.Namespace) -> None:
     from dinotrain.eval.report import write_report
 
-    runs = [re.sub(r"^(run|run\.dir|model)=", "", word) for word in options.overrides]
-    print(f"wrote {write_report(runs, settings.out)}")
+    print(f"wrote {write_report(_named_runs(options), settings.out)}")
 
 
 def _visualize(settings: PictureSettings, options: argparse.Namespace) -> None:
@@ -179,6 +211,8 @@ _COMMANDS = {
     "train": _Command(_train, Config, "train a recipe, or resume it from its run folder", cli_help.TRAIN, True),
     "plan": _Command(_plan, Config, "show a job's batch, memory and time; needs no GPU", cli_help.CLUSTER, True),
     "launch": _Command(_launch, Config, "check a job and submit it to SLURM", cli_help.CLUSTER, True),
+    "status": _Command(_status, NoSettings, "show a run's job, progress and warnings", cli_help.WATCH),
+    "stop": _Command(_stop, NoSettings, "let a run save, and end its job", cli_help.WATCH),
     "pack": _Command(_pack, PackSettings, "write images as shuffled WebDataset shards", cli_help.PACK),
     "index": _Command(_index, IndexSettings, "index shards anew, and count their images", cli_help.INDEX),
     "stats": _Command(_stats, StatsSettings, "estimate each channel's mean and deviation", cli_help.STATS),
@@ -211,5 +245,8 @@ def _parser() -> argparse.ArgumentParser:
             own.add_argument("--config-dir", metavar="FOLDER", help="your own recipe/ and cluster/; or DINOTRAIN_CONF")
         if name == "launch":
             own.add_argument("--dry", action="store_true", help="print the plan and the batch script, and stop")
+            own.add_argument(
+                "--smoke", action="store_true", help="test the nodes with a short job, and measure the days"
+            )
         own.set_defaults(name=name)
     return parser

@@ -6,6 +6,7 @@ examples:
   dinotrain train recipe=dinov3_vits16 data.path=photos run.dir=runs/photos run.epochs=100
   dinotrain train recipe=continue init.weights=facebook/dinov2-small data.path=photos
   dinotrain train recipe=dinov3_distill distill.teacher=runs/large model=vit_b data.path=photos
+  dinotrain train run.from=runs/photos/checkpoints/step_00002000 run.dir=runs/fork schedule.lr.peak=5e-4
   torchrun --nproc-per-node 8 -m dinotrain train recipe=dinov3_vitl16 data.path=imagenet/train eval.val=imagenet/val
 
 common settings (--settings lists all):
@@ -28,6 +29,11 @@ examples:
 common settings, beside those of `train` (--settings lists all):
   cluster=NAME         {cluster}, or a profile of your own
   cluster.nodes=N      also cluster.partition, cluster.account, cluster.qos and cluster.hours
+  cluster.after=JOB    start when that job has finished
+"""
+WATCH = """\
+example:
+  dinotrain {command} runs/photos
 """
 PACK = """\
 examples:

@@ -1,6 +1,7 @@
 """Process groups, the device mesh and the few collectives that the step needs."""
 
 import os
+import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -103,6 +104,11 @@ def build_mesh(device: torch.device, ranks: range, shard_size: int) -> DeviceMes
     if shard_size == len(ranks):
         return DeviceMesh(device.type, torch.tensor(ranks), mesh_dim_names=("shard",))
     return DeviceMesh(device.type, torch.tensor(ranks).view(-1, shard_size), mesh_dim_names=("replicate", "shard"))
+
+
+def host_name() -> str:
+    """As SLURM knows it."""
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def rank_count() -> int:

@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType
 
 TIME_LIMIT = signal.SIGUSR2  # what a launched job asks SLURM to send shortly before its limit
@@ -14,6 +15,10 @@ STOP_SIGNALS = (TIME_LIMIT, signal.SIGTERM, signal.SIGINT)
 class StopRequests:
     def __init__(self) -> None:
         self.received: set[int] = set()
+        self.file: Path | None = None  # `dinotrain stop` makes it, from any host; it counts as a Ctrl-C
+
+    def has(self, number: int) -> bool:
+        return number in self.received or (number == signal.SIGINT and self.file is not None and self.file.exists())
 
     def note(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and number in self.received:

@@ -9,11 +9,18 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
+from typing import Any
 
 import dinotrain
 from dinotrain.config.fields import from_dict
 from dinotrain.config.schema import Config
+from dinotrain.runs.events import JOB_EVENTS, append_line
+from dinotrain.runs.files import read_manifest, write_manifest, write_text
 from dinotrain.runs.folder import RunFolder
+
+FORMAT = 1  # of job.json, command.json and settings.json; only the launch's own copy of the code reads the rest
+SMOKE = ["smoke"]  # a command
+MODULE = "module"  # the first word of a command that calls `main` of the module named next
 
 
 class Ending(StrEnum):
@@ -28,25 +35,37 @@ class Ending(StrEnum):
 
 
 class LaunchFolder:
-    """Only the copy of the code in it reads it, so its files need no format version."""
-
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.run = RunFolder(path.parent.parent)
         self.code = path / "code"
+        self.events = path / JOB_EVENTS
+        self._job = path / "job.json"
+        self._suspects = path / "suspects.json"
         self._settings = path / "settings.json"
         self._command = path / "command.json"
         self._crashes = path / "crashes.json"
 
     @classmethod
-    def create(cls, run: RunFolder, config: Config, command: Sequence[str] = ()) -> "LaunchFolder":
+    def create(
+        cls, run: RunFolder, config: Config, command: Sequence[str] = (), packages: Sequence[Path] = ()
+    ) -> "LaunchFolder":
         run.launches.mkdir(parents=True, exist_ok=True)
         launch = cls(Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=run.launches.absolute())))
         shutil.copymode(run.launches, launch.path)
-        package = Path(dinotrain.__file__).parent
-        shutil.copytree(package, launch.code / package.name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+        for package in (Path(dinotrain.__file__).parent, *packages):
+            shutil.copytree(package, launch.code / package.name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
         launch._settings.write_text(json.dumps(asdict(config), indent=1))
         launch._command.write_text(json.dumps(command))
         return launch
+
+    @property
+    def job_id(self) -> str | None:
+        """None unless SLURM has taken it."""
+        return read_manifest(self._job, FORMAT)["id"] if self._job.exists() else None
+
+    def record_job(self, job_id: str) -> None:
+        write_manifest(self._job, FORMAT, {"id": job_id})
 
     def config(self) -> Config:
         return from_dict(Config, json.loads(self._settings.read_bytes()))
@@ -54,6 +73,18 @@ class LaunchFolder:
     def command(self) -> list[str]:
         """Empty for training."""
         return json.loads(self._command.read_bytes())
+
+    def say(self, line: str) -> None:
+        print(f"dinotrain: {append_line(self.events, line)}", flush=True)
+
+    def note(self, kind: str, text: str, hosts: Sequence[str]) -> None:
+        """What this rank knows of why the attempt ends."""
+        write_text(self._mark(f"{kind}_{os.environ.get('RANK', 0)}"), json.dumps([text, hosts]))
+
+    def notes(self, kind: str) -> dict[int, tuple[str, list[str]]]:
+        """Of this attempt, by rank."""
+        files = self.path.glob(self._mark(f"{kind}_*").name)
+        return {int(file.name.rpartition("_")[2]): json.loads(file.read_bytes()) for file in files}
 
     def report(self, ending: Ending) -> None:
         self._mark(ending).touch()
@@ -64,9 +95,27 @@ class LaunchFolder:
 
     def count_crash(self, saved_step: int) -> int:
         """The crashes since the run last got to a newer checkpoint, this one included."""
-        steps = [*(json.loads(self._crashes.read_bytes()) if self._crashes.exists() else []), saved_step]
-        self._crashes.write_text(json.dumps(steps))
-        return steps.count(saved_step)
+        return _extended(self._crashes, [saved_step]).count(saved_step)
 
-    def _mark(self, ending: Ending) -> Path:
-        return self.path / f"attempt_{int(os.environ.get('SLURM_RESTART_COUNT', 0)) + 1}.{ending}"
+    def suspect(self, hosts: Sequence[str]) -> list[str]:
+        """All hosts that were blamed so far, these last."""
+        return _extended(self._suspects, hosts)
+
+    def _mark(self, name: str) -> Path:
+        return self.path / f"attempt_{attempts_before() + 1}.{name}"
+
+
+def attempts_before() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def launches_of(run: RunFolder) -> list[LaunchFolder]:
+    """Oldest first."""
+    commands = sorted(run.launches.glob("*/command.json"), key=lambda file: file.stat().st_mtime_ns)
+    return [LaunchFolder(file.parent) for file in commands]
+
+
+def _extended(file: Path, items: Sequence[Any]) -> list[Any]:
+    every = [*(json.loads(file.read_bytes()) if file.exists() else []), *items]
+    write_text(file, json.dumps(every))
+    return every

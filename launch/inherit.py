@@ -1,29 +1,38 @@
-"""The settings that a run takes from the weights that it starts from, or from its teacher, in place of its recipe's."""
+"""The settings that a run takes from its starting weights, its teacher or its parent, in place of its recipe's."""
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from dinotrain.config.fields import leaves
 from dinotrain.config.schema import Config
+from dinotrain.launch.awaited import awaited_config
+from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
+from dinotrain.train.resume import fork_parent
 from dinotrain.weights.backbone import find_checkpoint, open_backbone
 from dinotrain.weights.stored import TRAINING_ONLY, StoredBackbone
 
 _CARRIED_ON = ("seed", "batch.", "crops.", "colour.", "masks.", "loss.targets", "optim.name", "data.unit_range")
 _FROM_A_TEACHER = ("model.patch_size", "model.channels", "data.mean", "data.std", "data.unit_range")
+_NOT_FROM_A_PARENT = ("run.dir", "run.from", "run.skip", "run.stop_at", "run.accept_changes", "wandb.name", "cluster.")
 
 
 def inherited_settings(config: Config, typed: Collection[str]) -> dict[str, Any]:
     """A run that has begun takes them from its own checkpoint, so that its sources may be gone."""
     run = RunFolder(Path(config.run.dir or "").expanduser())
-    own = next(filter(None, map(newest_listed, [run, *(RunFolder(run.path / name) for name in config.students)])), None)
+    folders = [run, *(RunFolder(run.path / name) for name in config.students)]
+    own = next((saved.config for saved in map(newest_listed, folders) if saved), None)
     settings: dict[str, Any] = {}
+    if config.run.from_:
+        own = own or awaited_config(config, config.run.from_) or cast(Checkpoint, fork_parent(config)).config
+        if "recipe" not in typed or config.name == own.name:
+            return {key: value for key, value, _ in leaves(own) if not key.startswith(_NOT_FROM_A_PARENT)}
     if config.distill.teacher:
-        settings |= _from_teacher(config, own.config if own else None)
+        settings |= _from_teacher(config, own or awaited_config(config, config.distill.teacher))
     if config.init.weights:
-        settings |= _from_start(config, own.config if own else None, typed)
+        settings |= _from_start(config, own)
     return settings
 
 
@@ -44,17 +53,14 @@ def _from_teacher(config: Config, own: Config | None) -> dict[str, Any]:
     return settings
 
 
-def _from_start(config: Config, own: Config | None, typed: Collection[str]) -> dict[str, Any]:
-    init = config.init
-    saved = None if own or init.carry == "backbone" else find_checkpoint(Path(init.weights or "").expanduser())
-    if theirs := own or (saved and saved.config):
+def _from_start(config: Config, own: Config | None) -> dict[str, Any]:
+    init, known = config.init, own or awaited_config(config, config.init.weights)
+    saved = None if known or init.carry == "backbone" else find_checkpoint(Path(init.weights or "").expanduser())
+    if theirs := known or (saved and saved.config):
         settings = _some(theirs, "model.", "data.mean", "data.std", "data.unit_range")
         settings |= _some(theirs, *["heads."] * (init.carry != "backbone"))
         if init.carry == "everything":
-            settings |= _some(theirs, *_CARRIED_ON, "init.first_step")
-            if saved:
-                size = config.batch.size if "batch.size" in typed else theirs.batch.size
-                settings["init.first_step"] = -(-(theirs.init.first_step + saved.step) * theirs.batch.size // size)
+            settings |= _some(theirs, *_CARRIED_ON)
     else:
         settings = _described(open_backbone(init.weights or ""))
         settings["model.local_norm"] |= config.model.local_norm

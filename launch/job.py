@@ -1,39 +1,44 @@
 """One rank of a training job, from its settings to its end."""
 
 import signal
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+
+import torch
 
 from dinotrain.config.cluster import ClusterConfig
 from dinotrain.config.lengths import overruns, settle
 from dinotrain.config.schema import Config
 from dinotrain.config.students import student_config
 from dinotrain.data.colour_draws import colour_notices
+from dinotrain.data.course import Course
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
-from dinotrain.distributed import World, on_main_rank, on_main_rank_patiently, process_group
+from dinotrain.distributed import World, host_name, on_all_ranks, on_main_rank, on_main_rank_patiently, process_group
 from dinotrain.eval.monitor import Monitor, build_monitor
+from dinotrain.launch.folder import attempts_before
 from dinotrain.launch.teacher_heads import heads_are_done, heads_config
 from dinotrain.launch.teams import Team, join_team, plan_teams
 from dinotrain.optim.schedules import peak_rate
-from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.claim import claim
-from dinotrain.runs.folder import RunFolder
-from dinotrain.runs.recovery import newest_listed, newest_sound
+from dinotrain.runs.folder import RunFolder, run_of
+from dinotrain.runs.recovery import Damage, newest_listed, newest_sound
 from dinotrain.runs.saver import Saver
 from dinotrain.stopping import StopRequests
-from dinotrain.train.compute import choose_compute, configure_torch, find_card
+from dinotrain.train.compute import Card, choose_compute, configure_torch, find_card
 from dinotrain.train.learner import Learner
 from dinotrain.train.loop import Loop
 from dinotrain.train.out_of_memory import advising
 from dinotrain.train.reporter import Reporter
+from dinotrain.train.scoring import Scoring
 from dinotrain.train.shared_teacher import SharedTeacher
 from dinotrain.train.start import Start, find_start
-from dinotrain.train.tracking import tracking
-from dinotrain.train.watchdog import watching
+from dinotrain.train.stragglers import Stragglers
+from dinotrain.train.watchdog import OnStall, Stall, watching
 from dinotrain.weights.backbone import find_checkpoint
 from dinotrain.weights.stored import StoredBackbone
 
@@ -42,28 +47,13 @@ class Inputs(NamedTuple):
     source: Source
     monitor: Monitor
     needs_teacher_heads: bool
+    steps: range  # those that are left
 
 
-def run_training(
-    config: Config, requests: StopRequests | None = None, claim_patience_s: float = 0
-) -> signal.Signals | None:
+def run_training(config: Config) -> signal.Signals | None:
     """Train, or resume if the run folder holds a checkpoint. Returns the signal that cut the run short, if one did."""
-    config = replace(config, cluster=ClusterConfig())  # a site's environment may hold keys, and checkpoints travel
-    world = World.from_environment()
-    card = find_card(config.compute, world)
-    teams = plan_teams(config, world, card)
-    device = teams[0].compute.device
-    configure_torch(config.compute, device)
-    with process_group(world, device, config.health.timeout_s), ExitStack() as held:
-        source, monitor, needs_teacher_heads = on_main_rank_patiently(lambda: check_inputs(config))
-        notices = on_main_rank(lambda: held.enter_context(claim(run_folder(config).path, claim_patience_s)))
-        job = _Job(source, requests or StopRequests(), notices, run_folder(config).teacher_heads)
-        if needs_teacher_heads and not on_main_rank(lambda: heads_are_done(job.teacher_heads)):
-            own = on_main_rank(lambda: heads_config(settle(config, len(source)), job.teacher_heads, world.size))
-            if stop := job.train(Team(own, choose_compute(own, world, card)), None):
-                return stop
-        with join_team(teams, world, card) as team:
-            return job.train(team, replace(monitor, config=team.config))
+    with joined(config) as job:
+        return job.run(config)
 
 
 def run_folder(config: Config) -> RunFolder:
@@ -77,70 +67,127 @@ def check_inputs(config: Config) -> Inputs:
     for own in (config, *configs):
         run_folder(own).check()
     source = open_source(config.data.path, "data.path", config.data)
-    starts = [settled_start(own, source, newest_listed(run_folder(own)))[1] for own in configs]
-    return Inputs(source, build_monitor(config, source), starts[0].needs_teacher_heads)
+    (settled, start), *_ = [find_start(own, source, newest_listed(run_folder(own)), len(source)) for own in configs]
+    steps = range(start.steps_done, settled.run.steps or 0)
+    return Inputs(source, build_monitor(config, source), start.needs_teacher_heads, steps)
 
 
-def settled_start(config: Config, source: Source, saved: Checkpoint | None) -> tuple[Config, Start]:
-    config = settle(config, len(source), saved.config if saved else None)
-    return config, find_start(config, source, saved)
+@contextmanager
+def joined(
+    config: Config,
+    requests: StopRequests | None = None,
+    claim_patience_s: float = 0,
+    on_stall: OnStall = lambda stall: None,
+) -> Iterator["Job"]:
+    """Meets the other ranks."""
+    world = World.from_environment()
+    card = find_card(config.compute, world)
+    device = plan_teams(config, world, card)[0].compute.device
+    configure_torch(config.compute, device)
+    with process_group(world, device, config.health.timeout_s):
+        yield Job(world, card, device, on_all_ranks(host_name), requests or StopRequests(), claim_patience_s, on_stall)
 
 
 @dataclass(frozen=True)
-class _Job:
-    source: Source
+class Job:
+    world: World
+    card: Card | None
+    device: torch.device
+    hosts: list[str]  # by rank
     requests: StopRequests
-    notices: list[str]
-    teacher_heads: Path
+    claim_patience_s: float
+    on_stall: OnStall
 
-    def train(self, team: Team, monitor: Monitor | None) -> signal.Signals | None:
+    def run(self, config: Config, inputs: Inputs | None = None) -> signal.Signals | None:
+        config = replace(config, cluster=ClusterConfig())  # a site's environment may hold keys, and checkpoints travel
+        world, card, folder = self.world, self.card, run_folder(config)
+        inputs = inputs or on_main_rank_patiently(lambda: check_inputs(config))
+        with ExitStack() as held:
+            notices = on_main_rank(lambda: held.enter_context(claim(folder.path, self.claim_patience_s)))
+            if world.rank == 0:
+                self.requests.file = folder.stop_request
+                if not attempts_before():  # a request that is left over was meant for an earlier job
+                    folder.stop_request.unlink(missing_ok=True)
+            train = partial(self._train, source=inputs.source, notices=notices, heads=folder.teacher_heads)
+            if inputs.needs_teacher_heads and not on_main_rank(lambda: heads_are_done(folder.teacher_heads)):
+                settled = settle(config, len(inputs.source))
+                own = on_main_rank(lambda: heads_config(settled, folder.teacher_heads, world.size))
+                if stop := train(Team(own, choose_compute(own, world, card)), None):
+                    return stop
+            with join_team(plan_teams(config, world, card), world, card) as team:
+                return train(team, replace(inputs.monitor, config=team.config))
+
+    def _train(
+        self, team: Team, monitor: Monitor | None, source: Source, notices: list[str], heads: Path
+    ) -> signal.Signals | None:
         config, compute, folder = team.config, team.compute, run_folder(team.config)
-        with watching(folder.stalls, compute.world, config.health.timeout_s), advising(config, compute.world):
+        hosts, reporter = on_all_ranks(host_name), Reporter(config, folder, team.name)
+
+        def on_stall(stall: Stall) -> None:
+            self.on_stall(stall)
+            reporter.fail("Stall", stall.cause)
+
+        with (
+            reporter,
+            watching(folder.stalls, compute.world.rank, hosts, config.health.timeout_s, on_stall),
+            advising(config, compute.world),
+        ):
             saved, damage = newest_sound(folder)
-            config, start = settled_start(config, self.source, saved)
-            origins = (
-                start.describe(config) if not saved and (start.backbone or start.teacher or config.gram_size) else {}
-            )
-            if start.needs_teacher_heads:
-                with_heads = find_checkpoint(self.teacher_heads)
-                assert start.teacher and with_heads
-                start = replace(
-                    start, teacher=replace(StoredBackbone.in_checkpoint(with_heads), lineage=start.teacher.lineage)
-                )
+            config, start = find_start(config, source, saved, len(source))
+            origins = _origins(config, start)
+            start = _with_heads(start, heads) if start.needs_teacher_heads else start
             learner = Learner(
                 config, compute, start.frozen_teacher(config), team.mesh, start.steps_done, team.teacher_place
             )
             start.fill(learner)
-            notices = [
-                *self.notices,
-                *self.source.notices,
-                *colour_notices(config),
-                *compute.notices,
-                *overruns(config),
-            ]
-            for path, problem in damage.items():
-                notices.append(
-                    f"warning: {problem}; it is set aside as {on_main_rank(partial(folder.set_aside, path))}"
-                )
-            on_main_rank(lambda: folder.begin(config, start.steps_done))
-
-            reporter = Reporter(folder.log, start.steps_done, config.run.steps or 0, team.name)
-            sources = [f"{network}: {origin}" for network, origin in origins.items()]
-            for line in (*_describe(learner, len(self.source)), *sources, *notices):
+            course = start.course(config, source)
+            notices = [*notices, *source.notices, *colour_notices(config), *compute.notices, *overruns(config)]
+            notices += on_main_rank(lambda: _prepare(folder, config, start, damage))
+            reporter.begin(config, start.steps_done)
+            for line in (*_describe(learner, len(source)), *origins, *notices, *_course_notices(start, course)):
                 reporter.say(line)
             if monitor and not monitor.knn:
                 reporter.say("no k-NN: it needs images in class folders, and eval.val=FOLDER or eval.holdout=SHARE")
-            if saved:
-                reporter.say(f"resuming from step {saved.step}")
-            shared = SharedTeacher(learner, team.sizes, team.teacher_micro) if config.distill.is_shared else None
-            with (
-                self.requests.listening(),
-                reporter.bar,
-                tracking(config, folder, reporter.say) as track,
-                Saver(folder, config.checkpoint, compute.device) as saver,
-            ):
-                parts = self.source, monitor, folder, reporter, saver, self.requests, track
-                return Loop(learner, *parts, start.lineage(), shared).run(start.steps_done)
+            with self.requests.listening(), Saver(folder, config.checkpoint, compute.device) as saver:
+                return Loop(
+                    learner,
+                    start,
+                    course,
+                    Scoring(learner, monitor, folder, reporter),
+                    folder,
+                    reporter,
+                    saver,
+                    self.requests,
+                    Stragglers(compute, hosts, folder.rank_times, reporter.say),
+                    SharedTeacher(learner, team.sizes, team.teacher_micro) if config.distill.is_shared else None,
+                ).run()
+
+
+def _with_heads(start: Start, heads: Path) -> Start:
+    saved = find_checkpoint(heads)
+    assert start.teacher and saved
+    return replace(start, teacher=replace(StoredBackbone.in_checkpoint(saved), lineage=start.teacher.lineage))
+
+
+def _prepare(folder: RunFolder, config: Config, start: Start, damage: Damage) -> list[str]:
+    """Makes the folder ready for the run to go on in it, and returns notices."""
+    notices = [f"warning: {problem}; it is set aside as {folder.set_aside(path)}" for path, problem in damage.items()]
+    if start.forks and start.resumed:
+        folder.take_past(run_of(start.resumed.path), start.steps_done)
+    folder.begin(config, start.steps_done, start.lineage(), start.changes())
+    return notices
+
+
+def _origins(config: Config, start: Start) -> list[str]:
+    has_several = not start.resumed and (start.backbone or start.teacher or config.gram_size)
+    return [f"{network}: {origin}" for network, origin in start.describe(config).items()] if has_several else []
+
+
+def _course_notices(start: Start, course: Course) -> Iterator[str]:
+    yield from (f"after step {change.step}: {change.what}" for change in start.new_changes())
+    yield from (f"the source {name!r} is new, and begins its first pass" for name in course.added)
+    if start.resumed and not start.forks:
+        yield f"resuming from step {start.steps_done}"
 
 
 def _describe(learner: Learner, images: int) -> list[str]:

@@ -13,6 +13,7 @@ from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
+from dinotrain.launch.awaited import awaited_paths
 from dinotrain.launch.footprint import GIB, Footprint
 from dinotrain.launch.job import run_folder
 from dinotrain.launch.teams import Team, plan_teams
@@ -53,16 +54,18 @@ def make_plan(config: Config, source: Source | None = None) -> str:
 
 def _team_plan(team: Team, source: Source | None) -> str:
     config, world, notes = team.config, team.compute.world, list[str]()
+    awaited = awaited_paths(config)
+    notes += [f"{key}={path} is checked when job {config.cluster.after} has ended" for key, path in awaited.items()]
     try:
-        source = source or open_source(config.data.path, "data.path", config.data, Indexing(allowed=False))
+        if "data.path" not in awaited:
+            source = source or open_source(config.data.path, "data.path", config.data, Indexing(allowed=False))
     except UserError as error:
         notes.append(f"before a launch: {error}")
     images, origins = len(source) if source else IMAGENET_IMAGES, {}
     try:
         saved = newest_listed(run_folder(config)) if source else None
-        config = settle(config, images, saved.config if saved else None)
-        start = find_start(config, source, saved)
-        origins = start.describe(config)
+        config, start = (settle(config, images), Start()) if awaited else find_start(config, source, saved, images)
+        origins = {} if awaited else start.describe(config)
     except UserError as error:
         config, start = settle(config, images), Start()
         notes.append(f"before a launch: {error}")

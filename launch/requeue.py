@@ -1,21 +1,19 @@
 """The batch script's last line. It runs when all ranks have gone, however they went, and decides about a requeue."""
 
 import os
-import subprocess
+import signal
 import sys
-import time
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from dinotrain.launch.folder import Ending, LaunchFolder
+from dinotrain.config.schema import Config
+from dinotrain.errors import UserError
+from dinotrain.launch import slurm
+from dinotrain.launch.blame import Blame, find_blame, plan_exclusion
+from dinotrain.launch.folder import SMOKE, Ending, LaunchFolder
+from dinotrain.launch.slurm import JobState
 from dinotrain.runs.folder import RunFolder
-
-
-class JobState(NamedTuple):
-    state: str
-    reason: str
-    preempt_time: str
+from dinotrain.train.tracking import Tracker
 
 
 class Verdict(NamedTuple):
@@ -23,12 +21,12 @@ class Verdict(NamedTuple):
     why: str
 
 
-def decide(ending: Ending, job: JobState, crashes: int, max_crashes: int) -> Verdict:
+def decide(ending: Ending, job: JobState, crashes: int, max_crashes: int, cause: str = "") -> Verdict:
     """`scancel` and a preemption send the same signal, so only the job's state can tell them apart."""
     if ending in (Ending.FINISHED, Ending.INTERRUPTED):
-        return Verdict(False, f"the run is {ending}")
+        return Verdict(False, f"the job is {ending}")
     if ending == Ending.REFUSED:
-        return Verdict(False, "the run needs a change; a rank's log names it")
+        return Verdict(False, f"error: {cause}")
     if job.reason == "TimeLimit":
         return Verdict(True, "the time limit has passed")
     if job.state != "RUNNING":  # a requeue would bring a cancelled job back to life
@@ -40,35 +38,69 @@ def decide(ending: Ending, job: JobState, crashes: int, max_crashes: int) -> Ver
     if ending == Ending.TERMINATED:
         return Verdict(False, "the run was told to end")
     count = f"crash {crashes} since the last checkpoint; cluster.max_crashes={max_crashes}"
-    return Verdict(crashes <= max_crashes, f"a rank crashed or hung ({count})")
-
-
-def _ask_slurm(command: list[str], pauses_s: tuple[float, ...] = (1, 3, 10, 20)) -> str:
-    """A busy controller may not answer."""
-    for pause in pauses_s:
-        with suppress(subprocess.CalledProcessError):
-            return subprocess.check_output(command, text=True)
-        time.sleep(pause)
-    return subprocess.check_output(command, text=True)
-
-
-def job_state(job_id: str) -> JobState:
-    command = ["squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--Format=State:|,Reason:|,PreemptTime:"]
-    return JobState(*map(str.strip, _ask_slurm(command).split("|")))
+    return Verdict(crashes <= max_crashes, f"warning: {cause} ({count})")
 
 
 def main(launch: LaunchFolder) -> int:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a requeue sends it, and the exclusion can only follow that
     config, ending, job_id = launch.config(), launch.ending(), os.environ["SLURM_JOB_ID"]
-    saved = RunFolder(Path(config.run.dir or "", next(iter(config.students), "")).expanduser()).checkpoint_steps()
-    if launch.command():  # its finished shards take the place of checkpoints
-        saved = [sum(1 for _ in Path((config.run.dir or "").removesuffix(".job")).rglob("[!.]*"))]
-    crashes = launch.count_crash(max(saved, default=0)) if ending == Ending.CRASHED else 0
-    verdict = decide(ending, job_state(job_id), crashes, config.cluster.max_crashes)
-    print(f"dinotrain: {verdict.why}; {'requeuing' if verdict.requeue else 'not requeuing'}", flush=True)
+    if ending != Ending.FINISHED and launch.run.stop_request.exists():
+        ending = Ending.INTERRUPTED
+    job = slurm.job_state(job_id, slurm.PATIENT)
+    assert job
+    crashes = launch.count_crash(_progress(launch, config)) if ending == Ending.CRASHED else 0
+    blame = _blame(launch, ending, job_id)
+    verdict = decide(ending, job, crashes, config.cluster.max_crashes, blame.cause)
+    line = f"job {job_id}: {verdict.why}; {'requeuing' if verdict.requeue else 'not requeuing'}"
+    launch.say(line)
+    has_failed = verdict.why.startswith(("warning", "error"))
+    if has_failed:
+        _alert(launch, config, line)
     if verdict.requeue:
-        _ask_slurm(["scontrol", "requeue", job_id])
+        _requeue(launch, config, job_id, job, blame if has_failed else Blame(""))
+    elif ending == Ending.INTERRUPTED:
+        slurm.ask("scancel", job_id, pauses_s=slurm.PATIENT)  # or it would count as failed
     return 0 if ending == Ending.FINISHED else 1
 
 
+def _progress(launch: LaunchFolder, config: Config) -> int:
+    """A number that rises with what the job has saved."""
+    if launch.command() not in ([], SMOKE):  # its finished shards take the place of checkpoints
+        return sum(1 for _ in Path(str(launch.run.path).removesuffix(".job")).rglob("[!.]*"))
+    return max(RunFolder(launch.run.path / next(iter(config.students), "")).checkpoint_steps(), default=0)
+
+
+def _blame(launch: LaunchFolder, ending: Ending, job_id: str) -> Blame:
+    if ending == Ending.CRASHED:
+        log = launch.path / f"{job_id}_0_log.out"
+        return find_blame(launch, log.read_text("utf-8", "replace") if log.exists() else "")
+    refusals = launch.notes("refusal")
+    return Blame(refusals[min(refusals)][0] if refusals else "a rank's log names the cause")
+
+
+def _alert(launch: LaunchFolder, config: Config, line: str) -> None:
+    """From here too, because the rank that talks to Weights & Biases may be the one that died."""
+    folder = RunFolder(launch.run.path / next(iter(config.students), ""))
+    Tracker(config, folder, launch.say).fail("Job failed", line)
+
+
+def _requeue(launch: LaunchFolder, config: Config, job_id: str, job: JobState, blame: Blame) -> None:
+    excluded = None
+    try:
+        excluded = plan_exclusion(launch, config.cluster, job.partition, blame.hosts) if blame.hosts else None
+    finally:
+        slurm.ask("scontrol", "requeue", job_id, pauses_s=slurm.PATIENT)
+    if excluded is not None:  # SLURM takes this only for a job that waits
+        slurm.ask("scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(excluded)}", pauses_s=(1, 2))
+        for host in blame.hosts:
+            outcome = "is excluded" if host in excluded else "stays in use, because no node can take its place"
+            launch.say(f"job {job_id}: {host} {outcome}")
+
+
 if __name__ == "__main__":
-    sys.exit(main(LaunchFolder(Path(sys.argv[1]))))
+    folder = LaunchFolder(Path(sys.argv[1]))
+    try:
+        sys.exit(main(folder))
+    except UserError as error:
+        folder.say(f"warning: {error}")
+        sys.exit(1)

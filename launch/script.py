@@ -12,6 +12,7 @@ import submitit
 from dinotrain.config.cluster import ClusterConfig
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
+from dinotrain.launch.blame import ATTEMPT_BEGINS
 from dinotrain.launch.folder import LaunchFolder
 
 # -P keeps the working directory, which may be the checkout, from coming before the copy of the code.
@@ -32,6 +33,10 @@ def build_executor(config: Config, launch: LaunchFolder, ranks_per_node: int) ->
     cluster = config.cluster
     _check(cluster, launch.path)
     options: dict[str, Any] = {"requeue": True}
+    if cluster.after:  # a job that can never start would wait in the queue for ever
+        options |= {"dependency": f"afterok:{cluster.after}", "kill-on-invalid-dep": "yes"}
+    if cluster.mail:
+        options |= {"mail-user": cluster.mail, "mail-type": cluster.mail_on}
     options |= {name: True if value.lower() == "true" else value for name, value in cluster.sbatch.items()}
     executor = Executor(launch.path, python=shlex.join(PYTHON))
     executor.update_parameters(
@@ -58,6 +63,7 @@ def build_executor(config: Config, launch: LaunchFolder, ranks_per_node: int) ->
             *(f"export {name}={shlex.quote(value)}" for name, value in cluster.environment.items()),
             f"export PYTHONPATH={shlex.quote(str(launch.code))}${{PYTHONPATH:+:$PYTHONPATH}}",
             "trap : TERM  # outlive SLURM's signal, to decide below whether the job is requeued",
+            f"echo {shlex.quote(ATTEMPT_BEGINS)}",
         ],
         # Since SLURM 22.05, srun does not inherit the job's CPUs per task.
         srun_args=["--kill-on-bad-exit=1", f"--cpus-per-task={cluster.cpus_per_rank}"],
@@ -70,7 +76,7 @@ def _check(cluster: ClusterConfig, folder: Path) -> None:
     """Quoting protects values from the shell. This refuses what SLURM itself would misread."""
     if odd := re.search(r"[%:\\\x00-\x1f]", str(folder)):
         raise UserError(f"the path of run.dir holds {odd[0]!r}, which SLURM or PYTHONPATH misreads; choose another")
-    values = {name: getattr(cluster, name) for name in ("partition", "account", "qos", "constraint")}
+    values = {name: getattr(cluster, name) for name in ("partition", "account", "qos", "constraint", "mail", "mail_on")}
     for name, value in (values | {f"sbatch.{name}": value for name, value in cluster.sbatch.items()}).items():
         if value and not value.isprintable():
             raise UserError(f"cluster.{name} must be one line of text")

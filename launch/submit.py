@@ -7,35 +7,59 @@ import shutil
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stderr
+from pathlib import Path
 
 from submitit.core.utils import FailedJobError
 
 from dinotrain.config.schema import Config
+from dinotrain.data.sources import open_source
+from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
-from dinotrain.launch.folder import LaunchFolder
+from dinotrain.launch.awaited import awaited_paths
+from dinotrain.launch.folder import SMOKE, LaunchFolder
 from dinotrain.launch.job import check_inputs, run_folder
 from dinotrain.launch.plan import gpus_per_node, make_plan, planned_world
 from dinotrain.launch.script import PYTHON, build_executor
 from dinotrain.launch.task import run_slurm_rank
-from dinotrain.runs.claim import refuse_if_claimed
+from dinotrain.launch.watch import live_jobs
+from dinotrain.runs.claim import holder
+from dinotrain.runs.folder import RunFolder
 from dinotrain.train.compute import require_extras
 
+_SMOKE_HOURS = 1
 
-def launch(config: Config, words: Sequence[str], dry: bool) -> None:
+
+def launch(config: Config, words: Sequence[str], dry: bool, smoke: bool = False) -> None:
     """`words` are the arguments as the user gave them."""
-    each = planned_world(config).local_size
+    each, run = planned_world(config).local_size, run_folder(config)
+    if smoke:
+        config.cluster.hours, config.cluster.max_crashes = min(config.cluster.hours, _SMOKE_HOURS), 0
     if dry:
         print(make_plan(config), preview(config, each), sep="\n\n")
         return
     require_launcher(config, words)
     require_extras(config.compute, config.cluster.card != "A100" and bool(gpus_per_node(config)))
-    inputs, run = check_inputs(config), run_folder(config)
-    refuse_if_claimed(run.path)
-    print(make_plan(config, inputs.source), end="\n\n")
-    print(f"progress: {run.path / '<student>' / run.log.name if config.students else run.log}", flush=True)
+    if not (smoke or config.cluster.after):
+        _refuse_second_job(run)
+    print(make_plan(config, _checked_data(config)), end="\n\n")
     if config.compute.device == "auto" and gpus_per_node(config):  # so that a node without its GPUs does not use CPUs
         config.compute.device = "cuda"
-    hand_over(config, each)
+    print(f"progress: {shlex.join(['dinotrain', 'status', str(run.path)])}", flush=True)
+    hand_over(config, each, SMOKE * smoke)
+
+
+def _refuse_second_job(run: RunFolder) -> None:
+    queued = [f"SLURM job {launch.job_id}" for launch, _ in live_jobs(run) if launch.command() != SMOKE]
+    if user := holder(run.path) or next(iter(queued), None):
+        raise UserError(f"run.dir={run.path} is in use by {user}; end that first with `dinotrain stop`")
+
+
+def _checked_data(config: Config) -> Source | None:
+    """New shards get their index here, before any GPU is held. What an earlier job has yet to write is left out."""
+    if not (awaited := awaited_paths(config)):
+        return check_inputs(config).source
+    run_folder(config).check()
+    return None if "data.path" in awaited else open_source(config.data.path, "data.path", config.data)
 
 
 def preview(config: Config, ranks_per_node: int) -> str:
@@ -46,6 +70,8 @@ def preview(config: Config, ranks_per_node: int) -> str:
 
 
 def require_launcher(config: Config, words: Sequence[str]) -> None:
+    if config.cluster.launcher == "local" and config.cluster.after:
+        raise UserError("cluster.after needs SLURM; on this machine, join the two commands with &&")
     if config.cluster.launcher == "slurm" and not shutil.which("sbatch"):
         kept = [word for word in words if not word.startswith(("cluster=", "cluster."))]
         raise UserError(
@@ -54,9 +80,9 @@ def require_launcher(config: Config, words: Sequence[str]) -> None:
         )
 
 
-def hand_over(config: Config, ranks_per_node: int, command: Sequence[str] = ()) -> None:
-    """The job runs `command`, or else trains."""
-    folder = LaunchFolder.create(run_folder(config), config, command)
+def hand_over(config: Config, ranks_per_node: int, command: Sequence[str] = (), packages: Sequence[Path] = ()) -> str:
+    """The job runs `command`, or else trains. Returns its id."""
+    folder = LaunchFolder.create(run_folder(config), config, command, packages)
     if config.cluster.launcher == "local":
         _run_here(config, folder, ranks_per_node)
     try:
@@ -65,7 +91,9 @@ def hand_over(config: Config, ranks_per_node: int, command: Sequence[str] = ()) 
     except FailedJobError as error:
         shutil.rmtree(folder.path)
         raise UserError(f"SLURM refused the job: {' '.join(str(error).split())}") from error
+    folder.record_job(job.job_id)
     print(f"submitted job {job.job_id}\nlogs:     {job.paths.folder}/{job.job_id}_<rank>_log.out")
+    return job.job_id
 
 
 def _local_command(folder: LaunchFolder, ranks: int) -> list[str]:

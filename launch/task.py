@@ -1,12 +1,13 @@
 """What each rank of a launched job runs. It imports little at first, so that it hears an early signal."""
 
+import importlib
 import os
 import signal
 import sys
 from pathlib import Path
 
 from dinotrain.errors import UserError
-from dinotrain.launch.folder import Ending, LaunchFolder
+from dinotrain.launch.folder import MODULE, SMOKE, Ending, LaunchFolder, attempts_before
 from dinotrain.stopping import TIME_LIMIT, StopRequests
 
 _ENDINGS = {
@@ -24,7 +25,7 @@ def run_slurm_rank(folder: str) -> None:
     from submitit.helpers import TorchDistributedEnvironment
 
     # Its port follows from the job's id, and so may be in use on every attempt.
-    attempt = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    attempt = attempts_before()
     os.environ.setdefault("MASTER_PORT", str(20_000 + (int(os.environ["SLURM_JOB_ID"]) + 997 * attempt) % 10_000))
     TorchDistributedEnvironment().export(set_cuda_visible_devices=False, overwrite=True)
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # as torchrun does; the other cores are the loader's
@@ -32,23 +33,45 @@ def run_slurm_rank(folder: str) -> None:
 
 
 def run_rank(launch: LaunchFolder, requests: StopRequests | None = None, claim_patience_s: float = 0) -> int:
-    if command := launch.command():
-        return _run_command(launch, command)
-    from dinotrain.launch.job import run_training
+    # Otherwise each node compiles in its own /tmp, and anew after a requeue. No two hosts write to one of these.
+    cache = launch.run.path / "compile_cache" / f"node_{os.environ.get('SLURM_NODEID', 0)}"
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache))
+    from dinotrain.distributed import host_name
 
     try:
-        stop = run_training(launch.config(), requests, claim_patience_s)
+        ending = (
+            _run_command(launch.command())
+            if launch.command() not in ([], SMOKE)
+            else _run_job(launch, requests, claim_patience_s)
+        )
     except UserError as error:
+        launch.note("refusal", str(error), [host_name()])
         launch.report(Ending.REFUSED)
         print(f"dinotrain: {error}", file=sys.stderr)
         return 2
-    launch.report(_ENDINGS[stop])
+    except Exception as error:
+        launch.note("error", f"{type(error).__name__}: {error}".splitlines()[0], [host_name()])
+        raise
+    launch.report(ending)
     return 0
 
 
-def _run_command(launch: LaunchFolder, command: list[str]) -> int:
+def _run_job(launch: LaunchFolder, requests: StopRequests | None, claim_patience_s: float) -> Ending:
+    from dinotrain.launch.job import joined
+
+    config = launch.config()
+    with joined(config, requests, claim_patience_s, lambda stall: launch.note("stall", *stall)) as job:
+        if launch.command() != SMOKE:
+            return _ENDINGS[job.run(config)]
+        from dinotrain.launch.smoke import run_smoke_test
+
+        run_smoke_test(job, config, launch)
+        return Ending.FINISHED
+
+
+def _run_command(command: list[str]) -> Ending:
     """It has nothing to save, so a signal just ends it. That counts as a crash, whose requeues are bounded."""
-    from dinotrain.cli import RESUMABLE, main
+    from dinotrain.cli import RESUMABLE, run_command
 
     for number in (TIME_LIMIT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
@@ -58,9 +81,11 @@ def _run_command(launch: LaunchFolder, command: list[str]) -> int:
 
     if command[0] not in RESUMABLE:
         signal.signal(TIME_LIMIT, give_up)
-    status = main(command)
-    launch.report(Ending.REFUSED if status else Ending.FINISHED)
-    return status
+    if command[0] == MODULE:
+        importlib.import_module(command[1]).main(command[2:])
+    else:
+        run_command(command)
+    return Ending.FINISHED
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from PIL import Image
 
 from dinotrain.cli import main
 from tests.helpers import toy_words
+from tests.slurm_cluster import obstacle, slurm_cluster
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 for name in ("DINOTRAIN_DATA", "DINOTRAIN_CONF"):
@@ -82,3 +83,29 @@ def refusal(train, capsys):
         return line
 
     return run
+
+
+@pytest.fixture
+def offline_wandb(monkeypatch, tmp_path):
+    for name in ("CONFIG", "CACHE", "DATA"):
+        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    yield
+    import wandb
+
+    wandb.teardown()
+
+
+@pytest.fixture(scope="module")
+def three_nodes():
+    if reason := obstacle():
+        pytest.skip(reason)
+    with slurm_cluster(3) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(three_nodes):
+    yield three_nodes
+    three_nodes.clear()

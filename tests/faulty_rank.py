@@ -43,6 +43,7 @@ FAULTS = {
     "crops": poison_local_crops,
     "teacher": poison_teacher,
     "gradient": poison_gradient,
+    "slow": lambda raws, learner: time.sleep(0.3),
     "hang": lambda raws, learner: time.sleep(600),
     "signal": lambda raws, learner: os.kill(os.getpid(), signal.SIGTERM),
 }

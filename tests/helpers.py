@@ -2,6 +2,7 @@
 
 import json
 import os
+import struct
 import subprocess
 import sys
 import time
@@ -164,3 +165,26 @@ def records(path):
 def relative_error(found, wanted):
     found, wanted = found.detach(), wanted.detach()
     return float((found - wanted).abs().max() / wanted.abs().max().clamp_min(1e-30))
+
+
+def status_rows(shown):
+    """What `dinotrain status` printed, by row."""
+    rows = {line[:11].strip(): line[12:] for line in shown.splitlines() if not line.startswith(" ")}
+    return rows | {"events": "\n".join(line for line in shown.splitlines() if line.startswith(" "))}
+
+
+def alerts(run):
+    """The texts that an offline Weights & Biases has stored, by title."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    found = {}
+    for path in run.glob("wandb/offline-run-*/*.wandb"):
+        # LevelDB's log format: blocks of 32 KiB, in which each part of a record has 7 bytes before it.
+        data, place, record = path.read_bytes(), 7, b""
+        while (place := place + (left if (left := -place % 32768) < 7 else 0)) + 7 <= len(data):
+            length, kind = struct.unpack_from("<HB", data, place + 4)
+            record, place = record + data[place + 7 : place + 7 + length], place + 7 + length
+            if kind in (1, 4):  # whole, or the last part
+                alert, record = Record.FromString(record).alert, b""
+                found |= {alert.title: alert.text} if alert.title else {}
+    return found

@@ -5,13 +5,15 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.helpers import wait_until
+from tests.helpers import ROOT, status_rows, wait_until
 
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip")
+TWO_NODES = ["cluster.nodes=2", "cluster.gpus_per_node=0", "cluster.cpus_per_rank=2"]
 SETTINGS = """\
 ClusterName=tests
 SlurmctldHost=localhost
@@ -49,17 +51,57 @@ def obstacle():
     return None
 
 
+def submitted(shown):
+    return re.findall(r"submitted job (\d+)", shown)
+
+
+def logs(run):
+    return "".join(path.read_text() for path in sorted(run.glob("launches/*/*_log.out")))
+
+
 class Cluster:
     def __init__(self, home, namespace_pid):
         self.enter = ["nsenter", f"--target={namespace_pid}", "--net"]
-        self.environment = os.environ | {"SLURM_CONF": str(home / "slurm.conf")}
+        self.settings = {"SLURM_CONF": str(home / "slurm.conf")}
 
     def run(self, *command, check=True, **options):
         done = subprocess.run(
-            [*self.enter, *map(str, command)], env=self.environment, capture_output=True, text=True, **options
+            [*self.enter, *map(str, command)], env=os.environ | self.settings, capture_output=True, text=True, **options
         )
         assert not (check and done.returncode), done.stdout + done.stderr
         return done.stdout if check else done
+
+    def dinotrain(self, *words, cwd=ROOT, check=True):
+        return self.run(sys.executable, "-m", "dinotrain", *words, cwd=cwd, check=check)
+
+    def launch(self, *words, cwd=ROOT):
+        """On two nodes without GPUs, unless the words say otherwise. Returns the job's id."""
+        return submitted(self.dinotrain("launch", *words[:1], *TWO_NODES, *words[1:], cwd=cwd))[0]
+
+    def status(self, run):
+        return status_rows(self.dinotrain("status", run))
+
+    def preempt(self):
+        nodes = self.run("sinfo", "--noheader", "--partition=urgent", "--format=%D").split()
+        self.run(
+            "sbatch",
+            "--partition=urgent",
+            f"--nodes={sum(map(int, nodes))}",
+            "--exclusive",
+            "--output=/dev/null",
+            "--wrap=true",
+        )
+
+    def wait_for_steps(self, job_id, run, attempt, restarts=None):
+        """Until that attempt, counted from 1, has taken a few steps."""
+
+        def has_trained():
+            log = run / "train.log"
+            starts = log.read_text().split("backbone parameters") if log.exists() else []
+            return len(starts) == attempt + 1 and starts[-1].count(" loss ") >= 5
+
+        self.wait_for(job_id, "RUNNING", restarts=attempt - 1 if restarts is None else restarts)
+        wait_until(has_trained, f"steps of attempt {attempt}")
 
     def job(self, job_id):
         return dict(re.findall(r"(\w+)=(\S*)", self.run("scontrol", "show", "job", "--oneliner", job_id)))
@@ -98,7 +140,7 @@ def slurm_cluster(nodes):
         _write_settings(home, nodes)
 
         def daemon(*command):
-            start(*cluster.enter, *command, env=cluster.environment)
+            start(*cluster.enter, *command, env=os.environ | cluster.settings)
 
         files = {"key-file": "key", "socket": "socket", "pid-file": "pid", "seed-file": "seed"}
         daemon("munged", "--foreground", *(f"--{option}={home}/munge.{suffix}" for option, suffix in files.items()))

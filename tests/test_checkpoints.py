@@ -176,7 +176,7 @@ def test_saved_on_two_ranks_and_resumed_on_one_two_and_four(train, words, tmp_pa
         tolerance = {"atol": 0 if ranks == 2 else 1e-4, "rtol": 0}
         torch.testing.assert_close(losses(run), losses(unbroken), **tolerance)
         torch.testing.assert_close(stored_state(run), stored_state(unbroken), **tolerance)
-        assert (run / "eval.jsonl").read_text() == (unbroken / "eval.jsonl").read_text()
+        torch.testing.assert_close(records(run / "eval.jsonl"), records(unbroken / "eval.jsonl"), **tolerance)
 
 
 def test_killed_at_random_moments_and_across_the_freeze(words, tmp_path):

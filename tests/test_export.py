@@ -12,8 +12,9 @@ from dinotrain.cli import main
 from dinotrain.config.network import BackboneSpec
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.network import build_backbone
-from dinotrain.runs.checkpoint import Checkpoint, Origin
+from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.files import remove_folder
+from dinotrain.runs.history import Origin
 from dinotrain.weights import export as exporter
 from dinotrain.weights.export import with_timm, with_transformers
 from dinotrain.weights.folder import write_folder

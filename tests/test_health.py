@@ -12,7 +12,7 @@ from dinotrain.objectives.signs import feature_rank, target_signs
 from dinotrain.objectives.targets import teacher_rows
 from dinotrain.train.loop import Loop
 from tests.faulty_rank import with_faults
-from tests.helpers import AT_PEAK_RATE, assert_same, losses, records, saved_steps, torchrun, weights
+from tests.helpers import AT_PEAK_RATE, alerts, assert_same, losses, records, saved_steps, torchrun, weights
 
 
 def test_a_value_that_is_not_finite_on_one_rank_changes_nothing_anywhere(words, tmp_path):
@@ -82,18 +82,6 @@ def test_out_of_memory_lists_what_keeps_the_result_first(refusal):
     assert message.index("compute.recompute=full") < message.index("These alter it: batch.micro=2")
 
 
-@pytest.fixture
-def offline_wandb(monkeypatch, tmp_path):
-    for name in ("CONFIG", "CACHE", "DATA"):
-        monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb-home"))
-    monkeypatch.setenv("WANDB_MODE", "offline")
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    yield
-    import wandb
-
-    wandb.teardown()
-
-
 def test_wandb_has_one_run_across_restarts(train, offline_wandb):
     train("run", "wandb.project=tests", "run.stop_at=3", "cluster.environment.KEY=hunter2")
     run = train("run", "wandb.project=tests", "wandb.mode=offline", "cluster.environment.KEY=hunter2")
@@ -102,6 +90,14 @@ def test_wandb_has_one_run_across_restarts(train, offline_wandb):
     sent = b"".join(path.read_bytes() for path in logs)
     assert sum(json.dumps(loss).encode() in sent for _, loss in losses(run)) >= 5  # a block's end may split one
     assert not any(b"hunter2" in path.read_bytes() for path in run.rglob("*") if path.is_file())
+
+
+def test_collapse_and_failure_raise_alerts(refusal, offline_wandb, monkeypatch, tmp_path):
+    monkeypatch.setattr(Loop, "_take_step", with_faults({5: "crops"}))
+    flat = "schedule.patch_temperature.peak=100", "health.collapse_steps=1", "schedule.lr.warmup.steps=1"
+    refusal("run", *flat, "health.max_skips=1", "wandb.project=tests")
+    sent = alerts(tmp_path / "run")
+    assert "head has collapsed" in sent["Collapse"] and "the run diverged" in sent["Run failed"]
 
 
 def test_a_failure_of_wandb_does_not_stop_training(train, offline_wandb, capsys):

@@ -22,8 +22,9 @@ from dinotrain.distributed import World
 from dinotrain.launch.folder import Ending, LaunchFolder
 from dinotrain.launch.footprint import Footprint
 from dinotrain.launch.plan import make_plan
-from dinotrain.launch.requeue import JobState, decide
+from dinotrain.launch.requeue import decide
 from dinotrain.launch.script import build_executor
+from dinotrain.launch.slurm import JobState
 from tests.helpers import ROOT, losses
 
 AWKWARD = "my photos; $(touch gotcha) `touch gotcha` 'a' \"b\" #c"
@@ -63,8 +64,16 @@ def test_a_job_that_cannot_fit_is_told_what_would():
 
 
 def test_a_number_of_nodes_that_cannot_share_the_batch_is_refused():
-    with pytest.raises(UserError, match="248 ranks cannot share"):
+    with pytest.raises(UserError, match=r"248 ranks cannot share.*batch\.size=3968"):
         plan("recipe=dinov3_7b", "cluster.nodes=31")
+    assert "248 ranks × 1 accumulated" in plan("recipe=dinov3_7b", "cluster.nodes=31", "batch.size=3968")
+
+
+def test_mail_a_smoke_test_and_an_awaited_job_reach_the_script():
+    command = ["make", "-s", "launch", "RECIPE=demo", "DRY=1", "SMOKE=1", "AFTER=12", f"PYTHON={sys.executable}"]
+    shown = subprocess.check_output([*command, "ARGS=cluster.mail=me@example.org"], cwd=ROOT, text=True)
+    for option in ("dependency=afterok:12", "mail-user=me@example.org", "mail-type=END,FAIL,REQUEUE", "time=60"):
+        assert f"\n#SBATCH --{option}\n" in shown
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 """Launched jobs on a real SLURM."""
 
 import os
-import re
 import shutil
 import signal
 import sys
@@ -10,39 +9,10 @@ from pathlib import Path
 import pytest
 
 from benchmarks.soak import stored_state
-from tests.helpers import AT_PEAK_RATE, ROOT, assert_same, losses, saved_steps, torchrun, wait_until
-from tests.slurm_cluster import obstacle, slurm_cluster
+from tests.helpers import AT_PEAK_RATE, ROOT, assert_same, losses, saved_steps, torchrun
+from tests.slurm_cluster import TWO_NODES, logs, obstacle, slurm_cluster, submitted
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(obstacle()), reason=obstacle() or "")]
-TWO_NODES = ["cluster.nodes=2", "cluster.gpus_per_node=0", "cluster.cpus_per_rank=2", "data.workers=1"]
-
-
-@pytest.fixture(scope="module")
-def two_nodes():
-    with slurm_cluster(2) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def cluster(two_nodes):
-    yield two_nodes
-    two_nodes.clear()
-
-
-def launch(cluster, words, cwd=ROOT):
-    shown = cluster.run(sys.executable, "-m", "dinotrain", "launch", *words, *TWO_NODES, cwd=cwd)
-    return re.search(r"submitted job (\d+)", shown)[1]
-
-
-def wait_for_steps(cluster, job, run, attempt):
-    """Until that attempt, counted from 1, has taken a few steps."""
-
-    def has_trained():
-        starts = (run / "train.log").read_text().split("backbone parameters") if (run / "train.log").exists() else []
-        return len(starts) == attempt + 1 and starts[-1].count(" loss ") >= 5
-
-    cluster.wait_for(job, "RUNNING", restarts=attempt - 1)
-    wait_until(has_trained, f"steps of attempt {attempt}")
 
 
 def rank_pid(run, rank):
@@ -59,27 +29,23 @@ def rank_pid(run, rank):
     return min(found)
 
 
-def logs(run):
-    return "".join(path.read_text() for path in sorted(run.glob("launches/*/*_log.out")))
-
-
 def test_time_limit_preemption_and_a_killed_rank_change_no_bit(cluster, words, tmp_path):
-    settings = [*AT_PEAK_RATE, "run.steps=100", "checkpoint.every=20", "compute.sharding=full"]
+    settings = [*AT_PEAK_RATE, "run.steps=100", "checkpoint.every=20", "data.workers=1", "compute.sharding=full"]
     run = tmp_path / "it's a run; #1"
     checkout = tmp_path / "checkout"
     shutil.copytree(ROOT / "dinotrain", checkout / "dinotrain")
-    job = launch(cluster, words(run.name, *settings), cwd=checkout)
+    job = cluster.launch(*words(run.name, *settings), cwd=checkout)
     (checkout / "dinotrain/train/step.py").write_text("raise SystemExit('the job ran the edited checkout')")
 
-    wait_for_steps(cluster, job, run, attempt=1)
+    cluster.wait_for_steps(job, run, attempt=1)
     cluster.run("scancel", "--signal=USR2", job)
-    wait_for_steps(cluster, job, run, attempt=2)
-    cluster.run("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
-    wait_for_steps(cluster, job, run, attempt=3)
+    cluster.wait_for_steps(job, run, attempt=2)
+    cluster.preempt()
+    cluster.wait_for_steps(job, run, attempt=3)
     os.kill(rank_pid(run, 1), signal.SIGKILL)
     cluster.wait_for(job, "COMPLETED", restarts=3)
 
-    for line in ("SIGUSR2: saved", "time limit is near", "SIGTERM: saved", "is preempted", "a rank crashed"):
+    for line in ("SIGUSR2: saved", "time limit is near", "SIGTERM: saved", "is preempted", "crashed: Killed"):
         assert line in logs(run)
     torchrun(2, "-m", "dinotrain", "train", *words("unbroken", *settings))
     assert losses(run) == losses(tmp_path / "unbroken")
@@ -88,9 +54,9 @@ def test_time_limit_preemption_and_a_killed_rank_change_no_bit(cluster, words, t
 
 def test_a_cancelled_job_saves_and_stays_cancelled(cluster, words, tmp_path):
     settings, run = words("run", "run.steps=100000", "checkpoint.every=100000"), tmp_path / "run"
-    job = launch(cluster, settings)
-    wait_for_steps(cluster, job, run, attempt=1)
-    second = cluster.run(sys.executable, "-m", "dinotrain", "launch", *settings, *TWO_NODES, check=False, cwd=ROOT)
+    job = cluster.launch(*settings)
+    cluster.wait_for_steps(job, run, attempt=1)
+    second = cluster.dinotrain("launch", *settings, *TWO_NODES, check=False)
     assert f"(SLURM job {job})" in second.stderr
     cluster.run("scancel", job)
     cluster.wait_for(job, "CANCELLED", restarts=0)
@@ -100,10 +66,10 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster, words, tmp_path):
 
 def test_a_frozen_rank_is_named_and_requeues_are_bounded(cluster, words, tmp_path):
     settings = "run.steps=100000", "checkpoint.every=100000", "health.timeout_s=10", "cluster.max_crashes=1"
-    job, run = launch(cluster, words("run", *settings)), tmp_path / "run"
-    wait_for_steps(cluster, job, run, attempt=1)
+    job, run = cluster.launch(*words("run", *settings)), tmp_path / "run"
+    cluster.wait_for_steps(job, run, attempt=1)
     os.kill(rank_pid(run, 1), signal.SIGSTOP)
-    wait_for_steps(cluster, job, run, attempt=2)
+    cluster.wait_for_steps(job, run, attempt=2)
     assert "no answer from rank 1" in logs(run)
     os.kill(rank_pid(run, 0), signal.SIGKILL)
     cluster.wait_for(job, "FAILED", restarts=1)
@@ -111,16 +77,18 @@ def test_a_frozen_rank_is_named_and_requeues_are_bounded(cluster, words, tmp_pat
 
 def test_an_error_of_the_users_is_not_requeued(cluster, words, photos, tmp_path):
     data = shutil.copytree(photos, tmp_path / "data")
-    job = launch(cluster, words("run", f"data.path={data}", "cluster.sbatch.hold=true"))
+    job = cluster.launch(*words("run", f"data.path={data}", "cluster.sbatch.hold=true"))
     shutil.rmtree(data)
     cluster.run("scontrol", "release", job)
     cluster.wait_for(job, "FAILED", restarts=0)
-    assert f"data.path={data} does not exist" in logs(tmp_path / "run")
+    rows = cluster.status(tmp_path / "run")
+    assert rows["state"] == "failed" and f"data.path={data} does not exist" in rows["events"]
 
 
 def test_what_slurm_refuses_is_one_line(cluster, words, tmp_path):
-    command = sys.executable, "-m", "dinotrain", "launch", *words("run", *TWO_NODES, "cluster.partition=absent")
-    (line,) = cluster.run(*command, check=False, cwd=ROOT).stderr.splitlines()
+    (line,) = cluster.dinotrain(
+        "launch", *words("run", *TWO_NODES, "cluster.partition=absent"), check=False
+    ).stderr.splitlines()
     assert "SLURM refused the job" in line and "partition" in line
     assert not list(tmp_path.glob("run/launches/*"))
 
@@ -131,7 +99,7 @@ def test_32_nodes_of_8_gpus_accept_the_7b_job(photos, tmp_path):
     command.append(f"ARGS=run.dir={tmp_path} 'cluster.setup=[exit]'")
     with slurm_cluster(32) as cluster:
         shown = cluster.run(*command, cwd=ROOT)
-        job = cluster.wait_for(re.search(r"submitted job (\d+)", shown)[1], "COMPLETED")
+        job = cluster.wait_for(submitted(shown)[0], "COMPLETED")
     assert (job["NumNodes"], job["NumTasks"], job["TresPerNode"].rpartition(":")[2]) == ("32", "256", "8")
     assert "4096 images" in shown and "3.70M patch tokens a step" in shown and "6.7B parameters" in shown
 
@@ -144,6 +112,6 @@ def test_another_command_runs_on_two_nodes(cluster, train, photos, tmp_path):
         "batch=4",
         f"out={tmp_path / 'knn'}",
     )
-    shown = cluster.run(sys.executable, "-m", "dinotrain", "launch", "eval", *words, *TWO_NODES[:3], cwd=ROOT)
-    cluster.wait_for(re.search(r"submitted job (\d+)", shown)[1], "COMPLETED", restarts=0)
+    cluster.wait_for(cluster.launch("eval", *words), "COMPLETED", restarts=0)
+    assert cluster.status(tmp_path / "knn.job")["state"] == "finished"
     assert '"scored": 6' in (tmp_path / "knn/results.json").read_text()

@@ -10,15 +10,20 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
+from dinotrain.cli import main
 from dinotrain.stopping import StopRequests
+from dinotrain.train.loop import Loop
 from dinotrain.train.watchdog import culprits
+from tests.faulty_rank import with_faults
 from tests.helpers import (
     AT_PEAK_RATE,
     ONE_THREAD,
     ROOT,
+    alerts,
     assert_same,
     losses,
     saved_steps,
+    status_rows,
     torchrun,
     wait_until,
     weights,
@@ -76,24 +81,56 @@ def test_a_live_job_keeps_others_out_and_a_dead_one_does_not(train, refusal, wor
         assert saved_steps(train("run", *ENDLESS, "run.stop_at=2")) == [2]
 
 
-def test_a_hung_rank_is_named_and_ends_the_job(words, tmp_path):
-    shown = torchrun(2, "-m", "tests.faulty_rank", "hang", "2", *words("run", "health.timeout_s=10"), fails=True)
-    assert "the others wait for rank 1 on " in shown
+def status(run, capsys):
+    capsys.readouterr()
+    assert main(["status", str(run)]) == 0
+    return status_rows(capsys.readouterr().out)
+
+
+def test_status_and_stop_without_slurm(train, words, tmp_path, capsys):
+    run, settings = tmp_path / "run", [*ENDLESS, "schedule.lr.end=null", "schedule.weight_decay.end=null"]
+    with running(words("run", *settings), run) as job:
+        rows = status(run, capsys)
+        assert rows["state"].startswith(f"running as process {job.pid}") and rows["checkpoint"] == "none"
+        assert "images/s" in rows["speed"] and rows["time left"].startswith("about")
+        assert main(["stop", str(run)]) == 0
+        (step,) = saved_steps(run)
+        assert f"step_{step:08d}" in capsys.readouterr().out and job.wait(120) == 130
+    assert status(run, capsys)["state"] == "stopped" and (run / "backbone").exists()
+    (run / ".stop").touch()  # as if `stop` had been interrupted
+    train("run", *settings, f"run.steps={step + 2}", "run.accept_changes=true")
+    rows = status(run, capsys)
+    assert (rows["state"], rows["restarts"], rows["time left"]) == ("finished", "1", "none")
+    assert main(["stop", str(run)]) == 0 and "no job" in capsys.readouterr().out
+
+
+def test_status_names_why_a_run_failed(refusal, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(Loop, "_take_step", with_faults({2: "crops"}))
+    refusal("run", "health.max_skips=1")
+    rows = status(tmp_path / "run", capsys)
+    assert (rows["state"], rows["warnings"]) == ("failed", "2") and "the run diverged" in rows["events"]
+
+
+def test_a_hung_rank_is_named_and_ends_the_job(words, tmp_path, offline_wandb):
+    settings = words("run", "health.timeout_s=10", "wandb.project=tests")
+    shown = torchrun(2, "-m", "tests.faulty_rank", "hang", "2", *settings, fails=True)
+    assert "the others wait for rank 1 on " in shown and "wait for rank 1" in alerts(tmp_path / "run")["Stall"]
     stalls = tmp_path / "run/stalls"
     assert "time.sleep(600)" in (stalls / "rank_1.json").read_text()
     assert pickle.loads((stalls / "flight_0").read_bytes())["entries"]
 
 
 @pytest.mark.parametrize(
-    ("counts", "verdict"),
+    ("counts", "verdict", "blamed"),
     [
-        ([9, None, 9], "no answer from rank 1"),
-        ([9, 8, 7], "the others wait for rank 2 on node2"),
-        ([9, 9, 9], "no rank is behind"),
+        ([9, None, 9], "no answer from rank 1 on node1", ["node1"]),
+        ([9, 8, 7], "the others wait for rank 2 on node2", ["node2"]),
+        ([9, 9, 9], "no rank is behind", []),
     ],
 )
-def test_who_is_blamed_for_a_stall(tmp_path, counts, verdict):
+def test_who_is_blamed_for_a_stall(tmp_path, counts, verdict, blamed):
     for rank, count in enumerate(counts):
         if count:
             (tmp_path / f"rank_{rank}.json").write_text(json.dumps({"host": f"node{rank}", "collectives": count}))
-    assert culprits(tmp_path, len(counts)).startswith(verdict)
+    stall = culprits(tmp_path, ["node0", "node1", "node2"])
+    assert stall.cause.startswith(verdict) and stall.hosts == blamed

@@ -145,6 +145,8 @@ def _training_conflicts(config: Config) -> Iterator[str]:
         yield f"batch.size={batch.size} must be a multiple of batch.micro={batch.micro}; try batch.micro={fit}"
     if config.loss.koleo_weight and (config.loss.koleo_group or batch.micro) < 2:
         yield "KoLeo needs neighbours: set batch.size and batch.micro to 2 or more, or loss.koleo_weight=0"
+    if (skip := config.run.skip) and skip[0] > skip[1]:
+        yield f"run.skip={as_typed(skip)} must give the earlier step first"
     if config.run.steps is None and config.run.epochs is None:
         yield "give the run a length with run.steps or run.epochs"
     if max(schedule.momentum.start, schedule.momentum.peak, schedule.momentum.end or 0) > 1:

@@ -64,17 +64,20 @@ def load_config(words: Sequence[str], config_dir: str | None = None, inherit: In
 
 def _load(words: Sequence[str], folder: Path | None, inherit: Inherit | None, student: str = "") -> Config:
     given = _parse(words, Config(), {group: group_options(group, folder) for group in GROUPS})
-    if "recipe" not in given:
+    if "run.from" in given and "run.dir" not in given:
+        raise UserError("a fork needs a folder of its own: give run.dir=FOLDER beside run.from")
+    if "recipe" not in given and given.get("run.from", "null") == "null":
         raise UserError(f"choose a recipe with recipe=NAME (there are: {', '.join(group_options('recipe', folder))})")
     paths = _paths(Config(), given)
-    config = _compose({key: value for key, value in given.items() if key not in paths}, folder)
+    recipe = given.get("recipe", "demo")  # a fork needs none, since its parent's settings replace them all
+    config = _compose({"recipe": recipe} | {key: value for key, value in given.items() if key not in paths}, folder)
     for key, path in paths.items():
         assign(config, key, path)
     _prefer_given_lengths(config, [key for key, value in given.items() if value != "null"])
     if config.run.steps and config.run.epochs:
-        raise UserError(f"recipe={given['recipe']} has both run.steps and run.epochs; set one of them to null in it")
+        raise UserError(f"recipe={recipe} has both run.steps and run.epochs; set one of them to null in it")
     config.data.path = config.data.path or config.cluster.data or os.environ.get("DINOTRAIN_DATA") or None
-    config.name = given.get("name", given["recipe"])
+    config.name = given.get("name", recipe)
     config.run.dir = config.run.dir or f"runs/{config.name}"
     if student:
         config.run.dir, config.students = str(Path(config.run.dir) / student), {}
@@ -93,6 +96,8 @@ def _fill_untyped(config: Config, given: Collection[str], inherit: Inherit | Non
         key for key, _, _ in leaves(config) for one in given if f"{key}.".startswith(f"{one}.") and one not in GROUPS
     }
 
+    typed |= {other for key in given for other in _other_units(config, key)} | {"recipe"}.intersection(given)
+
     def fill(values: dict[str, Any]) -> None:
         for key in values.keys() - typed:
             assign(config, key, values[key])
@@ -103,7 +108,7 @@ def _fill_untyped(config: Config, given: Collection[str], inherit: Inherit | Non
     fill(inherit(config, typed) if inherit else {})
     if "crops.global_size" in given:
         fill({"crops.sizes": []})
-    if config.model.patch_size != patch:
+    if config.model.patch_size != patch and not config.run.from_:
 
         def snapped(side: float) -> int:
             return max(round(side / config.model.patch_size), 1) * config.model.patch_size
@@ -196,12 +201,17 @@ def _as_override(key: str, value: str) -> str:
 
 def _prefer_given_lengths(config: Config, given: Collection[str]) -> None:
     """A length that the user gives in one unit replaces the recipe's in any other."""
-    keys = {key for key, _, _ in walk(config)}
     for key in given:
-        section, _, unit = key.rpartition(".")
-        if unit not in LENGTH_UNITS:
-            continue
-        for other in sorted(keys & {f"{section}.{other}" for other in LENGTH_UNITS if other != unit}):
+        for other in _other_units(config, key):
             if other in given:
                 raise UserError(f"{key} and {other} both set one length; give only one of them")
             assign(config, other, None)
+
+
+def _other_units(config: Config, key: str) -> list[str]:
+    section, _, unit = key.rpartition(".")
+    if unit not in LENGTH_UNITS:
+        return []
+    return [
+        other for other, _, _ in walk(config) if other != key and other in [f"{section}.{one}" for one in LENGTH_UNITS]
+    ]

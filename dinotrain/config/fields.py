@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import keyword
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -34,7 +35,7 @@ def setting(default: T, help: str, **rule: Any) -> T:
 def walk(section: Any, prefix: str = "", shapes_result: bool = True) -> Iterator[tuple[str, Any, Rule]]:
     """Every setting and section below `section`, as (dotted key, value, rule)."""
     for field in dataclasses.fields(section):
-        key, value, rule = prefix + field.name, getattr(section, field.name), field.metadata["rule"]
+        key, value, rule = prefix + field.name.rstrip("_"), getattr(section, field.name), field.metadata["rule"]
         if not shapes_result:
             rule = dataclasses.replace(rule, shapes_result=False)
         yield key, value, rule
@@ -55,7 +56,7 @@ def assign(section: Any, key: str, value: Any) -> None:
     *parents, name = key.split(".")
     for parent in parents:
         section = getattr(section, parent)
-    setattr(section, name, value)
+    setattr(section, name + "_" * keyword.iskeyword(name), value)  # as run.from, which no field can be called
 
 
 def from_dict(kind: type[T], values: dict[str, Any]) -> T:

@@ -12,7 +12,7 @@ from dinotrain.errors import UserError
 def settle(config: Config, images: int, stored: Config | None = None) -> Config:
     """A copy of `config` whose lengths all have their `steps`.
 
-    A resumed run (`stored`) keeps the warm-ups it began with, also when it is made longer.
+    A resumed run (`stored`) keeps the lengths it began with, also when it is made longer or gets other data or batches.
     """
     config = copy.deepcopy(config)
 
@@ -21,17 +21,18 @@ def settle(config: Config, images: int, stored: Config | None = None) -> Config:
 
     if config.run.steps is None:
         assert config.run.epochs is not None
-        config.run.steps = max(steps_of(config.run.epochs), 1)
+        kept = stored.run.steps if stored and stored.run.epochs == config.run.epochs else None
+        config.run.steps = kept or max(steps_of(config.run.epochs), 1)
     earlier = {key: value for key, value, _ in walk(stored)} if stored else {}
     for key, span, _ in walk(config):
         if not isinstance(span, Span) or span.steps is not None:
             continue
-        if span.epochs is not None:
+        if key in earlier and (earlier[key].epochs, earlier[key].share) == (span.epochs, span.share) != (None, None):
+            span.steps = earlier[key].steps
+        elif span.epochs is not None:
             span.steps = steps_of(span.epochs)
         elif span.share is not None:
-            unchanged = key in earlier and earlier[key].share == span.share
-            steps = min(round(span.share * config.run.steps), span.most_steps or config.run.steps)
-            span.steps = earlier[key].steps if unchanged else steps
+            span.steps = min(round(span.share * config.run.steps), span.most_steps or config.run.steps)
     if config.run.stop_at and config.run.stop_at > config.run.steps:
         raise UserError(f"run.stop_at={config.run.stop_at} lies after the run's last step, {config.run.steps}")
     return config

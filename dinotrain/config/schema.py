@@ -24,6 +24,15 @@ class RunConfig:
     accept_changes: bool = setting(
         False, "Resume although the data or a setting that alters the result has changed.", shapes_result=False
     )
+    from_: str | None = setting(
+        None,
+        "A checkpoint to fork into `run.dir`, with its whole state and settings.",
+        is_path=True,
+        shapes_result=False,
+    )
+    skip: list[int] | None = setting(
+        None, "Leave out the batches of steps [first,last]; the images after them move up.", least=1, length=2
+    )
 
 
 @dataclass
@@ -130,7 +139,9 @@ class InitConfig:
         choices=("backbone", "teacher", "everything"),
     )
     resize_table: bool = setting(False, "Resize its position table to this run's global crops.")
-    first_step: int = setting(0, "Steps of earlier stages, after which this run takes up their data order.", least=0)
+    first_step: int = setting(
+        0, "Steps of earlier stages, whose random draws this run carries on; set for it.", least=0
+    )
 
 
 @dataclass
@@ -194,6 +205,7 @@ class CheckpointConfig:
     every: int = setting(1000, "Steps between checkpoints. The last step is always saved.", least=1)
     keep: int | None = setting(3, "How many of the newest checkpoints stay; null keeps all.", least=1)
     keep_every: int | None = setting(None, "Checkpoints at multiples of this step are saved and stay too.", least=1)
+    keep_spikes: int = setting(5, "So many checkpoints that came last before a spike stay too, the newest.", least=0)
     background: bool = setting(True, "Write while training goes on, from a copy in the host's memory.")
     snapshot_every: int | None = setting(
         None,
@@ -210,6 +222,9 @@ class CheckpointConfig:
 class HealthConfig:
     max_skips: int = setting(5, "The run stops when so many updates in a row were skipped as not finite.", least=1)
     collapse_steps: int = setting(200, "Warn when a head has looked collapsed for so long after the warm-up.", least=0)
+    spike_factor: float | None = setting(
+        3.0, "How far beyond the last 100 steps' range a loss or gradient norm is a spike; null: never.", above=1
+    )
     timeout_s: float = setting(900.0, "End the job when its ranks have begun no collective for so long.", above=0)
 
 

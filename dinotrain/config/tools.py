@@ -7,6 +7,11 @@ from dinotrain.config.fields import setting
 
 
 @dataclass
+class NoSettings:
+    pass
+
+
+@dataclass
 class IndexSettings:
     data: SourceConfig = setting(SourceConfig(), "The images.")
     workers: int | None = setting(None, "Processes; null: one for each core.", least=1)

@@ -1,6 +1,5 @@
 """`dinotrain report`: one page for a run, or for several. It only reads their folders, so they may still be going."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from PIL import Image
 from dinotrain.config.fields import as_typed
 from dinotrain.errors import UserError
 from dinotrain.eval.page import Html, chart, picture, swatch, table, tag, write_page
+from dinotrain.runs.events import Event, notable_events, restart_steps
 from dinotrain.runs.folder import RunFolder, read_records
 
 SECTIONS = {
@@ -43,14 +43,20 @@ class _Run:
     settings: dict[str, str]
     metrics: list[dict[str, Any]]
     scores: list[dict[str, Any]]
-    log: str
+    events: list[Event]
 
     @classmethod
     def read(cls, path: Path) -> "_Run":
         folder = RunFolder(path)
-        log = folder.log.read_text("utf-8", "replace") if folder.log.exists() else ""
         settings = dict(_flat(yaml.safe_load(folder.config.read_bytes())))
-        return cls(str(path), folder, settings, read_records(folder.metrics), read_records(folder.scores), log)
+        return cls(
+            str(path),
+            folder,
+            settings,
+            read_records(folder.metrics),
+            read_records(folder.scores),
+            notable_events(folder),
+        )
 
     def points(self, name: str) -> list[tuple[float, float]]:
         records = self.scores if name in SECTIONS["Scores"] else self.metrics
@@ -61,19 +67,20 @@ class _Run:
 
     @property
     def restarts(self) -> list[int]:
-        return [int(step) for step in re.findall(r"^\S+ \S+ resuming from step (\d+)$", self.log, re.MULTILINE)]
+        return restart_steps(self.events)
 
 
 def write_report(paths: Sequence[str], out: str | None = None) -> Path:
     runs = [_Run.read(folder) for path in paths for folder in _run_folders(path)]
-    if not runs:
-        raise UserError("name one or more run folders, as in: dinotrain report runs/demo")
     page = Path(out or Path(paths[0]) / "report.html").expanduser()
     if page.suffix.lower() not in (".html", ".htm"):
         page /= "report.html"
     restarts = [(number, step) for number, run in enumerate(runs) for step in run.restarts]
-    body = [_summary(runs)]
-    for title, names in SECTIONS.items():
+    body = [_summary(runs), *_lineage(runs)]
+    sources = dict.fromkeys(
+        key for run in runs for record in run.metrics for key in record if key.startswith("passes/")
+    )
+    for title, names in (SECTIONS | {"Data": tuple(sources)}).items():
         charts = [
             chart(name, {number: run.points(name) for number, run in enumerate(runs)}, restarts) for name in names
         ]
@@ -107,6 +114,20 @@ def _summary(runs: list[_Run]) -> Html:
     return table(["run", "recipe", "step", "loss", "k-NN %", "images/s", "restarts"], rows)
 
 
+def _lineage(runs: list[_Run]) -> Iterator[Html]:
+    rows = []
+    for number, run in enumerate(runs):
+        lineage, changes = run.folder.past()
+        name = swatch(number, run.name)
+        rows += [
+            [name, "", f"{one.role or 'ancestor'}: {one.name}" + f" at step {one.step:,}" * bool(one.step)]
+            for one in lineage
+        ]
+        rows += [[name, f"{change.step:,}", change.what] for change in changes]
+    if rows:
+        yield from (tag("h2", "Lineage and changes of course"), table(["run", "after step", "what"], rows))
+
+
 def _pictures(number: int, run: _Run) -> Iterator[Html]:
     steps = sorted(run.folder.pictures.glob("step_*"))
     for kind in ("pca", "similarity", "attention"):
@@ -120,11 +141,8 @@ def _pictures(number: int, run: _Run) -> Iterator[Html]:
 
 
 def _events(runs: list[_Run]) -> Html:
-    notable = re.compile(r"^(\S+ \S+) ((?:warning: |resuming from|SIG\w+: ).*)$", re.MULTILINE)
     rows = [
-        [swatch(number, when), line]
-        for number, run in enumerate(runs)
-        for when, line in notable.findall(run.log)[-_MOST_WARNINGS:]
+        [swatch(number, when), line] for number, run in enumerate(runs) for when, line in run.events[-_MOST_WARNINGS:]
     ]
     return table(["when", "what"], rows) if rows else tag("p", "None.")
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -23,6 +23,7 @@ from dinotrain.config.schema import Config
 from dinotrain.distributed import on_all_ranks, on_main_rank, rank_count, rank_number
 from dinotrain.errors import UserError
 from dinotrain.runs.files import fresh_staging_folder, publish_folder, read_manifest, staging_path, write_manifest
+from dinotrain.runs.history import Change, Origin, Position
 from dinotrain.runs.index import INDEX, Reader, Writer, data_files, read_index
 
 FORMAT = 1
@@ -32,15 +33,6 @@ _LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, 
 
 class DamagedCheckpoint(UserError):
     """Its bytes are not those that were written. A file that cannot be read just now is an OSError instead."""
-
-
-class Origin(NamedTuple):
-    """Weights that went into others."""
-
-    name: str
-    step: int = 0
-    role: str = ""
-    licence: str | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +45,8 @@ class Checkpoint:
     frozen_teacher: NetworkSpec | None = None
     checksums: dict[str, str] = field(default_factory=dict)  # SHA-256 by file; known once it is saved
     lineage: list[Origin] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    positions: list[Position] = field(default_factory=list)
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -61,8 +55,9 @@ class Checkpoint:
         stored = read_manifest(path / MANIFEST, FORMAT)
         frozen = stored["frozen_teacher"] and from_dict(NetworkSpec, stored["frozen_teacher"])
         data = stored["images"], stored["data_fingerprint"]
-        config, lineage = from_dict(Config, stored["config"]), [Origin(*one) for one in stored.get("lineage", [])]
-        return cls(path, stored["step"], config, *data, frozen, stored["checksums"], lineage)
+        kinds = {"lineage": Origin, "changes": Change, "positions": Position}
+        past: Any = ([kind(*one) for one in stored.get(name, [])] for name, kind in kinds.items())
+        return cls(path, stored["step"], from_dict(Config, stored["config"]), *data, frozen, stored["checksums"], *past)
 
     @contextmanager
     def pinned(self) -> Iterator["Checkpoint"]:

@@ -13,14 +13,14 @@ from typing import IO
 
 from dinotrain.errors import UserError
 
-_FILE = ".claim"
+CLAIM = ".claim"
 
 
 @contextmanager
 def claim(folder: Path, patience_s: float = 0, key: str = "run.dir") -> Iterator[list[str]]:
     """Yields notices. `patience_s` is for NFS, which frees a dead node's lock only when its lease runs out."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / _FILE).open("a+", errors="replace") as file:
+    with (folder / CLAIM).open("a+", errors="replace") as file:
         deadline = time.monotonic() + patience_s
         while (locked := _try_lock(file)) is False:
             if time.monotonic() >= deadline:
@@ -34,10 +34,16 @@ def claim(folder: Path, patience_s: float = 0, key: str = "run.dir") -> Iterator
         yield [] if locked else [f"the file system of {folder} has no locks, so nothing keeps a second job out of it"]
 
 
-def refuse_if_claimed(folder: Path) -> None:
-    if (folder / _FILE).exists():
-        with claim(folder):
-            pass
+def holder(folder: Path) -> str | None:
+    """Who has the folder now. It only asks, so it is safe beside a job that is starting."""
+    if not (folder / CLAIM).exists():
+        return None
+    with (folder / CLAIM).open(errors="replace") as file:
+        try:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+        except OSError as error:
+            return (file.read() or "another job") if error.errno in (errno.EACCES, errno.EAGAIN) else None
+    return None
 
 
 def _try_lock(file: IO[str]) -> bool | None:

@@ -40,6 +40,17 @@ def publish_folder(folder: Path) -> None:
     _flush(folder.parent)  # or a power cut could undo the renaming, and not the pruning that follows it
 
 
+def link_folder(source: Path, folder: Path) -> None:
+    """A copy of a folder of files that takes no room. On the same file system it outlives its source."""
+    fresh_staging_folder(folder)
+    for file in source.iterdir():
+        try:
+            (staging_path(folder) / file.name).hardlink_to(file.resolve())
+        except OSError:
+            (staging_path(folder) / file.name).symlink_to(file.resolve())
+    publish_folder(folder)
+
+
 def _flush(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     with suppress(OSError):  # some network file systems refuse it for folders

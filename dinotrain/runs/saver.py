@@ -56,7 +56,7 @@ class Saver:
 
     def _write(self, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
         checkpoint.save(tensors, self._group)
-        on_main_rank(lambda: self.folder.prune(self.settings.keep, self.settings.keep_every), self._group)
+        on_main_rank(lambda: self.folder.prune(self.settings), self._group)
 
     def _write_or_keep_error(self, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
         try:

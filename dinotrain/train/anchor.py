@@ -4,7 +4,7 @@ from pathlib import Path
 
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
-from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.folder import run_of
 from dinotrain.weights.backbone import find_checkpoint, open_backbone
 from dinotrain.weights.stored import StoredBackbone
 
@@ -26,7 +26,7 @@ def find_anchor(config: Config, steps_done: int) -> StoredBackbone | None:
     if given is None:
         raise UserError("gram.anchor_step needs a run to take it from: gram.weights, init.weights or gram.start_step")
     path = Path(given).expanduser()
-    run = RunFolder(path.absolute().parent.parent if path.absolute().parent.name == "checkpoints" else path)
+    run = run_of(path)
     steps = run.snapshot_steps()
     if step is None and steps and (saved := find_checkpoint(path)):
         step = min(steps, key=lambda one: abs(one - _EARLY * saved.step))

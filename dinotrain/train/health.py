@@ -1,13 +1,17 @@
-"""Reads the steps' results back from the device, and judges them: skipped updates, divergence and collapse."""
+"""Reads the steps' results back from the device, and judges them: skipped updates, spikes, divergence and collapse."""
 
 import math
-from collections.abc import Callable
+import shlex
 
 import torch
 from torch import Tensor
 
 from dinotrain.config.schema import Config
+from dinotrain.distributed import is_main
 from dinotrain.errors import UserError
+from dinotrain.runs.folder import RunFolder, read_records
+from dinotrain.train.reporter import Reporter
+from dinotrain.train.spikes import WINDOW, Spikes
 
 _MAX_UNREAD_STEPS = 10
 _COLLAPSED_BELOW = 0.01  # of ln K, the most that a target can say about its image
@@ -18,8 +22,12 @@ class Health:
     """Results are the same on all ranks, so all reach the same verdict. A read may come some steps late, because the
     device itself skips a broken update."""
 
-    def __init__(self, config: Config, say: Callable[[str], None]) -> None:
-        self.config, self.say = config, say
+    def __init__(self, config: Config, folder: RunFolder, reporter: Reporter, steps_done: int) -> None:
+        self.config, self.folder, self.reporter = config, folder, reporter
+        self.saved_step = steps_done  # of the newest checkpoint, which comes before every unread step
+        self._spikes = Spikes(config)
+        for record in read_records(folder.metrics)[-WINDOW:] if is_main() else []:  # or a restart would begin blind
+            self._spikes.judge(record["step"], record)
         self._unread: dict[int, dict[str, Tensor]] = {}
         self._skipped_in_a_row = 0
         self._collapsed_since: dict[str, int] = {}
@@ -39,6 +47,7 @@ class Health:
         for step, results in unread.items():
             numbers = {name: next(values) for name in results}
             self._check_finite(step, numbers)
+            self._check_spike(step, numbers)
             self._check_collapse(step, numbers)
         return numbers
 
@@ -51,12 +60,21 @@ class Health:
         # A broken term breaks the total and the gradients with it, so those are named only if it is they alone.
         terms = [name for name in broken if name in ("dino", "ibot", "koleo", "gram")]
         cause = f"{', '.join(terms or broken or ['a centre'])} not finite at step {step}"
-        self.say(f"warning: {cause}; the update was skipped")
+        self.reporter.say(f"warning: {cause}; the update was skipped")
         if self._skipped_in_a_row >= self.config.health.max_skips:
             raise UserError(
                 f"the run diverged: {cause}, and {self._skipped_in_a_row} updates in a row were skipped. "
                 "Its checkpoints are intact; try a lower schedule.lr.peak"
             )
+
+    def _check_spike(self, step: int, numbers: dict[str, float]) -> None:
+        if not is_main() or numbers["skipped"] or not (spike := self._spikes.judge(step, numbers)):
+            return
+        remedy = f"run.skip=[{step},{step}]"
+        if self.saved_step:
+            self.folder.mark_before_spike(self.saved_step)
+            remedy = shlex.join([f"run.from={self.folder.checkpoint_path(self.saved_step)}", remedy])
+        self.reporter.alert("Spike", f"spike at step {step}: {spike}. A new run.dir with {remedy} avoids its batch")
 
     def _check_collapse(self, step: int, numbers: dict[str, float]) -> None:
         schedule = self.config.schedule
@@ -75,8 +93,9 @@ class Health:
             if step - since >= self.config.health.collapse_steps and name not in self._warned:
                 self._warned.add(name)
                 kind, remedy = ("uniform", "lower") if entropy > most / 2 else ("on the same few prototypes", "higher")
-                self.say(
-                    f"warning: the {name} head has collapsed: since step {since} its targets are {kind} for all "
+                self.reporter.alert(
+                    "Collapse",
+                    f"the {name} head has collapsed: since step {since} its targets are {kind} for all "
                     f"images (entropy {entropy:.2f}, ln K = {most:.2f}). Try a lower schedule.lr.peak, a {remedy} "
-                    "schedule.temperature.peak or a larger batch.size"
+                    "schedule.temperature.peak or a larger batch.size",
                 )

@@ -2,7 +2,7 @@
 
 import math
 import signal
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,15 +11,13 @@ import torch
 from torch import Tensor
 
 from dinotrain.data.batches import RawBatch, finish_batch
+from dinotrain.data.course import Course
 from dinotrain.data.loader import step_batches
-from dinotrain.data.sources.base import Source
-from dinotrain.distributed import is_main, largest_over_teams, on_main_rank, sum_over_ranks
-from dinotrain.eval.monitor import Monitor
+from dinotrain.distributed import is_main, largest_over_teams, sum_over_ranks
 from dinotrain.eval.report import write_report
 from dinotrain.optim.schedules import StepValues, values_at
-from dinotrain.runs.checkpoint import Checkpoint, Origin
-from dinotrain.runs.files import fresh_staging_folder, publish_folder, staging_path
-from dinotrain.runs.folder import RunFolder, append_record, read_records
+from dinotrain.runs.checkpoint import Checkpoint
+from dinotrain.runs.folder import RunFolder, append_record
 from dinotrain.runs.saver import Saver
 from dinotrain.stopping import STOP_SIGNALS, StopRequests
 from dinotrain.train.anchor import describe_anchor, find_anchor
@@ -27,38 +25,39 @@ from dinotrain.train.health import Health
 from dinotrain.train.learner import Learner
 from dinotrain.train.pace import Meter, collecting_in_step, traced
 from dinotrain.train.reporter import Reporter
-from dinotrain.train.sharding import release
+from dinotrain.train.scoring import Scoring
 from dinotrain.train.shared_teacher import SharedTeacher
+from dinotrain.train.start import Start
 from dinotrain.train.step import train_step
-from dinotrain.train.tracking import Record
+from dinotrain.train.stragglers import Stragglers
 from dinotrain.train.unreadable import UnreadableImages
 from dinotrain.weights.folder import write_backbone
-
-_KNN_NOISE = 1.0  # points
 
 
 @dataclass
 class Loop:
     learner: Learner
-    source: Source
-    monitor: Monitor | None
+    start: Start
+    course: Course
+    scoring: Scoring
     folder: RunFolder
     reporter: Reporter
     saver: Saver
     requests: StopRequests
-    track: Callable[[Record], None]
-    lineage: list[Origin]
+    stragglers: Stragglers
     shared_teacher: SharedTeacher | None = None
 
-    def run(self, steps_done: int) -> signal.Signals | None:
+    def run(self) -> signal.Signals | None:
         """Returns the signal that cut the run short, if one did."""
-        config = self.learner.config
+        config, steps_done = self.learner.config, self.start.steps_done
         assert config.run.steps is not None
         last = max(config.run.stop_at or config.run.steps, steps_done)
+        if self.start.forks:  # from here on it needs nothing of its parent
+            self._save(steps_done, blocking=True)
         if stop := self._agree()[0]:
             return stop
-        if self._scores(steps_done) and steps_done not in on_main_rank(self._scored):
-            self._score(steps_done)
+        if self.scoring.is_due(steps_done) and steps_done not in self.scoring.knn_by_step():
+            self.scoring.score(steps_done)
         step, stop = self._train(steps_done, last)
         self.reporter.bar.close()
         if stop:
@@ -71,24 +70,26 @@ class Loop:
         return stop
 
     def _train(self, step: int, last: int) -> tuple[int, signal.Signals | None]:
-        config, shared = self.learner.config, self.shared_teacher
+        config, shared, feed = self.learner.config, self.shared_teacher, self.course.feed
         meter = Meter(self.learner, self.learner.compute.world.size / sum(shared.team_sizes) if shared else 1)
-        health, stop = Health(config, self.reporter.say), None
+        health, stop = Health(config, self.folder, self.reporter, step), None
         unreadable = UnreadableImages(config, self.folder.unreadable, self.reporter.say)
         with ExitStack() as held:
             loader = held.enter_context(closing(self._batches(range(step, last), meter)))
-            if self.shared_teacher:
-                held.enter_context(self.shared_teacher.reading(self.source, range(step, last)))
+            if shared:
+                held.enter_context(shared.reading(feed, range(step, last)))
             for raw_batches in loader:
                 if config.gram_size and step == config.gram.start_step > 0:
                     self._begin_gram(step)
-                now, step = values_at(config, step, len(self.source)), step + 1
-                logs = self._scores(step) or step % config.log.every == 0 or step == last
+                now, step = values_at(config, step, len(feed)), step + 1
+                scores = self.scoring.is_due(step)
+                logs = scores or step % config.log.every == 0 or step == last
                 health.note(step, self._take_step(step, raw_batches, now, with_signs=logs))
                 self.reporter.bar.update()
 
                 problems = [problem for raw in raw_batches for problem in raw.unreadable]
                 stop, all_problems = self._agree(len(problems))
+                self.stragglers.end_step()
                 unreadable.note(step, problems, all_problems)
                 ends = step == last or stop is not None
                 saves = ends or config.checkpoint.is_due(step)
@@ -97,22 +98,26 @@ class Loop:
                 if not (logs or saves or health.is_due):
                     continue
                 results = health.read()  # before each save, so that a diverged run adds no checkpoint
+                self.stragglers.read(step, ends)
                 if logs:
                     record = {"step": step, **results, **now.logged(), **meter.read(), "unreadable": unreadable.read()}
-                    self._log(record)
+                    self._log(record | self.course.logged(step))
                 if saves:
                     self._save(step, blocking=ends)
+                    health.saved_step = step
                 if stop:
                     break
-                if self._scores(step):  # after the save, because it may take long; a resume makes up for it
-                    self._score(step)
+                if scores:  # after the save, because it may take long; a resume makes up for it
+                    self.saver.wait()  # scoring forks loader workers, which must not inherit a lock of the saver
+                    self.scoring.score(step)
                 if logs:
                     meter.restart()
         return step, stop
 
     def _batches(self, steps: range, meter: Meter) -> Generator[list[RawBatch], None, None]:
         config, compute = self.learner.config, self.learner.compute
-        loader = meter.count(step_batches(config, self.source, steps, compute.world, compute.workers))
+        loader = step_batches(config, self.course.feed, steps, compute.world, compute.workers)
+        loader = meter.count(self.stragglers.timing(loader))
         yield from collecting_in_step(loader) if compute.world.size > 1 else loader
 
     def _take_step(self, step: int, raws: list[RawBatch], now: StepValues, with_signs: bool) -> dict[str, Tensor]:
@@ -120,6 +125,7 @@ class Loop:
         traces = step in config.log.profile_steps and is_main()
         with traced(self.folder.trace_path(step), compute.device.type == "cuda") if traces else nullcontext():
             batches = [finish_batch(raw, config, compute.device, compute.dtype, compute.compile) for raw in raws]
+            self.stragglers.batch_is_ready()
             shared = self.shared_teacher.teach(batches) if self.shared_teacher else ()
             return train_step(self.learner, batches, now, with_signs, shared)
 
@@ -131,11 +137,11 @@ class Loop:
         self.reporter.say(f"Gram: {describe_anchor(self.learner.config, anchor)}")
 
     def _write_backbone(self, folder: Path, step: int) -> str | None:
-        return write_backbone(folder, self.learner.ema.backbone, self.learner.config, step, self.lineage)
+        return write_backbone(folder, self.learner.ema.backbone, self.learner.config, step, self.start.lineage())
 
     def _agree(self, unreadable: int = 0) -> tuple[signal.Signals | None, int]:
         """The signal to stop for, and the count of all ranks. Among the hosts alone, so that no device waits."""
-        flags = [unreadable, self.saver.has_failed, *(number in self.requests.received for number in STOP_SIGNALS)]
+        flags = [unreadable, self.saver.has_failed, *map(self.requests.has, STOP_SIGNALS)]
         unreadable, failed, *received = sum_over_ranks(torch.tensor(flags, dtype=torch.int32)).tolist()
         if failed:
             self.saver.wait()  # it raises, on all ranks at once
@@ -147,51 +153,25 @@ class Loop:
         if is_main():
             valid_json = {name: value if math.isfinite(value) else None for name, value in record.items()}
             append_record(self.folder.metrics, valid_json)
-            self.track(valid_json)
-
-    def _scores(self, step: int) -> bool:
-        config = self.learner.config
-        return self.monitor is not None and (step % config.eval.every == 0 or step == config.run.steps)
-
-    def _scored(self) -> dict[int, float | None]:
-        """k-NN by step."""
-        return {record["step"]: record.get("knn") for record in read_records(self.folder.scores)}
-
-    def _score(self, step: int) -> None:
-        assert self.monitor is not None
-        self.saver.wait()  # scoring forks loader workers, which must not inherit a lock that the saver holds
-        compute, ema = self.learner.compute, self.learner.ema
-        was_training = ema.training
-        scores, pictures = self.monitor.look(ema.eval(), compute.world, compute.device, compute.workers)
-        release(ema.train(was_training))
-        if not is_main():
-            return
-        self.reporter.scores(step, scores)
-        if (
-            self.learner.config.init.weights
-            and (start := self._scored().get(0))
-            and scores.get("knn", start) < start - _KNN_NOISE
-        ):
-            self.reporter.say(
-                f"warning: k-NN has fallen below the {start:.2f}% of the starting weights; try a lower "
-                "schedule.lr.peak, a longer schedule.backbone_freeze, or schedule.gram_weight.peak=1"
-            )
-        fresh_staging_folder(folder := self.folder.picture_path(step))
-        for name, picture in pictures.items():
-            picture.save(staging_path(folder) / f"{name}.png", compress_level=1)
-        publish_folder(folder)
-        self.track({"step": step, **scores, **{name: folder / f"{name}.png" for name in pictures}})
-        append_record(self.folder.scores, {"step": step, **scores})
+            self.reporter.tracker.log(valid_json)
 
     def _save(self, step: int, blocking: bool) -> None:
-        learner, data = self.learner, (len(self.source), self.source.fingerprint)
+        learner, source = self.learner, self.course.source
         checkpoint = Checkpoint(
-            self.folder.checkpoint_path(step), step, learner.config, *data, learner.frozen_teacher, lineage=self.lineage
+            self.folder.checkpoint_path(step),
+            step,
+            learner.config,
+            len(source),
+            source.fingerprint,
+            learner.frozen_teacher,
+            lineage=self.start.lineage(),
+            changes=self.start.changes(),
+            positions=self.course.positions(step),
         )
         self.saver.save(checkpoint, learner.state(), blocking)
 
     def _say_how_it_went(self, step: int) -> None:
-        scored, steps = on_main_rank(self._scored), self.learner.config.run.steps
+        scored, steps = self.scoring.knn_by_step(), self.learner.config.run.steps
         if scored.get(0) is not None and scored.get(step) is not None:
             self.reporter.say(f"k-NN before {scored[0]:.2f}%, after {scored[step]:.2f}%")
         state = "finished" if step == steps else "stopped"

@@ -1,20 +1,24 @@
 """Where each network of a run starts from. All of it is found and checked before any weight is allocated."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dinotrain.config.changes import result_changes
 from dinotrain.config.fields import as_typed, leaves
+from dinotrain.config.lengths import settle
 from dinotrain.config.network import HeadsSpec, NetworkSpec
 from dinotrain.config.schema import Config
+from dinotrain.data.course import Course, positions_in
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
 from dinotrain.models.backbone import named_weights
 from dinotrain.optim.ema import copy_weights
-from dinotrain.runs.checkpoint import Checkpoint, Origin
+from dinotrain.runs.checkpoint import Checkpoint
+from dinotrain.runs.folder import run_of
+from dinotrain.runs.history import Change, Origin
 from dinotrain.train.anchor import describe_anchor, find_anchor
 from dinotrain.train.learner import Learner
+from dinotrain.train.resume import accepted_changes, fork_parent
 from dinotrain.weights.backbone import find_checkpoint, open_backbone
 from dinotrain.weights.stored import TRAINING_ONLY, StoredBackbone, load_network
 
@@ -26,6 +30,8 @@ class Start:
     earlier_stage: Checkpoint | None = None  # gives the heads too, or everything
     anchor: StoredBackbone | None = None  # the Gram teacher, if it begins with the run
     teacher: StoredBackbone | None = None  # frozen; without a checkpoint it has no heads yet
+    forks: bool = False  # `resumed` is another run's
+    changed: dict[str, str] = field(default_factory=dict)  # since `resumed`, by key
 
     @property
     def steps_done(self) -> int:
@@ -42,14 +48,26 @@ class Start:
         return self.resumed.frozen_teacher if self.resumed else None
 
     def lineage(self) -> list[Origin]:
-        if self.resumed:
-            return self.resumed.lineage
+        if saved := self.resumed:
+            return saved.lineage + [Origin(f"dinotrain's {saved.config.name}", saved.step, "parent")] * self.forks
         sources = {"start": self.backbone, "Gram teacher": self.anchor, "teacher": self.teacher}
         origins: dict[tuple[str, int], Origin] = {}
         for role, stored in sources.items():
             for origin in (*stored.lineage[:-1], stored.lineage[-1]._replace(role=role)) if stored else ():
                 origins.setdefault(origin[:2], origin)
         return list(origins.values())
+
+    def new_changes(self) -> list[Change]:
+        fork = [f"forked from {self.resumed.path.absolute()}"] if self.resumed and self.forks else []
+        return [Change(self.steps_done, what) for what in (*fork, *self.changed.values())]
+
+    def changes(self) -> list[Change]:
+        return [*(self.resumed.changes if self.resumed else []), *self.new_changes()]
+
+    def course(self, config: Config, source: Source) -> Course:
+        saved = self.resumed or (self.earlier_stage if config.init.carry == "everything" else None)
+        skip = config.run.skip if not self.resumed or "run.skip" in self.changed else None
+        return Course(config, source, self.steps_done, positions_in(saved, source) if saved else (), skip)
 
     def describe(self, config: Config) -> dict[str, str]:
         """Where each network comes from."""
@@ -75,7 +93,9 @@ class Start:
             self.teacher.checkpoint.verify(together=True)
             load_network(self.teacher.checkpoint, "ema.", named_weights(learner.teacher))
         if self.resumed:
-            self.resumed.load_into(learner.state(), exactly=True)  # it was verified when it was chosen
+            if self.forks:  # a run's own was verified when it was chosen
+                self.resumed.verify(together=True)
+            self.resumed.load_into(learner.state(), exactly=True)
             return
         sources = [stored.checkpoint for stored in (self.backbone, self.anchor) if stored and stored.checkpoint]
         for saved in {saved.path: saved for saved in sources}.values():
@@ -93,43 +113,35 @@ class Start:
             learner.begin_gram(self.anchor)
 
 
-def find_start(config: Config, source: Source | None, saved: Checkpoint | None) -> Start:
-    """`config` is settled."""
+def find_start(config: Config, source: Source | None, own: Checkpoint | None, images: int) -> tuple[Config, Start]:
+    """`own` is the run's newest checkpoint. The config comes back settled."""
+    saved = own or fork_parent(config)
+    config = settle(config, images, saved.config if saved else None)
     if saved:
-        assert source
-        _check_resume(config, source, saved)
-        if config.gram.start_step >= saved.step:
-            find_anchor(config, saved.step)
-        teacher = _matching_teacher(config) if config.distill.is_shared else None  # their checkpoints leave it out
-        if teacher and not any(origin[:2] == teacher.lineage[-1][:2] for origin in saved.lineage):
-            raise UserError(
-                f"distill.teacher={config.distill.teacher} is no longer the one that the students began with"
+        config.init.first_step = config.init.first_step or saved.config.init.first_step
+        if own:  # a resume need not name these again
+            config.run.from_, config.run.skip = (
+                config.run.from_ or own.config.run.from_,
+                config.run.skip or own.config.run.skip,
             )
-        return Start(resumed=saved, teacher=teacher)
+        return config, _going_on(config, source, saved, forks=not own)
     for key, value, rule in leaves(config):
         if key in config.run.needs and value is None:
             raise UserError(f"recipe={config.name} needs {key}=: {rule.help[0].lower()}{rule.help[1:-1]}")
     backbone, stage = _matching_start(config)
-    return Start(None, backbone, stage, find_anchor(config, 0), _matching_teacher(config))
+    if stage and config.init.carry == "everything":
+        config.init.first_step = config.init.first_step or stage.config.init.first_step + stage.step
+    return config, Start(None, backbone, stage, find_anchor(config, 0), _matching_teacher(config))
 
 
-def _check_resume(config: Config, source: Source, saved: Checkpoint) -> None:
-    assert config.run.steps is not None
-    changes = result_changes(saved.config, config, saved.step)
-    if saved.data_fingerprint != source.fingerprint:
-        changes["data"] = f"the images or their mixture have changed ({saved.images} then, {len(source)} now)"
-    held = f"run.dir={config.run.dir} holds a run at step {saved.step}"
-    for key, change in changes.items():
-        if key.startswith(("model.", "heads.", "distill.teacher", "optim.name")) and key[6:] not in TRAINING_ONLY:
-            raise UserError(f"{held}, but {change}. Its networks cannot change, so choose a new run.dir")
-    if config.has_gram_teacher(saved.step) and not saved.config.has_gram_teacher(saved.step):
-        raise UserError(f"{held} without a Gram teacher; to add one, give gram.start_step={saved.step} or later")
-    if changes and not config.run.accept_changes:
-        shown = list(changes.values())
-        listed = "; ".join(shown[:5]) + (f"; and {len(shown) - 5} more" if len(shown) > 5 else "")
-        raise UserError(f"{held}, but {listed}. Choose a new run.dir, or add run.accept_changes=true to go on anyway")
-    if config.run.steps < saved.step:
-        raise UserError(f"{held}, which is past run.steps={config.run.steps}")
+def _going_on(config: Config, source: Source | None, saved: Checkpoint, forks: bool) -> Start:
+    changed = accepted_changes(config, source, saved, forks) if source else {}
+    if config.gram.start_step >= saved.step:
+        find_anchor(replace(config, run=replace(config.run, dir=str(run_of(saved.path).path))), saved.step)
+    teacher = _matching_teacher(config) if config.distill.is_shared else None  # their checkpoints leave it out
+    if teacher and not any(origin[:2] == teacher.lineage[-1][:2] for origin in saved.lineage):
+        raise UserError(f"distill.teacher={config.distill.teacher} is no longer the one that the students began with")
+    return Start(resumed=saved, teacher=teacher, forks=forks, changed=changed)
 
 
 def _matching_start(config: Config) -> tuple[StoredBackbone | None, Checkpoint | None]:

@@ -18,8 +18,8 @@ from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema import Config
 from dinotrain.distributed import is_main, on_main_rank, whole
 from dinotrain.models.backbone import Backbone, named_weights
-from dinotrain.runs.checkpoint import Origin
 from dinotrain.runs.files import fresh_staging_folder, publish_folder, read_manifest, staging_path, write_manifest
+from dinotrain.runs.history import Origin
 from dinotrain.weights.foreign import PROCESSOR, SETTINGS
 from dinotrain.weights.layouts import huggingface, official, timm
 from dinotrain.weights.layouts.base import Inexpressible, Layout, own_layout

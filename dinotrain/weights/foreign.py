@@ -8,7 +8,7 @@ from typing import Any
 
 from dinotrain.config.data import DataConfig
 from dinotrain.errors import UserError
-from dinotrain.runs.checkpoint import Origin
+from dinotrain.runs.history import Origin
 from dinotrain.weights.layouts import huggingface, official, timm
 from dinotrain.weights.layouts.base import Layout
 from dinotrain.weights.stored import StoredBackbone

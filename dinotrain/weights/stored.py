@@ -11,7 +11,8 @@ from dinotrain.config.network import BackboneSpec
 from dinotrain.distributed import fill_from_whole
 from dinotrain.models.backbone import Backbone, named_weights
 from dinotrain.models.positions import resize_table
-from dinotrain.runs.checkpoint import Checkpoint, Origin
+from dinotrain.runs.checkpoint import Checkpoint
+from dinotrain.runs.history import Origin
 from dinotrain.weights.layouts.base import Get, shapes_of
 
 # Settings that act only at initialisation or as the student's noise.

@@ -32,11 +32,26 @@ class Part(NamedTuple):
     own_steps: float  # the share of steps whose whole batch is from this source
 
 
+class Cursor(NamedTuple):
+    """Where in its own stream a part's turns fall."""
+
+    seed: int
+    offset: int = 0
+    gaps: Sequence[Sequence[int]] = ()  # as in `Position`
+
+    def read(self, source: Source, turn: int, count: int) -> np.ndarray:
+        places = self.offset + np.arange(turn, turn + count)
+        for first, length in reversed(self.gaps):
+            places[places >= first] += length
+        runs = np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)
+        return np.concatenate([source.stream(self.seed, int(run[0]), len(run)) for run in runs])
+
+
 class Mixture(Source):
     """Its indices run through its parts one after another."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
-        self.parts = parts
+    def __init__(self, parts: Sequence[Part], cursors: Sequence[Cursor] = ()) -> None:
+        self.parts, self._cursors = parts, cursors
         self._starts = np.cumsum([0, *(len(part.source) for part in parts)])
         self._slot_weights = _whole_numbers([part.weight for part in parts])
         own = [round(part.own_steps * _GRAIN) for part in parts]
@@ -90,9 +105,15 @@ class Mixture(Source):
         indices = np.empty(slots.length, dtype=np.int64)
         for part in np.unique(owners).tolist():
             position, own = own_steps[part] * slots.batch_size + taken[part], owners == part
-            own_seed = int(generator(seed, Purpose.MIXTURE, 0, part).integers(2**63))
-            indices[own] = self._starts[part] + self.parts[part].source.stream(own_seed, position, int(own.sum()))
+            cursor = self._cursors[part] if self._cursors else Cursor(part_seed(seed, part))
+            indices[own] = self._starts[part] + cursor.read(self.parts[part].source, position, int(own.sum()))
         return indices.tolist()
+
+    def dealt(self, seed: int, steps: int, batch_size: int) -> list[int]:
+        """How many slots each part gets in so many steps."""
+        *own_steps, mixed_steps = self._step_kind(seed, steps)[1]
+        mixed = _dealt(self._slot_weights, mixed_steps * batch_size)
+        return [own * batch_size + slots for own, slots in zip(own_steps, mixed, strict=True)]
 
     def _step_kind(self, seed: int, step: int) -> tuple[int, list[int]]:
         """Whose step it is, and how many steps of each kind came before it."""
@@ -100,6 +121,14 @@ class Mixture(Source):
         before, after = (np.array(_dealt(self._step_weights, edge * _STEPS_SHUFFLED)) for edge in (block, block + 1))
         kinds = generator(seed, Purpose.MIXTURE, 1, block).permutation(np.repeat(range(len(before)), after - before))
         return int(kinds[place]), (before + np.bincount(kinds[:place], minlength=len(before))).tolist()
+
+
+def parts_of(source: Source) -> Sequence[Part]:
+    return source.parts if isinstance(source, Mixture) else [Part("data", source, 1, 0)]
+
+
+def part_seed(seed: int, number: int) -> int:
+    return int(generator(seed, Purpose.MIXTURE, 0, number).integers(2**63))
 
 
 def _dealt(weights: Sequence[int], count: int) -> list[int]:

@@ -1,5 +1,6 @@
 """A picture of the crops and masks that the student gets. It comes from the code that training uses."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,9 +10,14 @@ from torch import Tensor
 from dinotrain.config.schema import Config
 from dinotrain.config.tools import BatchPictureSettings
 from dinotrain.data.batches import MicroBatch, draw_batch, finish_batch
+from dinotrain.data.course import Course, positions_in
 from dinotrain.data.sizes import config_at
 from dinotrain.data.sources import open_source
+from dinotrain.data.sources.base import Source
+from dinotrain.errors import UserError
 from dinotrain.eval.pictures.drawing import picture_path, sheet, tile, visible
+from dinotrain.runs.checkpoint import Checkpoint
+from dinotrain.runs.folder import RunFolder
 
 _LEAST_SIDE = 96  # smaller crops are enlarged by a whole factor
 _MASK_GREY = 0.5
@@ -21,6 +27,7 @@ def write_batch_picture(config: Config, settings: BatchPictureSettings) -> Path:
     """A row for each image: its global crops, the same with their masks, its local crops and any Gram crops."""
     out = picture_path(settings.out)
     source, rows = open_source(config.data.path, "data.path", config.data), list[list[tuple[str, Tensor]]]()
+    config, source = _as_in_the_run(config, source, settings.step)
     for micro in range(min(-(-settings.images // config.batch.micro), config.micro_batches)):
         raw = draw_batch(config, source, settings.step - 1, micro)
         views = _views(
@@ -34,6 +41,18 @@ def write_batch_picture(config: Config, settings: BatchPictureSettings) -> Path:
     ]
     sheet(tiles).save(out)
     return out
+
+
+def _as_in_the_run(config: Config, source: Source, step: int) -> tuple[Config, Source]:
+    """Where `run.dir` holds a run, its checkpoints say how far each source had come."""
+    run = RunFolder(Path(config.run.dir or "").expanduser())
+    if not (steps := run.checkpoint_steps()):
+        return config, Course(config, source, skip=config.run.skip).feed
+    saved = Checkpoint.open(run.checkpoint_path(max((one for one in steps if one < step), default=steps[0])))
+    if saved.changes and step <= saved.changes[-1].step:
+        raise UserError(f"{run.path} changed course after step {saved.changes[-1].step}, and has no checkpoint before")
+    config = replace(config, init=replace(config.init, first_step=saved.config.init.first_step))
+    return config, Course(config, source, saved.step, positions_in(saved, source)).feed
 
 
 def _views(config: Config, batch: MicroBatch) -> dict[str, Tensor]:

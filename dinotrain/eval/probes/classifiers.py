@@ -22,8 +22,8 @@ from dinotrain.eval.probes.neighbours import all_features
 from dinotrain.models.backbone import named_weights
 from dinotrain.optim.groups import layer_rates
 from dinotrain.parallel import progress
-from dinotrain.runs.checkpoint import Origin
 from dinotrain.runs.files import fresh_staging_folder, publish_folder, staging_path
+from dinotrain.runs.history import Origin
 from dinotrain.weights.folder import usual_layout, write_folder
 from dinotrain.weights.tensor_files import write_tensors
 

@@ -1,0 +1,59 @@
+"""Going on from a checkpoint, a run's own or as a fork of another's: what may change, and what is recorded of it."""
+
+from pathlib import Path
+
+from dinotrain.config.changes import result_changes
+from dinotrain.config.schema import Config
+from dinotrain.data.sources.base import Source
+from dinotrain.errors import UserError
+from dinotrain.runs.checkpoint import Checkpoint
+from dinotrain.weights.backbone import find_checkpoint
+from dinotrain.weights.stored import TRAINING_ONLY
+
+_MAX_LISTED = 5
+
+
+def fork_parent(config: Config) -> Checkpoint | None:
+    if config.run.from_ is None:
+        return None
+    path = Path(config.run.from_).expanduser()
+    if not (parent := find_checkpoint(path)):
+        problem = "is not a checkpoint or a run folder with one" if path.exists() else "does not exist"
+        kept = ", ".join(one.name for one in sorted(path.parent.glob("step_????????")))
+        raise UserError(f"run.from={config.run.from_} {problem}" + f"; there are {kept}" * bool(kept))
+    if config.students or parent.config.distill.is_shared:
+        raise UserError("a run of several students cannot be forked; give one's checkpoint as init.weights instead")
+    return parent
+
+
+def accepted_changes(config: Config, source: Source, saved: Checkpoint, forks: bool) -> dict[str, str]:
+    """What alters the result from here on, by key. A fork may change all that a resume may if it is asked to."""
+    assert config.run.steps is not None
+    changes = result_changes(saved.config, config, saved.step)
+    if saved.data_fingerprint != source.fingerprint:
+        changes["data"] = f"the images or their mixture have changed ({saved.images} then, {len(source)} now)"
+    given = f"run.from={config.run.from_}" if forks else f"run.dir={config.run.dir}"
+    held = f"{given} holds a run at step {saved.step}"
+    if not forks and _resolved(config.run.from_) != _resolved(saved.config.run.from_):
+        raise UserError(f"{held} that is no fork of run.from={config.run.from_}; a fork needs a new run.dir")
+    for key, change in changes.items():
+        if key.startswith(("model.", "heads.", "distill.teacher", "optim.name")) and key[6:] not in TRAINING_ONLY:
+            remedy = "leave that setting out" if forks else "choose a new run.dir"
+            raise UserError(f"{held}, but {change}. Its networks cannot change, so {remedy}")
+    if config.has_gram_teacher(saved.step) and not saved.config.has_gram_teacher(saved.step):
+        raise UserError(f"{held} without a Gram teacher; to add one, give gram.start_step={saved.step} or later")
+    if (skip := config.run.skip) and (changes.pop("run.skip", None) or forks):
+        if skip[0] <= saved.step:
+            raise UserError(f"{held}, too late for run.skip to leave out step {skip[0]}; fork an earlier checkpoint")
+        changes["run.skip"] = f"the batches of steps {skip[0]} to {skip[1]} are left out"
+    if changes and not (forks or config.run.accept_changes):
+        shown, more = list(changes.values()), len(changes) - _MAX_LISTED
+        listed = "; ".join(shown[:_MAX_LISTED]) + f"; and {more} more" * (more > 0)
+        raise UserError(f"{held}, but {listed}. Choose a new run.dir, or add run.accept_changes=true to go on anyway")
+    if config.run.steps < saved.step:
+        raise UserError(f"{held}, which is past run.steps={config.run.steps}")
+    return changes
+
+
+def _resolved(path: str | None) -> Path | None:
+    return Path(path).expanduser().resolve() if path else None

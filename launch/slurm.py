@@ -1,0 +1,62 @@
+"""Questions and orders to SLURM. None of them needs its accounting database."""
+
+import shutil
+import subprocess
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from dinotrain.errors import UserError
+from dinotrain.launch.folder import LaunchFolder
+
+PATIENT = (1, 3, 10, 20)  # seconds between tries, since a busy controller may not answer
+_FIELDS = ("State", "Reason", "PreemptTime", "RestartCnt", "NodeList", "Partition", "Dependency", "Command")
+_LIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING", "REQUEUED", "REQUEUE_HOLD")
+
+
+class JobState(NamedTuple):
+    state: str
+    reason: str
+    preempt_time: str
+    restarts: str = "0"
+    nodes: str = ""
+    partition: str = ""
+    dependency: str = ""
+    script: str = ""
+
+    @property
+    def is_live(self) -> bool:
+        return self.state in _LIVE
+
+
+def ask(*command: str, pauses_s: Sequence[float] = ()) -> str:
+    for pause in (*pauses_s, 0):
+        done = subprocess.run(command, capture_output=True, text=True, errors="surrogateescape")
+        if not done.returncode or "Invalid job id" in done.stderr:  # it forgets a job minutes after its end
+            return done.stdout
+        time.sleep(pause)
+    raise UserError(f"SLURM refused `{' '.join(command[:2])}`: {' '.join(done.stderr.split())}")
+
+
+def job_state(job_id: str, pauses_s: Sequence[float] = ()) -> JobState | None:
+    """None for a job that SLURM does not know."""
+    layout = "--Format=" + ":|,".join(_FIELDS) + ":"
+    line = ask("squeue", "--noheader", "--states=all", f"--jobs={job_id}", layout, pauses_s=pauses_s)
+    return JobState(*map(str.strip, line.split("|", len(_FIELDS) - 1))) if line.strip() else None
+
+
+def state_of(launch: LaunchFolder) -> JobState | None:
+    """The script's path is compared too: ids come round again, and a run folder may be a copy."""
+    job = job_state(launch.job_id) if launch.job_id and shutil.which("squeue") else None
+    return job if job and Path(job.script).parent.resolve() == launch.path.resolve() else None
+
+
+def expand_hosts(hosts: str) -> list[str]:
+    """From SLURM's short form, as in node[01-04]."""
+    return ask("scontrol", "show", "hostnames", hosts).split() if hosts else []
+
+
+def usable_hosts(partition: str) -> set[str]:
+    lines = ask("sinfo", "--noheader", "--Node", f"--partition={partition}", "--format=%N %T").splitlines()
+    return {name for name, state in map(str.split, lines) if not state.startswith(("down", "drain", "fail", "inval"))}

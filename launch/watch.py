@@ -1,0 +1,141 @@
+"""`dinotrain status` and `dinotrain stop`. They import no PyTorch, so that a login node answers at once."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dinotrain.errors import UserError
+from dinotrain.launch import slurm
+from dinotrain.launch.folder import SMOKE, LaunchFolder, launches_of
+from dinotrain.launch.slurm import JobState
+from dinotrain.runs.claim import holder
+from dinotrain.runs.events import notable_events, read_events, restart_steps
+from dinotrain.runs.folder import RunFolder, read_records
+
+_RECORDS_FOR_SPEED, _EVENTS_SHOWN = 10, 10
+_POLL_S = 1
+
+
+def status(path: str) -> str:
+    run = _open(path)
+    students = [RunFolder(one.parent) for one in sorted(run.path.glob("*/run.json"))]
+    begun = [folder for folder in (*students, run) if folder.config.exists()]
+    rows = [("run", str(run.path)), ("state", _state(run, begun)), *_jobs(run)]
+    for folder in begun:
+        rows += [("part", folder.path.name)] * (folder is not run) + [*_progress(folder)]
+    restarts = max(  # each misses some: SLURM forgets jobs, and a restart need not find a checkpoint
+        sum(int(job.restarts) for job in map(slurm.state_of, launches_of(run)) if job),
+        sum(event.what.endswith("; requeuing") for event in notable_events(run)),
+        *(len(restart_steps(notable_events(folder))) for folder in (run, *begun)),
+    )
+    events = sorted(
+        (event for folder in dict.fromkeys([*begun, run]) for event in notable_events(folder)), key=lambda one: one.when
+    )
+    warnings = [event for event in events if "warning: " in event.what or "error: " in event.what]
+    rows += [("restarts", str(restarts)), ("warnings", str(len(warnings)))]
+    shown = [event for event in events if event in warnings[-_EVENTS_SHOWN:] or event in events[-_EVENTS_SHOWN:]]
+    return "\n".join([*(f"{name:<11} {text}" for name, text in rows), *(f"  {when} {what}" for when, what in shown)])
+
+
+def stop(path: str) -> Iterator[str]:
+    """Yields lines as it goes. It asks through a file, which reaches any host and sets the save no deadline."""
+    run, cancelled, has_asked = _open(path), set[str](), False
+    if not (live_jobs(run) or holder(run.path)):
+        yield f"no job of {run.path} is running or waiting"
+        return
+    while (jobs := live_jobs(run)) or holder(run.path):
+        run.stop_request.touch()  # again and again, since a job that starts clears an old request
+        for launch, job in jobs:
+            has_nothing_to_save = job.state == "PENDING" or launch.command()
+            if has_nothing_to_save and launch.job_id and launch.job_id not in cancelled:
+                cancelled.add(launch.job_id)
+                slurm.ask("scancel", launch.job_id)
+                yield f"cancelled job {launch.job_id}, which was {job.state.lower()}"
+        if not has_asked and len(cancelled) < max(len(jobs), 1):
+            has_asked = True
+            yield "waiting for the run to finish its step and save"
+        time.sleep(_POLL_S)
+    run.stop_request.unlink(missing_ok=True)
+    saved = [folder.checkpoint_paths()[-1:] for folder in (run, *map(RunFolder, sorted(run.path.iterdir())))]
+    yield "stopped; " + (
+        "; ".join(f"the last checkpoint is {one[0]}" for one in saved if one) or "it has no checkpoint"
+    )
+
+
+def live_jobs(run: RunFolder) -> list[tuple[LaunchFolder, JobState]]:
+    return [(launch, job) for launch in launches_of(run) if (job := slurm.state_of(launch)) and job.is_live]
+
+
+def _open(path: str) -> RunFolder:
+    run = RunFolder(Path(path).expanduser())
+    if run.manifest.exists() or run.launches.exists() or run.claim.exists():
+        if (
+            run.path.name
+            and (parent := RunFolder(run.path.absolute().parent)).claim.exists()
+            and not run.claim.exists()
+        ):
+            return parent  # one of several students, who share a job
+        return run
+    raise UserError(f"{path} {'is not a run folder' if run.path.exists() else 'does not exist'}")
+
+
+def _state(run: RunFolder, begun: list[RunFolder]) -> str:
+    jobs = [job for _, job in live_jobs(run)]
+    if any(job.state != "PENDING" for job in jobs) or (not jobs and holder(run.path)):
+        return "running" if jobs else f"running as {holder(run.path)}"
+    if jobs:
+        return "requeued" if int(jobs[0].restarts) else "pending"
+    trained = [folder for folder in begun if folder.path != run.teacher_heads]
+    if trained and all(_settings(folder)["run"]["steps"] in folder.checkpoint_steps() for folder in trained):
+        return "finished"
+    logs = [*(folder.log for folder in begun), *(launch.events for launch in launches_of(run))]
+    events = sorted((event for log in logs for event in read_events(log)), key=lambda event: event.when)
+    last = events[-1].what if events else ""
+    if last.startswith("error: ") or (last.endswith("not requeuing") and ("error: " in last or "warning: " in last)):
+        return "failed"
+    return "stopped" if begun else "finished" if _is_finished_command(run, last) else "not begun"
+
+
+def _is_finished_command(run: RunFolder, last_event: str) -> bool:
+    return "is finished" in last_event and launches_of(run)[-1].command() not in ([], SMOKE)
+
+
+def _jobs(run: RunFolder) -> Iterator[tuple[str, str]]:
+    submitted = [(launch, slurm.state_of(launch)) for launch in launches_of(run) if launch.job_id]
+    for launch, job in [(launch, job) for launch, job in submitted if job and job.is_live] or submitted[-1:]:
+        state = "is no longer in SLURM's queue"
+        if job:
+            waits = f" ({job.dependency if job.reason == 'Dependency' else job.reason})"
+            state = job.state + (waits if job.state == "PENDING" else f" on {job.nodes}" * bool(job.nodes))
+        kind = ", a smoke test," * (launch.command() == SMOKE)
+        yield "job", f"{launch.job_id}{kind} {state}; logs in {launch.path}"
+
+
+def _progress(run: RunFolder) -> Iterator[tuple[str, str]]:
+    settings, records, saved = _settings(run), read_records(run.metrics), run.checkpoint_steps()
+    steps, step = settings["run"]["steps"], max([*saved, *(record["step"] for record in records[-1:])], default=0)
+    yield "step", f"{step:,} of {steps:,}" + (f", logged {_age(run.metrics)} ago" if records else "")
+    if rates := [record["images_per_s"] for record in records[-_RECORDS_FOR_SPEED:] if record.get("images_per_s")]:
+        seconds = settings["batch"]["size"] / statistics.median(rates)
+        yield "speed", f"{statistics.median(rates):,.1f} images/s, {seconds:.3g} s a step"
+        yield "time left", f"about {duration((steps - step) * seconds)} of training" if step < steps else "none"
+    yield "checkpoint", f"step {saved[-1]:,}, saved {_age(run.checkpoint_path(saved[-1]))} ago" if saved else "none"
+
+
+def _settings(run: RunFolder) -> dict[str, Any]:
+    return yaml.safe_load(run.config.read_bytes())
+
+
+def _age(path: Path) -> str:
+    return duration(max(time.time() - path.stat().st_mtime, 0))
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.0f} s"
