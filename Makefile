@@ -8,12 +8,13 @@ else
 PY := $(PYTHON)
 endif
 
-.PHONY: help install demo test test-slow lint plan launch bench bench-peer gpu-check
+.PHONY: help install demo test test-slow lint settings plan launch bench bench-peer gpu-check
 
 help:
 	@echo "make demo       train a tiny DINOv3 on the shipped images [ARGS='key=value ...']"
-	@echo "make test       run the tests; make test-slow runs those that compile or install"
-	@echo "make lint       run ruff and mypy"
+	@echo "make test       run the tests; make test-slow runs those that compile, install or need SLURM"
+	@echo "make lint       run ruff and mypy, and check that imports point one way"
+	@echo "make settings   write docs/settings.md anew from the dataclasses"
 	@echo "make launch     submit to SLURM: RECIPE=... NODES=... [DATA=... CLUSTER=... CONF=... ARGS=... DRY=1 SMOKE=1 AFTER=<job>]"
 	@echo "make plan       with the same variables, only show batch, memory and time"
 	@echo "make bench      measure speed and memory [RECIPE=... SUITE=... GPUS=... NODES=... ARGS=...]; ARGS=--help lists the suites"
@@ -31,15 +32,19 @@ demo: $(INSTALLED)
 	"$(PY)" -m dinotrain train recipe=demo $(ARGS)
 
 test: $(INSTALLED)
-	"$(PY)" -m pytest -m "not slow" $(ARGS)
+	"$(PY)" -m pytest --numprocesses=2 --dist=loadfile -m "not slow" $(ARGS)
 
 test-slow: $(INSTALLED)
-	"$(PY)" -m pytest -m slow $(ARGS)
+	"$(PY)" -m pytest --numprocesses=2 --dist=load -m slow $(ARGS)
 
 lint: $(INSTALLED)
 	"$(PY)" -m ruff check .
 	"$(PY)" -m ruff format --check .
 	"$(PY)" -m mypy
+	"$(PY)" -c "from importlinter.cli import lint_imports_command; lint_imports_command()" --no-cache
+
+settings: $(INSTALLED)
+	"$(PY)" -c "from dinotrain.cli import settings_page; print(settings_page(), end='')" > docs/settings.md
 
 # Paths reach the command through the environment and unexpanded, so that neither make nor the shell reads them.
 unexport DATA CONF

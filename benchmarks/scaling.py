@@ -24,7 +24,6 @@ from dinotrain.config.compose import load_config
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
-from dinotrain.launch.folder import MODULE
 from dinotrain.launch.plan import gpus_per_node
 from dinotrain.launch.submit import hand_over, require_launcher
 
@@ -38,7 +37,7 @@ def submit(words: list[str], out: Path, least: int) -> None:
     open_source(config.data.path, "data.path", config.data)  # indexes it before any GPU is held
     (out / "scaling.json").unlink(missing_ok=True)
     cluster, each = config.cluster, config.cluster.ranks_per_node or gpus_per_node(config) or 1
-    command = [MODULE, "benchmarks.scaling", "--measure", f"--out={out}", *words, f"data.path={config.data.path}"]
+    command = ["benchmarks.scaling", "--measure", f"--out={out}", *words, f"data.path={config.data.path}"]
     for nodes in node_counts(least, cluster.nodes):
         config.cluster = replace(cluster, nodes=nodes, max_crashes=0, after=config.cluster.after)
         config.cluster.after = int(hand_over(config, each, command, [ROOT / "benchmarks"]))
@@ -66,7 +65,7 @@ def add_row(words: list[str], out: Path) -> None:
     print(table)
 
 
-def main(arguments: list[str]) -> int:
+def run_command(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--out", type=Path, default=Path("runs/scaling"), help="a folder that all nodes see")
@@ -80,11 +79,10 @@ def main(arguments: list[str]) -> int:
         add_row(options.overrides, options.out)
     else:
         submit(options.overrides, options.out.expanduser().absolute(), options.least)
-    return 0
 
 
 if __name__ == "__main__":
     try:
-        sys.exit(main(sys.argv[1:]))
+        run_command(sys.argv[1:])
     except UserError as error:
         sys.exit(f"benchmarks: {error}")

@@ -11,7 +11,7 @@ from dinotrain.config.curation import CurateSettings
 from dinotrain.config.fields import walk
 from dinotrain.config.groups import group_options
 from dinotrain.config.inference import EmbedSettings, EvalSettings, PictureSettings, ReportSettings
-from dinotrain.config.reference import settings_table
+from dinotrain.config.reference import markdown_reference, settings_table
 from dinotrain.config.schema import Config
 from dinotrain.config.tools import (
     BatchPictureSettings,
@@ -22,8 +22,7 @@ from dinotrain.config.tools import (
     StatsSettings,
 )
 from dinotrain.errors import UserError
-
-RESUMABLE = ("train", "pack", "embed", "curate")
+from dinotrain.stopping import RESUMABLE
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -110,7 +109,7 @@ def _launch_command(options: argparse.Namespace) -> int:
     _settings(_command_for(name, words), options)
     from dinotrain.launch.command import launch_command
 
-    launch_command(every, options.config_dir, options.dry)
+    launch_command(__name__, every, options.config_dir, options.dry)
     return 0
 
 
@@ -224,6 +223,14 @@ _COMMANDS = {
     "export": _Command(_export, ExportSettings, "write a backbone for another library", cli_help.EXPORT),
 }
 _BATCH_PICTURE = _COMMANDS["visualize"]._replace(run=_draw_batch, settings=BatchPictureSettings)
+
+
+def settings_page() -> str:
+    """The text of docs/settings.md."""
+    commands: dict[type, list[str]] = {}
+    for name, command in (*_COMMANDS.items(), ("visualize task=batch", _BATCH_PICTURE)):
+        commands.setdefault(command.settings, []).append(name)
+    return markdown_reference({kind: names for kind, names in commands.items() if kind is not NoSettings})
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -10,6 +10,7 @@ from types import FrameType
 TIME_LIMIT = signal.SIGUSR2  # what a launched job asks SLURM to send shortly before its limit
 # If ranks got different ones, the later in this list counts: a wish to end beats a wish to be requeued.
 STOP_SIGNALS = (TIME_LIMIT, signal.SIGTERM, signal.SIGINT)
+RESUMABLE = ("train", "pack", "embed", "curate")  # the commands that go on from what they had saved
 
 
 class StopRequests:

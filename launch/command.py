@@ -12,8 +12,11 @@ from dinotrain.launch.submit import hand_over, preview, require_launcher
 RANKED = ("embed", "eval", "visualize", "curate")  # the others run as one process
 
 
-def launch_command(words: Sequence[str], config_dir: str | None, dry: bool) -> None:
-    """`words` are the command with its own settings, which are checked already, and any `cluster` settings."""
+def launch_command(entry: str, words: Sequence[str], config_dir: str | None, dry: bool) -> None:
+    """`words` are the command with its own settings, which are checked already, and any `cluster` settings.
+
+    `entry` is the module that runs them.
+    """
     site = [word for word in words if word.startswith(("cluster=", "cluster."))]
     command = [word for word in words if word not in site]
     out = next((word.removeprefix("out=") for word in reversed(command) if word.startswith("out=")), None)
@@ -30,4 +33,4 @@ def launch_command(words: Sequence[str], config_dir: str | None, dry: bool) -> N
         print(preview(config, each))
         return
     require_launcher(config, words)
-    hand_over(config, each, command)
+    hand_over(config, each, [entry, *command])

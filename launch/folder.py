@@ -20,7 +20,6 @@ from dinotrain.runs.folder import RunFolder
 
 FORMAT = 1  # of job.json, command.json and settings.json; only the launch's own copy of the code reads the rest
 SMOKE = ["smoke"]  # a command
-MODULE = "module"  # the first word of a command that calls `main` of the module named next
 
 
 class Ending(StrEnum):
@@ -71,7 +70,7 @@ class LaunchFolder:
         return from_dict(Config, json.loads(self._settings.read_bytes()))
 
     def command(self) -> list[str]:
-        """Empty for training."""
+        """Empty for training, SMOKE, or a module followed by the words for its `run_command`."""
         return json.loads(self._command.read_bytes())
 
     def say(self, line: str) -> None:

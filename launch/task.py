@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from dinotrain.errors import UserError
-from dinotrain.launch.folder import MODULE, SMOKE, Ending, LaunchFolder, attempts_before
-from dinotrain.stopping import TIME_LIMIT, StopRequests
+from dinotrain.launch.folder import SMOKE, Ending, LaunchFolder, attempts_before
+from dinotrain.stopping import RESUMABLE, TIME_LIMIT, StopRequests
 
 _ENDINGS = {
     None: Ending.FINISHED,
@@ -71,20 +71,16 @@ def _run_job(launch: LaunchFolder, requests: StopRequests | None, claim_patience
 
 def _run_command(command: list[str]) -> Ending:
     """It has nothing to save, so a signal just ends it. That counts as a crash, whose requeues are bounded."""
-    from dinotrain.cli import RESUMABLE, run_command
-
+    entry, *words = command
     for number in (TIME_LIMIT, signal.SIGTERM):
         signal.signal(number, signal.SIG_DFL)
 
     def give_up(*unused: object) -> None:
-        raise UserError(f"{command[0]} cannot resume, and the time limit is near; launch it with more cluster.hours")
+        raise UserError("this job cannot resume, and the time limit is near; launch it with more cluster.hours")
 
-    if command[0] not in RESUMABLE:
+    if words[0] not in RESUMABLE:
         signal.signal(TIME_LIMIT, give_up)
-    if command[0] == MODULE:
-        importlib.import_module(command[1]).main(command[2:])
-    else:
-        run_command(command)
+    importlib.import_module(entry).run_command(words)
     return Ending.FINISHED
 
 

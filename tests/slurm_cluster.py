@@ -81,7 +81,7 @@ class Cluster:
     def status(self, run):
         return status_rows(self.dinotrain("status", run))
 
-    def preempt(self):
+    def preempt(self, hold_s=0):
         nodes = self.run("sinfo", "--noheader", "--partition=urgent", "--format=%D").split()
         self.run(
             "sbatch",
@@ -89,7 +89,7 @@ class Cluster:
             f"--nodes={sum(map(int, nodes))}",
             "--exclusive",
             "--output=/dev/null",
-            "--wrap=true",
+            f"--wrap=sleep {hold_s}",
         )
 
     def wait_for_steps(self, job_id, run, attempt, restarts=None):
@@ -106,13 +106,13 @@ class Cluster:
     def job(self, job_id):
         return dict(re.findall(r"(\w+)=(\S*)", self.run("scontrol", "show", "job", "--oneliner", job_id)))
 
-    def wait_for(self, job_id, state, restarts=None):
+    def wait_for(self, job_id, state, restarts=None, seconds=240):
         def has_come():
             job = self.job(job_id)
             assert job["JobState"] in (state, "PENDING", "RUNNING", "COMPLETING"), job
             return job["JobState"] == state and restarts in (None, int(job["Restarts"])) and job
 
-        return wait_until(has_come, f"job {job_id} to be {state}", pause=0.3)
+        return wait_until(has_come, f"job {job_id} to be {state}", seconds, pause=0.3)
 
     def clear(self):
         self.run("scancel", "--user=root")

@@ -3,8 +3,9 @@
 import difflib
 import os
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_type_hints
 
 import yaml
 from hydra import compose, initialize_config_module
@@ -12,7 +13,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, OverrideParseException
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import OmegaConfBaseException, ValidationError
 
 from dinotrain.config.checks import check, check_values
 from dinotrain.config.fields import assign, leaves, walk
@@ -25,6 +26,13 @@ Settings = TypeVar("Settings")
 Inherit = Callable[[Config, Collection[str]], dict[str, Any]]  # also takes the keys that the user typed
 _SET_BY_MODEL_GROUP = ("kind", "dim", "depth", "heads", "ffn", "ffn_ratio", "ffn_align", "stages", "stage_widths")
 LENGTH_UNITS = ("steps", "epochs", "share")
+_TYPE_WORDS = {
+    "dict": "entries, like {name:value}",
+    "list": "a list, like [1,2]",
+    "bool": "true or false",
+    "int": "a whole number, like 1000",
+    "float": "a number, like 0.5 or 1e-4",
+}
 _OPEN_SECTIONS = ("cluster.environment", "cluster.sbatch")  # the user names their entries
 
 ConfigStore.instance().store(name="dinotrain_schema", node=Config)
@@ -126,7 +134,7 @@ def load_settings(kind: type[Settings], words: Sequence[str]) -> Settings:
         try:
             typed.merge_with_dotlist([f"{key}={given[key]}"])
         except (OmegaConfBaseException, yaml.YAMLError) as error:
-            raise UserError(f"cannot read {key}={given[key]}: {str(error).splitlines()[0]}") from error
+            raise _wrong_type(kind, key, given[key]) from error
     settings: Any = OmegaConf.to_object(typed)
     for key, path in paths.items():
         every = [word.partition("=")[2] for word in words if word.startswith(f"{key}=")]
@@ -149,6 +157,8 @@ def _parse(words: Sequence[str], settings: object, groups: dict[str, list[str]])
     for word in words:
         key, equals, value = word.partition("=")
         key = key.lstrip("+")
+        if key.startswith("--"):
+            raise UserError(f"unknown option {key}; settings are written as key=value{_suggestion(key[2:], keys)}")
         if not equals:
             raise UserError(f"{word!r} is not of the form key=value (quote a value that holds spaces)")
         if key not in keys and key.rpartition(".")[0] not in keys.intersection(_OPEN_SECTIONS):
@@ -165,6 +175,7 @@ def _parse(words: Sequence[str], settings: object, groups: dict[str, list[str]])
 
 def _suggestion(word: str, known: Collection[str]) -> str:
     close = sorted(key for key in known if key.endswith("." + word)) or difflib.get_close_matches(word, known, n=1)
+    close = [f"{key}.peak" if f"{key}.peak" in known else key for key in sorted(close, key=len)]
     return f"; did you mean {' or '.join(close[:3])}?" if close else ""
 
 
@@ -186,11 +197,20 @@ def _compose(given: dict[str, str], folder: Path | None) -> Config:
     except OverrideParseException as error:
         raise UserError(f"cannot read {error.override!r}; a list is written like [0.1,0.5]") from error
     except (HydraException, OmegaConfBaseException) as error:
+        if isinstance(cause := error.__cause__, ValidationError) and cause.full_key in given.keys() - set(GROUPS):
+            raise _wrong_type(Config, str(cause.full_key), given[str(cause.full_key)]) from error
         lines = (line.strip() for link in (error, error.__cause__) if link for line in str(link).splitlines()[:3])
         reasons = dict.fromkeys(line.rstrip(":") for line in lines if line and "_type=" not in line)
         raise UserError(": ".join(reasons)) from error
     assert isinstance(config, Config)
     return config
+
+
+def _wrong_type(kind: Any, key: str, value: str) -> UserError:
+    for name in key.split("."):
+        kind = get_type_hints(kind).get(name, str) if is_dataclass(kind) else str
+    wanted = next((words for start, words in _TYPE_WORDS.items() if start in str(kind)), "text, in quotes if need be")
+    return UserError(f"{key}={value} must be {wanted}")
 
 
 def _as_override(key: str, value: str) -> str:

@@ -69,7 +69,7 @@ def _read_pickle(path: Path) -> Tensors:
     except pickle.UnpicklingError as error:
         raise UserError(f"{path} is no file of weights, or holds objects that only running code could load") from error
     except Exception as error:  # on a damaged file, it raises almost any type
-        raise UserError(f"{path} is missing or damaged: {str(error).partition('.')[0]}") from error
+        raise UserError(f"{path} is damaged, or no file of weights ({str(error).partition('.')[0]})") from error
     tensors = _flattened(content, "", depth=3)
     return Tensors({name: tuple(tensor.shape) for name, tensor in tensors.items()}, lambda name: tensors[name].detach())
 
