@@ -179,6 +179,7 @@ def test_saved_on_two_ranks_and_resumed_on_one_two_and_four(train, words, tmp_pa
         torch.testing.assert_close(records(run / "eval.jsonl"), records(unbroken / "eval.jsonl"), **tolerance)
 
 
+@pytest.mark.slow
 def test_killed_at_random_moments_and_across_the_freeze(words, tmp_path):
     settings = words("unused", *AT_PEAK_RATE, "run.steps=100", "schedule.freeze.steps=40", recipe="ibot_vits16")
     kills = soak(settings, tmp_path, kills=3, ranks=1, seed=1)

@@ -39,6 +39,7 @@ PEAK = [*AT_PEAK_RATE, "schedule.lr.end=null", "model.layer_scale=0.1", "batch.s
 STUDENTS = {"vit_s": ["model.dim=16", "batch.micro=2"], "vit_b": [*TOY_CONVNEXT, "distill.ranks=96", "batch.micro=5"]}
 
 
+@pytest.mark.slow
 def test_students_trained_together_match_each_alone_and_resume_at_a_common_step(train, words, tmp_path):
     common = *PEAK, f"distill.teacher={train('teacher', *AT_PEAK_RATE, 'model.dim=64')}", "checkpoint.every=2"
     own = [f"students.{name}.{word}" for name, overrides in STUDENTS.items() for word in overrides]

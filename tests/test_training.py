@@ -193,6 +193,7 @@ def test_distillation_keeps_its_frozen_teacher(train, refusal):
     assert weights(broken)["cls_token"].shape == (1, 32)
 
 
+@pytest.mark.slow
 def test_vits16_stops_and_resumes_under_torchrun(photos, tmp_path):
     command = ["-m", "dinotrain", "train", "recipe=dinov3_vits16", f"data.path={photos}", f"run.dir={tmp_path}"]
     command += [

@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -69,6 +70,8 @@ def _watch(
             print(f"dinotrain: {cause}", file=sys.stderr, flush=True)
             with suppress(OSError):
                 on_stall(Stall(cause, blamed))
+            if rank:  # rank 0 logs it and sends the alert, and the first rank that ends takes the others with it
+                time.sleep(timeout_s / _POLLS_PER_TIMEOUT + _SECONDS_TO_REPORT / 2)
             os._exit(1)  # the main thread is stuck, so it cannot raise
 
 
