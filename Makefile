@@ -51,18 +51,19 @@ unexport DATA CONF
 plan launch bench: export JOB_DATA := $(value DATA)
 plan launch bench: export JOB_CONF := $(value CONF)
 is_set = $(filter-out 0 no false,$(1))
+DRY_FLAG = $(if $(call is_set,$(DRY)),--dry)
 DATA_WORD = $${JOB_DATA:+"data.path=$$JOB_DATA"}
 SITE_WORDS = $(if $(CLUSTER),cluster=$(CLUSTER)) $(if $(NODES),cluster.nodes=$(NODES)) \
 	$(if $(AFTER),cluster.after=$(AFTER)) $${JOB_CONF:+"--config-dir=$$JOB_CONF"}
 plan launch: $(INSTALLED)
 	@"$(PY)" -m dinotrain $@ $(if $(RECIPE),recipe=$(RECIPE)) $(SITE_WORDS) $(DATA_WORD) \
-		$(if $(filter launch,$@),$(if $(call is_set,$(DRY)),--dry) $(if $(call is_set,$(SMOKE)),--smoke)) $(ARGS)
+		$(if $(filter launch,$@),$(DRY_FLAG) $(if $(call is_set,$(SMOKE)),--smoke)) $(ARGS)
 
 SUITE ?= throughput
 BENCHMARK = $(if $(NODES),-m benchmarks.scaling $(SITE_WORDS),$(if $(GPUS),-m torch.distributed.run \
 	--nproc-per-node $(GPUS)) -m benchmarks --suite $(SUITE))
 bench: $(INSTALLED)
-	@"$(PY)" $(BENCHMARK) recipe=$(or $(RECIPE),dinov3_vits16) $(DATA_WORD) $(ARGS)
+	@"$(PY)" $(BENCHMARK) $(DRY_FLAG) recipe=$(or $(RECIPE),dinov3_vits16) $(DATA_WORD) $(ARGS)
 
 # The peer is AGPL, so it gets an environment of its own.
 .venv-peer/.installed:

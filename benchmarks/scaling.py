@@ -25,18 +25,25 @@ from dinotrain.data.sources import open_source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
 from dinotrain.launch.plan import gpus_per_node
-from dinotrain.launch.submit import hand_over, require_launcher
+from dinotrain.launch.submit import hand_over, preview, require_launcher
 
 
-def submit(words: list[str], out: Path, least: int) -> None:
+def submit(words: list[str], out: Path, least: int, dry: bool) -> None:
     config = load_config(["cluster.hours=1", *words, f"run.dir={out}"])
+    cluster, each = config.cluster, config.cluster.ranks_per_node or gpus_per_node(config) or 1
+    if dry:
+        print(
+            f"jobs on {node_counts(least, cluster.nodes)} nodes, the last like this:", preview(config, each), sep="\n"
+        )
+        return
+    if cluster.launcher != "slurm":
+        raise UserError("the scaling benchmark needs SLURM; on one machine, use `make bench GPUS=N`")
     require_launcher(config, words)
     if config.data.path is None:
         (out / "images").mkdir(parents=True, exist_ok=True)
         config.data.path = str(write_generated_jpegs(out / "images"))
     open_source(config.data.path, "data.path", config.data)  # indexes it before any GPU is held
     (out / "scaling.json").unlink(missing_ok=True)
-    cluster, each = config.cluster, config.cluster.ranks_per_node or gpus_per_node(config) or 1
     command = ["benchmarks.scaling", "--measure", f"--out={out}", *words, f"data.path={config.data.path}"]
     for nodes in node_counts(least, cluster.nodes):
         config.cluster = replace(cluster, nodes=nodes, max_crashes=0, after=config.cluster.after)
@@ -71,6 +78,7 @@ def run_command(arguments: list[str]) -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/scaling"), help="a folder that all nodes see")
     parser.add_argument("--least", type=positive, default=1, help="the fewest nodes that the model fits on")
     parser.add_argument("--config-dir", help="your own recipe/ and cluster/")
+    parser.add_argument("--dry", action="store_true", help="print the batch script, and stop")
     parser.add_argument("--measure", action="store_true", help=argparse.SUPPRESS)  # be a rank of one of the jobs
     options = parser.parse_intermixed_args(arguments)
     if options.config_dir:
@@ -78,7 +86,7 @@ def run_command(arguments: list[str]) -> None:
     if options.measure:
         add_row(options.overrides, options.out)
     else:
-        submit(options.overrides, options.out.expanduser().absolute(), options.least)
+        submit(options.overrides, options.out.expanduser().absolute(), options.least, options.dry)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,16 @@
 """The command line. Heavy imports wait until the settings are known to be good."""
 
 import argparse
+import os
 import re
 import sys
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from dinotrain import cli_help
+from dinotrain.config.checks import check_path
+from dinotrain.config.cluster import is_cluster_word
 from dinotrain.config.curation import CurateSettings
 from dinotrain.config.fields import walk
 from dinotrain.config.groups import group_options
@@ -21,7 +25,7 @@ from dinotrain.config.tools import (
     PackSettings,
     StatsSettings,
 )
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.stopping import RESUMABLE
 
 
@@ -30,6 +34,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return run_command(arguments)
     except (UserError, OSError) as error:
         print(f"dinotrain: {error}", file=sys.stderr)
+        return 2
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        print("dinotrain: out of memory; try smaller sizes", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         comfort = "; the same command goes on from what was saved" * ((arguments or sys.argv[1:])[0] in RESUMABLE)
@@ -40,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def run_command(arguments: Sequence[str] | None) -> int:
     options, later_words = _parser().parse_known_args(arguments)
     options.overrides += later_words  # those that follow a flag
-    if options.name == "launch" and options.overrides and options.overrides[0] in _COMMANDS:
+    if options.name == "launch" and options.overrides and "=" not in options.overrides[0]:
         return _launch_command(options)
     command = _command_for(options.name, options.overrides)
     if options.settings:
@@ -80,8 +89,10 @@ def _inherit(config: Config, typed: Collection[str]) -> dict[str, Any]:
 
 
 def _train(config: Config, options: argparse.Namespace) -> int:
-    from dinotrain.launch.job import run_training
+    from dinotrain.train.job import run_training
 
+    if config.cluster.nodes > 1 and "WORLD_SIZE" not in os.environ:
+        print("dinotrain: `train` runs here, in one process; cluster.nodes is for `launch`", file=sys.stderr)
     stop = run_training(config)
     return 128 + stop if stop else 0
 
@@ -101,11 +112,13 @@ def _launch(config: Config, options: argparse.Namespace) -> None:
 
 def _launch_command(options: argparse.Namespace) -> int:
     name, *words = every = options.overrides
+    if name not in _COMMANDS:
+        raise UserError(f"{name!r} is neither key=value nor a command (there are: {', '.join(_COMMANDS)})")
     if _COMMANDS[name].settings is Config:
         raise UserError(f"to launch a run, leave out the word {name!r}")
     if options.smoke:
         raise UserError(f"--smoke tests a training run, not {name}")
-    options.overrides = [word for word in words if not word.startswith(("cluster=", "cluster."))]
+    options.overrides = [word for word in words if not is_cluster_word(word)]
     _settings(_command_for(name, words), options)
     from dinotrain.launch.command import launch_command
 
@@ -130,7 +143,12 @@ def _stop(settings: NoSettings, options: argparse.Namespace) -> None:
 def _named_runs(options: argparse.Namespace) -> list[str]:
     if not options.overrides:
         raise UserError(f"name one or more run folders, as in: dinotrain {options.name} runs/demo")
-    return [re.sub(r"^(run|run\.dir|model)=", "", word) for word in options.overrides]
+    runs = [re.sub(r"^(run|run\.dir|model)=", "", word) for word in options.overrides]
+    for run in runs:
+        check_path("the run folder ", run)
+        if re.match(r"[\w.]+=", run) and not Path(run).exists():
+            raise UserError(f"{run} is neither a run folder nor a setting of {options.name}; --settings lists those")
+    return runs
 
 
 def _pack(settings: PackSettings, options: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Process groups, the device mesh and the few collectives that the step needs."""
+"""Process groups, teams of ranks, the device mesh, and collectives with their counts."""
 
 import os
 import socket

@@ -1,5 +1,6 @@
 """The signals that ask a run to stop. They only leave a note, so that all ranks can finish the step and save."""
 
+import os
 import signal
 import threading
 from collections.abc import Iterator
@@ -11,6 +12,11 @@ TIME_LIMIT = signal.SIGUSR2  # what a launched job asks SLURM to send shortly be
 # If ranks got different ones, the later in this list counts: a wish to end beats a wish to be requeued.
 STOP_SIGNALS = (TIME_LIMIT, signal.SIGTERM, signal.SIGINT)
 RESUMABLE = ("train", "pack", "embed", "curate")  # the commands that go on from what they had saved
+
+
+def attempts_before() -> int:
+    """How often SLURM has requeued this job."""
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
 class StopRequests:

@@ -1,1 +1,1 @@
-"""What runs on each rank of a job."""
+"""Planning, submitting, requeuing and watching jobs."""

@@ -4,19 +4,19 @@ from pathlib import Path
 
 from dinotrain.config.schema import Config
 from dinotrain.config.students import student_config
-from dinotrain.launch.folder import SMOKE, LaunchFolder, launches_of
+from dinotrain.launch.folder import JOB_SUFFIX, SMOKE, LaunchFolder, launches_of
 from dinotrain.runs.folder import RunFolder
 
 
 def awaited_launch(config: Config, path: str | None) -> LaunchFolder | None:
-    """The launched job that writes `path`."""
+    """The launched job, not yet over, that writes `path`."""
     if config.cluster.after is None or path is None:
         return None
     whole = Path(path).expanduser().absolute()
     for folder in (whole, *whole.parents[:3]):
-        for run in (RunFolder(folder), RunFolder(Path(f"{folder}.job"))):
+        for run in (RunFolder(folder), RunFolder(Path(f"{folder}{JOB_SUFFIX}"))):
             if found := [launch for launch in launches_of(run) if launch.job_id and launch.command() != SMOKE]:
-                return found[-1]
+                return None if found[-1].outcome else found[-1]
     return None
 
 

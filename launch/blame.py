@@ -11,8 +11,10 @@ from dinotrain.launch.folder import LaunchFolder
 ATTEMPT_BEGINS = "dinotrain: the ranks start"  # the batch script says so, since all attempts share one log
 _EXIT = re.compile(r"^srun: error: (\S+): tasks? (\d+)\S*: (.*)$", re.MULTILINE)
 _LOST_A_PEER = re.compile(
-    r"Connection (closed|reset|refused)|Broken pipe|[Tt]imed out|ncclRemoteError|DistNetworkError"
+    "Connection (closed|reset|refused)|Broken pipe|Timed out waiting|remote process exited|ncclRemoteError"
+    "|DistNetworkError|DistStoreError|Watchdog caught"
 )
+_ENDED_BY_OTHERS = ("Terminated", "Killed", "Aborted")  # as srun and NCCL end the ranks that are left
 
 
 class Blame(NamedTuple):
@@ -25,9 +27,9 @@ def find_blame(launch: LaunchFolder, log: str) -> Blame:
     if stall := launch.notes("stall"):
         return Blame(*stall[min(stall)])
     errors = launch.notes("error")
-    for host, rank, how in _EXIT.findall(log.rpartition(ATTEMPT_BEGINS)[2]):
+    for place, (host, rank, how) in enumerate(_EXIT.findall(log.rpartition(ATTEMPT_BEGINS)[2])):
         error = errors.get(int(rank), [how])[0]
-        if _LOST_A_PEER.search(error):
+        if _LOST_A_PEER.search(error) or (place and error.startswith(_ENDED_BY_OTHERS)):
             continue
         if any(text == error and hosts != [host] for text, hosts in errors.values()):
             return Blame(f"ranks on several hosts crashed: {error}")

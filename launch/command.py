@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from dinotrain.config.cluster import is_cluster_word
 from dinotrain.config.compose import load_config
 from dinotrain.errors import UserError
+from dinotrain.launch.folder import JOB_SUFFIX
 from dinotrain.launch.plan import gpus_per_node
 from dinotrain.launch.submit import hand_over, preview, require_launcher
 
@@ -17,11 +19,13 @@ def launch_command(entry: str, words: Sequence[str], config_dir: str | None, dry
 
     `entry` is the module that runs them.
     """
-    site = [word for word in words if word.startswith(("cluster=", "cluster."))]
+    site = [word for word in words if is_cluster_word(word)]
     command = [word for word in words if word not in site]
     out = next((word.removeprefix("out=") for word in reversed(command) if word.startswith("out=")), None)
     # Its logs and its copy of the code go beside `out`, which some commands want empty.
-    config = load_config(["recipe=demo", *site, f"run.dir={Path(out or command[0]).expanduser()}.job"], config_dir)
+    config = load_config(
+        ["recipe=demo", *site, f"run.dir={Path(out or command[0]).expanduser()}{JOB_SUFFIX}"], config_dir
+    )
     cluster = config.cluster
     if command[0] not in RANKED:
         if cluster.nodes > 1:

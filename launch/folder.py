@@ -17,8 +17,11 @@ from dinotrain.config.schema import Config
 from dinotrain.runs.events import JOB_EVENTS, append_line
 from dinotrain.runs.files import read_manifest, write_manifest, write_text
 from dinotrain.runs.folder import RunFolder
+from dinotrain.stopping import attempts_before
 
 FORMAT = 1  # of job.json, command.json and settings.json; only the launch's own copy of the code reads the rest
+COMPILE_CACHE = "TORCHINDUCTOR_CACHE_DIR"
+JOB_SUFFIX = ".job"  # after the `out` of a command that does not train, it names the folder of its launches
 SMOKE = ["smoke"]  # a command
 
 
@@ -63,8 +66,13 @@ class LaunchFolder:
         """None unless SLURM has taken it."""
         return read_manifest(self._job, FORMAT)["id"] if self._job.exists() else None
 
-    def record_job(self, job_id: str) -> None:
-        write_manifest(self._job, FORMAT, {"id": job_id})
+    @property
+    def outcome(self) -> str | None:
+        """`finished`, `stopped` or `failed`, once the job has decided that it is over."""
+        return read_manifest(self._job, FORMAT).get("outcome") if self._job.exists() else None
+
+    def record_job(self, job_id: str, outcome: str | None = None) -> None:
+        write_manifest(self._job, FORMAT, {"id": job_id, "outcome": outcome})
 
     def config(self) -> Config:
         return from_dict(Config, json.loads(self._settings.read_bytes()))
@@ -72,6 +80,11 @@ class LaunchFolder:
     def command(self) -> list[str]:
         """Empty for training, SMOKE, or a module followed by the words for its `run_command`."""
         return json.loads(self._command.read_bytes())
+
+    @property
+    def trains(self) -> bool:
+        """For real, or as a smoke test."""
+        return self.command() in ([], SMOKE)
 
     def say(self, line: str) -> None:
         print(f"dinotrain: {append_line(self.events, line)}", flush=True)
@@ -102,10 +115,6 @@ class LaunchFolder:
 
     def _mark(self, name: str) -> Path:
         return self.path / f"attempt_{attempts_before() + 1}.{name}"
-
-
-def attempts_before() -> int:
-    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
 def launches_of(run: RunFolder) -> list[LaunchFolder]:

@@ -27,7 +27,7 @@ def inherited_settings(config: Config, typed: Collection[str]) -> dict[str, Any]
     settings: dict[str, Any] = {}
     if config.run.from_:
         own = own or awaited_config(config, config.run.from_) or cast(Checkpoint, fork_parent(config)).config
-        if "recipe" not in typed or config.name == own.name:
+        if "recipe" not in typed or config.run.recipe == (own.run.recipe or own.name):
             return {key: value for key, value, _ in leaves(own) if not key.startswith(_NOT_FROM_A_PARENT)}
     if config.distill.teacher:
         settings |= _from_teacher(config, own or awaited_config(config, config.distill.teacher))

@@ -7,21 +7,22 @@ import torch
 import yaml
 
 from dinotrain.config.lengths import overruns, settle
+from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema import Config
 from dinotrain.data.shards.index import Indexing
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
-from dinotrain.launch.awaited import awaited_paths
+from dinotrain.launch.awaited import awaited_config, awaited_paths
 from dinotrain.launch.footprint import GIB, Footprint
-from dinotrain.launch.job import run_folder
-from dinotrain.launch.teams import Team, plan_teams
 from dinotrain.optim.schedules import peak_rate
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.train.compute import Card
+from dinotrain.train.job import run_folder
 from dinotrain.train.out_of_memory import savings, smaller_micro_batches
-from dinotrain.train.start import Start, find_start
+from dinotrain.train.start import Start, find_start, matching_teacher
+from dinotrain.train.teams import Team, plan_teams
 from dinotrain.train.work import bf16_peak, flops_per_image, patch_tokens
 
 IMAGENET_IMAGES = 1_281_167
@@ -64,7 +65,9 @@ def _team_plan(team: Team, source: Source | None) -> str:
     images, origins = len(source) if source else IMAGENET_IMAGES, {}
     try:
         saved = newest_listed(run_folder(config)) if source else None
-        config, start = (settle(config, images), Start()) if awaited else find_start(config, source, saved, images)
+        config, start = (
+            (settle(config, images), _awaited_start(config)) if awaited else find_start(config, source, saved, images)
+        )
         origins = {} if awaited else start.describe(config)
     except UserError as error:
         config, start = settle(config, images), Start()
@@ -98,6 +101,13 @@ def _team_plan(team: Team, source: Source | None) -> str:
         notes.append(f"warning: it will not fit in {USABLE:.0%} of the card. {_remedies(config, world, card, start)}")
     lines = [f"{name:<11} {text}" for name, text in rows.items()]
     return "\n".join([*lines, *need.compute.notices, *overruns(config), *notes])
+
+
+def _awaited_start(config: Config) -> Start:
+    """Of its weights only the teacher's shapes count for the plan."""
+    if theirs := awaited_config(config, config.distill.teacher):
+        return Start(planned_teacher=NetworkSpec(theirs.model, theirs.heads))
+    return Start(teacher=matching_teacher(config))
 
 
 def gpus_per_node(config: Config) -> int:

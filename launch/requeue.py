@@ -10,15 +10,17 @@ from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
 from dinotrain.launch import slurm
 from dinotrain.launch.blame import Blame, find_blame, plan_exclusion
-from dinotrain.launch.folder import SMOKE, Ending, LaunchFolder
+from dinotrain.launch.folder import JOB_SUFFIX, Ending, LaunchFolder
 from dinotrain.launch.slurm import JobState
-from dinotrain.runs.folder import RunFolder
 from dinotrain.train.tracking import Tracker
+
+_OUTCOMES = {Ending.FINISHED: "finished", Ending.INTERRUPTED: "stopped"}
 
 
 class Verdict(NamedTuple):
     requeue: bool
     why: str
+    has_failed: bool = False
 
 
 def decide(ending: Ending, job: JobState, crashes: int, max_crashes: int, cause: str = "") -> Verdict:
@@ -26,7 +28,7 @@ def decide(ending: Ending, job: JobState, crashes: int, max_crashes: int, cause:
     if ending in (Ending.FINISHED, Ending.INTERRUPTED):
         return Verdict(False, f"the job is {ending}")
     if ending == Ending.REFUSED:
-        return Verdict(False, f"error: {cause}")
+        return Verdict(False, f"error: {cause}", has_failed=True)
     if job.reason == "TimeLimit":
         return Verdict(True, "the time limit has passed")
     if job.state != "RUNNING":  # a requeue would bring a cancelled job back to life
@@ -38,7 +40,7 @@ def decide(ending: Ending, job: JobState, crashes: int, max_crashes: int, cause:
     if ending == Ending.TERMINATED:
         return Verdict(False, "the run was told to end")
     count = f"crash {crashes} since the last checkpoint; cluster.max_crashes={max_crashes}"
-    return Verdict(crashes <= max_crashes, f"warning: {cause} ({count})")
+    return Verdict(crashes <= max_crashes, f"warning: {cause} ({count})", has_failed=True)
 
 
 def main(launch: LaunchFolder) -> int:
@@ -53,11 +55,12 @@ def main(launch: LaunchFolder) -> int:
     verdict = decide(ending, job, crashes, config.cluster.max_crashes, blame.cause)
     line = f"job {job_id}: {verdict.why}; {'requeuing' if verdict.requeue else 'not requeuing'}"
     launch.say(line)
-    has_failed = verdict.why.startswith(("warning", "error"))
-    if has_failed:
+    if not verdict.requeue and (outcome := "failed" if verdict.has_failed else _OUTCOMES.get(ending)):
+        launch.record_job(job_id, outcome)
+    if verdict.has_failed:
         _alert(launch, config, line)
     if verdict.requeue:
-        _requeue(launch, config, job_id, job, blame if has_failed else Blame(""))
+        _requeue(launch, config, job_id, job, blame if verdict.has_failed else Blame(""))
     elif ending == Ending.INTERRUPTED:
         slurm.ask("scancel", job_id, pauses_s=slurm.PATIENT)  # or it would count as failed
     return 0 if ending == Ending.FINISHED else 1
@@ -65,9 +68,9 @@ def main(launch: LaunchFolder) -> int:
 
 def _progress(launch: LaunchFolder, config: Config) -> int:
     """A number that rises with what the job has saved."""
-    if launch.command() not in ([], SMOKE):  # its finished shards take the place of checkpoints
-        return sum(1 for _ in Path(str(launch.run.path).removesuffix(".job")).rglob("[!.]*"))
-    return max(RunFolder(launch.run.path / next(iter(config.students), "")).checkpoint_steps(), default=0)
+    if not launch.trains:  # its finished shards take the place of checkpoints
+        return sum(1 for _ in Path(str(launch.run.path).removesuffix(JOB_SUFFIX)).rglob("[!.]*"))
+    return max(launch.run.leading(config).checkpoint_steps(), default=0)
 
 
 def _blame(launch: LaunchFolder, ending: Ending, job_id: str) -> Blame:
@@ -80,8 +83,7 @@ def _blame(launch: LaunchFolder, ending: Ending, job_id: str) -> Blame:
 
 def _alert(launch: LaunchFolder, config: Config, line: str) -> None:
     """From here too, because the rank that talks to Weights & Biases may be the one that died."""
-    folder = RunFolder(launch.run.path / next(iter(config.students), ""))
-    Tracker(config, folder, launch.say).fail("Job failed", line)
+    Tracker(config, launch.run.leading(config), launch.say).fail("Job failed", line)
 
 
 def _requeue(launch: LaunchFolder, config: Config, job_id: str, job: JobState, blame: Blame) -> None:

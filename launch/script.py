@@ -13,7 +13,7 @@ from dinotrain.config.cluster import ClusterConfig
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
 from dinotrain.launch.blame import ATTEMPT_BEGINS
-from dinotrain.launch.folder import LaunchFolder
+from dinotrain.launch.folder import COMPILE_CACHE, LaunchFolder
 
 # -P keeps the working directory, which may be the checkout, from coming before the copy of the code.
 PYTHON = (sys.executable, "-P")
@@ -59,6 +59,7 @@ def build_executor(config: Config, launch: LaunchFolder, ranks_per_node: int) ->
         stderr_to_stdout=True,
         additional_parameters={name.replace("-", "_"): value for name, value in options.items()},
         setup=[
+            f"unset {COMPILE_CACHE}  # importing PyTorch set it on the login node",
             *cluster.setup,
             *(f"export {name}={shlex.quote(value)}" for name, value in cluster.environment.items()),
             f"export PYTHONPATH={shlex.quote(str(launch.code))}${{PYTHONPATH:+:$PYTHONPATH}}",

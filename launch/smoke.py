@@ -23,9 +23,9 @@ from dinotrain.data.sources.mixture import parts_of
 from dinotrain.distributed import barrier, is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.launch.folder import LaunchFolder
-from dinotrain.launch.job import Inputs, Job, check_inputs, run_folder
 from dinotrain.launch.watch import duration
-from dinotrain.runs.folder import RunFolder, read_records
+from dinotrain.runs.folder import read_records
+from dinotrain.train.job import Inputs, Job, check_inputs, run_folder
 from dinotrain.train.stragglers import SLOWER_DEVICE, product_seconds
 
 _IMAGES_READ = 32  # by each rank, of each source
@@ -158,7 +158,7 @@ def _train_save_reload(job: Job, config: Config, steps: int, say: Callable[[str]
             raise UserError("the smoke test was stopped before its end")
         say(f"{what} to step {first + done} and saved, in {duration(time.perf_counter() - started)}")
         gc.collect()  # the networks' cycles would keep their memory from the reload
-    metrics = RunFolder(run_folder(config).path / next(iter(config.students), "")).metrics
+    metrics = run_folder(config).leading(config).metrics
     records = on_main_rank(lambda: [record for record in read_records(metrics) if record["step"] > first + steps])
     return statistics.median(record["images_per_s"] for record in records[1:] or records)
 

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from submitit.core.utils import FailedJobError
 
+from dinotrain.config.cluster import is_cluster_word
 from dinotrain.config.schema import Config
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
 from dinotrain.launch.awaited import awaited_paths
-from dinotrain.launch.folder import SMOKE, LaunchFolder
-from dinotrain.launch.job import check_inputs, run_folder
+from dinotrain.launch.folder import COMPILE_CACHE, SMOKE, LaunchFolder
 from dinotrain.launch.plan import gpus_per_node, make_plan, planned_world
 from dinotrain.launch.script import PYTHON, build_executor
 from dinotrain.launch.task import run_slurm_rank
@@ -25,6 +25,7 @@ from dinotrain.launch.watch import live_jobs
 from dinotrain.runs.claim import holder
 from dinotrain.runs.folder import RunFolder
 from dinotrain.train.compute import require_extras
+from dinotrain.train.job import check_inputs, run_folder
 
 _SMOKE_HOURS = 1
 
@@ -73,7 +74,7 @@ def require_launcher(config: Config, words: Sequence[str]) -> None:
     if config.cluster.launcher == "local" and config.cluster.after:
         raise UserError("cluster.after needs SLURM; on this machine, join the two commands with &&")
     if config.cluster.launcher == "slurm" and not shutil.which("sbatch"):
-        kept = [word for word in words if not word.startswith(("cluster=", "cluster."))]
+        kept = [word for word in words if not is_cluster_word(word)]
         raise UserError(
             "there is no sbatch here, so this is not a SLURM login node. To run on this machine: "
             + shlex.join(["dinotrain", "launch", *kept, "cluster=local"])
@@ -108,6 +109,7 @@ def _run_here(config: Config, folder: LaunchFolder, ranks: int) -> None:
     """Becomes the job, so that Ctrl-C reaches it."""
     print(f"starting {ranks} × this machine", flush=True)
     patience = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(config.cluster.signal_delay_s)}  # for a step and a save
+    os.environ.pop(COMPILE_CACHE, None)  # importing PyTorch set it
     environment = patience | os.environ | config.cluster.environment
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder.code), environment.get("PYTHONPATH")]))
     script = "\n".join([*config.cluster.setup, 'exec "$@"'])

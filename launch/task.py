@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from dinotrain.errors import UserError
-from dinotrain.launch.folder import SMOKE, Ending, LaunchFolder, attempts_before
-from dinotrain.stopping import RESUMABLE, TIME_LIMIT, StopRequests
+from dinotrain.launch.folder import COMPILE_CACHE, SMOKE, Ending, LaunchFolder
+from dinotrain.stopping import RESUMABLE, TIME_LIMIT, StopRequests, attempts_before
 
 _ENDINGS = {
     None: Ending.FINISHED,
@@ -16,6 +16,7 @@ _ENDINGS = {
     signal.SIGTERM: Ending.TERMINATED,
     signal.SIGINT: Ending.INTERRUPTED,
 }
+_LONGEST_NOTE = 600
 _CLAIM_PATIENCE_S = 120  # longer than an NFS lease
 
 
@@ -35,29 +36,25 @@ def run_slurm_rank(folder: str) -> None:
 def run_rank(launch: LaunchFolder, requests: StopRequests | None = None, claim_patience_s: float = 0) -> int:
     # Otherwise each node compiles in its own /tmp, and anew after a requeue. No two hosts write to one of these.
     cache = launch.run.path / "compile_cache" / f"node_{os.environ.get('SLURM_NODEID', 0)}"
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache))
+    os.environ.setdefault(COMPILE_CACHE, str(cache))
     from dinotrain.distributed import host_name
 
     try:
-        ending = (
-            _run_command(launch.command())
-            if launch.command() not in ([], SMOKE)
-            else _run_job(launch, requests, claim_patience_s)
-        )
+        ending = _run_command(launch.command()) if not launch.trains else _run_job(launch, requests, claim_patience_s)
     except UserError as error:
         launch.note("refusal", str(error), [host_name()])
         launch.report(Ending.REFUSED)
         print(f"dinotrain: {error}", file=sys.stderr)
         return 2
     except Exception as error:
-        launch.note("error", f"{type(error).__name__}: {error}".splitlines()[0], [host_name()])
+        launch.note("error", " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_NOTE], [host_name()])
         raise
     launch.report(ending)
     return 0
 
 
 def _run_job(launch: LaunchFolder, requests: StopRequests | None, claim_patience_s: float) -> Ending:
-    from dinotrain.launch.job import joined
+    from dinotrain.train.job import joined
 
     config = launch.config()
     with joined(config, requests, claim_patience_s, lambda stall: launch.note("stall", *stall)) as job:

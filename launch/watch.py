@@ -4,9 +4,6 @@ import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
-
-import yaml
 
 from dinotrain.errors import UserError
 from dinotrain.launch import slurm
@@ -22,11 +19,10 @@ _POLL_S = 1
 
 def status(path: str) -> str:
     run = _open(path)
-    students = [RunFolder(one.parent) for one in sorted(run.path.glob("*/run.json"))]
-    begun = [folder for folder in (*students, run) if folder.config.exists()]
+    begun = [folder for folder in (*_parts(run), run) if folder.config.exists()]
     rows = [("run", str(run.path)), ("state", _state(run, begun)), *_jobs(run)]
     for folder in begun:
-        rows += [("part", folder.path.name)] * (folder is not run) + [*_progress(folder)]
+        rows += [("part", folder.path.name)] * (begun != [run]) + [*_progress(folder)]
     restarts = max(  # each misses some: SLURM forgets jobs, and a restart need not find a checkpoint
         sum(int(job.restarts) for job in map(slurm.state_of, launches_of(run)) if job),
         sum(event.what.endswith("; requeuing") for event in notable_events(run)),
@@ -60,7 +56,7 @@ def stop(path: str) -> Iterator[str]:
             yield "waiting for the run to finish its step and save"
         time.sleep(_POLL_S)
     run.stop_request.unlink(missing_ok=True)
-    saved = [folder.checkpoint_paths()[-1:] for folder in (run, *map(RunFolder, sorted(run.path.iterdir())))]
+    saved = [folder.checkpoint_paths()[-1:] for folder in (run, *_parts(run))]
     yield "stopped; " + (
         "; ".join(f"the last checkpoint is {one[0]}" for one in saved if one) or "it has no checkpoint"
     )
@@ -73,14 +69,21 @@ def live_jobs(run: RunFolder) -> list[tuple[LaunchFolder, JobState]]:
 def _open(path: str) -> RunFolder:
     run = RunFolder(Path(path).expanduser())
     if run.manifest.exists() or run.launches.exists() or run.claim.exists():
-        if (
-            run.path.name
-            and (parent := RunFolder(run.path.absolute().parent)).claim.exists()
-            and not run.claim.exists()
-        ):
-            return parent  # one of several students, who share a job
+        parent = RunFolder(run.path.absolute().parent)
+        if parent.claim.exists() and not _has_own_jobs(run):
+            return parent
         return run
     raise UserError(f"{path} {'is not a run folder' if run.path.exists() else 'does not exist'}")
+
+
+def _has_own_jobs(run: RunFolder) -> bool:
+    return run.claim.exists() or run.launches.exists()
+
+
+def _parts(run: RunFolder) -> list[RunFolder]:
+    """The runs that its jobs train beside or before it: several students, and a teacher's heads."""
+    inner = (RunFolder(one.parent) for one in sorted(run.path.glob("*/run.json")))
+    return [folder for folder in inner if not _has_own_jobs(folder)]
 
 
 def _state(run: RunFolder, begun: list[RunFolder]) -> str:
@@ -90,18 +93,16 @@ def _state(run: RunFolder, begun: list[RunFolder]) -> str:
     if jobs:
         return "requeued" if int(jobs[0].restarts) else "pending"
     trained = [folder for folder in begun if folder.path != run.teacher_heads]
-    if trained and all(_settings(folder)["run"]["steps"] in folder.checkpoint_steps() for folder in trained):
+    if trained and all(folder.settings()["run"]["steps"] in folder.checkpoint_steps() for folder in trained):
         return "finished"
-    logs = [*(folder.log for folder in begun), *(launch.events for launch in launches_of(run))]
-    events = sorted((event for log in logs for event in read_events(log)), key=lambda event: event.when)
-    last = events[-1].what if events else ""
-    if last.startswith("error: ") or (last.endswith("not requeuing") and ("error: " in last or "warning: " in last)):
+    events = sorted((event for folder in begun for event in read_events(folder.log)), key=lambda event: event.when)
+    if events and events[-1].what.startswith("error: "):
         return "failed"
-    return "stopped" if begun else "finished" if _is_finished_command(run, last) else "not begun"
-
-
-def _is_finished_command(run: RunFolder, last_event: str) -> bool:
-    return "is finished" in last_event and launches_of(run)[-1].command() not in ([], SMOKE)
+    last_trained = max((folder.log.stat().st_mtime for folder in begun if folder.log.exists()), default=0)
+    ended = [launch for launch in launches_of(run) if launch.outcome and launch.events.stat().st_mtime >= last_trained]
+    if ended and (ended[-1].outcome == "failed" or not ended[-1].trains):
+        return str(ended[-1].outcome)
+    return "stopped" if begun else "not begun"
 
 
 def _jobs(run: RunFolder) -> Iterator[tuple[str, str]]:
@@ -116,7 +117,7 @@ def _jobs(run: RunFolder) -> Iterator[tuple[str, str]]:
 
 
 def _progress(run: RunFolder) -> Iterator[tuple[str, str]]:
-    settings, records, saved = _settings(run), read_records(run.metrics), run.checkpoint_steps()
+    settings, records, saved = run.settings(), read_records(run.metrics), run.checkpoint_steps()
     steps, step = settings["run"]["steps"], max([*saved, *(record["step"] for record in records[-1:])], default=0)
     yield "step", f"{step:,} of {steps:,}" + (f", logged {_age(run.metrics)} ago" if records else "")
     if rates := [record["images_per_s"] for record in records[-_RECORDS_FOR_SPEED:] if record.get("images_per_s")]:
@@ -124,10 +125,6 @@ def _progress(run: RunFolder) -> Iterator[tuple[str, str]]:
         yield "speed", f"{statistics.median(rates):,.1f} images/s, {seconds:.3g} s a step"
         yield "time left", f"about {duration((steps - step) * seconds)} of training" if step < steps else "none"
     yield "checkpoint", f"step {saved[-1]:,}, saved {_age(run.checkpoint_path(saved[-1]))} ago" if saved else "none"
-
-
-def _settings(run: RunFolder) -> dict[str, Any]:
-    return yaml.safe_load(run.config.read_bytes())
 
 
 def _age(path: Path) -> str:

@@ -43,7 +43,10 @@ EXITS = "srun: error: a: task 0: Exited with exit code 1\nsrun: error: b: tasks 
 @pytest.mark.parametrize(
     ("notes", "hosts", "cause"),
     [
-        ([("error", 0, LOST, "a")], ["b"], "rank 8 on b crashed: Killed"),
+        ([], ["a"], "rank 0 on a crashed: Exited with exit code 1"),
+        ([("error", 0, LOST, "a")], [], "a rank crashed"),
+        ([("error", 0, LOST, "a"), ("error", 8, "CUDA error: the launch timed out", "b")], ["b"], "rank 8 on b"),
+        ([("error", 0, "DistBackendError: NCCL error in: x.cpp, remote process exited", "a")], [], "a rank crashed"),
         ([("error", 0, "CUDA error: ECC", "a")], ["a"], "rank 0 on a crashed: CUDA error: ECC"),
         ([("error", 0, "OSError: stale", "a"), ("error", 8, "OSError: stale", "b")], [], "on several hosts"),
         ([("stall", 0, "no answer from rank 9 on c", "c")], ["c"], "no answer"),

@@ -20,12 +20,12 @@ from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.config.schema import CheckpointConfig, Config
 from dinotrain.eval.monitor import Monitor
-from dinotrain.launch.job import run_training
 from dinotrain.runs import checkpoint, saver
 from dinotrain.runs.checkpoint import Checkpoint, manifest_checksum
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.index import Writer
 from dinotrain.runs.saver import Saver
+from dinotrain.train.job import run_training
 from tests.helpers import AT_PEAK_RATE, assert_same, losses, records, saved_steps, torchrun, weights
 
 STORED = Path(__file__).parent / "stored"

@@ -17,6 +17,7 @@ from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.mixture import Mixture, Part, parts_of
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.history import Position
+from dinotrain.weights.backbone import find_checkpoint
 from tests.helpers import AT_PEAK_RATE, assert_same, losses, records, saved_steps, torchrun
 from tests.test_order import random_shards
 
@@ -123,7 +124,7 @@ def test_a_length_in_epochs_outlasts_a_change_of_batch_size(words, tmp_path):
     settings = [word for word in words("run", "run.epochs=2", "schedule.lr.warmup.epochs=1") if "run.steps" not in word]
     assert main(["train", *settings, "run.stop_at=2"]) == 0
     assert main(["train", *settings, "batch.size=4", "run.accept_changes=true"]) == 0
-    assert saved_steps(tmp_path / "run")[-1] == 6
+    assert saved_steps(tmp_path / "run") == [2, 3, 6]
     assert [change.what for change in RunFolder(tmp_path / "run").past()[1]] == ["batch.size was 8 and is now 4"]
 
 
@@ -155,9 +156,24 @@ def test_a_fork_takes_a_new_rate_on_other_ranks_and_shows_its_lineage(train, wor
     assert "&lt;parent&gt;/checkpoints/step_00000004" in page and "schedule.lr.peak was 0.002 and is now 0.001" in page
 
 
-def test_what_a_fork_refuses(train, refusal):
+def test_a_skip_means_the_parents_images_whatever_the_forks_batch_size(train, tmp_path):
+    parent = train("parent", *KEPT, "name=mine", "seed=3")
+    fork = ["train", "recipe=dinov3_vits16", f"run.from={parent / 'checkpoints/step_00000002'}"]
+    assert main([*fork, f"run.dir={tmp_path / 'fork'}", "run.skip=[5,5]", "batch.size=4"]) == 0
+    assert (
+        main(["train", f"run.from={tmp_path / 'fork/checkpoints/step_00000004'}", f"run.dir={tmp_path / 'next'}"]) == 0
+    )
+    saved = find_checkpoint(tmp_path / "next")
+    assert saved.positions[0].gaps == [[32, 8]] and saved.config.seed == 3
+    assert [change.step for change in saved.changes] == [2, 2, 2, 4]
+
+
+def test_what_a_fork_refuses(train, refusal, photos):
     parent = train("parent", *KEPT)
     source = f"run.from={parent / 'checkpoints/step_00000004'}"
+    assert "skip first" in refusal("fork", source, "run.skip=[5,5]", f"data.path={photos / 'red'}")
+    gram = "schedule.gram_weight.peak=1", "gram.start_step=5", "gram.anchor_step=2"
+    assert "give gram.weights=" in refusal("fork", source, *gram)
     assert "a fork needs a new run.dir" in refusal("parent", source, "run.accept_changes=true")
     assert "networks cannot change" in refusal("fork", source, "model.depth=1")
     assert "fork an earlier checkpoint" in refusal("fork", source, "run.skip=[4,5]")

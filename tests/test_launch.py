@@ -16,15 +16,17 @@ from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.config.groups import group_options
 from dinotrain.config.network import NetworkSpec
+from dinotrain.config.words import DEFAULTS_EXAMPLE
 from dinotrain.data.loader import usual_workers
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World
-from dinotrain.launch.folder import Ending, LaunchFolder
+from dinotrain.launch.folder import Ending, LaunchFolder, launches_of
 from dinotrain.launch.footprint import Footprint
 from dinotrain.launch.plan import make_plan
 from dinotrain.launch.requeue import decide
 from dinotrain.launch.script import build_executor
 from dinotrain.launch.slurm import JobState
+from dinotrain.runs.folder import RunFolder
 from tests.helpers import ROOT, losses
 
 AWKWARD = "my photos; $(touch gotcha) `touch gotcha` 'a' \"b\" #c"
@@ -122,6 +124,28 @@ def own(tmp_path):
     return folder
 
 
+def test_the_suggested_way_to_choose_a_size_in_a_recipe_works(own):
+    (own / "recipe/mine.yaml").write_text(DEFAULTS_EXAMPLE)
+    assert load_config(["recipe=mine"], str(own)).model.dim == 768
+
+
+def test_the_plan_counts_a_teacher_that_another_job_has_yet_to_train(tmp_path, capsys):
+    LaunchFolder.create(RunFolder(tmp_path), load_config(["recipe=dinov3_7b"])).record_job("7")
+    assert (
+        main(["plan", "recipe=dinov3_distill", "cluster.nodes=6", f"distill.teacher={tmp_path}", "cluster.after=7"])
+        == 0
+    )
+    assert float(re.search(r"([\d.]+) TFLOP a step", capsys.readouterr().out)[1]) > 2 * 6.7e9 * 2 * 256 * 40 / 1e12
+    launches_of(RunFolder(tmp_path))[0].record_job("7", "failed")
+    assert main(["plan", "recipe=dinov3_distill", f"distill.teacher={tmp_path}", "cluster.after=7"]) == 2
+
+
+def test_a_dry_scaling_benchmark_submits_nothing(tmp_path):
+    command = ["make", "-s", "bench", "NODES=12", "DRY=1", f"PYTHON={sys.executable}", f"ARGS=--out={tmp_path}"]
+    assert "[1, 2, 4, 8, 12] nodes" in subprocess.check_output(command, cwd=ROOT, text=True)
+    assert not list(tmp_path.iterdir())
+
+
 def test_recipes_and_profiles_come_from_the_users_folder(own, tmp_path, monkeypatch):
     config = load_config(["recipe=mine", "cluster=site", "cluster.environment.NOTE=a b,$c"], str(own))
     assert (config.name, config.batch.size, config.model.registers, config.cluster.card) == ("mine", 128, 4, "A100")
@@ -144,6 +168,12 @@ def test_recipes_and_profiles_come_from_the_users_folder(own, tmp_path, monkeypa
         ("recipe/mine.yaml", "defaults: [demo, _self_]\nbatch: {sise: 1}", "sise"),
         ("recipe/mine.yaml", "defaults: [demo, _self_]\nrun: {epochs: 3}", "both run.steps and run.epochs"),
         ("recipe/mine.yaml", "batch:\n\tsize: 1", "mine.yaml"),
+        ("recipe/mine.yaml", "defaults: demo", "must list other files"),
+        ("recipe/mine.yaml", "defaults: [mine, _self_]", "must list other files"),
+        ("recipe/mine.yaml", "defaults: [demoo, _self_]", "did you mean demo"),
+        ("recipe/mine.yaml", "defaults: [demo, _self_]\nrun: {stepz: 2}", "did you mean run.steps"),
+        ("recipe/mine.yaml", "defaults: [demo, _self_]\nrun.steps: 2", "a file nests its parts"),
+        ("recipe/mine.yaml", "defaults: [demo, _self_]\nmodel: vit_b", "override /model: vit_b"),
         ("cluster/site.yaml", "setup: module load cuda", "setup"),
     ],
 )
@@ -178,7 +208,7 @@ def test_without_sbatch_the_local_command_is_given_and_works(words, tmp_path, mo
     done = subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     assert b"2 \xc3\x97 cpu" in done.stdout and len(losses(tmp_path / AWKWARD)) == 6
-    assert not (tmp_path / "gotcha").exists()
+    assert not (tmp_path / "gotcha").exists() and (tmp_path / AWKWARD / "compile_cache/node_0").exists()
 
 
 RUNNING, CANCELLED = JobState("RUNNING", "None", "N/A"), JobState("COMPLETING", "None", "N/A")

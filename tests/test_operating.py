@@ -51,6 +51,7 @@ def test_a_smoke_test_passes_and_leaves_the_run_alone(cluster, words, photos, tm
         float, re.search(r"measured ([\d.]+) images/s, the 100,000 steps take ([\d.]+) days", shown).groups()
     )
     assert days == pytest.approx(100_000 * 16 / rate / 86400, abs=0.006, rel=0.02)
+    assert sorted(path.name for path in run.glob("compile_cache/*")) == ["node_0", "node_1"]
     assert not (run / "run.json").exists() and not list(run.rglob("*.distcp"))
 
 

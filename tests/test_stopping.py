@@ -11,6 +11,9 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from dinotrain.cli import main
+from dinotrain.config.compose import load_config
+from dinotrain.launch.folder import LaunchFolder
+from dinotrain.runs.folder import RunFolder
 from dinotrain.stopping import StopRequests
 from dinotrain.train.loop import Loop
 from dinotrain.train.watchdog import culprits
@@ -102,6 +105,14 @@ def test_status_and_stop_without_slurm(train, words, tmp_path, capsys):
     rows = status(run, capsys)
     assert (rows["state"], rows["restarts"], rows["time left"]) == ("finished", "1", "none")
     assert main(["stop", str(run)]) == 0 and "no job" in capsys.readouterr().out
+
+
+def test_a_run_within_another_runs_folder_is_one_of_its_own(train, words, tmp_path, capsys):
+    outer = train("outer", "run.steps=1")
+    train("outer/inner", "run.stop_at=1")
+    LaunchFolder.create(RunFolder(outer / "queued"), load_config(words("outer/queued")))
+    states = [status(outer / name, capsys)["state"] for name in ("", "inner", "queued")]
+    assert states == ["finished", "stopped", "not begun"]
 
 
 def test_status_names_why_a_run_failed(refusal, monkeypatch, tmp_path, capsys):

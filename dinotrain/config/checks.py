@@ -2,8 +2,10 @@
 
 import math
 import operator
+import os
 from collections.abc import Iterator
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from dinotrain.config.fields import Rule, as_typed, leaves
@@ -18,11 +20,20 @@ def check_values(settings: object) -> None:
     for key, value, rule in leaves(settings):
         if rule.required and not value:
             raise UserError(f"give {key}=: {rule.help[0].lower()}{rule.help[1:-1]}")
+        for path in (value if isinstance(value, list) else [value]) if rule.is_path and value else ():
+            check_path(f"{key}=", path)
         if key == "crops.sizes":
             if not all(map(_is_row_of_sizes, value)):
                 raise UserError("each row of crops.sizes must be three whole sides and a share, all above 0")
         elif value is not None and (demand := _broken_demand(value, rule)):
             raise UserError(f"{key}={as_typed(value)} must be {demand}")
+
+
+def check_path(given: str, path: str) -> None:
+    if os.path.expanduser(path).startswith("~"):  # noqa: PTH111 (Path's own raises)
+        raise UserError(f"{given}{path} names the home of an unknown user; write ~/{path[1:]} or ./{path}")
+    for file in (parent for parent in Path(path).expanduser().parents if os.path.isfile(parent)):  # noqa: PTH113
+        raise UserError(f"{given}{path} lies within {file}, which is a file and no folder")
 
 
 def check(config: Config) -> None:

@@ -37,3 +37,7 @@ class ClusterConfig:
     share_of_peak: float = setting(
         0.35, "For the plan: the share of the card's bf16 peak that a step reaches.", above=0, most=2
     )
+
+
+def is_cluster_word(word: str) -> bool:
+    return word.startswith(("cluster=", "cluster."))

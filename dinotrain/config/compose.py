@@ -1,11 +1,9 @@
-"""From `key=value` words to a checked `Config`. Nothing else in the package touches Hydra."""
+"""From `key=value` words to a checked `Config`. Nothing outside `config` touches Hydra."""
 
-import difflib
 import os
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, TypeVar
 
 import yaml
 from hydra import compose, initialize_config_module
@@ -13,27 +11,28 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, OverrideParseException
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException, ValidationError
+from omegaconf.errors import OmegaConfBaseException
 
 from dinotrain.config.checks import check, check_values
 from dinotrain.config.fields import assign, leaves, walk
 from dinotrain.config.groups import GROUPS, group_options, user_folder
 from dinotrain.config.schema import Config
 from dinotrain.config.students import differences
+from dinotrain.config.words import (
+    DEFAULTS_EXAMPLE,
+    OPEN_SECTIONS,
+    composition_error,
+    parse_words,
+    paths_among,
+    suggestion,
+    wrong_type,
+)
 from dinotrain.errors import UserError
 
 Settings = TypeVar("Settings")
 Inherit = Callable[[Config, Collection[str]], dict[str, Any]]  # also takes the keys that the user typed
 _SET_BY_MODEL_GROUP = ("kind", "dim", "depth", "heads", "ffn", "ffn_ratio", "ffn_align", "stages", "stage_widths")
 LENGTH_UNITS = ("steps", "epochs", "share")
-_TYPE_WORDS = {
-    "dict": "entries, like {name:value}",
-    "list": "a list, like [1,2]",
-    "bool": "true or false",
-    "int": "a whole number, like 1000",
-    "float": "a number, like 0.5 or 1e-4",
-}
-_OPEN_SECTIONS = ("cluster.environment", "cluster.sbatch")  # the user names their entries
 
 ConfigStore.instance().store(name="dinotrain_schema", node=Config)
 
@@ -54,6 +53,12 @@ def load_config(words: Sequence[str], config_dir: str | None = None, inherit: In
             raise UserError(f"students.{word} must be students.NAME.KEY=VALUE, or students.NAME=null{known}")
         else:
             typed[name] = [*(typed.get(name) or []), override]
+    for name, own in typed.items():
+        if own and name not in config.students and not any(word.startswith(("model=", "model.")) for word in own):
+            raise UserError(
+                f"there is no student {name!r}{suggestion(name, config.students)} "
+                f"(a new one needs students.{name}.model=)"
+            )
     students = {}
     for name in config.students | typed:
         if typed.get(name, config.students.get(name)) is not None:
@@ -71,12 +76,12 @@ def load_config(words: Sequence[str], config_dir: str | None = None, inherit: In
 
 
 def _load(words: Sequence[str], folder: Path | None, inherit: Inherit | None, student: str = "") -> Config:
-    given = _parse(words, Config(), {group: group_options(group, folder) for group in GROUPS})
+    given = parse_words(words, Config(), {group: group_options(group, folder) for group in GROUPS})
     if "run.from" in given and "run.dir" not in given:
         raise UserError("a fork needs a folder of its own: give run.dir=FOLDER beside run.from")
     if "recipe" not in given and given.get("run.from", "null") == "null":
         raise UserError(f"choose a recipe with recipe=NAME (there are: {', '.join(group_options('recipe', folder))})")
-    paths = _paths(Config(), given)
+    paths = paths_among(Config(), given)
     recipe = given.get("recipe", "demo")  # a fork needs none, since its parent's settings replace them all
     config = _compose({"recipe": recipe} | {key: value for key, value in given.items() if key not in paths}, folder)
     for key, path in paths.items():
@@ -85,7 +90,7 @@ def _load(words: Sequence[str], folder: Path | None, inherit: Inherit | None, st
     if config.run.steps and config.run.epochs:
         raise UserError(f"recipe={recipe} has both run.steps and run.epochs; set one of them to null in it")
     config.data.path = config.data.path or config.cluster.data or os.environ.get("DINOTRAIN_DATA") or None
-    config.name = given.get("name", recipe)
+    config.name, config.run.recipe = given.get("name", recipe), recipe
     config.run.dir = config.run.dir or f"runs/{config.name}"
     if student:
         config.run.dir, config.students = str(Path(config.run.dir) / student), {}
@@ -128,55 +133,19 @@ def _fill_untyped(config: Config, given: Collection[str], inherit: Inherit | Non
 
 def load_settings(kind: type[Settings], words: Sequence[str]) -> Settings:
     """For a command that needs no recipe."""
-    given = _parse(words, kind(), {})
-    paths, typed = _paths(kind(), given), OmegaConf.structured(kind)
+    given = parse_words(words, kind(), {})
+    paths, typed = paths_among(kind(), given), OmegaConf.structured(kind)
     for key in given.keys() - paths.keys():
         try:
             typed.merge_with_dotlist([f"{key}={given[key]}"])
         except (OmegaConfBaseException, yaml.YAMLError) as error:
-            raise _wrong_type(kind, key, given[key]) from error
+            raise wrong_type(kind, key, given[key]) from error
     settings: Any = OmegaConf.to_object(typed)
     for key, path in paths.items():
         every = [word.partition("=")[2] for word in words if word.startswith(f"{key}=")]
         assign(settings, key, every if getattr(settings, key, None) == [] else path)  # a list takes its key repeated
     check_values(settings)
     return settings
-
-
-def _paths(settings: object, given: dict[str, str]) -> dict[str, str | None]:
-    """They bypass Hydra, whose grammar gives a meaning to commas, brackets, `$` and more that occur in file names."""
-    paths = {key: given[key] for key, _, rule in walk(settings) if rule.is_path and key in given}
-    for key in (key for key, path in paths.items() if not path):
-        raise UserError(f"{key} is empty; give a path")
-    return {key: None if path == "null" else path for key, path in paths.items()}
-
-
-def _parse(words: Sequence[str], settings: object, groups: dict[str, list[str]]) -> dict[str, str]:
-    keys = {key for key, _, _ in walk(settings)} | set(groups)
-    given = {}
-    for word in words:
-        key, equals, value = word.partition("=")
-        key = key.lstrip("+")
-        if key.startswith("--"):
-            raise UserError(f"unknown option {key}; settings are written as key=value{_suggestion(key[2:], keys)}")
-        if not equals:
-            raise UserError(f"{word!r} is not of the form key=value (quote a value that holds spaces)")
-        if key not in keys and key.rpartition(".")[0] not in keys.intersection(_OPEN_SECTIONS):
-            raise UserError(f"unknown setting {key!r}{_suggestion(key, keys)}")
-        parts = [part for part, _, _ in leaves(settings) if part.startswith(key + ".")]
-        if parts and key not in groups and not value.startswith("{"):
-            raise UserError(f"{key} is a section; set one of its parts: {', '.join(parts)}")
-        if key in groups and value not in (options := groups[key]):
-            hint = f"; for a folder of images use data.path={value}" if key == "data" else _suggestion(value, options)
-            raise UserError(f"unknown {key} {value!r}{hint} (there are: {', '.join(options)})")
-        given[key] = value
-    return given
-
-
-def _suggestion(word: str, known: Collection[str]) -> str:
-    close = sorted(key for key in known if key.endswith("." + word)) or difflib.get_close_matches(word, known, n=1)
-    close = [f"{key}.peak" if f"{key}.peak" in known else key for key in sorted(close, key=len)]
-    return f"; did you mean {' or '.join(close[:3])}?" if close else ""
 
 
 def _compose(given: dict[str, str], folder: Path | None) -> Config:
@@ -194,29 +163,22 @@ def _compose(given: dict[str, str], folder: Path | None) -> Config:
             assign(config, f"cluster.{name}", value)
     except (yaml.YAMLError, UnicodeError) as error:
         raise UserError(f"a file in {folder} is not YAML in UTF-8: {' '.join(str(error).split())}") from error
+    except (ValueError, RecursionError) as error:
+        if isinstance(error, OmegaConfBaseException):
+            raise composition_error(error, given) from error
+        raise UserError(f"`defaults` in a file of {folder} must list other files, like {DEFAULTS_EXAMPLE}") from error
     except OverrideParseException as error:
         raise UserError(f"cannot read {error.override!r}; a list is written like [0.1,0.5]") from error
     except (HydraException, OmegaConfBaseException) as error:
-        if isinstance(cause := error.__cause__, ValidationError) and cause.full_key in given.keys() - set(GROUPS):
-            raise _wrong_type(Config, str(cause.full_key), given[str(cause.full_key)]) from error
-        lines = (line.strip() for link in (error, error.__cause__) if link for line in str(link).splitlines()[:3])
-        reasons = dict.fromkeys(line.rstrip(":") for line in lines if line and "_type=" not in line)
-        raise UserError(": ".join(reasons)) from error
+        raise composition_error(error, given) from error
     assert isinstance(config, Config)
     return config
 
 
-def _wrong_type(kind: Any, key: str, value: str) -> UserError:
-    for name in key.split("."):
-        kind = get_type_hints(kind).get(name, str) if is_dataclass(kind) else str
-    wanted = next((words for start, words in _TYPE_WORDS.items() if start in str(kind)), "text, in quotes if need be")
-    return UserError(f"{key}={value} must be {wanted}")
-
-
 def _as_override(key: str, value: str) -> str:
-    if key.rpartition(".")[0] in _OPEN_SECTIONS:
+    if key.rpartition(".")[0] in OPEN_SECTIONS:
         return f"++{key}={QuotedString(value, Quote.single).with_quotes()}"
-    return f"{'recipe@_global_' if key == 'recipe' else '++' * (key in _OPEN_SECTIONS) + key}={value}"
+    return f"{'recipe@_global_' if key == 'recipe' else '++' * (key in OPEN_SECTIONS) + key}={value}"
 
 
 def _prefer_given_lengths(config: Config, given: Collection[str]) -> None:

@@ -5,6 +5,7 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 from pathlib import Path
 
+from dinotrain.config.checks import check_path
 from dinotrain.errors import UserError
 
 GROUPS = ("recipe", "model", "data", "cluster")
@@ -14,6 +15,7 @@ def user_folder(given: str | None) -> Path | None:
     name = given or os.environ.get("DINOTRAIN_CONF")
     if not name:
         return None
+    check_path("--config-dir ", name)
     folder = Path(name).expanduser().absolute()
     if not any((folder / group).is_dir() for group in GROUPS):
         problem = f"has none of the folders {', '.join(GROUPS)}" if folder.is_dir() else "is not a folder"

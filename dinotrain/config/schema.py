@@ -24,6 +24,9 @@ class RunConfig:
     accept_changes: bool = setting(
         False, "Resume although the data or a setting that alters the result has changed.", shapes_result=False
     )
+    recipe: str | None = setting(
+        None, "The recipe that was chosen, whatever `name` is; set for it.", shapes_result=False
+    )
     from_: str | None = setting(
         None,
         "A checkpoint to fork into `run.dir`, with its whole state and settings.",
@@ -198,6 +201,9 @@ class ComputeConfig:
     packed: bool = setting(True, "False takes the plain path: a pass for each crop size, with every token finished.")
     chunked_loss: bool = setting(True, "False takes the plain path: whole logits, differentiated by autograd.")
     deterministic: bool = setting(False, "Use only deterministic GPU kernels, so that a resume is bit-identical.")
+
+    def wants_compiling(self, on_gpu: bool) -> bool:
+        return on_gpu if self.compile is None else self.compile
 
 
 @dataclass

@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from dinotrain.distributed import barrier, on_main_rank
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference, inference, say
 from dinotrain.runs.claim import claim
-from dinotrain.runs.files import read_manifest, staging_path, write_manifest
+from dinotrain.runs.files import read_manifest, replacing, write_manifest
 
 FORMAT = 1
 MANIFEST = "embeddings.json"
@@ -156,8 +155,5 @@ def _write_shards(
 
 def save_array(path: Path, array: np.ndarray) -> None:
     """A kill leaves it whole or absent."""
-    with staging_path(path).open("wb") as file:
+    with replacing(path) as file:
         np.save(file, array, allow_pickle=False)
-        file.flush()
-        os.fsync(file.fileno())
-    staging_path(path).replace(path)

@@ -11,7 +11,7 @@ from dinotrain.data.order import stream_indices
 from dinotrain.distributed import is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference, inference, say
-from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.labelled import LabelledImages, held_out_count
 from dinotrain.eval.probes.classifiers import finetune, linear
 from dinotrain.eval.probes.dense import depth, segmentation
 from dinotrain.eval.probes.neighbours import knn, retrieval
@@ -23,6 +23,14 @@ FORMAT = 1
 RESULTS = "results.json"
 _BY_CLASS = {"knn": knn, "linear": linear, "finetune": finetune, "retrieval": retrieval}
 _DENSE = {"segmentation": (segmentation, 512), "depth": (depth, 480)}  # with the protocol's size
+_ONLY_FOR = {
+    "k": ("knn", "retrieval"),
+    **dict.fromkeys(("steps", "step_batch"), ("linear", "finetune", *_DENSE)),
+    "lr": ("finetune", *_DENSE),
+    "layer_decay": ("finetune",),
+    "ignore": ("segmentation",),
+    **dict.fromkeys(("depth_unit", "max_depth"), ("depth",)),
+}
 _DENSE_STRIDE = 16
 _HEADLINES = ("top1", "mAP", "recall", "mIoU", "RMSE")
 
@@ -61,6 +69,9 @@ def evaluate(settings: EvalSettings) -> None:
 
 
 def _check(settings: EvalSettings, out: Path) -> None:
+    for key, tasks in _ONLY_FOR.items():
+        if settings.task not in tasks and getattr(settings, key) != getattr(EvalSettings(), key):
+            raise UserError(f"{key} has no effect on task={settings.task}, only on {', '.join(tasks)}; leave it out")
     if settings.val and settings.holdout:
         raise UserError("give val= or holdout=, not both")
     if settings.task == "retrieval":
@@ -84,7 +95,7 @@ def _is_one_set(settings: EvalSettings) -> bool:
 def _held_out(settings: EvalSettings, count: int) -> int:
     if count < 2:
         raise UserError(f"train={settings.train} has too few labelled images to hold some out")
-    return min(max(round(settings.holdout * count), 1), count - 1)
+    return held_out_count(settings.holdout, count)
 
 
 def _labelled(run: Inference, settings: EvalSettings) -> tuple[LabelledImages, LabelledImages]:

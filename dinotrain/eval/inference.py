@@ -17,7 +17,7 @@ from dinotrain.data.loader import Workers, prefetch, usual_workers
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World, is_main, on_main_rank_patiently, process_group
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.eval.inside import last_tokens
 from dinotrain.eval.views import Viewing
 from dinotrain.models.backbone import Backbone
@@ -124,9 +124,11 @@ def inference(
         backbone = read_backbone(stored).to(device).requires_grad_(False)
         try:
             yield Inference(settings, stored, backbone, viewing, world, device, workers)
-        except torch.OutOfMemoryError as error:
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
             raise UserError(
-                f"out of memory; try batch={max(settings.batch // 4, 1)}, or a smaller image_size"
+                f"out of memory; try a smaller batch than {settings.batch}, step_batch or image_size"
             ) from error
 
 

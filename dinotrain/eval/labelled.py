@@ -35,3 +35,7 @@ class LabelledImages:
 
     def in_stored_order(self) -> "LabelledImages":
         return self[self.indices.argsort()]
+
+
+def held_out_count(share: float, images: int) -> int:
+    return min(max(round(share * images), 1), images - 1)

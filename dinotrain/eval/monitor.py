@@ -22,7 +22,7 @@ from dinotrain.distributed import World, barrier, concatenate_ranks, is_main, su
 from dinotrain.errors import UserError
 from dinotrain.eval.inside import cls_attention
 from dinotrain.eval.knn import knn_predict
-from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.labelled import LabelledImages, held_out_count
 from dinotrain.eval.pictures.drawing import visible
 from dinotrain.eval.pictures.features import Seen, attention_picture, pca_picture, similarity_picture
 from dinotrain.eval.probes.quick import QuickProbe
@@ -82,7 +82,11 @@ class Monitor:
         indices = stream_indices(0, len(self.data), 0, min(_SIGN_IMAGES, len(self.data)))
         totals, seen, viewing = torch.zeros(3, device=device), list[Seen](), Viewing.of_run(self.config)
         for views, readable in _padded_batches(self.config, self.data, indices, world, device, workers):
-            eagerly = torch.compiler.set_stance("force_eager") if _compiles(self.config, device) else nullcontext()
+            eagerly = (
+                torch.compiler.set_stance("force_eager")
+                if self.config.compute.wants_compiling(device.type == "cuda")
+                else nullcontext()
+            )
             with eagerly, cls_attention(network.backbone, self.config.model.kind == "vit") as maps:
                 cls, patches = (part.float() for part in network.features(views))
             totals += torch.cat([readable[:, None], dense_signs(Features(cls, patches))], 1)[readable].sum(0)
@@ -114,10 +118,6 @@ def dense_signs(features: Features) -> Tensor:
 
     to_cls = (patches @ F.normalize(features.cls, dim=-1)[..., None]).mean((1, 2))
     return torch.stack([to_cls, alike(1) - alike(max(side // 2, 2))], 1)
-
-
-def _compiles(config: Config, device: torch.device) -> bool:
-    return device.type == "cuda" if config.compute.compile is None else config.compute.compile
 
 
 def _pictures(seen: list[Seen]) -> dict[str, Image.Image]:
@@ -166,7 +166,7 @@ def build_knn(config: Config, data: Source) -> KnnMonitor | None:
             raise UserError(f"eval.val={val} has none of the voters' class folders, such as {voters.classes[0]}")
         queries = LabelledImages.some_of(scored, settings.max_val).in_classes_of(voters)
     else:
-        held_out = min(max(int(settings.holdout * len(bank)), 1), settings.max_val)
+        held_out = min(held_out_count(settings.holdout, len(bank)), settings.max_val)
         queries, bank = bank[:held_out], bank[held_out:]
     if not len(bank) or not len(queries):
         raise UserError("too few of the images for k-NN have labels; give labelled ones as eval.train and eval.val")

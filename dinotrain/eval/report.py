@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from PIL import Image
 
 from dinotrain.config.fields import as_typed
@@ -48,7 +47,7 @@ class _Run:
     @classmethod
     def read(cls, path: Path) -> "_Run":
         folder = RunFolder(path)
-        settings = dict(_flat(yaml.safe_load(folder.config.read_bytes())))
+        settings = dict(_flat(folder.settings()))
         return cls(
             str(path),
             folder,

@@ -69,8 +69,6 @@ class Viewing:
             readable[row], files[row] = True, torch.tensor([digest, image[0].numel() * stored.zoom**2, len(data)])
         return Views(stack_crops(views), readable, problems, files)
 
-    def normalise(self, pixels: Tensor, colours: ColourDraws | None = None) -> Tensor:
+    def normalise(self, pixels: Tensor) -> Tensor:
         clips = self.unit_range or not pixels.is_floating_point()
-        return finish_crops(
-            pixels, None, colours or ColourDraws(), self.mean, self.std, torch.float32, unit_range=clips
-        )
+        return finish_crops(pixels, None, ColourDraws(), self.mean, self.std, torch.float32, unit_range=clips)

@@ -3,9 +3,10 @@
 import json
 import os
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from dinotrain.errors import UserError
 
@@ -18,12 +19,18 @@ def staging_path(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def write_text(path: Path, text: str) -> None:
-    with staging_path(path).open("w", encoding="utf-8") as file:
-        file.write(text)
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    with staging_path(path).open("wb") as file:
+        yield file
         file.flush()
         os.fsync(file.fileno())
     staging_path(path).replace(path)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode())
 
 
 def fresh_staging_folder(folder: Path) -> None:

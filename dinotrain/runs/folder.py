@@ -71,6 +71,10 @@ class RunFolder:
             if entry.exists():
                 raise UserError(f"run.dir={self.path} is not a run folder but holds {entry.name}; choose another")
 
+    def leading(self, config: Config) -> "RunFolder":
+        """Itself, or the folder of the first of several students."""
+        return RunFolder(self.path / next(iter(config.students), ""))
+
     def checkpoint_path(self, step: int) -> Path:
         return self.checkpoints / f"step_{step:08d}"
 
@@ -121,6 +125,12 @@ class RunFolder:
             shutil.rmtree(self.picture_path(step), ignore_errors=True)
         for unfinished in self.checkpoints.glob(".step_*.partial"):
             shutil.rmtree(unfinished, ignore_errors=True)
+
+    def settings(self) -> dict[str, Any]:
+        with suppress(yaml.YAMLError):
+            if isinstance(stored := yaml.safe_load(self.config.read_bytes()), dict) and "cluster" in stored:
+                return stored
+        raise UserError(f"{self.config} is damaged; the run writes it anew when it is resumed")
 
     def past(self) -> tuple[list[Origin], list[Change]]:
         stored = read_manifest(self.manifest, FORMAT)

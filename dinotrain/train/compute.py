@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
+from dinotrain.config.ranks import check_rank_count, shard_size
 from dinotrain.config.schema import ComputeConfig, Config
 from dinotrain.data.loader import Workers, usual_workers
 from dinotrain.distributed import World
@@ -70,7 +71,7 @@ def choose_compute(config: Config, world: World, card: Card | None, here: bool =
     if bf16 and card and card.capability < BF16_CAPABILITY:
         bf16 = False
         notices.append(f"{card.name} has no bf16, so the run is in float32: slower, and with twice the activations")
-    compiles = card is not None if settings.compile is None else settings.compile
+    compiles = settings.wants_compiling(card is not None)
     if here and compiles and (obstacle := _compiler_obstacle(card)):
         if settings.compile:
             raise UserError(f"compute.compile=true, but {obstacle}")
@@ -100,7 +101,7 @@ def choose_compute(config: Config, world: World, card: Card | None, here: bool =
         packed=settings.packed,
         compile=compiles,
         recompute=settings.recompute,
-        shard_size=_shard_size(settings, world),
+        shard_size=shard_size(settings, world.size, world.local_size),
         keep_weights_bytes=int(settings.keep_weights_mib * MIB),
         chunking=Chunking(int(chunk_mib * MIB), int(settings.keep_logits_mib * MIB), compiles, settings.chunked_loss),
         workers=usual_workers(config.data.workers, world, on_gpu=card is not None),
@@ -129,44 +130,6 @@ def configure_torch(settings: ComputeConfig, device: torch.device) -> None:
     if settings.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-
-
-def check_rank_count(config: Config, ranks: int) -> None:
-    if config.micro_batches % ranks == 0:
-        each, group = config.micro_batches // ranks, config.koleo_micro_batches
-        if not _lines_up(each, group):
-            raise UserError(
-                f"each of {ranks} ranks holds {each} micro-batches, which do not line up with KoLeo's groups of "
-                f"{group} (loss.koleo_group={config.loss.koleo_group}); use another number of ranks"
-            )
-        return
-    size, least_micro = config.batch.size, 2 if config.loss.koleo_weight else 1
-    counts = _divisors(config.micro_batches)
-    micros = [micro for micro in _divisors(size // ranks) if micro >= least_micro] if size % ranks == 0 else []
-    unit = ranks * config.batch.micro
-    whole = [unit * each for each in range(1, size // unit + 2) if _lines_up(each, config.koleo_micro_batches)]
-    nearest = min(whole, key=lambda other: (other > size, abs(other - size)))
-    remedy = f"batch.micro in {micros}, or " * bool(micros) + f"batch.size={nearest}"
-    raise UserError(
-        f"{ranks} ranks cannot share {config.micro_batches} micro-batches (batch.size={size}, "
-        f"batch.micro={config.batch.micro}); use a number of ranks in {counts}, or {remedy} "
-        "(a run that has begun also needs run.accept_changes=true for that)"
-    )
-
-
-def _lines_up(each: int, group: int) -> bool:
-    return each % group == 0 or group % each == 0
-
-
-def _divisors(number: int) -> list[int]:
-    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
-
-
-def _shard_size(settings: ComputeConfig, world: World) -> int:
-    size = {"full": world.size, "hybrid": settings.shard_size or world.local_size, "replicate": 1}[settings.sharding]
-    if world.size % size:
-        raise UserError(f"compute.shard_size={size} must divide the {world.size} ranks")
-    return size
 
 
 def _compiler_obstacle(card: Card | None) -> str | None:

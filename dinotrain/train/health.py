@@ -12,6 +12,7 @@ from dinotrain.errors import UserError
 from dinotrain.runs.folder import RunFolder, read_records
 from dinotrain.train.reporter import Reporter
 from dinotrain.train.spikes import WINDOW, Spikes
+from dinotrain.train.start import Start
 
 _MAX_UNREAD_STEPS = 10
 _COLLAPSED_BELOW = 0.01  # of ln K, the most that a target can say about its image
@@ -22,11 +23,12 @@ class Health:
     """Results are the same on all ranks, so all reach the same verdict. A read may come some steps late, because the
     device itself skips a broken update."""
 
-    def __init__(self, config: Config, folder: RunFolder, reporter: Reporter, steps_done: int) -> None:
+    def __init__(self, config: Config, folder: RunFolder, reporter: Reporter, start: Start) -> None:
         self.config, self.folder, self.reporter = config, folder, reporter
-        self.saved_step = steps_done  # of the newest checkpoint, which comes before every unread step
+        self.saved_step = start.steps_done  # of the newest checkpoint, which comes before every unread step
         self._spikes = Spikes(config)
-        for record in read_records(folder.metrics)[-WINDOW:] if is_main() else []:  # or a restart would begin blind
+        is_comparable = is_main() and not {"data", "batch.size"} & start.changed.keys()
+        for record in read_records(folder.metrics)[-WINDOW:] if is_comparable else []:  # or a restart would begin blind
             self._spikes.judge(record["step"], record)
         self._unread: dict[int, dict[str, Tensor]] = {}
         self._skipped_in_a_row = 0

@@ -72,7 +72,7 @@ class Loop:
     def _train(self, step: int, last: int) -> tuple[int, signal.Signals | None]:
         config, shared, feed = self.learner.config, self.shared_teacher, self.course.feed
         meter = Meter(self.learner, self.learner.compute.world.size / sum(shared.team_sizes) if shared else 1)
-        health, stop = Health(config, self.folder, self.reporter, step), None
+        health, stop = Health(config, self.folder, self.reporter, self.start), None
         unreadable = UnreadableImages(config, self.folder.unreadable, self.reporter.say)
         with ExitStack() as held:
             loader = held.enter_context(closing(self._batches(range(step, last), meter)))
@@ -92,7 +92,9 @@ class Loop:
                 self.stragglers.end_step()
                 unreadable.note(step, problems, all_problems)
                 ends = step == last or stop is not None
-                saves = ends or config.checkpoint.is_due(step)
+                # A fork after a spike needs a checkpoint that knows of the change.
+                has_changed = bool(self.start.changed) and not self.start.forks and step == self.start.steps_done + 1
+                saves = ends or has_changed or config.checkpoint.is_due(step)
                 if config.takes_snapshot(step):  # before the checkpoint, after which no resume would come back here
                     self._write_backbone(self.folder.snapshot_path(step), step)
                 if not (logs or saves or health.is_due):

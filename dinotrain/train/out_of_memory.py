@@ -3,23 +3,22 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
+from dinotrain.config.ranks import shard_size
 from dinotrain.config.schema import Config
 from dinotrain.distributed import World
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, is_out_of_memory
 
 
 def savings(config: Config, world: World) -> list[str]:
     """Overrides that save memory and keep the result, the cheapest in time first."""
     compute = config.compute
-    shard_size = {"full": world.size, "hybrid": compute.shard_size or world.local_size, "replicate": 1}
+    can_spread = shard_size(compute, world.size, world.local_size) < world.size
     options = {
         "compute.chunked_loss=true": not compute.chunked_loss,
         "compute.recompute=selective": compute.recompute == "none",
         "compute.recompute=full": compute.recompute != "full",
-        "compute.sharding=full": shard_size[compute.sharding] < world.size and not compute.shard_size,
-        f"compute.shard_size={world.size}": shard_size[compute.sharding] < world.size and compute.shard_size,
+        "compute.sharding=full": can_spread and not compute.shard_size,
+        f"compute.shard_size={world.size}": can_spread and compute.shard_size,
         "compute.keep_weights_mib=0": compute.keep_weights_mib and world.size > 1,
         "compute.keep_logits_mib=0": compute.keep_logits_mib and config.loss.targets == "sinkhorn",
     }
@@ -37,8 +36,7 @@ def advising(config: Config, world: World) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        on_cpu = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
-        if not (on_cpu or isinstance(error, torch.OutOfMemoryError)):
+        if not is_out_of_memory(error):
             raise
         keeping = [*savings(config, world), "more GPUs"]
         altering = [*(f"batch.micro={size}" for size in smaller_micro_batches(config)[:1]), "a smaller model="]

@@ -42,7 +42,9 @@ def accepted_changes(config: Config, source: Source, saved: Checkpoint, forks: b
             raise UserError(f"{held}, but {change}. Its networks cannot change, so {remedy}")
     if config.has_gram_teacher(saved.step) and not saved.config.has_gram_teacher(saved.step):
         raise UserError(f"{held} without a Gram teacher; to add one, give gram.start_step={saved.step} or later")
-    if (skip := config.run.skip) and (changes.pop("run.skip", None) or forks):
+    if (changes.pop("run.skip", None) or forks) and (skip := config.run.skip):
+        if "data" in changes:
+            raise UserError(f"run.skip counts batches of the data of {given}; skip first, and change the data later")
         if skip[0] <= saved.step:
             raise UserError(f"{held}, too late for run.skip to leave out step {skip[0]}; fork an earlier checkpoint")
         changes["run.skip"] = f"the batches of steps {skip[0]} to {skip[1]} are left out"

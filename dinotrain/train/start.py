@@ -30,6 +30,7 @@ class Start:
     earlier_stage: Checkpoint | None = None  # gives the heads too, or everything
     anchor: StoredBackbone | None = None  # the Gram teacher, if it begins with the run
     teacher: StoredBackbone | None = None  # frozen; without a checkpoint it has no heads yet
+    planned_teacher: NetworkSpec | None = None  # for a plan, where another job has yet to train it
     forks: bool = False  # `resumed` is another run's
     changed: dict[str, str] = field(default_factory=dict)  # since `resumed`, by key
 
@@ -45,7 +46,7 @@ class Start:
         if self.teacher:
             saved = self.teacher.checkpoint
             return NetworkSpec(self.teacher.spec, saved.config.heads if saved else config.heads)
-        return self.resumed.frozen_teacher if self.resumed else None
+        return self.resumed.frozen_teacher if self.resumed else self.planned_teacher
 
     def lineage(self) -> list[Origin]:
         if saved := self.resumed:
@@ -66,8 +67,13 @@ class Start:
 
     def course(self, config: Config, source: Source) -> Course:
         saved = self.resumed or (self.earlier_stage if config.init.carry == "everything" else None)
-        skip = config.run.skip if not self.resumed or "run.skip" in self.changed else None
-        return Course(config, source, self.steps_done, positions_in(saved, source) if saved else (), skip)
+        positions = positions_in(saved, source) if saved else []
+        if not self.resumed:
+            return Course(config, source, 0, positions, config.run.skip)
+        if "run.skip" in self.changed:  # its steps are those of the settings so far
+            skipping = Course(self.resumed.config, source, self.steps_done, positions, config.run.skip)
+            positions = skipping.positions(self.steps_done)
+        return Course(config, source, self.steps_done, positions)
 
     def describe(self, config: Config) -> dict[str, str]:
         """Where each network comes from."""
@@ -131,14 +137,19 @@ def find_start(config: Config, source: Source | None, own: Checkpoint | None, im
     backbone, stage = _matching_start(config)
     if stage and config.init.carry == "everything":
         config.init.first_step = config.init.first_step or stage.config.init.first_step + stage.step
-    return config, Start(None, backbone, stage, find_anchor(config, 0), _matching_teacher(config))
+    return config, Start(None, backbone, stage, find_anchor(config, 0), matching_teacher(config))
 
 
 def _going_on(config: Config, source: Source | None, saved: Checkpoint, forks: bool) -> Start:
     changed = accepted_changes(config, source, saved, forks) if source else {}
     if config.gram.start_step >= saved.step:
-        find_anchor(replace(config, run=replace(config.run, dir=str(run_of(saved.path).path))), saved.step)
-    teacher = _matching_teacher(config) if config.distill.is_shared else None  # their checkpoints leave it out
+        anchor = find_anchor(replace(config, run=replace(config.run, dir=str(run_of(saved.path).path))), saved.step)
+        if forks and anchor and anchor.checkpoint and not config.gram.weights:
+            raise UserError(
+                f"a fork takes only its parent's snapshots; "
+                f"give gram.weights={anchor.checkpoint.path} in place of gram.anchor_step"
+            )
+    teacher = matching_teacher(config) if config.distill.is_shared else None  # their checkpoints leave it out
     if teacher and not any(origin[:2] == teacher.lineage[-1][:2] for origin in saved.lineage):
         raise UserError(f"distill.teacher={config.distill.teacher} is no longer the one that the students began with")
     return Start(resumed=saved, teacher=teacher, forks=forks, changed=changed)
@@ -167,7 +178,7 @@ def _matching_start(config: Config) -> tuple[StoredBackbone | None, Checkpoint |
     return stored, stage
 
 
-def _matching_teacher(config: Config) -> StoredBackbone | None:
+def matching_teacher(config: Config) -> StoredBackbone | None:
     if config.distill.teacher is None:
         return None
     path = Path(config.distill.teacher).expanduser()

@@ -1,7 +1,12 @@
-"""One step of DINO, iBOT, DINOv2 or DINOv3. It never waits for the device."""
+"""One step of DINO, iBOT, DINOv2 or DINOv3. It never waits for the device.
+
+DINO: on every crop, the student's CLS token predicts the teacher's centred targets for the other global crops.
+iBOT: its masked patches also predict the teacher's targets for those patches, which the teacher sees unmasked.
+DINOv2: Sinkhorn-Knopp may replace centering, and KoLeo spreads the CLS tokens out.
+DINOv3: the Gram term holds the similarities between patches to those of an earlier teacher.
+"""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -60,8 +65,14 @@ def teach(
     """Each micro-batch's targets, balanced over the whole batch of all ranks."""
     loss, chunking = learner.config.loss, learner.compute.chunking
     prototypes: dict[str, Tensor] = {}
-    outputs = shared or (learner.teacher(batch.global_crops, teacher_picks(learner.config, batch)) for batch in batches)
-    passes, features = zip(*map(partial(_keep_little, learner.config, prototypes), batches, outputs), strict=True)
+    passes, features = [], []
+    for number, batch in enumerate(batches):
+        outputs = (
+            shared[number] if shared else learner.teacher(batch.global_crops, teacher_picks(learner.config, batch))
+        )
+        passes.append(_rows_by_head(learner.config, batch, outputs, prototypes))
+        features.append(outputs.features.cls)
+        del outputs  # with its copy of the prototypes
     release(learner.teacher)
     lesson = Lesson([{} for _ in batches], {}, {})
     for head in prototypes:
@@ -114,7 +125,13 @@ def student_terms(
     hidden = masks.hidden if masks and hides else None
     gram_teacher = learner.gram_teacher if now.gram_weight else None
     student: Outputs = learner.student(
-        batch.global_crops, picks, batch.local_crops, hidden, batch.noise, gram_teacher is not None, now.backbone_frozen
+        batch.global_crops,
+        picks,
+        batch.local_crops,
+        masks=hidden,
+        noise=batch.noise,
+        all_patches=gram_teacher is not None,
+        only_heads_learn=now.backbone_frozen,
     )
 
     terms = dino_loss(*student.cls, targets["cls"], config.student_temperature, now.local_weight, chunking)
@@ -156,10 +173,10 @@ def _centre_follows_all(config: Config) -> bool:
     return config.loss.targets == "centering" and config.loss.centre_patches == "all"
 
 
-def _keep_little(
-    config: Config, prototypes: dict[str, Tensor], batch: MicroBatch, teacher: Outputs
-) -> tuple[dict[str, TeacherRows], Tensor]:
-    """Only bottleneck vectors and CLS tokens. The first pass fills `prototypes`, which all then share."""
+def _rows_by_head(
+    config: Config, batch: MicroBatch, teacher: Outputs, prototypes: dict[str, Tensor]
+) -> dict[str, TeacherRows]:
+    """Only bottleneck vectors are kept. The first pass fills `prototypes`, which all then share."""
     masks = batch.masks
     views = teacher.cls.codes.unflatten(0, (2, -1))
     rows = {"cls": teacher_rows(views, prototypes.setdefault("cls", teacher.cls.prototypes))}
@@ -167,4 +184,4 @@ def _keep_little(
         codes, shared = teacher.patches.codes, prototypes.setdefault("patch", teacher.patches.prototypes)
         masked, followed = (codes[masks.picks], codes) if _centre_follows_all(config) else (codes, None)
         rows["patch"] = teacher_rows(masked[None], shared, masks.weights > 0, followed)
-    return rows, teacher.features.cls
+    return rows

@@ -19,7 +19,10 @@ from dinotrain.weights.stored import StoredBackbone
 
 def open_backbone(model: str | PathLike[str], network: str = "teacher") -> StoredBackbone:
     """Of a run folder, the newest weights. Only a checkpoint has the network `student`."""
-    path, run = Path(model).expanduser(), RunFolder(Path(model).expanduser())
+    path = Path(model).expanduser()
+    if path.name == "model.safetensors" and (path.parent / folder.MANIFEST).exists():  # which has its settings
+        path = path.parent
+    run = RunFolder(path)
     saved = find_checkpoint(path)
     if network == "student":
         if not saved:

@@ -25,7 +25,7 @@ _MASK_GREY = 0.5
 
 def write_batch_picture(config: Config, settings: BatchPictureSettings) -> Path:
     """A row for each image: its global crops, the same with their masks, its local crops and any Gram crops."""
-    out = picture_path(settings.out)
+    out = picture_path(settings.out, config.data.path)
     source, rows = open_source(config.data.path, "data.path", config.data), list[list[tuple[str, Tensor]]]()
     config, source = _as_in_the_run(config, source, settings.step)
     for micro in range(min(-(-settings.images // config.batch.micro), config.micro_batches)):

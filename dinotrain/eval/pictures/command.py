@@ -29,7 +29,7 @@ _MAX_ASPECT, _MOST_COLUMNS, _NEIGHBOUR_SIDE = 4, 8, 112
 
 
 def visualize(settings: PictureSettings) -> None:
-    out = picture_path(settings.out or f"{settings.task}.png")
+    out = picture_path(settings.out or f"{settings.task}.png", settings.data.path)
 
     def usual_size(stored: StoredBackbone) -> int:
         return stored.image_size * (1 if settings.task == "neighbours" else 2)

@@ -15,9 +15,11 @@ _HEAT = torch.tensor([[0, 0, 10], [70, 15, 110], [185, 50, 90], [250, 140, 20], 
 Row = Sequence[tuple[str, Image.Image]]  # the first row's captions head the columns
 
 
-def picture_path(out: str) -> Path:
+def picture_path(out: str, data: str | None) -> Path:
     if (path := Path(out).expanduser()).suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"out={out} must end in .png or .jpg")
+    if data and path.exists() and path.resolve().is_relative_to(Path(data).expanduser().resolve()):
+        raise UserError(f"out={out} would overwrite an image of data.path; choose another")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
 

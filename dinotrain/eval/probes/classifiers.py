@@ -17,7 +17,7 @@ from dinotrain.distributed import is_main, sum_over_ranks
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference
 from dinotrain.eval.labelled import LabelledImages
-from dinotrain.eval.probes.fitting import Fitting, sum_gradients, take_step
+from dinotrain.eval.probes.fitting import Fitting, require_finite, sum_gradients, take_step
 from dinotrain.eval.probes.neighbours import all_features
 from dinotrain.models.backbone import named_weights
 from dinotrain.optim.groups import layer_rates
@@ -115,6 +115,7 @@ def finetune(run: Inference, settings: EvalSettings, train: LabelledImages, val:
         for features, labels in batches:
             (F.cross_entropy(logits(features), labels, reduction="sum", label_smoothing=0.1) / fit.batch).backward()
         take_step(optimizer, fit.rate(step, 0.1), clip=3)
+    require_finite(optimizer)
     (top1,), (top5,), scored = _accuracies(run, val, extract, lambda features: logits(features)[:, None], 1)
     if is_main():
         _keep(run, Path(settings.out).expanduser() / "finetuned", head, fit.steps)

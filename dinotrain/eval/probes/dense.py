@@ -15,7 +15,7 @@ from dinotrain.data.crops import as_float
 from dinotrain.distributed import join_ranks, sum_over_ranks
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference
-from dinotrain.eval.probes.fitting import Fitting, take_step
+from dinotrain.eval.probes.fitting import Fitting, require_finite, take_step
 from dinotrain.eval.probes.pairs import Pair, resize_target
 
 NOTHING = -1  # in a target: the pixel does not count
@@ -79,6 +79,7 @@ def segmentation(run: Inference, settings: EvalSettings, train: list[Pair], val:
                 retain_graph=True
             )
         take_step(optimizer, fit.rate(step, 1500 / 40_000))
+    require_finite(optimizer)
     confusion = torch.zeros(len(values), len(values), dtype=torch.long)
     with torch.no_grad():
         for image, target in _whole_images(run, val, prepare):
@@ -153,6 +154,7 @@ def depth(run: Inference, settings: EvalSettings, train: list[Pair], val: list[P
         variance = (squares / count.clamp_min(1) - mean**2) * (step >= min(100, fit.steps // 10))
         (variance + 0.15 * mean**2).clamp_min(1e-12).sqrt().backward()
         take_step(optimizer, fit.rate(step, 1 / 3), clip=35)
+    require_finite(optimizer)
     totals = torch.zeros(4, dtype=torch.float64)
     with torch.no_grad():
         for image, target in _whole_images(run, val, prepare):

@@ -12,6 +12,7 @@ from dinotrain.config.inference import EvalSettings
 from dinotrain.data.order import stream_indices
 from dinotrain.data.randomness import Purpose, generator
 from dinotrain.distributed import World, sum_over_ranks
+from dinotrain.errors import UserError
 
 WEIGHT_STD = 0.01
 
@@ -52,6 +53,11 @@ class Fitting:
 
     def describe(self) -> dict[str, int]:
         return {"steps": self.steps, "step_batch": self.batch}
+
+
+def require_finite(optimizer: torch.optim.Optimizer) -> None:
+    if not all(weight.isfinite().all() for group in optimizer.param_groups for weight in group["params"]):
+        raise UserError("the training diverged, so there is no score; try a lower lr")
 
 
 def sum_gradients(weights: Iterable[Tensor]) -> None:

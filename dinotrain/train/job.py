@@ -18,17 +18,16 @@ from dinotrain.data.colour_draws import colour_notices
 from dinotrain.data.course import Course
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.sample import SAMPLE_TRAIN
 from dinotrain.distributed import World, host_name, on_all_ranks, on_main_rank, on_main_rank_patiently, process_group
+from dinotrain.errors import UserError
 from dinotrain.eval.monitor import Monitor, build_monitor
-from dinotrain.launch.folder import attempts_before
-from dinotrain.launch.teacher_heads import heads_are_done, heads_config
-from dinotrain.launch.teams import Team, join_team, plan_teams
 from dinotrain.optim.schedules import peak_rate
 from dinotrain.runs.claim import claim
 from dinotrain.runs.folder import RunFolder, run_of
 from dinotrain.runs.recovery import Damage, newest_listed, newest_sound
 from dinotrain.runs.saver import Saver
-from dinotrain.stopping import StopRequests
+from dinotrain.stopping import StopRequests, attempts_before
 from dinotrain.train.compute import Card, choose_compute, configure_torch, find_card
 from dinotrain.train.learner import Learner
 from dinotrain.train.loop import Loop
@@ -38,6 +37,8 @@ from dinotrain.train.scoring import Scoring
 from dinotrain.train.shared_teacher import SharedTeacher
 from dinotrain.train.start import Start, find_start
 from dinotrain.train.stragglers import Stragglers
+from dinotrain.train.teacher_heads import heads_are_done, heads_config
+from dinotrain.train.teams import Team, join_team, plan_teams
 from dinotrain.train.watchdog import OnStall, Stall, watching
 from dinotrain.weights.backbone import find_checkpoint
 from dinotrain.weights.stored import StoredBackbone
@@ -66,6 +67,8 @@ def check_inputs(config: Config) -> Inputs:
     configs = [student_config(config, name) for name in config.students] or [config]
     for own in (config, *configs):
         run_folder(own).check()
+    if config.data.path and Path(config.data.path).expanduser().resolve() == run_folder(config).path.resolve():
+        raise UserError(f"run.dir={config.run.dir} is the folder of the images; choose one beside it")
     source = open_source(config.data.path, "data.path", config.data)
     (settled, start), *_ = [find_start(own, source, newest_listed(run_folder(own)), len(source)) for own in configs]
     steps = range(start.steps_done, settled.run.steps or 0)
@@ -114,7 +117,7 @@ class Job:
                 own = on_main_rank(lambda: heads_config(settled, folder.teacher_heads, world.size))
                 if stop := train(Team(own, choose_compute(own, world, card)), None):
                     return stop
-            with join_team(plan_teams(config, world, card), world, card) as team:
+            with join_team(plan_teams(config, world, card), world) as team:
                 return train(team, replace(inputs.monitor, config=team.config))
 
     def _train(
@@ -148,6 +151,9 @@ class Job:
                 reporter.say(line)
             if monitor and not monitor.knn:
                 reporter.say("no k-NN: it needs images in class folders, and eval.val=FOLDER or eval.holdout=SHARE")
+            elif monitor and not (config.eval.val or config.eval.train or config.data.path == SAMPLE_TRAIN):
+                classes = f"{len(source.classes):,} classes, such as {source.classes[0]!r}"
+                reporter.say(f"k-NN tells apart {classes}; if those are mere folders, set eval.holdout=0")
             with self.requests.listening(), Saver(folder, config.checkpoint, compute.device) as saver:
                 return Loop(
                     learner,

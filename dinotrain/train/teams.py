@@ -41,7 +41,7 @@ def plan_teams(config: Config, world: World, card: Card | None, here: bool = Tru
 
 
 @contextmanager
-def join_team(teams: list[Team], world: World, card: Card | None) -> Iterator[Team]:
+def join_team(teams: list[Team], world: World) -> Iterator[Team]:
     """Within, the collectives of `dinotrain.distributed` span this rank's team."""
     if not teams[0].sizes:
         yield teams[0]
