@@ -11,6 +11,7 @@ from dinotrain.train.stragglers import READINGS, Reading, slow_ranks
 from tests.helpers import records, torchrun
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_slowed_is_named_and_none_in_an_even_run(words, tmp_path):
     slowed = ",".join(map(str, range(READINGS + 1, 2 * READINGS + 1)))
     torchrun(2, "-m", "tests.faulty_rank", "slow", slowed, *words("run", f"run.steps={2 * READINGS}"))

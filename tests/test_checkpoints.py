@@ -159,6 +159,7 @@ def test_a_background_save_holds_the_values_of_its_moment(tmp_path):
     assert not stored_state(tmp_path)["counter"].any()
 
 
+@pytest.mark.slow
 def test_saved_on_two_ranks_and_resumed_on_one_two_and_four(train, words, tmp_path):
     settings = [*AT_PEAK_RATE, "model.layer_scale=0.1", "batch.size=16", "run.steps=14", "checkpoint.every=2"]
     settings += ["checkpoint.keep=null", "eval.holdout=0.3", "eval.every=7"]

@@ -68,16 +68,21 @@ def test_cells_hold_every_vector_once_even_if_most_are_the_same(folder):
 
 
 @pytest.mark.parametrize(
-    "settings",
-    [BalanceConfig(), BalanceConfig([2000, 400, 100, 25, 6], split_size=128, resamplings=3)],
+    ("settings", "seeds"),
+    [(BalanceConfig(), 5), (BalanceConfig([2000, 400, 100, 25, 6], split_size=128, resamplings=3), 1)],
     ids=["default", "five-levels-split"],
 )
-def test_clusters_of_100_to_1_are_sampled_near_evenly(folder, settings):
+def test_clusters_of_100_to_1_are_sampled_near_evenly(tmp_path_factory, settings, seeds):
     points, labels = blobs([6000, 1500, 400, 150, 60, 60])
-    levels = build_levels(folder, vectors_of(points), settings)
-    ids = sample(folder, levels, 300).ids
-    shares = np.bincount(labels[ids]) / 300
-    assert len(set(ids)) == 300 and -(shares * np.log(shares)).sum() / np.log(6) > 0.95, shares
+    entropies = []
+    for seed in range(seeds):  # another CPU's rounding acts as another seed, so one draw proves little
+        folder = work.Work(tmp_path_factory.mktemp("work"), seed, torch.device("cpu"))
+        levels = build_levels(folder, vectors_of(points), settings)
+        ids = sample(folder, levels, 300).ids
+        assert len(set(ids)) == 300
+        shares = np.bincount(labels[ids]) / 300
+        entropies.append(-(shares * np.log(shares)).sum() / np.log(6))
+    assert np.mean(entropies) > 0.95, entropies
     if settings.levels:
         assert [level.size for level in levels] == settings.levels
         assert [max(map(len, level.centroids)) < level.size / 2 for level in levels[:2]] == [True, True]

@@ -101,6 +101,7 @@ def test_miou_and_rmse_equal_scikit_learns():
     assert depth_errors(predicted, truth)[1] == pytest.approx(root_mean_squared_error(truth[counts], predicted[counts]))
 
 
+@pytest.mark.slow
 def test_one_and_three_ranks_agree(model, clothes, shapes, tmp_path):
     sets, pairs = (
         (f"train={clothes / 'train'}", f"val={clothes / 'val'}"),

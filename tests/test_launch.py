@@ -198,6 +198,7 @@ def test_what_slurm_would_misread_is_refused(word, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_without_sbatch_the_local_command_is_given_and_works(words, tmp_path, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setenv("PATH", "")

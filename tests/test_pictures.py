@@ -56,6 +56,7 @@ def test_each_picture_keeps_the_images_aspect(train, tmp_path):
         assert Image.open(tmp_path / "out.png").size == (GAP + columns * (336 + GAP), HEADER + rows * (112 + GAP))
 
 
+@pytest.mark.slow
 def test_scoring_on_two_ranks_gives_the_same_scores_and_changes_no_weight(train, words, tmp_path):
     scoring = (
         "eval.every=2",

@@ -260,6 +260,7 @@ def test_a_late_step_reads_only_its_own_images(shards, monkeypatch):
     assert sum(name.endswith(".tar") for name in names) == 16
 
 
+@pytest.mark.slow
 def test_one_rank_scans_one_shard_for_two_who_wait_past_the_timeout(train, words, photos, tmp_path):
     (data := tmp_path / "data").mkdir()
     subprocess.run(["tar", "-cf", data / "all.tar", "-C", photos, "."], check=True)

@@ -48,6 +48,7 @@ def running(words, run):
                 os.killpg(job.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_each_stop_signal_saves_even_when_the_workers_get_it_too(train, words, tmp_path):
     run = tmp_path / "run"
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
@@ -122,6 +123,7 @@ def test_status_names_why_a_run_failed(refusal, monkeypatch, tmp_path, capsys):
     assert (rows["state"], rows["warnings"]) == ("failed", "2") and "the run diverged" in rows["events"]
 
 
+@pytest.mark.slow
 def test_a_hung_rank_is_named_and_ends_the_job(words, tmp_path, offline_wandb):
     settings = words("run", "health.timeout_s=10", "wandb.project=tests")
     shown = torchrun(2, "-m", "tests.faulty_rank", "hang", "2", *settings, fails=True)

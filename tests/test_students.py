@@ -80,7 +80,8 @@ def test_ranks_are_shared_out_as_published_or_refused_with_counts_that_work():
         ("students.vit_s.crops.local_count=2", "share one teacher pass"),
         ("students.vit_s.batch.micro=7", "multiple of batch.micro=7"),
         ("students.vit_x=null", "there are vit_s"),
-        ("students.a/b.seed=0", "cannot be called"),
+        ("students.a/b.model=vit_s", "cannot be called"),
+        ("students.vits.seed=0", "there is no student 'vits'"),
     ],
 )
 def test_a_wrong_student_is_named(word, message):
@@ -127,6 +128,7 @@ def test_the_resnet_is_torchvisions_in_training_and_after():
         torch.testing.assert_close(ours.train(training)(images).cls, theirs.train(training)(images), atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_batch_norm_spans_the_ranks_and_scoring_leaves_it_alone(train, words, tmp_path):
     settings = "run.steps=1", "crops.local_count=0", *AT_PEAK_RATE, "schedule.freeze.steps=0", "optim.clip=null"
     same_views = "crops.global_area=[1,1]", "crops.flip=0", "colour.jitter=0", "colour.grey=0", "colour.blur=[0,0,0]"

@@ -27,7 +27,8 @@ def level_sizes(settings: BalanceConfig, images: int) -> list[int]:
         # The paper has 85 images in a cluster. A small pool needs smaller ones to leave room for levels above.
         levels = [max(images // min(max(images // 2000, 10), 85), 1)]
         while len(levels) < 5 and levels[-1] >= 40 and (len(levels) < 3 or levels[-1] > 25_000):
-            levels.append(levels[-1] // (10 if levels[-1] > 25_000 else 5))
+            # Resampling evens out little at five to a cluster, so that is only for the last few.
+            levels.append(levels[-1] // (10 if levels[-1] >= 400 else 5))
     if levels[0] > images or any(np.diff(levels) >= 0):
         raise UserError(
             f"the levels {levels} must fall from one to the next, and start at no more than the {images:,} images"
