@@ -191,6 +191,16 @@ def test_a_whole_curation_on_one_rank_and_two(command, pool, train, tmp_path):
     assert selected(tmp_path / "two") == selected(out)
 
 
+def test_another_seed_embeds_nothing_again(command, tmp_path):
+    def embeddings():
+        return {path: path.stat().st_mtime_ns for path in (tmp_path / "out").rglob("cls-*.npy")}
+
+    assert main(command("out")) == 0
+    before = embeddings()
+    assert any(path.parent.name.startswith("views") for path in before)
+    assert main(command("out", "seed=1")) == 0 and embeddings() == before
+
+
 def test_stopped_after_any_few_writes_or_run_by_stages_it_selects_the_same(command, tmp_path, monkeypatch):
     assert main(command("whole")) == 0
     for stage in ("embed", "duplicates", "retrieve", "balance", "all"):

@@ -124,7 +124,8 @@ def _remove_copies(
         return {"cls": found[:, 0].float(), "views": found.half()}
 
     def embedded(source: Source) -> Embeddings:
-        folder = work.stage(f"views{content_id(source)[:12]}", detector.identity(), own.turns, own.layout_weight).folder
+        inputs = detector.identity(), own.turns, own.layout_weight  # and not the seed
+        folder = replace(work, seed=0).stage(f"views{content_id(source)[:12]}", *inputs).folder
         return write_embeddings(detector, source, folder, _IMAGES_PER_SHARD, extract, {})
 
     sets = [embedded(source) for source in (pool, *excluded)]
