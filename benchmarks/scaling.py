@@ -24,13 +24,13 @@ from dinotrain.config.compose import load_config
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
-from dinotrain.launch.plan import gpus_per_node
+from dinotrain.launch.plan import ranks_per_node
 from dinotrain.launch.submit import hand_over, preview, require_launcher
 
 
 def submit(words: list[str], out: Path, least: int, dry: bool) -> None:
     config = load_config(["cluster.hours=1", *words, f"run.dir={out}"])
-    cluster, each = config.cluster, config.cluster.ranks_per_node or gpus_per_node(config) or 1
+    cluster, each = config.cluster, ranks_per_node(config)
     if dry:
         print(
             f"jobs on {node_counts(least, cluster.nodes)} nodes, the last like this:", preview(config, each), sep="\n"

@@ -8,7 +8,7 @@ from dinotrain.config.cluster import is_cluster_word
 from dinotrain.config.compose import load_config
 from dinotrain.errors import UserError
 from dinotrain.launch.folder import JOB_SUFFIX
-from dinotrain.launch.plan import gpus_per_node
+from dinotrain.launch.plan import ranks_per_node
 from dinotrain.launch.submit import hand_over, preview, require_launcher
 
 RANKED = ("embed", "eval", "visualize", "curate")  # the others run as one process
@@ -32,7 +32,7 @@ def launch_command(entry: str, words: Sequence[str], config_dir: str | None, dry
             raise UserError(f"{command[0]} runs as one process, so it needs cluster.nodes=1")
         gpus = cluster.gpus_per_node if any(word.startswith("cluster.gpus_per_node=") for word in site) else 0
         config.cluster = replace(cluster, ranks_per_node=1, gpus_per_node=gpus)
-    each = config.cluster.ranks_per_node or gpus_per_node(config) or 1
+    each = ranks_per_node(config)
     if dry:
         print(preview(config, each))
         return

@@ -36,8 +36,7 @@ def planned_world(config: Config) -> World:
         raise UserError(f"cluster=local has one node, not cluster.nodes={cluster.nodes}")
     if cluster.launcher == "slurm" and cluster.gpus_per_node is None:
         raise UserError("a SLURM job needs cluster.gpus_per_node")
-    gpus = gpus_per_node(config)
-    each = cluster.ranks_per_node or gpus or 1
+    gpus, each = gpus_per_node(config), ranks_per_node(config)
     if cluster.nodes == 1 and not cluster.ranks_per_node and not config.students:
         each = min(each, config.micro_batches)  # a small recipe takes only part of a node
     if 0 < gpus < each:
@@ -114,6 +113,10 @@ def gpus_per_node(config: Config) -> int:
     if config.compute.device == "cpu":
         return 0
     return torch.cuda.device_count() if config.cluster.gpus_per_node is None else config.cluster.gpus_per_node
+
+
+def ranks_per_node(config: Config) -> int:
+    return config.cluster.ranks_per_node or gpus_per_node(config) or 1
 
 
 def _card(config: Config) -> Card | None:
