@@ -78,9 +78,10 @@ class Checkpoint:
         try:
             on_main_rank(lambda: fresh_staging_folder(self.path), group)
             # Copying ahead would make this thread open a context on GPU 0, on every rank.
-            index = dcp.save(tensors, storage_writer=Writer(staging, per_thread_copy_ahead=0), process_group=group)
+            dcp.save(tensors, storage_writer=Writer(staging, per_thread_copy_ahead=0), process_group=group)
             # A rank reads back the file that it wrote, which its node still has in memory.
-            own = [name for name in data_files(index) if name.startswith(f"__{rank_number()}_")]
+            # The index that torch 2.11 returns does not name the files.
+            own = [path.name for path in staging.glob(f"__{rank_number()}_*")]
             parts = on_all_ranks(lambda: _checksums(staging, own if rank_number() else [*own, INDEX]), group)
             on_main_rank(lambda: self._publish({name: value for part in parts for name, value in part.items()}), group)
         except (dcp.CheckpointException, OSError) as error:  # all ranks get it; the former is not an Exception
