@@ -1,6 +1,7 @@
 """Long jobs on one machine: a pool of processes, and a progress bar that also suits a log file."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import signal
@@ -42,9 +43,16 @@ def in_processes(work: Callable[[Item], Result], items: Sequence[Item], workers:
                 process.kill()  # after an error or Ctrl-C, what they are working on is not wanted
 
 
+def collect_own_garbage() -> None:
+    """For a forked worker. It must not free what it inherits: without a CUDA context, freeing a GPU tensor aborts."""
+    gc.freeze()
+    gc.enable()
+
+
 def _start(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
+    collect_own_garbage()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # an orphan would go on writing
 

@@ -17,6 +17,7 @@ from dinotrain.data.sizes import config_at
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
+from dinotrain.parallel import collect_own_garbage
 from dinotrain.stopping import deaf_children
 
 Item = TypeVar("Item")
@@ -80,6 +81,7 @@ def prefetch(
         batch_size=None,
         collate_fn=_unchanged,
         num_workers=workers.count,
+        worker_init_fn=lambda worker: collect_own_garbage(),
         pin_memory=workers.pin_memory,
         multiprocessing_context="fork" if workers.count else None,  # they inherit `make`
         prefetch_factor=max(2, -(-ahead // workers.count)) if workers.count else None,

@@ -46,15 +46,19 @@ class Meter:
 
 
 def collecting_in_step(steps: Iterable[Item]) -> Iterator[Item]:
-    """Collect garbage on the same steps on all ranks; at moments of their own, each pause would stall all of them."""
-    gc.disable()
+    """Scan the whole heap on the same steps on all ranks; at moments of their own, each pause would stall them all.
+
+    In between, the collector stays on for newer objects, since a decoded TIFF is only freed by it.
+    """
     try:
         for number, item in enumerate(steps):
             if number % STEPS_BETWEEN_COLLECTIONS == 1:
+                gc.unfreeze()
                 gc.collect()
+                gc.freeze()
             yield item
     finally:
-        gc.enable()
+        gc.unfreeze()
 
 
 @contextmanager
