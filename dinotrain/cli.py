@@ -26,6 +26,7 @@ from dinotrain.config.tools import (
     StatsSettings,
 )
 from dinotrain.errors import UserError, is_out_of_memory
+from dinotrain.open_files import raise_open_file_limit
 from dinotrain.stopping import RESUMABLE
 
 
@@ -47,6 +48,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def run_command(arguments: Sequence[str] | None) -> int:
+    raise_open_file_limit()
     options, later_words = _parser().parse_known_args(arguments)
     options.overrides += later_words  # those that follow a flag
     if options.name == "launch" and options.overrides and "=" not in options.overrides[0]:

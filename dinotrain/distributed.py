@@ -16,6 +16,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from dinotrain.errors import UserError
+from dinotrain.interfaces import address_for_peers, interface_with
+from dinotrain.open_files import raise_open_file_limit
 
 T = TypeVar("T")
 _BACKGROUND = "background"
@@ -46,6 +48,7 @@ class World:
 
 @contextmanager
 def process_group(world: World, device: torch.device, timeout_s: float = 900) -> Iterator[None]:
+    raise_open_file_limit()
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the flight recorder keeps so many collectives
     # New groups, the mesh's among them, take these defaults and not the first group's timeout.
     timeout = timedelta(seconds=timeout_s + _TIMEOUT_MARGIN_S)
@@ -54,9 +57,7 @@ def process_group(world: World, device: torch.device, timeout_s: float = 900) ->
     if device.type == "cuda":
         torch.cuda.set_device(device)
         backend = "cpu:gloo,cuda:nccl"
-    if world.size == 1:
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    store = dist.HashStore() if world.size == 1 else None  # a lone process needs no rendezvous
+    store = _meet(world, timeout)
     dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
     try:
         yield
@@ -68,12 +69,29 @@ def process_group(world: World, device: torch.device, timeout_s: float = 900) ->
     dist.destroy_process_group()
 
 
+def _meet(world: World, timeout: timedelta) -> dist.Store:
+    """Also tells gloo its interface. It would bind to the host name's address, which on Debian is often 127.0.1.1."""
+    if world.size == 1:
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        return dist.HashStore()
+    store, _, _ = next(dist.rendezvous("env://", world.rank, world.size, timeout=timeout))
+    store.set_timeout(timeout)
+    store = dist.PrefixStore("dinotrain", store)  # it may be torchrun's own
+    # Even if the user has named the interface, because they may have done so on some nodes only.
+    address = address_for_peers(store, world.rank, world.size, os.environ["MASTER_ADDR"])
+    if "GLOO_SOCKET_IFNAME" not in os.environ:
+        os.environ["GLOO_SOCKET_IFNAME"] = interface_with(address)
+    return store
+
+
 @dataclass
 class _Team:
     """The ranks that train this rank's student. None stands for all ranks of the job."""
 
     group: dist.ProcessGroup | None = None
     background: dist.ProcessGroup | None = None
+    number: int = 0
+    count: int = 1  # of teams in the job
 
 
 _team = _Team()
@@ -82,14 +100,16 @@ _team = _Team()
 @contextmanager
 def in_teams(teams: Sequence[range]) -> Iterator[None]:
     """Within, "ranks" in this module means those of the caller's team. Every rank of the job must call it."""
-    for ranks in map(list, teams):
+    for number, ranks in enumerate(map(list, teams)):
         groups: Any = dist.new_group(ranks), dist.new_group(ranks, backend="gloo", group_desc=_BACKGROUND)
         if dist.get_rank() in ranks:
             _team.group, _team.background = groups
+            _team.number, _team.count = number, len(teams)
     try:
         yield
     finally:
         _team.group = _team.background = None
+        _team.number, _team.count = 0, 1
 
 
 def largest_over_teams(numbers: list[int]) -> list[int]:
@@ -98,6 +118,23 @@ def largest_over_teams(numbers: list[int]) -> list[int]:
         return numbers
     dist.all_reduce(tensor := torch.tensor(numbers), dist.ReduceOp.MAX)
     return tensor.tolist()
+
+
+class PendingSums:
+    """One all-reduce among the hosts, which runs in the background. Every rank of the job must begin it."""
+
+    def __init__(self, over_team: Sequence[int], over_job: Sequence[int]) -> None:
+        self._own = slice(first := _team.number * len(over_team), first + len(over_team))
+        self._common = slice(_team.count * len(over_team), None)
+        numbers = [0] * self._common.start + list(over_job)
+        numbers[self._own] = over_team
+        self._sums = torch.tensor(numbers, dtype=torch.int32)
+        self._work = dist.all_reduce(self._sums, async_op=True) if world_size() > 1 else None
+
+    def wait(self) -> tuple[list[int], list[int]]:
+        if self._work:
+            self._work.wait()
+        return self._sums[self._own].tolist(), self._sums[self._common].tolist()
 
 
 def build_mesh(device: torch.device, ranks: range, shard_size: int) -> DeviceMesh:
@@ -109,6 +146,11 @@ def build_mesh(device: torch.device, ranks: range, shard_size: int) -> DeviceMes
 def host_name() -> str:
     """As SLURM knows it."""
     return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+
+
+def world_size() -> int:
+    """Of the whole job, also within a team."""
+    return dist.get_world_size() if dist.is_initialized() else 1
 
 
 def rank_count() -> int:

@@ -18,7 +18,7 @@ T = TypeVar("T")
 THREADS = 32  # requests under way at once, in one process
 RETRY_PAUSES_S = (0.2, 1, 3, 10, 30)
 _PROTOCOLS = ("http", "https", "s3", "gs")
-_OPEN_FILES = 384  # a window of shards and the tables, well within the usual limit of 1024
+_OPEN_FILES = 384  # a window of shards and the tables
 _TIMEOUT_S = 60
 _SCAN_BUFFER = 8 << 20
 
