@@ -9,7 +9,6 @@ import time
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-import pytest
 import torch
 
 import dinotrain
@@ -130,11 +129,8 @@ def contents(source, channels=3):
     return [(source.key(index), classes[source.label(index)], pixels) for index, pixels in images]
 
 
-def released_model(name="facebook/dinov2-small"):
-    try:
-        return download(name)
-    except dinotrain.UserError as error:
-        pytest.skip(str(error))
+def released_model():
+    return download("facebook/dinov2-small")
 
 
 def tokens(backbone, images):

@@ -9,6 +9,8 @@ import pytest
 import timm
 import torch
 import transformers
+from huggingface_hub import get_hf_file_metadata, hf_hub_url
+from huggingface_hub.errors import HfHubHTTPError
 from safetensors.torch import load_file, save_file
 
 import dinotrain
@@ -16,7 +18,7 @@ from dinotrain import UserError
 from dinotrain.weights.backbone import open_backbone, read_backbone
 from dinotrain.weights.export import with_timm, with_transformers
 from dinotrain.weights.foreign import read_foreign
-from tests.helpers import ROOT, randomise, relative_error, released_model, tokens
+from tests.helpers import ROOT, randomise, relative_error, tokens
 from tests.reference_case import Case
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8, "image_size": 32}
@@ -55,10 +57,21 @@ def saved(name, folder, **options):
     return folder
 
 
+def skip_if_the_mirror_lacks(name):
+    """It asks without dinotrain, so that no fault of ours can cause a skip."""
+    try:
+        get_hf_file_metadata(hf_hub_url(name, "config.json"))
+    except HfHubHTTPError as error:
+        if error.response.status_code not in (403, 404):
+            raise
+        pytest.skip(f"this mirror of the hub does not carry {name}")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["facebook/dinov2-small", "facebook/dinov2-with-registers-small"])
 def test_released_models(name):
-    released_model(name)
+    if "registers" in name:
+        skip_if_the_mirror_lacks(name)
     assert_matches(name, with_transformers(name), [(518, 518), (224, 224), (112, 182)])
     assert open_backbone(name).lineage == [(name, 0, "", "apache-2.0")]
 

@@ -25,6 +25,7 @@ from dinotrain.eval.embed import Embeddings, content_id, embed_features, write_e
 from dinotrain.eval.inference import Inference, inference, say
 from dinotrain.runs.claim import claim
 from dinotrain.runs.files import read_manifest, write_manifest
+from dinotrain.weights.backbone import resolve_on_main_rank
 
 FORMAT = 1
 MANIFEST = "curation.json"
@@ -114,6 +115,8 @@ def _remove_copies(
         return Removed(np.zeros(0, np.int64), np.zeros(0, np.int64), 0), ""
     patch = run.stored.spec.least_side
     size = own.image_size or (None if own.model else min(run.viewing.size, max(_COPY_SIDE // patch, 1) * patch))
+    if own.model:
+        resolve_on_main_rank(own.model)
     detector = run.with_model(own.model, size) if own.model else run.resized(size or run.viewing.size)
     detector = replace(detector, viewing=replace(detector.viewing, share=1.0, stretches=True))
 

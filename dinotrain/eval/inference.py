@@ -22,7 +22,7 @@ from dinotrain.eval.inside import last_tokens
 from dinotrain.eval.views import Viewing
 from dinotrain.models.backbone import Backbone
 from dinotrain.parallel import progress
-from dinotrain.weights.backbone import open_backbone, read_backbone
+from dinotrain.weights.backbone import open_backbone, read_backbone, resolve_on_main_rank
 from dinotrain.weights.stored import StoredBackbone
 
 Item = TypeVar("Item")
@@ -118,9 +118,10 @@ def inference(
         raise UserError(f"this node has {count} GPUs for {world.local_size} processes; start fewer, or set device=cpu")
     device = torch.device("cuda", world.local_rank) if on_gpu else torch.device("cpu")
     workers = usual_workers(settings.workers, world, on_gpu)
-    stored = open_backbone(settings.model, settings.network)
-    viewing = _viewing(settings, stored, settings.image_size or (usual_size(stored) if usual_size else None))
     with process_group(world, device, _TIMEOUT_S):
+        resolve_on_main_rank(settings.model)
+        stored = open_backbone(settings.model, settings.network)
+        viewing = _viewing(settings, stored, settings.image_size or (usual_size(stored) if usual_size else None))
         backbone = read_backbone(stored).to(device).requires_grad_(False)
         try:
             yield Inference(settings, stored, backbone, viewing, world, device, workers)

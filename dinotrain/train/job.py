@@ -41,6 +41,7 @@ from dinotrain.train.teacher_heads import heads_are_done, heads_config
 from dinotrain.train.teams import Team, join_team, plan_teams
 from dinotrain.train.watchdog import OnStall, Stall, watching
 from dinotrain.weights.backbone import find_checkpoint
+from dinotrain.weights.hub import follow_main_rank
 from dinotrain.weights.stored import StoredBackbone
 
 
@@ -105,6 +106,7 @@ class Job:
         config = replace(config, cluster=ClusterConfig())  # a site's environment may hold keys, and checkpoints travel
         world, card, folder = self.world, self.card, run_folder(config)
         inputs = inputs or on_main_rank_patiently(lambda: check_inputs(config))
+        follow_main_rank()
         with ExitStack() as held:
             notices = on_main_rank(lambda: held.enter_context(claim(folder.path, self.claim_patience_s)))
             if world.rank == 0:

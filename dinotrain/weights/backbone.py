@@ -7,13 +7,14 @@ from pathlib import Path
 
 import torch
 
+from dinotrain.distributed import on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.models.backbone import Backbone
 from dinotrain.models.network import build_backbone
 from dinotrain.runs import checkpoint
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
-from dinotrain.weights import folder, foreign
+from dinotrain.weights import folder, foreign, hub
 from dinotrain.weights.stored import StoredBackbone
 
 
@@ -38,11 +39,23 @@ def open_backbone(model: str | PathLike[str], network: str = "teacher") -> Store
         raise UserError(f"{path} holds several runs; name one, such as {students[0]}")
     if path.exists():
         raise UserError(f"{path} is not a backbone folder, a checkpoint or a run folder with one")
-    # A mistyped path into a folder that exists is not sent to the hub.
-    is_hub_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(model)) and not path.parent.exists()
-    if not is_hub_name or path.parent.name == "runs" or path.suffix in (".pth", ".pt", ".bin", ".safetensors"):
+    if not _is_hub_name(str(model)):
         raise UserError(f"{path} does not exist")
-    return foreign.read_foreign(foreign.download(str(model)), str(model))
+    return foreign.read_foreign(hub.download(str(model)), str(model))
+
+
+def resolve_on_main_rank(model: str) -> None:
+    """Every rank calls it, before all of them open `model`."""
+    on_main_rank_patiently(lambda: _is_hub_name(model) and hub.download(model))
+    hub.follow_main_rank()
+
+
+def _is_hub_name(model: str) -> bool:
+    """A mistyped path into a folder that exists is not sent to the hub."""
+    path = Path(model)
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) or path.parent.exists():
+        return False
+    return path.parent.name != "runs" and path.suffix not in (".pth", ".pt", ".bin", ".safetensors")
 
 
 def find_checkpoint(path: Path) -> Checkpoint | None:

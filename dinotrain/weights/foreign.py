@@ -9,34 +9,18 @@ from typing import Any
 from dinotrain.config.data import DataConfig
 from dinotrain.errors import UserError
 from dinotrain.runs.history import Origin
+from dinotrain.weights.hub import CARD, PROCESSOR, SETTINGS, WEIGHT_FILES, shard_names
+from dinotrain.weights.hub import download as download
 from dinotrain.weights.layouts import huggingface, official, timm
 from dinotrain.weights.layouts.base import Layout
 from dinotrain.weights.stored import StoredBackbone
 from dinotrain.weights.tensor_files import Tensors, read_tensors
 
-SETTINGS, PROCESSOR, CARD = "config.json", "preprocessor_config.json", "README.md"
-_FILES = ("model.safetensors", "pytorch_model.bin")
 # Where a whole training checkpoint keeps the network that counts, in order of preference.
 _WRAPPERS = ("teacher.", "model.teacher.", "state_dict.", "model.", "")
 _MARKS = ("cls_token", "conv1.weight", "downsample_layers.0.0.weight", "stem.0.weight")
 _HEADS = re.compile(r"(head\.(?!norm)|(dino_|ibot_)head\.|fc\.|classifier\.|pooler\.|projectors\.|linear_head\.)")
 _INFERENCE_SIZE = 224
-
-
-def download(name: str) -> Path:
-    """From the Hugging Face hub, or from its local cache."""
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
-
-    try:
-        with disable_progress_bars():
-            folder = Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors", CARD]))
-            if not any(folder.glob("model*.safetensors")):
-                snapshot_download(name, allow_patterns=["pytorch_model*.bin"])
-    except Exception as error:  # its error types come from several libraries
-        cause = str(error).strip().partition("\n")[0]
-        raise UserError(f"{name} does not exist here, and the Hugging Face hub did not give it: {cause}") from error
-    return folder
 
 
 def read_foreign(path: Path, name: str, heads: int | None = None) -> StoredBackbone:
@@ -109,12 +93,12 @@ def _without_heads(tensors: Tensors) -> Tensors:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    for name in _FILES:
+    for name in WEIGHT_FILES:
         if (folder / name).exists():
             return [folder / name]
         if (index := folder / f"{name}.index.json").exists():
-            return [folder / Path(part).name for part in sorted(set(_json(index)["weight_map"].values()))]
-    raise UserError(f"{folder} has a {SETTINGS}, but neither {' nor '.join(_FILES)}")
+            return [folder / part for part in shard_names(_json(index))]
+    raise UserError(f"{folder} has a {SETTINGS}, but neither {' nor '.join(WEIGHT_FILES)}")
 
 
 def _json(path: Path) -> dict[str, Any]:

@@ -1,0 +1,129 @@
+"""Models from the Hugging Face hub. Its cache comes first, and files are fetched by name, as mirrors may list none."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from dinotrain.distributed import on_main_rank
+from dinotrain.errors import UserError
+
+SETTINGS, PROCESSOR, CARD = "config.json", "preprocessor_config.json", "README.md"
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_EXTRAS = (PROCESSOR, CARD)  # a model need not have them, and other libraries may cache it without them
+_EXTRAS_TIMEOUT_S = 5
+_EXTRAS_PAUSE_S = 600  # between two requests for them, so that the ranks of a job make one in all
+_commits: dict[str, str] = {}  # by model: those that this job uses
+
+
+def download(name: str) -> Path:
+    """The model's folder in the cache. Of the processes that share that, one asks the hub and the rest wait."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils import WeakFileLock, disable_progress_bars
+
+    asked = Path(constants.HF_HUB_CACHE).expanduser() / ".locks" / f"dinotrain--{name.replace('/', '--')}"
+    folder = None
+    try:
+        if not (folder := _cached(name)) or _unknown_extras(name, folder):
+            asked.parent.mkdir(parents=True, exist_ok=True)
+            with WeakFileLock(f"{asked}.lock"), disable_progress_bars():
+                if not (folder := _cached(name)):
+                    folder = _fetch_model(name)
+                    asked.touch()
+                elif not asked.exists() or time.time() - asked.stat().st_mtime > _EXTRAS_PAUSE_S:
+                    asked.touch()
+                    _fetch_extras(name, folder)
+    except Exception as error:  # its error types come from several libraries
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        if not folder:
+            raise UserError(f"{name} does not exist here, and the Hugging Face hub did not give it: {cause}") from error
+        if extras := " and ".join(_unknown_extras(name, folder)):
+            print(
+                f"dinotrain: warning: {name} comes from the cache, without any {extras} (for normalisation and "
+                f"licence) that the hub may have: {cause}",
+                file=sys.stderr,
+            )
+    _commits[name] = folder.name
+    return folder
+
+
+def follow_main_rank() -> None:
+    """Nodes with caches of their own then load the commits that the main rank has. Every rank calls it."""
+    _commits.update(on_main_rank(lambda: _commits))
+
+
+def shard_names(index: dict[str, Any]) -> list[str]:
+    return [Path(part).name for part in sorted(set(index["weight_map"].values()))]
+
+
+def _cached(name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    if not isinstance(settings := try_to_load_from_cache(name, SETTINGS, revision=_commits.get(name)), str):
+        return None
+    folder = Path(settings).parent
+    return folder if _has_weights(folder, lambda file: (folder / file).exists()) else None
+
+
+def _unknown_extras(name: str, folder: Path) -> list[str]:
+    """The cache also records which files the hub does not have."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return [file for file in _EXTRAS if try_to_load_from_cache(name, file, revision=folder.name) is None]
+
+
+def _has_weights(folder: Path, has: Callable[[str], bool]) -> bool:
+    for file in WEIGHT_FILES:
+        if has(file):
+            return True
+        if has(index := f"{file}.index.json"):
+            return all(map(has, shard_names(json.loads((folder / index).read_bytes()))))
+    return False
+
+
+def _fetch_model(name: str) -> Path:
+    from huggingface_hub import constants, hf_hub_download
+
+    _require_answer(name, constants.HF_HUB_ETAG_TIMEOUT)
+    folder = Path(hf_hub_download(name, SETTINGS, revision=_commits.get(name))).parent
+    for file in _EXTRAS:  # first, because the weights make the model count as cached
+        _fetch(name, folder, file)
+    if not _has_weights(folder, lambda file: _fetch(name, folder, file)):
+        raise FileNotFoundError(f"it has neither {' nor '.join(WEIGHT_FILES)}, whole or in shards")
+    return folder
+
+
+def _fetch_extras(name: str, folder: Path) -> None:
+    _require_answer(name, _EXTRAS_TIMEOUT_S)
+    for file in _unknown_extras(name, folder):
+        _fetch(name, folder, file)
+
+
+def _require_answer(name: str, timeout_s: float) -> None:
+    """Behind a firewall that drops packets, a download would go on trying for minutes."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    try:
+        get_hf_file_metadata(hf_hub_url(name, SETTINGS), timeout=timeout_s)
+    except Exception as error:
+        if _status(error) in (None, 401, 403, 404):  # a download tries again after the others, such as 429
+            raise
+
+
+def _fetch(name: str, folder: Path, file: str) -> bool:
+    """False if the model has no such file. `folder` is named after its commit."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(name, file, revision=folder.name)
+    except Exception as error:
+        if 404 not in (_status(error), _status(error.__cause__)):  # the client wraps a mirror's plain 404
+            raise
+        return False
+    return True
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
