@@ -38,13 +38,16 @@ class StopRequests:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        before = {}
+        before, done = {}, threading.Event()
+        # Within `deaf_children` a signal needs another thread to arrive in, or a second Ctrl-C would have to wait.
+        threading.Thread(target=done.wait, daemon=True).start()
         if threading.current_thread() is threading.main_thread():  # no other may handle signals
             before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
             self.listen()
         try:
             yield
         finally:
+            done.set()
             for number, handler in before.items():
                 signal.signal(number, handler)
 

@@ -102,13 +102,14 @@ def _local_command(folder: LaunchFolder, ranks: int) -> list[str]:
     if ranks == 1:
         return rank
     loopback = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    return [*PYTHON, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *loopback, "--no-python", *rank]
+    options = [f"--nproc-per-node={ranks}", *loopback]
+    return [*PYTHON, "-m", "dinotrain.launch.torchrun", *options, "--no-python", *rank]
 
 
 def _run_here(config: Config, folder: LaunchFolder, ranks: int) -> None:
     """Becomes the job, so that Ctrl-C reaches it."""
     print(f"starting {ranks} × this machine", flush=True)
-    patience = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(config.cluster.signal_delay_s)}  # for a step and a save
+    patience = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(config.cluster.signal_delay_s)}  # for two steps and a save
     os.environ.pop(COMPILE_CACHE, None)  # importing PyTorch set it
     environment = patience | os.environ | config.cluster.environment
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder.code), environment.get("PYTHONPATH")]))

@@ -5,12 +5,15 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 from dinotrain import distributed
 from dinotrain.cli import main
 from dinotrain.data import sources
 from dinotrain.distributed import World
+from dinotrain.stopping import STOP_SIGNALS
 from dinotrain.train.loop import Loop
+from tests.helpers import wait_until
 
 
 def poison_local_crops(raws, learner):
@@ -39,7 +42,25 @@ def poison_gradient(raws, learner):
     handle = learner.student.backbone.blocks[0].register_forward_hook(spoil)
 
 
+def signal_while_compiling(raws, learner):
+    """Starts Inductor's workers as a step on a GPU does, and signals the whole process group as SLURM does."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    def compile_twice(module, arguments):
+        handle.remove()
+        pool = AsyncCompile.process_pool()
+        worker = pool.submit(os.getpid).result(120)
+        for number in STOP_SIGNALS[:2]:
+            os.killpg(0, number)
+        assert pool.submit(os.getpid).result(60)
+        os.kill(worker, 0)
+        pool.quiesce()  # as they do after a minute without work
+
+    handle = learner.student.register_forward_pre_hook(compile_twice)
+
+
 FAULTS = {
+    "compile_signal": signal_while_compiling,
     "crops": poison_local_crops,
     "teacher": poison_teacher,
     "gradient": poison_gradient,
@@ -61,6 +82,22 @@ def with_faults(faults):
     return faulty_step
 
 
+def with_lagging_host(lagged_step, is_last_rank):
+    """The last rank leaves that step only when another has entered the next, and it gets a signal in that one."""
+    take_step = with_faults({lagged_step + 1: "signal"} if is_last_rank else {})
+
+    def lagging_step(loop, step, *arguments, **keywords):
+        entered = Path(loop.learner.config.run.dir).with_name("entered")
+        if step == lagged_step + 1:
+            entered.touch()
+        results = take_step(loop, step, *arguments, **keywords)
+        if step == lagged_step and is_last_rank:
+            wait_until(entered.exists, "another rank to go on", 60)
+        return results
+
+    return lagging_step
+
+
 def slow_down_listing(seconds):
     """On every rank that lists the images, and each such rank says so."""
     files_below = sources.files_below
@@ -78,6 +115,8 @@ if __name__ == "__main__":
     world = World.from_environment()
     if kinds == "slow_scan":
         slow_down_listing(float(steps))
+    elif kinds == "lag":
+        Loop._take_step = with_lagging_host(int(steps), world.rank == world.size - 1)
     elif world.rank == world.size - 1:
         Loop._take_step = with_faults(dict(zip(map(int, steps.split(",")), itertools.cycle(kinds.split(",")))))
     sys.exit(main(["train", *overrides]))

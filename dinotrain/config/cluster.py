@@ -17,7 +17,7 @@ class ClusterConfig:
     memory_gib: int | None = setting(None, "Memory of each node; 0: all of it; null: the site's default.", least=0)
     hours: float = setting(24.0, "Time limit of one job, after which it is requeued.", above=0)
     signal_delay_s: int = setting(
-        300, "How long before the limit the job is told to stop; a step and a save must fit.", least=1, most=65535
+        300, "How long before the limit the job is told to stop; two steps and a save must fit.", least=1, most=65535
     )
     max_crashes: int = setting(3, "Requeues after a crashed or hung rank, without a new checkpoint between.", least=0)
     partition: str | None = setting(None, "SLURM partition.")

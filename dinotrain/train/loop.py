@@ -7,19 +7,19 @@ from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from dinotrain.data.batches import RawBatch, finish_batch
 from dinotrain.data.course import Course
 from dinotrain.data.loader import step_batches
-from dinotrain.distributed import is_main, largest_over_teams, sum_over_ranks
+from dinotrain.distributed import is_main, world_size
 from dinotrain.eval.report import write_report
 from dinotrain.optim.schedules import StepValues, values_at
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder, append_record
 from dinotrain.runs.saver import Saver
-from dinotrain.stopping import STOP_SIGNALS, StopRequests
+from dinotrain.stopping import StopRequests, deaf_children
+from dinotrain.train.agreement import Agreement, requested_stop
 from dinotrain.train.anchor import describe_anchor, find_anchor
 from dinotrain.train.health import Health
 from dinotrain.train.learner import Learner
@@ -54,7 +54,7 @@ class Loop:
         last = max(config.run.stop_at or config.run.steps, steps_done)
         if self.start.forks:  # from here on it needs nothing of its parent
             self._save(steps_done, blocking=True)
-        if stop := self._agree()[0]:
+        if stop := requested_stop(self.requests):
             return stop
         if self.scoring.is_due(steps_done) and steps_done not in self.scoring.knn_by_step():
             self.scoring.score(steps_done)
@@ -74,6 +74,7 @@ class Loop:
         meter = Meter(self.learner, self.learner.compute.world.size / sum(shared.team_sizes) if shared else 1)
         health, stop = Health(config, self.folder, self.reporter, self.start), None
         unreadable = UnreadableImages(config, self.folder.unreadable, self.reporter.say)
+        agreement = Agreement(self.requests, self.saver, unreadable.note)
         with ExitStack() as held:
             loader = held.enter_context(closing(self._batches(range(step, last), meter)))
             if shared:
@@ -84,13 +85,14 @@ class Loop:
                 now, step = values_at(config, step, len(feed)), step + 1
                 scores = self.scoring.is_due(step)
                 logs = scores or step % config.log.every == 0 or step == last
-                health.note(step, self._take_step(step, raw_batches, now, with_signs=logs))
+                with deaf_children():  # a step may start Inductor's compile workers, or a compiler
+                    health.note(step, self._take_step(step, raw_batches, now, with_signs=logs))
                 self.reporter.bar.update()
 
-                problems = [problem for raw in raw_batches for problem in raw.unreadable]
-                stop, all_problems = self._agree(len(problems))
+                agreement.begin(step, [problem for raw in raw_batches for problem in raw.unreadable])
+                # All teams must stop on one step. They log on the same steps, but may save and read on others.
+                stop = agreement.wait(step if logs or world_size() == 1 else step - 1)
                 self.stragglers.end_step()
-                unreadable.note(step, problems, all_problems)
                 ends = step == last or stop is not None
                 # A fork after a spike needs a checkpoint that knows of the change.
                 has_changed = bool(self.start.changed) and not self.start.forks and step == self.start.steps_done + 1
@@ -99,6 +101,7 @@ class Loop:
                     self._write_backbone(self.folder.snapshot_path(step), step)
                 if not (logs or saves or health.is_due):
                     continue
+                agreement.wait(step)  # a signal that only this brings counts after the next step
                 results = health.read()  # before each save, so that a diverged run adds no checkpoint
                 self.stragglers.read(step, ends)
                 if logs:
@@ -140,15 +143,6 @@ class Loop:
 
     def _write_backbone(self, folder: Path, step: int) -> str | None:
         return write_backbone(folder, self.learner.ema.backbone, self.learner.config, step, self.start.lineage())
-
-    def _agree(self, unreadable: int = 0) -> tuple[signal.Signals | None, int]:
-        """The signal to stop for, and the count of all ranks. Among the hosts alone, so that no device waits."""
-        flags = [unreadable, self.saver.has_failed, *map(self.requests.has, STOP_SIGNALS)]
-        unreadable, failed, *received = sum_over_ranks(torch.tensor(flags, dtype=torch.int32)).tolist()
-        if failed:
-            self.saver.wait()  # it raises, on all ranks at once
-        stops = [number for number, count in zip(STOP_SIGNALS, largest_over_teams(received), strict=True) if count]
-        return stops[-1] if stops else None, unreadable
 
     def _log(self, record: dict[str, float]) -> None:
         self.reporter.metrics(record)
