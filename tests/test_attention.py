@@ -1,10 +1,14 @@
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.attention import varlen
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from dinotrain.config.network import BackboneSpec
+from dinotrain.config.schema import ComputeConfig
 from dinotrain.kernels.attention import attend, attend_dense, build_layout
 from dinotrain.models.vit import ViT
+from dinotrain.train.compute import configure_torch
 from tests.helpers import relative_error
 
 GROUPS = ((3, 201), (5, 41))  # real lengths, because PyTorch chooses its kernel by them
@@ -66,3 +70,24 @@ def test_varlen_runs_forward_and_backward_on_fake_tensors():
         features.cls.sum().backward()
     assert features.cls.shape == (8, 128)
     assert model.blocks[0].attn.qkv.weight.grad.shape == (384, 128)
+
+
+def test_varlen_avoids_cudnn_on_an_h100_when_it_must_be_deterministic(monkeypatch, request):
+    """PyTorch chooses inside its operator, so the operator's own code runs here, on fake CUDA tensors."""
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+    monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
+    monkeypatch.setattr(varlen, "_should_use_cudnn", varlen._should_use_cudnn.__wrapped__)  # without its cache
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    configure_torch(ComputeConfig(deterministic=True), torch.device("cuda"))
+    called = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            called.append(function.__name__)
+            return function(*arguments, **keywords or {})
+
+    with FakeTensorMode(), torch.device("cuda"), Recorder():
+        q, boundaries = torch.empty(TOKENS, 2, 64, dtype=torch.bfloat16), torch.empty(9, dtype=torch.int32)
+        varlen._varlen_attn._init_fn(q, q, q, boundaries, boundaries, 201, 201)
+    assert [name for name in called if "attention" in name] == ["_flash_attention_forward.default"]

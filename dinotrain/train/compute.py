@@ -7,6 +7,7 @@ import shutil
 from dataclasses import dataclass
 
 import torch
+from torch.nn.attention import varlen
 
 from dinotrain.config.ranks import check_rank_count, shard_size
 from dinotrain.config.schema import ComputeConfig, Config
@@ -130,6 +131,8 @@ def configure_torch(settings: ComputeConfig, device: torch.device) -> None:
     if settings.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
+        # Unlike SDPA, varlen picks cuDNN whatever that switch says, and it has no public one of its own.
+        varlen._should_use_cudnn = lambda device_index: False  # type: ignore[assignment]
 
 
 def _compiler_obstacle(card: Card | None) -> str | None:
