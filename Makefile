@@ -1,6 +1,8 @@
 # Without PYTHON, the targets make and fill .venv. With it, they use that environment as it is:
 #   make test PYTHON=/path/to/env/bin/python
 VENV ?= .venv
+OLDEST_VENV ?= .venv-oldest
+WHEELS ?= .gpu-wheels
 ifeq ($(PYTHON),)
 PY := $(VENV)/bin/python
 INSTALLED := $(VENV)/.installed
@@ -8,18 +10,20 @@ else
 PY := $(PYTHON)
 endif
 
-.PHONY: help install demo test test-slow lint settings plan launch bench bench-peer gpu-check
+.PHONY: help install demo test test-slow test-oldest lint settings plan launch bench bench-peer gpu-check gpu-wheels
 
 help:
-	@echo "make demo       train a tiny DINOv3 on the shipped images [ARGS='key=value ...']"
-	@echo "make test       run the tests; make test-slow runs those that compile, install or need SLURM"
-	@echo "make lint       run ruff and mypy, and check that imports point one way"
-	@echo "make settings   write docs/settings.md anew from the dataclasses"
-	@echo "make launch     submit to SLURM: RECIPE=... NODES=... [DATA=... CLUSTER=... CONF=... ARGS=... DRY=1 SMOKE=1 AFTER=<job>]"
-	@echo "make plan       with the same variables, only show batch, memory and time"
-	@echo "make bench      measure speed and memory [RECIPE=... SUITE=... GPUS=... NODES=... ARGS=...]; ARGS=--help lists the suites"
-	@echo "make gpu-check  run the GPU tests and a short benchmark, and write gpu-check.json"
-	@echo "make install    only set up $(VENV); PYTHON=... uses an environment of your own instead"
+	@echo "make demo         train a tiny DINOv3 on the shipped images [ARGS='key=value ...']"
+	@echo "make test         run the tests; make test-slow runs those that compile, install or need SLURM"
+	@echo "make test-oldest  train, shard, save and resume on the lowest torch allowed, in $(OLDEST_VENV)"
+	@echo "make lint         run ruff and mypy, and check that imports point one way"
+	@echo "make settings     write docs/settings.md anew from the dataclasses"
+	@echo "make launch       submit to SLURM: RECIPE=... NODES=... [DATA=... CLUSTER=... CONF=... ARGS=... DRY=1 SMOKE=1 AFTER=<job>]"
+	@echo "make plan         with the same variables, only show batch, memory and time"
+	@echo "make bench        measure speed and memory [RECIPE=... SUITE=... GPUS=... NODES=... ARGS=...]; ARGS=--help lists the suites"
+	@echo "make gpu-check    run the GPU tests and a short benchmark, and write gpu-check.json"
+	@echo "make gpu-wheels   gather into $(WHEELS) what gpu-check needs on a node without a network"
+	@echo "make install      only set up $(VENV); PYTHON=... uses an environment of your own instead"
 
 $(VENV)/.installed: setup.cfg
 	python3 -m venv $(VENV)
@@ -36,6 +40,18 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	"$(PY)" -m pytest --numprocesses=2 --dist=load -m slow $(ARGS)
+
+# The lower bounds of torch and torchvision in setup.cfg become pins.
+$(OLDEST_VENV)/.installed: setup.cfg
+	python3 -m venv $(OLDEST_VENV)
+	$(OLDEST_VENV)/bin/python -m pip install --editable ".[test,float8]" \
+		$$(sed -En 's/^ +(torch|torchvision)>=/\1==/p' setup.cfg)
+	touch $@
+
+OLDEST_TESTS = checkpoints distributed on_device reference signals
+test-oldest: $(OLDEST_VENV)/.installed
+	$(OLDEST_VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile -k "not killed_at_random" \
+		$(OLDEST_TESTS:%=tests/test_%.py) $(ARGS)
 
 lint: $(INSTALLED)
 	"$(PY)" -m ruff check .
@@ -75,5 +91,13 @@ bench-peer: .venv-peer/.installed
 	$(MAKE) bench SUITE=peer
 
 # Installs nothing, because GPU nodes often have no network: it takes PYTHON, else .venv if that exists, else python3.
+ANY_PYTHON = $(or $(PYTHON),$(wildcard $(VENV)/bin/python),python3)
 gpu-check:
-	"$(or $(PYTHON),$(wildcard $(VENV)/bin/python),python3)" -m benchmarks.gpu_check $(ARGS)
+	"$(ANY_PYTHON)" -m benchmarks.offline --wheels "$(WHEELS)" -- -m benchmarks.gpu_check $(ARGS)
+
+# What a node with PyTorch usually lacks. Each wheel suits any Python that we allow.
+gpu-wheels:
+	rm -f "$(WHEELS)"/*.whl
+	"$(ANY_PYTHON)" -m pip wheel --no-deps --wheel-dir "$(WHEELS)" hydra-core==1.3.8 omegaconf==2.3.1 \
+		antlr4-python3-runtime==4.9.3 braceexpand "submitit>=1.5.4,<2" cloudpickle webdataset "torchao>=0.18" \
+		xformers==0.0.35 nvidia-cuda-runtime-cu12

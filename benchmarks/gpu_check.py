@@ -1,7 +1,9 @@
 """Everything that needs a GPU, in under 8 minutes on one H100. It goes on past a failure and writes one JSON file."""
 
 import argparse
+import functools
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -28,10 +30,24 @@ MEASUREMENTS = {
 }
 
 
-def collect_tests(selection: list[str]) -> list[str]:
+@functools.cache
+def _listing(*selection: str) -> str:
     command = [sys.executable, "-m", "pytest", "--collect-only", "-q", *selection]
-    listing = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
-    return [line for line in listing.splitlines() if line.startswith("tests/") and "::" in line]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
+
+
+def collect_tests(selection: list[str]) -> list[str]:
+    return [line for line in _listing(*selection).splitlines() if line.startswith("tests/") and "::" in line]
+
+
+def uncollected(selection: list[str]) -> list[str]:
+    """The files that may hold GPU tests and fail to import, each with the reason."""
+    failures = re.findall(r"ERROR collecting (\S+) .*?^E +([^\n]*)", _listing(*selection), re.DOTALL | re.MULTILINE)
+    return [
+        f"{file} was not checked: {reason}"
+        for file, reason in failures
+        if re.search(r"mark\.gpu|def test\w+\([^)]*\bdevice\b", (ROOT / file).read_text())
+    ]
 
 
 def run_tests(tests: list[str], log: Path, seconds: float) -> dict[str, dict[str, Any]]:
@@ -114,8 +130,10 @@ def main() -> int:
             tests = collect_tests(["-m", "gpu"]) if "tests" in options.only else []
             report |= check(tests, chosen, Path(folder), options.seconds - (time.monotonic() - started))
         report |= {"targets": targets(report["measurements"]), "problems": problems(report)}
-        if "tests" in options.only and not tests:
-            report["problems"].append("pytest collected no GPU test; run `pytest -m gpu` to see why")
+        if "tests" in options.only:
+            report["problems"] += uncollected(["-m", "gpu"])
+            if not tests:
+                report["problems"].append("pytest collected no GPU test; run `pytest -m gpu` to see why")
     options.out.write_text(json.dumps(report | {"seconds": round(time.monotonic() - started)}, indent=1) + "\n")
     for test, result in report.get("tests", {}).items():
         if result["outcome"] == "skipped":

@@ -1,0 +1,65 @@
+"""`make gpu-check` on a node that has PyTorch and the usual libraries, but not ours."""
+
+import json
+import os
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from benchmarks import gpu_check
+from tests.helpers import ROOT
+
+LACKING = ("hydra", "omegaconf", "antlr4", "braceexpand", "submitit", "webdataset", "torchao", "xformers")
+LACKING += ("nvidia_cuda_runtime_cu12", "faiss", "imagecodecs", "wandb", "dinotrain", "__editable__")
+
+
+def run(*command):
+    environment = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "MAKEFLAGS")}
+    environment["CUDA_VISIBLE_DEVICES"] = ""
+    return subprocess.run(list(map(str, command)), cwd=ROOT, env=environment, capture_output=True, text=True)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """An environment with links to this one's packages, apart from those that such a node lacks."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "node"], check=True)
+    (site,) = (tmp_path / "node").glob("lib/*/site-packages")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not entry.name.startswith(LACKING):
+            (site / entry.name).symlink_to(entry)
+    return tmp_path / "node/bin/python"
+
+
+def test_without_the_wheels_it_names_what_is_missing_and_the_cure(python, tmp_path):
+    shown = run("make", "gpu-check", f"PYTHON={python}", f"WHEELS={tmp_path / 'wheels'}").stderr
+    assert "lacks hydra-core, omegaconf, antlr4-python3-runtime, braceexpand. Run `make gpu-wheels`" in shown
+    assert "Traceback" not in shown
+
+
+@pytest.mark.slow
+def test_with_the_wheels_it_runs_and_installs_nothing(python, tmp_path):
+    wheels, report = tmp_path / "wheels", tmp_path / "report.json"
+    gathered = run("make", "gpu-wheels", f"PYTHON={sys.executable}", f"WHEELS={wheels}")
+    assert gathered.returncode == 0, gathered.stderr
+    assert {path.stem.split("-")[-2] for path in wheels.iterdir()} <= {"none", "abi3"}  # they suit any Python
+    run("make", "gpu-check", f"PYTHON={python}", f"WHEELS={wheels}", f"ARGS=--out {report}")
+    assert json.loads(report.read_text())["versions"]["xformers"] == "0.0.35"
+
+    offline = python, "-m", "benchmarks.offline", "--wheels", wheels, "--"
+    code = "from benchmarks.gpu_check import *; print(uncollected(['-m', 'gpu']), len(collect_tests(['-m', 'gpu'])))"
+    assert run(*offline, "-c", code).stdout == f"[] {len(gpu_check.collect_tests(['-m', 'gpu']))}\n"
+    files = "tests/test_on_device.py", "tests/test_attention.py"
+    done = run(*offline, "-m", "pytest", "-m", "not gpu", "-k", "takes_up_gram or xformers", *files)
+    assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
+    assert "No module named 'hydra'" in run(python, "-c", "import hydra").stderr
+
+
+def test_a_file_of_gpu_tests_that_does_not_import_is_a_problem(tmp_path, monkeypatch):
+    (tmp_path / "test_a.py").write_text("import absent\ndef test_it(photos, device): ...\n")
+    (tmp_path / "test_b.py").write_text("import absent\ndef test_it(): ...\n")
+    monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
+    found = gpu_check.uncollected([str(tmp_path)])
+    assert found == ["test_a.py was not checked: ModuleNotFoundError: No module named 'absent'"]
