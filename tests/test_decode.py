@@ -1,4 +1,5 @@
 import io
+import sys
 import tracemalloc
 
 import imagecodecs
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 import tifffile
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from dinotrain.data import decode as decoder
 from dinotrain.data.batches import training_decoding
@@ -110,6 +111,56 @@ def test_a_large_jpeg_is_decoded_only_as_large_as_its_smallest_crop_needs(tmp_pa
     assert min(min(random_region(image, config.crops.local_area, rng).shape[1:]) for _ in range(500)) >= 96
     whole = torch.nn.functional.avg_pool2d(decode(tmp_path / "large.jpg", 3).float(), 4)
     torch.testing.assert_close(image.float(), whole, atol=2, rtol=0)
+
+
+def noisy_jpeg(size, **options):
+    file, pixels = io.BytesIO(), np.random.default_rng(0).integers(0, 256, (*size, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(file, "JPEG", **options)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("size", [(1, 1), (9, 17), (375, 500)])
+@pytest.mark.parametrize(
+    "options", [{"subsampling": 0}, {"subsampling": 1}, {"subsampling": 2}, {"keep_rgb": True}], ids=str
+)
+def test_a_plain_jpeg_goes_past_pillow_and_has_its_pixels(size, options):
+    data = noisy_jpeg(size, **options)
+    with Image.open(io.BytesIO(data)) as image:
+        assert np.array_equal(decoder._direct_jpeg(image, data), image)
+        assert np.array_equal(decoder.decode(data, Decoding()), image)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_damaged_jpeg_is_unreadable_just_where_pillow_fails(progressive):
+    whole, refused = noisy_jpeg((20, 20), progressive=progressive), 0
+    cut = [whole[:end] + tail for end in range(len(whole)) for tail in (b"", b"\xff\xd9")]
+    for data in cut + [whole[:place] + b"\x03" + whole[place + 1 :] for place in range(len(whole))]:
+        try:
+            wanted = np.array(Image.open(io.BytesIO(data)))
+        except OSError:
+            refused += 1
+            with pytest.raises(UnreadableImage):
+                decoder.decode(data, Decoding())
+        else:
+            assert np.array_equal(decoder.decode(data, Decoding()), wanted)
+    assert len(whole) < refused < 3 * len(whole)
+
+
+def test_jpegs_are_read_without_imagecodecs(monkeypatch, request):
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
+    decoder._has_imagecodecs.cache_clear()
+    request.addfinalizer(decoder._has_imagecodecs.cache_clear)
+    data = noisy_jpeg((9, 17))
+    assert np.array_equal(decoder.decode(data, Decoding()), Image.open(io.BytesIO(data)))
+
+
+@pytest.mark.parametrize("orientation", [3, 6])
+def test_a_colour_jpeg_is_turned_upright(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    data = noisy_jpeg((9, 17), exif=exif)
+    assert np.array_equal(decoder.decode(data, Decoding()), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
 
 
 def save_turned(path, orientation):

@@ -1,11 +1,12 @@
 """From a file's bytes to pixels. A file is read by its content, whatever its suffix."""
 
+import functools
 import io
 import math
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from dinotrain.config.data import MAX_PIXELS
 from dinotrain.data.arrays import read_deep_png, read_npy, read_tiff
@@ -17,6 +18,7 @@ Image.MAX_IMAGE_PIXELS = None  # `Decoding.max_pixels` takes its place
 _SUFFIXES = dict(JPEG=".jpg", PNG=".png", WEBP=".webp", BMP=".bmp", TIFF=".tif", GIF=".gif", PPM=".ppm")  # noqa: C408
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_DEPTH_BYTE = 24
+_JPEG_END = b"\xff\xd9"
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,11 @@ def _read_picture(data: bytes, decoding: Decoding) -> tuple[Stored, int]:
         spare = min(
             math.sqrt(image.width * image.height / decoding.least_pixels), min(image.size) / decoding.least_side
         )
-        width = image.width
+        width, height = image.size
         if spare >= 2:
             image.draft(None, (math.ceil(image.width / spare), math.ceil(image.height / spare)))
+        if image.size == (width, height) and (values := _direct_jpeg(image, data)) is not None:
+            return Stored(values, ".jpg"), _orientation(image)
         image.load()
         suffix = _SUFFIXES.get(image.format or "", ".jpg")  # many cameras' JPEGs open as MPO
         if image.mode.startswith("I"):  # Pillow's own conversion would clip it
@@ -78,6 +82,32 @@ def _read_picture(data: bytes, decoding: Decoding) -> tuple[Stored, int]:
         mode = mode if mode in ("L", "LA", "F", "RGBA") else "RGB"
         values = np.atleast_3d(np.array(image if image.mode == mode else image.convert(mode)))
         return Stored(values, suffix, mode.endswith("A"), round(width / image.width)), _orientation(image)
+
+
+def _direct_jpeg(image: ImageFile.ImageFile, data: bytes) -> np.ndarray | None:
+    """The same pixels as Pillow's, without its detour through four bytes a pixel. None leaves the file to Pillow."""
+    if image.format != "JPEG" or image.mode != "RGB" or not _has_imagecodecs():
+        return None
+    assert image.fp  # it stands at the end of the header
+    # imagecodecs would fill in what is missing from these, where Pillow refuses a file that is cut short.
+    if not data.endswith(_JPEG_END, image.fp.tell()) or "progressive" in image.info:
+        return None
+    import imagecodecs
+
+    try:
+        return imagecodecs.jpeg8_decode(data, out=np.empty((image.height, image.width, 3), np.uint8))
+    except (imagecodecs.Jpeg8Error, ValueError):
+        return None
+
+
+@functools.cache
+def _has_imagecodecs() -> bool:
+    """`make gpu-check` runs in environments that lack it."""
+    try:
+        import imagecodecs
+    except ImportError:
+        return False
+    return imagecodecs.JPEG8.available
 
 
 def _orientation(image: Image.Image) -> int:
