@@ -1,18 +1,18 @@
 """Micro-batch j of step t, as a function of (seed, t, j). Crops are view-major: row v · B + b is view v of image b."""
 
 from collections.abc import Iterable
-from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map
 
 from dinotrain.config.schema import Config
 from dinotrain.data.colour import finish_crops
 from dinotrain.data.colour_draws import ColourDraws, draw_colours, possible_colours
-from dinotrain.data.crops import MAX_ASPECT, as_tensor, random_region, resize, stack_crops
+from dinotrain.data.crop_buffer import CropBuffer
+from dinotrain.data.crops import MAX_ASPECT, random_window
 from dinotrain.data.decode import Decoding
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.masks import Masks, draw_masks
@@ -20,6 +20,7 @@ from dinotrain.data.randomness import Purpose, generator
 from dinotrain.data.reading import ReadAhead, read_image
 from dinotrain.data.sizes import config_at
 from dinotrain.data.sources.base import Slots, Source
+from dinotrain.data.transfer import to_device
 from dinotrain.errors import UserError
 from dinotrain.kernels.compiled import compiled_if
 from dinotrain.models.noise import Noise, draw_noise
@@ -56,7 +57,6 @@ class MicroBatch(NamedTuple):
 
 Images = Iterable[np.ndarray | UnreadableImage]
 Views = tuple[RawCrops, RawCrops | None, RawCrops | None, list[str]]  # global, local and Gram crops, and problems
-Batch = TypeVar("Batch", RawBatch, MicroBatch)
 
 
 def draw_batch(config: Config, source: Source, step: int, micro: int, fetched: Images | None = None) -> RawBatch:
@@ -73,66 +73,65 @@ def draw_views(
 ) -> Views:
     """In distillation each image has draws of its own, so that students with any `batch.micro` can share a teacher."""
     step += config.init.first_step
-    indices = source.draw(config.seed, Slots(step, config.batch.size, first, length))
-    fetched = fetched or ReadAhead(source).images(indices, training_decoding(config))
-    if not config.distill.teacher:
-        return _draw_together(config, source, (step, first // length), list(indices), fetched)
-    singles = [
-        _draw_together(config, source, (step, slot), [index], [pixels])
-        for slot, (index, pixels) in enumerate(zip(indices, fetched, strict=True), first)
-    ]
-    *kinds, problems = zip(*singles, strict=True)
-    global_crops, local_crops, gram_crops = map(_joined, kinds)
-    assert global_crops
-    return global_crops, local_crops, gram_crops, [*chain(*problems)]
-
-
-def _joined(singles: Iterable[RawCrops | None]) -> RawCrops | None:
-    """From one image each to view-major rows."""
-
-    def join(*parts: Tensor) -> Tensor | None:
-        if parts[0] is None:
-            return None
-        rows = [row for view in zip(*parts, strict=True) for row in view]
-        return stack_crops(rows) if rows[0].ndim == 3 else torch.stack(rows)
-
-    return tree_map(join, *singles)
-
-
-def _draw_together(
-    config: Config, source: Source, place: tuple[int, int], indices: list[int], fetched: Images
-) -> Views:
-    crops, colour, images, decoding = config.crops, possible_colours(config), len(indices), training_decoding(config)
-    purposes = Purpose.CROPS, Purpose.REPLACEMENTS, Purpose.COLOUR
-    crop_rng, replacement_rng, colour_rng = (generator(config.seed, purpose, *place) for purpose in purposes)
-    global_views, gram_views, local_views = ([list[Tensor]() for _ in range(n)] for n in (2, 2, crops.local_count))
-    unreadable = []
-    for index, pixels in zip(indices, fetched, strict=True):
+    indices, decoding = (
+        source.draw(config.seed, Slots(step, config.batch.size, first, length)),
+        training_decoding(config),
+    )
+    fetched = fetched or ReadAhead(source).images(indices, decoding)
+    places = range(first, first + length) if config.distill.teacher else [first // length]
+    crop_rngs, replacement_rngs, colour_rngs = (
+        [generator(config.seed, purpose, step, place) for place in places]
+        for purpose in (Purpose.CROPS, Purpose.REPLACEMENTS, Purpose.COLOUR)
+    )
+    crops, colour, sharing = config.crops, possible_colours(config), length // len(places)  # images to a generator
+    views, unreadable = _ViewBuffers(config, length), []
+    for number, (index, pixels) in enumerate(zip(indices, fetched, strict=True)):
         if isinstance(pixels, UnreadableImage):
             unreadable.append(str(pixels))
-            pixels = _stand_in(source, index, decoding, replacement_rng)
-        image = as_tensor(pixels)
-        for view, gram_view in zip(global_views, gram_views, strict=True):
-            region = random_region(image, crops.global_area, crop_rng)
-            if config.gram_size:
-                gram_view.append(region := resize(region, config.gram_size))
-            view.append(resize(region, crops.global_size))
-        for view in local_views:
-            view.append(resize(random_region(image, crops.local_area, crop_rng), crops.local_size))
+            pixels = _stand_in(source, index, decoding, replacement_rngs[number // sharing])
+        views.cut(number, pixels, crop_rngs[number // sharing])
 
-    def with_draws(views: list[list[Tensor]], blur: list[float], solarise: list[float]) -> RawCrops:
+    def with_draws(buffer: CropBuffer, blur: list[float], solarise: list[float]) -> RawCrops:
         """`blur` and `solarise` hold each view's probability."""
-        flips = torch.from_numpy(colour_rng.random(len(views) * images) < crops.flip) if crops.flip else None
-        chances = np.repeat(blur, images), np.repeat(solarise, images)
-        return RawCrops(stack_crops([*chain(*views)]), flips, draw_colours(colour, *chances, colour_rng))
+        chances, draws = (np.repeat(blur, sharing), np.repeat(solarise, sharing)), []
+        for rng in colour_rngs:
+            flips = torch.from_numpy(rng.random(len(blur) * sharing) < crops.flip) if crops.flip else None
+            draws.append((flips, draw_colours(colour, *chances, rng)))
+        return RawCrops(buffer.pixels, *(draws[0] if len(draws) == 1 else tree_map(_view_major, *draws)))
 
-    global_crops = with_draws(global_views, colour.blur[:2], [0, colour.solarise])
+    global_crops = with_draws(views.global_crops, colour.blur[:2], [0, colour.solarise])
     local_crops = gram_crops = None
     if crops.local_count:
-        local_crops = with_draws(local_views, colour.blur[2:] * crops.local_count, [0] * crops.local_count)
-    if config.gram_size:
-        gram_crops = RawCrops(stack_crops([*chain(*gram_views)]), global_crops.flips, ColourDraws())
+        local_crops = with_draws(views.local_crops, colour.blur[2:] * crops.local_count, [0] * crops.local_count)
+    if views.gram_crops:
+        gram_crops = RawCrops(views.gram_crops.pixels, global_crops.flips, ColourDraws())
     return global_crops, local_crops, gram_crops, unreadable
+
+
+class _ViewBuffers:
+    def __init__(self, config: Config, images: int) -> None:
+        crops, channels = config.crops, config.model.channels
+        self._images, self._areas = images, [crops.global_area] * 2 + [crops.local_area] * crops.local_count
+        self.global_crops = CropBuffer(2 * images, crops.global_size, channels)
+        self.local_crops = CropBuffer(crops.local_count * images, crops.local_size, channels)
+        self.gram_crops = CropBuffer(2 * images, config.gram_size, channels) if config.gram_size else None
+
+    def cut(self, number: int, image: np.ndarray, rng: np.random.Generator) -> None:
+        """Fill the rows of the batch's image `number`, which is [H, W, C]."""
+        image = np.require(image, requirements=["C", "W"])
+        regions = [image[random_window(image.shape[0], image.shape[1], area, rng)] for area in self._areas]
+        for view, region in enumerate(regions[:2]):
+            row = view * self._images + number
+            if self.gram_crops:
+                region = self.gram_crops.fill(row, region)[0].permute(1, 2, 0).numpy()
+            self.global_crops.fill(row, region)
+        for view, region in enumerate(regions[2:]):
+            self.local_crops.fill(view * self._images + number, region)
+
+
+def _view_major(*images: Tensor) -> Tensor | None:
+    """From each image's draws, with a row for each view, to the batch's."""
+    return None if images[0] is None else torch.stack(images, 1).flatten(0, 1)
 
 
 def micro_batch_indices(config: Config, source: Source, step: int, micro: int) -> list[int]:
@@ -156,10 +155,6 @@ def draw_masks_and_noise(config: Config, step: int, micro: int) -> tuple[Masks |
     side = config.crops.global_size // config.model.patch_size
     masks = draw_masks(config.masks, counts[0], side, mask_rng) if config.heads.for_patches else None
     return masks, draw_noise(config.model, counts, noise_rng)
-
-
-def to_device(batch: Batch, device: torch.device) -> Batch:
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
 
 
 def finish_batch(raw: RawBatch, config: Config, device: torch.device, dtype: torch.dtype, compiled: bool) -> MicroBatch:

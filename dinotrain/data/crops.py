@@ -11,6 +11,8 @@ from torch import Tensor
 MAX_ASPECT = 4 / 3
 _ATTEMPTS = 10
 
+Window = tuple[slice, slice]  # rows and columns
+
 
 def as_tensor(pixels: np.ndarray) -> Tensor:
     """[H, W, C] to [C, H, W], still with its channels last in memory."""
@@ -29,16 +31,21 @@ def as_float(pixels: Tensor) -> Tensor:
 
 
 def random_region(image: Tensor, area: Sequence[float], rng: np.random.Generator) -> Tensor:
-    """A view of `image` [C, H, W] with a uniform share of its area and a log-uniform aspect."""
-    _, height, width = image.shape
+    """A view of `image` [C, H, W] through a `random_window`."""
+    rows, columns = random_window(image.shape[1], image.shape[2], area, rng)
+    return image[:, rows, columns]
+
+
+def random_window(height: int, width: int, area: Sequence[float], rng: np.random.Generator) -> Window:
+    """It has a uniform share of the image's area and a log-uniform aspect."""
     for _ in range(_ATTEMPTS):
         pixels = height * width * (area[0] + (area[1] - area[0]) * rng.random())
         aspect = MAX_ASPECT ** (2 * rng.random() - 1)
         rows, columns = round(math.sqrt(pixels / aspect)), round(math.sqrt(pixels * aspect))
         if 0 < rows <= height and 0 < columns <= width:
             top, left = int(rng.random() * (height - rows + 1)), int(rng.random() * (width - columns + 1))
-            return image[:, top : top + rows, left : left + columns]
-    return _centre(image, min(height, round(width * MAX_ASPECT)), min(width, round(height * MAX_ASPECT)))
+            return slice(top, top + rows), slice(left, left + columns)
+    return _centre(height, width, min(height, round(width * MAX_ASPECT)), min(width, round(height * MAX_ASPECT)))
 
 
 def resize(image: Tensor, size: int) -> Tensor:
@@ -48,9 +55,10 @@ def resize(image: Tensor, size: int) -> Tensor:
 def centre_view(image: Tensor, size: int, share: float) -> Tensor:
     """The test view: a central square of `share` of the shorter side."""
     side = max(round(min(image.shape[1:]) * share), 1)
-    return resize(_centre(image, side, side), size)
+    rows, columns = _centre(image.shape[1], image.shape[2], side, side)
+    return resize(image[:, rows, columns], size)
 
 
-def _centre(image: Tensor, rows: int, columns: int) -> Tensor:
-    top, left = (image.shape[1] - rows) // 2, (image.shape[2] - columns) // 2
-    return image[:, top : top + rows, left : left + columns]
+def _centre(height: int, width: int, rows: int, columns: int) -> Window:
+    top, left = (height - rows) // 2, (width - columns) // 2
+    return slice(top, top + rows), slice(left, left + columns)
