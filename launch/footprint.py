@@ -68,6 +68,10 @@ class Footprint:
         activations = together * kept + max(together * kept_by_loss + max(loss_at_work, gram), block_at_work)
         teaching = self._inference(self._teacher_spec, self.config.crops.global_size)
         teaching += self._value * (self._gathered(self.teacher, 3) + 2 * self.teacher.heads) * self.compute.uses_fsdp
+        if self.compute.uses_fsdp and self.compute.world.size == 1:  # the teachers' bf16 copies stay
+            followers = [student, *[self.teacher] * bool(self.config.distill.teacher)]
+            copies = self._value * sum(network.total for network in followers if self._keeps(network))
+            gathered, teaching = gathered + copies, teaching + self._value * student.total * self._keeps(student)
         if self.micro_batches == together:  # the gradients grow as the activations go
             activations = max(activations - gradients, block_at_work)
         activations = max(activations, teaching - gathered - gradients)

@@ -9,6 +9,7 @@ import time
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+import pytest
 import torch
 
 import dinotrain
@@ -26,6 +27,8 @@ from dinotrain.weights.foreign import download
 
 ROOT = Path(__file__).parent.parent
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+# A process runs Triton either in the interpreter or on its GPU.
+TRITON_DEVICES = [pytest.param("cuda", marks=pytest.mark.gpu), *["cpu"] * (not torch.cuda.is_available())]
 HEAD = "{hidden:24,bottleneck:12,prototypes:50}"
 TOY = [
     *(
@@ -40,6 +43,7 @@ TOY = [
     *("run.steps=6", "log.every=1", "compute.device=cpu", "compute.recompute=none", "model.ffn_align=8"),
     "compute.sharding=hybrid",
     "compute.float8=none",
+    "compute.first_contact=false",
 ]
 AT_PEAK_RATE = ["schedule.lr.warmup.steps=0", "schedule.lr.peak=2e-3", "schedule.lr_scaling=none"]
 

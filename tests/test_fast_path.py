@@ -34,7 +34,9 @@ def two_steps(recipe, photos, *words):
             now = values_at(config, step, 24)
             terms, finish_step = gradients_of(learner, batches_for(learner, photos, step), now)
             losses.append(float(terms["loss"]))
-            gradients.append({name: whole(weight.grad).cpu() for name, weight in learner.student.named_parameters()})
+            gradients.append(
+                {name: whole(weight.grad).cpu().clone() for name, weight in learner.student.named_parameters()}
+            )
             finish_step()
         assert {tensor.dtype for tensor in (*learner.state().values(), *gradients[0].values())} == {torch.float32}
     return losses, gradients[0]

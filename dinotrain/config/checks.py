@@ -51,8 +51,8 @@ def _is_row_of_sizes(row: Any) -> bool:
 
 
 def _broken_demand(value: Any, rule: Rule) -> str | None:
-    if rule.choices and value not in rule.choices:
-        return "one of " + ", ".join(rule.choices)
+    if rule.choices and any(one not in rule.choices for one in (value if isinstance(value, list) else [value])):
+        return ("a list out of " if isinstance(value, list) else "one of ") + ", ".join(rule.choices)
     if rule.length and len(value) != rule.length:
         return f"a list of {rule.length} numbers"
     limits = (
@@ -177,3 +177,5 @@ def _training_conflicts(config: Config) -> Iterator[str]:
         yield "the wandb.* settings have no effect until wandb.project is set"
     if config.compute.shard_size and config.compute.sharding != "hybrid":
         yield "compute.shard_size needs compute.sharding=hybrid"
+    if config.compute.float8_all_gather and config.compute.float8 != "tensorwise":
+        yield "compute.float8_all_gather needs compute.float8=tensorwise"

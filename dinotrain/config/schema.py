@@ -167,6 +167,9 @@ class OptimConfig:
     )
 
 
+KERNELS = ("norm", "gelu", "rope", "float8", "adamw", "templates")
+
+
 @dataclass
 class ComputeConfig:
     device: str = setting("auto", "`auto` takes CUDA where there is a card.", choices=("auto", "cpu", "cuda"))
@@ -178,7 +181,21 @@ class ComputeConfig:
         "Run the blocks' linear maps in float8, with a scale for each row or each tensor, where the card can.",
         choices=("none", "rowwise", "tensorwise"),
     )
-    attention: str = setting("sdpa", "The attention back end.", choices=("sdpa", "varlen", "xformers"))
+    float8_all_gather: bool = setting(False, "With `tensorwise`, gather those weights in float8 and not in bf16.")
+    attention: str = setting(
+        "auto",
+        "The attention back end; `math` is the reference. `auto`: what first contact chooses, or else `sdpa`.",
+        choices=("auto", "sdpa", "varlen", "xformers", "math"),
+    )
+    kernels: list[str] | None = setting(
+        None,
+        "The fast paths to use unchecked, such as `[norm,adamw]` or `[]`. null: those that first contact chooses.",
+        choices=KERNELS,
+        is_text=True,
+    )
+    first_contact: bool | None = setting(
+        None, "Check and time the fast paths against their references before training; null: on a GPU only."
+    )
     compile: bool | None = setting(None, "Compile blocks, loss and colour work; null: on a GPU only.")
     recompute: str = setting(
         "none",

@@ -1,4 +1,4 @@
-"""Block-diagonal attention over one packed token buffer, through three back ends."""
+"""Block-diagonal attention over one packed token buffer, through three back ends and their reference."""
 
 import ctypes
 import functools
@@ -31,6 +31,14 @@ class Layout:
         parts = packed.split([crops * tokens for crops, tokens in self.groups])
         return [part.unflatten(0, group) for part, group in zip(parts, self.groups, strict=True)]
 
+    @property
+    def is_one_call(self) -> bool:
+        return self.backend in ("varlen", "xformers")
+
+    def calls(self, packed: Tensor) -> list[Tensor]:
+        """The part of it that each call of the back end takes."""
+        return [packed] if self.is_one_call else self.split(packed)
+
     def per_token(self, tables: Sequence[Tensor]) -> Tensor:
         """One [tokens in each, ...] table per group, repeated for all its crops."""
         return pack([table.expand(crops, *table.shape) for table, (crops, _) in zip(tables, self.groups, strict=True)])
@@ -38,8 +46,11 @@ class Layout:
 
 def pack(parts: Sequence[Tensor]) -> Tensor:
     """The inverse of `Layout.split`."""
-    flat = [part.flatten(0, 1) for part in parts]
-    return flat[0] if len(flat) == 1 else torch.cat(flat)
+    return join([part.flatten(0, 1) for part in parts])
+
+
+def join(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 def build_layout(groups: Groups, backend: str, device: torch.device) -> Layout:
@@ -53,6 +64,12 @@ def build_layout(groups: Groups, backend: str, device: torch.device) -> Layout:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
     """Each token attends to those of its own crop. All four tensors are [tokens, heads, head width]."""
+    calls = zip(layout.calls(q), layout.calls(k), layout.calls(v), strict=True)
+    return join([attend_part(queries, keys, values, layout) for queries, keys, values in calls])
+
+
+def attend_part(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
+    """[tokens, heads, head width] for one of `layout.calls`."""
     if layout.backend == "varlen":
         longest = max(tokens for _, tokens in layout.groups)
         attended = varlen_attn(q, k, v, layout.boundaries, layout.boundaries, longest, longest)
@@ -62,11 +79,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
         from xformers.ops import memory_efficient_attention
 
         return memory_efficient_attention(q[None], k[None], v[None], attn_bias=layout.boundaries)[0]
-    outputs = []
-    for group in zip(layout.split(q), layout.split(k), layout.split(v), strict=True):
-        queries, keys, values = (part.transpose(1, 2) for part in group)
-        outputs.append(F.scaled_dot_product_attention(queries, keys, values).transpose(1, 2))
-    return pack(outputs)
+    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+    if layout.backend == "math":  # crop by crop, so unlike `attend_dense` it fits at a recipe's size
+        attended = ((q.float() @ k.float().mT / q.shape[-1] ** 0.5).softmax(-1) @ v.float()).to(v.dtype)
+    else:
+        attended = F.scaled_dot_product_attention(q, k, v)
+    return attended.transpose(1, 2).flatten(0, 1)
 
 
 def attend_dense(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:

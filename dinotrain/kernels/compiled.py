@@ -1,15 +1,20 @@
 import functools
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
 Function = TypeVar("Function", bound=Callable)
 
 
-def compile_static(function: Function) -> Function:
-    """One graph for each set of shapes: a run's shapes never change, so dynamic ones would only cost speed."""
-    return cast(Function, torch.compile(function, fullgraph=True, dynamic=False))
+def compile_static(function: Function, tunes_products: bool = False) -> Function:
+    """One graph for each set of shapes: a run's shapes never change, so dynamic ones would only cost speed.
+
+    With `tunes_products`, Inductor times its own templates against cuBLAS, with what follows fused into their epilogue.
+    """
+    torch._dynamo.config.skip_nnmodule_hook_guards = False  # or a block with a user's hook would share a plain graph
+    options: Any = {"max_autotune_gemm": True} if tunes_products else None
+    return cast(Function, torch.compile(function, fullgraph=True, dynamic=False, options=options))
 
 
 _compile_once = functools.cache(compile_static)

@@ -118,7 +118,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
         entropies_and_slope = compiled_if(chunking.compiled, _entropies_and_slope)
         entropies = torch.empty_like(weights, memory_format=torch.contiguous_format)
         codes_grad = torch.empty_like(codes)
-        prototypes_grad = torch.zeros_like(prototypes, dtype=torch.float32)
+        prototypes_grad = None
         # Weights go on the narrow side of each product, which saves a pass over the logits.
         row_scale = weights[..., None] / temperature
         scaled_codes = (codes * row_scale).to(codes.dtype)
@@ -128,7 +128,9 @@ class _FusedCrossEntropy(torch.autograd.Function):
                 logits, targets.logits.rows(rows), targets.temperature, targets.bias, pairing, 1 / temperature
             )
             codes_grad[:, rows] = (slope @ prototypes) * row_scale[:, rows]
-            _add_product(prototypes_grad, slope.flatten(0, 1).T, scaled_codes[:, rows].flatten(0, 1))
+            prototypes_grad = _add_product(prototypes_grad, slope.flatten(0, 1).T, scaled_codes[:, rows].flatten(0, 1))
+        if prototypes_grad is None:  # there were no rows
+            prototypes_grad = torch.zeros_like(prototypes)
         ctx.save_for_backward(codes_grad, prototypes_grad.to(prototypes.dtype))
         ctx.mark_non_differentiable(entropies)
         return (weights * entropies).sum(), entropies
@@ -139,8 +141,8 @@ class _FusedCrossEntropy(torch.autograd.Function):
         return codes_grad * output_grads[0], prototypes_grad * output_grads[0], None, None, None, None, None
 
 
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.dtype == total.dtype:
-        total.addmm_(left, right)
-    else:
-        total.add_(left @ right)
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """Sums in float32, which a lone chunk is spared."""
+    if total is None:
+        return left @ right
+    return total.addmm_(left, right) if left.dtype == torch.float32 else total.float().add_(left @ right)

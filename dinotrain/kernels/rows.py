@@ -25,6 +25,24 @@ def spread(values: Tensor, subset: Subset) -> Tensor:
     return _Spread.apply(values, subset.rows, subset.places)
 
 
+def add_scaled(buffer: Tensor, values: Tensor, scale: Tensor) -> Tensor:
+    """`buffer + scale * values`, rounded once. `scale` is float32 [tokens, 1]."""
+    return _AddScaled.apply(buffer, values, scale)
+
+
+class _AddScaled(torch.autograd.Function):
+    """Autograd would take the buffer's gradient to float32 and back, which costs a pass before a kernel of ours."""
+
+    @staticmethod
+    def forward(ctx: Any, buffer: Tensor, values: Tensor, scale: Tensor) -> Tensor:
+        ctx.save_for_backward(scale)
+        return torch.addcmul(buffer, values, scale).to(buffer.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        return grad, (grad * ctx.saved_tensors[0]).to(grad.dtype), None
+
+
 class _Take(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, buffer: Tensor, rows: Tensor, places: Tensor, inside: Tensor) -> Tensor:

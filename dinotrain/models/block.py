@@ -1,13 +1,18 @@
-"""One transformer block over a packed [tokens, D] buffer."""
+"""One transformer block over a packed [tokens, D] buffer. `fused` turns on a Triton kernel; see `Block.use_kernels`."""
+
+from collections.abc import Collection
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dinotrain.config.network import BackboneSpec
-from dinotrain.kernels.attention import Layout, attend
-from dinotrain.kernels.rope import split_and_rotate
-from dinotrain.kernels.rows import spread, take
+from dinotrain.kernels.attention import Layout, attend_part, join
+from dinotrain.kernels.fusing import is_plain
+from dinotrain.kernels.gelu import linear_gelu
+from dinotrain.kernels.norm import branch_off
+from dinotrain.kernels.rope import fused_split_and_rotate, split_and_rotate
+from dinotrain.kernels.rows import add_scaled, spread
 from dinotrain.models.noise import Branch
 
 Rope = list[Tensor] | None  # per crop size, [tokens in a crop, (cos, sin), head width / 2]
@@ -16,34 +21,53 @@ Rope = list[Tensor] | None  # per crop size, [tokens in a crop, (cos, sin), head
 class Attention(nn.Module):
     def __init__(self, spec: BackboneSpec) -> None:
         super().__init__()
-        self.heads = spec.heads
+        self.heads, self.fused = spec.heads, False
         self.masks_key_bias = spec.qkv_bias == "masked_key"
         self.qkv = nn.Linear(spec.dim, 3 * spec.dim, bias=spec.qkv_bias != "none")
         self.proj = nn.Linear(spec.dim, spec.dim)
 
     def forward(self, x: Tensor, layout: Layout, rope: Rope, gamma: Tensor | None = None) -> Tensor:
-        return _scaled(self.proj, attend(*self.project(x, layout, rope), layout).flatten(1), gamma)
+        if self.fused and rope is not None:
+            qkv, bias = self._qkv(x, leaves_bias_gradient=True)
+            calls = fused_split_and_rotate(qkv, bias, layout, rope)
+        else:
+            calls = list(zip(*map(layout.calls, self.project(x, layout, rope)), strict=True))
+        attended = [attend_part(q, k, v, layout).flatten(1) for q, k, v in calls]
+        if torch.compiler.is_compiling() and is_plain(self.proj, nn.Linear):
+            return join([_scaled(self.proj, part, gamma) for part in attended])  # each product writes its own rows
+        return _scaled(self.proj, join(attended), gamma)
 
     def project(self, x: Tensor, layout: Layout, rope: Rope) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values."""
-        if self.masks_key_bias:
-            query_bias, key_bias, value_bias = self.qkv.bias.chunk(3)
-            qkv = F.linear(x, self.qkv.weight, torch.cat([query_bias, torch.zeros_like(key_bias), value_bias]))
-        else:
-            qkv = self.qkv(x)
-        qkv = qkv.unflatten(1, (3, self.heads, -1))
+        qkv, _ = self._qkv(x)
         q, k, v = qkv.unbind(1) if rope is None else split_and_rotate(qkv, *layout.per_token(rope).unbind(1))
         return q, k, v
+
+    def _qkv(self, x: Tensor, leaves_bias_gradient: bool = False) -> tuple[Tensor, Tensor | None]:
+        """[tokens, (q, k, v), heads, width], and the bias if its gradient is left to the caller."""
+        left = None
+        if is_plain(self.qkv, nn.Linear):
+            bias = _without_keys(self.qkv.bias) if self.masks_key_bias else self.qkv.bias
+            if leaves_bias_gradient and bias is not None:
+                left, bias = bias, bias.detach()
+            qkv = F.linear(x, self.qkv.weight, bias)
+        elif self.masks_key_bias:
+            bias = next(weight for name, weight in self.qkv.named_parameters() if name.endswith("bias"))
+            qkv = self.qkv(x) + (_without_keys(bias) - bias)
+        else:
+            qkv = self.qkv(x)
+        return qkv.unflatten(1, (3, self.heads, -1)), left
 
 
 class MLP(nn.Module):
     def __init__(self, dim: int, hidden: int) -> None:
         super().__init__()
+        self.fused = False
         self.up = nn.Linear(dim, hidden)
         self.down = nn.Linear(hidden, dim)
 
     def forward(self, x: Tensor, gamma: Tensor | None = None) -> Tensor:
-        return _scaled(self.down, F.gelu(self.up(x)), gamma)
+        return _scaled(self.down, linear_gelu(self.up, x, self.fused), gamma)
 
 
 class SwiGLU(nn.Module):
@@ -60,6 +84,7 @@ class SwiGLU(nn.Module):
 class Block(nn.Module):
     def __init__(self, spec: BackboneSpec) -> None:
         super().__init__()
+        self.fused = False
         self.norm1 = nn.LayerNorm(spec.dim, spec.norm_eps)
         self.attn = Attention(spec)
         self.norm2 = nn.LayerNorm(spec.dim, spec.norm_eps)
@@ -73,29 +98,35 @@ class Block(nn.Module):
     ) -> Tensor:
         """Returns the `wanted` rows, or all. `layout` describes the crops that run a branch, which may be fewer."""
         first, second = branches
-        x = _add(x, self.attn(self.norm1(_take(x, first)), layout, rope, self.gamma1), first)
+        x, normed = branch_off(x, self.norm1, first.subset, self.fused)
+        x = _add(x, self.attn(normed, layout, rope, self.gamma1), first)
         if wanted is not None:  # tokens meet only in attention, so the others can stop here
             x = x.index_select(0, wanted)
             second = Branch(scale=None if second.scale is None else second.scale.index_select(0, wanted))
-        return _add(x, self.ffn(self.norm2(_take(x, second)), self.gamma2), second)
+        x, normed = branch_off(x, self.norm2, second.subset, self.fused)
+        return _add(x, self.ffn(normed, self.gamma2), second)
+
+    def use_kernels(self, names: Collection[str]) -> None:
+        self.fused, self.attn.fused = "norm" in names, "rope" in names
+        if isinstance(self.ffn, MLP):
+            self.ffn.fused = "gelu" in names
+
+
+def _without_keys(bias: Tensor) -> Tensor:
+    query_bias, key_bias, value_bias = bias.chunk(3)
+    return torch.cat([query_bias, torch.zeros_like(key_bias), value_bias])
 
 
 def _scaled(linear: nn.Linear, x: Tensor, gamma: Tensor | None) -> Tensor:
     """`linear(x) * gamma`. Scaling the weights, not the tokens, spares a pass and a tensor kept for backward."""
     if gamma is None:
         return linear(x)
-    if type(linear) is not nn.Linear:  # a float8 layer must see its own weights
+    if not is_plain(linear, nn.Linear):
         return linear(x) * gamma
     return F.linear(x, linear.weight * gamma[:, None], linear.bias * gamma)
-
-
-def _take(x: Tensor, branch: Branch) -> Tensor:
-    return x if branch.subset is None else take(x, branch.subset)
 
 
 def _add(x: Tensor, update: Tensor, branch: Branch) -> Tensor:
     if branch.scale is None:
         return x + update
-    if branch.subset is not None:
-        update = spread(update, branch.subset)
-    return torch.addcmul(x, update, branch.scale).to(x.dtype)
+    return add_scaled(x, update if branch.subset is None else spread(update, branch.subset), branch.scale)

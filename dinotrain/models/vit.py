@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dinotrain.config.network import BackboneSpec
 from dinotrain.kernels.attention import Groups, Layout, build_layout, pack
+from dinotrain.kernels.fusing import is_plain
 from dinotrain.models.backbone import Backbone, Features
 from dinotrain.models.block import Block, Rope
 from dinotrain.models.noise import Noise, plan_branches, running_groups
@@ -96,11 +97,12 @@ class ViT(Backbone):
 
     def _embed(self, images: Tensor, masks: Tensor | None) -> Tensor:
         count, size, (rows, columns) = len(images), self.spec.patch_size, self._grid(images)
-        weight = self.patch_embed.weight
-        # The convolution as one matrix product, whose result is already in token order.
-        pixels = images[:, :, : rows * size, : columns * size].to(weight.dtype)
-        pixels = pixels.reshape(count, self.spec.channels, rows, size, columns, size).permute(0, 2, 4, 1, 3, 5)
-        x = F.linear(pixels.flatten(3).flatten(1, 2), weight.flatten(1), self.patch_embed.bias)
+        pixels = images[:, :, : rows * size, : columns * size].to(self.cls_token.dtype)
+        if is_plain(self.patch_embed, nn.Conv2d):  # as one matrix product, whose result is already in token order
+            pixels = pixels.reshape(count, self.spec.channels, rows, size, columns, size).permute(0, 2, 4, 1, 3, 5)
+            x = F.linear(pixels.flatten(3).flatten(1, 2), self.patch_embed.weight.flatten(1), self.patch_embed.bias)
+        else:
+            x = self.patch_embed(pixels).flatten(2).mT
         if masks is not None:
             assert self.mask_token is not None
             x = torch.where(masks[..., None], self.mask_token, x)

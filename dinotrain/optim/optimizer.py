@@ -1,4 +1,4 @@
-"""Clipping and fused AdamW or SGD, on each rank's own shards."""
+"""Clipping, fused AdamW or SGD, and the EMA, on each rank's own shards."""
 
 from collections import defaultdict
 from typing import Any
@@ -10,16 +10,19 @@ from torch.optim.sgd import sgd
 
 from dinotrain.config.schema import OptimConfig
 from dinotrain.distributed import local, sum_over_shards
+from dinotrain.kernels.adamw import adamw_ema
 from dinotrain.models.network import Network
+from dinotrain.optim.ema import update_average
 from dinotrain.optim.groups import Role, group_by_role
+from dinotrain.optim.mixed_precision import WorkingCopy
 from dinotrain.optim.schedules import StepValues
 
 
 class Optimizer:
     """Its state is keyed by parameter name and exists from the start, so a checkpoint always has the same keys."""
 
-    def __init__(self, network: Network, config: OptimConfig) -> None:
-        self.config = config
+    def __init__(self, network: Network, config: OptimConfig, own_kernel: bool = False) -> None:
+        self.network, self.config, self.own_kernel = network, config, own_kernel
         self.parameters: dict[str, Tensor] = dict(network.named_parameters())
         self.groups = group_by_role(network, config)
         self.mean = {name: torch.zeros_like(weight) for name, weight in self.parameters.items()}
@@ -32,8 +35,10 @@ class Optimizer:
         return {f"{kind}.{name}": tensor for kind, part in parts.items() for name, tensor in part.items()}
 
     @torch.no_grad()
-    def step(self, values: StepValues, is_sound: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-        """Clip, update and clear the gradients. Nothing moves unless `is_sound` holds and all of them are finite.
+    def step(
+        self, values: StepValues, is_sound: Tensor, ema: Network | None = None
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """Clip, update, clear the gradients and move `ema`, but only if `is_sound` holds and all gradients are finite.
 
         Returns each module's gradient norm before clipping, and whether the update was made.
         """
@@ -47,6 +52,27 @@ class Optimizer:
         grads = {name: self._local_grad(name) for names in groups.values() for name in names}
         tensor_norms, norms = self._norms(groups, grads)
         updates = is_sound & torch.stack(list(norms.values())).isfinite().all()
+        if self.own_kernel and ema is not None:
+            if self.config.clip_scope != "tensor":
+                tensor_norms = torch.cat([norms[role.module].expand(len(names)) for role, names in groups.items()])
+            self._update_in_one_pass(groups, grads, tensor_norms, values, updates, ema)
+        else:
+            self._update(groups, grads, tensor_norms, norms, values, updates)
+            if ema is not None:
+                update_average(ema, self.network, updates * (1.0 - values.momentum))
+        for parameter in self.parameters.values():
+            parameter.grad = None
+        return norms, updates
+
+    def _update(
+        self,
+        groups: dict[Role, list[str]],
+        grads: dict[str, Tensor],
+        tensor_norms: Tensor,
+        norms: dict[str, Tensor],
+        values: StepValues,
+        updates: Tensor,
+    ) -> None:
         skips = (~updates).float()
         divisors, clip = {}, self.config.clip
         if clip and self.config.clip_scope == "tensor":
@@ -60,7 +86,7 @@ class Optimizer:
                 "fused": True,
                 "grad_scale": divisors.get(role.module),  # clips within the update, with no pass of its own
                 "found_inf": skips,
-                "lr": 0.0 if role.is_last_layer and values.prototypes_frozen else values.lr * role.lr_scale,
+                "lr": _learning_rate(role, values),
                 "weight_decay": values.weight_decay if role.decays else 0.0,
                 "maximize": False,
             }
@@ -69,9 +95,37 @@ class Optimizer:
                 continue
             squares, steps = [local(self.square[name]) for name in names], [self.steps[name] for name in names]
             adamw(*tensors, squares, [], steps, beta1=beta1, beta2=beta2, eps=self.config.eps, amsgrad=False, **options)
-        for parameter in self.parameters.values():
-            parameter.grad = None
-        return norms, updates
+
+    def _update_in_one_pass(
+        self,
+        groups: dict[Role, list[str]],
+        grads: dict[str, Tensor],
+        clipped_norms: Tensor,  # for each gradient, the norm that clipping holds down
+        values: StepValues,
+        updates: Tensor,
+        ema: Network,
+    ) -> None:
+        order = [*grads, *(name for name in self.parameters if name not in grads)]
+        roles, steps = [role for role, names in groups.items() for _ in names], [self.steps[name] for name in grads]
+        copies = [copy for network in (self.network, ema) if (copy := WorkingCopy.of(network))]
+        state: list[Any] = [self.parameters, self.mean, self.square, dict(ema.named_parameters())]
+        clip = self.config.clip
+        torch._foreach_add_(steps, updates.float(), alpha=1)
+        adamw_ema(
+            *([local(part[name]) for name in order] for part in state),
+            *([[copy.copies[name] for name in order] for copy in copies] or ([], [])),
+            [grad.contiguous() for grad in grads.values()],
+            steps,
+            [_learning_rate(role, values) for role in roles],
+            [values.weight_decay if role.decays else 0.0 for role in roles],
+            _clipping_divisor(clipped_norms, clip) if clip else torch.ones_like(clipped_norms),
+            updates,
+            list(self.config.betas),
+            self.config.eps,
+            1.0 - values.momentum,
+        )
+        for copy in copies:
+            copy.mark_current()
 
     def _local_grad(self, name: str) -> Tensor:
         parameter = self.parameters[name]
@@ -86,6 +140,10 @@ class Optimizer:
         for role, part in zip(groups, squares.split([len(names) for names in groups.values()]), strict=True):
             modules[role.module].append(part)
         return squares.sqrt(), {module: torch.cat(parts).sum().sqrt() for module, parts in modules.items()}
+
+
+def _learning_rate(role: Role, values: StepValues) -> float:
+    return 0.0 if role.is_last_layer and values.prototypes_frozen else values.lr * role.lr_scale
 
 
 def _clipping_divisor(norm: Tensor, largest: float) -> Tensor:

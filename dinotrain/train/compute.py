@@ -4,13 +4,13 @@ import ctypes
 import importlib.util
 import os
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch.nn.attention import varlen
 
 from dinotrain.config.ranks import check_rank_count, shard_size
-from dinotrain.config.schema import ComputeConfig, Config
+from dinotrain.config.schema import KERNELS, ComputeConfig, Config
 from dinotrain.data.loader import Workers, usual_workers
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
@@ -43,10 +43,12 @@ class Compute:
     chunking: Chunking
     workers: Workers
     notices: tuple[str, ...]
+    kernels: tuple[str, ...] = ()  # the fast paths in use, out of `KERNELS`
+    float8_all_gather: bool = False
 
     @property
     def uses_fsdp(self) -> bool:
-        """FSDP also keeps the float32 master weights of mixed precision, so a lone rank may need it."""
+        """A lone rank in mixed precision may need it too, for a network too large to keep a bf16 copy of."""
         return self.world.size > 1 or self.dtype != torch.float32
 
 
@@ -78,7 +80,8 @@ def choose_compute(config: Config, world: World, card: Card | None, here: bool =
             raise UserError(f"compute.compile=true, but {obstacle}")
         compiles = False
         notices.append(f"the run is not compiled, and so slower, because {obstacle}")
-    _check_attention(settings.attention, card, bf16, here)
+    attention = "sdpa" if settings.attention == "auto" else settings.attention
+    check_attention(attention, card is not None, bf16, here)
     float8 = None if settings.float8 == "none" else settings.float8
     if float8 and not bf16:
         float8 = None
@@ -92,22 +95,54 @@ def choose_compute(config: Config, world: World, card: Card | None, here: bool =
             raise UserError(problem)
         notices.append(f"warning: {problem}")
 
+    shards = shard_size(settings, world.size, world.local_size)
+    if settings.float8_all_gather and float8 and shards == 1:
+        notices.append("the weights are not sharded here, so there is no all-gather to do in float8")
+
     chunk_mib = settings.loss_chunk_mib or (512 if card else 32)
-    return Compute(
+    compute = Compute(
         world=world,
         device=torch.device("cuda", world.local_rank) if card else torch.device("cpu"),
         dtype=torch.bfloat16 if bf16 else torch.float32,
         float8=float8,
-        attention=settings.attention,
+        attention=attention,
         packed=settings.packed,
         compile=compiles,
         recompute=settings.recompute,
-        shard_size=shard_size(settings, world.size, world.local_size),
+        shard_size=shards,
         keep_weights_bytes=int(settings.keep_weights_mib * MIB),
         chunking=Chunking(int(chunk_mib * MIB), int(settings.keep_logits_mib * MIB), compiles, settings.chunked_loss),
         workers=usual_workers(config.data.workers, world, on_gpu=card is not None),
-        notices=tuple(notices),
+        notices=(),
+        float8_all_gather=settings.float8_all_gather and float8 is not None and shards > 1,
     )
+    if here and (settings.kernels or settings.first_contact) and (obstacle := triton_obstacle(card)):
+        raise UserError(f"compute.{'kernels' if settings.kernels else 'first_contact'} needs Triton, but {obstacle}")
+    named, useful = settings.kernels or [], useful_kernels(config, compute)
+    notices += [f"this run has no work for the fast path {name!r}" for name in named if name not in useful]
+    return replace(compute, kernels=tuple(name for name in useful if name in named), notices=tuple(notices))
+
+
+def useful_kernels(config: Config, compute: Compute) -> tuple[str, ...]:
+    """The fast paths that this run has work for."""
+    model, is_vit = config.model, config.model.kind == "vit"
+    has_work = {
+        "norm": is_vit,
+        "gelu": is_vit and model.ffn == "mlp" and not compute.float8,
+        "rope": is_vit and model.position == "rope",
+        "float8": is_vit and compute.float8 == "rowwise",
+        "adamw": config.optim.name == "adamw" and model.kind != "resnet",  # whose running statistics have an EMA too
+        "templates": is_vit and compute.compile and not config.compute.deterministic,  # timing chooses among them
+    }
+    return tuple(name for name in KERNELS if has_work[name])
+
+
+def triton_obstacle(card: Card | None) -> str | None:
+    if not importlib.util.find_spec("triton"):
+        return "it is not installed"
+    if card:
+        return _compiler_obstacle(card)
+    return None if os.environ.get("TRITON_INTERPRET") == "1" else "on a CPU it runs only with TRITON_INTERPRET=1"
 
 
 def require_extras(settings: ComputeConfig, has_float8: bool) -> None:
@@ -144,8 +179,8 @@ def _compiler_obstacle(card: Card | None) -> str | None:
     return None
 
 
-def _check_attention(backend: str, card: Card | None, bf16: bool, here: bool) -> None:
-    if backend != "sdpa" and card is None:
+def check_attention(backend: str, on_gpu: bool, bf16: bool, here: bool = True) -> None:
+    if backend in ("varlen", "xformers") and not on_gpu:
         raise UserError(f"compute.attention={backend} has no CPU kernel; use compute.attention=sdpa")
     if backend == "varlen" and not bf16:
         raise UserError("compute.attention=varlen needs bf16; use compute.attention=sdpa")

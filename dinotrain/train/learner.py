@@ -46,7 +46,7 @@ class Learner:
             self.teacher = _build(frozen_teacher.backbone, frozen_teacher.heads, *(teacher_place or self._place))
         self.gram_teacher = _build(config.model, None, *self._place) if config.has_gram_teacher(steps_done) else None
         self.keeps_weights = keeps_weights(self.student, compute)
-        self.optimizer = Optimizer(self.student, config.optim)
+        self.optimizer = Optimizer(self.student, config.optim, "adamw" in compute.kernels)
         heads = {"cls": config.heads.cls, "patch": config.heads.for_patches}
         self.centres = {
             name: torch.zeros(head.prototypes, device=compute.device)

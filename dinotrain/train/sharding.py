@@ -1,7 +1,7 @@
-"""Takes a network from the meta device to its ranks: float8, then recomputation, then compilation, then FSDP."""
+"""Takes a network from the meta device to its ranks: float8, kernels, recomputation, compilation, then FSDP."""
 
+import itertools
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,11 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from dinotrain.kernels.compiled import compile_static
+from dinotrain.models.block import Block
 from dinotrain.models.network import Network
+from dinotrain.optim.mixed_precision import WorkingCopy
 from dinotrain.train.compute import Compute
+from dinotrain.train.float8 import Float8Gather, convert_to_float8
 
 # Parts of the names of the operators whose results selective recomputation keeps. Attention's differ by back end.
 _COSTLY_OPERATORS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "attention", "varlen_attn", "flash_fwd")
@@ -23,25 +26,30 @@ def place(network: Network, compute: Compute, mesh: DeviceMesh | None, trains: b
     """Allocates only this rank's shards, and leaves their values unset."""
     network.requires_grad_(trains).train(trains)
     for block in network.backbone.units():
-        if compute.float8:
-            _convert_to_float8(block, compute.float8, emulate=compute.device.type == "cpu")
-        # Replacing `forward` keeps parameter names as they are, and FSDP's hooks outside the compiled graph.
-        if trains and compute.recompute != "none":
-            block.forward = _recomputed(block.forward, selective=compute.recompute == "selective")
-        if compute.compile and network.backbone.spec.kind != "resnet":  # its collectives would break the graph
-            block.forward = compile_static(block.forward)
-    if mesh is not None:
-        # Inputs keep their types: RoPE tables and branch scales must stay in float32.
-        policy = MixedPrecisionPolicy(compute.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        shard = partial(fully_shard, mesh=mesh, mp_policy=policy)
-        for block in network.backbone.units():
-            shard(block, reshard_after_forward=not keeps_weights(network, compute))
-        for head in (network.cls_head, network.patch_head):
-            if head is not None:
-                shard(head, reshard_after_forward=False)  # the backward pass starts with them
-        shard(network, reshard_after_forward=False)
-        register_fsdp_forward_method(network, "features")
-    return network.to_empty(device=compute.device)
+        prepare_block(block, compute, trains, compiles=network.backbone.spec.kind != "resnet")  # it has collectives
+    if mesh is None:
+        return network.to_empty(device=compute.device)
+    if mesh.size() == 1 and keeps_weights(network, compute):
+        _before_each_pass(network, WorkingCopy(network.to_empty(device=compute.device), compute.dtype).use)
+        return network
+    _shard(network, compute, mesh)
+    network.to_empty(device=compute.device)
+    if compute.float8_all_gather:
+        _before_each_pass(network, Float8Gather(network, mesh).find_scales)
+    return network
+
+
+def prepare_block(block: nn.Module, compute: Compute, trains: bool, compiles: bool = True) -> None:
+    if compute.float8:
+        own_kernel = trains and "float8" in compute.kernels
+        convert_to_float8(block, compute.float8, compute.device.type == "cpu", own_kernel)
+    if isinstance(block, Block):
+        block.use_kernels(compute.kernels)
+    # Replacing `forward` keeps parameter names as they are, and FSDP's hooks outside the compiled graph.
+    if trains and compute.recompute != "none":
+        block.forward = _recomputed(block.forward, selective=compute.recompute == "selective")
+    if compute.compile and compiles:
+        block.forward = compile_static(block.forward, tunes_products="templates" in compute.kernels)
 
 
 def release(network: nn.Module) -> None:
@@ -49,6 +57,8 @@ def release(network: nn.Module) -> None:
     for module in network.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+    if copy := WorkingCopy.of(network):
+        copy.put_away()
     # Where PyTorch offers it: FSDP lists each forward pass for a backward pass, and here that list would only grow.
     if reset := getattr(network, "reset_iter_state", None):
         reset()
@@ -65,17 +75,33 @@ def prepare_micro_batch(network: nn.Module, keeps_weights: bool, is_last: bool) 
     if isinstance(network, FSDPModule):
         network.set_requires_all_reduce(is_last)
         network.set_reshard_after_backward(is_last or not keeps_weights)
+    elif copy := WorkingCopy.of(network):
+        copy.stays_after_backward = not is_last
 
 
-def _convert_to_float8(block: nn.Module, scaling: str, emulate: bool) -> None:
-    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+def _shard(network: Network, compute: Compute, mesh: DeviceMesh) -> None:
+    # Inputs keep their types: RoPE tables and branch scales must stay in float32.
+    policy = MixedPrecisionPolicy(compute.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    shard, keeps = partial(fully_shard, mesh=mesh, mp_policy=policy), keeps_weights(network, compute)
+    blocks = [shard(block, reshard_after_forward=not keeps) for block in network.backbone.units()]
+    for head in (network.cls_head, network.patch_head):
+        if head is not None:
+            shard(head, reshard_after_forward=False)  # the backward pass starts with them
+    # Left to itself, FSDP gathers ahead only in the backward pass, and in the forward pass while the host leads.
+    for unit, following in itertools.pairwise([shard(network, reshard_after_forward=False), *blocks]):
+        unit.set_modules_to_forward_prefetch([following])
+    register_fsdp_forward_method(network, "features")
 
-    def is_aligned(linear: nn.Linear, name: str) -> bool:
-        return linear.in_features % 16 == 0 and linear.out_features % 16 == 0
 
-    # The number of tokens is the inner size of a weight's gradient, and is rarely the multiple of 16 it must be.
-    config = replace(Float8LinearConfig.from_recipe_name(scaling), pad_inner_dim=True, emulate=emulate)
-    convert_to_float8_training(block, module_filter_fn=is_aligned, config=config)
+def _before_each_pass(network: Network, action: Callable[[], None]) -> None:
+    features = network.features
+
+    def prepared_features(images: Tensor) -> Any:
+        action()
+        return features(images)
+
+    network.register_forward_pre_hook(lambda *_: action(), prepend=True)
+    vars(network)["features"] = prepared_features
 
 
 def _recomputed(forward: Callable[..., Tensor], selective: bool) -> Callable[..., Tensor]:

@@ -153,8 +153,7 @@ def student_terms(
 def apply_gradients(learner: Learner, loss: Tensor, centres: dict[str, Tensor], now: StepValues) -> Scalars:
     """If the loss, a centre or a gradient is not finite, no weight, moment, teacher or centre changes on any rank."""
     is_sound = torch.cat([loss[None], *centres.values()]).isfinite().all()
-    norms, updated = learner.optimizer.step(now, is_sound)
-    update_average(learner.ema, learner.student, updated * (1.0 - now.momentum))
+    norms, updated = learner.optimizer.step(now, is_sound, learner.ema)
     for head, centre in centres.items():
         learner.centres[head].copy_(centre.where(updated, learner.centres[head]))
     if learner.gram_teacher and now.refreshes_gram:

@@ -1,0 +1,34 @@
+"""Sums over tokens. A kernel leaves one row for each of its programs, so that no atomic adds shuffle the rounding."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_PROGRAMS = 512  # enough to fill a GPU, and few enough that their partial sums cost little
+
+
+def plan_rows(rows: int, tile_rows: int, column_tiles: int = 1) -> tuple[int, int]:
+    """How many programs share the rows, and how many tiles each one loops over."""
+    tiles = triton.cdiv(rows, tile_rows)
+    steps = max(tiles * column_tiles // _PROGRAMS, 1)
+    return triton.cdiv(tiles, steps), steps
+
+
+def sum_partials(partials: Tensor, dtype: torch.dtype) -> Tensor:
+    """float32 [programs, ...] to [...], with the cast in the same launch."""
+    total = partials.new_empty(partials.shape[1:], dtype=dtype)
+    _sum_partials[(triton.cdiv(total.numel(), 32),)](partials, total, len(partials), total.numel(), 128, 32)
+    return total
+
+
+@triton.jit
+def _sum_partials(
+    partials: tl.tensor, out: tl.tensor, ROWS: tl.constexpr, width: int, TILE: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((TILE, COLUMNS), tl.float32)
+    for first in range(0, ROWS, TILE):
+        row = first + tl.arange(0, TILE)[:, None]
+        total += tl.load(partials + row * width + column[None, :], (row < ROWS) & (column[None, :] < width), 0.0)
+    tl.store(out + column, tl.sum(total, 0), column < width)

@@ -1,0 +1,69 @@
+"""Turns a block's linear layers to float8, and gathers their weights in it."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from dinotrain.kernels.float8 import ALIGNMENT, FLOAT8, LARGEST, TINY, RowwiseLinear
+
+
+def convert_to_float8(block: nn.Module, scaling: str, emulate: bool, own_kernel: bool = False) -> None:
+    def is_aligned(layer: Any, name: str = "") -> bool:
+        return type(layer) is nn.Linear and layer.in_features % ALIGNMENT == layer.out_features % ALIGNMENT == 0
+
+    if own_kernel:
+        for layer in filter(is_aligned, block.modules()):
+            layer.__class__ = RowwiseLinear
+        return
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    # The number of tokens is the inner size of a weight's gradient, and is rarely the multiple of 16 it must be.
+    config = replace(Float8LinearConfig.from_recipe_name(scaling), pad_inner_dim=True, emulate=emulate)
+    convert_to_float8_training(block, module_filter_fn=is_aligned, config=config)
+
+
+class Float8Gather:
+    """With one scale for a whole weight, each rank can cast its shard before the all-gather, which halves it.
+
+    FSDP looks for its two hooks on the shard. torchao would wrap the shard in a subclass for that, which the
+    optimizer, the EMA and the checkpoints would all have to unwrap.
+    """
+
+    def __init__(self, network: nn.Module, mesh: DeviceMesh) -> None:
+        from torchao.float8.float8_linear import Float8Linear
+
+        self._group = mesh.get_group("shard")
+        layers = [layer for layer in network.modules() if isinstance(layer, Float8Linear)]
+        layers = [layer for layer in layers if layer.out_features % self._group.size() == 0]  # padded shards stay bf16
+        self._shards = [layer.weight._local_tensor for layer in layers]
+        self._scales: tuple[Tensor, ...] = ()
+        for number, (layer, shard) in enumerate(zip(layers, self._shards, strict=True)):
+            shard.fsdp_pre_all_gather = partial(self._cast, number)
+            shard.fsdp_post_all_gather = partial(_as_weight, layer.linear_mm_config)
+
+    @torch.no_grad()
+    def find_scales(self) -> None:
+        """Of all weights, with one all-reduce."""
+        if self._shards:
+            largest = torch.stack(torch._foreach_norm(self._shards, torch.inf))
+            dist.all_reduce(largest, dist.ReduceOp.MAX, self._group)
+            # Four times each, since compiled code wants its inputs aligned to 16 bytes.
+            self._scales = (LARGEST / largest.clamp_min(TINY)).repeat_interleave(4)[::4].unbind()
+
+    @torch.no_grad()
+    def _cast(self, number: int, mesh: DeviceMesh) -> tuple[tuple[Tensor], Tensor]:
+        return ((self._shards[number] * self._scales[number]).to(FLOAT8),), self._scales[number]
+
+
+def _as_weight(config: Any, gathered: tuple[Tensor], scale: Tensor, dtype: torch.dtype, *, out: Any = None) -> Any:
+    from torchao.float8.float8_training_tensor import Float8TrainingTensor, GemmInputRole
+
+    if out is None:
+        return Float8TrainingTensor(gathered[0], scale, dtype, config, GemmInputRole.WEIGHT), gathered
+    out._scale = scale
+    return None
