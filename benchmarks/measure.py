@@ -5,6 +5,7 @@ import json
 import statistics
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from dinotrain.distributed import World, process_group
 from dinotrain.errors import UserError
 from dinotrain.optim.schedules import StepValues, values_at
 from dinotrain.train.compute import Compute, choose_compute, configure_torch, find_card
+from dinotrain.train.first_contact.choice import choose_fast_paths
 from dinotrain.train.learner import Learner
 from dinotrain.train.step import accumulate_gradients, apply_gradients, teach
 from dinotrain.train.work import flops_per_image, patch_tokens, peak_flops, peak_memory_mib
@@ -45,8 +47,11 @@ def measure(request: Request) -> dict[str, Any]:
     configure_torch(config.compute, compute.device)
     on_gpu = compute.device.type == "cuda"
     warmup, steps = request.lengths(compute)
+    if request.pretend_ranks:  # before its group exists, whose other ranks would never answer
+        compute = _with_fast_paths(config, compute)
 
     with (pretend_group if request.pretend_ranks else process_group)(world, compute.device):
+        compute = compute if request.pretend_ranks else _with_fast_paths(config, compute)
         learner = Learner(config, compute)
         (fill_quickly if request.pretend_ranks else Learner.initialise)(learner)
         loader = _loader(request, config, compute, source, warmup + steps + 1)
@@ -88,6 +93,11 @@ def timed_step(learner: Learner, loader: Loader, now: StepValues, watch: Stopwat
     return update["skipped"]
 
 
+def _with_fast_paths(config: Config, compute: Compute) -> Compute:
+    choice, reasons = choose_fast_paths(config, compute)
+    return replace(choice.applied_to(compute) if choice else compute, notices=(*compute.notices, *reasons))
+
+
 def _loader(request: Request, config: Config, compute: Compute, source: Source, steps: int) -> Loader:
     if not request.per_crop_augmentation:
         return step_batches(config, source, range(steps), compute.world, compute.workers)
@@ -110,6 +120,8 @@ def _figures(config: Config, compute: Compute, phases: dict[str, list[float]], p
         "device": compute.device.type,
         "precision": str(compute.dtype).removeprefix("torch."),
         "float8": compute.float8,
+        "attention": compute.attention,
+        "kernels": compute.kernels,
         "notices": compute.notices,
         "images_per_s": images_per_s,
         "patch_tokens_per_s": images_per_s * patch_tokens(config),

@@ -31,9 +31,9 @@ class Request:
         return replace(self, words=[*self.words, *words])
 
     def plain(self) -> "Request":
-        """The baseline: unpacked, whole logits, eager, and each crop augmented in a worker."""
+        """The baseline: unpacked, whole logits, eager, no kernel of ours, and each crop augmented in a worker."""
         plain = self.plus("compute.packed=false", "compute.chunked_loss=false", "compute.compile=false")
-        return replace(plain, per_crop_augmentation=True)
+        return replace(plain.plus("compute.kernels=[]", "compute.first_contact=false"), per_crop_augmentation=True)
 
     def config(self, ranks: int = 1) -> Config:
         """Unless the words set `batch.size`, each rank gets one micro-batch, as in the published runs."""

@@ -208,16 +208,20 @@ def on_main_rank(action: Callable[[], T], group: dist.ProcessGroup | None = None
     return results[0]
 
 
-def on_main_rank_patiently(action: Callable[[], T]) -> T:
-    """For an action that may take hours and give a large result. Small collectives keep the others from timing out."""
-    if rank_count() == 1:
+def on_main_rank_patiently(action: Callable[[], T], all_teams: bool = False) -> T:
+    """For an action that may take hours and give a large result. Small collectives keep the others from timing out.
+
+    With `all_teams`, every rank of the job calls it, and each team also waits for the others' main ranks.
+    """
+    if (world_size() if all_teams else rank_count()) == 1:
         return action()
     outcome: list[Any] = [None]
     done = threading.Event()
 
     def beat() -> None:
-        while not sum_over_ranks(torch.tensor([float(is_main() and done.wait(_BEAT_S))])):
-            pass
+        busy = torch.ones(1)
+        while busy:
+            dist.all_reduce(busy.fill_(is_main() and not done.wait(_BEAT_S)), group=None if all_teams else _team.group)
 
     if is_main():
         (thread := threading.Thread(target=beat, daemon=True)).start()
@@ -229,7 +233,7 @@ def on_main_rank_patiently(action: Callable[[], T]) -> T:
         thread.join()
     else:
         beat()
-    dist.broadcast_object_list(outcome, device=torch.device("cpu"))
+    dist.broadcast_object_list(outcome, group=_team.group, group_src=0, device=torch.device("cpu"))
     if isinstance(outcome[0], Exception):
         raise outcome[0]
     return outcome[0]

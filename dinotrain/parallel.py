@@ -49,12 +49,16 @@ def collect_own_garbage() -> None:
     gc.enable()
 
 
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
 def _start(work: Callable[[Any], Any]) -> None:
     global _work
     _work = work
     collect_own_garbage()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # an orphan would go on writing
+    die_with_parent()  # an orphan would go on writing
 
 
 def _call(item: Any) -> Any:

@@ -19,7 +19,7 @@ schedule:
   weight_decay: {peak: 0.04}
   momentum: {peak: 0.95, end: 1.0}
   temperature: {peak: 0.04}
-compute: {compile: false}  # compiling would take longer than the run
+compute: {compile: false, first_contact: false}  # each would take longer than the run
 checkpoint: {every: 250}
 log: {every: 50, report: true}
 eval: {every: 250, holdout: 0.2, crop_share: 1.0}

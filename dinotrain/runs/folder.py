@@ -31,6 +31,7 @@ class RunFolder:
         self.scores = path / "eval.jsonl"
         self.unreadable = path / "unreadable.jsonl"
         self.rank_times = path / "ranks.jsonl"
+        self.fast_paths = path / "fast_paths.json"
         self.log = path / "train.log"
         self.checkpoints = path / "checkpoints"
         self.backbone = path / "backbone"
@@ -63,6 +64,7 @@ class RunFolder:
             self.config,
             self.metrics,
             self.scores,
+            self.fast_paths,
             self.log,
             self.checkpoints,
             self.backbone,

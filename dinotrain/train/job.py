@@ -29,6 +29,7 @@ from dinotrain.runs.recovery import Damage, newest_listed, newest_sound
 from dinotrain.runs.saver import Saver
 from dinotrain.stopping import StopRequests, attempts_before
 from dinotrain.train.compute import Card, choose_compute, configure_torch, find_card
+from dinotrain.train.first_contact.choice import Choice, choose_fast_paths
 from dinotrain.train.learner import Learner
 from dinotrain.train.loop import Loop
 from dinotrain.train.out_of_memory import advising
@@ -141,13 +142,18 @@ class Job:
             config, start = find_start(config, source, saved, len(source))
             origins = _origins(config, start)
             start = _with_heads(start, heads) if start.needs_teacher_heads else start
-            learner = Learner(
-                config, compute, start.frozen_teacher(config), team.mesh, start.steps_done, team.teacher_place
-            )
+            teacher, teacher_place = start.frozen_teacher(config), team.teacher_place
+            stored = run_of(start.resumed.path).fast_paths if start.resumed else None
+            choice, reasons = choose_fast_paths(config, compute, teacher, stored, reporter.show)
+            if choice:
+                compute = choice.applied_to(compute)
+                teacher_place = teacher_place and (choice.applied_to(teacher_place[0]), teacher_place[1])
+            learner = Learner(config, compute, teacher, team.mesh, start.steps_done, teacher_place)
             start.fill(learner)
             course = start.course(config, source)
-            notices = [*notices, *source.notices, *colour_notices(config), *compute.notices, *overruns(config)]
-            notices += on_main_rank(lambda: _prepare(folder, config, start, damage))
+            notices = [*notices, *source.notices, *colour_notices(config), *compute.notices, *reasons]
+            notices += overruns(config)
+            notices += on_main_rank(lambda: _prepare(folder, config, start, damage, choice))
             reporter.begin(config, start.steps_done)
             for line in (*_describe(learner, len(source)), *origins, *notices, *_course_notices(start, course)):
                 reporter.say(line)
@@ -177,12 +183,14 @@ def _with_heads(start: Start, heads: Path) -> Start:
     return replace(start, teacher=replace(StoredBackbone.in_checkpoint(saved), lineage=start.teacher.lineage))
 
 
-def _prepare(folder: RunFolder, config: Config, start: Start, damage: Damage) -> list[str]:
+def _prepare(folder: RunFolder, config: Config, start: Start, damage: Damage, choice: Choice | None) -> list[str]:
     """Makes the folder ready for the run to go on in it, and returns notices."""
     notices = [f"warning: {problem}; it is set aside as {folder.set_aside(path)}" for path, problem in damage.items()]
     if start.forks and start.resumed:
         folder.take_past(run_of(start.resumed.path), start.steps_done)
     folder.begin(config, start.steps_done, start.lineage(), start.changes())
+    if choice:
+        choice.save(folder.fast_paths)
     return notices
 
 
@@ -206,5 +214,7 @@ def _describe(learner: Learner, images: int) -> list[str]:
         f"{config.name}: {parameters:,} backbone parameters, {images:,} images, {config.run.steps:,} steps of "
         f"{config.batch.size} images, peak rate {peak_rate(config):.3g}",
         f"{ranks} × {compute.device.type}, {config.micro_batches // ranks} × {config.batch.micro} images on each, "
-        f"{precision}, {compute.attention} attention, {'compiled' if compute.compile else 'not compiled'}",
+        f"{precision}, {compute.attention} attention, {'compiled' if compute.compile else 'not compiled'}"
+        + f", kernels: {', '.join(compute.kernels)}"
+        * bool(compute.kernels),
     ]

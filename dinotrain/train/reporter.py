@@ -61,6 +61,11 @@ class Reporter:
         if is_main():
             self._write(line)
 
+    def show(self, line: str) -> None:
+        """Without logging it, for the time before the run folder is ready."""
+        tqdm.write(self.prefix + line)
+        sys.stdout.flush()
+
     def alert(self, title: str, text: str) -> None:
         """A warning that is worth waking someone for."""
         self.say(f"warning: {text}")
@@ -80,5 +85,4 @@ class Reporter:
     def _write(self, line: str, show: bool = True) -> None:
         line = append_line(self.folder.log, line)
         if show:
-            tqdm.write(self.prefix + line)
-            sys.stdout.flush()
+            self.show(line)

@@ -27,11 +27,15 @@ def is_url(path: str) -> bool:
     return re.match(r"[\w:]+://", path) is not None
 
 
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dinotrain"
+    return Path(os.environ.get("DINOTRAIN_CACHE") or default).expanduser().absolute()
+
+
 def cache_folder(kind: str, root: str) -> Path:
     """A folder for what belongs to `root` but cannot lie there."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "dinotrain"
     name = hashlib.sha256(os.fsencode(root if is_url(root) else Path(root).resolve())).hexdigest()[:24]
-    return Path(os.environ.get("DINOTRAIN_CACHE") or default).expanduser().absolute() / kind / name
+    return cache_root() / kind / name
 
 
 class Store:

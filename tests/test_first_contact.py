@@ -1,0 +1,111 @@
+"""First contact, on the CPU with Triton's interpreter. Faults are planted in the child process as it starts."""
+
+import json
+import os
+import textwrap
+
+import pytest
+import torch
+
+from dinotrain.train.first_contact import referee
+from tests.helpers import AT_PEAK_RATE, losses, torchrun
+
+on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off where there is a GPU")
+SETTINGS = [*AT_PEAK_RATE, "run.steps=3", "model.layer_scale=0.5", "model.drop_path=0.3", "model.depth=1"]
+CONTACT = [*SETTINGS, "compute.first_contact=true"]
+ONLY_NORM = ["model.position=table", "model.ffn=swiglu", "optim.name=sgd", "compute.attention=sdpa"]
+PRELUDE = """
+import ctypes, os, sys, time
+if any("first_contact.child" in word for word in sys.orig_argv):
+    from dinotrain.kernels import norm_triton
+    from dinotrain.models import block
+    backward, forward = norm_triton.backward, block.Block.forward
+
+    def slow_unless_fused(self, *arguments):
+        time.sleep(0 if self.fused else 1)
+        return forward(self, *arguments)
+"""
+SLOW_REFERENCE = "block.Block.forward = slow_unless_fused"
+PLANTED = {
+    "wrong": ("backward(*arguments)[0] * 1.01, backward(*arguments)[1]", "differs from the reference by"),
+    "crashing": ("ctypes.string_at(0)", "it crashed with SIGSEGV"),
+    "raising": ("1 / 0", "it failed: ZeroDivisionError"),
+    "hanging": ("time.sleep(3600)", "it gave no answer in 30 s"),
+    "slow": ("time.sleep(3) or backward(*arguments)", "it is slower"),
+}
+
+
+@pytest.fixture
+def plant(tmp_path, monkeypatch):
+    (site := tmp_path / "site").mkdir()
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])))
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    return lambda *lines: (site / "sitecustomize.py").write_text(PRELUDE + textwrap.indent("\n".join(lines), "    "))
+
+
+def choice(run):
+    return json.loads((run / "fast_paths.json").read_text())
+
+
+def log(run):
+    return (run / "train.log").read_text()
+
+
+@on_the_cpu
+@pytest.mark.parametrize(
+    "fault", [pytest.param(name, marks=[pytest.mark.slow] * (name == "hanging")) for name in PLANTED]
+)
+def test_training_goes_on_by_the_reference_and_says_why(train, plant, fault):
+    body, reason = PLANTED[fault]
+    plant(SLOW_REFERENCE, f"norm_triton.backward = lambda *arguments: ({body})")  # without its fault it would win
+    run = train("run", *CONTACT, *ONLY_NORM)
+    (line,) = [line for line in log(run).splitlines() if "norm, on first contact: not used, because" in line]
+    assert reason in line and choice(run)["kernels"] == []
+    assert losses(run) == losses(train("plain", *SETTINGS, *ONLY_NORM))
+
+
+@on_the_cpu
+def test_the_other_paths_are_still_tried_after_a_crash(train, plant):
+    plant("norm_triton.backward = lambda *arguments: os.abort()")
+    reasons = choice(train("run", *CONTACT))["reasons"]
+    assert list(reasons) == ["sdpa", "norm", "gelu", "rope", "adamw"] and "SIGABRT" in reasons["norm"]
+    assert all("it is slower" in reasons[name] for name in ("gelu", "rope", "adamw"))  # but right, in the interpreter
+
+
+@on_the_cpu
+def test_a_winner_is_the_same_on_all_ranks_cached_kept_on_resume_and_overridden(train, words, plant, tmp_path):
+    settings, run = [*CONTACT, *ONLY_NORM], tmp_path / "run"
+    plant(SLOW_REFERENCE)
+    torchrun(2, "-m", "tests.fast_paths_script", tmp_path, "train", *words("run", *settings, "run.stop_at=1"))
+    assert [(tmp_path / f"rank_{rank}").read_text() for rank in range(2)] == ["sdpa norm"] * 2
+    assert "norm, on first contact: used; it agrees with the reference and is faster" in log(run)
+
+    plant()  # from here on it would lose a race
+    train("run", *settings, "run.stop_at=2")
+    assert log(run).count("norm, on first contact: used; it agrees with the reference\n") == 1  # on fewer ranks
+    plant("os._exit(1)")  # and from here on any trial would fail
+    train("run", *settings)
+    assert "norm, as stored with the run: used" in log(run) and log(run).count("kernels: norm") == 3
+
+    torchrun(2, "-m", "dinotrain", "train", *words("second", *settings, "run.steps=1"))
+    assert "norm, as cached: used" in log(tmp_path / "second")
+    assert choice(train("overridden", *settings, "compute.kernels=[]"))["kernels"] == []
+
+
+@on_the_cpu
+def test_what_could_not_be_tried_is_not_cached(train, plant, cache, monkeypatch):
+    plant("time.sleep(3600)")
+    monkeypatch.setattr(referee, "TOTAL_S", 1)
+    found = choice(train("run", *CONTACT))
+    assert (found["attention"], found["kernels"]) == ("sdpa", []) and not list(cache.glob("first_contact/*"))
+    assert found["reasons"]["sdpa"] == "used unchecked, because the reference gave no answer in 1 s"
+    assert found["reasons"]["adamw"] == "not used, because the 1 s for trials were spent"
+
+
+@pytest.mark.gpu
+def test_every_fast_path_is_right_on_this_gpu(train):
+    words = "compute.device=cuda", "compute.compile=false", "model.dim=128", "crops.global_size=56"
+    reasons = choice(train("run", *CONTACT, *words))["reasons"]
+    assert {"sdpa", "varlen", "norm", "gelu", "rope", "adamw"} <= set(reasons)
+    assert all("faster" in reason or "slower" in reason for reason in reasons.values()), reasons
