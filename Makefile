@@ -10,7 +10,7 @@ else
 PY := $(PYTHON)
 endif
 
-.PHONY: help install demo test test-slow test-oldest lint settings plan launch bench bench-peer gpu-check gpu-wheels
+.PHONY: help install demo test test-slow test-oldest lint settings plan launch bench bench-peer gpu-compile gpu-check gpu-wheels
 
 help:
 	@echo "make demo         train a tiny DINOv3 on the shipped images [ARGS='key=value ...']"
@@ -21,6 +21,7 @@ help:
 	@echo "make launch       submit to SLURM: RECIPE=... NODES=... [DATA=... CLUSTER=... CONF=... ARGS=... DRY=1 SMOKE=1 AFTER=<job>]"
 	@echo "make plan         with the same variables, only show batch, memory and time"
 	@echo "make bench        measure speed and memory [RECIPE=... SUITE=... GPUS=... NODES=... ARGS=...]; ARGS=--help lists the suites"
+	@echo "make gpu-compile  compile the CUDA step for H100 and A100 with no GPU, and write gpu-compile.json [ARGS=--help]"
 	@echo "make gpu-check    run the GPU tests and a short benchmark, and write gpu-check.json"
 	@echo "make gpu-wheels   gather into $(WHEELS) what gpu-check needs on a node without a network"
 	@echo "make install      only set up $(VENV); PYTHON=... uses an environment of your own instead"
@@ -89,6 +90,9 @@ bench: $(INSTALLED)
 
 bench-peer: .venv-peer/.installed
 	$(MAKE) bench SUITE=peer
+
+gpu-compile: $(INSTALLED)
+	"$(PY)" -m benchmarks.gpu_compile $(ARGS)
 
 # Installs nothing, because GPU nodes often have no network: it takes PYTHON, else .venv if that exists, else python3.
 ANY_PYTHON = $(or $(PYTHON),$(wildcard $(VENV)/bin/python),python3)

@@ -1,0 +1,86 @@
+"""What is compiled, and the budgets that it is held to."""
+
+import json
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.request import run_python
+
+
+@dataclass(frozen=True)
+class Case:
+    words: Sequence[str]  # each rank gets one micro-batch
+    ranks: int = 1
+    sm: int = 90
+    teacher: Sequence[str] = ()  # the words of the run that made a frozen teacher
+
+    def run(self, program: Sequence[str] = ("-m", "benchmarks.gpu_compile.record")) -> dict[str, Any]:
+        """The ledger, or its `error`."""
+        with tempfile.TemporaryDirectory() as folder:
+            out = Path(folder) / "ledger.json"
+            environment = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+            error = run_python([*program, json.dumps(asdict(self)), str(out)], None, environment=environment)
+            return {"error": error} if error else json.loads(out.read_text())
+
+
+class Budget(NamedTuple):
+    launches: float = math.inf
+    gb_outside_products: float = math.inf
+    modelled_ms: float = math.inf
+    peak_memory_mib: float = math.inf
+
+
+def _two_blocks(recipe: str, *words: str, ranks: int = 1, teacher: Sequence[str] = ()) -> Case:
+    """An inner block and the last one, which are all the graphs that any depth needs."""
+    return Case([f"recipe={recipe}", "model.depth=2", *words], ranks, teacher=teacher)
+
+
+_AS_IF_DEEP = "compute.keep_weights_mib=0"  # the 7B is too large to keep its gathered weights
+_STAGE = _AS_IF_DEEP, "init.weights=unread"
+_ON_H100 = {
+    "dinov3_vitl16/1": Case(["recipe=dinov3_vitl16"]),
+    "dinov3_vitl16/8": Case(["recipe=dinov3_vitl16"], 8),
+    "dinov3_7b/256": Case(["recipe=dinov3_7b"], 256),
+    "two_blocks/dinov3_vitl16/1": _two_blocks("dinov3_vitl16"),
+    "two_blocks/dinov3_7b/256": _two_blocks("dinov3_7b", _AS_IF_DEEP, ranks=256),
+    "two_blocks/tensorwise/256": _two_blocks(
+        "dinov3_7b", _AS_IF_DEEP, "compute.float8=tensorwise", "compute.float8_all_gather=true", ranks=256
+    ),
+    "two_blocks/dino/1": _two_blocks("dino_vits16"),
+    "two_blocks/ibot/1": _two_blocks("ibot_vits16"),
+    "two_blocks/dinov2/8": _two_blocks("dinov2_vitl16", ranks=8),
+    "two_blocks/gram/256": _two_blocks("dinov3_7b_gram", *_STAGE, ranks=256),
+    "two_blocks/highres/256": _two_blocks("dinov3_7b_highres", *_STAGE, ranks=256),
+    "two_blocks/distillation/8": _two_blocks(
+        "dinov3_distill", "distill.teacher=unread", ranks=8, teacher=["recipe=dinov3_7b", "model.depth=2"]
+    ),
+    "two_blocks/varlen/1": _two_blocks("dinov3_vitl16", "compute.attention=varlen"),
+    "two_blocks/xformers/1": _two_blocks("dinov3_vitl16", "compute.attention=xformers"),
+}
+CASES = _ON_H100 | {
+    f"{name}/sm_80": replace(case, sm=80)
+    for name, case in _ON_H100.items()
+    if "tensorwise" not in name  # an A100 has no float8
+}
+
+# The full cases have the project's targets. The others have today's counts, so that any added pass shows in CI.
+BUDGETS = {
+    "dinov3_vitl16/1": Budget(2200, 145, 175, 35712),
+    "dinov3_7b/256": Budget(gb_outside_products=620, modelled_ms=660, peak_memory_mib=35874),
+}
+
+
+def problems(name: str, ledger: dict[str, Any]) -> list[str]:
+    if "error" in ledger:
+        return [ledger["error"]]
+    limits = BUDGETS.get(name, Budget())._asdict()
+    found = [
+        f"{key} is {ledger[key]:,}, over its budget of {most:,}" for key, most in limits.items() if ledger[key] > most
+    ]
+    found += [f"the host waits for {what}" for what in ledger["waits"]]
+    found += [f"{kernel} spills registers" for kernel in ledger["spills"] if " blocks" in kernel]
+    return found + [f"a step with known shapes compiled {ledger['new_graphs']} new graphs"] * bool(ledger["new_graphs"])
