@@ -100,8 +100,9 @@ gpu-check:
 	"$(ANY_PYTHON)" -m benchmarks.offline --wheels "$(WHEELS)" -- -m benchmarks.gpu_check $(ARGS)
 
 # What a node with PyTorch usually lacks. Each wheel suits any Python that we allow.
+# The folder may be the user's own; with --find-links, pip keeps a wheel there that it would otherwise build anew.
 gpu-wheels:
-	rm -f "$(WHEELS)"/*.whl
-	"$(ANY_PYTHON)" -m pip wheel --no-deps --wheel-dir "$(WHEELS)" hydra-core==1.3.8 omegaconf==2.3.1 \
-		antlr4-python3-runtime==4.9.3 braceexpand "submitit>=1.5.4,<2" cloudpickle webdataset "torchao>=0.18" \
-		xformers==0.0.35 nvidia-cuda-runtime-cu12
+	mkdir -p "$(WHEELS)"
+	"$(ANY_PYTHON)" -m pip wheel --no-deps --wheel-dir "$(WHEELS)" --find-links "$(WHEELS)" \
+		hydra-core==1.3.8 omegaconf==2.3.1 antlr4-python3-runtime==4.9.3 braceexpand "submitit>=1.5.4,<2" \
+		cloudpickle psutil webdataset "torchao>=0.18" xformers==0.0.35 nvidia-cuda-runtime-cu12

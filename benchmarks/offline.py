@@ -6,6 +6,7 @@ import only the standard library.
 
 import argparse
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -25,10 +26,15 @@ def _is_in(name: str, search_path: list[str]) -> bool:
     return any(True for _ in metadata.distributions(name=name, path=search_path))
 
 
+def _version(wheel: Path) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", wheel.name.split("-")[1])]
+
+
 def unpack_missing(wheels: Path, folder: str) -> None:
-    """The node's own version of a package wins."""
-    for wheel in sorted(wheels.glob("*.whl")):
-        if not _is_in(wheel.name.partition("-")[0], sys.path):
+    """The node's own version of a package wins, and otherwise its newest wheel."""
+    newest = {wheel.name.partition("-")[0].lower(): wheel for wheel in sorted(wheels.glob("*-*.whl"), key=_version)}
+    for name, wheel in newest.items():
+        if not _is_in(name, sys.path):
             with zipfile.ZipFile(wheel) as archive:
                 archive.extractall(folder)
 

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from benchmarks import gpu_check
 from tests.helpers import ROOT
 
 LACKING = ("hydra", "omegaconf", "antlr4", "braceexpand", "submitit", "webdataset", "torchao", "xformers")
-LACKING += ("nvidia_cuda_runtime_cu12", "faiss", "imagecodecs", "wandb", "dinotrain", "__editable__")
+LACKING += ("nvidia_cuda_runtime_cu12", "faiss", "imagecodecs", "wandb", "psutil", "dinotrain", "__editable__")
 
 
 def run(*command):
@@ -33,6 +34,21 @@ def python(tmp_path):
     return tmp_path / "node/bin/python"
 
 
+def write_wheel(folder, name, version, *modules):
+    with zipfile.ZipFile(path := folder / f"{name}-{version}-py3-none-any.whl", "w") as archive:
+        archive.writestr(f"{name}-{version}.dist-info/METADATA", f"Name: {name}\nVersion: {version}\n")
+        for module in modules:
+            archive.writestr(f"{name}/{module}.py", f"version = {version!r}")
+    return path
+
+
+def test_of_several_wheels_of_a_package_only_the_newest_is_unpacked(tmp_path):
+    write_wheel(tmp_path, "small", "0.9", "kept", "dropped")
+    write_wheel(tmp_path, "small", "0.10", "kept")
+    code = "import pkgutil, small.kept; print(small.kept.version, len(list(pkgutil.iter_modules(small.__path__))))"
+    assert run(sys.executable, "-m", "benchmarks.offline", "--wheels", tmp_path, "--", "-c", code).stdout == "0.10 1\n"
+
+
 def test_without_the_wheels_it_names_what_is_missing_and_the_cure(python, tmp_path):
     shown = run("make", "gpu-check", f"PYTHON={python}", f"WHEELS={tmp_path / 'wheels'}").stderr
     assert "lacks hydra-core, omegaconf, antlr4-python3-runtime, braceexpand. Run `make gpu-wheels`" in shown
@@ -42,8 +58,14 @@ def test_without_the_wheels_it_names_what_is_missing_and_the_cure(python, tmp_pa
 @pytest.mark.slow
 def test_with_the_wheels_it_runs_and_installs_nothing(python, tmp_path):
     wheels, report = tmp_path / "wheels", tmp_path / "report.json"
+    wheels.mkdir()
+    own = write_wheel(wheels, "mine", "1.0", "module")
     gathered = run("make", "gpu-wheels", f"PYTHON={sys.executable}", f"WHEELS={wheels}")
     assert gathered.returncode == 0, gathered.stderr
+    assert own.exists()
+    written = {path: path.stat().st_mtime_ns for path in wheels.iterdir()}
+    assert run("make", "gpu-wheels", f"PYTHON={sys.executable}", f"WHEELS={wheels}").returncode == 0
+    assert {path: path.stat().st_mtime_ns for path in wheels.iterdir()} == written
     assert {path.stem.split("-")[-2] for path in wheels.iterdir()} <= {"none", "abi3"}  # they suit any Python
     run("make", "gpu-check", f"PYTHON={python}", f"WHEELS={wheels}", f"ARGS=--out {report}")
     assert json.loads(report.read_text())["versions"]["xformers"] == "0.0.35"
@@ -54,6 +76,7 @@ def test_with_the_wheels_it_runs_and_installs_nothing(python, tmp_path):
     files = "tests/test_on_device.py", "tests/test_attention.py"
     done = run(*offline, "-m", "pytest", "-m", "not gpu", "-k", "takes_up_gram or xformers", *files)
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
+    assert run(*offline, "-c", "import psutil").returncode == 0  # jobs on several nodes need it
     assert "No module named 'hydra'" in run(python, "-c", "import hydra").stderr
 
 
