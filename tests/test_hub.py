@@ -148,6 +148,15 @@ def test_behind_a_firewall_a_partly_cached_model_is_asked_for_once(mirror, name,
     assert len(callers) == 1 and "without any preprocessor_config.json" in warning and "timed out" in warning
 
 
+def test_the_next_command_warns_again_without_asking(mirror, name, monkeypatch):
+    put_in_cache(name, "config.json", "model.safetensors")
+    command = sys.executable, "-c", f"import dinotrain; dinotrain.load_backbone({name!r})"
+    with firewall(monkeypatch) as callers:
+        dinotrain.load_backbone(name)
+        shown = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stderr
+    assert len(callers) == 1 and "without any preprocessor_config.json" in shown and "timed out" in shown
+
+
 def test_behind_a_firewall_an_uncached_model_is_one_error(mirror, name, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1)
     with firewall(monkeypatch), pytest.raises(dinotrain.UserError, match=r"did not give it: .*timed out"):

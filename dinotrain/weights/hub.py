@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dinotrain.distributed import on_main_rank
+from dinotrain.distributed import World, on_main_rank
 from dinotrain.errors import UserError
 
 SETTINGS, PROCESSOR, CARD = "config.json", "preprocessor_config.json", "README.md"
@@ -31,12 +31,11 @@ def download(name: str) -> Path:
             with WeakFileLock(f"{asked}.lock"), disable_progress_bars():
                 if not (folder := _cached(name)):
                     folder = _fetch_model(name)
-                    asked.touch()
-                elif not asked.exists() or time.time() - asked.stat().st_mtime > _EXTRAS_PAUSE_S:
-                    asked.touch()
-                    _fetch_extras(name, folder)
+                    asked.write_text("")
+                else:
+                    _fetch_extras(name, folder, asked)
     except Exception as error:  # its error types come from several libraries
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        cause = _cause(error)
         if not folder:
             raise UserError(f"{name} does not exist here, and the Hugging Face hub did not give it: {cause}") from error
         if extras := " and ".join(_unknown_extras(name, folder)):
@@ -95,10 +94,20 @@ def _fetch_model(name: str) -> Path:
     return folder
 
 
-def _fetch_extras(name: str, folder: Path) -> None:
-    _require_answer(name, _EXTRAS_TIMEOUT_S)
-    for file in _unknown_extras(name, folder):
-        _fetch(name, folder, file)
+def _fetch_extras(name: str, folder: Path, asked: Path) -> None:
+    """`asked` dates the last request and holds its failure, of which each later command must hear too."""
+    if asked.exists() and time.time() - asked.stat().st_mtime < _EXTRAS_PAUSE_S:
+        if (cause := asked.read_text()) and name not in _commits and World.from_environment().rank == 0:
+            raise ConnectionError(f"{cause} (it is asked at most once in {_EXTRAS_PAUSE_S // 60} minutes)")
+        return
+    asked.write_text("")
+    try:
+        _require_answer(name, _EXTRAS_TIMEOUT_S)
+        for file in _unknown_extras(name, folder):
+            _fetch(name, folder, file)
+    except Exception as error:
+        asked.write_text(_cause(error))
+        raise
 
 
 def _require_answer(name: str, timeout_s: float) -> None:
@@ -123,6 +132,10 @@ def _fetch(name: str, folder: Path, file: str) -> bool:
             raise
         return False
     return True
+
+
+def _cause(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _status(error: BaseException | None) -> int | None:
