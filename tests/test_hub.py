@@ -11,12 +11,14 @@ import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import numpy as np
 import pytest
 import torch
 from huggingface_hub import constants, hf_hub_download
 from safetensors.torch import load_file
 
 import dinotrain
+from dinotrain.cli import main
 from tests.helpers import ONE_THREAD, ROOT, assert_same, torchrun_command, weights
 from tests.test_weights_in import saved
 
@@ -184,14 +186,28 @@ def test_the_ranks_of_a_job_ask_for_each_file_once(mirror, name, photos, tmp_pat
     assert about_weights == ["HEAD", "GET"]
 
 
-@pytest.mark.slow
-def test_nodes_with_caches_of_their_own_load_the_same_commit(mirror, name, photos, tmp_path):
+@pytest.fixture
+def own_cache(mirror, name, tmp_path):
+    """Starts Python with a cache for each rank. That of rank 0 has the older commit."""
     files = [path.name for path in (mirror.root / OLD).iterdir()]
     put_in_cache(name, *files, cache_dir=tmp_path / "cache0")
     saved("v2 registers", shutil.copytree(mirror.root / OLD, mirror.root / NEW))
     mirror.main = NEW
     put_in_cache(name, *files, cache_dir=tmp_path / "cache1")
-    own_cache = "--no-python", "bash", "-c", 'HF_HUB_CACHE=$HF_HUB_CACHE$RANK exec "$@"', "rank", sys.executable
+    return "--no-python", "bash", "-c", 'HF_HUB_CACHE=$HF_HUB_CACHE$RANK exec "$@"', "rank", sys.executable
+
+
+@pytest.mark.slow
+def test_nodes_with_caches_of_their_own_embed_with_the_same_commit(mirror, name, own_cache, photos, tmp_path):
+    settings = f"data.path={photos}", "device=cpu", "images_per_shard=12"
+    on_two_ranks(*own_cache, "-m", "dinotrain", "embed", f"model={name}", f"out={tmp_path / 'found'}", *settings)
+    assert main(["embed", f"model={mirror.root / OLD}", f"out={tmp_path / 'wanted'}", *settings]) == 0
+    found, wanted = (np.load(tmp_path / out / "cls-000001.npy") for out in ("found", "wanted"))  # by rank 1
+    np.testing.assert_allclose(found, wanted, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_nodes_with_caches_of_their_own_load_the_same_commit(mirror, name, own_cache, photos, tmp_path):
     on_two_ranks(*own_cache, *from_the_hub(name, photos, tmp_path / "run"), "compute.sharding=full")
     found, wanted = weights(tmp_path / "run"), weights(mirror.root / OLD)
     torch.testing.assert_close({key: found[key] for key in wanted}, wanted, atol=1e-3, rtol=0)

@@ -31,7 +31,8 @@ def test_between_logs_no_host_waits_for_another_and_all_stop_a_step_later(train,
     for name in ("red/0.jpg", "blue/0.jpg"):
         (data / name).write_text("no image")
     settings = *AT_PEAK_RATE, "log.every=6", f"data.path={data}"
-    torchrun(2, "-m", "tests.faulty_rank", "lag", "2", *words("run", *settings), fails=True)
+    shown = torchrun(2, "-m", "tests.faulty_rank", "lag", "2", *words("run", *settings), fails=True)
+    assert "gave up waiting for another rank to go on" not in shown
     assert saved_steps(tmp_path / "run") == [4]
     resumed, unbroken = train("run", *settings), train("unbroken", *settings)
     assert np.allclose(losses(resumed), losses(unbroken), atol=1e-4)
