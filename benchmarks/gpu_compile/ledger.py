@@ -26,7 +26,9 @@ class Call(NamedTuple):
             return "collectives"
         if re.match(r"aten::(mm|addmm|bmm|_scaled_mm)", self.name):
             return "products"
-        return "attention" if re.match(r"aten::_scaled_dot|aten::_flash_att|torch_attn::", self.name) else "other"
+        return (
+            "attention" if re.match(r"aten::_scaled_dot|aten::_flash_att|torch_attn::|xformers", self.name) else "other"
+        )
 
     @property
     def seconds(self) -> float:

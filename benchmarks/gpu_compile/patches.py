@@ -24,6 +24,8 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+from dinotrain.kernels.attention import import_xformers
+
 _H100 = {
     "name": "NVIDIA H100 80GB HBM3",
     "gcnArchName": "",
@@ -67,6 +69,12 @@ def pretend_gpu(sm: int, observer: Observer) -> FakeTensorMode:
     _patch_triton(sm, observer)
     F.scaled_dot_product_attention = _attention  # type: ignore[assignment]
     return _ObservedMode(observer)
+
+
+def patch_xformers() -> None:
+    """It would pin the boundaries of its mask."""
+    masks = import_xformers().fmha.attn_bias
+    _replace(masks, _to_device_tensor=lambda values, dtype, device: torch.tensor(values, dtype=dtype).to(device))
 
 
 def graph_count() -> int:

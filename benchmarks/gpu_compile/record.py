@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from benchmarks.gpu_compile.cases import Case
 from benchmarks.gpu_compile.ledger import by_kernel, by_part, total
-from benchmarks.gpu_compile.patches import GPUS, graph_count, pretend_gpu
+from benchmarks.gpu_compile.patches import GPUS, graph_count, patch_xformers, pretend_gpu
 from benchmarks.gpu_compile.recorder import Recorder, resources
 from benchmarks.pretend import pretend_group, pretend_world
 from benchmarks.request import Request
@@ -40,6 +40,8 @@ def record(case: Case) -> dict[str, Any]:
     compute = choose_compute(config, world, Card(gpu.name, (gpu.major, gpu.minor)))
     if config.compute.kernels is None:  # as if they had won their trials; only a GPU can choose among templates
         compute = replace(compute, kernels=tuple(one for one in useful_kernels(config, compute) if one != "templates"))
+    if compute.attention == "xformers":
+        patch_xformers()
     teacher = Request(list(case.teacher)).config() if case.teacher else None
     steps, graphs = _steps(config), []
     raws = [draw_batch(config, source, number, 0) for number in steps]
