@@ -53,7 +53,7 @@ def stop(path: str) -> Iterator[str]:
                 yield f"cancelled job {launch.job_id}, which was {job.state.lower()}"
         if not has_asked and len(cancelled) < max(len(jobs), 1):
             has_asked = True
-            yield "waiting for the run to finish its step and save"
+            yield "waiting for the run to finish a step or two and save"
         time.sleep(_POLL_S)
     run.stop_request.unlink(missing_ok=True)
     saved = [folder.checkpoint_paths()[-1:] for folder in (run, *_parts(run))]

@@ -71,7 +71,21 @@ CASES = _ON_H100 | {
 BUDGETS = {
     "dinov3_vitl16/1": Budget(2200, 145, 175, 35712),
     "dinov3_7b/256": Budget(gb_outside_products=620, modelled_ms=660, peak_memory_mib=35874),
+    "two_blocks/dinov3_vitl16/1": Budget(662, 22.36, peak_memory_mib=4720),
+    "two_blocks/dinov3_7b/256": Budget(811, 38.1, peak_memory_mib=3870),
+    "two_blocks/tensorwise/256": Budget(883, 34.36, peak_memory_mib=3870),
+    "two_blocks/dino/1": Budget(427, 11.46, peak_memory_mib=1770),
+    "two_blocks/ibot/1": Budget(488, 12.07, peak_memory_mib=1840),
+    "two_blocks/dinov2/8": Budget(631, 18.8, peak_memory_mib=2910),
+    "two_blocks/gram/256": Budget(934, 63.12, peak_memory_mib=6990),
+    "two_blocks/highres/256": Budget(983, 86.27, peak_memory_mib=6390),
+    "two_blocks/distillation/8": Budget(731, 29.6, peak_memory_mib=4730),
+    "two_blocks/varlen/1": Budget(648, 22.35, peak_memory_mib=4720),
+    "two_blocks/xformers/1": Budget(650, 22.6, peak_memory_mib=4720),
+    "two_blocks/dinov3_vitl16/1/sm_80": Budget(662, 22.36, peak_memory_mib=4720),
+    "two_blocks/dinov3_7b/256/sm_80": Budget(739, 31.26, peak_memory_mib=3780),
 }
+IN_CI = [name for name in BUDGETS if name.startswith("two_blocks/")]
 
 
 def problems(name: str, ledger: dict[str, Any]) -> list[str]:

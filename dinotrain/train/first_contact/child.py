@@ -14,8 +14,9 @@ from dinotrain.train.compute import Compute, check_attention, configure_torch
 from dinotrain.train.first_contact.messages import Outcome, Question, Stage
 from dinotrain.train.first_contact.trials import Trial, block_trial, update_trial
 
-# Two correct paths differ by rounding: by up to about a third of these.
-_TOLERANCES, _FLOAT8_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.05}, 0.3
+# Relative to the norm. On a CPU, rounding alone parts two attention back ends by 2% in bf16 and by 7% in float8.
+_TOLERANCES, _FLOAT8_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.06}, 0.2
+_WORST_VALUE = 2.5  # times as much, relative to the largest value
 _ROUNDS, _PASSES = 5, 4  # passes follow one another unawaited, as blocks do
 _ENOUGH_S = 3  # of timing
 
@@ -53,8 +54,8 @@ def answer(question: Question, connection: Connection) -> Outcome:
 def _difference(found: dict[str, Tensor], wanted: dict[str, Tensor], has_float8: bool) -> str | None:
     """The norm shows a small error everywhere, and the largest value a few wrong rows."""
     for name, tensor in wanted.items():
-        limit = _FLOAT8_TOLERANCE if has_float8 else _TOLERANCES[tensor.dtype]
-        for order in (2, torch.inf):
+        tolerance = _FLOAT8_TOLERANCE if has_float8 else _TOLERANCES[tensor.dtype]
+        for order, limit in ((2, tolerance), (torch.inf, _WORST_VALUE * tolerance)):
             gap, size = (torch.linalg.vector_norm(one, order) for one in (found[name].float() - tensor, tensor.float()))
             if not gap <= limit * size:
                 return f"{name} differs from the reference by {gap / size:.1%}, and {limit:.1%} is allowed"

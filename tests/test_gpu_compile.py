@@ -1,0 +1,78 @@
+"""The CUDA step, compiled to machine code with no GPU, is held to its budgets."""
+
+import json
+import textwrap
+
+import pytest
+
+from benchmarks.gpu_compile.__main__ import report
+from benchmarks.gpu_compile.cases import BUDGETS, CASES, IN_CI, problems
+from benchmarks.gpu_compile.ledger import Call, total
+from tests.helpers import ROOT
+
+SMALL = "two_blocks/dino/1"
+PLANTER = """
+from benchmarks.gpu_compile import record
+from dinotrain.models.vit import ViT
+
+run_blocks = ViT._run_blocks
+
+def planted(*arguments):
+    x = run_blocks(*arguments)
+{}
+    return x
+
+ViT._run_blocks = planted
+record.main()
+"""
+
+
+def with_planted(*lines):
+    return problems(SMALL, CASES[SMALL].run(["-c", PLANTER.format(textwrap.indent("\n".join(lines), "    "))]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", IN_CI)
+def test_two_blocks_keep_to_their_budgets(name):
+    ledger = CASES[name].run()
+    assert name in BUDGETS and not problems(name, ledger), report(name, ledger, with_kernels=True)
+    assert ledger["cubins"] > 100 and ledger["parts"]["student blocks, backward: attention"]["launches"]
+
+
+@pytest.mark.slow
+def test_a_planted_read_is_found():
+    (problem,) = with_planted("x.sum().item()")
+    assert "the step reads a value from the GPU" in problem
+
+
+@pytest.mark.slow
+def test_a_planted_copy_to_the_host_and_an_extra_pass_are_found():
+    found = "\n".join(with_planted("x[0, 0].detach().cpu()", "arguments[1][0].detach().sum(-1)"))
+    assert "the host waits for aten::_to_copy" in found
+    assert "launches is" in found and "gb_outside_products is" in found
+
+
+def test_the_committed_report_has_every_case_within_its_budget():
+    cases = json.loads((ROOT / "benchmarks/results/gpu-compile.json").read_text())["cases"]
+    assert list(cases) == list(CASES)
+    assert not [problem for name, ledger in cases.items() for problem in problems(name, ledger)]
+
+
+def test_only_spills_in_blocks_and_new_graphs_are_problems():
+    spills = ["augmentation: blur", "student blocks, backward: norm"]
+    assert problems(
+        "unbudgeted", total([]) | {"peak_memory_mib": 0, "waits": [], "spills": spills, "new_graphs": 2}
+    ) == [
+        "student blocks, backward: norm spills registers",
+        "a step with known shapes compiled 2 new graphs",
+    ]
+
+
+def test_a_call_takes_as_long_as_its_slowest_resource():
+    calls = [
+        Call("", "aten::mm", 1, 10**6, 650 * 10**9, ""),  # 1 ms of arithmetic
+        Call("", "triton_add", 1, 52 * 10**8, 0, ""),  # 2 ms of memory
+        Call("", "aten::_foreach_add_", 2000, 0, 0, ""),  # 4 ms of launching
+        Call("", "c10d::allreduce_", 1, 10**12, 0, ""),
+    ]
+    assert total(calls) == {"launches": 2003, "gb_outside_products": 5.2, "tflop": 0.65, "modelled_ms": 7.0}
