@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from dinotrain.errors import UserError
+
 # Where a sample has several image fields, the earliest of these is taken.
 SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".tif", ".tiff", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".npy")
 MAX_FILE_BYTES = 2 << 30
@@ -13,6 +15,14 @@ _STRAY_NAMES = ("__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN")
 
 class UnreadableImage(Exception):
     """One image is bad, and the others may be used without it."""
+
+
+class DataOutage(OSError):
+    """Data that was there when it was opened cannot be reached. No image is to blame, and trying again may help."""
+
+
+class MissingData(UserError):
+    """A path leads to no data: a mistake if the job is new, and an outage if it has read that data before."""
 
 
 def is_image(name: str) -> bool:

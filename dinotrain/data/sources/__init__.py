@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dinotrain.config.data import SourceConfig
-from dinotrain.data.formats import SUFFIXES, files_below, is_image
+from dinotrain.data.formats import SUFFIXES, MissingData, files_below, is_image
 from dinotrain.data.shards.finding import COMPRESSED, Found, find_shards, is_pattern, is_shard, refuse_compressed
 from dinotrain.data.shards.index import INDEX_FOLDER, Indexing, indexed
 from dinotrain.data.shards.storage import is_url
@@ -47,7 +47,7 @@ class _Opener:
         if local.is_dir():
             return self._folder(local, given)
         if not local.exists() and not is_pattern(path):
-            raise UserError(f"{given} does not exist")
+            raise MissingData(f"{given} does not exist")
         if not local.exists() or is_shard(path) or path.lower().endswith(COMPRESSED):
             return self._shards(find_shards(str(local), given), given)
         if local.suffix.lower() in LIST_SUFFIXES:
@@ -74,7 +74,8 @@ class _Opener:
             left_out = f"{len(images)} loose images" * bool(images)
         else:
             refuse_compressed(str(root), names)
-            raise UserError(f"{given} holds no images; looked in all its subfolders for {' '.join(SUFFIXES)} and .tar")
+            looked = f"looked in all its subfolders for {' '.join(SUFFIXES)} and .tar"
+            raise MissingData(f"{given} holds no images; {looked}")
         others = (
             [name for name in names if not is_image(name) and not is_shard(name)] if len(images) > len(shards) else []
         )
