@@ -1,5 +1,21 @@
+import errno
+
+
 class UserError(Exception):
     """A problem that the user can fix. The command line prints it as one line, without a traceback."""
+
+
+def is_out_of_space(error: BaseException) -> bool:
+    """Neither another attempt nor another host would cure it."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def os_error_behind(error: BaseException) -> OSError | None:
+    """`torch.save` reports a failed write as a RuntimeError, while it handles the OSError."""
+    link: BaseException | None = error
+    while link and not isinstance(link, OSError):
+        link = link.__cause__ or link.__context__
+    return link
 
 
 def is_out_of_memory(error: BaseException) -> bool:

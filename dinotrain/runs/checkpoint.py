@@ -4,6 +4,7 @@ import errno
 import functools
 import hashlib
 import json
+import os
 import shutil
 import tempfile
 import warnings
@@ -22,7 +23,15 @@ from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema import Config
 from dinotrain.distributed import on_all_ranks, on_main_rank, rank_count, rank_number
 from dinotrain.errors import UserError
-from dinotrain.runs.files import fresh_staging_folder, publish_folder, read_manifest, staging_path, write_manifest
+from dinotrain.runs.files import (
+    fresh_staging_folder,
+    publish_folder,
+    read_manifest,
+    remove_folder,
+    staging_path,
+    write_manifest,
+)
+from dinotrain.runs.folder import CHECKPOINT_FILES
 from dinotrain.runs.history import Change, Origin, Position
 from dinotrain.runs.index import INDEX, Reader, Writer, data_files, read_index
 
@@ -74,7 +83,7 @@ class Checkpoint:
 
     def save(self, tensors: dict[str, Tensor], group: dist.ProcessGroup | None = None) -> None:
         """Every rank calls it. The folder gets its name only once it is whole."""
-        staging = staging_path(self.path)
+        staging = on_main_rank(self._make_room, group)
         try:
             on_main_rank(lambda: fresh_staging_folder(self.path), group)
             # Copying ahead would make this thread open a context on GPU 0, on every rank.
@@ -129,6 +138,12 @@ class Checkpoint:
         except Exception as error:  # a pickle can fail in any way
             raise _failure(f"cannot load {self.path / INDEX}", error) from error
         return index
+
+    def _make_room(self) -> Path:
+        """Its name is taken where a student had saved a step that the others had not."""
+        if os.path.lexists(self.path):
+            remove_folder(self.path, CHECKPOINT_FILES)
+        return staging_path(self.path)
 
     def _publish(self, checksums: dict[str, str]) -> None:
         content = {key: value for key, value in asdict(self).items() if key != "path"} | {"checksums": checksums}

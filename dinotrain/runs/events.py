@@ -5,10 +5,11 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from dinotrain.runs.files import naming
 from dinotrain.runs.folder import RunFolder
 
 JOB_EVENTS = "events.log"  # in each folder of `RunFolder.launches`
-_DATED = re.compile(r"^(\d\S+ \d\S+) (?!step \d)(.*)$", re.MULTILINE)
+_DATED = re.compile(r"(\d\S+ \d\S+) (?!step \d)(.*)")
 
 
 class Event(NamedTuple):
@@ -19,14 +20,17 @@ class Event(NamedTuple):
 def append_line(log: Path, line: str) -> str:
     """Returns the line as it was written: a file's name in it need not be valid text."""
     line = line.encode(errors="backslashreplace").decode()
-    with log.open("a", encoding="utf-8") as file:
+    with naming(log), log.open("a", encoding="utf-8") as file:
         file.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}\n")
     return line
 
 
 def read_events(log: Path) -> list[Event]:
     """All lines but those with a step's figures."""
-    return [Event(*parts) for parts in _DATED.findall(log.read_text("utf-8", "replace"))] if log.exists() else []
+    if not log.exists():
+        return []
+    with log.open(encoding="utf-8", errors="replace") as file:
+        return [Event(*found.groups()) for found in map(_DATED.match, file) if found]
 
 
 def notable_events(run: RunFolder) -> list[Event]:

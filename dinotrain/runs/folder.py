@@ -1,6 +1,6 @@
 """The run folder. Only the main rank writes to it, apart from a checkpoint's shards."""
 
-import itertools
+import errno
 import json
 import re
 import shutil
@@ -15,10 +15,23 @@ import yaml
 from dinotrain.config.schema import CheckpointConfig, Config
 from dinotrain.errors import UserError
 from dinotrain.runs.claim import CLAIM
-from dinotrain.runs.files import link_folder, read_manifest, remove_folder, write_manifest, write_text
+from dinotrain.runs.files import (
+    free_name,
+    link_folder,
+    read_manifest,
+    refuse_dangling_link,
+    remove_folder,
+    write_manifest,
+    write_text,
+)
 from dinotrain.runs.history import Change, Origin
+from dinotrain.runs.records import append_record as append_record
+from dinotrain.runs.records import copy_records
+from dinotrain.runs.records import read_records as read_records
 
 FORMAT = 1
+CHECKPOINT_FILES = ("checkpoint.json", ".metadata", "__*.distcp", ".nfs*")
+_PICTURE_FILES = ("pca.png", "similarity.png", "attention.png")
 _SPIKE_MARK = ".before_spike"
 
 
@@ -46,13 +59,15 @@ class RunFolder:
 
     def check(self) -> None:
         """Refuse a folder in which a run would overwrite what is not its own."""
+        for folder in (self.path, self.checkpoints, self.backbone, self.snapshots, self.pictures):
+            refuse_dangling_link(folder)
         if self.manifest.exists():
             read_manifest(self.manifest, FORMAT)
             if self.checkpoint_paths():
                 return
             if any(self.checkpoints.glob("damaged_*")):
                 raise UserError(f"run.dir={self.path} holds only damaged checkpoints; choose a new run.dir")
-            if self.backbone.exists():
+            if self.has_backbone():
                 raise UserError(
                     f"run.dir={self.path} holds a trained backbone but no checkpoint to resume from; choose another, "
                     f"with init.weights={self.path} to start from that backbone"
@@ -60,18 +75,23 @@ class RunFolder:
             return
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run.dir={self.path} is not a folder")
-        for entry in (
-            self.config,
-            self.metrics,
-            self.scores,
-            self.fast_paths,
-            self.log,
-            self.checkpoints,
-            self.backbone,
-            self.snapshots,
-        ):
-            if entry.exists():
-                raise UserError(f"run.dir={self.path} is not a run folder but holds {entry.name}; choose another")
+        files = self.config, self.metrics, self.scores, self.unreadable, self.rank_times, self.fast_paths, self.log
+        taken = [file for file in (*files, self.wandb_id) if file.exists()]
+        # These may be there beforehand, as links to other storage or as mount points.
+        for folder in (self.checkpoints, self.backbone, self.snapshots, self.pictures):
+            if folder.is_file() or _steps(folder) or any(folder.glob("*.json")) or any(folder.glob("*.safetensors")):
+                taken.append(folder)
+        if taken:
+            raise UserError(f"run.dir={self.path} is not a run folder but holds {taken[0].name}; choose another")
+
+    def has_backbone(self) -> bool:
+        return any(self.backbone.glob("*.safetensors"))
+
+    def backbone_step(self) -> int | None:
+        """None unless it is whole."""
+        with suppress(OSError, ValueError, KeyError):
+            return json.loads((self.backbone / "backbone.json").read_bytes())["step"]
+        return None
 
     def leading(self, config: Config) -> "RunFolder":
         """Itself, or the folder of the first of several students."""
@@ -100,15 +120,14 @@ class RunFolder:
 
     def set_aside(self, checkpoint: Path) -> Path:
         """Out of reach of resuming and pruning."""
-        names = (f"damaged_{checkpoint.name}" + f"_{number}" * (number > 1) for number in itertools.count(1))
-        return checkpoint.rename(next(path for name in names if not (path := checkpoint.with_name(name)).exists()))
+        return checkpoint.rename(free_name(checkpoint.with_name(f"damaged_{checkpoint.name}")))
 
     def take_past(self, parent: "RunFolder", step: int) -> None:
         """What a fork shares with its parent: the curves, and the snapshots that a Gram teacher may come from."""
         self.path.mkdir(parents=True, exist_ok=True)
         write_manifest(self.manifest, FORMAT, {})
         for own, theirs in ((self.metrics, parent.metrics), (self.scores, parent.scores)):
-            _write_records_until(own, read_records(theirs), step)
+            copy_records(theirs, own, step)
         for taken in (one for one in parent.snapshot_steps() if one <= step and one not in self.snapshot_steps()):
             link_folder(parent.snapshot_path(taken), self.snapshot_path(taken))
 
@@ -122,9 +141,9 @@ class RunFolder:
         write_text(self.config, yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
         for path in (self.metrics, self.scores, self.unreadable, self.rank_times):
             if path.exists():
-                _write_records_until(path, read_records(path), steps_done or -1)
+                copy_records(path, path, steps_done or -1)
         for step in (step for step in _steps(self.pictures) if step > steps_done):
-            shutil.rmtree(self.picture_path(step), ignore_errors=True)
+            _remove_unless_archived(self.picture_path(step), _PICTURE_FILES)
         for unfinished in self.checkpoints.glob(".step_*.partial"):
             shutil.rmtree(unfinished, ignore_errors=True)
 
@@ -149,7 +168,7 @@ class RunFolder:
         marked = _steps(self.checkpoints, _SPIKE_MARK)[::-1][: settings.keep_spikes]
         for step in self.checkpoint_steps()[: -settings.keep] if settings.keep else []:
             if step not in marked and (not settings.keep_every or step % settings.keep_every):
-                remove_folder(self.checkpoint_path(step))
+                _remove_unless_archived(self.checkpoint_path(step), CHECKPOINT_FILES)
                 self.checkpoint_path(step).with_suffix(_SPIKE_MARK).unlink(missing_ok=True)
 
 
@@ -159,25 +178,17 @@ def run_of(checkpoint: Path) -> RunFolder:
     return RunFolder(whole.parent.parent if whole.parent.name == "checkpoints" else checkpoint)
 
 
+def _remove_unless_archived(folder: Path, own: Sequence[str]) -> None:
+    """We make no links or mount points, and write-protect nothing: such a folder is one that the user wants to keep."""
+    try:
+        if not folder.is_symlink() and folder.stat().st_mode & 0o200:
+            remove_folder(folder, own)
+    except OSError as error:
+        if error.errno != errno.EBUSY:
+            raise
+
+
 def _steps(folder: Path, suffix: str = "") -> list[int]:
     """Oldest first."""
     names = (re.fullmatch(r"step_([0-9]{8})" + suffix, path.name) for path in folder.glob("step_*"))
     return sorted(int(name[1]) for name in names if name)
-
-
-def append_record(path: Path, record: dict[str, Any]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(record) + "\n")
-
-
-def read_records(path: Path) -> list[dict[str, Any]]:
-    """Without the lines that a kill or a crashed node has damaged."""
-    records = []
-    for line in path.read_bytes().splitlines(keepends=True) if path.exists() else []:
-        with suppress(ValueError):
-            records += [json.loads(line.lstrip(b"\0"))] if line.endswith(b"}\n") else []
-    return records
-
-
-def _write_records_until(path: Path, records: list[dict[str, Any]], step: int) -> None:
-    write_text(path, "".join(json.dumps(record) + "\n" for record in records if record["step"] <= step))

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import FileSystemReader, FileSystemWriter, Metadata, TensorStorageMetadata
 
+from dinotrain.errors import os_error_behind
+
 INDEX = ".metadata"
 _RECORDS = (
     *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata"),
@@ -53,5 +55,11 @@ class Reader(FileSystemReader):
 
 
 class Writer(FileSystemWriter):
+    def write_data(self, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return super().write_data(*arguments, **keywords)
+        except RuntimeError as error:  # its cause would not survive the way to the other ranks
+            raise os_error_behind(error) or error from None
+
     def storage_meta(self) -> None:
         """None, so that a checkpoint does not give away the path that it was written to."""

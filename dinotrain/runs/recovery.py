@@ -29,7 +29,7 @@ def newest_sound(folder: RunFolder) -> tuple[Checkpoint | None, Damage]:
         if newest == -negated_oldest:
             break
         steps = [step for step in steps if step <= -negated_oldest]
-    if not saved and listed and (len(listed) > 1 or folder.backbone.exists()):
+    if not saved and listed and (len(listed) > 1 or folder.has_backbone()):
         raise UserError(f"{folder.path} shares no checkpoint with the other students; leave those out, or start anew")
     return saved, damage
 

@@ -9,7 +9,8 @@ from torch import Tensor
 from dinotrain.config.schema import Config
 from dinotrain.distributed import is_main
 from dinotrain.errors import UserError
-from dinotrain.runs.folder import RunFolder, read_records
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.records import last_records
 from dinotrain.train.reporter import Reporter
 from dinotrain.train.spikes import WINDOW, Spikes
 from dinotrain.train.start import Start
@@ -28,7 +29,7 @@ class Health:
         self.saved_step = start.steps_done  # of the newest checkpoint, which comes before every unread step
         self._spikes = Spikes(config)
         is_comparable = is_main() and not {"data", "batch.size"} & start.changed.keys()
-        for record in read_records(folder.metrics)[-WINDOW:] if is_comparable else []:  # or a restart would begin blind
+        for record in last_records(folder.metrics, WINDOW) if is_comparable else []:  # or a restart would begin blind
             self._spikes.judge(record["step"], record)
         self._unread: dict[int, dict[str, Tensor]] = {}
         self._skipped_in_a_row = 0
