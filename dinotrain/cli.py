@@ -28,8 +28,10 @@ from dinotrain.config.tools import (
 from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.open_files import raise_open_file_limit
 from dinotrain.stopping import RESUMABLE
+from dinotrain.terminal import forgiving_output
 
 
+@forgiving_output()
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return run_command(arguments)

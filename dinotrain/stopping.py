@@ -8,9 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
+from dinotrain.terminal import pipe_is_closed
+
 TIME_LIMIT = signal.SIGUSR2  # what a launched job asks SLURM to send shortly before its limit
+TIME_LIMITS = (TIME_LIMIT, signal.SIGUSR1, signal.SIGXCPU)  # and what other scripts and schedulers send
+FROM_TERMINAL = (signal.SIGPIPE, signal.SIGHUP, signal.SIGQUIT, signal.SIGINT)  # no SIGKILL follows these
 # If ranks got different ones, the later in this list counts: a wish to end beats a wish to be requeued.
-STOP_SIGNALS = (TIME_LIMIT, signal.SIGTERM, signal.SIGINT)
+STOP_SIGNALS = (*TIME_LIMITS, signal.SIGTERM, *FROM_TERMINAL)
 RESUMABLE = ("train", "pack", "embed", "curate")  # the commands that go on from what they had saved
 
 
@@ -19,12 +23,20 @@ def attempts_before() -> int:
     return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
+def heeded_signals() -> list[signal.Signals]:
+    """Not SIGHUP under `nohup`; and not SIGPIPE, which any closed socket may cause too."""
+    is_detached = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [number for number in STOP_SIGNALS if number not in [signal.SIGPIPE, *[signal.SIGHUP] * is_detached]]
+
+
 class StopRequests:
     def __init__(self) -> None:
         self.received: set[int] = set()
         self.file: Path | None = None  # `dinotrain stop` makes it, from any host; it counts as a Ctrl-C
 
     def has(self, number: int) -> bool:
+        if number == signal.SIGPIPE:
+            return pipe_is_closed()
         return number in self.received or (number == signal.SIGINT and self.file is not None and self.file.exists())
 
     def note(self, number: int, frame: FrameType | None) -> None:
@@ -33,7 +45,7 @@ class StopRequests:
         self.received.add(number)
 
     def listen(self) -> None:
-        for number in STOP_SIGNALS:
+        for number in heeded_signals():
             signal.signal(number, self.note)
 
     @contextmanager
@@ -42,7 +54,7 @@ class StopRequests:
         # Within `deaf_children` a signal needs another thread to arrive in, or a second Ctrl-C would have to wait.
         threading.Thread(target=done.wait, daemon=True).start()
         if threading.current_thread() is threading.main_thread():  # no other may handle signals
-            before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+            before = {number: signal.getsignal(number) for number in heeded_signals()}
             self.listen()
         try:
             yield

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from enum import StrEnum
 from pathlib import Path
@@ -41,6 +42,7 @@ class LaunchFolder:
         self.path = path
         self.run = RunFolder(path.parent.parent)
         self.code = path / "code"
+        self.smoke_run = RunFolder(path / "run")
         self.events = path / JOB_EVENTS
         self._job = path / "job.json"
         self._suspects = path / "suspects.json"
@@ -71,7 +73,11 @@ class LaunchFolder:
         """`finished`, `stopped` or `failed`, once the job has decided that it is over."""
         return read_manifest(self._job, FORMAT).get("outcome") if self._job.exists() else None
 
-    def record_job(self, job_id: str, outcome: str | None = None) -> None:
+    @property
+    def recorded_at(self) -> float:
+        return self._job.stat().st_mtime
+
+    def record_job(self, job_id: str | None, outcome: str | None = None) -> None:
         write_manifest(self._job, FORMAT, {"id": job_id, "outcome": outcome})
 
     def config(self) -> Config:
@@ -87,7 +93,9 @@ class LaunchFolder:
         return self.command() in ([], SMOKE)
 
     def say(self, line: str) -> None:
-        print(f"dinotrain: {append_line(self.events, line)}", flush=True)
+        with suppress(OSError):  # a full disk may be what it tells of
+            line = append_line(self.events, line)
+        print(f"dinotrain: {line}", flush=True)
 
     def note(self, kind: str, text: str, hosts: Sequence[str]) -> None:
         """What this rank knows of why the attempt ends."""

@@ -3,11 +3,12 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from dinotrain.config.schema import Config
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, is_out_of_space
 from dinotrain.launch import slurm
 from dinotrain.launch.blame import Blame, find_blame, plan_exclusion
 from dinotrain.launch.folder import JOB_SUFFIX, Ending, LaunchFolder
@@ -50,13 +51,19 @@ def main(launch: LaunchFolder) -> int:
         ending = Ending.INTERRUPTED
     job = slurm.job_state(job_id, slurm.PATIENT)
     assert job
-    crashes = launch.count_crash(_progress(launch, config)) if ending == Ending.CRASHED else 0
-    blame = _blame(launch, ending, job_id)
+    crashes, blame = 0, _blame(launch, ending, job_id)
+    try:
+        crashes = launch.count_crash(_progress(launch, config)) if ending == Ending.CRASHED else 0
+    except OSError as error:
+        if not is_out_of_space(error):
+            raise
+        ending, blame = Ending.REFUSED, Blame(str(error))  # the ranks had no room to say so
     verdict = decide(ending, job, crashes, config.cluster.max_crashes, blame.cause)
     line = f"job {job_id}: {verdict.why}; {'requeuing' if verdict.requeue else 'not requeuing'}"
     launch.say(line)
     if not verdict.requeue and (outcome := "failed" if verdict.has_failed else _OUTCOMES.get(ending)):
-        launch.record_job(job_id, outcome)
+        with suppress(OSError):
+            launch.record_job(job_id, outcome)
     if verdict.has_failed:
         _alert(launch, config, line)
     if verdict.requeue:

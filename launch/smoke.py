@@ -46,7 +46,7 @@ def run_smoke_test(job: Job, real: Config, launch: LaunchFolder) -> None:
     inputs = on_main_rank_patiently(lambda: check_inputs(real))
     say(_check_data(job, real, inputs.source))
     steps_left = len(inputs.steps)
-    scratch = launch.path / "run"
+    scratch = launch.smoke_run.path
     try:
         on_main_rank(lambda: shutil.rmtree(scratch, ignore_errors=True))
         rate = _train_save_reload(job, _shortened(real, inputs, str(scratch)), launch.config().cluster.smoke_steps, say)

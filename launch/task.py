@@ -4,17 +4,29 @@ import importlib
 import os
 import signal
 import sys
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, is_out_of_space
 from dinotrain.launch.folder import COMPILE_CACHE, SMOKE, Ending, LaunchFolder
-from dinotrain.stopping import RESUMABLE, TIME_LIMIT, StopRequests, attempts_before
+from dinotrain.runs.claim import claim
+from dinotrain.runs.events import append_line
+from dinotrain.stopping import (
+    RESUMABLE,
+    STOP_SIGNALS,
+    TIME_LIMIT,
+    TIME_LIMITS,
+    StopRequests,
+    attempts_before,
+    heeded_signals,
+)
+from dinotrain.terminal import forgiving_output
 
-_ENDINGS = {
-    None: Ending.FINISHED,
-    TIME_LIMIT: Ending.TIME_LIMIT,
-    signal.SIGTERM: Ending.TERMINATED,
+_ENDINGS: dict[signal.Signals | None, Ending] = {
+    **dict.fromkeys(STOP_SIGNALS, Ending.TERMINATED),
+    **dict.fromkeys(TIME_LIMITS, Ending.TIME_LIMIT),
     signal.SIGINT: Ending.INTERRUPTED,
+    None: Ending.FINISHED,
 }
 _LONGEST_NOTE = 600
 _CLAIM_PATIENCE_S = 120  # longer than an NFS lease
@@ -37,20 +49,49 @@ def run_rank(launch: LaunchFolder, requests: StopRequests | None = None, claim_p
     # Otherwise each node compiles in its own /tmp, and anew after a requeue. No two hosts write to one of these.
     cache = launch.run.path / "compile_cache" / f"node_{os.environ.get('SLURM_NODEID', 0)}"
     os.environ.setdefault(COMPILE_CACHE, str(cache))
-    from dinotrain.distributed import host_name
+    with forgiving_output(), ExitStack() as held:
+        try:
+            is_local = int(os.environ.get("RANK", 0)) == 0 and launch.config().cluster.launcher == "local"
+            if is_local:  # SLURM answers for the other jobs, and their batch script records how they end
+                held.enter_context(claim(launch.path))
+            if is_local and launch.command():  # a run has its own log
+                held.callback(_record_local_end, launch)
+            trains = launch.trains
+            ending = _run_job(launch, requests, claim_patience_s) if trains else _run_command(launch.command())
+        except (UserError, OSError) as error:
+            print(f"dinotrain: {error}", file=sys.stderr)
+            _report_failure(launch, error)
+            return 2
+        except Exception as error:
+            _report_failure(launch, error)
+            raise
+        launch.report(ending)
+        return 0
 
-    try:
-        ending = _run_command(launch.command()) if not launch.trains else _run_job(launch, requests, claim_patience_s)
-    except UserError as error:
-        launch.note("refusal", str(error), [host_name()])
-        launch.report(Ending.REFUSED)
-        print(f"dinotrain: {error}", file=sys.stderr)
-        return 2
-    except Exception as error:
-        launch.note("error", " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_NOTE], [host_name()])
-        raise
-    launch.report(ending)
-    return 0
+
+def _report_failure(launch: LaunchFolder, error: Exception) -> None:
+    from dinotrain.data.formats import DataOutage, MissingData
+    from dinotrain.distributed import host_name
+    from dinotrain.train.feed import LoaderFailure
+
+    with suppress(OSError):  # a full disk may be the cause
+        if isinstance(error, LoaderFailure):
+            launch.note("stall", str(error), error.hosts)
+        elif isinstance(error, DataOutage) or (isinstance(error, MissingData) and launch.trains):
+            launch.note("stall", str(error), [])  # `launch` found the data, so it may well come back
+        elif isinstance(error, UserError) or is_out_of_space(error):
+            launch.report(Ending.REFUSED)  # first, because an empty file needs no room
+            launch.note("refusal", str(error), [host_name()])
+        else:
+            launch.note("error", " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_NOTE], [host_name()])
+
+
+def _record_local_end(launch: LaunchFolder) -> None:
+    causes = [text for kind in ("refusal", "stall", "error") for text, _ in launch.notes(kind).values()]
+    with suppress(OSError):
+        if causes:
+            append_line(launch.events, f"error: {causes[0]}")
+        launch.record_job(None, "failed" if causes else "finished" if launch.ending() == Ending.FINISHED else "stopped")
 
 
 def _run_job(launch: LaunchFolder, requests: StopRequests | None, claim_patience_s: float) -> Ending:
@@ -69,7 +110,7 @@ def _run_job(launch: LaunchFolder, requests: StopRequests | None, claim_patience
 def _run_command(command: list[str]) -> Ending:
     """It has nothing to save, so a signal just ends it. That counts as a crash, whose requeues are bounded."""
     entry, *words = command
-    for number in (TIME_LIMIT, signal.SIGTERM):
+    for number in set(heeded_signals()) - {signal.SIGINT}:
         signal.signal(number, signal.SIG_DFL)
 
     def give_up(*unused: object) -> None:

@@ -11,7 +11,8 @@ from dinotrain.launch.folder import SMOKE, LaunchFolder, launches_of
 from dinotrain.launch.slurm import JobState
 from dinotrain.runs.claim import holder
 from dinotrain.runs.events import notable_events, read_events, restart_steps
-from dinotrain.runs.folder import RunFolder, read_records
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.records import last_records
 
 _RECORDS_FOR_SPEED, _EVENTS_SHOWN = 10, 10
 _POLL_S = 1
@@ -23,14 +24,13 @@ def status(path: str) -> str:
     rows = [("run", str(run.path)), ("state", _state(run, begun)), *_jobs(run)]
     for folder in begun:
         rows += [("part", folder.path.name)] * (begun != [run]) + [*_progress(folder)]
+    notable = {folder: notable_events(folder) for folder in dict.fromkeys([*begun, run])}
     restarts = max(  # each misses some: SLURM forgets jobs, and a restart need not find a checkpoint
         sum(int(job.restarts) for job in map(slurm.state_of, launches_of(run)) if job),
-        sum(event.what.endswith("; requeuing") for event in notable_events(run)),
-        *(len(restart_steps(notable_events(folder))) for folder in (run, *begun)),
+        sum(event.what.endswith("; requeuing") for event in notable[run]),
+        *(len(restart_steps(own)) for own in notable.values()),
     )
-    events = sorted(
-        (event for folder in dict.fromkeys([*begun, run]) for event in notable_events(folder)), key=lambda one: one.when
-    )
+    events = sorted((event for own in notable.values() for event in own), key=lambda one: one.when)
     warnings = [event for event in events if "warning: " in event.what or "error: " in event.what]
     rows += [("restarts", str(restarts)), ("warnings", str(len(warnings)))]
     shown = [event for event in events if event in warnings[-_EVENTS_SHOWN:] or event in events[-_EVENTS_SHOWN:]]
@@ -40,11 +40,14 @@ def status(path: str) -> str:
 def stop(path: str) -> Iterator[str]:
     """Yields lines as it goes. It asks through a file, which reaches any host and sets the save no deadline."""
     run, cancelled, has_asked = _open(path), set[str](), False
-    if not (live_jobs(run) or holder(run.path)):
+    if not (live_jobs(run) or _running_here(run, trains=True)):
+        if user := _running_here(run):
+            raise UserError(f"{run.path} is in use by {user}, which has nothing to save; end it with Ctrl-C or `kill`")
         yield f"no job of {run.path} is running or waiting"
         return
-    while (jobs := live_jobs(run)) or holder(run.path):
-        run.stop_request.touch()  # again and again, since a job that starts clears an old request
+    while (jobs := live_jobs(run)) or _running_here(run, trains=True):
+        for folder in (run, *(launch.smoke_run for launch in launches_of(run) if holder(launch.smoke_run.path))):
+            folder.stop_request.touch()  # again and again, since a job that starts clears an old request
         for launch, job in jobs:
             has_nothing_to_save = job.state == "PENDING" or launch.command()
             if has_nothing_to_save and launch.job_id and launch.job_id not in cancelled:
@@ -64,6 +67,14 @@ def stop(path: str) -> Iterator[str]:
 
 def live_jobs(run: RunFolder) -> list[tuple[LaunchFolder, JobState]]:
     return [(launch, job) for launch in launches_of(run) if (job := slurm.state_of(launch)) and job.is_live]
+
+
+def _running_here(run: RunFolder, trains: bool = False) -> str | None:
+    """The process that runs without SLURM's help, if one does."""
+    for launch in launches_of(run):
+        if (launch.trains or not trains) and (user := holder(launch.path)):
+            return user + ", a smoke test" * (launch.command() == SMOKE)
+    return holder(run.path)
 
 
 def _open(path: str) -> RunFolder:
@@ -88,18 +99,20 @@ def _parts(run: RunFolder) -> list[RunFolder]:
 
 def _state(run: RunFolder, begun: list[RunFolder]) -> str:
     jobs = [job for _, job in live_jobs(run)]
-    if any(job.state != "PENDING" for job in jobs) or (not jobs and holder(run.path)):
-        return "running" if jobs else f"running as {holder(run.path)}"
+    if any(job.state != "PENDING" for job in jobs):
+        return "running"
+    if not jobs and (user := _running_here(run)):
+        return f"running as {user}"
     if jobs:
         return "requeued" if int(jobs[0].restarts) else "pending"
     trained = [folder for folder in begun if folder.path != run.teacher_heads]
-    if trained and all(folder.settings()["run"]["steps"] in folder.checkpoint_steps() for folder in trained):
+    if trained and all(folder.settings()["run"]["steps"] == folder.backbone_step() for folder in trained):
         return "finished"
     events = sorted((event for folder in begun for event in read_events(folder.log)), key=lambda event: event.when)
     if events and events[-1].what.startswith("error: "):
         return "failed"
     last_trained = max((folder.log.stat().st_mtime for folder in begun if folder.log.exists()), default=0)
-    ended = [launch for launch in launches_of(run) if launch.outcome and launch.events.stat().st_mtime >= last_trained]
+    ended = [launch for launch in launches_of(run) if launch.outcome and launch.recorded_at >= last_trained]
     if ended and (ended[-1].outcome == "failed" or not ended[-1].trains):
         return str(ended[-1].outcome)
     return "stopped" if begun else "not begun"
@@ -117,18 +130,20 @@ def _jobs(run: RunFolder) -> Iterator[tuple[str, str]]:
 
 
 def _progress(run: RunFolder) -> Iterator[tuple[str, str]]:
-    settings, records, saved = run.settings(), read_records(run.metrics), run.checkpoint_steps()
+    settings, records, saved = run.settings(), last_records(run.metrics, _RECORDS_FOR_SPEED), run.checkpoint_steps()
     steps, step = settings["run"]["steps"], max([*saved, *(record["step"] for record in records[-1:])], default=0)
     yield "step", f"{step:,} of {steps:,}" + (f", logged {_age(run.metrics)} ago" if records else "")
-    if rates := [record["images_per_s"] for record in records[-_RECORDS_FOR_SPEED:] if record.get("images_per_s")]:
+    if rates := [record["images_per_s"] for record in records if record.get("images_per_s")]:
         seconds = settings["batch"]["size"] / statistics.median(rates)
         yield "speed", f"{statistics.median(rates):,.1f} images/s, {seconds:.3g} s a step"
         yield "time left", f"about {duration((steps - step) * seconds)} of training" if step < steps else "none"
     yield "checkpoint", f"step {saved[-1]:,}, saved {_age(run.checkpoint_path(saved[-1]))} ago" if saved else "none"
+    if steps in saved and run.backbone_step() != steps:
+        yield "backbone", "is not that of the last step; run the same command again to write it"
 
 
 def _age(path: Path) -> str:
-    return duration(max(time.time() - path.stat().st_mtime, 0))
+    return duration(max(time.time() - path.lstat().st_mtime, 0))
 
 
 def duration(seconds: float) -> str:

@@ -1,6 +1,7 @@
 """`dinotrain train` with a fault on the last rank: python -m tests.faulty_rank FAULT STEP[,STEP...] OVERRIDES"""
 
 import itertools
+import multiprocessing
 import os
 import signal
 import sys
@@ -11,7 +12,6 @@ from dinotrain import distributed
 from dinotrain.cli import main
 from dinotrain.data import sources
 from dinotrain.distributed import World
-from dinotrain.stopping import STOP_SIGNALS
 from dinotrain.train.loop import Loop
 from tests.helpers import wait_until
 
@@ -50,7 +50,7 @@ def signal_while_compiling(raws, learner):
         handle.remove()
         pool = AsyncCompile.process_pool()
         worker = pool.submit(os.getpid).result(120)
-        for number in STOP_SIGNALS[:2]:
+        for number in (signal.SIGUSR2, signal.SIGTERM):
             os.killpg(0, number)
         assert pool.submit(os.getpid).result(60)
         os.kill(worker, 0)
@@ -66,6 +66,8 @@ FAULTS = {
     "gradient": poison_gradient,
     "slow": lambda raws, learner: time.sleep(0.3),
     "hang": lambda raws, learner: time.sleep(600),
+    "kill_worker": lambda raws, learner: multiprocessing.active_children()[0].kill(),
+    "freeze_worker": lambda raws, learner: os.kill(multiprocessing.active_children()[0].pid, signal.SIGSTOP),
     "signal": lambda raws, learner: os.kill(os.getpid(), signal.SIGTERM),
 }
 
@@ -104,7 +106,10 @@ def slow_down_listing(seconds):
 
     def slowly(root):
         print(f"rank {World.from_environment().rank} lists", flush=True)
-        time.sleep(seconds)
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            list(files_below(root))
+            time.sleep(0.1)
         return files_below(root)
 
     sources.files_below, distributed._TIMEOUT_MARGIN_S = slowly, 0

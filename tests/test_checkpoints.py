@@ -15,7 +15,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import dinotrain
-from benchmarks.soak import soak, stored_state
+from benchmarks.soak import WAYS, soak, stored_state
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.config.schema import CheckpointConfig, Config
@@ -182,9 +182,9 @@ def test_saved_on_two_ranks_and_resumed_on_one_two_and_four(train, words, tmp_pa
 
 @pytest.mark.slow
 def test_killed_at_random_moments_and_across_the_freeze(words, tmp_path):
-    settings = words("unused", *AT_PEAK_RATE, "run.steps=100", "schedule.freeze.steps=40", recipe="ibot_vits16")
-    kills = soak(settings, tmp_path, kills=3, ranks=1, seed=1)
-    assert kills[0].saved_step < 40 < kills[-1].logged_step
+    settings = words("unused", *AT_PEAK_RATE, "run.steps=150", "schedule.freeze.steps=50", recipe="ibot_vits16")
+    kills = soak(settings, tmp_path, kills=5, ranks=1, seed=1, ways=WAYS)
+    assert len({kill.way for kill in kills}) == 5 and kills[0].saved_step < 50 < kills[-1].logged_step
 
 
 def test_a_run_stored_in_format_1_resumes(tmp_path):

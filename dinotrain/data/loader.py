@@ -2,12 +2,17 @@
 
 import functools
 import itertools
-import multiprocessing
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+import signal
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future, wait
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from multiprocessing import connection
+from multiprocessing.process import BaseProcess
+from typing import Any, Generic, TypeVar
 
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from dinotrain.config.schema import Config
@@ -19,15 +24,18 @@ from dinotrain.distributed import World
 from dinotrain.errors import UserError
 from dinotrain.parallel import collect_own_garbage
 from dinotrain.stopping import deaf_children
+from dinotrain.threads import DaemonThreads
 
 Item = TypeVar("Item")
 MAX_WORKERS = 10
+_POLL_S, _SECONDS_TO_END = 0.25, 2
 
 
 @dataclass(frozen=True)
 class Workers:
     count: int = 0
     pin_memory: bool = False
+    while_waiting: Callable[[float], None] | None = None  # gets the seconds so far, and raises to give up
 
 
 def usual_workers(count: int | None, world: World, on_gpu: bool) -> Workers:
@@ -42,14 +50,14 @@ def usual_workers(count: int | None, world: World, on_gpu: bool) -> Workers:
 
 def step_batches(
     config: Config, source: Source, steps: range, world: World, workers: Workers
-) -> Iterator[list[RawBatch]]:
+) -> Generator[list[RawBatch], None, None]:
     """This rank's micro-batches for each of `steps`."""
     each = config.micro_batches // world.size
     numbers = range(steps.start * each, steps.stop * each)
     draw = batch_maker(config, source, world, max(workers.count, 1), numbers.stop)  # workers take turns
-    batches = prefetch(draw, numbers, workers, ahead=each)
-    while step := list(itertools.islice(batches, each)):
-        yield step
+    with closing(prefetch(draw, numbers, workers, ahead=each)) as batches:
+        while step := list(itertools.islice(batches, each)):
+            yield step
 
 
 def batch_maker(config: Config, source: Source, world: World, stride: int, stop: int) -> Callable[[int], RawBatch]:
@@ -86,20 +94,52 @@ def prefetch(
         multiprocessing_context="fork" if workers.count else None,  # they inherit `make`
         prefetch_factor=max(2, -(-ahead // workers.count)) if workers.count else None,
     )
-    others = set(multiprocessing.active_children())
     with deaf_children():
-        items = iter(loader)
-    started = set(multiprocessing.active_children()) - others
+        items: Any = iter(loader)
+        receiver = DaemonThreads(2)  # taking a batch from a worker that hangs would block this thread too
+    processes = list(items._workers) if workers.count else []
+    if processes:  # or a worker's death would be raised anywhere, even in the middle of an update
+        torch._C._remove_worker_pids(id(items))
+        items._worker_pids_set = False
     try:
-        for item in items:
+        for _ in numbers:
+            if processes or workers.while_waiting:
+                item = _received(receiver.submit(next, items), processes, workers)
+            else:
+                item = next(items)
             if isinstance(item, UserError | OSError):
                 raise item
             yield item
     finally:
-        if workers.count:
-            items._shutdown_workers()  # type: ignore[attr-defined]
-        for worker in started:  # one that is still busy ignores SIGTERM, and would hold up the exit
-            worker.kill()
+        if processes:
+            wait([closed := receiver.submit(items._shutdown_workers)], _SECONDS_TO_END)
+            for process in processes:  # one that is still busy ignores SIGTERM, and would hold up the exit
+                process.kill()
+            wait([closed], _SECONDS_TO_END)
+        receiver.close()
+
+
+def _received(coming: Future[Item], processes: Sequence[BaseProcess], workers: Workers) -> Item:
+    """Polls are counted, not seconds, so that a suspended job is not taken for a hung one."""
+    for polls in itertools.count(1):
+        if wait([coming], _POLL_S).done:
+            break
+        _check_alive(processes, 0)
+        if workers.while_waiting:
+            workers.while_waiting(polls * _POLL_S)
+    if processes and coming.exception():
+        _check_alive(processes, _POLL_S)
+    return coming.result()
+
+
+def _check_alive(processes: Sequence[BaseProcess], patience_s: float) -> None:
+    ended = connection.wait([process.sentinel for process in processes], patience_s)
+    for process in processes:
+        process.join(_POLL_S if process.sentinel in ended else 0)
+        if (status := process.exitcode) is not None:
+            how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+            hint = ", perhaps for lack of memory; if so, try fewer workers" * (status == -signal.SIGKILL)
+            raise OSError(f"a loader worker {how}{hint}")
 
 
 class _Items(Dataset, Generic[Item]):

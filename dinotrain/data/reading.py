@@ -4,7 +4,7 @@ import functools
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from dinotrain.data.decode import Decoding, decode
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.shards.storage import THREADS
 from dinotrain.data.sources.base import Source
+from dinotrain.threads import DaemonThreads
 
 Fetch = tuple[int, Future[bytes]]
 
@@ -48,6 +49,6 @@ def read_image(source: Source, index: int, decoding: Decoding) -> np.ndarray | U
 
 
 @functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
+def _pool(process: int) -> DaemonThreads:
     """Threads do not survive a fork, so each process has its own."""
-    return ThreadPoolExecutor(THREADS)
+    return DaemonThreads(THREADS)

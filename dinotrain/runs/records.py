@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, BinaryIO
 
 from dinotrain.runs.files import naming, replacing
 
-_TAIL_BYTES = 1 << 22  # holds thousands of records
+_TAIL_BYTES = 1 << 20  # holds many hundreds of records
 
 
 def append_record(path: Path, record: dict[str, Any]) -> None:
@@ -33,7 +34,7 @@ def last_records(path: Path, count: int) -> list[dict[str, Any]]:
         return []
     with path.open("rb") as file:
         file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
-        return list(_records(file))[-count:]
+        return list(deque(_records(file), count))
 
 
 def copy_records(source: Path, target: Path, last_step: int) -> None:

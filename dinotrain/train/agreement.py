@@ -1,4 +1,4 @@
-"""What the hosts tell each other after a step: stop signals, a failed save, and unreadable images."""
+"""What the hosts tell each other after a step: stop signals, a failed save or loader, and unreadable images."""
 
 import signal
 from collections import deque
@@ -18,21 +18,28 @@ class Agreement:
         self.requests, self.saver, self.note_unreadable = requests, saver, note_unreadable
         self._pending: deque[tuple[int, list[str], PendingSums]] = deque()
         self._stop: signal.Signals | None = None
+        self.loader_has_failed = False  # on any rank of the job
 
-    def begin(self, step: int, unreadable: list[str]) -> None:
+    def before_first_step(self, loader_has_failed: bool) -> signal.Signals | None:
+        """Every rank of the job calls it, and waits for the others."""
+        self.loader_has_failed = bool(PendingSums([], [loader_has_failed]).wait()[1][0])
+        return requested_stop(self.requests)
+
+    def begin(self, step: int, unreadable: list[str], loader_has_failed: bool = False) -> None:
         """Every rank of the job calls it after each step."""
-        sums = PendingSums([len(unreadable), self.saver.has_failed], [self.requests.has(one) for one in STOP_SIGNALS])
+        news = [loader_has_failed, *map(self.requests.has, STOP_SIGNALS)]
+        sums = PendingSums([len(unreadable), self.saver.has_failed], news)
         self._pending.append((step, unreadable, sums))
 
     def wait(self, step: int) -> signal.Signals | None:
         """The signal to stop for, if any rank had one by the end of `step`. A team's ranks call it alike."""
         while self._pending and self._pending[0][0] <= step:
             number, own, sums = self._pending.popleft()
-            (unreadable, failed), received = sums.wait()
+            (unreadable, failed), (loaders_failed, *received) = sums.wait()
             if failed:
                 self.saver.wait()  # it raises, on all ranks at once
             self.note_unreadable(number, own, unreadable)
-            self._stop = _strongest(received)
+            self._stop, self.loader_has_failed = _strongest(received), bool(loaders_failed)
         return self._stop
 
 

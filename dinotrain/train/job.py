@@ -40,7 +40,7 @@ from dinotrain.train.start import Start, find_start
 from dinotrain.train.stragglers import Stragglers
 from dinotrain.train.teacher_heads import heads_are_done, heads_config
 from dinotrain.train.teams import Team, join_team, plan_teams
-from dinotrain.train.watchdog import OnStall, Stall, watching
+from dinotrain.train.watchdog import OnStall, Stall, watching, watching_alone
 from dinotrain.weights.backbone import find_checkpoint
 from dinotrain.weights.hub import follow_main_rank
 from dinotrain.weights.stored import StoredBackbone
@@ -106,14 +106,11 @@ class Job:
     def run(self, config: Config, inputs: Inputs | None = None) -> signal.Signals | None:
         config = replace(config, cluster=ClusterConfig())  # a site's environment may hold keys, and checkpoints travel
         world, card, folder = self.world, self.card, run_folder(config)
-        inputs = inputs or on_main_rank_patiently(lambda: check_inputs(config))
+        watched = partial(watching_alone, config.health.timeout_s, self.on_stall)
+        inputs = inputs or on_main_rank_patiently(watched()(lambda: check_inputs(config)))
         follow_main_rank()
         with ExitStack() as held:
-            notices = on_main_rank(lambda: held.enter_context(claim(folder.path, self.claim_patience_s)))
-            if world.rank == 0:
-                self.requests.file = folder.stop_request
-                if not attempts_before():  # a request that is left over was meant for an earlier job
-                    folder.stop_request.unlink(missing_ok=True)
+            notices = on_main_rank(watched()(lambda: self._take_over(folder, held)))
             train = partial(self._train, source=inputs.source, notices=notices, heads=folder.teacher_heads)
             if inputs.needs_teacher_heads and not on_main_rank(lambda: heads_are_done(folder.teacher_heads)):
                 settled = settle(config, len(inputs.source))
@@ -122,6 +119,13 @@ class Job:
                     return stop
             with join_team(plan_teams(config, world, card), world) as team:
                 return train(team, replace(inputs.monitor, config=team.config))
+
+    def _take_over(self, folder: RunFolder, held: ExitStack) -> list[str]:
+        notices = held.enter_context(claim(folder.path, self.claim_patience_s))
+        self.requests.file = folder.stop_request
+        if not attempts_before():  # a request that is left over was meant for an earlier job
+            folder.stop_request.unlink(missing_ok=True)
+        return notices
 
     def _train(
         self, team: Team, monitor: Monitor | None, source: Source, notices: list[str], heads: Path

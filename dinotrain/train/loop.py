@@ -11,16 +11,17 @@ from torch import Tensor
 
 from dinotrain.data.batches import RawBatch, finish_batch
 from dinotrain.data.course import Course
-from dinotrain.data.loader import step_batches
-from dinotrain.distributed import is_main, world_size
+from dinotrain.distributed import is_main, largest_over_teams, world_size
+from dinotrain.errors import UserError
 from dinotrain.eval.report import write_report
 from dinotrain.optim.schedules import StepValues, values_at
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder, append_record
 from dinotrain.runs.saver import Saver
-from dinotrain.stopping import StopRequests, deaf_children
+from dinotrain.stopping import FROM_TERMINAL, StopRequests, deaf_children
 from dinotrain.train.agreement import Agreement, requested_stop
 from dinotrain.train.anchor import describe_anchor, find_anchor
+from dinotrain.train.feed import Feed, impatient
 from dinotrain.train.health import Health
 from dinotrain.train.learner import Learner
 from dinotrain.train.pace import Meter, collecting_in_step, traced
@@ -56,13 +57,15 @@ class Loop:
             self._save(steps_done, blocking=True)
         if stop := requested_stop(self.requests):
             return stop
-        if self.scoring.is_due(steps_done) and steps_done not in self.scoring.knn_by_step():
-            self.scoring.score(steps_done)
+        lacks_score = self.scoring.is_due(steps_done) and steps_done not in self.scoring.knn_by_step()
+        if lacks_score and (stop := self._score(steps_done, is_saved=True)):
+            return stop
         step, stop = self._train(steps_done, last)
         self.reporter.bar.close()
         if stop:
-            self.reporter.say(f"{stop.name}: saved and stopped at step {step} of {config.run.steps}")
-        has_time = stop in (None, signal.SIGINT)  # SLURM's signals leave time for the checkpoint only
+            self.reporter.say(f"{stop.name}: {'saved and ' * (step > 0)}stopped at step {step} of {config.run.steps}")
+        # A scheduler's signals leave time for the checkpoint only.
+        has_time = step > 0 and stop in (None, *FROM_TERMINAL)
         if has_time and (obstacle := self._write_backbone(self.folder.backbone, step)):
             self.reporter.say(f"only dinotrain can open the backbone: {obstacle}")
         if not stop:
@@ -70,30 +73,35 @@ class Loop:
         return stop
 
     def _train(self, step: int, last: int) -> tuple[int, signal.Signals | None]:
-        config, shared, feed = self.learner.config, self.shared_teacher, self.course.feed
+        config, shared, source = self.learner.config, self.shared_teacher, self.course.feed
         meter = Meter(self.learner, self.learner.compute.world.size / sum(shared.team_sizes) if shared else 1)
         health, stop = Health(config, self.folder, self.reporter, self.start), None
         unreadable = UnreadableImages(config, self.folder.unreadable, self.reporter.say)
         agreement = Agreement(self.requests, self.saver, unreadable.note)
         with ExitStack() as held:
-            loader = held.enter_context(closing(self._batches(range(step, last), meter)))
+            feed = Feed(config, source, range(step, last), self.learner.compute, self.requests)
+            held.enter_context(closing(feed)).start()
+            if (stop := agreement.before_first_step(feed.error is not None)) or agreement.loader_has_failed:
+                return self._ended(step, stop, feed)
             if shared:
-                held.enter_context(shared.reading(feed, range(step, last)))
-            for raw_batches in loader:
+                held.enter_context(shared.reading(source, range(step, last)))
+            for raw_batches in held.enter_context(closing(self._batches(feed, meter))):
                 if config.gram_size and step == config.gram.start_step > 0:
                     self._begin_gram(step)
-                now, step = values_at(config, step, len(feed)), step + 1
+                now, step = values_at(config, step, len(source)), step + 1
                 scores = self.scoring.is_due(step)
                 logs = scores or step % config.log.every == 0 or step == last
                 with deaf_children():  # a step may start Inductor's compile workers, or a compiler
                     health.note(step, self._take_step(step, raw_batches, now, with_signs=logs))
                 self.reporter.bar.update()
 
-                agreement.begin(step, [problem for raw in raw_batches for problem in raw.unreadable])
+                problems = [problem for raw in raw_batches for problem in raw.unreadable]
+                agreement.begin(step, problems, feed.error is not None)
                 # All teams must stop on one step. They log on the same steps, but may save and read on others.
                 stop = agreement.wait(step if logs or world_size() == 1 else step - 1)
                 self.stragglers.end_step()
-                ends = step == last or stop is not None
+                breaks_off = stop is not None or agreement.loader_has_failed
+                ends = step == last or breaks_off
                 # A fork after a spike needs a checkpoint that knows of the change.
                 has_changed = bool(self.start.changed) and not self.start.forks and step == self.start.steps_done + 1
                 saves = ends or has_changed or config.checkpoint.is_due(step)
@@ -110,20 +118,40 @@ class Loop:
                 if saves:
                     self._save(step, blocking=ends)
                     health.saved_step = step
-                if stop:
-                    break
+                if breaks_off:
+                    return self._ended(step, stop, feed)
                 if scores:  # after the save, because it may take long; a resume makes up for it
                     self.saver.wait()  # scoring forks loader workers, which must not inherit a lock of the saver
-                    self.scoring.score(step)
+                    if stop := self._score(step, is_saved=saves):
+                        return step, stop
                 if logs:
                     meter.restart()
-        return step, stop
+        return step, None
 
-    def _batches(self, steps: range, meter: Meter) -> Generator[list[RawBatch], None, None]:
-        config, compute = self.learner.config, self.learner.compute
-        loader = step_batches(config, self.course.feed, steps, compute.world, compute.workers)
-        loader = meter.count(self.stragglers.timing(loader))
-        yield from collecting_in_step(loader) if compute.world.size > 1 else loader
+    def _ended(self, step: int, stop: signal.Signals | None, feed: Feed) -> tuple[int, signal.Signals]:
+        largest_over_teams([0])  # the first rank to leave ends the job, so every team must have saved
+        if stop:
+            return step, stop
+        raise feed.shared_error(f". Step {step} is saved; run the same command again to resume" * (step > 0))
+
+    def _score(self, step: int, is_saved: bool) -> signal.Signals | None:
+        """Returns the signal that cut it short. Only a lone rank can save then, since others are in a collective."""
+        if world_size() > 1:
+            self.scoring.score(step)
+            return None
+        try:
+            self.scoring.score(step, impatient(self.learner.compute.workers, self.learner.config, self.requests))
+        except (UserError, OSError):
+            if not is_saved:
+                self._save(step, blocking=True)
+            if stop := requested_stop(self.requests):
+                return stop
+            raise
+        return None
+
+    def _batches(self, feed: Feed, meter: Meter) -> Generator[list[RawBatch], None, None]:
+        loader = meter.count(self.stragglers.timing(feed))
+        yield from collecting_in_step(loader) if self.learner.compute.world.size > 1 else loader
 
     def _take_step(self, step: int, raws: list[RawBatch], now: StepValues, with_signs: bool) -> dict[str, Tensor]:
         config, compute = self.learner.config, self.learner.compute

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from dinotrain.data.loader import Workers
 from dinotrain.distributed import is_main, on_main_rank
 from dinotrain.eval.monitor import Monitor
 from dinotrain.runs.files import fresh_staging_folder, publish_folder, staging_path
@@ -29,12 +30,14 @@ class Scoring:
     def knn_by_step(self) -> dict[int, float | None]:
         return on_main_rank(lambda: {record["step"]: record.get("knn") for record in read_records(self.folder.scores)})
 
-    def score(self, step: int) -> None:
+    def score(self, step: int, workers: Workers | None = None) -> None:
         assert self.monitor is not None
         compute, ema = self.learner.compute, self.learner.ema
         was_training = ema.training
-        scores, pictures = self.monitor.look(ema.eval(), compute.world, compute.device, compute.workers)
-        release(ema.train(was_training))
+        try:
+            scores, pictures = self.monitor.look(ema.eval(), compute.world, compute.device, workers or compute.workers)
+        finally:
+            release(ema.train(was_training))
         start = self.knn_by_step().get(0) if self.learner.config.init.weights else None
         if not is_main():
             return

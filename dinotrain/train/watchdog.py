@@ -1,4 +1,4 @@
-"""Ends a job whose collectives have stopped, and names the ranks that the others wait for.
+"""Ends a job that has stalled: a lone rank that waits for ever, or collectives, with the ranks that they wait for.
 
 The ranks compare notes through files, because the process that hosts their store may be the one that hangs.
 """
@@ -34,16 +34,52 @@ OnStall = Callable[[Stall], None]
 @contextmanager
 def watching(folder: Path, rank: int, hosts: Sequence[str], timeout_s: float, on_stall: OnStall) -> Iterator[None]:
     """`hosts` are by rank. `folder` gets a report and a flight record from each rank that stalls."""
-    _report_path(folder, rank).unlink(missing_ok=True)
+    if len(hosts) == 1:
+        with watching_alone(timeout_s, on_stall):
+            yield
+        return
     done = threading.Event()
-    if len(hosts) > 1:
-        threading.Thread(target=_watch, args=(folder, rank, hosts, timeout_s, on_stall, done), daemon=True).start()
+    threading.Thread(target=_watch, args=(folder, rank, hosts, timeout_s, on_stall, done), daemon=True).start()
+    try:
+        _report_path(folder, rank).unlink(missing_ok=True)
+        yield
+    finally:
+        done.set()
+        faulthandler.cancel_dump_traceback_later()
+
+
+@contextmanager
+def watching_alone(timeout_s: float, on_stall: OnStall = lambda stall: None) -> Iterator[None]:
+    """For work without collectives. It may take any time, as long as the calling thread gets to run now and then."""
+    done, thread = threading.Event(), threading.get_ident()
+    clock = time.pthread_getcpuclockid(thread)
+
+    def watch() -> None:
+        used, quiet_polls = -1, 0
+        while quiet_polls < _POLLS_PER_TIMEOUT:
+            if done.wait(timeout_s / _POLLS_PER_TIMEOUT):
+                return
+            before, used = used, time.clock_gettime_ns(clock)
+            quiet_polls = quiet_polls + 1 if used == before else 0
+        faulthandler.dump_traceback_later(_SECONDS_TO_REPORT, exit=True, file=sys.__stderr__ or 2)
+        cause = f"no progress for {timeout_s:g} s (health.timeout_s), so suspect the storage: {_waiting_place(thread)}"
+        print(f"dinotrain: {cause}", file=sys.stderr, flush=True)
+        with suppress(OSError):
+            on_stall(Stall(cause, []))
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
     try:
         yield
     finally:
         done.set()
-        if len(hosts) > 1:
-            faulthandler.cancel_dump_traceback_later()
+
+
+def _waiting_place(thread: int) -> str:
+    """The innermost of our own functions. Their source is not read, since its storage may be what hangs."""
+    package, frames = str(Path(__file__).parent.parent), traceback.walk_stack(sys._current_frames()[thread])
+    codes = [frame.f_code for frame, _ in frames if frame.f_code.co_filename.startswith(package)]
+    return f"{host_name()} waits in {' < '.join(code.co_name for code in codes[:3])}"
 
 
 def _watch(

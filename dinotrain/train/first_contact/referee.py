@@ -14,6 +14,7 @@ from dinotrain.train.first_contact.messages import Outcome, Question, Stage
 
 TOTAL_S, STAGE_S = 120, 30  # beside compilation
 COMPILATION_S = 1200
+_POLL_S = 0.1
 
 
 class Referee:
@@ -67,7 +68,9 @@ class Referee:
             )
 
     def _has_news(self, stage: Stage, limit: float) -> bool:
-        started, answered = time.monotonic(), self._connection.poll(max(limit, 0))
+        started = time.monotonic()
+        while not (answered := self._connection.poll(_POLL_S)) and time.monotonic() < started + limit:
+            pass  # to the watchdog, one long wait would look like a stall
         self._seconds_left -= 0 if stage.compiles else time.monotonic() - started
         return answered
 
