@@ -21,13 +21,16 @@ from benchmarks.table import format_table
 TOTAL_SECONDS = 460
 TESTS_SHARE = 0.4  # of the time; tests run side by side, and measurements one at a time
 TEST_PROCESSES = 6
+# The tests check these kernels. First contact would compile a block for each, which this time does not allow.
+_TUNED = "compute.first_contact=false", "compute.kernels=[norm,gelu,rope,float8,adamw]"
 MEASUREMENTS = {
-    "dinov3_vitl16": Request(["recipe=dinov3_vitl16"]),
+    "dinov3_vitl16": Request(["recipe=dinov3_vitl16", *_TUNED]),
     "dinov3_vitl16_plain": Request(["recipe=dinov3_vitl16"], steps=15).plain(),
-    "dinov3_7b_one_rank_of_256": Request(["recipe=dinov3_7b"], warmup=3, steps=8, pretend_ranks=256),
-    "ibot_vits16": Request(["recipe=ibot_vits16"]),
+    "dinov3_7b_one_rank_of_256": Request(["recipe=dinov3_7b", *_TUNED], warmup=3, steps=8, pretend_ranks=256),
+    "ibot_vits16": Request(["recipe=ibot_vits16", *_TUNED]),
     "ibot_vits16_plain": Request(["recipe=ibot_vits16"], steps=15).plain(),
 }
+ON_REQUEST = {"dinov3_vitl16_first_contact": Request(["recipe=dinov3_vitl16"])}  # needs more --seconds
 
 
 @functools.cache
@@ -73,7 +76,8 @@ def check(tests: list[str], measurements: dict[str, Request], scratch: Path, sec
             pool.submit(run_tests, group, scratch / f"{number}.jsonl", limit) for number, group in enumerate(groups)
         ]
         for request in measurements.values():
-            if request.config().compute.compile is not False:
+            settings = request.config().compute
+            if settings.compile is not False and settings.first_contact is False:
                 # Two blocks fill the compiler's cache for any depth, in little memory.
                 shallow = [*request.words, "model.depth=2", "data.workers=0"]
                 pool.submit(replace(request, words=shallow, warmup=1, steps=1).run_apart, limit)
@@ -115,7 +119,8 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
     parser.add_argument("--data", help="a folder of JPEGs to measure on; generated ones by default")
-    parser.add_argument("--only", nargs="+", choices=["tests", *MEASUREMENTS], default=["tests", *MEASUREMENTS])
+    parts = ["tests", *MEASUREMENTS]
+    parser.add_argument("--only", nargs="+", choices=[*parts, *ON_REQUEST], default=parts)
     parser.add_argument("--seconds", type=float, default=TOTAL_SECONDS, help="what is unfinished by then is stopped")
     options = parser.parse_args()
     started = time.monotonic()
@@ -125,7 +130,7 @@ def main() -> int:
     else:
         with tempfile.TemporaryDirectory() as folder:
             data = f"data.path={options.data or write_generated_jpegs(Path(folder) / 'images')}"
-            chosen = {name: request for name, request in MEASUREMENTS.items() if name in options.only}
+            chosen = {name: request for name, request in (MEASUREMENTS | ON_REQUEST).items() if name in options.only}
             chosen = {name: replace(request, words=[*request.words, data]) for name, request in chosen.items()}
             tests = collect_tests(["-m", "gpu"]) if "tests" in options.only else []
             report |= check(tests, chosen, Path(folder), options.seconds - (time.monotonic() - started))
