@@ -13,9 +13,11 @@ def is_out_of_space(error: BaseException) -> bool:
 def os_error_behind(error: BaseException) -> OSError | None:
     """`torch.save` reports a failed write as a RuntimeError, while it handles the OSError."""
     link: BaseException | None = error
-    while link and not isinstance(link, OSError):
+    while link is not None:
+        if isinstance(link, OSError):
+            return link
         link = link.__cause__ or link.__context__
-    return link
+    return None
 
 
 def is_out_of_memory(error: BaseException) -> bool:
