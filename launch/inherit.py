@@ -11,7 +11,7 @@ from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.train.resume import fork_parent
-from dinotrain.weights.backbone import find_checkpoint, open_backbone
+from dinotrain.weights.backbone import choosing_by, find_checkpoint, open_backbone
 from dinotrain.weights.stored import TRAINING_ONLY, StoredBackbone
 
 _CARRIED_ON = ("seed", "batch.", "crops.", "colour.", "masks.", "loss.targets", "optim.name", "data.unit_range")
@@ -30,9 +30,11 @@ def inherited_settings(config: Config, typed: Collection[str]) -> dict[str, Any]
         if "recipe" not in typed or config.run.recipe == (own.run.recipe or own.name):
             return {key: value for key, value, _ in leaves(own) if not key.startswith(_NOT_FROM_A_PARENT)}
     if config.distill.teacher:
-        settings |= _from_teacher(config, own or awaited_config(config, config.distill.teacher))
+        with choosing_by("distill.network"):
+            settings |= _from_teacher(config, own or awaited_config(config, config.distill.teacher))
     if config.init.weights:
-        settings |= _from_start(config, own)
+        with choosing_by("init.network"):
+            settings |= _from_start(config, own, config.model.heads if "model.heads" in typed else None)
     return settings
 
 
@@ -42,7 +44,7 @@ def _from_teacher(config: Config, own: Config | None) -> dict[str, Any]:
     if not theirs:
         return {
             key: value
-            for key, value in _described(open_backbone(config.distill.teacher or "")).items()
+            for key, value in _described(open_backbone(config.distill.teacher or "", config.distill.network)).items()
             if key in _FROM_A_TEACHER
         }
     settings = _some(theirs, *_FROM_A_TEACHER, "heads.cls.prototypes")
@@ -53,7 +55,7 @@ def _from_teacher(config: Config, own: Config | None) -> dict[str, Any]:
     return settings
 
 
-def _from_start(config: Config, own: Config | None) -> dict[str, Any]:
+def _from_start(config: Config, own: Config | None, heads: int | None = None) -> dict[str, Any]:
     init, known = config.init, own or awaited_config(config, config.init.weights)
     saved = None if known or init.carry == "backbone" else find_checkpoint(Path(init.weights or "").expanduser())
     if theirs := known or (saved and saved.config):
@@ -62,7 +64,7 @@ def _from_start(config: Config, own: Config | None) -> dict[str, Any]:
         if init.carry == "everything":
             settings |= _some(theirs, *_CARRIED_ON)
     else:
-        settings = _described(open_backbone(init.weights or ""))
+        settings = _described(open_backbone(init.weights or "", init.network, heads))
         settings["model.local_norm"] |= config.model.local_norm
     if init.carry != "everything":
         settings["model.mask_token"] |= config.model.mask_token and settings["model.kind"] == "vit"

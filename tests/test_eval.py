@@ -86,7 +86,7 @@ def test_knn_and_retrieval_equal_scikit_learns(model, clothes, tmp_path, monkeyp
     precisions = [average_precision_score(names == truth[row], bank @ queries[row]) for row in known]
     assert results["mAP"] == pytest.approx(100 * np.mean(precisions), abs=1e-3)
     assert results["recall"]["1"] == pytest.approx(100 * np.mean((names[(queries @ bank.T).argmax(1)] == truth)[known]))
-    alone = evaluate(model, tmp_path / "retrieval", "task=retrieval", sets[1])
+    alone = evaluate(model, tmp_path / "alone", "task=retrieval", sets[1])
     second = (queries @ queries.T).argsort(1)[:, -2]
     assert alone["recall"]["1"] == pytest.approx(100 * np.mean(truth[second] == truth))
 

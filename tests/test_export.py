@@ -62,8 +62,9 @@ def test_an_export_gives_the_sources_features_in_its_library(name, kind, tmp_pat
     assert relative_error(tokens(dinotrain.load_backbone(out), images), tokens(ours, images)) < 1e-5
     if kind == "official":
         assert {tensor.dtype for tensor in torch.load(out / "model.pth").values()} <= {torch.float32, torch.int64}
-        misfits = read_foreign(out / "model.pth", "", spec.heads).misfits(spec)
-        assert misfits == {"v2": ["model.qkv_bias=full"], "v3": ["model.norm_eps=1e-05"]}.get(name, [])
+        read = read_foreign(out / "model.pth", "", spec.heads)
+        assert read.misfits(spec) == ["model.qkv_bias=full"] * (name == "v2")
+        assert read.spec.norm_eps == spec.norm_eps or read.assumed["norm_eps"].endswith("1e-05")
     else:
         theirs = (with_transformers if kind == "huggingface" else with_timm)(out)
         assert relative_error(theirs(images), tokens(ours, images)) < 1e-4

@@ -146,7 +146,7 @@ def test_behind_a_firewall_a_partly_cached_model_is_asked_for_once(mirror, name,
     with firewall(monkeypatch) as callers:
         for _ in range(2):
             assert_same(weights(name), weights(mirror.root / OLD))
-    (warning,) = [line for line in capsys.readouterr().err.splitlines() if line.startswith("dinotrain")]
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "preprocessor_config" in line]
     assert len(callers) == 1 and "without any preprocessor_config.json" in warning and "timed out" in warning
 
 

@@ -52,7 +52,10 @@ def test_each_picture_keeps_the_images_aspect(train, tmp_path):
     Image.effect_noise((90, 30), 60).save(tmp_path / "wide.png")
     for task, (columns, rows) in {"attention": (4, 2), "pca": (1, 2), "similarity": (4, 1)}.items():
         words = f"model={run}", f"data.path={tmp_path / 'wide.png'}", "image_size=28", f"out={tmp_path / 'out.png'}"
-        assert main(["visualize", f"task={task}", *words, "history=true", "precision=bf16"]) == 0
+        assert (
+            main(["visualize", f"task={task}", *words, *["history=true"] * (task == "similarity"), "precision=bf16"])
+            == 0
+        )
         assert Image.open(tmp_path / "out.png").size == (GAP + columns * (336 + GAP), HEADER + rows * (112 + GAP))
 
 

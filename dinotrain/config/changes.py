@@ -26,4 +26,5 @@ def _is_harmless(key: str, config: Config, value: object) -> bool:
         return all(curve.end in (None, curve.peak) or curve.decay.steps is not None for curve in curves)
     # Settled lengths are compared in steps, and a resume need not name its starting weights again.
     other_unit = key.startswith(("run.", "schedule.")) and key.endswith((".epochs", ".share", ".most_steps"))
-    return other_unit or (key in ("init.weights", "gram.weights") and value is None)
+    is_unnamed = key in ("init.network", "gram.network") and getattr(config, key[:4]).weights is None
+    return other_unit or is_unnamed or (key in ("init.weights", "gram.weights") and value is None)

@@ -118,6 +118,16 @@ def _stage_conflicts(config: Config) -> Iterator[str]:
         yield "gram.crop_size has no effect beside crops.sizes, whose rows hold the Gram sides"
     if config.students and not config.distill.teacher and "distill.teacher" not in config.run.needs:
         yield "students need a distill.teacher"
+    sources = {
+        "init.weights": config.init.weights,
+        "distill.teacher": config.distill.teacher,
+        "gram.weights": gram.weights,
+    }
+    for key, weights in sources.items():
+        if getattr(config, section := key.partition(".")[0]).network != "teacher" and not weights:
+            yield f"{section}.network has no effect without {key}"
+    if config.init.network != "teacher" and config.init.carry == "everything":
+        yield "init.carry=everything takes both networks; leave out init.network, or set init.carry=teacher"
     if config.distill.is_shared:
         yield "distill.is_shared is set by dinotrain, for each of `students`"
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from dinotrain.config.fields import setting
 from dinotrain.config.inference import InferenceSettings
+from dinotrain.config.network import NETWORK_HELP
 
 DINOV3_LEVELS = [200_000_000, 8_000_000, 800_000, 100_000, 25_000]
 
@@ -29,6 +30,7 @@ class DuplicatesConfig:
         above=0,
         most=1,
     )
+    network: str = setting("teacher", NETWORK_HELP.format("duplicates.model"))
 
 
 @dataclass

@@ -1,10 +1,12 @@
 """The settings of the commands that run a trained backbone."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from dinotrain.config.data import SourceConfig
-from dinotrain.config.fields import setting
+from dinotrain.config.fields import leaves, setting
 from dinotrain.config.tools import ModelSettings
+from dinotrain.errors import UserError
 
 
 @dataclass
@@ -12,7 +14,7 @@ class InferenceSettings(ModelSettings):
     data: SourceConfig = setting(SourceConfig(), "The images.")
     image_size: int | None = setting(None, "Side of the view; null: the model's usual one.", least=1, most=8192)
     crop_share: float = setting(0.875, "Share of the shorter side that the test view shows.", above=0, most=1)
-    batch: int = setting(64, "Images in one forward pass.", least=1)
+    batch: int = setting(64, "The most images in one forward pass.", least=1)
     device: str = setting("auto", "`auto` takes CUDA where there is a card.", choices=("auto", "cpu", "cuda"))
     precision: str = setting("auto", "`auto` is bf16 on a card that has it.", choices=("auto", "bf16", "float32"))
     workers: int | None = setting(
@@ -65,10 +67,21 @@ class PictureSettings(InferenceSettings):
     point: list[float] = setting(
         [0.5, 0.5], "similarity: the chosen patch, as shares across and down.", least=0, most=1, length=2
     )
-    history: bool = setting(False, "similarity: a column for each of up to 8 snapshots and checkpoints of the run.")
-    compare: str | None = setting(None, "similarity: another model to show beside it.", is_path=True)
+    history: bool = setting(
+        False, "pca, similarity: a column for each of up to 8 snapshots and checkpoints of the run."
+    )
+    compare: str | None = setting(None, "pca, similarity: another model to show beside it.", is_path=True)
     pool: str | None = setting(None, "neighbours: the images to search; null: `data.path`.", is_path=True)
     neighbours: int = setting(8, "neighbours: how many are shown.", least=1, most=64)
+    compare_network: str | None = setting(None, "Which network of `compare`; null: as `network`.")
+
+
+def refuse_unused(settings: EvalSettings | PictureSettings, only_for: Mapping[str, Collection[str]]) -> None:
+    """`only_for` gives the tasks that read a setting."""
+    usual = {key: value for key, value, _ in leaves(type(settings)())}
+    for key, value, _ in leaves(settings):
+        if value != usual[key] and settings.task not in (tasks := only_for.get(key, [settings.task])):
+            raise UserError(f"{key} has no effect on task={settings.task}, only on {', '.join(tasks)}; leave it out")
 
 
 @dataclass

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from dinotrain.config.fields import setting
 
+NETWORK_HELP = "Which network of `{}`: `teacher` (or the only one), `student`, or a prefix of the tensors' names."
+
 
 @dataclass
 class BackboneSpec:

@@ -6,7 +6,7 @@ from typing import Any
 from dinotrain.config.cluster import ClusterConfig
 from dinotrain.config.data import DataConfig
 from dinotrain.config.fields import setting
-from dinotrain.config.network import BackboneSpec, HeadsSpec
+from dinotrain.config.network import NETWORK_HELP, BackboneSpec, HeadsSpec
 from dinotrain.config.schedule import ScheduleConfig, Span
 
 
@@ -116,6 +116,7 @@ class GramConfig:
         least=1,
     )
     reduction: str = setting("mean", "Over a crop's similarities; the paper has `sum`.", choices=("mean", "sum"))
+    network: str = setting("teacher", NETWORK_HELP.format("gram.weights"))
 
 
 @dataclass
@@ -128,6 +129,7 @@ class DistillConfig:
     )
     ranks: int = setting(1, "With several students: this one's share of the ranks.", least=1, shapes_result=False)
     is_shared: bool = setting(False, "Marks the run of one of several `students`; it is set for them.")
+    network: str = setting("teacher", NETWORK_HELP.format("distill.teacher"))
 
 
 @dataclass
@@ -145,6 +147,7 @@ class InitConfig:
     first_step: int = setting(
         0, "Steps of earlier stages, whose random draws this run carries on; set for it.", least=0
     )
+    network: str = setting("teacher", NETWORK_HELP.format("init.weights"))
 
 
 @dataclass

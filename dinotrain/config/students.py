@@ -21,6 +21,7 @@ _OWN = (
     "loss.",
     "masks.",
     "init.weights",
+    "init.network",
     "compute.recompute",
     "compute.sharding",
     "compute.shard_size",

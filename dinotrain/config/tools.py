@@ -1,9 +1,10 @@
 """The settings of the commands that need no recipe."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from dinotrain.config.data import SourceConfig
 from dinotrain.config.fields import setting
+from dinotrain.config.network import NETWORK_HELP
 
 
 @dataclass
@@ -46,7 +47,9 @@ MODEL_HELP = "A run folder, a checkpoint, an exported folder, a file of weights 
 @dataclass
 class ModelSettings:
     model: str = setting("", MODEL_HELP, is_path=True, required=True)
-    network: str = setting("teacher", "Only a checkpoint has the student.", choices=("teacher", "student"))
+    network: str = setting("teacher", NETWORK_HELP.format("model"))
+    _: KW_ONLY  # so that the settings of subclasses keep their places
+    heads: int | None = setting(None, "Attention heads, for a file that does not say; null: 64 wide each.", least=1)
 
 
 @dataclass
@@ -54,3 +57,6 @@ class ExportSettings(ModelSettings):
     out: str = setting("", "The folder to write.", is_path=True, required=True)
     format: str = setting("huggingface", "The library to write for.", choices=("huggingface", "timm", "official"))
     dtype: str = setting("float32", "The type of the weights.", choices=("float32", "bf16"))
+    image_size: int | None = setting(
+        None, "The side that the export states, and is exact at; null: the model's usual one.", least=1, most=8192
+    )

@@ -25,7 +25,7 @@ from dinotrain.eval.embed import Embeddings, content_id, embed_features, write_e
 from dinotrain.eval.inference import Inference, inference, say
 from dinotrain.runs.claim import claim
 from dinotrain.runs.files import read_manifest, write_manifest
-from dinotrain.weights.backbone import resolve_on_main_rank
+from dinotrain.weights.backbone import choosing_by, resolve_on_main_rank
 
 FORMAT = 1
 MANIFEST = "curation.json"
@@ -85,6 +85,8 @@ def _check(settings: CurateSettings, out: Path) -> None:
         raise UserError(f"data.path lies within out={out}, which this command rewrites; choose another")
     for path in (path for path in settings.curated if path.lower().endswith(MIXTURE_SUFFIXES)):
         raise UserError(f"curated={path} is a mixture; give each of its sources as a curated= of its own")
+    if settings.duplicates.network != "teacher" and not settings.duplicates.model:
+        raise UserError("duplicates.network needs duplicates.model; the network of `model` is chosen by network=")
     for stage, key in (("retrieve", "seeds"), ("balance", "size")):
         if settings.stage == stage and not getattr(settings, key):
             raise UserError(f"stage={stage} needs {key}=")
@@ -117,7 +119,8 @@ def _remove_copies(
     size = own.image_size or (None if own.model else min(run.viewing.size, max(_COPY_SIDE // patch, 1) * patch))
     if own.model:
         resolve_on_main_rank(own.model)
-    detector = run.with_model(own.model, size) if own.model else run.resized(size or run.viewing.size)
+    with choosing_by("duplicates.network"):
+        detector = run.with_model(own.model, size, own.network) if own.model else run.resized(size or run.viewing.size)
     detector = replace(detector, viewing=replace(detector.viewing, share=1.0, stretches=True))
 
     def extract(images: Tensor) -> dict[str, Tensor]:

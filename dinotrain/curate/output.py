@@ -15,7 +15,7 @@ from dinotrain.curate.vectors import Vectors
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.selection import portable_path, write_selection
 from dinotrain.eval.embed import Embeddings
-from dinotrain.eval.page import Html, chart, picture, swatch, table, tag, write_page
+from dinotrain.eval.page import Html, chart, picture, table, tag, write_page
 from dinotrain.eval.pictures.drawing import sheet, tile, visible
 from dinotrain.eval.views import Viewing
 from dinotrain.runs.files import write_text
@@ -103,8 +103,8 @@ def _report(settings: CurateSettings, viewing: Viewing, outcome: Outcome, select
             np.bincount(balanced.tops, minlength=len(balanced.before)),
         )
         lines = {n: list(enumerate(100 * one[order] / one.sum())) for n, one in enumerate((balanced.before, after))}
-        yield from (tag("h2", "Clusters of the top level"), tag("p", swatch(0, "before "), swatch(1, "after")))
-        yield from (chart("share of the images in %, by cluster", lines), Html("<br>"))
+        yield tag("h2", "Clusters of the top level")
+        yield from (chart("share of the images in %, by cluster", lines, names=("before", "after")), Html("<br>"))
         for top in order[np.linspace(0, len(order) - 1, min(len(order), _ROWS)).round().astype(int)]:
             if after[top]:
                 yield strip(

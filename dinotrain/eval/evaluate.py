@@ -1,12 +1,13 @@
 """`dinotrain eval`: finds the two sets of images, runs a task, and writes `results.json`."""
 
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dinotrain.config.inference import EvalSettings
+from dinotrain.config.inference import EvalSettings, refuse_unused
 from dinotrain.data.order import stream_indices
 from dinotrain.distributed import is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
@@ -16,16 +17,17 @@ from dinotrain.eval.probes.classifiers import finetune, linear
 from dinotrain.eval.probes.dense import depth, segmentation
 from dinotrain.eval.probes.neighbours import knn, retrieval
 from dinotrain.eval.probes.pairs import Pair, find_pairs
-from dinotrain.runs.files import read_manifest, write_manifest
+from dinotrain.eval.results import FORMAT, RESULTS, check_inputs, check_settings
+from dinotrain.runs.claim import claim
+from dinotrain.runs.files import refuse_dangling_link, write_manifest
 from dinotrain.weights.stored import StoredBackbone
 
-FORMAT = 1
-RESULTS = "results.json"
 _BY_CLASS = {"knn": knn, "linear": linear, "finetune": finetune, "retrieval": retrieval}
 _DENSE = {"segmentation": (segmentation, 512), "depth": (depth, 480)}  # with the protocol's size
 _ONLY_FOR = {
     "k": ("knn", "retrieval"),
-    **dict.fromkeys(("steps", "step_batch"), ("linear", "finetune", *_DENSE)),
+    **dict.fromkeys(("steps", "step_batch", "augment", "seed"), ("linear", "finetune", *_DENSE)),
+    **dict.fromkeys(("crop_share", "data.cache_gib"), tuple(_BY_CLASS)),
     "lr": ("finetune", *_DENSE),
     "layer_decay": ("finetune",),
     "ignore": ("segmentation",),
@@ -36,6 +38,8 @@ _HEADLINES = ("top1", "mAP", "recall", "mIoU", "RMSE")
 
 
 def evaluate(settings: EvalSettings) -> None:
+    if settings.train and settings.data.path not in (None, settings.train):
+        raise UserError("train= and data.path= both name the images to learn from; give one of them")
     settings, out = replace(settings, train=settings.train or settings.data.path), Path(settings.out).expanduser()
     _check(settings, out)
 
@@ -43,21 +47,30 @@ def evaluate(settings: EvalSettings) -> None:
         patch = stored.spec.least_side
         return -(-_DENSE[settings.task][1] // patch) * patch if settings.task in _DENSE else stored.image_size
 
-    with inference(settings, usual_size) as run:
-        on_main_rank(lambda: out.mkdir(parents=True, exist_ok=True))
+    with inference(settings, usual_size) as run, ExitStack() as held:
         sets: tuple[Any, Any]
+        data: dict[str, Any] = {"train": settings.train, "val": settings.val}
         if settings.task in _DENSE:
             if run.backbone.spec.kind != "vit":
                 run.backbone.spec = replace(run.backbone.spec, patch_size=min(_DENSE_STRIDE, run.backbone.spec.stride))
             sets = on_main_rank_patiently(lambda: _pairs(settings))
-            scores = _DENSE[settings.task][0](run, settings, *sets)
         else:
             sets = _labelled(run, settings)
-            scores = _BY_CLASS[settings.task](run, settings, *sets)
+            data["fingerprints"] = [one.source.fingerprint for one in sets]
+        data |= {"train_images": len(sets[0]), "val_images": len(sets[1])}
+        about = {"task": settings.task, **run.describe(), "weights": run.identity(), "data": data}
+
+        def begin() -> None:
+            held.enter_context(claim(out, key="out"))
+            check_settings(settings, out)  # again, since another job may have ended meanwhile
+            check_inputs(about, out)
+
+        on_main_rank(begin)
+        task: Any = _DENSE[settings.task][0] if settings.task in _DENSE else _BY_CLASS[settings.task]
+        scores = task(run, settings, *sets)
         problems = sorted({problem for part in on_all_ranks(lambda: run.problems) for problem in part})
-        data = {"train": settings.train, "val": settings.val, "train_images": len(sets[0]), "val_images": len(sets[1])}
         if is_main():
-            about = {"task": settings.task, **run.describe(), "data": data | {"unreadable": problems}}
+            about["data"] = data | {"unreadable": problems}
             write_manifest(out / RESULTS, FORMAT, about | scores | {"settings": asdict(settings)})
         say(
             *[
@@ -69,22 +82,25 @@ def evaluate(settings: EvalSettings) -> None:
 
 
 def _check(settings: EvalSettings, out: Path) -> None:
-    for key, tasks in _ONLY_FOR.items():
-        if settings.task not in tasks and getattr(settings, key) != getattr(EvalSettings(), key):
-            raise UserError(f"{key} has no effect on task={settings.task}, only on {', '.join(tasks)}; leave it out")
+    refuse_unused(settings, _ONLY_FOR)
+    if settings.k == []:
+        raise UserError("k=[] names no number of neighbours; leave it out for the usual ones")
     if settings.val and settings.holdout:
         raise UserError("give val= or holdout=, not both")
     if settings.task == "retrieval":
         if not (settings.train or settings.val):
             raise UserError("give val=PATH: labelled images that are each searched for among the others, or in train=")
+        is_one_set = not settings.holdout and (not (settings.train and settings.val) or _is_one_set(settings))
+        if is_one_set and settings.max_train and settings.max_val:
+            raise UserError("these images are searched among themselves, so give max_train or max_val, not both")
     elif not settings.train or not (settings.val or settings.holdout):
         raise UserError(f"task={settings.task} needs train=PATH, and val=PATH or holdout=0.1")
     if settings.task in _BY_CLASS and settings.task != "retrieval" and _is_one_set(settings):
         raise UserError("train and val are the same images; leave val out, and give holdout=0.1")
     if settings.task == "finetune" and (out / "finetuned").exists():
         raise UserError(f"out={out} holds a fine-tuned model; choose another folder")
-    if (out / RESULTS).exists() and (task := read_manifest(out / RESULTS, FORMAT).get("task")) != settings.task:
-        raise UserError(f"out={out} holds the results of task={task}; choose another folder")
+    refuse_dangling_link(out)
+    check_settings(settings, out)
 
 
 def _is_one_set(settings: EvalSettings) -> bool:

@@ -22,7 +22,7 @@ from dinotrain.eval.inside import last_tokens
 from dinotrain.eval.views import Viewing
 from dinotrain.models.backbone import Backbone
 from dinotrain.parallel import progress
-from dinotrain.weights.backbone import open_backbone, read_backbone, resolve_on_main_rank
+from dinotrain.weights.backbone import open_as_asked, read_backbone, resolve_on_main_rank
 from dinotrain.weights.stored import StoredBackbone
 
 Item = TypeVar("Item")
@@ -87,13 +87,20 @@ class Inference:
     def resized(self, size: int) -> "Inference":
         return replace(self, viewing=_viewing(self.settings, self.stored, size))
 
-    def with_model(self, model: str, size: int | None, network: str = "teacher") -> "Inference":
-        stored = open_backbone(model, network)
+    def with_model(
+        self, model: str, size: int | None, network: str = "teacher", heads: int | None = None
+    ) -> "Inference":
+        stored, remarks = open_as_asked(model, network, heads)
+        say(*remarks)
         if stored.spec.channels != self.stored.spec.channels:
             raise UserError(f"{model} takes {stored.spec.channels} channels, and {self.settings.model} another number")
         backbone, viewing = read_backbone(stored).to(self.device), _viewing(self.settings, stored, size)
         return replace(
-            self, settings=replace(self.settings, model=model), stored=stored, backbone=backbone, viewing=viewing
+            self,
+            settings=replace(self.settings, model=model, network=network),
+            stored=stored,
+            backbone=backbone,
+            viewing=viewing,
         )
 
     def describe(self) -> dict[str, Any]:
@@ -103,6 +110,8 @@ class Inference:
     def identity(self) -> str:
         """Changes with the weights and with the view, wherever the model lies."""
         digest = hashlib.sha256(repr(asdict(self.viewing)).encode())
+        if self.settings.heads and "heads" in self.stored.assumed:
+            digest.update(b"%d heads" % self.settings.heads)
         for weight in self.backbone.parameters():
             digest.update(weight.detach().flatten()[:256].cpu().numpy().tobytes())
         return digest.hexdigest()
@@ -120,7 +129,8 @@ def inference(
     workers = usual_workers(settings.workers, world, on_gpu)
     with process_group(world, device, _TIMEOUT_S):
         resolve_on_main_rank(settings.model)
-        stored = open_backbone(settings.model, settings.network)
+        stored, remarks = open_as_asked(settings.model, settings.network, settings.heads)
+        say(*remarks)
         viewing = _viewing(settings, stored, settings.image_size or (usual_size(stored) if usual_size else None))
         backbone = read_backbone(stored).to(device).requires_grad_(False)
         try:

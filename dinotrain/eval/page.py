@@ -11,11 +11,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from dinotrain.runs.files import write_text
+from dinotrain.eval.curves import Thinned
+from dinotrain.runs.files import naming
 
 COLOURS = ("#1f6fb2", "#d9730d", "#2a9d5c", "#c0392b", "#8050b0", "#8a6d3b", "#d05fa0", "#607080")
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MOST_POINTS = 340, 190, 52, 22, 400
+_WIDTH, _HEIGHT, _LEFT, _BOTTOM = 340, 190, 52, 22
 _LARGEST_SIDE = 2240  # twice the page's width
+_HEAD = '<meta charset="utf-8"><meta name="viewport" content="width=device-width">'
 _STYLE = """
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff }
 body { max-width: 1120px; margin: 2em auto; padding: 0 1em }
@@ -23,11 +25,15 @@ h2 { border-bottom: 1px solid #d8dde3; margin-top: 1.6em }
 figure { display: inline-block; margin: 0 14px 14px 0; max-width: 100%; vertical-align: top }
 figcaption, td, th { overflow-wrap: anywhere }
 figcaption { font-weight: 600 }
+figure small { display: block; max-width: 340px; overflow-wrap: anywhere }
 img { max-width: 100% }
 svg text { font-size: 11px; fill: #55606e }
 table { border-collapse: collapse }
 td, th { padding: 3px 16px 3px 0; text-align: left; vertical-align: top; border-bottom: 1px solid #eceff2 }
 """
+
+
+Points = Sequence[tuple[float, float]] | np.ndarray
 
 
 class Html(str):
@@ -49,8 +55,12 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Html:
     return tag("table", tag("tr", *(tag("th", cell) for cell in header)), *body)
 
 
+def _ink(number: int) -> str:
+    return COLOURS[number] if number < len(COLOURS) else f"hsl({number * 137.5 % 360:g},60%,40%)"
+
+
 def swatch(number: int, name: str) -> Html:
-    return Html(f'<span style="color:{COLOURS[number % len(COLOURS)]}">■</span> {text(name)}')
+    return Html(f'<span style="color:{_ink(number)}">■</span> {text(name)}')
 
 
 def picture(caption: object, image: Image.Image) -> Html:
@@ -61,10 +71,10 @@ def picture(caption: object, image: Image.Image) -> Html:
 
 
 def chart(
-    title: str, lines: Mapping[int, Sequence[tuple[float, float]]], marks: Iterable[tuple[int, float]] = ()
+    title: str, lines: Mapping[int, Points], marks: Iterable[tuple[int, float]] = (), names: Sequence[str] = ()
 ) -> Html:
-    """`lines` are (x, y) points by colour, and `marks` (colour, x) are dashed verticals."""
-    drawn = {colour: _thinned(np.array(points, dtype=float)) for colour, points in lines.items() if len(points)}
+    """`lines` are (x, y) points by colour, and `marks` (colour, x) are dashed verticals. `names` make a legend."""
+    drawn = {colour: kept for colour, points in lines.items() if len(kept := _thinned(points))}
     if not drawn:
         return Html("")
     every = np.concatenate(list(drawn.values()))
@@ -84,24 +94,23 @@ def chart(
         x = place(np.array([value, 0]))[0]
         parts.append(f'<text x="{x:.1f}" y="{_HEIGHT - 5}" text-anchor="middle">{value:,.10g}</text>')
     for colour, value in marks:
-        x, ink = place(np.array([value, 0]))[0], COLOURS[colour % len(COLOURS)]
+        x, ink = place(np.array([value, 0]))[0], _ink(colour)
         parts.append(f'<path d="M{x:.1f} 8V{_HEIGHT - _BOTTOM}" stroke="{ink}" stroke-dasharray="2 4"/>')
     for colour, points in drawn.items():
-        ink, placed = COLOURS[colour % len(COLOURS)], place(points)
+        ink, placed = _ink(colour), place(points)
         path = " ".join(f"{x:.1f},{y:.1f}" for x, y in placed)
         parts.append(f'<polyline points="{path}" fill="none" stroke="{ink}" stroke-width="1.6"/>')
         parts += [f'<circle cx="{x:.1f}" cy="{y:.1f}" r="2.5" fill="{ink}"/>' for x, y in placed if len(placed) <= 12]
-    return tag(
-        "figure", tag("figcaption", title), Html(f'<svg width="{_WIDTH}" height="{_HEIGHT}">{"".join(parts)}</svg>')
-    )
+    legend = [Html(f"{swatch(colour, names[colour])} ") for colour in drawn if names]
+    drawing = Html(f'<svg width="{_WIDTH}" height="{_HEIGHT}">{"".join(parts)}</svg>')
+    return tag("figure", tag("figcaption", title), drawing, *[tag("small", *legend)] * bool(legend))
 
 
-def _thinned(points: np.ndarray) -> np.ndarray:
-    """The lowest and highest of each stretch, so that a spike stays in sight."""
-    if len(points) <= _MOST_POINTS:
-        return points
-    parts = np.array_split(points, _MOST_POINTS // 2)
-    return np.concatenate([part[sorted({part[:, 1].argmin(), part[:, 1].argmax()})] for part in parts])
+def _thinned(points: Points) -> np.ndarray:
+    curve = Thinned()
+    for x, y in points:
+        curve.add(x, y)
+    return curve.points()
 
 
 def _ticks(low: float, high: float) -> np.ndarray:
@@ -111,9 +120,12 @@ def _ticks(low: float, high: float) -> np.ndarray:
 
 
 def write_page(path: Path, title: str, *body: object) -> None:
-    head = Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width">')
-    page = tag(
-        "html", tag("head", head, tag("title", title), tag("style", Html(_STYLE))), tag("body", tag("h1", title), *body)
-    )
+    head = tag("head", Html(_HEAD), tag("title", title), tag("style", Html(_STYLE)))
+    page = tag("html", head, tag("body", tag("h1", title), *body))
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_text(path, f"<!doctype html>\n{page}\n")
+    with naming(path):  # in place, because the file may be a link or be mounted into a container
+        path.write_text(f"<!doctype html>\n{page}\n", "utf-8")
+
+
+def is_own_page(start: bytes) -> bool:
+    return start.startswith(f"<!doctype html>\n<html><head>{_HEAD}".encode())

@@ -1,17 +1,21 @@
 """`dinotrain report`: one page for a run, or for several. It only reads their folders, so they may still be going."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from dinotrain.config.fields import as_typed
 from dinotrain.errors import UserError
-from dinotrain.eval.page import Html, chart, picture, swatch, table, tag, write_page
+from dinotrain.eval.curves import Thinned
+from dinotrain.eval.page import Html, chart, is_own_page, picture, swatch, table, tag, write_page
 from dinotrain.runs.events import Event, notable_events, restart_steps
-from dinotrain.runs.folder import RunFolder, read_records
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.records import iter_records
 
 SECTIONS = {
     "Scores": ("knn", "dense_miou", "cls_patch_similarity", "patch_locality"),
@@ -32,7 +36,9 @@ _NOTES = {
     "Anchor the Gram term to a snapshot from before that.",
     "Loss": "Steps run along the bottom. A dashed line marks a restart.",
 }
+_METRICS = {name for title, names in SECTIONS.items() if title != "Scores" for name in names}
 _MOST_WARNINGS = 50
+_SUMMARY = ("run", "recipe", "step", "loss", "k-NN %", "images/s", "restarts")
 
 
 @dataclass(frozen=True)
@@ -40,26 +46,28 @@ class _Run:
     name: str
     folder: RunFolder
     settings: dict[str, str]
-    metrics: list[dict[str, Any]]
-    scores: list[dict[str, Any]]
+    step: int
+    curves: dict[str, np.ndarray]
     events: list[Event]
 
     @classmethod
     def read(cls, path: Path) -> "_Run":
         folder = RunFolder(path)
         settings = dict(_flat(folder.settings()))
-        return cls(
-            str(path),
-            folder,
-            settings,
-            read_records(folder.metrics),
-            read_records(folder.scores),
-            notable_events(folder),
-        )
+        step, thinned = 0, defaultdict[str, Thinned](Thinned)
+        for record in iter_records(folder.metrics):
+            step = record["step"]
+            for name, value in record.items():
+                if (name in _METRICS or name.startswith("passes/")) and isinstance(value, int | float):
+                    thinned[name].add(step, value)
+        for record in iter_records(folder.scores):
+            for name in (name for name in SECTIONS["Scores"] if isinstance(record.get(name), int | float)):
+                thinned[name].add(record["step"], record[name])
+        curves = {name: curve.points() for name, curve in thinned.items()}
+        return cls(str(path), folder, settings, step, curves, notable_events(folder))
 
-    def points(self, name: str) -> list[tuple[float, float]]:
-        records = self.scores if name in SECTIONS["Scores"] else self.metrics
-        return [(record["step"], record[name]) for record in records if record.get(name) is not None]
+    def points(self, name: str) -> np.ndarray:
+        return self.curves.get(name, np.empty((0, 2)))
 
     def last(self, name: str) -> str:
         return next((f"{value:.4g}" for _, value in self.points(name)[-1:]), "")
@@ -70,19 +78,14 @@ class _Run:
 
 
 def write_report(paths: Sequence[str], out: str | None = None) -> Path:
-    runs = [_Run.read(folder) for path in paths for folder in _run_folders(path)]
-    page = Path(out or Path(paths[0]) / "report.html").expanduser()
-    if page.suffix.lower() not in (".html", ".htm"):
-        page /= "report.html"
+    folders = [folder for path in paths for folder in _run_folders(path)]
+    page, runs = _page_path(out or paths[0], is_folder=not out), list(map(_Run.read, folders))
     restarts = [(number, step) for number, run in enumerate(runs) for step in run.restarts]
     body = [_summary(runs), *_lineage(runs)]
-    sources = dict.fromkeys(
-        key for run in runs for record in run.metrics for key in record if key.startswith("passes/")
-    )
+    sources = dict.fromkeys(key for run in runs for key in run.curves if key.startswith("passes/"))
+    legend = [run.name for run in runs]
     for title, names in (SECTIONS | {"Data": tuple(sources)}).items():
-        charts = [
-            chart(name, {number: run.points(name) for number, run in enumerate(runs)}, restarts) for name in names
-        ]
+        charts = [chart(name, dict(enumerate(run.points(name) for run in runs)), restarts, legend) for name in names]
         body += (
             [tag("h2", title), *(tag("p", note) for note in [_NOTES.get(title)] if note), *charts]
             if any(charts)
@@ -91,6 +94,20 @@ def write_report(paths: Sequence[str], out: str | None = None) -> Path:
     body += [tag("h2", "Pictures"), *(one for number, run in enumerate(runs) for one in _pictures(number, run))]
     body += [tag("h2", "Restarts and warnings"), _events(runs), tag("h2", "Settings"), *_settings(runs)]
     write_page(page, runs[0].name if len(runs) == 1 else f"{len(runs)} runs", *body)
+    return page
+
+
+def _page_path(out: str, is_folder: bool) -> Path:
+    page = Path(out).expanduser()
+    if is_folder or page.is_dir() or not page.suffix[1:].isalpha():
+        page /= "report.html"
+    elif page.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"out={out} must end in .html, or name a folder")
+    if page.exists() and page.stat().st_size:
+        with page.open("rb") as file:
+            start = file.read(1 << 16)
+        if not is_own_page(start) or "".join(tag("th", cell) for cell in _SUMMARY[:3]).encode() not in start:
+            raise UserError(f"{page} is not a page that `dinotrain report` wrote; name another with out=")
     return page
 
 
@@ -107,10 +124,10 @@ def _run_folders(path: str) -> list[Path]:
 def _summary(runs: list[_Run]) -> Html:
     rows = []
     for number, run in enumerate(runs):
-        progress = f"{run.metrics[-1]['step'] if run.metrics else 0} of {run.settings['run.steps']}"
+        progress = f"{run.step} of {run.settings['run.steps']}"
         figures = map(run.last, ("loss", "knn", "images_per_s"))
         rows.append([swatch(number, run.name), run.settings["name"], progress, *figures, len(run.restarts)])
-    return table(["run", "recipe", "step", "loss", "k-NN %", "images/s", "restarts"], rows)
+    return table(_SUMMARY, rows)
 
 
 def _lineage(runs: list[_Run]) -> Iterator[Html]:
@@ -128,7 +145,7 @@ def _lineage(runs: list[_Run]) -> Iterator[Html]:
 
 
 def _pictures(number: int, run: _Run) -> Iterator[Html]:
-    steps = sorted(run.folder.pictures.glob("step_*"))
+    steps = sorted(run.folder.pictures.glob("step_" + "[0-9]" * 8))
     for kind in ("pca", "similarity", "attention"):
         for step in dict.fromkeys(
             [steps[0], steps[len(steps) // 2], steps[-1]] if steps and kind != "attention" else steps[-1:]

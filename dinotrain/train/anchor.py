@@ -5,7 +5,7 @@ from pathlib import Path
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
 from dinotrain.runs.folder import run_of
-from dinotrain.weights.backbone import find_checkpoint, open_backbone
+from dinotrain.weights.backbone import choosing_by, find_checkpoint, open_backbone
 from dinotrain.weights.stored import StoredBackbone
 
 _EARLY = 0.2  # of the earlier stage, as 200,000 of the 7B run's million steps
@@ -27,7 +27,7 @@ def find_anchor(config: Config, steps_done: int) -> StoredBackbone | None:
         raise UserError("gram.anchor_step needs a run to take it from: gram.weights, init.weights or gram.start_step")
     path = Path(given).expanduser()
     run = run_of(path)
-    steps = run.snapshot_steps()
+    steps = run.snapshot_steps() if gram.network == "teacher" else []  # a snapshot holds no student
     if step is None and steps and (saved := find_checkpoint(path)):
         step = min(steps, key=lambda one: abs(one - _EARLY * saved.step))
     if step in steps:
@@ -44,7 +44,9 @@ def find_anchor(config: Config, steps_done: int) -> StoredBackbone | None:
 def describe_anchor(config: Config, anchor: StoredBackbone | None) -> str:
     gram = config.gram
     if anchor:
-        source = f"{gram.weights or config.init.weights}" + f" at step {anchor.step:,}" * bool(anchor.step)
+        given = gram.weights or (None if gram.start_step else config.init.weights)
+        source = (given or "this run's moving average") + f" at step {anchor.step:,}" * bool(anchor.step)
+        source += f" ({gram.network})" * (gram.network != "teacher")
     else:
         step = gram.start_step if gram.anchor_step is None else gram.anchor_step
         source = f"this run's moving average at step {step:,}"
@@ -56,7 +58,8 @@ def describe_anchor(config: Config, anchor: StoredBackbone | None) -> str:
 
 
 def _fitting(config: Config, path: str) -> StoredBackbone:
-    stored = open_backbone(path)
+    with choosing_by("gram.network"):
+        stored = open_backbone(path, config.gram.network, config.model.heads)
     if needs := stored.misfits(config.model):
         raise UserError(f"the Gram teacher {path} must have the student's shape; it needs {' '.join(needs)}")
     return stored

@@ -200,7 +200,8 @@ def _prepare(folder: RunFolder, config: Config, start: Start, damage: Damage, ch
 
 def _origins(config: Config, start: Start) -> list[str]:
     has_several = not start.resumed and (start.backbone or start.teacher or config.gram_size)
-    return [f"{network}: {origin}" for network, origin in start.describe(config).items()] if has_several else []
+    origins = [f"{network}: {origin}" for network, origin in start.describe(config).items()] if has_several else []
+    return origins + start.remarks(config)
 
 
 def _course_notices(start: Start, course: Course) -> Iterator[str]:

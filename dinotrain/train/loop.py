@@ -201,4 +201,7 @@ class Loop:
         state = "finished" if step == steps else "stopped"
         self.reporter.say(f"{state} at step {step} of {steps}; the backbone is in {self.folder.backbone}")
         if self.learner.config.log.report and is_main():
-            self.reporter.say(f"the report is {write_report([str(self.folder.path)])}")
+            try:
+                self.reporter.say(f"the report is {write_report([str(self.folder.path)])}")
+            except UserError as error:  # the run itself is whole
+                self.reporter.say(f"warning: no report was written: {error}")

@@ -37,7 +37,10 @@ def accepted_changes(config: Config, source: Source, saved: Checkpoint, forks: b
     if not forks and _resolved(config.run.from_) != _resolved(saved.config.run.from_):
         raise UserError(f"{held} that is no fork of run.from={config.run.from_}; a fork needs a new run.dir")
     for key, change in changes.items():
-        if key.startswith(("model.", "heads.", "distill.teacher", "optim.name")) and key[6:] not in TRAINING_ONLY:
+        if (
+            key.startswith(("model.", "heads.", "distill.teacher", "distill.network", "optim.name"))
+            and key[6:] not in TRAINING_ONLY
+        ):
             remedy = "leave that setting out" if forks else "choose a new run.dir"
             raise UserError(f"{held}, but {change}. Its networks cannot change, so {remedy}")
     if config.has_gram_teacher(saved.step) and not saved.config.has_gram_teacher(saved.step):

@@ -19,7 +19,7 @@ from dinotrain.runs.history import Change, Origin
 from dinotrain.train.anchor import describe_anchor, find_anchor
 from dinotrain.train.learner import Learner
 from dinotrain.train.resume import accepted_changes, fork_parent
-from dinotrain.weights.backbone import find_checkpoint, open_backbone
+from dinotrain.weights.backbone import choosing_by, find_checkpoint, in_checkpoint, open_backbone
 from dinotrain.weights.stored import TRAINING_ONLY, StoredBackbone, load_network
 
 
@@ -83,7 +83,7 @@ class Start:
         if self.earlier_stage and config.init.carry == "everything":
             student = f"the student, optimizer and data position of {self.earlier_stage.path}"
         elif self.earlier_stage:
-            student = f"the teacher of {self.earlier_stage.path}, with its heads; a new optimizer"
+            student = f"the {config.init.network} of {self.earlier_stage.path}, with its heads; a new optimizer"
         elif self.backbone:
             student = f"{config.init.weights}, with new heads"
         teacher = "the student's moving average"
@@ -93,11 +93,25 @@ class Start:
         gram = {"Gram": describe_anchor(config, self.anchor)} if config.gram_size else {}
         return {"student": student, "teacher": teacher, **gram}
 
+    def remarks(self, config: Config) -> list[str]:
+        """How the weights were found, and what had to be assumed about them."""
+        sources = (self.backbone, config.init.weights), (self.anchor, config.gram.weights)
+        lines = self.teacher.remarks(config.distill.teacher or "") if self.teacher else []
+        for stored, name in ((stored, name) for stored, name in sources if stored and name):
+            own, ours = stored.spec, config.model
+            settled = {
+                "normalisation": (stored.mean, stored.std) != (config.data.mean, config.data.std),
+                "table": (own.table_offset, own.table_antialias) != (ours.table_offset, ours.table_antialias),
+                **{key: getattr(own, key) != getattr(ours, key) for key in ("norm_eps", "rope_base")},
+            }
+            lines += stored.remarks(name, *(topic for topic, differs in settled.items() if differs))
+        return list(dict.fromkeys(lines))
+
     def fill(self, learner: Learner) -> None:
         if self.teacher:
             assert self.teacher.checkpoint
             self.teacher.checkpoint.verify(together=True)
-            load_network(self.teacher.checkpoint, "ema.", named_weights(learner.teacher))
+            load_network(self.teacher.checkpoint, f"{self.teacher.network}.", named_weights(learner.teacher))
         if self.resumed:
             if self.forks:  # a run's own was verified when it was chosen
                 self.resumed.verify(together=True)
@@ -111,9 +125,9 @@ class Start:
             self.earlier_stage.load_into({key: one for key, one in learner.state().items() if not key.startswith(own)})
         else:
             learner.initialise(self.backbone)
-            if self.earlier_stage:
+            if self.earlier_stage and self.backbone:
                 heads = {name: one for name, one in named_weights(learner.student).items() if "backbone." not in name}
-                load_network(self.earlier_stage, "ema.", heads)
+                load_network(self.earlier_stage, f"{self.backbone.network}.", heads)
                 copy_weights(learner.ema, learner.student)
         if learner.gram_teacher:
             learner.begin_gram(self.anchor)
@@ -162,7 +176,9 @@ def _matching_start(config: Config) -> tuple[StoredBackbone | None, Checkpoint |
     stage = None if carry == "backbone" else find_checkpoint(Path(config.init.weights).expanduser())
     if not stage and carry == "everything":
         raise UserError(f"{given} must be a checkpoint or a run folder with one, to carry on its optimizer")
-    stored = StoredBackbone.in_checkpoint(stage) if stage else open_backbone(config.init.weights)
+    with choosing_by("init.network"):
+        network, heads = config.init.network, config.model.heads
+        stored = in_checkpoint(stage, network) if stage else open_backbone(config.init.weights, network, heads)
     needs = stored.misfits(config.model)
     if stage:
         prefixes = ("heads.", "model.", "optim.name", "loss.targets") if carry == "everything" else ("heads.",)
@@ -183,7 +199,9 @@ def matching_teacher(config: Config) -> StoredBackbone | None:
         return None
     path = Path(config.distill.teacher).expanduser()
     saved = find_checkpoint(path)
-    stored = StoredBackbone.in_checkpoint(saved) if saved else open_backbone(config.distill.teacher)
+    with choosing_by("distill.network"):
+        network = config.distill.network
+        stored = in_checkpoint(saved, network) if saved else open_backbone(config.distill.teacher, network)
     needs = {
         "model.patch_size": (stored.spec.patch_size, config.model.patch_size),
         "model.channels": (stored.spec.channels, config.model.channels),

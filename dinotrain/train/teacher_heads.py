@@ -21,14 +21,14 @@ def heads_config(config: Config, folder: Path, ranks: int) -> Config:
     own, usual, spec = (
         copy.deepcopy(config),
         load_config(["recipe=continue"]),
-        open_backbone(config.distill.teacher).spec,
+        open_backbone(config.distill.teacher, config.distill.network).spec,
     )
     own.name, own.students, own.schedule, own.optim, own.loss = "continue", {}, usual.schedule, usual.optim, usual.loss
     own.distill, own.gram, own.wandb, own.init = (
         DistillConfig(),
         GramConfig(),
         WandbConfig(),
-        InitConfig(config.distill.teacher),
+        InitConfig(config.distill.teacher, network=config.distill.network),
     )
     own.run = RunConfig(
         str(folder), max(config.distill.head_training.steps or 0, 1), accept_changes=config.run.accept_changes

@@ -1,7 +1,8 @@
 """From a `model=` to a backbone that is ready for inference."""
 
 import re
-from dataclasses import replace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 
@@ -18,30 +19,55 @@ from dinotrain.weights import folder, foreign, hub
 from dinotrain.weights.stored import StoredBackbone
 
 
-def open_backbone(model: str | PathLike[str], network: str = "teacher") -> StoredBackbone:
-    """Of a run folder, the newest weights. Only a checkpoint has the network `student`."""
+def open_backbone(model: str | PathLike[str], network: str = "teacher", heads: int | None = None) -> StoredBackbone:
+    """Of a run folder, the newest weights. `heads` counts for a file that does not say how many it has."""
     path = Path(model).expanduser()
-    if path.name == "model.safetensors" and (path.parent / folder.MANIFEST).exists():  # which has its settings
-        path = path.parent
+    if path.name in ("model.safetensors", "model.pth") and (path.parent / folder.MANIFEST).exists():
+        path = path.parent  # which has its settings
     run = RunFolder(path)
     saved = find_checkpoint(path)
-    if network == "student":
-        if not saved:
-            raise UserError(f"network=student needs a checkpoint or a run folder with one, and {model} is neither")
-        saved.verify()
-        return replace(StoredBackbone.in_checkpoint(saved, "student"), checkpoint=None)
+    if saved and network != "teacher":
+        return in_checkpoint(saved, network)
     found = [folder.read_folder(one) for one in (path, run.backbone) if (one / folder.MANIFEST).exists()]
     if found := found + ([StoredBackbone.in_checkpoint(saved)] if saved else []):
+        if network != "teacher":
+            raise UserError(f"{model} holds one network; network={network} needs a checkpoint, or a run with one")
         return max(found, key=lambda stored: stored.step)
     if path.is_file() or (path / foreign.SETTINGS).exists():
-        return foreign.read_foreign(path, str(model))
+        return foreign.read_foreign(path, str(model), heads, network)
     if students := [one.parent for one in sorted(path.glob("*/run.json")) if one.parent != run.teacher_heads]:
         raise UserError(f"{path} holds several runs; name one, such as {students[0]}")
     if path.exists():
         raise UserError(f"{path} is not a backbone folder, a checkpoint or a run folder with one")
     if not _is_hub_name(str(model)):
         raise UserError(f"{path} does not exist")
-    return foreign.read_foreign(hub.download(str(model)), str(model))
+    return foreign.read_foreign(hub.download(str(model)), str(model), heads, network)
+
+
+def open_as_asked(model: str | PathLike[str], network: str, heads: int | None) -> tuple[StoredBackbone, list[str]]:
+    """For a user's own `heads=`, which is obeyed or refused. It also returns lines to show."""
+    stored = open_backbone(model, network, heads)
+    if heads is not None and (stored.spec.kind, stored.spec.heads) != ("vit", heads):
+        own = stored.spec.heads if stored.spec.kind == "vit" else "no"
+        raise UserError(f"{model} says that it has {own} attention heads; leave out heads={heads}")
+    return stored, stored.remarks(str(model), *["heads"] * (heads is not None))
+
+
+def in_checkpoint(saved: Checkpoint, network: str) -> StoredBackbone:
+    if network not in ("teacher", "student"):
+        raise UserError(f"{saved.path} has no network {network!r}; give network=teacher or network=student")
+    return StoredBackbone.in_checkpoint(saved, "ema" if network == "teacher" else network)
+
+
+@contextmanager
+def choosing_by(key: str) -> Iterator[None]:
+    """Within, a message names that setting in place of `network=`, and what stands for `heads=` beside it."""
+    try:
+        yield
+    except UserError as error:
+        heads = "give model.heads=" if key.startswith(("init.", "gram.")) else "first export it with heads="
+        error.args = (str(error).replace(" network=", f" {key}=").replace("give heads=", heads),)
+        raise
 
 
 def resolve_on_main_rank(model: str) -> None:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import yaml
 
-from dinotrain.runs.folder import RunFolder, read_records
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.records import iter_records
 from dinotrain.weights.layouts.base import shapes_of
 from dinotrain.weights.stored import StoredBackbone
 
@@ -23,8 +24,13 @@ def recorded_scores(model: Path, step: int) -> dict[str, float]:
     """What the run that `model` is part of scored at that step."""
     for folder in (model, *model.absolute().parents[:2]):
         if (run := RunFolder(folder)).manifest.exists():
-            found = [record for record in read_records(run.scores) if record["step"] == step]
-            return {name: value for record in found for name, value in record.items() if name != "step"}
+            found = [record for record in iter_records(run.scores) if record["step"] == step]
+            return {
+                name: value
+                for record in found
+                for name, value in record.items()
+                if name != "step" and isinstance(value, int | float)
+            }
     return {}
 
 
@@ -52,7 +58,7 @@ def model_card(stored: StoredBackbone, kind: str, dtype: str, scores: dict[str, 
         "Lineage": "\n".join(lineage),
         "Scores": "\n".join(f"- {name}: {value:.2f}" for name, value in scores.items()) or "None were recorded.",
         "Licence": inherited,
-        "Checks": "\n".join(f"- {line}" for line in checks),
+        "Checks": "\n".join(f"- {_text(line)}" for line in checks),
     }
     title = {"vit": f"ViT with {spec.patch_size} px patches", "convnext": "ConvNeXt", "resnet": "ResNet"}[spec.kind]
     head = f"---\n{yaml.safe_dump(front)}---\n\n# {title}\n\n{parameters:,} values in {dtype}; width {spec.dim}."

@@ -1,9 +1,11 @@
 """`dinotrain export`: a backbone for another library, checked against its source and described by a model card."""
 
 import importlib.util
+import logging
 import shutil
-from collections.abc import Callable
-from contextlib import ExitStack
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,15 +16,16 @@ from dinotrain.config.network import BackboneSpec
 from dinotrain.config.tools import ExportSettings
 from dinotrain.errors import UserError
 from dinotrain.models.network import build_backbone
-from dinotrain.runs.files import fresh_staging_folder, publish_folder, staging_path
-from dinotrain.weights.backbone import find_checkpoint, open_backbone
+from dinotrain.runs.files import STAGING, fresh_staging_folder, publish_folder, staging_path, write_text
+from dinotrain.weights.backbone import open_as_asked
 from dinotrain.weights.card import model_card, recorded_scores
-from dinotrain.weights.folder import LAYOUTS, MANIFEST, TRAINING_FILE, weights_file, write_folder
+from dinotrain.weights.folder import LAYOUTS, MANIFEST, TRAINING_FILE, as_written, weights_file, write_folder
 from dinotrain.weights.foreign import CARD, read_foreign
 from dinotrain.weights.stored import StoredBackbone, streaming
 
 _TOLERANCE = 1e-4
 _MOST_BYTES_LOADED = 6 << 30  # a larger model is checked block by block, with our own reader
+_MOST_PATCHES = 128  # along a side; the check runs the model at that size, on a CPU
 _LIBRARIES = {"huggingface": "transformers", "timm": "timm"}
 
 Forward = Callable[[Tensor], Tensor]  # images to [N, 1 + P, D]
@@ -31,48 +34,74 @@ Forward = Callable[[Tensor], Tensor]  # images to [N, 1 + P, D]
 def export(settings: ExportSettings) -> list[str]:
     """Returns lines for the user. The folder gets its name only after the check."""
     out, kind = Path(settings.out).expanduser().absolute(), settings.format
-    if out.exists() and (out.is_file() or any(out.iterdir())):
+    if out.exists() and (out.is_file() or any(entry.name not in (STAGING, "lost+found") for entry in out.iterdir())):
         raise UserError(f"out={settings.out} is not an empty folder; choose another")
     dtype = torch.bfloat16 if settings.dtype == "bf16" else torch.float32
     with ExitStack() as held:
-        stored = open_backbone(settings.model)
-        is_student = settings.network == "student"
-        if saved := find_checkpoint(Path(settings.model).expanduser()) if is_student else stored.checkpoint:
-            pinned = held.enter_context(saved.pinned())
+        stored, remarks = open_as_asked(settings.model, settings.network, settings.heads)
+        if stored.checkpoint:
+            pinned = held.enter_context(stored.checkpoint.pinned())
             pinned.verify()
-            stored = StoredBackbone.in_checkpoint(pinned, "student" if is_student else "ema")
-        elif is_student:
-            stored = open_backbone(settings.model, "student")  # which says why there is none
+            stored = StoredBackbone.in_checkpoint(pinned, stored.network)
+        stored = replace(stored, image_size=_stated_size(stored, settings.image_size))
         LAYOUTS[kind](stored.spec)
         fresh_staging_folder(out)
         held.callback(shutil.rmtree, staging_path(out), ignore_errors=True)
         layout = write_folder(staging_path(out), stored, kind, dtype)
-        lines = _check(stored, staging_path(out), kind, dtype)
+        with _quiet_libraries():
+            lines = [*remarks, *_check(stored, staging_path(out), kind, dtype)]
         if left_out := layout.left_out():
             lines.append(f"{', '.join(left_out)}: only training needs them, so they are set apart in {TRAINING_FILE}")
         scores = (
             recorded_scores(Path(settings.model).expanduser(), stored.step) if settings.network == "teacher" else {}
         )
-        (staging_path(out) / CARD).write_text(model_card(stored, kind, settings.dtype, scores, lines), "utf-8")
+        write_text(staging_path(out) / CARD, model_card(stored, kind, settings.dtype, scores, lines))
         publish_folder(out)
     return [*lines, f"wrote {out}; its {MANIFEST} also lets dinotrain open it exactly as the source"]
+
+
+def _stated_size(stored: StoredBackbone, given: int | None) -> int:
+    spec = stored.spec
+    unit, size = spec.patch_size if spec.kind == "vit" else 1, given or stored.image_size
+    fitting = max(round(size / unit) * unit, spec.least_side)
+    if given and given != fitting:
+        need = f"a multiple of this model's {unit} px patch" if spec.kind == "vit" else "at least this model's stride"
+        raise UserError(f"image_size={given} must be {need}, such as {fitting}")
+    if given and given > (most := _MOST_PATCHES * spec.stride):
+        raise UserError(f"image_size={given} must be at most {most}, which is {_MOST_PATCHES} patches a side")
+    return fitting
+
+
+@contextmanager
+def _quiet_libraries() -> Iterator[None]:
+    """Importing them makes PyTorch log about their own deprecations. What matters, the check finds."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
 
 
 @torch.no_grad()
 def _check(source: StoredBackbone, folder: Path, kind: str, dtype: torch.dtype) -> list[str]:
     spec = source.spec if source.spec.kind == "vit" else replace(source.spec, patch_size=source.spec.stride)
     source = replace(source, spec=spec)
-    side = spec.table_grid if spec.has_table else max(min(source.image_size, 256) // spec.patch_size, 2)
-    assert side is not None
-    rng = torch.Generator().manual_seed(0)
+    size, patch, written = source.image_size, spec.patch_size, as_written(source, kind)
+    side, rng = min(size, 256) // patch // 2, torch.Generator().manual_seed(0)
     own, other = (
-        torch.randn(1, spec.channels, rows * spec.patch_size, columns * spec.patch_size, generator=rng)
-        for rows, columns in ((side, side), (side // 2 + 1, side // 2 + 2))
+        torch.randn(1, spec.channels, *sides, generator=rng)
+        for sides in ((size, size), ((side + 1) * patch, (side + 2) * patch))
     )
     reader, result = _as_the_library_reads(folder, kind, spec)
-    rounded = _streamed(replace(source, get=lambda name: source.get(name).to(dtype)))
+    exact = _streamed(source)
+    rounded = (
+        exact if dtype == torch.float32 else _streamed(replace(written, get=lambda name: written.get(name).to(dtype)))
+    )
     found = result(own)
-    at_own, at_other = _difference(found, rounded(own)), _difference(result(other), rounded(other))
+    at_own = _difference(found, rounded(own))
+    at_other = _difference(result(other), (rounded if written.spec == spec else exact)(other))
     # timm adds the table's first row to the CLS token before it is rounded.
     if not at_own <= (_TOLERANCE if dtype == torch.float32 or kind != "timm" else 100 * _TOLERANCE):
         raise UserError(
@@ -82,10 +111,14 @@ def _check(source: StoredBackbone, folder: Path, kind: str, dtype: torch.dtype) 
         f"read with {reader}, the features differ from the source's by {at_own:.1e} of the largest at "
         f"{own.shape[2]} px, and by {at_other:.1e} at {other.shape[2]} × {other.shape[3]} px"
     ]
+    if written.spec != spec:
+        lines.append(f"the position table is written for {size} px, and the trained one is kept in {TRAINING_FILE}")
     if spec.has_table and at_other > _TOLERANCE:
-        lines.append("away from its own size, the position table is resized by another rule there")
+        lines.append(
+            f"away from {size} px, the position table is resized by another rule there; image_size= sets another"
+        )
     if dtype != torch.float32:
-        lines.append(f"rounding the weights to bf16 moves them by {_difference(found, _streamed(source)(own)):.1e}")
+        lines.append(f"rounding the weights to bf16 moves them by {_difference(found, exact(own)):.1e}")
     return lines
 
 
@@ -117,9 +150,9 @@ def _as_the_library_reads(folder: Path, kind: str, spec: BackboneSpec) -> tuple[
 
 def with_transformers(folder: Path | str) -> Forward:
     from transformers import AutoModel
-    from transformers.utils import logging
+    from transformers.utils.logging import disable_progress_bar
 
-    logging.disable_progress_bar()
+    disable_progress_bar()
     model, report = AutoModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     if report["missing_keys"]:
         raise UserError(f"transformers misses {', '.join(sorted(report['missing_keys']))}")

@@ -1,13 +1,15 @@
 """A folder of weights: a run's `backbone/`, a snapshot or an export.
 
 Its tensors have another library's names, so that library opens it as it is. `backbone.json` adds what that library
-cannot say, and a second file holds the tensors that only training needs.
+cannot say, and a second file holds the tensors that only training needs, and the position table as it was trained
+where the library gets a resized one.
 """
 
 import functools
+import hashlib
 import json
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +19,25 @@ from dinotrain.config.fields import from_dict
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema import Config
 from dinotrain.distributed import is_main, on_main_rank, whole
+from dinotrain.errors import UserError
 from dinotrain.models.backbone import Backbone, named_weights
-from dinotrain.runs.files import fresh_staging_folder, publish_folder, read_manifest, staging_path, write_manifest
+from dinotrain.runs.checkpoint import manifest_checksum
+from dinotrain.runs.files import (
+    fresh_staging_folder,
+    publish_folder,
+    read_manifest,
+    staging_path,
+    write_manifest,
+    write_text,
+)
 from dinotrain.runs.history import Origin
 from dinotrain.weights.foreign import PROCESSOR, SETTINGS
 from dinotrain.weights.layouts import huggingface, official, timm
-from dinotrain.weights.layouts.base import Inexpressible, Layout, own_layout
+from dinotrain.weights.layouts.base import Inexpressible, Layout, own_layout, shapes_of
 from dinotrain.weights.stored import StoredBackbone
 from dinotrain.weights.tensor_files import read_tensors, write_tensors
 
-FORMAT = 2  # 1 had our own names, and no lineage
+FORMAT = 3  # 1 had our own names, and no lineage; 2 had no checksums, and no resized table
 MANIFEST, TRAINING_FILE = "backbone.json", "training_only.safetensors"
 LAYOUTS: dict[str, Callable[[BackboneSpec], Layout]] = {
     "huggingface": huggingface.layout_for,
@@ -50,29 +61,66 @@ def usual_layout(spec: BackboneSpec) -> tuple[str, str | None]:
 
 
 def read_folder(folder: Path) -> StoredBackbone:
+    """Its files are checked against their checksums when the first tensor is read."""
     stored = read_manifest(folder / MANIFEST, FORMAT)
-    layout = LAYOUTS[stored.get("layout", "own")](from_dict(BackboneSpec, stored["model"]))
-    for name in layout.left_out():
-        layout.link(name, name)
+    is_checked = stored["format"] >= 3 or "checksum" in stored
+    if is_checked and stored.get("checksum") != manifest_checksum(stored):
+        raise UserError(f"{folder} is damaged: {MANIFEST} is altered")
+    try:
+        return _described(folder, stored)
+    except (KeyError, TypeError) as error:
+        raise UserError(f"{folder} is damaged: {MANIFEST} lacks an entry or has an odd one ({error})") from error
+
+
+def _described(folder: Path, stored: dict[str, Any]) -> StoredBackbone:
+    spec = from_dict(BackboneSpec, stored["model"])
+    layout = LAYOUTS[stored.get("layout", "own")](replace(spec, table_grid=stored.get("table_grid", spec.table_grid)))
+    apart = _set_apart(layout, spec)
     tensors = read_tensors(folder / Path(name).name for name in stored["files"])
-    layout.check(tensors.shapes, str(folder))
+    if missing := [name for name, shape in apart.items() if tensors.shapes.get(name) != shape]:
+        raise UserError(f"{folder} is damaged: {TRAINING_FILE} lacks {', '.join(missing)}")
+    layout.check({name: shape for name, shape in tensors.shapes.items() if name not in apart}, str(folder))
+
+    @functools.cache
+    def verify() -> None:
+        for name, checksum in stored.get("checksums", {}).items():
+            if _checksum(folder / Path(name).name) != checksum:
+                raise UserError(
+                    f"{folder} is damaged: {name} is altered. Use a checkpoint or another copy; "
+                    f"if you changed that file on purpose, delete {MANIFEST}"
+                )
+
+    def get(name: str) -> torch.Tensor:
+        verify()
+        if name == "position_table" and name in apart:  # a library may keep the row for CLS in the token instead
+            return torch.cat([layout.readers[name](tensors.get)[:1], tensors.get(name)[1:]])
+        return tensors.get(name) if name in apart else layout.readers[name](tensors.get)
+
     lineage = [Origin(*origin) for origin in stored.get("lineage", [("dinotrain", stored["step"])])]
     described = stored["mean"], stored["std"], stored["image_size"], stored["step"]
-    return StoredBackbone(
-        layout.spec, *described, lambda name: layout.readers[name](tensors.get), lineage, None, stored.get("unit_range")
-    )
+    return StoredBackbone(spec, *described, get, lineage, None, stored.get("unit_range"))
+
+
+def as_written(stored: StoredBackbone, kind: str) -> StoredBackbone:
+    """Where the library would resize the position table by another rule, it gets the table for `image_size`."""
+    spec, grid = stored.spec, max(stored.image_size // stored.spec.patch_size, 1)
+    if not spec.has_table or LAYOUTS[kind](spec).table_rule == (spec.table_offset, spec.table_antialias):
+        return stored
+    return stored.with_table_grid(grid)
 
 
 def write_folder(folder: Path, stored: StoredBackbone, kind: str, dtype: torch.dtype = torch.float32) -> Layout:
-    layout, get = LAYOUTS[kind](stored.spec), functools.lru_cache(2)(stored.get)
+    written = as_written(stored, kind)
+    layout, get = LAYOUTS[kind](written.spec), functools.lru_cache(2)(written.get)
     like = {
         name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in layout.theirs().items()
     }
     files = [weights_file(kind)]
     write_tensors(folder / files[0], like, lambda name: layout.writers[name](get))
-    if left_out := {name: torch.empty(layout.ours[name], dtype=dtype, device="meta") for name in layout.left_out()}:
+    if apart := _set_apart(layout, stored.spec):
         files.append(TRAINING_FILE)
-        write_tensors(folder / TRAINING_FILE, left_out, get)
+        like = {name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in apart.items()}
+        write_tensors(folder / TRAINING_FILE, like, stored.get)
     view = stored.mean, stored.std, stored.image_size
     if kind == "huggingface":
         _write_json(folder / SETTINGS, layout.settings | {"dtype": str(dtype).removeprefix("torch.")})
@@ -80,13 +128,22 @@ def write_folder(folder: Path, stored: StoredBackbone, kind: str, dtype: torch.d
     elif kind == "timm":
         _write_json(folder / SETTINGS, layout.settings | {"pretrained_cfg": timm.preprocessing(stored.spec, *view)})
     content: dict[str, Any] = {"layout": kind, "model": asdict(stored.spec), "files": files, "lineage": stored.lineage}
-    content |= {"unit_range": stored.unit_range}
-    write_manifest(
-        folder / MANIFEST,
-        FORMAT,
-        content | dict(zip(("mean", "std", "image_size"), view, strict=True), step=stored.step),
-    )
+    content |= dict(zip(("mean", "std", "image_size"), view, strict=True), step=stored.step)
+    content |= {"unit_range": stored.unit_range, "table_grid": written.spec.table_grid}
+    content["checksums"] = {name: _checksum(folder / name) for name in files}
+    write_manifest(folder / MANIFEST, FORMAT, content | {"checksum": manifest_checksum({"format": FORMAT, **content})})
     return layout
+
+
+def _set_apart(layout: Layout, spec: BackboneSpec) -> dict[str, tuple[int, ...]]:
+    """The shapes of what the second file holds."""
+    names, shapes = layout.left_out() + ["position_table"] * (layout.spec != spec), shapes_of(spec)
+    return {name: shapes[name] for name in names}
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def write_backbone(folder: Path, backbone: Backbone, config: Config, step: int, lineage: list[Origin]) -> str | None:
@@ -124,4 +181,4 @@ def write_backbone(folder: Path, backbone: Backbone, config: Config, step: int, 
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=1) + "\n")
+    write_text(path, json.dumps(content, indent=1) + "\n")

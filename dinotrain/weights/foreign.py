@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,85 +12,136 @@ from dinotrain.errors import UserError
 from dinotrain.runs.history import Origin
 from dinotrain.weights.hub import CARD, PROCESSOR, SETTINGS, WEIGHT_FILES, shard_names
 from dinotrain.weights.hub import download as download
-from dinotrain.weights.layouts import huggingface, official, timm
+from dinotrain.weights.layouts import huggingface, huggingface_state, official, timm
 from dinotrain.weights.layouts.base import Layout
+from dinotrain.weights.networks import find_network, has_word, listed
+from dinotrain.weights.recorded import Recorded
 from dinotrain.weights.stored import StoredBackbone
 from dinotrain.weights.tensor_files import Tensors, read_tensors
 
-# Where a whole training checkpoint keeps the network that counts, in order of preference.
-_WRAPPERS = ("teacher.", "model.teacher.", "state_dict.", "model.", "")
-_MARKS = ("cls_token", "conv1.weight", "downsample_layers.0.0.weight", "stem.0.weight")
-_HEADS = re.compile(r"(head\.(?!norm)|(dino_|ibot_)head\.|fc\.|classifier\.|pooler\.|projectors\.|linear_head\.)")
 _INFERENCE_SIZE = 224
 
 
-def read_foreign(path: Path, name: str, heads: int | None = None) -> StoredBackbone:
-    """`path` is a file of weights, or a folder with a config.json."""
+def read_foreign(path: Path, name: str, heads: int | None = None, network: str = "teacher") -> StoredBackbone:
+    """`path` is a file of weights, or a folder with a config.json. `heads` counts where nothing says how many."""
     try:
-        settings = _json(path / SETTINGS) if path.is_dir() else {}
-        tensors = read_tensors(_weight_files(path) if path.is_dir() else [path])
-        if "model_type" in settings and settings["model_type"] != "timm_wrapper":
-            layout, tensors, view = _huggingface(settings, tensors, path, name)
-        else:
-            layout, tensors, view = _timm_or_official(settings, tensors, name, heads)
-    except (KeyError, IndexError, TypeError, ZeroDivisionError) as error:
+        return _read(path, name, heads, network)
+    except (KeyError, IndexError, TypeError, AttributeError, ZeroDivisionError) as error:
         what = f"lacks {error.args[0]}" if isinstance(error, KeyError) else f"has odd settings or shapes ({error})"
         raise UserError(f"{name} {what}, so its architecture cannot be read") from error
-    layout.check(tensors.shapes, name)
-    spec, usual = layout.spec, DataConfig()
+
+
+def _read(path: Path, name: str, heads: int | None, network: str) -> StoredBackbone:
+    folder = path if path.is_dir() else path.parent
+    is_the_folders = path.is_dir() or (path.name in WEIGHT_FILES and (folder / SETTINGS).exists())
+    settings = _json(folder / SETTINGS) if is_the_folders else {}
+    if settings.get("model_type", "timm_wrapper") != "timm_wrapper":
+        huggingface.require_known(settings["model_type"], name)
+    every = read_tensors(_weight_files(path) if path.is_dir() else [path])
+    tensors, prefix, others = find_network(every, name, network)
+    tensors, recorded = huggingface_state.as_in_files(tensors), Recorded(every.values, prefix)
+    settings = settings if is_the_folders else _fitting_settings(folder / SETTINGS, tensors)
+    notes = [f"using {listed([prefix])}, and not {listed(others)}"] if others else []
+    notes += [f"using {folder / SETTINGS}"] * (bool(settings) and not is_the_folders)
+    assumed: dict[str, str] = {}
+    if _is_described(settings):
+        layout = _described(settings, tensors, name)
+    else:
+        recorded.values = {**recorded.values, **{f"{SETTINGS}.{key}": value for key, value in settings.items()}}
+        layout, assumed = _undescribed(tensors, name, heads, recorded)
+    layout.check(tensors.shapes, name if not prefix else f"{name} (under {prefix})")
+    spec = layout.spec
     if layout.left_out():
         spec = replace(spec, mask_token="mask_token" in layout.readers, local_norm=False)
-    mean, std = (usual.mean, usual.std) if spec.channels == 3 else ([0.5] * spec.channels, [0.25] * spec.channels)
-    size = view.get("size") or max(round(_INFERENCE_SIZE / spec.patch_size), 1) * spec.patch_size
-    origin = Origin(name if path.name != Path(name).name else path.name, licence=_licence(path, settings))
-    stats = view.get("mean") or mean, view.get("std") or std
-    return StoredBackbone(spec, *stats, size, 0, lambda ours: layout.readers[ours](tensors.get), [origin])
-
-
-def _huggingface(
-    settings: dict[str, Any], tensors: Tensors, folder: Path, name: str
-) -> tuple[Layout, Tensors, dict[str, Any]]:
-    wrapper = re.compile(rf"^({re.escape(settings['model_type'])}\.)?(model\.)?")
-    tensors = _without_heads(tensors.renamed(lambda key: wrapper.sub("", key)))
-    spec = huggingface.read_spec(settings, tensors.shapes, name)
-    layout = huggingface.layout_for(spec, settings["model_type"])
-    layout.link("mask_token", "embeddings.mask_token", lead=len(tensors.shapes.get("embeddings.mask_token", ())) == 3)
-    processor = _json(folder / PROCESSOR) if (folder / PROCESSOR).exists() else {}
-    size = processor.get("crop_size") or processor.get("size")
-    size = size.get("height") or size.get("shortest_edge") if isinstance(size, dict) else size
-    return layout, tensors, {"mean": processor.get("image_mean"), "std": processor.get("image_std"), "size": size}
-
-
-def _timm_or_official(
-    settings: dict[str, Any], tensors: Tensors, name: str, heads: int | None
-) -> tuple[Layout, Tensors, dict[str, Any]]:
-    tensors = tensors.renamed(
-        lambda key: re.sub(r"\b(module|_orig_mod|_checkpoint_wrapped_module|timm_model)\.", "", key)
+    is_about_another = not settings and (folder / SETTINGS).exists()
+    stats, size = _view(settings, None if is_about_another else folder / PROCESSOR, spec.channels)
+    stats = stats or recorded.normalisation(spec.channels)
+    if guessed := {key: value for key, value in _usual_normalisation(spec.channels).items() if key not in stats}:
+        assumed["normalisation"] = "normalisation with " + " and ".join(f"{key} {guessed[key]}" for key in guessed)
+    stats, patch = stats | guessed, spec.patch_size
+    size = size or recorded.image_size(patch) or max(round(_INFERENCE_SIZE / patch), 1) * patch
+    notes += [f"using its own {', '.join(recorded.used)}"] * bool(recorded.used)
+    shown = (name if path.name != Path(name).name else path.name) + f" ({network})" * (network != "teacher")
+    lineage = [Origin(shown, licence=_licence(folder if settings else path, settings))]
+    view = stats["mean"], stats["std"], size
+    return StoredBackbone(
+        spec, *view, 0, lambda ours: layout.readers[ours](tensors.get), lineage, notes=notes, assumed=assumed
     )
-    prefixes = [wrapper + inner for wrapper in _WRAPPERS for inner in ("backbone.", "")]
-    prefix = next((prefix for prefix in prefixes for mark in _MARKS if prefix + mark in tensors.shapes), None)
-    if prefix is None:
-        raise UserError(
-            f"{name} holds no backbone: none of {', '.join(_MARKS)} is among its {len(tensors.shapes)} tensors"
-        )
 
-    def plain(key: str) -> str | None:
-        unchunked = re.sub(r"^blocks\.\d+\.(?=\d)", "blocks.", key.removeprefix(prefix))
-        return unchunked if key.startswith(prefix) and unchunked != "masked_embed" else None
 
-    tensors = _without_heads(tensors.renamed(plain))
-    if not settings and not timm.is_timm(tensors.shapes):
-        spec = official.read_spec(tensors.shapes, tensors.get, name, "teacher" not in prefix, heads)
-        layout = official.layout_for(spec)
+def _usual_normalisation(channels: int) -> dict[str, list[float]]:
+    if channels == 3:
+        return {"mean": DataConfig().mean, "std": DataConfig().std}
+    return {"mean": [0.5] * channels, "std": [0.25] * channels}
+
+
+def _is_described(settings: dict[str, Any]) -> bool:
+    return "model_type" in settings or "architecture" in settings
+
+
+def _fitting_settings(file: Path, tensors: Tensors) -> dict[str, Any]:
+    """Beside a file of any other name, a config.json may be about something else."""
+    with suppress(UserError, OSError, KeyError, IndexError, TypeError, AttributeError):
+        if _is_described(settings := _json(file)):
+            _described(settings, tensors, "").check(tensors.shapes, "")
+            return settings
+    return {}
+
+
+def _described(settings: dict[str, Any], tensors: Tensors, name: str) -> Layout:
+    shapes = tensors.shapes
+    if settings.get("model_type", "timm_wrapper") == "timm_wrapper":
+        return timm.layout_for(timm.read_spec(settings, shapes, name), shapes)
+    layout = huggingface.layout_for(huggingface.read_spec(settings, shapes, name), settings["model_type"])
+    layout.link("mask_token", "embeddings.mask_token", lead=len(shapes.get("embeddings.mask_token", ())) == 3)
+    return layout
+
+
+def _undescribed(tensors: Tensors, name: str, heads: int | None, recorded: Recorded) -> tuple[Layout, dict[str, str]]:
+    """From the names and shapes. It also returns what those cannot tell."""
+    shapes, assumed = tensors.shapes, {}
+    token, has_periods = shapes.get("cls_token") or shapes.get("embeddings.cls_token"), "rope_embed.periods" in shapes
+    if token and not has_periods:
+        stated = recorded.heads(token[-1])
+        heads = stated or official.assumed_heads(token[-1], name, heads)
+        assumed = {} if stated else {"heads": f"{heads} attention heads"}
+    if huggingface_state.model_type_of(shapes):
+        layout = _described(huggingface_state.settings_of(shapes, heads or 0), tensors, name)
+    elif timm.is_timm(shapes):
+        layout = _described({"model_args": {"num_heads": heads}}, tensors, name)
+    else:
+        is_release = not any(has_word(recorded.prefix, role) for role in ("teacher", "student"))
+        layout = official.layout_for(official.read_spec(shapes, tensors.get, name, is_release, heads))
         layout.link("mask_token", "mask_token")
-        return layout, tensors, {}
+    spec = layout.spec
+    if spec.kind == "vit":
+        assumed["norm_eps"] = f"a LayerNorm epsilon of {spec.norm_eps:g}"
+    if spec.has_table:
+        rule = "antialiased" if spec.table_antialias else f"with an offset of {spec.table_offset:g}"
+        assumed["table"] = f"a position table that is resized {rule}"
+    elif spec.kind == "vit" and not has_periods:
+        assumed["rope_base"] = f"a RoPE base of {spec.rope_base:g}"
+    return layout, assumed
+
+
+def _view(settings: dict[str, Any], processor: Path | None, channels: int) -> tuple[dict[str, list[float]], int | None]:
+    """`mean` and `std` for pixels from 0 to 1, and the side, as far as the files give them."""
     view = settings.get("pretrained_cfg") or settings
-    layout = timm.layout_for(timm.read_spec(settings, tensors.shapes, name), tensors.shapes)
-    return layout, tensors, {"mean": view.get("mean"), "std": view.get("std"), "size": view.get("input_size", [0])[-1]}
-
-
-def _without_heads(tensors: Tensors) -> Tensors:
-    return tensors.renamed(lambda key: None if _HEADS.match(key) else key)
+    mean, std, size = view.get("mean"), view.get("std"), view.get("input_size")
+    scale = 1.0
+    if not (mean and std) and processor and processor.exists():
+        view = _json(processor)
+        mean, std = (view.get("image_mean"), view.get("image_std")) if view.get("do_normalize", True) else (0, 1)
+        scale = 255 * (view.get("rescale_factor", 1 / 255) if view.get("do_rescale", True) else 1)
+        size = (view.get("do_center_crop") is not False and view.get("crop_size")) or view.get("size")
+    size = size.get("height") or size.get("shortest_edge") if isinstance(size, dict) else size
+    size = size[-1] if isinstance(size, list) else size
+    scale, stats = 1.0 if abs(scale - 1) < 1e-4 else scale, {}
+    for key, given in {"mean": mean, "std": std}.items():
+        values = given if isinstance(given, list) else [given] * channels
+        if given is not None and len(values) == channels:  # a model may have been given another stem
+            stats[key] = [value / scale for value in values]
+    return stats, size
 
 
 def _weight_files(folder: Path) -> list[Path]:

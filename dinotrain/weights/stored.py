@@ -1,7 +1,7 @@
 """A trained backbone, wherever it lies, and filling a module from it."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,9 @@ class StoredBackbone:
     lineage: Sequence[Origin]  # what it came from, and last itself
     checkpoint: Checkpoint | None = None  # where it lies in one; verify that before loading
     unit_range: bool | None = None  # as `data.unit_range`
+    network: str = "ema"  # its name in `checkpoint`
+    notes: Sequence[str] = ()  # how it was found
+    assumed: Mapping[str, str] = field(default_factory=dict)  # what its files do not say, by topic
 
     @classmethod
     def in_checkpoint(cls, saved: Checkpoint, network: str = "ema") -> "StoredBackbone":
@@ -41,18 +44,32 @@ class StoredBackbone:
             saved.load_into({f"{network}.backbone.{name}": (tensor := torch.empty(shapes[name]))})
             return tensor
 
-        lineage = [*saved.lineage, Origin(f"dinotrain's {config.name}", saved.step)]
+        lineage = [*saved.lineage, Origin(f"dinotrain's {config.name}" + " (student)" * (network != "ema"), saved.step)]
         stats = config.data.mean, config.data.std
-        return cls(
-            config.model, *stats, config.crops.global_size, saved.step, get, lineage, saved, config.data.unit_range
-        )
+        size, unit_range = config.crops.global_size, config.data.unit_range
+        return cls(config.model, *stats, size, saved.step, get, lineage, saved, unit_range, network)
+
+    def remarks(self, name: str, *known: str) -> list[str]:
+        """Lines for the user, who has settled the topics in `known`."""
+        lines = [f"{name}: {note}" for note in self.notes]
+        assumed = "; ".join(what for topic, what in self.assumed.items() if topic not in known)
+        return lines + [f"{name} does not describe itself fully, so dinotrain assumes {assumed}"] * bool(assumed)
+
+    def with_table_grid(self, grid: int) -> "StoredBackbone":
+        """The same model for images of that many patches a side, with nothing left to resize there."""
+        spec = replace(self.spec, table_grid=grid)
+
+        def get(name: str) -> Tensor:
+            return self._adapted(name, spec) if name == "position_table" else self.get(name)
+
+        return replace(self, spec=spec, get=get, checkpoint=None)
 
     def load_into(self, backbone: Backbone) -> None:
         """It may be sharded, and may differ from the stored one in the adaptable settings."""
         shapes, weights = shapes_of(self.spec), named_weights(backbone)
         same = {name: weight for name, weight in weights.items() if shapes.get(name) == weight.shape}
         if self.checkpoint:  # each rank reads only its own rows
-            load_network(self.checkpoint, "ema.backbone.", same)
+            load_network(self.checkpoint, f"{self.network}.backbone.", same)
         for name, weight in weights.items():
             if name not in same:
                 fill_from_whole(weight, self._adapted(name, backbone.spec))
@@ -64,7 +81,8 @@ class StoredBackbone:
         free = {*_ADAPTABLE, *["patch_size"] * (spec.kind != "vit")}
         free |= {"layer_scale"} if (spec.layer_scale is None) == (self.spec.layer_scale is None) else set()
         free |= {"ffn_ratio", "ffn_align"} if spec.ffn_hidden == self.spec.ffn_hidden else set()
-        names = [field.name for field in fields(spec) if field.name not in free and self.spec.uses(field.name)]
+        free |= self.assumed.keys()
+        names = [one.name for one in fields(spec) if one.name not in free and self.spec.uses(one.name)]
         needed = {name: getattr(self.spec, name) for name in names}
         return [f"model.{name}={as_typed(value)}" for name, value in needed.items() if value != getattr(spec, name)]
 

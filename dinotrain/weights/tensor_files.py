@@ -1,32 +1,28 @@
 """Files of named tensors, read and written one tensor at a time. Reading them runs no code."""
 
-import argparse
 import json
 import os
-import pickle
-import zipfile
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, os_error_behind
+from dinotrain.runs.files import naming
+from dinotrain.weights.pickles import read_pickle
 
 _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
-_SCALAR = np.float64(0).__reduce__()[0]
-# Plain data that whole training checkpoints hold beside their tensors: arguments, and rates from NumPy.
-_HARMLESS: list[Any] = [argparse.Namespace, np.dtype, np.dtypes.Float64DType, np.dtypes.Float32DType, _SCALAR]
-_HARMLESS += [np.dtypes.Int64DType, (_SCALAR, "numpy.core.multiarray.scalar")]
 
 
 class Tensors(NamedTuple):
     shapes: dict[str, tuple[int, ...]]
     get: Callable[[str], Tensor]
+    values: Mapping[str, Any] = {}  # what else the file holds, such as a training run's arguments
 
     def renamed(self, rename: Callable[[str], str | None]) -> "Tensors":
         """Without those that get no name."""
@@ -38,11 +34,13 @@ def read_tensors(paths: Iterable[Path]) -> Tensors:
     """In a `.pth`, the names of nested dictionaries are joined by dots."""
     shapes: dict[str, tuple[int, ...]] = {}
     getters: dict[str, Callable[[str], Tensor]] = {}
+    values: dict[str, Any] = {}
     for path in paths:
         part = _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
         shapes |= part.shapes
+        values |= part.values
         getters |= dict.fromkeys(part.shapes, part.get)
-    return Tensors(shapes, lambda name: getters[name](name))
+    return Tensors(shapes, lambda name: getters[name](name), values)
 
 
 def _read_safetensors(path: Path) -> Tensors:
@@ -59,28 +57,19 @@ def _read_safetensors(path: Path) -> Tensors:
             return file.get_tensor(name)
 
     with opened() as file:
-        return Tensors({name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}, get)  # noqa: SIM118
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+        values = file.metadata() or {}
+    for name, text in values.items():
+        with suppress(ValueError, RecursionError):
+            values[name] = json.loads(text)
+    return Tensors(shapes, get, values)
 
 
 def _read_pickle(path: Path) -> Tensors:
-    try:
-        with torch.serialization.safe_globals(_HARMLESS):
-            content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except pickle.UnpicklingError as error:
-        raise UserError(f"{path} is no file of weights, or holds objects that only running code could load") from error
-    except Exception as error:  # on a damaged file, it raises almost any type
-        raise UserError(f"{path} is damaged, or no file of weights ({str(error).partition('.')[0]})") from error
-    tensors = _flattened(content, "", depth=3)
-    return Tensors({name: tuple(tensor.shape) for name, tensor in tensors.items()}, lambda name: tensors[name].detach())
-
-
-def _flattened(content: Any, prefix: str, depth: int) -> dict[str, Tensor]:
-    if isinstance(content, Tensor):
-        return {prefix[:-1]: content}
-    parts = content.items() if isinstance(content, dict) and depth else ()
-    return {
-        name: tensor for key, part in parts for name, tensor in _flattened(part, f"{prefix}{key}.", depth - 1).items()
-    }
+    content = read_pickle(path)
+    shapes = {name: tuple(value.shape) for name, value in content.items() if isinstance(value, Tensor)}
+    values = {name: value for name, value in content.items() if name not in shapes}
+    return Tensors(shapes, lambda name: content[name].detach(), values)
 
 
 def write_tensors(path: Path, like: Mapping[str, Tensor], get: Callable[[str], Tensor]) -> None:
@@ -93,14 +82,12 @@ def write_tensors(path: Path, like: Mapping[str, Tensor], get: Callable[[str], T
         header[name] = {"dtype": _TYPE_NAMES[like[name].dtype], "shape": like[name].shape, "data_offsets": offsets}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with flat.open("wb") as file:
+    with _writing(flat) as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name in names:
             tensor = get(name).to("cpu", like[name].dtype).reshape(-1).contiguous()
             if tensor.numel():
                 file.write(tensor.view(torch.uint8).numpy().data)
-        file.flush()
-        os.fsync(file.fileno())
     if path != flat:  # from the disk, through the page cache
 
         def mapped(name: str) -> Tensor:
@@ -108,5 +95,18 @@ def write_tensors(path: Path, like: Mapping[str, Tensor], get: Callable[[str], T
             data = np.memmap(flat, np.uint8, "c", 8 + len(text) + start, (stop - start,))
             return torch.from_numpy(data).view(like[name].dtype).view(like[name].shape)
 
-        torch.save({name: mapped(name) for name in like}, path)
+        with _writing(path) as file:  # given a path, torch.save reports no errno
+            torch.save({name: mapped(name) for name in like}, file)
         flat.unlink()
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[BinaryIO]:
+    """A failure keeps its errno, by which a job decides whether to requeue, and names the file."""
+    with naming(path), path.open("wb") as file:
+        try:
+            yield file
+        except RuntimeError as error:
+            raise os_error_behind(error) or error from None
+        file.flush()
+        os.fsync(file.fileno())

@@ -15,7 +15,7 @@ from dinotrain.data.sizes import config_at
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
-from dinotrain.eval.pictures.drawing import picture_path, sheet, tile, visible
+from dinotrain.eval.pictures.drawing import picture_path, save_picture, sheet, tile, visible
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 
@@ -39,7 +39,7 @@ def write_batch_picture(config: Config, settings: BatchPictureSettings) -> Path:
     tiles = [
         [(name, tile(crop, (zoom * crop.shape[-1],) * 2)) for name, crop in row] for row in rows[: settings.images]
     ]
-    sheet(tiles).save(out)
+    save_picture(sheet(tiles), out)
     return out
 
 

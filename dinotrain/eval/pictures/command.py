@@ -1,6 +1,8 @@
 """`dinotrain visualize` of a model."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from dinotrain.config.inference import PictureSettings
+from dinotrain.config.inference import PictureSettings, refuse_unused
 from dinotrain.data.crops import as_tensor
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.order import stream_indices
@@ -19,16 +21,27 @@ from dinotrain.distributed import is_main
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference, inference, say
 from dinotrain.eval.inside import cls_attention
-from dinotrain.eval.pictures.drawing import picture_path, sheet, tile, visible
-from dinotrain.eval.pictures.features import Seen, attention_picture, pca_picture, similarity_picture
+from dinotrain.eval.pictures.drawing import picture_path, save_picture, sheet, tile, visible
+from dinotrain.eval.pictures.features import Seen, attention_picture, pca_comparison, pca_picture, similarity_picture
 from dinotrain.eval.probes.neighbours import search
 from dinotrain.runs.folder import RunFolder
+from dinotrain.weights.backbone import choosing_by
 from dinotrain.weights.stored import StoredBackbone
 
 _MAX_ASPECT, _MOST_COLUMNS, _NEIGHBOUR_SIDE = 4, 8, 112
+_ONLY_FOR = {
+    "mass": ("attention",),
+    "foreground": ("pca",),
+    "point": ("similarity",),
+    **dict.fromkeys(("history", "compare", "compare_network"), ("pca", "similarity")),
+    **dict.fromkeys(("pool", "neighbours", "crop_share"), ("neighbours",)),  # the others show the whole image
+}
 
 
 def visualize(settings: PictureSettings) -> None:
+    refuse_unused(settings, _ONLY_FOR)
+    if settings.compare_network and not settings.compare:
+        raise UserError("compare_network has no effect without compare=")
     out = picture_path(settings.out or f"{settings.task}.png", settings.data.path)
 
     def usual_size(stored: StoredBackbone) -> int:
@@ -43,17 +56,16 @@ def visualize(settings: PictureSettings) -> None:
             return
         elif settings.task == "attention":
             picture = attention_picture([_look(run, image, True) for image in images.values()], settings.mass)
-        elif settings.task == "pca":
-            picture = pca_picture([_look(run, image) for image in images.values()], settings.foreground)
         else:
-            columns = {}
-            for caption, model in _models(settings).items():
-                own = run if model == settings.model else run.with_model(model, None, settings.network)
-                own = replace(own, viewing=replace(own.viewing, size=run.viewing.size))
-                columns[caption] = [_look(own, image) for image in images.values()]
-            picture = similarity_picture(columns, settings.point)
+            columns = {name: [_look(own, image) for image in images.values()] for name, own in _columns(run, settings)}
+            if settings.task == "similarity":
+                picture = similarity_picture(columns, settings.point)
+            elif settings.history or settings.compare:
+                picture = pca_comparison(columns, settings.foreground)
+            else:
+                picture = pca_picture(columns["model"], settings.foreground)
         if is_main():
-            picture.save(out)
+            save_picture(picture, out)
         say(f"wrote {out}")
 
 
@@ -91,6 +103,17 @@ def _look(run: Inference, image: Tensor, with_attention: bool = False) -> Seen:
     return Seen(visible(pixels[0].cpu(), viewing.mean, viewing.std), patches, attention)
 
 
+def _columns(run: Inference, settings: PictureSettings) -> Iterator[tuple[str, Inference]]:
+    """One model at a time, with its caption."""
+    for caption, model in _models(settings).items():
+        if caption == "compare":
+            with choosing_by("compare_network"):
+                own = run.with_model(model, None, settings.compare_network or settings.network)
+        else:
+            own = run if model == settings.model else run.with_model(model, None, settings.network)
+        yield caption, replace(own, viewing=replace(own.viewing, size=run.viewing.size))
+
+
 def _models(settings: PictureSettings) -> dict[str, str]:
     """By caption."""
     models = {"model": settings.model}
@@ -109,11 +132,12 @@ def _models(settings: PictureSettings) -> dict[str, str]:
 
 def _neighbours(run: Inference, settings: PictureSettings, source: Source, chosen: list[int]) -> Image.Image:
     pool, viewing = run.open(settings.pool, "pool") if settings.pool else source, run.viewing
+    asked = viewing.read(source, chosen)
     with run.autocast():
-        queries = run.cls(viewing.normalise(viewing.read(source, chosen).pixels.to(run.device)))
-    _, found = search(
-        run, *run.features(pool, np.arange(len(pool)), "pool"), queries, settings.neighbours + (pool is source)
-    )
+        queries = torch.cat(
+            [run.cls(viewing.normalise(part.to(run.device))) for part in asked.pixels.split(settings.batch)]
+        )
+    _, found = search(run, *run.features(pool, np.arange(len(pool)), "pool"), queries, settings.neighbours + 1)
 
     def tiles(owner: Source, indices: list[int]) -> list[Image.Image]:
         if not indices:
@@ -122,8 +146,11 @@ def _neighbours(run: Inference, settings: PictureSettings, source: Source, chose
         return [tile(view, (_NEIGHBOUR_SIDE, _NEIGHBOUR_SIDE), smooth=True) for view in views]
 
     rows = []
-    for query, near in zip(chosen, found.tolist(), strict=True):
-        others = [index for index in near if pool is not source or index != query][: len(near) - (pool is source)]
+    for query, file, near in zip(chosen, asked.files.tolist(), found.tolist(), strict=True):
+        # In another pool, the query has another index, but the same bytes.
+        is_same = [other == file for other in viewing.read(pool, near).files.tolist()]
+        itself = query if pool is source else next(compress(near, is_same), None)
+        others = [index for index in near if index != itself][: settings.neighbours]
         rows.append(
             [("query", *tiles(source, [query])), *((str(n), one) for n, one in enumerate(tiles(pool, others), 1))]
         )

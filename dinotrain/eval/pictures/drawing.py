@@ -5,14 +5,17 @@ from pathlib import Path
 
 import torch
 from PIL import Image, ImageDraw
+from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from dinotrain.errors import UserError
+from dinotrain.runs.files import naming
 
 GAP, HEADER = 4, 16
+_MARK = "drawn by dinotrain visualize"
 _HEAT = torch.tensor([[0, 0, 10], [70, 15, 110], [185, 50, 90], [250, 140, 20], [252, 250, 170]]) / 255
 
-Row = Sequence[tuple[str, Image.Image]]  # the first row's captions head the columns
+Row = Sequence[tuple[str, Image.Image]]  # the captions of the first longest row head the columns
 
 
 def picture_path(out: str, data: str | None) -> Path:
@@ -20,8 +23,22 @@ def picture_path(out: str, data: str | None) -> Path:
         raise UserError(f"out={out} must end in .png or .jpg")
     if data and path.exists() and path.resolve().is_relative_to(Path(data).expanduser().resolve()):
         raise UserError(f"out={out} would overwrite an image of data.path; choose another")
+    if path.exists() and path.stat().st_size and not _is_own(path):
+        raise UserError(f"out={out} exists, and is not marked as a picture of dinotrain's; delete it or choose another")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def save_picture(picture: Image.Image, path: Path) -> None:
+    """With the mark by which `picture_path` knows it: a text in a PNG, a comment in a JPEG."""
+    (text := PngInfo()).add_text("comment", _MARK)
+    with naming(path):
+        picture.save(path, pnginfo=text, comment=_MARK)
+
+
+def _is_own(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _MARK.encode() in file.read(256)
 
 
 def visible(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
@@ -46,13 +63,14 @@ def heat(values: Tensor) -> Tensor:
 
 
 def sheet(rows: Sequence[Row]) -> Image.Image:
-    widths = [max(row[column][1].width for row in rows) for column in range(len(rows[0]))]
+    longest = max(rows, key=len)
+    widths = [max(row[column][1].width for row in rows if column < len(row)) for column in range(len(longest))]
     heights = [max(image.height for _, image in row) for row in rows]
     page = Image.new("RGB", (sum(widths) + GAP * (len(widths) + 1), HEADER + sum(heights) + GAP * len(rows)), "white")
     for number, row in enumerate(rows):
         for column, (caption, image) in enumerate(row):
             left = GAP + sum(widths[:column]) + GAP * column
             page.paste(image, (left, HEADER + sum(heights[:number]) + GAP * number))
-            if number == 0:
+            if row is longest:
                 ImageDraw.Draw(page).text((left, 2), caption, "black")
     return page

@@ -54,6 +54,17 @@ def top_mass(attention: Tensor, mass: float) -> Tensor:
 
 
 def pca_picture(images: Sequence[Seen], separates: bool = True) -> Image.Image:
+    return sheet([[("", seen.tile(seen.rgb)) for seen in images], [("", one) for one in _pca_tiles(images, separates)]])
+
+
+def pca_comparison(columns: Mapping[str, Sequence[Seen]], separates: bool = True) -> Image.Image:
+    """A column for each model, which has seen the same images and has components of its own."""
+    photos = [seen.tile(seen.rgb) for seen in next(iter(columns.values()))]
+    tiles = [_pca_tiles(images, separates) for images in columns.values()]
+    return sheet([list(zip(("image", *columns), row, strict=True)) for row in zip(photos, *tiles, strict=True)])
+
+
+def _pca_tiles(images: Sequence[Seen], separates: bool) -> list[Image.Image]:
     """Three components over all images' foregrounds, so that like parts get like colours."""
     masks = [
         foreground(seen.patches) if separates else torch.ones(seen.patches.shape[:2], dtype=torch.bool)
@@ -64,8 +75,7 @@ def pca_picture(images: Sequence[Seen], separates: bool = True) -> Image.Image:
         (2 * scores / scores.std(0, correction=0).clamp_min(1e-12)).sigmoid().split([int(mask.sum()) for mask in masks])
     )
     painted = [torch.zeros(*mask.shape, 3).index_put((mask,), own) for mask, own in zip(masks, colours, strict=True)]
-    photos = [("", seen.tile(seen.rgb)) for seen in images]
-    return sheet([photos, [("", seen.tile(own.permute(2, 0, 1))) for seen, own in zip(images, painted, strict=True)]])
+    return [seen.tile(own.permute(2, 0, 1)) for seen, own in zip(images, painted, strict=True)]
 
 
 def foreground(patches: Tensor) -> Tensor:

@@ -127,10 +127,14 @@ def depth(run: Inference, settings: EvalSettings, train: list[Pair], val: list[P
         metres = torch.from_numpy((values * np.float64(unit)).astype(np.float32))
         return metres.where((metres > MIN_DEPTH) & (metres <= settings.max_depth), NOTHING)
 
+    has_units = False
     for pairs in (train, val):
         examples = [pair.read_target(run.viewing.max_pixels) for pair in pairs[:: max(len(pairs) // 16, 1)]]
+        has_units |= any(one.dtype.kind != "f" and one.itemsize > 1 for one in examples)
         if 2 * sum(int((prepare(one) > 0).sum()) for one in examples) <= sum(int((one > 0).sum()) for one in examples):
             raise UserError(f"most depths in {pairs[0].target.parent} are out of range; set depth_unit= or max_depth=")
+    if not has_units and settings.depth_unit != EvalSettings().depth_unit:
+        raise UserError("depth_unit has no effect on these maps: floats are metres, and 8 bits span max_depth")
     fit, patch = Fitting.of(settings, run.world, len(train), 16, 25, 600), run.stored.spec.least_side
     head, peak = Head(fit, run.stored.spec.dim, BINS, run.device), settings.lr or 3e-4
     optimizer = torch.optim.AdamW(head.parameters(), peak, betas=(0.9, 0.99), weight_decay=1e-4)

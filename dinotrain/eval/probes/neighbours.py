@@ -10,7 +10,7 @@ from torch import Tensor
 from dinotrain.config.inference import EvalSettings
 from dinotrain.distributed import join_ranks, sum_over_ranks
 from dinotrain.errors import UserError
-from dinotrain.eval.inference import Inference
+from dinotrain.eval.inference import Inference, say
 from dinotrain.eval.knn import keep_best, nearest, vote
 from dinotrain.eval.labelled import LabelledImages
 
@@ -49,6 +49,7 @@ def knn(run: Inference, settings: EvalSettings, train: LabelledImages, val: Labe
     ks = settings.k or [10, 20, 100, 200]
     queries, scored = all_features(run, val, "val")
     similarities, places = search(run, *run.features(train.source, train.indices, "train"), queries, max(ks))
+    ks = _at_most(ks, places.shape[1], "vote")
     voters, truth = torch.from_numpy(train.labels)[places], torch.from_numpy(val.labels)[scored]
     hits = {str(k): vote(similarities[:, :k], voters[:, :k], 5) == truth[:, None] for k in ks}
     shares = {f"top{top}": {k: percent(hit[:, :top].any(1)) for k, hit in hits.items()} for top in (1, 5)}
@@ -61,6 +62,7 @@ def retrieval(run: Inference, settings: EvalSettings, train: LabelledImages, val
     queries, scored = all_features(run, val, "val")
     gallery, places = (queries, scored) if is_one_set else all_features(run, train, "train")
     gallery, labels = F.normalize(gallery, dim=1).to(run.device), torch.from_numpy(train.labels)[places].to(run.device)
+    ks = _at_most(ks, max(len(gallery) - is_one_set, 1), "be found")
     truth, totals = torch.from_numpy(val.labels)[scored].to(run.device), torch.zeros(2 + len(ks), dtype=torch.float64)
     for own in torch.arange(len(queries)).split(max(_SIMILARITIES_AT_ONCE // len(gallery), 1))[
         run.world.rank :: run.world.size
@@ -77,6 +79,13 @@ def retrieval(run: Inference, settings: EvalSettings, train: LabelledImages, val
         raise UserError("no query has another image of its class to find")
     recall = {str(k): 100 * found / count for k, found in zip(ks, recalled, strict=True)}
     return {"mAP": 100 * precision / count, "recall": recall, "scored": int(count)}
+
+
+def _at_most(ks: list[int], images: int, role: str) -> list[int]:
+    """A score is reported under the k that it was computed with."""
+    if above := [str(k) for k in ks if k > images]:
+        say(f"warning: only {images} images can {role}, so k={images} takes the place of k={', '.join(above)}")
+    return list(dict.fromkeys(min(k, images) for k in ks))
 
 
 def percent(hits: Tensor) -> float:

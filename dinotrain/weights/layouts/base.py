@@ -34,6 +34,7 @@ class Layout:
     readers: dict[str, Callable[[Get], Tensor]] = field(default_factory=dict)  # by our name, from their tensors
     writers: dict[str, Callable[[Get], Tensor]] = field(default_factory=dict)  # by their name, from ours
     optional: set[str] = field(default_factory=set)  # theirs that no reader needs
+    table_rule: tuple[float, bool] | None = None  # their `table_offset` and `table_antialias`; None: they resize none
 
     @functools.cached_property
     def ours(self) -> dict[str, tuple[int, ...]]:
@@ -110,7 +111,7 @@ class Layout:
 
 
 def own_layout(spec: BackboneSpec) -> Layout:
-    layout = Layout(spec)
+    layout = Layout(spec, table_rule=(spec.table_offset, spec.table_antialias))
     for name in layout.ours:
         layout.link(name, name)
     return layout

@@ -56,11 +56,15 @@ def layout_for(spec: BackboneSpec, model_type: str | None = None) -> Layout:
     return layout
 
 
+def require_known(model_type: str, source: str) -> None:
+    if model_type not in CLASSES:
+        raise UserError(f"{source} is a {model_type} model; dinotrain reads {', '.join(CLASSES)}")
+
+
 def read_spec(settings: dict[str, Any], shapes: Shapes, source: str) -> BackboneSpec:
     """The defaults are the library's, for a config.json that leaves them out."""
     kind, channels = settings["model_type"], settings.get("num_channels", 3)
-    if kind not in CLASSES:
-        raise UserError(f"{source} is a {kind} model; dinotrain reads {', '.join(CLASSES)}")
+    require_known(kind, source)
     is_gated = settings.get("use_gated_mlp", False)
     fixed = _RESNET if kind == "resnet" else {"hidden_act": "silu" if is_gated else "gelu"}
     fixed = fixed | {"proj_bias": True, "mlp_bias": True, "value_bias": settings.get("query_bias", True)}
@@ -94,12 +98,11 @@ def read_spec(settings: dict[str, Any], shapes: Shapes, source: str) -> Backbone
 
 
 def processor_settings(spec: BackboneSpec, mean: list[float], std: list[float], image_size: int) -> dict[str, Any]:
-    """The test view. `ViTModel` takes only its table's own size unless it is asked to interpolate."""
-    size = (spec.table_grid or 0) * spec.patch_size if model_type_for(spec) == "vit" else image_size
+    """The test view."""
     steps = dict.fromkeys(("do_resize", "do_center_crop", "do_rescale", "do_normalize"), True)
     sizes = {
-        "size": {"shortest_edge": round(size / 0.875)},
-        "crop_size": {"height": size, "width": size},
+        "size": {"shortest_edge": round(image_size / 0.875)},
+        "crop_size": {"height": image_size, "width": image_size},
         "resample": 3,
     }
     values = {"rescale_factor": 1 / 255, "image_mean": mean, "image_std": std, "do_convert_rgb": spec.channels == 3}
@@ -119,6 +122,7 @@ def _with_table(layout: Layout) -> None:
         layout.constant("pooler.dense.bias", torch.zeros(spec.dim))
         names = "layernorm_before", "layernorm_after", "intermediate.dense", "output.dense"
     else:
+        layout.table_rule = 0.0, layout.settings["model_type"] == "dinov2_with_registers"
         if replace(spec, ffn_ratio=round(spec.ffn_ratio), ffn_align=8).ffn_hidden != spec.ffn_hidden:
             key = "ffn_align" if spec.ffn_ratio == round(spec.ffn_ratio) else "ffn_ratio"
             raise Inexpressible(f"transformers has no DINOv2 with model.{key}={getattr(spec, key)}")

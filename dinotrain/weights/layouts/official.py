@@ -20,6 +20,7 @@ from dinotrain.weights.layouts.base import (
 )
 
 HEAD_WIDTH = 64  # of every release without RoPE
+_UNUSUAL_HEADS = {4096: 32}  # by width: DINOv3's 7B
 
 
 def layout_for(spec: BackboneSpec) -> Layout:
@@ -52,26 +53,37 @@ def read_spec(shapes: Shapes, get: Get, source: str, is_release: bool, heads: in
     return replace(spec, norm_eps=1e-5 if spec.registers else 1e-6)
 
 
+def assumed_heads(dim: int, source: str, given: int | None) -> int:
+    if given is None and dim % HEAD_WIDTH:
+        raise UserError(
+            f"{source} does not say how many heads it has, and its width {dim} is no multiple of 64; give heads="
+        )
+    if given is not None and (given < 1 or dim % given):
+        raise UserError(f"{source} has a width of {dim}, which {given} heads cannot share")
+    return given or _UNUSUAL_HEADS.get(dim, dim // HEAD_WIDTH)
+
+
 def read_vit_sizes(shapes: Shapes, source: str, heads: int | None, is_gated: bool) -> BackboneSpec:
     dim, channels, patch_size, _ = shapes["patch_embed.proj.weight"]
-    if heads is None and dim % HEAD_WIDTH:
-        raise UserError(f"{source} does not say how many heads it has, and its width {dim} is no multiple of 64")
-    depth, ffn = _count(shapes, r"blocks\.(\d+)\."), "swiglu" if is_gated else "mlp"
-    spec = BackboneSpec(dim, depth, heads or dim // HEAD_WIDTH, patch_size, channels, ffn, mask_token=False)
+    heads = assumed_heads(dim, source, heads)
+    depth, ffn = count_of(shapes, r"blocks\.(\d+)\."), "swiglu" if is_gated else "mlp"
+    spec = BackboneSpec(dim, depth, heads, patch_size, channels, ffn, mask_token=False)
     return with_hidden_width(spec, (shapes.get("blocks.0.mlp.w3.weight") or shapes["blocks.0.mlp.fc2.weight"])[1])
 
 
 def read_convnext_spec(shapes: Shapes, stem: str, block: str, gamma: str) -> BackboneSpec:
-    stages = range(_count(shapes, r"stages\.(\d+)\."))
-    depths = [_count(shapes, block.format(stage)) for stage in stages]
+    stages = range(count_of(shapes, r"stages\.(\d+)\."))
+    depths = [count_of(shapes, block.format(stage)) for stage in stages]
     return convnext_spec(shapes[stem][1], depths, [shapes[gamma.format(stage)][0] for stage in stages])
 
 
 def read_resnet_spec(shapes: Shapes) -> BackboneSpec:
-    return resnet_spec(shapes["conv1.weight"][1], [_count(shapes, rf"layer{stage}\.(\d+)\.") for stage in range(1, 5)])
+    return resnet_spec(
+        shapes["conv1.weight"][1], [count_of(shapes, rf"layer{stage}\.(\d+)\.") for stage in range(1, 5)]
+    )
 
 
-def _count(shapes: Shapes, pattern: str) -> int:
+def count_of(shapes: Shapes, pattern: str) -> int:
     return len({found[1] for name in shapes if (found := re.match(pattern, name))})
 
 
@@ -107,6 +119,7 @@ def _vit(layout: Layout) -> None:
         layout.link("mask_token", "mask_token")
         layout.constant("mask_token", torch.zeros(1, spec.dim))
     if not has_rope:
+        layout.table_rule = (0.0, True) if spec.registers else (0.1, False)
         return
     if spec.dim // spec.heads < 8 and spec.rope_base != 100:
         raise Inexpressible(f"with heads so narrow, the official layout cannot hold model.rope_base={spec.rope_base}")

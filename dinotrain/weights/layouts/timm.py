@@ -17,6 +17,9 @@ _KNOWN = (
     r"vit_(tiny|small|base|large|giant)_patch\d+_(224|384|(reg4_)?dinov2)|vit_\w+_dinov3(_qkvb)?"
     r"|convnext_(tiny|small|base|large)|resnet(50|101|152)"
 )
+# Width and heads, by what follows `vit_`. The first that fits counts.
+_SIZES = {"tiny": (192, 3), "small": (384, 6), "base": (768, 12), "large": (1024, 16), "huge_plus": (1280, 20)}
+_SIZES |= {"huge": (1280, 16), r"giant\w*_dinov2|giant2": (1536, 24), "giant": (1408, 16), "7b": (4096, 32)}
 # A file cannot name an epsilon. So for 1e-6 it names an architecture that keeps that default, and spells out the rest.
 _PLAIN_EVA = "eva_giant_patch14_224"
 _ROPE: dict[str, Any] = {"rope_type": "dinov3", "use_rot_pos_emb": True, "rope_rotate_half": True}
@@ -52,7 +55,14 @@ def layout_for(spec: BackboneSpec, shapes: Shapes | None = None) -> Layout:
 
 
 def preprocessing(spec: BackboneSpec, mean: list[float], std: list[float], image_size: int) -> dict[str, Any]:
-    view = {"input_size": [spec.channels, image_size, image_size], "interpolation": "bicubic", "crop_pct": 0.875}
+    view: dict[str, Any] = {
+        "input_size": [spec.channels, image_size, image_size],
+        "interpolation": "bicubic",
+        "crop_pct": 0.875,
+    }
+    # Told where the head and the stem are, timm makes them anew for another num_classes or in_chans.
+    layers = {"vit": ("head", "patch_embed.proj"), "convnext": ("head.fc", "stem.0"), "resnet": ("fc", "conv1")}
+    view |= dict(zip(("classifier", "first_conv"), layers[spec.kind], strict=True))
     return view | {"mean": mean, "std": std, "num_classes": 0}
 
 
@@ -61,6 +71,10 @@ def read_spec(settings: dict[str, Any], shapes: Shapes, source: str) -> Backbone
     is_plain = name == _PLAIN_EVA and _ROPE.items() <= arguments.items()
     if name and not is_plain and not re.fullmatch(_KNOWN, name):
         raise UserError(f"{source} is timm's {name}, which is not an architecture of the DINO family")
+    # These leave no trace in the tensors.
+    usual = {"act_layer": "relu" if "conv1.weight" in shapes else "gelu", "norm_layer": None, "output_stride": 32}
+    for key in (key for key, value in usual.items() if arguments.get(key) not in (None, value)):
+        raise UserError(f"{source} has {key}={arguments[key]}, which dinotrain's backbones do not have")
     if "conv1.weight" in shapes:
         return official.read_resnet_spec(shapes)
     if "stem.0.weight" in shapes:
@@ -68,7 +82,7 @@ def read_spec(settings: dict[str, Any], shapes: Shapes, source: str) -> Backbone
         spec = official.read_convnext_spec(shapes, "stem.0.weight", block, gamma)
         return replace(spec, norm_eps=arguments.get("norm_eps") or spec.norm_eps)
     has_rope, up = "pos_embed" not in shapes, shapes.get("blocks.0.mlp.fc1.weight")
-    heads = arguments.get("num_heads") or (32 if shapes["cls_token"][-1] == 4096 else None)
+    heads = arguments.get("num_heads") or heads_by_name(name or "")
     spec = official.read_vit_sizes(shapes, source, heads, not up or up[0] > shapes["blocks.0.mlp.fc2.weight"][1])
     spec.registers = shapes.get("reg_token", (0, 0))[1]
     if has_rope:
@@ -83,6 +97,12 @@ def read_spec(settings: dict[str, Any], shapes: Shapes, source: str) -> Backbone
     return spec
 
 
+def heads_by_name(name: str, dim: int | None = None) -> int | None:
+    """With `dim`, only if that is the architecture's width."""
+    width, heads = next((one for size, one in _SIZES.items() if re.search(rf"\bvit_({size})", name)), (0, None))
+    return heads if dim in (None, width) else None
+
+
 def _ratio(hidden: int, dim: int) -> float:
     return hidden / dim if int(dim * (hidden / dim)) == hidden else (hidden + 0.5) / dim
 
@@ -93,6 +113,7 @@ def _with_table(layout: Layout, shapes: Shapes | None) -> tuple[str, dict[str, A
         raise Inexpressible(f"timm's files cannot give a ViT with a position table model.norm_eps={spec.norm_eps}")
     official.vit_common(layout, ("fc1",), "fc2")
     official.table_blocks(layout)
+    layout.table_rule = 0.0, True
     layout.link("registers", "reg_token", lead=True)
     layout.link("position_table", "pos_embed", lead=True)
     skips_prefix = shapes["pos_embed"][1] == cells if shapes else spec.registers > 0
@@ -111,6 +132,7 @@ def _with_table(layout: Layout, shapes: Shapes | None) -> tuple[str, dict[str, A
         "init_values": 0 if spec.layer_scale is None else 1e-5,
         "reg_tokens": spec.registers,
         "no_embed_class": skips_prefix,
+        "fc_norm": False,  # or global_pool="avg" would drop the trained final norm
     }
 
 
