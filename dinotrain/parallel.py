@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
@@ -41,6 +41,14 @@ def in_processes(work: Callable[[Item], Result], items: Sequence[Item], workers:
         finally:
             for process in set(multiprocessing.active_children()) - others:
                 process.kill()  # after an error or Ctrl-C, what they are working on is not wanted
+
+
+def in_threads(work: Callable[[Item], Result], items: Sequence[Item], threads: int = 32) -> list[Result]:
+    """`map(work, items)` for many small requests to storage that may be slow to answer."""
+    each = -(-len(items) // threads) or 1
+    with ThreadPoolExecutor(threads) as pool:
+        parts = pool.map(lambda first: list(map(work, items[first : first + each])), range(0, len(items), each))
+        return [result for part in parts for result in part]
 
 
 def collect_own_garbage() -> None:

@@ -16,12 +16,13 @@ from dinotrain.curate.output import Outcome, write_outputs
 from dinotrain.curate.retrieve import retrieve
 from dinotrain.curate.vectors import Vectors
 from dinotrain.curate.work import Work
+from dinotrain.data.formats import check_empty
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES
 from dinotrain.distributed import on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.embed import MANIFEST as EMBEDDINGS
-from dinotrain.eval.embed import Embeddings, content_id, embed_features, write_embeddings
+from dinotrain.eval.embed import Embeddings, as_embedded, content_id, embed_features, write_embeddings
 from dinotrain.eval.inference import Inference, inference, say
 from dinotrain.runs.claim import claim
 from dinotrain.runs.files import read_manifest, write_manifest
@@ -36,7 +37,7 @@ def curate(settings: CurateSettings) -> None:
     out, stage = Path(settings.out).expanduser(), settings.stage
     _check(settings, out)
     with inference(settings) as run, ExitStack() as held:
-        pool = run.open(settings.data.path, "data.path")
+        pool = as_embedded(run.open(settings.data.path, "data.path"), out / "embeddings")
         seeds, excluded, _ = (
             [run.open(path, key) for path in getattr(settings, key)] for key in ("seeds", "exclude", "curated")
         )
@@ -53,14 +54,14 @@ def curate(settings: CurateSettings) -> None:
         say(f"removed {len(removed.ids) - near_excluded:,} copies, and {near_excluded:,} images near an excluded set")
         if stage == "duplicates":
             return
-        clean, inputs = Vectors.of(features, without=removed.ids), (content_id(pool), run.identity(), cleaning)
+        clean, inputs = Vectors.of(features, without=removed.ids), (features.identity(), run.identity(), cleaning)
         _check_size(settings, clean.count, " that are left")
         outcome = Outcome(pool, features, removed)
         if seeds and stage != "balance":
-            sets = [Vectors.of(embed_features(run, one, out / f"embeddings-{content_id(one)[:12]}")) for one in seeds]
+            sets = [embed_features(run, one, out / f"embeddings-{content_id(one)[:12]}") for one in seeds]
             chosen = settings.retrieval, settings.search, settings.balance.split_size
-            own = work.stage("retrieve", inputs, [content_id(one) for one in seeds], chosen)
-            outcome.retrieved = retrieve(own, clean, sets, *chosen)
+            own = work.stage("retrieve", inputs, [one.identity() for one in sets], chosen)
+            outcome.retrieved = retrieve(own, clean, list(map(Vectors.of, sets)), *chosen)
             say(
                 *(
                     f"retrieved {len(ids):,} images by {way} for {path}"
@@ -79,8 +80,8 @@ def curate(settings: CurateSettings) -> None:
 def _check(settings: CurateSettings, out: Path) -> None:
     if (out / MANIFEST).exists():
         read_manifest(out / MANIFEST, FORMAT)
-    elif out.is_file() or any(path.name != "embeddings" for path in out.glob("[!.]*")):
-        raise UserError(f"out={out} is not an empty folder; choose another")
+    else:
+        check_empty(out, but="embeddings")
     if settings.data.path and Path(settings.data.path).expanduser().resolve().is_relative_to(out.resolve()):
         raise UserError(f"data.path lies within out={out}, which this command rewrites; choose another")
     for path in (path for path in settings.curated if path.lower().endswith(MIXTURE_SUFFIXES)):
@@ -135,5 +136,6 @@ def _remove_copies(
         return write_embeddings(detector, source, folder, _IMAGES_PER_SHARD, extract, {})
 
     sets = [embedded(source) for source in (pool, *excluded)]
-    stage = work.stage("duplicates", [one.folder.name for one in sets], replace(own, model=None), settings.search)
+    inputs = [(one.folder.name, one.identity()) for one in sets]
+    stage = work.stage("duplicates", inputs, replace(own, model=None), settings.search)
     return find_duplicates(stage, sets[0], sets[1:], own, settings.search), stage.folder.name

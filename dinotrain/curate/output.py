@@ -1,6 +1,7 @@
 """What a curation leaves: selections, a mixture of them, and a report."""
 
-import shutil
+import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,12 +14,12 @@ from dinotrain.curate.balance import Balanced
 from dinotrain.curate.duplicates import EXCLUDED, Removed
 from dinotrain.curate.vectors import Vectors
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.selection import portable_path, write_selection
+from dinotrain.data.sources.selection import portable_path, remove_selection, write_selection
 from dinotrain.eval.embed import Embeddings
 from dinotrain.eval.page import Html, chart, picture, table, tag, write_page
 from dinotrain.eval.pictures.drawing import sheet, tile, visible
 from dinotrain.eval.views import Viewing
-from dinotrain.runs.files import write_text
+from dinotrain.runs.files import replacing, write_text
 
 HOMOGENEOUS_SHARE = 0.1
 _ROWS, _COLUMNS, _SIDE = 40, 8, 72
@@ -42,8 +43,8 @@ def write_outputs(out: Path, settings: CurateSettings, viewing: Viewing, outcome
         parts["clean"] = np.concatenate(
             [rows["id"].copy() for rows in Vectors.of(outcome.features, without=outcome.removed.ids)]
         )
-    for name in ("balanced", "retrieved", "clean"):
-        shutil.rmtree(out / name, ignore_errors=True)
+    for name in {"balanced", "retrieved", "clean"} - parts.keys():
+        remove_selection(out / name)
     selected = np.unique(np.concatenate(list(parts.values())))
     for name, ids in (parts | {"": selected}).items():
         write_selection(out / name, settings.data.path or "", outcome.pool, ids)
@@ -54,13 +55,20 @@ def write_outputs(out: Path, settings: CurateSettings, viewing: Viewing, outcome
             "own_steps": HOMOGENEOUS_SHARE / len(settings.curated),
         }
     write_text(out / "mixture.yaml", yaml.safe_dump({"format": 1, "sources": sources}, sort_keys=False))
-    with (out / "removed.tsv").open("w", encoding="utf-8", errors="surrogateescape") as file:
+    with replacing(out / "removed.tsv") as file:
         for one, kept in zip(outcome.removed.ids, outcome.removed.kept, strict=True):
-            file.write(f"{outcome.pool.key(int(one))}\t{'' if kept == EXCLUDED else outcome.pool.key(int(kept))}\n")
+            keys = outcome.pool.key(int(one)), "" if kept == EXCLUDED else outcome.pool.key(int(kept))
+            file.write(os.fsencode("\t".join(map(_cell, keys)) + "\n"))
     write_page(
         out / "report.html", f"Curation of {settings.data.path}", *_report(settings, viewing, outcome, len(selected))
     )
     return len(selected)
+
+
+def _cell(key: str) -> str:
+    """`./` keeps a spreadsheet from running a name, and leaves it the same path. `csv` would not quote a lone CR."""
+    key = f"./{key}" if re.match(r"[\s=+@-]", key) else key
+    return '"' + key.replace('"', '""') + '"' if re.search(r'[\t\r\n"]', key) else key
 
 
 def _report(settings: CurateSettings, viewing: Viewing, outcome: Outcome, selected: int) -> Iterator[Html]:

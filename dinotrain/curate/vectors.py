@@ -12,6 +12,7 @@ from dinotrain.curate.kmeans import assign, kmeans
 from dinotrain.curate.work import Work, loaded
 from dinotrain.errors import UserError
 from dinotrain.eval.embed import Embeddings
+from dinotrain.runs.files import naming
 
 _MOST_CHILDREN, _MOST_BLOCKS, _SAMPLE_PER_CHILD, _ROWS_AT_ONCE = 64, 256, 128, 16_384
 _CELL = [("path", "U64"), ("count", np.int64)]
@@ -127,7 +128,8 @@ def _cells(
         for number, rows in enumerate(
             pieces(most) if count > most else [np.concatenate(list(pieces(most)))] if count else []
         ):
-            rows.tofile(work.folder / f"{name}.{number}")
+            with naming(path := work.folder / f"{name}.{number}"):
+                path.write_bytes(rows.data)
             yield f"{name}.{number}", len(rows), rows["vector"].mean(0, np.float64)
         return
     centroids = _split_by(work, pieces(_ROWS_AT_ONCE), count, most, place)
@@ -169,5 +171,5 @@ def append_by_owner(folder: Path, rows: np.ndarray, owners: np.ndarray) -> None:
     order = owners.argsort(kind="stable")
     names, starts = np.unique(owners[order], return_index=True)
     for name, own in zip(names, np.split(rows[order], starts[1:]), strict=False):
-        with (folder / str(name)).open("ab") as file:
+        with naming(path := folder / str(name)), path.open("ab") as file:
             file.write(own.data)

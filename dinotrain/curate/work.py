@@ -26,7 +26,7 @@ class Work:
         folder = self.folder / f"{name}-{hashlib.sha256(repr((self.seed, *inputs)).encode()).hexdigest()[:12]}"
 
         def prepare() -> None:
-            for other in set(self.folder.glob(f"{name}-*")) - {folder}:
+            for other in set(self.folder.glob(f"{name}-{'[0-9a-f]' * 12}")) - {folder}:
                 remove_folder(other)
             folder.mkdir(parents=True, exist_ok=True)
 

@@ -1,6 +1,7 @@
 """Micro-batch j of step t, as a function of (seed, t, j). Crops are view-major: row v · B + b is view v of image b."""
 
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +18,7 @@ from dinotrain.data.decode import Decoding
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.masks import Masks, draw_masks
 from dinotrain.data.randomness import Purpose, generator
-from dinotrain.data.reading import ReadAhead, read_image
+from dinotrain.data.reading import ReadAhead, naming_image, read_image
 from dinotrain.data.sizes import config_at
 from dinotrain.data.sources.base import Slots, Source
 from dinotrain.data.transfer import to_device
@@ -26,6 +27,7 @@ from dinotrain.kernels.compiled import compiled_if
 from dinotrain.models.noise import Noise, draw_noise
 
 _REPLACEMENT_ATTEMPTS = 50
+_HUGE_BYTES = 64 << 20  # below this, the batch is more likely what does not fit
 
 
 class RawCrops(NamedTuple):
@@ -89,7 +91,8 @@ def draw_views(
         if isinstance(pixels, UnreadableImage):
             unreadable.append(str(pixels))
             pixels = _stand_in(source, index, decoding, replacement_rngs[number // sharing])
-        views.cut(number, pixels, crop_rngs[number // sharing])
+        with naming_image(source, index) if pixels.nbytes > _HUGE_BYTES else nullcontext():
+            views.cut(number, pixels, crop_rngs[number // sharing])
 
     def with_draws(buffer: CropBuffer, blur: list[float], solarise: list[float]) -> RawCrops:
         """`blur` and `solarise` hold each view's probability."""

@@ -3,19 +3,28 @@
 import functools
 import io
 import math
+import re
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from dinotrain.config.data import MAX_PIXELS
-from dinotrain.data.arrays import read_deep_png, read_npy, read_tiff
+from dinotrain.data.arrays import jpeg2000_depth, read_deep_jpeg2000, read_deep_png, read_deep_ppm, read_npy
 from dinotrain.data.formats import UnreadableImage, check_pixels
 from dinotrain.data.pixels import Stored, to_channels
+from dinotrain.data.tiff import read_tiff
 
 Image.MAX_IMAGE_PIXELS = None  # `Decoding.max_pixels` takes its place
-# Other formats' readers, some of which start programs, stay out.
-_SUFFIXES = dict(JPEG=".jpg", PNG=".png", WEBP=".webp", BMP=".bmp", TIFF=".tif", GIF=".gif", PPM=".ppm")  # noqa: C408
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # a large colour profile or XMP block is no damage
+# Pillow's other readers start programs, hand over to any reader, or only recognise a file. Those that have no
+# signature come last.
+_FORMATS = (
+    "JPEG PNG WEBP BMP TIFF GIF PPM AVIF JPEG2000 QOI PSD SGI SUN DDS BLP ICNS ICO CUR DCX PCX MSP XBM XPM FITS DIB "
+    "IM TGA"
+)
+_SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "TIFF": ".tif", "JPEG2000": ".jp2", "SUN": ".ras"}  # or the format's name
+_ICON_STARTS, _PNG_SIZE = (b"\0\0\1\0", b"icns"), re.compile(rb"\x89PNG\r\n\x1a\n....IHDR(....)(....)", re.DOTALL)
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_DEPTH_BYTE = 24
 _JPEG_END = b"\xff\xd9"
@@ -57,15 +66,19 @@ def read_stored(data: bytes, decoding: Decoding) -> Stored:
     except UnidentifiedImageError as error:
         raise UnreadableImage("not an image" if data else "the file is empty") from error
     except Exception as error:  # on a damaged file, the readers raise almost any type
+        if "out of memory" in str(error):  # Pillow's decoders say so in an OSError
+            raise MemoryError from error
         raise UnreadableImage(str(error) or type(error).__name__) from error
     return stored._replace(values=_upright(stored.values, orientation))
 
 
 def _read_picture(data: bytes, decoding: Decoding) -> tuple[Stored, int]:
-    with Image.open(io.BytesIO(data), formats=list(_SUFFIXES)) as image:
+    for size in _PNG_SIZE.findall(data) if data.startswith(_ICON_STARTS) else ():  # opening an icon decodes it
+        check_pixels(int.from_bytes(size[1]), int.from_bytes(size[0]), 1, decoding.max_pixels)
+    with Image.open(io.BytesIO(data), formats=_formats()) as image:
         check_pixels(image.height, image.width, 1, decoding.max_pixels)
-        if image.format == "PNG" and data[_PNG_DEPTH_BYTE] == 16 and not image.mode.startswith("I"):
-            return read_deep_png(data), _orientation(image)
+        if deep := _read_deep(image, data):
+            return deep, _orientation(image)
         spare = min(
             math.sqrt(image.width * image.height / decoding.least_pixels), min(image.size) / decoding.least_side
         )
@@ -75,13 +88,33 @@ def _read_picture(data: bytes, decoding: Decoding) -> tuple[Stored, int]:
         if image.size == (width, height) and (values := _direct_jpeg(image, data)) is not None:
             return Stored(values, ".jpg"), _orientation(image)
         image.load()
-        suffix = _SUFFIXES.get(image.format or "", ".jpg")  # many cameras' JPEGs open as MPO
+        suffix = _SUFFIXES.get(image.format or "", f".{image.format}".lower())
         if image.mode.startswith("I"):  # Pillow's own conversion would clip it
-            return Stored(np.asarray(image).astype(np.uint16)[..., None], suffix), _orientation(image)
+            kind = np.int32 if image.mode == "I" and suffix not in (".png", ".ppm") else np.uint16
+            return Stored(np.asarray(image).astype(kind)[..., None], suffix), _orientation(image)
         mode = {"1": "L", "P": "RGBA", "PA": "RGBA"}.get(image.mode, image.mode)
         mode = mode if mode in ("L", "LA", "F", "RGBA") else "RGB"
         values = np.atleast_3d(np.array(image if image.mode == mode else image.convert(mode)))
         return Stored(values, suffix, mode.endswith("A"), round(width / image.width)), _orientation(image)
+
+
+@functools.cache
+def _formats() -> list[str]:
+    Image.init()
+    return [name for name in _FORMATS.split() if name in Image.OPEN]
+
+
+def _read_deep(image: ImageFile.ImageFile, data: bytes) -> Stored | None:
+    """Colour of more than 8 bits, which Pillow cannot hold."""
+    if image.format == "PNG" and data[_PNG_DEPTH_BYTE] == 16 and not image.mode.startswith("I"):
+        return read_deep_png(data)
+    if image.format == "JPEG2000" and image.mode in ("LA", "RGB", "RGBA") and 8 < jpeg2000_depth(data) <= 16:
+        return read_deep_jpeg2000(data)
+    if image.format == "PPM" and image.mode == "RGB":
+        *_, start, how = image.tile[0]
+        if isinstance(how, tuple) and how[-1] > 255:
+            return read_deep_ppm(data, start, image.height, image.width, how[-1])
+    return None
 
 
 def _direct_jpeg(image: ImageFile.ImageFile, data: bytes) -> np.ndarray | None:

@@ -2,7 +2,8 @@
 
 import io
 import json
-import os
+import tarfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,45 +13,56 @@ from PIL import Image
 
 from dinotrain.config.tools import PackSettings
 from dinotrain.data.decode import Decoding, read_stored
-from dinotrain.data.formats import UnreadableImage
+from dinotrain.data.formats import UnreadableImage, check_empty
 from dinotrain.data.pixels import Stored, filled
-from dinotrain.data.reading import ReadAhead
+from dinotrain.data.reading import ReadAhead, naming_image
 from dinotrain.data.shards.index import UNFINISHED, Indexing
-from dinotrain.data.shards.scan import CLASS_FIELD, KEY_FIELD
+from dinotrain.data.shards.samples import CLASS_FIELD, KEY_FIELD
 from dinotrain.data.shards.storage import is_url
 from dinotrain.data.sources import open_source
-from dinotrain.data.sources.base import UNLABELLED, Source
+from dinotrain.data.sources.base import UNLABELLED, Source, as_known
+from dinotrain.data.sources.contents import Seen, differences, file_digest, stamps
 from dinotrain.errors import UserError
 from dinotrain.parallel import in_processes, progress
 from dinotrain.runs.claim import claim
-from dinotrain.runs.files import read_manifest, staging_path, write_manifest, write_text
+from dinotrain.runs.files import read_manifest, replacing, write_manifest, write_text
 
 FORMAT = 1
 MANIFEST, UNREADABLE = "pack.json", "unreadable"
+_SEEN = ".sources"
 
 
 def pack(settings: PackSettings) -> str:
-    """Returns a summary. A shard gets its name when it is whole, so a second run writes only those that are missing."""
+    """Returns a summary. A shard gets its name when it is whole, so a second run writes only those that are missing,
+    or that lack an image which can be read by now."""
     out = Path(settings.out).expanduser()
     _check_out(settings, out)
     source = open_source(settings.data.path, "data.path", settings.data, Indexing(workers=settings.workers))
-    packer = _Packer(settings, source, out)
     with claim(out, key="out"):
         was_whole = (out / MANIFEST).exists() and not (out / UNFINISHED).exists()
-        _begin(settings, source, out)
-        shards = -(-len(source) // settings.images_per_shard)
-        waiting = [number for number in range(shards) if not packer.path(number).exists()]
+        source = _continued(settings, source, out) if (out / MANIFEST).exists() else source
+        packer, shards = _Packer(settings, source, out), -(-len(source) // settings.images_per_shard)
+        states = progress(in_processes(packer.is_done, range(shards), settings.workers), "checking", " shards", shards)
+        waiting = [number for number, is_done in enumerate(states) if not is_done]
+        if was_whole and not waiting:
+            open_source(str(out), "out", indexing=Indexing(workers=settings.workers))
+            return f"nothing was written: {out} is packed already"
+        write_manifest(out / MANIFEST, FORMAT, {"settings": _chosen(settings, source), "classes": source.classes})
+        write_text(out / UNFINISHED, "Run the same `dinotrain pack` again.\n")
         for _ in progress(in_processes(packer.write, waiting, settings.workers), "packing", " shards", len(waiting)):
             pass
-        problems = [line for path in sorted(out.glob(f"{UNREADABLE}/*")) for line in path.read_text().splitlines()]
+        lists = filter(Path.exists, map(packer.problems_path, range(shards)))
+        problems = [line for path in lists for line in path.read_text().splitlines()]
         if len(problems) == len(source):
             raise UserError(f"none of the images could be read, such as {json.loads(problems[0])['problem']}")
-        packed = open_source(str(out), "out", indexing=Indexing(workers=settings.workers, while_packing=True))
+        packed = open_source(
+            str(out), "out", indexing=Indexing(anew=True, workers=settings.workers, while_packing=True)
+        )
         (out / UNFINISHED).unlink()
-    if was_whole and not waiting:
-        return f"nothing was written: {out} is packed already. For images that have changed, choose a new folder"
+    again = [f"{len(waiting):,} shards were missing or lacked images, and were written again"] * was_whole
     left_out = [f"{len(problems):,} unreadable images were left out; see {out / UNREADABLE}"] * bool(problems)
-    return "\n".join([*source.notices, *left_out, f"packed {len(packed):,} images into {shards:,} shards in {out}"])
+    summary = f"packed {len(packed):,} images into {shards:,} shards in {out}"
+    return "\n".join([*source.notices, *again, *left_out, summary])
 
 
 def _check_out(settings: PackSettings, out: Path) -> None:
@@ -58,20 +70,22 @@ def _check_out(settings: PackSettings, out: Path) -> None:
         raise UserError(f"out={settings.out} must be a local folder; upload it afterwards")
     if settings.data.path and out.resolve().is_relative_to(Path(settings.data.path).expanduser().resolve()):
         raise UserError(f"out={out} lies within data.path; choose a folder beside it")
-    if out.exists() and not (out / MANIFEST).exists() and (out.is_file() or any(out.glob("[!.]*"))):
-        raise UserError(f"out={out} is not an empty folder; choose another")
+    if not (out / MANIFEST).exists():
+        check_empty(out)
 
 
-def _begin(settings: PackSettings, source: Source, out: Path) -> None:
+def _chosen(settings: PackSettings, source: Source) -> dict[str, Any]:
     chosen = {name: getattr(settings, name) for name in ("images_per_shard", "shorter_side", "quality", "seed")}
     chosen |= {"data.max_pixels": settings.data.max_pixels, "data.path": source.fingerprint}
-    chosen["labelling"] = source.labelling()
-    if (out / MANIFEST).exists():
-        before = read_manifest(out / MANIFEST, FORMAT)["settings"]
-        if changed := [name for name in chosen if chosen[name] != before[name]]:
-            raise UserError(f"out={out} was packed with another {changed[0]}; choose a new folder")
-    write_manifest(out / MANIFEST, FORMAT, {"settings": chosen, "classes": source.classes})
-    write_text(out / UNFINISHED, "Run the same `dinotrain pack` again.\n")
+    return chosen | {"labelling": source.labelling()}
+
+
+def _continued(settings: PackSettings, source: Source, out: Path) -> Source:
+    before = read_manifest(out / MANIFEST, FORMAT)["settings"]
+    source = as_known(source, lambda one: one.fingerprint == before["data.path"])
+    if changed := [name for name, value in _chosen(settings, source).items() if value != before[name]]:
+        raise UserError(f"out={out} was packed with another {changed[0]}; choose a new folder")
+    return source
 
 
 @dataclass(frozen=True)
@@ -83,33 +97,73 @@ class _Packer:
     def path(self, number: int) -> Path:
         return self.out / f"shard-{number:06d}.tar"
 
+    def problems_path(self, number: int) -> Path:
+        return self.out / UNREADABLE / f"shard-{number:06d}.jsonl"
+
+    def seen_path(self, number: int) -> Path:
+        return self.out / _SEEN / f"shard-{number:06d}.json"
+
+    def indices(self, number: int) -> dict[int, int]:
+        """By their positions in the pack."""
+        first, each = number * self.settings.images_per_shard, self.settings.images_per_shard
+        indices = self.source.stream(self.settings.seed, first, min(each, len(self.source) - first))
+        return dict(enumerate(indices.tolist(), first))
+
+    def is_done(self, number: int) -> bool:
+        if not self.path(number).exists():
+            return False
+        indices = self.indices(number)
+        seen = {indices[position]: one for position, one in self._seen(number, indices).items()}
+        replaced, returned = differences(self.source, list(indices.values()), seen, self._decode)
+        if replaced:
+            changed = f"{self.source.locate(replaced[0])} has changed since it was packed"
+            raise UserError(f"{changed} into out={self.out}; choose a new folder")
+        return not returned
+
+    def _seen(self, number: int, positions: Iterable[int]) -> dict[int, Seen]:
+        """By position. Older packs tell only which images they hold."""
+        if self.seen_path(number).exists():
+            return {row[0]: Seen(*row[1:]) for row in read_manifest(self.seen_path(number), FORMAT)["images"]}
+        if self.problems_path(number).exists():
+            with tarfile.open(self.path(number), "r:") as tar:
+                positions = [int(name.partition(".")[0]) for name in tar.getnames()]
+        return dict.fromkeys(positions, Seen())
+
     def write(self, number: int) -> None:
         from webdataset import TarWriter
 
-        source, path, first = self.source, self.path(number), number * self.settings.images_per_shard
-        indices = source.stream(self.settings.seed, first, min(self.settings.images_per_shard, len(source) - first))
-        fetches, labels, problems = ReadAhead(source).fetches(indices.tolist()), source.labels(indices), []
-        with staging_path(path).open("wb") as file:
+        source, (positions, indices) = self.source, zip(*self.indices(number).items(), strict=True)
+        about = zip(positions, source.labels(indices), stamps(source, indices), strict=True)
+        problems, seen, listed = [], [], self.problems_path(number)
+        with replacing(self.path(number)) as file:
             with TarWriter(file, encoder=False, compress=False, mtime=0) as shard:
-                for position, ((index, fetch), label) in enumerate(zip(fetches, labels, strict=True), first):
+                for (position, label, stamp), (index, fetch) in zip(
+                    about, ReadAhead(source).fetches(indices), strict=True
+                ):
                     try:
-                        shard.write({"__key__": f"{position:010d}", **self._fields(index, label, fetch.result())})
+                        with naming_image(source, index):
+                            fields = self._fields(index, label, data := fetch.result())
                     except UnreadableImage as error:
                         problems.append(json.dumps({"problem": f"{source.locate(index)}: {error}"}) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        listed = self.out / UNREADABLE / f"{path.stem}.jsonl"
-        listed.unlink(missing_ok=True)
-        if problems:
-            listed.parent.mkdir(exist_ok=True)
-            listed.write_text("".join(problems))
-        staging_path(path).replace(path)
+                    else:
+                        shard.write({"__key__": f"{position:010d}", **fields})
+                        seen.append((position, file_digest(data), stamp))
+            self.path(number).unlink(missing_ok=True)  # the notes below must never describe an earlier shard
+            listed.unlink(missing_ok=True)
+            if problems:
+                listed.parent.mkdir(exist_ok=True)
+                write_text(listed, "".join(problems))
+            if source.has_files:
+                self.seen_path(number).parent.mkdir(exist_ok=True)
+                write_manifest(self.seen_path(number), FORMAT, {"images": seen}, indent=None)
+
+    def _decode(self, data: bytes) -> Stored:
+        """It is decoded even if its bytes are kept, to leave out what training could not read."""
+        side, max_pixels = self.settings.shorter_side, self.settings.data.max_pixels
+        return read_stored(data, Decoding(max_pixels=max_pixels, least_pixels=1, least_side=2 * (side or 1)))
 
     def _fields(self, index: int, label: int, data: bytes) -> dict[str, bytes]:
-        side = self.settings.shorter_side
-        # It is decoded even if its bytes are kept, to leave out what training could not read.
-        decoding = Decoding(max_pixels=self.settings.data.max_pixels, least_pixels=1, least_side=2 * (side or 1))
-        stored = read_stored(data, decoding)
+        side, stored = self.settings.shorter_side, self._decode(data)
         suffix = stored.suffix
         if side and min(stored.values.shape[:2]) > side:
             suffix, data = _encode(stored._replace(values=_scale_down(stored.values, side)), self.settings.quality)
@@ -136,7 +190,7 @@ def _encode(stored: Stored, quality: int) -> tuple[str, bytes]:
     """Only what was lossy becomes a JPEG."""
     file, values = io.BytesIO(), stored.values
     if values.dtype == np.uint8 and stored.channels in (1, 3):
-        is_lossy = stored.suffix in (".jpg", ".webp") and not stored.ends_in_alpha
+        is_lossy = stored.suffix in (".jpg", ".webp", ".avif") and not stored.ends_in_alpha
         options: dict[str, Any] = {"format": "JPEG", "quality": quality} if is_lossy else {"format": "PNG"}
         Image.fromarray(values[..., 0] if values.shape[2] == 1 else values).save(file, **options)
         return ".jpg" if is_lossy else ".png", file.getvalue()

@@ -10,7 +10,7 @@ from dinotrain.config.tools import StatsSettings
 from dinotrain.data.decode import Decoding, read_stored
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.order import stream_indices
-from dinotrain.data.reading import ReadAhead
+from dinotrain.data.reading import ReadAhead, naming_image
 from dinotrain.data.shards.index import Indexing
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
@@ -44,8 +44,8 @@ def estimate_settings(settings: StatsSettings) -> tuple[list[str], list[str]]:
 
 def _usual_channels(source: Source, indices: list[int], max_pixels: int) -> int:
     counts: Counter[int] = Counter()
-    for _, fetch in ReadAhead(source).fetches(indices):
-        with suppress(UnreadableImage):
+    for index, fetch in ReadAhead(source).fetches(indices):
+        with suppress(UnreadableImage), naming_image(source, index):
             counts[read_stored(fetch.result(), Decoding(max_pixels=max_pixels, least_pixels=1)).channels] += 1
     if counts[3]:  # grey photographs among colour ones
         counts[3] += counts.pop(1, 0)
@@ -54,12 +54,13 @@ def _usual_channels(source: Source, indices: list[int], max_pixels: int) -> int:
 
 def _measure(source: Source, decoding: Decoding, indices: list[int]) -> list[np.ndarray | str]:
     rows: list[np.ndarray | str] = []
-    for image in ReadAhead(source).images(indices, decoding):
+    for index, image in zip(indices, ReadAhead(source).images(indices, decoding), strict=True):
         if isinstance(image, UnreadableImage):
             rows.append(str(image))
             continue
         scale, planes = 255 if image.dtype == np.uint8 else 1, np.moveaxis(image, 2, 0)
-        figures = [(p.mean(dtype=np.float64), p.var(dtype=np.float64) / scale, p.min(), p.max()) for p in planes]
+        with naming_image(source, index):
+            figures = [(p.mean(dtype=np.float64), p.var(dtype=np.float64) / scale, p.min(), p.max()) for p in planes]
         rows.append(np.array(figures, dtype=np.float64).T / scale)
     return rows
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,11 @@ import torch
 from torch import Tensor
 
 from dinotrain.config.inference import EmbedSettings
-from dinotrain.data.formats import UnreadableImage
-from dinotrain.data.sources.base import Source
-from dinotrain.distributed import barrier, on_main_rank
+from dinotrain.data.decode import decode
+from dinotrain.data.formats import UnreadableImage, check_empty
+from dinotrain.data.sources.base import Source, as_known
+from dinotrain.data.sources.contents import Seen, differences, stamps
+from dinotrain.distributed import barrier, on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference, inference, say
 from dinotrain.runs.claim import claim
@@ -25,6 +28,7 @@ FORMAT = 1
 MANIFEST = "embeddings.json"
 _MOST_IMAGES, _SHARD_BYTES = 8192, 256 << 20
 _IMAGES_COMPARED = 16
+_STAMPS = ".stamps"
 _CHANGES = {"weights": "another model, image_size, crop_share or data.max_pixels", "data_fingerprint": "other images"}
 
 Extract = Callable[[Tensor], dict[str, Tensor]]  # from normalised images, a row each by kind
@@ -46,14 +50,47 @@ class Embeddings:
     def count(self, shard: int) -> int:
         return len(np.load(self.path("index", shard), mmap_mode="r"))
 
+    def seen(self, shard: int) -> dict[int, Seen]:
+        """Older folders have no stamps."""
+        indices, digests = self.read("index", shard).tolist(), self.read("files", shard)[:, 0].tolist()
+        known = self.read(_STAMPS, shard).tolist() if self.path(_STAMPS, shard).exists() else [None] * len(indices)
+        return dict(zip(indices, map(Seen, digests, known), strict=True))
+
+    def identity(self) -> str:
+        """Changes with any image that has a row."""
+        digest = hashlib.sha256()
+        for shard in range(self.shards):
+            digest.update(self.read("index", shard).tobytes() + self.read("files", shard).tobytes())
+        return digest.hexdigest()
+
 
 def embed(settings: EmbedSettings) -> None:
     with inference(settings) as run:
-        source, out = run.open(settings.data.path, "data.path"), Path(settings.out).expanduser()
+        out = Path(settings.out).expanduser()
+        source = as_embedded(run.open(settings.data.path, "data.path"), out)
         written = embed_features(run, source, out, settings.patches, settings.dtype, settings.images_per_shard)
         count = sum(map(written.count, range(written.shards)))
         left_out = f"; {len(source) - count:,} were unreadable (unreadable-*.npy)" * (count < len(source))
         say(f"the features of {count:,} images are in {written.shards:,} shards in {written.folder}{left_out}")
+
+
+def as_embedded(source: Source, out: Path) -> Source:
+    """With the images that an older release has begun to embed in `out`. Every rank calls it."""
+
+    def older() -> Source | None:
+        before = read_manifest(out / MANIFEST, FORMAT) if (out / MANIFEST).exists() else None
+        known = as_known(source, lambda one: not before or _is_of(before, one))
+        return None if known is source else known
+
+    if (known := on_main_rank_patiently(older)) is None:
+        return source
+    say(known.notices[-1])
+    return known
+
+
+def _is_of(manifest: dict[str, Any], source: Source) -> bool:
+    """Whether the rows mean the same files. Their bytes are compared shard by shard."""
+    return manifest.get("names") == source.fingerprint or manifest.get("data_fingerprint") == content_id(source)
 
 
 def embed_features(
@@ -87,17 +124,26 @@ def write_embeddings(
 ) -> Embeddings:
     """Every rank calls it. `chosen` are further settings that a second run must repeat."""
     embeddings = Embeddings(out, -(-len(source) // images_per_shard))
-    fixed = {"weights": run.identity(), "data_fingerprint": content_id(source), "images_per_shard": images_per_shard}
+    fixed = {"weights": run.identity(), "images_per_shard": images_per_shard}
     about = run.describe() | {"images": len(source), "shards": embeddings.shards, "classes": source.classes}
     with ExitStack() as held:
 
         def begin() -> list[int]:
-            _check_folder(out, fixed | chosen)
+            _check_folder(out, source, fixed | chosen)
             held.enter_context(claim(out, key="out"))
-            write_manifest(out / MANIFEST, FORMAT, about | fixed | chosen)
-            return [shard for shard in range(embeddings.shards) if not embeddings.path("cls", shard).exists()]
+            return [shard for shard in range(embeddings.shards) if embeddings.path("cls", shard).exists()]
 
-        own = on_main_rank(begin)[run.world.rank :: run.world.size]
+        def record() -> None:
+            images = {"data_fingerprint": content_id(source), "names": source.fingerprint}
+            write_manifest(out / MANIFEST, FORMAT, about | fixed | images | chosen)
+            for shard in outdated:
+                embeddings.path("cls", shard).unlink()
+
+        done = on_main_rank(begin)
+        outdated = _outdated(run, source, embeddings, done, images_per_shard)
+        on_main_rank(record)
+        waiting = sorted(set(range(embeddings.shards)).difference(done).union(outdated))
+        own = waiting[run.world.rank :: run.world.size]
         _write_shards(run, source, embeddings, own, images_per_shard, extract)
         barrier()
     if not any(map(embeddings.count, range(embeddings.shards))):
@@ -105,14 +151,32 @@ def write_embeddings(
     return embeddings
 
 
-def _check_folder(out: Path, fixed: dict[str, Any]) -> None:
-    if (out / MANIFEST).exists():
-        before = read_manifest(out / MANIFEST, FORMAT)
-        for name in (name for name, value in fixed.items() if before.get(name) != value):
-            change = _CHANGES.get(name, f"{name}={before.get(name)}")
-            raise UserError(f"{out} holds features made with {change} (model={before['model']}); choose another folder")
-    elif out.is_file() or any(out.glob("[!.]*")):
-        raise UserError(f"out={out} is not an empty folder; choose another")
+def _check_folder(out: Path, source: Source, fixed: dict[str, Any]) -> None:
+    if not (out / MANIFEST).exists():
+        check_empty(out)
+        return
+    before = read_manifest(out / MANIFEST, FORMAT)
+    changed = [name for name, value in fixed.items() if before.get(name) != value]
+    for name in changed + ["data_fingerprint"] * (not _is_of(before, source)):
+        change = _CHANGES.get(name, f"{name}={before.get(name)}")
+        raise UserError(f"{out} holds features made with {change} (model={before['model']}); choose another folder")
+
+
+def _outdated(run: Inference, source: Source, out: Embeddings, done: list[int], each: int) -> list[int]:
+    """Shards with images that were replaced, or can be read by now. If most were replaced, it is other data."""
+
+    def compare(shard: int) -> tuple[int, int, int, int]:
+        indices, seen = range(len(source))[shard * each : (shard + 1) * each], out.seen(shard)
+        replaced, returned = differences(source, indices, seen, lambda data: decode(data, run.viewing.decoding()))
+        return shard, len(seen), len(replaced), len(returned)
+
+    parts = on_all_ranks(lambda: list(map(compare, done[run.world.rank :: run.world.size])))
+    shards, rows, replaced, returned = np.array([row for part in parts for row in part], np.int64).reshape(-1, 4).T
+    if 2 * replaced.sum() > rows.sum():
+        raise UserError(f"{out.folder} holds features made with other images of the same names; choose another folder")
+    if outdated := shards[replaced + returned > 0].tolist():
+        say(f"{(replaced + returned).sum():,} images have changed, so {len(outdated):,} shards are embedded again")
+    return outdated
 
 
 @torch.no_grad()
@@ -128,7 +192,8 @@ def _write_shards(
 
     def read(number: int) -> Any:
         own = indices(number)
-        return own and (run.viewing.read(source, own), [source.key(index) for index in own], source.labels(own))
+        before = stamps(source, own)  # taken first, so that a change during the reading shows later
+        return own and (run.viewing.read(source, own), list(map(source.key, own)), source.labels(own), before)
 
     batches: Iterator[tuple[int, Any]] = enumerate(run.each(read, range(len(shards) * slots), "embedding"))
     for shard in shards:
@@ -136,7 +201,7 @@ def _write_shards(
         for number, batch in itertools.islice(batches, slots):
             if not batch:
                 continue
-            (pixels, readable, failed, files), keys, labels = batch
+            (pixels, readable, failed, files), keys, labels, before = batch
             with run.autocast():
                 found = extract(run.viewing.normalise(pixels.to(run.device)))
             rows = {
@@ -144,10 +209,12 @@ def _write_shards(
                 "keys": np.array(keys),
                 "labels": labels,
                 "files": files.numpy(),
+                _STAMPS: np.array(before, np.int64),
             }
             for kind, values in (rows | {kind: rows.cpu().numpy() for kind, rows in found.items()}).items():
                 parts.setdefault(kind, []).append(values[readable.numpy()])
             problems += failed
+        out.path("unreadable", shard).unlink(missing_ok=True)
         parts |= {"unreadable": [np.array(problems)]} if problems else {}
         for kind in sorted(parts, key="cls".__eq__):
             save_array(out.path(kind, shard), np.concatenate(parts[kind]))
@@ -156,4 +223,5 @@ def _write_shards(
 def save_array(path: Path, array: np.ndarray) -> None:
     """A kill leaves it whole or absent."""
     with replacing(path) as file:
-        np.save(file, array, allow_pickle=False)
+        # Given a real file, numpy writes to it in C, and loses the errno of a failure.
+        np.save(SimpleNamespace(write=file.write), array, allow_pickle=False)

@@ -1,6 +1,5 @@
 """Batches of test views."""
 
-import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,8 +16,9 @@ from dinotrain.data.colour_draws import ColourDraws
 from dinotrain.data.crops import as_tensor, centre_view, resize, stack_crops
 from dinotrain.data.decode import Decoding, fitted, read_stored
 from dinotrain.data.formats import UnreadableImage
-from dinotrain.data.reading import ReadAhead
+from dinotrain.data.reading import ReadAhead, naming_image
 from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.contents import file_digest
 
 
 class Views(NamedTuple):
@@ -59,13 +59,14 @@ class Viewing:
         readable, files, problems = torch.zeros(rows, dtype=torch.bool), torch.zeros(rows, 3, dtype=torch.long), []
         for row, (index, fetch) in enumerate(ReadAhead(source).fetches(np.asarray(indices).tolist())):
             try:
-                stored = read_stored(data := fetch.result(), self.decoding())
-                image = as_tensor(fitted(stored, self.decoding()))
+                with naming_image(source, index):
+                    stored = read_stored(data := fetch.result(), self.decoding())
+                    image = as_tensor(fitted(stored, self.decoding()))
+                    view = resize(image, self.size) if self.stretches else centre_view(image, self.size, self.share)
             except UnreadableImage as error:
                 problems.append(f"{source.locate(index)}: {error}")
                 continue
-            views[row] = resize(image, self.size) if self.stretches else centre_view(image, self.size, self.share)
-            digest = int.from_bytes(hashlib.sha256(data).digest()[:8], signed=True)
+            views[row], digest = view, file_digest(data)
             readable[row], files[row] = True, torch.tensor([digest, image[0].numel() * stored.zoom**2, len(data)])
         return Views(stack_crops(views), readable, problems, files)
 

@@ -56,6 +56,7 @@ class Checkpoint:
     lineage: list[Origin] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     positions: list[Position] = field(default_factory=list)
+    data_contents: str | None = None  # a digest of samples of the images' bytes
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -66,7 +67,10 @@ class Checkpoint:
         data = stored["images"], stored["data_fingerprint"]
         kinds = {"lineage": Origin, "changes": Change, "positions": Position}
         past: Any = ([kind(*one) for one in stored.get(name, [])] for name, kind in kinds.items())
-        return cls(path, stored["step"], from_dict(Config, stored["config"]), *data, frozen, stored["checksums"], *past)
+        saved = cls(
+            path, stored["step"], from_dict(Config, stored["config"]), *data, frozen, stored["checksums"], *past
+        )
+        return replace(saved, data_contents=stored.get("data_contents"))
 
     @contextmanager
     def pinned(self) -> Iterator["Checkpoint"]:

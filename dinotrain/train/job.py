@@ -16,7 +16,6 @@ from dinotrain.config.schema import Config
 from dinotrain.config.students import student_config
 from dinotrain.data.colour_draws import colour_notices
 from dinotrain.data.course import Course
-from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
 from dinotrain.distributed import World, host_name, on_all_ranks, on_main_rank, on_main_rank_patiently, process_group
@@ -34,6 +33,7 @@ from dinotrain.train.learner import Learner
 from dinotrain.train.loop import Loop
 from dinotrain.train.out_of_memory import advising
 from dinotrain.train.reporter import Reporter
+from dinotrain.train.resume import open_run_data
 from dinotrain.train.scoring import Scoring
 from dinotrain.train.shared_teacher import SharedTeacher
 from dinotrain.train.start import Start, find_start
@@ -71,7 +71,7 @@ def check_inputs(config: Config) -> Inputs:
         run_folder(own).check()
     if config.data.path and Path(config.data.path).expanduser().resolve() == run_folder(config).path.resolve():
         raise UserError(f"run.dir={config.run.dir} is the folder of the images; choose one beside it")
-    source = open_source(config.data.path, "data.path", config.data)
+    source = open_run_data(config, newest_listed(run_folder(configs[0])))
     (settled, start), *_ = [find_start(own, source, newest_listed(run_folder(own)), len(source)) for own in configs]
     steps = range(start.steps_done, settled.run.steps or 0)
     return Inputs(source, build_monitor(config, source), start.needs_teacher_heads, steps)

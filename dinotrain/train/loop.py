@@ -191,6 +191,7 @@ class Loop:
             lineage=self.start.lineage(),
             changes=self.start.changes(),
             positions=self.course.positions(step),
+            data_contents=source.contents,
         )
         self.saver.save(checkpoint, learner.state(), blocking)
 

@@ -4,7 +4,10 @@ from pathlib import Path
 
 from dinotrain.config.changes import result_changes
 from dinotrain.config.schema import Config
-from dinotrain.data.sources.base import Source
+from dinotrain.data.formats import MissingData
+from dinotrain.data.sources import open_source
+from dinotrain.data.sources.base import Source, as_known
+from dinotrain.data.sources.contents import sampled_contents
 from dinotrain.errors import UserError
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.weights.backbone import find_checkpoint
@@ -26,12 +29,28 @@ def fork_parent(config: Config) -> Checkpoint | None:
     return parent
 
 
+def open_run_data(config: Config, own: Checkpoint | None) -> Source:
+    """With the images that the run began with, and with their digest, which only one rank should have to read."""
+    source = open_source(config.data.path, "data.path", config.data)
+    if saved := own or fork_parent(config):
+        source = as_known(source, lambda one: one.fingerprint == saved.data_fingerprint)
+        if source.gaps and len(source) < saved.images and own and not config.run.accept_changes:
+            raise MissingData(
+                f"the images have changed ({saved.images} then, {len(source)} now), and {source.gaps[0]} is missing "
+                "or empty. Restore it, or add run.accept_changes=true to go on without"
+            )
+    sampled_contents(source)
+    return source
+
+
 def accepted_changes(config: Config, source: Source, saved: Checkpoint, forks: bool) -> dict[str, str]:
     """What alters the result from here on, by key. A fork may change all that a resume may if it is asked to."""
     assert config.run.steps is not None
     changes = result_changes(saved.config, config, saved.step)
     if saved.data_fingerprint != source.fingerprint:
         changes["data"] = f"the images or their mixture have changed ({saved.images} then, {len(source)} now)"
+    elif saved.data_contents and saved.data_contents != sampled_contents(source):
+        changes["data"] = "the images have changed: files were replaced under the same names"
     given = f"run.from={config.run.from_}" if forks else f"run.dir={config.run.dir}"
     held = f"{given} holds a run at step {saved.step}"
     if not forks and _resolved(config.run.from_) != _resolved(saved.config.run.from_):

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from dinotrain.data.formats import files_below, is_stray
+from dinotrain.data.formats import MissingData, files_below, is_stray
 from dinotrain.data.shards.storage import Store, is_url
 from dinotrain.errors import UserError
 
@@ -54,12 +54,12 @@ def find_shards(path: str, given: str) -> Found:
     try:
         patterns = list(itertools.islice(braceexpand(pattern, escape=False), MAX_SHARDS + 1))
     except ValueError as error:
-        raise UserError(f"{given} does not exist, and as a pattern its braces do not match") from error
+        raise MissingData(f"{given} does not exist, and as a pattern its braces do not match") from error
     if len(patterns) > MAX_SHARDS:
         raise UserError(f"{given} names more than {MAX_SHARDS:,} shards")
     refuse_compressed(root, patterns)
     if not all(is_shard(one) or one.endswith("*") for one in patterns):
-        raise UserError(f"{given} does not exist, and a pattern must name shards that end in .tar")
+        raise MissingData(f"{given} does not exist, and a pattern must name shards that end in .tar")
     if not any(map(_WILD.search, patterns)):
         return Found(store, patterns, set(patterns).__contains__)
     split = [one.split("/") for one in patterns]

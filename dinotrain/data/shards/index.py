@@ -2,31 +2,41 @@
 
 A shard's block in a table is its records, then its keys. Tables are named by their content and never change, so
 shards can join an index while jobs read it.
+
+The manifest's `shards` hold the images that the first release took, which may still be reading them; `corrected` has
+the rows that differ today. That release writes no `unchecked`, so all of its rows are.
 """
 
 import hashlib
 import math
 import os
+import re
 import shutil
 import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from dinotrain.data.formats import MissingData
 from dinotrain.data.shards.finding import Found
-from dinotrain.data.shards.scan import FOLDER_MARK, Member, scan, wrapper
+from dinotrain.data.shards.samples import FOLDER_MARK
+from dinotrain.data.shards.scan import Member, wrapper
+from dinotrain.data.shards.scan import scan_by_both_rules as scan
 from dinotrain.data.shards.storage import THREADS, Store, cache_folder
 from dinotrain.errors import UserError
 from dinotrain.parallel import in_processes, progress
 from dinotrain.runs.claim import claim
-from dinotrain.runs.files import NewerFormat, parse_manifest, write_manifest
+from dinotrain.runs.files import NewerFormat, naming, parse_manifest, write_manifest
 
 FORMAT = 1
 INDEX_FOLDER, MANIFEST = "dinotrain-index", "index.json"
 UNFINISHED = "UNFINISHED"  # lies beside the shards while `pack` writes them
+PACK_MANIFEST = "pack.json"
+_PACKED, _TABLE = re.compile(r"(.*/|)shard-\d{6}\.tar"), re.compile(r"table-[0-9a-f]{24}\.bin")
+_WAS_WRONG = "warning: an older index had other images or labels, and was rebuilt; runs that used it keep their images"
 _NEAR_S = 1e-4
 RECORD = struct.Struct("<QIIiQI")
 
@@ -56,9 +66,19 @@ class Index:
     store: Store
     shards: dict[str, Shard] = field(default_factory=dict)
     classes: list[str] = field(default_factory=list)  # in the order in which they were met
+    first: dict[str, Shard] = field(default_factory=dict)  # by the first release's rules, where those differ
+    unchecked: set[str] = field(default_factory=set)  # shards that only that release has scanned
+    unused: set[str] = field(default_factory=set)  # classes that only that release found
 
     def write(self) -> None:
-        content = {"classes": self.classes, "columns": Shard._fields, "shards": list(self.shards.values())}
+        content = {
+            "classes": self.classes,
+            "columns": Shard._fields,
+            "shards": list((self.shards | self.first).values()),
+            "corrected": [self.shards[name] for name in self.first],
+            "unchecked": sorted(self.unchecked),
+            "unused": sorted(self.unused),
+        }
         write_manifest(Path(self.store.locate(MANIFEST)), FORMAT, content, indent=None)
 
 
@@ -71,7 +91,7 @@ class Indexing:
 
 
 def stale(store: Store, name: str, problem: str) -> UserError:
-    return UserError(
+    return (MissingData if problem == "is missing" else UserError)(
         f"the shard {store.locate(name)} {problem}. Restore it; or, if that is meant, run `dinotrain index` again"
     )
 
@@ -87,19 +107,31 @@ def indexed(found: Found, indexing: Indexing, given: str) -> tuple[Index, list[S
         _refuse_unfinished(store, names)
     if not names:
         hint = "; a web server cannot be listed, so name them, as in {000..099}.tar" * (found.names is None)
-        raise UserError(f"{given} holds no shards; looked for .tar files and {INDEX_FOLDER}/{MANIFEST}{hint}")
+        raise MissingData(f"{given} holds no shards; looked for .tar files and {INDEX_FOLDER}/{MANIFEST}{hint}")
     sizes = dict(zip(names, _sizes(store, names), strict=True))
     for name, size in sizes.items():
         known = known_shards.get(name)
         if size is None:
-            raise stale(store, name, "is missing") if known else UserError(f"{store.locate(name)} does not exist")
+            raise stale(store, name, "is missing") if known else MissingData(f"{store.locate(name)} does not exist")
         if known and known.size != size:
             raise stale(store, name, f"has {size:,} bytes, and had {known.size:,} when it was indexed")
-    if indexing.anew or not index.shards.keys() >= sizes.keys():
+    doubtful = _not_packed(store, index.unchecked & sizes.keys()) if indexing.allowed else set()
+    if indexing.anew or doubtful or not index.shards.keys() >= sizes.keys():
         if not indexing.allowed:
             raise UserError(f"{given} is not indexed yet; `dinotrain index` or a launch does that")
-        index = _extend(found, {name: size or 0 for name, size in sizes.items()}, indexing)
+        index = _extend(found, {name: size or 0 for name, size in sizes.items()}, indexing, index, doubtful)
     return index, [index.shards[name] for name in names]
+
+
+def _not_packed(store: Store, names: set[str]) -> set[str]:
+    """All rules agree on what `pack` wrote, which spares reading it again."""
+    folders = {name: match[1] for name in names if (match := _PACKED.fullmatch(name))}
+    packs = set()
+    for folder in set(folders.values()):
+        with suppress(FileNotFoundError, PermissionError):
+            store.size(folder + PACK_MANIFEST)
+            packs.add(folder)
+    return {name for name in names if folders.get(name) not in packs}
 
 
 def _in_subfolders(store: Store, names: list[str]) -> dict[str, Shard]:
@@ -121,10 +153,13 @@ def _read_folder(folder: Store, forgiving: bool) -> Index:
     try:
         stored = parse_manifest(data, folder.locate(MANIFEST), FORMAT)
         shards = {row[0]: Shard(*row) for row in stored["shards"]}
+        corrected = {row[0]: Shard(*row) for row in stored.get("corrected", ())}
         # A stranger's index must not lead out of its folder.
-        if any(".." in shard.name.split("/") or "/" in shard.table or "/" in shard.digest for shard in shards.values()):
+        rows = (*shards.values(), *corrected.values())
+        if any(".." in shard.name.split("/") or "/" in shard.table or "/" in shard.digest for shard in rows):
             raise ValueError("it points outside its folder")
-        return Index(folder, shards, stored["classes"])
+        first, unchecked = {name: shards[name] for name in corrected}, set(stored.get("unchecked", shards))
+        return Index(folder, shards | corrected, stored["classes"], first, unchecked, set(stored.get("unused", ())))
     except NewerFormat:
         raise
     except (UserError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -154,10 +189,13 @@ def _sizes(store: Store, names: list[str]) -> list[int | None]:
         return [size for part in parts for size in part]
 
 
-def _extend(found: Found, sizes: dict[str, int], indexing: Indexing) -> Index:
+def _extend(found: Found, sizes: dict[str, int], indexing: Indexing, before: Index, doubtful: set[str]) -> Index:
+    """`doubtful` are shards that the first release has indexed in `before`, perhaps wrongly."""
     store, cached = found.store, cache_folder("indexes", found.store.root)
     beside = Path(store.locate(INDEX_FOLDER))
     is_writable = not store.is_remote and os.access(beside if beside.exists() else beside.parent, os.W_OK)
+    if is_writable:
+        beside.mkdir(exist_ok=True)  # and no folder above it, which would take the place of one that is away
     folder = beside if is_writable else cached
     with claim(folder, patience_s=math.inf):  # another job may be indexing the same shards
         index = Index(Store(str(folder)))
@@ -165,31 +203,46 @@ def _extend(found: Found, sizes: dict[str, int], indexing: Indexing) -> Index:
             index = _read_folder(index.store, forgiving=indexing.anew)
         if indexing.anew:
             index.shards = {name: shard for name, shard in index.shards.items() if not found.covers(name)}
+            index.first = {name: shard for name, shard in index.first.items() if name in index.shards}
+            index.unchecked &= index.shards.keys()
             index.classes = index.classes if index.shards else []
-        _scan_into(index, store, {name: size for name, size in sizes.items() if name not in index.shards}, indexing)
-        used = {shard.table for shard in index.shards.values()}
-        for table in folder.glob("table-*.bin"):
-            if table.name not in used:
+        again = doubtful & index.unchecked
+        waiting = {name: size for name, size in sizes.items() if name not in index.shards or name in again}
+        _scan_into(index, store, waiting, indexing, replace(before, unchecked=doubtful))
+        used = {shard.table for shard in (*index.shards.values(), *index.first.values())}
+        for table in folder.iterdir() if indexing.anew else ():  # otherwise a job may be reading an older one
+            if _TABLE.fullmatch(table.name) and table.name not in used:
                 table.unlink()
     if is_writable:
         shutil.rmtree(cached, ignore_errors=True)
     return index
 
 
-def _scan_into(index: Index, store: Store, sizes: dict[str, int], indexing: Indexing) -> None:
+def _scan_into(index: Index, store: Store, sizes: dict[str, int], indexing: Indexing, before: Index) -> None:
     """After Ctrl-C or a damaged shard, those that were scanned stay in the index."""
     partial = Path(index.store.locate(".table.partial"))
-    numbers = {name: number for number, name in enumerate(index.classes)}
-    added, content = [], hashlib.sha256()
+    numbers, met = {name: number for number, name in enumerate(index.classes)}, set[str]()
+    added, first, content = list[Shard](), list[Shard](), hashlib.sha256()
     scans = in_processes(lambda name: scan(store, name, sizes[name]), list(sizes), indexing.workers)
-    with partial.open("wb") as table:
+
+    def row(name: str, members: list[Member]) -> Shard:
+        start, block = table.tell(), table_block(members, numbers)
+        table.write(block)
+        content.update(block)
+        return Shard(name, sizes[name], len(members), _digest(members), "", start, *_remarks(members))
+
+    with naming(partial), partial.open("wb") as table:
         try:
-            for name, members in zip(sizes, progress(scans, "indexing", " shards", len(sizes)), strict=True):
-                start, block = table.tell(), table_block(members, numbers)
-                table.write(block)
-                content.update(block)
-                digest = hashlib.sha256(repr([member[2:4] for member in members]).encode()).hexdigest()[:24]
-                added.append(Shard(name, sizes[name], len(members), digest, "", start, *_remarks(members)))
+            for name, (members, older) in zip(sizes, progress(scans, "indexing", " shards", len(sizes)), strict=True):
+                shard, is_checked = row(name, members), name in before.unchecked
+                if is_checked and before.shards[name].digest != _digest(older):
+                    if not indexing.anew:
+                        raise stale(store, name, "has changed since it was indexed")
+                elif is_checked and not _has_block(before, name, members):
+                    shard = shard._replace(notice=f"{shard.notice}\n{_WAS_WRONG}".strip())
+                first += [row(name, older)] if _digest(older) != shard.digest else []
+                added.append(shard)
+                met.update(member.class_name for member in members)
         finally:
             # Half of a fresh index would hide that the other half's shards have changed.
             if len(added) == len(sizes) or not indexing.anew:
@@ -197,8 +250,23 @@ def _scan_into(index: Index, store: Store, sizes: dict[str, int], indexing: Inde
                 os.fsync(table.fileno())
                 final = partial.replace(partial.with_name(f"table-{content.hexdigest()[:24]}.bin"))
                 index.shards |= {shard.name: shard._replace(table=final.name) for shard in added}
-                index.classes = list(numbers)
+                index.first |= {shard.name: shard._replace(table=final.name) for shard in first}
+                index.unchecked -= {shard.name for shard in added}
+                vouched = set(index.classes) - index.unused if len(added) < len(index.shards) else set()
+                index.classes, index.unused = list(numbers), numbers.keys() - met - vouched
                 index.write()
+
+
+def _digest(members: list[Member]) -> str:
+    return hashlib.sha256(repr([member[2:4] for member in members]).encode()).hexdigest()[:24]
+
+
+def _has_block(index: Index, name: str, members: list[Member]) -> bool:
+    """Whether its table has these images and labels for that shard."""
+    shard, block = index.shards[name], table_block(members, {one: number for number, one in enumerate(index.classes)})
+    with suppress(FileNotFoundError):
+        return shard.images == len(members) and index.store.read(shard.table, shard.table_start, len(block)) == block
+    return shard.digest == _digest(members)
 
 
 def _remarks(members: list[Member]) -> tuple[str | None, str]:

@@ -1,20 +1,16 @@
 """Reads one tar from start to end, and finds its images and their labels. It unpacks and unpickles nothing."""
 
 import itertools
-import json
-import re
 import tarfile
 import zlib
 from collections.abc import Iterable
 from typing import IO, NamedTuple
 
-from dinotrain.data.formats import MAX_FILE_BYTES, SUFFIXES, is_image, is_stray
+from dinotrain.data.formats import FIRST_SUFFIXES, MAX_FILE_BYTES, is_image, is_stray
+from dinotrain.data.shards.samples import FOLDER_MARK, File, Label, choose_by_first_rules, choose_images, read_label
 from dinotrain.data.shards.storage import Store
 from dinotrain.errors import UserError
 
-KEY_FIELD, CLASS_FIELD = "source_key", "class_name"  # in the JSON that `pack` writes
-FOLDER_MARK = "\0"
-_PICTURE_FIELDS, _OTHER_FIELDS = re.compile(r"rgb|image|img|colou?r"), re.compile(r"mask|seg|depth|label|normal|npy$")
 _MAX_SIDECAR_BYTES = 1 << 20
 _PIECE = 1 << 20
 
@@ -28,53 +24,60 @@ class Member(NamedTuple):
     notice: str = ""
 
 
-class _Sidecar(NamedTuple):
-    key: str | None = None
-    class_name: str | None = None
-    is_final: bool = False
-
-
 def scan(store: Store, name: str, size: int) -> list[Member]:
+    return scan_by_both_rules(store, name, size)[0]
+
+
+def scan_by_both_rules(store: Store, name: str, size: int) -> tuple[list[Member], list[Member]]:
+    """Its images, and those that the first release took for them."""
     with store.open(name, size) as file:
         try:
-            images, sidecars = _read(file)
+            files, notices = _read(file)
         except (tarfile.TarError, EOFError) as error:
             raise UserError(f"the shard {store.locate(name)} is damaged or cut short: {error}") from error
-    if not sidecars:  # as on unpacking, a file that was appended replaces the earlier one of that name
-        images = list({image.key: image for image in images}.values())
-    described = []
-    for image in _one_for_each_sample(images, sidecars):
-        folder = FOLDER_MARK + image.key.rpartition("/")[0] if "/" in image.key else ""
-        sidecar = sidecars.get(image.key.rpartition(".")[0]) or sidecars.get(_sample(image.key)) or _Sidecar()
-        class_name = folder if sidecar.class_name is None else sidecar.class_name
-        described.append(image._replace(key=sidecar.key or image.key, class_name=class_name))
-    return described
+    images, departures = choose_images(files)
+    notice, has_labels = "\n".join(sorted({*notices, *departures.values()})), any(label for _, label in images)
+
+    def member(file: File, label: Label | None) -> Member:
+        folder = FOLDER_MARK + file.key.rpartition("/")[0] if "/" in file.key and not has_labels else ""
+        key, class_name = (label.key or file.key, label.class_name) if label else (file.key, folder)
+        return Member(key, file.offset, file.size, file.checksum, class_name, notice)
+
+    labels = {(file.key, file.offset): label for file, label in images}
+    first = [member(file, labels.get((file.key, file.offset))) for file in choose_by_first_rules(files)]
+    return [member(*image) for image in images], first
 
 
-def _read(file: IO[bytes]) -> tuple[list[Member], dict[str, _Sidecar]]:
-    images: dict[str, Member] = {}
-    ordered: list[Member] = []
-    sidecars: dict[str, _Sidecar] = {}
+def _read(file: IO[bytes]) -> tuple[list[File], set[str]]:
+    files, images, notices = list[File](), dict[str, File](), set[str]()
     with tarfile.open(fileobj=file, mode="r:") as tar:
         while (entry := tar.next()) is not None:
             tar.members.clear()  # type: ignore[attr-defined]
             key = _key(entry.name)
-            if any(map(is_stray, key.split("/"))):
+            if any(map(is_stray, parts := key.split("/"))):
+                if entry.isfile() and is_image(key) and not parts[-1].startswith("._"):
+                    notices.add("hidden images are left out")
                 continue
-            stem, _, suffix = key.rpartition(".")
-            if is_image(key) and (entry.issym() or entry.issparse()):
+            found, suffix = File(key, entry.name, len(files)), key.rpartition(".")[2].lower()
+            if is_image(key, FIRST_SUFFIXES) and (entry.issym() or entry.issparse()):
                 raise tarfile.TarError(f"{key} is a link or a sparse file, not an image; make it with `tar -h`")
-            if is_image(key) and entry.islnk() and _key(entry.linkname) in images:
-                ordered.append(images[_key(entry.linkname)]._replace(key=key))
+            if is_image(key) and (entry.issym() or entry.issparse()):  # the first release took such a shard
+                notices.add("images that are links or sparse files are left out; `tar -h` avoids that")
+            elif is_image(key) and entry.islnk() and (target := images.get(_key(entry.linkname))):
+                notices.add("hard links count as images, though the webdataset library skips them")
+                files.append(target._replace(key=key, name=entry.name, place=len(files)))
             elif is_image(key) and entry.isfile():
                 size = min(entry.size, MAX_FILE_BYTES + 1)  # enough to be refused, and it fits a record
-                images[key] = Member(key, entry.offset_data, size, _checksum(file, entry.offset_data, size))
-                ordered.append(images[key])
-            elif suffix.lower() in ("cls", "json") and entry.isfile() and entry.size <= _MAX_SIDECAR_BYTES:
+                checksum = _checksum(file, entry.offset_data, size)
+                images[key] = found._replace(offset=entry.offset_data, size=size, checksum=checksum)
+                files.append(images[key])
+            elif suffix in ("cls", "json") and entry.isfile() and entry.size <= _MAX_SIDECAR_BYTES:
                 file.seek(entry.offset_data)
-                sidecars[stem] = _with_field(sidecars.get(stem, _Sidecar()), suffix.lower(), file.read(entry.size))
+                files.append(found._replace(is_sidecar=True, label=read_label(suffix, file.read(entry.size))))
+            elif entry.isfile():
+                files.append(found)
         _check_end(file, tar.offset)
-    return ordered, sidecars
+    return files, notices
 
 
 def _key(name: str) -> str:
@@ -99,56 +102,6 @@ def _check_end(file: IO[bytes], offset: int) -> None:
         zeros += len(piece)
     if zeros < tarfile.BLOCKSIZE:
         raise tarfile.TarError(f"it has no end mark at byte {offset:,}")
-
-
-def _with_field(known: _Sidecar, suffix: str, data: bytes) -> _Sidecar:
-    """The class is the name that `pack` wrote, else the `.cls` file, else the JSON's `label`."""
-    if suffix == "cls":
-        return known if known.is_final else known._replace(class_name=data.decode("utf-8-sig", "replace").strip())
-    try:
-        fields = json.loads(data)
-    except (ValueError, RecursionError):
-        return known
-    if not isinstance(fields, dict):
-        return known
-    if isinstance(fields.get(KEY_FIELD), str) and isinstance(fields.get(CLASS_FIELD), str):
-        return _Sidecar(fields[KEY_FIELD], fields[CLASS_FIELD], is_final=True)
-    if known.class_name is None and isinstance(fields.get("label"), int | str):
-        return known._replace(class_name=str(fields["label"]))
-    return known
-
-
-def _sample(key: str) -> str:
-    """WebDataset's name for the sample: it ends at the first dot of the file's name."""
-    folder, slash, name = key.rpartition("/")
-    return folder + slash + name.partition(".")[0]
-
-
-def _one_for_each_sample(images: list[Member], sidecars: dict[str, _Sidecar]) -> list[Member]:
-    """`a.jpg` and `a.seg.png` may be one sample's fields, or two photographs.
-
-    They are fields if the sample has a sidecar, or if every sample of the shard has the same ones; but never if they
-    are numbered, like `cat.1.jpg` and `cat.2.jpg`.
-    """
-    groups = [(sample, list(group)) for sample, group in itertools.groupby(images, lambda image: _sample(image.key))]
-    names = [[image.key[len(sample) :].lower() for image in group] for sample, group in groups]
-    are_alike = len(groups) > 1 and len(set(map(frozenset, names))) == 1
-
-    def rank(field: str) -> tuple[bool, bool, int]:
-        suffix = SUFFIXES.index("." + field.rpartition(".")[2])
-        return bool(_OTHER_FIELDS.search(field)), not _PICTURE_FIELDS.search(field), suffix
-
-    chosen = []
-    for (sample, group), fields in zip(groups, names, strict=True):
-        is_numbered = any(character.isdigit() for field in fields for character in field)
-        if len(group) == 1 or is_numbered or not (are_alike or sample in sidecars):
-            chosen += group
-            continue
-        best, *others = sorted(fields, key=lambda field: (rank(field), len(field)))
-        chosen.append(
-            group[fields.index(best)]._replace(notice=f"of a sample, {best} is used and not {', '.join(others)}")
-        )
-    return chosen
 
 
 def wrapper(folders: Iterable[str]) -> str:

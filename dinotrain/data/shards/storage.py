@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
+from dinotrain.data.formats import DataOutage
 from dinotrain.errors import UserError
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ def cache_folder(kind: str, root: str) -> Path:
 
 
 class Store:
-    """An absent file is a FileNotFoundError, and storage that does not answer another OSError."""
+    """An absent file is a FileNotFoundError, and storage that does not answer a DataOutage."""
 
     def __init__(self, root: str) -> None:
         self.root, self.is_remote = root.rstrip("/"), is_url(root)
@@ -54,8 +55,13 @@ class Store:
     def read(self, name: str, start: int, size: int) -> bytes:
         """Fewer bytes only where the file ends."""
         if not self.is_remote:
-            file = _open(self.locate(name), self._token)
-            return os.pread(file.descriptor, size, start)
+            try:
+                file = _open(self.locate(name), self._token)
+                return os.pread(file.descriptor, size, start)
+            except FileNotFoundError:
+                raise
+            except OSError as error:
+                raise DataOutage(f"cannot read {self.locate(name)}: {error.strerror}") from error
         if not size:
             return b""
         data: bytes = self._ask(name, lambda system, url: system.cat_file(url, start=start, end=start + size))
@@ -102,7 +108,7 @@ class Store:
                     return b""  # type: ignore[return-value]
                 if pause is None:
                     tries = len(RETRY_PAUSES_S) + 1
-                    raise OSError(
+                    raise DataOutage(
                         f"cannot read {url} in {tries} tries: {str(cause) or type(cause).__name__}"
                     ) from error
                 time.sleep(pause)
@@ -115,7 +121,8 @@ class _OpenFile:
     descriptor = -1
 
     def __init__(self, path: str) -> None:
-        self.descriptor = os.open(path, os.O_RDONLY)
+        self.descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a FIFO would wait for ever
+        os.set_blocking(self.descriptor, True)
         os.posix_fadvise(self.descriptor, 0, 0, os.POSIX_FADV_RANDOM)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:

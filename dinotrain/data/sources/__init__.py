@@ -1,13 +1,16 @@
 """Where images come from. The kind of source follows from the path."""
 
+import errno
 import os
+import stat
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from dinotrain.config.data import SourceConfig
-from dinotrain.data.formats import SUFFIXES, MissingData, files_below, is_image
+from dinotrain.config.data import DataConfig, SourceConfig
+from dinotrain.data.formats import FIRST_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, MissingData, files_below, is_image
 from dinotrain.data.shards.finding import COMPRESSED, Found, find_shards, is_pattern, is_shard, refuse_compressed
 from dinotrain.data.shards.index import INDEX_FOLDER, Indexing, indexed
 from dinotrain.data.shards.storage import is_url
@@ -30,28 +33,45 @@ def open_source(
     """`key` is the setting that gave the path."""
     if path is None:
         raise UserError(f"give a folder of images with {key}=FOLDER")
-    return _Opener(int((settings or SourceConfig()).cache_gib * 2**30), indexing or Indexing()).open(path, key)
+    cache_bytes = int((settings or SourceConfig()).cache_gib * 2**30)
+    tolerated = (settings if isinstance(settings, DataConfig) else DataConfig()).max_unreadable
+    return _Opener(cache_bytes, indexing or Indexing(), tolerated).open(path, key)
 
 
 @dataclass(frozen=True)
 class _Opener:
     cache_bytes: int
     indexing: Indexing
+    tolerated: float  # the share of the images whose folders may be missing
+    by_first_rules: bool = False
+
+    @property
+    def suffixes(self) -> tuple[str, ...]:
+        return FIRST_SUFFIXES if self.by_first_rules else SUFFIXES
 
     def open(self, path: str, key: str) -> Source:
+        source = self._open(path, key)
+        if self.by_first_rules:
+            source.by_first_rules = True
+        else:
+            first = replace(self, indexing=replace(self.indexing, anew=False), by_first_rules=True)
+            source.open_by_first_rules = partial(first.open, path, key)
+        return source
+
+    def _open(self, path: str, key: str) -> Source:
         if path in (SAMPLE_TRAIN, SAMPLE_TEST):
             return SampleSource(path.removeprefix("sample:"))
         given, local = f"{key}={path}", Path(path).expanduser()
         if is_url(path):
             return self._shards(find_shards(path, given), given)
-        if local.is_dir():
-            return self._folder(local, given)
-        if not local.exists() and not is_pattern(path):
+        if (mode := _mode(local)) is None and not is_pattern(path):
             raise MissingData(f"{given} does not exist")
-        if not local.exists() or is_shard(path) or path.lower().endswith(COMPRESSED):
+        if mode is not None and stat.S_ISDIR(mode):
+            return self._folder(local, given)
+        if mode is None or is_shard(path) or path.lower().endswith(COMPRESSED):
             return self._shards(find_shards(str(local), given), given)
         if local.suffix.lower() in LIST_SUFFIXES:
-            return read_list(local)
+            return read_list(local, self.suffixes, self.tolerated)
         if local.suffix.lower() in MIXTURE_SUFFIXES:
             return read_mixture(local, self.open)
         if is_image(local.name):
@@ -61,12 +81,16 @@ class _Opener:
 
     def _folder(self, root: Path, given: str) -> Source:
         if (root / selection.MANIFEST).exists():
-            return selection.read_selection(root, lambda pool: self.open(pool, f"{root / selection.MANIFEST}: pool"))
-        names = list(progress(files_below(root), f"listing {root}", " files"))
-        images, shards = list(filter(is_image, names)), list(filter(is_shard, names))
+            return self._selection(root)
+        gaps, suffixes = list[str](), self.suffixes
+        names = list(progress(files_below(root, gaps=gaps), f"listing {root}", " files"))
+        if selection.MANIFEST in names:  # the folder was away at the first look
+            return self._selection(root)
+        images, shards = [name for name in names if is_image(name, suffixes)], list(filter(is_shard, names))
         source: Source
         if len(images) > len(shards):
             source = FileSource.of_folder(root, images)
+            source.note_dangling((name for name in gaps if is_image(name, suffixes)), given, self.tolerated)
             left_out = f"{len(shards)} tar files; for those, end the path in /**/*.tar" * bool(shards)
         elif shards or (root / INDEX_FOLDER).exists():
             refuse_compressed(str(root), names)
@@ -74,30 +98,50 @@ class _Opener:
             left_out = f"{len(images)} loose images" * bool(images)
         else:
             refuse_compressed(str(root), names)
-            looked = f"looked in all its subfolders for {' '.join(SUFFIXES)} and .tar"
-            raise MissingData(f"{given} holds no images; {looked}")
+            raise MissingData(f"{given} holds no images; looked in all its subfolders for .tar, {USUAL_SUFFIXES}")
         others = (
             [name for name in names if not is_image(name) and not is_shard(name)] if len(images) > len(shards) else []
         )
+        gaps = sorted(name for name in gaps if not is_image(name))
+        source.gaps = [*source.gaps, *(str(root / name) for name in gaps)]
         source.notices = [
             *source.notices,
-            *(f"{given} leaves out {one}" for one in (left_out, *_passed_over(root, others)) if one),
+            *(f"{given} leaves out {one}" for one in (left_out, *_passed_over(others, gaps)) if one),
         ]
         return source
 
+    def _selection(self, root: Path) -> Source:
+        opener = replace(self, by_first_rules=False)  # it knows its pool's rules itself
+        return selection.read_selection(root, lambda pool: opener.open(pool, f"{root / selection.MANIFEST}: pool"))
+
     def _shards(self, found: Found, given: str) -> Source:
-        source = ShardSource(found.store, *indexed(found, self.indexing, given), self.cache_bytes)
+        index, shards = indexed(found, self.indexing, given)
+        if self.by_first_rules:
+            index, shards = replace(index, unused=set()), [index.first.get(shard.name, shard) for shard in shards]
+        source = ShardSource(found.store, index, shards, self.cache_bytes)
         if not len(source):
-            raise UserError(f"{given} holds no images; looked in its shards for {' '.join(SUFFIXES)}")
+            raise UserError(f"{given} holds no images; looked in its shards for {USUAL_SUFFIXES}")
         return source
 
 
-def _passed_over(root: Path, names: list[str]) -> Iterator[str]:
+def _mode(path: Path) -> int | None:
+    """One look, since a folder that is away for a moment would answer two differently."""
+    try:
+        return path.stat().st_mode
+    except OSError as error:
+        if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            raise
+        return None
+
+
+def _passed_over(names: list[str], gaps: list[str]) -> Iterator[str]:
     """What may have been meant as images."""
     suffixes = Counter(os.path.splitext(name)[1].lower() for name in names)  # noqa: PTH122 (there may be millions)
     if odd := [
         f"{count:,} × {suffix or 'no suffix'}" for suffix, count in suffixes.most_common() if suffix not in _NO_IMAGES
     ]:
         yield f"files that it does not take for images: {', '.join(odd[:5])}"
-    if dangling := [name for name in names if "." not in name.rpartition("/")[2] and not (root / name).exists()]:
+    if dangling := [name for name in gaps if not name.endswith("/")]:
         yield f"{len(dangling)} links that lead nowhere, such as {dangling[0]}"
+    if empty := [name for name in gaps if name.endswith("/")]:
+        yield f"{len(empty)} empty folders, such as {empty[0]}"

@@ -3,12 +3,13 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dinotrain.data.order import stream_indices
+from dinotrain.errors import UserError
 
 UNLABELLED = -1
 
@@ -24,9 +25,14 @@ class Slots(NamedTuple):
 
 class Source(ABC):
     classes: list[str]  # sorted
-    fingerprint: str  # changes when an index comes to mean another image
+    fingerprint: str  # changes when an index comes to mean another file; for shards, also other bytes
     shard_starts: np.ndarray | None = None  # [shards + 1], where neighbouring images are cheaper to read together
     notices: Sequence[str] = ()
+    has_files = False  # whether an image may change under its name, unseen by the fingerprint
+    contents: str | None = None  # kept by `contents.sampled_contents`
+    gaps: Sequence[str] = ()  # folders that were empty or missing when it was opened
+    by_first_rules = False  # only the images that the first release would have found
+    open_by_first_rules: "Callable[[], Source] | None" = None
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -41,7 +47,11 @@ class Source(ABC):
 
     @abstractmethod
     def fetch(self, index: int) -> bytes:
-        """The image's file, or UnreadableImage. Several threads may call it at once."""
+        """The image's file, or UnreadableImage, or DataOutage. Several threads may call it at once."""
+
+    def file(self, index: int) -> str | None:
+        """The image's path, if it is a file of its own."""
+        return None
 
     def labelling(self) -> str:
         """Changes with the classes, and where that is cheap to tell, with any label."""
@@ -79,6 +89,30 @@ class Names:
 
     def __getitem__(self, index: int) -> str:
         return os.fsdecode(self.joined[self._ends[index - 1] + 1 if index else 0 : self._ends[index]])
+
+    def count_starting(self, prefix: str) -> int:
+        start = os.fsencode(prefix)
+        return self.joined.startswith(start) + self.joined.count(b"\0" + start)
+
+
+def spread(count: int, most: int) -> list[int]:
+    """So many indices at even steps, or all."""
+    return [number * count // min(most, count) for number in range(min(most, count))]
+
+
+def as_known(source: Source, is_known: Callable[[Source], bool]) -> Source:
+    """The first release knew fewer suffixes, and grouped a shard's files otherwise. What it stored means its images."""
+    if not source.open_by_first_rules or is_known(source):
+        return source
+    try:
+        first = source.open_by_first_rules()
+    except UserError:  # such as a folder with nothing but newer formats
+        return source
+    if not is_known(first):
+        return source
+    counts = f"its {len(first):,} images are kept; a new run or out= would take {len(source):,}"
+    first.notices = [*first.notices, f"an older dinotrain began this, and found other images in the data: {counts}"]
+    return first
 
 
 def number_classes(names: Sequence[str]) -> tuple[list[str], np.ndarray]:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from dinotrain.data.formats import SUFFIXES, is_image, is_stray
+from dinotrain.data.formats import FIRST_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, MissingData, is_image, is_stray
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import UserError
 
@@ -21,8 +21,8 @@ _ROWS_TO_JUDGE, _CHARACTERS_TO_JUDGE = 100, 100_000
 Row = tuple[int, str, str]  # line, path, label
 
 
-def read_list(file: Path) -> FileSource:
-    """Relative paths start at the list's folder."""
+def read_list(file: Path, suffixes: tuple[str, ...] = SUFFIXES, tolerated: float = 0.1) -> FileSource:
+    """Relative paths start at the list's folder. `tolerated` is the share of them whose folders may be missing."""
     try:
         text = file.read_text("utf-8-sig")
     except UnicodeError as error:
@@ -33,13 +33,13 @@ def read_list(file: Path) -> FileSource:
     rows = _table_rows(file, text, notices) if file.suffix.lower() in (".csv", ".tsv") else _text_rows(text)
     for line, path, label in rows:
         path = _with_slashes(path)
-        if not is_image(path):
+        if not is_image(path, suffixes):
             passed_over.append(line)
         elif not is_stray(path.rpartition("/")[2]):
             keys.append(os.fsdecode(path.removeprefix("./").encode()))
             labels.append(label)
     if not keys:
-        raise UserError(f"{file} lists no images; looked for paths that end in {' '.join(SUFFIXES)}")
+        raise UserError(f"{file} lists no images; looked for paths that end in {USUAL_SUFFIXES}")
     if passed_over:
         notices.append(
             f"{file}: {len(passed_over)} lines name no image and are left out, from line {passed_over[0]} on"
@@ -47,6 +47,7 @@ def read_list(file: Path) -> FileSource:
     source = FileSource(file.parent, keys, labels)
     source.notices = notices
     _check_some_exist(file, source)
+    source.note_absent_folders(str(file), tolerated)
     return source
 
 
@@ -122,6 +123,8 @@ def _plain(cell: str) -> str:
 def _choose_columns(file: Path, header: list[str], first: list[str], notices: list[str]) -> tuple[int, int | None]:
     images = [column for column, cell in enumerate(first) if is_image(cell)]
     named = [header.index(name) for name in _PATH_COLUMNS if name in header and header.index(name) in images]
+    usual = [column for column in images if is_image(first[column], FIRST_SUFFIXES)]
+    images = usual or images  # beside a photograph, a .pfm or a .psd is something else
     if len(images) > 1 and not named:
         raise UserError(f"{file} has several columns of images; call one of them `path` in a header row")
     path = (named or images)[0]
@@ -141,6 +144,6 @@ def _check_some_exist(file: Path, source: FileSource) -> None:
     tried = [source.locate(index) for index in range(0, len(source), max(len(source) // _ROWS_TO_JUDGE, 1))]
     missing = [path for path in tried if not Path(path).is_file()]
     if 2 * len(missing) > len(tried):
-        raise UserError(
+        raise MissingData(
             f"{file} lists files that do not exist, such as {missing[0]}; relative paths start at the list's folder"
         )

@@ -59,6 +59,9 @@ class Mixture(Source):
         self.classes = sorted({name for part in parts for name in part.source.classes})
         self._numbers = [match_classes([*part.source.classes, ""], self.classes, UNLABELLED) for part in parts]
         self.notices = [notice for part in parts for notice in part.source.notices]
+        self.gaps = [gap for part in parts for gap in part.source.gaps]
+        self.has_files = any(part.source.has_files for part in parts)
+        self.by_first_rules = any(part.source.by_first_rules for part in parts)
         described = [part.source.fingerprint for part in parts], self._slot_weights, self._step_weights
         self.fingerprint = hashlib.sha256(repr(described).encode()).hexdigest()
 
@@ -83,6 +86,10 @@ class Mixture(Source):
     def locate(self, index: int) -> str:
         part, place = part_of(self._starts, index)
         return self.parts[part].source.locate(place)
+
+    def file(self, index: int) -> str | None:
+        part, place = part_of(self._starts, index)
+        return self.parts[part].source.file(place)
 
     def fetch(self, index: int) -> bytes:
         part, place = part_of(self._starts, index)

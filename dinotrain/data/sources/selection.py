@@ -1,17 +1,22 @@
 """A chosen part of another source. It copies no image."""
 
 import hashlib
+import json
 import os
+import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from dinotrain.data.formats import DataOutage, MissingData
 from dinotrain.data.shards.storage import Store, is_url
-from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.base import Source, as_known
+from dinotrain.data.sources.contents import sampled_contents
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import UserError
-from dinotrain.runs.files import read_manifest, staging_path, write_manifest
+from dinotrain.runs.files import parse_manifest, replacing, write_manifest
 
 FORMAT = 1
 MANIFEST, _KEYS = "selection.json", "selected.txt"
@@ -22,6 +27,7 @@ class Selection(Source):
     def __init__(self, folder: Path, pool: Source, images: int, fingerprint: str) -> None:
         self.pool, self._images, self.fingerprint = pool, images, fingerprint
         self.classes, self.notices, self._store = pool.classes, pool.notices, Store(str(folder))
+        self.has_files, self.gaps = pool.has_files, pool.gaps
         if pool.shard_starts is not None:
             self.shard_starts = np.array(
                 np.memmap(folder / _indices_file(fingerprint), _INDEX, "r").searchsorted(pool.shard_starts)
@@ -42,6 +48,9 @@ class Selection(Source):
     def locate(self, index: int) -> str:
         return self.pool.locate(self._in_pool(index))
 
+    def file(self, index: int) -> str | None:
+        return self.pool.file(self._in_pool(index))
+
     def fetch(self, index: int) -> bytes:
         return self.pool.fetch(self._in_pool(index))
 
@@ -49,7 +58,7 @@ class Selection(Source):
         try:
             data = self._store.read(_indices_file(self.fingerprint), int(index) * _INDEX.itemsize, _INDEX.itemsize)
         except FileNotFoundError as error:
-            raise UserError(f"the selection in {self._store.root} was replaced while it was in use") from error
+            raise DataOutage(f"the selection in {self._store.root} went away, or was replaced while in use") from error
         return int(np.frombuffer(data, _INDEX)[0])
 
 
@@ -68,39 +77,70 @@ def write_selection(folder: Path, pool_path: str, pool: Source, chosen: np.ndarr
     chosen = np.unique(chosen).astype(_INDEX)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / MANIFEST).unlink(missing_ok=True)
-    with (folder / _KEYS).open("wb") as file:
-        file.writelines(os.fsencode(pool.key(int(index))) + b"\n" for index in chosen)
-    content = {"pool": portable_path(pool_path), "pool_fingerprint": pool.fingerprint, "images": len(chosen)}
+    with replacing(folder / _KEYS) as file:
+        file.writelines(_line(pool.key(int(index))) for index in chosen)
     fingerprint = hashlib.sha256(pool.fingerprint.encode())
     fingerprint.update(chosen.data)
     indices = folder / _indices_file(fingerprint.hexdigest())
-    chosen.tofile(staging_path(indices))
-    staging_path(indices).replace(indices)
-    for older in set(folder.glob("indices-*.bin")) - {indices}:
+    with replacing(indices) as file:
+        file.write(chosen.data)
+    for older in set(_indices_files(folder)) - {indices}:
         older.unlink()
-    write_manifest(folder / MANIFEST, FORMAT, content | {"fingerprint": fingerprint.hexdigest()})
+    content = {"pool": portable_path(pool_path), "pool_fingerprint": pool.fingerprint, "images": len(chosen)}
+    content["contents"] = sampled_contents(Selection(folder, pool, len(chosen), fingerprint.hexdigest()))
+    write_manifest(folder / MANIFEST, FORMAT, content | {"quoted": True, "fingerprint": fingerprint.hexdigest()})
+
+
+def remove_selection(folder: Path) -> None:
+    """Only its own files go, and the folder if it is a plain one that holds no others."""
+    if (folder / MANIFEST).exists():
+        for path in (folder / _KEYS, *_indices_files(folder), folder / MANIFEST):
+            path.unlink(missing_ok=True)
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def _indices_files(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if re.fullmatch(r"indices-[0-9a-f]{12}\.bin", path.name)]
+
+
+def _line(key: str) -> bytes:
+    """A name that would not stay one line is written as a JSON string."""
+    return os.fsencode(json.dumps(key) if key.startswith('"') or key.splitlines() != [key] else key) + b"\n"
 
 
 def read_selection(folder: Path, open_pool: Callable[[str], Source]) -> Source:
-    stored = read_manifest(folder / MANIFEST, FORMAT)
+    stored = parse_manifest((folder / MANIFEST).read_bytes(), str(folder / MANIFEST), FORMAT)
     pool = open_pool(stored["pool"])
+    notices, pool = pool.notices, as_known(pool, lambda one: one.fingerprint == stored["pool_fingerprint"])
     if pool.fingerprint != stored["pool_fingerprint"]:
-        return _by_keys(folder, pool, stored)
-    indices = folder / _indices_file(stored["fingerprint"])
-    if not indices.exists() or indices.stat().st_size != stored["images"] * _INDEX.itemsize:
-        raise UserError(f"{indices} is missing or cut short")
-    return Selection(folder, pool, stored["images"], stored["fingerprint"])
+        source = _by_keys(folder, pool, stored)
+    else:
+        indices = folder / _indices_file(stored["fingerprint"])
+        if not indices.exists() or indices.stat().st_size != stored["images"] * _INDEX.itemsize:
+            raise MissingData(f"{indices} is missing or cut short")
+        source = Selection(folder, pool, stored["images"], stored["fingerprint"])
+        source.notices = notices
+    if "contents" in stored and stored["contents"] != sampled_contents(source):
+        replaced = f"warning: images of {stored['pool']} were replaced since {folder} was selected from it"
+        source.notices = [*source.notices, replaced]
+    return source
 
 
 def _by_keys(folder: Path, pool: Source, stored: dict) -> Source:
     """Files keep their names when others join or leave their folder."""
     changed = f"{stored['pool']} has changed since {folder} was selected from it"
     if not isinstance(pool, FileSource):
-        raise UserError(f"{changed}; restore it, or select again")
+        raise (MissingData if pool.gaps else UserError)(f"{changed}; restore it, or select again")
     keys = os.fsdecode((folder / _KEYS).read_bytes()).split("\n")[:-1]
+    with suppress(ValueError):  # an edited line is named below
+        keys = [json.loads(key) if stored.get("quoted") and key.startswith('"') else key for key in keys]
     labels = {pool.key(index): pool.label(index) for index in range(len(pool))}
-    if lost := [key for key in keys if key not in labels] or len(keys) != stored["images"]:
-        raise UserError(f"{changed}, and {f'lacks {lost[0]}' if isinstance(lost, list) else f'so has {_KEYS}'}")
+    if lost := [key for key in keys if key not in labels]:
+        raise MissingData(f"{changed}, and lacks {lost[0]}")
+    if len(keys) != stored["images"]:
+        raise UserError(f"{changed}, and so has {_KEYS}")
     source = FileSource(pool.root, keys, [[*pool.classes, ""][labels[key]] for key in keys])
-    source.fingerprint = stored["fingerprint"]
+    source.fingerprint, source.gaps = stored["fingerprint"], pool.gaps
+    source.absent, source.knows_links = pool.absent, pool.knows_links
     return source

@@ -8,15 +8,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from dinotrain.data.formats import check_file_size
+from dinotrain.data.formats import DataOutage, check_file_size
 from dinotrain.data.shards.index import RECORD, Index, Record, Shard, stale
 from dinotrain.data.shards.mirror import Mirror
-from dinotrain.data.shards.scan import FOLDER_MARK, wrapper
+from dinotrain.data.shards.samples import FOLDER_MARK
+from dinotrain.data.shards.scan import wrapper
 from dinotrain.data.shards.storage import THREADS, Store
 from dinotrain.data.sources.base import UNLABELLED, Names, Source, number_classes, part_of
 from dinotrain.errors import UserError
 
-_RECORDS_AT_ONCE = 4096
+_RECORDS_AT_ONCE, _MOST_NOTICES = 4096, 20
 
 
 class ShardSource(Source):
@@ -30,10 +31,12 @@ class ShardSource(Source):
         self._starts = self.shard_starts = np.cumsum([0, *(shard.images for shard in shards)])
         depth = wrapper({shard.wrapper + "*" for shard in shards if shard.wrapper is not None}).count("/")
         names = [
-            [*name[1:].split("/")[depth:], ""][0] if name.startswith(FOLDER_MARK) else name for name in index.classes
+            [*name[1:].split("/")[depth:], ""][0] if name.startswith(FOLDER_MARK) else name
+            for name in ("" if name in index.unused else name for name in index.classes)
         ]
         self.classes, self._class_numbers = number_classes(names)
-        self.notices = sorted({f"{store.root}: {shard.notice}" for shard in shards if shard.notice})
+        notices = {notice for own in {shard.notice for shard in shards} for notice in own.splitlines()}
+        self.notices = [f"{store.root}: {notice}" for notice in sorted(notices)[-_MOST_NOTICES:]]
         self.fingerprint = hashlib.sha256("".join(shard.digest for shard in shards).encode()).hexdigest()
         self._mirror = Mirror(store, shards, cache_bytes) if store.is_remote else None
 
@@ -71,7 +74,9 @@ class ShardSource(Source):
         try:
             data = self._store.read(name, record.offset, record.size)
         except FileNotFoundError as error:
-            raise stale(self._store, name, "is missing") from error
+            raise DataOutage(*stale(self._store, name, "is missing").args) from error
+        except PermissionError as error:  # such as a key that has expired
+            raise DataOutage(*error.args) from error
         if len(data) != record.size or zlib.crc32(data) != record.checksum:
             problem = "is cut short" if len(data) < record.size else f"has changed at {self.key(index)}"
             raise stale(self._store, name, problem)
@@ -93,8 +98,9 @@ class ShardSource(Source):
         name = self._table_names[shard]
         try:
             data = self._tables.read(name, int(self._table_starts[shard]) + start, size)
-        except FileNotFoundError:
-            data = b""
+        except FileNotFoundError as error:
+            lost = f"{self._tables.locate(name)} is missing; if it stays so, `dinotrain index` makes it anew"
+            raise DataOutage(lost) from error
         if len(data) != size:
-            raise UserError(f"{self._tables.locate(name)} is missing or cut short; `dinotrain index` makes it anew")
+            raise UserError(f"{self._tables.locate(name)} is cut short; `dinotrain index` makes it anew")
         return data

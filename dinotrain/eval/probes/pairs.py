@@ -13,7 +13,8 @@ from torch import Tensor
 
 from dinotrain.data.crops import as_tensor
 from dinotrain.data.decode import Decoding, decode, read_stored
-from dinotrain.data.formats import UnreadableImage, files_below, is_image
+from dinotrain.data.formats import FIRST_SUFFIXES, MissingData, UnreadableImage, files_below, is_image
+from dinotrain.data.reach import read_file
 from dinotrain.errors import UserError
 
 _IMAGE_FOLDERS = ("images", "imgs", "rgb", "JPEGImages")
@@ -35,7 +36,7 @@ class Pair:
     def read(self, decoding: Decoding) -> tuple[Tensor, np.ndarray]:
         """A probe's score must cover the whole set, so a bad file is an error."""
         try:
-            image = as_tensor(decode(self.image.read_bytes(), decoding))
+            image = as_tensor(decode(read_file(str(self.image)), decoding))
         except UnreadableImage as error:
             raise UserError(f"cannot read {self.image}: {error}") from error
         target = self.read_target(decoding.max_pixels)
@@ -45,9 +46,8 @@ class Pair:
 
     def read_target(self, max_pixels: int) -> np.ndarray:
         """[H, W]. Of a PNG with a palette, the numbers and not the colours."""
-        data = self.target.read_bytes()
         try:
-            stored = read_stored(data, Decoding(max_pixels=max_pixels))
+            stored = read_stored(data := read_file(str(self.target)), Decoding(max_pixels=max_pixels))
         except UnreadableImage as error:
             raise UserError(f"cannot read {self.target}: {error}") from error
         if stored.suffix in (".png", ".gif", ".bmp") and (image := Image.open(io.BytesIO(data))).mode == "P":
@@ -62,13 +62,13 @@ def find_pairs(path: str, task: str, split: str) -> list[Pair]:
     """`split` is the setting that gave the path: `train` or `val`."""
     root = Path(path).expanduser().absolute()
     if not root.is_dir():
-        raise UserError(f"{split}={path} {'is not a folder' if root.exists() else 'does not exist'}")
+        raise MissingData(f"{split}={path} {'is not a folder' if root.exists() else 'does not exist'}")
     if folders := next(_parallel_folders(root, task, split), None):
         images, targets = (_by_stem(folder) for folder in folders)
     else:
         images, targets = _side_by_side(root)
     if not images or not targets:
-        raise UserError(
+        raise MissingData(
             f"{split}={path} holds no pairs; looked for images/ beside {'/, '.join(_TARGET_FOLDERS[task])}/, and for "
             "files such as rgb_1.jpg with sync_depth_1.png, or 1.jpg with 1.png"
         )
@@ -86,14 +86,19 @@ def _parallel_folders(root: Path, task: str, split: str) -> Iterator[tuple[Path,
                 yield images, targets
 
 
+def _images_below(folder: Path) -> list[str]:
+    """Of two with one stem the later counts, which should be a.jpg and not a.psd."""
+    return sorted(filter(is_image, files_below(folder)), key=lambda name: (is_image(name, FIRST_SUFFIXES), name))
+
+
 def _by_stem(folder: Path) -> dict[str, Path]:
-    return {_stem(name): folder / name for name in sorted(filter(is_image, files_below(folder)))}
+    return {_stem(name): folder / name for name in _images_below(folder)}
 
 
 def _side_by_side(root: Path) -> tuple[dict[str, Path], dict[str, Path]]:
-    names = sorted(filter(is_image, files_below(root)))
+    names = _images_below(root)
     marked = {name for name in names if _MARK.search(Path(name).stem)}
-    marked = marked or {name for name in names if not name.lower().endswith((".jpg", ".jpeg"))}
+    marked = marked or {name for name in names if not name.lower().endswith((".jpg", ".jpeg", ".avif"))}
     images, targets = (
         {_stem(name): root / name for name in names if (name in marked) == side} for side in (False, True)
     )
