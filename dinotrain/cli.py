@@ -1,10 +1,12 @@
 """The command line. Heavy imports wait until the settings are known to be good."""
 
 import argparse
+import io
 import os
 import re
 import sys
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,6 +35,8 @@ from dinotrain.terminal import forgiving_output
 
 @forgiving_output()
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for what the terminal's encoding lacks
     try:
         return run_command(arguments)
     except (UserError, OSError) as error:
@@ -53,18 +57,39 @@ def run_command(arguments: Sequence[str] | None) -> int:
     raise_open_file_limit()
     options, later_words = _parser().parse_known_args(arguments)
     options.overrides += later_words  # those that follow a flag
+    options.notices = []
+    if options.settings:
+        return _list_settings(options)
     if options.name == "launch" and options.overrides and "=" not in options.overrides[0]:
         return _launch_command(options)
     command = _command_for(options.name, options.overrides)
-    if options.settings:
-        is_chosen = command.settings is Config and options.overrides
-        print(settings_table(_load(Config, options.overrides, options) if is_chosen else command.settings()))
-        return 0
-    return command.run(_settings(command, options), options) or 0
+    settings = _settings(command, options)
+    _show_notices(options)
+    return command.run(settings, options) or 0
+
+
+def _show_notices(options: argparse.Namespace) -> None:
+    stream = sys.stderr if options.name == "stats" else sys.stdout  # what `stats` prints goes into other commands
+    for notice in options.notices if os.environ.get("RANK", "0") == "0" else ():
+        print(f"notice: {notice}", file=stream, flush=True)
+    options.notices = []
+
+
+def _list_settings(options: argparse.Namespace) -> int:
+    name, words = options.name, options.overrides
+    if name == "launch" and words and words[0] in _COMMANDS:
+        name, *words = words
+    kind = _command_for(name, words).settings
+    search, typed = [word for word in words if "=" not in word], [word for word in words if "=" in word]
+    settings = _load(Config, typed, options) if kind is Config and typed else kind()
+    print(settings_table(settings, search if kind is not NoSettings else ()))
+    return 0
 
 
 def _command_for(name: str, words: Sequence[str]) -> "_Command":
-    draws_batch = name == "visualize" and any(word == "task=batch" or word.startswith("recipe=") for word in words)
+    draws_batch = name == "visualize" and any(
+        re.match(r"""\+*(task=['"]?batch['"]?$|recipe=)""", word) for word in words
+    )
     return _BATCH_PICTURE if draws_batch else _COMMANDS[name]
 
 
@@ -80,8 +105,22 @@ def _settings(command: "_Command", options: argparse.Namespace) -> Any:
 
 def _load(kind: type, words: Sequence[str], options: argparse.Namespace) -> Any:
     from dinotrain.config.compose import load_config, load_settings
+    from dinotrain.config.unused import without_effect
+    from dinotrain.config.words import repeats
+    from dinotrain.launch.stored import stored_settings
 
-    return load_config(words, options.config_dir, _inherit) if kind is Config else load_settings(kind, words)
+    if kind is not Config:
+        # A second input reads as one more. But `curate` is made to be run again with other settings appended.
+        replaceable = ("out", "model") if kind is CurateSettings else ("out",)
+        inputs = [key for key, _, rule in walk(kind()) if rule.is_path and key not in replaceable]
+        options.notices += repeats(words, kind(), only_once=inputs)
+        return load_settings(kind, words)
+    options.notices += repeats(words, Config(), only_once=["model"])
+    is_launched = options.name in ("plan", "launch")
+    find = partial(stored_settings, notices=options.notices, with_cluster=is_launched)
+    config = load_config(words, options.config_dir, _inherit, find)
+    options.notices += without_effect(config, words, is_launched)
+    return config
 
 
 def _inherit(config: Config, typed: Collection[str]) -> dict[str, Any]:
@@ -124,6 +163,7 @@ def _launch_command(options: argparse.Namespace) -> int:
         raise UserError(f"--smoke tests a training run, not {name}")
     options.overrides = [word for word in words if not is_cluster_word(word)]
     _settings(_command_for(name, words), options)
+    _show_notices(options)
     from dinotrain.launch.command import launch_command
 
     launch_command(__name__, every, options.config_dir, options.dry)
@@ -147,7 +187,9 @@ def _stop(settings: NoSettings, options: argparse.Namespace) -> None:
 def _named_runs(options: argparse.Namespace) -> list[str]:
     if not options.overrides:
         raise UserError(f"name one or more run folders, as in: dinotrain {options.name} runs/demo")
-    runs = [re.sub(r"^(run|run\.dir|model)=", "", word) for word in options.overrides]
+    from dinotrain.config.words import unquoted
+
+    runs = [unquoted(re.sub(r"^(run|run\.dir|model)=", "", word)) for word in options.overrides]
     for run in runs:
         check_path("the run folder ", run)
         if re.match(r"[\w.]+=", run) and not Path(run).exists():
@@ -209,6 +251,7 @@ def _visualize(settings: PictureSettings, options: argparse.Namespace) -> None:
 
 def _draw_batch(settings: BatchPictureSettings, options: argparse.Namespace) -> None:
     config = _load(Config, options.overrides, options)
+    _show_notices(options)
     from dinotrain.eval.pictures.batch import write_batch_picture
 
     print(f"wrote {write_batch_picture(config, settings)}")
@@ -269,7 +312,9 @@ def _parser() -> argparse.ArgumentParser:
         about, epilog = command.about, command.help.format(command=name, **choices)
         own = commands.add_parser(name, help=about, description=about, epilog=epilog, formatter_class=formatter)
         own.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="the settings")
-        own.add_argument("--settings", action="store_true", help="list every setting, with its value and meaning")
+        own.add_argument(
+            "--settings", action="store_true", help="list the settings, or those that match a word after it"
+        )
         if command.takes_recipe:
             own.add_argument("--config-dir", metavar="FOLDER", help="your own recipe/ and cluster/; or DINOTRAIN_CONF")
         if name == "launch":

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dinotrain.config.cluster import is_cluster_word
 from dinotrain.config.compose import load_config
+from dinotrain.config.words import unquoted
 from dinotrain.errors import UserError
 from dinotrain.launch.folder import JOB_SUFFIX
 from dinotrain.launch.plan import ranks_per_node
@@ -21,7 +22,8 @@ def launch_command(entry: str, words: Sequence[str], config_dir: str | None, dry
     """
     site = [word for word in words if is_cluster_word(word)]
     command = [word for word in words if word not in site]
-    out = next((word.removeprefix("out=") for word in reversed(command) if word.startswith("out=")), None)
+    outs = (word.lstrip("+") for word in reversed(command))
+    out = next((unquoted(word.removeprefix("out=")) for word in outs if word.startswith("out=")), None)
     # Its logs and its copy of the code go beside `out`, which some commands want empty.
     config = load_config(
         ["recipe=demo", *site, f"run.dir={Path(out or command[0]).expanduser()}{JOB_SUFFIX}"], config_dir

@@ -6,9 +6,10 @@ from typing import Any, cast
 
 from dinotrain.config.fields import leaves
 from dinotrain.config.schema import Config
+from dinotrain.config.stored import FOR_ONE_START, seen_from_here
 from dinotrain.launch.awaited import awaited_config
 from dinotrain.runs.checkpoint import Checkpoint
-from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.folder import RunFolder, run_of
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.train.resume import fork_parent
 from dinotrain.weights.backbone import choosing_by, find_checkpoint, open_backbone
@@ -16,7 +17,7 @@ from dinotrain.weights.stored import TRAINING_ONLY, StoredBackbone
 
 _CARRIED_ON = ("seed", "batch.", "crops.", "colour.", "masks.", "loss.targets", "optim.name", "data.unit_range")
 _FROM_A_TEACHER = ("model.patch_size", "model.channels", "data.mean", "data.std", "data.unit_range")
-_NOT_FROM_A_PARENT = ("run.dir", "run.from", "run.skip", "run.stop_at", "run.accept_changes", "wandb.name", "cluster.")
+_NOT_FROM_A_PARENT = (*FOR_ONE_START, "run.from", "run.skip", "wandb.name", "cluster.", "record.stretches")
 
 
 def inherited_settings(config: Config, typed: Collection[str]) -> dict[str, Any]:
@@ -26,7 +27,9 @@ def inherited_settings(config: Config, typed: Collection[str]) -> dict[str, Any]
     own = next((saved.config for saved in map(newest_listed, folders) if saved), None)
     settings: dict[str, Any] = {}
     if config.run.from_:
-        own = own or awaited_config(config, config.run.from_) or cast(Checkpoint, fork_parent(config)).config
+        if not (own := own or awaited_config(config, config.run.from_)):
+            parent = cast(Checkpoint, fork_parent(config))
+            own = seen_from_here(parent.config, run_of(parent.path).path)
         if "recipe" not in typed or config.run.recipe == (own.run.recipe or own.name):
             return {key: value for key, value, _ in leaves(own) if not key.startswith(_NOT_FROM_A_PARENT)}
     if config.distill.teacher:

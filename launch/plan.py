@@ -68,6 +68,7 @@ def _team_plan(team: Team, source: Source | None) -> str:
             (settle(config, images), _awaited_start(config)) if awaited else find_start(config, source, saved, images)
         )
         origins = {} if awaited else start.describe(config)
+        notes += [*(f"after step {change.step}: {change.what}" for change in start.new_changes()), *start.effects]
     except UserError as error:
         config, start = settle(config, images), Start()
         notes.append(f"before a launch: {error}")

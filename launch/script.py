@@ -37,7 +37,12 @@ def build_executor(config: Config, launch: LaunchFolder, ranks_per_node: int) ->
         options |= {"dependency": f"afterok:{cluster.after}", "kill-on-invalid-dep": "yes"}
     if cluster.mail:
         options |= {"mail-user": cluster.mail, "mail-type": cluster.mail_on}
-    options |= {name: True if value.lower() == "true" else value for name, value in cluster.sbatch.items()}
+    own = {name.replace("_", "-"): value for name, value in cluster.sbatch.items()}
+    off = [name for name, value in own.items() if value.lower() in ("false", "null")]
+    options |= {name: True if value.lower() == "true" else value for name, value in own.items()}
+    options = {name: value for name, value in options.items() if name not in off}
+    if "requeue" in off:  # without either flag, the site decides
+        options["no-requeue"] = True
     executor = Executor(launch.path, python=shlex.join(PYTHON))
     executor.update_parameters(
         job_name=re.sub(r"[^\w.-]", "_", Path(config.run.dir or "").name) or "dinotrain",
@@ -70,6 +75,8 @@ def build_executor(config: Config, launch: LaunchFolder, ranks_per_node: int) ->
         srun_args=["--kill-on-bad-exit=1", f"--cpus-per-task={cluster.cpus_per_rank}"],
         teardown=[shlex.join([*PYTHON, "-m", "dinotrain.launch.requeue", str(launch.path)])],
     )
+    for name in (name for name in off if re.search(rf"^#SBATCH --{name}=", executor.script(), re.MULTILINE)):
+        raise UserError(f"cluster.sbatch.{name}={own[name]} cannot turn off --{name}, which dinotrain sets for the job")
     return executor
 
 

@@ -77,7 +77,7 @@ def test_how_often_signs_are_taken_does_not_alter_the_run(train):
 
 
 def test_out_of_memory_lists_what_keeps_the_result_first(refusal):
-    message = refusal("run", f"heads.cls.prototypes={10**15}")
+    message = refusal("run", f"heads.cls.prototypes={2**24}", f"heads.cls.bottleneck={2**16}")
     assert "ran out of memory" in message
     assert message.index("compute.recompute=full") < message.index("These alter it: batch.micro=2")
 

@@ -41,7 +41,7 @@ MISTAKES = {
     "status ~runs": "write ~/runs",
     "report run outt=page.html": "nor a setting of report",
     "eval model=run train={photos} holdout=0.2 out=scores lr=3": "no effect on task=knn",
-    "eval model=run train={photos} holdout=0.2 out=scores batch=100000000000000": "out of memory",
+    "eval model=run train={photos} holdout=0.2 out=scores batch=100000000000000": "must be at most 1,048,576",
     "eval task=finetune model=run train={photos} holdout=0.2 out=tuned steps=3 step_batch=4 lr=1e30": "try a lower lr",
     "visualize model=run data.path={photos} out={photos}/red/0.jpg": "would overwrite an image",
     "plan recipe=dinov3_7b cluster.nodes=31": "batch.size=3968",

@@ -1,39 +1,64 @@
 """Refuses values out of range, and settings that cannot work together."""
 
+import errno
 import math
 import operator
 import os
+import re
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from dinotrain.config.fields import Rule, as_typed, leaves
+from dinotrain.config.fields import MOST_ENTRIES, MOST_REAL, MOST_SIDE, MOST_WHOLE, Rule, as_typed, leaves
+from dinotrain.config.products import oversized
 from dinotrain.config.schedule import Curve
 from dinotrain.config.schema import Config, GramConfig, WandbConfig
 from dinotrain.errors import UserError
 
 BLUR_RADIUS = 4  # of the Gaussian kernel, whose mirrored border needs a larger crop
+_MOST_SIZES = 256
 
 
 def check_values(settings: object) -> None:
-    for key, value, rule in leaves(settings):
+    for key, value, rule in (one for one in leaves(settings) if not one[0].startswith("record.")):
         if rule.required and not value:
             raise UserError(f"give {key}=: {rule.help[0].lower()}{rule.help[1:-1]}")
         for path in (value if isinstance(value, list) else [value]) if rule.is_path and value else ():
-            check_path(f"{key}=", path)
+            check_path(f"{key}=", path, rule.takes_url)
+        if isinstance(value, list | dict) and len(value) > MOST_ENTRIES:
+            raise UserError(f"{key} must have at most {MOST_ENTRIES:,} entries")
         if key == "crops.sizes":
             if not all(map(_is_row_of_sizes, value)):
-                raise UserError("each row of crops.sizes must be three whole sides and a share, all above 0")
+                raise UserError(
+                    f"each row of crops.sizes must be three whole sides up to {MOST_SIDE:,} and a share, all above 0"
+                )
+            if len(value) > _MOST_SIZES:
+                raise UserError(f"crops.sizes must have at most {_MOST_SIZES} rows")
         elif value is not None and (demand := _broken_demand(value, rule)):
             raise UserError(f"{key}={as_typed(value)} must be {demand}")
 
 
-def check_path(given: str, path: str) -> None:
+def is_url(path: str) -> bool:
+    return re.match(r"[\w:+.-]+://", path) is not None
+
+
+def check_path(given: str, path: str, takes_url: bool = False) -> None:
+    if is_url(path):
+        if takes_url:
+            return
+        raise UserError(f"{given}{path} is a URL, and must be a local path; only images are read from a URL")
     if os.path.expanduser(path).startswith("~"):  # noqa: PTH111 (Path's own raises)
         raise UserError(f"{given}{path} names the home of an unknown user; write ~/{path[1:]} or ./{path}")
     for file in (parent for parent in Path(path).expanduser().parents if os.path.isfile(parent)):  # noqa: PTH113
         raise UserError(f"{given}{path} lies within {file}, which is a file and no folder")
+    try:
+        Path(path).expanduser().stat()
+    except ValueError as error:
+        raise UserError(f"{given}{path!r} cannot be the name of a file here: {error}") from error
+    except OSError as error:  # whoever opens the path judges the other errors
+        if error.errno == errno.ELOOP:
+            raise UserError(f"{given}{path} is or lies within a link that leads back to itself") from error
 
 
 def check(config: Config) -> None:
@@ -41,13 +66,17 @@ def check(config: Config) -> None:
     # The published mix has local crops of 168 px, whose last 8 px no patch covers.
     mixed = (_view_conflicts(sized, local_may_overhang=True) for sized, _ in config.by_size())
     views = chain(_view_conflicts(config), *mixed)
-    for conflict in chain(_model_conflicts(config), views, _training_conflicts(config), _stage_conflicts(config)):
+    for conflict in chain(
+        oversized(config), _model_conflicts(config), views, _training_conflicts(config), _stage_conflicts(config)
+    ):
         raise UserError(conflict)
 
 
 def _is_row_of_sizes(row: Any) -> bool:
     kinds = list(map(type, row)) if isinstance(row, list) else []
-    return kinds in ([int] * 4, [int, int, int, float]) and all(0 < number < math.inf for number in row)
+    return kinds in ([int] * 4, [int, int, int, float]) and all(
+        0 < number <= most for number, most in zip(row, [*[MOST_SIDE] * 3, MOST_REAL], strict=True)
+    )
 
 
 def _broken_demand(value: Any, rule: Rule) -> str | None:
@@ -68,7 +97,11 @@ def _broken_demand(value: Any, rule: Rule) -> str | None:
             return "finite"
         for limit, holds, words in limits:
             if limit is not None and not holds(number, limit):
-                return f"{words} {limit}"
+                return f"{words} {limit:,}"
+        if isinstance(number, int | float) and abs(number) > (
+            most := MOST_WHOLE if isinstance(number, int) else MOST_REAL
+        ):
+            return f"at most {most:,} in size"
     return None
 
 
@@ -168,6 +201,8 @@ def _training_conflicts(config: Config) -> Iterator[str]:
         yield "KoLeo needs neighbours: set batch.size and batch.micro to 2 or more, or loss.koleo_weight=0"
     if (skip := config.run.skip) and skip[0] > skip[1]:
         yield f"run.skip={as_typed(skip)} must give the earlier step first"
+    if unknown := config.run.needs and set(config.run.needs) - {key for key, _, _ in leaves(config)}:
+        yield f"run.needs names {min(unknown)!r}, which is no setting"
     if config.run.steps is None and config.run.epochs is None:
         yield "give the run a length with run.steps or run.epochs"
     if max(schedule.momentum.start, schedule.momentum.peak, schedule.momentum.end or 0) > 1:

@@ -1,7 +1,9 @@
 """From `key=value` words to a checked `Config`. Nothing outside `config` touches Hydra."""
 
+import copy
 import os
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,36 +16,51 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dinotrain.config.checks import check, check_values
-from dinotrain.config.fields import assign, leaves, walk
+from dinotrain.config.fields import assign, leaves
 from dinotrain.config.groups import GROUPS, group_options, user_folder
+from dinotrain.config.hints import suggestion
+from dinotrain.config.record import Record
+from dinotrain.config.schedule import LENGTH_UNITS as LENGTH_UNITS
 from dinotrain.config.schema import Config
-from dinotrain.config.students import differences
+from dinotrain.config.stored import (
+    FOR_ONE_START,
+    FindStored,
+    Stored,
+    carried_settings,
+    is_whole,
+    other_units,
+    student_values,
+)
+from dinotrain.config.students import differences, is_own
 from dinotrain.config.words import (
     DEFAULTS_EXAMPLE,
     OPEN_SECTIONS,
     composition_error,
+    keys_within,
     parse_words,
     paths_among,
-    suggestion,
+    unquoted,
     wrong_type,
 )
+from dinotrain.config.yaml_limits import check_chosen_files
 from dinotrain.errors import UserError
 
 Settings = TypeVar("Settings")
 Inherit = Callable[[Config, Collection[str]], dict[str, Any]]  # also takes the keys that the user typed
 _SET_BY_MODEL_GROUP = ("kind", "dim", "depth", "heads", "ffn", "ffn_ratio", "ffn_align", "stages", "stage_widths")
-LENGTH_UNITS = ("steps", "epochs", "share")
 
 ConfigStore.instance().store(name="dinotrain_schema", node=Config)
 
 
-def load_config(words: Sequence[str], config_dir: str | None = None, inherit: Inherit | None = None) -> Config:
+def load_config(
+    words: Sequence[str], config_dir: str | None = None, inherit: Inherit | None = None, find: FindStored | None = None
+) -> Config:
     """`config_dir`, or else DINOTRAIN_CONF, is a folder with the user's own `recipe/`, `cluster/` and so on.
 
-    What `inherit` returns replaces the recipe's values, but not those in `words`.
+    What `inherit` returns, or `find` for a run that has begun, replaces the recipe's values, but not those in `words`.
     """
     folder, common = user_folder(config_dir), [word for word in words if not word.startswith("students.")]
-    config, typed = _load(common, folder, inherit), dict[str, list[str] | None]()
+    (config, earlier), typed = _load(common, folder, inherit, find), dict[str, list[str] | None]()
     for word in (word.removeprefix("students.") for word in words if word not in common):
         name, _, override = word.partition(".")
         if name.endswith("=null") and name.removesuffix("=null") in config.students:
@@ -66,7 +83,14 @@ def load_config(words: Sequence[str], config_dir: str | None = None, inherit: In
             has_micro = any(word.startswith("batch.micro=") for word in own)  # then the common one is the teacher's
             shared = [word for word in common if not (has_micro and word.startswith("batch.micro="))]
             try:
-                student = _load([*own, *shared, *(typed.get(name) or [])], folder, inherit, student=name)
+                if earlier and name in earlier.students and own == earlier.students[name]:
+                    student = _resumed_student(name, earlier, config, shared, typed.get(name) or [], folder)
+                else:
+                    student, _ = _load([*own, *shared, *(typed.get(name) or [])], folder, inherit, student=name)
+                    student.record = config.record
+                    for key, value, rule in leaves(config):  # they may be the stored ones
+                        if not (rule.shapes_result or is_own(key) or _is_among(key, [*own, *(typed.get(name) or [])])):
+                            assign(student, key, value)
             except UserError as error:
                 raise UserError(f"students.{name}: {error}") from error
             students[name] = differences(name, config, student)
@@ -75,51 +99,119 @@ def load_config(words: Sequence[str], config_dir: str | None = None, inherit: In
     return config
 
 
-def _load(words: Sequence[str], folder: Path | None, inherit: Inherit | None, student: str = "") -> Config:
-    given = parse_words(words, Config(), {group: group_options(group, folder) for group in GROUPS})
+def _resumed_student(
+    name: str, earlier: Config, common: Config, shared: list[str], typed: list[str], folder: Path | None
+) -> Config:
+    """It keeps its own values, unless they are typed for it, or typed anew for all."""
+    before, base = {key: value for key, value, _ in leaves(earlier)}, copy.deepcopy(common)
+    changed = {key for key, value, _ in leaves(common) if value != before[key]} - {"batch.micro"}
+    kept = {key: value for key, value in student_values(earlier, name).items() if key not in changed}
+    for key, value in kept.items():
+        assign(base, key, value)
+    own = _typed_keys(parse_words(typed, Config(), _groups(folder)))
+    words = [word for word in shared if not word.startswith("recipe=")] + typed
+    student, _ = _load(words, folder, None, lambda *unused: Stored(base, True), name, kept.keys() - own)
+    for key, value, _ in leaves(common):
+        if key not in own and (key in (*FOR_ONE_START, "data.path") or key.startswith(("cluster.", "record."))):
+            assign(student, key, value)
+    return student
+
+
+def _is_among(key: str, words: Sequence[str]) -> bool:
+    return any(f"{key}.".startswith(word.lstrip("+").partition("=")[0] + ".") for word in words)
+
+
+def _groups(folder: Path | None) -> dict[str, list[str]]:
+    return {group: group_options(group, folder) for group in GROUPS}
+
+
+def _load(
+    words: Sequence[str],
+    folder: Path | None,
+    inherit: Inherit | None,
+    find: FindStored | None = None,
+    student: str = "",
+    untyped: Collection[str] = (),
+) -> tuple[Config, Config | None]:
+    """Also returns the stored settings, if all the others come from them."""
+    given = parse_words(words, Config(), _groups(folder))
     if "run.from" in given and "run.dir" not in given:
         raise UserError("a fork needs a folder of its own: give run.dir=FOLDER beside run.from")
-    if "recipe" not in given and given.get("run.from", "null") == "null":
-        raise UserError(f"choose a recipe with recipe=NAME (there are: {', '.join(group_options('recipe', folder))})")
-    paths = paths_among(Config(), given)
-    recipe = given.get("recipe", "demo")  # a fork needs none, since its parent's settings replace them all
-    config = _compose({"recipe": recipe} | {key: value for key, value in given.items() if key not in paths}, folder)
+    can_start = "recipe" in given or given.get("run.from", "null") != "null"
+    config = _from_words(given, folder)
+    stored = find(config.run.dir or "", can_start) if find and (can_start or student or "run.dir" in given) else None
+    if not (can_start or stored):
+        no_run = f"run.dir={config.run.dir} holds no run to resume; " * bool(find and "run.dir" in given)
+        recipes = ", ".join(group_options("recipe", folder))
+        raise UserError(f"{no_run}choose a recipe with recipe=NAME (there are: {recipes})")
+    if student:
+        config.run.dir = str(Path(config.run.dir or "") / student)
+    check_values(config)
+    typed, whole = _typed_keys(given) - set(untyped), stored is not None and is_whole(stored, given)
+    if stored:
+        carried = carried_settings(stored, config, given)
+        for key in (key for key in OPEN_SECTIONS if key in carried):  # typed entries join the stored ones
+            entries = getattr(config.cluster, key.removeprefix("cluster.")).items()
+            carried[key] |= {name: value for name, value in entries if f"{key}.{name}" in given}
+        _fill(config, carried, typed)
+    if not whole:
+        _fill_untyped(config, typed, inherit)
+    elif "crops.global_size" in typed:
+        _fill(config, {"crops.sizes": []}, typed)
+    if student:
+        config.students = {}
+    config.batch.micro = min(config.batch.micro, config.batch.size)
+    check(config)
+    if config.model.has_table and config.model.table_grid is None:
+        config.model.table_grid = config.crops.global_size // config.model.patch_size
+    return config, stored.config if stored and whole else None
+
+
+def _from_words(given: dict[str, str], folder: Path | None) -> Config:
+    """A fork or a resume needs no recipe, since stored settings take its place."""
+    paths, recipe = paths_among(Config(), given), given.get("recipe")
+    config = _compose({key: value for key, value in given.items() if key not in paths}, folder)
     for key, path in paths.items():
         assign(config, key, path)
     _prefer_given_lengths(config, [key for key, value in given.items() if value != "null"])
     if config.run.steps and config.run.epochs:
         raise UserError(f"recipe={recipe} has both run.steps and run.epochs; set one of them to null in it")
     config.data.path = config.data.path or config.cluster.data or os.environ.get("DINOTRAIN_DATA") or None
-    config.name, config.run.recipe = given.get("name", recipe), recipe
+    if config.run.recipe not in (None, recipe):
+        raise UserError(f"run.recipe is set by dinotrain; choose a recipe with recipe={config.run.recipe}")
+    if config.record != Record() or any(key.partition(".")[0] == "record" for key in given):
+        raise UserError("record.* is set by dinotrain")
+    config.run.recipe, config.record.cwd = recipe, str(Path.cwd())
+    if recipe and folder and (folder / "recipe" / f"{recipe}.yaml").exists():
+        pairs = zip(leaves(_compose({"recipe": recipe}, folder)), leaves(Config()), strict=True)
+        config.record.recipe = {  # a site's environment may hold keys, and checkpoints travel
+            key: value for (key, value, _), (_, usual, _) in pairs if value != usual and not key.startswith("cluster.")
+        }
+    if recipe and "name" not in given and config.name == Config().name:
+        config.name = recipe
     config.run.dir = config.run.dir or f"runs/{config.name}"
-    if student:
-        config.run.dir, config.students = str(Path(config.run.dir) / student), {}
-    check_values(config)
-    _fill_untyped(config, given, inherit)
-    config.batch.micro = min(config.batch.micro, config.batch.size)
-    check(config)
-    if config.model.has_table and config.model.table_grid is None:
-        config.model.table_grid = config.crops.global_size // config.model.patch_size
     return config
 
 
-def _fill_untyped(config: Config, given: Collection[str], inherit: Inherit | None) -> None:
+def _typed_keys(given: dict[str, str]) -> set[str]:
     typed = {f"model.{name}" for name in _SET_BY_MODEL_GROUP} if "model" in given else set()
-    typed |= {
-        key for key, _, _ in leaves(config) for one in given if f"{key}.".startswith(f"{one}.") and one not in GROUPS
-    }
+    typed |= {key for one, value in given.items() if one not in GROUPS for key in keys_within(one, value)}
+    keys = {key for key, _, _ in leaves(Config())}
+    return typed | {other for key in typed for other in other_units(key, keys)} | {"recipe"}.intersection(given)
 
-    typed |= {other for key in given for other in _other_units(config, key)} | {"recipe"}.intersection(given)
 
-    def fill(values: dict[str, Any]) -> None:
-        for key in values.keys() - typed:
-            assign(config, key, values[key])
+def _fill(config: Config, values: dict[str, Any], typed: Collection[str]) -> None:
+    for key in values.keys() - typed:
+        assign(config, key, values[key])
 
+
+def _fill_untyped(config: Config, typed: Collection[str], inherit: Inherit | None) -> None:
+    fill = partial(_fill, config, typed=typed)
     if config.model.kind != "vit":  # a recipe's values of these are meant for its ViT
         fill({"model.norm_eps": 1e-6, "model.mask_token": False, "model.rope_rescale": 1.0})
     patch = config.model.patch_size
     fill(inherit(config, typed) if inherit else {})
-    if "crops.global_size" in given:
+    if "crops.global_size" in typed:
         fill({"crops.sizes": []})
     if config.model.patch_size != patch and not config.run.from_:
 
@@ -135,22 +227,29 @@ def load_settings(kind: type[Settings], words: Sequence[str]) -> Settings:
     """For a command that needs no recipe."""
     given = parse_words(words, kind(), {})
     paths, typed = paths_among(kind(), given), OmegaConf.structured(kind)
-    for key in given.keys() - paths.keys():
+    for key in (key for key in given if key not in paths):
         try:
             typed.merge_with_dotlist([f"{key}={given[key]}"])
-        except (OmegaConfBaseException, yaml.YAMLError) as error:
+        except (OmegaConfBaseException, yaml.YAMLError, ValueError, OverflowError) as error:
             raise wrong_type(kind, key, given[key]) from error
-    settings: Any = OmegaConf.to_object(typed)
+    try:
+        settings: Any = OmegaConf.to_object(typed)
+    except OmegaConfBaseException as error:
+        raise composition_error(error, {}) from error
     for key, path in paths.items():
-        every = [word.partition("=")[2] for word in words if word.startswith(f"{key}=")]
+        every = [unquoted(word.partition("=")[2]) for word in words if word.lstrip("+").startswith(f"{key}=")]
+        if "" in every:
+            raise UserError(f"{key} is empty; give a path")
         assign(settings, key, every if getattr(settings, key, None) == [] else path)  # a list takes its key repeated
     check_values(settings)
     return settings
 
 
 def _compose(given: dict[str, str], folder: Path | None) -> Config:
-    overrides = [_as_override(key, value) for key, value in given.items()]
+    overrides = [_as_override(key, value) for key, value in given.items() if key != "recipe"]
+    overrides.insert(0, _as_override("recipe", given["recipe"]) if "recipe" in given else "~recipe@_global_")
     if folder:
+        check_chosen_files(folder, [f"{group}/{given[group]}" for group in GROUPS if group in given])
         overrides.append(f"hydra.searchpath=[{QuotedString(f'file://{folder}', Quote.single).with_quotes()}]")
     try:
         with initialize_config_module("dinotrain.conf", version_base="1.3"):
@@ -163,8 +262,8 @@ def _compose(given: dict[str, str], folder: Path | None) -> Config:
             assign(config, f"cluster.{name}", value)
     except (yaml.YAMLError, UnicodeError) as error:
         raise UserError(f"a file in {folder} is not YAML in UTF-8: {' '.join(str(error).split())}") from error
-    except (ValueError, RecursionError) as error:
-        if isinstance(error, OmegaConfBaseException):
+    except (ValueError, RecursionError, OverflowError) as error:
+        if isinstance(error, OmegaConfBaseException | OverflowError) or not folder:
             raise composition_error(error, given) from error
         raise UserError(f"`defaults` in a file of {folder} must list other files, like {DEFAULTS_EXAMPLE}") from error
     except OverrideParseException as error:
@@ -183,17 +282,9 @@ def _as_override(key: str, value: str) -> str:
 
 def _prefer_given_lengths(config: Config, given: Collection[str]) -> None:
     """A length that the user gives in one unit replaces the recipe's in any other."""
+    keys = {key for key, _, _ in leaves(config)}
     for key in given:
-        for other in _other_units(config, key):
+        for other in other_units(key, keys):
             if other in given:
                 raise UserError(f"{key} and {other} both set one length; give only one of them")
             assign(config, other, None)
-
-
-def _other_units(config: Config, key: str) -> list[str]:
-    section, _, unit = key.rpartition(".")
-    if unit not in LENGTH_UNITS:
-        return []
-    return [
-        other for other, _, _ in walk(config) if other != key and other in [f"{section}.{one}" for one in LENGTH_UNITS]
-    ]

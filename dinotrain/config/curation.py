@@ -15,7 +15,9 @@ class DuplicatesConfig:
     model: str | None = setting(
         None, "A copy-detection model, in any form that `model` takes; null: `model`.", is_path=True
     )
-    image_size: int | None = setting(None, "Side of its view; null: `image_size`, or for `model` at most 128.", least=1)
+    image_size: int | None = setting(
+        None, "Side of its view; null: `image_size`, or for `model` at most 128.", least=1, most=8192
+    )
     turns: bool = setting(True, "Also query with each image flipped, and turned by ±8°, 90°, 180° and 270°.")
     layout_weight: float = setting(
         0.4,
@@ -39,43 +41,45 @@ class RetrievalConfig:
         "auto", "`auto`: by neighbours if those could fill `limit`.", choices=("auto", "neighbours", "clusters")
     )
     neighbours: int = setting(4, "Pool images for each seed image.", least=1, most=1024)
-    clusters: int | None = setting(None, "null: one for 50 images, and at most 100,000.", least=1)
-    per_cluster: int = setting(10_000, "At most so many images come from a cluster.", least=1)
+    clusters: int | None = setting(None, "null: one for 50 images, and at most 100,000.", least=1, most=10**9)
+    per_cluster: int = setting(10_000, "At most so many images come from a cluster.", least=1, most=10**12)
     limit: int | None = setting(
-        None, "Images by clusters for one seed set; null: a twentieth of the pool, up to 1M.", least=1
+        None, "Images by clusters for one seed set; null: a twentieth of the pool, up to 1M.", least=1, most=10**12
     )
 
 
 @dataclass
 class BalanceConfig:
     levels: list[int] | None = setting(
-        None, "Clusters on each level, from the bottom; null: by the pool's size.", least=1
+        None, "Clusters on each level, from the bottom; null: by the pool's size.", least=1, most=10**10
     )
     preset: str | None = setting(None, "The paper's five levels.", choices=("dinov3",))
-    resamplings: int = setting(10, "Rounds of resampling on each level.", least=0)
+    resamplings: int = setting(10, "Rounds of resampling on each level.", least=0, most=1000)
     split_size: int = setting(
-        16_384, "More images, or 8 times more centroids, are first split into coarse clusters.", least=8
+        16_384, "More images, or 8 times more centroids, are first split into coarse clusters.", least=8, most=10**12
     )
 
 
 @dataclass
 class SearchConfig:
-    cell_size: int = setting(4096, "The most vectors in a cell of the index.", least=2)
-    probes: int = setting(8, "Cells searched for each query; with all of them the search is exact.", least=1)
+    cell_size: int = setting(4096, "The most vectors in a cell of the index.", least=2, most=10**12)
+    probes: int = setting(
+        8, "Cells searched for each query; with all of them the search is exact.", least=1, most=10**9
+    )
 
 
 @dataclass
 class CurateSettings(InferenceSettings):
     out: str = setting("", "The folder for the selection and the stages' work.", is_path=True, required=True)
-    size: int | None = setting(None, "Images in the balanced part; null: no balancing.", least=1)
+    size: int | None = setting(None, "Images in the balanced part; null: no balancing.", least=1, most=10**12)
     seeds: list[str] = setting(
-        [], "A set whose like is retrieved from the pool; may be repeated.", is_path=True, is_text=True
+        [], "A set whose like is retrieved from the pool; may be repeated.", is_path=True, is_text=True, takes_url=True
     )
     exclude: list[str] = setting(
-        [], "An evaluation set whose copies are removed; may be repeated.", is_path=True, is_text=True
+        [], "An evaluation set whose copies are removed; may be repeated.", is_path=True, is_text=True, takes_url=True
     )
     curated: list[str] = setting(
-        [], "A set that joins the mixture as it is; may be repeated.", is_path=True, is_text=True
+        [], "A set that joins the mixture as it is; may be repeated.", is_path=True, is_text=True, takes_url=True
     )
     stage: str = setting(
         "all", "Run only this stage, and what it needs.", choices=("all", "embed", "duplicates", "retrieve", "balance")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dinotrain.config.fields import setting
+from dinotrain.config.fields import MOST_WORKERS, setting
 
 MAX_PIXELS = 200_000_000
 
@@ -14,10 +14,11 @@ class SourceConfig:
         "A folder of images, a list of paths, shards (folder, pattern or URL), a selection or a mixture.",
         is_path=True,
         shapes_result=False,
+        takes_url=True,
     )
     max_pixels: int = setting(MAX_PIXELS, "A larger image counts as unreadable, and is not decoded.", least=1)
     cache_gib: float = setting(
-        10.0, "Disk space for keeping what was read from one remote source.", least=0, shapes_result=False
+        10.0, "Disk space for keeping what was read from one remote source.", least=0, shapes_result=False, most=10**9
     )
 
 
@@ -32,5 +33,9 @@ class DataConfig(SourceConfig):
         0.1, "Stop when clearly more than this share of the images is unreadable.", least=0, most=1, shapes_result=False
     )
     workers: int | None = setting(
-        None, "Loader processes per rank; null: up to 10 beside a GPU, none on a CPU.", least=0, shapes_result=False
+        None,
+        "Loader processes per rank; null: up to 10 beside a GPU, none on a CPU.",
+        least=0,
+        shapes_result=False,
+        most=MOST_WORKERS,
     )

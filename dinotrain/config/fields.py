@@ -11,6 +11,9 @@ from typing import Any, TypeVar
 from dinotrain.errors import UserError
 
 T = TypeVar("T")
+MOST_WHOLE, MOST_REAL = 2**63 - 1, 1e30  # in size, for a number whose rule has no limit of its own
+MOST_ENTRIES = 10_000  # of a list
+MOST_STEPS, MOST_EPOCHS, MOST_SIDE, MOST_BATCH, MOST_WORKERS = 10**10, 10**9, 16_384, 2**20, 1024
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,7 @@ class Rule:
     length: int | None = None
     required: bool = False
     is_path: bool = False  # taken from the command line letter for letter
+    takes_url: bool = False  # a path of images, which may be remote
     is_text: bool = False  # a list of words, not of numbers
     shapes_result: bool = True  # False: may change between the starts of one run
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from dinotrain.config.data import SourceConfig
-from dinotrain.config.fields import leaves, setting
+from dinotrain.config.fields import MOST_BATCH, MOST_WORKERS, leaves, setting
 from dinotrain.config.tools import ModelSettings
 from dinotrain.errors import UserError
 
@@ -13,12 +13,12 @@ from dinotrain.errors import UserError
 class InferenceSettings(ModelSettings):
     data: SourceConfig = setting(SourceConfig(), "The images.")
     image_size: int | None = setting(None, "Side of the view; null: the model's usual one.", least=1, most=8192)
-    crop_share: float = setting(0.875, "Share of the shorter side that the test view shows.", above=0, most=1)
-    batch: int = setting(64, "The most images in one forward pass.", least=1)
+    crop_share: float = setting(0.875, "Share of the shorter side that the test view shows.", least=0.01, most=1)
+    batch: int = setting(64, "The most images in one forward pass.", least=1, most=MOST_BATCH)
     device: str = setting("auto", "`auto` takes CUDA where there is a card.", choices=("auto", "cpu", "cuda"))
     precision: str = setting("auto", "`auto` is bf16 on a card that has it.", choices=("auto", "bf16", "float32"))
     workers: int | None = setting(
-        None, "Loader processes per rank; null: up to 10 beside a GPU, none on a CPU.", least=0
+        None, "Loader processes per rank; null: up to 10 beside a GPU, none on a CPU.", least=0, most=MOST_WORKERS
     )
 
 
@@ -27,7 +27,7 @@ class EmbedSettings(InferenceSettings):
     out: str = setting("", "The folder for the features.", is_path=True, required=True)
     patches: bool = setting(False, "Write the patch features too.")
     dtype: str = setting("float32", "The type that is stored.", choices=("float32", "float16"))
-    images_per_shard: int | None = setting(None, "null: 8,192, or as many as fit 256 MiB.", least=1)
+    images_per_shard: int | None = setting(None, "null: 8,192, or as many as fit 256 MiB.", least=1, most=10**9)
 
 
 @dataclass
@@ -35,17 +35,25 @@ class EvalSettings(InferenceSettings):
     task: str = setting(
         "knn", "The protocol.", choices=("knn", "linear", "finetune", "segmentation", "depth", "retrieval")
     )
-    train: str | None = setting(None, "The images to learn from, or to search in; null: `data.path`.", is_path=True)
-    val: str | None = setting(None, "The images to score.", is_path=True)
+    train: str | None = setting(
+        None, "The images to learn from, or to search in; null: `data.path`.", is_path=True, takes_url=True
+    )
+    val: str | None = setting(None, "The images to score.", is_path=True, takes_url=True)
     holdout: float = setting(
         0.0, "Without `val`, score this share of `train`, and learn from the rest.", least=0, below=1
     )
     out: str = setting("", "The folder for results.json.", is_path=True, required=True)
     max_train: int | None = setting(None, "Use at most so many images of `train`.", least=1)
     max_val: int | None = setting(None, "Use at most so many images of `val`.", least=1)
-    k: list[int] | None = setting(None, "Neighbours; null: 10, 20, 100, 200, or for retrieval 1, 5, 10.", least=1)
-    steps: int | None = setting(None, "Length of the training; null: the protocol's number of passes.", least=1)
-    step_batch: int | None = setting(None, "Images in one step, over all ranks; null: the protocol's.", least=1)
+    k: list[int] | None = setting(
+        None, "Neighbours; null: 10, 20, 100, 200, or for retrieval 1, 5, 10.", least=1, most=10**6
+    )
+    steps: int | None = setting(
+        None, "Length of the training; null: the protocol's number of passes.", least=1, most=10**8
+    )
+    step_batch: int | None = setting(
+        None, "Images in one step, over all ranks; null: the protocol's.", least=1, most=MOST_BATCH
+    )
     lr: float | None = setting(None, "Peak rate of finetune, segmentation and depth; null: the protocol's.", above=0)
     augment: bool = setting(True, "False trains on test views; `linear` then runs the backbone only once.")
     layer_decay: float = setting(0.75, "finetune: each block's rate over that of the block above.", above=0, most=1)
@@ -71,7 +79,9 @@ class PictureSettings(InferenceSettings):
         False, "pca, similarity: a column for each of up to 8 snapshots and checkpoints of the run."
     )
     compare: str | None = setting(None, "pca, similarity: another model to show beside it.", is_path=True)
-    pool: str | None = setting(None, "neighbours: the images to search; null: `data.path`.", is_path=True)
+    pool: str | None = setting(
+        None, "neighbours: the images to search; null: `data.path`.", is_path=True, takes_url=True
+    )
     neighbours: int = setting(8, "neighbours: how many are shown.", least=1, most=64)
     compare_network: str | None = setting(None, "Which network of `compare`; null: as `network`.")
 

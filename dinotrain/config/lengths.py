@@ -3,7 +3,7 @@
 import copy
 import math
 
-from dinotrain.config.fields import walk
+from dinotrain.config.fields import MOST_STEPS, walk
 from dinotrain.config.schedule import Span
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
@@ -17,7 +17,10 @@ def settle(config: Config, images: int, stored: Config | None = None) -> Config:
     config = copy.deepcopy(config)
 
     def steps_of(epochs: float) -> int:
-        return math.ceil(round(epochs * images / config.batch.size, 6))
+        steps = math.ceil(round(epochs * images / config.batch.size, 6))
+        if steps > MOST_STEPS:
+            raise UserError(f"{epochs:g} epochs of {images:,} images are {steps:,} steps; the limit is {MOST_STEPS:,}")
+        return steps
 
     if config.run.steps is None:
         assert config.run.epochs is not None

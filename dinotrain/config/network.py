@@ -9,27 +9,29 @@ NETWORK_HELP = "Which network of `{}`: `teacher` (or the only one), `student`, o
 
 @dataclass
 class BackboneSpec:
-    dim: int = setting(384, "Width of a token, or of the last stage.", least=1)
-    depth: int = setting(12, "Number of blocks.", least=1)
-    heads: int = setting(6, "Number of attention heads.", least=1)
-    patch_size: int = setting(16, "Side of a patch in pixels.", least=1)
-    channels: int = setting(3, "Channels of an image.", least=1)
+    dim: int = setting(384, "Width of a token, or of the last stage.", least=1, most=65_536)
+    depth: int = setting(12, "Number of blocks.", least=1, most=1024)
+    heads: int = setting(6, "Number of attention heads.", least=1, most=4096)
+    patch_size: int = setting(16, "Side of a patch in pixels.", least=1, most=1024)
+    channels: int = setting(3, "Channels of an image.", least=1, most=4096)
     ffn: str = setting("mlp", "Kind of feed-forward branch.", choices=("mlp", "swiglu"))
-    ffn_ratio: float = setting(4.0, "Hidden width over `dim`; SwiGLU takes two thirds of it.", above=0)
-    ffn_align: int = setting(8, "SwiGLU's hidden width is rounded up to a multiple of this.", least=1)
+    ffn_ratio: float = setting(4.0, "Hidden width over `dim`; SwiGLU takes two thirds of it.", above=0, most=256)
+    ffn_align: int = setting(8, "SwiGLU's hidden width is rounded up to a multiple of this.", least=1, most=65_536)
     qkv_bias: str = setting("full", "Bias of queries, keys and values.", choices=("full", "masked_key", "none"))
     layer_scale: float | None = setting(None, "Starting value of LayerScale; null leaves it out.")
     norm_eps: float = setting(1e-6, "LayerNorm's epsilon.", above=0)
-    registers: int = setting(0, "Number of register tokens.", least=0)
+    registers: int = setting(0, "Number of register tokens.", least=0, most=4096)
     mask_token: bool = setting(True, "Whether there is a token to stand for masked patches.")
     token_std: float = setting(0.02, "Starting deviation of the CLS and register tokens.", least=0)
     local_norm: bool = setting(False, "Give the CLS token of local crops a final norm of its own.")
     position: str = setting("rope", "How patches know their place.", choices=("rope", "table"))
-    table_grid: int | None = setting(None, "Side of the position table; null fits the global crop.", least=1)
+    table_grid: int | None = setting(None, "Side of the position table; null fits the global crop.", least=1, most=4096)
     table_offset: float = setting(0.1, "Added to the target side when the table is resized.", least=0, below=1)
     table_antialias: bool = setting(False, "Antialias when the table is resized.")
     rope_base: float = setting(100.0, "Base of RoPE's periods.", above=0)
-    rope_rescale: float = setting(1.0, "The student's coordinates are scaled by up to this factor, or 1/it.", least=1)
+    rope_rescale: float = setting(
+        1.0, "The student's coordinates are scaled by up to this factor, or 1/it.", least=1, most=1000
+    )
     drop_path: float = setting(0.0, "Rate of stochastic depth in the student.", least=0, below=1)
     drop_path_kind: str = setting(
         "subset",
@@ -43,8 +45,10 @@ class BackboneSpec:
         "patch features, and (ConvNeXt) `norm_eps` and stochastic depth.",
         choices=("vit", "convnext", "resnet"),
     )
-    stages: list[int] = setting([], "Blocks in each stage of a ConvNeXt or ResNet.", least=1)
-    stage_widths: list[int] | None = setting(None, "A ConvNeXt's widths; null: they double up to `dim`.", least=1)
+    stages: list[int] = setting([], "Blocks in each stage of a ConvNeXt or ResNet.", least=1, most=1024)
+    stage_widths: list[int] | None = setting(
+        None, "A ConvNeXt's widths; null: they double up to `dim`.", least=1, most=65_536
+    )
 
     def uses(self, name: str) -> bool:
         if self.kind == "vit":
@@ -86,9 +90,9 @@ class BackboneSpec:
 
 @dataclass
 class HeadSpec:
-    hidden: int = setting(2048, "Hidden width.", least=1)
-    bottleneck: int = setting(256, "Width of the normalised vector that meets the prototypes.", least=1)
-    prototypes: int = setting(65536, "Number of prototypes.", least=2)
+    hidden: int = setting(2048, "Hidden width.", least=1, most=2**18)
+    bottleneck: int = setting(256, "Width of the normalised vector that meets the prototypes.", least=1, most=65_536)
+    prototypes: int = setting(65536, "Number of prototypes.", least=2, most=2**24)
     last_layer: str = setting(
         "plain",
         "Prototypes as free rows (`plain`), of length 1 (`unit`), or of length 1 times a trained gain (`gain`).",

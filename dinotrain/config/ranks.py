@@ -22,8 +22,8 @@ def check_rank_count(config: Config, ranks: int) -> None:
             )
         return
     size, least_micro = config.batch.size, 2 if config.loss.koleo_weight else 1
-    counts = _divisors(config.micro_batches)
-    micros = [micro for micro in _divisors(size // ranks) if micro >= least_micro] if size % ranks == 0 else []
+    counts = divisors(config.micro_batches)
+    micros = [micro for micro in divisors(size // ranks) if micro >= least_micro] if size % ranks == 0 else []
     unit = ranks * config.batch.micro
     whole = [unit * each for each in range(1, size // unit + 2) if _lines_up(each, config.koleo_micro_batches)]
     nearest = min(whole, key=lambda other: (other > size, abs(other - size)))
@@ -39,5 +39,5 @@ def _lines_up(each: int, group: int) -> bool:
     return each % group == 0 or group % each == 0
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -2,15 +2,17 @@
 
 from dataclasses import dataclass
 
-from dinotrain.config.fields import setting
+from dinotrain.config.fields import MOST_EPOCHS, MOST_STEPS, setting
+
+LENGTH_UNITS = ("steps", "epochs", "share")
 
 
 @dataclass
 class Span:
     """A stretch of a run. `steps` wins over `epochs`, which wins over `share`; `settle` fills in `steps`."""
 
-    steps: int | None = setting(None, "Length in steps.", least=0)
-    epochs: float | None = setting(None, "Length in passes over the data.", least=0)
+    steps: int | None = setting(None, "Length in steps.", least=0, most=MOST_STEPS)
+    epochs: float | None = setting(None, "Length in passes over the data.", least=0, most=MOST_EPOCHS)
     share: float | None = setting(None, "Length as a share of the run.", least=0, most=1)
     most_steps: int | None = setting(None, "A limit on a length that is given as a share.", least=0)
 

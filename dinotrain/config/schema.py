@@ -5,16 +5,17 @@ from typing import Any
 
 from dinotrain.config.cluster import ClusterConfig
 from dinotrain.config.data import DataConfig
-from dinotrain.config.fields import setting
+from dinotrain.config.fields import MOST_BATCH, MOST_EPOCHS, MOST_SIDE, MOST_STEPS, setting
 from dinotrain.config.network import NETWORK_HELP, BackboneSpec, HeadsSpec
+from dinotrain.config.record import Record
 from dinotrain.config.schedule import ScheduleConfig, Span
 
 
 @dataclass
 class RunConfig:
-    dir: str | None = setting(None, "The run folder; `runs/<recipe>` if unset.", is_path=True, shapes_result=False)
-    steps: int | None = setting(None, "Length in steps.", least=1)
-    epochs: float | None = setting(None, "Length in passes over the data.", above=0)
+    dir: str | None = setting(None, "The run folder; `runs/<name>` if unset.", is_path=True, shapes_result=False)
+    steps: int | None = setting(None, "Length in steps.", least=1, most=MOST_STEPS)
+    epochs: float | None = setting(None, "Length in passes over the data.", above=0, most=MOST_EPOCHS)
     stop_at: int | None = setting(
         None, "Save and stop after this step; the schedules do not change.", least=1, shapes_result=False
     )
@@ -34,23 +35,33 @@ class RunConfig:
         shapes_result=False,
     )
     skip: list[int] | None = setting(
-        None, "Leave out the batches of steps [first,last]; the images after them move up.", least=1, length=2
+        None,
+        "Leave out the batches of steps [first,last]; the images after them move up.",
+        least=1,
+        length=2,
+        most=MOST_STEPS,
+    )
+    extend: bool = setting(
+        False, "With a new length: stretch what is left of the schedules, so that none jumps.", shapes_result=False
     )
 
 
 @dataclass
 class BatchConfig:
-    size: int = setting(256, "Images in one step, over all ranks.", least=1)
+    size: int = setting(256, "Images in one step, over all ranks.", least=1, most=MOST_BATCH)
     micro: int = setting(
-        64, "Images in one forward pass, which is also KoLeo's pool of neighbours. Capped at `batch.size`.", least=1
+        64,
+        "Images in one forward pass, which is also KoLeo's pool of neighbours. Capped at `batch.size`.",
+        least=1,
+        most=MOST_BATCH,
     )
 
 
 @dataclass
 class CropsConfig:
-    global_size: int = setting(224, "Side of the two global crops in pixels.", least=1)
-    local_size: int = setting(96, "Side of a local crop.", least=1)
-    local_count: int = setting(8, "Local crops per image.", least=0)
+    global_size: int = setting(224, "Side of the two global crops in pixels.", least=1, most=MOST_SIDE)
+    local_size: int = setting(96, "Side of a local crop.", least=1, most=MOST_SIDE)
+    local_count: int = setting(8, "Local crops per image.", least=0, most=256)
     global_area: list[float] = setting([0.32, 1.0], "Range of a global crop's area.", above=0, most=1, length=2)
     local_area: list[float] = setting([0.05, 0.32], "Range of a local crop's area.", above=0, most=1, length=2)
     sizes: list[Any] = setting(
@@ -89,14 +100,16 @@ class MasksConfig:
 @dataclass
 class LossConfig:
     targets: str = setting("sinkhorn", "How the teacher's targets are balanced.", choices=("sinkhorn", "centering"))
-    sinkhorn_rounds: int = setting(3, "Rounds of Sinkhorn-Knopp.", least=1)
+    sinkhorn_rounds: int = setting(3, "Rounds of Sinkhorn-Knopp.", least=1, most=1000)
     centre_momentum: float = setting(0.9, "Momentum of the centres.", least=0, most=1)
     centre_patches: str = setting("masked", "Which patches the patch centre averages.", choices=("masked", "all"))
     student_temperature: float = setting(0.1, "The student's temperature.", above=0)
     dino_weight: float = setting(1.0, "Weight of the DINO term.", least=0)
     ibot_weight: float = setting(1.0, "Weight of the iBOT term, where patches have a head.", least=0)
     koleo_weight: float = setting(0.1, "Weight of the KoLeo term of each global view.", least=0)
-    koleo_group: int | None = setting(None, "Images among which KoLeo seeks neighbours; null: a micro-batch.", least=2)
+    koleo_group: int | None = setting(
+        None, "Images among which KoLeo seeks neighbours; null: a micro-batch.", least=2, most=MOST_BATCH
+    )
 
 
 @dataclass
@@ -104,7 +117,9 @@ class GramConfig:
     weights: str | None = setting(
         None, "The run or weights that the Gram teacher comes from; null: this run, or `init.weights`.", is_path=True
     )
-    crop_size: int | None = setting(None, "Side of the Gram teacher's crops; null: twice the global crop.", least=1)
+    crop_size: int | None = setting(
+        None, "Side of the Gram teacher's crops; null: twice the global crop.", least=1, most=MOST_SIDE
+    )
     refresh_every: int = setting(10_000, "Steps between copies of the moving average into the Gram teacher.", least=1)
     first_refresh: int = setting(0, "No such copy is made before this step.", least=0)
     max_refreshes: int | None = setting(3, "Number of such copies; null: without end.", least=0)
@@ -127,7 +142,9 @@ class DistillConfig:
     head_training: Span = setting(
         Span(share=0.2, most_steps=2000), "How long a teacher without heads first learns some."
     )
-    ranks: int = setting(1, "With several students: this one's share of the ranks.", least=1, shapes_result=False)
+    ranks: int = setting(
+        1, "With several students: this one's share of the ranks.", least=1, shapes_result=False, most=10**6
+    )
     is_shared: bool = setting(False, "Marks the run of one of several `students`; it is set for them.")
     network: str = setting("teacher", NETWORK_HELP.format("distill.teacher"))
 
@@ -145,7 +162,7 @@ class InitConfig:
     )
     resize_table: bool = setting(False, "Resize its position table to this run's global crops.")
     first_step: int = setting(
-        0, "Steps of earlier stages, whose random draws this run carries on; set for it.", least=0
+        0, "Steps of earlier stages, whose random draws this run carries on; set for it.", least=0, most=MOST_STEPS
     )
     network: str = setting("teacher", NETWORK_HELP.format("init.weights"))
 
@@ -210,13 +227,20 @@ class ComputeConfig:
         "Shard weights over all ranks (`full`), within groups of ranks (`hybrid`), or not at all (`replicate`).",
         choices=("full", "hybrid", "replicate"),
     )
-    shard_size: int | None = setting(None, "Ranks in a group under `hybrid`; null: those of one node.", least=1)
-    loss_chunk_mib: float | None = setting(
-        None, "Size of the float32 logits that the loss works on at once; null: 512 on a GPU, 32 on a CPU.", above=0
+    shard_size: int | None = setting(
+        None, "Ranks in a group under `hybrid`; null: those of one node.", least=1, most=10**6
     )
-    keep_logits_mib: float = setting(1024.0, "Teacher logits that Sinkhorn-Knopp may keep for each head.", least=0)
+    loss_chunk_mib: float | None = setting(
+        None,
+        "Size of the float32 logits that the loss works on at once; null: 512 on a GPU, 32 on a CPU.",
+        above=0,
+        most=10**12,
+    )
+    keep_logits_mib: float = setting(
+        1024.0, "Teacher logits that Sinkhorn-Knopp may keep for each head.", least=0, most=10**12
+    )
     keep_weights_mib: float = setting(
-        3072.0, "A backbone up to this size is gathered once a step, and not for every pass.", least=0
+        3072.0, "A backbone up to this size is gathered once a step, and not for every pass.", least=0, most=10**12
     )
     packed: bool = setting(True, "False takes the plain path: a pass for each crop size, with every token finished.")
     chunked_loss: bool = setting(True, "False takes the plain path: whole logits, differentiated by autograd.")
@@ -251,7 +275,9 @@ class HealthConfig:
     spike_factor: float | None = setting(
         3.0, "How far beyond the last 100 steps' range a loss or gradient norm is a spike; null: never.", above=1
     )
-    timeout_s: float = setting(900.0, "End the job when its ranks have begun no collective for so long.", above=0)
+    timeout_s: float = setting(
+        900.0, "End the job when its ranks have begun no collective for so long.", above=0, most=10**9
+    )
 
 
 @dataclass
@@ -271,20 +297,24 @@ class LogConfig:
 
 @dataclass
 class EvalConfig:
-    val: str | None = setting(None, "Images in class folders to score with k-NN during the run.", is_path=True)
-    train: str | None = setting(None, "Images in class folders that vote; null: `data.path`.", is_path=True)
+    val: str | None = setting(
+        None, "Images in class folders to score with k-NN during the run.", is_path=True, takes_url=True
+    )
+    train: str | None = setting(
+        None, "Images in class folders that vote; null: `data.path`.", is_path=True, takes_url=True
+    )
     dense: str | None = setting(None, "A folder of images and masks, for a quick segmentation probe.", is_path=True)
     holdout: float = setting(0.0, "Without `eval.val`, score this share of the voting images.", least=0, below=1)
     every: int = setting(5000, "Steps between scores. The start and the last step are always scored.", least=1)
-    k: int = setting(20, "Number of neighbours that vote.", least=1)
+    k: int = setting(20, "Number of neighbours that vote.", least=1, most=10**6)
     max_train: int = setting(100_000, "At most this many images vote.", least=1)
     max_val: int = setting(10_000, "At most this many images are scored.", least=1)
-    crop_share: float = setting(0.875, "Share of the shorter side that the test view shows.", above=0, most=1)
+    crop_share: float = setting(0.875, "Share of the shorter side that the test view shows.", least=0.01, most=1)
 
 
 @dataclass
 class Config:
-    name: str = setting("custom", "The recipe's name.", shapes_result=False)
+    name: str = setting("custom", "The run's name; that of the recipe if unset.", shapes_result=False)
     seed: int = setting(0, "Seed of the initial weights, the order and every augmentation.", least=0, below=2**63)
     run: RunConfig = setting(RunConfig(), "Where and how long.")
     batch: BatchConfig = setting(BatchConfig(), "The batch.")
@@ -310,6 +340,7 @@ class Config:
     students: dict[str, list[str] | None] = setting(
         {}, "Several students of `distill.teacher`, each with overrides: students.NAME.KEY=VALUE, students.NAME=null."
     )
+    record: Record = setting(Record(), "What dinotrain notes for a resume; it cannot be set.", shapes_result=False)
 
     def by_size(self) -> list[tuple["Config", float]]:
         """A config with fixed sizes for each row of `crops.sizes`, and its probability."""

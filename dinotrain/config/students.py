@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dinotrain.config.fields import assign, leaves
+from dinotrain.config.ranks import divisors
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
 
@@ -30,6 +31,10 @@ _SHARED = ("model.patch_size", "model.channels", "heads.patch_mode", "schedule.g
 _LEAST_KEPT = 3  # checkpoints; with fewer, a student that saves quickly could prune the last step that all have
 
 
+def is_own(key: str) -> bool:
+    return key.startswith(_OWN) and not key.startswith(_SHARED)
+
+
 def differences(name: str, common: Config, own: Config) -> list[str]:
     """A student's settings, in the form that `student_config` reads."""
     if not re.fullmatch(r"[A-Za-z0-9][\w-]*", name) or name in ("teacher_heads", "launches", "checkpoints", "backbone"):
@@ -39,7 +44,7 @@ def differences(name: str, common: Config, own: Config) -> list[str]:
         key: value for key, value, _ in leaves(own) if value != before[key] and key not in ("students", "run.dir")
     }
     for key in changed:
-        if not key.startswith(_OWN) or key.startswith(_SHARED):
+        if not is_own(key):
             raise UserError(f"students.{name} cannot have its own {key}, because all share one teacher pass")
     return [f"{key}={json.dumps(value)}" for key, value in changed.items()]
 
@@ -61,7 +66,7 @@ def share_out_ranks(students: Sequence[Config], ranks: int) -> list[int]:
     total = sum(student.distill.ranks for student in students)
     best: dict[int, tuple[float, list[int]]] = {0: (0.0, [])}  # by the number of ranks used
     for student in students:
-        counts = [count for count in range(1, student.micro_batches + 1) if student.micro_batches % count == 0]
+        counts = divisors(student.micro_batches)
         earlier, best = best, {}
         for used, (slowest, chosen) in earlier.items():
             for count in counts:

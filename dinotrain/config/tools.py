@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from dinotrain.config.data import SourceConfig
-from dinotrain.config.fields import setting
+from dinotrain.config.fields import MOST_STEPS, MOST_WORKERS, setting
 from dinotrain.config.network import NETWORK_HELP
 
 
@@ -15,14 +15,16 @@ class NoSettings:
 @dataclass
 class IndexSettings:
     data: SourceConfig = setting(SourceConfig(), "The images.")
-    workers: int | None = setting(None, "Processes; null: one for each core.", least=1)
+    workers: int | None = setting(None, "Processes; null: one for each core.", least=1, most=MOST_WORKERS)
 
 
 @dataclass
 class PackSettings(IndexSettings):
     out: str = setting("", "The folder for the shards.", is_path=True, required=True)
-    images_per_shard: int = setting(5000, "Images in each shard but the last.", least=1)
-    shorter_side: int | None = setting(None, "Scale larger images down to this; null keeps every byte.", least=1)
+    images_per_shard: int = setting(5000, "Images in each shard but the last.", least=1, most=10**9)
+    shorter_side: int | None = setting(
+        None, "Scale larger images down to this; null keeps every byte.", least=1, most=10**6
+    )
     quality: int = setting(95, "JPEG quality of the JPEG and WebP images that are scaled down.", least=1, most=100)
     seed: int = setting(0, "Seed of the shuffle.", least=0, below=2**63)
 
@@ -30,14 +32,14 @@ class PackSettings(IndexSettings):
 @dataclass
 class StatsSettings(IndexSettings):
     images: int = setting(2000, "At most this many images are read.", least=1)
-    channels: int | None = setting(None, "Channels to read; null: as many as the images have.", least=1)
+    channels: int | None = setting(None, "Channels to read; null: as many as the images have.", least=1, most=4096)
 
 
 @dataclass
 class BatchPictureSettings:
     task: str = setting("batch", "What to draw.", choices=("batch",))
     out: str = setting("batch.png", "The picture to write.", is_path=True)
-    step: int = setting(1, "The step whose batch is shown, counted from 1.", least=1)
+    step: int = setting(1, "The step whose batch is shown, counted from 1.", least=1, most=MOST_STEPS)
     images: int = setting(8, "Rows of the picture.", least=1, most=256)
 
 

@@ -1,16 +1,20 @@
 """Reads the `key=value` words of a command line, and says what is wrong with them or with the files they choose."""
 
-import difflib
+import itertools
+import os
 from collections.abc import Collection, Sequence
 from dataclasses import is_dataclass
 from typing import Any, get_type_hints
 
-from hydra.errors import MissingConfigException
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, ValidationError
 
 from dinotrain.config.fields import leaves, walk
 from dinotrain.config.groups import GROUPS, group_options
+from dinotrain.config.hints import suggestion
 from dinotrain.config.schema import Config
+from dinotrain.config.yaml_limits import MOST_DEPTH, check_yaml
 from dinotrain.errors import UserError
 
 DEFAULTS_EXAMPLE = "defaults: [dinov3_vits16, _self_, {override /model: vit_b}]"
@@ -22,22 +26,39 @@ _TYPE_WORDS = {
     "float": "a number, like 0.5 or 1e-4",
 }
 OPEN_SECTIONS = ("cluster.environment", "cluster.sbatch")  # the user names their entries
+_LONGEST_VALUE = 100_000
+
+
+def unquoted(text: str) -> str:
+    """Without Hydra's quotes around the whole, unless a file really has them in its name."""
+    if len(text) < 2 or text[0] not in "'\"" or text[-1] != text[0] or os.path.lexists(text):
+        return text
+    try:
+        value = OverridesParser.create().parse_override(f"key={text}").value()
+    except HydraException:
+        return text
+    return value if isinstance(value, str) else text
 
 
 def paths_among(settings: object, given: dict[str, str]) -> dict[str, str | None]:
     """They bypass Hydra, whose grammar gives a meaning to commas, brackets, `$` and more that occur in file names."""
     paths = {key: given[key] for key, _, rule in walk(settings) if rule.is_path and key in given}
-    for key in (key for key, path in paths.items() if not path):
+    for key in (key for key, path in paths.items() if not unquoted(path)):
         raise UserError(f"{key} is empty; give a path")
-    return {key: None if path == "null" else path for key, path in paths.items()}
+    return {key: None if path == "null" else unquoted(path) for key, path in paths.items()}
 
 
 def parse_words(words: Sequence[str], settings: object, groups: dict[str, list[str]]) -> dict[str, str]:
     keys = {key for key, _, _ in walk(settings)} | set(groups)
-    given = {}
+    given: dict[str, str] = {}
+    paths = {key for key, _, rule in walk(settings) if rule.is_path}
     for word in words:
         key, equals, value = word.partition("=")
         key = key.lstrip("+")
+        if key in groups or key.rpartition(".")[0] in OPEN_SECTIONS:
+            value = unquoted(value)
+        elif key not in paths:
+            _check_size(key, value)
         if key.startswith("--"):
             raise UserError(f"unknown option {key}; settings are written as key=value{suggestion(key[2:], keys)}")
         if not equals:
@@ -51,14 +72,44 @@ def parse_words(words: Sequence[str], settings: object, groups: dict[str, list[s
             instead = {"data": "a folder of images use data.path", "model": "trained weights use init.weights"}
             hint = suggestion(value, options) or (f"; for {instead[key]}={value}" if key in instead else "")
             raise UserError(f"unknown {key} {value!r}{hint} (there are: {', '.join(options)})")
+        given.pop(key, None)  # a later word also comes after those between, which may set a whole section
         given[key] = value
     return given
 
 
-def suggestion(word: str, known: Collection[str]) -> str:
-    close = sorted(key for key in known if key.endswith("." + word)) or difflib.get_close_matches(word, known, n=1)
-    close = [f"{key}.peak" if f"{key}.peak" in known else key for key in sorted(close, key=len)]
-    return f"; did you mean {' or '.join(close[:3])}?" if close else ""
+def keys_within(key: str, value: str) -> list[str]:
+    """Those that a word sets: of `heads.cls={hidden:8}` only heads.cls.hidden. Hydra has read the word before."""
+
+    def within(key: str, value: object) -> list[str]:
+        if not isinstance(value, dict) or key in (*OPEN_SECTIONS, "students"):
+            return [key]
+        return [inner for name, part in value.items() for inner in within(f"{key}.{name}", part)]
+
+    sections = {key for key, value, _ in walk(Config()) if is_dataclass(value)} if value.startswith("{") else ()
+    return within(key, OverridesParser.create().parse_override(f"key={value}").value()) if key in sections else [key]
+
+
+def _check_size(key: str, value: str) -> None:
+    if len(value) > _LONGEST_VALUE:
+        raise UserError(f"the value of {key} is longer than {_LONGEST_VALUE:,} characters")
+    if max(itertools.accumulate((letter in "[{(") - (letter in ")}]") for letter in value), default=0) > MOST_DEPTH:
+        raise UserError(f"the value of {key} is nested more than {MOST_DEPTH} levels deep")
+    check_yaml(value, f"the value of {key}")
+
+
+def repeats(words: Sequence[str], settings: object, only_once: Collection[str] = ()) -> list[str]:
+    """A notice of the keys that a later word gives another value. The keys in `only_once` are refused instead."""
+    collecting = {key for key, value, rule in walk(settings) if rule.is_path and isinstance(value, list)}
+    values: dict[str, list[str]] = {}
+    for key, _, value in (word.lstrip("+").partition("=") for word in words):
+        values.setdefault(key, []).append(value)
+    replaced = []
+    for key, (*earlier, last) in values.items():
+        if key not in collecting and (dropped := [value for value in earlier if value != last]):
+            if key in only_once:
+                raise UserError(f"{key} is given twice, as {dropped[0]} and as {last}; this command takes only one")
+            replaced.append(key)
+    return [f"given more than once, so the last value holds: {', '.join(replaced)}"] * bool(replaced)
 
 
 def composition_error(error: Exception, given: dict[str, str]) -> UserError:

@@ -45,8 +45,15 @@ def values_at(config: Config, step: int, images: int) -> StepValues:
 
     def at(curve: Curve, begins: int = 0) -> float:
         assert config.run.steps is not None
-        time, warmup = step - begins, curve.warmup.steps or 0
-        decay = config.run.steps - begins - warmup if curve.decay.steps is None else curve.decay.steps
+        time, length, warmup = float(step), config.run.steps, curve.warmup.steps or 0
+        # From each extension on, time passes so much more slowly that the decay still ends with the run.
+        for done, earlier in reversed(config.record.stretches) if curve.decay.steps is None else ():
+            if done > begins + warmup:
+                if time > done:
+                    time = done + (time - done) * (earlier - done) / max(length - done, 1)
+                length = earlier
+        time -= begins
+        decay = length - begins - warmup if curve.decay.steps is None else curve.decay.steps
         if curve.per_epoch:
             time = time * size // images
             warmup, decay = (max(round(steps * size / images), min(steps, 1)) for steps in (warmup, decay))
@@ -67,14 +74,14 @@ def values_at(config: Config, step: int, images: int) -> StepValues:
     )
 
 
-def _curve_value(curve: Curve, time: int, warmup: int, decay: int, exact_end: bool) -> float:
+def _curve_value(curve: Curve, time: float, warmup: int, decay: int, exact_end: bool) -> float:
     if time < warmup:
         return curve.start + (curve.peak - curve.start) * time / (warmup if exact_end else max(warmup - 1, 1))
     if curve.end is None:
         return curve.peak
     if time - warmup >= decay:
         return curve.end
-    progress = (time - warmup) / (max(decay - 1, 1) if exact_end else decay)
+    progress = min((time - warmup) / (max(decay - 1, 1) if exact_end else decay), 1)
     return curve.end + (curve.peak - curve.end) * (1 + math.cos(math.pi * progress)) / 2
 
 

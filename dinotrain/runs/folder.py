@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from dinotrain.config.fields import from_dict
 from dinotrain.config.schema import CheckpointConfig, Config
 from dinotrain.errors import UserError
 from dinotrain.runs.claim import CLAIM
@@ -40,6 +41,7 @@ class RunFolder:
         self.path = path
         self.manifest = path / "run.json"
         self.config = path / "config.yaml"
+        self.job = path / "job_settings.json"
         self.metrics = path / "metrics.jsonl"
         self.scores = path / "eval.jsonl"
         self.unreadable = path / "unreadable.jsonl"
@@ -152,6 +154,13 @@ class RunFolder:
             if isinstance(stored := yaml.safe_load(self.config.read_bytes()), dict) and "cluster" in stored:
                 return stored
         raise UserError(f"{self.config} is damaged; the run writes it anew when it is resumed")
+
+    def keep_job_settings(self, config: Config) -> None:
+        """For a job that trains in folders below this one: several students, or first a teacher's heads."""
+        write_manifest(self.job, FORMAT, {"config": asdict(config)})
+
+    def job_settings(self) -> Config | None:
+        return from_dict(Config, read_manifest(self.job, FORMAT)["config"]) if self.job.exists() else None
 
     def past(self) -> tuple[list[Origin], list[Change]]:
         stored = read_manifest(self.manifest, FORMAT)

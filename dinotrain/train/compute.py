@@ -47,6 +47,10 @@ class Compute:
     float8_all_gather: bool = False
 
     @property
+    def numerics(self) -> str:
+        return str(self.dtype).removeprefix("torch.") + (f" with {self.float8} float8" if self.float8 else "")
+
+    @property
     def uses_fsdp(self) -> bool:
         """A lone rank in mixed precision may need it too, for a network too large to keep a bf16 copy of."""
         return self.world.size > 1 or self.dtype != torch.float32

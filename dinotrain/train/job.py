@@ -111,6 +111,8 @@ class Job:
         follow_main_rank()
         with ExitStack() as held:
             notices = on_main_rank(watched()(lambda: self._take_over(folder, held)))
+            if config.students or inputs.needs_teacher_heads:
+                on_main_rank(lambda: folder.keep_job_settings(config))
             train = partial(self._train, source=inputs.source, notices=notices, heads=folder.teacher_heads)
             if inputs.needs_teacher_heads and not on_main_rank(lambda: heads_are_done(folder.teacher_heads)):
                 settled = settle(config, len(inputs.source))
@@ -143,6 +145,7 @@ class Job:
             advising(config, compute.world),
         ):
             saved, damage = newest_sound(folder)
+            config = replace(config, record=replace(config.record, numerics=compute.numerics))
             config, start = find_start(config, source, saved, len(source))
             origins = _origins(config, start)
             start = _with_heads(start, heads) if start.needs_teacher_heads else start
@@ -206,6 +209,7 @@ def _origins(config: Config, start: Start) -> list[str]:
 
 def _course_notices(start: Start, course: Course) -> Iterator[str]:
     yield from (f"after step {change.step}: {change.what}" for change in start.new_changes())
+    yield from start.effects
     yield from (f"the source {name!r} is new, and begins its first pass" for name in course.added)
     if start.resumed and not start.forks:
         yield f"resuming from step {start.steps_done}"

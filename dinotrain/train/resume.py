@@ -2,14 +2,16 @@
 
 from pathlib import Path
 
-from dinotrain.config.changes import result_changes
+from dinotrain.config.changes import is_same_path, result_changes
 from dinotrain.config.schema import Config
 from dinotrain.data.formats import MissingData
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source, as_known
 from dinotrain.data.sources.contents import sampled_contents
 from dinotrain.errors import UserError
+from dinotrain.optim.effects import schedule_effects
 from dinotrain.runs.checkpoint import Checkpoint
+from dinotrain.runs.folder import run_of
 from dinotrain.weights.backbone import find_checkpoint
 from dinotrain.weights.stored import TRAINING_ONLY
 
@@ -43,6 +45,13 @@ def open_run_data(config: Config, own: Checkpoint | None) -> Source:
     return source
 
 
+def stretches(config: Config, saved: Checkpoint) -> list[list[int]]:
+    """The checkpoint's, and one more if the run is extended now, or was by a start that saved nothing."""
+    new = [saved.step, saved.config.run.steps or 0]
+    extends = (config.run.extend or new in config.record.stretches) and config.run.steps != saved.config.run.steps
+    return [*saved.config.record.stretches, *[new] * extends]
+
+
 def accepted_changes(config: Config, source: Source, saved: Checkpoint, forks: bool) -> dict[str, str]:
     """What alters the result from here on, by key. A fork may change all that a resume may if it is asked to."""
     assert config.run.steps is not None
@@ -53,7 +62,8 @@ def accepted_changes(config: Config, source: Source, saved: Checkpoint, forks: b
         changes["data"] = "the images have changed: files were replaced under the same names"
     given = f"run.from={config.run.from_}" if forks else f"run.dir={config.run.dir}"
     held = f"{given} holds a run at step {saved.step}"
-    if not forks and _resolved(config.run.from_) != _resolved(saved.config.run.from_):
+    parents = config.run.from_, saved.config.run.from_
+    if not forks and not is_same_path(*parents) and _resolved(parents[0]) != _resolved(parents[1]):
         raise UserError(f"{held} that is no fork of run.from={config.run.from_}; a fork needs a new run.dir")
     for key, change in changes.items():
         if (
@@ -70,13 +80,29 @@ def accepted_changes(config: Config, source: Source, saved: Checkpoint, forks: b
         if skip[0] <= saved.step:
             raise UserError(f"{held}, too late for run.skip to leave out step {skip[0]}; fork an earlier checkpoint")
         changes["run.skip"] = f"the batches of steps {skip[0]} to {skip[1]} are left out"
-    if changes and not (forks or config.run.accept_changes):
-        shown, more = list(changes.values()), len(changes) - _MAX_LISTED
-        listed = "; ".join(shown[:_MAX_LISTED]) + f"; and {more} more" * (more > 0)
-        raise UserError(f"{held}, but {listed}. Choose a new run.dir, or add run.accept_changes=true to go on anyway")
     if config.run.steps < saved.step:
         raise UserError(f"{held}, which is past run.steps={config.run.steps}")
+    if is_extended := config.record.stretches != saved.config.record.stretches and "run.steps" in changes:
+        changes["run.steps"] += ", with the schedules stretched from here"
+    if not (forks or config.run.accept_changes):
+        # A start that was killed before its first checkpoint has recorded those that were accepted then.
+        run = run_of(saved.path)
+        recorded = {what for step, what in (run.past()[1] if run.manifest.exists() else []) if step == saved.step}
+        new = {key: what for key, what in changes.items() if key == "data" or what not in recorded}
+        if is_extended:
+            new.pop("run.steps", None)
+        if new:
+            raise UserError(f"{held}, but {_refusal(new, config, len(source), saved)}")
     return changes
+
+
+def _refusal(changes: dict[str, str], config: Config, images: int, saved: Checkpoint) -> str:
+    shown, more = list(changes.values()), len(changes) - _MAX_LISTED
+    listed = "; ".join(shown[:_MAX_LISTED]) + f"; and {more} more" * (more > 0)
+    effects = "; ".join(schedule_effects(saved.config, saved.images, config, images, saved.step))
+    extend = " run.extend=true changes the length without a jump." * ("run.steps" in changes)
+    remedy = "Choose a new run.dir, or add run.accept_changes=true to go on anyway"
+    return f"{listed}.{effects and f' Then {effects}.'}{extend} {remedy}"
 
 
 def _resolved(path: str | None) -> Path | None:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from dinotrain.config.changes import all_changes
 from dinotrain.config.fields import as_typed, leaves
 from dinotrain.config.lengths import settle
 from dinotrain.config.network import HeadsSpec, NetworkSpec
@@ -12,13 +13,14 @@ from dinotrain.data.course import Course, positions_in
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
 from dinotrain.models.backbone import named_weights
+from dinotrain.optim.effects import schedule_effects, standstill
 from dinotrain.optim.ema import copy_weights
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of
 from dinotrain.runs.history import Change, Origin
 from dinotrain.train.anchor import describe_anchor, find_anchor
 from dinotrain.train.learner import Learner
-from dinotrain.train.resume import accepted_changes, fork_parent
+from dinotrain.train.resume import accepted_changes, fork_parent, stretches
 from dinotrain.weights.backbone import choosing_by, find_checkpoint, in_checkpoint, open_backbone
 from dinotrain.weights.stored import TRAINING_ONLY, StoredBackbone, load_network
 
@@ -33,6 +35,8 @@ class Start:
     planned_teacher: NetworkSpec | None = None  # for a plan, where another job has yet to train it
     forks: bool = False  # `resumed` is another run's
     changed: dict[str, str] = field(default_factory=dict)  # since `resumed`, by key
+    noted: dict[str, str] = field(default_factory=dict)  # further changes, which need no consent
+    effects: list[str] = field(default_factory=list)  # of the changes on the schedules
 
     @property
     def steps_done(self) -> int:
@@ -60,7 +64,7 @@ class Start:
 
     def new_changes(self) -> list[Change]:
         fork = [f"forked from {self.resumed.path.absolute()}"] if self.resumed and self.forks else []
-        return [Change(self.steps_done, what) for what in (*fork, *self.changed.values())]
+        return [Change(self.steps_done, what) for what in (*fork, *self.changed.values(), *self.noted.values())]
 
     def changes(self) -> list[Change]:
         return [*(self.resumed.changes if self.resumed else []), *self.new_changes()]
@@ -139,6 +143,7 @@ def find_start(config: Config, source: Source | None, own: Checkpoint | None, im
     config = settle(config, images, saved.config if saved else None)
     if saved:
         config.init.first_step = config.init.first_step or saved.config.init.first_step
+        config.record.stretches = stretches(config, saved)
         if own:  # a resume need not name these again
             config.run.from_, config.run.skip = (
                 config.run.from_ or own.config.run.from_,
@@ -166,7 +171,11 @@ def _going_on(config: Config, source: Source | None, saved: Checkpoint, forks: b
     teacher = matching_teacher(config) if config.distill.is_shared else None  # their checkpoints leave it out
     if teacher and not any(origin[:2] == teacher.lineage[-1][:2] for origin in saved.lineage):
         raise UserError(f"distill.teacher={config.distill.teacher} is no longer the one that the students began with")
-    return Start(resumed=saved, teacher=teacher, forks=forks, changed=changed)
+    noted = {key: what for key, what in all_changes(saved.config, config).items() if key not in (*changed, "run.skip")}
+    effects = schedule_effects(saved.config, saved.images, config, len(source), saved.step) if source else []
+    if source and changed and (problem := standstill(config, len(source), saved.step)):
+        effects.append(f"warning: {problem}")
+    return Start(resumed=saved, teacher=teacher, forks=forks, changed=changed, noted=noted, effects=effects)
 
 
 def _matching_start(config: Config) -> tuple[StoredBackbone | None, Checkpoint | None]:

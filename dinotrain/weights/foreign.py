@@ -138,7 +138,7 @@ def _view(settings: dict[str, Any], processor: Path | None, channels: int) -> tu
     size = size[-1] if isinstance(size, list) else size
     scale, stats = 1.0 if abs(scale - 1) < 1e-4 else scale, {}
     for key, given in {"mean": mean, "std": std}.items():
-        values = given if isinstance(given, list) else [given] * channels
+        values: list[Any] = given if isinstance(given, list) else [given] * channels
         if given is not None and len(values) == channels:  # a model may have been given another stem
             stats[key] = [value / scale for value in values]
     return stats, size

@@ -130,7 +130,7 @@ def _runs(files: Sequence[File], notices: dict[str, str]) -> Iterator[list[File]
 
 def _joined(runs: list[list[File]], notices: dict[str, str]) -> list[list[File]]:
     """`tar` takes a folder's files in any order. A key that comes again with the same fields is another sample."""
-    fields = defaultdict(list)
+    fields = defaultdict[str, list[str]](list)
     for run in runs:
         fields[_sample(run[0].key)] += map(_field, run)
     kinds = {tuple(sorted(own)) for own in fields.values() if any(map(is_image, own))}

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
+from dinotrain.config.yaml_limits import MOST_IN_MIXTURE, check_yaml
 from dinotrain.data.randomness import Purpose, generator
 from dinotrain.data.shards.storage import is_url
 from dinotrain.data.sources.base import UNLABELLED, Slots, Source, match_classes, part_of
@@ -158,8 +159,9 @@ def _whole_numbers(weights: Sequence[float]) -> list[int]:
 
 def read_mixture(file: Path, open_part: Callable[[str, str], Source]) -> Mixture:
     """`open_part` takes a path and the name to call it by in a message."""
+    check_yaml(text := file.read_bytes(), str(file), MOST_IN_MIXTURE)
     try:
-        content = yaml.load(file.read_bytes(), _NoRepeats)
+        content = yaml.load(text, _NoRepeats)
     except yaml.YAMLError as error:
         raise UserError(f"{file} is not YAML: {' '.join(str(error).split())}") from error
     entries = content.get("sources") if isinstance(content, dict) else None

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dinotrain.config.changes import changes_course
 from dinotrain.config.schema import Config
 from dinotrain.config.tools import BatchPictureSettings
 from dinotrain.data.batches import MicroBatch, draw_batch, finish_batch
@@ -49,8 +50,8 @@ def _as_in_the_run(config: Config, source: Source, step: int) -> tuple[Config, S
     if not (steps := run.checkpoint_steps()):
         return config, Course(config, source, skip=config.run.skip).feed
     saved = Checkpoint.open(run.checkpoint_path(max((one for one in steps if one < step), default=steps[0])))
-    if saved.changes and step <= saved.changes[-1].step:
-        raise UserError(f"{run.path} changed course after step {saved.changes[-1].step}, and has no checkpoint before")
+    if step <= (changed := max((one.step for one in saved.changes if changes_course(one.what)), default=-1)):
+        raise UserError(f"{run.path} changed course after step {changed}, and has no checkpoint before")
     config = replace(config, init=replace(config.init, first_step=saved.config.init.first_step))
     return config, Course(config, source, saved.step, positions_in(saved, source)).feed
 

@@ -1,0 +1,91 @@
+"""Typed training settings that the other settings leave without effect.
+
+They are not refused, because one list of overrides often serves several recipes.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from dinotrain.config.fields import as_typed, leaves, walk
+from dinotrain.config.schedule import Curve, Span
+from dinotrain.config.schema import Config
+
+_FOR_SLURM = ("partition", "account", "qos", "constraint", "mail", "mail_on", "sbatch", "hours", "memory_gib")
+
+
+def without_effect(config: Config, words: Sequence[str], is_launched: bool) -> list[str]:
+    """A notice for each cause."""
+    typed, notices = list(dict.fromkeys(word.lstrip("+").partition("=")[0] for word in words)), []
+    for cause, keys in (*_of_the_job(config, is_launched), *(() if config.students else _of_a_student(config))):
+        if idle := [one for one in typed if any(f"{one}.".startswith(f"{key}.") for key in keys)]:
+            notices.append(f"{', '.join(idle)} {'has' if len(idle) == 1 else 'have'} no effect {cause}")
+            typed = [one for one in typed if one not in idle]
+    return notices
+
+
+def _of_the_job(config: Config, is_launched: bool) -> Iterator[tuple[str, list[str]]]:
+    cluster, crops = config.cluster, config.crops
+    if not is_launched:
+        site = [f"cluster.{key}" for key, _, _ in leaves(cluster) if key not in ("data", "nodes")]
+        yield "without `launch`", site
+    if cluster.launcher == "local":
+        yield "without SLURM", [f"cluster.{name}" for name in (*_FOR_SLURM, "cpus_per_rank", "max_crashes")]
+    if not cluster.mail:
+        yield "without cluster.mail", ["cluster.mail_on"]
+    if cluster.data != config.data.path:
+        yield f"beside data.path={config.data.path}", ["cluster.data"]
+    if not crops.local_count:
+        yield "with crops.local_count=0", ["crops.local_size", "crops.local_area", "schedule.local_weight"]
+    if crops.sizes:
+        yield "beside crops.sizes", ["crops.local_size"]
+    if not config.colour.jitter:
+        yield "with colour.jitter=0", [f"colour.{name}" for name in ("brightness", "contrast", "saturation", "hue")]
+    if not any(config.colour.blur):
+        yield f"with colour.blur={as_typed(config.colour.blur)}", ["colour.blur_kernel"]
+    if not config.distill.teacher:
+        yield "without distill.teacher", ["distill.head_training"]
+    if not config.students:
+        yield "without students", ["distill.ranks"]
+    if config.eval.val:
+        yield "beside eval.val", ["eval.holdout"]
+    if config.checkpoint.keep is None:
+        yield "with checkpoint.keep=null, which keeps all", ["checkpoint.keep_spikes"]
+    if config.run.steps and any(step > config.run.steps for step in config.log.profile_steps):
+        yield f"after the run's last step, {config.run.steps}", ["log.profile_steps"]
+
+
+def _of_a_student(config: Config) -> Iterator[tuple[str, list[str]]]:
+    model, loss, mode = config.model, config.loss, config.heads.patch_mode
+    cause = f"with model.position={model.position}" if model.kind == "vit" else f"with model.kind={model.kind}"
+    yield cause, [f"model.{key}" for key, _, _ in leaves(model) if not model.uses(key)]
+    if model.ffn == "mlp":
+        yield "with model.ffn=mlp", ["model.ffn_align"]
+    if not model.drop_path:
+        yield "with model.drop_path=0", ["model.drop_path_kind"]
+    if mode != "separate":
+        patches = ["masks", "loss.ibot_weight", "loss.centre_patches", "schedule.patch_temperature"]
+        yield f"with heads.patch_mode={mode}", ["heads.patch", *patches * (mode == "none")]
+    others = {"sinkhorn": ["loss.centre_momentum", "loss.centre_patches"], "centering": ["loss.sinkhorn_rounds"]}
+    yield f"with loss.targets={loss.targets}", others[loss.targets]
+    if not loss.koleo_weight:
+        yield "with loss.koleo_weight=0", ["loss.koleo_group"]
+    if config.optim.name == "sgd":
+        yield "with optim.name=sgd", ["optim.eps"]
+    if config.optim.clip is None:
+        yield "with optim.clip=null", ["optim.clip_scope"]
+    if not config.init.weights:
+        yield "without init.weights", ["init.carry", "init.resize_table"]
+    if not model.has_table:
+        yield "without a position table", ["init.resize_table"]
+    if not _lasts(config.schedule.backbone_freeze):
+        yield "without schedule.backbone_freeze", ["schedule.head_lr"]
+    for key, value, _ in walk(config):
+        if isinstance(value, Curve) and not _lasts(value.warmup):
+            yield f"without {key}.warmup", [f"{key}.start"]
+        if isinstance(value, Curve) and value.end is None:
+            yield f"without {key}.end", [f"{key}.decay"]
+        if isinstance(value, Span) and value.share is None:
+            yield f"without {key}.share", [f"{key}.most_steps"]
+
+
+def _lasts(span: Span) -> bool:
+    return bool(span.steps or span.epochs or span.share)
