@@ -1,7 +1,6 @@
 """The command line. Heavy imports wait until the settings are known to be good."""
 
 import argparse
-import io
 import os
 import re
 import sys
@@ -35,8 +34,6 @@ from dinotrain.terminal import forgiving_output
 
 @forgiving_output()
 def main(arguments: Sequence[str] | None = None) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for what the terminal's encoding lacks
     try:
         return run_command(arguments)
     except (UserError, OSError) as error:

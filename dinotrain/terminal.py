@@ -1,6 +1,7 @@
 """Output that has nowhere to go must not cost any work: Ctrl-C also ends `tee`, and a terminal may be closed."""
 
 import errno
+import io
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -35,6 +36,8 @@ class _Forgiving:
 
 @contextmanager
 def forgiving_output() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, for what the terminal's encoding lacks
     out, err = (cast(TextIO, stream and _Forgiving(stream)) for stream in (sys.stdout, sys.stderr))
     with redirect_stdout(out), redirect_stderr(err):
         try:

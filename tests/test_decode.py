@@ -14,7 +14,8 @@ from dinotrain.data.batches import training_decoding
 from dinotrain.data.crops import as_tensor, random_region
 from dinotrain.data.decode import Decoding
 from dinotrain.data.formats import UnreadableImage
-from tests.helpers import toy_config
+from dinotrain.data.sources import open_source
+from tests.helpers import contents, toy_config
 
 RAMP = np.linspace(0, 255, 16 * 24).reshape(16, 24).astype(np.uint8)
 CLEAN = torch.from_numpy(RAMP).expand(3, -1, -1)
@@ -229,3 +230,47 @@ def test_rasters_as_gis_and_microscopes_write_them(tmp_path):
     for shape in ((6, 6, 20), (20, 6, 6), (5, 6, 20)):
         np.save(tmp_path / "cube.npy", np.zeros(shape))
         assert len(decode(tmp_path / "cube.npy", 20)) == 20
+
+
+COLOURS = BANDS[..., :3].astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    "compression", ["none", "lzw", "zlib", "packbits", "lzma", "zstd", "png", "jpeg2000", "jpegxl"]
+)
+@pytest.mark.parametrize("options", [{}, {"bigtiff": True, "byteorder": ">"}, {"tile": (16, 16)}], ids=str)
+def test_an_8_bit_tiff_in_any_compression_has_tifffiles_pixels(tmp_path, compression, options):
+    for pixels in (COLOURS, COLOURS[..., 0]):
+        tifffile.imwrite(path := tmp_path / "image.tif", pixels, compression=compression, **options)
+        found = decoder.read_stored(path.read_bytes(), Decoding()).values
+        assert np.array_equal(found.squeeze(), tifffile.imread(path))
+
+
+@pytest.mark.parametrize("description", ['{"shape": [3, 99, 99]}', "ImageJ=1.5\nimages=9\nslices=9", "<?xml <OME"])
+def test_a_tiffs_stale_or_broken_description_loses_nothing(tmp_path, description):
+    Image.fromarray(COLOURS).save(tmp_path / "image.tif", description=description, tiffinfo={42113: "none"})
+    assert np.array_equal(decode(tmp_path / "image.tif", 3).permute(1, 2, 0), COLOURS)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "options"),
+    [
+        *((f"a.{suffix}", "RGB", {}) for suffix in ("avif", "jp2", "j2k", "qoi", "tga", "pcx", "sgi", "dds")),
+        ("a.tif", "1", {"compression": "group4"}),
+        ("a.tif", "YCbCr", {"compression": "jpeg"}),
+        ("a.pbm", "1", {}),
+        ("a.png", "RGB", {"icc_profile": bytes(3 << 20)}),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_what_pillow_reads_is_found_and_has_its_pixels(tmp_path, name, mode, options):
+    Image.fromarray(COLOURS).convert(mode).save(tmp_path / name, **options)
+    ((_, _, found),) = contents(open_source(str(tmp_path), "data.path"))
+    assert np.array_equal(found, Image.open(tmp_path / name).convert("RGB"))
+
+
+def test_16_bit_colour_ppm_and_jpeg_2000_keep_every_value(tmp_path):
+    deep = np.ascontiguousarray(BANDS[..., :3])
+    files = b"P6\n# a note\n24 16\n65535\n" + deep.astype(">u2").tobytes(), imagecodecs.jpeg2k_encode(deep, level=0)
+    for data in files:
+        assert np.array_equal((65535 * decoder.decode(data, Decoding())).round(), deep)

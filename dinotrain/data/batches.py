@@ -18,9 +18,9 @@ from dinotrain.data.decode import Decoding
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.masks import Masks, draw_masks
 from dinotrain.data.randomness import Purpose, generator
-from dinotrain.data.reading import ReadAhead, naming_image, read_image
+from dinotrain.data.reading import ReadAhead, read_image
 from dinotrain.data.sizes import config_at
-from dinotrain.data.sources.base import Slots, Source
+from dinotrain.data.sources.base import Slots, Source, naming_image
 from dinotrain.data.transfer import to_device
 from dinotrain.errors import UserError
 from dinotrain.kernels.compiled import compiled_if

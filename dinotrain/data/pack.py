@@ -15,12 +15,12 @@ from dinotrain.config.tools import PackSettings
 from dinotrain.data.decode import Decoding, read_stored
 from dinotrain.data.formats import UnreadableImage, check_empty
 from dinotrain.data.pixels import Stored, filled
-from dinotrain.data.reading import ReadAhead, naming_image
+from dinotrain.data.reading import ReadAhead
 from dinotrain.data.shards.index import UNFINISHED, Indexing
 from dinotrain.data.shards.samples import CLASS_FIELD, KEY_FIELD
 from dinotrain.data.shards.storage import is_url
 from dinotrain.data.sources import open_source
-from dinotrain.data.sources.base import UNLABELLED, Source, as_known
+from dinotrain.data.sources.base import UNLABELLED, Source, as_known, naming_image
 from dinotrain.data.sources.contents import Seen, differences, file_digest, stamps
 from dinotrain.errors import UserError
 from dinotrain.parallel import in_processes, progress

@@ -5,15 +5,13 @@ import os
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 
 import numpy as np
 
 from dinotrain.data.decode import Decoding, decode
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.shards.storage import THREADS
-from dinotrain.data.sources.base import Source
-from dinotrain.errors import UserError, is_out_of_memory
+from dinotrain.data.sources.base import Source, naming_image
 from dinotrain.threads import DaemonThreads
 
 Fetch = tuple[int, Future[bytes]]
@@ -47,20 +45,6 @@ class ReadAhead:
                 yield UnreadableImage(f"{self.source.locate(index)}: {error}")
             else:
                 yield pixels
-
-
-@contextmanager
-def naming_image(source: Source, index: int) -> Iterator[None]:
-    """Running out of memory is no reason for a stand-in, which would make the result depend on the machine."""
-    try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-        raise UserError(
-            f"out of memory while reading {source.locate(index)}. If that image is huge, scale it down, or lower "
-            "data.max_pixels so that it counts as unreadable; more memory or fewer workers also help"
-        ) from error
 
 
 def read_image(source: Source, index: int, decoding: Decoding) -> np.ndarray | UnreadableImage:

@@ -10,10 +10,10 @@ from dinotrain.config.tools import StatsSettings
 from dinotrain.data.decode import Decoding, read_stored
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.order import stream_indices
-from dinotrain.data.reading import ReadAhead, naming_image
+from dinotrain.data.reading import ReadAhead
 from dinotrain.data.shards.index import Indexing
 from dinotrain.data.sources import open_source
-from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.base import Source, naming_image
 from dinotrain.errors import UserError
 from dinotrain.parallel import in_processes, progress
 

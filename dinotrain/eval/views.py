@@ -16,8 +16,8 @@ from dinotrain.data.colour_draws import ColourDraws
 from dinotrain.data.crops import as_tensor, centre_view, resize, stack_crops
 from dinotrain.data.decode import Decoding, fitted, read_stored
 from dinotrain.data.formats import UnreadableImage
-from dinotrain.data.reading import ReadAhead, naming_image
-from dinotrain.data.sources.base import Source
+from dinotrain.data.reading import ReadAhead
+from dinotrain.data.sources.base import Source, naming_image
 from dinotrain.data.sources.contents import file_digest
 
 

@@ -3,13 +3,14 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
 from dinotrain.data.order import stream_indices
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, is_out_of_memory
 
 UNLABELLED = -1
 
@@ -93,6 +94,20 @@ class Names:
     def count_starting(self, prefix: str) -> int:
         start = os.fsencode(prefix)
         return self.joined.startswith(start) + self.joined.count(b"\0" + start)
+
+
+@contextmanager
+def naming_image(source: Source, index: int) -> Iterator[None]:
+    """Running out of memory is no reason for a stand-in, which would make the result depend on the machine."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(
+            f"out of memory while reading {source.locate(index)}. If that image is huge, scale it down, or lower "
+            "data.max_pixels so that it counts as unreadable; more memory or fewer workers also help"
+        ) from error
 
 
 def spread(count: int, most: int) -> list[int]:

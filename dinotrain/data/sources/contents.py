@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reach import opened
-from dinotrain.data.reading import naming_image
-from dinotrain.data.sources.base import Source, spread
+from dinotrain.data.sources.base import Source, naming_image, spread
 from dinotrain.data.sources.mixture import parts_of
 from dinotrain.parallel import in_threads
 

@@ -1,0 +1,135 @@
+"""Data that is away stops every command, which finishes properly when it is run again. A bad file is one bad image."""
+
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+from dinotrain.cli import main
+from dinotrain.curate.output import _cell
+from dinotrain.data import reading
+from dinotrain.data.formats import DataOutage, UnreadableImage
+from dinotrain.data.sources import files, open_source
+from dinotrain.data.sources.files import FileSource
+from tests.helpers import ROOT, contents
+
+MODEL = f"model={ROOT / 'tests/stored/run_format_1'}"
+COMMANDS = {
+    "pack": "pack data.path=data out=out images_per_shard=5 workers=1",
+    "stats": "stats data.path=data workers=1",
+    "embed": f"embed {MODEL} data.path=data out=out images_per_shard=5 batch=5",
+    "eval": f"eval {MODEL} train=data holdout=0.3 out=out batch=5",
+    "curate": f"curate {MODEL} data.path=data out=out batch=5",
+    "visualize": f"visualize {MODEL} task=neighbours data.path=data out=out/near.png batch=5",
+}
+
+
+def rename_away(data):
+    data.rename(data.with_name("away"))
+
+
+def unmount(data):
+    rename_away(data)
+    data.mkdir()
+
+
+def lose_a_class(data):
+    (data / "green").rename(data.with_name("away"))
+
+
+@pytest.fixture
+def data(photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(files, "SECOND_LOOK_S", 0)
+    return shutil.copytree(photos, tmp_path / "data")
+
+
+def outputs(out):
+    patterns = "*.tar", "cls-*.npy", "selected.txt", "near.png", "results.json", "unreadable*"
+    return {path.name: path.is_file() and path.read_bytes() for pattern in patterns for path in out.glob(pattern)}
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+@pytest.mark.parametrize("outage", [rename_away, unmount, lose_a_class])
+def test_a_command_stops_and_then_gives_the_unbroken_result(data, tmp_path, monkeypatch, capsys, command, outage):
+    words, fetch, counts = COMMANDS[command].split(), FileSource.fetch, iter(range(10**6))
+    assert main(words) == 0
+    wanted, said = outputs(tmp_path / "out"), capsys.readouterr().out
+    shutil.rmtree(tmp_path / "out", ignore_errors=True)
+
+    def fetch_until_away(source, index):
+        if next(counts) == 7:
+            outage(data)
+        return fetch(source, index)
+
+    monkeypatch.setattr(FileSource, "fetch", fetch_until_away)
+    assert main(words) == 2 and "when it is back" in capsys.readouterr().err
+    (tmp_path / "away").replace(data / "green" if outage is lose_a_class else data)
+    assert main(words) == 0
+    assert outputs(tmp_path / "out") == wanted and (wanted or capsys.readouterr().out == said)
+
+
+def test_shards_and_linked_files_that_are_away_are_an_outage(data, tmp_path):
+    assert main(COMMANDS["pack"].split()) == 0
+    (tmp_path / "links").mkdir()
+    for path in data.glob("red/*"):
+        (tmp_path / "links" / path.name).symlink_to(path)
+    (tmp_path / "list.txt").write_text("\n".join(map(str, data.glob("*/*"))))
+    sources = [open_source(path, "data.path") for path in ("out", "links", "list.txt")]
+    unmount(data)
+    (tmp_path / "out").rename("gone")
+    for source in sources:
+        with pytest.raises(DataOutage):
+            source.fetch(3)
+
+
+def test_a_fifo_a_looping_link_and_a_deleted_file_are_each_one_bad_image(data):
+    os.mkfifo(data / "red/fifo.jpg")
+    (data / "red/loop.jpg").symlink_to("loop.jpg")
+    (data / "red/dangling.jpg").symlink_to("nowhere.jpg")
+    source, bad = open_source("data", "data.path"), set()
+    (data / "blue/1.jpg").unlink()
+    for index in range(len(source)):
+        try:
+            source.fetch(index)
+        except UnreadableImage:
+            bad.add(source.key(index))
+    assert bad == {"red/fifo.jpg", "red/loop.jpg", "red/dangling.jpg", "blue/1.jpg"}
+
+
+def test_pack_takes_in_a_mended_image_and_refuses_a_replaced_one(data, photos, capsys):
+    words = COMMANDS["pack"].split()
+    (data / "red/0.jpg").write_text("half copied")
+    assert main(words) == 0 and len(open_source("out", "out")) == 23
+    shutil.copyfile(photos / "red/0.jpg", data / "red/0.jpg")
+    assert main(words) == 0 and len(contents(open_source("out", "out"))) == 24
+    shutil.copyfile(photos / "red/1.jpg", data / "red/0.jpg")
+    assert main(words) == 2 and "red/0.jpg has changed since it was packed" in capsys.readouterr().err
+
+
+def test_embed_keeps_no_stale_features(data, photos, tmp_path):
+    words = COMMANDS["embed"].split()
+    assert main(words) == 0
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/cls-*")}
+    shutil.copyfile(photos / "red/7.jpg", data / "blue/1.jpg")
+    assert main(words) == 0
+    features = np.concatenate([np.load(path) for path in sorted(before)])
+    assert np.allclose(features[1], features[-1], atol=1e-5)
+    assert sum(path.stat().st_mtime_ns != time for path, time in before.items()) == 1
+
+
+def test_running_out_of_memory_on_an_image_names_it(refusal, monkeypatch):
+    def decode(*arguments):
+        raise MemoryError
+
+    monkeypatch.setattr(reading, "decode", decode)
+    line = refusal("run")
+    assert ".jpg" in line and "data.max_pixels" in line and "GPU" not in line
+
+
+@pytest.mark.parametrize(
+    ("key", "cell"), [("=1+1.png", "./=1+1.png"), ('a\t"b".png', '"a\t""b"".png"'), ("a/-b.png", "a/-b.png")]
+)
+def test_a_name_stays_one_cell_of_text(key, cell):
+    assert _cell(key) == cell

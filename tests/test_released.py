@@ -1,0 +1,94 @@
+"""What a release stored opens whole. `stored/write_release.py` wrote the archives, with that release."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import dinotrain
+from dinotrain.cli import main
+from dinotrain.data.sources import open_source
+from tests.helpers import ROOT, assert_same, contents, losses, status_rows, weights
+
+
+@pytest.fixture(params=sorted(ROOT.glob("tests/stored/*.tar.xz")), ids=lambda path: path.name.partition(".")[0])
+def wanted(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with tarfile.open(request.param) as tar:
+        for entry in (entry for entry in tar if entry.isfile()):
+            Path(entry.name).parent.mkdir(parents=True, exist_ok=True)
+            Path(entry.name).write_bytes(tar.extractfile(entry).read().replace(b"@HERE@", bytes(tmp_path)))
+    return json.loads(Path("wanted.json").read_text())
+
+
+@pytest.fixture
+def shown(capsys):
+    def run(words):
+        assert main(words.split()) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def loss_values(run):
+    return [loss for _, loss in losses(Path(run))]
+
+
+@pytest.mark.parametrize("name", ["images", "shards", "mixture"])
+def test_a_run_that_was_stopped_midway_resumes_to_the_same_losses(wanted, shown, name):
+    assert "resuming from step 3" in shown(f"train run.dir=runs/{name}")
+    assert loss_values(f"runs/{name}") == pytest.approx(wanted["losses"][name], abs=1e-4)
+
+
+def test_its_command_resumes_a_run_and_gives_the_same_losses_anew(wanted, shown):
+    words = " ".join(wanted["words"])
+    shown(f"train {words} data.path=images run.dir=runs/images")
+    Path("images/a/newer.jp2").unlink()
+    shown(f"train {words} data.path=images run.dir=anew")
+    for run in ("runs/images", "anew"):
+        assert loss_values(run) == pytest.approx(wanted["losses"]["images"], abs=1e-4)
+
+
+def test_an_index_that_took_masks_for_images_is_rebuilt_and_its_run_goes_on(wanted, shown):
+    source = open_source("shards", "data.path")
+    assert len(source) == 8 and any("older index" in notice for notice in source.notices)
+    shown("train run.dir=runs/shards run.stop_at=4")
+    shown("index data.path=shards")
+    assert "its 16 images are kept" in shown("train run.dir=runs/shards")
+    assert loss_values("runs/shards") == pytest.approx(wanted["losses"]["shards"], abs=1e-4)
+
+
+def test_a_backbone_an_export_and_a_pickled_module_give_the_same_features(wanted):
+    ramp = torch.linspace(-1, 1, 768).view(1, 3, 16, 16)
+    opened = map(dinotrain.load_backbone, ("backbone", "exported", "runs/images/checkpoints/step_00000003"))
+    for backbone in (*opened, torch.load("backbone.pt", weights_only=False)):
+        assert backbone(ramp).cls[0].tolist() == pytest.approx(wanted["cls"], abs=1e-5)
+    assert_same(weights("backbone"), weights("exported"))
+
+
+def test_a_pack_features_scores_and_a_curation_count_as_done(wanted, shown):
+    files = [*Path().glob("packed/*.tar"), *Path().glob("features/*.npy"), *Path().glob("curated/embeddings/*.npy")]
+    written, selected = [file.stat().st_mtime_ns for file in files], Path("curated/selected.txt").read_text()
+    assert "packed already" in shown("pack data.path=images out=packed images_per_shard=6 workers=1")
+    assert len(contents(open_source("packed", "data.path"))) == 16
+    assert [key for key, _, _ in contents(open_source("curated", "data.path"))] == selected.split()
+    shown("embed model=backbone data.path=images out=features images_per_shard=6")
+    shown("curate model=backbone data.path=images size=8 duplicates.threshold=1 curated=packed out=curated")
+    assert written == [file.stat().st_mtime_ns for file in files]
+    assert sum(len(np.load(file)) for file in Path().glob("features/cls-*.npy")) == 16
+    assert len(Path("curated/selected.txt").read_text().split()) == 8
+    Path("images/a/newer.jp2").unlink()
+    before = json.loads(Path("scores/results.json").read_text())
+    shown("eval model=runs/images/backbone train=images holdout=0.3 k=[3] out=scores")
+    assert json.loads(Path("scores/results.json").read_text())["top1"] == before["top1"]
+
+
+def test_status_and_the_report_read_its_logs_and_its_launch(wanted, shown):
+    rows = status_rows(shown("status runs/images"))
+    assert (rows["state"], rows["restarts"], rows["job"][:2]) == ("stopped", "1", "41")
+    assert rows["step"].startswith("3 of 6") and "job 41 crashed" in rows["events"]
+    shown("report runs/images")
+    assert "job 41 crashed" in Path("runs/images/report.html").read_text()

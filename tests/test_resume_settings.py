@@ -1,0 +1,107 @@
+"""A resume starts from the run's own settings and data, and records each change."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from dinotrain.cli import main
+from dinotrain.config.compose import load_config
+from dinotrain.launch.folder import LaunchFolder
+from dinotrain.runs.folder import RunFolder
+from tests.helpers import AT_PEAK_RATE, TOY, assert_same, records, saved_steps, weights
+
+
+def resume(run, *words, status=0):
+    assert main(["train", f"run.dir={run}", *words]) == status
+    return run
+
+
+def changes(run):
+    return [(one["step"], one["what"]) for one in json.loads((run / "run.json").read_text())["changes"]]
+
+
+@pytest.mark.parametrize("typed", [[], ["recipe=dinov3_vits16"]], ids=["alone", "with its recipe"])
+def test_the_run_folder_is_enough_and_kept_checkpoints_stay(train, typed):
+    keeping = "checkpoint.every=1", "checkpoint.keep=1", "checkpoint.keep_every=2"
+    run = resume(train("run", *keeping, "run.stop_at=3"), *typed)
+    assert saved_steps(run) == [2, 4, 6] and not changes(run)
+    assert_same(weights(run), weights(train("whole")))
+
+
+def test_a_folder_without_a_run_needs_a_recipe(tmp_path, capsys):
+    resume(tmp_path / "typo", status=2)
+    assert "holds no run to resume" in capsys.readouterr().err and not (tmp_path / "typo").exists()
+
+
+def test_typed_settings_lie_on_top_are_recorded_and_then_stay(train):
+    run = resume(train("run", "run.stop_at=2"), "compute.precision=bf16", "checkpoint.keep=1", "run.stop_at=4")
+    assert saved_steps(resume(run)) == [6]
+    assert sorted(changes(run)) == [
+        (2, "checkpoint.keep was 3 and is now 1"),
+        (2, "compute.precision was auto and is now bf16"),
+        (2, "the precision in use was float32 and is now bfloat16"),
+    ]
+
+
+def test_consent_holds_for_one_start(train, capsys):
+    run = resume(train("run", "run.stop_at=2"), "seed=1", "run.accept_changes=true", "run.stop_at=4")
+    resume(run, "seed=2", status=2)
+    assert "seed was 1 and is now 2" in capsys.readouterr().err
+
+
+def test_a_longer_run_shows_its_jump_and_can_go_on_without(train, tmp_path, capsys):
+    run = train("run", *AT_PEAK_RATE, recipe="dinov2_vitl16")
+    resume(run, "run.steps=12", status=2)
+    message = capsys.readouterr().err
+    assert "the learning rate jumps from" in message and "run.extend=true" in message
+    whole = resume(shutil.copytree(run, tmp_path / "whole"), "run.steps=12", "run.extend=true")
+    resume(resume(run, "run.steps=12", "run.extend=true", "run.stop_at=9"))
+    rates = [record["lr"] for record in records(run / "metrics.jsonl")]
+    assert len(rates) == 12 and rates == sorted(rates, reverse=True)
+    assert_same(weights(run), weights(whole))
+
+
+def test_a_run_extended_before_its_end_still_ends_at_the_last_rate(train):
+    run = train("run", *AT_PEAK_RATE, "run.stop_at=3", recipe="dinov2_vitl16")
+    rates = [record["lr"] for record in records(resume(run, "run.steps=30", "run.extend=true") / "metrics.jsonl")]
+    assert rates == sorted(rates, reverse=True) and rates[3] == pytest.approx(1e-3, rel=0.01) and rates[-1] < 1e-5
+
+
+def test_relative_paths_lead_where_they_did(photos, tmp_path, monkeypatch):
+    shutil.copytree(photos, tmp_path / "project/photos")
+    monkeypatch.chdir(tmp_path / "project")
+    resume("run", "recipe=dinov3_vits16", *TOY, "data.path=photos", "run.stop_at=2")
+    monkeypatch.chdir(tmp_path)
+    assert not changes(resume(Path("project").rename("moved") / "run"))
+
+
+def test_an_edit_of_the_users_recipe_is_noticed(photos, tmp_path, capsys):
+    (recipe := tmp_path / "recipe/mine.yaml").parent.mkdir()
+    recipe.write_text("defaults: [dinov3_vits16, _self_]\nseed: 1")
+    words = ["--config-dir", str(tmp_path), "recipe=mine", *TOY, f"data.path={photos}"]
+    run = resume(tmp_path / "run", *words, "run.stop_at=2")
+    recipe.write_text(recipe.read_text().replace("1\n", "2\n").replace("seed: 1", "seed: 2"))
+    resume(run, *words, status=2)
+    assert "seed was 1 and is now 2" in capsys.readouterr().err
+    recipe.unlink()
+    assert saved_steps(resume(run))[-1] == 6
+
+
+def test_launch_takes_the_last_launchs_cluster(train, words, capsys):
+    run = train("run", "run.stop_at=2")
+    LaunchFolder.create(RunFolder(run), load_config(words("run", "cluster.partition=big", "cluster.gpus_per_node=2")))
+    assert main(["launch", "--dry", f"run.dir={run}", "cluster.hours=2"]) == 0
+    script = capsys.readouterr().out
+    assert all(f"#SBATCH --{option}\n" in script for option in ("partition=big", "ntasks-per-node=2", "time=120"))
+
+
+def test_replaced_images_are_a_change_and_a_copy_is_none(train, photos, tmp_path, capsys):
+    data = shutil.copytree(photos, tmp_path / "data")
+    run = train("run", f"data.path={data}", "run.stop_at=2")
+    copy = shutil.copytree(data, tmp_path / "copy", copy_function=shutil.copyfile)
+    shutil.copyfile(data / "red/0.jpg", data / "blue/3.jpg")
+    resume(run, status=2)
+    assert "replaced under the same names" in capsys.readouterr().err
+    assert_same(weights(resume(run, f"data.path={copy}")), weights(train("whole")))
