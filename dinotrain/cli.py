@@ -17,7 +17,7 @@ from dinotrain.config.fields import walk
 from dinotrain.config.groups import group_options
 from dinotrain.config.inference import EmbedSettings, EvalSettings, PictureSettings, ReportSettings
 from dinotrain.config.reference import markdown_reference, settings_table
-from dinotrain.config.schema import Config
+from dinotrain.config.schema import Config, HealthConfig
 from dinotrain.config.tools import (
     BatchPictureSettings,
     ExportSettings,
@@ -28,6 +28,7 @@ from dinotrain.config.tools import (
 )
 from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.open_files import raise_open_file_limit
+from dinotrain.stalls import watching_alone
 from dinotrain.stopping import RESUMABLE
 from dinotrain.terminal import forgiving_output
 
@@ -115,7 +116,11 @@ def _load(kind: type, words: Sequence[str], options: argparse.Namespace) -> Any:
     options.notices += repeats(words, Config(), only_once=["model"])
     is_launched = options.name in ("plan", "launch")
     find = partial(stored_settings, notices=options.notices, with_cluster=is_launched)
-    config = load_config(words, options.config_dir, _inherit, find)
+    timeouts = [
+        word.partition("=")[2] for word in words if re.fullmatch(r"health\.timeout_s=[1-9][0-9]{0,8}(\.[0-9]*)?", word)
+    ]
+    with watching_alone(float(timeouts[-1]) if timeouts else HealthConfig().timeout_s):  # it looks at every path
+        config = load_config(words, options.config_dir, _inherit, find)
     options.notices += without_effect(config, words, is_launched)
     return config
 

@@ -1,7 +1,6 @@
 """Process groups, teams of ranks, the device mesh, and collectives with their counts."""
 
 import os
-import socket
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from dinotrain.errors import UserError
+from dinotrain.host import host_name as host_name
 from dinotrain.interfaces import address_for_peers, interface_with
 from dinotrain.open_files import raise_open_file_limit
 
@@ -143,11 +143,6 @@ def build_mesh(device: torch.device, ranks: range, shard_size: int) -> DeviceMes
     return DeviceMesh(device.type, torch.tensor(ranks).view(-1, shard_size), mesh_dim_names=("replicate", "shard"))
 
 
-def host_name() -> str:
-    """As SLURM knows it."""
-    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-
-
 def world_size() -> int:
     """Of the whole job, also within a team."""
     return dist.get_world_size() if dist.is_initialized() else 1
@@ -208,10 +203,13 @@ def on_main_rank(action: Callable[[], T], group: dist.ProcessGroup | None = None
     return results[0]
 
 
-def on_main_rank_patiently(action: Callable[[], T], all_teams: bool = False) -> T:
+def on_main_rank_patiently(
+    action: Callable[[], T], all_teams: bool = False, given_up: threading.Event | None = None
+) -> T:
     """For an action that may take hours and give a large result. Small collectives keep the others from timing out.
 
     With `all_teams`, every rank of the job calls it, and each team also waits for the others' main ranks.
+    Once the main rank sets `given_up`, the others raise an OSError.
     """
     if (world_size() if all_teams else rank_count()) == 1:
         return action()
@@ -220,8 +218,11 @@ def on_main_rank_patiently(action: Callable[[], T], all_teams: bool = False) -> 
 
     def beat() -> None:
         busy = torch.ones(1)
-        while busy:
-            dist.all_reduce(busy.fill_(is_main() and not done.wait(_BEAT_S)), group=None if all_teams else _team.group)
+        while busy > 0:
+            state = -1 if given_up and given_up.is_set() else is_main() and not done.wait(_BEAT_S)
+            dist.all_reduce(busy.fill_(state), group=None if all_teams else _team.group)
+        if busy < 0 and not is_main():
+            raise OSError("rank 0 has given up; its log names the cause")
 
     if is_main():
         (thread := threading.Thread(target=beat, daemon=True)).start()

@@ -86,7 +86,8 @@ def test_a_pack_features_scores_and_a_curation_count_as_done(wanted, shown):
     assert json.loads(Path("scores/results.json").read_text())["top1"] == before["top1"]
 
 
-def test_status_and_the_report_read_its_logs_and_its_launch(wanted, shown):
+def test_status_and_the_report_read_its_logs_and_its_launch(wanted, shown, monkeypatch):
+    monkeypatch.setenv("PATH", "")  # no SLURM is asked
     rows = status_rows(shown("status runs/images"))
     assert (rows["state"], rows["restarts"], rows["job"][:2]) == ("stopped", "1", "41")
     assert rows["step"].startswith("3 of 6") and "job 41 crashed" in rows["events"]

@@ -94,7 +94,8 @@ def test_launch_takes_the_last_launchs_cluster(train, words, capsys):
     LaunchFolder.create(RunFolder(run), load_config(words("run", "cluster.partition=big", "cluster.gpus_per_node=2")))
     assert main(["launch", "--dry", f"run.dir={run}", "cluster.hours=2"]) == 0
     script = capsys.readouterr().out
-    assert all(f"#SBATCH --{option}\n" in script for option in ("partition=big", "ntasks-per-node=2", "time=120"))
+    for option in ("partition=big", "ntasks-per-node=2", "time=120"):
+        assert f"#SBATCH --{option}\n" in script
 
 
 def test_replaced_images_are_a_change_and_a_copy_is_none(train, photos, tmp_path, capsys):

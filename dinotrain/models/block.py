@@ -19,9 +19,11 @@ Rope = list[Tensor] | None  # per crop size, [tokens in a crop, (cos, sin), head
 
 
 class Attention(nn.Module):
+    fused = False
+
     def __init__(self, spec: BackboneSpec) -> None:
         super().__init__()
-        self.heads, self.fused = spec.heads, False
+        self.heads = spec.heads
         self.masks_key_bias = spec.qkv_bias == "masked_key"
         self.qkv = nn.Linear(spec.dim, 3 * spec.dim, bias=spec.qkv_bias != "none")
         self.proj = nn.Linear(spec.dim, spec.dim)
@@ -60,9 +62,10 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
+    fused = False
+
     def __init__(self, dim: int, hidden: int) -> None:
         super().__init__()
-        self.fused = False
         self.up = nn.Linear(dim, hidden)
         self.down = nn.Linear(hidden, dim)
 
@@ -82,9 +85,10 @@ class SwiGLU(nn.Module):
 
 
 class Block(nn.Module):
+    fused = False  # on the class, since a module that a user has pickled may lack it
+
     def __init__(self, spec: BackboneSpec) -> None:
         super().__init__()
-        self.fused = False
         self.norm1 = nn.LayerNorm(spec.dim, spec.norm_eps)
         self.attn = Attention(spec)
         self.norm2 = nn.LayerNorm(spec.dim, spec.norm_eps)

@@ -1,6 +1,8 @@
 """One rank of a training job, from its settings to its end."""
 
 import signal
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -26,6 +28,7 @@ from dinotrain.runs.claim import claim
 from dinotrain.runs.folder import RunFolder, run_of
 from dinotrain.runs.recovery import Damage, newest_listed, newest_sound
 from dinotrain.runs.saver import Saver
+from dinotrain.stalls import OnStall, Stall, watching_alone
 from dinotrain.stopping import StopRequests, attempts_before
 from dinotrain.train.compute import Card, choose_compute, configure_torch, find_card
 from dinotrain.train.first_contact.choice import Choice, choose_fast_paths
@@ -40,10 +43,12 @@ from dinotrain.train.start import Start, find_start
 from dinotrain.train.stragglers import Stragglers
 from dinotrain.train.teacher_heads import heads_are_done, heads_config
 from dinotrain.train.teams import Team, join_team, plan_teams
-from dinotrain.train.watchdog import OnStall, Stall, watching, watching_alone
+from dinotrain.train.watchdog import watching
 from dinotrain.weights.backbone import find_checkpoint
 from dinotrain.weights.hub import follow_main_rank
 from dinotrain.weights.stored import StoredBackbone
+
+_TIME_TO_HEAR_S = 5  # for the other ranks, which would otherwise end in a broken connection's traceback
 
 
 class Inputs(NamedTuple):
@@ -106,11 +111,11 @@ class Job:
     def run(self, config: Config, inputs: Inputs | None = None) -> signal.Signals | None:
         config = replace(config, cluster=ClusterConfig())  # a site's environment may hold keys, and checkpoints travel
         world, card, folder = self.world, self.card, run_folder(config)
-        watched = partial(watching_alone, config.health.timeout_s, self.on_stall)
-        inputs = inputs or on_main_rank_patiently(watched()(lambda: check_inputs(config)))
+        inputs = inputs or self._checked_inputs(config)
         follow_main_rank()
         with ExitStack() as held:
-            notices = on_main_rank(watched()(lambda: self._take_over(folder, held)))
+            watched = watching_alone(config.health.timeout_s, self.on_stall)
+            notices = on_main_rank(watched(lambda: self._take_over(folder, held)))
             if config.students or inputs.needs_teacher_heads:
                 on_main_rank(lambda: folder.keep_job_settings(config))
             train = partial(self._train, source=inputs.source, notices=notices, heads=folder.teacher_heads)
@@ -121,6 +126,17 @@ class Job:
                     return stop
             with join_team(plan_teams(config, world, card), world) as team:
                 return train(team, replace(inputs.monitor, config=team.config))
+
+    def _checked_inputs(self, config: Config) -> Inputs:
+        given_up = threading.Event()
+
+        def on_stall(stall: Stall) -> None:
+            self.on_stall(stall)
+            given_up.set()
+            time.sleep(_TIME_TO_HEAR_S * (self.world.size > 1))
+
+        watched = watching_alone(config.health.timeout_s, on_stall)
+        return on_main_rank_patiently(watched(lambda: check_inputs(config)), given_up=given_up)
 
     def _take_over(self, folder: RunFolder, held: ExitStack) -> list[str]:
         notices = held.enter_context(claim(folder.path, self.claim_patience_s))

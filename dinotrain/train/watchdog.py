@@ -1,4 +1,4 @@
-"""Ends a job that has stalled: a lone rank that waits for ever, or collectives, with the ranks that they wait for.
+"""Ends a job whose collectives have stalled, and names the ranks that they wait for.
 
 The ranks compare notes through files, because the process that hosts their store may be the one that hangs.
 """
@@ -10,25 +10,15 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from dinotrain.distributed import collectives_begun, flight_record, host_name
 from dinotrain.runs.files import write_text
+from dinotrain.stalls import POLLS_PER_TIMEOUT, SECONDS_TO_REPORT, OnStall, Stall, watching_alone
 
-_POLLS_PER_TIMEOUT = 20
-_SECONDS_TO_REPORT = 30
 _MAX_NAMED = 8
-
-
-class Stall(NamedTuple):
-    cause: str
-    hosts: list[str]  # that are to blame
-
-
-OnStall = Callable[[Stall], None]
 
 
 @contextmanager
@@ -48,66 +38,32 @@ def watching(folder: Path, rank: int, hosts: Sequence[str], timeout_s: float, on
         faulthandler.cancel_dump_traceback_later()
 
 
-@contextmanager
-def watching_alone(timeout_s: float, on_stall: OnStall = lambda stall: None) -> Iterator[None]:
-    """For work without collectives. It may take any time, as long as the calling thread gets to run now and then."""
-    done, thread = threading.Event(), threading.get_ident()
-    clock = time.pthread_getcpuclockid(thread)
-
-    def watch() -> None:
-        used, quiet_polls = -1, 0
-        while quiet_polls < _POLLS_PER_TIMEOUT:
-            if done.wait(timeout_s / _POLLS_PER_TIMEOUT):
-                return
-            before, used = used, time.clock_gettime_ns(clock)
-            quiet_polls = quiet_polls + 1 if used == before else 0
-        faulthandler.dump_traceback_later(_SECONDS_TO_REPORT, exit=True, file=sys.__stderr__ or 2)
-        cause = f"no progress for {timeout_s:g} s (health.timeout_s), so suspect the storage: {_waiting_place(thread)}"
-        print(f"dinotrain: {cause}", file=sys.stderr, flush=True)
-        with suppress(OSError):
-            on_stall(Stall(cause, []))
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
-
-
-def _waiting_place(thread: int) -> str:
-    """The innermost of our own functions. Their source is not read, since its storage may be what hangs."""
-    package, frames = str(Path(__file__).parent.parent), traceback.walk_stack(sys._current_frames()[thread])
-    codes = [frame.f_code for frame, _ in frames if frame.f_code.co_filename.startswith(package)]
-    return f"{host_name()} waits in {' < '.join(code.co_name for code in codes[:3])}"
-
-
 def _watch(
     folder: Path, rank: int, hosts: Sequence[str], timeout_s: float, on_stall: OnStall, done: threading.Event
 ) -> None:
     # Polls are counted, not seconds, so that a job which SLURM suspends is not taken for a hung one.
     count, quiet_polls = -1, 0
-    while not done.wait(timeout_s / _POLLS_PER_TIMEOUT):
+    while not done.wait(timeout_s / POLLS_PER_TIMEOUT):
         if (now := collectives_begun()) != count:
-            if quiet_polls >= _POLLS_PER_TIMEOUT // 2:
+            if quiet_polls >= POLLS_PER_TIMEOUT // 2:
                 faulthandler.cancel_dump_traceback_later()
                 _report_path(folder, rank).unlink(missing_ok=True)
             count, quiet_polls = now, 0
             continue
         quiet_polls += 1
-        if quiet_polls == _POLLS_PER_TIMEOUT // 2:  # early, so that every report is there when the first rank gives up
+        if quiet_polls == POLLS_PER_TIMEOUT // 2:  # early, so that every report is there when the first rank gives up
             # This ends the process even if the file system is what hangs.
-            faulthandler.dump_traceback_later(timeout_s + _SECONDS_TO_REPORT, exit=True, file=sys.__stderr__ or 2)
+            faulthandler.dump_traceback_later(timeout_s + SECONDS_TO_REPORT, exit=True, file=sys.__stderr__ or 2)
             with suppress(OSError):
                 _write_report(folder, rank, count)
-        elif quiet_polls == _POLLS_PER_TIMEOUT:
+        elif quiet_polls == POLLS_PER_TIMEOUT:
             cause, blamed = culprits(folder, hosts)
             cause = f"no collective for {timeout_s:g} s (health.timeout_s): {cause}. See {folder}"
             print(f"dinotrain: {cause}", file=sys.stderr, flush=True)
             with suppress(OSError):
                 on_stall(Stall(cause, blamed))
             if rank:  # rank 0 logs it and sends the alert, and the first rank that ends takes the others with it
-                time.sleep(timeout_s / _POLLS_PER_TIMEOUT + _SECONDS_TO_REPORT / 2)
+                time.sleep(timeout_s / POLLS_PER_TIMEOUT + SECONDS_TO_REPORT / 2)
             os._exit(1)  # the main thread is stuck, so it cannot raise
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from dinotrain.distributed import World, on_main_rank
 from dinotrain.errors import UserError
+from dinotrain.stalls import unwatched
 
 SETTINGS, PROCESSOR, CARD = "config.json", "preprocessor_config.json", "README.md"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -28,7 +29,7 @@ def download(name: str) -> Path:
     try:
         if not (folder := _cached(name)) or _unknown_extras(name, folder):
             asked.parent.mkdir(parents=True, exist_ok=True)
-            with WeakFileLock(f"{asked}.lock"), disable_progress_bars():
+            with WeakFileLock(f"{asked}.lock"), disable_progress_bars(), unwatched():
                 if not (folder := _cached(name)):
                     folder = _fetch_model(name)
                     asked.write_text("")

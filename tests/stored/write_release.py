@@ -70,8 +70,8 @@ def write_outputs():
         ]
         shutil.rmtree("whole")
     backbone, ramp = dinotrain.load_backbone("backbone"), torch.linspace(-1, 1, 768).view(1, 3, 16, 16)
-    torch.save(backbone, "backbone.pt")
     Path("wanted.json").write_text(json.dumps(wanted | {"cls": backbone(ramp).cls[0].tolist()}))
+    torch.save(backbone, "backbone.pt")  # after a pass, so with what that has cached
     config = load_config([*TOY.split(), "data.path=images", "run.dir=runs/images"])
     launch = LaunchFolder.create(RunFolder(Path("runs/images")), config)
     launch.record_job("41", "stopped")
