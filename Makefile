@@ -49,7 +49,7 @@ $(OLDEST_VENV)/.installed: setup.cfg
 		$$(sed -En 's/^ +(torch|torchvision)>=/\1==/p' setup.cfg)
 	touch $@
 
-OLDEST_TESTS = checkpoints distributed on_device reference signals
+OLDEST_TESTS = checkpoints distributed kernels on_device reference signals
 test-oldest: $(OLDEST_VENV)/.installed
 	$(OLDEST_VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile -k "not killed_at_random" \
 		$(OLDEST_TESTS:%=tests/test_%.py) $(ARGS)

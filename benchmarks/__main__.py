@@ -38,7 +38,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--out", type=Path, help="default: bench-<suite>.json")
     parser.add_argument("--warmup", type=positive, help="steps that are not timed")
     parser.add_argument("--steps", type=positive, help="steps that are timed")
-    parser.add_argument("--ranks", type=positive, default=256, help="for the suites `rank`, `plan` and `latency`")
+    parser.add_argument("--ranks", type=positive, default=256, help="for the suites `rank`, `plan`, `index`, `latency`")
     parser.add_argument("--limit-mib", type=positive, help="for the suite `memory`: what the micro-batch must fit in")
     parser.add_argument("--peer-python", type=Path, default=ROOT / ".venv-peer/bin/python", help="has lightly-train")
     return parser.parse_intermixed_args()

@@ -19,9 +19,9 @@ from dinotrain.config.data import SourceConfig
 from dinotrain.config.schema import Config
 from dinotrain.data import reading
 from dinotrain.data.loader import batch_maker
-from dinotrain.data.shards.storage import Store
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World
+from dinotrain.storage import Store
 
 DELAY_S, WORKERS = 0.02, 10
 

@@ -24,7 +24,7 @@ from dinotrain.config.compose import load_config
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
-from dinotrain.launch.plan import ranks_per_node
+from dinotrain.launch.hardware import ranks_per_node
 from dinotrain.launch.submit import hand_over, preview, require_launcher
 
 

@@ -32,7 +32,6 @@ from dinotrain.data.sources import open_source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder, read_records
-from dinotrain.runs.index import read_index
 from dinotrain.stopping import STOP_SIGNALS
 
 DEFAULT = [
@@ -92,8 +91,7 @@ def soak(
 def stored_state(run: Path, step: int | None = None) -> dict[str, torch.Tensor]:
     """All tensors of that step's checkpoint, or of the newest."""
     saved = Checkpoint.open(RunFolder(run).checkpoint_path(step or RunFolder(run).checkpoint_steps()[-1]))
-    entries = read_index(saved.path).state_dict_metadata
-    tensors = {name: torch.empty(entry.size) for name, entry in entries.items()}  # type: ignore[union-attr]
+    tensors = {name: torch.empty(shape) for name, shape in saved.index.shapes.items()}
     saved.load_into(tensors)
     return tensors
 

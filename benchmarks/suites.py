@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.checkpoint_index import measure_index
 from benchmarks.data_scale import measure_scale
 from benchmarks.latency import measure_latency
 from benchmarks.loader import measure_loader
@@ -99,6 +100,11 @@ def saving(request: Request, options: Namespace) -> Rows:
     yield from measure_saving(request).items()
 
 
+def index(request: Request, options: Namespace) -> Rows:
+    """Planning a save and opening a checkpoint, as one rank of a large job; it needs no GPU."""
+    yield from measure_index(request.config(options.ranks), pretend_world(options.ranks))
+
+
 def scale(request: Request, options: Namespace) -> Rows:
     """An index of 1.7 billion images, indexing time against the number of files, and a worker's memory."""
     yield from measure_scale(request.config())
@@ -111,7 +117,7 @@ def latency(request: Request, options: Namespace) -> Rows:
 
 SUITES: dict[str, Callable[[Request, Namespace], Rows]] = {
     suite.__name__: suite
-    for suite in (throughput, memory, loader, baseline, ablation, peer, rank, plan, saving, scale, latency)
+    for suite in (throughput, memory, loader, baseline, ablation, peer, rank, plan, saving, index, scale, latency)
 }
 
 

@@ -31,6 +31,7 @@ COLUMNS = {
     "opens_per_image": ("opens/image", "{:.2f}"),
     "requests_per_image": ("reads/image", "{:.2f}"),
     "seconds": ("s", "{:.3g}"),
+    "index_mib": ("index MiB", "{:,.1f}"),
     "rss_mib": ("resident MiB", "{:,.0f}"),
     "private_mib": ("private MiB", "{:,.1f}"),
     "recall": ("recall", "{:.1%}"),

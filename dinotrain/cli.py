@@ -28,6 +28,7 @@ from dinotrain.config.tools import (
 )
 from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.open_files import raise_open_file_limit
+from dinotrain.runs.remote import with_urls
 from dinotrain.stalls import watching_alone
 from dinotrain.stopping import RESUMABLE
 from dinotrain.terminal import forgiving_output
@@ -38,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return run_command(arguments)
     except (UserError, OSError) as error:
-        print(f"dinotrain: {error}", file=sys.stderr)
+        print(f"dinotrain: {with_urls(str(error))}", file=sys.stderr)
         return 2
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
@@ -121,6 +122,10 @@ def _load(kind: type, words: Sequence[str], options: argparse.Namespace) -> Any:
     ]
     with watching_alone(float(timeouts[-1]) if timeouts else HealthConfig().timeout_s):  # it looks at every path
         config = load_config(words, options.config_dir, _inherit, find)
+    if is_launched and not options.settings and not any(word.lstrip("+").startswith("batch.micro=") for word in words):
+        from dinotrain.launch.plan import fit_micro_batch
+
+        options.notices += fit_micro_batch(config)
     options.notices += without_effect(config, words, is_launched)
     return config
 
@@ -164,11 +169,11 @@ def _launch_command(options: argparse.Namespace) -> int:
     if options.smoke:
         raise UserError(f"--smoke tests a training run, not {name}")
     options.overrides = [word for word in words if not is_cluster_word(word)]
-    _settings(_command_for(name, words), options)
+    settings = _settings(_command_for(name, words), options)
     _show_notices(options)
     from dinotrain.launch.command import launch_command
 
-    launch_command(__name__, every, options.config_dir, options.dry)
+    launch_command(__name__, every, options.config_dir, options.dry, settings)
     return 0
 
 
@@ -193,7 +198,7 @@ def _named_runs(options: argparse.Namespace) -> list[str]:
 
     runs = [unquoted(re.sub(r"^(run|run\.dir|model)=", "", word)) for word in options.overrides]
     for run in runs:
-        check_path("the run folder ", run)
+        check_path("the run folder ", run, takes_url=True)
         if re.match(r"[\w.]+=", run) and not Path(run).exists():
             raise UserError(f"{run} is neither a run folder nor a setting of {options.name}; --settings lists those")
     return runs

@@ -290,6 +290,16 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def local_rows(tensor: Tensor) -> range:
+    """The rows that this rank holds. A scalar counts as one row."""
+    rows = range(len(tensor) if tensor.ndim else 1)
+    if not isinstance(tensor, DTensor):
+        return rows
+    assert tensor.placements[-1] == Shard(0)
+    each, place = -(-len(rows) // tensor.device_mesh.size(-1)), tensor.device_mesh.get_local_rank("shard")
+    return rows[each * place : each * (place + 1)]
+
+
 def whole(tensor: Tensor) -> Tensor:
     """The unsharded tensor. Every rank must call it."""
     tensor = tensor.detach()
@@ -300,8 +310,6 @@ def whole(tensor: Tensor) -> Tensor:
 def fill_from_whole(target: Tensor, source: Tensor) -> None:
     """Copy this rank's rows of `source` into `target`, without communication."""
     if isinstance(target, DTensor):
-        assert target.placements[-1] == Shard(0)
-        rows = -(-len(source) // target.device_mesh.size(-1))
-        first = rows * target.device_mesh.get_local_rank("shard")
-        source = source[first : first + rows]
+        rows = local_rows(target)
+        source = source[rows.start : rows.stop]
     local(target).copy_(source)

@@ -5,6 +5,10 @@ class UserError(Exception):
     """A problem that the user can fix. The command line prints it as one line, without a traceback."""
 
 
+class DataOutage(OSError):
+    """Data that was there when it was opened cannot be reached. No image is to blame, and trying again may help."""
+
+
 def is_out_of_space(error: BaseException) -> bool:
     """Neither another attempt nor another host would cure it."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

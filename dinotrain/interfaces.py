@@ -12,10 +12,11 @@ def address_for_peers(store: Store, rank: int, world_size: int, first_node: str)
     """The address that reaches the first node; on that node, the one that reaches another. Every rank calls it."""
     own = _source_address(first_node)
     store.set(f"address/{rank}", own)
-    if not ip_address(own).is_loopback:
+    if not ip_address(own).is_loopback and own != socket.getaddrinfo(first_node, 1)[0][4][0]:
         return own
     addresses = [address.decode() for address in store.multi_get([f"address/{one}" for one in range(world_size)])]
-    return next((_source_address(address) for address in addresses if not ip_address(address).is_loopback), own)
+    peers = (address for address in addresses if address != own and not ip_address(address).is_loopback)
+    return next(map(_source_address, peers), own)
 
 
 def interface_with(address: str) -> str:

@@ -1,24 +1,30 @@
 """`dinotrain launch COMMAND`: any other command as a SLURM job, with a rank on each GPU."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from dinotrain.config.cluster import is_cluster_word
 from dinotrain.config.compose import load_config
 from dinotrain.config.words import unquoted
+from dinotrain.data.shards.index import Indexing
+from dinotrain.data.sources import open_source
 from dinotrain.errors import UserError
+from dinotrain.launch.container import named_paths
 from dinotrain.launch.folder import JOB_SUFFIX
-from dinotrain.launch.plan import ranks_per_node
+from dinotrain.launch.hardware import ranks_per_node
 from dinotrain.launch.submit import hand_over, preview, require_launcher
 
 RANKED = ("embed", "eval", "visualize", "curate")  # the others run as one process
 
 
-def launch_command(entry: str, words: Sequence[str], config_dir: str | None, dry: bool) -> None:
+def launch_command(
+    entry: str, words: Sequence[str], config_dir: str | None, dry: bool, settings: object = None
+) -> None:
     """`words` are the command with its own settings, which are checked already, and any `cluster` settings.
 
-    `entry` is the module that runs them.
+    `entry` is the module that runs them. A container gets the paths among the command's `settings`.
     """
     site = [word for word in words if is_cluster_word(word)]
     command = [word for word in words if word not in site]
@@ -34,9 +40,12 @@ def launch_command(entry: str, words: Sequence[str], config_dir: str | None, dry
             raise UserError(f"{command[0]} runs as one process, so it needs cluster.nodes=1")
         gpus = cluster.gpus_per_node if any(word.startswith("cluster.gpus_per_node=") for word in site) else 0
         config.cluster = replace(cluster, ranks_per_node=1, gpus_per_node=gpus)
-    each = ranks_per_node(config)
+    each, paths = ranks_per_node(config), named_paths(settings) if settings else []
     if dry:
-        print(preview(config, each))
+        print(preview(config, each, paths))
         return
     require_launcher(config, words)
-    hand_over(config, each, [entry, *command])
+    if cluster.container and (data := getattr(settings, "data", None)):
+        with suppress(UserError):  # the job may be the one that indexes them, or wait for one that writes them
+            paths += open_source(data.path, "data.path", data, Indexing(allowed=False)).folders()
+    hand_over(config, each, [entry, *command], paths=paths)

@@ -14,7 +14,7 @@ from dinotrain.models.noise import kept_count
 from dinotrain.train.compute import Card, choose_compute
 from dinotrain.train.work import convolutional_cost, patch_tokens
 
-GIB = 1 << 30
+_COUNTED: dict[str, "Parameters"] = {}  # advice plans one network many times
 FLOAT32 = 4
 
 
@@ -25,10 +25,12 @@ class Parameters(NamedTuple):
 
     @classmethod
     def of(cls, spec: NetworkSpec) -> "Parameters":
-        with torch.device("meta"):
-            network = Network(spec.backbone, spec.heads)
-        backbone = _count(network.backbone)
-        return cls(max(map(_count, network.backbone.units())), backbone, _count(network) - backbone)
+        if (key := repr(spec)) not in _COUNTED:
+            with torch.device("meta"):
+                network = Network(spec.backbone, spec.heads)
+            backbone = _count(network.backbone)
+            _COUNTED[key] = cls(max(map(_count, network.backbone.units())), backbone, _count(network) - backbone)
+        return _COUNTED[key]
 
     @property
     def total(self) -> int:
@@ -40,9 +42,10 @@ class Footprint:
 
     def __init__(self, config: Config, world: World, card: Card | None, frozen_teacher: NetworkSpec | None) -> None:
         """With a mix of crop sizes, it is that of the largest."""
+        self.recipe, self.frozen_teacher = config, frozen_teacher
         config = max((sized for sized, _ in config.by_size()), key=patch_tokens)
         self.config, self.compute = config, choose_compute(config, world, card, here=False)
-        self._teacher_spec = frozen_teacher.backbone if frozen_teacher else config.model
+        self.teacher_spec = frozen_teacher.backbone if frozen_teacher else config.model
         self.student = Parameters.of(NetworkSpec(config.model, config.heads))
         self.teacher = Parameters.of(frozen_teacher) if frozen_teacher else self.student
         self.micro_batches = config.micro_batches // world.size
@@ -66,7 +69,7 @@ class Footprint:
         together = min(self.config.koleo_micro_batches, self.micro_batches)
         gram = self._inference(self.config.model, self.config.gram_size or 0)
         activations = together * kept + max(together * kept_by_loss + max(loss_at_work, gram), block_at_work)
-        teaching = self._inference(self._teacher_spec, self.config.crops.global_size)
+        teaching = self._inference(self.teacher_spec, self.config.crops.global_size)
         teaching += self._value * (self._gathered(self.teacher, 3) + 2 * self.teacher.heads) * self.compute.uses_fsdp
         if self.compute.uses_fsdp and self.compute.world.size == 1:  # the teachers' bf16 copies stay
             followers = [student, *[self.teacher] * bool(self.config.distill.teacher)]
@@ -96,6 +99,13 @@ class Footprint:
         gradients = FLOAT32 * self.student.total
         within = (self._value * gathered + gradients * passes) * (shards - 1) / shards
         return within, 2 * gradients / shards * (replicas - 1) / replicas
+
+    def sent_by_node(self) -> float:
+        """Bytes that leave a node in a step. A ring among shards leaves it once, and each shard's replicas have one."""
+        world, shards, (within, between) = self.compute.world, self.compute.shard_size, self.traffic()
+        if world.size <= world.local_size:
+            return 0
+        return within * (shards > world.local_size) + between * min(shards, world.local_size)
 
     def _keeps(self, network: Parameters) -> bool:
         return self._value * network.backbone <= self.compute.keep_weights_bytes
@@ -149,9 +159,7 @@ class Footprint:
 
     def _crops(self) -> int:
         """Of all this rank's micro-batches, which the teacher sees before the student does."""
-        crops = self.config.crops
-        pixels = 2 * crops.global_size**2 + crops.local_count * crops.local_size**2
-        pixels += 2 * (self.config.gram_size or 0) ** 2
+        pixels = self.config.pixels_per_image
         return self._value * self.micro_batches * self.config.batch.micro * self.config.model.channels * pixels
 
 

@@ -1,7 +1,6 @@
 """The settings that a run takes from its starting weights, its teacher or its parent, in place of its recipe's."""
 
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any, cast
 
 from dinotrain.config.fields import leaves
@@ -11,6 +10,7 @@ from dinotrain.launch.awaited import awaited_config
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder, run_of
 from dinotrain.runs.recovery import newest_listed
+from dinotrain.runs.remote import located
 from dinotrain.train.resume import fork_parent
 from dinotrain.weights.backbone import choosing_by, find_checkpoint, open_backbone
 from dinotrain.weights.stored import TRAINING_ONLY, StoredBackbone
@@ -22,7 +22,7 @@ _NOT_FROM_A_PARENT = (*FOR_ONE_START, "run.from", "run.skip", "wandb.name", "clu
 
 def inherited_settings(config: Config, typed: Collection[str]) -> dict[str, Any]:
     """A run that has begun takes them from its own checkpoint, so that its sources may be gone."""
-    run = RunFolder(Path(config.run.dir or "").expanduser())
+    run = RunFolder(located(config.run.dir or ""))
     folders = [run, *(RunFolder(run.path / name) for name in config.students)]
     own = next((saved.config for saved in map(newest_listed, folders) if saved), None)
     settings: dict[str, Any] = {}
@@ -42,7 +42,7 @@ def inherited_settings(config: Config, typed: Collection[str]) -> dict[str, Any]
 
 
 def _from_teacher(config: Config, own: Config | None) -> dict[str, Any]:
-    saved = None if own else find_checkpoint(Path(config.distill.teacher or "").expanduser())
+    saved = None if own else find_checkpoint(located(config.distill.teacher or ""))
     theirs = own or (saved and saved.config)
     if not theirs:
         return {
@@ -60,7 +60,7 @@ def _from_teacher(config: Config, own: Config | None) -> dict[str, Any]:
 
 def _from_start(config: Config, own: Config | None, heads: int | None = None) -> dict[str, Any]:
     init, known = config.init, own or awaited_config(config, config.init.weights)
-    saved = None if known or init.carry == "backbone" else find_checkpoint(Path(init.weights or "").expanduser())
+    saved = None if known or init.carry == "backbone" else find_checkpoint(located(init.weights or ""))
     if theirs := known or (saved and saved.config):
         settings = _some(theirs, "model.", "data.mean", "data.std", "data.unit_range")
         settings |= _some(theirs, *["heads."] * (init.carry != "backbone"))

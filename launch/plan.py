@@ -1,55 +1,74 @@
 """`dinotrain plan`: what a job would do and need, worked out without a GPU."""
 
-from collections.abc import Callable
-from dataclasses import replace
-
-import torch
-import yaml
-
 from dinotrain.config.lengths import overruns, settle
 from dinotrain.config.network import NetworkSpec
+from dinotrain.config.ranks import UnevenBatch
 from dinotrain.config.schema import Config
 from dinotrain.data.shards.index import Indexing
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
+from dinotrain.launch.advice import USABLE, Adviser, result_depends_on_micro_batch
 from dinotrain.launch.awaited import awaited_config, awaited_paths
-from dinotrain.launch.footprint import GIB, Footprint
+from dinotrain.launch.footprint import Footprint
+from dinotrain.launch.hardware import GIB, cores_per_rank, gpus_per_node, planned_gpu, ranks_per_node, requested_world
+from dinotrain.launch.step_time import step_time
 from dinotrain.optim.schedules import peak_rate
+from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
-from dinotrain.train.compute import Card
-from dinotrain.train.job import run_folder
-from dinotrain.train.out_of_memory import savings, smaller_micro_batches
+from dinotrain.runs.remote import located
 from dinotrain.train.start import Start, find_start, matching_teacher
 from dinotrain.train.teams import Team, plan_teams
-from dinotrain.train.work import bf16_peak, flops_per_image, patch_tokens
+from dinotrain.train.work import flops_per_image, patch_tokens
 
 IMAGENET_IMAGES = 1_281_167
-USABLE = 0.9  # of a card; the rest goes to CUDA, NCCL and fragmentation
-_MAX_NODES_SUGGESTED = 1024
+_MOST_PASSES = 5000  # the 7B's million steps would be 3,200 over ImageNet
 
 
 def planned_world(config: Config) -> World:
-    cluster = config.cluster
-    if cluster.launcher == "local" and cluster.nodes > 1:
-        raise UserError(f"cluster=local has one node, not cluster.nodes={cluster.nodes}")
-    if cluster.launcher == "slurm" and cluster.gpus_per_node is None:
-        raise UserError("a SLURM job needs cluster.gpus_per_node")
-    gpus, each = gpus_per_node(config), ranks_per_node(config)
-    if cluster.nodes == 1 and not cluster.ranks_per_node and not config.students:
-        each = min(each, config.micro_batches)  # a small recipe takes only part of a node
-    if 0 < gpus < each:
-        raise UserError(f"cluster.ranks_per_node={each} needs as many GPUs on a node, and there are {gpus}")
-    world = World(size=cluster.nodes * each, local_size=each)
-    plan_teams(config, world, _card(config), here=False)
+    world, gpu = requested_world(config), planned_gpu(config)
+    try:
+        plan_teams(config, world, gpu and gpu[0], here=False)
+    except UnevenBatch as error:
+        raise UserError(f"{str(error).partition(';')[0]}. {_adviser(config).remedies()}") from error
     return world
+
+
+def fit_micro_batch(config: Config) -> list[str]:
+    """Changes a micro-batch that would leave ranks without work, if no result depends on it. Returns notices."""
+    ranks, micro = config.cluster.nodes * ranks_per_node(config), config.batch.micro
+    carries_on = config.run.from_ or (config.init.weights and config.init.carry == "everything")
+    if config.micro_batches % ranks == 0 or carries_on or result_depends_on_micro_batch(config):
+        return []
+    if (adviser := _adviser(config)).has_begun or not (fitting := adviser.working_micro_batch()):
+        return []
+    config.batch.micro = fitting
+    return [f"batch.micro={fitting} replaces {micro}, so that {ranks} ranks can share the batch; the loss is the same"]
+
+
+def _adviser(config: Config) -> Adviser:
+    run = RunFolder(located(config.run.dir or "")).leading(config)
+    try:
+        teacher = _awaited_start(config).frozen_teacher(config)
+    except UserError:  # the plan names it
+        teacher = None
+    return Adviser(config, teacher, has_begun=bool(run.checkpoint_steps()))
 
 
 def make_plan(config: Config, source: Source | None = None) -> str:
     """Without a checked `source`, it makes do with the data and weights that can be found from here."""
-    teams = plan_teams(config, planned_world(config), _card(config), here=False)
-    return "\n\n".join(_team_plan(team, source) for team in teams)
+    world, gpu, adviser = planned_world(config), planned_gpu(config), _adviser(config)
+    plans = [_team_plan(team, source) for team in plan_teams(config, world, gpu and gpu[0], here=False)]
+    warnings = []
+    if not adviser.fits([]):
+        warnings.append(f"warning: it will not fit in {USABLE:.0%} of the GPU's memory. {adviser.remedies()}")
+    elif (idle := gpus_per_node(config) - world.local_size) > 0:
+        micro = None if config.cluster.ranks_per_node else adviser.working_micro_batch()
+        words = f"batch.micro={micro}" + " run.accept_changes=true" * adviser.has_begun
+        remedy = f". With another result, this fits: {words}." if micro else ""
+        warnings.append(f"warning: {idle} of a node's {gpus_per_node(config)} GPUs get no work{remedy}")
+    return "\n".join(["\n\n".join(plans), *warnings])
 
 
 def _team_plan(team: Team, source: Source | None) -> str:
@@ -63,7 +82,7 @@ def _team_plan(team: Team, source: Source | None) -> str:
         notes.append(f"before a launch: {error}")
     images, origins = len(source) if source else IMAGENET_IMAGES, {}
     try:
-        saved = newest_listed(run_folder(config)) if source else None
+        saved = newest_listed(RunFolder(located(config.run.dir or ""))) if source else None
         config, start = (
             (settle(config, images), _awaited_start(config)) if awaited else find_start(config, source, saved, images)
         )
@@ -73,7 +92,8 @@ def _team_plan(team: Team, source: Source | None) -> str:
         config, start = settle(config, images), Start()
         notes.append(f"before a launch: {error}")
     assert config.run.steps is not None
-    card, batch, steps = _card(config), config.batch, config.run.steps
+    gpu, batch, steps = planned_gpu(config), config.batch, config.run.steps
+    card = gpu and gpu[0]
     need = Footprint(config, world, card, start.frozen_teacher(config))
     memory, (within, between) = need.memory(), need.traffic()
     precision = str(need.compute.dtype).removeprefix("torch.") + (" with float8" if need.compute.float8 else "")
@@ -82,23 +102,27 @@ def _team_plan(team: Team, source: Source | None) -> str:
         **origins,
         "hardware": f"{config.cluster.nodes} × {world.local_size} {card.name if card else 'CPU'}"
         f"{', of which' if team.sizes else ' ='} {world.size} ranks, "
-        f"{precision}, weights sharded over {need.compute.shard_size}, recomputation: {config.compute.recompute}",
+        f"{precision}, weights sharded over {need.compute.shard_size}, "
+        f"activation checkpointing: {config.compute.recompute}",
         "data": f"{config.data.path or 'not given'}, {images:,} images" + " assumed" * (not source),
         "batch": f"{batch.size} images = {world.size} ranks × {need.micro_batches} accumulated × {batch.micro}",
         "tokens": f"{_short(batch.size * patch_tokens(config), 3)} patch tokens a step",
         "length": f"{steps:,} steps, {steps * batch.size / images:,.1f} passes over the data",
-        "peak rate": f"{peak_rate(config):.3g}",
+        "peak lr": f"{peak_rate(config):.3g}",
         "parameters": f"{_short(need.student.backbone, 2)} parameters in the backbone, "
         f"{_short(need.student.heads, 2)} in the heads",
         "memory": f"about {sum(memory.values()) / GIB:.1f} GiB a rank"
-        + (f" of {_card_gib(config):.0f}" if card else "")
+        + (f" of {gpu[1].gib:.0f}" if gpu else "")
         + f" ({', '.join(f'{part} {size / GIB:.1f}' for part, size in memory.items())})",
         "traffic": f"{within / GIB:.1f} GiB a step from each rank among shards, {between / GIB:.1f} among replicas",
         "checkpoint": f"{need.checkpoint_bytes() / GIB:.2f} GiB, every {config.checkpoint.every:,} steps",
-        "time": _time(config, world, card, start, world.size / sum(team.sizes or [world.size])),
+        **_time(need, steps - start.steps_done, world.size / sum(team.sizes or [world.size])),
     }
-    if card and sum(memory.values()) > USABLE * _card_gib(config) * GIB:
-        notes.append(f"warning: it will not fit in {USABLE:.0%} of the card. {_remedies(config, world, card, start)}")
+    if source and (passes := steps * batch.size / images) > _MOST_PASSES:
+        notes.append(
+            f"warning: {passes:,.0f} passes over {images:,} images would learn them by heart; "
+            "check data.path, or shorten the run with run.epochs"
+        )
     lines = [f"{name:<11} {text}" for name, text in rows.items()]
     return "\n".join([*lines, *need.compute.notices, *overruns(config), *notes])
 
@@ -110,87 +134,24 @@ def _awaited_start(config: Config) -> Start:
     return Start(teacher=matching_teacher(config))
 
 
-def gpus_per_node(config: Config) -> int:
-    if config.compute.device == "cpu":
-        return 0
-    return torch.cuda.device_count() if config.cluster.gpus_per_node is None else config.cluster.gpus_per_node
-
-
-def ranks_per_node(config: Config) -> int:
-    return config.cluster.ranks_per_node or gpus_per_node(config) or 1
-
-
-def _card(config: Config) -> Card | None:
-    if not gpus_per_node(config):
-        return None
-    if config.cluster.gpus_per_node is None:
-        return Card(torch.cuda.get_device_name(), torch.cuda.get_device_capability())
-    return Card(f"NVIDIA {config.cluster.card}", (8, 0) if config.cluster.card == "A100" else (9, 0))
-
-
-def _card_gib(config: Config) -> float:
-    is_here = config.cluster.gpus_per_node is None
-    return torch.cuda.get_device_properties(0).total_memory / GIB if is_here else config.cluster.card_gib
-
-
-def _time(config: Config, world: World, card: Card | None, start: Start, teacher_share: float) -> str:
-    flops = config.batch.size * flops_per_image(config, start.frozen_teacher(config), teacher_share) / world.size
-    work, peak = f"{flops / 1e12:.3g} TFLOP a step on each rank", card and bf16_peak(card.name)
-    if not peak:
-        return f"{work}; `make bench` measures this machine's speed"
-    share = config.cluster.share_of_peak
-    seconds = flops / (share * peak)
-    days = seconds * ((config.run.steps or 0) - start.steps_done) / 86400
-    return (
-        f"an estimated {days:.1f} days at {seconds:.2f} s a step: {work}, assuming {share:.0%} of "
-        f"{peak / 1e12:.0f} TFLOP/s (cluster.share_of_peak), with no queueing or restarts"
-    )
-
-
-def _remedies(config: Config, world: World, card: Card, start: Start) -> str:
-    def fits(words: list[str]) -> bool:
-        changed = _with(config, words)
-        try:
-            need = Footprint(
-                changed,
-                world if config.distill.is_shared else planned_world(changed),
-                card,
-                start.frozen_teacher(config),
-            )
-        except UserError:  # so many ranks cannot share the batch
-            return False
-        return sum(need.memory().values()) <= USABLE * _card_gib(config) * GIB
-
-    keeping = savings(config, world)
-    together = [word for word in keeping if word != "compute.recompute=selective"]
-    spread = [*together, *["compute.sharding=full"] * (not config.compute.shard_size)]
-    nodes = range(config.cluster.nodes + 1, _MAX_NODES_SUGGESTED) if config.cluster.launcher == "slurm" else []
-    searches = {
-        "With the same result": [
-            *([word] for word in keeping),
-            together,
-            *([*dict.fromkeys(spread), f"cluster.nodes={count}"] for count in nodes),
-        ],
-        "With another result": [[*together, f"batch.micro={size}"] for size in smaller_micro_batches(config)],
+def _time(need: Footprint, steps: int, teacher_share: float) -> dict[str, str]:
+    config, world, gpu = need.recipe, need.compute.world, planned_gpu(need.recipe)
+    flops = config.batch.size * flops_per_image(config, need.frozen_teacher, teacher_share) / world.size
+    work = f"{flops / 1e12:.3g} TFLOP a step on each rank"
+    if not (time := step_time(need, teacher_share)):
+        return {"time": f"{work}; `make bench` measures this machine's speed, for cluster.benchmark"}
+    parts = [f"compute {time.compute:.3g} s for {work}"]
+    if gpu and world.size > 1:
+        network = f" and {gpu[1].network_gbit:g} Gbit/s a GPU (cluster.network_gbit)" * bool(need.sent_by_node())
+        parts.append(f"communication {time.communication:.3g} s at {gpu[1].link_gb_s:g} GB/s in a node{network}")
+    parts.append(f"loader {time.loader:.3g} s on {cores_per_rank(config, world)} cores")
+    least, most = time.range
+    size, unit = (86400, "days") if steps * least > 86400 else (3600, "hours")
+    return {
+        "step": "; ".join(parts),
+        "time": f"an estimated {steps * least / size:.1f} to {steps * most / size:.1f} {unit} at {least:.3g} to "
+        f"{most:.3g} s a step, limited by {time.limit}, with no queueing or restarts; {time.basis}",
     }
-    found = {kind: next(filter(fits, options), None) for kind, options in searches.items()}
-    advice = [f"{kind}, this fits: {' '.join(_needed(words, fits))}." for kind, words in found.items() if words]
-    return " ".join(advice) or "No setting makes it fit; choose a smaller model="
-
-
-def _needed(words: list[str], fits: Callable[[list[str]], bool]) -> list[str]:
-    for word in words:
-        if fits(rest := [other for other in words if other != word]):
-            words = rest
-    return words
-
-
-def _with(config: Config, words: list[str]) -> Config:
-    for word in words:
-        key, _, value = word.partition("=")
-        section, name = key.split(".")
-        config = replace(config, **{section: replace(getattr(config, section), **{name: yaml.safe_load(value)})})
-    return config
 
 
 def _short(number: float, digits: int) -> str:

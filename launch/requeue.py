@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError, is_out_of_space
-from dinotrain.launch import slurm
+from dinotrain.launch import relay, slurm
 from dinotrain.launch.blame import Blame, find_blame, plan_exclusion
 from dinotrain.launch.folder import JOB_SUFFIX, Ending, LaunchFolder
 from dinotrain.launch.slurm import JobState
@@ -108,6 +108,8 @@ def _requeue(launch: LaunchFolder, config: Config, job_id: str, job: JobState, b
 
 if __name__ == "__main__":
     folder = LaunchFolder(Path(sys.argv[1]))
+    if "--relay" in sys.argv:
+        relay.listen(folder)
     try:
         sys.exit(main(folder))
     except UserError as error:

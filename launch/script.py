@@ -3,7 +3,7 @@
 import math
 import re
 import shlex
-import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,10 @@ import submitit
 from dinotrain.config.cluster import ClusterConfig
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
+from dinotrain.launch import relay
 from dinotrain.launch.blame import ATTEMPT_BEGINS
+from dinotrain.launch.container import Interpreter, interpreter
 from dinotrain.launch.folder import COMPILE_CACHE, LaunchFolder
-
-# -P keeps the working directory, which may be the checkout, from coming before the copy of the code.
-PYTHON = (sys.executable, "-P")
 
 
 class Executor(submitit.SlurmExecutor):
@@ -29,9 +28,11 @@ class Executor(submitit.SlurmExecutor):
         return self._make_submission_file_text(self._submitit_command_str, "")
 
 
-def build_executor(config: Config, launch: LaunchFolder, ranks_per_node: int) -> Executor:
+def build_executor(config: Config, launch: LaunchFolder, ranks_per_node: int, paths: Iterable[Path] = ()) -> Executor:
+    """`paths` are those that a container must see."""
     cluster = config.cluster
     _check(cluster, launch.path)
+    python = interpreter(cluster, launch, paths)
     options: dict[str, Any] = {"requeue": True}
     if cluster.after:  # a job that can never start would wait in the queue for ever
         options |= {"dependency": f"afterok:{cluster.after}", "kill-on-invalid-dep": "yes"}
@@ -43,7 +44,7 @@ def build_executor(config: Config, launch: LaunchFolder, ranks_per_node: int) ->
     options = {name: value for name, value in options.items() if name not in off}
     if "requeue" in off:  # without either flag, the site decides
         options["no-requeue"] = True
-    executor = Executor(launch.path, python=shlex.join(PYTHON))
+    executor = Executor(launch.path, python=shlex.join(python.command))
     executor.update_parameters(
         job_name=re.sub(r"[^\w.-]", "_", Path(config.run.dir or "").name) or "dinotrain",
         nodes=cluster.nodes,
@@ -67,17 +68,32 @@ def build_executor(config: Config, launch: LaunchFolder, ranks_per_node: int) ->
             f"unset {COMPILE_CACHE}  # importing PyTorch set it on the login node",
             *cluster.setup,
             *(f"export {name}={shlex.quote(value)}" for name, value in cluster.environment.items()),
-            f"export PYTHONPATH={shlex.quote(str(launch.code))}${{PYTHONPATH:+:$PYTHONPATH}}",
+            "unset PYTHONPATH  # it names the host's packages"
+            if python.is_wrapped
+            else f"export PYTHONPATH={shlex.quote(str(launch.code))}${{PYTHONPATH:+:$PYTHONPATH}}",
             "trap : TERM  # outlive SLURM's signal, to decide below whether the job is requeued",
             f"echo {shlex.quote(ATTEMPT_BEGINS)}",
         ],
         # Since SLURM 22.05, srun does not inherit the job's CPUs per task.
-        srun_args=["--kill-on-bad-exit=1", f"--cpus-per-task={cluster.cpus_per_rank}"],
-        teardown=[shlex.join([*PYTHON, "-m", "dinotrain.launch.requeue", str(launch.path)])],
+        srun_args=[
+            "--kill-on-bad-exit=1",
+            f"--cpus-per-task={cluster.cpus_per_rank}",
+            *python.srun_args,
+            *cluster.srun_args,
+        ],
+        teardown=_teardown(cluster, launch, python),
     )
     for name in (name for name in off if re.search(rf"^#SBATCH --{name}=", executor.script(), re.MULTILINE)):
         raise UserError(f"cluster.sbatch.{name}={own[name]} cannot turn off --{name}, which dinotrain sets for the job")
     return executor
+
+
+def _teardown(cluster: ClusterConfig, launch: LaunchFolder, python: Interpreter) -> list[str]:
+    decide = [*python.command, "-m", "dinotrain.launch.requeue", str(launch.path)]
+    if not python.is_wrapped:
+        return [shlex.join(decide)]
+    step = ["srun", "--nodes=1", "--ntasks=1", "--ntasks-per-node=1", *python.srun_args] if python.srun_args else []
+    return relay.script_lines(launch, cluster, [*step, *decide, "--relay"])
 
 
 def _check(cluster: ClusterConfig, folder: Path) -> None:

@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +13,7 @@ from dinotrain.launch.folder import LaunchFolder
 PATIENT = (1, 3, 10, 20)  # seconds between tries, since a busy controller may not answer
 _FIELDS = ("State", "Reason", "PreemptTime", "RestartCnt", "NodeList", "Partition", "Dependency", "Command")
 _LIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING", "REQUEUED", "REQUEUE_HOLD")
+relay: Callable[[Sequence[str]], str] | None = None  # in a container, it stands for the commands
 
 
 class JobState(NamedTuple):
@@ -31,6 +32,8 @@ class JobState(NamedTuple):
 
 
 def ask(*command: str, pauses_s: Sequence[float] = ()) -> str:
+    if relay:
+        return relay(command)
     for pause in (*pauses_s, 0):
         done = subprocess.run(command, capture_output=True, text=True, errors="surrogateescape")
         if not done.returncode or "Invalid job id" in done.stderr:  # it forgets a job minutes after its end
@@ -39,10 +42,21 @@ def ask(*command: str, pauses_s: Sequence[float] = ()) -> str:
     raise UserError(f"SLURM refused `{' '.join(command[:2])}`: {' '.join(done.stderr.split())}")
 
 
+def job_question(job_id: str) -> list[str]:
+    return ["squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--Format=" + ":|,".join(_FIELDS) + ":"]
+
+
+def hosts_question(partition: str) -> list[str]:
+    return ["sinfo", "--noheader", "--Node", f"--partition={partition}", "--format=%N %T"]
+
+
+def names_question(hosts: str) -> list[str]:
+    return ["scontrol", "show", "hostnames", hosts]
+
+
 def job_state(job_id: str, pauses_s: Sequence[float] = ()) -> JobState | None:
     """None for a job that SLURM does not know."""
-    layout = "--Format=" + ":|,".join(_FIELDS) + ":"
-    line = ask("squeue", "--noheader", "--states=all", f"--jobs={job_id}", layout, pauses_s=pauses_s)
+    line = ask(*job_question(job_id), pauses_s=pauses_s)
     return JobState(*map(str.strip, line.split("|", len(_FIELDS) - 1))) if line.strip() else None
 
 
@@ -54,9 +68,9 @@ def state_of(launch: LaunchFolder) -> JobState | None:
 
 def expand_hosts(hosts: str) -> list[str]:
     """From SLURM's short form, as in node[01-04]."""
-    return ask("scontrol", "show", "hostnames", hosts).split() if hosts else []
+    return ask(*names_question(hosts)).split() if hosts else []
 
 
 def usable_hosts(partition: str) -> set[str]:
-    lines = ask("sinfo", "--noheader", "--Node", f"--partition={partition}", "--format=%N %T").splitlines()
+    lines = ask(*hosts_question(partition)).splitlines()
     return {name for name, state in map(str.split, lines) if not state.startswith(("down", "drain", "fail", "inval"))}

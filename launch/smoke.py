@@ -23,15 +23,19 @@ from dinotrain.data.sources.mixture import parts_of
 from dinotrain.distributed import barrier, is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.launch.folder import LaunchFolder
+from dinotrain.launch.footprint import Footprint
+from dinotrain.launch.step_time import LINKS
 from dinotrain.launch.watch import duration
 from dinotrain.runs.folder import read_records
 from dinotrain.train.job import Inputs, Job, check_inputs, run_folder
 from dinotrain.train.stragglers import SLOWER_DEVICE, product_seconds
+from dinotrain.train.teams import plan_teams
 
 _IMAGES_READ = 32  # by each rank, of each source
 _MOST_SCORED = 2000
 _PAYLOAD_BYTES = {"cuda": 1 << 28, "cpu": 1 << 22}
 _REDUCTIONS = 5
+_HIDDEN_SHARE = 0.5  # of a step, that communication may take and still hide behind compute
 
 
 def run_smoke_test(job: Job, real: Config, launch: LaunchFolder) -> None:
@@ -43,6 +47,10 @@ def run_smoke_test(job: Job, real: Config, launch: LaunchFolder) -> None:
 
     say(*_check_devices(job))
     say(*_check_collectives(job))
+    gather_rate = _gather_rate(job) if job.world.size > job.world.local_size else None
+    if gather_rate:
+        per_gpu = 8 * gather_rate / LINKS / job.world.local_size
+        say(f"all-gather between nodes: {gather_rate:.3g} GB/s, as with cluster.network_gbit={per_gpu:.3g}")
     inputs = on_main_rank_patiently(lambda: check_inputs(real))
     say(_check_data(job, real, inputs.source))
     steps_left = len(inputs.steps)
@@ -54,6 +62,10 @@ def run_smoke_test(job: Job, real: Config, launch: LaunchFolder) -> None:
         for name in ("checkpoints", "backbone", "snapshots") if is_main() else ():  # those of a 7B take 100 GiB each
             for folder in list(scratch.rglob(name)):
                 shutil.rmtree(folder, ignore_errors=True)
+    if gather_rate:
+        teams = plan_teams(real, job.world, job.card)
+        sent = max(Footprint(team.config, team.compute.world, job.card, None).sent_by_node() for team in teams)
+        say(*judge_network(sent, gather_rate, real.batch.size / rate))
     seconds = steps_left * real.batch.size / rate
     say(
         f"passed. At the measured {rate:,.1f} images/s, the {steps_left:,} steps take {seconds / 86400:.2f} days"
@@ -110,6 +122,33 @@ def _bus_rates(job: Job, group: Any) -> list[float]:
         return 2 * (ranks - 1) / ranks * values.nbytes / min(times) / 1e9
 
     return on_all_ranks(rate)
+
+
+def _gather_rate(job: Job) -> float:
+    """In GB/s over all ranks, as FSDP gathers weights. It is the rate at which one node sends."""
+    ranks, times = job.world.size, []
+    part = torch.ones(_PAYLOAD_BYTES[job.device.type] // 4 // ranks, device=job.device)
+    values = part.new_empty(ranks * len(part))
+    for _ in range(_REDUCTIONS):
+        barrier()
+        started = time.perf_counter()
+        dist.all_gather_into_tensor(values, part)
+        values[0].item()
+        times.append(time.perf_counter() - started)
+    return min(on_all_ranks(lambda: (ranks - 1) * part.nbytes / min(times) / 1e9))
+
+
+def judge_network(sent_by_node: float, gb_s: float, step_s: float) -> Iterator[str]:
+    seconds = sent_by_node / gb_s / 1e9
+    need = f"a node sends {sent_by_node / 1e9:.3g} GB a step, which takes {seconds:.3g} of the step's {step_s:.3g} s"
+    if seconds <= _HIDDEN_SHARE * step_s:
+        yield f"the network is fast enough: {need}"
+        return
+    yield (
+        f"warning: the network is too slow for this recipe: {need}. With NCCL_DEBUG=INFO, the log should say NET/IB or "
+        "NET/OFI, not NET/Socket; look at NCCL_IB_DISABLE, NCCL_IB_HCA, NCCL_SOCKET_IFNAME and NCCL_NET_GDR_LEVEL, and "
+        "on AWS at FI_PROVIDER=efa. compute.sharding=hybrid with more gradient accumulation sends less"
+    )
 
 
 def _check_data(job: Job, config: Config, source: Source) -> str:

@@ -14,11 +14,12 @@ from dinotrain.config.students import is_own
 from dinotrain.errors import UserError
 from dinotrain.launch.folder import launches_of
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.remote import located
 
 
 def stored_settings(path: str, can_start_anew: bool, notices: list[str], with_cluster: bool = False) -> Stored | None:
     """A run without a checkpoint has nothing to lose, so words that can start it anew do."""
-    run = RunFolder(Path(path).expanduser())
+    run = RunFolder(located(path))
     students = [] if run.manifest.exists() else _students(run)
     if can_start_anew and not any(folder.checkpoint_steps() for folder in (run, *(one for one, _ in students))):
         return None

@@ -17,14 +17,17 @@ from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
 from dinotrain.launch.awaited import awaited_paths
+from dinotrain.launch.container import interpreter, named_paths
 from dinotrain.launch.folder import COMPILE_CACHE, SMOKE, LaunchFolder
-from dinotrain.launch.plan import gpus_per_node, make_plan, planned_world
-from dinotrain.launch.script import PYTHON, build_executor
+from dinotrain.launch.hardware import gpus_per_node, planned_gpu
+from dinotrain.launch.plan import make_plan, planned_world
+from dinotrain.launch.script import build_executor
 from dinotrain.launch.task import run_slurm_rank
 from dinotrain.launch.watch import live_jobs
 from dinotrain.runs.claim import holder
 from dinotrain.runs.folder import RunFolder
-from dinotrain.train.compute import require_extras
+from dinotrain.storage import is_url
+from dinotrain.train.compute import FLOAT8_CAPABILITY, require_extras
 from dinotrain.train.job import check_inputs, run_folder
 
 _SMOKE_HOURS = 1
@@ -32,21 +35,27 @@ _SMOKE_HOURS = 1
 
 def launch(config: Config, words: Sequence[str], dry: bool, smoke: bool = False) -> None:
     """`words` are the arguments as the user gave them."""
+    if is_url(config.run.dir or ""):
+        raise UserError(
+            "`launch` keeps the job's code and logs in run.dir, which must be a folder; for a URL use `train`"
+        )
     each, run = planned_world(config).local_size, run_folder(config)
     if smoke:
         config.cluster.hours, config.cluster.max_crashes = min(config.cluster.hours, _SMOKE_HOURS), 0
     if dry:
-        print(make_plan(config), preview(config, each), sep="\n\n")
+        print(make_plan(config), preview(config, each, named_paths(config)), sep="\n\n")
         return
     require_launcher(config, words)
-    require_extras(config.compute, config.cluster.card != "A100" and bool(gpus_per_node(config)))
+    cluster, gpu = config.cluster, planned_gpu(config)
+    if not (cluster.python or cluster.container or cluster.wrapper):  # otherwise the job has packages of its own
+        require_extras(config.compute, gpu is not None and gpu[0].capability >= FLOAT8_CAPABILITY)
     if not (smoke or config.cluster.after):
         _refuse_second_job(run)
-    print(make_plan(config, _checked_data(config)), end="\n\n")
+    print(make_plan(config, source := _checked_data(config)), end="\n\n")
     if config.compute.device == "auto" and gpus_per_node(config):  # so that a node without its GPUs does not use CPUs
         config.compute.device = "cuda"
     print(f"progress: {shlex.join(['dinotrain', 'status', str(run.path)])}", flush=True)
-    hand_over(config, each, SMOKE * smoke)
+    hand_over(config, each, SMOKE * smoke, paths=[*named_paths(config), *(source.folders() if source else ())])
 
 
 def _refuse_second_job(run: RunFolder) -> None:
@@ -63,11 +72,11 @@ def _checked_data(config: Config) -> Source | None:
     return None if "data.path" in awaited else open_source(config.data.path, "data.path", config.data)
 
 
-def preview(config: Config, ranks_per_node: int) -> str:
+def preview(config: Config, ranks_per_node: int, paths: Sequence[Path] = ()) -> str:
     folder = LaunchFolder(run_folder(config).launches.absolute() / "DATE")
     if config.cluster.launcher == "local":
-        return shlex.join(_local_command(folder, ranks_per_node))
-    return build_executor(config, folder, ranks_per_node).script()
+        return shlex.join(_local_command(config, folder, ranks_per_node))
+    return build_executor(config, folder, ranks_per_node, paths).script()
 
 
 def require_launcher(config: Config, words: Sequence[str]) -> None:
@@ -81,14 +90,21 @@ def require_launcher(config: Config, words: Sequence[str]) -> None:
         )
 
 
-def hand_over(config: Config, ranks_per_node: int, command: Sequence[str] = (), packages: Sequence[Path] = ()) -> str:
+def hand_over(
+    config: Config,
+    ranks_per_node: int,
+    command: Sequence[str] = (),
+    packages: Sequence[Path] = (),
+    paths: Sequence[Path] = (),
+) -> str:
     """The job runs `command`, or else trains. Returns its id."""
+    preview(config, ranks_per_node, paths)  # what it refuses leaves no launch behind
     folder = LaunchFolder.create(run_folder(config), config, command, packages)
     if config.cluster.launcher == "local":
         _run_here(config, folder, ranks_per_node)
     try:
         with redirect_stderr(io.StringIO()):  # submitit would print what the error below holds
-            job = build_executor(config, folder, ranks_per_node).submit(run_slurm_rank, str(folder.path))
+            job = build_executor(config, folder, ranks_per_node, paths).submit(run_slurm_rank, str(folder.path))
     except FailedJobError as error:
         shutil.rmtree(folder.path)
         raise UserError(f"SLURM refused the job: {' '.join(str(error).split())}") from error
@@ -97,13 +113,14 @@ def hand_over(config: Config, ranks_per_node: int, command: Sequence[str] = (), 
     return job.job_id
 
 
-def _local_command(folder: LaunchFolder, ranks: int) -> list[str]:
-    rank = [*PYTHON, "-m", "dinotrain.launch.task", str(folder.path)]
+def _local_command(config: Config, folder: LaunchFolder, ranks: int) -> list[str]:
+    python = interpreter(config.cluster, folder).command
+    rank = [*python, "-m", "dinotrain.launch.task", str(folder.path)]
     if ranks == 1:
         return rank
     loopback = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     options = [f"--nproc-per-node={ranks}", *loopback]
-    return [*PYTHON, "-m", "dinotrain.launch.torchrun", *options, "--no-python", *rank]
+    return [*python, "-m", "dinotrain.launch.torchrun", *options, "--no-python", *rank]
 
 
 def _run_here(config: Config, folder: LaunchFolder, ranks: int) -> None:
@@ -115,4 +132,4 @@ def _run_here(config: Config, folder: LaunchFolder, ranks: int) -> None:
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder.code), environment.get("PYTHONPATH")]))
     script = "\n".join([*config.cluster.setup, 'exec "$@"'])
     sys.stderr.flush()
-    os.execvpe("bash", ["bash", "-c", script, "dinotrain", *_local_command(folder, ranks)], environment)
+    os.execvpe("bash", ["bash", "-c", script, "dinotrain", *_local_command(config, folder, ranks)], environment)

@@ -13,6 +13,8 @@ from dinotrain.runs.claim import holder
 from dinotrain.runs.events import notable_events, read_events, restart_steps
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import last_records
+from dinotrain.runs.remote import fetch, located, url_of, with_urls
+from dinotrain.storage import is_url
 
 _RECORDS_FOR_SPEED, _EVENTS_SHOWN = 10, 10
 _POLL_S = 1
@@ -21,7 +23,8 @@ _POLL_S = 1
 def status(path: str) -> str:
     run = _open(path)
     begun = [folder for folder in (*_parts(run), run) if folder.config.exists()]
-    rows = [("run", str(run.path)), ("state", _state(run, begun)), *_jobs(run)]
+    fetch(file for folder in begun for file in (folder.metrics, folder.log))
+    rows = [("run", with_urls(str(run.path))), ("state", _state(run, begun)), *_jobs(run)]
     for folder in begun:
         rows += [("part", folder.path.name)] * (begun != [run]) + [*_progress(folder)]
     notable = {folder: notable_events(folder) for folder in dict.fromkeys([*begun, run])}
@@ -39,6 +42,8 @@ def status(path: str) -> str:
 
 def stop(path: str) -> Iterator[str]:
     """Yields lines as it goes. It asks through a file, which reaches any host and sets the save no deadline."""
+    if is_url(path):
+        raise UserError(f"{path} is a URL; stop its job where it runs, with SIGTERM or Ctrl-C, and it will save")
     run, cancelled, has_asked = _open(path), set[str](), False
     if not (live_jobs(run) or _running_here(run, trains=True)):
         if user := _running_here(run):
@@ -78,8 +83,8 @@ def _running_here(run: RunFolder, trains: bool = False) -> str | None:
 
 
 def _open(path: str) -> RunFolder:
-    run = RunFolder(Path(path).expanduser())
-    if run.manifest.exists() or run.launches.exists() or run.claim.exists():
+    run = RunFolder(located(path))
+    if run.manifest.exists() or run.job.exists() or run.launches.exists() or run.claim.exists():
         parent = RunFolder(run.path.absolute().parent)
         if parent.claim.exists() and not _has_own_jobs(run):
             return parent
@@ -115,6 +120,8 @@ def _state(run: RunFolder, begun: list[RunFolder]) -> str:
     ended = [launch for launch in launches_of(run) if launch.outcome and launch.recorded_at >= last_trained]
     if ended and (ended[-1].outcome == "failed" or not ended[-1].trains):
         return str(ended[-1].outcome)
+    if url_of(run.path):
+        return "running or stopped; its URL does not tell"
     return "stopped" if begun else "not begun"
 
 
@@ -132,18 +139,19 @@ def _jobs(run: RunFolder) -> Iterator[tuple[str, str]]:
 def _progress(run: RunFolder) -> Iterator[tuple[str, str]]:
     settings, records, saved = run.settings(), last_records(run.metrics, _RECORDS_FOR_SPEED), run.checkpoint_steps()
     steps, step = settings["run"]["steps"], max([*saved, *(record["step"] for record in records[-1:])], default=0)
-    yield "step", f"{step:,} of {steps:,}" + (f", logged {_age(run.metrics)} ago" if records else "")
+    yield "step", f"{step:,} of {steps:,}" + (_age(", logged", run.metrics) if records else "")
     if rates := [record["images_per_s"] for record in records if record.get("images_per_s")]:
         seconds = settings["batch"]["size"] / statistics.median(rates)
         yield "speed", f"{statistics.median(rates):,.1f} images/s, {seconds:.3g} s a step"
         yield "time left", f"about {duration((steps - step) * seconds)} of training" if step < steps else "none"
-    yield "checkpoint", f"step {saved[-1]:,}, saved {_age(run.checkpoint_path(saved[-1]))} ago" if saved else "none"
+    yield "checkpoint", f"step {saved[-1]:,}{_age(', saved', run.checkpoint_path(saved[-1]))}" if saved else "none"
     if steps in saved and run.backbone_step() != steps:
         yield "backbone", "is not that of the last step; run the same command again to write it"
 
 
-def _age(path: Path) -> str:
-    return duration(max(time.time() - path.lstat().st_mtime, 0))
+def _age(what: str, path: Path) -> str:
+    """A copy of a remote file has the time of its download."""
+    return "" if url_of(path) else f"{what} {duration(max(time.time() - path.lstat().st_mtime, 0))} ago"
 
 
 def duration(seconds: float) -> str:

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import dinotrain
 from benchmarks.soak import WAYS, soak, stored_state
@@ -23,7 +24,6 @@ from dinotrain.eval.monitor import Monitor
 from dinotrain.runs import checkpoint, saver
 from dinotrain.runs.checkpoint import Checkpoint, manifest_checksum
 from dinotrain.runs.folder import RunFolder
-from dinotrain.runs.index import Writer
 from dinotrain.runs.saver import Saver
 from dinotrain.train.job import run_training
 from tests.helpers import AT_PEAK_RATE, assert_same, losses, records, saved_steps, torchrun, weights
@@ -42,6 +42,7 @@ DAMAGE = {
     "flipped": lambda saved: flip_a_bit(saved / DATA),
     "truncated": lambda saved: os.truncate(saved / DATA, 5000),
     "torn": lambda saved: (saved / DATA).unlink(),
+    "flipped-table": lambda saved: flip_a_bit(saved / "chunks.npz"),
     "flipped-index": lambda saved: flip_a_bit(saved / ".metadata"),
     "copied-without-hidden-files": lambda saved: (saved / ".metadata").unlink(),
     "flipped-format": lambda saved: flip_a_bit(saved / "checkpoint.json", lambda content: content.index(b"1")),
@@ -94,6 +95,11 @@ def test_a_newer_checkpoint_is_not_taken_for_a_damaged_one(train, refusal):
     assert saved_steps(run) == [3, 6]
 
 
+class Anonymous(dcp.FileSystemWriter):
+    def storage_meta(self):
+        return None
+
+
 class Payload:
     def __init__(self, witness):
         self.witness = witness
@@ -110,25 +116,33 @@ def test_a_strangers_checkpoint_runs_no_code(train, refusal, tmp_path, place):
         (saved / ".metadata").write_bytes(pickle.dumps(payload))
     elif place == "value":
         state = stored_state(run) | {"ema.backbone.cls_token": payload}
-        dcp.save(state, storage_writer=Writer(saved), no_dist=True)
+        dcp.save(state, storage_writer=Anonymous(saved), no_dist=True)
     else:
         index = pickle.loads((saved / ".metadata").read_bytes())
         torch.save(payload, saved / DATA)
         for where in index.storage_data.values():
             where.offset, where.length = 0, (saved / DATA).stat().st_size
         (saved / ".metadata").write_bytes(pickle.dumps(index))
-    reseal(saved)
+    reseal(saved, checksums=[".metadata", DATA])  # without our table, so that the pickle is read
     assert "cannot load" in refusal("run")
     with pytest.raises(dinotrain.UserError, match="cannot load"):
         dinotrain.load_backbone(saved)
     assert not payload.witness.exists()
 
 
+def test_pytorchs_own_reader_opens_a_checkpoint_of_replicas_and_uneven_shards(words, tmp_path):
+    settings = "run.steps=1", "batch.size=16", "compute.shard_size=2", "heads.cls.prototypes=51"
+    torchrun(4, "-m", "dinotrain", "train", *words("run", *settings))
+    dcp_to_torch_save(tmp_path / "run/checkpoints/step_00000001", tmp_path / "whole.pt")
+    assert_same(torch.load(tmp_path / "whole.pt"), stored_state(tmp_path / "run"))
+    assert_same(weights(tmp_path / "run/checkpoints/step_00000001"), weights(tmp_path / "run/backbone"))
+
+
 def test_loading_is_strict(train, refusal):
     train("plain", "run.stop_at=1")
     assert "lacks centre.cls" in refusal("plain", "loss.targets=centering", "run.accept_changes=true")
     train("centred", "run.stop_at=1", "loss.targets=centering")
-    assert "holds centre.cls" in refusal("centred", "run.accept_changes=true")
+    assert "holds centre.cls" in refusal("centred", "loss.targets=sinkhorn", "run.accept_changes=true")
 
 
 @pytest.mark.parametrize("every", [1, 100], ids=["in-the-background", "at-the-end"])

@@ -274,3 +274,17 @@ def test_16_bit_colour_ppm_and_jpeg_2000_keep_every_value(tmp_path):
     files = b"P6\n# a note\n24 16\n65535\n" + deep.astype(">u2").tobytes(), imagecodecs.jpeg2k_encode(deep, level=0)
     for data in files:
         assert np.array_equal((65535 * decoder.decode(data, Decoding())).round(), deep)
+
+
+def test_tiffs_that_are_truncated_premultiplied_or_scanned(tmp_path):
+    path, rgba = tmp_path / "image.tif", BANDS[..., :4].astype(np.uint8) // 8 * 8
+    for options in ({"imagej": True}, {"photometric": "minisblack"}):
+        tifffile.imwrite(path, COLOURS.transpose(2, 0, 1), truncate=True, **options)
+        assert np.array_equal(decode(path, 3).permute(1, 2, 0), COLOURS)
+    for write in (
+        lambda: tifffile.imwrite(path, rgba, extrasamples=["unassalpha"], extratags=[(42113, "s", 0, "0")]),
+        lambda: tifffile.imwrite(path, rgba, extrasamples=["assocalpha"]),
+        lambda: (page := Image.fromarray(RAMP).convert("1")).save(path, save_all=True, append_images=[page]),
+    ):
+        write()
+        assert np.array_equal(decode(path, 3).permute(1, 2, 0), Image.open(path).convert("RGB"))

@@ -123,9 +123,7 @@ def test_all_ranks_save_when_the_worker_of_one_is_killed(words, tmp_path):
 
 
 def test_storage_that_hangs_at_the_start_times_out(words, tmp_path):
-    program = (
-        "import time; from dinotrain.data import sources; sources.files_below = lambda *_, gaps: time.sleep(99);"
-    )
+    program = "import time; from dinotrain.data import sources; sources.files_below = lambda *_, gaps: time.sleep(99);"
     command = [sys.executable, "-c", program + "import runpy; runpy.run_module('dinotrain', run_name='__main__')"]
     command += ["train", *words("run", "health.timeout_s=3")]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)

@@ -94,13 +94,31 @@ def test_a_winner_is_the_same_on_all_ranks_cached_kept_on_resume_and_overridden(
 
 
 @on_the_cpu
-def test_what_could_not_be_tried_is_not_cached(train, plant, cache, monkeypatch):
+def test_what_could_not_be_tried_is_not_cached_and_is_tried_on_resume(train, plant, cache, monkeypatch):
     plant("time.sleep(3600)")
     monkeypatch.setattr(referee, "TOTAL_S", 1)
     found = choice(train("run", *CONTACT))
     assert (found["attention"], found["kernels"]) == ("sdpa", []) and not list(cache.glob("first_contact/*"))
     assert found["reasons"]["sdpa"] == "used unchecked, because the reference gave no answer in 1 s"
     assert found["reasons"]["adamw"] == "not used, because the 1 s for trials were spent"
+    plant()
+    monkeypatch.setattr(referee, "TOTAL_S", 120)
+    found = choice(train("run", *CONTACT))
+    assert not found["untried"] and "it is slower" in found["reasons"]["adamw"]
+
+
+@on_the_cpu
+def test_a_deterministic_run_takes_what_agrees_and_an_update_that_forgets_its_moments_does_not(train, plant):
+    plant(
+        "from dinotrain.kernels import adamw_triton",
+        "update = adamw_triton.update",
+        "adamw_triton.update = lambda columns, *rest: [one.zero_() for one in columns[1]] and update(columns, *rest)",
+    )
+    try:
+        found = choice(train("run", *CONTACT, "compute.deterministic=true", "run.steps=1"))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert found["kernels"] == ["norm", "gelu", "rope"] and "differs from the reference" in found["reasons"]["adamw"]
 
 
 @pytest.mark.gpu

@@ -60,7 +60,7 @@ def test_a_job_that_cannot_fit_is_told_what_would():
     shown = plan(*words)
     assert "will not fit" in shown and "linear maps are in bf16" in shown
     remedies = re.findall(r"this fits: (.*?)\.(?: |$)", shown)
-    assert remedies and "batch.micro" not in remedies[0]
+    assert remedies and "batch." not in remedies[0]
     for remedy in remedies:
         assert "will not fit" not in plan(*words, *remedy.split())
 

@@ -133,3 +133,19 @@ def test_running_out_of_memory_on_an_image_names_it(refusal, monkeypatch):
 )
 def test_a_name_stays_one_cell_of_text(key, cell):
     assert _cell(key) == cell
+
+
+@pytest.mark.parametrize("command", ["pack", "embed", "curate"])
+def test_a_part_that_is_away_from_the_start_stops_the_command_or_is_made_up_for(data, tmp_path, capsys, command):
+    words = COMMANDS[command].split()
+    assert main(words) == 0
+    wanted = outputs(tmp_path / "out")
+    shutil.rmtree(tmp_path / "out")
+    lose_a_class(data)
+    (data / "green").symlink_to(tmp_path / "unmounted/green")
+    assert main(words) == 2 and "green leads nowhere" in capsys.readouterr().err
+    (data / "green").unlink()
+    (data / "green").mkdir()
+    assert main(words) == 0 and "1 empty folders" in capsys.readouterr().out
+    (tmp_path / "away").replace(data / "green")
+    assert main(words) == 0 and outputs(tmp_path / "out") == wanted

@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 from benchmarks.range_server import serving
-from dinotrain import UserError
+from dinotrain import UserError, storage
 from dinotrain.config.data import SourceConfig
-from dinotrain.data.shards import storage
 from dinotrain.data.sources import open_source
+from dinotrain.errors import DataOutage
 from tests.helpers import losses
 from tests.test_shards import by_key, opened, pack
 
@@ -53,7 +53,7 @@ def test_failures_are_retried_and_then_named(server):
     assert len(opened(f"{server.url}/bucket/shards/shard-000000.tar")) == 7
     for faults, kind, message in (
         ([None, *[500] * 6], OSError, r"shard-000000\.tar in 6 tries"),
-        ([None, 404], UserError, r"shard-000000\.tar is missing"),
+        ([None, 404], DataOutage, r"shard-000000\.tar is missing"),
         ([None, 403], PermissionError, "may not be read"),
         (["whole"], UserError, "ignores range requests"),
     ):

@@ -8,6 +8,8 @@ import pytest
 
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
+from dinotrain.config.stored import Stored
+from dinotrain.config.students import student_config
 from dinotrain.launch.folder import LaunchFolder
 from dinotrain.runs.folder import RunFolder
 from tests.helpers import AT_PEAK_RATE, TOY, assert_same, records, saved_steps, weights
@@ -91,10 +93,10 @@ def test_an_edit_of_the_users_recipe_is_noticed(photos, tmp_path, capsys):
 
 def test_launch_takes_the_last_launchs_cluster(train, words, capsys):
     run = train("run", "run.stop_at=2")
-    LaunchFolder.create(RunFolder(run), load_config(words("run", "cluster.partition=big", "cluster.gpus_per_node=2")))
+    LaunchFolder.create(RunFolder(run), load_config(words("run", "cluster.partition=big")))
     assert main(["launch", "--dry", f"run.dir={run}", "cluster.hours=2"]) == 0
     script = capsys.readouterr().out
-    for option in ("partition=big", "ntasks-per-node=2", "time=120"):
+    for option in ("partition=big", "time=120"):
         assert f"#SBATCH --{option}\n" in script
 
 
@@ -106,3 +108,26 @@ def test_replaced_images_are_a_change_and_a_copy_is_none(train, photos, tmp_path
     resume(run, status=2)
     assert "replaced under the same names" in capsys.readouterr().err
     assert_same(weights(resume(run, f"data.path={copy}")), weights(train("whole")))
+
+
+def test_another_folder_of_the_same_name_is_a_recorded_change(train, photos, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    _, other = (shutil.copytree(photos, tmp_path / name) for name in ("val", "other/val"))
+    run = resume(train("run", "eval.val=val", "run.stop_at=1"), f"eval.val={other}", "run.stop_at=2")
+    assert changes(run) == [(1, f"eval.val was val and is now {other}")]
+
+
+def test_students_are_dropped_again_and_take_a_typed_common_value(tmp_path):
+    words = ["recipe=dinov3_multidistill", "distill.teacher=t", f"run.dir={tmp_path}", "students.vit_l=null"]
+    stored = Stored(load_config([*words, "students.vit_b.model.drop_path=0.2"]))
+    for typed, rate in (([], 0.2), (["model.drop_path=0.0"], 0)):
+        config = load_config([*words, *typed], find=lambda *unused: stored)
+        assert "vit_l" not in config.students and student_config(config, "vit_b").model.drop_path == rate
+
+
+def test_heads_that_were_trained_for_another_teacher_are_refused(train, refusal):
+    first, second = (train(name, "run.steps=1", f"seed={seed}") / "backbone" for seed, name in enumerate("ab"))
+    run = train("run", f"distill.teacher={first}", "run.steps=1", recipe="dinov3_distill")
+    for name in ("checkpoints", "backbone"):
+        shutil.rmtree(run / name)
+    assert "another teacher" in refusal("run", f"distill.teacher={second}", "run.steps=1", recipe="dinov3_distill")

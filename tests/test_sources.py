@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from dinotrain import UserError
+from dinotrain.config.data import DataConfig
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import UNLABELLED
 from dinotrain.data.sources.selection import write_selection
@@ -128,7 +129,7 @@ def test_a_folder_says_what_it_passes_over_and_leaves_our_own_pictures_out(tmp_p
     for name in ("a.jfif", "b.heic", "c.HEIC", "notes.txt", "runs/x/run.json", "runs/x/pictures/pca.png"):
         save(tmp_path / name)
     (tmp_path / "disk").symlink_to("/nowhere")
-    source = open_source(str(tmp_path), "data.path")
+    source = open_source(str(tmp_path), "data.path", DataConfig())
     assert len(source) == 1 and "2 × .heic" in source.notices[0] and "such as disk" in source.notices[1]
 
 

@@ -3,5 +3,3 @@ gpus_per_node: 8
 cpus_per_rank: 10
 memory_gib: 0
 card: A100
-card_gib: 79.2
-share_of_peak: 0.45

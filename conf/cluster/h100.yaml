@@ -3,4 +3,3 @@ gpus_per_node: 8
 cpus_per_rank: 10
 memory_gib: 0
 card: H100
-card_gib: 79.6

@@ -30,7 +30,7 @@ def all_changes(stored: Config, config: Config) -> dict[str, str]:
         other_unit = key.startswith(("run.", "schedule.")) and key.endswith((".epochs", ".share", ".most_steps"))
         if other_unit or key.startswith((*FOR_ONE_START, "run.from", "run.needs", "cluster.", "record.")):
             continue
-        if value != before[key] and not (rule.is_path and is_same_path(value, before[key])):
+        if value != before[key] and not (rule.is_path and is_same_path(before[key], value, stored.record.cwd)):
             changes[key] = f"{key} was {as_typed(before[key])} and is now {as_typed(value)}"
     if stored.run.recipe is None:
         changes.pop("run.recipe", None)
@@ -39,12 +39,13 @@ def all_changes(stored: Config, config: Config) -> dict[str, str]:
     return changes
 
 
-def is_same_path(one: str | None, other: str | None) -> bool:
-    """A relative path is made absolute when a run is resumed from another folder."""
-    if one is None or other is None:
-        return one == other
-    short, long = sorted((Path(one), Path(other)), key=Path.is_absolute)
-    return short == long or (long.is_absolute() and long.parts[-len(short.parts) :] == short.parts)
+def is_same_path(then: str | None, now: str | None, cwd_then: str | None) -> bool:
+    """A relative path is made absolute when a run is resumed from another folder, or has moved along with its data."""
+    if then is None or now is None or Path(then) == Path(now):
+        return (then is None) == (now is None)
+    if cwd_then and (old := Path(cwd_then) / then).exists():
+        return old.resolve() == Path(now).resolve()
+    return not Path(then).is_absolute() and Path(now).parts[-len(Path(then).parts) :] == Path(then).parts
 
 
 def changes_course(what: str) -> bool:

@@ -4,7 +4,6 @@ import errno
 import math
 import operator
 import os
-import re
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -15,6 +14,7 @@ from dinotrain.config.products import oversized
 from dinotrain.config.schedule import Curve
 from dinotrain.config.schema import Config, GramConfig, WandbConfig
 from dinotrain.errors import UserError
+from dinotrain.storage import is_url
 
 BLUR_RADIUS = 4  # of the Gaussian kernel, whose mirrored border needs a larger crop
 _MOST_SIZES = 256
@@ -39,15 +39,13 @@ def check_values(settings: object) -> None:
             raise UserError(f"{key}={as_typed(value)} must be {demand}")
 
 
-def is_url(path: str) -> bool:
-    return re.match(r"[\w:+.-]+://", path) is not None
-
-
 def check_path(given: str, path: str, takes_url: bool = False) -> None:
     if is_url(path):
         if takes_url:
             return
-        raise UserError(f"{given}{path} is a URL, and must be a local path; only images are read from a URL")
+        raise UserError(
+            f"{given}{path} is a URL, and must be a local path; only images, runs and their weights may lie at a URL"
+        )
     if os.path.expanduser(path).startswith("~"):  # noqa: PTH111 (Path's own raises)
         raise UserError(f"{given}{path} names the home of an unknown user; write ~/{path[1:]} or ./{path}")
     for file in (parent for parent in Path(path).expanduser().parents if os.path.isfile(parent)):  # noqa: PTH113

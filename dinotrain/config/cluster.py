@@ -40,11 +40,37 @@ class ClusterConfig:
     setup: list[str] = setting([], "Shell lines that run before the ranks start.", is_text=True)
     environment: dict[str, str] = setting({}, "Variables for the ranks, taken letter for letter.")
     data: str | None = setting(None, "The site's images, for runs that name none.", is_path=True, takes_url=True)
-    card: str = setting("H100", "For the plan: the kind of GPU.", choices=("A100", "H100", "H200"))
-    card_gib: float = setting(80.0, "For the plan: its memory.", above=0, most=10**6)
-    share_of_peak: float = setting(
-        0.35, "For the plan: the share of the card's bf16 peak that a step reaches.", least=0.0001, most=2
+    card: str = setting("H100", "For the plan: the GPU, such as A100, H200, B200, L40S, A6000, RTX4090 or T4.")
+    card_gib: float | None = setting(None, "For the plan: its memory; null: the usual one.", above=0, most=10**6)
+    share_of_peak: float | None = setting(
+        None, "For the plan: the MFU that a step reaches; null: it is modelled.", least=0.0001, most=2
     )
+    card_tflops: float | None = setting(
+        None, "For the plan: its dense TFLOP/s in bf16, or in float32 if it has no bf16.", least=0.01, most=10**6
+    )
+    card_memory_gb_s: float | None = setting(None, "For the plan: its memory's GB/s.", least=0.01, most=10**6)
+    card_capability: float | None = setting(
+        None, "For the plan: its compute capability, such as 8.9; null: 8.0 if it is unknown.", least=1, most=100
+    )
+    link_gb_s: float | None = setting(
+        None,
+        "For the plan: GB/s one way between a node's GPUs; null: the usual NVLink or PCIe.",
+        least=0.001,
+        most=10**6,
+    )
+    network_gbit: float | None = setting(
+        None, "For the plan: Gbit/s between nodes, for each GPU; null: what is usual for it.", least=0.001, most=10**6
+    )
+    benchmark: str | None = setting(None, "For the plan: the JSON of `make bench` from this site.", is_path=True)
+    python: str | None = setting(None, "The nodes' interpreter; null: this one, or `python3` in a container.")
+    srun_args: list[str] = setting([], "Further arguments of srun.", is_text=True)
+    wrapper: list[str] = setting([], "A command with its arguments, which runs each rank's Python.", is_text=True)
+    container: str | None = setting(None, "The image that each rank runs in.", is_path=True, takes_url=True)
+    container_runtime: str | None = setting(None, "What runs it.", choices=("apptainer", "singularity", "pyxis"))
+    container_mounts: list[str] = setting(
+        [], "PATH or PATH:TARGET, beside the folders of the data, weights and run.", is_text=True
+    )
+    container_args: list[str] = setting([], "Further options of `apptainer exec`, or of Pyxis.", is_text=True)
 
 
 def is_cluster_word(word: str) -> bool:

@@ -63,7 +63,7 @@ def load_config(
     (config, earlier), typed = _load(common, folder, inherit, find), dict[str, list[str] | None]()
     for word in (word.removeprefix("students.") for word in words if word not in common):
         name, _, override = word.partition(".")
-        if name.endswith("=null") and name.removesuffix("=null") in config.students:
+        if name.endswith("=null") and (name.removesuffix("=null") in config.students or earlier):
             typed[name.removesuffix("=null")] = None
         elif "=" in name or "=" not in override:
             known = f"; there are {', '.join(config.students)}" * bool(config.students)
@@ -104,7 +104,8 @@ def _resumed_student(
 ) -> Config:
     """It keeps its own values, unless they are typed for it, or typed anew for all."""
     before, base = {key: value for key, value, _ in leaves(earlier)}, copy.deepcopy(common)
-    changed = {key for key, value, _ in leaves(common) if value != before[key]} - {"batch.micro"}
+    changed = {key for key, value, _ in leaves(common) if value != before[key]}
+    changed = (changed | _typed_keys(parse_words(shared, Config(), _groups(folder)))) - {"batch.micro"}
     kept = {key: value for key, value in student_values(earlier, name).items() if key not in changed}
     for key, value in kept.items():
         assign(base, key, value)
@@ -145,7 +146,7 @@ def _load(
         recipes = ", ".join(group_options("recipe", folder))
         raise UserError(f"{no_run}choose a recipe with recipe=NAME (there are: {recipes})")
     if student:
-        config.run.dir = str(Path(config.run.dir or "") / student)
+        config.run.dir = os.path.join(config.run.dir or "", student)  # noqa: PTH118 (it may be a URL)
     check_values(config)
     typed, whole = _typed_keys(given) - set(untyped), stored is not None and is_whole(stored, given)
     if stored:
@@ -189,6 +190,9 @@ def _from_words(given: dict[str, str], folder: Path | None) -> Config:
         }
     if recipe and "name" not in given and config.name == Config().name:
         config.name = recipe
+    elif recipe and "name" not in given and Path(f"runs/{recipe}/run.json").exists():
+        is_old = not Path(f"runs/{config.name}").exists()  # b1bc6dd took no name from a recipe
+        config.run.dir = config.run.dir or (f"runs/{recipe}" if is_old else None)
     config.run.dir = config.run.dir or f"runs/{config.name}"
     return config
 

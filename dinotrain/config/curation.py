@@ -13,7 +13,7 @@ DINOV3_LEVELS = [200_000_000, 8_000_000, 800_000, 100_000, 25_000]
 class DuplicatesConfig:
     remove: bool = setting(True, "False keeps every copy.")
     model: str | None = setting(
-        None, "A copy-detection model, in any form that `model` takes; null: `model`.", is_path=True
+        None, "A copy-detection model, in any form that `model` takes; null: `model`.", is_path=True, takes_url=True
     )
     image_size: int | None = setting(
         None, "Side of its view; null: `image_size`, or for `model` at most 128.", least=1, most=8192

@@ -27,7 +27,7 @@ class Rule:
     length: int | None = None
     required: bool = False
     is_path: bool = False  # taken from the command line letter for letter
-    takes_url: bool = False  # a path of images, which may be remote
+    takes_url: bool = False  # images, a run or its weights
     is_text: bool = False  # a list of words, not of numbers
     shapes_result: bool = True  # False: may change between the starts of one run
 

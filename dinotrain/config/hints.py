@@ -41,6 +41,7 @@ _USUAL_NAMES = {
     "compute.device device": "accelerator cuda gpu",
     "data.path": "dataset dataset_path data_path data_dir data_root train_dir",
     "data.workers workers": "num_workers n_workers dataloader_num_workers",
+    "format": "layout library framework",
     "model": "arch architecture backbone model_name",
     "init.weights": "pretrained pretrained_weights init_checkpoint",
     "model.dim": "embed_dim hidden_size width",

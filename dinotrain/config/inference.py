@@ -78,7 +78,9 @@ class PictureSettings(InferenceSettings):
     history: bool = setting(
         False, "pca, similarity: a column for each of up to 8 snapshots and checkpoints of the run."
     )
-    compare: str | None = setting(None, "pca, similarity: another model to show beside it.", is_path=True)
+    compare: str | None = setting(
+        None, "pca, similarity: another model to show beside it.", is_path=True, takes_url=True
+    )
     pool: str | None = setting(
         None, "neighbours: the images to search; null: `data.path`.", is_path=True, takes_url=True
     )

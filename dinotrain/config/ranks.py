@@ -4,6 +4,10 @@ from dinotrain.config.schema import ComputeConfig, Config
 from dinotrain.errors import UserError
 
 
+class UnevenBatch(UserError):
+    """Its message gives the cause, and after a semicolon what to do."""
+
+
 def shard_size(settings: ComputeConfig, ranks: int, ranks_per_node: int) -> int:
     """The ranks that together hold one copy of the weights."""
     size = {"full": ranks, "hybrid": settings.shard_size or ranks_per_node, "replicate": 1}[settings.sharding]
@@ -16,19 +20,19 @@ def check_rank_count(config: Config, ranks: int) -> None:
     if config.micro_batches % ranks == 0:
         each, group = config.micro_batches // ranks, config.koleo_micro_batches
         if not _lines_up(each, group):
-            raise UserError(
+            raise UnevenBatch(
                 f"each of {ranks} ranks holds {each} micro-batches, which do not line up with KoLeo's groups of "
                 f"{group} (loss.koleo_group={config.loss.koleo_group}); use another number of ranks"
             )
         return
     size, least_micro = config.batch.size, 2 if config.loss.koleo_weight else 1
     counts = divisors(config.micro_batches)
-    micros = [micro for micro in divisors(size // ranks) if micro >= least_micro] if size % ranks == 0 else []
+    micros = [micro for micro in divisors(size // ranks) if least_micro <= micro < config.batch.micro]
     unit = ranks * config.batch.micro
     whole = [unit * each for each in range(1, size // unit + 2) if _lines_up(each, config.koleo_micro_batches)]
     nearest = min(whole, key=lambda other: (other > size, abs(other - size)))
-    remedy = f"batch.micro in {micros}, or " * bool(micros) + f"batch.size={nearest}"
-    raise UserError(
+    remedy = (f"batch.micro={micros[-1]}, or " if micros and size % ranks == 0 else "") + f"batch.size={nearest}"
+    raise UnevenBatch(
         f"{ranks} ranks cannot share {config.micro_batches} micro-batches (batch.size={size}, "
         f"batch.micro={config.batch.micro}); use a number of ranks in {counts}, or {remedy} "
         "(a run that has begun also needs run.accept_changes=true for that)"

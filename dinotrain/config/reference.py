@@ -23,7 +23,7 @@ replaces many of these defaults: `dinotrain train recipe=NAME --settings` shows 
 | Case | Rule |
 |---|---|
 | a path | is taken letter for letter, apart from Hydra's quotes around all of it: `"data.path='a b'"` |
-| a URL | can only name images |
+| a URL | can name images, or [a run and its weights](without-slurm.md#a-run-in-object-storage) |
 | a key given twice | the later value holds, with a notice; `seeds`, `exclude` and `curated` collect theirs |
 | two values of `model` | are refused, except by `curate`; so are two paths for one input, except beside a recipe |
 | a typed training setting that others leave without effect | gets a notice that names the cause |

@@ -13,7 +13,13 @@ from dinotrain.config.schedule import ScheduleConfig, Span
 
 @dataclass
 class RunConfig:
-    dir: str | None = setting(None, "The run folder; `runs/<name>` if unset.", is_path=True, shapes_result=False)
+    dir: str | None = setting(
+        None,
+        "The run folder, or an s3:// or gs:// URL; `runs/<name>` if unset.",
+        is_path=True,
+        takes_url=True,
+        shapes_result=False,
+    )
     steps: int | None = setting(None, "Length in steps.", least=1, most=MOST_STEPS)
     epochs: float | None = setting(None, "Length in passes over the data.", above=0, most=MOST_EPOCHS)
     stop_at: int | None = setting(
@@ -32,6 +38,7 @@ class RunConfig:
         None,
         "A checkpoint to fork into `run.dir`, with its whole state and settings.",
         is_path=True,
+        takes_url=True,
         shapes_result=False,
     )
     skip: list[int] | None = setting(
@@ -115,7 +122,10 @@ class LossConfig:
 @dataclass
 class GramConfig:
     weights: str | None = setting(
-        None, "The run or weights that the Gram teacher comes from; null: this run, or `init.weights`.", is_path=True
+        None,
+        "The run or weights that the Gram teacher comes from; null: this run, or `init.weights`.",
+        is_path=True,
+        takes_url=True,
     )
     crop_size: int | None = setting(
         None, "Side of the Gram teacher's crops; null: twice the global crop.", least=1, most=MOST_SIDE
@@ -137,7 +147,7 @@ class GramConfig:
 @dataclass
 class DistillConfig:
     teacher: str | None = setting(
-        None, "A run, checkpoint or released model that, frozen, gives the targets.", is_path=True
+        None, "A run, checkpoint or released model that, frozen, gives the targets.", is_path=True, takes_url=True
     )
     head_training: Span = setting(
         Span(share=0.2, most_steps=2000), "How long a teacher without heads first learns some."
@@ -152,7 +162,10 @@ class DistillConfig:
 @dataclass
 class InitConfig:
     weights: str | None = setting(
-        None, "The run, checkpoint, folder, file or Hugging Face id that a new run starts from.", is_path=True
+        None,
+        "The run, checkpoint, folder, file or Hugging Face id that a new run starts from.",
+        is_path=True,
+        takes_url=True,
     )
     carry: str = setting(
         "backbone",
@@ -245,6 +258,7 @@ class ComputeConfig:
     packed: bool = setting(True, "False takes the plain path: a pass for each crop size, with every token finished.")
     chunked_loss: bool = setting(True, "False takes the plain path: whole logits, differentiated by autograd.")
     deterministic: bool = setting(False, "Use only deterministic GPU kernels, so that a resume is bit-identical.")
+    bind_cores: bool = setting(True, "Bind each rank and its workers to the cores near its GPU, unless SLURM has.")
 
     def wants_compiling(self, on_gpu: bool) -> bool:
         return on_gpu if self.compile is None else self.compile
@@ -341,6 +355,12 @@ class Config:
         {}, "Several students of `distill.teacher`, each with overrides: students.NAME.KEY=VALUE, students.NAME=null."
     )
     record: Record = setting(Record(), "What dinotrain notes for a resume; it cannot be set.", shapes_result=False)
+
+    @property
+    def pixels_per_image(self) -> int:
+        """In all its crops, for each channel."""
+        crops = self.crops
+        return 2 * crops.global_size**2 + crops.local_count * crops.local_size**2 + 2 * (self.gram_size or 0) ** 2
 
     def by_size(self) -> list[tuple["Config", float]]:
         """A config with fixed sizes for each row of `crops.sizes`, and its probability."""

@@ -2,9 +2,9 @@
 
 import copy
 import json
+import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
 from dinotrain.config.fields import assign, leaves
 from dinotrain.config.ranks import divisors
@@ -55,7 +55,7 @@ def student_config(config: Config, name: str) -> Config:
         key, _, value = word.partition("=")
         assign(own, key, json.loads(value))
     own.students, own.name, own.distill.is_shared = {}, f"{config.name}/{name}", True
-    own.run.dir = str(Path(config.run.dir or "") / name)
+    own.run.dir = os.path.join(config.run.dir or "", name)  # noqa: PTH118 (it may be a URL)
     own.checkpoint.keep = own.checkpoint.keep and max(own.checkpoint.keep, _LEAST_KEPT)
     own.wandb.name = own.wandb.name and f"{own.wandb.name}/{name}"
     return own

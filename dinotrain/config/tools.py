@@ -48,7 +48,7 @@ MODEL_HELP = "A run folder, a checkpoint, an exported folder, a file of weights 
 
 @dataclass
 class ModelSettings:
-    model: str = setting("", MODEL_HELP, is_path=True, required=True)
+    model: str = setting("", MODEL_HELP, is_path=True, takes_url=True, required=True)
     network: str = setting("teacher", NETWORK_HELP.format("model"))
     _: KW_ONLY  # so that the settings of subclasses keep their places
     heads: int | None = setting(None, "Attention heads, for a file that does not say; null: 64 wide each.", least=1)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from dinotrain.errors import DataOutage as DataOutage
 from dinotrain.errors import UserError
 from dinotrain.runs.files import refuse_dangling_link
 
@@ -22,10 +23,6 @@ _STRAY_NAMES = ("__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN")
 
 class UnreadableImage(Exception):
     """One image is bad, and the others may be used without it."""
-
-
-class DataOutage(OSError):
-    """Data that was there when it was opened cannot be reached. No image is to blame, and trying again may help."""
 
 
 class MissingData(UserError):

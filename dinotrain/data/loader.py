@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-import os
+import shutil
 import signal
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, wait
@@ -22,12 +22,14 @@ from dinotrain.data.sizes import config_at
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
+from dinotrain.host import cores_for_rank
 from dinotrain.parallel import collect_own_garbage
 from dinotrain.stopping import deaf_children
 from dinotrain.threads import DaemonThreads
 
 Item = TypeVar("Item")
 MAX_WORKERS = 10
+SHARED_MEMORY = "/dev/shm"
 _POLL_S, _SECONDS_TO_END = 0.25, 2
 
 
@@ -40,12 +42,22 @@ class Workers:
 
 def usual_workers(count: int | None, world: World, on_gpu: bool) -> Workers:
     if count is None:
-        cores = len(os.sched_getaffinity(0))
-        # SLURM binds a task to cores of its own, whereas the ranks of one torchrun share theirs.
-        is_task = "SLURM_CPUS_PER_TASK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
-        own = min(cores, int(os.environ["SLURM_CPUS_PER_TASK"])) if is_task else cores // world.local_size
-        count = min(max(own - 1, 1), MAX_WORKERS) if on_gpu else 0
+        count = min(max(cores_for_rank(world.local_size) - 1, 1), MAX_WORKERS) if on_gpu else 0
     return Workers(count, pin_memory=on_gpu)
+
+
+def check_shared_memory(batch_bytes: int, workers: int, ranks_on_node: int, key: str, ahead: int = 1) -> None:
+    """Workers hand over their batches there, and a container gets only 64 MiB of it unless it is told otherwise."""
+    if not workers:
+        return
+    need, size = ranks_on_node * batch_bytes * max(2 * workers, ahead), shutil.disk_usage(SHARED_MEMORY).total
+    if 0 < size < need:  # 0 stands for no limit
+        enough = -(-4 * need // 2**30)  # deep images are handed over as float32
+        raise UserError(
+            f"{SHARED_MEMORY} has {size / 2**20:,.0f} MiB, and this node's loader workers need at least "
+            f"{need / 2**20:,.0f}. Give the container more (docker run --shm-size={enough}g or --ipc=host; in "
+            f"Kubernetes, an emptyDir with medium: Memory at {SHARED_MEMORY}), or set {key}=0"
+        )
 
 
 def step_batches(

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import tarfile
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -18,7 +19,6 @@ from dinotrain.data.pixels import Stored, filled
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.shards.index import UNFINISHED, Indexing
 from dinotrain.data.shards.samples import CLASS_FIELD, KEY_FIELD
-from dinotrain.data.shards.storage import is_url
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import UNLABELLED, Source, as_known, naming_image
 from dinotrain.data.sources.contents import Seen, differences, file_digest, stamps
@@ -26,6 +26,7 @@ from dinotrain.errors import UserError
 from dinotrain.parallel import in_processes, progress
 from dinotrain.runs.claim import claim
 from dinotrain.runs.files import read_manifest, replacing, write_manifest, write_text
+from dinotrain.storage import is_url
 
 FORMAT = 1
 MANIFEST, UNREADABLE = "pack.json", "unreadable"
@@ -46,8 +47,18 @@ def pack(settings: PackSettings) -> str:
         waiting = [number for number, is_done in enumerate(states) if not is_done]
         if was_whole and not waiting:
             open_source(str(out), "out", indexing=Indexing(workers=settings.workers))
-            return f"nothing was written: {out} is packed already"
-        write_manifest(out / MANIFEST, FORMAT, {"settings": _chosen(settings, source), "classes": source.classes})
+            is_old = source.has_files and not (out / _SEEN).exists()
+            unchecked = "; it records no checksums, so images that were replaced since are not noticed" * is_old
+            return "\n".join([*source.notices, f"nothing was written: {out} is packed already{unchecked}"])
+        write_manifest(
+            out / MANIFEST,
+            FORMAT,
+            {
+                "settings": _chosen(settings, source),
+                "classes": source.classes,
+                "gaps": list(map(os.path.realpath, source.gaps)),
+            },
+        )
         write_text(out / UNFINISHED, "Run the same `dinotrain pack` again.\n")
         for _ in progress(in_processes(packer.write, waiting, settings.workers), "packing", " shards", len(waiting)):
             pass
@@ -81,9 +92,15 @@ def _chosen(settings: PackSettings, source: Source) -> dict[str, Any]:
 
 
 def _continued(settings: PackSettings, source: Source, out: Path) -> Source:
-    before = read_manifest(out / MANIFEST, FORMAT)["settings"]
+    stored = read_manifest(out / MANIFEST, FORMAT)
+    before = stored["settings"]
     source = as_known(source, lambda one: one.fingerprint == before["data.path"])
-    if changed := [name for name, value in _chosen(settings, source).items() if value != before[name]]:
+    changed = [name for name, value in _chosen(settings, source).items() if value != before[name]]
+    if changed[:1] == ["data.path"] and source.has_filled(stored.get("gaps", [])):
+        write_text(out / UNFINISHED, "Run the same `dinotrain pack` again.\n")
+        for shard in out.glob(f"shard-{'[0-9]' * 6}.tar"):  # the shuffle is another
+            shard.unlink()
+    elif changed:
         raise UserError(f"out={out} was packed with another {changed[0]}; choose a new folder")
     return source
 

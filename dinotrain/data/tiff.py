@@ -11,7 +11,7 @@ from dinotrain.data.arrays import band_axis, bands_last
 from dinotrain.data.formats import UnreadableImage, check_pixels
 from dinotrain.data.pixels import Stored, filled
 
-_GDAL_NODATA, _ORIENTATION = 42113, 274
+_GDAL_NODATA, _ORIENTATION, _ASSOCIATED_ALPHA = 42113, 274, 1
 _WHITE_IS_0, _BLACK_IS_0, _RGB, _PALETTE, _CMYK, _YCBCR, _LAB = 0, 1, 2, 3, 5, 6, 8
 _JPEG_CODECS = (7, 33007, 34892)  # they give RGB for YCbCr
 _FAX_AND_OLD_CODECS = (2, 3, 4, 6, 32771, 32809)
@@ -28,7 +28,8 @@ def read_tiff(data: bytes, max_pixels: int, channels: int) -> tuple[Stored, int]
         if _is_for_pillow(page) and not data.startswith(_BIG_ENDIAN_BIGTIFF):
             return None
         is_grey = page.photometric not in (_RGB, _PALETTE, _CMYK, _YCBCR, _LAB)
-        if is_grey and file.pages.is_multipage:
+        is_band = is_grey and page.bitspersample > 1 and not page.extrasamples  # the other pages of a scan are no bands
+        if is_band and (file.pages.is_multipage or _is_truncated(file)):
             values = _read_pages(file, max_pixels, channels)
         else:  # without the description, which an editor may have left out of date
             values = _read(page, max_pixels, channels)
@@ -39,6 +40,11 @@ def read_tiff(data: bytes, max_pixels: int, channels: int) -> tuple[Stored, int]
 def _is_for_pillow(page: Any) -> bool:
     is_plain_ycbcr = page.photometric == _YCBCR and page.compression not in _JPEG_CODECS
     return page.compression in _FAX_AND_OLD_CODECS or (is_plain_ycbcr and page.compression in _CODECS_OF_BOTH)
+
+
+def _is_truncated(file: Any) -> bool:
+    """Only the first page of such a stack has a header."""
+    return bool((file.is_imagej or file.is_shaped) and file.series and file.series[0].is_truncated)
 
 
 def _read(part: Any, max_pixels: int, channels: int) -> np.ndarray:
@@ -61,12 +67,16 @@ def _interpreted(page: Any, values: np.ndarray, is_grey: bool) -> Stored:
     if page.photometric == _PALETTE:
         colours = np.pad((page.colormap.T >> 8).astype(np.uint8), ((0, 0), (0, 1)), constant_values=255)
         return Stored(colours[values[..., 0].astype(np.uint16, copy=False)], ".tif", ends_in_alpha=True)
-    if is_grey and page.bitspersample < 8:
+    if isinstance(page.bitspersample, int) and page.bitspersample < 8:
         values = (values * (255 / (2**page.bitspersample - 1))).round().astype(np.uint8)
     if page.photometric in (_CMYK, _LAB) or (page.photometric == _YCBCR and page.compression not in _JPEG_CODECS):
         return Stored(_as_rgb(page, values), ".tif")
     has_alpha = page.samplesperpixel == (2 if is_grey else 4) and any(page.extrasamples)
-    is_picture = values.dtype == np.uint8 and values.shape[2] == (1 if is_grey else 3)
+    is_picture = values.dtype == np.uint8 and values.shape[2] - has_alpha == (1 if is_grey else 3)
+    if is_picture and has_alpha and page.extrasamples[0] == _ASSOCIATED_ALPHA:
+        mode = "La" if is_grey else "RGBa"
+        values = np.array(Image.frombytes(mode, values.shape[1::-1], values.tobytes()).convert(mode.upper()))
+        values[values[..., -1] == 0] = 0
     if not is_picture and (nodata := _nodata(page)) is not None:
         values = filled(values, ~np.isclose(values, nodata, 1e-5 * (values.dtype.kind == "f"), 0))
     if page.photometric == _WHITE_IS_0 and values.dtype.kind == "u":

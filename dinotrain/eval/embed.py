@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -129,12 +130,15 @@ def write_embeddings(
     with ExitStack() as held:
 
         def begin() -> list[int]:
-            _check_folder(out, source, fixed | chosen)
+            if not (out / MANIFEST).exists():
+                check_empty(out)
             held.enter_context(claim(out, key="out"))
+            _check_folder(out, source, fixed | chosen)
             return [shard for shard in range(embeddings.shards) if embeddings.path("cls", shard).exists()]
 
         def record() -> None:
-            images = {"data_fingerprint": content_id(source), "names": source.fingerprint}
+            images: dict[str, Any] = {"data_fingerprint": content_id(source), "names": source.fingerprint}
+            images["gaps"] = list(map(os.path.realpath, source.gaps))
             write_manifest(out / MANIFEST, FORMAT, about | fixed | images | chosen)
             for shard in outdated:
                 embeddings.path("cls", shard).unlink()
@@ -153,10 +157,13 @@ def write_embeddings(
 
 def _check_folder(out: Path, source: Source, fixed: dict[str, Any]) -> None:
     if not (out / MANIFEST).exists():
-        check_empty(out)
         return
     before = read_manifest(out / MANIFEST, FORMAT)
     changed = [name for name, value in fixed.items() if before.get(name) != value]
+    if not (changed or _is_of(before, source)) and source.has_filled(before.get("gaps", [])):
+        for shard in range(before["shards"]):  # every row has moved
+            Embeddings(out, 0).path("cls", shard).unlink(missing_ok=True)
+        return
     for name in changed + ["data_fingerprint"] * (not _is_of(before, source)):
         change = _CHANGES.get(name, f"{name}={before.get(name)}")
         raise UserError(f"{out} holds features made with {change} (model={before['model']}); choose another folder")

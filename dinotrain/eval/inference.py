@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dinotrain.config.inference import InferenceSettings
-from dinotrain.data.loader import Workers, prefetch, usual_workers
+from dinotrain.data.loader import Workers, check_shared_memory, prefetch, usual_workers
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World, is_main, on_main_rank_patiently, process_group
@@ -132,6 +132,8 @@ def inference(
         stored, remarks = open_as_asked(settings.model, settings.network, settings.heads)
         say(*remarks)
         viewing = _viewing(settings, stored, settings.image_size or (usual_size(stored) if usual_size else None))
+        size = settings.batch * stored.spec.channels * viewing.size**2
+        check_shared_memory(size, workers.count, world.local_size, "workers")
         backbone = read_backbone(stored).to(device).requires_grad_(False)
         try:
             yield Inference(settings, stored, backbone, viewing, world, device, workers)

@@ -16,6 +16,8 @@ from dinotrain.eval.page import Html, chart, is_own_page, picture, swatch, table
 from dinotrain.runs.events import Event, notable_events, restart_steps
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import iter_records
+from dinotrain.runs.remote import fetch, fetch_folder, located, with_urls
+from dinotrain.storage import is_url
 
 SECTIONS = {
     "Scores": ("knn", "dense_miou", "cls_patch_similarity", "patch_locality"),
@@ -53,6 +55,8 @@ class _Run:
     @classmethod
     def read(cls, path: Path) -> "_Run":
         folder = RunFolder(path)
+        fetch(folder.records())
+        fetch_folder(folder.pictures)
         settings = dict(_flat(folder.settings()))
         step, thinned = 0, defaultdict[str, Thinned](Thinned)
         for record in iter_records(folder.metrics):
@@ -64,7 +68,7 @@ class _Run:
             for name in (name for name in SECTIONS["Scores"] if isinstance(record.get(name), int | float)):
                 thinned[name].add(record["step"], record[name])
         curves = {name: curve.points() for name, curve in thinned.items()}
-        return cls(str(path), folder, settings, step, curves, notable_events(folder))
+        return cls(with_urls(str(path)), folder, settings, step, curves, notable_events(folder))
 
     def points(self, name: str) -> np.ndarray:
         return self.curves.get(name, np.empty((0, 2)))
@@ -78,6 +82,8 @@ class _Run:
 
 
 def write_report(paths: Sequence[str], out: str | None = None) -> Path:
+    if is_url(paths[0]) and not out:
+        raise UserError(f"{paths[0]} is a URL, so name a local page with out=")
     folders = [folder for path in paths for folder in _run_folders(path)]
     page, runs = _page_path(out or paths[0], is_folder=not out), list(map(_Run.read, folders))
     restarts = [(number, step) for number, run in enumerate(runs) for step in run.restarts]
@@ -112,7 +118,7 @@ def _page_path(out: str, is_folder: bool) -> Path:
 
 
 def _run_folders(path: str) -> list[Path]:
-    folder = Path(path).expanduser()
+    folder = located(path)
     found = [folder] if (folder / "run.json").exists() else sorted(one.parent for one in folder.glob("*/run.json"))
     if not (found := [one for one in found if RunFolder(one).config.exists()]):
         raise UserError(

@@ -26,7 +26,9 @@ def update(
     weights, device = columns[0], updates.device
     addresses = np.zeros((len(weights), len(columns)), np.int64)
     for number, tensors in enumerate(columns):
-        assert all(tensor.is_contiguous() for tensor in tensors)
+        dtype = torch.bfloat16 if number in (4, 5) else torch.float32  # the kernel gets only addresses
+        for tensor, weight in zip(tensors, weights, strict=False):
+            assert tensor.is_contiguous() and (tensor.dtype, tensor.numel()) == (dtype, weight.numel())
         addresses[: len(tensors), number] = [tensor.data_ptr() for tensor in tensors]
     chunks = _chunks(tuple(weight.numel() for weight in weights), device)
     tables = _upload(addresses, device), _upload(np.array([rates, decays], np.float32).T.copy(), device), chunks

@@ -1,4 +1,4 @@
-"""A checkpoint: named tensors written by torch.distributed.checkpoint, and a manifest that says what they are."""
+"""A checkpoint: named tensors in torch.distributed.checkpoint's format, and a manifest that says what they are."""
 
 import errno
 import functools
@@ -7,36 +7,38 @@ import json
 import os
 import shutil
 import tempfile
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from dinotrain.config.fields import from_dict
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema import Config
 from dinotrain.distributed import on_all_ranks, on_main_rank, rank_count, rank_number
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.runs.files import (
     fresh_staging_folder,
     publish_folder,
     read_manifest,
     remove_folder,
+    replacing,
     staging_path,
     write_manifest,
 )
 from dinotrain.runs.folder import CHECKPOINT_FILES
 from dinotrain.runs.history import Change, Origin, Position
-from dinotrain.runs.index import INDEX, Reader, Writer, data_files, read_index
+from dinotrain.runs.index import INDEX, TABLE, Index
+from dinotrain.runs.remote import store_of, url_of
+from dinotrain.runs.shards import Written, index_of, read_shards, write_shard
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
+_REMOTE_READS = 8  # under way at once
 _LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT)
 
 
@@ -75,6 +77,9 @@ class Checkpoint:
     @contextmanager
     def pinned(self) -> Iterator["Checkpoint"]:
         """The same checkpoint with its files held open, so that a live run may prune it meanwhile."""
+        if url_of(self.path):
+            yield self
+            return
         with ExitStack() as held:
             links = Path(held.enter_context(tempfile.TemporaryDirectory()))
             for name in (name for name in self.checksums if Path(name).name == name and (self.path / name).exists()):
@@ -86,20 +91,22 @@ class Checkpoint:
                 raise UserError(str(error).replace(str(links), str(self.path))) from error
 
     def save(self, tensors: dict[str, Tensor], group: dist.ProcessGroup | None = None) -> None:
-        """Every rank calls it. The folder gets its name only once it is whole."""
-        staging = on_main_rank(self._make_room, group)
+        """Every rank calls it. The folder gets its name only once it is whole; at a URL, `Uploads` sees to that."""
+        folder = self.path if url_of(self.path) else on_main_rank(self._make_room, group)
+
+        def write() -> Written:
+            if folder == self.path:  # each rank may have a disk of its own
+                folder.mkdir(parents=True, exist_ok=True)
+            return write_shard(folder, tensors, rank_number())
+
         try:
-            on_main_rank(lambda: fresh_staging_folder(self.path), group)
-            # Copying ahead would make this thread open a context on GPU 0, on every rank.
-            dcp.save(tensors, storage_writer=Writer(staging, per_thread_copy_ahead=0), process_group=group)
-            # A rank reads back the file that it wrote, which its node still has in memory.
-            # The index that torch 2.11 returns does not name the files.
-            own = [path.name for path in staging.glob(f"__{rank_number()}_*")]
-            parts = on_all_ranks(lambda: _checksums(staging, own if rank_number() else [*own, INDEX]), group)
-            on_main_rank(lambda: self._publish({name: value for part in parts for name, value in part.items()}), group)
-        except (dcp.CheckpointException, OSError) as error:  # all ranks get it; the former is not an Exception
+            if folder != self.path:
+                on_main_rank(lambda: fresh_staging_folder(self.path), group)
+            parts = on_all_ranks(write, group)
+            on_main_rank(lambda: self.publish(folder, tensors, parts), group)
+        except OSError as error:  # all ranks get it
             if rank_number() == 0:
-                shutil.rmtree(staging, ignore_errors=True)
+                shutil.rmtree(folder, ignore_errors=True)
             raise _failure(f"cannot write {self.path}", error, ". Earlier checkpoints are intact") from error
 
     def verify(self, together: bool = False) -> None:
@@ -107,9 +114,12 @@ class Checkpoint:
 
         def check(names: list[str]) -> None:
             for name in names:
-                if Path(name).name != name or not (self.path / name).is_file():
-                    raise DamagedCheckpoint(f"{self.path} is damaged: {name} is missing")
-                if _checksums(self.path, [name])[name] != self.checksums[name]:
+                try:
+                    with self._open(name) as file:
+                        checksum = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+                except (FileNotFoundError, IsADirectoryError) as error:
+                    raise DamagedCheckpoint(f"{self.path} is damaged: {name} is missing") from error
+                if checksum != self.checksums[name]:
                     raise DamagedCheckpoint(f"{self.path} is damaged: {name} is cut short or altered")
 
         if together:
@@ -119,29 +129,43 @@ class Checkpoint:
 
     def load_into(self, tensors: dict[str, Tensor], exactly: bool = False) -> None:
         """Fill `tensors`, sharded in any way or not at all. With `exactly`, it must hold no others."""
-        index = self._index
-        stored = index.state_dict_metadata.keys()
+        stored = self.index.shapes.keys()
         if missing := tensors.keys() - stored:
             raise UserError(f"{self.path} lacks {_some(missing)}, which these settings need")
         if exactly and (unused := stored - tensors.keys()):
             raise UserError(f"{self.path} holds {_some(unused)}, for which these settings have no place")
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                dcp.load(tensors, storage_reader=Reader(self.path, index), no_dist=True)
-        except dcp.CheckpointException as error:
+            read_shards(self.index, tensors, self._read, _REMOTE_READS if url_of(self.path) else 1)
+        except Exception as error:  # a stranger's tensor can fail in any way
+            if is_out_of_memory(error):
+                raise
             raise _failure(f"cannot load {self.path}", error) from error
 
     @functools.cached_property
-    def _index(self) -> dcp.Metadata:
-        """Read once, because an export loads tensor after tensor and that of 256 ranks takes seconds."""
+    def index(self) -> Index:
+        name, parse = (TABLE, Index.from_table) if TABLE in self.checksums else (INDEX, Index.from_pickle)
         try:
-            index = read_index(self.path)
-            if unlisted := data_files(index) - set(self.checksums):
+            with self._open(name) as file:
+                index = parse(file.read())
+            if unlisted := set(index.files) - set(self.checksums):
                 raise ValueError(f"it points to {min(unlisted)}, which is not part of the checkpoint")
         except Exception as error:  # a pickle can fail in any way
-            raise _failure(f"cannot load {self.path / INDEX}", error) from error
+            raise _failure(f"cannot load {self.path / name}", error) from error
         return index
+
+    def _open(self, name: str) -> IO[bytes]:
+        if Path(name).name != name:
+            raise FileNotFoundError(name)
+        if not url_of(self.path):
+            return (self.path / name).open("rb")
+        return (store := store_of(self.path)).open(name, store.size(name))
+
+    def _read(self, name: str, offset: int, length: int) -> bytes:
+        if url_of(self.path):
+            return store_of(self.path).read(name, offset, length)
+        with self._open(name) as file:
+            file.seek(offset)
+            return file.read(length)
 
     def _make_room(self) -> Path:
         """Its name is taken where a student had saved a step that the others had not."""
@@ -149,11 +173,17 @@ class Checkpoint:
             remove_folder(self.path, CHECKPOINT_FILES)
         return staging_path(self.path)
 
-    def _publish(self, checksums: dict[str, str]) -> None:
+    def publish(self, folder: Path, tensors: dict[str, Tensor], parts: list[Written]) -> None:
+        checksums = {part.file: part.checksum for part in parts}
+        for name, data in index_of(tensors, parts).serialised().items():
+            checksums[name] = hashlib.sha256(data).hexdigest()
+            with replacing(folder / name) as file:
+                file.write(data)
         content = {key: value for key, value in asdict(self).items() if key != "path"} | {"checksums": checksums}
         own_checksum = manifest_checksum({"format": FORMAT, **content})
-        write_manifest(staging_path(self.path) / MANIFEST, FORMAT, content | {"checksum": own_checksum})
-        publish_folder(self.path)
+        write_manifest(folder / MANIFEST, FORMAT, content | {"checksum": own_checksum})
+        if folder != self.path:
+            publish_folder(self.path)
 
 
 def manifest_checksum(manifest: dict[str, Any]) -> str:
@@ -172,22 +202,12 @@ def _check_manifest(folder: Path) -> None:
         raise DamagedCheckpoint(f"{folder} is damaged: {MANIFEST} is missing, cut short or altered")
 
 
-def _checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
-    checksums = {}
-    for name in names:
-        with (folder / name).open("rb") as file:
-            checksums[name] = hashlib.file_digest(file, "sha256").hexdigest()
-    return checksums
-
-
 def _some(names: set[str]) -> str:
     return min(names) + (f" and {len(names) - 1} more tensors" if len(names) > 1 else "")
 
 
 def _failure(what: str, error: BaseException, comfort: str = "") -> Exception:
     """An OSError where the storage may recover, so that the job is requeued."""
-    if isinstance(error, dcp.CheckpointException):
-        error, _ = next(iter(error.failures.values()))
     kind = OSError if isinstance(error, OSError) and error.errno not in _LASTING else UserError
     cause = str(error).partition("\n")[0] or type(error).__name__
     return kind(f"{what}: {cause}{comfort}")

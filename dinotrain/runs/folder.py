@@ -29,9 +29,10 @@ from dinotrain.runs.history import Change, Origin
 from dinotrain.runs.records import append_record as append_record
 from dinotrain.runs.records import copy_records
 from dinotrain.runs.records import read_records as read_records
+from dinotrain.runs.remote import fetch, fetch_folder, store_of, url_of
 
 FORMAT = 1
-CHECKPOINT_FILES = ("checkpoint.json", ".metadata", "__*.distcp", ".nfs*")
+CHECKPOINT_FILES = ("checkpoint.json", ".metadata", "chunks.npz", "__*.distcp", ".nfs*")
 _PICTURE_FILES = ("pca.png", "similarity.png", "attention.png")
 _SPIKE_MARK = ".before_spike"
 
@@ -86,8 +87,13 @@ class RunFolder:
         if taken:
             raise UserError(f"run.dir={self.path} is not a run folder but holds {taken[0].name}; choose another")
 
+    def records(self) -> list[Path]:
+        """Its small files."""
+        logs = self.metrics, self.scores, self.unreadable, self.rank_times, self.log
+        return [self.manifest, self.config, self.fast_paths, *logs, self.wandb_id, self.path / "report.html"]
+
     def has_backbone(self) -> bool:
-        return any(self.backbone.glob("*.safetensors"))
+        return any(self.backbone.glob("*.safetensors")) or bool(url_of(self.path) and self.backbone_step())
 
     def backbone_step(self) -> int | None:
         """None unless it is whole."""
@@ -108,6 +114,11 @@ class RunFolder:
     def checkpoint_steps(self) -> list[int]:
         return _steps(self.checkpoints)
 
+    def unsent_steps(self) -> list[int]:
+        """Of a working copy: the checkpoints that are saved, and not yet whole at its URL."""
+        paths = {step: self.checkpoint_path(step) for step in self.checkpoint_steps() if url_of(self.path)}
+        return [step for step, path in paths.items() if all((path / name).exists() for name in CHECKPOINT_FILES[:2])]
+
     def snapshot_path(self, step: int) -> Path:
         return self.snapshots / f"step_{step:08d}"
 
@@ -122,15 +133,20 @@ class RunFolder:
 
     def set_aside(self, checkpoint: Path) -> Path:
         """Out of reach of resuming and pruning."""
-        return checkpoint.rename(free_name(checkpoint.with_name(f"damaged_{checkpoint.name}")))
+        aside = free_name(checkpoint.with_name(f"damaged_{checkpoint.name}"))
+        if url_of(checkpoint):
+            store_of(self.checkpoints).move(checkpoint.name, aside.name)
+        return checkpoint.rename(aside)
 
     def take_past(self, parent: "RunFolder", step: int) -> None:
         """What a fork shares with its parent: the curves, and the snapshots that a Gram teacher may come from."""
         self.path.mkdir(parents=True, exist_ok=True)
         write_manifest(self.manifest, FORMAT, {})
+        fetch([parent.metrics, parent.scores])
         for own, theirs in ((self.metrics, parent.metrics), (self.scores, parent.scores)):
             copy_records(theirs, own, step)
         for taken in (one for one in parent.snapshot_steps() if one <= step and one not in self.snapshot_steps()):
+            fetch_folder(parent.snapshot_path(taken))
             link_folder(parent.snapshot_path(taken), self.snapshot_path(taken))
 
     def begin(
@@ -158,6 +174,8 @@ class RunFolder:
     def keep_job_settings(self, config: Config) -> None:
         """For a job that trains in folders below this one: several students, or first a teacher's heads."""
         write_manifest(self.job, FORMAT, {"config": asdict(config)})
+        if url_of(self.path):
+            store_of(self.path).put(self.job, self.job.name)
 
     def job_settings(self) -> Config | None:
         return from_dict(Config, read_manifest(self.job, FORMAT)["config"]) if self.job.exists() else None
@@ -173,12 +191,17 @@ class RunFolder:
         self.checkpoints.mkdir(exist_ok=True)
         self.checkpoint_path(step).with_suffix(_SPIKE_MARK).touch()
 
-    def prune(self, settings: CheckpointConfig) -> None:
-        marked = _steps(self.checkpoints, _SPIKE_MARK)[::-1][: settings.keep_spikes]
-        for step in self.checkpoint_steps()[: -settings.keep] if settings.keep else []:
-            if step not in marked and (not settings.keep_every or step % settings.keep_every):
-                _remove_unless_archived(self.checkpoint_path(step), CHECKPOINT_FILES)
-                self.checkpoint_path(step).with_suffix(_SPIKE_MARK).unlink(missing_ok=True)
+    def prune(self, settings: CheckpointConfig) -> list[int]:
+        """Returns the steps that went. The oldest unsent one stays, so that even a slow upload completes some."""
+        spared = [*_steps(self.checkpoints, _SPIKE_MARK)[::-1][: settings.keep_spikes], *self.unsent_steps()[:1]]
+        older = self.checkpoint_steps()[: -settings.keep] if settings.keep else []
+        steps = [
+            step for step in older if step not in spared and (not settings.keep_every or step % settings.keep_every)
+        ]
+        for step in steps:
+            _remove_unless_archived(self.checkpoint_path(step), CHECKPOINT_FILES)
+            self.checkpoint_path(step).with_suffix(_SPIKE_MARK).unlink(missing_ok=True)
+        return steps
 
 
 def run_of(checkpoint: Path) -> RunFolder:

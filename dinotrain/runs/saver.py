@@ -1,5 +1,6 @@
 """Writes checkpoints while training goes on. Training pauses only for a copy to the host's memory."""
 
+import shutil
 import threading
 from types import TracebackType
 
@@ -8,16 +9,20 @@ from torch import Tensor
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
 from dinotrain.config.schema import CheckpointConfig
-from dinotrain.distributed import background_group, on_main_rank
+from dinotrain.distributed import background_group, on_main_rank, on_main_rank_patiently
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.remote import url_of
+from dinotrain.runs.uploads import Uploads
 
 
 class Saver:
     """Every rank makes one. At most one save is under way, and leaving the `with` block waits for it."""
 
-    def __init__(self, folder: RunFolder, settings: CheckpointConfig, device: torch.device) -> None:
-        self.folder, self.settings = folder, settings
+    def __init__(
+        self, folder: RunFolder, settings: CheckpointConfig, device: torch.device, uploads: Uploads | None = None
+    ) -> None:
+        self.folder, self.settings, self._uploads = folder, settings, uploads
         self._group = background_group()
         self._stager = BlockingAsyncStager(cache_staged_state_dict=device.type == "cuda")  # pinned, and made once
         self._thread: threading.Thread | None = None
@@ -54,9 +59,17 @@ class Saver:
         if self._error:
             raise self._error
 
+    def share(self) -> None:
+        """Every rank calls it, and can then read whatever any has saved."""
+        self.wait()
+        if self._uploads and url_of(self.folder.path):
+            on_main_rank_patiently(self._uploads.wait)
+
     def _write(self, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
         checkpoint.save(tensors, self._group)
-        on_main_rank(lambda: self.folder.prune(self.settings), self._group)
+        pruned = on_main_rank(lambda: self.folder.prune(self.settings), self._group)
+        for step in pruned if url_of(self.folder.path) else ():  # from the other disks too
+            shutil.rmtree(self.folder.checkpoint_path(step), ignore_errors=True)
 
     def _write_or_keep_error(self, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
         try:

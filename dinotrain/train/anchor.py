@@ -1,10 +1,9 @@
 """Which weights the Gram teacher starts as."""
 
-from pathlib import Path
-
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
 from dinotrain.runs.folder import run_of
+from dinotrain.runs.remote import located
 from dinotrain.weights.backbone import choosing_by, find_checkpoint, open_backbone
 from dinotrain.weights.stored import StoredBackbone
 
@@ -25,7 +24,7 @@ def find_anchor(config: Config, steps_done: int) -> StoredBackbone | None:
         return _fitting(config, gram.weights) if gram.weights else None
     if given is None:
         raise UserError("gram.anchor_step needs a run to take it from: gram.weights, init.weights or gram.start_step")
-    path = Path(given).expanduser()
+    path = located(given)
     run = run_of(path)
     steps = run.snapshot_steps() if gram.network == "teacher" else []  # a snapshot holds no student
     if step is None and steps and (saved := find_checkpoint(path)):

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import shutil
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.nn.attention import varlen
@@ -67,6 +68,12 @@ def find_card(settings: ComputeConfig, world: World) -> Card | None:
             f"this node has {count} GPUs for {world.local_size} processes; start fewer, or set compute.device=cpu"
         )
     return Card(torch.cuda.get_device_name(world.local_rank), torch.cuda.get_device_capability(world.local_rank))
+
+
+def pci_addresses(world: World) -> list[str]:
+    """Of the GPUs of this node's ranks. Asking opens no CUDA context."""
+    gpus: list[Any] = [torch.cuda.get_device_properties(number) for number in range(world.local_size)]
+    return [f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0" for gpu in gpus]
 
 
 def choose_compute(config: Config, world: World, card: Card | None, here: bool = True) -> Compute:

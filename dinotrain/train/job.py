@@ -4,7 +4,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -18,19 +18,23 @@ from dinotrain.config.schema import Config
 from dinotrain.config.students import student_config
 from dinotrain.data.colour_draws import colour_notices
 from dinotrain.data.course import Course
+from dinotrain.data.loader import check_shared_memory
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
 from dinotrain.distributed import World, host_name, on_all_ranks, on_main_rank, on_main_rank_patiently, process_group
 from dinotrain.errors import UserError
 from dinotrain.eval.monitor import Monitor, build_monitor
+from dinotrain.host import bound_near_gpu
 from dinotrain.optim.schedules import peak_rate
 from dinotrain.runs.claim import claim
 from dinotrain.runs.folder import RunFolder, run_of
 from dinotrain.runs.recovery import Damage, newest_listed, newest_sound
+from dinotrain.runs.remote import fetch, located, url_of, with_urls, working_copy
 from dinotrain.runs.saver import Saver
+from dinotrain.runs.uploads import Uploads, take_over
 from dinotrain.stalls import OnStall, Stall, watching_alone
 from dinotrain.stopping import StopRequests, attempts_before
-from dinotrain.train.compute import Card, choose_compute, configure_torch, find_card
+from dinotrain.train.compute import Card, choose_compute, configure_torch, find_card, pci_addresses
 from dinotrain.train.first_contact.choice import Choice, choose_fast_paths
 from dinotrain.train.learner import Learner
 from dinotrain.train.loop import Loop
@@ -66,7 +70,7 @@ def run_training(config: Config) -> signal.Signals | None:
 
 def run_folder(config: Config) -> RunFolder:
     assert config.run.dir is not None
-    return RunFolder(Path(config.run.dir).expanduser())
+    return RunFolder(working_copy(config.run.dir))
 
 
 def check_inputs(config: Config) -> Inputs:
@@ -92,9 +96,16 @@ def joined(
     """Meets the other ranks."""
     world = World.from_environment()
     card = find_card(config.compute, world)
-    device = plan_teams(config, world, card)[0].compute.device
+    teams = plan_teams(config, world, card)
+    device, workers = teams[0].compute.device, teams[0].compute.workers.count
     configure_torch(config.compute, device)
-    with process_group(world, device, config.health.timeout_s):
+    near = (
+        bound_near_gpu(pci_addresses(world), world.local_rank, workers + 1)
+        if card and config.compute.bind_cores
+        else nullcontext()
+    )
+    with near, process_group(world, device, config.health.timeout_s):
+        on_all_ranks(lambda: list(map(_check_shared_memory, teams)))
         yield Job(world, card, device, on_all_ranks(host_name), requests or StopRequests(), claim_patience_s, on_stall)
 
 
@@ -111,15 +122,19 @@ class Job:
     def run(self, config: Config, inputs: Inputs | None = None) -> signal.Signals | None:
         config = replace(config, cluster=ClusterConfig())  # a site's environment may hold keys, and checkpoints travel
         world, card, folder = self.world, self.card, run_folder(config)
-        inputs = inputs or self._checked_inputs(config)
-        follow_main_rank()
         with ExitStack() as held:
-            watched = watching_alone(config.health.timeout_s, self.on_stall)
-            notices = on_main_rank(watched(lambda: self._take_over(folder, held)))
+            take = watching_alone(config.health.timeout_s, self.on_stall)(lambda: self._claim(folder, held))
+            if url_of(folder.path):  # the inputs are checked against what the URL holds
+                notices = on_main_rank(take)
+                take_over(folder)
+            inputs = inputs or self._checked_inputs(config)
+            follow_main_rank()
+            if not url_of(folder.path):  # a refusal leaves no folder behind
+                notices = on_main_rank(take)
             if config.students or inputs.needs_teacher_heads:
                 on_main_rank(lambda: folder.keep_job_settings(config))
-            train = partial(self._train, source=inputs.source, notices=notices, heads=folder.teacher_heads)
-            if inputs.needs_teacher_heads and not on_main_rank(lambda: heads_are_done(folder.teacher_heads)):
+            train = partial(self._train, source=inputs.source, notices=notices, root=folder)
+            if inputs.needs_teacher_heads and not on_main_rank(lambda: heads_are_done(folder.teacher_heads, config)):
                 settled = settle(config, len(inputs.source))
                 own = on_main_rank(lambda: heads_config(settled, folder.teacher_heads, world.size))
                 if stop := train(Team(own, choose_compute(own, world, card)), None):
@@ -138,7 +153,7 @@ class Job:
         watched = watching_alone(config.health.timeout_s, on_stall)
         return on_main_rank_patiently(watched(lambda: check_inputs(config)), given_up=given_up)
 
-    def _take_over(self, folder: RunFolder, held: ExitStack) -> list[str]:
+    def _claim(self, folder: RunFolder, held: ExitStack) -> list[str]:
         notices = held.enter_context(claim(folder.path, self.claim_patience_s))
         self.requests.file = folder.stop_request
         if not attempts_before():  # a request that is left over was meant for an earlier job
@@ -146,7 +161,7 @@ class Job:
         return notices
 
     def _train(
-        self, team: Team, monitor: Monitor | None, source: Source, notices: list[str], heads: Path
+        self, team: Team, monitor: Monitor | None, source: Source, notices: list[str], root: RunFolder
     ) -> signal.Signals | None:
         config, compute, folder = team.config, team.compute, run_folder(team.config)
         hosts, reporter = on_all_ranks(host_name), Reporter(config, folder, team.name)
@@ -155,7 +170,9 @@ class Job:
             self.on_stall(stall)
             reporter.fail("Stall", stall.cause)
 
+        on_main_rank(lambda: fetch(folder.records()))
         with (
+            Uploads(folder, root, reporter.say, config.health.timeout_s) as uploads,
             reporter,
             watching(folder.stalls, compute.world.rank, hosts, config.health.timeout_s, on_stall),
             advising(config, compute.world),
@@ -164,7 +181,7 @@ class Job:
             config = replace(config, record=replace(config.record, numerics=compute.numerics))
             config, start = find_start(config, source, saved, len(source))
             origins = _origins(config, start)
-            start = _with_heads(start, heads) if start.needs_teacher_heads else start
+            start = _with_heads(start, root.teacher_heads) if start.needs_teacher_heads else start
             teacher, teacher_place = start.frozen_teacher(config), team.teacher_place
             stored = run_of(start.resumed.path).fast_paths if start.resumed else None
             choice, reasons = choose_fast_paths(config, compute, teacher, stored, reporter.show)
@@ -177,6 +194,7 @@ class Job:
             notices = [*notices, *source.notices, *colour_notices(config), *compute.notices, *reasons]
             notices += overruns(config)
             notices += on_main_rank(lambda: _prepare(folder, config, start, damage, choice))
+            uploads.begin(start.steps_done)
             reporter.begin(config, start.steps_done)
             for line in (*_describe(learner, len(source)), *origins, *notices, *_course_notices(start, course)):
                 reporter.say(line)
@@ -185,7 +203,7 @@ class Job:
             elif monitor and not (config.eval.val or config.eval.train or config.data.path == SAMPLE_TRAIN):
                 classes = f"{len(source.classes):,} classes, such as {source.classes[0]!r}"
                 reporter.say(f"k-NN tells apart {classes}; if those are mere folders, set eval.holdout=0")
-            with self.requests.listening(), Saver(folder, config.checkpoint, compute.device) as saver:
+            with self.requests.listening(), Saver(folder, config.checkpoint, compute.device, uploads) as saver:
                 return Loop(
                     learner,
                     start,
@@ -200,8 +218,15 @@ class Job:
                 ).run()
 
 
+def _check_shared_memory(team: Team) -> None:
+    config, world = team.config, team.compute.world
+    pixels = max(sized.pixels_per_image for sized, _ in config.by_size())
+    each, size = config.micro_batches // world.size, config.batch.micro * config.model.channels * pixels
+    check_shared_memory(size, team.compute.workers.count, min(world.size, world.local_size), "data.workers", each)
+
+
 def _with_heads(start: Start, heads: Path) -> Start:
-    saved = find_checkpoint(heads)
+    saved = find_checkpoint(located(with_urls(str(heads))))
     assert start.teacher and saved
     return replace(start, teacher=replace(StoredBackbone.in_checkpoint(saved), lineage=start.teacher.lineage))
 

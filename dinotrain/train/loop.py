@@ -163,6 +163,7 @@ class Loop:
             return train_step(self.learner, batches, now, with_signs, shared)
 
     def _begin_gram(self, step: int) -> None:
+        self.saver.share()
         anchor = find_anchor(self.learner.config, step)
         if anchor and anchor.checkpoint:
             anchor.checkpoint.verify(together=True)

@@ -10,6 +10,7 @@ from dinotrain.config.schema import Config
 from dinotrain.distributed import is_main
 from dinotrain.runs.events import append_line
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.remote import with_urls
 from dinotrain.train.tracking import Tracker
 
 _SHOWN = {
@@ -83,6 +84,6 @@ class Reporter:
         self._write(line, show=not (self.has_bar and sys.stdout.isatty()))
 
     def _write(self, line: str, show: bool = True) -> None:
-        line = append_line(self.folder.log, line)
+        line = append_line(self.folder.log, with_urls(line))
         if show:
             self.show(line)

@@ -12,6 +12,7 @@ from dinotrain.errors import UserError
 from dinotrain.optim.effects import schedule_effects
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of
+from dinotrain.runs.remote import located
 from dinotrain.weights.backbone import find_checkpoint
 from dinotrain.weights.stored import TRAINING_ONLY
 
@@ -21,7 +22,7 @@ _MAX_LISTED = 5
 def fork_parent(config: Config) -> Checkpoint | None:
     if config.run.from_ is None:
         return None
-    path = Path(config.run.from_).expanduser()
+    path = located(config.run.from_)
     if not (parent := find_checkpoint(path)):
         problem = "is not a checkpoint or a run folder with one" if path.exists() else "does not exist"
         kept = ", ".join(one.name for one in sorted(path.parent.glob("step_????????")))
@@ -62,8 +63,12 @@ def accepted_changes(config: Config, source: Source, saved: Checkpoint, forks: b
         changes["data"] = "the images have changed: files were replaced under the same names"
     given = f"run.from={config.run.from_}" if forks else f"run.dir={config.run.dir}"
     held = f"{given} holds a run at step {saved.step}"
-    parents = config.run.from_, saved.config.run.from_
-    if not forks and not is_same_path(*parents) and _resolved(parents[0]) != _resolved(parents[1]):
+    parents = saved.config.run.from_, config.run.from_
+    if (
+        not forks
+        and not is_same_path(*parents, saved.config.record.cwd)
+        and _resolved(parents[0]) != _resolved(parents[1])
+    ):
         raise UserError(f"{held} that is no fork of run.from={config.run.from_}; a fork needs a new run.dir")
     for key, change in changes.items():
         if (

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from dinotrain.config.changes import all_changes
 from dinotrain.config.fields import as_typed, leaves
@@ -18,6 +17,7 @@ from dinotrain.optim.ema import copy_weights
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of
 from dinotrain.runs.history import Change, Origin
+from dinotrain.runs.remote import located
 from dinotrain.train.anchor import describe_anchor, find_anchor
 from dinotrain.train.learner import Learner
 from dinotrain.train.resume import accepted_changes, fork_parent, stretches
@@ -182,7 +182,7 @@ def _matching_start(config: Config) -> tuple[StoredBackbone | None, Checkpoint |
     if config.init.weights is None:
         return None, None
     given, carry = f"init.weights={config.init.weights}", config.init.carry
-    stage = None if carry == "backbone" else find_checkpoint(Path(config.init.weights).expanduser())
+    stage = None if carry == "backbone" else find_checkpoint(located(config.init.weights))
     if not stage and carry == "everything":
         raise UserError(f"{given} must be a checkpoint or a run folder with one, to carry on its optimizer")
     with choosing_by("init.network"):
@@ -206,7 +206,7 @@ def _matching_start(config: Config) -> tuple[StoredBackbone | None, Checkpoint |
 def matching_teacher(config: Config) -> StoredBackbone | None:
     if config.distill.teacher is None:
         return None
-    path = Path(config.distill.teacher).expanduser()
+    path = located(config.distill.teacher)
     saved = find_checkpoint(path)
     with choosing_by("distill.network"):
         network = config.distill.network

@@ -4,15 +4,27 @@ import copy
 from dataclasses import replace
 from pathlib import Path
 
+from dinotrain.config.changes import is_same_path
 from dinotrain.config.compose import load_config
 from dinotrain.config.schedule import Span
 from dinotrain.config.schema import Config, DistillConfig, GramConfig, InitConfig, RunConfig, WandbConfig
+from dinotrain.errors import UserError
+from dinotrain.runs.remote import with_urls
 from dinotrain.weights.backbone import find_checkpoint, open_backbone
 
 
-def heads_are_done(folder: Path) -> bool:
-    saved = find_checkpoint(folder)
-    return saved is not None and saved.step == saved.config.run.steps
+def heads_are_done(folder: Path, config: Config) -> bool:
+    """`config` is the student's."""
+    if not (saved := find_checkpoint(folder)):
+        return False
+    theirs, distill = saved.config, config.distill
+    is_same = is_same_path(theirs.init.weights, distill.teacher, theirs.record.cwd)
+    if not is_same or (theirs.init.network, theirs.heads) != (distill.network, config.heads):
+        raise UserError(
+            f"{folder} holds heads for another teacher ({theirs.init.weights}) or other heads.* settings; "
+            "delete that folder, or choose a new run.dir"
+        )
+    return saved.step == theirs.run.steps
 
 
 def heads_config(config: Config, folder: Path, ranks: int) -> Config:
@@ -31,7 +43,9 @@ def heads_config(config: Config, folder: Path, ranks: int) -> Config:
         InitConfig(config.distill.teacher, network=config.distill.network),
     )
     own.run = RunConfig(
-        str(folder), max(config.distill.head_training.steps or 0, 1), accept_changes=config.run.accept_changes
+        with_urls(str(folder)),
+        max(config.distill.head_training.steps or 0, 1),
+        accept_changes=config.run.accept_changes,
     )
     own.schedule.backbone_freeze = Span(own.run.steps)
     own.model = replace(spec, mask_token=spec.kind == "vit", drop_path=0.0, rope_rescale=1.0)

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from dinotrain.distributed import collectives_begun, flight_record, host_name
 from dinotrain.runs.files import write_text
+from dinotrain.runs.remote import url_of
 from dinotrain.stalls import POLLS_PER_TIMEOUT, SECONDS_TO_REPORT, OnStall, Stall, watching_alone
 
 _MAX_NAMED = 8
@@ -69,7 +70,7 @@ def _watch(
 
 def _write_report(folder: Path, rank: int, collectives: int) -> None:
     stack = traceback.format_stack(sys._current_frames()[threading.main_thread().ident or 0])
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     report = {"host": host_name(), "collectives": collectives, "stack": "".join(stack).splitlines()}
     write_text(_report_path(folder, rank), json.dumps(report, indent=1))
     (folder / f"flight_{rank}").write_bytes(flight_record())
@@ -77,6 +78,8 @@ def _write_report(folder: Path, rank: int, collectives: int) -> None:
 
 def culprits(folder: Path, hosts: Sequence[str]) -> Stall:
     """All ranks begin the same collectives in the same order, so those who have begun fewest wait for nobody."""
+    if url_of(folder):
+        return Stall("the machines share no disk, so compare their stalls/ in DINOTRAIN_CACHE to find the rank", [])
     counts = {}
     for rank in range(len(hosts)):
         with suppress(OSError):

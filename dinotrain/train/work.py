@@ -12,16 +12,7 @@ from dinotrain.config.schema import Config
 from dinotrain.data.masks import expected_masked
 from dinotrain.models.network import build_backbone
 from dinotrain.models.noise import kept_count
-
-# Dense bf16 FLOP/s from NVIDIA's data sheets. The first name that a card's own contains counts.
-_BF16_PEAKS = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H200 NVL": 835e12,
-    "H100": 989e12,
-    "H200": 989e12,
-    "NVIDIA A100": 312e12,
-}
+from dinotrain.train.gpus import GPUS, known_gpu
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
@@ -31,7 +22,8 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float | None:
 
 
 def bf16_peak(card: str) -> float | None:
-    return next((peak for known, peak in _BF16_PEAKS.items() if known in card), None)
+    known = known_gpu(card)
+    return GPUS[known].bf16_tflops * 1e12 or None if known else None
 
 
 def peak_memory_mib(device: torch.device) -> float:

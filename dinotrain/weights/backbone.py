@@ -15,20 +15,23 @@ from dinotrain.models.network import build_backbone
 from dinotrain.runs import checkpoint
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.remote import located
 from dinotrain.weights import folder, foreign, hub
 from dinotrain.weights.stored import StoredBackbone
 
 
 def open_backbone(model: str | PathLike[str], network: str = "teacher", heads: int | None = None) -> StoredBackbone:
     """Of a run folder, the newest weights. `heads` counts for a file that does not say how many it has."""
-    path = Path(model).expanduser()
+    path = located(model)
     if path.name in ("model.safetensors", "model.pth") and (path.parent / folder.MANIFEST).exists():
         path = path.parent  # which has its settings
     run = RunFolder(path)
     saved = find_checkpoint(path)
     if saved and network != "teacher":
         return in_checkpoint(saved, network)
-    found = [folder.read_folder(one) for one in (path, run.backbone) if (one / folder.MANIFEST).exists()]
+    is_outdated = saved and saved.step > (run.backbone_step() or saved.step)  # which spares its download
+    folders = [path] if is_outdated else [path, run.backbone]
+    found = [folder.read_folder(one) for one in folders if (one / folder.MANIFEST).exists()]
     if found := found + ([StoredBackbone.in_checkpoint(saved)] if saved else []):
         if network != "teacher":
             raise UserError(f"{model} holds one network; network={network} needs a checkpoint, or a run with one")

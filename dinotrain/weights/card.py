@@ -9,6 +9,7 @@ import yaml
 
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import iter_records
+from dinotrain.runs.remote import fetch
 from dinotrain.weights.layouts.base import shapes_of
 from dinotrain.weights.stored import StoredBackbone
 
@@ -24,6 +25,7 @@ def recorded_scores(model: Path, step: int) -> dict[str, float]:
     """What the run that `model` is part of scored at that step."""
     for folder in (model, *model.absolute().parents[:2]):
         if (run := RunFolder(folder)).manifest.exists():
+            fetch([run.scores])
             found = [record for record in iter_records(run.scores) if record["step"] == step]
             return {
                 name: value

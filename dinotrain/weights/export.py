@@ -17,6 +17,7 @@ from dinotrain.config.tools import ExportSettings
 from dinotrain.errors import UserError
 from dinotrain.models.network import build_backbone
 from dinotrain.runs.files import STAGING, fresh_staging_folder, publish_folder, staging_path, write_text
+from dinotrain.runs.remote import located
 from dinotrain.weights.backbone import open_as_asked
 from dinotrain.weights.card import model_card, recorded_scores
 from dinotrain.weights.folder import LAYOUTS, MANIFEST, TRAINING_FILE, as_written, weights_file, write_folder
@@ -52,9 +53,7 @@ def export(settings: ExportSettings) -> list[str]:
             lines = [*remarks, *_check(stored, staging_path(out), kind, dtype)]
         if left_out := layout.left_out():
             lines.append(f"{', '.join(left_out)}: only training needs them, so they are set apart in {TRAINING_FILE}")
-        scores = (
-            recorded_scores(Path(settings.model).expanduser(), stored.step) if settings.network == "teacher" else {}
-        )
+        scores = recorded_scores(located(settings.model), stored.step) if settings.network == "teacher" else {}
         write_text(staging_path(out) / CARD, model_card(stored, kind, settings.dtype, scores, lines))
         publish_folder(out)
     return [*lines, f"wrote {out}; its {MANIFEST} also lets dinotrain open it exactly as the source"]

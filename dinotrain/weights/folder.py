@@ -31,6 +31,7 @@ from dinotrain.runs.files import (
     write_text,
 )
 from dinotrain.runs.history import Origin
+from dinotrain.runs.remote import fetch
 from dinotrain.weights.foreign import PROCESSOR, SETTINGS
 from dinotrain.weights.layouts import huggingface, official, timm
 from dinotrain.weights.layouts.base import Inexpressible, Layout, own_layout, shapes_of
@@ -76,7 +77,8 @@ def _described(folder: Path, stored: dict[str, Any]) -> StoredBackbone:
     spec = from_dict(BackboneSpec, stored["model"])
     layout = LAYOUTS[stored.get("layout", "own")](replace(spec, table_grid=stored.get("table_grid", spec.table_grid)))
     apart = _set_apart(layout, spec)
-    tensors = read_tensors(folder / Path(name).name for name in stored["files"])
+    fetch(files := [folder / Path(name).name for name in stored["files"]])
+    tensors = read_tensors(files)
     if missing := [name for name, shape in apart.items() if tensors.shapes.get(name) != shape]:
         raise UserError(f"{folder} is damaged: {TRAINING_FILE} lacks {', '.join(missing)}")
     layout.check({name: shape for name, shape in tensors.shapes.items() if name not in apart}, str(folder))

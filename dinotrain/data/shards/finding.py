@@ -10,8 +10,8 @@ from pathlib import Path
 from braceexpand import braceexpand
 
 from dinotrain.data.formats import MissingData, files_below, is_stray
-from dinotrain.data.shards.storage import Store, is_url
 from dinotrain.errors import UserError
+from dinotrain.storage import Store, is_url
 
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 MAX_SHARDS = 2_000_000

@@ -8,8 +8,8 @@ from typing import IO, NamedTuple
 
 from dinotrain.data.formats import FIRST_SUFFIXES, MAX_FILE_BYTES, is_image, is_stray
 from dinotrain.data.shards.samples import FOLDER_MARK, File, Label, choose_by_first_rules, choose_images, read_label
-from dinotrain.data.shards.storage import Store
 from dinotrain.errors import UserError
+from dinotrain.storage import Store
 
 _MAX_SIDECAR_BYTES = 1 << 20
 _PIECE = 1 << 20

@@ -13,7 +13,6 @@ from dinotrain.config.data import DataConfig, SourceConfig
 from dinotrain.data.formats import FIRST_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, MissingData, files_below, is_image
 from dinotrain.data.shards.finding import COMPRESSED, Found, find_shards, is_pattern, is_shard, refuse_compressed
 from dinotrain.data.shards.index import INDEX_FOLDER, Indexing, indexed
-from dinotrain.data.shards.storage import is_url
 from dinotrain.data.sources import selection
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
@@ -23,6 +22,7 @@ from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN, SampleSourc
 from dinotrain.data.sources.shards import ShardSource
 from dinotrain.errors import UserError
 from dinotrain.parallel import progress
+from dinotrain.storage import is_url
 
 _NO_IMAGES = (".txt", ".json", ".jsonl", ".csv", ".xml", ".md", ".yaml", ".db", ".ini", ".xmp", ".py", ".log")
 
@@ -34,7 +34,7 @@ def open_source(
     if path is None:
         raise UserError(f"give a folder of images with {key}=FOLDER")
     cache_bytes = int((settings or SourceConfig()).cache_gib * 2**30)
-    tolerated = (settings if isinstance(settings, DataConfig) else DataConfig()).max_unreadable
+    tolerated = settings.max_unreadable if isinstance(settings, DataConfig) else None
     return _Opener(cache_bytes, indexing or Indexing(), tolerated).open(path, key)
 
 
@@ -42,7 +42,8 @@ def open_source(
 class _Opener:
     cache_bytes: int
     indexing: Indexing
-    tolerated: float  # the share of the images whose folders may be missing
+    # In training, the share of the images whose folders may be missing; a resume notices when more have gone.
+    tolerated: float | None
     by_first_rules: bool = False
 
     @property
@@ -103,6 +104,10 @@ class _Opener:
             [name for name in names if not is_image(name) and not is_shard(name)] if len(images) > len(shards) else []
         )
         gaps = sorted(name for name in gaps if not is_image(name))
+        others = sorted(set(others).difference(gaps))
+        for link in (root / name for name in gaps if self.tolerated is None and not name.endswith("/")):
+            if not link.suffix[1:].isalpha() and _is_dangling(link):  # it may be a folder of images
+                raise MissingData(f"{link} leads nowhere; when its storage is back, run the same command, or delete it")
         source.gaps = [*source.gaps, *(str(root / name) for name in gaps)]
         source.notices = [
             *source.notices,
@@ -132,6 +137,15 @@ def _mode(path: Path) -> int | None:
         if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
             raise
         return None
+
+
+def _is_dangling(link: Path) -> bool:
+    """A link that loops never led anywhere."""
+    try:
+        link.stat()
+    except OSError as error:
+        return error.errno != errno.ELOOP
+    return False
 
 
 def _passed_over(names: list[str], gaps: list[str]) -> Iterator[str]:

@@ -5,6 +5,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +54,16 @@ class Source(ABC):
     def file(self, index: int) -> str | None:
         """The image's path, if it is a file of its own."""
         return None
+
+    def folders(self) -> list[Path]:
+        """The local ones that reading it needs, as far as a sample of its files tells."""
+        return []
+
+    def has_filled(self, gaps: Sequence[str]) -> bool:
+        """Whether one of these folders, which was empty when a result was made of this source, holds images now."""
+        filled = map(Path, set(gaps) - {os.path.realpath(gap) for gap in self.gaps})
+        roots = [folder.resolve() for folder in self.folders()] if gaps else []
+        return any(gap.is_dir() and any(map(gap.is_relative_to, roots)) for gap in filled)
 
     def labelling(self) -> str:
         """Changes with the classes, and where that is cheap to tell, with any label."""
@@ -113,6 +124,16 @@ def naming_image(source: Source, index: int) -> Iterator[None]:
 def spread(count: int, most: int) -> list[int]:
     """So many indices at even steps, or all."""
     return [number * count // min(most, count) for number in range(min(most, count))]
+
+
+def folders_behind(root: Path, files: Sequence[str]) -> list[Path]:
+    """`root`, and where the files that lie outside it are, by their names and behind their links."""
+    found = [root]
+    for whole in (Path.absolute, Path.resolve):
+        if outside := {path.parent for path in map(whole, map(Path, files)) if not path.is_relative_to(whole(root))}:
+            common = Path(os.path.commonpath(outside))
+            found += [common] if len(common.parts) > 2 else outside
+    return found
 
 
 def as_known(source: Source, is_known: Callable[[Source], bool]) -> Source:

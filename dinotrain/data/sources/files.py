@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from dinotrain.config.data import DataConfig
 from dinotrain.data.formats import DataOutage, MissingData, UnreadableImage
 from dinotrain.data.reach import LostFile, LostFolder, lost_folder, read_file
-from dinotrain.data.sources.base import Names, Source, number_classes, spread
+from dinotrain.data.sources.base import Names, Source, folders_behind, number_classes, spread
 from dinotrain.parallel import in_threads
 
 _FEW_IMAGES, _LINKS_COMPARED, _WITNESSES = 4, 32, 32
+_LINKS_FOLLOWED = 1000
 SECOND_LOOK_S = 1.0
 
 
@@ -51,6 +53,9 @@ class FileSource(Source):
     def locate(self, index: int) -> str:
         return os.path.join(self.root, self._keys[index])  # noqa: PTH118 (pathlib interns every name that it sees)
 
+    def folders(self) -> list[Path]:
+        return folders_behind(self.root, [self.locate(index) for index in spread(len(self), _LINKS_FOLLOWED)])
+
     def file(self, index: int) -> str:
         return self.locate(index)
 
@@ -84,14 +89,14 @@ class FileSource(Source):
                 raise  # a stand-in would make the run depend on the storage
             raise UnreadableImage(f"{outage.folder} is missing or empty") from outage
 
-    def note_dangling(self, links: Iterable[str], given: str, tolerated: float) -> None:
+    def note_dangling(self, links: Iterable[str], given: str, tolerated: float | None) -> None:
         """`links` are all the keys that led nowhere when the folder was listed."""
         paths = [path for key in links if not os.path.exists(path := (self.root / key).absolute())]  # noqa: PTH110
         lost = (lost_folder((path.parent / path.readlink()).parent) for path in paths)
         self.absent, self.knows_links = frozenset(paths), True
         self._judge(Counter(filter(None, lost)), given, tolerated)
 
-    def note_absent_folders(self, given: str, tolerated: float) -> None:
+    def note_absent_folders(self, given: str, tolerated: float | None) -> None:
         """Looks once at each folder that holds several of the images."""
         folders = Counter(self.locate(index).rpartition("/")[0] or "/" for index in range(len(self)))
         while lone := [name for name, count in folders.items() if count == 1 and "/" in name[1:]]:
@@ -106,14 +111,15 @@ class FileSource(Source):
         self._judge(lost, given, tolerated)
         self.absent = frozenset(lost)
 
-    def _judge(self, lost: Mapping[Path, int], given: str, tolerated: float) -> None:
+    def _judge(self, lost: Mapping[Path, int], given: str, tolerated: float | None) -> None:
         """An empty folder or a dangling link is what an unmounted share leaves behind."""
         if not lost:
             return
         count, worst = sum(lost.values()), max(lost, key=lost.__getitem__)
         problem = f"{given} has {count:,} images in folders that are missing or empty, such as {worst}"
         unmounted = sum(images for folder, images in lost.items() if os.path.lexists(folder))
-        if unmounted > _FEW_IMAGES or count > max(tolerated * len(self), _FEW_IMAGES):
+        most = max((DataConfig().max_unreadable if tolerated is None else tolerated) * len(self), _FEW_IMAGES)
+        if count > most or (tolerated is None and unmounted > _FEW_IMAGES):
             raise MissingData(f"{problem}; restore those, or take their images out")
         self.gaps = [*self.gaps, *sorted(map(str, lost))]
         self.notices = [*self.notices, f"{problem}; they count as unreadable"]

@@ -21,7 +21,7 @@ _ROWS_TO_JUDGE, _CHARACTERS_TO_JUDGE = 100, 100_000
 Row = tuple[int, str, str]  # line, path, label
 
 
-def read_list(file: Path, suffixes: tuple[str, ...] = SUFFIXES, tolerated: float = 0.1) -> FileSource:
+def read_list(file: Path, suffixes: tuple[str, ...] = SUFFIXES, tolerated: float | None = None) -> FileSource:
     """Relative paths start at the list's folder. `tolerated` is the share of them whose folders may be missing."""
     try:
         text = file.read_text("utf-8-sig")

@@ -15,9 +15,9 @@ import yaml
 
 from dinotrain.config.yaml_limits import MOST_IN_MIXTURE, check_yaml
 from dinotrain.data.randomness import Purpose, generator
-from dinotrain.data.shards.storage import is_url
 from dinotrain.data.sources.base import UNLABELLED, Slots, Source, match_classes, part_of
 from dinotrain.errors import UserError
+from dinotrain.storage import is_url
 
 MIXTURE_SUFFIXES = (".yaml", ".yml")
 FORMAT = 1
@@ -87,6 +87,9 @@ class Mixture(Source):
     def locate(self, index: int) -> str:
         part, place = part_of(self._starts, index)
         return self.parts[part].source.locate(place)
+
+    def folders(self) -> list[Path]:
+        return [folder for part in self.parts for folder in part.source.folders()]
 
     def file(self, index: int) -> str | None:
         part, place = part_of(self._starts, index)

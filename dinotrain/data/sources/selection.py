@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from dinotrain.data.formats import DataOutage, MissingData
-from dinotrain.data.shards.storage import Store, is_url
 from dinotrain.data.sources.base import Source, as_known
 from dinotrain.data.sources.contents import sampled_contents
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import UserError
 from dinotrain.runs.files import parse_manifest, replacing, write_manifest
+from dinotrain.storage import Store, is_url
 
 FORMAT = 1
 MANIFEST, _KEYS = "selection.json", "selected.txt"
@@ -47,6 +47,9 @@ class Selection(Source):
 
     def locate(self, index: int) -> str:
         return self.pool.locate(self._in_pool(index))
+
+    def folders(self) -> list[Path]:
+        return [Path(self._store.root), *self.pool.folders()]
 
     def file(self, index: int) -> str | None:
         return self.pool.file(self._in_pool(index))

@@ -5,6 +5,7 @@ import os
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
@@ -13,9 +14,9 @@ from dinotrain.data.shards.index import RECORD, Index, Record, Shard, stale
 from dinotrain.data.shards.mirror import Mirror
 from dinotrain.data.shards.samples import FOLDER_MARK
 from dinotrain.data.shards.scan import wrapper
-from dinotrain.data.shards.storage import THREADS, Store
-from dinotrain.data.sources.base import UNLABELLED, Names, Source, number_classes, part_of
+from dinotrain.data.sources.base import UNLABELLED, Names, Source, folders_behind, number_classes, part_of, spread
 from dinotrain.errors import UserError
+from dinotrain.storage import THREADS, Store
 
 _RECORDS_AT_ONCE, _MOST_NOTICES = 4096, 20
 
@@ -64,6 +65,11 @@ class ShardSource(Source):
 
     def locate(self, index: int) -> str:
         return f"{self._store.locate(self._names[part_of(self._starts, index)[0]])}: {self.key(index)}"
+
+    def folders(self) -> list[Path]:
+        shards = [self._store.locate(self._names[one]) for one in spread(len(self._starts) - 1, 1000)]
+        own = [] if self._store.is_remote else folders_behind(Path(self._store.root), shards)
+        return own + ([] if self._tables.is_remote else [Path(self._tables.root)])
 
     def fetch(self, index: int) -> bytes:
         shard, record = self._record(index)

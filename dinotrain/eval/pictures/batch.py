@@ -19,6 +19,7 @@ from dinotrain.errors import UserError
 from dinotrain.eval.pictures.drawing import picture_path, save_picture, sheet, tile, visible
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.remote import located
 
 _LEAST_SIDE = 96  # smaller crops are enlarged by a whole factor
 _MASK_GREY = 0.5
@@ -46,7 +47,7 @@ def write_batch_picture(config: Config, settings: BatchPictureSettings) -> Path:
 
 def _as_in_the_run(config: Config, source: Source, step: int) -> tuple[Config, Source]:
     """Where `run.dir` holds a run, its checkpoints say how far each source had come."""
-    run = RunFolder(Path(config.run.dir or "").expanduser())
+    run = RunFolder(located(config.run.dir or ""))
     if not (steps := run.checkpoint_steps()):
         return config, Course(config, source, skip=config.run.skip).feed
     saved = Checkpoint.open(run.checkpoint_path(max((one for one in steps if one < step), default=steps[0])))

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import compress
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -25,6 +24,7 @@ from dinotrain.eval.pictures.drawing import picture_path, save_picture, sheet, t
 from dinotrain.eval.pictures.features import Seen, attention_picture, pca_comparison, pca_picture, similarity_picture
 from dinotrain.eval.probes.neighbours import search
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.remote import located
 from dinotrain.weights.backbone import choosing_by
 from dinotrain.weights.stored import StoredBackbone
 
@@ -118,7 +118,7 @@ def _models(settings: PictureSettings) -> dict[str, str]:
     """By caption."""
     models = {"model": settings.model}
     if settings.history:
-        run = RunFolder(Path(settings.model).expanduser())
+        run = RunFolder(located(settings.model))
         kept = {step: run.checkpoint_path(step) for step in run.checkpoint_steps()}
         kept |= {step: run.snapshot_path(step) for step in run.snapshot_steps() if settings.network == "teacher"}
         if not kept:

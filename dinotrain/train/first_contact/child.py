@@ -24,6 +24,7 @@ _ENOUGH_S = 3  # of timing
 def answer(question: Question, connection: Connection) -> Outcome:
     build = update_trial if question.name == "adamw" else block_trial
     reference, fast = question.reference, question.fast
+    connection.send(Stage())
     check_attention(fast.attention, fast.device.type == "cuda", fast.dtype == torch.bfloat16)
     # Eagerly first, where a hang cannot pass for compilation, and without float8's noise unless that is on trial.
     eager = [

@@ -1,10 +1,11 @@
 """Which fast paths a run uses: those it had, those that an earlier job found here, or those that win their trials."""
 
+import gc
 import hashlib
 import json
 from collections.abc import Callable
 from contextlib import closing, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
 
@@ -13,10 +14,10 @@ import torch
 from dinotrain import kernels
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema import ComputeConfig, Config
-from dinotrain.data.shards.storage import cache_root
 from dinotrain.distributed import on_all_ranks, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.runs.files import read_manifest, write_manifest
+from dinotrain.storage import cache_root
 from dinotrain.train.compute import Compute, find_card, triton_obstacle, useful_kernels
 from dinotrain.train.first_contact.messages import Outcome, Question
 from dinotrain.train.first_contact.referee import Referee
@@ -33,6 +34,7 @@ class Choice:
     reasons: dict[str, str]  # by fast path
     machine: dict[str, str | None]  # the GPU and the versions
     key: str  # of all that the trials depend on
+    untried: list[str] = field(default_factory=list)  # for lack of time or memory, which a later start may have
 
     def applied_to(self, compute: Compute) -> Compute:
         return replace(compute, attention=self.attention, kernels=tuple(self.kernels))
@@ -43,6 +45,7 @@ class Choice:
     @classmethod
     def read(cls, path: Path) -> "Choice":
         stored = read_manifest(path, FORMAT)
+        stored.setdefault("untried", [])
         try:
             return cls(**{name: stored[name] for name in cls.__dataclass_fields__})
         except KeyError as error:
@@ -87,7 +90,8 @@ def _find(
     how = str(compute.dtype), compute.float8, compute.compile, compute.recompute, compute.world.size == 1
     key = hashlib.sha256(json.dumps([machine, asdict(shapes), given, how]).encode()).hexdigest()[:24]
     kept = Choice.read(stored) if stored and stored.exists() else None
-    if kept and kept.key == key:
+    untried = kept.untried if kept and not settings.deterministic else []
+    if kept and kept.key == key and not untried:
         return "as stored with the run", kept
     cached = cache_root() / "first_contact" / f"{key}.json"
     if not kept:
@@ -96,14 +100,26 @@ def _find(
 
     backends, names = _candidates(config, compute, shapes)
     if kept:  # they stay if they are still right, since a faster path would round in another way
-        backends = [name for name in dict.fromkeys([kept.attention, "sdpa"]) if name in backends]
-        names = [name for name in names if name in kept.kernels]
+        backends = [name for name in dict.fromkeys([kept.attention, "sdpa", *untried]) if name in backends]
+        names = [name for name in names if name in (*kept.kernels, *untried)]
+    if settings.deterministic:  # a race could end otherwise the next time
+        backends = backends[:1]
+    timed = [] if settings.deterministic else untried if kept else backends + names
+    gc.collect()
+    torch.cuda.empty_cache()  # what an earlier phase of the job has left would starve the child
     announce(f"first contact with {machine['gpu']}: trying {', '.join(backends + names) or 'nothing'}")
-    best, outcomes = _try_in_turn(backends, names, compute, shapes, settings, is_timed=not kept)
+    best, outcomes = _try_in_turn(backends, names, compute, shapes, settings, timed)
     used = {best.attention, *best.kernels}
     reasons = {name: _reason(outcome, name in used) for name, outcome in outcomes.items()}
-    choice = Choice(best.attention, list(best.kernels), reasons, machine, key)
-    if not kept and all(outcome.is_final for outcome in outcomes.values()):
+    choice = Choice(
+        best.attention,
+        list(best.kernels),
+        reasons,
+        machine,
+        key,
+        [name for name in outcomes if not outcomes[name].is_final],
+    )
+    if not kept and not choice.untried:
         with suppress(OSError):  # without a cache, the next job merely tries again
             cached.parent.mkdir(parents=True, exist_ok=True)
             choice.save(cached)
@@ -122,16 +138,16 @@ def _candidates(config: Config, compute: Compute, shapes: Shapes) -> tuple[list[
 
 
 def _try_in_turn(
-    backends: list[str], names: list[str], compute: Compute, shapes: Shapes, settings: ComputeConfig, is_timed: bool
+    backends: list[str], names: list[str], compute: Compute, shapes: Shapes, settings: ComputeConfig, timed: list[str]
 ) -> tuple[Compute, dict[str, Outcome]]:
     """Each is added to the best so far, and must agree with that and beat it. The first meets the plain path."""
     best, outcomes = replace(compute, attention="math") if backends else compute, {}
     with closing(Referee()) as referee:
         for name in backends + names:
-            if name in backends and best.attention != "math" and not is_timed:
+            if name in backends and best.attention != "math" and name not in timed:
                 continue
             fast = replace(best, attention=name) if name in backends else replace(best, kernels=(*best.kernels, name))
-            outcome = outcomes[name] = referee.ask(Question(name, fast, best, shapes, settings, is_timed))
+            outcome = outcomes[name] = referee.ask(Question(name, fast, best, shapes, settings, name in timed))
             wins = not outcome.fault and outcome.seconds <= outcome.reference_seconds
             # The plain attention is the first to run out of memory, and that says nothing against PyTorch's own.
             if wins or (name == "sdpa" and not outcome.is_final):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -36,9 +37,12 @@ class Referee:
                         self.close()  # a wrong kernel may have written anywhere
                     return stage
                 limit = COMPILATION_S if stage.compiles else min(STAGE_S, self._seconds_left)
-            fault, is_own = f"gave no answer in {limit:.0f} s", limit in (STAGE_S, COMPILATION_S)
+            # A cold disk can hold up Triton's compiler that long. Only `sdpa` would be used without a final verdict.
+            is_own = limit == COMPILATION_S or (limit == STAGE_S and question.name == "sdpa")
+            fault = f"gave no answer in {limit:.0f} s"
         except (EOFError, ConnectionError):
-            fault, is_own = self._last_words(), True
+            fault = self._last_words()
+            is_own = not re.search("SIGKILL|out of memory|busy or unavailable", fault)
         self.close()
         return Outcome(
             f"{'the reference' if stage.runs_reference else 'it'} {fault}", is_final=is_own and not stage.runs_reference

@@ -62,14 +62,17 @@ def update_trial(shapes: Shapes, compute: Compute) -> Trial:
     grads = {name: torch.randn_like(weight) for name, weight in optimizer.parameters.items()}
     is_sound = torch.ones((), dtype=torch.bool, device=compute.device)
     results = optimizer.state()
+    for name, moment in results.items():  # as in the middle of a run
+        moment.uniform_(*{"steps": (5, 5), "square": (0, 1e-6), "mean": (-1e-3, 1e-3)}[name.partition(".")[0]])
     for role, network in networks.items():
         results |= dict(network.named_parameters(role))
         results |= {f"{role}.{name} in bf16": copy for name, copy in copies[role].copies.items()} if copies else {}
 
     def update() -> dict[str, Tensor]:
-        for name, weight in optimizer.parameters.items():
-            weight.grad = grads[name]
-        optimizer.step(_VALUES, is_sound, ema)
+        for updates in (~is_sound, is_sound):  # the first must change nothing
+            for name, weight in optimizer.parameters.items():
+                weight.grad = grads[name]
+            optimizer.step(_VALUES, updates, ema)
         for copy in copies.values():  # which casts, unless the update has
             copy.use()
             copy.put_away()

@@ -1,4 +1,4 @@
-"""Reads ranges of the files below one local folder or URL."""
+"""The files below one local folder or URL: read by ranges, and in a bucket also written."""
 
 import functools
 import hashlib
@@ -7,13 +7,12 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
-from dinotrain.data.formats import DataOutage
-from dinotrain.errors import UserError
+from dinotrain.errors import DataOutage, UserError
 
 T = TypeVar("T")
 THREADS = 32  # requests under way at once, in one process
@@ -25,7 +24,7 @@ _SCAN_BUFFER = 8 << 20
 
 
 def is_url(path: str) -> bool:
-    return re.match(r"[\w:]+://", path) is not None
+    return re.match(r"[\w:+.-]+://", path) is not None
 
 
 def cache_root() -> Path:
@@ -47,6 +46,7 @@ class Store:
         self.protocol = root.partition("://")[0] if self.is_remote else "file"
         if self.is_remote and (self.protocol not in _PROTOCOLS or "::" in root.partition("://")[2].partition("/")[2]):
             raise UserError(f"cannot read {root}; a URL must start with {':// or '.join(_PROTOCOLS)}://")
+        self.retry_pauses_s: Sequence[float] = RETRY_PAUSES_S
         self._token = secrets.token_bytes(8)  # a new store must not meet the open files of an older one
 
     def locate(self, name: str) -> str:
@@ -83,8 +83,37 @@ class Store:
 
     def listing(self) -> list[str]:
         """Of a bucket."""
-        found = self._ask("", lambda system, url: system.invalidate_cache() or system.find(url))
-        return [name.removeprefix(self.root.partition("://")[2] + "/") for name in found]
+        return list(self.versions())
+
+    def versions(self) -> dict[str, str]:
+        """Of a bucket's files, by name. Each changes when its file does."""
+        found, start = self._ask("", lambda system, url: system.find(url, detail=True)), self.root.partition("://")[2]
+        files = ((name.removeprefix(f"{start}/"), about) for name, about in found.items() if about["type"] == "file")
+        return {name: str(about.get("ETag") or about.get("etag")) for name, about in files if name != start}
+
+    def put(self, file: Path, name: str) -> None:
+        """Into a bucket, where a file appears whole or not at all. Like the other changes, it is tried once."""
+        with file.open("rb"):  # so that a file which has gone is no fault of the bucket's
+            self._change(name, lambda system, url: system.put_file(str(file), url))
+
+    def write(self, name: str, data: bytes) -> None:
+        self._change(name, lambda system, url: system.pipe_file(url, data))
+
+    def remove(self, names: Sequence[str]) -> None:
+        for name in names:
+            self._change(name, lambda system, url: system.rm_file(url), may_be_missing=True)
+
+    def move(self, folder: str, to: str) -> None:
+        for name in Store(self.locate(folder)).versions():
+            self._change(f"{to}/{name}", functools.partial(_move, self.locate(f"{folder}/{name}")))
+
+    def _change(self, name: str, request: Callable[[Any, str], object], may_be_missing: bool = False) -> None:
+        system, url = _file_system(self.protocol, os.getpid()), self.locate(name)
+        try:
+            request(system, url)
+        except Exception as error:  # each client has error types of its own
+            if not (may_be_missing and isinstance(error, FileNotFoundError)):
+                raise DataOutage(f"cannot write {url}: {str(error) or type(error).__name__}") from error
 
     def open(self, name: str, size: int) -> IO[bytes]:
         """For reading from start to end."""
@@ -92,7 +121,7 @@ class Store:
 
     def _ask(self, name: str, request: Callable[[Any, str], T]) -> T:
         system, url = _file_system(self.protocol, os.getpid()), self.locate(name)
-        for pause in (*RETRY_PAUSES_S, None):
+        for pause in (*self.retry_pauses_s, None):
             try:
                 return request(system, url)
             except Exception as error:  # each client has error types of its own
@@ -107,12 +136,15 @@ class Store:
                 if status == 416 or "range is not satisfiable" in str(cause):
                     return b""  # type: ignore[return-value]
                 if pause is None:
-                    tries = len(RETRY_PAUSES_S) + 1
-                    raise DataOutage(
-                        f"cannot read {url} in {tries} tries: {str(cause) or type(cause).__name__}"
-                    ) from error
+                    tries = f" in {len(self.retry_pauses_s) + 1} tries" * bool(self.retry_pauses_s)
+                    raise DataOutage(f"cannot read {url}{tries}: {str(cause) or type(cause).__name__}") from error
                 time.sleep(pause)
         raise AssertionError
+
+
+def _move(source: str, system: Any, url: str) -> None:
+    system.cp_file(source, url)
+    system.rm_file(source)
 
 
 class _OpenFile:
@@ -142,14 +174,14 @@ def _file_system(protocol: str, process: int) -> Any:
 
     try:
         if not protocol.startswith("http"):
-            return fsspec.filesystem(protocol)
+            return fsspec.filesystem(protocol, use_listings_cache=False)  # other machines write there too
         from aiohttp import ClientTimeout
 
         timeout = ClientTimeout(sock_connect=_TIMEOUT_S, sock_read=_TIMEOUT_S)
         return fsspec.filesystem(protocol, client_kwargs={"timeout": timeout, "trust_env": True}, encoded=True)
     except ImportError as error:
         needed = "gcsfs" if protocol == "gs" else "the package's `remote` extra"
-        raise UserError(f"reading {protocol}:// needs {needed}") from error
+        raise UserError(f"{protocol}:// needs {needed}") from error
 
 
 class _Ranges(io.RawIOBase):

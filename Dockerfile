@@ -1,0 +1,12 @@
+# For Kubernetes, and for Apptainer and Enroot after converting it: see docs/containers.md.
+FROM python:3.12-slim
+
+# torch.compile and Triton need a C compiler. PyTorch's wheels bring CUDA and NCCL, and NCCL needs these for InfiniBand.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends g++ ibverbs-providers libibverbs1 \
+    && rm -rf /var/lib/apt/lists/*
+
+COPY . /opt/dinotrain
+RUN python3 -m pip install --no-cache-dir "/opt/dinotrain[float8,remote]"
+
+CMD ["dinotrain", "--help"]
