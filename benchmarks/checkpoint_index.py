@@ -20,14 +20,14 @@ from dinotrain.distributed import World
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.index import INDEX, TABLE
 from dinotrain.runs.shards import Written, plan_reading, write_shard
-from dinotrain.train.compute import choose_compute
-from dinotrain.train.learner import Learner
+from dinotrain.train.infra.runtime import choose_runtime
+from dinotrain.train.state import TrainState
 
 
 def measure_index(config: Config, world: World) -> Iterator[tuple[str, dict[str, Any]]]:
     config = replace(config, compute=replace(config.compute, float8="none", sharding="full", shard_size=None))
     with pretend_group(world, torch.device("cpu")), tempfile.TemporaryDirectory(dir=".") as folder:
-        tensors, path = Learner(config, choose_compute(config, world, None)).state(), Path(folder)
+        tensors, path = TrainState(config, choose_runtime(config, world, None)).tensors(), Path(folder)
         own = write_shard(path, tensors, 0)
         rows = np.array([len(tensors[name]) if tensors[name].ndim else 1 for name in sorted(tensors)])
         gathered = [pickle.dumps(_as_rank(own, rank, rows)) for rank in range(world.size)]

@@ -11,7 +11,7 @@ import torch
 import dinotrain
 from dinotrain.data.sources import open_source
 from dinotrain.eval.views import Viewing
-from dinotrain.objectives.terms import gram_loss
+from dinotrain.objectives.losses import gram_loss
 
 if __name__ == "__main__":
     data, *names = sys.argv[1:]

@@ -21,7 +21,7 @@ from dinotrain.data import reading
 from dinotrain.data.loader import batch_maker
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World
-from dinotrain.storage import Store
+from dinotrain.utils.storage import Store
 
 DELAY_S, WORKERS = 0.02, 10
 

@@ -25,11 +25,11 @@ from dinotrain.data.sources.files import FileSource
 from dinotrain.distributed import World, process_group
 from dinotrain.errors import UserError
 from dinotrain.optim.schedules import StepValues, values_at
-from dinotrain.train.compute import Compute, choose_compute, configure_torch, find_card
-from dinotrain.train.first_contact.choice import choose_fast_paths
-from dinotrain.train.learner import Learner
+from dinotrain.train.infra.first_contact.choice import choose_fast_paths
+from dinotrain.train.infra.flops import flops_per_image, patch_tokens, peak_flops, peak_memory_mib
+from dinotrain.train.infra.runtime import Runtime, choose_runtime, configure_torch, find_gpu
+from dinotrain.train.state import TrainState
 from dinotrain.train.step import accumulate_gradients, apply_gradients, teach
-from dinotrain.train.work import flops_per_image, patch_tokens, peak_flops, peak_memory_mib
 
 Loader = Iterator[Sequence[RawBatch | MicroBatch]]
 
@@ -43,86 +43,86 @@ def measure(request: Request) -> dict[str, Any]:
     config = settle(config, len(source))
     if config.distill.teacher or (config.gram_size and request.per_crop_augmentation):
         raise UserError("the benchmarks have no frozen teacher, and their plain loader makes no Gram crops")
-    compute = choose_compute(config, world, find_card(config.compute, here))
-    configure_torch(config.compute, compute.device)
-    on_gpu = compute.device.type == "cuda"
-    warmup, steps = request.lengths(compute)
+    runtime = choose_runtime(config, world, find_gpu(config.compute, here))
+    configure_torch(config.compute, runtime.device)
+    on_gpu = runtime.device.type == "cuda"
+    warmup, steps = request.lengths(runtime)
     if request.pretend_ranks:  # before its group exists, whose other ranks would never answer
-        compute = _with_fast_paths(config, compute)
+        runtime = _with_fast_paths(config, runtime)
 
-    with (pretend_group if request.pretend_ranks else process_group)(world, compute.device):
-        compute = compute if request.pretend_ranks else _with_fast_paths(config, compute)
-        learner = Learner(config, compute)
-        (fill_quickly if request.pretend_ranks else Learner.initialise)(learner)
-        loader = _loader(request, config, compute, source, warmup + steps + 1)
-        watch, untimed, rates = Stopwatch(compute.device), Stopwatch(compute.device), []
+    with (pretend_group if request.pretend_ranks else process_group)(world, runtime.device):
+        runtime = runtime if request.pretend_ranks else _with_fast_paths(config, runtime)
+        state = TrainState(config, runtime)
+        (fill_quickly if request.pretend_ranks else TrainState.initialise)(state)
+        loader = _loader(request, config, runtime, source, warmup + steps + 1)
+        watch, untimed, rates = Stopwatch(runtime.device), Stopwatch(runtime.device), []
         for step in range(warmup + steps):
             now = values_at(config, step, len(source))
-            skipped = timed_step(learner, loader, now, watch if step >= warmup else untimed)
+            skipped = timed_step(state, loader, now, watch if step >= warmup else untimed)
             if not on_gpu:  # a shared CPU's speed drifts, so sample it between the steps
-                rates += product_rates(compute.device, compute.dtype, 3)
-        phases, result = watch.seconds(), {"peak_memory_mib": peak_memory_mib(compute.device)}
+                rates += product_rates(runtime.device, runtime.dtype, 3)
+        phases, result = watch.seconds(), {"peak_memory_mib": peak_memory_mib(runtime.device)}
         if request.pretend_ranks:
-            result["stand_in_s"] = stand_in_seconds(lambda: timed_step(learner, loader, now, untimed), on_gpu)
+            result["stand_in_s"] = stand_in_seconds(lambda: timed_step(state, loader, now, untimed), on_gpu)
             result["update_skipped"] = bool(skipped)
         elif skipped:
             return {"error": f"the loss or a gradient is not finite after {warmup + steps} steps"}
-        product_rate = statistics.median(rates or product_rates(compute.device, compute.dtype, 20))
-    return _figures(config, compute, phases, product_rate) | result
+        product_rate = statistics.median(rates or product_rates(runtime.device, runtime.dtype, 20))
+    return _figures(config, runtime, phases, product_rate) | result
 
 
-def timed_step(learner: Learner, loader: Loader, now: StepValues, watch: Stopwatch) -> Tensor:
+def timed_step(state: TrainState, loader: Loader, now: StepValues, watch: Stopwatch) -> Tensor:
     """`train_step`, with a mark between its phases. Returns whether the update was skipped."""
-    config, compute = learner.config, learner.compute
+    config, runtime = state.config, state.runtime
     watch.mark()
     loaded = next(loader)
     watch.mark("data")
     batches = [
-        finish_batch(batch, config, compute.device, compute.dtype, compute.compile)
+        finish_batch(batch, config, runtime.device, runtime.dtype, runtime.compile)
         if isinstance(batch, RawBatch)
-        else to_device(batch, compute.device)
+        else to_device(batch, runtime.device)
         for batch in loaded
     ]
     watch.mark("colour")
-    lesson = teach(learner, batches, now)
+    teacher = teach(state, batches, now)
     watch.mark("teacher")
-    terms = accumulate_gradients(learner, batches, lesson.targets, now)
+    terms = accumulate_gradients(state, batches, teacher.targets, now)
     watch.mark("student")
-    update = apply_gradients(learner, terms["loss"], lesson.centres, now)
+    update = apply_gradients(state, terms["loss"], teacher.centres, now)
     watch.mark("update")
     return update["skipped"]
 
 
-def _with_fast_paths(config: Config, compute: Compute) -> Compute:
-    choice, reasons = choose_fast_paths(config, compute)
-    return replace(choice.applied_to(compute) if choice else compute, notices=(*compute.notices, *reasons))
+def _with_fast_paths(config: Config, runtime: Runtime) -> Runtime:
+    choice, reasons = choose_fast_paths(config, runtime)
+    return replace(choice.applied_to(runtime) if choice else runtime, notices=(*runtime.notices, *reasons))
 
 
-def _loader(request: Request, config: Config, compute: Compute, source: Source, steps: int) -> Loader:
+def _loader(request: Request, config: Config, runtime: Runtime, source: Source, steps: int) -> Loader:
     if not request.per_crop_augmentation:
-        return step_batches(config, source, range(steps), compute.world, compute.workers)
+        return step_batches(config, source, range(steps), runtime.world, runtime.workers)
     from benchmarks.plain_loader import PlainBatches  # torchvision would add to every other row's memory
 
     assert isinstance(source, FileSource)
-    each = config.micro_batches // compute.world.size
-    batches = prefetch(PlainBatches(config, source), range(steps * each), compute.workers, ahead=each)
+    each = config.micro_batches // runtime.world.size
+    batches = prefetch(PlainBatches(config, source), range(steps * each), runtime.workers, ahead=each)
     return (list(itertools.islice(batches, each)) for _ in range(steps))
 
 
-def _figures(config: Config, compute: Compute, phases: dict[str, list[float]], product_rate: float) -> dict[str, Any]:
+def _figures(config: Config, runtime: Runtime, phases: dict[str, list[float]], product_rate: float) -> dict[str, Any]:
     seconds = [sum(parts) for parts in zip(*phases.values(), strict=True)]
-    images = config.batch.size // compute.world.size
+    images = config.batch.size // runtime.world.size
     images_per_s = images / statistics.median(seconds)
-    flops, peak = images_per_s * flops_per_image(config), peak_flops(compute.device, compute.dtype)
+    flops, peak = images_per_s * flops_per_image(config), peak_flops(runtime.device, runtime.dtype)
     return {
-        "ranks": compute.world.size,
+        "ranks": runtime.world.size,
         "images_per_rank": images,
-        "device": compute.device.type,
-        "precision": str(compute.dtype).removeprefix("torch."),
-        "float8": compute.float8,
-        "attention": compute.attention,
-        "kernels": compute.kernels,
-        "notices": compute.notices,
+        "device": runtime.device.type,
+        "precision": str(runtime.dtype).removeprefix("torch."),
+        "float8": runtime.float8,
+        "attention": runtime.attention,
+        "kernels": runtime.kernels,
+        "notices": runtime.notices,
         "images_per_s": images_per_s,
         "patch_tokens_per_s": images_per_s * patch_tokens(config),
         "model_tflop_per_s": flops / 1e12,

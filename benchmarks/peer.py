@@ -15,7 +15,7 @@ from dinotrain.config.schema import Config
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
-from dinotrain.train.compute import Compute, choose_compute, find_card
+from dinotrain.train.infra.runtime import Runtime, choose_runtime, find_gpu
 
 OFFLINE = {"LIGHTLY_TRAIN_EVENTS_DISABLED": "1", "NO_ALBUMENTATIONS_UPDATE": "1"}
 # By (position, width, depth, patch size, registers).
@@ -26,7 +26,7 @@ MODELS = {
 }
 
 
-def peer_arguments(config: Config, compute: Compute) -> dict[str, Any]:
+def peer_arguments(config: Config, runtime: Runtime) -> dict[str, Any]:
     model, crops, cls, patch = config.model, config.crops, config.heads.cls, config.heads.for_patches
     name = MODELS.get((model.position, model.dim, model.depth, model.patch_size, model.registers))
     if name is None or model.ffn != "mlp" or patch != cls or config.micro_batches != 1:
@@ -50,18 +50,18 @@ def peer_arguments(config: Config, compute: Compute) -> dict[str, Any]:
             "local_view": {"num_views": crops.local_count, "view_size": [crops.local_size] * 2},
         },
         "batch_size": config.batch.size,
-        "num_workers": compute.workers.count,
-        "accelerator": "gpu" if compute.device.type == "cuda" else "cpu",
+        "num_workers": runtime.workers.count,
+        "accelerator": "gpu" if runtime.device.type == "cuda" else "cpu",
         "devices": 1,
-        "precision": "bf16-mixed" if compute.dtype.itemsize == 2 else "32-true",
+        "precision": "bf16-mixed" if runtime.dtype.itemsize == 2 else "32-true",
     }
 
 
 def measure_peer(request: Request, python: Path) -> dict[str, Any]:
     config = request.config()
-    compute = choose_compute(config, World(), find_card(config.compute, World()))
-    arguments = peer_arguments(config, compute)
-    warmup, steps = request.lengths(compute)
+    runtime = choose_runtime(config, World(), find_gpu(config.compute, World()))
+    arguments = peer_arguments(config, runtime)
+    warmup, steps = request.lengths(runtime)
     source = open_source(config.data.path, "data.path")
     with tempfile.TemporaryDirectory() as folder:
         # Enough images for one epoch, because it saves a checkpoint after each.

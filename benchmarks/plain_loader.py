@@ -8,8 +8,8 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode, v2
 
 from dinotrain.config.schema import Config
+from dinotrain.data.augment.colour_draws import BLUR_SIGMA
 from dinotrain.data.batches import MicroBatch, draw_masks_and_noise, micro_batch_indices
-from dinotrain.data.colour_draws import BLUR_SIGMA
 from dinotrain.data.sources.files import FileSource
 
 

@@ -10,7 +10,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from dinotrain.distributed import World, local
 from dinotrain.optim.ema import copy_weights
-from dinotrain.train.learner import Learner
+from dinotrain.train.state import TrainState
 
 RANKS_PER_NODE = 8
 
@@ -29,13 +29,13 @@ def pretend_group(world: World, device: torch.device) -> Iterator[None]:
 
 
 @torch.no_grad()
-def fill_quickly(learner: Learner) -> None:
+def fill_quickly(state: TrainState) -> None:
     """A gather repeats this rank's shard, so real initial weights would mean nothing, and at 7B they take a minute."""
-    for weight in learner.student.parameters():
+    for weight in state.student.parameters():
         local(weight).normal_(0, 0.02)
-    copy_weights(learner.ema, learner.student)
-    if learner.gram_teacher:
-        copy_weights(learner.gram_teacher.backbone, learner.student.backbone)
+    copy_weights(state.ema, state.student)
+    if state.gram_teacher:
+        copy_weights(state.gram_teacher.backbone, state.student.backbone)
 
 
 def stand_in_seconds(take_step: Callable[[], object], on_gpu: bool) -> float:

@@ -14,7 +14,7 @@ from typing import Any
 
 from dinotrain.config.compose import load_config
 from dinotrain.config.schema import Config
-from dinotrain.train.compute import Compute
+from dinotrain.train.infra.runtime import Runtime
 
 ROOT = Path(__file__).parent.parent
 
@@ -44,9 +44,9 @@ class Request:
         micro = load_config([*self.words, *alone]).batch.micro
         return load_config([*self.words, f"batch.size={micro * ranks}"])
 
-    def lengths(self, compute: Compute) -> tuple[int, int]:
+    def lengths(self, runtime: Runtime) -> tuple[int, int]:
         """Warm-up and timed steps. On a GPU the warm-up must also drain what workers made while the step compiled."""
-        warmup, steps = (2 * compute.workers.count + 5, 30) if compute.device.type == "cuda" else (1, 3)
+        warmup, steps = (2 * runtime.workers.count + 5, 30) if runtime.device.type == "cuda" else (1, 3)
         return self.warmup or warmup, self.steps or steps
 
     def run_apart(self, seconds: float | None = None) -> dict[str, Any]:

@@ -13,29 +13,29 @@ from dinotrain.distributed import World, barrier, on_main_rank, process_group
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.saver import Saver
-from dinotrain.train.compute import choose_compute, configure_torch, find_card
-from dinotrain.train.learner import Learner
+from dinotrain.train.infra.runtime import choose_runtime, configure_torch, find_gpu
+from dinotrain.train.state import TrainState
 
 
 def measure_saving(request: Request) -> dict[str, dict[str, Any]]:
     """The two ways take turns, after a save each that is not timed."""
     world = World.from_environment()
     config = request.config(world.size)
-    compute = choose_compute(config, world, find_card(config.compute, world))
-    configure_torch(config.compute, compute.device)
+    runtime = choose_runtime(config, world, find_gpu(config.compute, world))
+    configure_torch(config.compute, runtime.device)
     stalls: dict[str, list[float]] = {"blocking": [], "background": []}
     written: dict[str, list[float]] = {way: [] for way in stalls}
-    with process_group(world, compute.device):
-        learner = Learner(config, compute)
-        learner.initialise()
+    with process_group(world, runtime.device):
+        state = TrainState(config, runtime)
+        state.initialise()
         folder = RunFolder(Path(on_main_rank(lambda: tempfile.mkdtemp(prefix="bench-saving-", dir="."))))
         try:
-            with Saver(folder, replace(config.checkpoint, keep=1, background=True), compute.device) as saver:
+            with Saver(folder, replace(config.checkpoint, keep=1, background=True), runtime.device) as saver:
                 for step, way in enumerate([*stalls] * (1 + (request.steps or 5))):
                     barrier()
                     started = time.perf_counter()
                     checkpoint = Checkpoint(folder.checkpoint_path(step), step, config, 0, "")
-                    saver.save(checkpoint, learner.state(), blocking=way == "blocking")
+                    saver.save(checkpoint, state.tensors(), blocking=way == "blocking")
                     stalls[way].append(time.perf_counter() - started)
                     saver.wait()
                     written[way].append(time.perf_counter() - started)
@@ -44,7 +44,7 @@ def measure_saving(request: Request) -> dict[str, dict[str, Any]]:
                 shutil.rmtree(folder.path)
     return {
         way: {
-            "checkpoint_mib": sum(tensor.numel() * tensor.itemsize for tensor in learner.state().values()) / 2**20,
+            "checkpoint_mib": sum(tensor.numel() * tensor.itemsize for tensor in state.tensors().values()) / 2**20,
             "stall_s": statistics.median(seconds[1:]),
             "stall_s_range": [min(seconds[1:]), max(seconds[1:])],
             "share_of_blocking": statistics.median(seconds[1:]) / statistics.median(stalls["blocking"][1:]),

@@ -32,7 +32,7 @@ from dinotrain.data.sources import open_source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder, read_records
-from dinotrain.stopping import STOP_SIGNALS
+from dinotrain.utils.signals import STOP_SIGNALS
 
 DEFAULT = [
     *("recipe=demo", "eval.holdout=0", "batch.size=8", "batch.micro=4", "model.depth=2", "log.report=false"),

@@ -6,7 +6,7 @@ from pathlib import Path
 from dinotrain.data.shards.index import INDEX_FOLDER, Index, Shard, table_block
 from dinotrain.data.shards.scan import scan
 from dinotrain.data.sources.base import Source
-from dinotrain.storage import Store
+from dinotrain.utils.storage import Store
 
 SHARDS, IMAGES_PER_SHARD = 170_000, 10_000
 

@@ -20,14 +20,14 @@ from dinotrain.config.schema import Config
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World, build_mesh, local
-from dinotrain.launch.footprint import Footprint
+from dinotrain.launch.memory import Footprint
 from dinotrain.optim.schedules import values_at
-from dinotrain.train.compute import Card
-from dinotrain.train.learner import Learner
+from dinotrain.train.infra.runtime import GpuInfo
+from dinotrain.train.state import TrainState
 from dinotrain.train.step import train_step
 
 CPU = torch.device("cpu")
-A100 = Card("NVIDIA A100", (8, 0))  # bf16 without float8, which the plan does not model
+A100 = GpuInfo("NVIDIA A100", (8, 0))  # bf16 without float8, which the plan does not model
 
 
 class Ledger(TorchDispatchMode):
@@ -77,22 +77,22 @@ class Ledger(TorchDispatchMode):
 def trace(config: Config, source: Source, world: World, teacher: NetworkSpec | None = None) -> dict[str, Any]:
     plan = Footprint(settle(config, len(source)), world, A100, teacher)
     config = plan.config  # of a mix of sizes, the largest
-    chunking = replace(plan.compute.chunking, compiled=False)
-    compute = replace(plan.compute, device=CPU, compile=False, chunking=chunking)
+    chunking = replace(plan.runtime.chunking, compiled=False)
+    runtime = replace(plan.runtime, device=CPU, compile=False, chunking=chunking)
     mode, ledger = FakeTensorMode(allow_non_fake_inputs=True), Ledger()
     raw = tree_map_only(Tensor, mode.from_tensor, draw_batch(config, source, 0, 0))
     with pretend_group(world, CPU):
-        mesh = build_mesh(CPU, range(world.size), compute.shard_size)
+        mesh = build_mesh(CPU, range(world.size), runtime.shard_size)
         with mode, ledger.seeing_resizes():
-            learner = Learner(config, compute, teacher, mesh)
-            for tensor in learner.state().values():
+            state = TrainState(config, runtime, teacher, mesh)
+            for tensor in state.tensors().values():
                 ledger.note(local(tensor).untyped_storage())
             with ledger:
-                batches = [finish_batch(raw, config, CPU, compute.dtype, False) for _ in range(plan.micro_batches)]
-                train_step(learner, batches, values_at(config, (config.run.steps or 1) - 1, len(source)))
+                batches = [finish_batch(raw, config, CPU, runtime.dtype, False) for _ in range(plan.micro_batches)]
+                train_step(state, batches, values_at(config, (config.run.steps or 1) - 1, len(source)))
     return {
         "peak_memory_mib": ledger.peak / 2**20,
         "planned_memory_mib": sum(plan.memory().values()) / 2**20,
-        "sent_mib": ledger.collected * (1 - 1 / compute.shard_size) / 2**20,
+        "sent_mib": ledger.collected * (1 - 1 / runtime.shard_size) / 2**20,
         "planned_sent_mib": plan.traffic()[0] / 2**20,
     }

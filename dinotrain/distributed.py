@@ -15,9 +15,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from dinotrain.errors import UserError
-from dinotrain.host import host_name as host_name
-from dinotrain.interfaces import address_for_peers, interface_with
-from dinotrain.open_files import raise_open_file_limit
+from dinotrain.utils.host import host_name as host_name
+from dinotrain.utils.interfaces import address_for_peers, interface_with
+from dinotrain.utils.open_files import raise_open_file_limit
 
 T = TypeVar("T")
 _BACKGROUND = "background"
@@ -85,7 +85,7 @@ def _meet(world: World, timeout: timedelta) -> dist.Store:
 
 
 @dataclass
-class _Team:
+class _StudentRanks:
     """The ranks that train this rank's student. None stands for all ranks of the job."""
 
     group: dist.ProcessGroup | None = None
@@ -94,27 +94,27 @@ class _Team:
     count: int = 1  # of teams in the job
 
 
-_team = _Team()
+_student = _StudentRanks()
 
 
 @contextmanager
-def in_teams(teams: Sequence[range]) -> Iterator[None]:
+def in_student_groups(student_groups: Sequence[range]) -> Iterator[None]:
     """Within, "ranks" in this module means those of the caller's team. Every rank of the job must call it."""
-    for number, ranks in enumerate(map(list, teams)):
+    for number, ranks in enumerate(map(list, student_groups)):
         groups: Any = dist.new_group(ranks), dist.new_group(ranks, backend="gloo", group_desc=_BACKGROUND)
         if dist.get_rank() in ranks:
-            _team.group, _team.background = groups
-            _team.number, _team.count = number, len(teams)
+            _student.group, _student.background = groups
+            _student.number, _student.count = number, len(student_groups)
     try:
         yield
     finally:
-        _team.group = _team.background = None
-        _team.number, _team.count = 0, 1
+        _student.group = _student.background = None
+        _student.number, _student.count = 0, 1
 
 
-def largest_over_teams(numbers: list[int]) -> list[int]:
+def max_over_students(numbers: list[int]) -> list[int]:
     """Of numbers on which each team's own ranks already agree."""
-    if _team.group is None:
+    if _student.group is None:
         return numbers
     dist.all_reduce(tensor := torch.tensor(numbers), dist.ReduceOp.MAX)
     return tensor.tolist()
@@ -123,11 +123,11 @@ def largest_over_teams(numbers: list[int]) -> list[int]:
 class PendingSums:
     """One all-reduce among the hosts, which runs in the background. Every rank of the job must begin it."""
 
-    def __init__(self, over_team: Sequence[int], over_job: Sequence[int]) -> None:
-        self._own = slice(first := _team.number * len(over_team), first + len(over_team))
-        self._common = slice(_team.count * len(over_team), None)
+    def __init__(self, over_group: Sequence[int], over_job: Sequence[int]) -> None:
+        self._own = slice(first := _student.number * len(over_group), first + len(over_group))
+        self._common = slice(_student.count * len(over_group), None)
         numbers = [0] * self._common.start + list(over_job)
-        numbers[self._own] = over_team
+        numbers[self._own] = over_group
         self._sums = torch.tensor(numbers, dtype=torch.int32)
         self._work = dist.all_reduce(self._sums, async_op=True) if world_size() > 1 else None
 
@@ -148,23 +148,23 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-def rank_count() -> int:
-    return dist.get_world_size(_team.group) if dist.is_initialized() else 1
+def group_world_size() -> int:
+    return dist.get_world_size(_student.group) if dist.is_initialized() else 1
 
 
-def rank_number() -> int:
-    return dist.get_rank(_team.group) if dist.is_initialized() else 0
+def group_rank() -> int:
+    return dist.get_rank(_student.group) if dist.is_initialized() else 0
 
 
 def is_main() -> bool:
-    return rank_number() == 0
+    return group_rank() == 0
 
 
 def background_group() -> dist.ProcessGroup | None:
     """For a second thread, whose collectives must not mingle with the step's. Every rank must call it."""
-    if _team.group:
-        return _team.background
-    group: Any = dist.new_group(backend="gloo", group_desc=_BACKGROUND) if rank_count() > 1 else None
+    if _student.group:
+        return _student.background
+    group: Any = dist.new_group(backend="gloo", group_desc=_BACKGROUND) if group_world_size() > 1 else None
     return group
 
 
@@ -183,14 +183,14 @@ def flight_record() -> bytes:
 
 def on_all_ranks(action: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
     """Each rank's result. A UserError or OSError on any rank is raised on all, so that none is left waiting."""
-    if rank_count() == 1:
+    if group_world_size() == 1:
         return [action()]
-    outcomes: list[Any] = [None] * rank_count()
+    outcomes: list[Any] = [None] * group_world_size()
     try:
         outcome: Any = action()
     except (UserError, OSError) as error:
         outcome = error
-    dist.all_gather_object(outcomes, outcome, group or _team.group)
+    dist.all_gather_object(outcomes, outcome, group or _student.group)
     for outcome in outcomes:
         if isinstance(outcome, Exception):
             raise outcome
@@ -204,14 +204,14 @@ def on_main_rank(action: Callable[[], T], group: dist.ProcessGroup | None = None
 
 
 def on_main_rank_patiently(
-    action: Callable[[], T], all_teams: bool = False, given_up: threading.Event | None = None
+    action: Callable[[], T], whole_job: bool = False, given_up: threading.Event | None = None
 ) -> T:
     """For an action that may take hours and give a large result. Small collectives keep the others from timing out.
 
     With `all_teams`, every rank of the job calls it, and each team also waits for the others' main ranks.
     Once the main rank sets `given_up`, the others raise an OSError.
     """
-    if (world_size() if all_teams else rank_count()) == 1:
+    if (world_size() if whole_job else group_world_size()) == 1:
         return action()
     outcome: list[Any] = [None]
     done = threading.Event()
@@ -220,7 +220,7 @@ def on_main_rank_patiently(
         busy = torch.ones(1)
         while busy > 0:
             state = -1 if given_up and given_up.is_set() else is_main() and not done.wait(_BEAT_S)
-            dist.all_reduce(busy.fill_(state), group=None if all_teams else _team.group)
+            dist.all_reduce(busy.fill_(state), group=None if whole_job else _student.group)
         if busy < 0 and not is_main():
             raise OSError("rank 0 has given up; its log names the cause")
 
@@ -234,55 +234,55 @@ def on_main_rank_patiently(
         thread.join()
     else:
         beat()
-    dist.broadcast_object_list(outcome, group=_team.group, group_src=0, device=torch.device("cpu"))
+    dist.broadcast_object_list(outcome, group=_student.group, group_src=0, device=torch.device("cpu"))
     if isinstance(outcome[0], Exception):
         raise outcome[0]
     return outcome[0]
 
 
 def barrier() -> None:
-    sum_over_ranks(torch.zeros(1))
+    all_reduce_sum(torch.zeros(1))
 
 
-def sum_over_ranks(tensor: Tensor) -> Tensor:
+def all_reduce_sum(tensor: Tensor) -> Tensor:
     """In place."""
-    if rank_count() > 1:
-        dist.all_reduce(tensor, group=_team.group)
+    if group_world_size() > 1:
+        dist.all_reduce(tensor, group=_student.group)
     return tensor
 
 
-def logsumexp_over_ranks(tensor: Tensor) -> Tensor:
-    if rank_count() == 1:
+def all_reduce_logsumexp(tensor: Tensor) -> Tensor:
+    if group_world_size() == 1:
         return tensor
     largest = tensor.clone()
-    dist.all_reduce(largest, dist.ReduceOp.MAX, _team.group)
-    return largest + sum_over_ranks((tensor - largest).exp()).log()
+    dist.all_reduce(largest, dist.ReduceOp.MAX, _student.group)
+    return largest + all_reduce_sum((tensor - largest).exp()).log()
 
 
-def sum_over_shards(tensor: Tensor, parameter: Tensor) -> Tensor:
+def all_reduce_over_shards(tensor: Tensor, parameter: Tensor) -> Tensor:
     """In place, over the ranks that together hold one copy of `parameter`."""
     if isinstance(parameter, DTensor) and parameter.device_mesh.size(-1) > 1:
         dist.all_reduce(tensor, group=parameter.device_mesh.get_group("shard"))
     return tensor
 
 
-def concatenate_ranks(tensor: Tensor) -> Tensor:
-    if rank_count() == 1:
+def all_gather(tensor: Tensor) -> Tensor:
+    if group_world_size() == 1:
         return tensor
-    parts = [torch.empty_like(tensor) for _ in range(rank_count())]
-    dist.all_gather(parts, tensor.contiguous(), _team.group)
+    parts = [torch.empty_like(tensor) for _ in range(group_world_size())]
+    dist.all_gather(parts, tensor.contiguous(), _student.group)
     return torch.cat(parts)
 
 
-def join_ranks(rows: Tensor) -> Tensor:
+def all_gather_rows(rows: Tensor) -> Tensor:
     """Like `concatenate_ranks`, for any number of rows on each. A rank with none need not know their shape."""
-    if rank_count() == 1:
+    if group_world_size() == 1:
         return rows
     shapes = on_all_ranks(lambda: tuple(rows.shape))
     padded = rows.new_zeros(max(shapes))
     if len(rows):
         padded[: len(rows)] = rows
-    return torch.cat([part[: shape[0]] for part, shape in zip(concatenate_ranks(padded[None]), shapes, strict=True)])
+    return torch.cat([part[: shape[0]] for part, shape in zip(all_gather(padded[None]), shapes, strict=True)])
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -12,10 +12,10 @@ from dinotrain.config.network import NetworkSpec
 from dinotrain.config.ranks import divisors
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
-from dinotrain.launch.footprint import Footprint
 from dinotrain.launch.hardware import GIB, planned_gpu, ranks_per_node, requested_world
-from dinotrain.train.out_of_memory import savings
-from dinotrain.train.teams import plan_teams
+from dinotrain.launch.memory import Footprint
+from dinotrain.train.distill.student_groups import plan_student_groups
+from dinotrain.train.infra.out_of_memory import savings
 
 USABLE = 0.9  # of a GPU's memory; the rest goes to CUDA, NCCL and fragmentation
 _MOST_NODES = 1024
@@ -32,10 +32,13 @@ class Adviser:
         config, gpu = self._with(words), planned_gpu(self.config)
         try:
             check(config)
-            teams = plan_teams(config, requested_world(config), gpu and gpu[0], here=False)
+            student_groups = plan_student_groups(config, requested_world(config), gpu and gpu[0], here=False)
         except UserError:
             return False
-        needs = (Footprint(team.config, team.compute.world, gpu and gpu[0], self.frozen_teacher) for team in teams)
+        needs = (
+            Footprint(student_group.config, student_group.runtime.world, gpu and gpu[0], self.frozen_teacher)
+            for student_group in student_groups
+        )
         return not gpu or all(sum(need.memory().values()) <= USABLE * gpu[1].gib * GIB for need in needs)
 
     def remedies(self) -> str:

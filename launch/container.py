@@ -11,7 +11,7 @@ from dinotrain.config.cluster import ClusterConfig
 from dinotrain.config.fields import leaves
 from dinotrain.errors import UserError
 from dinotrain.launch.folder import LaunchFolder
-from dinotrain.storage import cache_root, is_url
+from dinotrain.utils.storage import cache_root, is_url
 
 
 class Interpreter(NamedTuple):

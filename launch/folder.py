@@ -16,9 +16,9 @@ import dinotrain
 from dinotrain.config.fields import from_dict
 from dinotrain.config.schema import Config
 from dinotrain.runs.events import JOB_EVENTS, append_line
-from dinotrain.runs.files import read_manifest, write_manifest, write_text
 from dinotrain.runs.folder import RunFolder
-from dinotrain.stopping import attempts_before
+from dinotrain.utils.files import read_manifest, write_manifest, write_text
+from dinotrain.utils.signals import attempts_before
 
 FORMAT = 1  # of job.json, command.json and settings.json; only the launch's own copy of the code reads the rest
 COMPILE_CACHE = "TORCHINDUCTOR_CACHE_DIR"

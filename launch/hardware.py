@@ -7,8 +7,8 @@ import torch
 from dinotrain.config.schema import Config
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
-from dinotrain.train.compute import Card
-from dinotrain.train.gpus import GPUS, GpuSpec, known_gpu
+from dinotrain.train.infra.gpus import GPUS, GpuSpec, known_gpu
+from dinotrain.train.infra.runtime import GpuInfo
 
 GIB = 1 << 30
 _NEEDED = ("card_gib", "card_tflops", "card_memory_gb_s")
@@ -46,7 +46,7 @@ def cores_per_rank(config: Config, world: World) -> int:
     return config.cluster.cpus_per_rank
 
 
-def planned_gpu(config: Config) -> tuple[Card, GpuSpec] | None:
+def planned_gpu(config: Config) -> tuple[GpuInfo, GpuSpec] | None:
     """The table's figures, with those of the settings on top. Of an unknown GPU in this machine, rates may be 0."""
     cluster = config.cluster
     if not gpus_per_node(config):
@@ -76,4 +76,4 @@ def planned_gpu(config: Config) -> tuple[Card, GpuSpec] | None:
         cluster.link_gb_s or usual.link_gb_s,
         cluster.network_gbit or usual.network_gbit,
     )
-    return Card(name, capability), spec
+    return GpuInfo(name, capability), spec

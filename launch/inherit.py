@@ -6,12 +6,12 @@ from typing import Any, cast
 from dinotrain.config.fields import leaves
 from dinotrain.config.schema import Config
 from dinotrain.config.stored import FOR_ONE_START, seen_from_here
-from dinotrain.launch.awaited import awaited_config
+from dinotrain.launch.dependencies import awaited_config
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder, run_of
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.runs.remote import located
-from dinotrain.train.resume import fork_parent
+from dinotrain.train.start.resume import fork_parent
 from dinotrain.weights.backbone import choosing_by, find_checkpoint, open_backbone
 from dinotrain.weights.stored import TRAINING_ONLY, StoredBackbone
 

@@ -10,17 +10,17 @@ from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
 from dinotrain.launch.advice import USABLE, Adviser, result_depends_on_micro_batch
-from dinotrain.launch.awaited import awaited_config, awaited_paths
-from dinotrain.launch.footprint import Footprint
+from dinotrain.launch.dependencies import awaited_config, awaited_paths
 from dinotrain.launch.hardware import GIB, cores_per_rank, gpus_per_node, planned_gpu, ranks_per_node, requested_world
+from dinotrain.launch.memory import Footprint
 from dinotrain.launch.step_time import step_time
-from dinotrain.optim.schedules import peak_rate
+from dinotrain.optim.schedules import peak_lr
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.runs.remote import located
+from dinotrain.train.distill.student_groups import StudentGroup, plan_student_groups
+from dinotrain.train.infra.flops import flops_per_image, patch_tokens
 from dinotrain.train.start import Start, find_start, matching_teacher
-from dinotrain.train.teams import Team, plan_teams
-from dinotrain.train.work import flops_per_image, patch_tokens
 
 IMAGENET_IMAGES = 1_281_167
 _MOST_PASSES = 5000  # the 7B's million steps would be 3,200 over ImageNet
@@ -29,7 +29,7 @@ _MOST_PASSES = 5000  # the 7B's million steps would be 3,200 over ImageNet
 def planned_world(config: Config) -> World:
     world, gpu = requested_world(config), planned_gpu(config)
     try:
-        plan_teams(config, world, gpu and gpu[0], here=False)
+        plan_student_groups(config, world, gpu and gpu[0], here=False)
     except UnevenBatch as error:
         raise UserError(f"{str(error).partition(';')[0]}. {_adviser(config).remedies()}") from error
     return world
@@ -59,7 +59,10 @@ def _adviser(config: Config) -> Adviser:
 def make_plan(config: Config, source: Source | None = None) -> str:
     """Without a checked `source`, it makes do with the data and weights that can be found from here."""
     world, gpu, adviser = planned_world(config), planned_gpu(config), _adviser(config)
-    plans = [_team_plan(team, source) for team in plan_teams(config, world, gpu and gpu[0], here=False)]
+    plans = [
+        _student_plan(student_group, source)
+        for student_group in plan_student_groups(config, world, gpu and gpu[0], here=False)
+    ]
     warnings = []
     if not adviser.fits([]):
         warnings.append(f"warning: it will not fit in {USABLE:.0%} of the GPU's memory. {adviser.remedies()}")
@@ -71,8 +74,8 @@ def make_plan(config: Config, source: Source | None = None) -> str:
     return "\n".join(["\n\n".join(plans), *warnings])
 
 
-def _team_plan(team: Team, source: Source | None) -> str:
-    config, world, notes = team.config, team.compute.world, list[str]()
+def _student_plan(student_group: StudentGroup, source: Source | None) -> str:
+    config, world, notes = student_group.config, student_group.runtime.world, list[str]()
     awaited = awaited_paths(config)
     notes += [f"{key}={path} is checked when job {config.cluster.after} has ended" for key, path in awaited.items()]
     try:
@@ -96,19 +99,19 @@ def _team_plan(team: Team, source: Source | None) -> str:
     card = gpu and gpu[0]
     need = Footprint(config, world, card, start.frozen_teacher(config))
     memory, (within, between) = need.memory(), need.traffic()
-    precision = str(need.compute.dtype).removeprefix("torch.") + (" with float8" if need.compute.float8 else "")
+    precision = str(need.runtime.dtype).removeprefix("torch.") + (" with float8" if need.runtime.float8 else "")
     rows = {
         "run": f"{config.name} in {config.run.dir}" + f", from step {start.steps_done:,}" * bool(start.resumed),
         **origins,
         "hardware": f"{config.cluster.nodes} × {world.local_size} {card.name if card else 'CPU'}"
-        f"{', of which' if team.sizes else ' ='} {world.size} ranks, "
-        f"{precision}, weights sharded over {need.compute.shard_size}, "
+        f"{', of which' if student_group.sizes else ' ='} {world.size} ranks, "
+        f"{precision}, weights sharded over {need.runtime.shard_size}, "
         f"activation checkpointing: {config.compute.recompute}",
         "data": f"{config.data.path or 'not given'}, {images:,} images" + " assumed" * (not source),
         "batch": f"{batch.size} images = {world.size} ranks × {need.micro_batches} accumulated × {batch.micro}",
         "tokens": f"{_short(batch.size * patch_tokens(config), 3)} patch tokens a step",
         "length": f"{steps:,} steps, {steps * batch.size / images:,.1f} passes over the data",
-        "peak lr": f"{peak_rate(config):.3g}",
+        "peak lr": f"{peak_lr(config):.3g}",
         "parameters": f"{_short(need.student.backbone, 2)} parameters in the backbone, "
         f"{_short(need.student.heads, 2)} in the heads",
         "memory": f"about {sum(memory.values()) / GIB:.1f} GiB a rank"
@@ -116,7 +119,7 @@ def _team_plan(team: Team, source: Source | None) -> str:
         + f" ({', '.join(f'{part} {size / GIB:.1f}' for part, size in memory.items())})",
         "traffic": f"{within / GIB:.1f} GiB a step from each rank among shards, {between / GIB:.1f} among replicas",
         "checkpoint": f"{need.checkpoint_bytes() / GIB:.2f} GiB, every {config.checkpoint.every:,} steps",
-        **_time(need, steps - start.steps_done, world.size / sum(team.sizes or [world.size])),
+        **_time(need, steps - start.steps_done, world.size / sum(student_group.sizes or [world.size])),
     }
     if source and (passes := steps * batch.size / images) > _MOST_PASSES:
         notes.append(
@@ -124,7 +127,7 @@ def _team_plan(team: Team, source: Source | None) -> str:
             "check data.path, or shorten the run with run.epochs"
         )
     lines = [f"{name:<11} {text}" for name, text in rows.items()]
-    return "\n".join([*lines, *need.compute.notices, *overruns(config), *notes])
+    return "\n".join([*lines, *need.runtime.notices, *overruns(config), *notes])
 
 
 def _awaited_start(config: Config) -> Start:
@@ -135,7 +138,7 @@ def _awaited_start(config: Config) -> Start:
 
 
 def _time(need: Footprint, steps: int, teacher_share: float) -> dict[str, str]:
-    config, world, gpu = need.recipe, need.compute.world, planned_gpu(need.recipe)
+    config, world, gpu = need.recipe, need.runtime.world, planned_gpu(need.recipe)
     flops = config.batch.size * flops_per_image(config, need.frozen_teacher, teacher_share) / world.size
     work = f"{flops / 1e12:.3g} TFLOP a step on each rank"
     if not (time := step_time(need, teacher_share)):

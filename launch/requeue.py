@@ -10,10 +10,10 @@ from typing import NamedTuple
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError, is_out_of_space
 from dinotrain.launch import relay, slurm
-from dinotrain.launch.blame import Blame, find_blame, plan_exclusion
+from dinotrain.launch.bad_nodes import FailureCause, find_failure_cause, plan_exclusion
 from dinotrain.launch.folder import JOB_SUFFIX, Ending, LaunchFolder
 from dinotrain.launch.slurm import JobState
-from dinotrain.train.tracking import Tracker
+from dinotrain.train.loggers.wandb import Tracker
 
 _OUTCOMES = {Ending.FINISHED: "finished", Ending.INTERRUPTED: "stopped"}
 
@@ -51,14 +51,14 @@ def main(launch: LaunchFolder) -> int:
         ending = Ending.INTERRUPTED
     job = slurm.job_state(job_id, slurm.PATIENT)
     assert job
-    crashes, blame = 0, _blame(launch, ending, job_id)
+    crashes, failure = 0, _failure_cause(launch, ending, job_id)
     try:
         crashes = launch.count_crash(_progress(launch, config)) if ending == Ending.CRASHED else 0
     except OSError as error:
         if not is_out_of_space(error):
             raise
-        ending, blame = Ending.REFUSED, Blame(str(error))  # the ranks had no room to say so
-    verdict = decide(ending, job, crashes, config.cluster.max_crashes, blame.cause)
+        ending, failure = Ending.REFUSED, FailureCause(str(error))  # the ranks had no room to say so
+    verdict = decide(ending, job, crashes, config.cluster.max_crashes, failure.cause)
     line = f"job {job_id}: {verdict.why}; {'requeuing' if verdict.requeue else 'not requeuing'}"
     launch.say(line)
     if not verdict.requeue and (outcome := "failed" if verdict.has_failed else _OUTCOMES.get(ending)):
@@ -67,7 +67,7 @@ def main(launch: LaunchFolder) -> int:
     if verdict.has_failed:
         _alert(launch, config, line)
     if verdict.requeue:
-        _requeue(launch, config, job_id, job, blame if verdict.has_failed else Blame(""))
+        _requeue(launch, config, job_id, job, failure if verdict.has_failed else FailureCause(""))
     elif ending == Ending.INTERRUPTED:
         slurm.ask("scancel", job_id, pauses_s=slurm.PATIENT)  # or it would count as failed
     return 0 if ending == Ending.FINISHED else 1
@@ -80,12 +80,12 @@ def _progress(launch: LaunchFolder, config: Config) -> int:
     return max(launch.run.leading(config).checkpoint_steps(), default=0)
 
 
-def _blame(launch: LaunchFolder, ending: Ending, job_id: str) -> Blame:
+def _failure_cause(launch: LaunchFolder, ending: Ending, job_id: str) -> FailureCause:
     if ending == Ending.CRASHED:
         log = launch.path / f"{job_id}_0_log.out"
-        return find_blame(launch, log.read_text("utf-8", "replace") if log.exists() else "")
+        return find_failure_cause(launch, log.read_text("utf-8", "replace") if log.exists() else "")
     refusals = launch.notes("refusal")
-    return Blame(refusals[min(refusals)][0] if refusals else "a rank's log names the cause")
+    return FailureCause(refusals[min(refusals)][0] if refusals else "a rank's log names the cause")
 
 
 def _alert(launch: LaunchFolder, config: Config, line: str) -> None:
@@ -93,15 +93,15 @@ def _alert(launch: LaunchFolder, config: Config, line: str) -> None:
     Tracker(config, launch.run.leading(config), launch.say).fail("Job failed", line)
 
 
-def _requeue(launch: LaunchFolder, config: Config, job_id: str, job: JobState, blame: Blame) -> None:
+def _requeue(launch: LaunchFolder, config: Config, job_id: str, job: JobState, failure: FailureCause) -> None:
     excluded = None
     try:
-        excluded = plan_exclusion(launch, config.cluster, job.partition, blame.hosts) if blame.hosts else None
+        excluded = plan_exclusion(launch, config.cluster, job.partition, failure.hosts) if failure.hosts else None
     finally:
         slurm.ask("scontrol", "requeue", job_id, pauses_s=slurm.PATIENT)
     if excluded is not None:  # SLURM takes this only for a job that waits
         slurm.ask("scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(excluded)}", pauses_s=(1, 2))
-        for host in blame.hosts:
+        for host in failure.hosts:
             outcome = "is excluded" if host in excluded else "stays in use, because no node can take its place"
             launch.say(f"job {job_id}: {host} {outcome}")
 

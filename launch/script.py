@@ -13,7 +13,7 @@ from dinotrain.config.cluster import ClusterConfig
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
 from dinotrain.launch import relay
-from dinotrain.launch.blame import ATTEMPT_BEGINS
+from dinotrain.launch.bad_nodes import ATTEMPT_BEGINS
 from dinotrain.launch.container import Interpreter, interpreter
 from dinotrain.launch.folder import COMPILE_CACHE, LaunchFolder
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from dinotrain.config.schedule import Span
+from dinotrain.config.schedule import Duration
 from dinotrain.config.schema import Config, WandbConfig
 from dinotrain.data.batches import training_decoding
 from dinotrain.data.formats import UnreadableImage
@@ -23,13 +23,13 @@ from dinotrain.data.sources.mixture import parts_of
 from dinotrain.distributed import barrier, is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.launch.folder import LaunchFolder
-from dinotrain.launch.footprint import Footprint
+from dinotrain.launch.memory import Footprint
+from dinotrain.launch.status import duration
 from dinotrain.launch.step_time import LINKS
-from dinotrain.launch.watch import duration
 from dinotrain.runs.folder import read_records
+from dinotrain.train.distill.student_groups import plan_student_groups
 from dinotrain.train.job import Inputs, Job, check_inputs, run_folder
-from dinotrain.train.stragglers import SLOWER_DEVICE, product_seconds
-from dinotrain.train.teams import plan_teams
+from dinotrain.train.monitor.stragglers import SLOWER_DEVICE, product_seconds
 
 _IMAGES_READ = 32  # by each rank, of each source
 _MOST_SCORED = 2000
@@ -63,8 +63,11 @@ def run_smoke_test(job: Job, real: Config, launch: LaunchFolder) -> None:
             for folder in list(scratch.rglob(name)):
                 shutil.rmtree(folder, ignore_errors=True)
     if gather_rate:
-        teams = plan_teams(real, job.world, job.card)
-        sent = max(Footprint(team.config, team.compute.world, job.card, None).sent_by_node() for team in teams)
+        student_groups = plan_student_groups(real, job.world, job.gpu)
+        sent = max(
+            Footprint(student_group.config, student_group.runtime.world, job.gpu, None).sent_by_node()
+            for student_group in student_groups
+        )
         say(*judge_network(sent, gather_rate, real.batch.size / rate))
     seconds = steps_left * real.batch.size / rate
     say(
@@ -88,7 +91,7 @@ def _check_devices(job: Job) -> Iterator[str]:
 
     times = on_all_ranks(check)
     usual = statistics.median_low(times)
-    yield f"{len(times)} × {job.card.name if job.card else 'CPU'} on {len(set(job.hosts))} hosts compute correctly"
+    yield f"{len(times)} × {job.gpu.name if job.gpu else 'CPU'} on {len(set(job.hosts))} hosts compute correctly"
     for rank, seconds in enumerate(times):
         if seconds > SLOWER_DEVICE[job.device.type] * usual:
             yield f"warning: rank {rank} on {job.hosts[rank]} takes {seconds / usual:.1f} times as long as the others"
@@ -175,7 +178,7 @@ def _shortened(real: Config, inputs: Inputs, folder: str) -> Config:
     config = copy.deepcopy(real)
     config.run.dir, config.run.skip, config.wandb, config.log.report = folder, None, WandbConfig(), False
     config.run.steps, config.run.epochs = inputs.steps.stop, None
-    config.schedule.backbone_freeze, config.distill.head_training = Span(), Span(1)
+    config.schedule.backbone_freeze, config.distill.head_training = Duration(), Duration(1)
     if not config.run.from_ and config.gram.start_step:
         config.gram = replace(
             config.gram, start_step=0, anchor_step=config.gram.anchor_step if config.gram.weights else None

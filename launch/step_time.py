@@ -13,11 +13,11 @@ from dinotrain.config.schema import Config
 from dinotrain.data.loader import MAX_WORKERS
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
-from dinotrain.launch.footprint import Footprint
 from dinotrain.launch.hardware import cores_per_rank, planned_gpu
+from dinotrain.launch.memory import Footprint
 from dinotrain.launch.step_work import step_work
-from dinotrain.train.gpus import GpuSpec, known_gpu
-from dinotrain.train.work import flops_per_image
+from dinotrain.train.infra.flops import flops_per_image
+from dinotrain.train.infra.gpus import GpuSpec, known_gpu
 
 # Shares of the data sheet's rates. The first four are the ledger's, for an H100; the others are assumed.
 _BF16, _FLOAT8, _ATTENTION, _MEMORY, _FLOAT32 = 650 / 989, 1200 / 989, 0.19, 2.6 / 3.35, 0.75
@@ -46,7 +46,7 @@ class StepTime(NamedTuple):
 
 def step_time(need: Footprint, teacher_share: float = 1) -> StepTime | None:
     """None where nothing tells the hardware's speed."""
-    config, world = need.recipe, need.compute.world
+    config, world = need.recipe, need.runtime.world
     cluster, images, gpu = config.cluster, config.batch.size // world.size, planned_gpu(config)
     spec = gpu[1] if gpu and gpu[1].float32_tflops and gpu[1].memory_gb_s else None
     if not (spec or cluster.benchmark):
@@ -63,7 +63,7 @@ def step_time(need: Footprint, teacher_share: float = 1) -> StepTime | None:
         return _as_measured(time, config, spec)
     if spec and cluster.share_of_peak:
         flops = images * flops_per_image(config, need.frozen_teacher, teacher_share)
-        peak = spec.bf16_tflops if need.compute.dtype == torch.bfloat16 else spec.float32_tflops
+        peak = spec.bf16_tflops if need.runtime.dtype == torch.bfloat16 else spec.float32_tflops
         basis = f"at an MFU of {cluster.share_of_peak:.0%} of {peak:.0f} TFLOP/s (cluster.share_of_peak)"
         return time._replace(compute=flops / (cluster.share_of_peak * peak * 1e12), basis=basis, margin=1)
     return time
@@ -72,12 +72,12 @@ def step_time(need: Footprint, teacher_share: float = 1) -> StepTime | None:
 def communication_s(need: Footprint, spec: GpuSpec) -> float:
     """A ring across nodes goes no faster than the links within them."""
     link, network = (LINKS * 1e9 * rate for rate in (spec.link_gb_s, spec.network_gbit / 8))
-    return max(sum(need.traffic()) / link, need.sent_by_node() / need.compute.world.local_size / network)
+    return max(sum(need.traffic()) / link, need.sent_by_node() / need.runtime.world.local_size / network)
 
 
 def _compute_s(need: Footprint, spec: GpuSpec | None, teacher_share: float = 1) -> float:
     """Without a data sheet it is the FLOPs, which a benchmark then scales."""
-    work, compute = step_work(need, teacher_share), need.compute
+    work, compute = step_work(need, teacher_share), need.runtime
     if not spec:
         return work["blocks"] + work["attention"] + work["other"]
     shares = {"blocks": _FLOAT8 if compute.float8 else _BF16, "attention": _ATTENTION, "other": _BF16}

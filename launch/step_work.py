@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema import Config
-from dinotrain.data.masks import expected_masked
-from dinotrain.launch.footprint import Footprint
+from dinotrain.data.augment.masks import expected_masked
+from dinotrain.launch.memory import Footprint
 from dinotrain.models.noise import kept_count
-from dinotrain.train.work import convolutional_cost, flops_per_image
+from dinotrain.train.infra.flops import convolutional_cost, flops_per_image
 
 # Values that a compiled block moves outside its products: for each token and unit of width, and for each weight.
 _TEACHER, _FORWARD, _BACKWARD = (12.6, 0.6), (15.3, 0.85), (22.0, 0.0)
@@ -21,25 +21,27 @@ _CONVOLUTIONAL_PASSES = 8  # over each value that is kept for the backward pass
 
 def step_work(need: Footprint, teacher_share: float = 1) -> dict[str, float]:
     """FLOPs of `blocks`, `attention` and `other` products, and `bytes` moved beside them, averaged over crop sizes."""
-    work, compute = defaultdict[str, float](float), need.compute
+    work, runtime = defaultdict[str, float](float), need.runtime
     for sized, share in need.recipe.by_size():
         for kind, amount in _micro_batch(need, sized, teacher_share).items():
             work[kind] += need.micro_batches * share * amount
-    copies = _FSDP_COPIES * need.micro_batches if compute.world.size > 1 else _LONE_COPIES * compute.uses_fsdp
-    work["bytes"] += need.student.total * (copies + _UPDATE / compute.shard_size)
+    copies = _FSDP_COPIES * need.micro_batches if runtime.world.size > 1 else _LONE_COPIES * runtime.uses_fsdp
+    work["bytes"] += need.student.total * (copies + _UPDATE / runtime.shard_size)
     return work
 
 
 def _micro_batch(need: Footprint, config: Config, teacher_share: float) -> dict[str, float]:
-    compute, crops, images, model = need.compute, config.crops, config.batch.micro, config.model
-    value = compute.dtype.itemsize * (1 if compute.compile else _UNFUSED)
+    runtime, crops, images, model = need.runtime, config.crops, config.batch.micro, config.model
+    value = runtime.dtype.itemsize * (1 if runtime.compile else _UNFUSED)
     work = dict.fromkeys(("blocks", "attention", "bytes"), 0.0)
     counted = 0.0  # of the model FLOPs
 
     def add(spec: BackboneSpec, views: list[tuple[float, int]], trains: bool) -> None:
         """`views` are (crops, side)."""
         nonlocal counted
-        again = {"none": (0, 0), "selective": (0, 1), "full": (1, 1)}[compute.recompute if trains else "none"]
+        again = {"none": (0, 0), "selective": (0, 1), "full": (1, 1)}[
+            runtime.activation_checkpointing if trains else "none"
+        ]
         if spec.kind != "vit":
             for count, (flops, values) in ((count, convolutional_cost(spec, side)) for count, side in views if count):
                 work["blocks"] += count * flops * again[0]
@@ -55,7 +57,7 @@ def _micro_batch(need: Footprint, config: Config, teacher_share: float) -> dict[
         work["attention"] += attention * (3.5 + again[0] if trains else 1)
         passes = [(_FORWARD, up)] * (1 + again[1]) + [(_BACKWARD, 2 * up)] if trains else [(_TEACHER, up)]
         moved = sum(value * (tokens * (a * dim + own + hidden) + b * weights) for (a, b), own in passes)
-        if compute.float8:
+        if runtime.float8:
             inputs, outputs = tokens * (3 * dim + hidden), tokens * (5 * dim + up)
             moved += _FLOAT8_FORWARD * (inputs + weights) * (1 + again[1])
             moved += _FLOAT8_BACKWARD * (inputs + outputs + weights) * trains

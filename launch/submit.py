@@ -16,19 +16,19 @@ from dinotrain.config.schema import Config
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
-from dinotrain.launch.awaited import awaited_paths
 from dinotrain.launch.container import interpreter, named_paths
+from dinotrain.launch.dependencies import awaited_paths
 from dinotrain.launch.folder import COMPILE_CACHE, SMOKE, LaunchFolder
 from dinotrain.launch.hardware import gpus_per_node, planned_gpu
 from dinotrain.launch.plan import make_plan, planned_world
 from dinotrain.launch.script import build_executor
+from dinotrain.launch.status import live_jobs
 from dinotrain.launch.task import run_slurm_rank
-from dinotrain.launch.watch import live_jobs
 from dinotrain.runs.claim import holder
 from dinotrain.runs.folder import RunFolder
-from dinotrain.storage import is_url
-from dinotrain.train.compute import FLOAT8_CAPABILITY, require_extras
+from dinotrain.train.infra.runtime import FLOAT8_CAPABILITY, require_extras
 from dinotrain.train.job import check_inputs, run_folder
+from dinotrain.utils.storage import is_url
 
 _SMOKE_HOURS = 1
 

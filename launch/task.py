@@ -11,7 +11,7 @@ from dinotrain.errors import UserError, is_out_of_space
 from dinotrain.launch.folder import COMPILE_CACHE, SMOKE, Ending, LaunchFolder
 from dinotrain.runs.claim import claim
 from dinotrain.runs.events import append_line
-from dinotrain.stopping import (
+from dinotrain.utils.signals import (
     RESUMABLE,
     STOP_SIGNALS,
     TIME_LIMIT,
@@ -20,7 +20,7 @@ from dinotrain.stopping import (
     attempts_before,
     heeded_signals,
 )
-from dinotrain.terminal import forgiving_output
+from dinotrain.utils.terminal import forgiving_output
 
 _ENDINGS: dict[signal.Signals | None, Ending] = {
     **dict.fromkeys(STOP_SIGNALS, Ending.TERMINATED),

@@ -7,7 +7,7 @@ import signal
 from torch.distributed.elastic.multiprocessing.api import PContext
 from torch.distributed.run import main
 
-from dinotrain.stopping import heeded_signals
+from dinotrain.utils.signals import heeded_signals
 
 _close = PContext.close
 

@@ -8,12 +8,12 @@ from dinotrain.cli import main
 from dinotrain.train import job
 
 
-class Learner(job.Learner):
-    def __init__(self, config, compute, *more):
-        (Path(sys.argv[1]) / f"rank_{os.environ['RANK']}").write_text(" ".join([compute.attention, *compute.kernels]))
-        super().__init__(config, compute, *more)
+class TrainState(job.TrainState):
+    def __init__(self, config, runtime, *more):
+        (Path(sys.argv[1]) / f"rank_{os.environ['RANK']}").write_text(" ".join([runtime.attention, *runtime.kernels]))
+        super().__init__(config, runtime, *more)
 
 
 if __name__ == "__main__":
-    job.Learner = Learner
+    job.TrainState = TrainState
     sys.exit(main(sys.argv[2:]))

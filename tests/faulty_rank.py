@@ -12,37 +12,37 @@ from dinotrain import distributed
 from dinotrain.cli import main
 from dinotrain.data import sources
 from dinotrain.distributed import World
-from dinotrain.train.loop import Loop
+from dinotrain.train.trainer import Trainer
 from tests.helpers import wait_until
 
 
-def poison_local_crops(raws, learner):
+def poison_local_crops(raws, state):
     """After the teacher's pass, and so on this rank alone."""
 
     def spoil(module, arguments):
         handle.remove()
         arguments[2].fill_(float("nan"))
 
-    handle = learner.student.register_forward_pre_hook(spoil)
+    handle = state.student.register_forward_pre_hook(spoil)
 
 
-def poison_teacher(raws, learner):
+def poison_teacher(raws, state):
     def spoil(module, arguments, outputs):
         handle.remove()
-        outputs.patches.codes.fill_(float("nan"))
+        outputs.patches.bottleneck.fill_(float("nan"))
 
-    handle = learner.teacher.register_forward_hook(spoil)
+    handle = state.teacher.register_forward_hook(spoil)
 
 
-def poison_gradient(raws, learner):
+def poison_gradient(raws, state):
     def spoil(module, arguments, output):
         handle.remove()
         output.register_hook(lambda gradient: gradient * float("inf"))
 
-    handle = learner.student.backbone.blocks[0].register_forward_hook(spoil)
+    handle = state.student.backbone.blocks[0].register_forward_hook(spoil)
 
 
-def signal_while_compiling(raws, learner):
+def signal_while_compiling(raws, state):
     """Starts Inductor's workers as a step on a GPU does, and signals the whole process group as SLURM does."""
     from torch._inductor.async_compile import AsyncCompile
 
@@ -56,7 +56,7 @@ def signal_while_compiling(raws, learner):
         os.kill(worker, 0)
         pool.quiesce()  # as they do after a minute without work
 
-    handle = learner.student.register_forward_pre_hook(compile_twice)
+    handle = state.student.register_forward_pre_hook(compile_twice)
 
 
 FAULTS = {
@@ -64,22 +64,22 @@ FAULTS = {
     "crops": poison_local_crops,
     "teacher": poison_teacher,
     "gradient": poison_gradient,
-    "slow": lambda raws, learner: time.sleep(0.3),
-    "hang": lambda raws, learner: time.sleep(600),
-    "kill_worker": lambda raws, learner: multiprocessing.active_children()[0].kill(),
-    "freeze_worker": lambda raws, learner: os.kill(multiprocessing.active_children()[0].pid, signal.SIGSTOP),
-    "signal": lambda raws, learner: os.kill(os.getpid(), signal.SIGTERM),
+    "slow": lambda raws, state: time.sleep(0.3),
+    "hang": lambda raws, state: time.sleep(600),
+    "kill_worker": lambda raws, state: multiprocessing.active_children()[0].kill(),
+    "freeze_worker": lambda raws, state: os.kill(multiprocessing.active_children()[0].pid, signal.SIGSTOP),
+    "signal": lambda raws, state: os.kill(os.getpid(), signal.SIGTERM),
 }
 
 
 def with_faults(faults):
-    """A stand-in for `Loop._take_step` that first causes the step's fault, if it has one."""
-    take_step = Loop._take_step
+    """A stand-in for `Trainer._take_step` that first causes the step's fault, if it has one."""
+    take_step = Trainer._take_step
 
-    def faulty_step(loop, step, raws, *arguments, **keywords):
+    def faulty_step(trainer, step, raws, *arguments, **keywords):
         if step in faults:
-            FAULTS[faults[step]](raws, loop.learner)
-        return take_step(loop, step, raws, *arguments, **keywords)
+            FAULTS[faults[step]](raws, trainer.state)
+        return take_step(trainer, step, raws, *arguments, **keywords)
 
     return faulty_step
 
@@ -88,11 +88,11 @@ def with_lagging_host(lagged_step, is_last_rank):
     """The last rank leaves that step only when another has entered the next, and it gets a signal in that one."""
     take_step = with_faults({lagged_step + 1: "signal"} if is_last_rank else {})
 
-    def lagging_step(loop, step, *arguments, **keywords):
-        entered = Path(loop.learner.config.run.dir).with_name("entered")
+    def lagging_step(trainer, step, *arguments, **keywords):
+        entered = Path(trainer.state.config.run.dir).with_name("entered")
         if step == lagged_step + 1:
             entered.touch()
-        results = take_step(loop, step, *arguments, **keywords)
+        results = take_step(trainer, step, *arguments, **keywords)
         if step == lagged_step and is_last_rank:
             wait_until(entered.exists, "another rank to go on", 60)
         return results
@@ -121,7 +121,7 @@ if __name__ == "__main__":
     if kinds == "slow_scan":
         slow_down_listing(float(steps))
     elif kinds == "lag":
-        Loop._take_step = with_lagging_host(int(steps), world.rank == world.size - 1)
+        Trainer._take_step = with_lagging_host(int(steps), world.rank == world.size - 1)
     elif world.rank == world.size - 1:
-        Loop._take_step = with_faults(dict(zip(map(int, steps.split(",")), itertools.cycle(kinds.split(",")))))
+        Trainer._take_step = with_faults(dict(zip(map(int, steps.split(",")), itertools.cycle(kinds.split(",")))))
     sys.exit(main(["train", *overrides]))

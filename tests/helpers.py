@@ -20,8 +20,8 @@ from dinotrain.data.decode import Decoding, decode
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World, fill_from_whole, process_group
 from dinotrain.runs.folder import RunFolder, read_records
-from dinotrain.train.compute import choose_compute, find_card
-from dinotrain.train.learner import Learner
+from dinotrain.train.infra.runtime import choose_runtime, find_gpu
+from dinotrain.train.state import TrainState
 from dinotrain.train.step import accumulate_gradients, apply_gradients, teach
 from dinotrain.weights.foreign import download
 
@@ -45,7 +45,7 @@ TOY = [
     "compute.float8=none",
     "compute.first_contact=false",
 ]
-AT_PEAK_RATE = ["schedule.lr.warmup.steps=0", "schedule.lr.peak=2e-3", "schedule.lr_scaling=none"]
+AT_PEAK_LR = ["schedule.lr.warmup.steps=0", "schedule.lr.peak=2e-3", "schedule.lr_scaling=none"]
 
 
 TOY_RESNET = [
@@ -67,36 +67,36 @@ def toy_config(recipe, *overrides, images=24):
 
 
 @contextmanager
-def lone_learner(config, frozen_teacher=None):
-    compute = choose_compute(config, World(), find_card(config.compute, World()))
-    with process_group(World(), compute.device) if compute.uses_fsdp else nullcontext():
-        learner = Learner(config, compute, frozen_teacher)
-        start_in_general_position(learner)
-        yield learner
+def lone_state(config, frozen_teacher=None):
+    runtime = choose_runtime(config, World(), find_gpu(config.compute, World()))
+    with process_group(World(), runtime.device) if runtime.uses_fsdp else nullcontext():
+        state = TrainState(config, runtime, frozen_teacher)
+        start_in_general_position(state)
+        yield state
 
 
-def batches_for(learner, path, step):
-    config, compute = learner.config, learner.compute
-    each = config.micro_batches // compute.world.size
+def batches_for(state, path, step):
+    config, runtime = state.config, state.runtime
+    each = config.micro_batches // runtime.world.size
     source = open_source(str(path), "data.path")
-    raws = [draw_batch(config, source, step, compute.world.rank * each + place) for place in range(each)]
-    return [finish_batch(raw, config, compute.device, compute.dtype, compute.compile) for raw in raws]
+    raws = [draw_batch(config, source, step, runtime.world.rank * each + place) for place in range(each)]
+    return [finish_batch(raw, config, runtime.device, runtime.dtype, runtime.compile) for raw in raws]
 
 
-def start_in_general_position(learner):
+def start_in_general_position(state):
     """Initial weights, but for the mask token. With that at 0, a toy that drops all its branches gives a feature of
     exactly 0, whose normalisation has a gradient of 1e12 that would hide every error."""
-    learner.initialise()
-    for network in (learner.student, learner.ema):
+    state.initialise()
+    for network in (state.student, state.ema):
         if (token := network.backbone.mask_token) is not None:
             fill_from_whole(token, torch.linspace(-0.5, 0.5, token.numel())[None])
 
 
-def gradients_of(learner, batches, now):
+def gradients_of(state, batches, now):
     """A step up to the optimizer. Returns the loss terms, and the function that finishes the step."""
-    lesson = teach(learner, batches, now)
-    terms = accumulate_gradients(learner, batches, lesson.targets, now)
-    return terms, lambda: apply_gradients(learner, terms["loss"], lesson.centres, now)
+    teacher = teach(state, batches, now)
+    terms = accumulate_gradients(state, batches, teacher.targets, now)
+    return terms, lambda: apply_gradients(state, terms["loss"], teacher.centres, now)
 
 
 def randomise(module):

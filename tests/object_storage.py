@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 
-from dinotrain import storage
+from dinotrain.utils import storage
 from tests.helpers import wait_until
 
 MISSING = None if shutil.which("minio") else "needs MinIO: micromamba install -c conda-forge minio-server"

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dinotrain.data.masks import index_masks
+from dinotrain.data.augment.masks import index_masks
 from dinotrain.distributed import World, local, process_group, whole
 from dinotrain.models.network import Network
 from dinotrain.optim.schedules import values_at
-from dinotrain.train.compute import choose_compute
-from dinotrain.train.learner import Learner
-from dinotrain.train.sharding import release
-from tests.helpers import AT_PEAK_RATE, batches_for, gradients_of, start_in_general_position, toy_config
+from dinotrain.train.infra.parallelize import reshard
+from dinotrain.train.infra.runtime import choose_runtime
+from dinotrain.train.state import TrainState
+from tests.helpers import AT_PEAK_LR, batches_for, gradients_of, start_in_general_position, toy_config
 
 SCENARIOS = {
     "dino": ["dino_vits16", "model.drop_path=0.3"],
@@ -31,39 +31,37 @@ SCENARIOS = {
         "gram.refresh_every=2",
     ],
 }
-SHARED = [*AT_PEAK_RATE, "batch.size=16", "schedule.freeze.steps=2", "schedule.momentum.peak=0.8"]
+SHARED = [*AT_PEAK_LR, "batch.size=16", "schedule.freeze.steps=2", "schedule.momentum.peak=0.8"]
 STEPS = 5
 
 
 def run_scenario(name, photos, world, overrides):
     config = toy_config(*SCENARIOS[name], *SHARED, *overrides)
-    learner = Learner(config, choose_compute(config, world, None))
-    start_in_general_position(learner)
+    state = TrainState(config, choose_runtime(config, world, None))
+    start_in_general_position(state)
     seen = {
-        "initial": gathered(dict(learner.student.named_parameters())),
+        "initial": gathered(dict(state.student.named_parameters())),
         "losses": [],
         "gradients": [],
         "teacher_lag": [],
     }
-    teacher_shards = dict(learner.ema.named_parameters())
+    teacher_shards = dict(state.ema.named_parameters())
     for step in range(STEPS):
-        now, batches = values_at(config, step, 24), batches_for(learner, photos, step)
+        now, batches = values_at(config, step, 24), batches_for(state, photos, step)
         if step == 1 and world.rank == 0:
             batches[0] = without_masks(batches[0])
         if step == 3:
             batches = [without_masks(batch) for batch in batches]
-        terms, finish_step = gradients_of(learner, batches, now)
+        terms, finish_step = gradients_of(state, batches, now)
         seen["losses"].append({key: float(term) for key, term in terms.items()})
         seen["gradients"].append(
-            gathered(
-                {key: weight.grad for key, weight in learner.student.named_parameters() if weight.grad is not None}
-            )
+            gathered({key: weight.grad for key, weight in state.student.named_parameters() if weight.grad is not None})
         )
         finish_step()
-        seen["teacher_lag"].append(teacher_lag(learner, teacher_shards, batches[0].global_crops))
-    seen["final"] = gathered({key: value for key, value in learner.state().items() if not key.startswith("optimizer")})
+        seen["teacher_lag"].append(teacher_lag(state, teacher_shards, batches[0].global_crops))
+    seen["final"] = gathered({key: value for key, value in state.tensors().items() if not key.startswith("optimizer")})
     with torch.no_grad():
-        seen["share_held"] = sum(local(weight).numel() for weight in learner.student.parameters()) / sum(
+        seen["share_held"] = sum(local(weight).numel() for weight in state.student.parameters()) / sum(
             map(torch.numel, seen["initial"].values())
         )
     return seen
@@ -76,16 +74,18 @@ def gathered(tensors):
 def without_masks(batch):
     if batch.masks is None:
         return batch
-    return batch._replace(masks=index_masks(np.zeros(batch.masks.hidden.shape, dtype=bool), len(batch.masks.picks)))
+    return batch._replace(
+        masks=index_masks(np.zeros(batch.masks.mask.shape, dtype=bool), len(batch.masks.patch_indices))
+    )
 
 
 @torch.no_grad()
-def teacher_lag(learner, shards, images):
+def teacher_lag(state, shards, images):
     """How far the teacher's output is from that of a plain copy of its present shards."""
-    plain = Network(learner.config.model, learner.config.heads)
+    plain = Network(state.config.model, state.config.heads)
     plain.load_state_dict(gathered(shards))
-    found, wanted = (network(images, None).cls for network in (learner.ema, plain))
-    release(learner.ema)
+    found, wanted = (network(images, None).cls for network in (state.ema, plain))
+    reshard(state.ema)
     return max(float((mine - theirs).abs().max()) for mine, theirs in zip(found, wanted, strict=True))
 
 

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file
 
 from dinotrain.config.network import BackboneSpec, HeadSpec, HeadsSpec, NetworkSpec
-from dinotrain.config.schedule import Curve, ScheduleConfig, Span
+from dinotrain.config.schedule import Duration, Schedule, ScheduleConfig
 from dinotrain.config.schema import BatchConfig, Config, CropsConfig, GramConfig, LossConfig, OptimConfig, RunConfig
+from dinotrain.data.augment.masks import index_masks
 from dinotrain.data.batches import MicroBatch
-from dinotrain.data.masks import index_masks
 from dinotrain.models.noise import Noise
 
 RENAMES = {
@@ -154,27 +154,29 @@ def _schedule(case):
         lr_scaling="linear" if given["lr_rule"] == "linear_256" else "sqrt",
         exact_end=form_b,
         scale_lr_end=form_b,
-        freeze=Span(given["freeze_last_layer_steps"]),
+        freeze=Duration(given["freeze_last_layer_steps"]),
     )
     names = {"teacher_momentum": "momentum", "teacher_temp": "temperature", "teacher_patch_temp": "patch_temperature"}
     for key, value in given.items():
         if isinstance(value, dict):
-            spans = Span(value["warmup_steps"]), Span(value.get("cosine_steps"))
-            curve = Curve(value["start"], value["peak"], value["end"], *spans)
+            spans = Duration(value["warmup_steps"]), Duration(value.get("cosine_steps"))
+            curve = Schedule(value["start"], value["peak"], value["end"], *spans)
         elif isinstance(value, list) and key.endswith("_temp"):
-            curve = Curve(*value, warmup=Span(given["teacher_temp_warmup_steps"]), per_epoch=_is_first_generation(case))
+            curve = Schedule(
+                *value, warmup=Duration(given["teacher_temp_warmup_steps"]), per_epoch=_is_first_generation(case)
+            )
         elif isinstance(value, list):
-            curve = Curve(0, *value)
+            curve = Schedule(0, *value)
         else:
             continue
         setattr(schedule, names.get(key, key), curve)
     if not form_b:
-        schedule.lr = Curve(0, given["base_lr"], given["min_lr"], Span(given["lr_warmup_steps"]))
+        schedule.lr = Schedule(0, given["base_lr"], given["min_lr"], Duration(given["lr_warmup_steps"]))
         # Form A has no curve for these two: they are constants, which only the steps record.
         first = case["steps"][0]
         for name, default in (("local_weight", 1.0), ("gram_weight", 0.0)):
             if name not in given:
-                setattr(schedule, name, Curve(peak=first.get(name, default)))
+                setattr(schedule, name, Schedule(peak=first.get(name, default)))
     if given["lr_rule"] == "4_sqrt_1024":
         schedule.lr.peak *= 4
         schedule.lr.end *= 4 if form_b else 1

@@ -8,7 +8,7 @@ from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema import ComputeConfig
 from dinotrain.kernels.attention import attend, attend_dense, build_layout
 from dinotrain.models.vit import ViT
-from dinotrain.train.compute import configure_torch
+from dinotrain.train.infra.runtime import configure_torch
 from tests.helpers import relative_error
 
 GROUPS = ((3, 201), (5, 41))  # real lengths, because PyTorch chooses its kernel by them

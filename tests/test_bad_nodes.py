@@ -5,9 +5,9 @@ import socket
 import numpy as np
 import pytest
 
-from dinotrain.launch.blame import ATTEMPT_BEGINS, find_blame, hosts_to_avoid
+from dinotrain.launch.bad_nodes import ATTEMPT_BEGINS, find_failure_cause, hosts_to_avoid
 from dinotrain.launch.folder import LaunchFolder
-from dinotrain.train.stragglers import READINGS, Reading, slow_ranks
+from dinotrain.train.monitor.stragglers import READINGS, Reading, slow_ranks
 from tests.helpers import records, torchrun
 
 
@@ -60,8 +60,8 @@ def test_who_is_blamed_for_a_crash(tmp_path, monkeypatch, notes, hosts, cause):
     for kind, rank, text, host in notes:
         monkeypatch.setenv("RANK", str(rank))
         launch.note(kind, text, [host])
-    blame = find_blame(launch, f"{ATTEMPT_BEGINS}\nsrun: error: z: task 3: Killed\n{ATTEMPT_BEGINS}\n{EXITS}")
-    assert list(blame.hosts) == hosts and cause in blame.cause
+    failure = find_failure_cause(launch, f"{ATTEMPT_BEGINS}\nsrun: error: z: task 3: Killed\n{ATTEMPT_BEGINS}\n{EXITS}")
+    assert list(failure.hosts) == hosts and cause in failure.cause
 
 
 @pytest.mark.parametrize(("needed", "avoided"), [(1, "acb"), (3, "ac"), (5, ""), (6, "")])

@@ -9,7 +9,7 @@ import pytest
 from benchmarks import gpu_check
 from benchmarks.request import Request, run_python
 from dinotrain.config.compose import load_config
-from dinotrain.train.work import flops_per_image, patch_tokens
+from dinotrain.train.infra.flops import flops_per_image, patch_tokens
 from tests.helpers import ROOT, torchrun, toy_words
 
 

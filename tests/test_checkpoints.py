@@ -20,13 +20,13 @@ from benchmarks.soak import WAYS, soak, stored_state
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.config.schema import CheckpointConfig, Config
-from dinotrain.eval.monitor import Monitor
+from dinotrain.eval.online import OnlineEvaluation
 from dinotrain.runs import checkpoint, saver
 from dinotrain.runs.checkpoint import Checkpoint, manifest_checksum
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.saver import Saver
 from dinotrain.train.job import run_training
-from tests.helpers import AT_PEAK_RATE, assert_same, losses, records, saved_steps, torchrun, weights
+from tests.helpers import AT_PEAK_LR, assert_same, losses, records, saved_steps, torchrun, weights
 
 STORED = Path(__file__).parent / "stored"
 DATA = "__0_0.distcp"
@@ -61,14 +61,14 @@ def reseal(saved, **changes):
 
 
 def test_a_damaged_checkpoint_is_named_set_aside_and_passed_over(train, capsys):
-    run = train("run", *AT_PEAK_RATE, "checkpoint.every=2")
+    run = train("run", *AT_PEAK_LR, "checkpoint.every=2")
     wanted, newest = (losses(run), weights(run)), run / "checkpoints/step_00000006"
     for kind, damage in DAMAGE.items():
         damage(newest)
         with pytest.raises(dinotrain.UserError):
             dinotrain.load_backbone(newest)
         capsys.readouterr()
-        train("run", *AT_PEAK_RATE, "checkpoint.every=2")
+        train("run", *AT_PEAK_LR, "checkpoint.every=2")
         shown = capsys.readouterr().out
         assert f"{newest} is damaged" in shown and "resuming from step 4" in shown, kind
         assert losses(run) == wanted[0]
@@ -175,7 +175,7 @@ def test_a_background_save_holds_the_values_of_its_moment(tmp_path):
 
 @pytest.mark.slow
 def test_saved_on_two_ranks_and_resumed_on_one_two_and_four(train, words, tmp_path):
-    settings = [*AT_PEAK_RATE, "model.layer_scale=0.1", "batch.size=16", "run.steps=14", "checkpoint.every=2"]
+    settings = [*AT_PEAK_LR, "model.layer_scale=0.1", "batch.size=16", "run.steps=14", "checkpoint.every=2"]
     settings += ["checkpoint.keep=null", "eval.holdout=0.3", "eval.every=7"]
     torchrun(2, "-m", "dinotrain", "train", *words("unbroken", *settings))
     unbroken = tmp_path / "unbroken"
@@ -196,7 +196,7 @@ def test_saved_on_two_ranks_and_resumed_on_one_two_and_four(train, words, tmp_pa
 
 @pytest.mark.slow
 def test_killed_at_random_moments_and_across_the_freeze(words, tmp_path):
-    settings = words("unused", *AT_PEAK_RATE, "run.steps=150", "schedule.freeze.steps=50", recipe="ibot_vits16")
+    settings = words("unused", *AT_PEAK_LR, "run.steps=150", "schedule.freeze.steps=50", recipe="ibot_vits16")
     kills = soak(settings, tmp_path, kills=5, ranks=1, seed=1, ways=WAYS)
     assert len({kill.way for kill in kills}) == 5 and kills[0].saved_step < 50 < kills[-1].logged_step
 
@@ -236,7 +236,7 @@ def test_a_step_is_saved_before_it_is_scored_and_damaged_metrics_block_no_resume
     with (tmp_path / "run/metrics.jsonl").open("ab") as file:
         file.write(b'\0\0\0"loss": 1}\n')
     with monkeypatch.context() as patch:
-        patch.setattr(Monitor, "look", lambda *arguments: open(tmp_path))  # noqa: PTH123, SIM115
+        patch.setattr(OnlineEvaluation, "look", lambda *arguments: open(tmp_path))  # noqa: PTH123, SIM115
         refusal("run")
     assert saved_steps(tmp_path / "run") == [2, 6]
     assert [record["step"] for record in records(train("run") / "eval.jsonl")] == [0, 6]

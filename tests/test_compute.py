@@ -4,14 +4,14 @@ import torch
 from dinotrain import UserError
 from dinotrain.config.compose import load_config
 from dinotrain.distributed import World
-from dinotrain.train.compute import Card, choose_compute
+from dinotrain.train.infra.runtime import GpuInfo, choose_runtime
 
-H100, V100, P100 = Card("H100", (9, 0)), Card("V100", (7, 0)), Card("P100", (6, 0))
+H100, V100, P100 = GpuInfo("H100", (9, 0)), GpuInfo("V100", (7, 0)), GpuInfo("P100", (6, 0))
 FOUR_NODES = World(rank=11, size=32, local_rank=3, local_size=8)
 
 
-def choose(card, *words, world=None):
-    return choose_compute(load_config(["recipe=dinov3_vitl16", *words]), world or World(), card)
+def choose(gpu, *words, world=None):
+    return choose_runtime(load_config(["recipe=dinov3_vitl16", *words]), world or World(), gpu)
 
 
 @pytest.fixture
@@ -22,30 +22,30 @@ def no_compiler(monkeypatch):
 
 
 def test_a_cpu_needs_no_flags_and_no_compiler(no_compiler):
-    compute = choose(None)
-    assert (compute.dtype, compute.compile, compute.uses_fsdp, compute.notices) == (torch.float32, False, False, ())
+    runtime = choose(None)
+    assert (runtime.dtype, runtime.compile, runtime.uses_fsdp, runtime.notices) == (torch.float32, False, False, ())
 
 
 def test_a_modern_card_gets_the_fast_path():
-    compute = choose(H100, world=FOUR_NODES)
-    assert (compute.dtype, compute.compile, compute.shard_size) == (torch.bfloat16, True, 8)
-    assert compute.device == torch.device("cuda", 3)
-    assert compute.workers.count > 0 and compute.workers.pin_memory
+    runtime = choose(H100, world=FOUR_NODES)
+    assert (runtime.dtype, runtime.compile, runtime.shard_size) == (torch.bfloat16, True, 8)
+    assert runtime.device == torch.device("cuda", 3)
+    assert runtime.workers.count > 0 and runtime.workers.pin_memory
 
 
 @pytest.mark.parametrize("precision", ["auto", "bf16"])
 def test_a_card_without_bf16_is_told_what_it_gets(precision):
-    compute = choose(V100, f"compute.precision={precision}")
-    assert compute.dtype == torch.float32
-    assert "V100 has no bf16, so the run is in float32" in compute.notices[0]
+    runtime = choose(V100, f"compute.precision={precision}")
+    assert runtime.dtype == torch.float32
+    assert "V100 has no bf16, so the run is in float32" in runtime.notices[0]
 
 
 def test_a_card_that_cannot_compile_runs_eagerly_and_says_so(no_compiler):
-    for card, reason in ((P100, "too old"), (H100, "no compiler")):
-        assert not choose(card).compile
-        assert reason in choose(card).notices[-1]
+    for gpu, reason in ((P100, "too old"), (H100, "no compiler")):
+        assert not choose(gpu).compile
+        assert reason in choose(gpu).notices[-1]
         with pytest.raises(UserError, match=reason):
-            choose(card, "compute.compile=true")
+            choose(gpu, "compute.compile=true")
 
 
 @pytest.mark.parametrize(
@@ -65,14 +65,14 @@ def test_shard_sizes(word, size):
         (V100, ["compute.attention=varlen"], 1, "needs bf16"),
     ],
 )
-def test_refusals_say_what_would_work(card, words, ranks, message):
+def test_refusals_say_what_would_work(gpu, words, ranks, message):
     with pytest.raises(UserError) as caught:
-        choose(card, *words, world=World(size=ranks))
+        choose(gpu, *words, world=World(size=ranks))
     assert message in str(caught.value)
 
 
 def test_the_7b_recipe_takes_float8_on_an_h100_and_says_that_an_a100_gets_bf16():
     config = load_config(["recipe=dinov3_7b"])
-    on_h100, on_a100 = (choose_compute(config, World(), card) for card in (H100, Card("A100", (8, 0))))
+    on_h100, on_a100 = (choose_runtime(config, World(), gpu) for gpu in (H100, GpuInfo("A100", (8, 0))))
     assert (on_h100.float8, on_a100.float8, on_a100.dtype) == ("rowwise", None, torch.bfloat16)
     assert "on A100 the linear maps are in bf16" in on_a100.notices[-1]

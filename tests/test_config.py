@@ -5,7 +5,7 @@ from dinotrain.config.changes import result_changes
 from dinotrain.config.compose import load_config
 from dinotrain.config.groups import group_options
 from dinotrain.config.lengths import settle
-from dinotrain.config.schedule import Curve, Span
+from dinotrain.config.schedule import Duration, Schedule
 from dinotrain.optim.schedules import scaled_lr, values_at
 
 IMAGENET = 1_281_167
@@ -119,7 +119,7 @@ def test_ibot_changes_its_temperature_once_an_epoch():
 
 def test_a_decay_shorter_than_the_run_then_stays():
     config = settled("recipe=dinov3_7b")
-    config.schedule.local_weight = Curve(1, 1, 0.5, warmup=Span(10), decay=Span(5))
+    config.schedule.local_weight = Schedule(1, 1, 0.5, warmup=Duration(10), decay=Duration(5))
     weights = [values_at(config, step, IMAGENET).local_weight for step in (9, 10, 12, 14, 15, 999)]
     assert weights == pytest.approx([1, 1, 0.75, 0.5, 0.5, 0.5])
 

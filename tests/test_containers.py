@@ -10,11 +10,11 @@ from pathlib import Path
 import pytest
 
 from benchmarks.soak import stored_state
-from dinotrain import host
 from dinotrain.cli import main
 from dinotrain.data import loader
 from dinotrain.data.sources import open_source
-from tests.helpers import AT_PEAK_RATE, assert_same, losses, torchrun
+from dinotrain.utils import host
+from tests.helpers import AT_PEAK_LR, assert_same, losses, torchrun
 from tests.slurm_cluster import logs
 
 PYTHON = "/opt/environment/bin/python"
@@ -124,7 +124,7 @@ def apptainer(tmp_path):
 
 @pytest.mark.slow
 def test_a_job_in_apptainer_is_preempted_crashes_and_ends_as_an_unbroken_one(cluster, apptainer, words, tmp_path):
-    settings, run = [*AT_PEAK_RATE, "run.steps=100", "checkpoint.every=20", "data.workers=1"], tmp_path / "runs/it's"
+    settings, run = [*AT_PEAK_LR, "run.steps=100", "checkpoint.every=20", "data.workers=1"], tmp_path / "runs/it's"
     (tmp_path / "work").mkdir()
     job = cluster.launch(*words("runs/it's", *settings), *apptainer, cwd=tmp_path / "work")
     cluster.wait_for_steps(job, run, attempt=1)

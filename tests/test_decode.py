@@ -10,8 +10,8 @@ import torch
 from PIL import Image, ImageOps
 
 from dinotrain.data import decode as decoder
+from dinotrain.data.augment.crops import as_tensor, random_region
 from dinotrain.data.batches import training_decoding
-from dinotrain.data.crops import as_tensor, random_region
 from dinotrain.data.decode import Decoding
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.sources import open_source

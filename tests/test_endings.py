@@ -18,12 +18,12 @@ import pytest
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.data.sources.files import FileSource
-from dinotrain.launch.blame import find_blame
+from dinotrain.launch.bad_nodes import find_failure_cause
 from dinotrain.launch.folder import SMOKE, Ending, LaunchFolder
 from dinotrain.launch.task import run_rank
 from dinotrain.runs.folder import RunFolder
-from dinotrain.stopping import FROM_TERMINAL, STOP_SIGNALS
-from dinotrain.train.loop import Loop
+from dinotrain.train.trainer import Trainer
+from dinotrain.utils.signals import FROM_TERMINAL, STOP_SIGNALS
 from tests import faulty_rank
 from tests.faulty_rank import with_faults
 from tests.helpers import ONE_THREAD, ROOT, losses, saved_steps, torchrun, wait_until
@@ -35,8 +35,8 @@ LONG = "run.steps=500", "checkpoint.every=500", "eval.holdout=0"
 @pytest.fixture
 def at_step_2(monkeypatch):
     def plant(action):
-        monkeypatch.setitem(faulty_rank.FAULTS, "planted", lambda raws, learner: action())
-        monkeypatch.setattr(Loop, "_take_step", with_faults({2: "planted"}))
+        monkeypatch.setitem(faulty_rank.FAULTS, "planted", lambda raws, state: action())
+        monkeypatch.setattr(Trainer, "_take_step", with_faults({2: "planted"}))
 
     return plant
 
@@ -90,7 +90,7 @@ def test_a_closed_pipe_stops_the_run_and_a_lost_terminal_does_not(train, at_step
     ("fault", "cause"), [("kill_worker", "worker was killed by SIGKILL"), ("freeze_worker", "no batch came for 4 s")]
 )
 def test_a_lost_worker_gives_one_line_and_a_checkpoint(refusal, monkeypatch, tmp_path, capsys, fault, cause):
-    monkeypatch.setattr(Loop, "_take_step", with_faults({2: fault}))
+    monkeypatch.setattr(Trainer, "_take_step", with_faults({2: fault}))
     assert cause in refusal("run", *LONG, "data.workers=1", "health.timeout_s=4.5")
     assert saved_steps(tmp_path / "run") == [len(losses(tmp_path / "run"))]
     assert status(tmp_path / "run", capsys)["state"] == "failed" and not multiprocessing.active_children()
@@ -144,8 +144,8 @@ def test_vanished_data_is_requeued_and_no_host_is_blamed(launched, at_step_2, ph
         shutil.copytree(photos, tmp_path / "data")
         at_step_2(lambda: (tmp_path / "data").rename(tmp_path / "away"))
     launch = launched(*LONG, f"data.path={tmp_path / 'data'}")
-    blame = find_blame(launch, "srun: error: node1: task 0: Exited with exit code 2")
-    assert launch.ending() == Ending.CRASHED and str(tmp_path / "data") in blame.cause and not blame.hosts
+    failure = find_failure_cause(launch, "srun: error: node1: task 0: Exited with exit code 2")
+    assert launch.ending() == Ending.CRASHED and str(tmp_path / "data") in failure.cause and not failure.hosts
     assert len(saved_steps(launch.run.path)) == is_running
 
 

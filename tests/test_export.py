@@ -13,15 +13,15 @@ from dinotrain.config.network import BackboneSpec
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.network import build_backbone
 from dinotrain.runs.checkpoint import Checkpoint
-from dinotrain.runs.files import remove_folder
 from dinotrain.runs.history import Origin
+from dinotrain.utils.files import remove_folder
 from dinotrain.weights import export as exporter
 from dinotrain.weights.export import with_timm, with_transformers
 from dinotrain.weights.folder import write_folder
 from dinotrain.weights.foreign import read_foreign
 from dinotrain.weights.layouts.base import convnext_spec, resnet_spec
 from dinotrain.weights.stored import StoredBackbone
-from tests.helpers import AT_PEAK_RATE, ROOT, assert_same, randomise, relative_error, tokens, weights
+from tests.helpers import AT_PEAK_LR, ROOT, assert_same, randomise, relative_error, tokens, weights
 
 ROPE = BackboneSpec(32, 2, 2, 8, layer_scale=1.0, qkv_bias="masked_key")
 TABLE = BackboneSpec(32, 2, 2, 8, position="table", table_grid=4)
@@ -102,7 +102,7 @@ def test_an_export_that_fails_its_check_is_not_kept_and_none_overwrites(tmp_path
 def test_bf16_from_a_checkpoint_that_is_pruned_meanwhile_with_its_card(train, tmp_path, monkeypatch):
     spec = replace(ROPE, patch_size=4, registers=4, norm_eps=1e-5, qkv_bias="none")
     start = f"init.weights={source(spec, tmp_path / 'source')}"
-    run = train("run", start, *AT_PEAK_RATE, "checkpoint.every=3", "eval.holdout=0.2", "eval.every=3")
+    run = train("run", start, *AT_PEAK_LR, "checkpoint.every=3", "eval.holdout=0.2", "eval.every=3")
     wanted, verify = weights(saved := run / "checkpoints/step_00000003"), Checkpoint.verify
     with monkeypatch.context() as patch:
         patch.setattr(Checkpoint, "verify", lambda checkpoint: remove_folder(saved) or verify(checkpoint))
@@ -118,7 +118,7 @@ def test_bf16_from_a_checkpoint_that_is_pruned_meanwhile_with_its_card(train, tm
 
 @pytest.mark.parametrize("recipe", ["dino_vits16", "ibot_vits16", "dinov2_vitg14", "dinov3_7b", "dino_resnet50"])
 def test_a_runs_backbone_opens_in_transformers_with_its_processor(train, recipe):
-    run = train("run", "run.steps=2", *AT_PEAK_RATE, recipe=recipe)
+    run = train("run", "run.steps=2", *AT_PEAK_LR, recipe=recipe)
     assert_same(weights(run / "backbone"), weights(run / "checkpoints/step_00000002"))
     ours, processor = dinotrain.load_backbone(run), transformers.AutoImageProcessor.from_pretrained(run / "backbone")
     grey = processor(Image.new("L", (90, 70), 255), return_tensors="pt")["pixel_values"]

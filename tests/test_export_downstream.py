@@ -13,7 +13,7 @@ import dinotrain
 from dinotrain.weights.backbone import read_backbone
 from dinotrain.weights.export import with_timm, with_transformers
 from dinotrain.weights.foreign import read_foreign
-from tests.helpers import AT_PEAK_RATE, relative_error, tokens
+from tests.helpers import AT_PEAK_LR, relative_error, tokens
 from tests.test_export import SPECS, export, source
 from tests.test_weights_in import saved
 
@@ -56,7 +56,7 @@ def test_a_table_stays_whole_for_a_library_that_resizes_it_alike(tmp_path):
 
 @torch.enable_grad()
 def test_a_runs_own_backbone_is_exact_at_its_processors_size(train):
-    run = train("run", "run.steps=1", "model.table_grid=7", *AT_PEAK_RATE, recipe="dino_vits16") / "backbone"
+    run = train("run", "run.steps=1", "model.table_grid=7", *AT_PEAK_LR, recipe="dino_vits16") / "backbone"
     images = transformers.AutoImageProcessor.from_pretrained(run)(PHOTO, return_tensors="pt")["pixel_values"]
     found = transformers.AutoModel.from_pretrained(run)(images).last_hidden_state
     wanted = tokens(dinotrain.load_backbone(run.parent / "checkpoints/step_00000001"), images)

@@ -9,9 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from dinotrain.config.compose import load_config
 from dinotrain.distributed import World, local, whole
 from dinotrain.optim.schedules import values_at
-from dinotrain.train.compute import choose_compute
-from dinotrain.train.learner import Learner
-from tests.helpers import AT_PEAK_RATE, batches_for, gradients_of, lone_learner, toy_config
+from dinotrain.train.infra.runtime import choose_runtime
+from dinotrain.train.state import TrainState
+from tests.helpers import AT_PEAK_LR, batches_for, gradients_of, lone_state, toy_config
 from tests.reference_case import Case
 from tests.test_reference import CASES, replay
 
@@ -27,18 +27,18 @@ BF16, COMPILED = "compute.precision=bf16", "compute.compile=true"
 
 def two_steps(recipe, photos, *words):
     """The losses, and the first step's gradients."""
-    config = toy_config(*RECIPES[recipe], *AT_PEAK_RATE, "schedule.lr.peak=1e-4", *PLAIN, *words)
+    config = toy_config(*RECIPES[recipe], *AT_PEAK_LR, "schedule.lr.peak=1e-4", *PLAIN, *words)
     losses, gradients = [], []
-    with lone_learner(config) as learner:
+    with lone_state(config) as state:
         for step in range(2):
             now = values_at(config, step, 24)
-            terms, finish_step = gradients_of(learner, batches_for(learner, photos, step), now)
+            terms, finish_step = gradients_of(state, batches_for(state, photos, step), now)
             losses.append(float(terms["loss"]))
             gradients.append(
-                {name: whole(weight.grad).cpu().clone() for name, weight in learner.student.named_parameters()}
+                {name: whole(weight.grad).cpu().clone() for name, weight in state.student.named_parameters()}
             )
             finish_step()
-        assert {tensor.dtype for tensor in (*learner.state().values(), *gradients[0].values())} == {torch.float32}
+        assert {tensor.dtype for tensor in (*state.tensors().values(), *gradients[0].values())} == {torch.float32}
     return losses, gradients[0]
 
 
@@ -120,7 +120,7 @@ def test_a_rank_of_256_allocates_only_its_shards_of_7b():
     config, world = load_config(["recipe=dinov3_7b", "model.depth=1"]), World(size=256, local_size=8)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=256)
     try:
-        state = Learner(config, choose_compute(config, world, None)).state().values()
+        state = TrainState(config, choose_runtime(config, world, None)).tensors().values()
         held = sum(local(tensor).untyped_storage().nbytes() for tensor in state)
         assert held == pytest.approx(sum(4 * tensor.numel() for tensor in state) / 256, rel=0.05)
     finally:

@@ -7,11 +7,11 @@ import textwrap
 import pytest
 import torch
 
-from dinotrain.train.first_contact import referee
-from tests.helpers import AT_PEAK_RATE, losses, torchrun
+from dinotrain.train.infra.first_contact import referee
+from tests.helpers import AT_PEAK_LR, losses, torchrun
 
 on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off where there is a GPU")
-SETTINGS = [*AT_PEAK_RATE, "run.steps=3", "model.layer_scale=0.5", "model.drop_path=0.3", "model.depth=1"]
+SETTINGS = [*AT_PEAK_LR, "run.steps=3", "model.layer_scale=0.5", "model.drop_path=0.3", "model.depth=1"]
 CONTACT = [*SETTINGS, "compute.first_contact=true"]
 ONLY_NORM = ["model.position=table", "model.ffn=swiglu", "optim.name=sgd", "compute.attention=sdpa"]
 PRELUDE = """

@@ -8,15 +8,15 @@ import torch
 
 from benchmarks.soak import stored_state
 from dinotrain.kernels.prototypes import Chunking
-from dinotrain.objectives.signs import feature_rank, target_signs
+from dinotrain.objectives.diagnostics import feature_rank, target_diagnostics
 from dinotrain.objectives.targets import teacher_rows
-from dinotrain.train.loop import Loop
+from dinotrain.train.trainer import Trainer
 from tests.faulty_rank import with_faults
-from tests.helpers import AT_PEAK_RATE, alerts, assert_same, losses, records, saved_steps, torchrun, weights
+from tests.helpers import AT_PEAK_LR, alerts, assert_same, losses, records, saved_steps, torchrun, weights
 
 
 def test_a_value_that_is_not_finite_on_one_rank_changes_nothing_anywhere(words, tmp_path):
-    settings = [*AT_PEAK_RATE, "run.steps=7", "checkpoint.every=1", "checkpoint.keep=null", "loss.targets=centering"]
+    settings = [*AT_PEAK_LR, "run.steps=7", "checkpoint.every=1", "checkpoint.keep=null", "loss.targets=centering"]
     settings += ["schedule.gram_weight.peak=1", "gram.refresh_every=2"]
     shown = torchrun(2, "-m", "tests.faulty_rank", "crops,teacher,gradient", "2,4,6", *words("run", *settings))
     run = tmp_path / "run"
@@ -32,7 +32,7 @@ def test_a_value_that_is_not_finite_on_one_rank_changes_nothing_anywhere(words, 
 
 
 def test_several_in_a_row_stop_the_run_however_seldom_it_logs(refusal, monkeypatch, tmp_path):
-    monkeypatch.setattr(Loop, "_take_step", with_faults(dict.fromkeys([2, 3, 5, 6, 7], "crops")))
+    monkeypatch.setattr(Trainer, "_take_step", with_faults(dict.fromkeys([2, 3, 5, 6, 7], "crops")))
     message = refusal("run", "run.steps=500", "log.every=400", "checkpoint.every=4", "health.max_skips=3")
     assert "diverged: dino not finite at step 7" in message
     assert saved_steps(tmp_path / "run") == [4]
@@ -47,11 +47,11 @@ def test_several_in_a_row_stop_the_run_however_seldom_it_logs(refusal, monkeypat
     ],
     ids=["uniform", "one-prototype", "healthy"],
 )
-def test_signs_of_the_targets(codes, entropy, information, use):
-    padded, real = torch.cat([codes, torch.randn(3, 4)]), torch.arange(11) < 8
+def test_signs_of_the_targets(bottleneck, entropy, information, use):
+    padded, real = torch.cat([bottleneck, torch.randn(3, 4)]), torch.arange(11) < 8
     rows = teacher_rows(padded[None], torch.eye(4), real)
-    signs = target_signs([rows], torch.tensor(0.01), torch.zeros(4), Chunking(chunk_bytes=48))
-    assert list(map(float, signs.values())) == pytest.approx([entropy, information, use], abs=1e-5)
+    diagnostics = target_diagnostics([rows], torch.tensor(0.01), torch.zeros(4), Chunking(chunk_bytes=48))
+    assert list(map(float, diagnostics.values())) == pytest.approx([entropy, information, use], abs=1e-5)
 
 
 def test_feature_rank_counts_directions():
@@ -73,7 +73,7 @@ def test_collapse_is_named_by_head_but_not_during_the_warm_up(train, capsys):
 
 
 def test_how_often_signs_are_taken_does_not_alter_the_run(train):
-    assert_same(weights(train("often", *AT_PEAK_RATE)), weights(train("seldom", *AT_PEAK_RATE, "log.every=5")))
+    assert_same(weights(train("often", *AT_PEAK_LR)), weights(train("seldom", *AT_PEAK_LR, "log.every=5")))
 
 
 def test_out_of_memory_lists_what_keeps_the_result_first(refusal):
@@ -93,7 +93,7 @@ def test_wandb_has_one_run_across_restarts(train, offline_wandb):
 
 
 def test_collapse_and_failure_raise_alerts(refusal, offline_wandb, monkeypatch, tmp_path):
-    monkeypatch.setattr(Loop, "_take_step", with_faults({5: "crops"}))
+    monkeypatch.setattr(Trainer, "_take_step", with_faults({5: "crops"}))
     flat = "schedule.patch_temperature.peak=100", "health.collapse_steps=1", "schedule.lr.warmup.steps=1"
     refusal("run", *flat, "health.max_skips=1", "wandb.project=tests")
     sent = alerts(tmp_path / "run")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from dinotrain.cli import main
-from tests.helpers import AT_PEAK_RATE, losses, records, wait_until
+from tests.helpers import AT_PEAK_LR, losses, records, wait_until
 
 pytestmark = pytest.mark.slow
 ONE_NODE = "cluster.nodes=1"
@@ -28,7 +28,7 @@ def test_from_a_raw_pool_to_two_scored_students(cluster, train, words, photos, t
     )
 
     first, data = tmp_path / "first", f"data.path={mixture}"
-    settings = words("first", *AT_PEAK_RATE, data, "run.steps=200", "checkpoint.snapshot_every=40", recipe="dinov3_7b")
+    settings = words("first", *AT_PEAK_LR, data, "run.steps=200", "checkpoint.snapshot_every=40", recipe="dinov3_7b")
     cluster.wait_for_steps(job := launch(*settings), first, attempt=1)
     cluster.preempt(hold_s=600)
     wait_until(lambda: cluster.status(first)["state"] == "requeued", "the preemption", pause=1)

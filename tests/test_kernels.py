@@ -18,8 +18,8 @@ from dinotrain.models.network import Network
 from dinotrain.optim.mixed_precision import WorkingCopy
 from dinotrain.optim.optimizer import Optimizer
 from dinotrain.optim.schedules import values_at
-from dinotrain.train.float8 import convert_to_float8
-from tests.helpers import AT_PEAK_RATE, TRITON_DEVICES, randomise, relative_error, toy_config
+from dinotrain.train.infra.float8 import convert_to_float8
+from tests.helpers import AT_PEAK_LR, TRITON_DEVICES, randomise, relative_error, toy_config
 
 pytestmark = pytest.mark.parametrize("device", TRITON_DEVICES)
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bf16"])
@@ -170,7 +170,7 @@ def test_a_float8_layer_matches_torchaos(device, float8_casts):
     ids=["clipped by module", "clipped by tensor", "unclipped"],
 )
 def test_adamw(device, words):
-    config = toy_config("dinov3_vits16", *AT_PEAK_RATE, "model.dim=48", "model.depth=1", *words)
+    config = toy_config("dinov3_vits16", *AT_PEAK_LR, "model.dim=48", "model.depth=1", *words)
     networks = [randomise(Network(config.model, config.heads)).to(device) for _ in range(2)]
     changes = [{"prototypes_frozen": True}, {"backbone_frozen": True}, {"prototypes_frozen": False}, {}]
     histories = []

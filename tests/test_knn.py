@@ -8,7 +8,7 @@ from dinotrain.data.loader import Workers
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World
 from dinotrain.eval.knn import knn_predict
-from dinotrain.eval.monitor import build_knn
+from dinotrain.eval.online import build_knn
 from tests.helpers import toy_config
 
 

@@ -21,7 +21,7 @@ from dinotrain.data.loader import usual_workers
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World
 from dinotrain.launch.folder import Ending, LaunchFolder, launches_of
-from dinotrain.launch.footprint import Footprint
+from dinotrain.launch.memory import Footprint
 from dinotrain.launch.plan import make_plan
 from dinotrain.launch.requeue import decide
 from dinotrain.launch.script import build_executor

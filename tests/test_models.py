@@ -111,17 +111,20 @@ def one_crop(model, crop, mask, noise, group, index):
 
 @pytest.mark.parametrize("name", SPECS)
 @pytest.mark.parametrize("picks", [None, torch.tensor([3, 16, 47, 63, 0, 0])], ids=["all", "picked"])
-def test_packed_equals_crop_by_crop(name, picks):
+def test_packed_equals_crop_by_crop(name, patch_indices):
     spec = SPECS[name]
     model = randomise(ViT(spec))
     images, local_crops = torch.randn(4, spec.channels, 16, 16), torch.randn(6, spec.channels, 8, 8)
     masks, noise = torch.rand(4, 16) < 0.3, draw_noise(spec, [4, 6], np.random.default_rng(0))
 
-    packed = model(images, local_crops, masks, noise, picks)
+    packed = model(images, local_crops, masks, noise, patch_indices)
     large = torch.stack([one_crop(model, crop, masks[index], noise, 0, index) for index, crop in enumerate(images)])
     small = torch.stack([one_crop(model, crop, None, noise, 1, index) for index, crop in enumerate(local_crops)])
     patches = large[:, spec.prefix_tokens :]
-    apart = torch.cat([large[:, 0], small[:, 0]]), patches if picks is None else patches.flatten(0, 1)[picks]
+    apart = (
+        torch.cat([large[:, 0], small[:, 0]]),
+        patches if patch_indices is None else patches.flatten(0, 1)[patch_indices],
+    )
 
     probes = [torch.randn_like(part) for part in packed]
     found, wanted = (

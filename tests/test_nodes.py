@@ -18,9 +18,9 @@ from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.data.decode import Decoding, decode
 from dinotrain.data.loader import Workers, prefetch
-from dinotrain.parallel import in_processes
 from dinotrain.train.job import run_training
-from dinotrain.train.pace import collecting_in_step
+from dinotrain.train.monitor.throughput import collecting_in_step
+from dinotrain.utils.processes import in_processes
 from tests.helpers import ROOT, losses, torchrun, wait_until
 from tests.slurm_cluster import obstacle
 

@@ -12,8 +12,8 @@ from dinotrain.kernels.prototypes import (
     plain_cross_entropy,
     target_probabilities,
 )
+from dinotrain.objectives.losses import gram_loss, koleo_loss
 from dinotrain.objectives.targets import moved_centre, sinkhorn_bias, teacher_rows
-from dinotrain.objectives.terms import gram_loss, koleo_loss
 from tests.helpers import relative_error
 
 K, WIDTH = 96, 8
@@ -40,16 +40,16 @@ def probabilities(rows, bias):
 @pytest.mark.parametrize("views", [1, 5])
 @pytest.mark.parametrize("chunk_rows", [1, 17, 1000])
 def test_chunked_loss_equals_the_plain_one(device, largest_logit, views, chunk_rows):
-    codes, prototypes = unit(views, 37), largest_logit * unit(K)
-    prototypes[:2] = largest_logit * torch.stack([codes[0, 0], -codes[0, 0]])
-    codes, prototypes = codes.to(device).requires_grad_(), prototypes.to(device).requires_grad_()
-    teacher = TeacherLogits(codes.detach()[:2].roll(1, 1), prototypes.detach())
+    bottleneck, prototypes = unit(views, 37), largest_logit * unit(K)
+    prototypes[:2] = largest_logit * torch.stack([bottleneck[0, 0], -bottleneck[0, 0]])
+    bottleneck, prototypes = bottleneck.to(device).requires_grad_(), prototypes.to(device).requires_grad_()
+    teacher = TeacherLogits(bottleneck.detach()[:2].roll(1, 1), prototypes.detach())
     targets = Targets(teacher, TEMPERATURE.to(device), torch.randn(K, device=device))
     pairing = torch.randn(views, 2, device=device).softmax(1) if views > 1 else None
-    arguments = codes, prototypes, 0.1, targets, pairing, torch.rand(views, 37, device=device)
+    arguments = bottleneck, prototypes, 0.1, targets, pairing, torch.rand(views, 37, device=device)
 
     def results(loss, entropies):
-        return loss.detach(), entropies, *torch.autograd.grad(3 * loss, [codes, prototypes])
+        return loss.detach(), entropies, *torch.autograd.grad(3 * loss, [bottleneck, prototypes])
 
     found = results(*cross_entropy(*arguments, Chunking(4 * K * views * chunk_rows)))
     wanted = results(*plain_cross_entropy(*arguments))
@@ -60,28 +60,28 @@ def test_chunked_loss_equals_the_plain_one(device, largest_logit, views, chunk_r
 @pytest.mark.parametrize("largest_logit", [1, 50])
 @pytest.mark.parametrize("keep_bytes", [0, 4 * 2 * 13 * K, 1 << 30])
 def test_sinkhorn_bias_gives_the_targets_of_the_whole_batch(largest_logit, keep_bytes):
-    codes, prototypes = unit(3, 2, 13), largest_logit * unit(K)
-    prototypes[:2] = largest_logit * torch.stack([codes[0, 0, 0], -codes[0, 0, 0]])
-    batch = [teacher_rows(part, prototypes) for part in codes]
+    bottleneck, prototypes = unit(3, 2, 13), largest_logit * unit(K)
+    prototypes[:2] = largest_logit * torch.stack([bottleneck[0, 0, 0], -bottleneck[0, 0, 0]])
+    batch = [teacher_rows(part, prototypes) for part in bottleneck]
     bias = sinkhorn_bias(batch, TEMPERATURE, 3, Chunking(SEVERAL_CHUNKS.chunk_bytes, keep_bytes))
     found = torch.cat([probabilities(rows, bias) for rows in batch])
     torch.testing.assert_close(
-        found, whole_sinkhorn(codes.flatten(0, 2) @ prototypes.T), atol=1e-5 * largest_logit, rtol=0
+        found, whole_sinkhorn(bottleneck.flatten(0, 2) @ prototypes.T), atol=1e-5 * largest_logit, rtol=0
     )
 
 
 def test_sinkhorn_survives_a_prototype_that_every_row_rejects():
-    codes, prototypes = F.normalize(0.1 * unit(1, 20) + torch.eye(WIDTH)[0], dim=-1), unit(K)
+    bottleneck, prototypes = F.normalize(0.1 * unit(1, 20) + torch.eye(WIDTH)[0], dim=-1), unit(K)
     prototypes[0] = -50 * torch.eye(WIDTH)[0]
-    rows = teacher_rows(codes, prototypes)
+    rows = teacher_rows(bottleneck, prototypes)
     found = probabilities(rows, sinkhorn_bias([rows], TEMPERATURE, 3, SEVERAL_CHUNKS))
-    torch.testing.assert_close(found, whole_sinkhorn(codes[0] @ prototypes.T), atol=5e-4, rtol=0)
+    torch.testing.assert_close(found, whole_sinkhorn(bottleneck[0] @ prototypes.T), atol=5e-4, rtol=0)
 
 
 def test_padding_changes_no_target_and_no_centre():
-    codes, prototypes, centre = unit(1, 30), 50 * unit(K), torch.randn(K)
-    bare = [teacher_rows(codes[:, :11], prototypes)]
-    padded = [teacher_rows(codes, prototypes, torch.arange(30) < real) for real in (11, 0)]
+    bottleneck, prototypes, centre = unit(1, 30), 50 * unit(K), torch.randn(K)
+    bare = [teacher_rows(bottleneck[:, :11], prototypes)]
+    padded = [teacher_rows(bottleneck, prototypes, torch.arange(30) < real) for real in (11, 0)]
     biases = [sinkhorn_bias(batch, TEMPERATURE, 3, SEVERAL_CHUNKS) for batch in (bare, padded)]
     torch.testing.assert_close(
         probabilities(padded[0], biases[1]), probabilities(bare[0], biases[0]), atol=5e-4, rtol=0
@@ -90,19 +90,21 @@ def test_padding_changes_no_target_and_no_centre():
 
 
 def test_nothing_but_padding_gives_a_zero_loss_and_leaves_the_centre():
-    codes, prototypes, centre = unit(1, 8).requires_grad_(), unit(K), torch.randn(K)
+    bottleneck, prototypes, centre = unit(1, 8).requires_grad_(), unit(K), torch.randn(K)
     rows = teacher_rows(unit(1, 8), prototypes, torch.zeros(8, dtype=torch.bool))
     targets = Targets(rows.logits, TEMPERATURE, sinkhorn_bias([rows], TEMPERATURE, 3, SEVERAL_CHUNKS))
-    loss, _ = cross_entropy(codes, prototypes, 0.1, targets, None, torch.zeros(1, 8), SEVERAL_CHUNKS)
+    loss, _ = cross_entropy(bottleneck, prototypes, 0.1, targets, None, torch.zeros(1, 8), SEVERAL_CHUNKS)
     assert loss == 0
-    assert torch.autograd.grad(loss, codes)[0].abs().max() == 0
+    assert torch.autograd.grad(loss, bottleneck)[0].abs().max() == 0
     assert torch.equal(moved_centre(centre, [rows], 0.9), centre)
 
 
 def test_the_centre_follows_the_mean_of_the_micro_batches_means():
-    codes, prototypes, centre = unit(2, 1, 9), unit(K), torch.randn(K)
-    batch = [teacher_rows(part, prototypes, torch.arange(9) < real) for part, real in zip(codes, (2, 9), strict=True)]
-    mean = ((codes[0, 0, :2] @ prototypes.T).mean(0) + (codes[1, 0] @ prototypes.T).mean(0)) / 2
+    bottleneck, prototypes, centre = unit(2, 1, 9), unit(K), torch.randn(K)
+    batch = [
+        teacher_rows(part, prototypes, torch.arange(9) < real) for part, real in zip(bottleneck, (2, 9), strict=True)
+    ]
+    mean = ((bottleneck[0, 0, :2] @ prototypes.T).mean(0) + (bottleneck[1, 0] @ prototypes.T).mean(0)) / 2
     torch.testing.assert_close(moved_centre(centre, batch, 0.9), 0.9 * centre + 0.1 * mean)
 
 

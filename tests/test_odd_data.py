@@ -97,7 +97,7 @@ def test_the_picture_of_a_batch_shows_what_the_model_gets(photos, tmp_path):
     assert main(["visualize", *words]) == 0
     sheet, batch, side = np.asarray(Image.open(tmp_path / "batch.png")), first_batch(photos), 96
     mean, std = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
-    for crop, hidden in enumerate(batch.masks.hidden):
+    for crop, hidden in enumerate(batch.masks.mask):
         view, image = divmod(crop, 4)
         top, lefts = HEADER + image * (side + GAP), (GAP + column * (side + GAP) for column in (view, 2 + view))
         plain, masked = (sheet[top : top + side : 6, left : left + side : 6] for left in lefts)

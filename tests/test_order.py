@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dinotrain import UserError
-from dinotrain.data.order import WINDOW_SHARDS, stream_indices
+from dinotrain.data.sampling.order import WINDOW_SHARDS, stream_indices
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Slots, Source
 from dinotrain.data.sources.mixture import Mixture, Part

@@ -11,11 +11,11 @@ import dinotrain
 from benchmarks.soak import stored_state
 from dinotrain.cli import main
 from dinotrain.eval.inside import cls_attention
-from dinotrain.eval.monitor import dense_signs
+from dinotrain.eval.online import dense_diagnostics
 from dinotrain.eval.pictures.drawing import GAP, HEADER
 from dinotrain.eval.pictures.features import foreground, similarity_map, top_mass
 from dinotrain.models.backbone import Features
-from tests.helpers import AT_PEAK_RATE, assert_same, records, torchrun
+from tests.helpers import AT_PEAK_LR, assert_same, records, torchrun
 from tests.shapes import draw_shapes
 from tests.test_weights_in import saved
 
@@ -43,8 +43,10 @@ def test_masks_foreground_and_similarity_on_a_planted_object():
 
 def test_the_signs_of_dense_decay_by_hand():
     halves = torch.eye(2)[torch.tensor([0, 0, 1, 1] * 4)]
-    signs = dense_signs(Features(torch.tensor([[1.0, 0], [1, 0]]), torch.stack([halves, halves[:1].expand(16, 2)])))
-    torch.testing.assert_close(signs, torch.tensor([[0.5, (2 / 3 + 1) / 2 - 0.5], [1, 0]]))
+    diagnostics = dense_diagnostics(
+        Features(torch.tensor([[1.0, 0], [1, 0]]), torch.stack([halves, halves[:1].expand(16, 2)]))
+    )
+    torch.testing.assert_close(diagnostics, torch.tensor([[0.5, (2 / 3 + 1) / 2 - 0.5], [1, 0]]))
 
 
 def test_each_picture_keeps_the_images_aspect(train, tmp_path):
@@ -65,10 +67,10 @@ def test_scoring_on_two_ranks_gives_the_same_scores_and_changes_no_weight(train,
         "eval.every=2",
         "eval.holdout=0.3",
         f"eval.dense={draw_shapes(tmp_path / 'shapes', 21, 32)}",
-        *AT_PEAK_RATE,
+        *AT_PEAK_LR,
     )
     scored = train("scored", *scoring, "model.layer_scale=0.1")
-    assert_same(stored_state(scored), stored_state(train("plain", *AT_PEAK_RATE, "model.layer_scale=0.1")))
+    assert_same(stored_state(scored), stored_state(train("plain", *AT_PEAK_LR, "model.layer_scale=0.1")))
     torchrun(2, "-m", "dinotrain", "train", *words("two", *scoring, "model.layer_scale=0.1"))
     for one, two in zip(records(scored / "eval.jsonl"), records(tmp_path / "two/eval.jsonl"), strict=True):
         assert set(one) == {"step", "knn", "dense_miou", "cls_patch_similarity", "patch_locality"}

@@ -9,12 +9,12 @@ import pytest
 from dinotrain import UserError
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
-from dinotrain.launch.footprint import Footprint
 from dinotrain.launch.hardware import planned_gpu
+from dinotrain.launch.memory import Footprint
 from dinotrain.launch.plan import make_plan, planned_world
 from dinotrain.launch.smoke import judge_network
 from dinotrain.launch.step_time import step_time
-from dinotrain.train.gpus import GPUS, known_gpu
+from dinotrain.train.infra.gpus import GPUS, known_gpu
 from tests.helpers import ROOT
 
 LARGE = "recipe=dinov3_7b cluster.nodes=32"

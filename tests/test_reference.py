@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dinotrain.optim.schedules import values_at
-from tests.helpers import gradients_of, lone_learner, relative_error
+from tests.helpers import gradients_of, lone_state, relative_error
 from tests.reference_case import Case
 
 VECTORS = Path(os.environ.get("DINOTRAIN_VECTORS") or Path(__file__).parent / "vectors")
@@ -35,45 +35,45 @@ def replay(case, device):
     compute = case.config.compute
     compute.device, compute.precision, compute.compile = device, "float32", False
     compute.loss_chunk_mib = 0.004  # several chunks, as in a real run
-    with lone_learner(case.config, case.frozen_teacher) as learner:
-        kept = "ema" if learner.distils else "teacher"
-        networks = {"student": learner.student, "teacher": learner.teacher, kept: learner.ema}
-        for role, network in {**networks, "gram_teacher": learner.gram_teacher}.items():
+    with lone_state(case.config, case.frozen_teacher) as state:
+        kept = "ema" if state.distils else "teacher"
+        networks = {"student": state.student, "teacher": state.teacher, kept: state.ema}
+        for role, network in {**networks, "gram_teacher": state.gram_teacher}.items():
             if network:
                 missing, unused = network.load_state_dict(case.weights(f"init.{role}."), strict=False)
                 assert not unused and set(missing) <= ({"backbone.mask_token"} if role != "student" else set())
-        for head, centre in learner.centres.items():
+        for head, centre in state.centres.items():
             centre.copy_(case.centres("init")[head])
 
-        check_features(case, learner, case.batch(1, device))
+        check_features(case, state, case.batch(1, device))
         for number, recorded in enumerate(case.settings["steps"], start=1):
-            check_step(case, learner, number, recorded)
-        check_weights(case, learner.student, "final.student.", STUDENT)
-        check_weights(case, learner.ema, f"final.{kept}.", TEACHER)
+            check_step(case, state, number, recorded)
+        check_weights(case, state.student, "final.student.", STUDENT)
+        check_weights(case, state.ema, f"final.{kept}.", TEACHER)
 
 
 @torch.no_grad()
-def check_features(case, learner, batch):
-    hidden = batch.masks.hidden if batch.masks and not learner.distils else None
-    student = learner.student.backbone(batch.global_crops, batch.local_crops, hidden)
+def check_features(case, state, batch):
+    hidden = batch.masks.mask if batch.masks and not state.distils else None
+    student = state.student.backbone(batch.global_crops, batch.local_crops, hidden)
     assert_within(student.cls, case.tensors["step1.student_cls"], FEATURES, "student_cls")
     assert_within(
-        learner.teacher.features(batch.global_crops).cls, case.tensors["step1.teacher_cls"], FEATURES, "teacher_cls"
+        state.teacher.features(batch.global_crops).cls, case.tensors["step1.teacher_cls"], FEATURES, "teacher_cls"
     )
 
 
-def check_step(case, learner, number, recorded):
+def check_step(case, state, number, recorded):
     now = values_at(case.config, number - 1, case.images)
     for theirs, ours in SCHEDULED.items():
         if theirs in recorded:
             assert getattr(now, ours) == pytest.approx(recorded[theirs], rel=1e-9), theirs
 
-    terms, finish_step = gradients_of(learner, [case.batch(number, learner.compute.device)], now)
+    terms, finish_step = gradients_of(state, [case.batch(number, state.runtime.device)], now)
     for name, value in recorded["loss"].items():
         assert float(terms["loss" if name == "total" else name]) == pytest.approx(value, abs=LOSS), (number, name)
     if number == 1:
         gradients = case.weights("step1.grad.")
-        for name, weight in learner.student.named_parameters():
+        for name, weight in state.student.named_parameters():
             found = torch.zeros_like(weight) if weight.grad is None else weight.grad
             assert relative_error(found.cpu(), gradients.pop(name)) <= GRADIENTS, name
         assert not gradients
@@ -83,7 +83,7 @@ def check_step(case, learner, number, recorded):
         if theirs in recorded["grad_norm"]:
             assert float(norms[f"grad_norm_{ours}"]) == pytest.approx(recorded["grad_norm"][theirs], rel=GRADIENTS)
     for head, centre in case.centres("step1" if number == 1 else "final").items():
-        assert_within(learner.centres[head], centre, CENTRES, f"{head} centre")
+        assert_within(state.centres[head], centre, CENTRES, f"{head} centre")
 
 
 def check_weights(case, network, prefix, limit):

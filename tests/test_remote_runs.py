@@ -14,14 +14,14 @@ import pytest
 import torch
 import yaml
 
-from dinotrain import storage
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.runs import uploads
 from dinotrain.runs.remote import fetch, located, working_copy
-from dinotrain.train.loop import Loop
+from dinotrain.train.trainer import Trainer
+from dinotrain.utils import storage
 from tests import faulty_rank
-from tests.helpers import AT_PEAK_RATE, ONE_THREAD, ROOT, assert_same, losses, status_rows, wait_until, weights
+from tests.helpers import AT_PEAK_LR, ONE_THREAD, ROOT, assert_same, losses, status_rows, wait_until, weights
 from tests.object_storage import MISSING, Server, free_port
 
 needs_server = pytest.mark.skipif(bool(MISSING), reason=MISSING or "")
@@ -30,7 +30,8 @@ NAME = "runs/a b"
 # The second machine sends the first half of its shard of step 6, and no more.
 HALTING = """
 import sys, time
-from dinotrain import cli, storage
+from dinotrain import cli
+from dinotrain.utils import storage
 put = storage.Store.put
 def halting(store, file, name):
     if name.endswith("00000006/__1_0.distcp"):
@@ -73,8 +74,8 @@ def remote(words, cache):
 def plant(monkeypatch):
     def at_steps(actions):
         for step, action in actions.items():
-            monkeypatch.setitem(faulty_rank.FAULTS, f"at {step}", lambda raws, learner, action=action: action())
-        monkeypatch.setattr(Loop, "_take_step", faulty_rank.with_faults({step: f"at {step}" for step in actions}))
+            monkeypatch.setitem(faulty_rank.FAULTS, f"at {step}", lambda raws, state, action=action: action())
+        monkeypatch.setattr(Trainer, "_take_step", faulty_rank.with_faults({step: f"at {step}" for step in actions}))
 
     return at_steps
 
@@ -86,7 +87,7 @@ def remote_losses():
 
 @needs_server
 def test_a_run_resumes_on_an_empty_machine_and_every_command_reads_it(server, remote, train, tmp_path, capsys):
-    settings = [*AT_PEAK_RATE, "checkpoint.every=1", "checkpoint.keep=2", "schedule.gram_weight.peak=1"]
+    settings = [*AT_PEAK_LR, "checkpoint.every=1", "checkpoint.keep=2", "schedule.gram_weight.peak=1"]
     settings += ["gram.start_step=4", "gram.anchor_step=2"]
     remote(*settings, "run.stop_at=3")
     shutil.rmtree(storage.cache_root())
@@ -159,7 +160,7 @@ def test_other_files_and_a_newer_job_are_left_alone(server, remote, plant, capsy
 @needs_server
 @pytest.mark.slow
 def test_two_machines_vanish_in_mid_upload_and_one_resumes(server, remote, train, words, tmp_path, capsys):
-    settings = [*AT_PEAK_RATE, "model.dim=256", "run.steps=12", "checkpoint.every=3", "compute.sharding=full"]
+    settings = [*AT_PEAK_LR, "model.dim=256", "run.steps=12", "checkpoint.every=3", "compute.sharding=full"]
     command = [sys.executable, "-c", HALTING, tmp_path / "halted", "train", *words("", *settings, f"run.dir={URL}")]
     job = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     with ExitStack() as held:

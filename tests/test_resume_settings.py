@@ -12,7 +12,7 @@ from dinotrain.config.stored import Stored
 from dinotrain.config.students import student_config
 from dinotrain.launch.folder import LaunchFolder
 from dinotrain.runs.folder import RunFolder
-from tests.helpers import AT_PEAK_RATE, TOY, assert_same, records, saved_steps, weights
+from tests.helpers import AT_PEAK_LR, TOY, assert_same, records, saved_steps, weights
 
 
 def resume(run, *words, status=0):
@@ -54,7 +54,7 @@ def test_consent_holds_for_one_start(train, capsys):
 
 
 def test_a_longer_run_shows_its_jump_and_can_go_on_without(train, tmp_path, capsys):
-    run = train("run", *AT_PEAK_RATE, recipe="dinov2_vitl16")
+    run = train("run", *AT_PEAK_LR, recipe="dinov2_vitl16")
     resume(run, "run.steps=12", status=2)
     message = capsys.readouterr().err
     assert "the learning rate jumps from" in message and "run.extend=true" in message
@@ -66,7 +66,7 @@ def test_a_longer_run_shows_its_jump_and_can_go_on_without(train, tmp_path, caps
 
 
 def test_a_run_extended_before_its_end_still_ends_at_the_last_rate(train):
-    run = train("run", *AT_PEAK_RATE, "run.stop_at=3", recipe="dinov2_vitl16")
+    run = train("run", *AT_PEAK_LR, "run.stop_at=3", recipe="dinov2_vitl16")
     rates = [record["lr"] for record in records(resume(run, "run.steps=30", "run.extend=true") / "metrics.jsonl")]
     assert rates == sorted(rates, reverse=True) and rates[3] == pytest.approx(1e-3, rel=0.01) and rates[-1] < 1e-5
 

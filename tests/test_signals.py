@@ -11,11 +11,11 @@ import numpy as np
 import pytest
 
 from dinotrain.cli import main
-from tests.helpers import AT_PEAK_RATE, ONE_THREAD, ROOT, losses, records, saved_steps, torchrun, wait_until
+from tests.helpers import AT_PEAK_LR, ONE_THREAD, ROOT, losses, records, saved_steps, torchrun, wait_until
 
 CTRL_C_TWICE = """
 import os, signal, time
-from dinotrain.stopping import StopRequests, deaf_children
+from dinotrain.utils.signals import StopRequests, deaf_children
 with (requests := StopRequests()).listening(), deaf_children():
     try:
         for _ in range(3000):
@@ -30,7 +30,7 @@ def test_between_logs_no_host_waits_for_another_and_all_stop_a_step_later(train,
     data = shutil.copytree(photos, tmp_path / "data")
     for name in ("red/0.jpg", "blue/0.jpg"):
         (data / name).write_text("no image")
-    settings = *AT_PEAK_RATE, "log.every=6", f"data.path={data}"
+    settings = *AT_PEAK_LR, "log.every=6", f"data.path={data}"
     shown = torchrun(2, "-m", "tests.faulty_rank", "lag", "2", *words("run", *settings), fails=True)
     assert "gave up waiting for another rank to go on" not in shown
     assert saved_steps(tmp_path / "run") == [4]

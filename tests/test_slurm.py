@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.soak import stored_state
-from tests.helpers import AT_PEAK_RATE, ROOT, assert_same, losses, saved_steps, torchrun
+from tests.helpers import AT_PEAK_LR, ROOT, assert_same, losses, saved_steps, torchrun
 from tests.slurm_cluster import TWO_NODES, logs, obstacle, slurm_cluster, submitted
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(obstacle()), reason=obstacle() or "")]
@@ -30,7 +30,7 @@ def rank_pid(run, rank):
 
 
 def test_time_limit_preemption_and_a_killed_rank_change_no_bit(cluster, words, tmp_path):
-    settings = [*AT_PEAK_RATE, "run.steps=100", "checkpoint.every=20", "data.workers=1", "compute.sharding=full"]
+    settings = [*AT_PEAK_LR, "run.steps=100", "checkpoint.every=20", "data.workers=1", "compute.sharding=full"]
     run = tmp_path / "it's a run; #1"
     checkout = tmp_path / "checkout"
     shutil.copytree(ROOT / "dinotrain", checkout / "dinotrain")

@@ -8,12 +8,12 @@ import pytest
 from PIL import Image
 
 from dinotrain.cli import main
-from dinotrain.config.schedule import Span
+from dinotrain.config.schedule import Duration
 from dinotrain.config.schema import CheckpointConfig, Config
-from dinotrain.data.order import stream_indices
+from dinotrain.data.sampling.order import stream_indices
 from dinotrain.runs.folder import RunFolder
-from dinotrain.train.loop import Loop
-from dinotrain.train.spikes import Spikes
+from dinotrain.train.monitor.spikes import Spikes
+from dinotrain.train.trainer import Trainer
 from tests.helpers import losses, saved_steps
 
 STEPS, BAD_STEP = 40, 27
@@ -45,7 +45,7 @@ def test_a_spike_is_flagged_once_and_hides_no_later_one():
 def test_a_planned_new_phase_is_no_spike():
     config, values = Config(), [1.0] * 50 + [10.0] * 50
     assert flagged(values, "grad_norm_cls_head", config) == [51]
-    config.schedule.freeze = Span(50)
+    config.schedule.freeze = Duration(50)
     assert not flagged(values, "grad_norm_cls_head", config)
 
 
@@ -67,14 +67,14 @@ def one_bad_image(tmp_path, monkeypatch):
     for number in range(count):
         Image.fromarray(rng.integers(0, 200, (4, 4, 3), np.uint8)).resize((20, 20)).save(folder / f"{number:03}.png")
     Image.new("RGB", (20, 20), "white").save(folder / f"{stream_indices(0, count, 4 * BAD_STEP - 1, 1)[0]:03}.png")
-    take_step = Loop._take_step
+    take_step = Trainer._take_step
 
-    def sensitive_step(loop, step, raws, *arguments, **keywords):
+    def sensitive_step(trainer, step, raws, *arguments, **keywords):
         factor = 1000 if raws[0].global_crops.pixels.flatten(1).eq(255).all(1).any() else 1
-        with loop.learner.student.backbone.cls_token.register_hook(lambda gradient: factor * gradient):
-            return take_step(loop, step, raws, *arguments, **keywords)
+        with trainer.state.student.backbone.cls_token.register_hook(lambda gradient: factor * gradient):
+            return take_step(trainer, step, raws, *arguments, **keywords)
 
-    monkeypatch.setattr(Loop, "_take_step", sensitive_step)
+    monkeypatch.setattr(Trainer, "_take_step", sensitive_step)
     return folder
 
 

@@ -12,14 +12,14 @@ from benchmarks.soak import stored_state
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.data.batches import draw_batch
-from dinotrain.data.sizes import config_at
+from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources import open_source
-from dinotrain.objectives.terms import gram_loss
+from dinotrain.objectives.losses import gram_loss
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.weights.export import with_transformers
 from tests.helpers import (
-    AT_PEAK_RATE,
+    AT_PEAK_LR,
     assert_same,
     losses,
     records,
@@ -52,7 +52,7 @@ def test_pretrain_gram_high_resolution_distil_and_export_on_two_ranks(words, pho
         return tmp_path / name
 
     first = words(
-        "first", *AT_PEAK_RATE, "run.steps=10", "checkpoint.snapshot_every=2", "checkpoint.keep=1", recipe="dinov3_7b"
+        "first", *AT_PEAK_LR, "run.steps=10", "checkpoint.snapshot_every=2", "checkpoint.keep=1", recipe="dinov3_7b"
     )
     torchrun(2, "-m", "dinotrain", "train", *first)
     first = tmp_path / "first"
@@ -90,7 +90,7 @@ def test_pretrain_gram_high_resolution_distil_and_export_on_two_ranks(words, pho
 
 
 def test_a_stage_that_carries_everything_goes_on_as_if_unbroken(train):
-    constant = *AT_PEAK_RATE, "schedule.temperature.warmup.steps=0", "schedule.freeze.steps=0"
+    constant = *AT_PEAK_LR, "schedule.temperature.warmup.steps=0", "schedule.freeze.steps=0"
     whole, first = (
         train(name, *constant, f"run.steps={steps}", "seed=3", recipe="dinov3_7b")
         for name, steps in (("whole", 6), ("first", 4))
@@ -102,8 +102,8 @@ def test_a_stage_that_carries_everything_goes_on_as_if_unbroken(train):
 
 
 def test_gram_within_a_run_costs_nothing_before_its_start_and_may_be_added_until_then(train, refusal, photos):
-    plain = train("plain", *AT_PEAK_RATE, "checkpoint.snapshot_every=2", "run.stop_at=4")
-    run = train("run", *AT_PEAK_RATE, *GRAM, "checkpoint.every=1", "checkpoint.keep=null")
+    plain = train("plain", *AT_PEAK_LR, "checkpoint.snapshot_every=2", "run.stop_at=4")
+    run = train("run", *AT_PEAK_LR, *GRAM, "checkpoint.every=1", "checkpoint.keep=null")
     assert_same(stored_state(run, 4), stored_state(plain))
     assert_same(part(stored_state(run), "gram_teacher.backbone."), weights(run / "checkpoints/step_00000002"))
     assert ["gram" in record for record in records(run / "metrics.jsonl")] == [False] * 4 + [True] * 2
@@ -111,9 +111,9 @@ def test_gram_within_a_run_costs_nothing_before_its_start_and_may_be_added_until
     assert draw_batch(config, source, 3, 0).gram_crops is None
     assert draw_batch(config, source, 4, 0).gram_crops.pixels.shape[-1] == 32
 
-    assert "gram.start_step=4 or later" in refusal("plain", *AT_PEAK_RATE, GRAM[0])
-    assert "has kept (2, 4)" in refusal("plain", *AT_PEAK_RATE, *GRAM, "gram.anchor_step=3")
-    assert_same(stored_state(train("plain", *AT_PEAK_RATE, *GRAM)), stored_state(run))
+    assert "gram.start_step=4 or later" in refusal("plain", *AT_PEAK_LR, GRAM[0])
+    assert "has kept (2, 4)" in refusal("plain", *AT_PEAK_LR, *GRAM, "gram.anchor_step=3")
+    assert_same(stored_state(train("plain", *AT_PEAK_LR, *GRAM)), stored_state(run))
 
 
 def test_the_summed_gram_loss_is_the_squared_frobenius_norm():
@@ -139,7 +139,7 @@ def test_the_mix_of_sizes_has_the_published_shares():
 
 
 def test_a_high_resolution_stage_resizes_the_table_and_keeps_the_heads(train):
-    first = train("first", *AT_PEAK_RATE, recipe="dinov2_vitg14")
+    first = train("first", *AT_PEAK_LR, recipe="dinov2_vitg14")
     still = "crops.global_size=28", "schedule.lr.peak=0", "schedule.lr.end=0", "run.steps=1"
     second = train("second", f"init.weights={first}", *still, recipe="dinov2_vitg14_highres")
     before, after, images = dinotrain.load_backbone(first), dinotrain.load_backbone(second), torch.randn(2, 3, 28, 28)

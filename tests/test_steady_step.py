@@ -16,8 +16,8 @@ from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World
 from dinotrain.optim.schedules import values_at
-from dinotrain.train.compute import choose_compute
-from dinotrain.train.learner import Learner
+from dinotrain.train.infra.runtime import choose_runtime
+from dinotrain.train.state import TrainState
 from dinotrain.train.step import train_step
 from tests.helpers import batches_for, toy_config
 
@@ -75,18 +75,18 @@ class Operators(TorchDispatchMode):
         return result
 
 
-def fake_steps(config, compute, photos, count):
+def fake_steps(config, runtime, photos, count):
     """Steps on fake tensors, which have no values to read. Yields each step's results."""
     source, mode = open_source(str(photos), "data.path"), FakeTensorMode(allow_non_fake_inputs=True)
-    learner = Learner(config, compute)
+    state = TrainState(config, runtime)
     for step in range(count):
-        raws = [draw_batch(config, source, step, micro) for micro in range(config.micro_batches // compute.world.size)]
+        raws = [draw_batch(config, source, step, micro) for micro in range(config.micro_batches // runtime.world.size)]
         raws = tree_map_only(torch.Tensor, mode.from_tensor, raws)
 
         def take_step(raws=raws, step=step):
             with mode:
-                batches = [finish_batch(raw, config, compute.device, compute.dtype, compute.compile) for raw in raws]
-                return train_step(learner, batches, values_at(config, step, 24))
+                batches = [finish_batch(raw, config, runtime.device, runtime.dtype, runtime.compile) for raw in raws]
+                return train_step(state, batches, values_at(config, step, 24))
 
         yield take_step
 
@@ -94,8 +94,8 @@ def fake_steps(config, compute, photos, count):
 @pytest.mark.parametrize("name", RECIPES)
 def test_a_step_reads_nothing_back_from_the_device(name, photos):
     config = toy_config(*RECIPES[name], *MOVING)
-    compute = replace(choose_compute(config, World(), None), device=torch.device("meta"))
-    for take_step in fake_steps(config, compute, photos, 3):
+    runtime = replace(choose_runtime(config, World(), None), device=torch.device("meta"))
+    for take_step in fake_steps(config, runtime, photos, 3):
         with Operators() as seen:
             results = take_step()
         assert seen.counts["aten::_fused_adamw_"] and not seen.waits
@@ -122,7 +122,7 @@ def test_later_steps_and_deeper_blocks_compile_nothing(name, photos):
     counters.clear()
     with pretend_group(world, CPU), torch.compiler.set_stance(force_backend="aot_eager"):
         graphs = []
-        for take_step in fake_steps(config, choose_compute(config, world, None), photos, 4):
+        for take_step in fake_steps(config, choose_runtime(config, world, None), photos, 4):
             take_step()
             graphs.append(counters["stats"]["unique_graphs"])
     torch.compiler.reset()
@@ -137,11 +137,11 @@ def test_collectives_of_a_step_with_four_micro_batches(photos, keep_mib, gathers
         words = f"model.depth={depth}", f"compute.keep_weights_mib={keep_mib}", "batch.size=256"
         config, world = toy_config("dinov3_vitl16", *words), pretend_world(16)
         with pretend_group(world, CPU):
-            learner = Learner(config, choose_compute(config, world, None))
-            learner.initialise()
-            batches = batches_for(learner, photos, 0)
+            state = TrainState(config, choose_runtime(config, world, None))
+            state.initialise()
+            batches = batches_for(state, photos, 0)
             with Operators() as seen:
-                train_step(learner, batches, values_at(config, 0, 24))
+                train_step(state, batches, values_at(config, 0, 24))
         counts.append(seen.counts)
     per_block = {name: count for name, count in (counts[1] - counts[0]).items() if name.startswith("c10d::")}
     # Shards reduce after each micro-batch; nodes only once.

@@ -14,12 +14,12 @@ from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.launch.folder import LaunchFolder
 from dinotrain.runs.folder import RunFolder
-from dinotrain.stopping import StopRequests
-from dinotrain.train.loop import Loop
-from dinotrain.train.watchdog import culprits
+from dinotrain.train.monitor.watchdog import culprits
+from dinotrain.train.trainer import Trainer
+from dinotrain.utils.signals import StopRequests
 from tests.faulty_rank import with_faults
 from tests.helpers import (
-    AT_PEAK_RATE,
+    AT_PEAK_LR,
     ONE_THREAD,
     ROOT,
     alerts,
@@ -32,7 +32,7 @@ from tests.helpers import (
     weights,
 )
 
-ENDLESS = [*AT_PEAK_RATE, "run.steps=100000", "checkpoint.every=100000"]
+ENDLESS = [*AT_PEAK_LR, "run.steps=100000", "checkpoint.every=100000"]
 
 
 @contextmanager
@@ -117,7 +117,7 @@ def test_a_run_within_another_runs_folder_is_one_of_its_own(train, words, tmp_pa
 
 
 def test_status_names_why_a_run_failed(refusal, monkeypatch, tmp_path, capsys):
-    monkeypatch.setattr(Loop, "_take_step", with_faults({2: "crops"}))
+    monkeypatch.setattr(Trainer, "_take_step", with_faults({2: "crops"}))
     refusal("run", "health.max_skips=1")
     rows = status(tmp_path / "run", capsys)
     assert (rows["state"], rows["warnings"]) == ("failed", "2") and "the run diverged" in rows["events"]

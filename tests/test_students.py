@@ -19,12 +19,12 @@ from dinotrain.models.network import build_backbone
 from dinotrain.optim.schedules import values_at
 from dinotrain.weights.layouts.base import convnext_spec, resnet_spec
 from tests.helpers import (
-    AT_PEAK_RATE,
+    AT_PEAK_LR,
     TOY_CONVNEXT,
     assert_same,
     batches_for,
     gradients_of,
-    lone_learner,
+    lone_state,
     losses,
     randomise,
     saved_steps,
@@ -35,13 +35,13 @@ from tests.helpers import (
 from tests.test_stages import part
 from tests.test_weights_in import saved
 
-PEAK = [*AT_PEAK_RATE, "schedule.lr.end=null", "model.layer_scale=0.1", "batch.size=10", "batch.micro=5"]
+PEAK = [*AT_PEAK_LR, "schedule.lr.end=null", "model.layer_scale=0.1", "batch.size=10", "batch.micro=5"]
 STUDENTS = {"vit_s": ["model.dim=16", "batch.micro=2"], "vit_b": [*TOY_CONVNEXT, "distill.ranks=96", "batch.micro=5"]}
 
 
 @pytest.mark.slow
 def test_students_trained_together_match_each_alone_and_resume_at_a_common_step(train, words, tmp_path):
-    common = *PEAK, f"distill.teacher={train('teacher', *AT_PEAK_RATE, 'model.dim=64')}", "checkpoint.every=2"
+    common = *PEAK, f"distill.teacher={train('teacher', *AT_PEAK_LR, 'model.dim=64')}", "checkpoint.every=2"
     own = [f"students.{name}.{word}" for name, overrides in STUDENTS.items() for word in overrides]
     own += ["students.vit_s_plus=null", "students.vit_l=null"]
     command = "-m", "dinotrain", "train", *words("both", *common, *own, recipe="dinov3_multidistill")
@@ -112,7 +112,7 @@ def test_a_convnexts_patches_lie_on_its_teachers_grid():
     spec.patch_size = 4
     backbone, images = randomise(build_backbone(spec)), torch.randn(2, 3, 32, 16)
     cells = F.interpolate(backbone.feature_map(images, None), (8, 4), mode="bilinear", antialias=True)
-    picked = backbone(images, picks=torch.tensor([32 + 4 * 5 + 3])).patches
+    picked = backbone(images, patch_indices=torch.tensor([32 + 4 * 5 + 3])).patches
     torch.testing.assert_close(picked[0], backbone.norm(cells[1, :, 5, 3]))
 
 
@@ -130,7 +130,7 @@ def test_the_resnet_is_torchvisions_in_training_and_after():
 
 @pytest.mark.slow
 def test_batch_norm_spans_the_ranks_and_scoring_leaves_it_alone(train, words, tmp_path):
-    settings = "run.steps=1", "crops.local_count=0", *AT_PEAK_RATE, "schedule.freeze.steps=0", "optim.clip=null"
+    settings = "run.steps=1", "crops.local_count=0", *AT_PEAK_LR, "schedule.freeze.steps=0", "optim.clip=null"
     same_views = "crops.global_area=[1,1]", "crops.flip=0", "colour.jitter=0", "colour.grey=0", "colour.blur=[0,0,0]"
     (data := tmp_path / "squares").mkdir()
     for number in range(8):
@@ -144,15 +144,15 @@ def test_batch_norm_spans_the_ranks_and_scoring_leaves_it_alone(train, words, tm
 
 
 def test_sgd_is_pytorchs(photos):
-    config = toy_config("dino_vits16", *AT_PEAK_RATE, "optim.name=sgd", "optim.clip=null", "schedule.freeze.steps=0")
-    with lone_learner(config) as learner:
-        weight = learner.student.backbone.blocks[0].ffn.up.weight
+    config = toy_config("dino_vits16", *AT_PEAK_LR, "optim.name=sgd", "optim.clip=null", "schedule.freeze.steps=0")
+    with lone_state(config) as state:
+        weight = state.student.backbone.blocks[0].ffn.up.weight
         twin = torch.nn.Parameter(weight.detach().clone())
         optimizer = torch.optim.SGD([twin], momentum=0.9)
         for step in range(3):
             now = values_at(config, step, 24)
             optimizer.param_groups[0] |= {"lr": now.lr, "weight_decay": now.weight_decay}
-            _, finish_step = gradients_of(learner, batches_for(learner, photos, step), now)
+            _, finish_step = gradients_of(state, batches_for(state, photos, step), now)
             twin.grad = weight.grad.clone()
             optimizer.step()
             finish_step()

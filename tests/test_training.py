@@ -14,7 +14,7 @@ from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.config.groups import group_options
 from dinotrain.runs.checkpoint import Checkpoint
-from tests.helpers import AT_PEAK_RATE, ROOT, assert_same, losses, records, torchrun, weights
+from tests.helpers import AT_PEAK_LR, ROOT, assert_same, losses, records, torchrun, weights
 
 
 @pytest.mark.parametrize("recipe", sorted(set(group_options("recipe")) - {"dinov3_multidistill"}))
@@ -54,9 +54,9 @@ def test_unusual_settings_train(train, overrides):
     ids=["across-the-freeze", "after-a-gram-refresh", "bf16"],
 )
 def test_a_resumed_run_is_bit_identical(train, recipe, overrides):
-    unbroken = train("unbroken", *AT_PEAK_RATE, *overrides, recipe=recipe)
-    train("broken", *AT_PEAK_RATE, *overrides, "run.stop_at=3", recipe=recipe)
-    broken = train("broken", *AT_PEAK_RATE, *overrides, "eval.holdout=0.25", "eval.every=1", recipe=recipe)
+    unbroken = train("unbroken", *AT_PEAK_LR, *overrides, recipe=recipe)
+    train("broken", *AT_PEAK_LR, *overrides, "run.stop_at=3", recipe=recipe)
+    broken = train("broken", *AT_PEAK_LR, *overrides, "eval.holdout=0.25", "eval.every=1", recipe=recipe)
     assert losses(broken) == losses(unbroken)
     assert_same(weights(broken), weights(unbroken))
 
@@ -87,7 +87,7 @@ def test_the_run_folder(train, capsys):
 
 
 def test_load_backbone_opens_run_checkpoint_and_backbone(train):
-    run = train("run", *AT_PEAK_RATE, "checkpoint.every=3", recipe="dinov2_vitl16")
+    run = train("run", *AT_PEAK_LR, "checkpoint.every=3", recipe="dinov2_vitl16")
     model = dinotrain.load_backbone(run)
     features = model(torch.randn(2, 3, 24, 14))
     assert (features.cls.shape, features.patches.shape) == ((2, 32), (2, 18, 32))
@@ -168,7 +168,7 @@ def test_a_refused_run_leaves_nothing_behind(refusal, tmp_path, word):
 
 
 def test_a_run_starts_from_stored_weights(train, refusal):
-    first = train("first", *AT_PEAK_RATE)
+    first = train("first", *AT_PEAK_LR)
     still = "run.steps=1", "schedule.lr.peak=0", "seed=5", "schedule.gram_weight.peak=1"
     assert_same(weights(train("second", f"init.weights={first}", *still)), weights(first))
     third = train("third", f"gram.weights={first / 'backbone'}", *still)

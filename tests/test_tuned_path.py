@@ -18,11 +18,11 @@ from dinotrain.optim.mixed_precision import WorkingCopy
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.step import train_step
 from tests.helpers import (
-    AT_PEAK_RATE,
+    AT_PEAK_LR,
     TRITON_DEVICES,
     assert_same,
     batches_for,
-    lone_learner,
+    lone_state,
     losses,
     randomise,
     torchrun,
@@ -48,7 +48,7 @@ def test_training_with_every_kernel_gives_the_plain_losses(train, words, tmp_pat
     for index in range(16):
         Image.open(io.BytesIO(sample.fetch(index))).save(images / f"{index}.png")
     settings = [
-        *AT_PEAK_RATE,
+        *AT_PEAK_LR,
         f"data.path={images}",
         "run.steps=4",
         "model.layer_scale=0.5",
@@ -85,7 +85,7 @@ def test_the_kernels_compiled_on_the_gpu(photos, attention):
 
 @pytest.mark.slow
 def test_float8_all_gather_changes_only_the_rounding(words, tmp_path):
-    settings = *AT_PEAK_RATE, "run.steps=4", BF16, "compute.float8=tensorwise", "model.layer_scale=0.5"
+    settings = *AT_PEAK_LR, "run.steps=4", BF16, "compute.float8=tensorwise", "model.layer_scale=0.5"
     for name, gathers in (("bf16", False), ("float8", True)):
         torchrun(2, "-m", "dinotrain", "train", *words(name, *settings, f"compute.float8_all_gather={gathers}"))
     assert losses(tmp_path / "float8") != losses(tmp_path / "bf16")
@@ -155,12 +155,12 @@ def test_a_hook_is_called_although_a_plain_block_was_compiled_first(device):
 def test_a_lone_rank_in_bf16_computes_what_fsdp_would(photos):
     states = []
     for keep_mib in (0, 100):
-        config = toy_config("dinov3_vits16", *AT_PEAK_RATE, BF16, f"compute.keep_weights_mib={keep_mib}")
-        with lone_learner(config) as learner:
-            assert (WorkingCopy.of(learner.student) is not None) == bool(keep_mib)
+        config = toy_config("dinov3_vits16", *AT_PEAK_LR, BF16, f"compute.keep_weights_mib={keep_mib}")
+        with lone_state(config) as state:
+            assert (WorkingCopy.of(state.student) is not None) == bool(keep_mib)
             for step in range(3):
-                train_step(learner, batches_for(learner, photos, step), values_at(config, step, 24))
-            states.append({name: getattr(one, "_local_tensor", one) for name, one in learner.state().items()})
+                train_step(state, batches_for(state, photos, step), values_at(config, step, 24))
+            states.append({name: getattr(one, "_local_tensor", one) for name, one in state.tensors().items()})
     assert_same(*states)
 
 

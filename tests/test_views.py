@@ -8,13 +8,13 @@ from PIL import Image, ImageFilter
 from torch.utils._pytree import tree_leaves
 
 from dinotrain.config.schema import MasksConfig
+from dinotrain.data.augment.colour import finish_crops, recolour
+from dinotrain.data.augment.colour_draws import ColourDraws, blur_taps, jitter_draws
+from dinotrain.data.augment.crops import centre_view, random_region, resize
+from dinotrain.data.augment.masks import draw_masks
 from dinotrain.data.batches import draw_batch, finish_batch
-from dinotrain.data.colour import finish_crops, recolour
-from dinotrain.data.colour_draws import ColourDraws, blur_taps, jitter_draws
-from dinotrain.data.crops import centre_view, random_region, resize
 from dinotrain.data.loader import Workers, step_batches
-from dinotrain.data.masks import draw_masks
-from dinotrain.data.order import stream_indices
+from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources import open_source
 from dinotrain.distributed import World
 from tests.helpers import toy_config
@@ -108,19 +108,19 @@ def test_images_of_extreme_shapes_still_give_views(shape, rng):
 @pytest.mark.parametrize("kind", ["independent", "stratified", "exact"])
 def test_masks_hide_about_15_percent_and_keep_one_shape(kind, rng):
     draws = [draw_masks(MasksConfig(kind=kind), 128, 14, rng) for _ in range(10)]
-    assert len({len(masks.picks) for masks in draws}) == 1
-    assert np.mean([masks.hidden.float().mean() for masks in draws]) == pytest.approx(0.145, abs=0.015)
-    for hidden, picks, weights in draws:
-        assert torch.equal(picks[weights > 0], hidden.flatten().nonzero()[:, 0])
-        torch.testing.assert_close(torch.zeros(128).index_add(0, picks // 196, weights), hidden.any(1) / 128)
+    assert len({len(masks.patch_indices) for masks in draws}) == 1
+    assert np.mean([masks.mask.float().mean() for masks in draws]) == pytest.approx(0.145, abs=0.015)
+    for hidden, patch_indices, weights in draws:
+        assert torch.equal(patch_indices[weights > 0], hidden.flatten().nonzero()[:, 0])
+        torch.testing.assert_close(torch.zeros(128).index_add(0, patch_indices // 196, weights), hidden.any(1) / 128)
         assert hidden.sum(1).max() <= 98
         assert kind == "independent" or hidden.any(1).sum() == 64
-    grids = draws[0].hidden.view(-1, 14, 14)
+    grids = draws[0].mask.view(-1, 14, 14)
     assert (grids[:, 1:] & grids[:, :-1]).sum() / grids[:, 1:].sum() > 0.6  # blocks, where single cells give 0.35
 
 
 def test_exact_masks_climb_a_fixed_ladder(rng):
-    counts = draw_masks(MasksConfig(), 8, 16, rng).hidden.sum(1).sort().values
+    counts = draw_masks(MasksConfig(), 8, 16, rng).mask.sum(1).sort().values
     assert counts.tolist() == [0, 0, 0, 0, 51, 76, 102, 128]
 
 
@@ -153,4 +153,4 @@ def test_batches_do_not_depend_on_workers_ranks_or_the_first_step(photos):
     *_, late = step_batches(config, source, range(4), World(), Workers(0))
     (second_rank,) = step_batches(config, source, range(3, 4), World(rank=1, size=2), Workers(2))
     torch.testing.assert_close(tree_leaves(second_rank), tree_leaves(late[1:]), atol=0, rtol=0)
-    assert not torch.equal(late[0].masks.hidden, late[1].masks.hidden)
+    assert not torch.equal(late[0].masks.mask, late[1].masks.mask)

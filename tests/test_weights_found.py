@@ -23,7 +23,7 @@ from dinotrain.cli import main
 from dinotrain.weights.backbone import open_backbone
 from dinotrain.weights.export import with_transformers
 from dinotrain.weights.tensor_files import write_tensors
-from tests.helpers import AT_PEAK_RATE, assert_same, randomise, relative_error, toy_words, weights
+from tests.helpers import AT_PEAK_LR, assert_same, randomise, relative_error, toy_words, weights
 from tests.test_export import ROPE, SPECS, export, source
 from tests.test_weights_in import TINY, TRANSFORMERS, assert_matches, saved
 
@@ -173,7 +173,7 @@ def test_a_run_starts_from_the_network_and_heads_that_it_is_given(photos, tmp_pa
 
 
 def test_each_source_of_a_run_may_be_a_checkpoints_student(train, refusal, photos, tmp_path):
-    first = train("first", *AT_PEAK_RATE, "run.steps=2")
+    first = train("first", *AT_PEAK_LR, "run.steps=2")
     student = dinotrain.load_backbone(first, "student").state_dict()
     assert not torch.equal(student["cls_token"], weights(first)["cls_token"])
     words = [f"init.weights={first}", "init.carry=teacher", f"distill.teacher={first}", f"gram.weights={first}"]

@@ -22,14 +22,14 @@ from dinotrain.config.lengths import settle
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema import Config
 from dinotrain.data.batches import draw_batch, finish_batch
-from dinotrain.data.sizes import config_at
+from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
 from dinotrain.distributed import build_mesh
 from dinotrain.optim.schedules import values_at
 from dinotrain.train import step
-from dinotrain.train.compute import Card, choose_compute, useful_kernels
-from dinotrain.train.learner import Learner
+from dinotrain.train.infra.runtime import GpuInfo, choose_runtime, useful_kernels
+from dinotrain.train.state import TrainState
 
 
 def record(case: Case) -> dict[str, Any]:
@@ -37,26 +37,26 @@ def record(case: Case) -> dict[str, Any]:
     recorder, gpu, world = Recorder(), GPUS[case.sm], pretend_world(case.ranks)
     mode, source = pretend_gpu(case.sm, recorder), open_source(SAMPLE_TRAIN, "data.path")
     config = settle(Request([*case.words, f"data.path={SAMPLE_TRAIN}"]).config(case.ranks), len(source))
-    compute = choose_compute(config, world, Card(gpu.name, (gpu.major, gpu.minor)))
+    runtime = choose_runtime(config, world, GpuInfo(gpu.name, (gpu.major, gpu.minor)))
     if config.compute.kernels is None:  # as if they had won their trials; only a GPU can choose among templates
-        compute = replace(compute, kernels=tuple(one for one in useful_kernels(config, compute) if one != "templates"))
-    if compute.attention == "xformers":
+        runtime = replace(runtime, kernels=tuple(one for one in useful_kernels(config, runtime) if one != "templates"))
+    if runtime.attention == "xformers":
         patch_xformers()
     teacher = Request(list(case.teacher)).config() if case.teacher else None
     steps, graphs = _steps(config), []
     raws = [draw_batch(config, source, number, 0) for number in steps]
-    with pretend_group(world, compute.device):
-        mesh = build_mesh(compute.device, range(case.ranks), compute.shard_size) if compute.uses_fsdp else None
+    with pretend_group(world, runtime.device):
+        mesh = build_mesh(runtime.device, range(case.ranks), runtime.shard_size) if runtime.uses_fsdp else None
         with mode:
-            learner = Learner(config, compute, NetworkSpec(teacher.model, teacher.heads) if teacher else None, mesh)
+            state = TrainState(config, runtime, NetworkSpec(teacher.model, teacher.heads) if teacher else None, mesh)
             for number, raw in zip(steps, tree_map_only(Tensor, mode.from_tensor, raws), strict=True):
                 recorder.begin_step()
                 try:
                     batches = [
-                        finish_batch(raw, config, compute.device, compute.dtype, compute.compile)
+                        finish_batch(raw, config, runtime.device, runtime.dtype, runtime.compile)
                         for _ in range(config.micro_batches // case.ranks)
                     ]
-                    step.train_step(learner, batches, values_at(config, number, len(source)))
+                    step.train_step(state, batches, values_at(config, number, len(source)))
                 except (DataDependentOutputException, DynamicOutputShapeException) as error:
                     return {"error": f"the step reads a value from the GPU, with {error.func}"}
                 graphs.append(graph_count())
@@ -65,7 +65,7 @@ def record(case: Case) -> dict[str, Any]:
     spilling = {name for name, binaries in usage.items() if any(one["stack_bytes"] for one in binaries)}
     return total(recorder.calls) | {
         "gpu": gpu.name,
-        "fast_paths": [compute.attention, *compute.kernels],
+        "fast_paths": [runtime.attention, *runtime.kernels],
         "peak_memory_mib": round(recorder.peak / 2**20),
         "graphs": graphs[-1],
         "new_graphs": graphs[-1] - graphs[-2],

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from dinotrain.config.fields import as_typed, leaves, walk
-from dinotrain.config.schedule import Curve
+from dinotrain.config.schedule import Schedule
 from dinotrain.config.schema import Config
 from dinotrain.config.stored import FOR_ONE_START
 
@@ -48,7 +48,7 @@ def is_same_path(then: str | None, now: str | None, cwd_then: str | None) -> boo
     return not Path(then).is_absolute() and Path(now).parts[-len(Path(then).parts) :] == Path(then).parts
 
 
-def changes_course(what: str) -> bool:
+def changes_batches(what: str) -> bool:
     """Whether a recorded change may have altered which images a step gets, or its views."""
     harmless = [f"{key} was " for key, _, rule in leaves(Config()) if not rule.shapes_result]
     return not what.startswith((*harmless, _NUMERICS))
@@ -56,8 +56,8 @@ def changes_course(what: str) -> bool:
 
 def _is_harmless(key: str, config: Config, value: object) -> bool:
     if key == "run.steps":
-        curves = (curve for _, curve, _ in walk(config) if isinstance(curve, Curve))
-        return all(curve.end in (None, curve.peak) or curve.decay.steps is not None for curve in curves)
+        schedules = (schedule for _, schedule, _ in walk(config) if isinstance(schedule, Schedule))
+        return all(schedule.end in (None, schedule.peak) or schedule.decay.steps is not None for schedule in schedules)
     # A resume needs its starting weights no more.
     return (
         key in ("init.weights", "init.network", "gram.weights", "gram.network") and not getattr(config, key[:4]).weights

@@ -11,10 +11,10 @@ from typing import Any
 
 from dinotrain.config.fields import MOST_ENTRIES, MOST_REAL, MOST_SIDE, MOST_WHOLE, Rule, as_typed, leaves
 from dinotrain.config.products import oversized
-from dinotrain.config.schedule import Curve
+from dinotrain.config.schedule import Schedule
 from dinotrain.config.schema import Config, GramConfig, WandbConfig
 from dinotrain.errors import UserError
-from dinotrain.storage import is_url
+from dinotrain.utils.storage import is_url
 
 BLUR_RADIUS = 4  # of the Gaussian kernel, whose mirrored border needs a larger crop
 _MOST_SIZES = 256
@@ -212,7 +212,7 @@ def _training_conflicts(config: Config) -> Iterator[str]:
         warms_up = curve.warmup.steps or curve.warmup.epochs or curve.warmup.share
         if curve.peak == 0 or curve.end == 0 or (warms_up and curve.start == 0):
             yield f"the start, peak and end of schedule.{name} must be above 0"
-    if schedule.patch_temperature != Curve() and not schedule.patch_temperature.peak:
+    if schedule.patch_temperature != Schedule() and not schedule.patch_temperature.peak:
         yield "schedule.patch_temperature has no effect until its peak is above 0"
     if config.gram != GramConfig() and not config.gram_size:
         yield "the gram.* settings have no effect until schedule.gram_weight.peak is above 0"

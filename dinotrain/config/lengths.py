@@ -4,7 +4,7 @@ import copy
 import math
 
 from dinotrain.config.fields import MOST_STEPS, walk
-from dinotrain.config.schedule import Span
+from dinotrain.config.schedule import Duration
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
 
@@ -27,15 +27,18 @@ def settle(config: Config, images: int, stored: Config | None = None) -> Config:
         kept = stored.run.steps if stored and stored.run.epochs == config.run.epochs else None
         config.run.steps = kept or max(steps_of(config.run.epochs), 1)
     earlier = {key: value for key, value, _ in walk(stored)} if stored else {}
-    for key, span, _ in walk(config):
-        if not isinstance(span, Span) or span.steps is not None:
+    for key, duration, _ in walk(config):
+        if not isinstance(duration, Duration) or duration.steps is not None:
             continue
-        if key in earlier and (earlier[key].epochs, earlier[key].share) == (span.epochs, span.share) != (None, None):
-            span.steps = earlier[key].steps
-        elif span.epochs is not None:
-            span.steps = steps_of(span.epochs)
-        elif span.share is not None:
-            span.steps = min(round(span.share * config.run.steps), span.most_steps or config.run.steps)
+        if key in earlier and (earlier[key].epochs, earlier[key].share) == (duration.epochs, duration.share) != (
+            None,
+            None,
+        ):
+            duration.steps = earlier[key].steps
+        elif duration.epochs is not None:
+            duration.steps = steps_of(duration.epochs)
+        elif duration.share is not None:
+            duration.steps = min(round(duration.share * config.run.steps), duration.most_steps or config.run.steps)
     if config.run.stop_at and config.run.stop_at > config.run.steps:
         raise UserError(f"run.stop_at={config.run.stop_at} lies after the run's last step, {config.run.steps}")
     return config
@@ -43,8 +46,12 @@ def settle(config: Config, images: int, stored: Config | None = None) -> Config:
 
 def overruns(config: Config) -> list[str]:
     """A notice for each length of a settled config that outlasts the run."""
-    spans = {key: span.steps for key, span, _ in walk(config) if isinstance(span, Span) and span.steps}
-    spans.pop("distill.head_training", None)  # it comes before the run
-    spans["gram.start_step"] = config.gram.start_step
+    durations = {
+        key: duration.steps for key, duration, _ in walk(config) if isinstance(duration, Duration) and duration.steps
+    }
+    durations.pop("distill.head_training", None)  # it comes before the run
+    durations["gram.start_step"] = config.gram.start_step
     last = config.run.steps or 0
-    return [f"{key} lasts {steps} steps, but the run ends after {last}" for key, steps in spans.items() if steps > last]
+    return [
+        f"{key} lasts {steps} steps, but the run ends after {last}" for key, steps in durations.items() if steps > last
+    ]

@@ -16,7 +16,7 @@ def shard_size(settings: ComputeConfig, ranks: int, ranks_per_node: int) -> int:
     return size
 
 
-def check_rank_count(config: Config, ranks: int) -> None:
+def check_world_size(config: Config, ranks: int) -> None:
     if config.micro_batches % ranks == 0:
         each, group = config.micro_batches // ranks, config.koleo_micro_batches
         if not _lines_up(each, group):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dinotrain.config.fields import MOST_ENTRIES, MOST_REAL, Rule, as_typed, leaves, walk
 from dinotrain.config.hints import matching_keys
 from dinotrain.config.products import MOST_PARAMETERS, MOST_PIXELS, MOST_STAGES, MOST_TOKENS
-from dinotrain.config.schedule import Curve, Span
+from dinotrain.config.schedule import Duration, Schedule
 from dinotrain.config.yaml_limits import MOST_DEPTH, MOST_IN_MIXTURE, MOST_VALUES
 from dinotrain.errors import UserError
 
@@ -66,11 +66,11 @@ def markdown_reference(commands: Mapping[type, Sequence[str]]) -> str:
             if key.count(".") > 1 and key.startswith(("schedule.", "distill.")):
                 continue
             if dataclasses.is_dataclass(value):
-                parts = {Curve: " A curve.", Span: " A span."}.get(type(value), "")
+                parts = {Schedule: " A curve.", Duration: " A span."}.get(type(value), "")
                 lines += [f"| **{key}** | | {rule.help}{parts} |"]
             else:
                 lines += [_row(key, value, rule)]
-    for kind in (Curve, Span):
+    for kind in (Schedule, Duration):
         lines += ["", f"## A {kind.__name__.lower()}", "", "| Part | Default | Meaning |", "|---|---|---|"]
         lines += [_row(key, value, rule) for key, value, rule in walk(kind()) if "." not in key]
     return "\n".join(lines) + "\n"
@@ -78,7 +78,7 @@ def markdown_reference(commands: Mapping[type, Sequence[str]]) -> str:
 
 def _row(key: str, value: object, rule: Rule) -> str:
     default = "" if dataclasses.is_dataclass(value) or value == "" else f"`{as_typed(value)}`"
-    return f"| `{key}` | {default} | {_meaning(rule)}{' A span.' * isinstance(value, Span)} |"
+    return f"| `{key}` | {default} | {_meaning(rule)}{' A span.' * isinstance(value, Duration)} |"
 
 
 def _meaning(rule: Rule) -> str:

@@ -8,7 +8,7 @@ LENGTH_UNITS = ("steps", "epochs", "share")
 
 
 @dataclass
-class Span:
+class Duration:
     """A stretch of a run. `steps` wins over `epochs`, which wins over `share`; `settle` fills in `steps`."""
 
     steps: int | None = setting(None, "Length in steps.", least=0, most=MOST_STEPS)
@@ -18,30 +18,32 @@ class Span:
 
 
 @dataclass
-class Curve:
+class Schedule:
     """A line from `start` to `peak`, then half a cosine to `end`."""
 
     start: float = setting(0.0, "Value at the start of the warm-up.", least=0)
     peak: float = setting(0.0, "Value after the warm-up.", least=0)
     end: float | None = setting(None, "Value after the decay; null stays at the peak.", least=0)
-    warmup: Span = setting(Span(), "The linear part; none if unset.")
-    decay: Span = setting(Span(), "The cosine part; the rest of the run if unset.")
+    warmup: Duration = setting(Duration(), "The linear part; none if unset.")
+    decay: Duration = setting(Duration(), "The cosine part; the rest of the run if unset.")
     per_epoch: bool = setting(False, "Change the value only between passes over the data.")
 
 
 @dataclass
 class ScheduleConfig:
-    lr: Curve = setting(Curve(peak=1e-3), "Learning rate, before batch scaling.")
-    weight_decay: Curve = setting(Curve(peak=0.04), "Weight decay.")
-    momentum: Curve = setting(Curve(peak=0.994), "Momentum of the moving average.")
-    temperature: Curve = setting(Curve(peak=0.04), "The teacher's temperature.")
-    patch_temperature: Curve = setting(Curve(), "The teacher's temperature on patches; a peak of 0 follows the above.")
-    local_weight: Curve = setting(Curve(peak=1.0), "Weight of local crops in the DINO term.")
-    gram_weight: Curve = setting(
-        Curve(), "Weight of the Gram term, which is off while all its values are 0; from `gram.start_step`."
+    lr: Schedule = setting(Schedule(peak=1e-3), "Learning rate, before batch scaling.")
+    weight_decay: Schedule = setting(Schedule(peak=0.04), "Weight decay.")
+    momentum: Schedule = setting(Schedule(peak=0.994), "Momentum of the moving average.")
+    temperature: Schedule = setting(Schedule(peak=0.04), "The teacher's temperature.")
+    patch_temperature: Schedule = setting(
+        Schedule(), "The teacher's temperature on patches; a peak of 0 follows the above."
     )
-    freeze: Span = setting(Span(), "How long the prototypes stay frozen.")
-    backbone_freeze: Span = setting(Span(), "How long only the heads learn. `schedule.lr` begins after it.")
+    local_weight: Schedule = setting(Schedule(peak=1.0), "Weight of local crops in the DINO term.")
+    gram_weight: Schedule = setting(
+        Schedule(), "Weight of the Gram term, which is off while all its values are 0; from `gram.start_step`."
+    )
+    freeze: Duration = setting(Duration(), "How long the prototypes stay frozen.")
+    backbone_freeze: Duration = setting(Duration(), "How long only the heads learn. `schedule.lr` begins after it.")
     head_lr: float = setting(5e-4, "The rate during that time; it does not scale with the batch.", least=0)
     lr_scaling: str = setting(
         "sqrt",

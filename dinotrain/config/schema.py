@@ -8,7 +8,7 @@ from dinotrain.config.data import DataConfig
 from dinotrain.config.fields import MOST_BATCH, MOST_EPOCHS, MOST_SIDE, MOST_STEPS, setting
 from dinotrain.config.network import NETWORK_HELP, BackboneSpec, HeadsSpec
 from dinotrain.config.record import Record
-from dinotrain.config.schedule import ScheduleConfig, Span
+from dinotrain.config.schedule import Duration, ScheduleConfig
 
 
 @dataclass
@@ -149,8 +149,8 @@ class DistillConfig:
     teacher: str | None = setting(
         None, "A run, checkpoint or released model that, frozen, gives the targets.", is_path=True, takes_url=True
     )
-    head_training: Span = setting(
-        Span(share=0.2, most_steps=2000), "How long a teacher without heads first learns some."
+    head_training: Duration = setting(
+        Duration(share=0.2, most_steps=2000), "How long a teacher without heads first learns some."
     )
     ranks: int = setting(
         1, "With several students: this one's share of the ranks.", least=1, shapes_result=False, most=10**6

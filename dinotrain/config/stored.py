@@ -13,7 +13,7 @@ from dinotrain.config.fields import assign, leaves
 from dinotrain.config.schedule import LENGTH_UNITS
 from dinotrain.config.schema import Config
 from dinotrain.config.students import is_own
-from dinotrain.storage import is_url
+from dinotrain.utils.storage import is_url
 
 FOR_ONE_START = ("run.dir", "run.stop_at", "run.accept_changes", "run.extend", "cluster.after", "record.cwd")
 # A typed value of the first leaves no use for the stored ones of the second.

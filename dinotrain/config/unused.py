@@ -6,7 +6,7 @@ They are not refused, because one list of overrides often serves several recipes
 from collections.abc import Iterator, Sequence
 
 from dinotrain.config.fields import as_typed, leaves, walk
-from dinotrain.config.schedule import Curve, Span
+from dinotrain.config.schedule import Duration, Schedule
 from dinotrain.config.schema import Config
 
 _FOR_SLURM = ("partition", "account", "qos", "constraint", "mail", "mail_on", "sbatch", "hours", "memory_gib")
@@ -79,13 +79,13 @@ def _of_a_student(config: Config) -> Iterator[tuple[str, list[str]]]:
     if not _lasts(config.schedule.backbone_freeze):
         yield "without schedule.backbone_freeze", ["schedule.head_lr"]
     for key, value, _ in walk(config):
-        if isinstance(value, Curve) and not _lasts(value.warmup):
+        if isinstance(value, Schedule) and not _lasts(value.warmup):
             yield f"without {key}.warmup", [f"{key}.start"]
-        if isinstance(value, Curve) and value.end is None:
+        if isinstance(value, Schedule) and value.end is None:
             yield f"without {key}.end", [f"{key}.decay"]
-        if isinstance(value, Span) and value.share is None:
+        if isinstance(value, Duration) and value.share is None:
             yield f"without {key}.share", [f"{key}.most_steps"]
 
 
-def _lasts(span: Span) -> bool:
-    return bool(span.steps or span.epochs or span.share)
+def _lasts(duration: Duration) -> bool:
+    return bool(duration.steps or duration.epochs or duration.share)

@@ -25,7 +25,7 @@ from dinotrain.eval.embed import MANIFEST as EMBEDDINGS
 from dinotrain.eval.embed import Embeddings, as_embedded, content_id, embed_features, write_embeddings
 from dinotrain.eval.inference import Inference, inference, say
 from dinotrain.runs.claim import claim
-from dinotrain.runs.files import read_manifest, write_manifest
+from dinotrain.utils.files import read_manifest, write_manifest
 from dinotrain.weights.backbone import choosing_by, resolve_on_main_rank
 
 FORMAT = 1

@@ -19,7 +19,7 @@ from dinotrain.eval.embed import Embeddings
 from dinotrain.eval.page import Html, chart, picture, table, tag, write_page
 from dinotrain.eval.pictures.drawing import sheet, tile, visible
 from dinotrain.eval.views import Viewing
-from dinotrain.runs.files import replacing, write_text
+from dinotrain.utils.files import replacing, write_text
 
 HOMOGENEOUS_SHARE = 0.1
 _ROWS, _COLUMNS, _SIDE = 40, 8, 72

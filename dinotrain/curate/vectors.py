@@ -12,7 +12,7 @@ from dinotrain.curate.kmeans import assign, kmeans
 from dinotrain.curate.work import Work, loaded
 from dinotrain.errors import UserError
 from dinotrain.eval.embed import Embeddings
-from dinotrain.runs.files import naming
+from dinotrain.utils.files import naming
 
 _MOST_CHILDREN, _MOST_BLOCKS, _SAMPLE_PER_CHILD, _ROWS_AT_ONCE = 64, 256, 128, 16_384
 _CELL = [("path", "U64"), ("count", np.int64)]

@@ -8,11 +8,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dinotrain.data.randomness import Purpose, generator
-from dinotrain.distributed import is_main, on_all_ranks, on_main_rank, on_main_rank_patiently, rank_count, rank_number
+from dinotrain.data.sampling.randomness import Purpose, generator
+from dinotrain.distributed import (
+    group_rank,
+    group_world_size,
+    is_main,
+    on_all_ranks,
+    on_main_rank,
+    on_main_rank_patiently,
+)
 from dinotrain.eval.embed import save_array
-from dinotrain.parallel import progress
-from dinotrain.runs.files import remove_folder
+from dinotrain.utils.files import remove_folder
+from dinotrain.utils.processes import progress
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,7 @@ class Work:
         paths = [self.folder / f"{name}-{number}.npy" for number in range(count)]
 
         def work() -> None:
-            own = [number for number in range(rank_number(), count, rank_count()) if not paths[number].exists()]
+            own = [number for number in range(group_rank(), count, group_world_size()) if not paths[number].exists()]
             for number in progress(own, f"{self.folder.name.partition('-')[0]}: {name}", " parts", show=is_main()):
                 save_array(paths[number], make(number))
 

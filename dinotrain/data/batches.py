@@ -10,16 +10,16 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from dinotrain.config.schema import Config
-from dinotrain.data.colour import finish_crops
-from dinotrain.data.colour_draws import ColourDraws, draw_colours, possible_colours
-from dinotrain.data.crop_buffer import CropBuffer
-from dinotrain.data.crops import MAX_ASPECT, random_window
+from dinotrain.data.augment.colour import finish_crops
+from dinotrain.data.augment.colour_draws import ColourDraws, draw_colours, possible_colours
+from dinotrain.data.augment.crop_buffer import CropBuffer
+from dinotrain.data.augment.crops import MAX_ASPECT, random_window
+from dinotrain.data.augment.masks import Masks, draw_masks
 from dinotrain.data.decode import Decoding
 from dinotrain.data.formats import UnreadableImage
-from dinotrain.data.masks import Masks, draw_masks
-from dinotrain.data.randomness import Purpose, generator
 from dinotrain.data.reading import ReadAhead, read_image
-from dinotrain.data.sizes import config_at
+from dinotrain.data.sampling.randomness import Purpose, generator
+from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources.base import Slots, Source, naming_image
 from dinotrain.data.transfer import to_device
 from dinotrain.errors import UserError

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dinotrain.errors import DataOutage as DataOutage
 from dinotrain.errors import UserError
-from dinotrain.runs.files import refuse_dangling_link
+from dinotrain.utils.files import refuse_dangling_link
 
 # Where a sample has several image fields, the earliest of these is taken.
 FIRST_SUFFIXES = tuple(".jpg .jpeg .jpe .jfif .webp .tif .tiff .png .bmp .gif .ppm .pgm .npy".split())  # noqa: SIM905

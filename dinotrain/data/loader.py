@@ -18,14 +18,14 @@ from torch.utils.data import DataLoader, Dataset
 from dinotrain.config.schema import Config
 from dinotrain.data.batches import RawBatch, draw_batch, micro_batch_indices, training_decoding
 from dinotrain.data.reading import ReadAhead
-from dinotrain.data.sizes import config_at
+from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
-from dinotrain.host import cores_for_rank
-from dinotrain.parallel import collect_own_garbage
-from dinotrain.stopping import deaf_children
-from dinotrain.threads import DaemonThreads
+from dinotrain.utils.host import cores_for_rank
+from dinotrain.utils.processes import collect_own_garbage
+from dinotrain.utils.signals import deaf_children
+from dinotrain.utils.threads import DaemonThreads
 
 Item = TypeVar("Item")
 MAX_WORKERS = 10

@@ -14,8 +14,8 @@ from PIL import Image
 
 from dinotrain.config.tools import PackSettings
 from dinotrain.data.decode import Decoding, read_stored
+from dinotrain.data.decode.pixels import Stored, filled
 from dinotrain.data.formats import UnreadableImage, check_empty
-from dinotrain.data.pixels import Stored, filled
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.shards.index import UNFINISHED, Indexing
 from dinotrain.data.shards.samples import CLASS_FIELD, KEY_FIELD
@@ -23,10 +23,10 @@ from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import UNLABELLED, Source, as_known, naming_image
 from dinotrain.data.sources.contents import Seen, differences, file_digest, stamps
 from dinotrain.errors import UserError
-from dinotrain.parallel import in_processes, progress
 from dinotrain.runs.claim import claim
-from dinotrain.runs.files import read_manifest, replacing, write_manifest, write_text
-from dinotrain.storage import is_url
+from dinotrain.utils.files import read_manifest, replacing, write_manifest, write_text
+from dinotrain.utils.processes import in_processes, progress
+from dinotrain.utils.storage import is_url
 
 FORMAT = 1
 MANIFEST, UNREADABLE = "pack.json", "unreadable"

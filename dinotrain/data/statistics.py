@@ -9,13 +9,13 @@ import numpy as np
 from dinotrain.config.tools import StatsSettings
 from dinotrain.data.decode import Decoding, read_stored
 from dinotrain.data.formats import UnreadableImage
-from dinotrain.data.order import stream_indices
 from dinotrain.data.reading import ReadAhead
+from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.shards.index import Indexing
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source, naming_image
 from dinotrain.errors import UserError
-from dinotrain.parallel import in_processes, progress
+from dinotrain.utils.processes import in_processes, progress
 
 _IMAGES_AT_ONCE = 64
 

@@ -23,7 +23,7 @@ from dinotrain.distributed import barrier, on_all_ranks, on_main_rank, on_main_r
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference, inference, say
 from dinotrain.runs.claim import claim
-from dinotrain.runs.files import read_manifest, replacing, write_manifest
+from dinotrain.utils.files import read_manifest, replacing, write_manifest
 
 FORMAT = 1
 MANIFEST = "embeddings.json"

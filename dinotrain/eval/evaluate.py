@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dinotrain.config.inference import EvalSettings, refuse_unused
-from dinotrain.data.order import stream_indices
+from dinotrain.data.sampling.order import stream_indices
 from dinotrain.distributed import is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference, inference, say
@@ -19,7 +19,7 @@ from dinotrain.eval.probes.neighbours import knn, retrieval
 from dinotrain.eval.probes.pairs import Pair, find_pairs
 from dinotrain.eval.results import FORMAT, RESULTS, check_inputs, check_settings
 from dinotrain.runs.claim import claim
-from dinotrain.runs.files import refuse_dangling_link, write_manifest
+from dinotrain.utils.files import refuse_dangling_link, write_manifest
 from dinotrain.weights.stored import StoredBackbone
 
 _BY_CLASS = {"knn": knn, "linear": linear, "finetune": finetune, "retrieval": retrieval}

@@ -21,7 +21,7 @@ from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.eval.inside import last_tokens
 from dinotrain.eval.views import Viewing
 from dinotrain.models.backbone import Backbone
-from dinotrain.parallel import progress
+from dinotrain.utils.processes import progress
 from dinotrain.weights.backbone import open_as_asked, read_backbone, resolve_on_main_rank
 from dinotrain.weights.stored import StoredBackbone
 
@@ -56,7 +56,7 @@ class Inference:
         return progress(prefetch(make, numbers, self.workers), what, unit, len(numbers), show=is_main())
 
     def cls(self, images: Tensor) -> Tensor:
-        return self.backbone(images, picks=images.new_empty(0, dtype=torch.long)).cls
+        return self.backbone(images, patch_indices=images.new_empty(0, dtype=torch.long)).cls
 
     def last_tokens(self, images: Tensor, blocks: int) -> Tensor:
         return last_tokens(self.backbone, images, blocks)

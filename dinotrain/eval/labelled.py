@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dinotrain.data.order import stream_indices
+from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources.base import UNLABELLED, Source, match_classes
 
 _LEAST_TRIED = 100_000  # in a source of which only a part has labels

@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from dinotrain.eval.curves import Thinned
-from dinotrain.runs.files import naming
+from dinotrain.utils.files import naming
 
 COLOURS = ("#1f6fb2", "#d9730d", "#2a9d5c", "#c0392b", "#8050b0", "#8a6d3b", "#d05fa0", "#607080")
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM = 340, 190, 52, 22

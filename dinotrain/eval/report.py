@@ -17,7 +17,7 @@ from dinotrain.runs.events import Event, notable_events, restart_steps
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import iter_records
 from dinotrain.runs.remote import fetch, fetch_folder, located, with_urls
-from dinotrain.storage import is_url
+from dinotrain.utils.storage import is_url
 
 SECTIONS = {
     "Scores": ("knn", "dense_miou", "cls_patch_similarity", "patch_locality"),

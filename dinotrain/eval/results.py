@@ -8,7 +8,7 @@ from typing import Any
 from dinotrain.config.fields import as_typed
 from dinotrain.config.inference import EvalSettings
 from dinotrain.errors import UserError
-from dinotrain.runs.files import read_manifest
+from dinotrain.utils.files import read_manifest
 
 FORMAT = 1
 RESULTS = "results.json"

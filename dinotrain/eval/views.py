@@ -11,9 +11,9 @@ from torch import Tensor
 
 from dinotrain.config.data import MAX_PIXELS
 from dinotrain.config.schema import Config
-from dinotrain.data.colour import finish_crops
-from dinotrain.data.colour_draws import ColourDraws
-from dinotrain.data.crops import as_tensor, centre_view, resize, stack_crops
+from dinotrain.data.augment.colour import finish_crops
+from dinotrain.data.augment.colour_draws import ColourDraws
+from dinotrain.data.augment.crops import as_tensor, centre_view, resize, stack_crops
 from dinotrain.data.decode import Decoding, fitted, read_stored
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reading import ReadAhead

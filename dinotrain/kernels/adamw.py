@@ -13,7 +13,7 @@ def adamw_ema(
     squares: list[Tensor],
     averages: list[Tensor],
     weight_copies: list[Tensor],  # in bf16; both lists may be empty
-    average_copies: list[Tensor],
+    ema_copies: list[Tensor],
     grads: list[Tensor],  # of the first weights; the others are frozen, and only their averages move
     steps: list[Tensor],  # this one included
     rates: list[float],
@@ -26,5 +26,5 @@ def adamw_ema(
 ) -> None:
     from dinotrain.kernels import adamw_triton
 
-    columns = weights, means, squares, averages, weight_copies, average_copies, grads, steps
+    columns = weights, means, squares, averages, weight_copies, ema_copies, grads, steps
     adamw_triton.update(columns, rates, decays, divisors, updates, betas, eps, ema_share)

@@ -89,21 +89,19 @@ def _adamw_ema(
         at = first + tl.arange(0, TILE)
         first += TILE
         exists, moves = at < size, (at < size) & learns
-        weight, average = tl.load(weights + at, exists, 0.0), tl.load(averages + at, exists, 0.0)
+        weight, ema = tl.load(weights + at, exists, 0.0), tl.load(averages + at, exists, 0.0)
         grad = tl.load(grads + at, moves, 0.0) / divisor
         mean = BETA1 * tl.load(means + at, moves, 0.0) + (1 - BETA1) * grad
         square = BETA2 * tl.load(squares + at, moves, 0.0) + (1 - BETA2) * grad * grad
         stepped = weight - rate * decay * weight - step_size * mean / (tl.sqrt(square) / correction + EPS)
         weight = tl.where(moves, stepped, weight)
-        gap = weight - average
-        moved = tl.where(
-            ema_share < 0.5, average + ema_share * gap, weight - (1 - ema_share) * gap
-        )  # exact at both ends
-        average = tl.where(is_updated, moved, average)
+        gap = weight - ema
+        moved = tl.where(ema_share < 0.5, ema + ema_share * gap, weight - (1 - ema_share) * gap)  # exact at both ends
+        ema = tl.where(is_updated, moved, ema)
         tl.store(weights + at, weight, moves)
         tl.store(means + at, mean, moves)
         tl.store(squares + at, square, moves)
-        tl.store(averages + at, average, exists)
+        tl.store(averages + at, ema, exists)
         if HAS_COPIES:
             tl.store(_pointer(row, 4, tl.bfloat16) + at, weight, exists)
-            tl.store(_pointer(row, 5, tl.bfloat16) + at, average, exists)
+            tl.store(_pointer(row, 5, tl.bfloat16) + at, ema, exists)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dinotrain.distributed import rank_count, sum_over_ranks
+from dinotrain.distributed import all_reduce_sum, group_world_size
 
 EPS, MOMENTUM = 1e-5, 0.1
 
@@ -27,21 +27,21 @@ class SyncedBatchNorm(nn.Module):
 
     def _statistics(self, x: Tensor) -> tuple[Tensor, Tensor]:
         variance, mean = torch.var_mean(x.float(), (0, 2, 3), correction=0)
-        if rank_count() > 1:  # in float64, because the difference of squares cancels
+        if group_world_size() > 1:  # in float64, because the difference of squares cancels
             both = _MeanOverRanks.apply(torch.stack([mean.double(), variance + mean.double().square()]))
             mean, variance = both[0].float(), (both[1] - both[0].square()).float()
         with torch.no_grad():
-            count, is_sound = rank_count() * x.numel() // len(mean), (mean + variance).isfinite().all()
+            count, is_finite = group_world_size() * x.numel() // len(mean), (mean + variance).isfinite().all()
             for running, now in ((self.running_mean, mean), (self.running_var, variance * count / max(count - 1, 1))):
-                running.copy_(running.lerp(now, MOMENTUM).where(is_sound, running))
+                running.copy_(running.lerp(now, MOMENTUM).where(is_finite, running))
         return mean, variance
 
 
 class _MeanOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, tensor: Tensor) -> Tensor:
-        return sum_over_ranks(tensor / rank_count())
+        return all_reduce_sum(tensor / group_world_size())
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
-        return sum_over_ranks(gradient.contiguous() / rank_count())
+        return all_reduce_sum(gradient.contiguous() / group_world_size())

@@ -29,26 +29,26 @@ class Chunking:
 
 
 class TeacherLogits:
-    """`codes @ prototypes.T` [A, R, K]: computed again for each pass, unless `keep` was called."""
+    """`bottleneck @ prototypes.T` [A, R, K]: computed again for each pass, unless `keep` was called."""
 
-    def __init__(self, codes: Tensor, prototypes: Tensor) -> None:
-        self.codes, self.prototypes = codes, prototypes
+    def __init__(self, bottleneck: Tensor, prototypes: Tensor) -> None:
+        self.bottleneck, self.prototypes = bottleneck, prototypes
         self._kept: Tensor | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        return self.codes.shape[0], self.codes.shape[1], len(self.prototypes)
+        return self.bottleneck.shape[0], self.bottleneck.shape[1], len(self.prototypes)
 
     @property
     def nbytes(self) -> int:
         views, rows, prototypes = self.shape
-        return views * rows * prototypes * self.codes.element_size()
+        return views * rows * prototypes * self.bottleneck.element_size()
 
     def keep(self) -> None:
         self._kept = self.rows(slice(None))
 
     def rows(self, rows: slice) -> Tensor:
-        return self.codes[:, rows] @ self.prototypes.T if self._kept is None else self._kept[:, rows]
+        return self.bottleneck[:, rows] @ self.prototypes.T if self._kept is None else self._kept[:, rows]
 
 
 class Targets(NamedTuple):
@@ -64,7 +64,7 @@ def target_probabilities(logits: Tensor, temperature: Tensor, bias: Tensor) -> T
 
 
 def cross_entropy(
-    codes: Tensor,  # [V, R, d]
+    bottleneck: Tensor,  # [V, R, d]
     prototypes: Tensor,  # [K, d]
     temperature: float,
     targets: Targets,
@@ -74,18 +74,23 @@ def cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     """The weighted sum of the rows' cross-entropies, and those [V, R] themselves without gradient."""
     if not chunking.enabled:
-        return plain_cross_entropy(codes, prototypes, temperature, targets, pairing, weights)
-    return _FusedCrossEntropy.apply(codes, prototypes, temperature, targets, pairing, weights, chunking)
+        return plain_cross_entropy(bottleneck, prototypes, temperature, targets, pairing, weights)
+    return _FusedCrossEntropy.apply(bottleneck, prototypes, temperature, targets, pairing, weights, chunking)
 
 
 def plain_cross_entropy(
-    codes: Tensor, prototypes: Tensor, temperature: float, targets: Targets, pairing: Tensor | None, weights: Tensor
+    bottleneck: Tensor,
+    prototypes: Tensor,
+    temperature: float,
+    targets: Targets,
+    pairing: Tensor | None,
+    weights: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The reference for `cross_entropy`: whole logits, differentiated by autograd."""
     wanted = target_probabilities(targets.logits.rows(slice(None)), targets.temperature, targets.bias)
     if pairing is not None:
         wanted = torch.einsum("va,ark->vrk", pairing, wanted)
-    entropies = -(wanted * ((codes @ prototypes.T).float() / temperature).log_softmax(-1)).sum(-1)
+    entropies = -(wanted * ((bottleneck @ prototypes.T).float() / temperature).log_softmax(-1)).sum(-1)
     return (weights * entropies).sum(), entropies.detach()
 
 
@@ -107,7 +112,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        codes: Tensor,
+        bottleneck: Tensor,
         prototypes: Tensor,
         temperature: float,
         targets: Targets,
@@ -117,28 +122,30 @@ class _FusedCrossEntropy(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         entropies_and_slope = compiled_if(chunking.compiled, _entropies_and_slope)
         entropies = torch.empty_like(weights, memory_format=torch.contiguous_format)
-        codes_grad = torch.empty_like(codes)
+        bottleneck_grad = torch.empty_like(bottleneck)
         prototypes_grad = None
         # Weights go on the narrow side of each product, which saves a pass over the logits.
         row_scale = weights[..., None] / temperature
-        scaled_codes = (codes * row_scale).to(codes.dtype)
-        for rows in chunking.slices(codes.shape[0], codes.shape[1], len(prototypes)):
-            logits = codes[:, rows].contiguous() @ prototypes.T
+        scaled_bottleneck = (bottleneck * row_scale).to(bottleneck.dtype)
+        for rows in chunking.slices(bottleneck.shape[0], bottleneck.shape[1], len(prototypes)):
+            logits = bottleneck[:, rows].contiguous() @ prototypes.T
             entropies[:, rows], slope = entropies_and_slope(
                 logits, targets.logits.rows(rows), targets.temperature, targets.bias, pairing, 1 / temperature
             )
-            codes_grad[:, rows] = (slope @ prototypes) * row_scale[:, rows]
-            prototypes_grad = _add_product(prototypes_grad, slope.flatten(0, 1).T, scaled_codes[:, rows].flatten(0, 1))
+            bottleneck_grad[:, rows] = (slope @ prototypes) * row_scale[:, rows]
+            prototypes_grad = _add_product(
+                prototypes_grad, slope.flatten(0, 1).T, scaled_bottleneck[:, rows].flatten(0, 1)
+            )
         if prototypes_grad is None:  # there were no rows
             prototypes_grad = torch.zeros_like(prototypes)
-        ctx.save_for_backward(codes_grad, prototypes_grad.to(prototypes.dtype))
+        ctx.save_for_backward(bottleneck_grad, prototypes_grad.to(prototypes.dtype))
         ctx.mark_non_differentiable(entropies)
         return (weights * entropies).sum(), entropies
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        codes_grad, prototypes_grad = ctx.saved_tensors
-        return codes_grad * output_grads[0], prototypes_grad * output_grads[0], None, None, None, None, None
+        bottleneck_grad, prototypes_grad = ctx.saved_tensors
+        return bottleneck_grad * output_grads[0], prototypes_grad * output_grads[0], None, None, None, None, None
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:

@@ -31,11 +31,11 @@ class Backbone(nn.Module, ABC):
         local_crops: Tensor | None = None,
         masks: Tensor | None = None,
         noise: Noise | None = None,
-        picks: Tensor | None = None,
+        patch_indices: Tensor | None = None,
     ) -> Features:
         """`.cls` has the rows of `images`, then those of `local_crops`; `.patches` has those of `images` alone.
 
-        `masks` [len(images), P] marks the patches to hide. With `picks`, which are positions among all patches of
+        `masks` [len(images), P] marks the patches to hide. With `patch_indices`, which are positions among all patches of
         `images`, only those patches are finished, and `.patches` is [len(picks), D].
         """
 

@@ -27,7 +27,7 @@ class Convolutional(Backbone):
         local_crops: Tensor | None = None,
         masks: Tensor | None = None,
         noise: Noise | None = None,
-        picks: Tensor | None = None,
+        patch_indices: Tensor | None = None,
     ) -> Features:
         assert masks is None
         scales, dtype = noise and noise.scales, self.stem().weight.dtype
@@ -41,8 +41,8 @@ class Convolutional(Backbone):
             grid = images.shape[2] // patch, images.shape[3] // patch
             cells = F.interpolate(cells.float(), grid, mode="bilinear", antialias=True).to(cells.dtype)
         patches = cells.flatten(2).mT
-        if picks is not None:
-            patches = patches.flatten(0, 1).index_select(0, picks)
+        if patch_indices is not None:
+            patches = patches.flatten(0, 1).index_select(0, patch_indices)
         return Features(self.norm(torch.cat([cells.mean((2, 3)) for cells in maps])), self.norm(patches))
 
 

@@ -10,9 +10,9 @@ from dinotrain.config.network import HeadSpec
 
 
 class Projection(NamedTuple):
-    """Stands for the logits `codes @ prototypes.T`, which the loss takes a chunk at a time."""
+    """Stands for the logits `bottleneck @ prototypes.T`, which the loss takes a chunk at a time."""
 
-    codes: Tensor  # [rows, bottleneck], of length 1
+    bottleneck: Tensor  # [rows, bottleneck], of length 1
     prototypes: Tensor  # [K, bottleneck]
 
 
@@ -31,9 +31,9 @@ class Head(nn.Module):
         self.gain = nn.Parameter(torch.empty(spec.prototypes, 1)) if spec.last_layer == "gain" else None
 
     def forward(self, features: Tensor) -> Projection:
-        codes = F.normalize(self.mlp(features).float(), dim=-1).to(features.dtype)
+        bottleneck = F.normalize(self.mlp(features).float(), dim=-1).to(features.dtype)
         if self.spec.last_layer == "plain":
-            return Projection(codes, self.prototypes.clone())  # FSDP frees the parameter itself when it reshards
+            return Projection(bottleneck, self.prototypes.clone())  # FSDP frees the parameter itself when it reshards
         lengths = torch.linalg.vector_norm(self.prototypes, dim=1, keepdim=True, dtype=torch.float32)
         scale = (1 if self.gain is None else self.gain) / lengths
-        return Projection(codes, (self.prototypes * scale).to(features.dtype))
+        return Projection(bottleneck, (self.prototypes * scale).to(features.dtype))

@@ -38,29 +38,29 @@ class Network(nn.Module):
     def forward(
         self,
         images: Tensor,
-        picks: Tensor | None,
+        patch_indices: Tensor | None,
         local_crops: Tensor | None = None,
         masks: Tensor | None = None,
         noise: Noise | None = None,
         all_patches: bool = False,
         only_heads_learn: bool = False,
     ) -> Outputs:
-        """`picks` are the patches to project, as positions among all patches of `images`.
+        """`patch_indices` are the patches to project, as positions among all patches of `images`.
 
         The features hold only those, unless `all_patches` is set.
         """
         assert self.cls_head is not None
-        chosen = images.new_empty(0, dtype=torch.long) if picks is None else picks
+        chosen = images.new_empty(0, dtype=torch.long) if patch_indices is None else patch_indices
         with torch.set_grad_enabled(torch.is_grad_enabled() and not only_heads_learn):
             features = self.backbone(images, local_crops, masks, noise, None if all_patches else chosen)
-        if picks is None:
+        if patch_indices is None:
             return Outputs(features, self.cls_head(features.cls), None)
-        picked = features.patches.flatten(0, 1).index_select(0, picks) if all_patches else features.patches
+        picked = features.patches.flatten(0, 1).index_select(0, patch_indices) if all_patches else features.patches
         if self.patch_head is not None:
             return Outputs(features, self.cls_head(features.cls), self.patch_head(picked))
-        codes, prototypes = self.cls_head(torch.cat([features.cls, picked]))
-        cls_codes, patch_codes = (part.clone() for part in codes.split([len(features.cls), len(picked)]))
-        return Outputs(features, Projection(cls_codes, prototypes), Projection(patch_codes, prototypes))
+        bottleneck, prototypes = self.cls_head(torch.cat([features.cls, picked]))
+        cls_bottleneck, patch_bottleneck = (part.clone() for part in bottleneck.split([len(features.cls), len(picked)]))
+        return Outputs(features, Projection(cls_bottleneck, prototypes), Projection(patch_bottleneck, prototypes))
 
     def features(self, images: Tensor) -> Features:
         return self.backbone(images)

@@ -40,13 +40,13 @@ class ViT(Backbone):
         local_crops: Tensor | None = None,
         masks: Tensor | None = None,
         noise: Noise | None = None,
-        picks: Tensor | None = None,
+        patch_indices: Tensor | None = None,
     ) -> Features:
         noise = noise or Noise()
         crops = [images] if local_crops is None else [images, local_crops]
         tokens = [self._embed(group, masks if index == 0 else None) for index, group in enumerate(crops)]
         grids = [self._grid(group) for group in crops]
-        wanted = self._wanted_rows(tokens, picks)
+        wanted = self._wanted_rows(tokens, patch_indices)
         if self.packed:
             x = self._run_blocks(tokens, grids, noise, wanted)
         else:
@@ -57,7 +57,8 @@ class ViT(Backbone):
         cls, *local_cls, patches = x.split([*counts, len(x) - sum(counts)])
         cls = torch.cat([self.norm(cls), *map(self.local_norm or self.norm, local_cls)])
         return Features(
-            cls, self.norm(patches.unflatten(0, (len(images), math.prod(grids[0]))) if picks is None else patches)
+            cls,
+            self.norm(patches.unflatten(0, (len(images), math.prod(grids[0]))) if patch_indices is None else patches),
         )
 
     def units(self) -> Iterable[nn.Module]:
@@ -77,7 +78,7 @@ class ViT(Backbone):
             x = block(x, layout, ropes[index], branches[index], wanted if index == depth - 1 else None)
         return x
 
-    def _wanted_rows(self, tokens: Sequence[Tensor], picks: Tensor | None) -> Tensor:
+    def _wanted_rows(self, tokens: Sequence[Tensor], patch_indices: Tensor | None) -> Tensor:
         """Where in the packed buffer each crop's CLS token lies, and then each picked patch."""
         rows, first, device = [], 0, tokens[0].device
         for crops, length, _ in (group.shape for group in tokens):
@@ -85,9 +86,9 @@ class ViT(Backbone):
             first += crops * length
         prefix = self.spec.prefix_tokens
         patches = tokens[0].shape[1] - prefix
-        if picks is None:
-            picks = torch.arange(len(tokens[0]) * patches, device=device)
-        return torch.cat([*rows, picks + (picks // patches + 1) * prefix])
+        if patch_indices is None:
+            patch_indices = torch.arange(len(tokens[0]) * patches, device=device)
+        return torch.cat([*rows, patch_indices + (patch_indices // patches + 1) * prefix])
 
     def _tokens(self, count: int) -> nn.Parameter:
         return nn.Parameter(torch.empty(count, self.spec.dim))

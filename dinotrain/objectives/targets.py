@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dinotrain.distributed import logsumexp_over_ranks, sum_over_ranks
+from dinotrain.distributed import all_reduce_logsumexp, all_reduce_sum
 from dinotrain.kernels.compiled import compiled_if
 from dinotrain.kernels.prototypes import Chunking, TeacherLogits, target_probabilities
 
@@ -19,20 +19,20 @@ class TeacherRows(NamedTuple):
 
     logits: TeacherLogits
     real: Tensor  # [rows]: False for padding
-    mean_code: Tensor  # float32 [bottleneck]: the mean of the rows that the centre follows
+    mean_bottleneck: Tensor  # float32 [bottleneck]: the mean of the rows that the centre follows
     has_mean: Tensor  # False if there are no such rows
 
 
 def teacher_rows(
-    codes: Tensor, prototypes: Tensor, real: Tensor | None = None, centre_codes: Tensor | None = None
+    bottleneck: Tensor, prototypes: Tensor, real: Tensor | None = None, centre_bottleneck: Tensor | None = None
 ) -> TeacherRows:
-    """`codes` is [views, rows, bottleneck]. The centre follows the real ones, unless `centre_codes` are given."""
+    """`bottleneck` is [views, rows, bottleneck]. The centre follows the real ones, unless `centre_codes` are given."""
     if real is None:
-        real = codes.new_ones(codes.shape[1], dtype=torch.bool)
-    logits = TeacherLogits(codes, prototypes)
-    if centre_codes is not None:
-        return TeacherRows(logits, real, centre_codes.float().mean(0), real.new_ones(()))
-    total = torch.where(real[:, None], codes.float(), 0).sum(1).mean(0)
+        real = bottleneck.new_ones(bottleneck.shape[1], dtype=torch.bool)
+    logits = TeacherLogits(bottleneck, prototypes)
+    if centre_bottleneck is not None:
+        return TeacherRows(logits, real, centre_bottleneck.float().mean(0), real.new_ones(()))
+    total = torch.where(real[:, None], bottleneck.float(), 0).sum(1).mean(0)
     return TeacherRows(logits, real, total / real.sum().clamp_min(1), real.any())
 
 
@@ -45,9 +45,11 @@ def moved_centre(centre: Tensor, batch: Sequence[TeacherRows], momentum: float) 
 
     Logits are linear in the codes, so only the mean code crosses ranks.
     """
-    totals = sum_over_ranks(torch.stack([torch.cat([rows.mean_code, rows.has_mean[None]]) for rows in batch]).sum(0))
-    code_sum, count = totals[:-1], totals[-1]
-    mean_logits = batch[0].logits.prototypes.float() @ (code_sum / count.clamp_min(1))
+    totals = all_reduce_sum(
+        torch.stack([torch.cat([rows.mean_bottleneck, rows.has_mean[None]]) for rows in batch]).sum(0)
+    )
+    bottleneck_sum, count = totals[:-1], totals[-1]
+    mean_logits = batch[0].logits.prototypes.float() @ (bottleneck_sum / count.clamp_min(1))
     return torch.where(count > 0, centre.lerp(mean_logits, 1 - momentum), centre)
 
 
@@ -70,12 +72,12 @@ def sinkhorn_bias(batch: Sequence[TeacherRows], temperature: Tensor, rounds: int
     log_columns = temperature.new_full([batch[0].logits.shape[-1]], _NOTHING)
     for logits, real in chunks():
         log_columns = log_columns.logaddexp(compiled_if(chunking.compiled, _log_column_sums)(logits, real, temperature))
-    bias = -logsumexp_over_ranks(log_columns)
+    bias = -all_reduce_logsumexp(log_columns)
     for _ in range(rounds - 1):
         columns = torch.zeros_like(bias)
         for logits, real in chunks():
             columns += compiled_if(chunking.compiled, _column_sums)(logits, real, temperature, bias)
-        bias = bias - sum_over_ranks(columns).clamp_min(torch.finfo(columns.dtype).tiny).log()
+        bias = bias - all_reduce_sum(columns).clamp_min(torch.finfo(columns.dtype).tiny).log()
     return bias
 
 

@@ -7,12 +7,12 @@ from dinotrain.distributed import local
 
 
 @torch.no_grad()
-def update_average(average: nn.Module, source: nn.Module, share: Tensor) -> None:
+def update_ema(ema: nn.Module, source: nn.Module, share: Tensor) -> None:
     """Go `share` of the way. It is a scalar on the device, so that a skipped step can make it 0 without a wait.
 
     A network in training mode keeps running statistics of its own.
     """
-    shards, others = (_shards(module, with_statistics=not average.training) for module in (average, source))
+    shards, others = (_shards(module, with_statistics=not ema.training) for module in (ema, source))
     torch._foreach_lerp_(shards, others, [share] * len(shards))
 
 

@@ -13,27 +13,27 @@ from dinotrain.models.head import Head
 from dinotrain.models.network import Network
 
 
-class Role(NamedTuple):
+class ParamGroup(NamedTuple):
     module: str  # the backbone or one of the heads
     lr_scale: float
     decays: bool
     is_last_layer: bool
 
 
-def group_by_role(network: Network, config: OptimConfig) -> dict[Role, list[str]]:
+def param_groups(network: Network, config: OptimConfig) -> dict[ParamGroup, list[str]]:
     """The names of the parameters that have each role."""
-    lr_scales = layer_rates(network.backbone, config.layer_decay, config.patch_embed_lr)
+    lr_scales = layer_lr_scales(network.backbone, config.layer_decay, config.patch_embed_lr)
     groups = defaultdict(list)
     for module_name, module in network.named_children():
         last_layer = set(module.parameters(recurse=False)) if isinstance(module, Head) else set()
         for name, parameter in module.named_parameters(module_name):
             # Only vectors escape decay. Tokens and gains are matrices, and the published recipes do decay them.
-            role = Role(module_name, lr_scales.get(parameter, 1.0), parameter.ndim > 1, parameter in last_layer)
-            groups[role].append(name)
+            group = ParamGroup(module_name, lr_scales.get(parameter, 1.0), parameter.ndim > 1, parameter in last_layer)
+            groups[group].append(name)
     return dict(groups)
 
 
-def layer_rates(backbone: Backbone, layer_decay: float, stem_factor: float = 1) -> dict[Tensor, float]:
+def layer_lr_scales(backbone: Backbone, layer_decay: float, stem_factor: float = 1) -> dict[Tensor, float]:
     """The factor on each parameter's rate; 1 for those that are left out."""
     blocks = list(backbone.units())
     bottom = layer_decay ** (len(blocks) + 1)

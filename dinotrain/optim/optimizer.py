@@ -9,11 +9,11 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from dinotrain.config.schema import OptimConfig
-from dinotrain.distributed import local, sum_over_shards
+from dinotrain.distributed import all_reduce_over_shards, local
 from dinotrain.kernels.adamw import adamw_ema
 from dinotrain.models.network import Network
-from dinotrain.optim.ema import update_average
-from dinotrain.optim.groups import Role, group_by_role
+from dinotrain.optim.ema import update_ema
+from dinotrain.optim.groups import ParamGroup, param_groups
 from dinotrain.optim.mixed_precision import WorkingCopy
 from dinotrain.optim.schedules import StepValues
 
@@ -24,7 +24,7 @@ class Optimizer:
     def __init__(self, network: Network, config: OptimConfig, own_kernel: bool = False) -> None:
         self.network, self.config, self.own_kernel = network, config, own_kernel
         self.parameters: dict[str, Tensor] = dict(network.named_parameters())
-        self.groups = group_by_role(network, config)
+        self.groups = param_groups(network, config)
         self.mean = {name: torch.zeros_like(weight) for name, weight in self.parameters.items()}
         adaptive = self.parameters if config.name == "adamw" else {}
         self.square = {name: torch.zeros_like(weight) for name, weight in adaptive.items()}
@@ -36,7 +36,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(
-        self, values: StepValues, is_sound: Tensor, ema: Network | None = None
+        self, values: StepValues, is_finite: Tensor, ema: Network | None = None
     ) -> tuple[dict[str, Tensor], Tensor]:
         """Clip, update, clear the gradients and move `ema`, but only if `is_sound` holds and all gradients are finite.
 
@@ -44,29 +44,29 @@ class Optimizer:
         """
         drops_last_layer = values.prototypes_frozen and self.config.freeze_mode == "drop_grad"
         groups = {
-            role: names
-            for role, names in self.groups.items()
-            if not (drops_last_layer and role.is_last_layer)
-            and not (values.backbone_frozen and role.module == "backbone")
+            group: names
+            for group, names in self.groups.items()
+            if not (drops_last_layer and group.is_last_layer)
+            and not (values.backbone_frozen and group.module == "backbone")
         }
         grads = {name: self._local_grad(name) for names in groups.values() for name in names}
         tensor_norms, norms = self._norms(groups, grads)
-        updates = is_sound & torch.stack(list(norms.values())).isfinite().all()
+        updates = is_finite & torch.stack(list(norms.values())).isfinite().all()
         if self.own_kernel and ema is not None:
             if self.config.clip_scope != "tensor":
-                tensor_norms = torch.cat([norms[role.module].expand(len(names)) for role, names in groups.items()])
+                tensor_norms = torch.cat([norms[group.module].expand(len(names)) for group, names in groups.items()])
             self._update_in_one_pass(groups, grads, tensor_norms, values, updates, ema)
         else:
             self._update(groups, grads, tensor_norms, norms, values, updates)
             if ema is not None:
-                update_average(ema, self.network, updates * (1.0 - values.momentum))
+                update_ema(ema, self.network, updates * (1.0 - values.momentum))
         for parameter in self.parameters.values():
             parameter.grad = None
         return norms, updates
 
     def _update(
         self,
-        groups: dict[Role, list[str]],
+        groups: dict[ParamGroup, list[str]],
         grads: dict[str, Tensor],
         tensor_norms: Tensor,
         norms: dict[str, Tensor],
@@ -79,15 +79,15 @@ class Optimizer:
             torch._foreach_div_(list(grads.values()), _clipping_divisor(tensor_norms, clip).unbind())
         elif clip:
             divisors = {module: _clipping_divisor(norm, clip) for module, norm in norms.items()}
-        for role, names in groups.items():
+        for group, names in groups.items():
             weights, means = ([local(part[name]) for name in names] for part in (self.parameters, self.mean))
             tensors, (beta1, beta2) = (weights, [grads[name] for name in names], means), self.config.betas
             options: dict[str, Any] = {
                 "fused": True,
-                "grad_scale": divisors.get(role.module),  # clips within the update, with no pass of its own
+                "grad_scale": divisors.get(group.module),  # clips within the update, with no pass of its own
                 "found_inf": skips,
-                "lr": _learning_rate(role, values),
-                "weight_decay": values.weight_decay if role.decays else 0.0,
+                "lr": _learning_rate(group, values),
+                "weight_decay": values.weight_decay if group.decays else 0.0,
                 "maximize": False,
             }
             if self.config.name == "sgd":
@@ -98,7 +98,7 @@ class Optimizer:
 
     def _update_in_one_pass(
         self,
-        groups: dict[Role, list[str]],
+        groups: dict[ParamGroup, list[str]],
         grads: dict[str, Tensor],
         clipped_norms: Tensor,  # for each gradient, the norm that clipping holds down
         values: StepValues,
@@ -106,7 +106,7 @@ class Optimizer:
         ema: Network,
     ) -> None:
         order = [*grads, *(name for name in self.parameters if name not in grads)]
-        roles, steps = [role for role, names in groups.items() for _ in names], [self.steps[name] for name in grads]
+        roles, steps = [group for group, names in groups.items() for _ in names], [self.steps[name] for name in grads]
         copies = [copy for network in (self.network, ema) if (copy := WorkingCopy.of(network))]
         state: list[Any] = [self.parameters, self.mean, self.square, dict(ema.named_parameters())]
         clip = self.config.clip
@@ -116,8 +116,8 @@ class Optimizer:
             *([[copy.copies[name] for name in order] for copy in copies] or ([], [])),
             [grad.contiguous() for grad in grads.values()],
             steps,
-            [_learning_rate(role, values) for role in roles],
-            [values.weight_decay if role.decays else 0.0 for role in roles],
+            [_learning_rate(group, values) for group in roles],
+            [values.weight_decay if group.decays else 0.0 for group in roles],
             _clipping_divisor(clipped_norms, clip) if clip else torch.ones_like(clipped_norms),
             updates,
             list(self.config.betas),
@@ -132,18 +132,18 @@ class Optimizer:
         # A weight that no loss reads, such as the mask token in distillation, is still decayed.
         return torch.zeros_like(local(parameter)) if parameter.grad is None else local(parameter.grad)
 
-    def _norms(self, groups: dict[Role, list[str]], grads: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    def _norms(self, groups: dict[ParamGroup, list[str]], grads: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         """Of each whole gradient, in the order of `grads`, and of each module."""
         squares = torch.stack(torch._foreach_norm(list(grads.values()))).square()
-        sum_over_shards(squares, next(iter(self.parameters.values())))
+        all_reduce_over_shards(squares, next(iter(self.parameters.values())))
         modules = defaultdict(list)
-        for role, part in zip(groups, squares.split([len(names) for names in groups.values()]), strict=True):
-            modules[role.module].append(part)
+        for group, part in zip(groups, squares.split([len(names) for names in groups.values()]), strict=True):
+            modules[group.module].append(part)
         return squares.sqrt(), {module: torch.cat(parts).sum().sqrt() for module, parts in modules.items()}
 
 
-def _learning_rate(role: Role, values: StepValues) -> float:
-    return 0.0 if role.is_last_layer and values.prototypes_frozen else values.lr * role.lr_scale
+def _learning_rate(group: ParamGroup, values: StepValues) -> float:
+    return 0.0 if group.is_last_layer and values.prototypes_frozen else values.lr * group.lr_scale
 
 
 def _clipping_divisor(norm: Tensor, largest: float) -> Tensor:

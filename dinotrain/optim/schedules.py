@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from dinotrain.config.schedule import Curve
+from dinotrain.config.schedule import Schedule
 from dinotrain.config.schema import Config, GramConfig
 
 
@@ -24,7 +24,7 @@ class StepValues:
         return {name: getattr(self, name) for name in ("lr", "weight_decay", "momentum", "temperature")}
 
 
-def scaled_lr(config: Config) -> Curve:
+def scaled_lr(config: Config) -> Schedule:
     """The learning rate's curve after batch scaling."""
     schedule, size = config.schedule, config.batch.size
     factor = {"linear": size / 256, "sqrt": math.sqrt(size / 1024), "none": 1.0}[schedule.lr_scaling]
@@ -34,7 +34,7 @@ def scaled_lr(config: Config) -> Curve:
     return replace(schedule.lr, peak=schedule.lr.peak * factor, end=end)
 
 
-def peak_rate(config: Config) -> float:
+def peak_lr(config: Config) -> float:
     curve = scaled_lr(config)
     return max(curve.peak, curve.end or 0)
 
@@ -43,7 +43,7 @@ def values_at(config: Config, step: int, images: int) -> StepValues:
     """`config` is settled, `step` counts from 0, and an epoch is a pass over `images`."""
     schedule, size = config.schedule, config.batch.size
 
-    def at(curve: Curve, begins: int = 0) -> float:
+    def at(curve: Schedule, begins: int = 0) -> float:
         assert config.run.steps is not None
         time, length, warmup = float(step), config.run.steps, curve.warmup.steps or 0
         # From each extension on, time passes so much more slowly that the decay still ends with the run.
@@ -57,7 +57,7 @@ def values_at(config: Config, step: int, images: int) -> StepValues:
         if curve.per_epoch:
             time = time * size // images
             warmup, decay = (max(round(steps * size / images), min(steps, 1)) for steps in (warmup, decay))
-        return _curve_value(curve, time, warmup, decay, schedule.exact_end)
+        return _schedule_value(curve, time, warmup, decay, schedule.exact_end)
 
     thaw, anchored = schedule.backbone_freeze.steps or 0, config.gram.start_step
     return StepValues(
@@ -74,7 +74,7 @@ def values_at(config: Config, step: int, images: int) -> StepValues:
     )
 
 
-def _curve_value(curve: Curve, time: float, warmup: int, decay: int, exact_end: bool) -> float:
+def _schedule_value(curve: Schedule, time: float, warmup: int, decay: int, exact_end: bool) -> float:
     if time < warmup:
         return curve.start + (curve.peak - curve.start) * time / (warmup if exact_end else max(warmup - 1, 1))
     if curve.end is None:

@@ -19,9 +19,14 @@ from torch import Tensor
 from dinotrain.config.fields import from_dict
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema import Config
-from dinotrain.distributed import on_all_ranks, on_main_rank, rank_count, rank_number
+from dinotrain.distributed import group_rank, group_world_size, on_all_ranks, on_main_rank
 from dinotrain.errors import UserError, is_out_of_memory
-from dinotrain.runs.files import (
+from dinotrain.runs.folder import CHECKPOINT_FILES
+from dinotrain.runs.history import Change, Origin, Position
+from dinotrain.runs.index import INDEX, TABLE, Index
+from dinotrain.runs.remote import store_of, url_of
+from dinotrain.runs.shards import Written, index_of, read_shards, write_shard
+from dinotrain.utils.files import (
     fresh_staging_folder,
     publish_folder,
     read_manifest,
@@ -30,11 +35,6 @@ from dinotrain.runs.files import (
     staging_path,
     write_manifest,
 )
-from dinotrain.runs.folder import CHECKPOINT_FILES
-from dinotrain.runs.history import Change, Origin, Position
-from dinotrain.runs.index import INDEX, TABLE, Index
-from dinotrain.runs.remote import store_of, url_of
-from dinotrain.runs.shards import Written, index_of, read_shards, write_shard
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -97,7 +97,7 @@ class Checkpoint:
         def write() -> Written:
             if folder == self.path:  # each rank may have a disk of its own
                 folder.mkdir(parents=True, exist_ok=True)
-            return write_shard(folder, tensors, rank_number())
+            return write_shard(folder, tensors, group_rank())
 
         try:
             if folder != self.path:
@@ -105,7 +105,7 @@ class Checkpoint:
             parts = on_all_ranks(write, group)
             on_main_rank(lambda: self.publish(folder, tensors, parts), group)
         except OSError as error:  # all ranks get it
-            if rank_number() == 0:
+            if group_rank() == 0:
                 shutil.rmtree(folder, ignore_errors=True)
             raise _failure(f"cannot write {self.path}", error, ". Earlier checkpoints are intact") from error
 
@@ -123,7 +123,7 @@ class Checkpoint:
                     raise DamagedCheckpoint(f"{self.path} is damaged: {name} is cut short or altered")
 
         if together:
-            on_all_ranks(lambda: check(sorted(self.checksums)[rank_number() :: rank_count()]))
+            on_all_ranks(lambda: check(sorted(self.checksums)[group_rank() :: group_world_size()]))
         else:
             check(sorted(self.checksums))
 

@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from dinotrain.runs.files import naming
 from dinotrain.runs.folder import RunFolder
+from dinotrain.utils.files import naming
 
 JOB_EVENTS = "events.log"  # in each folder of `RunFolder.launches`
 _DATED = re.compile(r"(\d\S+ \d\S+) (?!step \d)(.*)")

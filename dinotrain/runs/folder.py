@@ -16,7 +16,12 @@ from dinotrain.config.fields import from_dict
 from dinotrain.config.schema import CheckpointConfig, Config
 from dinotrain.errors import UserError
 from dinotrain.runs.claim import CLAIM
-from dinotrain.runs.files import (
+from dinotrain.runs.history import Change, Origin
+from dinotrain.runs.records import append_record as append_record
+from dinotrain.runs.records import copy_records
+from dinotrain.runs.records import read_records as read_records
+from dinotrain.runs.remote import fetch, fetch_folder, store_of, url_of
+from dinotrain.utils.files import (
     free_name,
     link_folder,
     read_manifest,
@@ -25,11 +30,6 @@ from dinotrain.runs.files import (
     write_manifest,
     write_text,
 )
-from dinotrain.runs.history import Change, Origin
-from dinotrain.runs.records import append_record as append_record
-from dinotrain.runs.records import copy_records
-from dinotrain.runs.records import read_records as read_records
-from dinotrain.runs.remote import fetch, fetch_folder, store_of, url_of
 
 FORMAT = 1
 CHECKPOINT_FILES = ("checkpoint.json", ".metadata", "chunks.npz", "__*.distcp", ".nfs*")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from dinotrain.runs.files import naming, replacing
+from dinotrain.utils.files import naming, replacing
 
 _TAIL_BYTES = 1 << 20  # holds many hundreds of records
 

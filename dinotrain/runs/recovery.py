@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from dinotrain.distributed import largest_over_teams, on_all_ranks, on_main_rank
+from dinotrain.distributed import max_over_students, on_all_ranks, on_main_rank
 from dinotrain.errors import UserError
 from dinotrain.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from dinotrain.runs.folder import RunFolder
@@ -25,7 +25,7 @@ def newest_sound(folder: RunFolder) -> tuple[Checkpoint | None, Damage]:
     while True:
         saved, damage = _newest(folder, [folder.checkpoint_path(step) for step in steps], verify=True)
         own = saved.step if saved else 0
-        newest, negated_oldest = largest_over_teams([own, -own])
+        newest, negated_oldest = max_over_students([own, -own])
         if newest == -negated_oldest:
             break
         steps = [step for step in steps if step <= -negated_oldest]

@@ -13,10 +13,10 @@ from os import PathLike
 from pathlib import Path
 
 from dinotrain.errors import UserError
-from dinotrain.parallel import in_threads
 from dinotrain.runs.claim import claim
-from dinotrain.runs.files import replacing, write_text
-from dinotrain.storage import Store, cache_folder, cache_root, is_url
+from dinotrain.utils.files import replacing, write_text
+from dinotrain.utils.processes import in_threads
+from dinotrain.utils.storage import Store, cache_folder, cache_root, is_url
 
 _PROTOCOLS = ("s3", "gs")
 _READ, _WORK = "remote/read", "remote/work"

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from dinotrain.distributed import local, local_rows
-from dinotrain.runs.files import replacing
 from dinotrain.runs.index import CHUNK, Index
+from dinotrain.utils.files import replacing
 
 Read = Callable[[str, int, int], bytes]  # from a file's name, an offset and a length
 

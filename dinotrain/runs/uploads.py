@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 
-from dinotrain.distributed import is_main, on_all_ranks, on_main_rank, rank_number
+from dinotrain.distributed import group_rank, is_main, on_all_ranks, on_main_rank
 from dinotrain.errors import UserError
 from dinotrain.runs.checkpoint import MANIFEST, Checkpoint
 from dinotrain.runs.folder import CHECKPOINT_FILES, RunFolder
@@ -159,7 +159,7 @@ class Uploads:
     def __init__(self, folder: RunFolder, root: RunFolder, say: Callable[[str], None], timeout_s: float) -> None:
         """`root` is the job's folder, of which `folder` may be a part."""
         self._sender = _Sender(folder) if url_of(folder.path) else None
-        self._root, self._timeout_s, self._rank, self._is_main = root, timeout_s, rank_number(), is_main()
+        self._root, self._timeout_s, self._rank, self._is_main = root, timeout_s, group_rank(), is_main()
         self._say = say if self._is_main else lambda line: print(f"rank {self._rank}: {line}", file=sys.stderr)
         self._thread = threading.Thread(target=self._work, daemon=True)
         self._ended, self._asked, self._answered = threading.Event(), 0, 0

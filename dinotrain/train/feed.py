@@ -10,8 +10,8 @@ from dinotrain.data.loader import Workers, step_batches
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import host_name, on_all_ranks, world_size
 from dinotrain.errors import UserError
-from dinotrain.stopping import STOP_SIGNALS, StopRequests
-from dinotrain.train.compute import Compute
+from dinotrain.train.infra.runtime import Runtime
+from dinotrain.utils.signals import STOP_SIGNALS, StopRequests
 
 _SHARE_OF_TIMEOUT = 0.9  # the other ranks' watchdogs must not end the job first
 _WAIT_AFTER_SIGNAL_S = 3
@@ -40,10 +40,10 @@ def impatient(workers: Workers, config: Config, requests: StopRequests) -> Worke
 class Feed:
     """After a failure it still yields the steps that the ranks need to hear of it."""
 
-    def __init__(self, config: Config, source: Source, steps: range, compute: Compute, requests: StopRequests) -> None:
+    def __init__(self, config: Config, source: Source, steps: range, runtime: Runtime, requests: StopRequests) -> None:
         self.error: UserError | OSError | None = None
         self._loader: Generator[list[RawBatch], None, None] = step_batches(
-            config, source, steps, compute.world, impatient(compute.workers, config, requests)
+            config, source, steps, runtime.world, impatient(runtime.workers, config, requests)
         )
         self._ready: deque[list[RawBatch]] = deque()
         self._ahead = 1 if world_size() == 1 else 2  # the news of several ranks comes a step late

@@ -16,38 +16,38 @@ from dinotrain.config.cluster import ClusterConfig
 from dinotrain.config.lengths import overruns, settle
 from dinotrain.config.schema import Config
 from dinotrain.config.students import student_config
-from dinotrain.data.colour_draws import colour_notices
-from dinotrain.data.course import Course
+from dinotrain.data.augment.colour_draws import colour_notices
 from dinotrain.data.loader import check_shared_memory
+from dinotrain.data.sampling.progress import DataProgress
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
 from dinotrain.distributed import World, host_name, on_all_ranks, on_main_rank, on_main_rank_patiently, process_group
 from dinotrain.errors import UserError
-from dinotrain.eval.monitor import Monitor, build_monitor
-from dinotrain.host import bound_near_gpu
-from dinotrain.optim.schedules import peak_rate
+from dinotrain.eval.online import OnlineEvaluation, build_evaluation
+from dinotrain.optim.schedules import peak_lr
 from dinotrain.runs.claim import claim
 from dinotrain.runs.folder import RunFolder, run_of
 from dinotrain.runs.recovery import Damage, newest_listed, newest_sound
 from dinotrain.runs.remote import fetch, located, url_of, with_urls, working_copy
 from dinotrain.runs.saver import Saver
 from dinotrain.runs.uploads import Uploads, take_over
-from dinotrain.stalls import OnStall, Stall, watching_alone
-from dinotrain.stopping import StopRequests, attempts_before
-from dinotrain.train.compute import Card, choose_compute, configure_torch, find_card, pci_addresses
-from dinotrain.train.first_contact.choice import Choice, choose_fast_paths
-from dinotrain.train.learner import Learner
-from dinotrain.train.loop import Loop
-from dinotrain.train.out_of_memory import advising
-from dinotrain.train.reporter import Reporter
-from dinotrain.train.resume import open_run_data
-from dinotrain.train.scoring import Scoring
-from dinotrain.train.shared_teacher import SharedTeacher
+from dinotrain.train.distill.shared_teacher import SharedTeacher
+from dinotrain.train.distill.student_groups import StudentGroup, join_student_group, plan_student_groups
+from dinotrain.train.distill.teacher_heads import heads_are_done, heads_config
+from dinotrain.train.infra.first_contact.choice import Choice, choose_fast_paths
+from dinotrain.train.infra.out_of_memory import advising
+from dinotrain.train.infra.runtime import GpuInfo, choose_runtime, configure_torch, find_gpu, pci_addresses
+from dinotrain.train.loggers.console import Console
+from dinotrain.train.monitor.evaluator import Evaluator
+from dinotrain.train.monitor.stragglers import Stragglers
+from dinotrain.train.monitor.watchdog import watching
 from dinotrain.train.start import Start, find_start
-from dinotrain.train.stragglers import Stragglers
-from dinotrain.train.teacher_heads import heads_are_done, heads_config
-from dinotrain.train.teams import Team, join_team, plan_teams
-from dinotrain.train.watchdog import watching
+from dinotrain.train.start.resume import open_run_data
+from dinotrain.train.state import TrainState
+from dinotrain.train.trainer import Trainer
+from dinotrain.utils.host import bound_near_gpu
+from dinotrain.utils.signals import StopRequests, attempts_before
+from dinotrain.utils.stalls import OnStall, Stall, watching_alone
 from dinotrain.weights.backbone import find_checkpoint
 from dinotrain.weights.hub import follow_main_rank
 from dinotrain.weights.stored import StoredBackbone
@@ -57,7 +57,7 @@ _TIME_TO_HEAR_S = 5  # for the other ranks, which would otherwise end in a broke
 
 class Inputs(NamedTuple):
     source: Source
-    monitor: Monitor
+    evaluation: OnlineEvaluation
     needs_teacher_heads: bool
     steps: range  # those that are left
 
@@ -83,7 +83,7 @@ def check_inputs(config: Config) -> Inputs:
     source = open_run_data(config, newest_listed(run_folder(configs[0])))
     (settled, start), *_ = [find_start(own, source, newest_listed(run_folder(own)), len(source)) for own in configs]
     steps = range(start.steps_done, settled.run.steps or 0)
-    return Inputs(source, build_monitor(config, source), start.needs_teacher_heads, steps)
+    return Inputs(source, build_evaluation(config, source), start.needs_teacher_heads, steps)
 
 
 @contextmanager
@@ -95,24 +95,24 @@ def joined(
 ) -> Iterator["Job"]:
     """Meets the other ranks."""
     world = World.from_environment()
-    card = find_card(config.compute, world)
-    teams = plan_teams(config, world, card)
-    device, workers = teams[0].compute.device, teams[0].compute.workers.count
+    gpu = find_gpu(config.compute, world)
+    student_groups = plan_student_groups(config, world, gpu)
+    device, workers = student_groups[0].runtime.device, student_groups[0].runtime.workers.count
     configure_torch(config.compute, device)
     near = (
         bound_near_gpu(pci_addresses(world), world.local_rank, workers + 1)
-        if card and config.compute.bind_cores
+        if gpu and config.compute.bind_cores
         else nullcontext()
     )
     with near, process_group(world, device, config.health.timeout_s):
-        on_all_ranks(lambda: list(map(_check_shared_memory, teams)))
-        yield Job(world, card, device, on_all_ranks(host_name), requests or StopRequests(), claim_patience_s, on_stall)
+        on_all_ranks(lambda: list(map(_check_shared_memory, student_groups)))
+        yield Job(world, gpu, device, on_all_ranks(host_name), requests or StopRequests(), claim_patience_s, on_stall)
 
 
 @dataclass(frozen=True)
 class Job:
     world: World
-    card: Card | None
+    gpu: GpuInfo | None
     device: torch.device
     hosts: list[str]  # by rank
     requests: StopRequests
@@ -121,7 +121,7 @@ class Job:
 
     def run(self, config: Config, inputs: Inputs | None = None) -> signal.Signals | None:
         config = replace(config, cluster=ClusterConfig())  # a site's environment may hold keys, and checkpoints travel
-        world, card, folder = self.world, self.card, run_folder(config)
+        world, gpu, folder = self.world, self.gpu, run_folder(config)
         with ExitStack() as held:
             take = watching_alone(config.health.timeout_s, self.on_stall)(lambda: self._claim(folder, held))
             if url_of(folder.path):  # the inputs are checked against what the URL holds
@@ -137,10 +137,10 @@ class Job:
             if inputs.needs_teacher_heads and not on_main_rank(lambda: heads_are_done(folder.teacher_heads, config)):
                 settled = settle(config, len(inputs.source))
                 own = on_main_rank(lambda: heads_config(settled, folder.teacher_heads, world.size))
-                if stop := train(Team(own, choose_compute(own, world, card)), None):
+                if stop := train(StudentGroup(own, choose_runtime(own, world, gpu)), None):
                     return stop
-            with join_team(plan_teams(config, world, card), world) as team:
-                return train(team, replace(inputs.monitor, config=team.config))
+            with join_student_group(plan_student_groups(config, world, gpu), world) as student_group:
+                return train(student_group, replace(inputs.evaluation, config=student_group.config))
 
     def _checked_inputs(self, config: Config) -> Inputs:
         given_up = threading.Event()
@@ -161,68 +161,77 @@ class Job:
         return notices
 
     def _train(
-        self, team: Team, monitor: Monitor | None, source: Source, notices: list[str], root: RunFolder
+        self,
+        student_group: StudentGroup,
+        evaluation: OnlineEvaluation | None,
+        source: Source,
+        notices: list[str],
+        root: RunFolder,
     ) -> signal.Signals | None:
-        config, compute, folder = team.config, team.compute, run_folder(team.config)
-        hosts, reporter = on_all_ranks(host_name), Reporter(config, folder, team.name)
+        config, runtime, folder = student_group.config, student_group.runtime, run_folder(student_group.config)
+        hosts, console = on_all_ranks(host_name), Console(config, folder, student_group.name)
 
         def on_stall(stall: Stall) -> None:
             self.on_stall(stall)
-            reporter.fail("Stall", stall.cause)
+            console.fail("Stall", stall.cause)
 
         on_main_rank(lambda: fetch(folder.records()))
         with (
-            Uploads(folder, root, reporter.say, config.health.timeout_s) as uploads,
-            reporter,
-            watching(folder.stalls, compute.world.rank, hosts, config.health.timeout_s, on_stall),
-            advising(config, compute.world),
+            Uploads(folder, root, console.say, config.health.timeout_s) as uploads,
+            console,
+            watching(folder.stalls, runtime.world.rank, hosts, config.health.timeout_s, on_stall),
+            advising(config, runtime.world),
         ):
             saved, damage = newest_sound(folder)
-            config = replace(config, record=replace(config.record, numerics=compute.numerics))
+            config = replace(config, record=replace(config.record, numerics=runtime.numerics))
             config, start = find_start(config, source, saved, len(source))
             origins = _origins(config, start)
             start = _with_heads(start, root.teacher_heads) if start.needs_teacher_heads else start
-            teacher, teacher_place = start.frozen_teacher(config), team.teacher_place
+            teacher, teacher_runtime = start.frozen_teacher(config), student_group.teacher_runtime
             stored = run_of(start.resumed.path).fast_paths if start.resumed else None
-            choice, reasons = choose_fast_paths(config, compute, teacher, stored, reporter.show)
+            choice, reasons = choose_fast_paths(config, runtime, teacher, stored, console.show)
             if choice:
-                compute = choice.applied_to(compute)
-                teacher_place = teacher_place and (choice.applied_to(teacher_place[0]), teacher_place[1])
-            learner = Learner(config, compute, teacher, team.mesh, start.steps_done, teacher_place)
-            start.fill(learner)
-            course = start.course(config, source)
-            notices = [*notices, *source.notices, *colour_notices(config), *compute.notices, *reasons]
+                runtime = choice.applied_to(runtime)
+                teacher_runtime = teacher_runtime and (choice.applied_to(teacher_runtime[0]), teacher_runtime[1])
+            state = TrainState(config, runtime, teacher, student_group.mesh, start.steps_done, teacher_runtime)
+            start.fill(state)
+            progress = start.progress(config, source)
+            notices = [*notices, *source.notices, *colour_notices(config), *runtime.notices, *reasons]
             notices += overruns(config)
             notices += on_main_rank(lambda: _prepare(folder, config, start, damage, choice))
             uploads.begin(start.steps_done)
-            reporter.begin(config, start.steps_done)
-            for line in (*_describe(learner, len(source)), *origins, *notices, *_course_notices(start, course)):
-                reporter.say(line)
-            if monitor and not monitor.knn:
-                reporter.say("no k-NN: it needs images in class folders, and eval.val=FOLDER or eval.holdout=SHARE")
-            elif monitor and not (config.eval.val or config.eval.train or config.data.path == SAMPLE_TRAIN):
+            console.begin(config, start.steps_done)
+            for line in (*_describe(state, len(source)), *origins, *notices, *_progress_notices(start, progress)):
+                console.say(line)
+            if evaluation and not evaluation.knn:
+                console.say("no k-NN: it needs images in class folders, and eval.val=FOLDER or eval.holdout=SHARE")
+            elif evaluation and not (config.eval.val or config.eval.train or config.data.path == SAMPLE_TRAIN):
                 classes = f"{len(source.classes):,} classes, such as {source.classes[0]!r}"
-                reporter.say(f"k-NN tells apart {classes}; if those are mere folders, set eval.holdout=0")
-            with self.requests.listening(), Saver(folder, config.checkpoint, compute.device, uploads) as saver:
-                return Loop(
-                    learner,
+                console.say(f"k-NN tells apart {classes}; if those are mere folders, set eval.holdout=0")
+            with self.requests.listening(), Saver(folder, config.checkpoint, runtime.device, uploads) as saver:
+                return Trainer(
+                    state,
                     start,
-                    course,
-                    Scoring(learner, monitor, folder, reporter),
+                    progress,
+                    Evaluator(state, evaluation, folder, console),
                     folder,
-                    reporter,
+                    console,
                     saver,
                     self.requests,
-                    Stragglers(compute, hosts, folder.rank_times, reporter.say),
-                    SharedTeacher(learner, team.sizes, team.teacher_micro) if config.distill.is_shared else None,
+                    Stragglers(runtime, hosts, folder.rank_times, console.say),
+                    SharedTeacher(state, student_group.sizes, student_group.teacher_micro)
+                    if config.distill.is_shared
+                    else None,
                 ).run()
 
 
-def _check_shared_memory(team: Team) -> None:
-    config, world = team.config, team.compute.world
+def _check_shared_memory(student_group: StudentGroup) -> None:
+    config, world = student_group.config, student_group.runtime.world
     pixels = max(sized.pixels_per_image for sized, _ in config.by_size())
     each, size = config.micro_batches // world.size, config.batch.micro * config.model.channels * pixels
-    check_shared_memory(size, team.compute.workers.count, min(world.size, world.local_size), "data.workers", each)
+    check_shared_memory(
+        size, student_group.runtime.workers.count, min(world.size, world.local_size), "data.workers", each
+    )
 
 
 def _with_heads(start: Start, heads: Path) -> Start:
@@ -248,23 +257,23 @@ def _origins(config: Config, start: Start) -> list[str]:
     return origins + start.remarks(config)
 
 
-def _course_notices(start: Start, course: Course) -> Iterator[str]:
+def _progress_notices(start: Start, progress: DataProgress) -> Iterator[str]:
     yield from (f"after step {change.step}: {change.what}" for change in start.new_changes())
     yield from start.effects
-    yield from (f"the source {name!r} is new, and begins its first pass" for name in course.added)
+    yield from (f"the source {name!r} is new, and begins its first pass" for name in progress.added)
     if start.resumed and not start.forks:
         yield f"resuming from step {start.steps_done}"
 
 
-def _describe(learner: Learner, images: int) -> list[str]:
-    config, compute = learner.config, learner.compute
-    parameters = sum(weight.numel() for weight in learner.student.backbone.parameters())
-    ranks, precision = compute.world.size, str(compute.dtype).removeprefix("torch.")
+def _describe(state: TrainState, images: int) -> list[str]:
+    config, runtime = state.config, state.runtime
+    parameters = sum(weight.numel() for weight in state.student.backbone.parameters())
+    ranks, precision = runtime.world.size, str(runtime.dtype).removeprefix("torch.")
     return [
         f"{config.name}: {parameters:,} backbone parameters, {images:,} images, {config.run.steps:,} steps of "
-        f"{config.batch.size} images, peak rate {peak_rate(config):.3g}",
-        f"{ranks} × {compute.device.type}, {config.micro_batches // ranks} × {config.batch.micro} images on each, "
-        f"{precision}, {compute.attention} attention, {'compiled' if compute.compile else 'not compiled'}"
-        + f", kernels: {', '.join(compute.kernels)}"
-        * bool(compute.kernels),
+        f"{config.batch.size} images, peak rate {peak_lr(config):.3g}",
+        f"{ranks} × {runtime.device.type}, {config.micro_batches // ranks} × {config.batch.micro} images on each, "
+        f"{precision}, {runtime.attention} attention, {'compiled' if runtime.compile else 'not compiled'}"
+        + f", kernels: {', '.join(runtime.kernels)}"
+        * bool(runtime.kernels),
     ]

@@ -16,8 +16,8 @@ from dinotrain.config.network import BackboneSpec
 from dinotrain.config.tools import ExportSettings
 from dinotrain.errors import UserError
 from dinotrain.models.network import build_backbone
-from dinotrain.runs.files import STAGING, fresh_staging_folder, publish_folder, staging_path, write_text
 from dinotrain.runs.remote import located
+from dinotrain.utils.files import STAGING, fresh_staging_folder, publish_folder, staging_path, write_text
 from dinotrain.weights.backbone import open_as_asked
 from dinotrain.weights.card import model_card, recorded_scores
 from dinotrain.weights.folder import LAYOUTS, MANIFEST, TRAINING_FILE, as_written, weights_file, write_folder

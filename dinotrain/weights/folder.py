@@ -22,7 +22,9 @@ from dinotrain.distributed import is_main, on_main_rank, whole
 from dinotrain.errors import UserError
 from dinotrain.models.backbone import Backbone, named_weights
 from dinotrain.runs.checkpoint import manifest_checksum
-from dinotrain.runs.files import (
+from dinotrain.runs.history import Origin
+from dinotrain.runs.remote import fetch
+from dinotrain.utils.files import (
     fresh_staging_folder,
     publish_folder,
     read_manifest,
@@ -30,8 +32,6 @@ from dinotrain.runs.files import (
     write_manifest,
     write_text,
 )
-from dinotrain.runs.history import Origin
-from dinotrain.runs.remote import fetch
 from dinotrain.weights.foreign import PROCESSOR, SETTINGS
 from dinotrain.weights.layouts import huggingface, official, timm
 from dinotrain.weights.layouts.base import Inexpressible, Layout, own_layout, shapes_of

@@ -9,7 +9,7 @@ from typing import Any
 
 from dinotrain.distributed import World, on_main_rank
 from dinotrain.errors import UserError
-from dinotrain.stalls import unwatched
+from dinotrain.utils.stalls import unwatched
 
 SETTINGS, PROCESSOR, CARD = "config.json", "preprocessor_config.json", "README.md"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

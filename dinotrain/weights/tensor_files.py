@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dinotrain.errors import UserError, os_error_behind
-from dinotrain.runs.files import naming
+from dinotrain.utils.files import naming
 from dinotrain.weights.pickles import read_pickle
 
 _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}

@@ -11,7 +11,7 @@ from braceexpand import braceexpand
 
 from dinotrain.data.formats import MissingData, files_below, is_stray
 from dinotrain.errors import UserError
-from dinotrain.storage import Store, is_url
+from dinotrain.utils.storage import Store, is_url
 
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 MAX_SHARDS = 2_000_000

@@ -26,10 +26,10 @@ from dinotrain.data.shards.samples import FOLDER_MARK
 from dinotrain.data.shards.scan import Member, wrapper
 from dinotrain.data.shards.scan import scan_by_both_rules as scan
 from dinotrain.errors import UserError
-from dinotrain.parallel import in_processes, progress
 from dinotrain.runs.claim import claim
-from dinotrain.runs.files import NewerFormat, naming, parse_manifest, write_manifest
-from dinotrain.storage import THREADS, Store, cache_folder
+from dinotrain.utils.files import NewerFormat, naming, parse_manifest, write_manifest
+from dinotrain.utils.processes import in_processes, progress
+from dinotrain.utils.storage import THREADS, Store, cache_folder
 
 FORMAT = 1
 INDEX_FOLDER, MANIFEST = "dinotrain-index", "index.json"

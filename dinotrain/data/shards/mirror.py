@@ -12,7 +12,7 @@ from contextlib import suppress
 import numpy as np
 
 from dinotrain.data.shards.index import Record, Shard
-from dinotrain.storage import Store, cache_folder
+from dinotrain.utils.storage import Store, cache_folder
 
 
 class Mirror:

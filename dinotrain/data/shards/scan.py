@@ -9,7 +9,7 @@ from typing import IO, NamedTuple
 from dinotrain.data.formats import FIRST_SUFFIXES, MAX_FILE_BYTES, is_image, is_stray
 from dinotrain.data.shards.samples import FOLDER_MARK, File, Label, choose_by_first_rules, choose_images, read_label
 from dinotrain.errors import UserError
-from dinotrain.storage import Store
+from dinotrain.utils.storage import Store
 
 _MAX_SIDECAR_BYTES = 1 << 20
 _PIECE = 1 << 20

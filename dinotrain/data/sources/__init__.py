@@ -21,8 +21,8 @@ from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES, read_mixture
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN, SampleSource
 from dinotrain.data.sources.shards import ShardSource
 from dinotrain.errors import UserError
-from dinotrain.parallel import progress
-from dinotrain.storage import is_url
+from dinotrain.utils.processes import progress
+from dinotrain.utils.storage import is_url
 
 _NO_IMAGES = (".txt", ".json", ".jsonl", ".csv", ".xml", ".md", ".yaml", ".db", ".ini", ".xmp", ".py", ".log")
 

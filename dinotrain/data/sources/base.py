@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dinotrain.data.order import stream_indices
+from dinotrain.data.sampling.order import stream_indices
 from dinotrain.errors import UserError, is_out_of_memory
 
 UNLABELLED = -1

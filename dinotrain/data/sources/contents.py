@@ -11,7 +11,7 @@ from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reach import opened
 from dinotrain.data.sources.base import Source, naming_image, spread
 from dinotrain.data.sources.mixture import parts_of
-from dinotrain.parallel import in_threads
+from dinotrain.utils.processes import in_threads
 
 # Stored digests depend on these three.
 _SIZES_COMPARED, _FILES_COMPARED, _PIECE = 100_000, 4096, 16 << 10

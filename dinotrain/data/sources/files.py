@@ -11,7 +11,7 @@ from dinotrain.config.data import DataConfig
 from dinotrain.data.formats import DataOutage, MissingData, UnreadableImage
 from dinotrain.data.reach import LostFile, LostFolder, lost_folder, read_file
 from dinotrain.data.sources.base import Names, Source, folders_behind, number_classes, spread
-from dinotrain.parallel import in_threads
+from dinotrain.utils.processes import in_threads
 
 _FEW_IMAGES, _LINKS_COMPARED, _WITNESSES = 4, 32, 32
 _LINKS_FOLLOWED = 1000

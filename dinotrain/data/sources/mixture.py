@@ -14,10 +14,10 @@ import numpy as np
 import yaml
 
 from dinotrain.config.yaml_limits import MOST_IN_MIXTURE, check_yaml
-from dinotrain.data.randomness import Purpose, generator
+from dinotrain.data.sampling.randomness import Purpose, generator
 from dinotrain.data.sources.base import UNLABELLED, Slots, Source, match_classes, part_of
 from dinotrain.errors import UserError
-from dinotrain.storage import is_url
+from dinotrain.utils.storage import is_url
 
 MIXTURE_SUFFIXES = (".yaml", ".yml")
 FORMAT = 1

@@ -15,8 +15,8 @@ from dinotrain.data.sources.base import Source, as_known
 from dinotrain.data.sources.contents import sampled_contents
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import UserError
-from dinotrain.runs.files import parse_manifest, replacing, write_manifest
-from dinotrain.storage import Store, is_url
+from dinotrain.utils.files import parse_manifest, replacing, write_manifest
+from dinotrain.utils.storage import Store, is_url
 
 FORMAT = 1
 MANIFEST, _KEYS = "selection.json", "selected.txt"

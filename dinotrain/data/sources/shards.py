@@ -16,7 +16,7 @@ from dinotrain.data.shards.samples import FOLDER_MARK
 from dinotrain.data.shards.scan import wrapper
 from dinotrain.data.sources.base import UNLABELLED, Names, Source, folders_behind, number_classes, part_of, spread
 from dinotrain.errors import UserError
-from dinotrain.storage import THREADS, Store
+from dinotrain.utils.storage import THREADS, Store
 
 _RECORDS_AT_ONCE, _MOST_NOTICES = 4096, 20
 

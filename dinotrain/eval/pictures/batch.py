@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinotrain.config.changes import changes_course
+from dinotrain.config.changes import changes_batches
 from dinotrain.config.schema import Config
 from dinotrain.config.tools import BatchPictureSettings
 from dinotrain.data.batches import MicroBatch, draw_batch, finish_batch
-from dinotrain.data.course import Course, positions_in
-from dinotrain.data.sizes import config_at
+from dinotrain.data.sampling.progress import DataProgress, positions_in
+from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
@@ -49,12 +49,12 @@ def _as_in_the_run(config: Config, source: Source, step: int) -> tuple[Config, S
     """Where `run.dir` holds a run, its checkpoints say how far each source had come."""
     run = RunFolder(located(config.run.dir or ""))
     if not (steps := run.checkpoint_steps()):
-        return config, Course(config, source, skip=config.run.skip).feed
+        return config, DataProgress(config, source, skip=config.run.skip).feed
     saved = Checkpoint.open(run.checkpoint_path(max((one for one in steps if one < step), default=steps[0])))
-    if step <= (changed := max((one.step for one in saved.changes if changes_course(one.what)), default=-1)):
+    if step <= (changed := max((one.step for one in saved.changes if changes_batches(one.what)), default=-1)):
         raise UserError(f"{run.path} changed course after step {changed}, and has no checkpoint before")
     config = replace(config, init=replace(config.init, first_step=saved.config.init.first_step))
-    return config, Course(config, source, saved.step, positions_in(saved, source)).feed
+    return config, DataProgress(config, source, saved.step, positions_in(saved, source)).feed
 
 
 def _views(config: Config, batch: MicroBatch) -> dict[str, Tensor]:
@@ -62,8 +62,8 @@ def _views(config: Config, batch: MicroBatch) -> dict[str, Tensor]:
     size, patch = config.crops.global_size, config.model.patch_size
     kinds = {"global": _shown(config, batch.global_crops)}
     if batch.masks:
-        hidden = F.interpolate(batch.masks.hidden.view(-1, 1, size // patch, size // patch).float(), size) > 0
-        kinds["masked"] = kinds["global"].masked_fill(hidden, _MASK_GREY)
+        mask = F.interpolate(batch.masks.mask.view(-1, 1, size // patch, size // patch).float(), size) > 0
+        kinds["masked"] = kinds["global"].masked_fill(mask, _MASK_GREY)
     if batch.local_crops is not None:
         kinds["local"] = _shown(config, batch.local_crops)
     if batch.gram_crops is not None:

@@ -11,10 +11,10 @@ from PIL import Image
 from torch import Tensor
 
 from dinotrain.config.inference import PictureSettings, refuse_unused
-from dinotrain.data.crops import as_tensor
+from dinotrain.data.augment.crops import as_tensor
 from dinotrain.data.formats import UnreadableImage
-from dinotrain.data.order import stream_indices
 from dinotrain.data.reading import ReadAhead
+from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import is_main
 from dinotrain.errors import UserError

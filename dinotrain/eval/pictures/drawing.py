@@ -9,7 +9,7 @@ from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
 from dinotrain.errors import UserError
-from dinotrain.runs.files import naming
+from dinotrain.utils.files import naming
 
 GAP, HEADER = 4, 16
 _MARK = "drawn by dinotrain visualize"

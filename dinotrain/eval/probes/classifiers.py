@@ -10,20 +10,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinotrain.config.inference import EvalSettings
-from dinotrain.data.crops import as_tensor, centre_view, random_region, resize, stack_crops
+from dinotrain.data.augment.crops import as_tensor, centre_view, random_region, resize, stack_crops
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reading import ReadAhead
-from dinotrain.distributed import is_main, sum_over_ranks
+from dinotrain.distributed import all_reduce_sum, is_main
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference
 from dinotrain.eval.labelled import LabelledImages
 from dinotrain.eval.probes.fitting import Fitting, require_finite, sum_gradients, take_step
 from dinotrain.eval.probes.neighbours import all_features
 from dinotrain.models.backbone import named_weights
-from dinotrain.optim.groups import layer_rates
-from dinotrain.parallel import progress
-from dinotrain.runs.files import fresh_staging_folder, publish_folder, staging_path
+from dinotrain.optim.groups import layer_lr_scales
 from dinotrain.runs.history import Origin
+from dinotrain.utils.files import fresh_staging_folder, publish_folder, staging_path
+from dinotrain.utils.processes import progress
 from dinotrain.weights.folder import usual_layout, write_folder
 from dinotrain.weights.tensor_files import write_tensors
 
@@ -98,7 +98,7 @@ def finetune(run: Inference, settings: EvalSettings, train: LabelledImages, val:
     fit, peak = Fitting.of(settings, run.world, len(train), 128, 10, 100), settings.lr or 2e-4
     head = {"weight": fit.weights(classes, 2 * backbone.spec.dim, device=run.device)}
     head["bias"] = torch.zeros(classes, device=run.device, requires_grad=True)
-    scales = layer_rates(backbone, settings.layer_decay)
+    scales = layer_lr_scales(backbone, settings.layer_decay)
     groups = [
         {"params": [weight], "lr": peak * scales.get(weight, 1), "weight_decay": 0.05 * (weight.ndim > 1)}
         for weight in (*backbone.parameters(), *head.values())
@@ -168,7 +168,7 @@ def _steps(
         run.problems.update(problems)
         seen += len(places)
         yield passes(pixels, places)
-    if 2 * int(sum_over_ranks(torch.tensor(seen))) < fit.steps * fit.batch:
+    if 2 * int(all_reduce_sum(torch.tensor(seen))) < fit.steps * fit.batch:
         raise UserError("most of the images of train could not be read; `dinotrain stats` names one")
 
 
@@ -188,9 +188,9 @@ def _accuracies(
         scores = logits(features[part].to(run.device))
         right = scores.topk(min(5, scores.shape[2])).indices.cpu() == truth[part, None, None]
         hits += torch.stack([right[..., 0].sum(0), right.any(2).sum(0)])
-    if not (scored := int(sum_over_ranks(torch.tensor(len(places))))):
+    if not (scored := int(all_reduce_sum(torch.tensor(len(places))))):
         raise UserError("none of the images of val could be read")
-    top1, top5 = (100 * sum_over_ranks(hits).double() / scored).tolist()
+    top1, top5 = (100 * all_reduce_sum(hits).double() / scored).tolist()
     return top1, top5, scored
 
 

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinotrain.config.inference import EvalSettings
-from dinotrain.data.crops import as_float
-from dinotrain.distributed import join_ranks, sum_over_ranks
+from dinotrain.data.augment.crops import as_float
+from dinotrain.distributed import all_gather_rows, all_reduce_sum
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference
 from dinotrain.eval.probes.fitting import Fitting, require_finite, take_step
@@ -41,7 +41,7 @@ class Head:
         sums = torch.stack(
             [part.sum((0, 2, 3), dtype=torch.float64) for part in (torch.ones_like(maps), maps, maps**2)]
         )
-        count, total, squares = sum_over_ranks(sums)
+        count, total, squares = all_reduce_sum(sums)
         now = torch.stack([total / count, (squares / count - (total / count) ** 2).clamp_min(0)]).float()
         self.running = now if self.running is None else self.running.lerp(now, 0.1)
         return now
@@ -65,14 +65,14 @@ def segmentation(run: Inference, settings: EvalSettings, train: list[Pair], val:
         lambda n: np.unique(scanned[n].read_target(run.viewing.max_pixels)), range(len(scanned)), "masks", " files"
     )
     own = np.unique(np.concatenate([np.zeros(0), *found]))
-    values, prepare = number_values(join_ranks(torch.from_numpy(own)).unique().tolist(), settings.ignore, train[0])
+    values, prepare = number_values(all_gather_rows(torch.from_numpy(own)).unique().tolist(), settings.ignore, train[0])
     fit = Fitting.of(settings, run.world, len(train), 16, 32, 200)
     head, peak = Head(fit, run.stored.spec.dim, len(values), run.device), settings.lr or 1e-3
     optimizer = torch.optim.AdamW(head.parameters(), peak, weight_decay=1e-3)
     for step, maps, targets in _steps(
         run, settings, fit, train, prepare, Augmentation((size, size), (0.5, 2), dropout=0.1)
     ):
-        logits, pixels = head(maps, head.observe(maps)), sum_over_ranks((targets != NOTHING).sum()).clamp_min(1)
+        logits, pixels = head(maps, head.observe(maps)), all_reduce_sum((targets != NOTHING).sum()).clamp_min(1)
         for own_logits, target in zip(logits, targets.long(), strict=True):  # one at a time, because they are large
             scores = F.interpolate(own_logits[None], target.shape, mode="bilinear")
             (F.cross_entropy(scores, target[None], ignore_index=NOTHING, reduction="sum") / pixels).backward(
@@ -85,7 +85,7 @@ def segmentation(run: Inference, settings: EvalSettings, train: list[Pair], val:
         for image, target in _whole_images(run, val, prepare):
             logits = F.interpolate(_in_windows(run, head, image), target.shape, mode="bilinear")
             confusion += confusion_matrix(target.long(), logits[0].argmax(0).cpu(), len(values))
-    ious = class_ious(sum_over_ranks(confusion))
+    ious = class_ious(all_reduce_sum(confusion))
     by_class = {
         f"{value:g}": 100 * iou for value, iou in zip(values, ious.tolist(), strict=True) if not math.isnan(iou)
     }
@@ -153,7 +153,7 @@ def depth(run: Inference, settings: EvalSettings, train: list[Pair], val: list[P
             targets[valid] + 0.001
         ).log()
         sums = torch.stack([errors.new_full((), len(errors)), errors.sum(), errors.square().sum()])
-        count, total, squares = sums - sums.detach() + sum_over_ranks(sums.detach().clone())
+        count, total, squares = sums - sums.detach() + all_reduce_sum(sums.detach().clone())
         mean = total / count.clamp_min(1)
         variance = (squares / count.clamp_min(1) - mean**2) * (step >= min(100, fit.steps // 10))
         (variance + 0.15 * mean**2).clamp_min(1e-12).sqrt().backward()
@@ -164,7 +164,7 @@ def depth(run: Inference, settings: EvalSettings, train: list[Pair], val: list[P
         for image, target in _whole_images(run, val, prepare):
             both = predict(feature_maps(run, torch.stack([image, image.flip(-1)])), target.shape).cpu()
             totals += depth_errors((both[0] + both[1].flip(-1)) / 2, target)
-    scored, *summed = sum_over_ranks(totals).tolist()
+    scored, *summed = all_reduce_sum(totals).tolist()
     if not scored:
         raise UserError("no depth map of val has a depth in range; set depth_unit= or max_depth=")
     scores = {name: total / scored for name, total in zip(("RMSE", "abs_rel", "delta1"), summed, strict=True)}

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from dinotrain.config.inference import EvalSettings
-from dinotrain.data.order import stream_indices
-from dinotrain.data.randomness import Purpose, generator
-from dinotrain.distributed import World, sum_over_ranks
+from dinotrain.data.sampling.order import stream_indices
+from dinotrain.data.sampling.randomness import Purpose, generator
+from dinotrain.distributed import World, all_reduce_sum
 from dinotrain.errors import UserError
 
 WEIGHT_STD = 0.01
@@ -62,7 +62,7 @@ def require_finite(optimizer: torch.optim.Optimizer) -> None:
 
 def sum_gradients(weights: Iterable[Tensor]) -> None:
     for weight in weights:
-        weight.grad = sum_over_ranks(torch.zeros_like(weight) if weight.grad is None else weight.grad)
+        weight.grad = all_reduce_sum(torch.zeros_like(weight) if weight.grad is None else weight.grad)
 
 
 def take_step(optimizer: torch.optim.Optimizer, rate: float, clip: float | None = None) -> None:

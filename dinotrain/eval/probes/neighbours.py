@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinotrain.config.inference import EvalSettings
-from dinotrain.distributed import join_ranks, sum_over_ranks
+from dinotrain.distributed import all_gather_rows, all_reduce_sum
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference, say
 from dinotrain.eval.knn import keep_best, nearest, vote
@@ -22,7 +22,7 @@ def search(run: Inference, places: Tensor, bank: Tensor, queries: Tensor, k: int
     similarities, rows = (part.cpu() for part in nearest(bank, queries.to(run.device), k))
     merged = []
     for own in zip(similarities.split(_MERGED_AT_ONCE), places[rows].split(_MERGED_AT_ONCE), strict=True):
-        near, found = (join_ranks(part.T.contiguous()).T for part in own)
+        near, found = (all_gather_rows(part.T.contiguous()).T for part in own)
         if not found.numel():
             raise UserError("none of the images to search could be read")
         merged.append([part.clone() for part in keep_best(near, found, k)])
@@ -32,16 +32,16 @@ def search(run: Inference, places: Tensor, bank: Tensor, queries: Tensor, k: int
 def all_features(run: Inference, images: LabelledImages, what: str, extract: Any = None) -> tuple[Tensor, Tensor]:
     """Features and places in `images`, in their order and the same on every rank."""
     own, features = run.features(images.source, images.indices, what, extract)
-    places = join_ranks(own).sort().values
+    places = all_gather_rows(own).sort().values
     if not len(places):
         raise UserError(f"none of the images of {what} could be read")
     if run.world.size == 1:
         return features, places
-    whole = torch.zeros(len(places), int(join_ranks(torch.tensor([features.shape[1]])).max()))
+    whole = torch.zeros(len(places), int(all_gather_rows(torch.tensor([features.shape[1]])).max()))
     if len(own):
         whole[torch.searchsorted(places, own)] = features
     for part in whole.split(_MERGED_AT_ONCE):  # in place, so that no rank holds a second copy
-        sum_over_ranks(part)
+        all_reduce_sum(part)
     return whole, places
 
 
@@ -74,7 +74,7 @@ def retrieval(run: Inference, settings: EvalSettings, train: LabelledImages, val
         precisions = ranked.cumsum(1).double() / torch.arange(1, len(gallery) + 1, device=run.device)
         average = (precisions * ranked).sum(1) / ranked.sum(1)
         totals += totals.new_tensor([len(ranked), average.sum(), *(ranked[:, :k].any(1).sum() for k in ks)])
-    count, precision, *recalled = sum_over_ranks(totals).tolist()
+    count, precision, *recalled = all_reduce_sum(totals).tolist()
     if not count:
         raise UserError("no query has another image of its class to find")
     recall = {str(k): 100 * found / count for k, found in zip(ks, recalled, strict=True)}

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from dinotrain.data.crops import as_tensor
+from dinotrain.data.augment.crops import as_tensor
 from dinotrain.data.decode import Decoding, decode, read_stored
 from dinotrain.data.formats import FIRST_SUFFIXES, MissingData, UnreadableImage, files_below, is_image
 from dinotrain.data.reach import read_file

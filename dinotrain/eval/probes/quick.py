@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinotrain.config.schema import Config
-from dinotrain.data.crops import centre_view, stack_crops
+from dinotrain.data.augment.crops import centre_view, stack_crops
 from dinotrain.data.loader import Workers, prefetch
-from dinotrain.data.order import stream_indices
-from dinotrain.distributed import World, sum_over_ranks
+from dinotrain.data.sampling.order import stream_indices
+from dinotrain.distributed import World, all_reduce_sum
 from dinotrain.errors import UserError
 from dinotrain.eval.probes.dense import NOTHING, class_ious, confusion_matrix, number_values
 from dinotrain.eval.probes.pairs import Pair, find_pairs, resize_target
@@ -77,7 +77,7 @@ class QuickProbe:
             )
             rows, shares = patches.flatten(0, 1), counts[:, 1:] / cells.shape[1]
             sums += rows.T @ torch.cat([rows * shares.sum(1, keepdim=True), shares], 1)
-        squares, products = sum_over_ranks(sums).split([width, len(classes)], 1)
+        squares, products = all_reduce_sum(sums).split([width, len(classes)], 1)
         weights = torch.linalg.solve(
             squares + (_RIDGE * squares.diag().mean() + 1e-9) * torch.eye(width, device=device), products
         )
@@ -86,4 +86,4 @@ class QuickProbe:
             for own, mask in zip(patches @ weights, masks, strict=True):
                 scores = F.interpolate(own.T.reshape(1, -1, grid, grid).float(), side, mode="bilinear")
                 confusion += confusion_matrix(mask, scores[0].argmax(0), len(classes))
-        return 100 * float(class_ious(sum_over_ranks(confusion)).nanmean().nan_to_num())
+        return 100 * float(class_ious(all_reduce_sum(confusion)).nanmean().nan_to_num())

@@ -1,0 +1,1 @@
+"""Crops, colour distortions and masks."""

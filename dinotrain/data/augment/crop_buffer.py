@@ -1,0 +1,50 @@
+"""Resizes regions of images straight into their rows of a batch, so that no crop is transposed, stacked or copied."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from dinotrain.data.augment.crops import as_float
+
+# What `F.interpolate` calls for `crops.resize`, but does not pass `out` to.
+_RESIZE_INTO: Callable[..., Tensor] = torch._C._nn._upsample_bicubic2d_aa
+
+
+class CropBuffer:
+    """Once every row is filled, in any order, `pixels` is what `resize` and `stack_crops` would give, bit for bit."""
+
+    def __init__(self, rows: int, size: int, channels: int) -> None:
+        self._shape = rows, size, size, channels
+        self._rows: tuple[Tensor, ...] = ()
+        self.pixels = torch.empty(0, channels, size, size, dtype=torch.uint8)
+
+    def fill(self, row: int, region: np.ndarray) -> Tensor:
+        """`region` is [H, W, C], without negative strides. Returns its crop as [1, C, size, size], in the same type."""
+        # Views are taken in NumPy, where they cost far less than in PyTorch.
+        source, size = torch.from_numpy(region.transpose(2, 0, 1)[None]), self._shape[1:3]
+        if not self._rows or (source.is_floating_point() and not self.pixels.is_floating_point()):
+            self._allocate(source.dtype)
+        if source.dtype == self.pixels.dtype:
+            return _RESIZE_INTO(source, size, False, out=self._rows[row])
+        crop = _RESIZE_INTO(source, size, False, out=torch.empty_like(self._rows[row], dtype=source.dtype))
+        self._rows[row].copy_(as_float(crop))
+        return crop
+
+    def _allocate(self, dtype: torch.dtype) -> None:
+        """The first deep image turns the whole batch into floats."""
+        pixels = _empty(self._shape, dtype).permute(0, 3, 1, 2)
+        if self._rows:
+            pixels.copy_(as_float(self.pixels))
+        self.pixels, self._rows = pixels, pixels.split(1)
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    if get_worker_info() is None:
+        return torch.empty(shape, dtype=dtype)
+    # A worker's queue would otherwise copy the batch into shared memory, as `share_memory_` would too.
+    storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
+    return torch.empty(0, dtype=dtype).set_(storage).view(shape)

@@ -1,0 +1,1 @@
+"""Which images, and which random draws, each step gets."""

@@ -1,0 +1,173 @@
+"""Scores and pictures during a run, from bounded sets of images that all ranks share out."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from dinotrain.config.schema import Config
+from dinotrain.data.loader import Workers, prefetch
+from dinotrain.data.sampling.order import stream_indices
+from dinotrain.data.sources import open_source
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
+from dinotrain.distributed import World, all_gather, all_reduce_sum, barrier, is_main
+from dinotrain.errors import UserError
+from dinotrain.eval.inside import cls_attention
+from dinotrain.eval.knn import knn_predict
+from dinotrain.eval.labelled import LabelledImages, held_out_count
+from dinotrain.eval.pictures.drawing import visible
+from dinotrain.eval.pictures.features import Seen, attention_picture, pca_picture, similarity_picture
+from dinotrain.eval.probes.quick import QuickProbe
+from dinotrain.eval.views import Viewing
+from dinotrain.models.backbone import Features
+from dinotrain.models.network import Network
+
+Embed = Callable[[Tensor], Tensor]  # normalised images to [N, D]
+_DIAGNOSED_IMAGES, _PICTURED_IMAGES = 128, 4
+
+
+@dataclass(frozen=True)
+class OnlineKnn:
+    config: Config
+    bank: LabelledImages
+    queries: LabelledImages
+
+    def score(self, embed: Embed, world: World, device: torch.device, workers: Workers) -> float:
+        """Top-1 accuracy in percent. Every rank must call it."""
+        (bank, bank_labels), (queries, truth) = (
+            self._features(images, embed, world, device, workers) for images in (self.bank, self.queries)
+        )
+        return 100 * int((knn_predict(bank, bank_labels, queries, self.config.eval.k) == truth).sum()) / len(truth)
+
+    def _features(
+        self, images: LabelledImages, embed: Embed, world: World, device: torch.device, workers: Workers
+    ) -> tuple[Tensor, Tensor]:
+        batches = _padded_batches(self.config, images.source, images.indices, world, device, workers)
+        found = [(embed(views).float(), readable) for views, readable in batches]
+        features, readable = (all_gather(torch.cat(parts)) for parts in zip(*found, strict=True))
+        if not readable.any():
+            raise UserError("none of the images for k-NN could be read; check eval.train and eval.val")
+        return features[readable], torch.from_numpy(images.labels).to(device)[readable[: len(images)]].long()
+
+
+class Findings(NamedTuple):
+    scores: dict[str, float]
+    pictures: dict[str, Image.Image]  # on the main rank
+
+
+@dataclass(frozen=True)
+class OnlineEvaluation:
+    config: Config
+    data: Source
+    knn: OnlineKnn | None
+    dense: QuickProbe | None
+
+    @torch.no_grad()
+    def look(self, network: Network, world: World, device: torch.device, workers: Workers) -> Findings:
+        """Every rank must call it."""
+        scores = {}
+        if self.knn:
+            knn = OnlineKnn(self.config, self.knn.bank, self.knn.queries)
+            scores["knn"] = knn.score(lambda images: network.features(images).cls, world, device, workers)
+        if self.dense:
+            scores["dense_miou"] = self.dense.score(self.config, network, world, device, workers)
+        indices = stream_indices(0, len(self.data), 0, min(_DIAGNOSED_IMAGES, len(self.data)))
+        totals, seen, viewing = torch.zeros(3, device=device), list[Seen](), Viewing.of_run(self.config)
+        for views, readable in _padded_batches(self.config, self.data, indices, world, device, workers):
+            eagerly = (
+                torch.compiler.set_stance("force_eager")
+                if self.config.compute.wants_compiling(device.type == "cuda")
+                else nullcontext()
+            )
+            with eagerly, cls_attention(network.backbone, self.config.model.kind == "vit") as maps:
+                cls, patches = (part.float() for part in network.features(views))
+            totals += torch.cat([readable[:, None], dense_diagnostics(Features(cls, patches))], 1)[readable].sum(0)
+            grid = [math.isqrt(patches.shape[1])] * 2
+            for row in readable.nonzero()[: _PICTURED_IMAGES - len(seen), 0].tolist():
+                attention = maps[0][row].unflatten(1, grid).cpu() if maps else None
+                seen.append(
+                    Seen(
+                        visible(views[row].cpu(), viewing.mean, viewing.std),
+                        patches[row].unflatten(0, grid).cpu(),
+                        attention,
+                    )
+                )
+        count, *sums = all_reduce_sum(totals).tolist()
+        diagnostics = zip(("cls_patch_similarity", "patch_locality"), sums, strict=True)
+        scores |= {name: total / count for name, total in diagnostics if count and math.isfinite(total)}
+        is_drawable = is_main() and seen and all(one.patches.isfinite().all() for one in seen)
+        return Findings(scores, _pictures(seen) if is_drawable else {})
+
+
+def dense_diagnostics(features: Features) -> Tensor:
+    """[images, 2]: the patches' mean cosine with CLS, which rises as dense features decay; and how much more alike
+    neighbouring patches are than those half the image apart, which falls."""
+    patches, side = F.normalize(features.patches, dim=-1), math.isqrt(features.patches.shape[1])
+    grid = patches.unflatten(1, (side, side))
+
+    def alike(gap: int) -> Tensor:
+        return sum((one[:, gap:] * one[:, :-gap]).sum(-1).mean((1, 2)) for one in (grid, grid.transpose(1, 2))) / 2  # type: ignore[return-value]
+
+    to_cls = (patches @ F.normalize(features.cls, dim=-1)[..., None]).mean((1, 2))
+    return torch.stack([to_cls, alike(1) - alike(max(side // 2, 2))], 1)
+
+
+def _pictures(seen: list[Seen]) -> dict[str, Image.Image]:
+    pictures = {"pca": pca_picture(seen), "similarity": similarity_picture({"similarity": seen})}
+    return pictures | ({"attention": attention_picture(seen[:2])} if seen[0].attention is not None else {})
+
+
+def _padded_batches(
+    config: Config, source: Source, indices: np.ndarray, world: World, device: torch.device, workers: Workers
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Sharded weights need as many passes on every rank, and compiled ones the same shape."""
+    size, viewing = 2 * config.batch.micro, Viewing.of_run(config)
+    each = -(-len(indices) // (size * world.size))
+    starts = range(world.rank * each * size, (world.rank + 1) * each * size, size)
+    batches = prefetch(
+        lambda start: viewing.read(source, indices[start : start + size].tolist(), size), starts, workers
+    )
+    for pixels, readable, *_ in batches:
+        yield viewing.normalise(pixels.to(device)), readable.to(device)
+        barrier()  # a sign of life for the watchdog, which unsharded weights would not give
+
+
+def build_evaluation(config: Config, data: Source) -> OnlineEvaluation:
+    dense = QuickProbe.of(config.eval.dense, config) if config.eval.dense else None
+    return OnlineEvaluation(config, data, build_knn(config, data), dense)
+
+
+def build_knn(config: Config, data: Source) -> OnlineKnn | None:
+    """None where the settings ask for no score, or only for a hold-out of images that have no classes."""
+    settings = config.eval
+    val = settings.val or (SAMPLE_TEST if (settings.train or config.data.path) == SAMPLE_TRAIN else None)
+    if not val and not settings.holdout:
+        if settings.train:
+            raise UserError("eval.train needs eval.val=FOLDER or eval.holdout=SHARE to say what is scored")
+        return None
+    voters = open_source(settings.train, "eval.train", config.data) if settings.train else data
+    if len(voters.classes) < 2:
+        if not val and not settings.train:
+            return None
+        path = settings.train or config.data.path
+        raise UserError(f"k-NN needs voters in two or more class folders, which {path} lacks; give eval.train=FOLDER")
+    bank = LabelledImages.some_of(voters, settings.max_train + settings.max_val)
+    if val:
+        scored = open_source(val, "eval.val", config.data)
+        if not set(scored.classes) & set(voters.classes):
+            raise UserError(f"eval.val={val} has none of the voters' class folders, such as {voters.classes[0]}")
+        queries = LabelledImages.some_of(scored, settings.max_val).in_classes_of(voters)
+    else:
+        held_out = min(held_out_count(settings.holdout, len(bank)), settings.max_val)
+        queries, bank = bank[:held_out], bank[held_out:]
+    if not len(bank) or not len(queries):
+        raise UserError("too few of the images for k-NN have labels; give labelled ones as eval.train and eval.val")
+    return OnlineKnn(config, bank[: settings.max_train], queries)

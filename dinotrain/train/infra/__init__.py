@@ -1,0 +1,1 @@
+"""How the step runs on its devices: precision, sharding, compilation and fast paths."""

@@ -1,0 +1,1 @@
+"""Where metrics and alerts go."""

@@ -1,0 +1,1 @@
+"""What watches a run: its health, its speed and its scores."""

@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of DINO: signals, processes, files and the host."""
