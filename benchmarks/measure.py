@@ -19,7 +19,7 @@ from dinotrain.config.lengths import settle
 from dinotrain.config.schema import Config
 from dinotrain.data.batches import MicroBatch, RawBatch, finish_batch, to_device
 from dinotrain.data.loader import prefetch, step_batches
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
 from dinotrain.distributed import World, process_group
@@ -29,7 +29,7 @@ from dinotrain.train.infra.first_contact.choice import choose_fast_paths
 from dinotrain.train.infra.flops import flops_per_image, patch_tokens, peak_flops, peak_memory_mib
 from dinotrain.train.infra.runtime import Runtime, choose_runtime, configure_torch, find_gpu
 from dinotrain.train.state import TrainState
-from dinotrain.train.step import accumulate_gradients, apply_gradients, teach
+from dinotrain.train.step import train_step
 
 Loader = Iterator[Sequence[RawBatch | MicroBatch]]
 
@@ -39,7 +39,7 @@ def measure(request: Request) -> dict[str, Any]:
     here = World.from_environment()
     world = pretend_world(request.pretend_ranks) if request.pretend_ranks else here
     config = request.config(world.size)
-    source = open_source(config.data.path, "data.path")
+    source = open_data(config)
     config = settle(config, len(source))
     if config.distill.teacher or (config.gram_size and request.per_crop_augmentation):
         raise UserError("the benchmarks have no frozen teacher, and their plain loader makes no Gram crops")
@@ -84,13 +84,9 @@ def timed_step(state: TrainState, loader: Loader, now: StepValues, watch: Stopwa
         for batch in loaded
     ]
     watch.mark("colour")
-    teacher = teach(state, batches, now)
-    watch.mark("teacher")
-    terms = accumulate_gradients(state, batches, teacher.targets, now)
-    watch.mark("student")
-    update = apply_gradients(state, terms["loss"], teacher.centres, now)
+    results = train_step(state, batches, now, after=watch.mark)
     watch.mark("update")
-    return update["skipped"]
+    return results["skipped"]
 
 
 def _with_fast_paths(config: Config, runtime: Runtime) -> Runtime:

@@ -21,7 +21,7 @@ from benchmarks.measure import measure
 from benchmarks.request import ROOT, Request, positive
 from benchmarks.table import format_table
 from dinotrain.config.compose import load_config
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources import open_data
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
 from dinotrain.launch.hardware import ranks_per_node
@@ -42,7 +42,7 @@ def submit(words: list[str], out: Path, least: int, dry: bool) -> None:
     if config.data.path is None:
         (out / "images").mkdir(parents=True, exist_ok=True)
         config.data.path = str(write_generated_jpegs(out / "images"))
-    open_source(config.data.path, "data.path", config.data)  # indexes it before any GPU is held
+    open_data(config)  # indexes it before any GPU is held
     (out / "scaling.json").unlink(missing_ok=True)
     command = ["benchmarks.scaling", "--measure", f"--out={out}", *words, f"data.path={config.data.path}"]
     for nodes in node_counts(least, cluster.nodes):

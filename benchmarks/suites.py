@@ -18,7 +18,7 @@ from benchmarks.pretend import pretend_world
 from benchmarks.request import Request
 from benchmarks.saving import measure_saving
 from benchmarks.traced import trace
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources import open_data
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import UserError
 
@@ -54,7 +54,7 @@ def memory(request: Request, options: Namespace) -> Rows:
 def loader(request: Request, options: Namespace) -> Rows:
     """One loader worker alone, beside bare decoding and the plain loader."""
     config = request.config()
-    source = open_source(config.data.path, "data.path")
+    source = open_data(config)
     assert isinstance(source, FileSource)
     yield from measure_loader(config, source, request.steps or 15).items()
 
@@ -92,7 +92,7 @@ def rank(request: Request, options: Namespace) -> Rows:
 def plan(request: Request, options: Namespace) -> Rows:
     """The bytes that `dinotrain plan` expects, beside the step traced on fake tensors as one rank of a large job."""
     config, world = request.config(options.ranks), pretend_world(options.ranks)
-    yield f"1 rank of {options.ranks}, traced", trace(config, open_source(config.data.path, "data.path"), world)
+    yield f"1 rank of {options.ranks}, traced", trace(config, open_data(config), world)
 
 
 def saving(request: Request, options: Namespace) -> Rows:

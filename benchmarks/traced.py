@@ -19,10 +19,10 @@ from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema import Config
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources.base import Source
+from dinotrain.devices import GpuInfo
 from dinotrain.distributed import World, build_mesh, local
 from dinotrain.launch.memory import Footprint
 from dinotrain.optim.schedules import values_at
-from dinotrain.train.infra.runtime import GpuInfo
 from dinotrain.train.state import TrainState
 from dinotrain.train.step import train_step
 

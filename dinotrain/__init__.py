@@ -1,32 +1,31 @@
-"""A multi-node PyTorch trainer for DINO, iBOT, DINOv2 and DINOv3."""
+"""A multi-node PyTorch trainer for DINO, iBOT, DINOv2 and DINOv3. docs/python.md says what is public."""
 
-from __future__ import annotations
+from dinotrain import compat
+from dinotrain.api import embed, evaluate, fit, load_backbone, load_config
+from dinotrain.config.fields import setting
+from dinotrain.config.schema import Config
+from dinotrain.errors import UnreadableImage, UserError
+from dinotrain.extensions import Dataset, Logger, Loss, Model, Transform, UpdateRule, View, register
 
-import sys
-from typing import TYPE_CHECKING
+__version__ = "0.2.0"
+__all__ = [
+    "Config",
+    "Dataset",
+    "Logger",
+    "Loss",
+    "Model",
+    "Transform",
+    "UnreadableImage",
+    "UpdateRule",
+    "UserError",
+    "View",
+    "embed",
+    "evaluate",
+    "fit",
+    "load_backbone",
+    "load_config",
+    "register",
+    "setting",
+]
 
-from dinotrain.errors import UserError
-
-if TYPE_CHECKING:
-    from os import PathLike
-
-    from dinotrain.models.backbone import Backbone
-
-__all__ = ["UserError", "load_backbone"]
-
-
-def load_backbone(model: str | PathLike[str], network: str = "teacher", heads: int | None = None) -> Backbone:
-    """Open a run folder, a checkpoint, a folder or file of weights, or a Hugging Face id.
-
-    The module is in float32, on the CPU and in eval mode. Called on [N, C, H, W] images normalised with its `.mean`
-    and `.std`, it gives `.cls` [N, D] and `.patches` [N, P, D].
-
-    Of several networks, `network` chooses one: "student", or a prefix of the tensors' names. `heads` is the number of
-    attention heads, for a file that does not say. What had to be assumed is printed to stderr.
-    """
-    from dinotrain.weights.backbone import open_as_asked, read_backbone  # importing torch here keeps `--help` quick
-
-    stored, remarks = open_as_asked(model, network, heads)
-    for line in remarks:
-        print(f"dinotrain: {line}", file=sys.stderr)
-    return read_backbone(stored)
+compat.keep_old_names()

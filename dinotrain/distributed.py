@@ -1,5 +1,6 @@
-"""Process groups, teams of ranks, the device mesh, and collectives with their counts."""
+"""Process groups, student groups, the device mesh, and collectives with their counts."""
 
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -18,11 +19,20 @@ from dinotrain.errors import UserError
 from dinotrain.utils.host import host_name as host_name
 from dinotrain.utils.interfaces import address_for_peers, interface_with
 from dinotrain.utils.open_files import raise_open_file_limit
+from dinotrain.utils.torch_internals import (
+    collectives_begun_in,
+    default_timeout,
+    forget_meshes,
+    process_groups,
+    set_default_group,
+)
 
 T = TypeVar("T")
 _BACKGROUND = "background"
 _BEAT_S = 1
 _TIMEOUT_MARGIN_S = 60  # lets the watchdog speak first, since it can name the rank
+_stores: list[dist.Store] = []
+_meetings = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -36,12 +46,14 @@ class World:
 
     @classmethod
     def from_environment(cls) -> "World":
-        """Reads the variables that torchrun sets."""
-        size = int(os.environ.get("WORLD_SIZE", 1))
+        """Reads the variables that torchrun sets, unless the caller has started a process group."""
+        rank, size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        if dist.is_initialized():
+            rank, size = dist.get_rank(), dist.get_world_size()
         return cls(
-            rank=int(os.environ.get("RANK", 0)),
+            rank=rank,
             size=size,
-            local_rank=int(os.environ.get("LOCAL_RANK", 0)),
+            local_rank=int(os.environ.get("LOCAL_RANK", rank if dist.is_initialized() else 0)),
             local_size=int(os.environ.get("LOCAL_WORLD_SIZE", size)),
         )
 
@@ -50,23 +62,48 @@ class World:
 def process_group(world: World, device: torch.device, timeout_s: float = 900) -> Iterator[None]:
     raise_open_file_limit()
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the flight recorder keeps so many collectives
-    # New groups, the mesh's among them, take these defaults and not the first group's timeout.
-    timeout = timedelta(seconds=timeout_s + _TIMEOUT_MARGIN_S)
-    dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = timeout
-    backend = "gloo"
+    timeout, backend = timedelta(seconds=timeout_s + _TIMEOUT_MARGIN_S), "gloo"
     if device.type == "cuda":
         torch.cuda.set_device(device)
         backend = "cpu:gloo,cuda:nccl"
+    group = _beside_callers_group if dist.is_initialized() else _own_group
+    with default_timeout(timeout), group(world, backend, timeout) as destroy:
+        try:
+            yield
+        except BaseException as error:
+            # With peers still inside a collective this could block, and the error would never show.
+            if world.size == 1 or getattr(error, "is_on_all_ranks", False):
+                destroy()
+            raise
+        destroy()
+
+
+@contextmanager
+def _own_group(world: World, backend: str, timeout: timedelta) -> Iterator[Callable[[], None]]:
     store = _meet(world, timeout)
     dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
     try:
-        yield
-    except BaseException:
-        # With peers still inside a collective this could block, and the error would never show.
-        if world.size == 1:
-            dist.destroy_process_group()
-        raise
-    dist.destroy_process_group()
+        yield dist.destroy_process_group
+    finally:
+        forget_meshes()
+
+
+@contextmanager
+def _beside_callers_group(world: World, backend: str, timeout: timedelta) -> Iterator[Callable[[], None]]:
+    """The caller's group may lack a back end for the CPU, so a new one over its ranks stands in as the default."""
+    theirs, before = dist.group.WORLD, process_groups()
+    set_default_group(dist.new_group(backend=backend, timeout=timeout))
+
+    def destroy() -> None:
+        set_default_group(theirs)
+        for group in (group for group in process_groups() if group not in before):
+            dist.destroy_process_group(group)
+
+    try:
+        yield destroy
+    finally:
+        set_default_group(theirs)
+        forget_meshes()
 
 
 def _meet(world: World, timeout: timedelta) -> dist.Store:
@@ -74,9 +111,10 @@ def _meet(world: World, timeout: timedelta) -> dist.Store:
     if world.size == 1:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         return dist.HashStore()
-    store, _, _ = next(dist.rendezvous("env://", world.rank, world.size, timeout=timeout))
-    store.set_timeout(timeout)
-    store = dist.PrefixStore("dinotrain", store)  # it may be torchrun's own
+    if not _stores:  # rank 0 may host it, and a peer could reach the old one while a new one is being opened
+        _stores.append(next(dist.rendezvous("env://", world.rank, world.size, timeout=timeout))[0])
+    _stores[0].set_timeout(timeout)
+    store = dist.PrefixStore(f"dinotrain/{next(_meetings)}", _stores[0])  # it may be torchrun's own
     # Even if the user has named the interface, because they may have done so on some nodes only.
     address = address_for_peers(store, world.rank, world.size, os.environ["MASTER_ADDR"])
     if "GLOO_SOCKET_IFNAME" not in os.environ:
@@ -91,7 +129,7 @@ class _StudentRanks:
     group: dist.ProcessGroup | None = None
     background: dist.ProcessGroup | None = None
     number: int = 0
-    count: int = 1  # of teams in the job
+    count: int = 1  # of student groups in the job
 
 
 _student = _StudentRanks()
@@ -99,7 +137,7 @@ _student = _StudentRanks()
 
 @contextmanager
 def in_student_groups(student_groups: Sequence[range]) -> Iterator[None]:
-    """Within, "ranks" in this module means those of the caller's team. Every rank of the job must call it."""
+    """Within, "ranks" in this module means those of the caller's student group. Every rank of the job must call it."""
     for number, ranks in enumerate(map(list, student_groups)):
         groups: Any = dist.new_group(ranks), dist.new_group(ranks, backend="gloo", group_desc=_BACKGROUND)
         if dist.get_rank() in ranks:
@@ -113,7 +151,7 @@ def in_student_groups(student_groups: Sequence[range]) -> Iterator[None]:
 
 
 def max_over_students(numbers: list[int]) -> list[int]:
-    """Of numbers on which each team's own ranks already agree."""
+    """Of numbers on which each student group's ranks already agree."""
     if _student.group is None:
         return numbers
     dist.all_reduce(tensor := torch.tensor(numbers), dist.ReduceOp.MAX)
@@ -144,7 +182,7 @@ def build_mesh(device: torch.device, ranks: range, shard_size: int) -> DeviceMes
 
 
 def world_size() -> int:
-    """Of the whole job, also within a team."""
+    """Of the whole job, also within a student group."""
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
@@ -170,15 +208,7 @@ def background_group() -> dist.ProcessGroup | None:
 
 def collectives_begun() -> int:
     """By this rank's main thread, in all its groups."""
-    groups = [group for group in list(dist.distributed_c10d._world.pg_names) if group.group_desc != _BACKGROUND]
-    backends: list[Any] = [group._get_backend(device) for group in groups for device in group._device_types]
-    return sum(backend._get_sequence_number_for_group() for backend in backends)
-
-
-def flight_record() -> bytes:
-    """The latest collectives of this rank, for PyTorch's `torchfrtrace`."""
-    name = "_dump_nccl_trace" if torch.cuda.is_initialized() else "_dump_fr_trace"
-    return getattr(torch._C._distributed_c10d, name)(includeStackTraces=False)
+    return sum(collectives_begun_in(group) for group in process_groups() if group.group_desc != _BACKGROUND)
 
 
 def on_all_ranks(action: Callable[[], T], group: dist.ProcessGroup | None = None) -> list[T]:
@@ -193,7 +223,7 @@ def on_all_ranks(action: Callable[[], T], group: dist.ProcessGroup | None = None
     dist.all_gather_object(outcomes, outcome, group or _student.group)
     for outcome in outcomes:
         if isinstance(outcome, Exception):
-            raise outcome
+            raise _shared(outcome, group)
     return outcomes
 
 
@@ -208,7 +238,7 @@ def on_main_rank_patiently(
 ) -> T:
     """For an action that may take hours and give a large result. Small collectives keep the others from timing out.
 
-    With `all_teams`, every rank of the job calls it, and each team also waits for the others' main ranks.
+    With `whole_job`, every rank of the job calls it, and each student group also waits for the others' main ranks.
     Once the main rank sets `given_up`, the others raise an OSError.
     """
     if (world_size() if whole_job else group_world_size()) == 1:
@@ -236,8 +266,14 @@ def on_main_rank_patiently(
         beat()
     dist.broadcast_object_list(outcome, group=_student.group, group_src=0, device=torch.device("cpu"))
     if isinstance(outcome[0], Exception):
-        raise outcome[0]
+        raise _shared(outcome[0])
     return outcome[0]
+
+
+def _shared(error: Exception, group: dist.ProcessGroup | None = None) -> Exception:
+    """Marks an error that the main threads of all ranks raise, after which their process group can be closed."""
+    vars(error)["is_on_all_ranks"] = not (group or _student.group)
+    return error
 
 
 def barrier() -> None:
@@ -275,7 +311,7 @@ def all_gather(tensor: Tensor) -> Tensor:
 
 
 def all_gather_rows(rows: Tensor) -> Tensor:
-    """Like `concatenate_ranks`, for any number of rows on each. A rank with none need not know their shape."""
+    """Like `all_gather`, for any number of rows on each. A rank with none need not know their shape."""
     if group_world_size() == 1:
         return rows
     shapes = on_all_ranks(lambda: tuple(rows.shape))

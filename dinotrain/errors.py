@@ -5,6 +5,18 @@ class UserError(Exception):
     """A problem that the user can fix. The command line prints it as one line, without a traceback."""
 
 
+class UnreadableImage(Exception):
+    """One image is bad, and the others may be used without it."""
+
+
+class WarningLine(str):
+    """A line for the log that `status` and `report` count as a warning."""
+
+
+def warning(text: object) -> str:
+    return WarningLine(f"warning: {text}")
+
+
 class DataOutage(OSError):
     """Data that was there when it was opened cannot be reached. No image is to blame, and trying again may help."""
 

@@ -98,7 +98,7 @@ class Adviser:
 
 
 def result_depends_on_micro_batch(config: Config) -> bool:
-    """Through KoLeo's neighbours, or masks and dropped crops that are dealt out within it. Other draws only move."""
+    """Through a loss's groups, or masks and dropped crops that are dealt out within it. Other draws only move."""
     has_ladder = config.heads.for_patches is not None and config.masks.kind != "independent"
     drops_subset = config.model.drop_path > 0 and config.model.drop_path_kind == "subset"
-    return bool(config.loss.koleo_weight and not config.loss.koleo_group) or has_ladder or drops_subset
+    return None in config.loss_group_sizes.values() or has_ladder or drops_subset

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from dinotrain.config.cluster import is_cluster_word
 from dinotrain.config.compose import load_config
+from dinotrain.config.schema import Config
+from dinotrain.config.tools import PluginSettings
 from dinotrain.config.words import unquoted
 from dinotrain.data.shards.index import Indexing
 from dinotrain.data.sources import open_source
@@ -19,6 +21,14 @@ from dinotrain.launch.submit import hand_over, preview, require_launcher
 RANKED = ("embed", "eval", "visualize", "curate")  # the others run as one process
 
 
+def site_settings(words: Sequence[str], config_dir: str | None) -> Config:
+    """For their `cluster`. The job's logs and its copy of the code go beside `out`, which may have to be empty."""
+    outs = (word.lstrip("+") for word in reversed(words))
+    out = next((unquoted(word.removeprefix("out=")) for word in outs if word.startswith("out=")), words[0])
+    folder = f"run.dir={Path(out).expanduser()}{JOB_SUFFIX}"
+    return load_config(["recipe=demo", *filter(is_cluster_word, words), folder], config_dir)
+
+
 def launch_command(
     entry: str, words: Sequence[str], config_dir: str | None, dry: bool, settings: object = None
 ) -> None:
@@ -26,19 +36,13 @@ def launch_command(
 
     `entry` is the module that runs them. A container gets the paths among the command's `settings`.
     """
-    site = [word for word in words if is_cluster_word(word)]
-    command = [word for word in words if word not in site]
-    outs = (word.lstrip("+") for word in reversed(command))
-    out = next((unquoted(word.removeprefix("out=")) for word in outs if word.startswith("out=")), None)
-    # Its logs and its copy of the code go beside `out`, which some commands want empty.
-    config = load_config(
-        ["recipe=demo", *site, f"run.dir={Path(out or command[0]).expanduser()}{JOB_SUFFIX}"], config_dir
-    )
-    cluster = config.cluster
+    config, command = site_settings(words, config_dir), [word for word in words if not is_cluster_word(word)]
+    cluster, plugins = config.cluster, settings if isinstance(settings, PluginSettings) else None
+    config.plugins = plugins.plugins if plugins else []
     if command[0] not in RANKED:
         if cluster.nodes > 1:
             raise UserError(f"{command[0]} runs as one process, so it needs cluster.nodes=1")
-        gpus = cluster.gpus_per_node if any(word.startswith("cluster.gpus_per_node=") for word in site) else 0
+        gpus = cluster.gpus_per_node if any(word.startswith("cluster.gpus_per_node=") for word in words) else 0
         config.cluster = replace(cluster, ranks_per_node=1, gpus_per_node=gpus)
     each, paths = ranks_per_node(config), named_paths(settings) if settings else []
     if dry:
@@ -47,5 +51,5 @@ def launch_command(
     require_launcher(config, words)
     if cluster.container and (data := getattr(settings, "data", None)):
         with suppress(UserError):  # the job may be the one that indexes them, or wait for one that writes them
-            paths += open_source(data.path, "data.path", data, Indexing(allowed=False)).folders()
+            paths += open_source(data.path, "data.path", data, Indexing(allowed=False), plugins).folders()
     hand_over(config, each, [entry, *command], paths=paths)

@@ -9,6 +9,9 @@ from typing import NamedTuple
 
 from dinotrain.config.cluster import ClusterConfig
 from dinotrain.config.fields import leaves
+from dinotrain.config.plugins import plugin_paths
+from dinotrain.config.schema import Config
+from dinotrain.config.tools import PluginSettings
 from dinotrain.errors import UserError
 from dinotrain.launch.folder import LaunchFolder
 from dinotrain.utils.storage import cache_root, is_url
@@ -54,7 +57,8 @@ def named_paths(settings: object) -> list[Path]:
     names = [name for value in values for name in (value if isinstance(value, list) else [value])]
     hub = os.environ.get("HF_HUB_CACHE") or os.environ.get("HF_HOME") or "~/.cache/huggingface"
     caches = [folder for folder in (cache_root(), Path(hub).expanduser()) if folder.exists()]
-    return [*(Path(name).expanduser() for name in names if not is_url(name)), *caches]
+    own = plugin_paths(settings) if isinstance(settings, Config | PluginSettings) else []
+    return [*(Path(name).expanduser() for name in names if not is_url(name)), *own, *caches]
 
 
 def _mounts(paths: Iterable[Path], own: Sequence[str]) -> list[str]:

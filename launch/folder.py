@@ -7,15 +7,14 @@ import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
-import dinotrain
 from dinotrain.config.fields import from_dict
 from dinotrain.config.schema import Config
-from dinotrain.runs.events import JOB_EVENTS, append_line
+from dinotrain.runs.events import JOB_EVENTS, Kind, append_event
 from dinotrain.runs.folder import RunFolder
 from dinotrain.utils.files import read_manifest, write_manifest, write_text
 from dinotrain.utils.signals import attempts_before
@@ -57,11 +56,26 @@ class LaunchFolder:
         run.launches.mkdir(parents=True, exist_ok=True)
         launch = cls(Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=run.launches.absolute())))
         shutil.copymode(run.launches, launch.path)
-        for package in (Path(dinotrain.__file__).parent, *packages):
+        for package in (Path(__file__).absolute().parents[1], *packages):
             shutil.copytree(package, launch.code / package.name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
+        if files := launch._copy_plugins(config.plugins):
+            config = replace(config, plugins=files)
+            if len(command) > 1:
+                command = [word for word in command if not word.lstrip("+").startswith("plugins=")]
+                command += [f"plugins={file}" for file in files]
         launch._settings.write_text(json.dumps(asdict(config), indent=1))
         launch._command.write_text(json.dumps(command))
         return launch
+
+    def _copy_plugins(self, files: Sequence[str]) -> list[str]:
+        """As they were when the settings were checked."""
+        from dinotrain.config.plugin_files import source_of
+
+        copies = [self.code / "dinotrain_plugins" / str(number) / Path(file).name for number, file in enumerate(files)]
+        for file, copy in zip(files, copies, strict=True):
+            copy.parent.mkdir(parents=True)
+            copy.write_bytes(source_of(file))
+        return list(map(str, copies))
 
     @property
     def job_id(self) -> str | None:
@@ -92,9 +106,9 @@ class LaunchFolder:
         """For real, or as a smoke test."""
         return self.command() in ([], SMOKE)
 
-    def say(self, line: str) -> None:
+    def say(self, line: str, kind: Kind = Kind.NOTE, requeued: bool = False) -> None:
         with suppress(OSError):  # a full disk may be what it tells of
-            line = append_line(self.events, line)
+            line = append_event(self.events, line, kind, requeued=requeued)
         print(f"dinotrain: {line}", flush=True)
 
     def note(self, kind: str, text: str, hosts: Sequence[str]) -> None:

@@ -5,10 +5,10 @@ import os
 import torch
 
 from dinotrain.config.schema import Config
+from dinotrain.devices import GpuInfo
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
 from dinotrain.train.infra.gpus import GPUS, GpuSpec, known_gpu
-from dinotrain.train.infra.runtime import GpuInfo
 
 GIB = 1 << 30
 _NEEDED = ("card_gib", "card_tflops", "card_memory_gb_s")

@@ -3,21 +3,18 @@
 from collections.abc import Collection
 from typing import Any, cast
 
-from dinotrain.config.fields import leaves
+from dinotrain.config.fields import Flag, flagged, leaves
+from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema import Config
-from dinotrain.config.stored import FOR_ONE_START, seen_from_here
+from dinotrain.config.stored import seen_from_here
 from dinotrain.launch.dependencies import awaited_config
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder, run_of
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.runs.remote import located
-from dinotrain.train.start.resume import fork_parent
+from dinotrain.train.start.changes import fork_parent
 from dinotrain.weights.backbone import choosing_by, find_checkpoint, open_backbone
-from dinotrain.weights.stored import TRAINING_ONLY, StoredBackbone
-
-_CARRIED_ON = ("seed", "batch.", "crops.", "colour.", "masks.", "loss.targets", "optim.name", "data.unit_range")
-_FROM_A_TEACHER = ("model.patch_size", "model.channels", "data.mean", "data.std", "data.unit_range")
-_NOT_FROM_A_PARENT = (*FOR_ONE_START, "run.from", "run.skip", "wandb.name", "cluster.", "record.stretches")
+from dinotrain.weights.stored import StoredBackbone
 
 
 def inherited_settings(config: Config, typed: Collection[str]) -> dict[str, Any]:
@@ -31,7 +28,9 @@ def inherited_settings(config: Config, typed: Collection[str]) -> dict[str, Any]
             parent = cast(Checkpoint, fork_parent(config))
             own = seen_from_here(parent.config, run_of(parent.path).path)
         if "recipe" not in typed or config.run.recipe == (own.run.recipe or own.name):
-            return {key: value for key, value, _ in leaves(own) if not key.startswith(_NOT_FROM_A_PARENT)}
+            return {
+                key: value for key, value, rule in leaves(own) if not rule.flags & (Flag.ONE_START | Flag.NOT_FORKED)
+            }
     if config.distill.teacher:
         with choosing_by("distill.network"):
             settings |= _from_teacher(config, own or awaited_config(config, config.distill.teacher))
@@ -48,9 +47,9 @@ def _from_teacher(config: Config, own: Config | None) -> dict[str, Any]:
         return {
             key: value
             for key, value in _described(open_backbone(config.distill.teacher or "", config.distill.network)).items()
-            if key in _FROM_A_TEACHER
+            if key in flagged(Config, Flag.FROM_TEACHER)
         }
-    settings = _some(theirs, *_FROM_A_TEACHER, "heads.cls.prototypes")
+    settings = _with_flag(theirs, Flag.FROM_TEACHER) | {"heads.cls.prototypes": theirs.heads.cls.prototypes}
     if theirs.heads.for_patches is None:
         return settings | {"heads.patch_mode": "none"}
     if config.heads.patch_mode == "separate":
@@ -62,25 +61,28 @@ def _from_start(config: Config, own: Config | None, heads: int | None = None) ->
     init, known = config.init, own or awaited_config(config, config.init.weights)
     saved = None if known or init.carry == "backbone" else find_checkpoint(located(init.weights or ""))
     if theirs := known or (saved and saved.config):
-        settings = _some(theirs, "model.", "data.mean", "data.std", "data.unit_range")
-        settings |= _some(theirs, *["heads."] * (init.carry != "backbone"))
+        settings = _section(theirs, "model") | _with_flag(theirs, Flag.FROM_TEACHER)
+        settings |= _section(theirs, "heads") if init.carry != "backbone" else {}
         if init.carry == "everything":
-            settings |= _some(theirs, *_CARRIED_ON)
+            settings |= _with_flag(theirs, Flag.CARRIED)
+            if (rule := theirs.optim.name) in theirs.ext:
+                settings["ext"] = {rule: theirs.ext[rule]} | config.ext
     else:
         settings = _described(open_backbone(init.weights or "", init.network, heads))
         settings["model.local_norm"] |= config.model.local_norm
+    model = BackboneSpec(kind=settings["model.kind"])
     if init.carry != "everything":
-        settings["model.mask_token"] |= config.model.mask_token and settings["model.kind"] == "vit"
+        settings["model.mask_token"] |= config.model.mask_token and model.has_attention
     if init.resize_table and not own:
         settings["model.table_grid"] = None
-    settings = {key: value for key, value in settings.items() if key.removeprefix("model.") not in TRAINING_ONLY}
-    if settings["model.kind"] != "vit" and config.distill.teacher:
+    settings = {key: value for key, value in settings.items() if key not in flagged(Config, Flag.TRAINING_ONLY)}
+    if not model.has_attention and config.distill.teacher:
         del settings["model.patch_size"]  # it is the teacher's grid
-    elif settings["model.kind"] != "vit":
+    elif not model.has_attention:
         settings["heads.patch_mode"] = "none"
     if settings["model.position"] != "rope":
         settings["model.rope_rescale"] = 1.0
-    if settings["model.kind"] == "resnet":
+    if model.has_batch_norm:
         settings["model.drop_path"] = 0.0
     return settings
 
@@ -90,5 +92,9 @@ def _described(stored: StoredBackbone) -> dict[str, Any]:
     return model | {"data.mean": list(stored.mean), "data.std": list(stored.std), "data.unit_range": stored.unit_range}
 
 
-def _some(config: Config, *prefixes: str) -> dict[str, Any]:
-    return {key: value for key, value, _ in leaves(config) if key.startswith(prefixes)}
+def _section(config: Config, name: str) -> dict[str, Any]:
+    return {f"{name}.{key}": value for key, value, _ in leaves(getattr(config, name))}
+
+
+def _with_flag(config: Config, flag: Flag) -> dict[str, Any]:
+    return {key: value for key, value, rule in leaves(config) if flag in rule.flags}

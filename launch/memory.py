@@ -6,13 +6,19 @@ import torch
 from torch import nn
 
 from dinotrain.config.network import BackboneSpec, NetworkSpec
+from dinotrain.config.plugins import active
 from dinotrain.config.schema import Config
 from dinotrain.data.augment.masks import mask_capacity
+from dinotrain.devices import GpuInfo
 from dinotrain.distributed import World
+from dinotrain.extensions import Loss, Model
+from dinotrain.models.modified import build_student
 from dinotrain.models.network import Network
 from dinotrain.models.noise import kept_count
+from dinotrain.optim.optimizer import moment_names
+from dinotrain.optim.rules import Rule
 from dinotrain.train.infra.flops import convolutional_cost, patch_tokens
-from dinotrain.train.infra.runtime import GpuInfo, choose_runtime
+from dinotrain.train.infra.runtime import choose_runtime
 
 _COUNTED: dict[str, "Parameters"] = {}  # advice plans one network many times
 FLOAT32 = 4
@@ -28,9 +34,22 @@ class Parameters(NamedTuple):
         if (key := repr(spec)) not in _COUNTED:
             with torch.device("meta"):
                 network = Network(spec.backbone, spec.heads)
-            backbone = _count(network.backbone)
-            _COUNTED[key] = cls(max(map(_count, network.backbone.units())), backbone, _count(network) - backbone)
+            _COUNTED[key] = cls._in(network)
         return _COUNTED[key]
+
+    @classmethod
+    def of_student(cls, config: Config) -> "Parameters":
+        """With what plug-ins add."""
+        if not (plugins := active(config, Loss, Model)):
+            return cls.of(NetworkSpec(config.model, config.heads))
+        if (key := repr((config.model, config.heads, config.ext, plugins))) not in _COUNTED:
+            _COUNTED[key] = cls._in(build_student(config))
+        return _COUNTED[key]
+
+    @classmethod
+    def _in(cls, network: Network) -> "Parameters":
+        backbone = _count(network.backbone)
+        return cls(max(map(_count, network.backbone.units())), backbone, _count(network) - backbone)
 
     @property
     def total(self) -> int:
@@ -46,15 +65,15 @@ class Footprint:
         config = max((sized for sized, _ in config.by_size()), key=patch_tokens)
         self.config, self.runtime = config, choose_runtime(config, world, gpu, here=False)
         self.teacher_spec = frozen_teacher.backbone if frozen_teacher else config.model
-        self.student = Parameters.of(NetworkSpec(config.model, config.heads))
+        self.student, self._moments = Parameters.of_student(config), len(moment_names(config.optim, Rule.of(config)))
         self.teacher = Parameters.of(frozen_teacher) if frozen_teacher else self.student
         self.micro_batches = config.micro_batches // world.size
         self._value = self.runtime.dtype.itemsize
         self._frozen = (self.teacher.total if frozen_teacher else 0) + self.student.backbone * bool(config.gram_size)
 
     def checkpoint_bytes(self) -> int:
-        """Student, moving average and two moments, and any frozen networks."""
-        return FLOAT32 * (4 * self.student.total + self._frozen)
+        """Student, EMA and the optimizer's moments, and any frozen networks."""
+        return FLOAT32 * ((2 + self._moments) * self.student.total + self._frozen)
 
     def memory(self) -> dict[str, float]:
         """At the step's peak: in the last loss, early in its backward pass, or at the end, with all gradients."""
@@ -66,7 +85,7 @@ class Footprint:
             gathered = self._value * (self._gathered(student) + student.heads)
             gathered += self._value * self._gathered(student, 0) * bool(self.config.gram_size)
             block_at_work += (self._value + 2 * FLOAT32) * student.block  # its gradients, as they are reduced
-        together = min(self.config.koleo_micro_batches, self.micro_batches)
+        together = self.config.passes_together(self.micro_batches)
         gram = self._inference(self.config.model, self.config.gram_size or 0)
         activations = together * kept + max(together * kept_by_loss + max(loss_at_work, gram), block_at_work)
         teaching = self._inference(self.teacher_spec, self.config.crops.global_size)
@@ -116,7 +135,7 @@ class Footprint:
     def _activations(self) -> tuple[float, float]:
         """What the blocks keep for the backward pass, and what one needs on top while it takes its turn."""
         model, crops, images = self.config.model, self.config.crops, self.config.batch.micro
-        if model.kind != "vit":
+        if not model.has_attention:
             views = (2, crops.global_size), (crops.local_count, crops.local_size)
             return self._value * images * sum(
                 count and count * convolutional_cost(model, size)[1] for count, size in views
@@ -139,7 +158,7 @@ class Footprint:
 
     def _inference(self, spec: BackboneSpec, size: int) -> float:
         """What a pass without gradients over a micro-batch's global crops needs at once."""
-        if spec.kind != "vit" or not size:
+        if not spec.has_attention or not size:
             return 0
         tokens = 2 * self.config.batch.micro * (spec.prefix_tokens + (size // spec.patch_size) ** 2)
         return self._value * tokens * (4 * spec.dim + spec.ffn_hidden * (4 if spec.ffn == "swiglu" else 2))

@@ -5,7 +5,7 @@ from dinotrain.config.network import NetworkSpec
 from dinotrain.config.ranks import UnevenBatch
 from dinotrain.config.schema import Config
 from dinotrain.data.shards.index import Indexing
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
@@ -20,7 +20,8 @@ from dinotrain.runs.recovery import newest_listed
 from dinotrain.runs.remote import located
 from dinotrain.train.distill.student_groups import StudentGroup, plan_student_groups
 from dinotrain.train.infra.flops import flops_per_image, patch_tokens
-from dinotrain.train.start import Start, find_start, matching_teacher
+from dinotrain.train.start import find_start, matching_teacher
+from dinotrain.train.start.fresh import FromScratch
 
 IMAGENET_IMAGES = 1_281_167
 _MOST_PASSES = 5000  # the 7B's million steps would be 3,200 over ImageNet
@@ -50,7 +51,7 @@ def fit_micro_batch(config: Config) -> list[str]:
 def _adviser(config: Config) -> Adviser:
     run = RunFolder(located(config.run.dir or "")).leading(config)
     try:
-        teacher = _awaited_start(config).frozen_teacher(config)
+        teacher = _awaited_teacher(config)
     except UserError:  # the plan names it
         teacher = None
     return Adviser(config, teacher, has_begun=bool(run.checkpoint_steps()))
@@ -80,30 +81,32 @@ def _student_plan(student_group: StudentGroup, source: Source | None) -> str:
     notes += [f"{key}={path} is checked when job {config.cluster.after} has ended" for key, path in awaited.items()]
     try:
         if "data.path" not in awaited:
-            source = source or open_source(config.data.path, "data.path", config.data, Indexing(allowed=False))
+            source = source or open_data(config, Indexing(allowed=False))
     except UserError as error:
         notes.append(f"before a launch: {error}")
-    images, origins = len(source) if source else IMAGENET_IMAGES, {}
+    images, origins, done = len(source) if source else IMAGENET_IMAGES, {}, 0
     try:
         saved = newest_listed(RunFolder(located(config.run.dir or ""))) if source else None
-        config, start = (
-            (settle(config, images), _awaited_start(config)) if awaited else find_start(config, source, saved, images)
-        )
-        origins = {} if awaited else start.describe(config)
-        notes += [*(f"after step {change.step}: {change.what}" for change in start.new_changes()), *start.effects]
+        if awaited:
+            config, teacher = settle(config, images), _awaited_teacher(config)
+        else:
+            config, start = find_start(config, source, saved, images)
+            origins, teacher, done = start.describe(config), start.frozen_teacher(config), start.steps_done
+            notes += start.news()
     except UserError as error:
-        config, start = settle(config, images), Start()
+        config, teacher = settle(config, images), None
         notes.append(f"before a launch: {error}")
     assert config.run.steps is not None
     gpu, batch, steps = planned_gpu(config), config.batch, config.run.steps
-    card = gpu and gpu[0]
-    need = Footprint(config, world, card, start.frozen_teacher(config))
+    info = gpu and gpu[0]
+    need = Footprint(config, world, info, teacher)
     memory, (within, between) = need.memory(), need.traffic()
     precision = str(need.runtime.dtype).removeprefix("torch.") + (" with float8" if need.runtime.float8 else "")
     rows = {
-        "run": f"{config.name} in {config.run.dir}" + f", from step {start.steps_done:,}" * bool(start.resumed),
+        "run": f"{config.name} in {config.run.dir}" + f", from step {done:,}" * bool(done),
         **origins,
-        "hardware": f"{config.cluster.nodes} × {world.local_size} {card.name if card else 'CPU'}"
+        **({"plug-ins": ", ".join(config.ext)} if config.ext else {}),
+        "hardware": f"{config.cluster.nodes} × {world.local_size} {info.name if info else 'CPU'}"
         f"{', of which' if student_group.sizes else ' ='} {world.size} ranks, "
         f"{precision}, weights sharded over {need.runtime.shard_size}, "
         f"activation checkpointing: {config.compute.recompute}",
@@ -119,7 +122,7 @@ def _student_plan(student_group: StudentGroup, source: Source | None) -> str:
         + f" ({', '.join(f'{part} {size / GIB:.1f}' for part, size in memory.items())})",
         "traffic": f"{within / GIB:.1f} GiB a step from each rank among shards, {between / GIB:.1f} among replicas",
         "checkpoint": f"{need.checkpoint_bytes() / GIB:.2f} GiB, every {config.checkpoint.every:,} steps",
-        **_time(need, steps - start.steps_done, world.size / sum(student_group.sizes or [world.size])),
+        **_time(need, steps - done, world.size / sum(student_group.sizes or [world.size])),
     }
     if source and (passes := steps * batch.size / images) > _MOST_PASSES:
         notes.append(
@@ -130,11 +133,11 @@ def _student_plan(student_group: StudentGroup, source: Source | None) -> str:
     return "\n".join([*lines, *need.runtime.notices, *overruns(config), *notes])
 
 
-def _awaited_start(config: Config) -> Start:
+def _awaited_teacher(config: Config) -> NetworkSpec | None:
     """Of its weights only the teacher's shapes count for the plan."""
     if theirs := awaited_config(config, config.distill.teacher):
-        return Start(planned_teacher=NetworkSpec(theirs.model, theirs.heads))
-    return Start(teacher=matching_teacher(config))
+        return NetworkSpec(theirs.model, theirs.heads)
+    return FromScratch(matching_teacher(config), None).frozen_teacher(config)
 
 
 def _time(need: Footprint, steps: int, teacher_share: float) -> dict[str, str]:

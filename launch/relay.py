@@ -9,6 +9,8 @@ from pathlib import Path
 from dinotrain.config.cluster import ClusterConfig
 from dinotrain.launch import slurm
 from dinotrain.launch.folder import LaunchFolder
+from dinotrain.runs.events import Event, Kind, event_line
+from dinotrain.runs.folder import EVENTS
 
 _JOB, _PARTITION = "@JOB@", "@PARTITION@"
 
@@ -18,7 +20,13 @@ def script_lines(launch: LaunchFolder, cluster: ClusterConfig, decide: Sequence[
     hosts = filter(None, (cluster.sbatch.get(name) for name in ("exclude", "nodelist")))
     questions = [slurm.job_question(_JOB), slurm.hosts_question(_PARTITION), *map(slurm.names_question, hosts)]
     job, orders = (shlex.quote(str(path)) for path in (_answer(launch, questions[0]), _orders(launch)))
-    failure = 'error: job $SLURM_JOB_ID: the container did not start; see $SLURM_JOB_ID"_0_log.out"'
+    failure = "error: job @JOB@: the container did not start; see @JOB@_0_log.out"
+    lines = {
+        launch.events: f"@NOW@ {failure}",
+        launch.events.with_name(EVENTS): event_line(Event("@NOW@", failure, Kind.ERROR)),
+    }
+    telling = "; ".join(f"echo {shlex.quote(line.strip())} >>{shlex.quote(str(path))}" for path, line in lines.items())
+    telling = telling.replace(_JOB, "'\"$SLURM_JOB_ID\"'").replace("@NOW@", "'\"$(date '+%F %T')\"'")
     asking = (f"patiently {shlex.join(one)} >{shlex.quote(str(_answer(launch, one)))}" for one in questions)
     return [
         "trap '' TERM  # a requeue sends it, and the exclusion can only follow that",
@@ -30,7 +38,7 @@ def script_lines(launch: LaunchFolder, cluster: ClusterConfig, decide: Sequence[
         f"if [ -e {orders} ]; then source {orders}",
         # SLURM starts no step in a job that has ended.
         f"elif grep -q '|TimeLimit *|' {job}; then patiently scontrol requeue \"$SLURM_JOB_ID\"",
-        f"elif grep -q ^RUNNING {job}; then echo \"$(date '+%F %T') {failure}\" >>{shlex.quote(str(launch.events))}",
+        f"elif grep -q ^RUNNING {job}; then {telling}",
         "fi",
         "exit $status",
     ]

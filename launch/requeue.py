@@ -4,16 +4,18 @@ import os
 import signal
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from dinotrain.config.schema import Config
-from dinotrain.errors import UserError, is_out_of_space
+from dinotrain.errors import UserError, is_out_of_space, warning
 from dinotrain.launch import relay, slurm
 from dinotrain.launch.bad_nodes import FailureCause, find_failure_cause, plan_exclusion
 from dinotrain.launch.folder import JOB_SUFFIX, Ending, LaunchFolder
 from dinotrain.launch.slurm import JobState
-from dinotrain.train.loggers.wandb import Tracker
+from dinotrain.runs.events import Kind
+from dinotrain.train.loggers import Loggers
 
 _OUTCOMES = {Ending.FINISHED: "finished", Ending.INTERRUPTED: "stopped"}
 
@@ -60,7 +62,8 @@ def main(launch: LaunchFolder) -> int:
         ending, failure = Ending.REFUSED, FailureCause(str(error))  # the ranks had no room to say so
     verdict = decide(ending, job, crashes, config.cluster.max_crashes, failure.cause)
     line = f"job {job_id}: {verdict.why}; {'requeuing' if verdict.requeue else 'not requeuing'}"
-    launch.say(line)
+    kind = Kind.NOTE if not verdict.has_failed else Kind.ERROR if ending == Ending.REFUSED else Kind.WARNING
+    launch.say(line, kind, verdict.requeue)
     if not verdict.requeue and (outcome := "failed" if verdict.has_failed else _OUTCOMES.get(ending)):
         with suppress(OSError):
             launch.record_job(job_id, outcome)
@@ -89,8 +92,12 @@ def _failure_cause(launch: LaunchFolder, ending: Ending, job_id: str) -> Failure
 
 
 def _alert(launch: LaunchFolder, config: Config, line: str) -> None:
-    """From here too, because the rank that talks to Weights & Biases may be the one that died."""
-    Tracker(config, launch.run.leading(config), launch.say).fail("Job failed", line)
+    """From here too, because the rank that has the loggers may be the one that died."""
+    try:
+        loggers = Loggers(config, launch.run.leading(config), launch.say)
+    except (UserError, OSError):  # a plug-in that cannot be loaded may be the cause
+        loggers = Loggers(replace(config, plugins=[], ext={}), launch.run.leading(config), launch.say)
+    loggers.only_for_alerts().fail("Job failed", line)
 
 
 def _requeue(launch: LaunchFolder, config: Config, job_id: str, job: JobState, failure: FailureCause) -> None:
@@ -113,5 +120,5 @@ if __name__ == "__main__":
     try:
         sys.exit(main(folder))
     except UserError as error:
-        folder.say(f"warning: {error}")
+        folder.say(warning(error))
         sys.exit(1)

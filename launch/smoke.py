@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from dinotrain.config.plugins import active
 from dinotrain.config.schedule import Duration
 from dinotrain.config.schema import Config, WandbConfig
 from dinotrain.data.batches import training_decoding
@@ -22,6 +23,7 @@ from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import parts_of
 from dinotrain.distributed import barrier, is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
+from dinotrain.extensions import Logger
 from dinotrain.launch.folder import LaunchFolder
 from dinotrain.launch.memory import Footprint
 from dinotrain.launch.status import duration
@@ -177,6 +179,8 @@ def _shortened(real: Config, inputs: Inputs, folder: str) -> Config:
     """The real run's costliest steps, with nothing before them that would take long."""
     config = copy.deepcopy(real)
     config.run.dir, config.run.skip, config.wandb, config.log.report = folder, None, WandbConfig(), False
+    loggers, config.log.tensorboard = [plugin.name for plugin in active(config, Logger)], False
+    config.ext = {name: values for name, values in config.ext.items() if name not in loggers}
     config.run.steps, config.run.epochs = inputs.steps.stop, None
     config.schedule.backbone_freeze, config.distill.head_training = Duration(), Duration(1)
     if not config.run.from_ and config.gram.start_step:

@@ -10,7 +10,7 @@ from dinotrain.launch import slurm
 from dinotrain.launch.folder import SMOKE, LaunchFolder, launches_of
 from dinotrain.launch.slurm import JobState
 from dinotrain.runs.claim import holder
-from dinotrain.runs.events import notable_events, read_events, restart_steps
+from dinotrain.runs.events import Kind, notable_events, read_events, restart_steps
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import last_records
 from dinotrain.runs.remote import fetch, located, url_of, with_urls
@@ -23,21 +23,23 @@ _POLL_S = 1
 def status(path: str) -> str:
     run = _open(path)
     begun = [folder for folder in (*_parts(run), run) if folder.config.exists()]
-    fetch(file for folder in begun for file in (folder.metrics, folder.log))
+    fetch(file for folder in begun for file in (folder.metrics, folder.log, folder.events))
     rows = [("run", with_urls(str(run.path))), ("state", _state(run, begun)), *_jobs(run)]
     for folder in begun:
         rows += [("part", folder.path.name)] * (begun != [run]) + [*_progress(folder)]
     notable = {folder: notable_events(folder) for folder in dict.fromkeys([*begun, run])}
     restarts = max(  # each misses some: SLURM forgets jobs, and a restart need not find a checkpoint
         sum(int(job.restarts) for job in map(slurm.state_of, launches_of(run)) if job),
-        sum(event.what.endswith("; requeuing") for event in notable[run]),
+        sum(event.requeued for event in notable[run]),
         *(len(restart_steps(own)) for own in notable.values()),
     )
     events = sorted((event for own in notable.values() for event in own), key=lambda one: one.when)
-    warnings = [event for event in events if "warning: " in event.what or "error: " in event.what]
+    warnings = [event for event in events if event.kind in (Kind.WARNING, Kind.ERROR)]
     rows += [("restarts", str(restarts)), ("warnings", str(len(warnings)))]
     shown = [event for event in events if event in warnings[-_EVENTS_SHOWN:] or event in events[-_EVENTS_SHOWN:]]
-    return "\n".join([*(f"{name:<11} {text}" for name, text in rows), *(f"  {when} {what}" for when, what in shown)])
+    return "\n".join(
+        [*(f"{name:<11} {text}" for name, text in rows), *(f"  {when} {what}" for when, what, *_ in shown)]
+    )
 
 
 def stop(path: str) -> Iterator[str]:
@@ -114,7 +116,7 @@ def _state(run: RunFolder, begun: list[RunFolder]) -> str:
     if trained and all(folder.settings()["run"]["steps"] == folder.backbone_step() for folder in trained):
         return "finished"
     events = sorted((event for folder in begun for event in read_events(folder.log)), key=lambda event: event.when)
-    if events and events[-1].what.startswith("error: "):
+    if events and events[-1].kind == Kind.ERROR:
         return "failed"
     last_trained = max((folder.log.stat().st_mtime for folder in begun if folder.log.exists()), default=0)
     ended = [launch for launch in launches_of(run) if launch.outcome and launch.recorded_at >= last_trained]

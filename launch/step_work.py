@@ -42,7 +42,7 @@ def _micro_batch(need: Footprint, config: Config, teacher_share: float) -> dict[
         again = {"none": (0, 0), "selective": (0, 1), "full": (1, 1)}[
             runtime.activation_checkpointing if trains else "none"
         ]
-        if spec.kind != "vit":
+        if not spec.has_attention:
             for count, (flops, values) in ((count, convolutional_cost(spec, side)) for count, side in views if count):
                 work["blocks"] += count * flops * again[0]
                 work["bytes"] += value * count * values * (_CONVOLUTIONAL_PASSES + again[1] if trains else 1)

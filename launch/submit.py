@@ -13,8 +13,9 @@ from submitit.core.utils import FailedJobError
 
 from dinotrain.config.cluster import is_cluster_word
 from dinotrain.config.schema import Config
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source
+from dinotrain.devices import FLOAT8_CAPABILITY
 from dinotrain.errors import UserError
 from dinotrain.launch.container import interpreter, named_paths
 from dinotrain.launch.dependencies import awaited_paths
@@ -26,7 +27,7 @@ from dinotrain.launch.status import live_jobs
 from dinotrain.launch.task import run_slurm_rank
 from dinotrain.runs.claim import holder
 from dinotrain.runs.folder import RunFolder
-from dinotrain.train.infra.runtime import FLOAT8_CAPABILITY, require_extras
+from dinotrain.train.infra.runtime import require_extras
 from dinotrain.train.job import check_inputs, run_folder
 from dinotrain.utils.storage import is_url
 
@@ -67,9 +68,10 @@ def _refuse_second_job(run: RunFolder) -> None:
 def _checked_data(config: Config) -> Source | None:
     """New shards get their index here, before any GPU is held. What an earlier job has yet to write is left out."""
     if not (awaited := awaited_paths(config)):
-        return check_inputs(config).source
+        cluster = config.cluster
+        return check_inputs(config, not (cluster.python or cluster.container or cluster.wrapper)).source
     run_folder(config).check()
-    return None if "data.path" in awaited else open_source(config.data.path, "data.path", config.data)
+    return None if "data.path" in awaited else open_data(config)
 
 
 def preview(config: Config, ranks_per_node: int, paths: Sequence[Path] = ()) -> str:

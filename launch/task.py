@@ -10,7 +10,7 @@ from pathlib import Path
 from dinotrain.errors import UserError, is_out_of_space
 from dinotrain.launch.folder import COMPILE_CACHE, SMOKE, Ending, LaunchFolder
 from dinotrain.runs.claim import claim
-from dinotrain.runs.events import append_line
+from dinotrain.runs.events import Kind, append_event
 from dinotrain.utils.signals import (
     RESUMABLE,
     STOP_SIGNALS,
@@ -90,7 +90,7 @@ def _record_local_end(launch: LaunchFolder) -> None:
     causes = [text for kind in ("refusal", "stall", "error") for text, _ in launch.notes(kind).values()]
     with suppress(OSError):
         if causes:
-            append_line(launch.events, f"error: {causes[0]}")
+            append_event(launch.events, f"error: {causes[0]}", Kind.ERROR)
         launch.record_job(None, "failed" if causes else "finished" if launch.ending() == Ending.FINISHED else "stopped")
 
 

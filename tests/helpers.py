@@ -18,11 +18,11 @@ from dinotrain.config.lengths import settle
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.decode import Decoding, decode
 from dinotrain.data.sources import open_source
-from dinotrain.distributed import World, fill_from_whole, process_group
+from dinotrain.distributed import World, fill_from_whole, process_group, whole
 from dinotrain.runs.folder import RunFolder, read_records
 from dinotrain.train.infra.runtime import choose_runtime, find_gpu
 from dinotrain.train.state import TrainState
-from dinotrain.train.step import accumulate_gradients, apply_gradients, teach
+from dinotrain.train.step import train_step
 from dinotrain.weights.foreign import download
 
 ROOT = Path(__file__).parent.parent
@@ -92,11 +92,16 @@ def start_in_general_position(state):
             fill_from_whole(token, torch.linspace(-0.5, 0.5, token.numel())[None])
 
 
-def gradients_of(state, batches, now):
-    """A step up to the optimizer. Returns the loss terms, and the function that finishes the step."""
-    teacher = teach(state, batches, now)
-    terms = accumulate_gradients(state, batches, teacher.targets, now)
-    return terms, lambda: apply_gradients(state, terms["loss"], teacher.centres, now)
+def step_with_gradients(state, batches, now):
+    """The results of a step, and the whole gradients that its optimizer was given."""
+    gradients = {}
+
+    def keep(phase):
+        for name, weight in state.student.named_parameters() if phase == "student" else ():
+            if weight.grad is not None:
+                gradients[name] = whole(weight.grad).cpu().clone()
+
+    return train_step(state, batches, now, after=keep), gradients
 
 
 def randomise(module):

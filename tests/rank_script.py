@@ -14,7 +14,7 @@ from dinotrain.optim.schedules import values_at
 from dinotrain.train.infra.parallelize import reshard
 from dinotrain.train.infra.runtime import choose_runtime
 from dinotrain.train.state import TrainState
-from tests.helpers import AT_PEAK_LR, batches_for, gradients_of, start_in_general_position, toy_config
+from tests.helpers import AT_PEAK_LR, batches_for, start_in_general_position, step_with_gradients, toy_config
 
 SCENARIOS = {
     "dino": ["dino_vits16", "model.drop_path=0.3"],
@@ -52,12 +52,9 @@ def run_scenario(name, photos, world, overrides):
             batches[0] = without_masks(batches[0])
         if step == 3:
             batches = [without_masks(batch) for batch in batches]
-        terms, finish_step = gradients_of(state, batches, now)
-        seen["losses"].append({key: float(term) for key, term in terms.items()})
-        seen["gradients"].append(
-            gathered({key: weight.grad for key, weight in state.student.named_parameters() if weight.grad is not None})
-        )
-        finish_step()
+        results, gradients = step_with_gradients(state, batches, now)
+        seen["losses"].append({key: float(one) for key, one in results.items() if not key.startswith("grad_norm")})
+        seen["gradients"].append(gradients)
         seen["teacher_lag"].append(teacher_lag(state, teacher_shards, batches[0].global_crops))
     seen["final"] = gathered({key: value for key, value in state.tensors().items() if not key.startswith("optimizer")})
     with torch.no_grad():

@@ -196,9 +196,9 @@ def test_saved_on_two_ranks_and_resumed_on_one_two_and_four(train, words, tmp_pa
 
 @pytest.mark.slow
 def test_killed_at_random_moments_and_across_the_freeze(words, tmp_path):
-    settings = words("unused", *AT_PEAK_LR, "run.steps=150", "schedule.freeze.steps=50", recipe="ibot_vits16")
+    settings = words("unused", *AT_PEAK_LR, "run.steps=150", "schedule.freeze.steps=75", recipe="ibot_vits16")
     kills = soak(settings, tmp_path, kills=5, ranks=1, seed=1, ways=WAYS)
-    assert len({kill.way for kill in kills}) == 5 and kills[0].saved_step < 50 < kills[-1].logged_step
+    assert len({kill.way for kill in kills}) == 5 and kills[0].saved_step < 75 < kills[-1].logged_step
 
 
 def test_a_run_stored_in_format_1_resumes(tmp_path):

@@ -3,8 +3,9 @@ import torch
 
 from dinotrain import UserError
 from dinotrain.config.compose import load_config
+from dinotrain.devices import GpuInfo
 from dinotrain.distributed import World
-from dinotrain.train.infra.runtime import GpuInfo, choose_runtime
+from dinotrain.train.infra.runtime import choose_runtime
 
 H100, V100, P100 = GpuInfo("H100", (9, 0)), GpuInfo("V100", (7, 0)), GpuInfo("P100", (6, 0))
 FOUR_NODES = World(rank=11, size=32, local_rank=3, local_size=8)

@@ -118,7 +118,7 @@ def apptainer(tmp_path):
     return [
         *("cluster=apptainer", f"cluster.container={tmp_path / 'image.sif'}", f"cluster.python={PYTHON}"),
         f"cluster.container_mounts={list(dict.fromkeys(mounts))}",
-        "cluster.container_args=['--cleanenv','--no-home','--no-mount=tmp','--writable-tmpfs']",
+        "cluster.container_args=['--cleanenv','--no-home','--no-mount=tmp','--writable-tmpfs','--no-privs']",
     ]
 
 

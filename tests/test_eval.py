@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -239,7 +240,7 @@ def test_dense_probes_on_a_released_model_beat_those_on_random_weights(tmp_path)
     )
     (miou, rmse), (random_miou, random_rmse) = (
         [
-            evaluate(model, tmp_path / task, f"task={task}", *words)[score]
+            evaluate(model, tmp_path / f"{task}-{Path(model).name}", f"task={task}", *words)[score]
             for task, score in (("segmentation", "mIoU"), ("depth", "RMSE"))
         ]
         for model in (released, tmp_path / "random")

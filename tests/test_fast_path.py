@@ -7,11 +7,11 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 
 from dinotrain.config.compose import load_config
-from dinotrain.distributed import World, local, whole
+from dinotrain.distributed import World, local
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.infra.runtime import choose_runtime
 from dinotrain.train.state import TrainState
-from tests.helpers import AT_PEAK_LR, batches_for, gradients_of, lone_state, toy_config
+from tests.helpers import AT_PEAK_LR, batches_for, lone_state, step_with_gradients, toy_config
 from tests.reference_case import Case
 from tests.test_reference import CASES, replay
 
@@ -32,12 +32,9 @@ def two_steps(recipe, photos, *words):
     with lone_state(config) as state:
         for step in range(2):
             now = values_at(config, step, 24)
-            terms, finish_step = gradients_of(state, batches_for(state, photos, step), now)
-            losses.append(float(terms["loss"]))
-            gradients.append(
-                {name: whole(weight.grad).cpu().clone() for name, weight in state.student.named_parameters()}
-            )
-            finish_step()
+            results, own = step_with_gradients(state, batches_for(state, photos, step), now)
+            losses.append(float(results["loss"]))
+            gradients.append(own)
         assert {tensor.dtype for tensor in (*state.tensors().values(), *gradients[0].values())} == {torch.float32}
     return losses, gradients[0]
 

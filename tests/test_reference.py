@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from dinotrain.optim.schedules import values_at
-from tests.helpers import gradients_of, lone_state, relative_error
+from tests.helpers import lone_state, relative_error, step_with_gradients
 from tests.reference_case import Case
 
 VECTORS = Path(os.environ.get("DINOTRAIN_VECTORS") or Path(__file__).parent / "vectors")
@@ -68,20 +68,19 @@ def check_step(case, state, number, recorded):
         if theirs in recorded:
             assert getattr(now, ours) == pytest.approx(recorded[theirs], rel=1e-9), theirs
 
-    terms, finish_step = gradients_of(state, [case.batch(number, state.runtime.device)], now)
+    results, own = step_with_gradients(state, [case.batch(number, state.runtime.device)], now)
     for name, value in recorded["loss"].items():
-        assert float(terms["loss" if name == "total" else name]) == pytest.approx(value, abs=LOSS), (number, name)
+        assert float(results["loss" if name == "total" else name]) == pytest.approx(value, abs=LOSS), (number, name)
     if number == 1:
         gradients = case.weights("step1.grad.")
         for name, weight in state.student.named_parameters():
-            found = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            assert relative_error(found.cpu(), gradients.pop(name)) <= GRADIENTS, name
+            found = own.get(name, torch.zeros(weight.shape))
+            assert relative_error(found, gradients.pop(name)) <= GRADIENTS, name
         assert not gradients
 
-    norms = finish_step()
     for theirs, ours in {"backbone": "backbone", "dino_head": "cls_head", "ibot_head": "patch_head"}.items():
         if theirs in recorded["grad_norm"]:
-            assert float(norms[f"grad_norm_{ours}"]) == pytest.approx(recorded["grad_norm"][theirs], rel=GRADIENTS)
+            assert float(results[f"grad_norm_{ours}"]) == pytest.approx(recorded["grad_norm"][theirs], rel=GRADIENTS)
     for head, centre in case.centres("step1" if number == 1 else "final").items():
         assert_within(state.centres[head], centre, CENTRES, f"{head} centre")
 

@@ -23,11 +23,11 @@ from tests.helpers import (
     TOY_CONVNEXT,
     assert_same,
     batches_for,
-    gradients_of,
     lone_state,
     losses,
     randomise,
     saved_steps,
+    step_with_gradients,
     torchrun,
     toy_config,
     weights,
@@ -152,8 +152,7 @@ def test_sgd_is_pytorchs(photos):
         for step in range(3):
             now = values_at(config, step, 24)
             optimizer.param_groups[0] |= {"lr": now.lr, "weight_decay": now.weight_decay}
-            _, finish_step = gradients_of(state, batches_for(state, photos, step), now)
-            twin.grad = weight.grad.clone()
+            _, gradients = step_with_gradients(state, batches_for(state, photos, step), now)
+            twin.grad = gradients["backbone.blocks.0.ffn.up.weight"]
             optimizer.step()
-            finish_step()
             torch.testing.assert_close(weight, twin, atol=1e-8, rtol=0)

@@ -25,10 +25,11 @@ from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
+from dinotrain.devices import GpuInfo
 from dinotrain.distributed import build_mesh
 from dinotrain.optim.schedules import values_at
 from dinotrain.train import step
-from dinotrain.train.infra.runtime import GpuInfo, choose_runtime, useful_kernels
+from dinotrain.train.infra.runtime import choose_runtime, useful_kernels
 from dinotrain.train.state import TrainState
 
 

@@ -1,14 +1,16 @@
 """The command line. Heavy imports wait until the settings are known to be good."""
 
 import argparse
+import gc
 import os
 import re
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from dinotrain import __version__
 from dinotrain.cli import help as cli_help
 from dinotrain.config.checks import check_path
 from dinotrain.config.cluster import is_cluster_word
@@ -16,8 +18,7 @@ from dinotrain.config.curation import CurateSettings
 from dinotrain.config.fields import walk
 from dinotrain.config.groups import group_options
 from dinotrain.config.inference import EmbedSettings, EvalSettings, PictureSettings, ReportSettings
-from dinotrain.config.reference import markdown_reference, settings_table
-from dinotrain.config.schema import Config, HealthConfig
+from dinotrain.config.schema import Config
 from dinotrain.config.tools import (
     BatchPictureSettings,
     ExportSettings,
@@ -30,7 +31,6 @@ from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.runs.remote import with_urls
 from dinotrain.utils.open_files import raise_open_file_limit
 from dinotrain.utils.signals import RESUMABLE
-from dinotrain.utils.stalls import watching_alone
 from dinotrain.utils.terminal import forgiving_output
 
 
@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("dinotrain: out of memory; try smaller sizes", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        comfort = "; the same command goes on from what was saved" * ((arguments or sys.argv[1:])[0] in RESUMABLE)
+        comfort = "; run the same command again to resume" * ((arguments or sys.argv[1:])[0] in RESUMABLE)
         print(f"dinotrain: interrupted{comfort}", file=sys.stderr)
         return 130
 
@@ -59,28 +59,76 @@ def run_command(arguments: Sequence[str] | None) -> int:
     options.notices = []
     if options.settings:
         return _list_settings(options)
-    if options.name == "launch" and options.overrides and "=" not in options.overrides[0]:
+    return _sweep(options) if getattr(options, "multirun", False) else _prepared(options)()
+
+
+def _prepared(options: argparse.Namespace) -> Callable[[], int]:
+    """Checks the settings, and returns what runs the command."""
+    if _launches_a_command(options):
         return _launch_command(options)
     command = _command_for(options.name, options.overrides)
     settings = _settings(command, options)
-    _show_notices(options)
-    return command.run(settings, options) or 0
+
+    def run() -> int:
+        _show_notices(options)
+        return command.run(settings, options) or 0
+
+    return run
+
+
+def _launches_a_command(options: argparse.Namespace) -> bool:
+    return options.name == "launch" and bool(options.overrides) and "=" not in options.overrides[0]
+
+
+def _sweep(options: argparse.Namespace) -> int:
+    """All jobs' settings are checked before the first one starts."""
+    from dinotrain.cli.multirun import run_apart, sweep
+
+    name = options.overrides[0] if _launches_a_command(options) else options.name
+    if name not in _SWEPT:
+        raise UserError(f"--multirun is for {', '.join(_SWEPT)}, not for {name}")
+    runs = []
+    for job in (jobs := sweep(options.overrides, _SWEPT[name])):
+        own = argparse.Namespace(**vars(options) | {"overrides": list(job.words), "notices": []})
+        try:
+            runs.append(_prepared(own))
+        except UserError as error:
+            raise UserError(f"with {' '.join(job.swept)}: {error}") from error
+        if options.name == "launch" and own.is_local and not options.dry:
+            flags = ["--smoke"] * options.smoke + [f"--config-dir={options.config_dir}"] * bool(options.config_dir)
+            runs[-1] = partial(run_apart, ["launch", *flags, *job.words])
+    for number, (job, run) in enumerate(zip(jobs, runs, strict=True), start=1):
+        if os.environ.get("RANK", "0") == "0":
+            print(f"job {number} of {len(jobs)}: {' '.join(job.swept)}", flush=True)
+        if status := run():
+            return status
+        gc.collect()  # the networks' cycles would keep their memory from the next job
+    return 0
 
 
 def _show_notices(options: argparse.Namespace) -> None:
-    stream = sys.stderr if options.name == "stats" else sys.stdout  # what `stats` prints goes into other commands
-    for notice in options.notices if os.environ.get("RANK", "0") == "0" else ():
-        print(f"notice: {notice}", file=stream, flush=True)
+    if options.notices:
+        from dinotrain.launch.settings import show_notices
+
+        # What `stats` prints goes into other commands.
+        show_notices(options.notices, sys.stderr if options.name == "stats" else sys.stdout)
     options.notices = []
 
 
 def _list_settings(options: argparse.Namespace) -> int:
+    from dinotrain.config.plugins import apply_plugin_words
+    from dinotrain.config.reference import settings_table
+
     name, words = options.name, options.overrides
     if name == "launch" and words and words[0] in _COMMANDS:
         name, *words = words
     kind = _command_for(name, words).settings
     search, typed = [word for word in words if "=" not in word], [word for word in words if "=" in word]
-    settings = _load(Config, typed, options) if kind is Config and typed else kind()
+    files = [word for word in typed if word.startswith("plugins=")]
+    if kind is Config and typed != files:
+        settings = _load(Config, typed, options)
+    elif hasattr(settings := kind(), "ext"):
+        apply_plugin_words(settings, files)
     print(settings_table(settings, search if kind is not NoSettings else ()))
     return 0
 
@@ -103,39 +151,16 @@ def _settings(command: "_Command", options: argparse.Namespace) -> Any:
 
 
 def _load(kind: type, words: Sequence[str], options: argparse.Namespace) -> Any:
-    from dinotrain.config.compose import load_config, load_settings
-    from dinotrain.config.unused import without_effect
-    from dinotrain.config.words import repeats
-    from dinotrain.launch.stored import stored_settings
+    from dinotrain.launch.settings import command_settings, training_settings
 
-    if kind is not Config:
-        # A second input reads as one more. But `curate` is made to be run again with other settings appended.
-        replaceable = ("out", "model") if kind is CurateSettings else ("out",)
-        inputs = [key for key, _, rule in walk(kind()) if rule.is_path and key not in replaceable]
-        options.notices += repeats(words, kind(), only_once=inputs)
-        return load_settings(kind, words)
-    options.notices += repeats(words, Config(), only_once=["model"])
-    is_launched = options.name in ("plan", "launch")
-    find = partial(stored_settings, notices=options.notices, with_cluster=is_launched)
-    timeouts = [
-        word.partition("=")[2] for word in words if re.fullmatch(r"health\.timeout_s=[1-9][0-9]{0,8}(\.[0-9]*)?", word)
-    ]
-    with watching_alone(float(timeouts[-1]) if timeouts else HealthConfig().timeout_s):  # it looks at every path
-        config = load_config(words, options.config_dir, _inherit, find)
-    if is_launched and not options.settings and not any(word.lstrip("+").startswith("batch.micro=") for word in words):
-        from dinotrain.launch.plan import fit_micro_batch
-
-        options.notices += fit_micro_batch(config)
-    options.notices += without_effect(config, words, is_launched)
-    return config
-
-
-def _inherit(config: Config, typed: Collection[str]) -> dict[str, Any]:
-    if not (config.init.weights or config.distill.teacher or config.run.from_):
-        return {}
-    from dinotrain.launch.inherit import inherited_settings
-
-    return inherited_settings(config, typed)
+    if kind is Config:
+        is_launched = options.name in ("plan", "launch")
+        settings, notices = training_settings(words, options.config_dir, is_launched, not options.settings)
+        options.is_local = settings.cluster.launcher == "local"
+    else:
+        settings, notices = command_settings(kind, words)
+    options.notices += notices
+    return settings
 
 
 def _train(config: Config, options: argparse.Namespace) -> int:
@@ -160,7 +185,7 @@ def _launch(config: Config, options: argparse.Namespace) -> None:
     launch(config, [*folder, *options.overrides], options.dry, options.smoke)
 
 
-def _launch_command(options: argparse.Namespace) -> int:
+def _launch_command(options: argparse.Namespace) -> Callable[[], int]:
     name, *words = every = options.overrides
     if name not in _COMMANDS:
         raise UserError(f"{name!r} is neither key=value nor a command (there are: {', '.join(_COMMANDS)})")
@@ -170,11 +195,16 @@ def _launch_command(options: argparse.Namespace) -> int:
         raise UserError(f"--smoke tests a training run, not {name}")
     options.overrides = [word for word in words if not is_cluster_word(word)]
     settings = _settings(_command_for(name, words), options)
-    _show_notices(options)
-    from dinotrain.launch.command import launch_command
+    from dinotrain.launch.command import launch_command, site_settings
 
-    launch_command(__name__, every, options.config_dir, options.dry, settings)
-    return 0
+    options.is_local = site_settings(every, options.config_dir).cluster.launcher == "local"
+
+    def run() -> int:
+        _show_notices(options)
+        launch_command(__name__, every, options.config_dir, options.dry, settings)
+        return 0
+
+    return run
 
 
 def _status(settings: NoSettings, options: argparse.Namespace) -> None:
@@ -212,9 +242,9 @@ def _pack(settings: PackSettings, options: argparse.Namespace) -> None:
 
 def _index(settings: IndexSettings, options: argparse.Namespace) -> None:
     from dinotrain.data.shards.index import Indexing
-    from dinotrain.data.sources import open_source
+    from dinotrain.data.sources import open_data
 
-    source = open_source(settings.data.path, "data.path", settings.data, Indexing(anew=True, workers=settings.workers))
+    source = open_data(settings, Indexing(anew=True, workers=settings.workers))
     print(*source.notices, f"{len(source):,} images in {len(source.classes):,} classes", sep="\n")
 
 
@@ -295,10 +325,19 @@ _COMMANDS = {
     "export": _Command(_export, ExportSettings, "write a backbone for another library", cli_help.EXPORT),
 }
 _BATCH_PICTURE = _COMMANDS["visualize"]._replace(run=_draw_batch, settings=BatchPictureSettings)
+_SWEPT = {
+    "train": "run.dir",
+    "plan": "run.dir",
+    "launch": "run.dir",
+    "embed": "out",
+    "eval": "out",
+}  # the key of its folder
 
 
 def settings_page() -> str:
     """The text of docs/settings.md."""
+    from dinotrain.config.reference import markdown_reference
+
     commands: dict[type, list[str]] = {}
     for name, command in (*_COMMANDS.items(), ("visualize task=batch", _BATCH_PICTURE)):
         commands.setdefault(command.settings, []).append(name)
@@ -313,6 +352,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="example:\n  dinotrain train recipe=demo",
         formatter_class=formatter,
     )
+    parser.add_argument("--version", action="version", version=f"dinotrain {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     choices = {group: ", ".join(group_options(group)) for group in ("recipe", "cluster")}
     for name, command in _COMMANDS.items():
@@ -324,6 +364,8 @@ def _parser() -> argparse.ArgumentParser:
         )
         if command.takes_recipe:
             own.add_argument("--config-dir", metavar="FOLDER", help="your own recipe/ and cluster/; or DINOTRAIN_CONF")
+        if name in _SWEPT:
+            own.add_argument("-m", "--multirun", action="store_true", help="a job for each value of key=a,b,c")
         if name == "launch":
             own.add_argument("--dry", action="store_true", help="print the plan and the batch script, and stop")
             own.add_argument(

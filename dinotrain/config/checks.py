@@ -35,7 +35,7 @@ def check_values(settings: object) -> None:
                 )
             if len(value) > _MOST_SIZES:
                 raise UserError(f"crops.sizes must have at most {_MOST_SIZES} rows")
-        elif value is not None and (demand := _broken_demand(value, rule)):
+        elif value is not None and (demand := broken_demand(value, rule)):
             raise UserError(f"{key}={as_typed(value)} must be {demand}")
 
 
@@ -77,7 +77,7 @@ def _is_row_of_sizes(row: Any) -> bool:
     )
 
 
-def _broken_demand(value: Any, rule: Rule) -> str | None:
+def broken_demand(value: Any, rule: Rule) -> str | None:
     if rule.choices and any(one not in rule.choices for one in (value if isinstance(value, list) else [value])):
         return ("a list out of " if isinstance(value, list) else "one of ") + ", ".join(rule.choices)
     if rule.length and len(value) != rule.length:
@@ -105,7 +105,7 @@ def _broken_demand(value: Any, rule: Rule) -> str | None:
 
 def _model_conflicts(config: Config) -> Iterator[str]:
     model = config.model
-    if model.kind != "vit":
+    if not model.has_attention:
         yield from _convolutional_conflicts(config)
         return
     if model.stages or model.stage_widths:
@@ -133,16 +133,17 @@ def _convolutional_conflicts(config: Config) -> Iterator[str]:
         yield f"model.kind={model.kind} needs model.stages, with a width for each that ends in model.dim={model.dim}"
     if model.kind == "resnet" and (len(model.stages), model.dim, model.stage_widths) != (4, 2048, None):
         yield "torchvision's ResNet has four model.stages and model.dim=2048"
-    if model.kind == "resnet" and (model.drop_path or config.compute.recompute != "none"):
+    if model.has_batch_norm and (model.drop_path or config.compute.recompute != "none"):
         yield "a ResNet needs model.drop_path=0, and compute.recompute=none since BatchNorm would count twice"
     if config.heads.patch_mode != "none" and not config.distill.teacher and "distill.teacher" not in config.run.needs:
         yield f"a {model.kind} cannot mask patches; give it a distill.teacher, or set heads.patch_mode=none"
 
 
 def _stage_conflicts(config: Config) -> Iterator[str]:
-    gram, group, batch = config.gram, config.loss.koleo_group, config.batch
-    if group and config.loss.koleo_weight and (group % batch.micro or batch.size % group):
-        yield f"loss.koleo_group={group} must be a multiple of batch.micro={batch.micro}, and divide batch.size"
+    gram, batch = config.gram, config.batch
+    for key, group in config.loss_group_sizes.items():
+        if group and (group % batch.micro or batch.size % group):
+            yield f"{key}={group} must be a multiple of batch.micro={batch.micro}, and divide batch.size"
     if gram.start_step and not gram.weights and (gram.anchor_step or 0) > gram.start_step:
         yield f"gram.anchor_step={gram.anchor_step} must not come after gram.start_step={gram.start_step}"
     if gram.crop_size and config.crops.sizes:
@@ -173,8 +174,8 @@ def _view_conflicts(config: Config, local_may_overhang: bool = False) -> Iterato
     for key, size in sizes.items():
         if size and size % patch and not (local_may_overhang and "local" in key and size > patch):
             yield f"{key}={size} must be a multiple of model.patch_size={patch}, such as {-(-size // patch) * patch}"
-        if size and config.model.kind == "convnext" and size < config.model.stride:
-            yield f"{key}={size} must be at least this ConvNeXt's stride, {config.model.stride}"
+        if size and config.model.least_side > max(size, patch):
+            yield f"{key}={size} must be at least this backbone's stride, {config.model.stride}"
         if size and size <= BLUR_RADIUS and any(config.colour.blur):
             yield f"{key}={size} is too small to blur; set colour.blur=[0,0,0]"
     if config.gram_size and config.gram_size < crops.global_size:

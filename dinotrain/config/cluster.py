@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dinotrain.config.fields import setting
+from dinotrain.config.fields import Flag, setting
 
 
 @dataclass
@@ -28,7 +28,9 @@ class ClusterConfig:
     account: str | None = setting(None, "SLURM account.")
     qos: str | None = setting(None, "SLURM quality of service.")
     constraint: str | None = setting(None, "SLURM node features.")
-    after: int | None = setting(None, "Start only when the job with this id has finished without an error.", least=1)
+    after: int | None = setting(
+        None, "Start only when the job with this id has finished without an error.", least=1, flags=Flag.ONE_START
+    )
     mail: str | None = setting(None, "The address that SLURM writes to; null sends no mail.")
     mail_on: str = setting("END,FAIL,REQUEUE", "The events that it writes about, as sbatch's --mail-type.")
     smoke_steps: int = setting(

@@ -2,7 +2,8 @@
 
 import copy
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,20 +11,21 @@ from typing import Any, TypeVar
 import yaml
 from hydra import compose, initialize_config_module
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dinotrain.config.checks import check, check_values
-from dinotrain.config.fields import assign, leaves
+from dinotrain.config.fields import Flag, assign, flagged, leaves
 from dinotrain.config.groups import GROUPS, group_options, user_folder
 from dinotrain.config.hints import suggestion
+from dinotrain.config.plugins import apply_plugin_words
 from dinotrain.config.record import Record
 from dinotrain.config.schedule import LENGTH_UNITS as LENGTH_UNITS
 from dinotrain.config.schema import Config
 from dinotrain.config.stored import (
-    FOR_ONE_START,
     FindStored,
     Stored,
     carried_settings,
@@ -32,6 +34,7 @@ from dinotrain.config.stored import (
     student_values,
 )
 from dinotrain.config.students import differences, is_own
+from dinotrain.config.tools import PluginSettings
 from dinotrain.config.words import (
     DEFAULTS_EXAMPLE,
     OPEN_SECTIONS,
@@ -47,7 +50,6 @@ from dinotrain.errors import UserError
 
 Settings = TypeVar("Settings")
 Inherit = Callable[[Config, Collection[str]], dict[str, Any]]  # also takes the keys that the user typed
-_SET_BY_MODEL_GROUP = ("kind", "dim", "depth", "heads", "ffn", "ffn_ratio", "ffn_align", "stages", "stage_widths")
 
 ConfigStore.instance().store(name="dinotrain_schema", node=Config)
 
@@ -111,9 +113,10 @@ def _resumed_student(
         assign(base, key, value)
     own = _typed_keys(parse_words(typed, Config(), _groups(folder)))
     words = [word for word in shared if not word.startswith("recipe=")] + typed
+    words += [f"plugins={file}" for file in common.plugins]  # the recipe may have named them
     student, _ = _load(words, folder, None, lambda *unused: Stored(base, True), name, kept.keys() - own)
-    for key, value, _ in leaves(common):
-        if key not in own and (key in (*FOR_ONE_START, "data.path") or key.startswith(("cluster.", "record."))):
+    for key, value, rule in leaves(common):
+        if key not in own and rule.flags & (Flag.ONE_START | Flag.JOB_WIDE):
             assign(student, key, value)
     return student
 
@@ -162,6 +165,7 @@ def _load(
     if student:
         config.students = {}
     config.batch.micro = min(config.batch.micro, config.batch.size)
+    apply_plugin_words(config, words)
     check(config)
     if config.model.has_table and config.model.table_grid is None:
         config.model.table_grid = config.crops.global_size // config.model.patch_size
@@ -198,7 +202,7 @@ def _from_words(given: dict[str, str], folder: Path | None) -> Config:
 
 
 def _typed_keys(given: dict[str, str]) -> set[str]:
-    typed = {f"model.{name}" for name in _SET_BY_MODEL_GROUP} if "model" in given else set()
+    typed = set(flagged(Config, Flag.OF_MODEL_GROUP)) if "model" in given else set()
     typed |= {key for one, value in given.items() if one not in GROUPS for key in keys_within(one, value)}
     keys = {key for key, _, _ in leaves(Config())}
     return typed | {other for key in typed for other in other_units(key, keys)} | {"recipe"}.intersection(given)
@@ -211,7 +215,7 @@ def _fill(config: Config, values: dict[str, Any], typed: Collection[str]) -> Non
 
 def _fill_untyped(config: Config, typed: Collection[str], inherit: Inherit | None) -> None:
     fill = partial(_fill, config, typed=typed)
-    if config.model.kind != "vit":  # a recipe's values of these are meant for its ViT
+    if not config.model.has_attention:  # a recipe's values of these are meant for its ViT
         fill({"model.norm_eps": 1e-6, "model.mask_token": False, "model.rope_rescale": 1.0})
     patch = config.model.patch_size
     fill(inherit(config, typed) if inherit else {})
@@ -246,6 +250,8 @@ def load_settings(kind: type[Settings], words: Sequence[str]) -> Settings:
             raise UserError(f"{key} is empty; give a path")
         assign(settings, key, every if getattr(settings, key, None) == [] else path)  # a list takes its key repeated
     check_values(settings)
+    if isinstance(settings, PluginSettings):
+        apply_plugin_words(settings, words)
     return settings
 
 
@@ -256,7 +262,7 @@ def _compose(given: dict[str, str], folder: Path | None) -> Config:
         check_chosen_files(folder, [f"{group}/{given[group]}" for group in GROUPS if group in given])
         overrides.append(f"hydra.searchpath=[{QuotedString(f'file://{folder}', Quote.single).with_quotes()}]")
     try:
-        with initialize_config_module("dinotrain.conf", version_base="1.3"):
+        with _apart_from_callers_hydra(), initialize_config_module("dinotrain.conf", version_base="1.3"):
             composed = compose("train", overrides)
         # In these, ${NAME} is meant for the shell and not for Hydra.
         literal = {name: OmegaConf.to_container(composed.cluster[name]) for name in ("setup", "environment")}
@@ -276,6 +282,16 @@ def _compose(given: dict[str, str], folder: Path | None) -> Config:
         raise composition_error(error, given) from error
     assert isinstance(config, Config)
     return config
+
+
+@contextmanager
+def _apart_from_callers_hydra() -> Iterator[None]:
+    """Hydra allows one instance in a process, and the caller may be a Hydra app."""
+    theirs, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
+    try:
+        yield
+    finally:
+        GlobalHydra.instance().hydra = theirs
 
 
 def _as_override(key: str, value: str) -> str:

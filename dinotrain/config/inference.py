@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from dinotrain.config.data import SourceConfig
 from dinotrain.config.fields import MOST_BATCH, MOST_WORKERS, leaves, setting
-from dinotrain.config.tools import ModelSettings
+from dinotrain.config.tools import ModelSettings, PluginSettings
 from dinotrain.errors import UserError
 
 
 @dataclass
-class InferenceSettings(ModelSettings):
+class InferenceSettings(PluginSettings, ModelSettings):
     data: SourceConfig = setting(SourceConfig(), "The images.")
     image_size: int | None = setting(None, "Side of the view; null: the model's usual one.", least=1, most=8192)
     crop_share: float = setting(0.875, "Share of the shorter side that the test view shows.", least=0.01, most=1)

@@ -2,9 +2,10 @@
 
 import copy
 import math
+from dataclasses import asdict
 
 from dinotrain.config.fields import MOST_STEPS, walk
-from dinotrain.config.schedule import Duration
+from dinotrain.config.schedule import Duration, Schedule
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
 
@@ -26,19 +27,18 @@ def settle(config: Config, images: int, stored: Config | None = None) -> Config:
         assert config.run.epochs is not None
         kept = stored.run.steps if stored and stored.run.epochs == config.run.epochs else None
         config.run.steps = kept or max(steps_of(config.run.epochs), 1)
-    earlier = {key: value for key, value, _ in walk(stored)} if stored else {}
-    for key, duration, _ in walk(config):
-        if not isinstance(duration, Duration) or duration.steps is not None:
+    earlier, weights = _durations(stored, stored.loss_weights) if stored else {}, config.loss_weights
+    for key, duration in _durations(config, weights).items():
+        if duration.steps is not None or (given := (duration.epochs, duration.share)) == (None, None):
             continue
-        if key in earlier and (earlier[key].epochs, earlier[key].share) == (duration.epochs, duration.share) != (
-            None,
-            None,
-        ):
+        if key in earlier and (earlier[key].epochs, earlier[key].share) == given:
             duration.steps = earlier[key].steps
         elif duration.epochs is not None:
             duration.steps = steps_of(duration.epochs)
         elif duration.share is not None:
             duration.steps = min(round(duration.share * config.run.steps), duration.most_steps or config.run.steps)
+    for name in (name for name in weights if isinstance(config.ext[name]["weight"], dict)):
+        config.ext[name]["weight"] = asdict(weights[name])
     if config.run.stop_at and config.run.stop_at > config.run.steps:
         raise UserError(f"run.stop_at={config.run.stop_at} lies after the run's last step, {config.run.steps}")
     return config
@@ -46,12 +46,15 @@ def settle(config: Config, images: int, stored: Config | None = None) -> Config:
 
 def overruns(config: Config) -> list[str]:
     """A notice for each length of a settled config that outlasts the run."""
-    durations = {
-        key: duration.steps for key, duration, _ in walk(config) if isinstance(duration, Duration) and duration.steps
-    }
+    durations = {key: one.steps for key, one in _durations(config, config.loss_weights).items() if one.steps}
     durations.pop("distill.head_training", None)  # it comes before the run
     durations["gram.start_step"] = config.gram.start_step
     last = config.run.steps or 0
     return [
         f"{key} lasts {steps} steps, but the run ends after {last}" for key, steps in durations.items() if steps > last
     ]
+
+
+def _durations(config: Config, loss_weights: dict[str, Schedule]) -> dict[str, Duration]:
+    parts = [walk(config), *(walk(weight, f"ext.{name}.weight.") for name, weight in loss_weights.items())]
+    return {key: value for part in parts for key, value, _ in part if isinstance(value, Duration)}

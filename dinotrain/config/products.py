@@ -34,7 +34,7 @@ def oversized(config: Config) -> Iterator[str]:
 
 def _parameters(model: BackboneSpec) -> int:
     """Of the large matrices only."""
-    if model.kind != "vit":
+    if not model.has_attention:
         return sum(8 * blocks * width**2 for blocks, width in zip(model.stages, model.widths, strict=False))
     block = 4 * model.dim + (2 if model.ffn == "mlp" else 3) * model.ffn_hidden
     return model.dim * (model.depth * block + model.channels * model.patch_size**2 + (model.table_grid or 0) ** 2)

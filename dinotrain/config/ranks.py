@@ -18,18 +18,21 @@ def shard_size(settings: ComputeConfig, ranks: int, ranks_per_node: int) -> int:
 
 def check_world_size(config: Config, ranks: int) -> None:
     if config.micro_batches % ranks == 0:
-        each, group = config.micro_batches // ranks, config.koleo_micro_batches
-        if not _lines_up(each, group):
-            raise UnevenBatch(
-                f"each of {ranks} ranks holds {each} micro-batches, which do not line up with KoLeo's groups of "
-                f"{group} (loss.koleo_group={config.loss.koleo_group}); use another number of ranks"
-            )
+        each = config.micro_batches // ranks
+        for key, group in config.loss_groups.items():
+            if not _lines_up(each, group):
+                owner = "KoLeo" if key == "loss.koleo_group" else "that loss"
+                raise UnevenBatch(
+                    f"each of {ranks} ranks holds {each} micro-batches, which do not line up with {owner}'s groups of "
+                    f"{group} ({key}={group * config.batch.micro}); use another number of ranks"
+                )
         return
     size, least_micro = config.batch.size, 2 if config.loss.koleo_weight else 1
     counts = divisors(config.micro_batches)
     micros = [micro for micro in divisors(size // ranks) if least_micro <= micro < config.batch.micro]
     unit = ranks * config.batch.micro
-    whole = [unit * each for each in range(1, size // unit + 2) if _lines_up(each, config.koleo_micro_batches)]
+    groups = config.loss_groups.values()
+    whole = [unit * each for each in range(1, size // unit + 2) if all(_lines_up(each, group) for group in groups)]
     nearest = min(whole, key=lambda other: (other > size, abs(other - size)))
     remedy = (f"batch.micro={micros[-1]}, or " if micros and size % ranks == 0 else "") + f"batch.size={nearest}"
     raise UnevenBatch(

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
-from dinotrain.config.fields import setting
+from dinotrain.config.fields import Flag, setting
 
 
 @dataclass
 class Record:
-    cwd: str | None = setting(None, "The folder that relative paths start from.")
+    cwd: str | None = setting(None, "The folder that relative paths start from.", flags=Flag.ONE_START)
     recipe: dict[str, Any] = setting({}, "The values of a user's own recipe, by which a resume finds edits of it.")
     numerics: str | None = setting(None, "The precision and float8 scaling that the devices really used.")
-    stretches: list[Any] = setting([], "For each `run.extend`: the steps done, and the length until then.")
+    stretches: list[Any] = setting(
+        [], "For each `run.extend`: the steps done, and the length until then.", flags=Flag.NOT_FORKED
+    )
+    plugins: dict[str, Any] = setting({}, "The kind, file and hashes of each plug-in in use.")

@@ -3,10 +3,13 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from dinotrain.config.fields import MOST_ENTRIES, MOST_REAL, Rule, as_typed, leaves, walk
+from dinotrain.config.fields import MOST_ENTRIES, MOST_REAL, Flag, Rule, as_typed, leaves, walk
 from dinotrain.config.hints import matching_keys
+from dinotrain.config.plugins import plugin_settings
 from dinotrain.config.products import MOST_PARAMETERS, MOST_PIXELS, MOST_STAGES, MOST_TOKENS
 from dinotrain.config.schedule import Duration, Schedule
+from dinotrain.config.schema import Config
+from dinotrain.config.tools import PluginSettings
 from dinotrain.config.yaml_limits import MOST_DEPTH, MOST_IN_MIXTURE, MOST_VALUES
 from dinotrain.errors import UserError
 
@@ -15,7 +18,7 @@ _INTRODUCTION = f"""\
 
 `make settings` writes this page from the dataclasses in `dinotrain/config/`, and a test holds it to them. A recipe
 replaces many of these defaults: `dinotrain train recipe=NAME --settings` shows its values. The parts of a
-[curve](#a-curve) and a [span](#a-span) are at the end, as in `schedule.lr.warmup.steps=500`.
+[schedule](#a-schedule) and a [duration](#a-duration) are at the end, as in `schedule.lr.warmup.steps=500`.
 `dinotrain COMMAND --settings WORD` searches keys, meanings and the names that other trainers use, such as `batch_size`.
 
 ## On the command line
@@ -24,7 +27,7 @@ replaces many of these defaults: `dinotrain train recipe=NAME --settings` shows 
 |---|---|
 | a path | is taken letter for letter, apart from Hydra's quotes around all of it: `"data.path='a b'"` |
 | a URL | can name images, or [a run and its weights](without-slurm.md#a-run-in-object-storage) |
-| a key given twice | the later value holds, with a notice; `seeds`, `exclude` and `curated` collect theirs |
+| a key given twice | the later value holds, with a notice; `plugins`, `seeds`, `exclude` and `curated` collect theirs |
 | two values of `model` | are refused, except by `curate`; so are two paths for one input, except beside a recipe |
 | a typed training setting that others leave without effect | gets a notice that names the cause |
 
@@ -47,14 +50,18 @@ The tables give each setting's own range. Beyond those:
 def settings_table(settings: object, search: Sequence[str] = ()) -> str:
     """With words to `search` for, only the settings that match one of them."""
     lines, found = [], {key for word in search for key in matching_keys(word, settings)}
-    if search and not found:
+    of_plugins = plugin_settings(settings) if isinstance(settings, Config | PluginSettings) else ()
+    added = [row for row in of_plugins if not search or any(word in row[0] for word in search)]
+    if search and not (found or added):
         raise UserError(f"no setting matches {' or '.join(map(repr, search))}; --settings alone lists all")
     for key, value, rule in (one for one in leaves(settings) if one[0] in found) if search else walk(settings):
+        if Flag.INTERNAL in rule.flags:
+            continue
         if dataclasses.is_dataclass(value):
             lines += [f"\n{key}: {rule.help}"]
         else:
             lines += [f"  {f'{key}={as_typed(value)}':<44} {_meaning(rule)}"]
-    return "\n".join(lines)
+    return "\n".join([*lines, *(f"  {f'{key}={value}':<44} {_meaning(rule)}".rstrip() for key, value, rule in added)])
 
 
 def markdown_reference(commands: Mapping[type, Sequence[str]]) -> str:
@@ -63,10 +70,10 @@ def markdown_reference(commands: Mapping[type, Sequence[str]]) -> str:
     for kind, names in commands.items():
         lines += ["", f"## {', '.join(names)}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
         for key, value, rule in walk(kind()):
-            if key.count(".") > 1 and key.startswith(("schedule.", "distill.")):
+            if Flag.INTERNAL in rule.flags or (key.count(".") > 1 and key.startswith(("schedule.", "distill."))):
                 continue
             if dataclasses.is_dataclass(value):
-                parts = {Schedule: " A curve.", Duration: " A span."}.get(type(value), "")
+                parts = {Schedule: " A schedule.", Duration: " A duration."}.get(type(value), "")
                 lines += [f"| **{key}** | | {rule.help}{parts} |"]
             else:
                 lines += [_row(key, value, rule)]
@@ -78,7 +85,7 @@ def markdown_reference(commands: Mapping[type, Sequence[str]]) -> str:
 
 def _row(key: str, value: object, rule: Rule) -> str:
     default = "" if dataclasses.is_dataclass(value) or value == "" else f"`{as_typed(value)}`"
-    return f"| `{key}` | {default} | {_meaning(rule)}{' A span.' * isinstance(value, Duration)} |"
+    return f"| `{key}` | {default} | {_meaning(rule)}{' A duration.' * isinstance(value, Duration)} |"
 
 
 def _meaning(rule: Rule) -> str:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dinotrain.config.fields import MOST_EPOCHS, MOST_STEPS, setting
+from dinotrain.config.fields import MOST_EPOCHS, MOST_STEPS, Flag, setting
 
 LENGTH_UNITS = ("steps", "epochs", "share")
 
@@ -40,7 +40,9 @@ class ScheduleConfig:
     )
     local_weight: Schedule = setting(Schedule(peak=1.0), "Weight of local crops in the DINO term.")
     gram_weight: Schedule = setting(
-        Schedule(), "Weight of the Gram term, which is off while all its values are 0; from `gram.start_step`."
+        Schedule(),
+        "Weight of the Gram term, which is off while all its values are 0; from `gram.start_step`.",
+        without=Flag.PER_STUDENT,
     )
     freeze: Duration = setting(Duration(), "How long the prototypes stay frozen.")
     backbone_freeze: Duration = setting(Duration(), "How long only the heads learn. `schedule.lr` begins after it.")

@@ -1,14 +1,22 @@
 """Every setting of a training run."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from dinotrain.config.cluster import ClusterConfig
-from dinotrain.config.data import DataConfig
-from dinotrain.config.fields import MOST_BATCH, MOST_EPOCHS, MOST_SIDE, MOST_STEPS, setting
+from dinotrain.config.data import EXT_HELP, PLUGINS_HELP, DataConfig
+from dinotrain.config.fields import MOST_BATCH, MOST_EPOCHS, MOST_SIDE, MOST_STEPS, Flag, from_dict, setting
 from dinotrain.config.network import NETWORK_HELP, BackboneSpec, HeadsSpec
+from dinotrain.config.operation import KERNELS as KERNELS
+from dinotrain.config.operation import CheckpointConfig as CheckpointConfig
+from dinotrain.config.operation import ComputeConfig as ComputeConfig
+from dinotrain.config.operation import EvalConfig as EvalConfig
+from dinotrain.config.operation import HealthConfig as HealthConfig
+from dinotrain.config.operation import LogConfig as LogConfig
+from dinotrain.config.operation import WandbConfig as WandbConfig
 from dinotrain.config.record import Record
-from dinotrain.config.schedule import Duration, ScheduleConfig
+from dinotrain.config.schedule import Duration, Schedule, ScheduleConfig
 
 
 @dataclass
@@ -19,20 +27,32 @@ class RunConfig:
         is_path=True,
         takes_url=True,
         shapes_result=False,
+        flags=Flag.ONE_START,
     )
     steps: int | None = setting(None, "Length in steps.", least=1, most=MOST_STEPS)
     epochs: float | None = setting(None, "Length in passes over the data.", above=0, most=MOST_EPOCHS)
     stop_at: int | None = setting(
-        None, "Save and stop after this step; the schedules do not change.", least=1, shapes_result=False
+        None,
+        "Save and stop after this step; the schedules do not change.",
+        least=1,
+        shapes_result=False,
+        flags=Flag.ONE_START,
     )
     needs: list[str] = setting(
-        [], "Settings that a new run of this recipe must be given.", is_text=True, shapes_result=False
+        [],
+        "Settings that a new run of this recipe must be given.",
+        is_text=True,
+        shapes_result=False,
+        flags=Flag.INTERNAL | Flag.UNRECORDED,
     )
     accept_changes: bool = setting(
-        False, "Resume although the data or a setting that alters the result has changed.", shapes_result=False
+        False,
+        "Resume although the data or a setting that alters the result has changed.",
+        shapes_result=False,
+        flags=Flag.ONE_START,
     )
     recipe: str | None = setting(
-        None, "The recipe that was chosen, whatever `name` is; set for it.", shapes_result=False
+        None, "The recipe that was chosen, whatever `name` is; set for it.", shapes_result=False, flags=Flag.INTERNAL
     )
     from_: str | None = setting(
         None,
@@ -40,6 +60,7 @@ class RunConfig:
         is_path=True,
         takes_url=True,
         shapes_result=False,
+        flags=Flag.NOT_FORKED | Flag.UNRECORDED,
     )
     skip: list[int] | None = setting(
         None,
@@ -47,9 +68,13 @@ class RunConfig:
         least=1,
         length=2,
         most=MOST_STEPS,
+        flags=Flag.NOT_FORKED,
     )
     extend: bool = setting(
-        False, "With a new length: stretch what is left of the schedules, so that none jumps.", shapes_result=False
+        False,
+        "With a new length: stretch what is left of the schedules, so that none jumps.",
+        shapes_result=False,
+        flags=Flag.ONE_START,
     )
 
 
@@ -61,6 +86,7 @@ class BatchConfig:
         "Images in one forward pass, which is also KoLeo's pool of neighbours. Capped at `batch.size`.",
         least=1,
         most=MOST_BATCH,
+        flags=Flag.PER_STUDENT,
     )
 
 
@@ -106,7 +132,9 @@ class MasksConfig:
 
 @dataclass
 class LossConfig:
-    targets: str = setting("sinkhorn", "How the teacher's targets are balanced.", choices=("sinkhorn", "centering"))
+    targets: str = setting(
+        "sinkhorn", "How the teacher's targets are balanced.", choices=("sinkhorn", "centering"), flags=Flag.CARRIED
+    )
     sinkhorn_rounds: int = setting(3, "Rounds of Sinkhorn-Knopp.", least=1, most=1000)
     centre_momentum: float = setting(0.9, "Momentum of the centres.", least=0, most=1)
     centre_patches: str = setting("masked", "Which patches the patch centre averages.", choices=("masked", "all"))
@@ -147,16 +175,27 @@ class GramConfig:
 @dataclass
 class DistillConfig:
     teacher: str | None = setting(
-        None, "A run, checkpoint or released model that, frozen, gives the targets.", is_path=True, takes_url=True
+        None,
+        "A run, checkpoint or released model that, frozen, gives the targets.",
+        is_path=True,
+        takes_url=True,
+        flags=Flag.FIXED,
     )
     head_training: Duration = setting(
         Duration(share=0.2, most_steps=2000), "How long a teacher without heads first learns some."
     )
     ranks: int = setting(
-        1, "With several students: this one's share of the ranks.", least=1, shapes_result=False, most=10**6
+        1,
+        "With several students: this one's share of the ranks.",
+        least=1,
+        shapes_result=False,
+        most=10**6,
+        flags=Flag.PER_STUDENT,
     )
-    is_shared: bool = setting(False, "Marks the run of one of several `students`; it is set for them.")
-    network: str = setting("teacher", NETWORK_HELP.format("distill.teacher"))
+    is_shared: bool = setting(
+        False, "Marks the run of one of several `students`; it is set for them.", flags=Flag.INTERNAL
+    )
+    network: str = setting("teacher", NETWORK_HELP.format("distill.teacher"), flags=Flag.FIXED)
 
 
 @dataclass
@@ -166,6 +205,7 @@ class InitConfig:
         "The run, checkpoint, folder, file or Hugging Face id that a new run starts from.",
         is_path=True,
         takes_url=True,
+        flags=Flag.PER_STUDENT,
     )
     carry: str = setting(
         "backbone",
@@ -175,9 +215,13 @@ class InitConfig:
     )
     resize_table: bool = setting(False, "Resize its position table to this run's global crops.")
     first_step: int = setting(
-        0, "Steps of earlier stages, whose random draws this run carries on; set for it.", least=0, most=MOST_STEPS
+        0,
+        "Steps of earlier stages, whose random draws this run carries on; set for it.",
+        least=0,
+        most=MOST_STEPS,
+        flags=Flag.INTERNAL,
     )
-    network: str = setting("teacher", NETWORK_HELP.format("init.weights"))
+    network: str = setting("teacher", NETWORK_HELP.format("init.weights"), flags=Flag.PER_STUDENT)
 
 
 @dataclass
@@ -196,165 +240,55 @@ class OptimConfig:
         choices=("zero_lr", "drop_grad"),
     )
     name: str = setting(
-        "adamw", "SGD takes the first beta as its momentum, and adds decay to the gradient.", choices=("adamw", "sgd")
+        "adamw",
+        "`adamw`, `sgd` or a plug-in. SGD takes the first beta as its momentum, and adds decay to the gradient.",
+        flags=Flag.FIXED | Flag.CARRIED,
     )
-
-
-KERNELS = ("norm", "gelu", "rope", "float8", "adamw", "templates")
-
-
-@dataclass
-class ComputeConfig:
-    device: str = setting("auto", "`auto` takes CUDA where there is a card.", choices=("auto", "cpu", "cuda"))
-    precision: str = setting(
-        "auto", "`auto` is bf16 on a card that has it, otherwise float32.", choices=("auto", "bf16", "float32")
-    )
-    float8: str = setting(
-        "none",
-        "Run the blocks' linear maps in float8, with a scale for each row or each tensor, where the card can.",
-        choices=("none", "rowwise", "tensorwise"),
-    )
-    float8_all_gather: bool = setting(False, "With `tensorwise`, gather those weights in float8 and not in bf16.")
-    attention: str = setting(
-        "auto",
-        "The attention back end; `math` is the reference. `auto`: what first contact chooses, or else `sdpa`.",
-        choices=("auto", "sdpa", "varlen", "xformers", "math"),
-    )
-    kernels: list[str] | None = setting(
-        None,
-        "The fast paths to use unchecked, such as `[norm,adamw]` or `[]`. null: those that first contact chooses.",
-        choices=KERNELS,
-        is_text=True,
-    )
-    first_contact: bool | None = setting(
-        None, "Check and time the fast paths against their references before training; null: on a GPU only."
-    )
-    compile: bool | None = setting(None, "Compile blocks, loss and colour work; null: on a GPU only.")
-    recompute: str = setting(
-        "none",
-        "What the backward pass computes again: all but matrix products and attention (`selective`), or whole blocks.",
-        choices=("none", "selective", "full"),
-    )
-    sharding: str = setting(
-        "hybrid",
-        "Shard weights over all ranks (`full`), within groups of ranks (`hybrid`), or not at all (`replicate`).",
-        choices=("full", "hybrid", "replicate"),
-    )
-    shard_size: int | None = setting(
-        None, "Ranks in a group under `hybrid`; null: those of one node.", least=1, most=10**6
-    )
-    loss_chunk_mib: float | None = setting(
-        None,
-        "Size of the float32 logits that the loss works on at once; null: 512 on a GPU, 32 on a CPU.",
-        above=0,
-        most=10**12,
-    )
-    keep_logits_mib: float = setting(
-        1024.0, "Teacher logits that Sinkhorn-Knopp may keep for each head.", least=0, most=10**12
-    )
-    keep_weights_mib: float = setting(
-        3072.0, "A backbone up to this size is gathered once a step, and not for every pass.", least=0, most=10**12
-    )
-    packed: bool = setting(True, "False takes the plain path: a pass for each crop size, with every token finished.")
-    chunked_loss: bool = setting(True, "False takes the plain path: whole logits, differentiated by autograd.")
-    deterministic: bool = setting(False, "Use only deterministic GPU kernels, so that a resume is bit-identical.")
-    bind_cores: bool = setting(True, "Bind each rank and its workers to the cores near its GPU, unless SLURM has.")
-
-    def wants_compiling(self, on_gpu: bool) -> bool:
-        return on_gpu if self.compile is None else self.compile
-
-
-@dataclass
-class CheckpointConfig:
-    every: int = setting(1000, "Steps between checkpoints. The last step is always saved.", least=1)
-    keep: int | None = setting(3, "How many of the newest checkpoints stay; null keeps all.", least=1)
-    keep_every: int | None = setting(None, "Checkpoints at multiples of this step are saved and stay too.", least=1)
-    keep_spikes: int = setting(5, "So many checkpoints that came last before a spike stay too, the newest.", least=0)
-    background: bool = setting(True, "Write while training goes on, from a copy in the host's memory.")
-    snapshot_every: int | None = setting(
-        None,
-        "Steps between copies of the teacher's backbone that are never pruned; 0: none. null: about a tenth of the "
-        "run, from 100 to 100,000.",
-        least=0,
-    )
-
-    def is_due(self, step: int) -> bool:
-        return any(step % every == 0 for every in (self.every, self.keep_every) if every)
-
-
-@dataclass
-class HealthConfig:
-    max_skips: int = setting(5, "The run stops when so many updates in a row were skipped as not finite.", least=1)
-    collapse_steps: int = setting(200, "Warn when a head has looked collapsed for so long after the warm-up.", least=0)
-    spike_factor: float | None = setting(
-        3.0, "How far beyond the last 100 steps' range a loss or gradient norm is a spike; null: never.", above=1
-    )
-    timeout_s: float = setting(
-        900.0, "End the job when its ranks have begun no collective for so long.", above=0, most=10**9
-    )
-
-
-@dataclass
-class WandbConfig:
-    project: str | None = setting(None, "The Weights & Biases project to log to; null logs to none.")
-    entity: str | None = setting(None, "The team or user; null: the account's default.")
-    name: str | None = setting(None, "The run's name there; null: that of the run folder.")
-    mode: str | None = setting(None, "null follows WANDB_MODE, and else is online.", choices=("online", "offline"))
-
-
-@dataclass
-class LogConfig:
-    every: int = setting(10, "Steps between logged metrics.", least=1)
-    profile_steps: list[int] = setting([], "Steps, counted from 1, of which rank 0 writes a profiler trace.", least=1)
-    report: bool = setting(False, "Write report.html in the run folder at the end.")
-
-
-@dataclass
-class EvalConfig:
-    val: str | None = setting(
-        None, "Images in class folders to score with k-NN during the run.", is_path=True, takes_url=True
-    )
-    train: str | None = setting(
-        None, "Images in class folders that vote; null: `data.path`.", is_path=True, takes_url=True
-    )
-    dense: str | None = setting(None, "A folder of images and masks, for a quick segmentation probe.", is_path=True)
-    holdout: float = setting(0.0, "Without `eval.val`, score this share of the voting images.", least=0, below=1)
-    every: int = setting(5000, "Steps between scores. The start and the last step are always scored.", least=1)
-    k: int = setting(20, "Number of neighbours that vote.", least=1, most=10**6)
-    max_train: int = setting(100_000, "At most this many images vote.", least=1)
-    max_val: int = setting(10_000, "At most this many images are scored.", least=1)
-    crop_share: float = setting(0.875, "Share of the shorter side that the test view shows.", least=0.01, most=1)
 
 
 @dataclass
 class Config:
     name: str = setting("custom", "The run's name; that of the recipe if unset.", shapes_result=False)
-    seed: int = setting(0, "Seed of the initial weights, the order and every augmentation.", least=0, below=2**63)
+    seed: int = setting(
+        0, "Seed of the initial weights, the order and every augmentation.", least=0, below=2**63, flags=Flag.CARRIED
+    )
     run: RunConfig = setting(RunConfig(), "Where and how long.")
-    batch: BatchConfig = setting(BatchConfig(), "The batch.")
+    batch: BatchConfig = setting(BatchConfig(), "The batch.", flags=Flag.CARRIED)
     data: DataConfig = setting(DataConfig(), "The images.")
-    model: BackboneSpec = setting(BackboneSpec(), "The backbone.")
-    heads: HeadsSpec = setting(HeadsSpec(), "The heads.")
+    model: BackboneSpec = setting(BackboneSpec(), "The backbone.", flags=Flag.FIXED | Flag.PER_STUDENT)
+    heads: HeadsSpec = setting(HeadsSpec(), "The heads.", flags=Flag.FIXED | Flag.PER_STUDENT)
     init: InitConfig = setting(InitConfig(), "Starting weights.")
-    crops: CropsConfig = setting(CropsConfig(), "The views' geometry.")
-    colour: ColourConfig = setting(ColourConfig(), "The views' colours.")
-    masks: MasksConfig = setting(MasksConfig(), "Block masks.")
-    loss: LossConfig = setting(LossConfig(), "Targets and terms.")
+    crops: CropsConfig = setting(CropsConfig(), "The views' geometry.", flags=Flag.CARRIED)
+    colour: ColourConfig = setting(ColourConfig(), "The views' colours.", flags=Flag.CARRIED)
+    masks: MasksConfig = setting(MasksConfig(), "Block masks.", flags=Flag.CARRIED | Flag.PER_STUDENT)
+    loss: LossConfig = setting(LossConfig(), "Targets and terms.", flags=Flag.PER_STUDENT)
     gram: GramConfig = setting(GramConfig(), "The Gram teacher; `schedule.gram_weight` turns it on.")
     distill: DistillConfig = setting(DistillConfig(), "Distillation.")
-    optim: OptimConfig = setting(OptimConfig(), "The optimizer.")
-    schedule: ScheduleConfig = setting(ScheduleConfig(), "Values that move over the run.")
+    optim: OptimConfig = setting(OptimConfig(), "The optimizer.", flags=Flag.PER_STUDENT)
+    schedule: ScheduleConfig = setting(ScheduleConfig(), "Values that move over the run.", flags=Flag.PER_STUDENT)
     compute: ComputeConfig = setting(ComputeConfig(), "How the step is computed.", shapes_result=False)
     checkpoint: CheckpointConfig = setting(CheckpointConfig(), "Saving.", shapes_result=False)
     log: LogConfig = setting(LogConfig(), "Logging.", shapes_result=False)
     eval: EvalConfig = setting(EvalConfig(), "Scores and pictures during the run.", shapes_result=False)
     health: HealthConfig = setting(HealthConfig(), "When to warn and when to give up.", shapes_result=False)
     wandb: WandbConfig = setting(WandbConfig(), "Weights & Biases.", shapes_result=False)
-    cluster: ClusterConfig = setting(ClusterConfig(), "The site, for `launch` and `plan`.", shapes_result=False)
+    cluster: ClusterConfig = setting(
+        ClusterConfig(),
+        "The site, for `launch` and `plan`.",
+        shapes_result=False,
+        flags=Flag.NOT_FORKED | Flag.UNRECORDED | Flag.JOB_WIDE,
+    )
     students: dict[str, list[str] | None] = setting(
         {}, "Several students of `distill.teacher`, each with overrides: students.NAME.KEY=VALUE, students.NAME=null."
     )
-    record: Record = setting(Record(), "What dinotrain notes for a resume; it cannot be set.", shapes_result=False)
+    record: Record = setting(
+        Record(),
+        "What dinotrain notes for a resume; it cannot be set.",
+        shapes_result=False,
+        flags=Flag.INTERNAL | Flag.UNRECORDED | Flag.JOB_WIDE,
+    )
+    plugins: list[str] = setting([], PLUGINS_HELP, is_text=True, shapes_result=False, flags=Flag.ONE_START)
+    ext: dict[str, Any] = setting({}, EXT_HELP)
 
     @property
     def pixels_per_image(self) -> int:
@@ -382,9 +316,28 @@ class Config:
         return (every > 0 and step % every == 0) or (step == self.gram.anchor_step and self.gram.start_step > 0)
 
     @property
-    def koleo_micro_batches(self) -> int:
-        """How many micro-batches form one of KoLeo's groups."""
-        return (self.loss.koleo_group or self.batch.micro) // self.batch.micro if self.loss.koleo_weight else 1
+    def loss_weights(self) -> dict[str, Schedule]:
+        """Of the plug-in losses, by name."""
+        weights = {name: entry["weight"] for name, entry in self.ext.items() if {"weight", "group_size"} <= set(entry)}
+        return {
+            name: from_dict(Schedule, weight) if isinstance(weight, dict) else Schedule(peak=weight)
+            for name, weight in weights.items()
+        }
+
+    @property
+    def loss_group_sizes(self) -> dict[str, int | None]:
+        """The images that KoLeo and each plug-in loss take together, by the setting that says so."""
+        sizes = {f"ext.{name}.group_size": self.ext[name]["group_size"] for name in self.loss_weights}
+        return ({"loss.koleo_group": self.loss.koleo_group} if self.loss.koleo_weight else {}) | sizes
+
+    @property
+    def loss_groups(self) -> dict[str, int]:
+        """The same in micro-batches."""
+        return {key: (size or self.batch.micro) // self.batch.micro for key, size in self.loss_group_sizes.items()}
+
+    def passes_together(self, on_rank: int) -> int:
+        """Of a rank's micro-batches, so many make their forward passes before one backward pass."""
+        return math.lcm(*(min(group, on_rank) for group in self.loss_groups.values()))
 
     @property
     def micro_batches(self) -> int:

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dinotrain.config.fields import assign, leaves
+from dinotrain.config.data import NAMED_SOURCES
+from dinotrain.config.fields import Flag, assign, flagged, leaves
 from dinotrain.config.schedule import LENGTH_UNITS
 from dinotrain.config.schema import Config
 from dinotrain.config.students import is_own
 from dinotrain.utils.storage import is_url
 
-FOR_ONE_START = ("run.dir", "run.stop_at", "run.accept_changes", "run.extend", "cluster.after", "record.cwd")
 # A typed value of the first leaves no use for the stored ones of the second.
 _DEPENDENT = {
     "compute.sharding": ("compute.shard_size",),
@@ -54,7 +54,7 @@ def carried_settings(stored: Stored, composed: Config, given: Mapping[str, str])
         or not (rule.shapes_result or key in ("name", "run.recipe", "run.needs") or (own.students and is_own(key)))
     }
     values["run.recipe"] = given.get("recipe", recipe_of(own))
-    now, left_out = {key: value for key, value, _ in leaves(composed)}, {*FOR_ONE_START}
+    now, left_out = {key: value for key, value, _ in leaves(composed)}, set(flagged(Config, Flag.ONE_START))
     if "recipe" in given:
         then, edited = own.record.recipe, composed.record.recipe
         changed = [key for key in then.keys() | edited.keys() if then and edited and then.get(key) != edited.get(key)]
@@ -91,7 +91,13 @@ def seen_from_here(config: Config, run: Path) -> Config:
     if not inner.is_absolute() and run.absolute().parts[-len(inner.parts) :] == inner.parts:
         starts.insert(0, run.absolute().parents[len(inner.parts) - 1])  # the run may have moved along with its data
     for key, path, rule in leaves(config):
-        if rule.is_path and path and key != "run.dir" and not is_url(path) and not path.startswith(("/", "~")):
+        if (
+            rule.is_path
+            and path
+            and key != "run.dir"
+            and not is_url(path)
+            and not path.startswith(("/", "~", *NAMED_SOURCES))
+        ):
             start = next((start for start in starts if not _is_gone(str(start / path))), None)
             if start and start.resolve() != Path.cwd():
                 assign(config, key, str(start / path))
@@ -100,7 +106,7 @@ def seen_from_here(config: Config, run: Path) -> Config:
 
 def _is_gone(path: str | None) -> bool:
     """Of a pattern, only the folder before it is looked for."""
-    if path is None or is_url(path) or path.startswith("sample:"):
+    if path is None or is_url(path) or path.startswith(NAMED_SOURCES):
         return path is None
     whole = Path(path).expanduser()
     fixed = next(one for one in (whole, *whole.parents) if not glob.has_magic(str(one).replace("{", "[")))

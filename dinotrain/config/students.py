@@ -6,33 +6,16 @@ import os
 import re
 from collections.abc import Sequence
 
-from dinotrain.config.fields import assign, leaves
+from dinotrain.config.fields import Flag, assign, flagged, leaves
 from dinotrain.config.ranks import divisors
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
 
-# Anything else would change the views or the teacher's pass, which they share.
-_OWN = (
-    "model.",
-    "heads.",
-    "batch.micro",
-    "distill.ranks",
-    "optim.",
-    "schedule.",
-    "loss.",
-    "masks.",
-    "init.weights",
-    "init.network",
-    "compute.recompute",
-    "compute.sharding",
-    "compute.shard_size",
-)
-_SHARED = ("model.patch_size", "model.channels", "heads.patch_mode", "schedule.gram_weight")
 _LEAST_KEPT = 3  # checkpoints; with fewer, a student that saves quickly could prune the last step that all have
 
 
 def is_own(key: str) -> bool:
-    return key.startswith(_OWN) and not key.startswith(_SHARED)
+    return key in flagged(Config, Flag.PER_STUDENT)
 
 
 def differences(name: str, common: Config, own: Config) -> list[str]:

@@ -1,8 +1,9 @@
 """The settings of the commands that need no recipe."""
 
 from dataclasses import KW_ONLY, dataclass
+from typing import Any
 
-from dinotrain.config.data import SourceConfig
+from dinotrain.config.data import EXT_HELP, PLUGINS_HELP, SourceConfig
 from dinotrain.config.fields import MOST_STEPS, MOST_WORKERS, setting
 from dinotrain.config.network import NETWORK_HELP
 
@@ -12,8 +13,16 @@ class NoSettings:
     pass
 
 
+@dataclass(kw_only=True)
+class PluginSettings:
+    """For a command that reads images, which may be those of a user's dataset."""
+
+    plugins: list[str] = setting([], PLUGINS_HELP, is_text=True)
+    ext: dict[str, Any] = setting({}, EXT_HELP)
+
+
 @dataclass
-class IndexSettings:
+class IndexSettings(PluginSettings):
     data: SourceConfig = setting(SourceConfig(), "The images.")
     workers: int | None = setting(None, "Processes; null: one for each core.", least=1, most=MOST_WORKERS)
 

@@ -55,7 +55,7 @@ def _of_the_job(config: Config, is_launched: bool) -> Iterator[tuple[str, list[s
 
 def _of_a_student(config: Config) -> Iterator[tuple[str, list[str]]]:
     model, loss, mode = config.model, config.loss, config.heads.patch_mode
-    cause = f"with model.position={model.position}" if model.kind == "vit" else f"with model.kind={model.kind}"
+    cause = f"with model.position={model.position}" if model.has_attention else f"with model.kind={model.kind}"
     yield cause, [f"model.{key}" for key, _, _ in leaves(model) if not model.uses(key)]
     if model.ffn == "mlp":
         yield "with model.ffn=mlp", ["model.ffn_align"]
@@ -68,8 +68,8 @@ def _of_a_student(config: Config) -> Iterator[tuple[str, list[str]]]:
     yield f"with loss.targets={loss.targets}", others[loss.targets]
     if not loss.koleo_weight:
         yield "with loss.koleo_weight=0", ["loss.koleo_group"]
-    if config.optim.name == "sgd":
-        yield "with optim.name=sgd", ["optim.eps"]
+    if config.optim.name != "adamw":
+        yield f"with optim.name={config.optim.name}", ["optim.eps", *["optim.betas"] * (config.optim.name != "sgd")]
     if config.optim.clip is None:
         yield "with optim.clip=null", ["optim.clip_scope"]
     if not config.init.weights:

@@ -40,6 +40,11 @@ def unquoted(text: str) -> str:
     return value if isinstance(value, str) else text
 
 
+def is_plugin_key(key: str) -> bool:
+    """These are read apart from Hydra, because their types are known only once the plug-ins are loaded."""
+    return key == "plugins" or key.partition(".")[0] == "ext"
+
+
 def paths_among(settings: object, given: dict[str, str]) -> dict[str, str | None]:
     """They bypass Hydra, whose grammar gives a meaning to commas, brackets, `$` and more that occur in file names."""
     paths = {key: given[key] for key, _, rule in walk(settings) if rule.is_path and key in given}
@@ -63,6 +68,8 @@ def parse_words(words: Sequence[str], settings: object, groups: dict[str, list[s
             raise UserError(f"unknown option {key}; settings are written as key=value{suggestion(key[2:], keys)}")
         if not equals:
             raise UserError(f"{word!r} is not of the form key=value (quote a value that holds spaces)")
+        if is_plugin_key(key) and "ext" in keys:
+            continue
         if key not in keys and key.rpartition(".")[0] not in keys.intersection(OPEN_SECTIONS):
             raise UserError(f"unknown setting {key!r}{suggestion(key, keys)}")
         parts = [part for part, _, _ in leaves(settings) if part.startswith(key + ".")]
@@ -99,7 +106,7 @@ def _check_size(key: str, value: str) -> None:
 
 def repeats(words: Sequence[str], settings: object, only_once: Collection[str] = ()) -> list[str]:
     """A notice of the keys that a later word gives another value. The keys in `only_once` are refused instead."""
-    collecting = {key for key, value, rule in walk(settings) if rule.is_path and isinstance(value, list)}
+    collecting = {key for key, value, rule in walk(settings) if rule.is_path and isinstance(value, list)} | {"plugins"}
     values: dict[str, list[str]] = {}
     for key, _, value in (word.lstrip("+").partition("=") for word in words):
         values.setdefault(key, []).append(value)

@@ -1,30 +1,34 @@
 """Micro-batch j of step t, as a function of (seed, t, j). Crops are view-major: row v · B + b is view v of image b."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
+from dinotrain.config.plugins import active
 from dinotrain.config.schema import Config
 from dinotrain.data.augment.colour import finish_crops
 from dinotrain.data.augment.colour_draws import ColourDraws, draw_colours, possible_colours
 from dinotrain.data.augment.crop_buffer import CropBuffer
 from dinotrain.data.augment.crops import MAX_ASPECT, random_window
 from dinotrain.data.augment.masks import Masks, draw_masks
+from dinotrain.data.augment.transforms import Transforms
 from dinotrain.data.decode import Decoding
 from dinotrain.data.formats import UnreadableImage
+from dinotrain.data.metadata import gather_metadata
 from dinotrain.data.reading import ReadAhead, read_image
 from dinotrain.data.sampling.randomness import Purpose, generator
 from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources.base import Slots, Source, naming_image
 from dinotrain.data.transfer import to_device
 from dinotrain.errors import UserError
+from dinotrain.extensions import Loss, View, inputs_of
 from dinotrain.kernels.compiled import compiled_if
 from dinotrain.models.noise import Noise, draw_noise
+from dinotrain.utils.torch_internals import tree_map
 
 _REPLACEMENT_ATTEMPTS = 50
 _HUGE_BYTES = 64 << 20  # below this, the batch is more likely what does not fit
@@ -45,6 +49,8 @@ class RawBatch(NamedTuple):
     masks: Masks | None
     noise: Noise
     unreadable: list[str]
+    meta: dict[str, Tensor] | None = None  # where a loss asks for it
+    place: Sequence[int] = (0, 0)  # the step among all stages, and the micro-batch's number
 
 
 class MicroBatch(NamedTuple):
@@ -55,19 +61,31 @@ class MicroBatch(NamedTuple):
     gram_crops: Tensor | None
     masks: Masks | None
     noise: Noise
+    meta: dict[str, Tensor] | None = None
+    place: Sequence[int] = (0, 0)
+
+
+class Views(NamedTuple):
+    global_crops: RawCrops
+    local_crops: RawCrops | None
+    gram_crops: RawCrops | None
+    unreadable: list[str]
+    indices: list[int]  # of the images that were used
 
 
 Images = Iterable[np.ndarray | UnreadableImage]
-Views = tuple[RawCrops, RawCrops | None, RawCrops | None, list[str]]  # global, local and Gram crops, and problems
 
 
 def draw_batch(config: Config, source: Source, step: int, micro: int, fetched: Images | None = None) -> RawBatch:
     """`fetched` are the images of `micro_batch_indices`, where the caller reads ahead."""
     config, images = config_at(config, step), config.batch.micro
-    global_crops, local_crops, gram_crops, unreadable = draw_views(
-        config, source, step, micro * images, images, fetched
+    views, place = (
+        draw_views(config, source, step, micro * images, images, fetched),
+        (config.init.first_step + step, micro),
     )
-    return RawBatch(global_crops, local_crops, gram_crops, *draw_masks_and_noise(config, step, micro), unreadable)
+    wants_metadata = any("meta" in inputs_of(plugin.cls) for plugin in active(config, Loss))
+    meta = gather_metadata(source, views.indices) if wants_metadata else None
+    return RawBatch(*views[:3], *draw_masks_and_noise(config, step, micro), views.unreadable, meta, place)
 
 
 def draw_views(
@@ -86,11 +104,11 @@ def draw_views(
         for purpose in (Purpose.CROPS, Purpose.REPLACEMENTS, Purpose.COLOUR)
     )
     crops, colour, sharing = config.crops, possible_colours(config), length // len(places)  # images to a generator
-    views, unreadable = _ViewBuffers(config, length), []
+    views, unreadable, used = _ViewBuffers(config, step, first, length), [], list(indices)
     for number, (index, pixels) in enumerate(zip(indices, fetched, strict=True)):
         if isinstance(pixels, UnreadableImage):
             unreadable.append(str(pixels))
-            pixels = _stand_in(source, index, decoding, replacement_rngs[number // sharing])
+            used[number], pixels = _stand_in(source, index, decoding, replacement_rngs[number // sharing])
         with naming_image(source, index) if pixels.nbytes > _HUGE_BYTES else nullcontext():
             views.cut(number, pixels, crop_rngs[number // sharing])
 
@@ -108,12 +126,13 @@ def draw_views(
         local_crops = with_draws(views.local_crops, colour.blur[2:] * crops.local_count, [0] * crops.local_count)
     if views.gram_crops:
         gram_crops = RawCrops(views.gram_crops.pixels, global_crops.flips, ColourDraws())
-    return global_crops, local_crops, gram_crops, unreadable
+    return Views(global_crops, local_crops, gram_crops, unreadable, used)
 
 
 class _ViewBuffers:
-    def __init__(self, config: Config, images: int) -> None:
+    def __init__(self, config: Config, step: int, first: int, images: int) -> None:
         crops, channels = config.crops, config.model.channels
+        self._transforms, self._first = Transforms(config, step), first
         self._images, self._areas = images, [crops.global_area] * 2 + [crops.local_area] * crops.local_count
         self.global_crops = CropBuffer(2 * images, crops.global_size, channels)
         self.local_crops = CropBuffer(crops.local_count * images, crops.local_size, channels)
@@ -125,11 +144,19 @@ class _ViewBuffers:
         regions = [image[random_window(image.shape[0], image.shape[1], area, rng)] for area in self._areas]
         for view, region in enumerate(regions[:2]):
             row = view * self._images + number
+            # The student's crop is the Gram teacher's scaled down, so the two stay aligned whatever a transform does.
+            crop = self._fill(self.gram_crops or self.global_crops, number, View("global", view), region)
             if self.gram_crops:
-                region = self.gram_crops.fill(row, region)[0].permute(1, 2, 0).numpy()
-            self.global_crops.fill(row, region)
+                self.global_crops.fill(row, crop[0].permute(1, 2, 0).numpy())
         for view, region in enumerate(regions[2:]):
-            self.local_crops.fill(view * self._images + number, region)
+            self._fill(self.local_crops, number, View("local", view), region)
+
+    def _fill(self, buffer: CropBuffer, number: int, view: View, region: np.ndarray) -> Tensor:
+        crop = buffer.fill(row := view.number * self._images + number, region)
+        if not self._transforms:
+            return crop
+        changed = self._transforms.apply(crop[0], self._first + number, view)
+        return buffer.fill(row, changed.permute(1, 2, 0).contiguous().numpy())
 
 
 def _view_major(*images: Tensor) -> Tensor | None:
@@ -170,12 +197,12 @@ def finish_batch(raw: RawBatch, config: Config, device: torch.device, dtype: tor
         return compiled_if(compiled, finish_crops)(*crops, *stats, dtype, border, config.unit_range)
 
     local_crops, gram_crops = (None if crops is None else finish(crops) for crops in (raw.local_crops, raw.gram_crops))
-    return MicroBatch(finish(raw.global_crops), local_crops, gram_crops, raw.masks, raw.noise)
+    return MicroBatch(finish(raw.global_crops), local_crops, gram_crops, raw.masks, raw.noise, raw.meta, raw.place)
 
 
-def _stand_in(source: Source, index: int, decoding: Decoding, rng: np.random.Generator) -> np.ndarray:
+def _stand_in(source: Source, index: int, decoding: Decoding, rng: np.random.Generator) -> tuple[int, np.ndarray]:
     for _ in range(_REPLACEMENT_ATTEMPTS):
-        pixels = read_image(source, source.stand_in(index, rng), decoding)
+        pixels = read_image(source, other := source.stand_in(index, rng), decoding)
         if not isinstance(pixels, UnreadableImage):
-            return pixels
+            return other, pixels
     raise UserError(f"{_REPLACEMENT_ATTEMPTS} images in a row could not be read, such as {pixels}")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dinotrain.errors import DataOutage as DataOutage
+from dinotrain.errors import UnreadableImage as UnreadableImage
 from dinotrain.errors import UserError
 from dinotrain.utils.files import refuse_dangling_link
 
@@ -19,10 +20,6 @@ USUAL_SUFFIXES = ".jpg .png .webp .tif .avif .jp2 .npy and the like"  # for mess
 MAX_FILE_BYTES = 2 << 30
 _OUR_MANIFESTS = ("run.json", "embeddings.json", "curation.json")
 _STRAY_NAMES = ("__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN")
-
-
-class UnreadableImage(Exception):
-    """One image is bad, and the others may be used without it."""
 
 
 class MissingData(UserError):

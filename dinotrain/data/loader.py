@@ -12,7 +12,6 @@ from multiprocessing import connection
 from multiprocessing.process import BaseProcess
 from typing import Any, Generic, TypeVar
 
-import torch
 from torch.utils.data import DataLoader, Dataset
 
 from dinotrain.config.schema import Config
@@ -26,6 +25,7 @@ from dinotrain.utils.host import cores_for_rank
 from dinotrain.utils.processes import collect_own_garbage
 from dinotrain.utils.signals import deaf_children
 from dinotrain.utils.threads import DaemonThreads
+from dinotrain.utils.torch_internals import shut_down_workers, take_over_workers
 
 Item = TypeVar("Item")
 MAX_WORKERS = 10
@@ -109,10 +109,7 @@ def prefetch(
     with deaf_children():
         items: Any = iter(loader)
         receiver = DaemonThreads(2)  # taking a batch from a worker that hangs would block this thread too
-    processes = list(items._workers) if workers.count else []
-    if processes:  # or a worker's death would be raised anywhere, even in the middle of an update
-        torch._C._remove_worker_pids(id(items))
-        items._worker_pids_set = False
+    processes = take_over_workers(items) if workers.count else []  # or a death might be raised within an update
     try:
         for _ in numbers:
             if processes or workers.while_waiting:
@@ -124,7 +121,7 @@ def prefetch(
             yield item
     finally:
         if processes:
-            wait([closed := receiver.submit(items._shutdown_workers)], _SECONDS_TO_END)
+            wait([closed := receiver.submit(shut_down_workers, items)], _SECONDS_TO_END)
             for process in processes:  # one that is still busy ignores SIGTERM, and would hold up the exit
                 process.kill()
             wait([closed], _SECONDS_TO_END)

@@ -19,7 +19,7 @@ from dinotrain.data.formats import UnreadableImage, check_empty
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.shards.index import UNFINISHED, Indexing
 from dinotrain.data.shards.samples import CLASS_FIELD, KEY_FIELD
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources import open_data, open_source
 from dinotrain.data.sources.base import UNLABELLED, Source, as_known, naming_image
 from dinotrain.data.sources.contents import Seen, differences, file_digest, stamps
 from dinotrain.errors import UserError
@@ -38,7 +38,7 @@ def pack(settings: PackSettings) -> str:
     or that lack an image which can be read by now."""
     out = Path(settings.out).expanduser()
     _check_out(settings, out)
-    source = open_source(settings.data.path, "data.path", settings.data, Indexing(workers=settings.workers))
+    source = open_data(settings, Indexing(workers=settings.workers))
     with claim(out, key="out"):
         was_whole = (out / MANIFEST).exists() and not (out / UNFINISHED).exists()
         source = _continued(settings, source, out) if (out / MANIFEST).exists() else source
@@ -184,10 +184,13 @@ class _Packer:
         suffix = stored.suffix
         if side and min(stored.values.shape[:2]) > side:
             suffix, data = _encode(stored._replace(values=_scale_down(stored.values, side)), self.settings.quality)
-        about = {
+        about: dict[str, Any] = {
             KEY_FIELD: self.source.key(index),
             CLASS_FIELD: "" if label == UNLABELLED else self.source.classes[label],
         }
+        if self.source.plugin_names:
+            metadata = self.source.metadata(index).items()
+            about["metadata"] = {name: np.asarray(value).tolist() for name, value in metadata if name != "label"}
         fields = {suffix.removeprefix("."): data, "json": json.dumps(about).encode()}
         return fields if label == UNLABELLED else fields | {"cls": str(label).encode()}
 

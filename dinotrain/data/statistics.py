@@ -12,7 +12,7 @@ from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.shards.index import Indexing
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source, naming_image
 from dinotrain.errors import UserError
 from dinotrain.utils.processes import in_processes, progress
@@ -22,7 +22,7 @@ _IMAGES_AT_ONCE = 64
 
 def estimate_settings(settings: StatsSettings) -> tuple[list[str], list[str]]:
     """The overrides that suit the images, and notices. Every image counts the same, as it does in training."""
-    source = open_source(settings.data.path, "data.path", settings.data, Indexing(workers=settings.workers))
+    source = open_data(settings, Indexing(workers=settings.workers))
     indices = stream_indices(0, len(source), 0, min(settings.images, len(source))).tolist()
     parts = [indices[first : first + _IMAGES_AT_ONCE] for first in range(0, len(indices), _IMAGES_AT_ONCE)]
     channels = settings.channels or _usual_channels(source, parts[0], settings.data.max_pixels)

@@ -5,7 +5,8 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from dinotrain.utils.torch_internals import tree_leaves, tree_map_only
 
 Batch = TypeVar("Batch")
 

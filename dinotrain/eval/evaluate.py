@@ -19,7 +19,7 @@ from dinotrain.eval.probes.neighbours import knn, retrieval
 from dinotrain.eval.probes.pairs import Pair, find_pairs
 from dinotrain.eval.results import FORMAT, RESULTS, check_inputs, check_settings
 from dinotrain.runs.claim import claim
-from dinotrain.utils.files import refuse_dangling_link, write_manifest
+from dinotrain.utils.files import read_manifest, refuse_dangling_link, write_manifest
 from dinotrain.weights.stored import StoredBackbone
 
 _BY_CLASS = {"knn": knn, "linear": linear, "finetune": finetune, "retrieval": retrieval}
@@ -37,7 +37,8 @@ _DENSE_STRIDE = 16
 _HEADLINES = ("top1", "mAP", "recall", "mIoU", "RMSE")
 
 
-def evaluate(settings: EvalSettings) -> None:
+def evaluate(settings: EvalSettings) -> dict[str, Any]:
+    """Returns what it has written."""
     if settings.train and settings.data.path not in (None, settings.train):
         raise UserError("train= and data.path= both name the images to learn from; give one of them")
     settings, out = replace(settings, train=settings.train or settings.data.path), Path(settings.out).expanduser()
@@ -51,7 +52,7 @@ def evaluate(settings: EvalSettings) -> None:
         sets: tuple[Any, Any]
         data: dict[str, Any] = {"train": settings.train, "val": settings.val}
         if settings.task in _DENSE:
-            if run.backbone.spec.kind != "vit":
+            if not run.backbone.spec.embeds_patches:
                 run.backbone.spec = replace(run.backbone.spec, patch_size=min(_DENSE_STRIDE, run.backbone.spec.stride))
             sets = on_main_rank_patiently(lambda: _pairs(settings))
         else:
@@ -79,6 +80,7 @@ def evaluate(settings: EvalSettings) -> None:
             ]
         )
         say(*(f"{name}: {_shown(scores[name])}" for name in _HEADLINES if name in scores), f"wrote {out / RESULTS}")
+        return on_main_rank(lambda: read_manifest(out / RESULTS, FORMAT))
 
 
 def _check(settings: EvalSettings, out: Path) -> None:

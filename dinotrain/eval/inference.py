@@ -16,6 +16,7 @@ from dinotrain.config.inference import InferenceSettings
 from dinotrain.data.loader import Workers, check_shared_memory, prefetch, usual_workers
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
+from dinotrain.devices import device_for, dtype_for, gpu_for
 from dinotrain.distributed import World, is_main, on_main_rank_patiently, process_group
 from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.eval.inside import last_tokens
@@ -39,14 +40,13 @@ class Inference:
     device: torch.device
     workers: Workers
     problems: set[str] = field(default_factory=set)  # the unreadable images that this rank has met
+    dtype: torch.dtype = torch.float32
 
     def autocast(self) -> AbstractContextManager:
-        has_bf16 = self.device.type == "cuda" and torch.cuda.get_device_capability(self.device) >= (8, 0)
-        wanted = self.settings.precision == "bf16" or (self.settings.precision == "auto" and has_bf16)
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=wanted)
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
 
     def open(self, path: str | None, key: str) -> Source:
-        source = on_main_rank_patiently(lambda: open_source(path, key, self.settings.data))
+        source = on_main_rank_patiently(lambda: open_source(path, key, self.settings.data, plugins=self.settings))
         say(*source.notices)
         return source
 
@@ -122,21 +122,19 @@ def inference(
     settings: InferenceSettings, usual_size: Callable[[StoredBackbone], int] | None = None
 ) -> Iterator[Inference]:
     world = World.from_environment()
-    on_gpu = settings.device == "cuda" or (settings.device == "auto" and torch.cuda.is_available())
-    if on_gpu and world.local_size > (count := torch.cuda.device_count()):
-        raise UserError(f"this node has {count} GPUs for {world.local_size} processes; start fewer, or set device=cpu")
-    device = torch.device("cuda", world.local_rank) if on_gpu else torch.device("cpu")
-    workers = usual_workers(settings.workers, world, on_gpu)
+    gpu = gpu_for(settings.device, world, "device")
+    device, (dtype, notices) = device_for(gpu, world), dtype_for(settings.precision, gpu)
+    workers = usual_workers(settings.workers, world, on_gpu=gpu is not None)
     with process_group(world, device, _TIMEOUT_S):
         resolve_on_main_rank(settings.model)
         stored, remarks = open_as_asked(settings.model, settings.network, settings.heads)
-        say(*remarks)
+        say(*notices, *remarks)
         viewing = _viewing(settings, stored, settings.image_size or (usual_size(stored) if usual_size else None))
         size = settings.batch * stored.spec.channels * viewing.size**2
         check_shared_memory(size, workers.count, world.local_size, "workers")
         backbone = read_backbone(stored).to(device).requires_grad_(False)
         try:
-            yield Inference(settings, stored, backbone, viewing, world, device, workers)
+            yield Inference(settings, stored, backbone, viewing, world, device, workers, dtype=dtype)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -147,7 +145,7 @@ def inference(
 
 def _viewing(settings: InferenceSettings, stored: StoredBackbone, size: int | None) -> Viewing:
     size, patch = size or stored.image_size, stored.spec.patch_size
-    if size < stored.spec.least_side or (stored.spec.kind == "vit" and size % patch):
+    if size < stored.spec.least_side or (stored.spec.embeds_patches and size % patch):
         fitting = max(round(size / patch) * patch, stored.spec.least_side)
         raise UserError(f"image_size={size} must be a multiple of this model's {patch} px patch, such as {fitting}")
     return Viewing(size, settings.crop_share, stored.mean, stored.std, settings.data.max_pixels)

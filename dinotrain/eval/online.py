@@ -87,7 +87,7 @@ class OnlineEvaluation:
                 if self.config.compute.wants_compiling(device.type == "cuda")
                 else nullcontext()
             )
-            with eagerly, cls_attention(network.backbone, self.config.model.kind == "vit") as maps:
+            with eagerly, cls_attention(network.backbone, self.config.model.has_attention) as maps:
                 cls, patches = (part.float() for part in network.features(views))
             totals += torch.cat([readable[:, None], dense_diagnostics(Features(cls, patches))], 1)[readable].sum(0)
             grid = [math.isqrt(patches.shape[1])] * 2
@@ -153,7 +153,7 @@ def build_knn(config: Config, data: Source) -> OnlineKnn | None:
         if settings.train:
             raise UserError("eval.train needs eval.val=FOLDER or eval.holdout=SHARE to say what is scored")
         return None
-    voters = open_source(settings.train, "eval.train", config.data) if settings.train else data
+    voters = open_source(settings.train, "eval.train", config.data, plugins=config) if settings.train else data
     if len(voters.classes) < 2:
         if not val and not settings.train:
             return None
@@ -161,7 +161,7 @@ def build_knn(config: Config, data: Source) -> OnlineKnn | None:
         raise UserError(f"k-NN needs voters in two or more class folders, which {path} lacks; give eval.train=FOLDER")
     bank = LabelledImages.some_of(voters, settings.max_train + settings.max_val)
     if val:
-        scored = open_source(val, "eval.val", config.data)
+        scored = open_source(val, "eval.val", config.data, plugins=config)
         if not set(scored.classes) & set(voters.classes):
             raise UserError(f"eval.val={val} has none of the voters' class folders, such as {voters.classes[0]}")
         queries = LabelledImages.some_of(scored, settings.max_val).in_classes_of(voters)

@@ -39,6 +39,7 @@ _NOTES = {
     "Loss": "Steps run along the bottom. A dashed line marks a restart.",
 }
 _METRICS = {name for title, names in SECTIONS.items() if title != "Scores" for name in names}
+_OF_PLUGINS = ("ext/", "ext_weight/", "grad_norm_ext_")
 _MOST_WARNINGS = 50
 _SUMMARY = ("run", "recipe", "step", "loss", "k-NN %", "images/s", "restarts")
 
@@ -62,7 +63,7 @@ class _Run:
         for record in iter_records(folder.metrics):
             step = record["step"]
             for name, value in record.items():
-                if (name in _METRICS or name.startswith("passes/")) and isinstance(value, int | float):
+                if (name in _METRICS or name.startswith(("passes/", *_OF_PLUGINS))) and isinstance(value, int | float):
                     thinned[name].add(step, value)
         for record in iter_records(folder.scores):
             for name in (name for name in SECTIONS["Scores"] if isinstance(record.get(name), int | float)):
@@ -89,8 +90,9 @@ def write_report(paths: Sequence[str], out: str | None = None) -> Path:
     restarts = [(number, step) for number, run in enumerate(runs) for step in run.restarts]
     body = [_summary(runs), *_lineage(runs)]
     sources = dict.fromkeys(key for run in runs for key in run.curves if key.startswith("passes/"))
+    of_plugins = dict.fromkeys(key for run in runs for key in run.curves if key.startswith(_OF_PLUGINS))
     legend = [run.name for run in runs]
-    for title, names in (SECTIONS | {"Data": tuple(sources)}).items():
+    for title, names in (SECTIONS | {"Plug-ins": tuple(of_plugins), "Data": tuple(sources)}).items():
         charts = [chart(name, dict(enumerate(run.points(name) for run in runs)), restarts, legend) for name in names]
         body += (
             [tag("h2", title), *(tag("p", note) for note in [_NOTES.get(title)] if note), *charts]
@@ -147,7 +149,7 @@ def _lineage(runs: list[_Run]) -> Iterator[Html]:
         ]
         rows += [[name, f"{change.step:,}", change.what] for change in changes]
     if rows:
-        yield from (tag("h2", "Lineage and changes of course"), table(["run", "after step", "what"], rows))
+        yield from (tag("h2", "Lineage and changes"), table(["run", "after step", "what"], rows))
 
 
 def _pictures(number: int, run: _Run) -> Iterator[Html]:
@@ -164,7 +166,9 @@ def _pictures(number: int, run: _Run) -> Iterator[Html]:
 
 def _events(runs: list[_Run]) -> Html:
     rows = [
-        [swatch(number, when), line] for number, run in enumerate(runs) for when, line in run.events[-_MOST_WARNINGS:]
+        [swatch(number, when), line]
+        for number, run in enumerate(runs)
+        for when, line, *_ in run.events[-_MOST_WARNINGS:]
     ]
     return table(["when", "what"], rows) if rows else tag("p", "None.")
 

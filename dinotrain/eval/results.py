@@ -13,7 +13,7 @@ from dinotrain.utils.files import read_manifest
 FORMAT = 1
 RESULTS = "results.json"
 # They leave the scores as they are, or show in another entry.
-_NOT_COMPARED = ("out", "batch", "device", "workers", "data", "image_size", "model")
+_NOT_COMPARED = ("out", "batch", "device", "workers", "data", "image_size", "model", "plugins")
 
 
 def check_settings(settings: EvalSettings, out: Path) -> None:

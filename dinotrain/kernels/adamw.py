@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 @torch.library.custom_op(
-    "dinotrain::adamw_ema", mutates_args=("weights", "means", "squares", "averages", "weight_copies", "average_copies")
+    "dinotrain::adamw_ema", mutates_args=("weights", "means", "squares", "averages", "weight_copies", "ema_copies")
 )
 def adamw_ema(
     weights: list[Tensor],

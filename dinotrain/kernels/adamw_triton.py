@@ -28,7 +28,8 @@ def update(
     for number, tensors in enumerate(columns):
         dtype = torch.bfloat16 if number in (4, 5) else torch.float32  # the kernel gets only addresses
         for tensor, weight in zip(tensors, weights, strict=False):
-            assert tensor.is_contiguous() and (tensor.dtype, tensor.numel()) == (dtype, weight.numel())
+            size = 1 if number == 7 else weight.numel()  # the last column counts steps
+            assert tensor.is_contiguous() and (tensor.dtype, tensor.numel()) == (dtype, size)
         addresses[: len(tensors), number] = [tensor.data_ptr() for tensor in tensors]
     chunks = _chunks(tuple(weight.numel() for weight in weights), device)
     tables = _upload(addresses, device), _upload(np.array([rates, decays], np.float32).T.copy(), device), chunks

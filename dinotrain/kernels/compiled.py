@@ -4,6 +4,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from dinotrain.utils.torch_internals import guard_hooks
+
 Function = TypeVar("Function", bound=Callable)
 
 
@@ -12,7 +14,7 @@ def compile_static(function: Function, tunes_products: bool = False) -> Function
 
     With `tunes_products`, Inductor times its own templates against cuBLAS, with what follows fused into their epilogue.
     """
-    torch._dynamo.config.skip_nnmodule_hook_guards = False  # or a block with a user's hook would share a plain graph
+    guard_hooks()
     options: Any = {"max_autotune_gemm": True} if tunes_products else None
     return cast(Function, torch.compile(function, fullgraph=True, dynamic=False, options=options))
 

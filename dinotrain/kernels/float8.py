@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dinotrain.utils.torch_internals import scaled_mm
+
 FLOAT8, LARGEST, TINY = torch.float8_e4m3fn, 448.0, 1e-12
 ALIGNMENT = 16  # of a product's inner size
 Scaled = tuple[Tensor, Tensor]  # float8 [rows, inner], and the float32 [rows, 1] that it stands multiplied by
@@ -30,7 +32,7 @@ def _product(left: Scaled, right: Scaled, dtype: torch.dtype, fast_accumulation:
     """`left @ right.T`."""
     if not left[0].is_cuda:
         return ((left[0].float() * left[1]) @ (right[0].float() * right[1]).T).to(dtype)
-    return torch._scaled_mm(left[0], right[0].T, left[1], right[1].T, out_dtype=dtype, use_fast_accum=fast_accumulation)
+    return scaled_mm(left[0], right[0].T, left[1], right[1].T, out_dtype=dtype, use_fast_accum=fast_accumulation)
 
 
 class _RowwiseLinear(torch.autograd.Function):

@@ -19,6 +19,7 @@ class Backbone(nn.Module, ABC):
     """Its weights are unset until initial or stored ones are copied in."""
 
     spec: BackboneSpec
+    plain_names: dict[str, str] | None = None  # where a plug-in has changed it: what its own weights were called before
     # Set by `load_backbone`:
     mean: tuple[float, ...]
     std: tuple[float, ...]
@@ -32,16 +33,18 @@ class Backbone(nn.Module, ABC):
         masks: Tensor | None = None,
         noise: Noise | None = None,
         patch_indices: Tensor | None = None,
+        *,
+        picks: Tensor | None = None,  # the released name of `patch_indices`
     ) -> Features:
         """`.cls` has the rows of `images`, then those of `local_crops`; `.patches` has those of `images` alone.
 
-        `masks` [len(images), P] marks the patches to hide. With `patch_indices`, which are positions among all patches of
-        `images`, only those patches are finished, and `.patches` is [len(picks), D].
+        `masks` [len(images), P] marks the patches to hide. With `patch_indices`, which are positions among all patches
+        of `images`, only those patches are finished, and `.patches` is [len(patch_indices), D].
         """
 
     @abstractmethod
     def units(self) -> Iterable[nn.Module]:
-        """The blocks, from the bottom up. Each is sharded, recomputed and compiled on its own."""
+        """The blocks, from the bottom up. Each is sharded, checkpointed and compiled on its own."""
 
     @abstractmethod
     def stem(self) -> nn.Module:

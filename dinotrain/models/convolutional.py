@@ -28,11 +28,14 @@ class Convolutional(Backbone):
         masks: Tensor | None = None,
         noise: Noise | None = None,
         patch_indices: Tensor | None = None,
+        *,
+        picks: Tensor | None = None,
     ) -> Features:
+        patch_indices = picks if patch_indices is None else patch_indices
         assert masks is None
-        scales, dtype = noise and noise.scales, self.stem().weight.dtype
+        scales, dtype = noise and noise.scales, next(self.stem().parameters()).dtype
         maps = [
-            self.feature_map(crops.to(dtype), scales[size][:, 0] if scales else None)  # type: ignore[arg-type]
+            self.feature_map(crops.to(dtype), scales[size][:, 0] if scales else None)
             for size, crops in enumerate((images, local_crops))
             if crops is not None
         ]

@@ -1,5 +1,7 @@
 """A backbone with its heads: the shape of both student and teacher."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -20,9 +22,12 @@ class Outputs(NamedTuple):
 
 
 def build_backbone(spec: BackboneSpec, attention: str = "sdpa", packed: bool = True) -> Backbone:
-    if spec.kind == "vit":
-        return ViT(spec, attention, packed)
-    return ConvNeXt(spec) if spec.kind == "convnext" else ResNet(spec)
+    kinds: dict[str, Callable[[BackboneSpec], Backbone]] = {
+        "vit": partial(ViT, attention=attention, packed=packed),
+        "convnext": ConvNeXt,
+        "resnet": ResNet,
+    }
+    return kinds[spec.kind](spec)
 
 
 class Network(nn.Module):

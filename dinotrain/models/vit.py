@@ -41,7 +41,10 @@ class ViT(Backbone):
         masks: Tensor | None = None,
         noise: Noise | None = None,
         patch_indices: Tensor | None = None,
+        *,
+        picks: Tensor | None = None,
     ) -> Features:
+        patch_indices = picks if patch_indices is None else patch_indices
         noise = noise or Noise()
         crops = [images] if local_crops is None else [images, local_crops]
         tokens = [self._embed(group, masks if index == 0 else None) for index, group in enumerate(crops)]

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinotrain.distributed import all_gather, group_rank
+from dinotrain.extensions import Loss
 from dinotrain.kernels.prototypes import Chunking, Targets, cross_entropy
 
 
@@ -54,17 +54,9 @@ def koleo_loss(cls: Tensor) -> Tensor:
     return -(gaps + 1e-8).log().mean()
 
 
-def grouped_koleo_loss(cls: Tensor, ranks: int) -> Tensor:
-    """The group is the `cls` of so many neighbouring ranks.
-
-    Each works out the whole term, with only its own rows live, so no gradient needs to cross ranks.
-    """
-    if ranks == 1:
+class KoLeo(Loss):
+    def __call__(self, cls: Tensor) -> Tensor:
         return koleo_loss(cls)
-    place = group_rank() % ranks
-    group = list(all_gather(cls.detach()[None])[group_rank() - place :][:ranks])
-    term = koleo_loss(torch.cat([*group[:place], cls, *group[place + 1 :]], dim=1))
-    return term + (ranks - 1) * (term - term.detach())  # gradients are averaged over ranks, and these must add up
 
 
 def gram_loss(patches: Tensor, anchor: Tensor, reduction: str = "mean") -> Tensor:

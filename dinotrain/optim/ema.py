@@ -1,9 +1,10 @@
-"""Moving one network towards another, shard by shard. Both must be resharded (see `train.sharding.release`)."""
+"""Moving one network towards another, shard by shard. Both must be resharded (see `parallelize.reshard`)."""
 
 import torch
 from torch import Tensor, nn
 
 from dinotrain.distributed import local
+from dinotrain.utils.torch_internals import foreach_lerp_
 
 
 @torch.no_grad()
@@ -13,7 +14,7 @@ def update_ema(ema: nn.Module, source: nn.Module, share: Tensor) -> None:
     A network in training mode keeps running statistics of its own.
     """
     shards, others = (_shards(module, with_statistics=not ema.training) for module in (ema, source))
-    torch._foreach_lerp_(shards, others, [share] * len(shards))
+    foreach_lerp_(shards, others, [share] * len(shards))
 
 
 @torch.no_grad()

@@ -21,7 +21,7 @@ class ParamGroup(NamedTuple):
 
 
 def param_groups(network: Network, config: OptimConfig) -> dict[ParamGroup, list[str]]:
-    """The names of the parameters that have each role."""
+    """The names of the parameters in each group."""
     lr_scales = layer_lr_scales(network.backbone, config.layer_decay, config.patch_embed_lr)
     groups = defaultdict(list)
     for module_name, module in network.named_children():
@@ -37,9 +37,8 @@ def layer_lr_scales(backbone: Backbone, layer_decay: float, stem_factor: float =
     """The factor on each parameter's rate; 1 for those that are left out."""
     blocks = list(backbone.units())
     bottom = layer_decay ** (len(blocks) + 1)
-    lr_scales: dict[Tensor, float] = dict.fromkeys(
-        backbone.parameters(recurse=False), bottom
-    )  # tokens and the position table
+    tokens = backbone.parameters(recurse=False)  # with the position table
+    lr_scales: dict[Tensor, float] = dict.fromkeys(tokens, bottom)
     if isinstance(backbone, ConvNeXt):  # the entry of a stage goes with the block before it
         for entry, below in zip(backbone.entries, accumulate([0, *backbone.spec.stages[:-1]]), strict=True):
             lr_scales |= dict.fromkeys(entry.parameters(), layer_decay ** (len(blocks) + 1 - below))

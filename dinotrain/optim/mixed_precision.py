@@ -5,6 +5,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from dinotrain.utils.torch_internals import after_backward, foreach_add_, foreach_copy_, parameter_slots, version_of
+
 _GRADIENT_BYTES = 128 << 20  # of bf16 gradients that may wait to be cast together
 
 
@@ -20,7 +22,7 @@ class WorkingCopy:
         }
         self.stays_after_backward = False
         places = (name.rpartition(".") for name in self.weights)
-        self._places = [(network.get_submodule(module)._parameters, name) for module, _, name in places]
+        self._places = [(parameter_slots(network.get_submodule(module)), name) for module, _, name in places]
         self._is_in_use, self._versions = False, list[int]()
         self._waiting: list[tuple[Tensor, Tensor]] = []  # weights, and their copies' gradients
         self._in_backward = False
@@ -38,7 +40,7 @@ class WorkingCopy:
         self._in_backward, self._waiting = False, []  # in case the last one ended in an error
         if not self._is_in_use:
             if self._versions != self._current_versions():
-                torch._foreach_copy_(list(self.copies.values()), list(self.weights.values()))
+                foreach_copy_(list(self.copies.values()), list(self.weights.values()))
             self._install(self.copies)
 
     def put_away(self) -> None:
@@ -49,7 +51,7 @@ class WorkingCopy:
         self._versions = self._current_versions()
 
     def _current_versions(self) -> list[int]:
-        return [weight._version for weight in self.weights.values()]
+        return list(map(version_of, self.weights.values()))
 
     def _install(self, parameters: dict[str, nn.Parameter]) -> None:
         for (owner, name), parameter in zip(self._places, parameters.values(), strict=True):
@@ -59,7 +61,7 @@ class WorkingCopy:
     def _take_gradient(self, weight: Tensor, copy: Tensor) -> None:
         if not self._in_backward:
             self._in_backward = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
+            after_backward(self._end_backward)
         if copy.grad is not None:
             self._waiting.append((weight, copy.grad))
             copy.grad = None
@@ -78,7 +80,7 @@ class WorkingCopy:
         if not waiting:
             return
         grads = [torch.empty_like(weight) for weight, _ in waiting]
-        torch._foreach_copy_(grads, [grad for _, grad in waiting])
+        foreach_copy_(grads, [grad for _, grad in waiting])
         totals, additions = [], []
         for (weight, _), grad in zip(waiting, grads, strict=True):
             if weight.grad is None:
@@ -87,4 +89,4 @@ class WorkingCopy:
                 totals.append(weight.grad)
                 additions.append(grad)
         if totals:
-            torch._foreach_add_(totals, additions)
+            foreach_add_(totals, additions)

@@ -1,7 +1,7 @@
 """The scheduled values of a step, as a function of the step."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from dinotrain.config.schedule import Schedule
 from dinotrain.config.schema import Config, GramConfig
@@ -19,9 +19,11 @@ class StepValues:
     prototypes_frozen: bool
     backbone_frozen: bool
     refreshes_gram: bool
+    loss_weights: dict[str, float] = field(default_factory=dict)  # of plug-ins
 
     def logged(self) -> dict[str, float]:
-        return {name: getattr(self, name) for name in ("lr", "weight_decay", "momentum", "temperature")}
+        own = {name: getattr(self, name) for name in ("lr", "weight_decay", "momentum", "temperature")}
+        return own | {f"ext_weight/{name}": weight for name, weight in self.loss_weights.items()}
 
 
 def scaled_lr(config: Config) -> Schedule:
@@ -71,6 +73,7 @@ def values_at(config: Config, step: int, images: int) -> StepValues:
         prototypes_frozen=step < (schedule.freeze.steps or 0),
         backbone_frozen=step < thaw,
         refreshes_gram=_refreshes_gram(config.gram, step + 1),
+        loss_weights={name: at(weight) for name, weight in config.loss_weights.items()},
     )
 
 

@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -127,12 +127,14 @@ class Checkpoint:
         else:
             check(sorted(self.checksums))
 
-    def load_into(self, tensors: dict[str, Tensor], exactly: bool = False) -> None:
-        """Fill `tensors`, sharded in any way or not at all. With `exactly`, it must hold no others."""
+    def load_into(
+        self, tensors: dict[str, Tensor], exactly: bool = False, but: Callable[[str], bool] = lambda name: False
+    ) -> None:
+        """Fill `tensors`, sharded in any way or not at all. With `exactly`, it must hold no others `but` some."""
         stored = self.index.shapes.keys()
         if missing := tensors.keys() - stored:
             raise UserError(f"{self.path} lacks {_some(missing)}, which these settings need")
-        if exactly and (unused := stored - tensors.keys()):
+        if exactly and (unused := {name for name in stored - tensors.keys() if not but(name)}):
             raise UserError(f"{self.path} holds {_some(unused)}, for which these settings have no place")
         try:
             read_shards(self.index, tensors, self._read, _REMOTE_READS if url_of(self.path) else 1)

@@ -32,6 +32,7 @@ from dinotrain.utils.files import (
 )
 
 FORMAT = 1
+EVENTS = "events.jsonl"
 CHECKPOINT_FILES = ("checkpoint.json", ".metadata", "chunks.npz", "__*.distcp", ".nfs*")
 _PICTURE_FILES = ("pca.png", "similarity.png", "attention.png")
 _SPIKE_MARK = ".before_spike"
@@ -49,6 +50,8 @@ class RunFolder:
         self.rank_times = path / "ranks.jsonl"
         self.fast_paths = path / "fast_paths.json"
         self.log = path / "train.log"
+        self.events = path / EVENTS
+        self.tensorboard = path / "tensorboard"
         self.checkpoints = path / "checkpoints"
         self.backbone = path / "backbone"
         self.snapshots = path / "snapshots"
@@ -79,7 +82,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"run.dir={self.path} is not a folder")
         files = self.config, self.metrics, self.scores, self.unreadable, self.rank_times, self.fast_paths, self.log
-        taken = [file for file in (*files, self.wandb_id) if file.exists()]
+        taken = [file for file in (*files, self.events, self.wandb_id) if file.exists()]
         # These may be there beforehand, as links to other storage or as mount points.
         for folder in (self.checkpoints, self.backbone, self.snapshots, self.pictures):
             if folder.is_file() or _steps(folder) or any(folder.glob("*.json")) or any(folder.glob("*.safetensors")):
@@ -89,7 +92,7 @@ class RunFolder:
 
     def records(self) -> list[Path]:
         """Its small files."""
-        logs = self.metrics, self.scores, self.unreadable, self.rank_times, self.log
+        logs = self.metrics, self.scores, self.unreadable, self.rank_times, self.log, self.events
         return [self.manifest, self.config, self.fast_paths, *logs, self.wandb_id, self.path / "report.html"]
 
     def has_backbone(self) -> bool:

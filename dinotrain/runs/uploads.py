@@ -17,7 +17,7 @@ from pathlib import Path
 from types import TracebackType
 
 from dinotrain.distributed import group_rank, is_main, on_all_ranks, on_main_rank
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, warning
 from dinotrain.runs.checkpoint import MANIFEST, Checkpoint
 from dinotrain.runs.folder import CHECKPOINT_FILES, RunFolder
 from dinotrain.runs.index import INDEX, TABLE
@@ -99,6 +99,7 @@ class _Sender:
             *folder.records(),
             *folder.checkpoints.glob("*.before_spike"),
             *folder.pictures.glob("step_*/*.png"),
+            *folder.tensorboard.glob("events.out.tfevents.*"),
         ):
             self._send_if_changed(file)
         for weights in self.weights():
@@ -238,7 +239,7 @@ class Uploads:
                 was_pruned = (isinstance(error, FileNotFoundError) and error.filename) or isinstance(error, UserError)
                 if not (self._error or was_pruned):
                     with suppress(OSError):
-                        self._say(f"warning: {error}. Training goes on, and the upload is tried again")
+                        self._say(warning(f"{error}. Training goes on, and the upload is tried again"))
                 self._error, pause_s = self._error if was_pruned else error, min(2 * pause_s, LONGEST_PAUSE_S)
 
     def _check_token(self) -> None:

@@ -14,35 +14,41 @@ import torch
 
 from dinotrain.config.cluster import ClusterConfig
 from dinotrain.config.lengths import overruns, settle
+from dinotrain.config.plugins import active
 from dinotrain.config.schema import Config
 from dinotrain.config.students import student_config
 from dinotrain.data.augment.colour_draws import colour_notices
 from dinotrain.data.loader import check_shared_memory
-from dinotrain.data.sampling.progress import DataProgress
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.sample import SAMPLE_TRAIN
+from dinotrain.devices import GpuInfo
 from dinotrain.distributed import World, host_name, on_all_ranks, on_main_rank, on_main_rank_patiently, process_group
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, warning
 from dinotrain.eval.online import OnlineEvaluation, build_evaluation
-from dinotrain.optim.schedules import peak_lr
+from dinotrain.extensions import Model, Transform
+from dinotrain.models.modified import exported_weights
 from dinotrain.runs.claim import claim
-from dinotrain.runs.folder import RunFolder, run_of
+from dinotrain.runs.events import Kind
+from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import Damage, newest_listed, newest_sound
 from dinotrain.runs.remote import fetch, located, url_of, with_urls, working_copy
 from dinotrain.runs.saver import Saver
 from dinotrain.runs.uploads import Uploads, take_over
+from dinotrain.train.checkpoints import Checkpoints
+from dinotrain.train.data import TrainData
 from dinotrain.train.distill.shared_teacher import SharedTeacher
 from dinotrain.train.distill.student_groups import StudentGroup, join_student_group, plan_student_groups
 from dinotrain.train.distill.teacher_heads import heads_are_done, heads_config
 from dinotrain.train.infra.first_contact.choice import Choice, choose_fast_paths
 from dinotrain.train.infra.out_of_memory import advising
-from dinotrain.train.infra.runtime import GpuInfo, choose_runtime, configure_torch, find_gpu, pci_addresses
+from dinotrain.train.infra.runtime import choose_runtime, configure_torch, find_gpu, pci_addresses
 from dinotrain.train.loggers.console import Console
+from dinotrain.train.loggers.opening import describe_run, evaluation_notices, unused_datasets
+from dinotrain.train.loggers.tensorboard import require_tensorboard
+from dinotrain.train.monitor import Monitor
 from dinotrain.train.monitor.evaluator import Evaluator
-from dinotrain.train.monitor.stragglers import Stragglers
 from dinotrain.train.monitor.watchdog import watching
 from dinotrain.train.start import Start, find_start
-from dinotrain.train.start.resume import open_run_data
+from dinotrain.train.start.changes import open_run_data
 from dinotrain.train.state import TrainState
 from dinotrain.train.trainer import Trainer
 from dinotrain.utils.host import bound_near_gpu
@@ -62,9 +68,9 @@ class Inputs(NamedTuple):
     steps: range  # those that are left
 
 
-def run_training(config: Config) -> signal.Signals | None:
+def run_training(config: Config, owns_process: bool = True) -> signal.Signals | None:
     """Train, or resume if the run folder holds a checkpoint. Returns the signal that cut the run short, if one did."""
-    with joined(config) as job:
+    with joined(config, owns_process=owns_process) as job:
         return job.run(config)
 
 
@@ -73,13 +79,20 @@ def run_folder(config: Config) -> RunFolder:
     return RunFolder(working_copy(config.run.dir))
 
 
-def check_inputs(config: Config) -> Inputs:
-    """Refuses what can be refused without allocating anything. It writes nothing but an index of new shards."""
+def check_inputs(config: Config, is_here: bool = True) -> Inputs:
+    """Refuses what can be refused without allocating anything. It writes nothing but an index of new shards.
+
+    Unless the job `is_here`, it has packages of its own.
+    """
     configs = [student_config(config, name) for name in config.students] or [config]
     for own in (config, *configs):
         run_folder(own).check()
     if config.data.path and Path(config.data.path).expanduser().resolve() == run_folder(config).path.resolve():
         raise UserError(f"run.dir={config.run.dir} is the folder of the images; choose one beside it")
+    if is_here:
+        require_tensorboard(config)
+    for own in configs if active(config, Model) else ():
+        exported_weights(own)  # a trial, since the backbone is first exported long after the start
     source = open_run_data(config, newest_listed(run_folder(configs[0])))
     (settled, start), *_ = [find_start(own, source, newest_listed(run_folder(own)), len(source)) for own in configs]
     steps = range(start.steps_done, settled.run.steps or 0)
@@ -92,13 +105,14 @@ def joined(
     requests: StopRequests | None = None,
     claim_patience_s: float = 0,
     on_stall: OnStall = lambda stall: None,
+    owns_process: bool = True,
 ) -> Iterator["Job"]:
-    """Meets the other ranks."""
+    """Meets the other ranks. Unless it `owns_process`, it sets nothing there that cannot be undone."""
     world = World.from_environment()
     gpu = find_gpu(config.compute, world)
     student_groups = plan_student_groups(config, world, gpu)
     device, workers = student_groups[0].runtime.device, student_groups[0].runtime.workers.count
-    configure_torch(config.compute, device)
+    configure_torch(config.compute, device, owns_process)
     near = (
         bound_near_gpu(pci_addresses(world), world.local_rank, workers + 1)
         if gpu and config.compute.bind_cores
@@ -185,11 +199,10 @@ class Job:
             saved, damage = newest_sound(folder)
             config = replace(config, record=replace(config.record, numerics=runtime.numerics))
             config, start = find_start(config, source, saved, len(source))
-            origins = _origins(config, start)
+            origins = start.remarks(config)
             start = _with_heads(start, root.teacher_heads) if start.needs_teacher_heads else start
             teacher, teacher_runtime = start.frozen_teacher(config), student_group.teacher_runtime
-            stored = run_of(start.resumed.path).fast_paths if start.resumed else None
-            choice, reasons = choose_fast_paths(config, runtime, teacher, stored, console.show)
+            choice, reasons = choose_fast_paths(config, runtime, teacher, start.fast_paths, console.show)
             if choice:
                 runtime = choice.applied_to(runtime)
                 teacher_runtime = teacher_runtime and (choice.applied_to(teacher_runtime[0]), teacher_runtime[1])
@@ -197,37 +210,35 @@ class Job:
             start.fill(state)
             progress = start.progress(config, source)
             notices = [*notices, *source.notices, *colour_notices(config), *runtime.notices, *reasons]
-            notices += overruns(config)
+            notices += [*overruns(config), *unused_datasets(config, source)]
             notices += on_main_rank(lambda: _prepare(folder, config, start, damage, choice))
             uploads.begin(start.steps_done)
             console.begin(config, start.steps_done)
-            for line in (*_describe(state, len(source)), *origins, *notices, *_progress_notices(start, progress)):
+            for line in (*describe_run(state, len(source)), *origins, *notices, *start.news()):
                 console.say(line)
-            if evaluation and not evaluation.knn:
-                console.say("no k-NN: it needs images in class folders, and eval.val=FOLDER or eval.holdout=SHARE")
-            elif evaluation and not (config.eval.val or config.eval.train or config.data.path == SAMPLE_TRAIN):
-                classes = f"{len(source.classes):,} classes, such as {source.classes[0]!r}"
-                console.say(f"k-NN tells apart {classes}; if those are mere folders, set eval.holdout=0")
+            for name in progress.added:
+                console.say(f"the source {name!r} is new, and begins its first pass")
+            if saved:
+                console.say(f"resuming from step {saved.step}", Kind.RESUME, saved.step)
+            for line in evaluation_notices(config, evaluation, source):
+                console.say(line)
+            sizes = student_group.sizes
+            shared = SharedTeacher(state, sizes, student_group.teacher_micro) if config.distill.is_shared else None
+            teacher_share = runtime.world.size / sum(sizes) if shared else 1
             with self.requests.listening(), Saver(folder, config.checkpoint, runtime.device, uploads) as saver:
                 return Trainer(
                     state,
-                    start,
-                    progress,
+                    TrainData(config, runtime, progress, self.requests, shared),
+                    Checkpoints(state, start, progress, folder, saver),
+                    Monitor(state, start, console, self.requests, saver, hosts, teacher_share),
                     Evaluator(state, evaluation, folder, console),
-                    folder,
-                    console,
-                    saver,
-                    self.requests,
-                    Stragglers(runtime, hosts, folder.rank_times, console.say),
-                    SharedTeacher(state, student_group.sizes, student_group.teacher_micro)
-                    if config.distill.is_shared
-                    else None,
                 ).run()
 
 
 def _check_shared_memory(student_group: StudentGroup) -> None:
     config, world = student_group.config, student_group.runtime.world
     pixels = max(sized.pixels_per_image for sized, _ in config.by_size())
+    pixels *= 4 if active(config, Transform) else 1  # its crops are float32
     each, size = config.micro_batches // world.size, config.batch.micro * config.model.channels * pixels
     check_shared_memory(
         size, student_group.runtime.workers.count, min(world.size, world.local_size), "data.workers", each
@@ -242,38 +253,8 @@ def _with_heads(start: Start, heads: Path) -> Start:
 
 def _prepare(folder: RunFolder, config: Config, start: Start, damage: Damage, choice: Choice | None) -> list[str]:
     """Makes the folder ready for the run to go on in it, and returns notices."""
-    notices = [f"warning: {problem}; it is set aside as {folder.set_aside(path)}" for path, problem in damage.items()]
-    if start.forks and start.resumed:
-        folder.take_past(run_of(start.resumed.path), start.steps_done)
-    folder.begin(config, start.steps_done, start.lineage(), start.changes())
+    notices = [warning(f"{problem}; it is set aside as {folder.set_aside(path)}") for path, problem in damage.items()]
+    start.prepare(config, folder)
     if choice:
         choice.save(folder.fast_paths)
     return notices
-
-
-def _origins(config: Config, start: Start) -> list[str]:
-    has_several = not start.resumed and (start.backbone or start.teacher or config.gram_size)
-    origins = [f"{network}: {origin}" for network, origin in start.describe(config).items()] if has_several else []
-    return origins + start.remarks(config)
-
-
-def _progress_notices(start: Start, progress: DataProgress) -> Iterator[str]:
-    yield from (f"after step {change.step}: {change.what}" for change in start.new_changes())
-    yield from start.effects
-    yield from (f"the source {name!r} is new, and begins its first pass" for name in progress.added)
-    if start.resumed and not start.forks:
-        yield f"resuming from step {start.steps_done}"
-
-
-def _describe(state: TrainState, images: int) -> list[str]:
-    config, runtime = state.config, state.runtime
-    parameters = sum(weight.numel() for weight in state.student.backbone.parameters())
-    ranks, precision = runtime.world.size, str(runtime.dtype).removeprefix("torch.")
-    return [
-        f"{config.name}: {parameters:,} backbone parameters, {images:,} images, {config.run.steps:,} steps of "
-        f"{config.batch.size} images, peak rate {peak_lr(config):.3g}",
-        f"{ranks} × {runtime.device.type}, {config.micro_batches // ranks} × {config.batch.micro} images on each, "
-        f"{precision}, {runtime.attention} attention, {'compiled' if runtime.compile else 'not compiled'}"
-        + f", kernels: {', '.join(runtime.kernels)}"
-        * bool(runtime.kernels),
-    ]

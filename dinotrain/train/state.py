@@ -4,16 +4,20 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from dinotrain.config.network import BackboneSpec, HeadsSpec, NetworkSpec
+from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema import Config
 from dinotrain.distributed import build_mesh, fill_from_whole
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.initial import initial_weight
+from dinotrain.models.modified import HEAD_PREFIX, added_weights, build_student, plain_weights
 from dinotrain.models.network import Network
 from dinotrain.optim.ema import copy_weights
 from dinotrain.optim.optimizer import Optimizer
+from dinotrain.optim.rules import Rule
+from dinotrain.train.feature_losses import feature_losses
 from dinotrain.train.infra.parallelize import keeps_weights, parallelize
 from dinotrain.train.infra.runtime import Runtime
+from dinotrain.utils.torch_internals import allow_graphs
 from dinotrain.weights.stored import StoredBackbone
 
 # Graphs that one function may need: a block runs as student, teacher, Gram teacher and in evaluation, each with a last
@@ -22,7 +26,7 @@ _GRAPHS_PER_FUNCTION = 24
 
 
 class TrainState:
-    """Its weights are unset until `initialise` is called or a checkpoint is loaded into `state`."""
+    """Its weights are unset until `initialise` is called or a checkpoint is loaded into `tensors()`."""
 
     def __init__(
         self,
@@ -37,16 +41,17 @@ class TrainState:
         if mesh is None and runtime.uses_fsdp:
             mesh = build_mesh(runtime.device, range(runtime.world.size), runtime.shard_size)
         if runtime.compile:
-            graphs = _GRAPHS_PER_FUNCTION * len(config.by_size()) * max(len(config.model.stages), 1)
-            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, graphs)
-        self._place = runtime, mesh
-        self.student = _build(config.model, config.heads, *self._place, trains=True)
-        self.teacher = self.ema = _build(config.model, config.heads, *self._place)  # the latter is what is kept
+            allow_graphs(_GRAPHS_PER_FUNCTION * len(config.by_size()) * max(len(config.model.stages), 1))
+        self._mesh, self.feature_losses = mesh, feature_losses(config)
+        student = build_student(config, runtime.attention, runtime.packed)
+        self._added = added_weights(student)
+        self.student = parallelize(student, runtime, mesh, trains=True)
+        self.teacher = self.ema = self._follower(with_heads=True)  # the latter is what is kept
         if frozen_teacher:
-            self.teacher = _build(frozen_teacher.backbone, frozen_teacher.heads, *(teacher_runtime or self._place))
-        self.gram_teacher = _build(config.model, None, *self._place) if config.has_gram_teacher(steps_done) else None
+            self.teacher = _frozen(frozen_teacher, *(teacher_runtime or (runtime, mesh)))
+        self.gram_teacher = self._follower(with_heads=False) if config.has_gram_teacher(steps_done) else None
         self.keeps_weights = keeps_weights(self.student, runtime)
-        self.optimizer = Optimizer(self.student, config.optim, "adamw" in runtime.kernels)
+        self.optimizer = Optimizer(self.student, config.optim, "adamw" in runtime.kernels, Rule.of(config))
         heads = {"cls": config.heads.cls, "patch": config.heads.for_patches}
         self.centres = {
             name: torch.zeros(head.prototypes, device=runtime.device)
@@ -60,31 +65,45 @@ class TrainState:
 
     def initialise(self, backbone: StoredBackbone | None = None) -> None:
         """Draw the student's weights, apart from a stored `backbone`, and start its followers as copies."""
-        for name, weight in named_weights(self.student).items():
-            if not (backbone and name.startswith("backbone.")):
-                fill_from_whole(weight, initial_weight(self.student, name, self.config.seed))
+        with torch.device("meta"):
+            plain = Network(self.config.model, self.config.heads)
+        weights = {name: one for name, one in named_weights(self.student).items() if not name.startswith("backbone.")}
+        weights |= (
+            {} if backbone else {f"backbone.{name}": one for name, one in plain_weights(self.student.backbone).items()}
+        )
+        for name, weight in weights.items():
+            if not name.startswith(HEAD_PREFIX):
+                fill_from_whole(weight, initial_weight(plain, name, self.config.seed))
+        self.initialise_added(self.student)
         if backbone:
             backbone.load_into(self.student.backbone)
         copy_weights(self.ema, self.student)
         if self.gram_teacher:
             self.begin_gram(None)
 
+    def initialise_added(self, *networks: Network) -> None:
+        """Give what plug-ins have added its first values."""
+        for name, weight in (entry for network in networks for entry in named_weights(network).items()):
+            if name in self._added:
+                fill_from_whole(weight, self._added[name])
+
     def freeze_statistics(self, frozen: bool) -> None:
         """BatchNorm takes the batch's statistics, in the teacher too, unless the backbone is to stay as it is."""
-        if self.config.model.kind == "resnet":
+        if self.config.model.has_batch_norm:
             self.student.train(not frozen)
             self.ema.train(not frozen and not self.distils)
 
     def begin_gram(self, anchor: StoredBackbone | None) -> None:
         """The Gram teacher starts as `anchor`, or else as the moving average."""
-        self.gram_teacher = self.gram_teacher or _build(self.config.model, None, *self._place)
+        self.gram_teacher = self.gram_teacher or self._follower(with_heads=False)
         if anchor:
+            self.initialise_added(self.gram_teacher)
             anchor.load_into(self.gram_teacher.backbone)
         else:
             copy_weights(self.gram_teacher.backbone, self.ema.backbone)
 
     def tensors(self) -> dict[str, Tensor]:
-        """Shares memory with the learner. The names are part of the checkpoint format."""
+        """Shares memory with the networks. The names are part of the checkpoint format."""
         networks = {
             "student": self.student,
             "ema": self.ema,
@@ -95,10 +114,12 @@ class TrainState:
         parts |= {role: named_weights(network) for role, network in networks.items() if network}
         return {f"{role}.{name}": tensor.detach() for role, part in parts.items() for name, tensor in part.items()}
 
+    def _follower(self, with_heads: bool) -> Network:
+        network = build_student(self.config, self.runtime.attention, self.runtime.packed, with_heads)
+        return parallelize(network, self.runtime, self._mesh, trains=False)
 
-def _build(
-    backbone: BackboneSpec, heads: HeadsSpec | None, runtime: Runtime, mesh: DeviceMesh | None, trains: bool = False
-) -> Network:
+
+def _frozen(spec: NetworkSpec, runtime: Runtime, mesh: DeviceMesh | None) -> Network:
     with torch.device("meta"):
-        network = Network(backbone, heads, runtime.attention, runtime.packed)
-    return parallelize(network, runtime, mesh, trains)
+        network = Network(spec.backbone, spec.heads, runtime.attention, runtime.packed)
+    return parallelize(network, runtime, mesh, trains=False)

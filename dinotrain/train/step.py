@@ -6,7 +6,7 @@ DINOv2: Sinkhorn-Knopp may replace centering, and KoLeo spreads the CLS tokens o
 DINOv3: the Gram term holds the similarities between patches to those of an earlier teacher.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,10 +18,11 @@ from dinotrain.distributed import all_reduce_sum, group_world_size
 from dinotrain.kernels.prototypes import Targets
 from dinotrain.models.network import Outputs
 from dinotrain.objectives.diagnostics import feature_rank, target_diagnostics
-from dinotrain.objectives.losses import dino_loss, gram_loss, grouped_koleo_loss, ibot_loss
+from dinotrain.objectives.losses import dino_loss, gram_loss, ibot_loss
 from dinotrain.objectives.targets import TeacherRows, centering_bias, moved_centre, sinkhorn_bias, teacher_rows
 from dinotrain.optim.ema import update_ema
 from dinotrain.optim.schedules import StepValues
+from dinotrain.train.feature_losses import LossInputs, loss_inputs
 from dinotrain.train.infra.parallelize import prepare_micro_batch, reshard
 from dinotrain.train.state import TrainState
 
@@ -35,6 +36,7 @@ class TeacherTargets(NamedTuple):
     targets: list[TargetsByHead]  # for each micro-batch
     centres: dict[str, Tensor]  # where they will move to
     diagnostics: Scalars
+    cls: list[Tensor]  # its features of each micro-batch
 
 
 def train_step(
@@ -43,14 +45,18 @@ def train_step(
     now: StepValues,
     with_diagnostics: bool = False,
     shared: Sequence[Outputs] = (),
+    after: Callable[[str], None] = lambda phase: None,
 ) -> Scalars:
     """Returns the loss terms, the gradient norms and `skipped`, all the same on every rank.
 
-    `shared` are the teacher's outputs, where it has made one pass for several students.
+    `shared` are the teacher's outputs, where it has made one pass for several students. `after` lets benchmarks
+    and tests look in between the phases.
     """
     state.freeze_statistics(now.backbone_frozen)
     teacher = teach(state, batches, now, with_diagnostics, shared)
-    terms = accumulate_gradients(state, batches, teacher.targets, now)
+    after("teacher")
+    terms = accumulate_gradients(state, batches, teacher, now)
+    after("student")
     return terms | apply_gradients(state, terms["loss"], teacher.centres, now) | teacher.diagnostics
 
 
@@ -74,7 +80,7 @@ def teach(
         features.append(outputs.features.cls)
         del outputs  # with its copy of the prototypes
     reshard(state.teacher)
-    teacher = TeacherTargets([{} for _ in batches], {}, {})
+    teacher = TeacherTargets([{} for _ in batches], {}, {}, features)
     for head in prototypes:
         rows = [one[head] for one in passes]
         temperature = rows[0].mean_bottleneck.new_full((), now.temperature if head == "cls" else now.patch_temperature)
@@ -94,19 +100,18 @@ def teach(
 
 
 def accumulate_gradients(
-    state: TrainState, batches: Sequence[MicroBatch], targets: list[TargetsByHead], now: StepValues
+    state: TrainState, batches: Sequence[MicroBatch], teacher: TeacherTargets, now: StepValues
 ) -> Scalars:
-    """Returns the terms' means over all ranks. Empties `targets` as it goes, to free kept teacher logits early."""
-    config, means = state.config, dict[str, Tensor]()
-    together = min(config.koleo_micro_batches, len(batches))  # a group's passes come before its one backward pass
+    """Returns the terms' means over all ranks. Uses up the targets, to free kept teacher logits early."""
+    targets, means, together = teacher.targets, dict[str, Tensor](), state.config.passes_together(len(batches))
     for first in range(0, len(batches), together):
         prepare_micro_batch(state.student, state.keeps_weights, is_last=len(targets) == together)
-        passes = [student_terms(state, batch, targets.pop(0), now) for batch in batches[first : first + together]]
+        numbers = range(first, first + together)
+        passes = [student_terms(state, batches[one], targets.pop(0), teacher.cls[one], now) for one in numbers]
         terms = {name: torch.stack([own[name] for own, _ in passes]).mean() for name in passes[0][0]}
-        if config.loss.koleo_weight:
-            cls = torch.cat([cls for _, cls in passes], dim=1)
-            terms["koleo"] = grouped_koleo_loss(cls, ranks=config.koleo_micro_batches // together)
-            terms["loss"] = terms["loss"] + 2 * config.loss.koleo_weight * terms["koleo"]  # for each of the two views
+        for loss in state.feature_losses:  # KoLeo, and users' own
+            terms[loss.metric] = loss.mean_over([inputs for _, inputs in passes], state.student)
+            terms["loss"] = terms["loss"] + loss.weight(now) * terms[loss.metric]
         groups = len(batches) // together
         (terms["loss"] / groups).backward()
         means = {name: means.get(name, 0) + term.detach() / groups for name, term in terms.items()}
@@ -116,9 +121,10 @@ def accumulate_gradients(
 
 
 def student_terms(
-    state: TrainState, batch: MicroBatch, targets: TargetsByHead, now: StepValues
-) -> tuple[Scalars, Tensor]:
-    """One micro-batch's unweighted terms with `loss`, their weighted sum; and for KoLeo its CLS tokens [2, B, D]."""
+    state: TrainState, batch: MicroBatch, targets: TargetsByHead, teacher_cls: Tensor, now: StepValues
+) -> tuple[Scalars, LossInputs]:
+    """One micro-batch's unweighted terms with `loss`, their weighted sum; and what the losses on features need."""
+    wanted = {name for loss in state.feature_losses for name in loss.inputs}
     config, chunking, masks = state.config.loss, state.runtime.chunking, batch.masks
     patch_indices = masks.patch_indices if masks else None
     hides = state.config.model.mask_token and not state.distils  # in distillation masks only choose positions
@@ -130,7 +136,7 @@ def student_terms(
         batch.local_crops,
         masks=mask,
         noise=batch.noise,
-        all_patches=gram_teacher is not None,
+        all_patches=gram_teacher is not None or "patches" in wanted,
         only_heads_learn=now.backbone_frozen,
     )
 
@@ -147,7 +153,7 @@ def student_terms(
             anchor = gram_teacher.features(batch.gram_crops).patches
         terms["gram"] = gram_loss(student.features.patches, anchor, state.config.gram.reduction)
         loss = loss + now.gram_weight * terms["gram"]
-    return {"loss": loss, **terms}, student.features.cls[: len(batch.global_crops)].unflatten(0, (2, -1))
+    return {"loss": loss, **terms}, loss_inputs(wanted, batch, student.features, mask, teacher_cls, state.config)
 
 
 def apply_gradients(state: TrainState, loss: Tensor, centres: dict[str, Tensor], now: StepValues) -> Scalars:

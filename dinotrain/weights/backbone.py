@@ -17,7 +17,7 @@ from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located
 from dinotrain.weights import folder, foreign, hub
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored import StoredBackbone, changed_by
 
 
 def open_backbone(model: str | PathLike[str], network: str = "teacher", heads: int | None = None) -> StoredBackbone:
@@ -29,6 +29,8 @@ def open_backbone(model: str | PathLike[str], network: str = "teacher", heads: i
     saved = find_checkpoint(path)
     if saved and network != "teacher":
         return in_checkpoint(saved, network)
+    if saved and run.backbone_step() is not None and changed_by(saved):
+        saved = None  # the folder has the same weights in the plain architecture
     is_outdated = saved and saved.step > (run.backbone_step() or saved.step)  # which spares its download
     folders = [path] if is_outdated else [path, run.backbone]
     found = [folder.read_folder(one) for one in folders if (one / folder.MANIFEST).exists()]
@@ -50,8 +52,8 @@ def open_backbone(model: str | PathLike[str], network: str = "teacher", heads: i
 def open_as_asked(model: str | PathLike[str], network: str, heads: int | None) -> tuple[StoredBackbone, list[str]]:
     """For a user's own `heads=`, which is obeyed or refused. It also returns lines to show."""
     stored = open_backbone(model, network, heads)
-    if heads is not None and (stored.spec.kind, stored.spec.heads) != ("vit", heads):
-        own = stored.spec.heads if stored.spec.kind == "vit" else "no"
+    if heads is not None and not (stored.spec.has_attention and stored.spec.heads == heads):
+        own = stored.spec.heads if stored.spec.has_attention else "no"
         raise UserError(f"{model} says that it has {own} attention heads; leave out heads={heads}")
     return stored, stored.remarks(str(model), *["heads"] * (heads is not None))
 

@@ -61,10 +61,10 @@ def export(settings: ExportSettings) -> list[str]:
 
 def _stated_size(stored: StoredBackbone, given: int | None) -> int:
     spec = stored.spec
-    unit, size = spec.patch_size if spec.kind == "vit" else 1, given or stored.image_size
+    unit, size = spec.patch_size if spec.embeds_patches else 1, given or stored.image_size
     fitting = max(round(size / unit) * unit, spec.least_side)
     if given and given != fitting:
-        need = f"a multiple of this model's {unit} px patch" if spec.kind == "vit" else "at least this model's stride"
+        need = f"a multiple of this model's {unit} px patch" if spec.embeds_patches else "at least this model's stride"
         raise UserError(f"image_size={given} must be {need}, such as {fitting}")
     if given and given > (most := _MOST_PATCHES * spec.stride):
         raise UserError(f"image_size={given} must be at most {most}, which is {_MOST_PATCHES} patches a side")
@@ -85,7 +85,7 @@ def _quiet_libraries() -> Iterator[None]:
 
 @torch.no_grad()
 def _check(source: StoredBackbone, folder: Path, kind: str, dtype: torch.dtype) -> list[str]:
-    spec = source.spec if source.spec.kind == "vit" else replace(source.spec, patch_size=source.spec.stride)
+    spec = source.spec if source.spec.embeds_patches else replace(source.spec, patch_size=source.spec.stride)
     source = replace(source, spec=spec)
     size, patch, written = source.image_size, spec.patch_size, as_written(source, kind)
     side, rng = min(size, 256) // patch // 2, torch.Generator().manual_seed(0)

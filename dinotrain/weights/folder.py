@@ -21,6 +21,7 @@ from dinotrain.config.schema import Config
 from dinotrain.distributed import is_main, on_main_rank, whole
 from dinotrain.errors import UserError
 from dinotrain.models.backbone import Backbone, named_weights
+from dinotrain.models.modified import exported_weights
 from dinotrain.runs.checkpoint import manifest_checksum
 from dinotrain.runs.history import Origin
 from dinotrain.runs.remote import fetch
@@ -156,8 +157,15 @@ def write_backbone(folder: Path, backbone: Backbone, config: Config, step: int, 
             whole(weights[name])
         return obstacle
 
-    def get(name: str) -> torch.Tensor:
+    def gathered(name: str) -> torch.Tensor:
         return whole(weights[on_main_rank(lambda: name)]).cpu()
+
+    @functools.cache
+    def exported() -> dict[str, torch.Tensor]:
+        return exported_weights(config, {name: gathered(name) for name in weights})
+
+    def get(name: str) -> torch.Tensor:
+        return gathered(name) if backbone.plain_names is None else exported()[name]
 
     lineage = [*lineage, Origin(f"dinotrain's {config.name}", step)]
     stored = StoredBackbone(

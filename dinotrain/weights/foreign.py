@@ -114,12 +114,12 @@ def _undescribed(tensors: Tensors, name: str, heads: int | None, recorded: Recor
         layout = official.layout_for(official.read_spec(shapes, tensors.get, name, is_release, heads))
         layout.link("mask_token", "mask_token")
     spec = layout.spec
-    if spec.kind == "vit":
+    if spec.has_attention:
         assumed["norm_eps"] = f"a LayerNorm epsilon of {spec.norm_eps:g}"
     if spec.has_table:
         rule = "antialiased" if spec.table_antialias else f"with an offset of {spec.table_offset:g}"
         assumed["table"] = f"a position table that is resized {rule}"
-    elif spec.kind == "vit" and not has_periods:
+    elif spec.has_attention and not has_periods:
         assumed["rope_base"] = f"a RoPE base of {spec.rope_base:g}"
     return layout, assumed
 

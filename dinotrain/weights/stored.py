@@ -6,19 +6,16 @@ from dataclasses import dataclass, field, fields, replace
 import torch
 from torch import Tensor, nn
 
-from dinotrain.config.fields import as_typed
+from dinotrain.config.fields import Flag, as_typed, flagged
 from dinotrain.config.network import BackboneSpec
 from dinotrain.distributed import fill_from_whole
+from dinotrain.errors import UserError
 from dinotrain.models.backbone import Backbone, named_weights
+from dinotrain.models.modified import plain_weights
 from dinotrain.models.positions import resize_table
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.history import Origin
 from dinotrain.weights.layouts.base import Get, shapes_of
-
-# Settings that act only at initialisation or as the student's noise.
-TRAINING_ONLY = ("token_std", "rope_rescale", "drop_path", "drop_path_kind")
-# Settings in which a backbone may differ from the weights that it starts as.
-_ADAPTABLE = (*TRAINING_ONLY, "channels", "mask_token", "local_norm", "table_grid", "table_offset", "table_antialias")
 
 
 @dataclass(frozen=True)
@@ -39,6 +36,11 @@ class StoredBackbone:
     @classmethod
     def in_checkpoint(cls, saved: Checkpoint, network: str = "ema") -> "StoredBackbone":
         config, shapes = saved.config, shapes_of(saved.config.model)
+        if names := changed_by(saved):
+            raise UserError(
+                f"the plug-in {names[0]!r} has changed the backbone in {saved.path}, so only a resume or a fork can "
+                "use that checkpoint; name the run's backbone/ or one of its snapshots/ instead"
+            )
 
         def get(name: str) -> Tensor:
             saved.load_into({f"{network}.backbone.{name}": (tensor := torch.empty(shapes[name]))})
@@ -66,7 +68,7 @@ class StoredBackbone:
 
     def load_into(self, backbone: Backbone) -> None:
         """It may be sharded, and may differ from the stored one in the adaptable settings."""
-        shapes, weights = shapes_of(self.spec), named_weights(backbone)
+        shapes, weights = shapes_of(self.spec), plain_weights(backbone)
         same = {name: weight for name, weight in weights.items() if shapes.get(name) == weight.shape}
         if self.checkpoint:  # each rank reads only its own rows
             load_network(self.checkpoint, f"{self.network}.backbone.", same)
@@ -78,7 +80,10 @@ class StoredBackbone:
 
     def misfits(self, spec: BackboneSpec) -> list[str]:
         """The overrides that `spec` needs to start from these weights."""
-        free = {*_ADAPTABLE, *["patch_size"] * (spec.kind != "vit")}
+        free = {
+            *flagged(BackboneSpec, Flag.TRAINING_ONLY | Flag.ADAPTABLE),
+            *["patch_size"] * (not spec.embeds_patches),
+        }
         free |= {"layer_scale"} if (spec.layer_scale is None) == (self.spec.layer_scale is None) else set()
         free |= {"ffn_ratio", "ffn_align"} if spec.ffn_hidden == self.spec.ffn_hidden else set()
         free |= self.assumed.keys()
@@ -95,6 +100,14 @@ class StoredBackbone:
             assert spec.table_grid is not None
             return resize_table(self.get(name).float(), (spec.table_grid, spec.table_grid), self.spec)
         return _with_channels(self.get(name).float(), spec.channels)
+
+
+def changed_by(saved: Checkpoint) -> list[str]:
+    """The `Model` plug-ins of a checkpoint whose backbone has other weights than the plain architecture."""
+    names = [name for name, about in saved.config.record.plugins.items() if about["kind"] == "Model"]
+    prefix = "ema.backbone."
+    own = {key.removeprefix(prefix) for key in saved.index.shapes if key.startswith(prefix)} if names else None
+    return names if names and own != set(shapes_of(saved.config.model)) else []
 
 
 def load_network(saved: Checkpoint, prefix: str, weights: dict[str, Tensor]) -> None:

@@ -1,7 +1,6 @@
 """Resizes regions of images straight into their rows of a batch, so that no crop is transposed, stacked or copied."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -9,9 +8,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from dinotrain.data.augment.crops import as_float
-
-# What `F.interpolate` calls for `crops.resize`, but does not pass `out` to.
-_RESIZE_INTO: Callable[..., Tensor] = torch._C._nn._upsample_bicubic2d_aa
+from dinotrain.utils.torch_internals import resize_into, shared_storage
 
 
 class CropBuffer:
@@ -29,8 +26,8 @@ class CropBuffer:
         if not self._rows or (source.is_floating_point() and not self.pixels.is_floating_point()):
             self._allocate(source.dtype)
         if source.dtype == self.pixels.dtype:
-            return _RESIZE_INTO(source, size, False, out=self._rows[row])
-        crop = _RESIZE_INTO(source, size, False, out=torch.empty_like(self._rows[row], dtype=source.dtype))
+            return resize_into(source, size, False, out=self._rows[row])
+        crop = resize_into(source, size, False, out=torch.empty_like(self._rows[row], dtype=source.dtype))
         self._rows[row].copy_(as_float(crop))
         return crop
 
@@ -45,6 +42,6 @@ class CropBuffer:
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if get_worker_info() is None:
         return torch.empty(shape, dtype=dtype)
-    # A worker's queue would otherwise copy the batch into shared memory, as `share_memory_` would too.
-    storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
+    # A worker's queue would otherwise copy the batch into shared memory.
+    storage = shared_storage(math.prod(shape) * dtype.itemsize)
     return torch.empty(0, dtype=dtype).set_(storage).view(shape)

@@ -7,16 +7,15 @@ import re
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
 from dinotrain.config.data import MAX_PIXELS
 from dinotrain.data.decode.arrays import jpeg2000_depth, read_deep_jpeg2000, read_deep_png, read_deep_ppm, read_npy
+from dinotrain.data.decode.pillow_limits import limits_lifted
 from dinotrain.data.decode.pixels import Stored, to_channels
 from dinotrain.data.decode.tiff import read_tiff
 from dinotrain.data.formats import UnreadableImage, check_pixels
 
-Image.MAX_IMAGE_PIXELS = None  # `Decoding.max_pixels` takes its place
-PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # a large colour profile or XMP block is no damage
 # Pillow's other readers start programs, hand over to any reader, or only recognise a file. Those that have no
 # signature come last.
 _FORMATS = (
@@ -75,7 +74,7 @@ def read_stored(data: bytes, decoding: Decoding) -> Stored:
 def _read_picture(data: bytes, decoding: Decoding) -> tuple[Stored, int]:
     for size in _PNG_SIZE.findall(data) if data.startswith(_ICON_STARTS) else ():  # opening an icon decodes it
         check_pixels(int.from_bytes(size[1]), int.from_bytes(size[0]), 1, decoding.max_pixels)
-    with Image.open(io.BytesIO(data), formats=_formats()) as image:
+    with limits_lifted(), Image.open(io.BytesIO(data), formats=_formats()) as image:
         check_pixels(image.height, image.width, 1, decoding.max_pixels)
         if deep := _read_deep(image, data):
             return deep, _orientation(image)

@@ -9,12 +9,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from dinotrain.config.data import DataConfig, SourceConfig
+from dinotrain.config.data import DATASET_PREFIX, DataConfig, SourceConfig
+from dinotrain.config.inference import InferenceSettings
+from dinotrain.config.plugins import WithPlugins
+from dinotrain.config.schema import Config
+from dinotrain.config.tools import IndexSettings
 from dinotrain.data.formats import FIRST_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, MissingData, files_below, is_image
 from dinotrain.data.shards.finding import COMPRESSED, Found, find_shards, is_pattern, is_shard, refuse_compressed
 from dinotrain.data.shards.index import INDEX_FOLDER, Indexing, indexed
 from dinotrain.data.sources import selection
 from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.dataset import open_dataset
 from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.lists import LIST_SUFFIXES, read_list
 from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES, read_mixture
@@ -28,14 +33,23 @@ _NO_IMAGES = (".txt", ".json", ".jsonl", ".csv", ".xml", ".md", ".yaml", ".db", 
 
 
 def open_source(
-    path: str | None, key: str, settings: SourceConfig | None = None, indexing: Indexing | None = None
+    path: str | None,
+    key: str,
+    settings: SourceConfig | None = None,
+    indexing: Indexing | None = None,
+    plugins: WithPlugins | None = None,
 ) -> Source:
     """`key` is the setting that gave the path."""
     if path is None:
         raise UserError(f"give a folder of images with {key}=FOLDER")
     cache_bytes = int((settings or SourceConfig()).cache_gib * 2**30)
     tolerated = settings.max_unreadable if isinstance(settings, DataConfig) else None
-    return _Opener(cache_bytes, indexing or Indexing(), tolerated).open(path, key)
+    return _Opener(cache_bytes, indexing or Indexing(), tolerated, plugins).open(path, key)
+
+
+def open_data(settings: Config | IndexSettings | InferenceSettings, indexing: Indexing | None = None) -> Source:
+    """The images of a command's `data.path`."""
+    return open_source(settings.data.path, "data.path", settings.data, indexing, settings)
 
 
 @dataclass(frozen=True)
@@ -44,6 +58,7 @@ class _Opener:
     indexing: Indexing
     # In training, the share of the images whose folders may be missing; a resume notices when more have gone.
     tolerated: float | None
+    plugins: WithPlugins | None
     by_first_rules: bool = False
 
     @property
@@ -51,6 +66,8 @@ class _Opener:
         return FIRST_SUFFIXES if self.by_first_rules else SUFFIXES
 
     def open(self, path: str, key: str) -> Source:
+        if path.startswith(DATASET_PREFIX):
+            return open_dataset(path, key, self.plugins)
         source = self._open(path, key)
         if self.by_first_rules:
             source.by_first_rules = True

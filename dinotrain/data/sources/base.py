@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,8 @@ class Slots(NamedTuple):
 
 
 class Source(ABC):
-    classes: list[str]  # sorted
+    classes: list[str]
+    plugin_names: Sequence[str] = ()  # the users' datasets that it reads
     fingerprint: str  # changes when an index comes to mean another file; for shards, also other bytes
     shard_starts: np.ndarray | None = None  # [shards + 1], where neighbouring images are cheaper to read together
     notices: Sequence[str] = ()
@@ -50,6 +51,10 @@ class Source(ABC):
     @abstractmethod
     def fetch(self, index: int) -> bytes:
         """The image's file, or UnreadableImage, or DataOutage. Several threads may call it at once."""
+
+    def metadata(self, index: int) -> dict[str, Any]:
+        """Numbers or arrays for users' losses."""
+        return {"label": self.label(index)}
 
     def file(self, index: int) -> str | None:
         """The image's path, if it is a file of its own."""

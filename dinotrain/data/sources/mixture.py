@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
+from dinotrain.config.data import NAMED_SOURCES
 from dinotrain.config.yaml_limits import MOST_IN_MIXTURE, check_yaml
 from dinotrain.data.sampling.randomness import Purpose, generator
 from dinotrain.data.sources.base import UNLABELLED, Slots, Source, match_classes, part_of
@@ -61,6 +62,7 @@ class Mixture(Source):
         self._numbers = [match_classes([*part.source.classes, ""], self.classes, UNLABELLED) for part in parts]
         self.notices = [notice for part in parts for notice in part.source.notices]
         self.gaps = [gap for part in parts for gap in part.source.gaps]
+        self.plugin_names = [name for part in parts for name in part.source.plugin_names]
         self.has_files = any(part.source.has_files for part in parts)
         self.by_first_rules = any(part.source.by_first_rules for part in parts)
         described = [part.source.fingerprint for part in parts], self._slot_weights, self._step_weights
@@ -83,6 +85,11 @@ class Mixture(Source):
             own = self.parts[part].source.labels(found[owners == part] - self._starts[part])
             found[owners == part] = self._numbers[part][own]
         return found
+
+    def metadata(self, index: int) -> dict[str, Any]:
+        part, place = part_of(self._starts, index)
+        own = {"source": part} | self.parts[part].source.metadata(place)
+        return own | {"label": self.label(index)} if len(self.parts) > 1 else own
 
     def locate(self, index: int) -> str:
         part, place = part_of(self._starts, index)
@@ -180,7 +187,7 @@ def read_mixture(file: Path, open_part: Callable[[str, str], Source]) -> Mixture
     parts = []
     for name, entry in entries.items():
         path = entry["path"]
-        if not is_url(path) and not path.startswith("sample:"):
+        if not is_url(path) and not path.startswith(NAMED_SOURCES):
             path = str(file.parent / Path(path).expanduser())
         if path.lower().endswith(MIXTURE_SUFFIXES):
             raise UserError(f"{file}: sources.{name} is a mixture itself; list its sources here")

@@ -7,14 +7,16 @@ import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from dinotrain.config.data import NAMED_SOURCES
 from dinotrain.data.formats import DataOutage, MissingData
 from dinotrain.data.sources.base import Source, as_known
 from dinotrain.data.sources.contents import sampled_contents
 from dinotrain.data.sources.files import FileSource
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, warning
 from dinotrain.utils.files import parse_manifest, replacing, write_manifest
 from dinotrain.utils.storage import Store, is_url
 
@@ -27,7 +29,7 @@ class Selection(Source):
     def __init__(self, folder: Path, pool: Source, images: int, fingerprint: str) -> None:
         self.pool, self._images, self.fingerprint = pool, images, fingerprint
         self.classes, self.notices, self._store = pool.classes, pool.notices, Store(str(folder))
-        self.has_files, self.gaps = pool.has_files, pool.gaps
+        self.has_files, self.gaps, self.plugin_names = pool.has_files, pool.gaps, pool.plugin_names
         if pool.shard_starts is not None:
             self.shard_starts = np.array(
                 np.memmap(folder / _indices_file(fingerprint), _INDEX, "r").searchsorted(pool.shard_starts)
@@ -44,6 +46,9 @@ class Selection(Source):
 
     def labels(self, indices: Iterable[int]) -> np.ndarray:
         return self.pool.labels(map(self._in_pool, indices))
+
+    def metadata(self, index: int) -> dict[str, Any]:
+        return self.pool.metadata(self._in_pool(index))
 
     def locate(self, index: int) -> str:
         return self.pool.locate(self._in_pool(index))
@@ -72,7 +77,7 @@ def _indices_file(fingerprint: str) -> str:
 
 def portable_path(path: str) -> str:
     """The same from any working directory."""
-    return path if is_url(path) or path.startswith("sample:") else str(Path(path).expanduser().absolute())
+    return path if is_url(path) or path.startswith(NAMED_SOURCES) else str(Path(path).expanduser().absolute())
 
 
 def write_selection(folder: Path, pool_path: str, pool: Source, chosen: np.ndarray) -> None:
@@ -125,7 +130,7 @@ def read_selection(folder: Path, open_pool: Callable[[str], Source]) -> Source:
         source = Selection(folder, pool, stored["images"], stored["fingerprint"])
         source.notices = notices
     if "contents" in stored and stored["contents"] != sampled_contents(source):
-        replaced = f"warning: images of {stored['pool']} were replaced since {folder} was selected from it"
+        replaced = warning(f"images of {stored['pool']} were replaced since {folder} was selected from it")
         source.notices = [*source.notices, replaced]
     return source
 

@@ -13,7 +13,7 @@ from dinotrain.config.tools import BatchPictureSettings
 from dinotrain.data.batches import MicroBatch, draw_batch, finish_batch
 from dinotrain.data.sampling.progress import DataProgress, positions_in
 from dinotrain.data.sampling.sizes import config_at
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
 from dinotrain.eval.pictures.drawing import picture_path, save_picture, sheet, tile, visible
@@ -28,7 +28,7 @@ _MASK_GREY = 0.5
 def write_batch_picture(config: Config, settings: BatchPictureSettings) -> Path:
     """A row for each image: its global crops, the same with their masks, its local crops and any Gram crops."""
     out = picture_path(settings.out, config.data.path)
-    source, rows = open_source(config.data.path, "data.path", config.data), list[list[tuple[str, Tensor]]]()
+    source, rows = open_data(config), list[list[tuple[str, Tensor]]]()
     config, source = _as_in_the_run(config, source, settings.step)
     for micro in range(min(-(-settings.images // config.batch.micro), config.micro_batches)):
         raw = draw_batch(config, source, settings.step - 1, micro)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from dinotrain.data.augment.crops import as_tensor
 from dinotrain.data.decode import Decoding, decode, read_stored
+from dinotrain.data.decode.pillow_limits import limits_lifted
 from dinotrain.data.formats import FIRST_SUFFIXES, MissingData, UnreadableImage, files_below, is_image
 from dinotrain.data.reach import read_file
 from dinotrain.errors import UserError
@@ -50,8 +51,9 @@ class Pair:
             stored = read_stored(data := read_file(str(self.target)), Decoding(max_pixels=max_pixels))
         except UnreadableImage as error:
             raise UserError(f"cannot read {self.target}: {error}") from error
-        if stored.suffix in (".png", ".gif", ".bmp") and (image := Image.open(io.BytesIO(data))).mode == "P":
-            return np.array(image)
+        with limits_lifted():
+            if stored.suffix in (".png", ".gif", ".bmp") and (image := Image.open(io.BytesIO(data))).mode == "P":
+                return np.array(image)
         values = stored.values[..., : stored.channels]
         if stored.suffix == ".jpg" or not np.array_equal(values, np.broadcast_to(values[..., :1], values.shape), True):
             raise UserError(f"{self.target} must be a lossless file with one number for each pixel, not colours")

@@ -10,8 +10,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from dinotrain.config.schema import Config
 from dinotrain.config.students import share_out_ranks, student_config
+from dinotrain.devices import GpuInfo
 from dinotrain.distributed import World, build_mesh, in_student_groups
-from dinotrain.train.infra.runtime import GpuInfo, Runtime, choose_runtime
+from dinotrain.train.infra.runtime import Runtime, choose_runtime
 
 
 @dataclass(frozen=True)

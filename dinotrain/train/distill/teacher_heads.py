@@ -6,9 +6,11 @@ from pathlib import Path
 
 from dinotrain.config.changes import is_same_path
 from dinotrain.config.compose import load_config
+from dinotrain.config.plugins import active
 from dinotrain.config.schedule import Duration
 from dinotrain.config.schema import Config, DistillConfig, GramConfig, InitConfig, RunConfig, WandbConfig
 from dinotrain.errors import UserError
+from dinotrain.extensions import Dataset, Transform
 from dinotrain.runs.remote import with_urls
 from dinotrain.weights.backbone import find_checkpoint, open_backbone
 
@@ -48,9 +50,10 @@ def heads_config(config: Config, folder: Path, ranks: int) -> Config:
         accept_changes=config.run.accept_changes,
     )
     own.schedule.backbone_freeze = Duration(own.run.steps)
-    own.model = replace(spec, mask_token=spec.kind == "vit", drop_path=0.0, rope_rescale=1.0)
+    own.model = replace(spec, mask_token=spec.has_attention, drop_path=0.0, rope_rescale=1.0)
     own.checkpoint = replace(config.checkpoint, keep=1, keep_every=None, snapshot_every=0)
-    own.log.report = False
+    own.log.report = own.log.tensorboard = False
+    own.ext = {plugin.name: own.ext[plugin.name] for plugin in active(config, Dataset, Transform)}
     own.loss.koleo_weight = 0.0  # it acts on the backbone alone
     if own.micro_batches % ranks:  # as with several students
         own.batch.size = -(-own.micro_batches // ranks) * ranks * own.batch.micro

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from dinotrain.kernels.float8 import ALIGNMENT, FLOAT8, LARGEST, TINY, RowwiseLinear
+from dinotrain.kernels.fusing import is_plain
+from dinotrain.utils.torch_internals import foreach_norm, set_float8_scale, stored_shard
 
 
 def convert_to_float8(block: nn.Module, scaling: str, emulate: bool, own_kernel: bool = False) -> None:
     def is_aligned(layer: Any, name: str = "") -> bool:
-        return type(layer) is nn.Linear and layer.in_features % ALIGNMENT == layer.out_features % ALIGNMENT == 0
+        return is_plain(layer, nn.Linear) and layer.in_features % ALIGNMENT == layer.out_features % ALIGNMENT == 0
 
     if own_kernel:
         for layer in filter(is_aligned, block.modules()):
@@ -40,7 +42,7 @@ class Float8Gather:
         self._group = mesh.get_group("shard")
         layers = [layer for layer in network.modules() if isinstance(layer, Float8Linear)]
         layers = [layer for layer in layers if layer.out_features % self._group.size() == 0]  # padded shards stay bf16
-        self._shards = [layer.weight._local_tensor for layer in layers]
+        self._shards = [stored_shard(layer.weight) for layer in layers]
         self._scales: tuple[Tensor, ...] = ()
         for number, (layer, shard) in enumerate(zip(layers, self._shards, strict=True)):
             shard.fsdp_pre_all_gather = partial(self._cast, number)
@@ -50,7 +52,7 @@ class Float8Gather:
     def find_scales(self) -> None:
         """Of all weights, with one all-reduce."""
         if self._shards:
-            largest = torch.stack(torch._foreach_norm(self._shards, torch.inf))
+            largest = torch.stack(foreach_norm(self._shards, torch.inf))
             dist.all_reduce(largest, dist.ReduceOp.MAX, self._group)
             # Four times each, since compiled code wants its inputs aligned to 16 bytes.
             self._scales = (LARGEST / largest.clamp_min(TINY)).repeat_interleave(4)[::4].unbind()
@@ -65,5 +67,5 @@ def _as_weight(config: Any, gathered: tuple[Tensor], scale: Tensor, dtype: torch
 
     if out is None:
         return Float8TrainingTensor(gathered[0], scale, dtype, config, GemmInputRole.WEIGHT), gathered
-    out._scale = scale
+    set_float8_scale(out, scale)
     return None

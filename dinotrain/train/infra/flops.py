@@ -87,7 +87,7 @@ def convolutional_cost(spec: BackboneSpec, size: int) -> tuple[int, int]:
 
 
 def _backbone_flops(spec: BackboneSpec, crops: int, size: int, drops: bool) -> float:
-    if spec.kind != "vit":
+    if not spec.has_attention:
         return crops * convolutional_cost(spec, size)[0]
     patches = (size // spec.patch_size) ** 2
     tokens = spec.prefix_tokens + patches

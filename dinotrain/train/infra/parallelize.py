@@ -24,9 +24,11 @@ _COSTLY_OPERATORS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "attention",
 
 def parallelize(network: Network, runtime: Runtime, mesh: DeviceMesh | None, trains: bool) -> Network:
     """Allocates only this rank's shards, and leaves their values unset."""
-    network.requires_grad_(trains).train(trains)
+    network.train(trains)
+    if not trains:  # a student keeps what a plug-in has frozen
+        network.requires_grad_(False)
     for block in network.backbone.units():
-        prepare_block(block, runtime, trains, compiles=network.backbone.spec.kind != "resnet")  # it has collectives
+        prepare_block(block, runtime, trains, compiles=not network.backbone.spec.has_batch_norm)
     if mesh is None:
         return network.to_empty(device=runtime.device)
     if mesh.size() == 1 and keeps_weights(network, runtime):

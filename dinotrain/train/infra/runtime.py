@@ -8,25 +8,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.nn.attention import varlen
 
 from dinotrain.config.ranks import check_world_size, shard_size
 from dinotrain.config.schema import KERNELS, ComputeConfig, Config
 from dinotrain.data.loader import Workers, usual_workers
+from dinotrain.devices import FLOAT8_CAPABILITY, TRITON_CAPABILITY, GpuInfo, device_for, dtype_for, gpu_for
 from dinotrain.distributed import World
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, warning
 from dinotrain.kernels.attention import import_xformers
 from dinotrain.kernels.prototypes import Chunking
+from dinotrain.utils.torch_internals import keep_varlen_from_cudnn
 
 MIB = 1 << 20
-TRITON_CAPABILITY, BF16_CAPABILITY, FLOAT8_CAPABILITY = (7, 0), (8, 0), (9, 0)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
-
-
-@dataclass(frozen=True)
-class GpuInfo:
-    name: str
-    capability: tuple[int, int]
 
 
 @dataclass(frozen=True)
@@ -59,15 +53,7 @@ class Runtime:
 
 def find_gpu(settings: ComputeConfig, world: World) -> GpuInfo | None:
     """This rank's GPU, or None for the CPU."""
-    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
-        return None
-    if world.local_size > (count := torch.cuda.device_count()):
-        if "SLURM_PROCID" in os.environ and "SLURM_JOB_GPUS" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
-            raise OSError(f"this node shows {count} GPUs for its {world.local_size} ranks")  # a requeue may cure it
-        raise UserError(
-            f"this node has {count} GPUs for {world.local_size} processes; start fewer, or set compute.device=cpu"
-        )
-    return GpuInfo(torch.cuda.get_device_name(world.local_rank), torch.cuda.get_device_capability(world.local_rank))
+    return gpu_for(settings.device, world, "compute.device")
 
 
 def pci_addresses(world: World) -> list[str]:
@@ -78,13 +64,9 @@ def pci_addresses(world: World) -> list[str]:
 
 def choose_runtime(config: Config, world: World, gpu: GpuInfo | None, here: bool = True) -> Runtime:
     """Unless the run is `here`, this machine's compiler and packages say nothing about the one that it will get."""
-    settings, notices = config.compute, []
     check_world_size(config, world.size)
-
-    bf16 = settings.precision == "bf16" or (settings.precision == "auto" and gpu is not None)
-    if bf16 and gpu and gpu.capability < BF16_CAPABILITY:
-        bf16 = False
-        notices.append(f"{gpu.name} has no bf16, so the run is in float32: slower, and with twice the activations")
+    settings, (dtype, notices) = config.compute, dtype_for(config.compute.precision, gpu)
+    bf16 = dtype == torch.bfloat16
     compiles = settings.wants_compiling(gpu is not None)
     if here and compiles and (obstacle := _compiler_obstacle(gpu)):
         if settings.compile:
@@ -104,7 +86,7 @@ def choose_runtime(config: Config, world: World, gpu: GpuInfo | None, here: bool
         problem = f"compute.float8={float8} needs the package's `float8` extra; or set compute.float8=none"
         if here:
             raise UserError(problem)
-        notices.append(f"warning: {problem}")
+        notices.append(warning(problem))
 
     shards = shard_size(settings, world.size, world.local_size)
     if settings.float8_all_gather and float8 and shards == 1:
@@ -113,8 +95,8 @@ def choose_runtime(config: Config, world: World, gpu: GpuInfo | None, here: bool
     chunk_mib = settings.loss_chunk_mib or (512 if gpu else 32)
     runtime = Runtime(
         world=world,
-        device=torch.device("cuda", world.local_rank) if gpu else torch.device("cpu"),
-        dtype=torch.bfloat16 if bf16 else torch.float32,
+        device=device_for(gpu, world),
+        dtype=dtype,
         float8=float8,
         attention=attention,
         packed=settings.packed,
@@ -136,13 +118,13 @@ def choose_runtime(config: Config, world: World, gpu: GpuInfo | None, here: bool
 
 def useful_kernels(config: Config, runtime: Runtime) -> tuple[str, ...]:
     """The fast paths that this run has work for."""
-    model, is_vit = config.model, config.model.kind == "vit"
+    model, is_vit = config.model, config.model.has_attention
     has_work = {
         "norm": is_vit,
         "gelu": is_vit and model.ffn == "mlp" and not runtime.float8,
         "rope": is_vit and model.position == "rope",
         "float8": is_vit and runtime.float8 == "rowwise",
-        "adamw": config.optim.name == "adamw" and model.kind != "resnet",  # whose running statistics have an EMA too
+        "adamw": config.optim.name == "adamw" and not model.has_batch_norm,  # whose running statistics have an EMA too
         "templates": is_vit and runtime.compile and not config.compute.deterministic,  # timing chooses among them
     }
     return tuple(name for name in KERNELS if has_work[name])
@@ -164,9 +146,9 @@ def require_extras(settings: ComputeConfig, has_float8: bool) -> None:
             raise UserError(f"these settings need {package}: install the package's `{extra}` extra")
 
 
-def configure_torch(settings: ComputeConfig, device: torch.device) -> None:
-    """Process-wide switches, to be set before the first kernel runs."""
-    if device.type == "cpu":
+def configure_torch(settings: ComputeConfig, device: torch.device, owns_process: bool = True) -> None:
+    """Process-wide switches, to be set before the first kernel runs. The allocator's cannot be undone."""
+    if device.type == "cpu" and owns_process:
         mallopt = ctypes.CDLL(None).mallopt
         if settings.recompute == "none":
             # glibc would hand large tensors back to the kernel, and faulting them in again takes a quarter of a step.
@@ -177,8 +159,7 @@ def configure_torch(settings: ComputeConfig, device: torch.device) -> None:
     if settings.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-        # Unlike SDPA, varlen picks cuDNN whatever that switch says, and it has no public one of its own.
-        varlen._should_use_cudnn = lambda device_index: False  # type: ignore[assignment]
+        keep_varlen_from_cudnn()
 
 
 def _compiler_obstacle(gpu: GpuInfo | None) -> str | None:

@@ -2,22 +2,24 @@
 
 import sys
 from contextlib import suppress
+from pathlib import Path
 from types import TracebackType
 
 from tqdm import tqdm
 
 from dinotrain.config.schema import Config
 from dinotrain.distributed import is_main
-from dinotrain.runs.events import append_line
+from dinotrain.errors import warning
+from dinotrain.runs.events import Kind, append_event, append_line, kind_of
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import with_urls
-from dinotrain.train.loggers.wandb import Tracker
+from dinotrain.train.loggers import Loggers
 
+_TERMS = ("loss", "dino", "ibot", "koleo", "gram")
 _SHOWN = {
-    **{term: term + " {:.4f}" for term in ("loss", "dino", "ibot", "koleo", "gram")},
     "lr": "lr {:.2e}",
     "images_per_s": "{:.1f} images/s",
-    "share_of_peak": "{:.0%} of peak",
+    "share_of_peak": "MFU {:.0%}",
     "data_wait_s": "data {:.2f} s",
     "peak_memory_mib": "{:.0f} MiB",
 }
@@ -35,32 +37,33 @@ class Console:
     def __init__(self, config: Config, folder: RunFolder, name: str = "") -> None:
         """`name` tells one of several students from the others, who share the terminal and so get no bar."""
         self.folder, self.prefix, self.steps = folder, name and f"{name}: ", 0
+        self._is_main = is_main()  # a logger's thread may speak after the process group has gone
         self.has_bar = is_main() and sys.stderr.isatty() and not name
-        self.bar, self.tracker = tqdm(disable=True), Tracker(config, folder, self.say, is_main())
+        self.bar, self.loggers = tqdm(disable=True), Loggers(config, folder, self.say, is_main())
 
-    def __enter__(self) -> "Reporter":
+    def __enter__(self) -> "Console":
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.bar.close()
         if isinstance(error, Exception):
             self.fail("Run failed", str(error) or repr(error))
-        self.tracker.finish()
+        self.loggers.close()
 
     def begin(self, config: Config, steps_done: int) -> None:
         """`config` is settled."""
-        self.steps, self.tracker.config = config.run.steps or 0, config
+        self.steps, self.loggers.config, self.loggers.steps_done = config.run.steps or 0, config, steps_done
         self.bar = tqdm(total=self.steps, initial=steps_done, unit="step", dynamic_ncols=True, disable=not self.has_bar)
 
     def fail(self, title: str, cause: str) -> None:
         if is_main() and self.folder.manifest.exists():  # a folder with a log alone would not pass for a run's
             with suppress(OSError):  # a full disk may be the cause
-                self._write(f"error: {cause}", show=False)
-        self.tracker.fail(title, cause)
+                append_event(self.folder.log, with_urls(f"error: {cause}"), Kind.ERROR)
+        self.loggers.fail(title, cause)
 
-    def say(self, line: str) -> None:
-        if is_main():
-            self._write(line)
+    def say(self, line: str, kind: Kind = Kind.NOTE, step: int | None = None) -> None:
+        if self._is_main:
+            self.show(append_event(self.folder.log, with_urls(line), kind_of(line, kind), step))
 
     def show(self, line: str) -> None:
         """Without logging it, for the time before the run folder is ready."""
@@ -69,21 +72,25 @@ class Console:
 
     def alert(self, title: str, text: str) -> None:
         """A warning that is worth waking someone for."""
-        self.say(f"warning: {text}")
-        self.tracker.alert(title, text)
+        self.say(warning(text))
+        self.loggers.alert(title, text)
 
-    def scores(self, step: int, scores: dict[str, float]) -> None:
-        self.say(f"step {step}: " + ", ".join(_SCORES[name].format(score) for name, score in scores.items()))
+    def scores(self, step: int, scores: dict[str, float], pictures: dict[str, Path]) -> None:
+        line = f"step {step}: " + ", ".join(_SCORES[name].format(score) for name, score in scores.items())
+        self.show(append_line(self.folder.log, line))
+        self.loggers.log(step, scores)
+        if pictures:
+            self.loggers.log_pictures(step, pictures)
 
-    def metrics(self, record: dict[str, float]) -> None:
+    def metrics(self, step: int, metrics: dict[str, float]) -> None:
         if not is_main():
             return
-        figures = (form.format(record[name]) for name, form in _SHOWN.items() if name in record)
-        line = "  ".join([f"step {record['step']}/{self.steps}", *figures])
-        self.bar.set_postfix_str(f"loss {record['loss']:.4f}", refresh=False)
-        self._write(line, show=not (self.has_bar and sys.stdout.isatty()))
-
-    def _write(self, line: str, show: bool = True) -> None:
-        line = append_line(self.folder.log, with_urls(line))
-        if show:
+        shown = {
+            name: name + " {:.4f}" for name in (*_TERMS, *(one for one in metrics if one.startswith("ext/")))
+        } | _SHOWN
+        figures = (form.format(metrics[name]) for name, form in shown.items() if name in metrics)
+        line = append_line(self.folder.log, "  ".join([f"step {step}/{self.steps}", *figures]))
+        self.bar.set_postfix_str(f"loss {metrics['loss']:.4f}", refresh=False)
+        if not (self.has_bar and sys.stdout.isatty()):
             self.show(line)
+        self.loggers.log(step, metrics)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dinotrain.config.schema import Config
 from dinotrain.distributed import is_main, on_all_ranks
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, warning
 from dinotrain.runs.folder import append_record, read_records
 
 _MAX_LOGGED, _MAX_LISTED = 20, 100_000
@@ -39,7 +39,7 @@ class BadImages:
                 self._listed.add(problem)
                 append_record(self.path, {"step": step, "problem": problem})
                 if len(self._listed) <= _MAX_LOGGED:
-                    self.say(f"warning: another image stands in for {problem}")
+                    self.say(warning(f"another image stands in for {problem}"))
         share = self.config.data.max_unreadable
         if self._bad > share * self._seen + _DEVIATIONS * math.sqrt(share * (1 - share) * self._seen):
             raise UserError(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from dinotrain.data.loader import Workers
 from dinotrain.distributed import is_main, on_main_rank
+from dinotrain.errors import warning
 from dinotrain.eval.online import OnlineEvaluation
 from dinotrain.runs.folder import RunFolder, append_record, read_records
 from dinotrain.train.infra.parallelize import reshard
@@ -43,15 +44,12 @@ class Evaluator:
         start = self.knn_by_step().get(0) if self.state.config.init.weights else None
         if not is_main():
             return
-        self.console.scores(step, scores)
-        if start and scores.get("knn", start) < start - _KNN_NOISE:
-            self.console.say(
-                f"warning: k-NN has fallen below the {start:.2f}% of the starting weights; try a lower "
-                "schedule.lr.peak, a longer schedule.backbone_freeze, or schedule.gram_weight.peak=1"
-            )
         fresh_staging_folder(folder := self.folder.picture_path(step))
         for name, picture in pictures.items():
             picture.save(staging_path(folder) / f"{name}.png", compress_level=1)
         publish_folder(folder)
-        self.console.tracker.log({"step": step, **scores, **{name: folder / f"{name}.png" for name in pictures}})
+        self.console.scores(step, scores, {name: folder / f"{name}.png" for name in pictures})
+        if start and scores.get("knn", start) < start - _KNN_NOISE:
+            remedies = "a lower schedule.lr.peak, a longer schedule.backbone_freeze, or schedule.gram_weight.peak=1"
+            self.console.say(warning(f"k-NN has fallen below the {start:.2f}% of the starting weights; try {remedies}"))
         append_record(self.folder.scores, {"step": step, **scores})

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dinotrain.config.schema import Config
 from dinotrain.distributed import is_main
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, warning
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import last_records
 from dinotrain.train.loggers.console import Console
@@ -28,7 +28,7 @@ class Health:
         self.config, self.folder, self.console = config, folder, console
         self.saved_step = start.steps_done  # of the newest checkpoint, which comes before every unread step
         self._spikes = Spikes(config)
-        is_comparable = is_main() and not {"data", "batch.size"} & start.changed.keys()
+        is_comparable = is_main() and not {"data", "batch.size"}.intersection(start.changed_keys)
         for record in last_records(folder.metrics, WINDOW) if is_comparable else []:  # or a restart would begin blind
             self._spikes.judge(record["step"], record)
         self._unread: dict[int, dict[str, Tensor]] = {}
@@ -61,9 +61,9 @@ class Health:
         self._skipped_in_a_row += 1
         broken = [name for name, number in numbers.items() if not math.isfinite(number)]
         # A broken term breaks the total and the gradients with it, so those are named only if it is they alone.
-        terms = [name for name in broken if name in ("dino", "ibot", "koleo", "gram")]
+        terms = [name for name in broken if name in ("dino", "ibot", "koleo", "gram") or name.startswith("ext/")]
         cause = f"{', '.join(terms or broken or ['a centre'])} not finite at step {step}"
-        self.console.say(f"warning: {cause}; the update was skipped")
+        self.console.say(warning(f"{cause}; the update was skipped"))
         if self._skipped_in_a_row >= self.config.health.max_skips:
             raise UserError(
                 f"the run diverged: {cause}, and {self._skipped_in_a_row} updates in a row were skipped. "

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from dinotrain.distributed import is_main, on_all_ranks
+from dinotrain.errors import warning
 from dinotrain.runs.folder import append_record
 from dinotrain.train.infra.runtime import Runtime
 
@@ -89,7 +90,7 @@ class Stragglers:
         for rank, how in slow.items():
             if (host := self.hosts[rank]) not in self._named:
                 self._named.add(host)
-                self.say(f"warning: {host} is steadily slow: rank {rank} {how}. See {self.path}")
+                self.say(warning(f"{host} is steadily slow: rank {rank} {how}. See {self.path}"))
 
 
 def slow_ranks(by_rank: Sequence[Sequence[Reading]], slower_device: float) -> dict[int, str]:

@@ -1,114 +1,91 @@
-"""Going on from a checkpoint, a run's own or as a fork of another's: what may change, and what is recorded of it."""
+"""The starts that go on from a checkpoint: a run's own, or as a fork of another run."""
 
+from collections.abc import Collection
+from dataclasses import dataclass
 from pathlib import Path
 
-from dinotrain.config.changes import is_same_path, result_changes
+from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema import Config
-from dinotrain.data.formats import MissingData
-from dinotrain.data.sources import open_source
-from dinotrain.data.sources.base import Source, as_known
-from dinotrain.data.sources.contents import sampled_contents
-from dinotrain.errors import UserError
-from dinotrain.optim.effects import schedule_effects
+from dinotrain.data.sampling.progress import DataProgress, positions_in
+from dinotrain.data.sources.base import Source
 from dinotrain.runs.checkpoint import Checkpoint
-from dinotrain.runs.folder import run_of
-from dinotrain.runs.remote import located
-from dinotrain.weights.backbone import find_checkpoint
-from dinotrain.weights.stored import TRAINING_ONLY
-
-_MAX_LISTED = 5
+from dinotrain.runs.folder import RunFolder, run_of
+from dinotrain.runs.history import Change, Origin
+from dinotrain.train.start.base import Start, is_of_a_loss, without_new_heads
+from dinotrain.train.state import TrainState
 
 
-def fork_parent(config: Config) -> Checkpoint | None:
-    if config.run.from_ is None:
-        return None
-    path = located(config.run.from_)
-    if not (parent := find_checkpoint(path)):
-        problem = "is not a checkpoint or a run folder with one" if path.exists() else "does not exist"
-        kept = ", ".join(one.name for one in sorted(path.parent.glob("step_????????")))
-        raise UserError(f"run.from={config.run.from_} {problem}" + f"; there are {kept}" * bool(kept))
-    if config.students or parent.config.distill.is_shared:
-        raise UserError("a run of several students cannot be forked; give one's checkpoint as init.weights instead")
-    return parent
+@dataclass(frozen=True)
+class Resume(Start):
+    saved: Checkpoint
+    changed: dict[str, str]  # since `saved`, by key
+    noted: dict[str, str]  # further changes, which need no consent
+    effects: list[str]  # of the changes on the schedules
+
+    @property
+    def steps_done(self) -> int:
+        return self.saved.step
+
+    @property
+    def early_save(self) -> int | None:
+        """A fork after a spike needs a checkpoint that knows of the change."""
+        return self.saved.step + 1 if self.changed else None
+
+    @property
+    def changed_keys(self) -> Collection[str]:
+        return self.changed.keys()
+
+    @property
+    def fast_paths(self) -> Path:
+        return run_of(self.saved.path).fast_paths
+
+    def frozen_teacher(self, config: Config) -> NetworkSpec | None:
+        return super().frozen_teacher(config) or self.saved.frozen_teacher
+
+    def lineage(self) -> list[Origin]:
+        return self.saved.lineage
+
+    def changes(self) -> list[Change]:
+        return [*self.saved.changes, *(Change(self.steps_done, what) for what in self._new_changes())]
+
+    def news(self) -> list[str]:
+        return [*(f"after step {self.steps_done}: {what}" for what in self._new_changes()), *self.effects]
+
+    def progress(self, config: Config, source: Source) -> DataProgress:
+        positions = positions_in(self.saved, source)
+        if "run.skip" in self.changed:  # its steps are those of the settings so far
+            skipping = DataProgress(self.saved.config, source, self.steps_done, positions, config.run.skip)
+            positions = skipping.positions(self.steps_done)
+        return DataProgress(config, source, self.steps_done, positions)
+
+    def describe(self, config: Config) -> dict[str, str]:
+        return {"networks": f"all from {self.saved.path}"}
+
+    def _new_changes(self) -> list[str]:
+        return [*self.changed.values(), *self.noted.values()]
+
+    def _fill_own(self, state: TrainState) -> None:
+        state.initialise_added(state.student, state.ema)
+        self.saved.load_into(without_new_heads(state.tensors(), self.saved), exactly=True, but=is_of_a_loss)
 
 
-def open_run_data(config: Config, own: Checkpoint | None) -> Source:
-    """With the images that the run began with, and with their digest, which only one rank should have to read."""
-    source = open_source(config.data.path, "data.path", config.data)
-    if saved := own or fork_parent(config):
-        source = as_known(source, lambda one: one.fingerprint == saved.data_fingerprint)
-        if source.gaps and len(source) < saved.images and own and not config.run.accept_changes:
-            raise MissingData(
-                f"the images have changed ({saved.images} then, {len(source)} now), and {source.gaps[0]} is missing "
-                "or empty. Restore it, or add run.accept_changes=true to go on without"
-            )
-    sampled_contents(source)
-    return source
+@dataclass(frozen=True)
+class Fork(Resume):
+    @property
+    def early_save(self) -> int:
+        """From then on it needs nothing of its parent."""
+        return self.saved.step
 
+    def lineage(self) -> list[Origin]:
+        return [*self.saved.lineage, Origin(f"dinotrain's {self.saved.config.name}", self.saved.step, "parent")]
 
-def stretches(config: Config, saved: Checkpoint) -> list[list[int]]:
-    """The checkpoint's, and one more if the run is extended now, or was by a start that saved nothing."""
-    new = [saved.step, saved.config.run.steps or 0]
-    extends = (config.run.extend or new in config.record.stretches) and config.run.steps != saved.config.run.steps
-    return [*saved.config.record.stretches, *[new] * extends]
+    def prepare(self, config: Config, folder: RunFolder) -> None:
+        folder.take_past(run_of(self.saved.path), self.steps_done)
+        super().prepare(config, folder)
 
+    def _new_changes(self) -> list[str]:
+        return [f"forked from {self.saved.path.absolute()}", *super()._new_changes()]
 
-def accepted_changes(config: Config, source: Source, saved: Checkpoint, forks: bool) -> dict[str, str]:
-    """What alters the result from here on, by key. A fork may change all that a resume may if it is asked to."""
-    assert config.run.steps is not None
-    changes = result_changes(saved.config, config, saved.step)
-    if saved.data_fingerprint != source.fingerprint:
-        changes["data"] = f"the images or their mixture have changed ({saved.images} then, {len(source)} now)"
-    elif saved.data_contents and saved.data_contents != sampled_contents(source):
-        changes["data"] = "the images have changed: files were replaced under the same names"
-    given = f"run.from={config.run.from_}" if forks else f"run.dir={config.run.dir}"
-    held = f"{given} holds a run at step {saved.step}"
-    parents = saved.config.run.from_, config.run.from_
-    if (
-        not forks
-        and not is_same_path(*parents, saved.config.record.cwd)
-        and _resolved(parents[0]) != _resolved(parents[1])
-    ):
-        raise UserError(f"{held} that is no fork of run.from={config.run.from_}; a fork needs a new run.dir")
-    for key, change in changes.items():
-        if (
-            key.startswith(("model.", "heads.", "distill.teacher", "distill.network", "optim.name"))
-            and key[6:] not in TRAINING_ONLY
-        ):
-            remedy = "leave that setting out" if forks else "choose a new run.dir"
-            raise UserError(f"{held}, but {change}. Its networks cannot change, so {remedy}")
-    if config.has_gram_teacher(saved.step) and not saved.config.has_gram_teacher(saved.step):
-        raise UserError(f"{held} without a Gram teacher; to add one, give gram.start_step={saved.step} or later")
-    if (changes.pop("run.skip", None) or forks) and (skip := config.run.skip):
-        if "data" in changes:
-            raise UserError(f"run.skip counts batches of the data of {given}; skip first, and change the data later")
-        if skip[0] <= saved.step:
-            raise UserError(f"{held}, too late for run.skip to leave out step {skip[0]}; fork an earlier checkpoint")
-        changes["run.skip"] = f"the batches of steps {skip[0]} to {skip[1]} are left out"
-    if config.run.steps < saved.step:
-        raise UserError(f"{held}, which is past run.steps={config.run.steps}")
-    if is_extended := config.record.stretches != saved.config.record.stretches and "run.steps" in changes:
-        changes["run.steps"] += ", with the schedules stretched from here"
-    if not (forks or config.run.accept_changes):
-        # A start that was killed before its first checkpoint has recorded those that were accepted then.
-        run = run_of(saved.path)
-        recorded = {what for step, what in (run.past()[1] if run.manifest.exists() else []) if step == saved.step}
-        new = {key: what for key, what in changes.items() if key == "data" or what not in recorded}
-        if is_extended:
-            new.pop("run.steps", None)
-        if new:
-            raise UserError(f"{held}, but {_refusal(new, config, len(source), saved)}")
-    return changes
-
-
-def _refusal(changes: dict[str, str], config: Config, images: int, saved: Checkpoint) -> str:
-    shown, more = list(changes.values()), len(changes) - _MAX_LISTED
-    listed = "; ".join(shown[:_MAX_LISTED]) + f"; and {more} more" * (more > 0)
-    effects = "; ".join(schedule_effects(saved.config, saved.images, config, images, saved.step))
-    extend = " run.extend=true changes the length without a jump." * ("run.steps" in changes)
-    remedy = "Choose a new run.dir, or add run.accept_changes=true to go on anyway"
-    return f"{listed}.{effects and f' Then {effects}.'}{extend} {remedy}"
-
-
-def _resolved(path: str | None) -> Path | None:
-    return Path(path).expanduser().resolve() if path else None
+    def _fill_own(self, state: TrainState) -> None:
+        self.saved.verify(together=True)  # a run's own was verified when it was chosen
+        super()._fill_own(state)

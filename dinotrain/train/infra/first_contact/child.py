@@ -13,6 +13,7 @@ from dinotrain.train.infra.first_contact.messages import Outcome, Question, Stag
 from dinotrain.train.infra.first_contact.trials import Trial, block_trial, update_trial
 from dinotrain.train.infra.runtime import Runtime, check_attention, configure_torch
 from dinotrain.utils.processes import die_with_parent
+from dinotrain.utils.torch_internals import allow_graphs
 
 # Relative to the norm. On a CPU, rounding alone parts two attention back ends by 2% in bf16 and by 7% in float8.
 _TOLERANCES, _FLOAT8_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.06}, 0.2
@@ -78,7 +79,7 @@ def _wait(runtime: Runtime) -> None:
 
 def main() -> None:
     die_with_parent()
-    torch._dynamo.config.recompile_limit = 64  # every trial has graphs of its own
+    allow_graphs(64)  # every trial has graphs of its own
     connection = Connection(int(sys.argv[1]))
     while True:
         question: Question = connection.recv()

@@ -15,7 +15,7 @@ from dinotrain import kernels
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema import ComputeConfig, Config
 from dinotrain.distributed import on_all_ranks, on_main_rank_patiently
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, warning
 from dinotrain.train.infra.first_contact.messages import Outcome, Question
 from dinotrain.train.infra.first_contact.referee import Referee
 from dinotrain.train.infra.first_contact.trials import Shapes
@@ -70,7 +70,7 @@ def choose_fast_paths(
 
     def choose() -> tuple[Choice | None, list[str]]:
         if not is_uniform:
-            return None, ["warning: no first contact, because the ranks differ in their GPUs or versions"]
+            return None, [warning("no first contact, because the ranks differ in their GPUs or versions")]
         origin, choice = _find(config, runtime, shapes, machine, stored, announce)
         return choice, [f"{name}, {origin}: {reason}" for name, reason in choice.reasons.items()]
 
@@ -129,7 +129,7 @@ def _find(
 def _candidates(config: Config, runtime: Runtime, shapes: Shapes) -> tuple[list[str], list[str]]:
     """The attention back ends and the kernels that the settings leave open."""
     on_gpu, backends = runtime.device.type == "cuda", []
-    if config.compute.attention == "auto" and "vit" in (shapes.student.kind, shapes.teacher.kind):
+    if config.compute.attention == "auto" and (shapes.student.has_attention or shapes.teacher.has_attention):
         runs = {"sdpa": True, "varlen": on_gpu and runtime.dtype == torch.bfloat16}
         runs["xformers"] = on_gpu and _version("xformers") is not None
         backends = [name for name in runs if runs[name]]

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from dinotrain.config.network import BackboneSpec, NetworkSpec
 from dinotrain.config.schema import Config, OptimConfig
@@ -20,6 +19,7 @@ from dinotrain.optim.optimizer import Optimizer
 from dinotrain.optim.schedules import StepValues
 from dinotrain.train.infra.parallelize import prepare_block
 from dinotrain.train.infra.runtime import Runtime
+from dinotrain.utils.torch_internals import tree_map_only
 
 Trial = Callable[[], dict[str, Tensor]]  # does the work once, and returns its results by name
 _MOST_BLOCKS = 4  # in an update
@@ -45,7 +45,7 @@ class Shapes:
 def block_trial(shapes: Shapes, runtime: Runtime) -> Trial:
     """The student's block forward and backward, and the teacher's forward."""
     roles = (shapes.student, shapes.crops, True), (shapes.teacher, shapes.crops[:1], False)
-    passes = [_block_pass(spec, crops, runtime, trains) for spec, crops, trains in roles if spec.kind == "vit"]
+    passes = [_block_pass(spec, crops, runtime, trains) for spec, crops, trains in roles if spec.has_attention]
     return lambda: {name: result for one in passes for name, result in one().items()}
 
 

@@ -1,0 +1,54 @@
+"""Users' `Transform`s, on one crop at a time."""
+
+import functools
+import json
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dinotrain.config.plugins import active, call_with_leading, in_plugin, instance
+from dinotrain.config.schema import Config
+from dinotrain.data.augment.crops import as_float
+from dinotrain.errors import UserError
+from dinotrain.extensions import Registered, Transform, View
+from dinotrain.utils.seeds import keyed_seed
+
+_instances: dict[tuple[type, str], Any] = {}
+
+
+class Transforms:
+    """Those of one step, in the order of their names."""
+
+    def __init__(self, config: Config, step: int) -> None:
+        self._plugins = [(one, _instance(one, config.ext[one.name])) for one in active(config, Transform)]
+        self._seed = functools.partial(keyed_seed, config.seed, step)
+
+    def __bool__(self) -> bool:
+        return bool(self._plugins)
+
+    def apply(self, crop: Tensor, place: int, view: View) -> Tensor:
+        """`crop` is [C, H, W], of the image at `place` in the step's whole batch."""
+        crop = as_float(crop).clone(memory_format=torch.contiguous_format)
+        for plugin, transform in self._plugins:
+            generator = torch.Generator().manual_seed(self._seed(plugin.name, place, *view))
+            with in_plugin(plugin):
+                changed = call_with_leading(transform, crop, view, generator)
+            crop = checked_crop(plugin.name, changed, crop)
+        return crop
+
+
+def checked_crop(name: str, changed: Any, crop: Tensor) -> Tensor:
+    if not isinstance(changed, Tensor) or changed.shape != crop.shape or not changed.is_floating_point():
+        found = f"{changed.dtype} {list(changed.shape)}" if isinstance(changed, Tensor) else type(changed).__name__
+        raise UserError(
+            f"the transform {name!r} must return a float tensor of the shape {list(crop.shape)}, not {found}"
+        )
+    return changed.detach().float()
+
+
+def _instance(plugin: Registered, values: dict[str, Any]) -> Any:
+    """Making one may be costly, and a worker needs it for every batch."""
+    if (key := (plugin.cls, json.dumps(values))) not in _instances:
+        _instances[key] = instance(plugin, values)
+    return _instances[key]

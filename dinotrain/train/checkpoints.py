@@ -1,0 +1,61 @@
+"""What the trainer keeps of its state: checkpoints, snapshots and the final backbone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from dinotrain.data.sampling.progress import DataProgress
+from dinotrain.runs.checkpoint import Checkpoint
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.saver import Saver
+from dinotrain.train.start import Start
+from dinotrain.train.start.gram_teacher import find_anchor
+from dinotrain.train.state import TrainState
+from dinotrain.weights.folder import write_backbone
+from dinotrain.weights.stored import StoredBackbone
+
+
+@dataclass
+class Checkpoints:
+    """Every rank calls its methods."""
+
+    state: TrainState
+    start: Start
+    progress: DataProgress
+    folder: RunFolder
+    saver: Saver
+
+    def is_due(self, step: int) -> bool:
+        return step == self.start.early_save or self.state.config.checkpoint.is_due(step)
+
+    def save(self, step: int, blocking: bool) -> None:
+        state, source = self.state, self.progress.source
+        checkpoint = Checkpoint(
+            self.folder.checkpoint_path(step),
+            step,
+            state.config,
+            len(source),
+            source.fingerprint,
+            state.frozen_teacher,
+            lineage=self.start.lineage(),
+            changes=self.start.changes(),
+            positions=self.progress.positions(step),
+            data_contents=source.contents,
+        )
+        self.saver.save(checkpoint, state.tensors(), blocking)
+
+    def write_snapshot(self, step: int) -> None:
+        self._write_backbone(self.folder.snapshot_path(step), step)
+
+    def write_backbone(self, step: int) -> str | None:
+        """Returns why transformers cannot open it, if so."""
+        return self._write_backbone(self.folder.backbone, step)
+
+    def gram_anchor(self, step: int) -> StoredBackbone | None:
+        """It may be one of the run's own snapshots or checkpoints."""
+        self.saver.share()
+        if (anchor := find_anchor(self.state.config, step)) and anchor.checkpoint:
+            anchor.checkpoint.verify(together=True)
+        return anchor
+
+    def _write_backbone(self, folder: Path, step: int) -> str | None:
+        return write_backbone(folder, self.state.ema.backbone, self.state.config, step, self.start.lineage())
