@@ -88,7 +88,7 @@ def start_in_general_position(state):
     exactly 0, whose normalisation has a gradient of 1e12 that would hide every error."""
     state.initialise()
     for network in (state.student, state.ema):
-        if (token := network.backbone.mask_token) is not None:
+        if (token := getattr(network.backbone, "mask_token", None)) is not None:
             fill_from_whole(token, torch.linspace(-0.5, 0.5, token.numel())[None])
 
 

@@ -33,7 +33,7 @@ def write_users_file(folder, photos):
     return [
         *(f"plugins=[{folder / 'mine.py'}]", "data.path=ext:slides", f"ext.slides.table={folder / 'slides/table.csv'}"),
         *("ext.turn.enabled=true", "ext.site.weight=0.5", "ext.csv.enabled=true", "optim.name=lion"),
-        *(*AT_PEAK_LR, "schedule.lr.peak=1e-4"),
+        *(*AT_PEAK_LR, "schedule.lr.peak=1e-4", "model.layer_scale=0.5"),
     ]
 
 

@@ -35,11 +35,12 @@ def uses_mmap():
 
 def found():
     return (
-        dict(os.environ), os.getcwd(), list(sys.path), sys.stdout, resource.getrlimit(resource.RLIMIT_NOFILE), uses_mmap(),
+        dict(os.environ), os.getcwd(), list(sys.path), sys.stdout, resource.getrlimit(resource.RLIMIT_NOFILE),
         Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK, [signal.getsignal(one) for one in signal.Signals],
         signal.pthread_sigmask(signal.SIG_BLOCK, []), dist.is_initialized(), dist.distributed_c10d.default_pg_timeout,
         torch.are_deterministic_algorithms_enabled(), torch.get_rng_state().tolist(), random.getstate(),
         np.random.get_state()[1].tolist(), torch.is_grad_enabled(), torch.get_num_threads(), gc.isenabled(),
+        uses_mmap(), sys.excepthook,
     )
 
 resource.setrlimit(resource.RLIMIT_NOFILE, (1000, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))

@@ -13,6 +13,7 @@ from dinotrain.data import decode as decoder
 from dinotrain.data.augment.crops import as_tensor, random_region
 from dinotrain.data.batches import training_decoding
 from dinotrain.data.decode import Decoding
+from dinotrain.data.decode.pillow_limits import limits_lifted
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.sources import open_source
 from tests.helpers import contents, toy_config
@@ -266,7 +267,8 @@ def test_a_tiffs_stale_or_broken_description_loses_nothing(tmp_path, description
 def test_what_pillow_reads_is_found_and_has_its_pixels(tmp_path, name, mode, options):
     Image.fromarray(COLOURS).convert(mode).save(tmp_path / name, **options)
     ((_, _, found),) = contents(open_source(str(tmp_path), "data.path"))
-    assert np.array_equal(found, Image.open(tmp_path / name).convert("RGB"))
+    with limits_lifted():
+        assert np.array_equal(found, Image.open(tmp_path / name).convert("RGB"))
 
 
 def test_16_bit_colour_ppm_and_jpeg_2000_keep_every_value(tmp_path):

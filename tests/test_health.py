@@ -39,7 +39,7 @@ def test_several_in_a_row_stop_the_run_however_seldom_it_logs(refusal, monkeypat
 
 
 @pytest.mark.parametrize(
-    ("codes", "entropy", "information", "use"),
+    ("bottleneck", "entropy", "information", "use"),
     [
         (torch.zeros(8, 4), math.log(4), 0, 0.25),
         (torch.eye(4)[[0] * 8], 0, 0, 0.25),

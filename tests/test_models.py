@@ -110,7 +110,7 @@ def one_crop(model, crop, mask, noise, group, index):
 
 
 @pytest.mark.parametrize("name", SPECS)
-@pytest.mark.parametrize("picks", [None, torch.tensor([3, 16, 47, 63, 0, 0])], ids=["all", "picked"])
+@pytest.mark.parametrize("patch_indices", [None, torch.tensor([3, 16, 47, 63, 0, 0])], ids=["all", "picked"])
 def test_packed_equals_crop_by_crop(name, patch_indices):
     spec = SPECS[name]
     model = randomise(ViT(spec))

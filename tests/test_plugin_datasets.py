@@ -103,17 +103,17 @@ def test_it_serves_embed_eval_stats_pack_and_curate(train, tmp_path, photos, mon
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("more", "message"),
     [
-        (["ext.numbered.form=text"], "gave a int as an image"),
+        (["ext.numbered.form=text"], "gave an image of the type int"),
         (["ext.numbered.form=other"], "plugin.py:27: KeyError: 'other'"),
         (["data.path=ext:numbred"], "did you mean numbered"),
         (["data.path=ext:reads"], "needs a Dataset here, and reads is a Loss"),
         (["data.path=ext:numbered:frist=1"], "did you mean first"),
     ],
 )
-def test_mistakes_are_named_before_anything_is_written(refusal, tmp_path, words, message):
-    assert message in refusal("run", write_plugin(tmp_path, NUMBERED), "data.path=ext:numbered", *words)
+def test_mistakes_are_named_before_anything_is_written(refusal, tmp_path, more, message):
+    assert message in refusal("run", write_plugin(tmp_path, NUMBERED), "data.path=ext:numbered", *more)
     assert not (tmp_path / "run").exists()
 
 

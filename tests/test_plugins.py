@@ -46,7 +46,8 @@ class AdamW(dinotrain.UpdateRule):
 
     def __call__(self, weight, grad, state, lr, weight_decay, step):
         mean, square = state["mean"].lerp_(grad, 0.1), state["square"].lerp_(grad * grad, 0.001)
-        return weight * (1 - lr * weight_decay) - lr * mean / (1 - 0.9**step) / ((square / (1 - 0.999**step)).sqrt() + 1e-8)
+        mean, square = mean / (1 - 0.9**step), square / (1 - 0.999**step)
+        return weight * (1 - lr * weight_decay) - lr * mean / (square.sqrt() + 1e-8)
 
 @dinotrain.register("lars")
 class Lars(dinotrain.UpdateRule):
@@ -89,7 +90,8 @@ def test_with_all_on_a_resume_is_exact_and_two_ranks_agree(mine, train, words, t
 def test_a_loss_adds_its_weighted_value_and_moves_the_backbone(train, tmp_path):
     kde = write_plugin(tmp_path, KDE)
     schedule = "ext.kde.weight=0.5", "ext.kde.weight.warmup.share=0.5", "ext.kde.weight.start=0.1"
-    plain, run = train("plain", *AT_PEAK_LR), train("kde", *AT_PEAK_LR, kde, *schedule)
+    common = *AT_PEAK_LR, "model.layer_scale=0.5"
+    plain, run = train("plain", *common), train("kde", *common, kde, *schedule)
     first, logged = records(plain / "metrics.jsonl")[0], records(run / "metrics.jsonl")
     assert logged[0]["loss"] == pytest.approx(first["loss"] + 0.1 * logged[0]["ext/kde"])
     assert [one["ext_weight/kde"] for one in logged] == pytest.approx([0.1, 0.3, 0.5, 0.5, 0.5, 0.5])
@@ -166,7 +168,7 @@ def test_a_transform_is_seeded_by_place_and_keeps_the_gram_crops_aligned(photos)
 
 @pytest.mark.parametrize("scope", ["module", "tensor"])
 def test_adamw_as_a_users_rule_is_adamw(train, tmp_path, scope):
-    common = *AT_PEAK_LR, "optim.clip=0.5", f"optim.clip_scope={scope}", "model.qkv_bias=none"
+    common = *AT_PEAK_LR, "optim.clip=0.5", f"optim.clip_scope={scope}", "model.qkv_bias=none", "model.layer_scale=0.5"
     own = train("own", *common, write_plugin(tmp_path, RULES), "optim.name=own_adamw")
     assert terms(own) == pytest.approx(terms(train("ours", *common)), rel=1e-3)
 

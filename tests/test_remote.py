@@ -5,10 +5,11 @@ import shutil
 import pytest
 
 from benchmarks.range_server import serving
-from dinotrain import UserError, storage
+from dinotrain import UserError
 from dinotrain.config.data import SourceConfig
 from dinotrain.data.sources import open_source
 from dinotrain.errors import DataOutage
+from dinotrain.utils import storage
 from tests.helpers import losses
 from tests.test_shards import by_key, opened, pack
 
@@ -54,7 +55,7 @@ def test_failures_are_retried_and_then_named(server):
     for faults, kind, message in (
         ([None, *[500] * 6], OSError, r"shard-000000\.tar in 6 tries"),
         ([None, 404], DataOutage, r"shard-000000\.tar is missing"),
-        ([None, 403], PermissionError, "may not be read"),
+        ([None, 403], DataOutage, "may not be read"),
         (["whole"], UserError, "ignores range requests"),
     ):
         server.faults[:] = faults

@@ -15,13 +15,14 @@ import pytest
 import webdataset
 from PIL import Image
 
-from dinotrain import UserError, storage
+from dinotrain import UserError
 from dinotrain.cli import main
 from dinotrain.data.loader import Workers, step_batches
 from dinotrain.data.shards import index
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.selection import write_selection
 from dinotrain.distributed import World
+from dinotrain.utils import storage
 from tests.helpers import ROOT, contents, losses, torchrun, toy_config, wait_until
 
 

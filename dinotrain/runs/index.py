@@ -14,7 +14,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.distributed.checkpoint import filesystem, metadata
+from torch.distributed.checkpoint import metadata
+
+from dinotrain.utils.torch_internals import StorageInfo
 
 INDEX, TABLE = ".metadata", "chunks.npz"
 # Tensors are sharded along their first axis only. `offset` and `length` are bytes of what `torch.save` wrote.
@@ -41,12 +43,12 @@ class Index:
     chunks: np.ndarray  # of CHUNK, sorted by tensor
 
     @functools.cached_property
-    def _bounds(self) -> dict[str, slice]:
+    def bounds(self) -> dict[str, slice]:
         starts = self.chunks["tensor"].searchsorted(np.arange(len(self.shapes) + 1)).tolist()
         return dict(zip(self.shapes, map(slice, starts, starts[1:]), strict=True))
 
     def overlapping(self, name: str, rows: range) -> np.ndarray:
-        own = self.chunks[self._bounds[name]]
+        own = self.chunks[self.bounds[name]]
         return own[(own["first"] < rows.stop) & (own["first"] + own["rows"] > rows.start)]
 
     def serialised(self) -> dict[str, bytes]:
@@ -95,12 +97,12 @@ def _as_metadata(index: Index) -> metadata.Metadata:
         return metadata.ChunkStorageMetadata(torch.Size(offsets[: len(shape)]), torch.Size(sizes[: len(shape)]))
 
     entries, places, float32 = dict[str, Any](), {}, metadata.TensorProperties(torch.float32)
-    for name, own in index._bounds.items():
+    for name, own in index.bounds.items():
         shape, extents = torch.Size(index.shapes[name]), []
         for _, file, first, rows, offset, length in index.chunks[own].tolist():
             extents.append(extent(shape, first, rows))
             key = metadata.MetadataIndex(name, extents[-1].offsets)
-            places[key] = filesystem._StorageInfo(index.files[file], offset, length)
+            places[key] = StorageInfo(index.files[file], offset, length)
         entries[name] = metadata.TensorStorageMetadata(float32, shape, extents)
     return metadata.Metadata(entries, storage_data=places)
 

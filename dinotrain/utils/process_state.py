@@ -2,12 +2,13 @@
 
 import os
 import resource
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
-from dinotrain.utils.torch_internals import switches_restored
+from dinotrain.utils.torch_internals import child_handler_restored, switches_restored
 
 
 @contextmanager
@@ -16,10 +17,12 @@ def process_restored() -> Iterator[None]:
     environment, open_files = dict(os.environ), resource.getrlimit(resource.RLIMIT_NOFILE)
     strict, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
     gpu, dtype = torch.cuda.current_device() if torch.cuda.is_initialized() else None, torch.get_default_dtype()
+    excepthook = sys.excepthook  # a new process group wraps it
     torch.set_default_dtype(torch.float32)
     try:
         with (
             switches_restored(),
+            child_handler_restored(),
             torch.random.fork_rng(devices=[]),  # a DataLoader draws a seed, which nothing here uses
             torch.inference_mode(False),
             torch.enable_grad(),
@@ -27,6 +30,7 @@ def process_restored() -> Iterator[None]:
         ):
             yield
     finally:
+        sys.excepthook = excepthook
         torch.set_default_dtype(dtype)
         if gpu is not None:
             torch.cuda.set_device(gpu)

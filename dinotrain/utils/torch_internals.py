@@ -1,6 +1,8 @@
 """Every private name of PyTorch that dinotrain relies on. When a new version breaks one, this is the file to mend."""
 
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -10,12 +12,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.checkpoint import filesystem
 from torch.nn.attention import varlen
 from torch.nn.modules import module as modules
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils.data._utils import signal_handling
 
+StorageInfo = filesystem._StorageInfo  # where a chunk lies, in the index of torch.distributed.checkpoint
 foreach_add_, foreach_copy_, foreach_div_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_div_
 foreach_lerp_, foreach_norm = torch._foreach_lerp_, torch._foreach_norm
 # What `F.interpolate` calls for an antialiased bicubic resize, but does not pass `out` to.
@@ -89,6 +94,22 @@ def switches_restored() -> Iterator[None]:
         yield
     finally:
         compiler.recompile_limit, compiler.skip_nnmodule_hook_guards, varlen._should_use_cudnn = before
+
+
+@contextmanager
+def child_handler_restored() -> Iterator[None]:
+    """A process's first DataLoader with workers installs a handler for SIGCHLD, and notes that it has."""
+    handler, was_set = signal.getsignal(signal.SIGCHLD), signal_handling._SIGCHLD_handler_set
+    try:
+        yield
+    finally:
+        if (
+            signal_handling._SIGCHLD_handler_set
+            and not was_set
+            and threading.current_thread() is threading.main_thread()
+        ):
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL if handler is None else handler)
+            signal_handling._SIGCHLD_handler_set = False
 
 
 def take_over_workers(loading: Any) -> list[BaseProcess]:

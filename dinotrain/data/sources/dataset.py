@@ -176,7 +176,7 @@ def _as_file(image: Any, name: str) -> bytes:
         image = (image.movedim(0, -1) if image.ndim == 3 else image).numpy(force=True)
     elif not isinstance(image, np.ndarray):
         raise UserError(
-            f"the dataset {name!r} gave a {type(image).__name__} as an image; give a path, a file's bytes, "
+            f"the dataset {name!r} gave an image of the type {type(image).__name__}; give a path, a file's bytes, "
             "a Pillow image, an [H, W, C] array or a [C, H, W] tensor"
         )
     np.save(file, np.ascontiguousarray(image), allow_pickle=False)

@@ -57,7 +57,7 @@ def test_shard_sizes(word, size):
 
 
 @pytest.mark.parametrize(
-    ("card", "words", "ranks", "message"),
+    ("gpu", "words", "ranks", "message"),
     [
         (H100, [], 24, "ranks in [1, 2, 4, 8, 16, 32], or batch.size=1536"),
         (H100, [], 256, "batch.micro in [2, 4, 8]"),
