@@ -32,7 +32,7 @@ def throughput(request: Request, options: Namespace) -> Rows:
 
 
 def memory(request: Request, options: Namespace) -> Rows:
-    """Peak memory by recomputation, precision and micro-batch, and the largest micro-batch that fits."""
+    """Peak memory by activation checkpointing, precision and micro-batch, and the largest micro-batch that fits."""
     request = replace(request, warmup=request.warmup or 1, steps=request.steps or 1)
     config, rows = request.config(), {}
     for mode in ("none", "selective", "full"):
@@ -138,7 +138,7 @@ def _largest_fit(request: Request, guess: int, limit_mib: float) -> tuple[str, d
 
 
 def _usable_mib(device: str) -> float:
-    """A card's memory less a margin for the runtime; on a CPU half the memory, so that no other program is killed."""
+    """A GPU's memory less a margin for the runtime; on a CPU half the memory, so that no other program is killed."""
     if device == "cuda":
         return 0.92 * torch.cuda.get_device_properties(0).total_memory / 2**20
     return 0.5 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**20

@@ -174,4 +174,4 @@ def test_thinning_keeps_the_ends_and_every_lone_spike(seed):
 def test_the_log_names_a_gram_teacher_that_comes_from_the_runs_own_snapshot(train):
     words = "schedule.gram_weight.peak=1", "gram.start_step=2", "gram.anchor_step=1", "run.steps=3"
     lines = [line for line in (train("run", *words) / "train.log").read_text().splitlines() if " Gram: " in line]
-    assert len(lines) == 2 and all("this run's moving average at step 1;" in line for line in lines)
+    assert len(lines) == 2 and all("this run's EMA at step 1;" in line for line in lines)

@@ -23,13 +23,18 @@ PLAIN = ["model.dim=128", "compute.precision=float32", "compute.compile=false", 
 REFERENCES = ["compute.packed=false", "compute.chunked_loss=false"]
 REAL_LENGTHS = ["crops.global_size=56", "crops.local_size=24"]  # PyTorch chooses attention kernels by length
 BF16, COMPILED = "compute.precision=bf16", "compute.compile=true"
+FOR_FLOAT8 = BF16, "model.qkv_bias=none", "model.ffn_align=16"
+# Of the worst tensor's gradient. Rounding alone gives up to 3.6% in bf16, and 15% in float8 against bf16.
+BF16_LIMIT, FLOAT8_LIMIT = 0.05, 0.2
 
 
-def two_steps(recipe, photos, *words):
+def two_steps(recipe, photos, *words, mistake=None):
     """The losses, and the first step's gradients."""
     config = toy_config(*RECIPES[recipe], *AT_PEAK_LR, "schedule.lr.peak=1e-4", *PLAIN, *words)
     losses, gradients = [], []
     with lone_state(config) as state:
+        if mistake:
+            mistake(state)
         for step in range(2):
             now = values_at(config, step, 24)
             results, own = step_with_gradients(state, batches_for(state, photos, step), now)
@@ -45,7 +50,7 @@ def worst_error(found, wanted):
 
 
 def assert_matches_plain(recipe, photos, device, *words, shape=()):
-    loss_limit, gradient_limit = (5e-2, 1e-1) if BF16 in words else (1e-4, 1e-3)
+    loss_limit, gradient_limit = (5e-2, BF16_LIMIT) if BF16 in words else (1e-4, 1e-3)
     losses, gradient = two_steps(recipe, photos, f"compute.device={device}", *words, *shape)
     plain_losses, plain_gradient = two_steps(recipe, photos, *REFERENCES, *shape)
     assert losses == pytest.approx(plain_losses, abs=loss_limit)
@@ -72,13 +77,32 @@ def test_kept_teacher_logits(photos, device):
 
 @pytest.mark.parametrize("scaling", ["rowwise", "tensorwise"])
 def test_float8(photos, device, scaling):
-    words = BF16, "model.qkv_bias=none", "model.ffn_align=16"
+    words = FOR_FLOAT8
     if device == "cuda":
         words += COMPILED, "compute.recompute=selective"
     losses, gradient = two_steps("dinov3", photos, f"compute.device={device}", *words, f"compute.float8={scaling}")
     bf16_losses, bf16_gradient = two_steps("dinov3", photos, *words[:3])
     assert losses == pytest.approx(bf16_losses, abs=0.1)
-    assert 0.01 < worst_error(gradient, bf16_gradient) < 0.35
+    assert 0.01 < worst_error(gradient, bf16_gradient) < FLOAT8_LIMIT
+
+
+def forgetting_rows(count):
+    """The backward pass of one product leaves out the last of its 147 rows, as a kernel might its last tile."""
+
+    def spoil(layer, inputs, output):
+        output.register_hook(lambda grad: torch.cat([grad[:-count], torch.zeros_like(grad[-count:])]))
+
+    return lambda state: state.student.backbone.blocks[0].ffn.down.register_forward_hook(spoil)
+
+
+@pytest.mark.parametrize(
+    ("words", "plain", "rows", "limit"),
+    [((BF16,), REFERENCES, 8, BF16_LIMIT), ((*FOR_FLOAT8, "compute.float8=rowwise"), FOR_FLOAT8, 32, FLOAT8_LIMIT)],
+    ids=["bf16", "float8"],
+)
+def test_a_small_mistake_exceeds_the_limit(photos, words, plain, rows, limit):
+    _, spoilt = two_steps("dinov3", photos, *words, mistake=forgetting_rows(rows))
+    assert worst_error(spoilt, two_steps("dinov3", photos, *plain)[1]) > limit
 
 
 @pytest.mark.slow
@@ -104,7 +128,7 @@ def test_compiled_and_fused_on_the_gpu(recipe, photos, words):
     assert_matches_plain(recipe, photos, "cuda", *words, shape=REAL_LENGTHS)
 
 
-def test_only_full_recomputation_repeats_matrix_products(photos):
+def test_only_full_activation_checkpointing_repeats_matrix_products(photos):
     flops = {}
     for mode in ("none", "selective", "full"):
         with FlopCounterMode(display=False) as counter:

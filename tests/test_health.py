@@ -47,7 +47,7 @@ def test_several_in_a_row_stop_the_run_however_seldom_it_logs(refusal, monkeypat
     ],
     ids=["uniform", "one-prototype", "healthy"],
 )
-def test_signs_of_the_targets(bottleneck, entropy, information, use):
+def test_diagnostics_of_the_targets(bottleneck, entropy, information, use):
     padded, real = torch.cat([bottleneck, torch.randn(3, 4)]), torch.arange(11) < 8
     rows = teacher_rows(padded[None], torch.eye(4), real)
     diagnostics = target_diagnostics([rows], torch.tensor(0.01), torch.zeros(4), Chunking(chunk_bytes=48))
@@ -72,7 +72,7 @@ def test_collapse_is_named_by_head_but_not_during_the_warm_up(train, capsys):
     assert last["feature_rank"] > 1 and 0 < last["prototype_use_cls"] <= 1
 
 
-def test_how_often_signs_are_taken_does_not_alter_the_run(train):
+def test_how_often_diagnostics_are_taken_does_not_alter_the_run(train):
     assert_same(weights(train("often", *AT_PEAK_LR)), weights(train("seldom", *AT_PEAK_LR, "log.every=5")))
 
 

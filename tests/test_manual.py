@@ -41,6 +41,12 @@ def test_links_lead_somewhere(page):
             assert anchor in {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
 
+def test_the_fields_words_are_found():
+    manual = "\n".join(page.read_text() for page in PAGES if page.name != "settings.md")
+    assert all(word in manual for word in ("gradient accumulation", "activation checkpointing", "MFU", "HSDP", "EMA"))
+    assert not re.search(r"\b(recomputation|share of peak|teams?|learner)\b", manual)
+
+
 def test_the_commands_in_pages_and_help_name_only_real_settings():
     text = "\n".join([*(page.read_text() for page in PAGES), *(command.help for command in cli._COMMANDS.values())])
     lines = re.findall(r"^ *dinotrain (\w.*)$", text.replace("\\\n", ""), re.MULTILINE)
@@ -54,6 +60,6 @@ def test_the_commands_in_pages_and_help_name_only_real_settings():
         typed = {
             word.partition("=")[0]
             for word in words
-            if "=" in word and not word.startswith(("students.", "cluster.sbatch."))
+            if "=" in word and not word.startswith(("students.", "cluster.sbatch.", "ext."))
         }
         assert typed <= keys, line

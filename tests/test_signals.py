@@ -40,7 +40,7 @@ def test_between_logs_no_host_waits_for_another_and_all_stop_a_step_later(train,
 
 
 @pytest.mark.slow
-def test_teams_stop_together_although_only_one_saves_on_that_step(train, words, tmp_path):
+def test_student_groups_stop_together_although_only_one_saves_on_that_step(train, words, tmp_path):
     """After a change of its settings, one student saves step 2, and so hears of the signal a step before the other."""
     settings = [f"distill.teacher={train('teacher', 'run.steps=1')}", "log.every=6", "run.accept_changes=true"]
     settings += ["students.vit_s_plus=null", "students.vit_l=null", "students.vit_s.model.dim=16"]

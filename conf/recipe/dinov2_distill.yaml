@@ -1,5 +1,5 @@
 # @package _global_
-# DINOv2's distillation. The paper gives length, batch and rate; the rest is from dinov2_vitg14.
+# DINOv2's distillation. The paper gives length, batch and learning rate; the rest is from dinov2_vitg14.
 defaults:
   - dinov2_vitg14
   - _self_

@@ -1,5 +1,6 @@
 # @package _global_
-# DINOv2's finish at 518 px, with every schedule squeezed into its length. Its rate is not published; ours is a tenth.
+# DINOv2's finish at 518 px, with every schedule squeezed into its length.
+# Its learning rate is not published; ours is a tenth.
 defaults:
   - dinov2_vitg14
   - _self_

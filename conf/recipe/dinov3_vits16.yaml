@@ -1,5 +1,5 @@
 # @package _global_
-# Derived, not published: dinov3_vitl16 cut down for one 24 GB card, about 100,000 images and a day.
+# Derived, not published: dinov3_vitl16 cut down for one 24 GB GPU, about 100,000 images and a day.
 defaults:
   - dinov3_vitl16
   - _self_

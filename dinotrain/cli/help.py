@@ -7,6 +7,7 @@ examples:
   dinotrain train recipe=continue init.weights=facebook/dinov2-small data.path=photos
   dinotrain train recipe=dinov3_distill distill.teacher=runs/large model=vit_b data.path=photos
   dinotrain train run.from=runs/photos/checkpoints/step_00002000 run.dir=runs/fork schedule.lr.peak=5e-4
+  dinotrain train --multirun recipe=demo seed=0,1,2 run.dir=runs/seeds
   torchrun --nproc-per-node 8 -m dinotrain train recipe=dinov3_vitl16 data.path=imagenet/train eval.val=imagenet/val
 
 common settings (--settings lists all):
@@ -16,8 +17,9 @@ common settings (--settings lists all):
   run.steps=N          or run.epochs=N; warm-ups scale with it
   run.stop_at=N        save and stop there, with the schedules unchanged
   batch.size=N         images in a step
-  batch.micro=N        images in a forward pass
+  batch.micro=N        images in a forward pass; gradient accumulation makes up the rest
   eval.val=PATH        labelled images to score with k-NN during the run
+  plugins=[FILE.py]    your own datasets, transforms, losses and loggers; ext.NAME.* are their settings
 """
 CLUSTER = """\
 examples:

@@ -91,7 +91,7 @@ def suggestion(word: str, known: Collection[str]) -> str:
         or _ending_in(name, known)
         or difflib.get_close_matches(word, known, n=1)
     )
-    if word in ("epochs", "steps", "warmup"):  # every span ends in these
+    if word in ("epochs", "steps", "warmup"):  # every duration ends in these
         close = _usually_called(word, known) or close
     close = [f"{key}.peak" if f"{key}.peak" in known else key for key in sorted(close, key=len)]
     return f"; did you mean {' or '.join(close[:3])}?" if close else ""

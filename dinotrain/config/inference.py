@@ -15,8 +15,8 @@ class InferenceSettings(PluginSettings, ModelSettings):
     image_size: int | None = setting(None, "Side of the view; null: the model's usual one.", least=1, most=8192)
     crop_share: float = setting(0.875, "Share of the shorter side that the test view shows.", least=0.01, most=1)
     batch: int = setting(64, "The most images in one forward pass.", least=1, most=MOST_BATCH)
-    device: str = setting("auto", "`auto` takes CUDA where there is a card.", choices=("auto", "cpu", "cuda"))
-    precision: str = setting("auto", "`auto` is bf16 on a card that has it.", choices=("auto", "bf16", "float32"))
+    device: str = setting("auto", "`auto` takes CUDA where there is a GPU.", choices=("auto", "cpu", "cuda"))
+    precision: str = setting("auto", "`auto` is bf16 on a GPU that has it.", choices=("auto", "bf16", "float32"))
     workers: int | None = setting(
         None, "Loader processes per rank; null: up to 10 beside a GPU, none on a CPU.", least=0, most=MOST_WORKERS
     )
@@ -54,9 +54,13 @@ class EvalSettings(InferenceSettings):
     step_batch: int | None = setting(
         None, "Images in one step, over all ranks; null: the protocol's.", least=1, most=MOST_BATCH
     )
-    lr: float | None = setting(None, "Peak rate of finetune, segmentation and depth; null: the protocol's.", above=0)
+    lr: float | None = setting(
+        None, "Peak learning rate of finetune, segmentation and depth; null: the protocol's.", above=0
+    )
     augment: bool = setting(True, "False trains on test views; `linear` then runs the backbone only once.")
-    layer_decay: float = setting(0.75, "finetune: each block's rate over that of the block above.", above=0, most=1)
+    layer_decay: float = setting(
+        0.75, "finetune: each block's learning rate over that of the block above.", above=0, most=1
+    )
     ignore: list[int] | None = setting(None, "segmentation: values that are no class; null: 255, and 0 in ADE20k.")
     depth_unit: float = setting(0.001, "depth: metres per step of a 16-bit map; 8 bits span `max_depth`.", above=0)
     max_depth: float = setting(10.0, "depth: the greatest depth that counts, in metres.", above=0.001)

@@ -9,13 +9,13 @@ KERNELS = ("norm", "gelu", "rope", "float8", "adamw", "templates")
 
 @dataclass
 class ComputeConfig:
-    device: str = setting("auto", "`auto` takes CUDA where there is a card.", choices=("auto", "cpu", "cuda"))
+    device: str = setting("auto", "`auto` takes CUDA where there is a GPU.", choices=("auto", "cpu", "cuda"))
     precision: str = setting(
-        "auto", "`auto` is bf16 on a card that has it, otherwise float32.", choices=("auto", "bf16", "float32")
+        "auto", "`auto` is bf16 on a GPU that has it, otherwise float32.", choices=("auto", "bf16", "float32")
     )
     float8: str = setting(
         "none",
-        "Run the blocks' linear maps in float8, with a scale for each row or each tensor, where the card can.",
+        "Run the blocks' linear maps in float8, with a scale for each row or each tensor, where the GPU can.",
         choices=("none", "rowwise", "tensorwise"),
     )
     float8_all_gather: bool = setting(False, "With `tensorwise`, gather those weights in float8 and not in bf16.")
@@ -36,13 +36,13 @@ class ComputeConfig:
     compile: bool | None = setting(None, "Compile blocks, loss and colour work; null: on a GPU only.")
     recompute: str = setting(
         "none",
-        "What the backward pass computes again: all but matrix products and attention (`selective`), or whole blocks.",
+        "Activation checkpointing: of all but matrix products and attention (`selective`), or of whole blocks.",
         choices=("none", "selective", "full"),
         flags=Flag.PER_STUDENT,
     )
     sharding: str = setting(
         "hybrid",
-        "Shard weights over all ranks (`full`), within groups of ranks (`hybrid`), or not at all (`replicate`).",
+        "Shard weights over all ranks (`full`, FSDP), within groups (`hybrid`, HSDP), or not (`replicate`, as DDP).",
         choices=("full", "hybrid", "replicate"),
         flags=Flag.PER_STUDENT,
     )

@@ -33,7 +33,7 @@ class Schedule:
 class ScheduleConfig:
     lr: Schedule = setting(Schedule(peak=1e-3), "Learning rate, before batch scaling.")
     weight_decay: Schedule = setting(Schedule(peak=0.04), "Weight decay.")
-    momentum: Schedule = setting(Schedule(peak=0.994), "Momentum of the moving average.")
+    momentum: Schedule = setting(Schedule(peak=0.994), "Momentum of the teacher's EMA.")
     temperature: Schedule = setting(Schedule(peak=0.04), "The teacher's temperature.")
     patch_temperature: Schedule = setting(
         Schedule(), "The teacher's temperature on patches; a peak of 0 follows the above."
@@ -46,13 +46,13 @@ class ScheduleConfig:
     )
     freeze: Duration = setting(Duration(), "How long the prototypes stay frozen.")
     backbone_freeze: Duration = setting(Duration(), "How long only the heads learn. `schedule.lr` begins after it.")
-    head_lr: float = setting(5e-4, "The rate during that time; it does not scale with the batch.", least=0)
+    head_lr: float = setting(5e-4, "The learning rate during that time; it does not scale with the batch.", least=0)
     lr_scaling: str = setting(
         "sqrt",
-        "The rate is multiplied by batch/256 (`linear`) or by the root of batch/1024 (`sqrt`).",
+        "The learning rate is multiplied by batch/256 (`linear`) or by the root of batch/1024 (`sqrt`).",
         choices=("linear", "sqrt", "none"),
     )
-    scale_lr_end: bool = setting(False, "Apply batch scaling to the final rate as well as to the peak.")
+    scale_lr_end: bool = setting(False, "Apply batch scaling to the final learning rate as well as to the peak.")
     exact_end: bool = setting(
         False,
         "True: the peak comes on the step after the warm-up, and `end` on the decay's last step. False: the peak "

@@ -80,10 +80,10 @@ class RunConfig:
 
 @dataclass
 class BatchConfig:
-    size: int = setting(256, "Images in one step, over all ranks.", least=1, most=MOST_BATCH)
+    size: int = setting(256, "The global batch: images in one step, over all ranks.", least=1, most=MOST_BATCH)
     micro: int = setting(
         64,
-        "Images in one forward pass, which is also KoLeo's pool of neighbours. Capped at `batch.size`.",
+        "Images in one forward pass, and KoLeo's pool of neighbours; gradient accumulation makes up `batch.size`.",
         least=1,
         most=MOST_BATCH,
         flags=Flag.PER_STUDENT,
@@ -158,7 +158,7 @@ class GramConfig:
     crop_size: int | None = setting(
         None, "Side of the Gram teacher's crops; null: twice the global crop.", least=1, most=MOST_SIDE
     )
-    refresh_every: int = setting(10_000, "Steps between copies of the moving average into the Gram teacher.", least=1)
+    refresh_every: int = setting(10_000, "Steps between copies of the EMA into the Gram teacher.", least=1)
     first_refresh: int = setting(0, "No such copy is made before this step.", least=0)
     max_refreshes: int | None = setting(3, "Number of such copies; null: without end.", least=0)
     start_step: int = setting(0, "Steps before the Gram term begins. Until then it costs nothing.", least=0)
@@ -232,8 +232,8 @@ class OptimConfig:
     clip_scope: str = setting(
         "module", "Clip each tensor alone, or the backbone and each head.", choices=("tensor", "module")
     )
-    layer_decay: float = setting(1.0, "Each block's rate over that of the block above.", above=0, most=1)
-    patch_embed_lr: float = setting(0.2, "Further factor on the patch embedding's rate.", least=0)
+    layer_decay: float = setting(1.0, "Each block's learning rate over that of the block above.", above=0, most=1)
+    patch_embed_lr: float = setting(0.2, "Further factor on the patch embedding's learning rate.", least=0)
     freeze_mode: str = setting(
         "zero_lr",
         "Frozen prototypes keep feeding Adam and the clipping norm (`zero_lr`), or their gradient is dropped.",

@@ -1,4 +1,4 @@
-"""The student's own randomness. It is drawn on the CPU and handed in, so recomputation and resuming repeat it."""
+"""The student's own randomness. It is drawn on the CPU and handed in, so a recomputed block or a resume repeats it."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Signs of whether the teacher still tells images apart. Each is taken over the whole batch of all ranks."""
+"""Diagnostics of whether the teacher still tells images apart. Each is taken over the whole batch of all ranks."""
 
 from collections.abc import Sequence
 

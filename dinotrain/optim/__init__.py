@@ -1,1 +1,1 @@
-"""Schedules, parameter groups, clipping, AdamW and the moving average."""
+"""Schedules, parameter groups, clipping, AdamW and the EMA."""

@@ -34,7 +34,7 @@ def param_groups(network: Network, config: OptimConfig) -> dict[ParamGroup, list
 
 
 def layer_lr_scales(backbone: Backbone, layer_decay: float, stem_factor: float = 1) -> dict[Tensor, float]:
-    """The factor on each parameter's rate; 1 for those that are left out."""
+    """The factor on each parameter's learning rate; 1 for those that are left out."""
     blocks = list(backbone.units())
     bottom = layer_decay ** (len(blocks) + 1)
     tokens = backbone.parameters(recurse=False)  # with the position table

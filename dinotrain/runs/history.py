@@ -14,7 +14,7 @@ class Origin(NamedTuple):
 
 
 class Change(NamedTuple):
-    """A fork, or a change of course."""
+    """A fork, or a change of settings or data."""
 
     step: int  # the steps done before it
     what: str

@@ -94,7 +94,7 @@ class TrainState:
             self.ema.train(not frozen and not self.distils)
 
     def begin_gram(self, anchor: StoredBackbone | None) -> None:
-        """The Gram teacher starts as `anchor`, or else as the moving average."""
+        """The Gram teacher starts as `anchor`, or else as the EMA."""
         self.gram_teacher = self.gram_teacher or self._follower(with_heads=False)
         if anchor:
             self.initialise_added(self.gram_teacher)

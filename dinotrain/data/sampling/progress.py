@@ -59,7 +59,7 @@ class DataProgress:
 
 
 def positions_in(saved: Checkpoint, source: Source) -> list[Position]:
-    """A checkpoint that lists none never changed course, so they follow from its settings."""
+    """A checkpoint that lists none never changed its data or batch size, so they follow from its settings."""
     return saved.positions or DataProgress(saved.config, source).positions(saved.step)
 
 

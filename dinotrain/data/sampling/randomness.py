@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Purpose(IntEnum):
-    """Changing a value would change the course of every stored run."""
+    """Changing a value would change the batches of every stored run."""
 
     ORDER = 1
     CROPS = 2

@@ -52,7 +52,7 @@ def _as_in_the_run(config: Config, source: Source, step: int) -> tuple[Config, S
         return config, DataProgress(config, source, skip=config.run.skip).feed
     saved = Checkpoint.open(run.checkpoint_path(max((one for one in steps if one < step), default=steps[0])))
     if step <= (changed := max((one.step for one in saved.changes if changes_batches(one.what)), default=-1)):
-        raise UserError(f"{run.path} changed course after step {changed}, and has no checkpoint before")
+        raise UserError(f"{run.path} changed its batches after step {changed}, and has no checkpoint before")
     config = replace(config, init=replace(config.init, first_step=saved.config.init.first_step))
     return config, DataProgress(config, source, saved.step, positions_in(saved, source)).feed
 

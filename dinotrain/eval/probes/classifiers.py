@@ -32,7 +32,7 @@ _AREA, _MOMENTUM = (0.08, 1.0), 0.9
 
 
 def linear(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:
-    """Every rate, on the CLS tokens of the last 1 and 4 blocks, with and without the mean patch feature."""
+    """Every learning rate, on the CLS tokens of the last 1 and 4 blocks, with and without the mean patch feature."""
     spec, classes = run.stored.spec, len(train.source.classes)
     blocks = min(4, spec.depth) if spec.has_attention else 1
     inputs = [(count, with_patches) for count in sorted({1, blocks}) for with_patches in (False, True)]

@@ -1,4 +1,4 @@
-"""A team is the ranks that train one student. Most jobs have one, which is all their ranks."""
+"""A student group is the ranks that train one student. Most jobs have one, which is all their ranks."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ class StudentGroup:
     config: Config
     runtime: Runtime
     name: str = ""
-    # With several teams:
+    # With several student groups:
     mesh: DeviceMesh | None = None
     sizes: Sequence[int] = ()
     teacher_micro: int = 0
@@ -43,7 +43,7 @@ def plan_student_groups(config: Config, world: World, gpu: GpuInfo | None, here:
 
 @contextmanager
 def join_student_group(student_groups: list[StudentGroup], world: World) -> Iterator[StudentGroup]:
-    """Within, the collectives of `dinotrain.distributed` span this rank's team."""
+    """Within, the collectives of `dinotrain.distributed` span this rank's student group."""
     if not student_groups[0].sizes:
         yield student_groups[0]
         return

@@ -1,4 +1,4 @@
-"""What a step costs in work and memory, and how fast a card could do it at best."""
+"""What a step costs in work and memory, and how fast a GPU could do it at best."""
 
 import resource
 

@@ -1,4 +1,4 @@
-"""Takes a network from the meta device to its ranks: float8, kernels, recomputation, compilation, then FSDP."""
+"""From the meta device to the ranks: float8, kernels, activation checkpointing, compilation, then FSDP."""
 
 import itertools
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from dinotrain.optim.mixed_precision import WorkingCopy
 from dinotrain.train.infra.float8 import Float8Gather, convert_to_float8
 from dinotrain.train.infra.runtime import Runtime
 
-# Parts of the names of the operators whose results selective recomputation keeps. Attention's differ by back end.
+# Parts of the names of the operators whose results `selective` keeps. Attention's differ by back end.
 _COSTLY_OPERATORS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "attention", "varlen_attn", "flash_fwd")
 
 

@@ -32,7 +32,7 @@ class Agreement:
         self._pending.append((step, unreadable, sums))
 
     def wait(self, step: int) -> signal.Signals | None:
-        """The signal to stop for, if any rank had one by the end of `step`. A team's ranks call it alike."""
+        """The signal to stop for, if any rank had one by the end of `step`. A student group's ranks call it alike."""
         while self._pending and self._pending[0][0] <= step:
             number, own, sums = self._pending.popleft()
             (unreadable, failed), (loaders_failed, *received) = sums.wait()

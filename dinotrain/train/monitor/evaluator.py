@@ -1,4 +1,4 @@
-"""Scores and pictures of the moving average during a run."""
+"""Scores and pictures of the EMA during a run."""
 
 from dataclasses import dataclass
 

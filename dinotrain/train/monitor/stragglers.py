@@ -21,7 +21,7 @@ Item = TypeVar("Item")
 READINGS = 10  # that are judged together
 _STEADY = 0.9  # the share of them in which a rank must be slow
 _LATE_BY = 0.15  # of a step
-SLOWER_DEVICE = {"cuda": 1.25, "cpu": 2.0}  # the cores of a shared processor differ by more than cards do
+SLOWER_DEVICE = {"cuda": 1.25, "cpu": 2.0}  # the cores of a shared processor differ by more than GPUs do
 
 
 class Reading(NamedTuple):

@@ -11,7 +11,7 @@ _EARLY = 0.2  # of the earlier stage, as 200,000 of the 7B run's million steps
 
 
 def find_anchor(config: Config, steps_done: int) -> StoredBackbone | None:
-    """None for the moving average as it is at the start step, and for a snapshot that the run has yet to take."""
+    """None for the EMA as it is at the start step, and for a snapshot that the run has yet to take."""
     gram = config.gram
     if not config.gram_size:
         return None
@@ -44,11 +44,11 @@ def describe_anchor(config: Config, anchor: StoredBackbone | None) -> str:
     gram = config.gram
     if anchor:
         given = gram.weights or (None if gram.start_step else config.init.weights)
-        source = (given or "this run's moving average") + f" at step {anchor.step:,}" * bool(anchor.step)
+        source = (given or "this run's EMA") + f" at step {anchor.step:,}" * bool(anchor.step)
         source += f" ({gram.network})" * (gram.network != "teacher")
     else:
         step = gram.start_step if gram.anchor_step is None else gram.anchor_step
-        source = f"this run's moving average at step {step:,}"
+        source = f"this run's EMA at step {step:,}"
     times = "without end" if gram.max_refreshes is None else f"{gram.max_refreshes} times"
     refreshes = (
         "never refreshed" if gram.max_refreshes == 0 else f"refreshed every {gram.refresh_every:,} steps, {times}"
