@@ -26,6 +26,7 @@ BF16, COMPILED = "compute.precision=bf16", "compute.compile=true"
 FOR_FLOAT8 = BF16, "model.qkv_bias=none", "model.ffn_align=16"
 # Of the worst tensor's gradient. Rounding alone gives up to 3.6% in bf16, and 15% in float8 against bf16.
 BF16_LIMIT, FLOAT8_LIMIT = 0.05, 0.2
+SCALE_LIMIT = 0.045  # rounding alone gives up to 3.2% in float8
 
 
 def two_steps(recipe, photos, *words, mistake=None):
@@ -47,6 +48,12 @@ def two_steps(recipe, photos, *words, mistake=None):
 def worst_error(found, wanted):
     """Tensor by tensor, so that no large gradient hides a wrong small one."""
     return max(float((found[name] - wanted[name]).norm() / wanted[name].norm()) for name in wanted)
+
+
+def worst_scale_error(found, wanted):
+    """Of the blocks' matrices, along the true gradient. Rounding averages out there, and a mistake does not."""
+    names = [name for name in wanted if ".blocks." in name and wanted[name].ndim == 2]
+    return max(abs(float((found[name] * wanted[name]).sum() / wanted[name].square().sum()) - 1) for name in names)
 
 
 def assert_matches_plain(recipe, photos, device, *words, shape=()):
@@ -84,25 +91,29 @@ def test_float8(photos, device, scaling):
     bf16_losses, bf16_gradient = two_steps("dinov3", photos, *words[:3])
     assert losses == pytest.approx(bf16_losses, abs=0.1)
     assert 0.01 < worst_error(gradient, bf16_gradient) < FLOAT8_LIMIT
+    assert worst_scale_error(gradient, bf16_gradient) < SCALE_LIMIT
 
 
-def forgetting_rows(count):
-    """The backward pass of one product leaves out the last of its 147 rows, as a kernel might its last tile."""
+def with_a_wrong_scale(state):
+    """One product's backward pass is 7% off, as with 480 taken for the largest float8 value, which is 448."""
 
     def spoil(layer, inputs, output):
-        output.register_hook(lambda grad: torch.cat([grad[:-count], torch.zeros_like(grad[-count:])]))
+        output.register_hook(lambda grad: grad * (480 / 448))
 
-    return lambda state: state.student.backbone.blocks[0].ffn.down.register_forward_hook(spoil)
+    state.student.backbone.blocks[0].ffn.down.register_forward_hook(spoil)
 
 
 @pytest.mark.parametrize(
-    ("words", "plain", "rows", "limit"),
-    [((BF16,), REFERENCES, 8, BF16_LIMIT), ((*FOR_FLOAT8, "compute.float8=rowwise"), FOR_FLOAT8, 32, FLOAT8_LIMIT)],
+    ("words", "plain", "error", "limit"),
+    [
+        ((BF16,), REFERENCES, worst_error, BF16_LIMIT),
+        ((*FOR_FLOAT8, "compute.float8=rowwise"), FOR_FLOAT8, worst_scale_error, SCALE_LIMIT),
+    ],
     ids=["bf16", "float8"],
 )
-def test_a_small_mistake_exceeds_the_limit(photos, words, plain, rows, limit):
-    _, spoilt = two_steps("dinov3", photos, *words, mistake=forgetting_rows(rows))
-    assert worst_error(spoilt, two_steps("dinov3", photos, *plain)[1]) > limit
+def test_a_small_mistake_exceeds_the_limit(photos, words, plain, error, limit):
+    _, spoilt = two_steps("dinov3", photos, *words, mistake=with_a_wrong_scale)
+    assert error(spoilt, two_steps("dinov3", photos, *plain)[1]) > limit
 
 
 @pytest.mark.slow
