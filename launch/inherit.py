@@ -13,6 +13,7 @@ from dinotrain.runs.folder import RunFolder, run_of
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.runs.remote import located
 from dinotrain.train.start.changes import fork_parent
+from dinotrain.train.start.matching import heads_settings
 from dinotrain.weights.backbone import choosing_by, find_checkpoint, open_backbone
 from dinotrain.weights.stored import StoredBackbone
 
@@ -36,39 +37,51 @@ def inherited_settings(config: Config, typed: Collection[str]) -> dict[str, Any]
             settings |= _from_teacher(config, own or awaited_config(config, config.distill.teacher))
     if config.init.weights:
         with choosing_by("init.network"):
-            settings |= _from_start(config, own, config.model.heads if "model.heads" in typed else None)
+            settings |= _from_start(config, own, typed)
     return settings
 
 
 def _from_teacher(config: Config, own: Config | None) -> dict[str, Any]:
     saved = None if own else find_checkpoint(located(config.distill.teacher or ""))
-    theirs = own or (saved and saved.config)
-    if not theirs:
-        return {
-            key: value
-            for key, value in _described(open_backbone(config.distill.teacher or "", config.distill.network)).items()
-            if key in flagged(Config, Flag.FROM_TEACHER)
+    if theirs := own or (saved and saved.config):
+        settings, heads = _with_flag(theirs, Flag.FROM_TEACHER), theirs.heads
+    else:
+        stored = open_backbone(config.distill.teacher or "", config.distill.network)
+        settings = {
+            key: value for key, value in _described(stored).items() if key in flagged(Config, Flag.FROM_TEACHER)
         }
-    settings = _with_flag(theirs, Flag.FROM_TEACHER) | {"heads.cls.prototypes": theirs.heads.cls.prototypes}
-    if theirs.heads.for_patches is None:
+        if not stored.heads:
+            return settings
+        heads = stored.heads.spec
+    settings["heads.cls.prototypes"] = heads.cls.prototypes
+    if heads.for_patches is None:
         return settings | {"heads.patch_mode": "none"}
     if config.heads.patch_mode == "separate":
-        settings["heads.patch.prototypes"] = theirs.heads.for_patches.prototypes
+        settings["heads.patch.prototypes"] = heads.for_patches.prototypes
     return settings
 
 
-def _from_start(config: Config, own: Config | None, heads: int | None = None) -> dict[str, Any]:
+def _from_start(config: Config, own: Config | None, typed: Collection[str]) -> dict[str, Any]:
     init, known = config.init, own or awaited_config(config, config.init.weights)
     saved = None if known or init.carry == "backbone" else find_checkpoint(located(init.weights or ""))
     if theirs := known or (saved and saved.config):
         settings = _section(theirs, "model") | _with_flag(theirs, Flag.FROM_TEACHER)
-        settings |= _section(theirs, "heads") if init.carry != "backbone" else {}
+        if own and own.init.carry == "teacher" and init.carry == "backbone":  # it took an official file's heads
+            settings["init.carry"] = "teacher"
+        settings |= _section(theirs, "heads") if settings.get("init.carry", init.carry) != "backbone" else {}
         if init.carry == "everything":
             settings |= _with_flag(theirs, Flag.CARRIED)
             if (rule := theirs.optim.name) in theirs.ext:
                 settings["ext"] = {rule: theirs.ext[rule]} | config.ext
     else:
-        settings = _described(open_backbone(init.weights or "", init.network, heads))
+        stored = open_backbone(init.weights or "", init.network, config.model.heads if "model.heads" in typed else None)
+        settings, wants_others = _described(stored), any(key.startswith(("heads.", "init.carry")) for key in typed)
+        # A student's heads must fit its teacher's.
+        takes_heads = init.carry == "teacher" or not (stored.checkpoint or wants_others or config.distill.teacher)
+        if stored.heads and takes_heads:
+            settings |= heads_settings(stored.heads.spec, config) | {
+                "init.carry": init.carry.replace("backbone", "teacher")
+            }
         settings["model.local_norm"] |= config.model.local_norm
     model = BackboneSpec(kind=settings["model.kind"])
     if init.carry != "everything":

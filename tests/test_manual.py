@@ -55,7 +55,9 @@ def test_the_commands_in_pages_and_help_name_only_real_settings():
         name, *words = shlex.split(re.sub(r"\$\(.*?\)", "", line), comments=True)
         launched = words[:1] if name == "launch" and words[0] in cli._COMMANDS else []
         commands = [cli._command_for(one, words) for one in (name, *launched)]
-        kinds = {one.settings for one in commands} | {Config for one in commands if one.takes_recipe}
+        kinds = {one.settings for one in commands} | {
+            Config for one in commands if one.takes_recipe or name == "import"
+        }
         keys = {key for kind in kinds for key, _, _ in walk(kind())} | set(GROUPS)
         typed = {
             word.partition("=")[0]

@@ -22,6 +22,7 @@ from dinotrain.config.schema import Config
 from dinotrain.config.tools import (
     BatchPictureSettings,
     ExportSettings,
+    ImportSettings,
     IndexSettings,
     NoSettings,
     PackSettings,
@@ -143,7 +144,7 @@ def _command_for(name: str, words: Sequence[str]) -> "_Command":
 def _settings(command: "_Command", options: argparse.Namespace) -> Any:
     """A command that also takes a recipe or run folders finds those left in `options.overrides`."""
     own = options.overrides
-    if command.settings in (BatchPictureSettings, ReportSettings, NoSettings):
+    if command.settings in (BatchPictureSettings, ImportSettings, ReportSettings, NoSettings):
         keys = {key for key, _, _ in walk(command.settings())}
         own = [word for word in own if "=" in word and word.partition("=")[0] in keys]
         options.overrides = [word for word in options.overrides if word not in own]
@@ -300,6 +301,19 @@ def _export(settings: ExportSettings, options: argparse.Namespace) -> None:
     print(*export(settings), sep="\n")
 
 
+def _import(settings: ImportSettings, options: argparse.Namespace) -> None:
+    from dinotrain.config.words import unquoted
+    from dinotrain.importing.command import import_official
+
+    sources = [word for word in options.overrides if not re.match(r"--|\+*[\w.]+=", word) or Path(word).exists()]
+    if len(sources) != 1:
+        raise UserError(
+            "name one output folder, checkpoint or YAML, as in: dinotrain import official out=runs/a gpus=8"
+        )
+    check_path("", source := unquoted(sources[0]))
+    print(*import_official(source, settings, [word for word in options.overrides if word not in sources]), sep="\n")
+
+
 class _Command(NamedTuple):
     run: Callable[[Any, argparse.Namespace], int | None]
     settings: type
@@ -323,6 +337,7 @@ _COMMANDS = {
     "visualize": _Command(_visualize, PictureSettings, "draw a model's features, or a batch", cli_help.VISUALIZE, True),
     "report": _Command(_report, ReportSettings, "write one HTML page about runs", cli_help.REPORT),
     "export": _Command(_export, ExportSettings, "write a backbone for another library", cli_help.EXPORT),
+    "import": _Command(_import, ImportSettings, "take over a run of an official trainer", cli_help.IMPORT),
 }
 _BATCH_PICTURE = _COMMANDS["visualize"]._replace(run=_draw_batch, settings=BatchPictureSettings)
 _SWEPT = {

@@ -88,6 +88,7 @@ EXPORT = """\
 examples:
   dinotrain export model=runs/photos out=exported
   dinotrain export model=runs/7b/checkpoints/step_00200000 out=7b-timm format=timm dtype=bf16
+  dinotrain export model=runs/photos out=for-official format=official_teacher
 """
 CURATE = """\
 examples:
@@ -97,4 +98,13 @@ examples:
   dinotrain train recipe=dinov3_vits16 data.path=curated
 
 After an interruption or with other settings, the same command does only what is missing or has changed.
+"""
+IMPORT = """\
+examples:
+  dinotrain import official/output out=runs/moved gpus=256 data.path=/data/shards    # DINOv3; the newest ckpt/N
+  dinotrain import dino/checkpoint.pth out=runs/moved data.path=imagenet/train       # DINO or iBOT
+  dinotrain import vitl14.yaml out=conf/recipe/mine.yaml gpus=96                     # only the settings, as a recipe
+  dinotrain train run.dir=runs/moved
+
+Settings of `train` may follow, and replace the translated ones.
 """

@@ -27,6 +27,7 @@ class Schedule:
     warmup: Duration = setting(Duration(), "The linear part; none if unset.")
     decay: Duration = setting(Duration(), "The cosine part; the rest of the run if unset.")
     per_epoch: bool = setting(False, "Change the value only between passes over the data.")
+    exact_end: bool | None = setting(None, "As `schedule.exact_end`, for this schedule alone; null follows that.")
 
 
 @dataclass

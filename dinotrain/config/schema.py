@@ -209,7 +209,7 @@ class InitConfig:
     )
     carry: str = setting(
         "backbone",
-        "What is taken from it: its teacher's `backbone`; its `teacher` with any heads; or `everything`, which adds "
+        "What is taken from it: its teacher's `backbone`; its `teacher` with any heads, as is usual for an official file; or `everything`, which adds "
         "student, optimizer and data position.",
         choices=("backbone", "teacher", "everything"),
     )

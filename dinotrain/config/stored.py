@@ -65,7 +65,7 @@ def carried_settings(stored: Stored, composed: Config, given: Mapping[str, str])
         left_out |= {key for key, value, _ in leaves(Config()) if key.startswith("data.") and now[key] != value}
         left_out |= {"data.mean", "data.std"}
     site_data = composed.cluster.data or os.environ.get("DINOTRAIN_DATA")
-    if "cluster.data" in given or (site_data and site_data == composed.data.path and _is_gone(own.data.path)):
+    if "cluster.data" in given or (site_data and site_data == composed.data.path and is_gone(own.data.path)):
         left_out.add("data.path")
     for key, dependent in _DEPENDENT.items():
         if key in given and now[key] != values.get(key) and (key != "wandb.project" or now[key] is None):
@@ -98,13 +98,13 @@ def seen_from_here(config: Config, run: Path) -> Config:
             and not is_url(path)
             and not path.startswith(("/", "~", *NAMED_SOURCES))
         ):
-            start = next((start for start in starts if not _is_gone(str(start / path))), None)
+            start = next((start for start in starts if not is_gone(str(start / path))), None)
             if start and start.resolve() != Path.cwd():
                 assign(config, key, str(start / path))
     return config
 
 
-def _is_gone(path: str | None) -> bool:
+def is_gone(path: str | None) -> bool:
     """Of a pattern, only the folder before it is looked for."""
     if path is None or is_url(path) or path.startswith(NAMED_SOURCES):
         return path is None

@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from dinotrain.config.data import EXT_HELP, PLUGINS_HELP, SourceConfig
-from dinotrain.config.fields import MOST_STEPS, MOST_WORKERS, setting
+from dinotrain.config.fields import MOST_BATCH, MOST_STEPS, MOST_WORKERS, setting
 from dinotrain.config.network import NETWORK_HELP
 
 
@@ -52,6 +52,14 @@ class BatchPictureSettings:
     images: int = setting(8, "Rows of the picture.", least=1, most=256)
 
 
+@dataclass
+class ImportSettings:
+    out: str = setting("", "The run folder to write; for a YAML alone, the recipe's file.", is_path=True, required=True)
+    gpus: int | None = setting(None, "How many GPUs that run had.", least=1, most=MOST_BATCH)
+    accept: list[str] = setting([], "Their settings to go on without, although the result may change.", is_text=True)
+    version: int | None = setting(None, "Whether a short YAML is DINOv2's or DINOv3's.", least=2, most=3)
+
+
 MODEL_HELP = "A run folder, a checkpoint, an exported folder, a file of weights or a Hugging Face id."
 
 
@@ -66,7 +74,11 @@ class ModelSettings:
 @dataclass
 class ExportSettings(ModelSettings):
     out: str = setting("", "The folder to write.", is_path=True, required=True)
-    format: str = setting("huggingface", "The library to write for.", choices=("huggingface", "timm", "official"))
+    format: str = setting(
+        "huggingface",
+        "The library to write for; `official_teacher` is a teacher_checkpoint.pth with heads, and its config.",
+        choices=("huggingface", "timm", "official", "official_teacher"),
+    )
     dtype: str = setting("float32", "The type of the weights.", choices=("float32", "bf16"))
     image_size: int | None = setting(
         None, "The side that the export states, and is exact at; null: the model's usual one.", least=1, most=8192

@@ -59,7 +59,8 @@ def values_at(config: Config, step: int, images: int) -> StepValues:
         if curve.per_epoch:
             time = time * size // images
             warmup, decay = (max(round(steps * size / images), min(steps, 1)) for steps in (warmup, decay))
-        return _schedule_value(curve, time, warmup, decay, schedule.exact_end)
+        exact_end = schedule.exact_end if curve.exact_end is None else curve.exact_end
+        return _schedule_value(curve, time, warmup, decay, exact_end)
 
     thaw, anchored = schedule.backbone_freeze.steps or 0, config.gram.start_step
     return StepValues(

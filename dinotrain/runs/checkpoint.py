@@ -7,12 +7,13 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import IO, Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -25,7 +26,7 @@ from dinotrain.runs.folder import CHECKPOINT_FILES
 from dinotrain.runs.history import Change, Origin, Position
 from dinotrain.runs.index import INDEX, TABLE, Index
 from dinotrain.runs.remote import store_of, url_of
-from dinotrain.runs.shards import Written, index_of, read_shards, write_shard
+from dinotrain.runs.shards import Written, index_of, read_shards, write_pieces, write_shard
 from dinotrain.utils.files import (
     fresh_staging_folder,
     publish_folder,
@@ -52,7 +53,7 @@ class Checkpoint:
     step: int  # steps done
     config: Config
     images: int
-    data_fingerprint: str
+    data_fingerprint: str  # empty for an imported run, which takes the images that it is first resumed with
     frozen_teacher: NetworkSpec | None = None
     checksums: dict[str, str] = field(default_factory=dict)  # SHA-256 by file; known once it is saved
     lineage: list[Origin] = field(default_factory=list)
@@ -108,6 +109,12 @@ class Checkpoint:
             if group_rank() == 0:
                 shutil.rmtree(folder, ignore_errors=True)
             raise _failure(f"cannot write {self.path}", error, ". Earlier checkpoints are intact") from error
+
+    def save_one_by_one(self, shapes: Mapping[str, Sequence[int]], get: Callable[[str], Tensor]) -> None:
+        """In one process, which never holds more than a tensor."""
+        fresh_staging_folder(self.path)
+        parts = write_pieces(folder := staging_path(self.path), shapes, get)
+        self.publish(folder, {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}, parts)
 
     def verify(self, together: bool = False) -> None:
         """Raises DamagedCheckpoint. With `together`, every rank calls it and they share out the files."""

@@ -10,7 +10,8 @@ import io
 import json
 import pickle
 from dataclasses import dataclass
-from typing import Any
+from pathlib import PurePosixPath
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ CHUNK = np.dtype(
     [(name, "<u4") for name in ("tensor", "file", "first", "rows")] + [("offset", "<u8"), ("length", "<u8")]
 )
 _RECORDS = (
-    *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata"),
+    *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "BytesStorageMetadata"),
     *("ChunkStorageMetadata", "TensorProperties", "_MEM_FORMAT_ENCODING"),
 )
 _HARMLESS = {
@@ -63,8 +64,8 @@ class Index:
 
     @classmethod
     def from_pickle(cls, data: bytes) -> "Index":
-        """For a checkpoint without the table. It runs nothing that the pickle names."""
-        stored = _RecordsOnly(io.BytesIO(data)).load()
+        """For a checkpoint without the table."""
+        stored = load_metadata(io.BytesIO(data))
         entries, files, chunks = stored.state_dict_metadata, dict[str, int](), []
         for number, (name, entry) in enumerate(entries.items()):
             for chunk in (chunk for chunk in entry.chunks if chunk.sizes.numel()):
@@ -107,8 +108,15 @@ def _as_metadata(index: Index) -> metadata.Metadata:
     return metadata.Metadata(entries, storage_data=places)
 
 
+def load_metadata(file: IO[bytes]) -> Any:
+    """It runs nothing that the pickle names."""
+    return _RecordsOnly(file).load()
+
+
 class _RecordsOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if module in ("pathlib", "pathlib._local") and name.endswith("Path"):  # where another trainer wrote it
+            return PurePosixPath
         if (module, name) not in _HARMLESS:
             raise pickle.UnpicklingError(f"it asks for {module}.{name}, and no checkpoint may run code")
         return super().find_class(module, name)

@@ -3,7 +3,8 @@
 import hashlib
 import io
 import math
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from dinotrain.runs.index import CHUNK, Index
 from dinotrain.utils.files import replacing
 
 Read = Callable[[str, int, int], bytes]  # from a file's name, an offset and a length
+_PIECE_BYTES, _FILE_BYTES = 2 << 20, 1 << 30
 
 
 class Written(NamedTuple):
@@ -39,6 +41,26 @@ def write_shard(folder: Path, tensors: Mapping[str, Tensor], rank: int) -> Writt
                 digest.update(data.getbuffer())
                 file.write(data.getbuffer())
     return Written(name, digest.hexdigest(), np.array(chunks, CHUNK))
+
+
+def write_pieces(folder: Path, shapes: Mapping[str, Sequence[int]], get: Callable[[str], Tensor]) -> list[Written]:
+    """One whole tensor at a time. Small chunks in several files let any number of ranks share the reading."""
+    waiting, parts = deque(enumerate(sorted(shapes))), list[Written]()
+    while waiting:
+        name, digest, chunks = f"__{len(parts)}_0.distcp", hashlib.sha256(), []
+        with replacing(folder / name) as file:
+            while waiting and file.tell() < _FILE_BYTES:
+                number, key = waiting.popleft()
+                tensor, first = get(key).float().reshape(shapes[key]), 0
+                rows = max(_PIECE_BYTES // (4 * math.prod(tensor.shape[1:])), 1)
+                for piece in tensor.split(rows) if tensor.ndim else [tensor]:
+                    torch.save(piece.clone(memory_format=torch.contiguous_format), data := io.BytesIO())
+                    chunks.append((number, len(parts), first, len(local_rows(piece)), file.tell(), data.tell()))
+                    digest.update(data.getbuffer())
+                    file.write(data.getbuffer())
+                    first += rows
+        parts.append(Written(name, digest.hexdigest(), np.array(chunks, CHUNK)))
+    return parts
 
 
 def index_of(tensors: Mapping[str, Tensor], parts: list[Written]) -> Index:

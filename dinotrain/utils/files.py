@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 from dinotrain.errors import UserError
 
 STAGING = ".dinotrain.partial"
-_MANIFESTS = {"backbone.json", "checkpoint.json"}
+_MANIFESTS = {"backbone.json", "checkpoint.json", "run.json"}
 
 
 class NewerFormat(UserError):

@@ -17,6 +17,7 @@ from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located
 from dinotrain.weights import folder, foreign, hub
+from dinotrain.weights.sharded import is_sharded, newest_sharded
 from dinotrain.weights.stored import StoredBackbone, changed_by
 
 
@@ -38,7 +39,10 @@ def open_backbone(model: str | PathLike[str], network: str = "teacher", heads: i
         if network != "teacher":
             raise UserError(f"{model} holds one network; network={network} needs a checkpoint, or a run with one")
         return max(found, key=lambda stored: stored.step)
-    if path.is_file() or (path / foreign.SETTINGS).exists():
+    if not (path / foreign.SETTINGS).exists():  # an official output folder, or an export for the official code
+        teachers = (path / name for name in ("teacher_checkpoint.pth", "sharded_teacher_checkpoint"))
+        path = newest_sharded(path) or next(filter(Path.exists, teachers), path)
+    if path.is_file() or (path / foreign.SETTINGS).exists() or is_sharded(path):
         return foreign.read_foreign(path, str(model), heads, network)
     if students := [one.parent for one in sorted(path.glob("*/run.json")) if one.parent != run.teacher_heads]:
         raise UserError(f"{path} holds several runs; name one, such as {students[0]}")
@@ -49,9 +53,12 @@ def open_backbone(model: str | PathLike[str], network: str = "teacher", heads: i
     return foreign.read_foreign(hub.download(str(model)), str(model), heads, network)
 
 
-def open_as_asked(model: str | PathLike[str], network: str, heads: int | None) -> tuple[StoredBackbone, list[str]]:
+def open_as_asked(
+    model: str | PathLike[str], network: str, heads: int | None, with_heads: bool = False
+) -> tuple[StoredBackbone, list[str]]:
     """For a user's own `heads=`, which is obeyed or refused. It also returns lines to show."""
-    stored = open_backbone(model, network, heads)
+    saved = find_checkpoint(located(model)) if with_heads else None  # a run's backbone/ has none
+    stored = in_checkpoint(saved, network) if saved else open_backbone(model, network, heads)
     if heads is not None and not (stored.spec.has_attention and stored.spec.heads == heads):
         own = stored.spec.heads if stored.spec.has_attention else "no"
         raise UserError(f"{model} says that it has {own} attention heads; leave out heads={heads}")

@@ -14,18 +14,22 @@ from torch import Tensor
 
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.tools import ExportSettings
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, warning
 from dinotrain.models.network import build_backbone
 from dinotrain.runs.remote import located
 from dinotrain.utils.files import STAGING, fresh_staging_folder, publish_folder, staging_path, write_text
 from dinotrain.weights.backbone import open_as_asked
 from dinotrain.weights.card import model_card, recorded_scores
+from dinotrain.weights.export_teacher import SETTINGS_FILE, TEACHER_FILE, write_teacher
 from dinotrain.weights.folder import LAYOUTS, MANIFEST, TRAINING_FILE, as_written, weights_file, write_folder
 from dinotrain.weights.foreign import CARD, read_foreign
+from dinotrain.weights.heads import head_shapes
+from dinotrain.weights.layouts.base import shapes_of
 from dinotrain.weights.stored import StoredBackbone, streaming
 
 _TOLERANCE = 1e-4
-_MOST_BYTES_LOADED = 6 << 30  # a larger model is checked block by block, with our own reader
+_TEACHER = "official_teacher"
+_MOST_BYTES_LOADED = 3 << 29  # a larger model is checked block by block, with our own reader
 _MOST_PATCHES = 128  # along a side; the check runs the model at that size, on a CPU
 _LIBRARIES = {"huggingface": "transformers", "timm": "timm"}
 
@@ -39,15 +43,19 @@ def export(settings: ExportSettings) -> list[str]:
         raise UserError(f"out={settings.out} is not an empty folder; choose another")
     dtype = torch.bfloat16 if settings.dtype == "bf16" else torch.float32
     with ExitStack() as held:
-        stored, remarks = open_as_asked(settings.model, settings.network, settings.heads)
+        stored, remarks = open_as_asked(settings.model, settings.network, settings.heads, kind == _TEACHER)
         if stored.checkpoint:
             pinned = held.enter_context(stored.checkpoint.pinned())
             pinned.verify()
             stored = StoredBackbone.in_checkpoint(pinned, stored.network)
         stored = replace(stored, image_size=_stated_size(stored, settings.image_size))
-        LAYOUTS[kind](stored.spec)
+        LAYOUTS["official" if kind == _TEACHER else kind](stored.spec)
         fresh_staging_folder(out)
         held.callback(shutil.rmtree, staging_path(out), ignore_errors=True)
+        if kind == _TEACHER:
+            lines = [*remarks, *_write_teacher(staging_path(out), stored, settings, dtype)]
+            publish_folder(out)
+            return [*lines, f"wrote {out / TEACHER_FILE} and its {SETTINGS_FILE}"]
         layout = write_folder(staging_path(out), stored, kind, dtype)
         with _quiet_libraries():
             lines = [*remarks, *_check(stored, staging_path(out), kind, dtype)]
@@ -57,6 +65,24 @@ def export(settings: ExportSettings) -> list[str]:
         write_text(staging_path(out) / CARD, model_card(stored, kind, settings.dtype, scores, lines))
         publish_folder(out)
     return [*lines, f"wrote {out}; its {MANIFEST} also lets dinotrain open it exactly as the source"]
+
+
+@torch.no_grad()
+def _write_teacher(folder: Path, source: StoredBackbone, settings: ExportSettings, dtype: torch.dtype) -> list[str]:
+    if settings.image_size and source.spec.has_table:
+        raise UserError(f"format={_TEACHER} keeps the position table as it was trained; leave out image_size=")
+    caveats = write_teacher(folder, source, settings.model, dtype)
+    written = read_foreign(folder / TEACHER_FILE, TEACHER_FILE, source.spec.heads)
+    assert source.heads and written.heads
+    pairs = [
+        (source.get, written.get, name) for name in sorted(shapes_of(source.spec).keys() & shapes_of(written.spec))
+    ]
+    pairs += [(source.heads.get, written.heads.get, name) for name in head_shapes(source.spec.dim, written.heads.spec)]
+    for ours, theirs, name in pairs:
+        is_masked = name.endswith("qkv.bias") and source.spec.qkv_bias == "masked_key" and source.spec.has_table
+        if not is_masked and not torch.equal(ours(name).to(dtype), theirs(name)):
+            raise UserError(f"nothing was written: read back, {name} differs from the source's")
+    return [*map(warning, caveats), f"read back, all {len(pairs)} tensors are the source's"]
 
 
 def _stated_size(stored: StoredBackbone, given: int | None) -> int:

@@ -2,20 +2,26 @@
 
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from dinotrain.config.data import DataConfig
+from dinotrain.config.network import BackboneSpec
+from dinotrain.config.official.tables import NORM_EPS
+from dinotrain.config.official.translation import read_settings
 from dinotrain.errors import UserError
 from dinotrain.runs.history import Origin
+from dinotrain.weights.heads import read_heads
 from dinotrain.weights.hub import CARD, PROCESSOR, SETTINGS, WEIGHT_FILES, shard_names
 from dinotrain.weights.hub import download as download
 from dinotrain.weights.layouts import huggingface, huggingface_state, official, timm
 from dinotrain.weights.layouts.base import Layout
 from dinotrain.weights.networks import find_network, has_word, listed
 from dinotrain.weights.recorded import Recorded
+from dinotrain.weights.sharded import is_sharded, read_sharded
 from dinotrain.weights.stored import StoredBackbone
 from dinotrain.weights.tensor_files import Tensors, read_tensors
 
@@ -23,27 +29,58 @@ _INFERENCE_SIZE = 224
 
 
 def read_foreign(path: Path, name: str, heads: int | None = None, network: str = "teacher") -> StoredBackbone:
-    """`path` is a file of weights, or a folder with a config.json. `heads` counts where nothing says how many."""
+    """`path` is a file of weights, a sharded folder, or a folder with a config.json.
+
+    `heads` counts where nothing says how many attention heads there are.
+    """
+    with _naming_oddities(name):
+        if is_sharded(path):
+            return read_network(read_sharded(path), path, name, heads, network)
+        if (settings := _folder_settings(path)).get("model_type", "timm_wrapper") != "timm_wrapper":
+            huggingface.require_known(settings["model_type"], name)
+        return read_network(read_tensors(_weight_files(path) if path.is_dir() else [path]), path, name, heads, network)
+
+
+def settings_near(path: Path) -> Path | None:
+    """The config.yaml of the official output folder that a checkpoint lies in, or the one beside it."""
+    parents = path.absolute().parents
+    tops = [parents[place + 1] for place in range(min(2, len(parents) - 1)) if parents[place].name in ("ckpt", "eval")]
+    return next(filter(Path.is_file, (folder / "config.yaml" for folder in (parents[0], *tops))), None)
+
+
+def read_network(every: Tensors, path: Path, name: str, heads: int | None, network: str) -> StoredBackbone:
+    """`every` are the tensors at `path`."""
+    with _naming_oddities(name):
+        return _read(every, path, name, heads, network)
+
+
+@contextmanager
+def _naming_oddities(name: str) -> Iterator[None]:
     try:
-        return _read(path, name, heads, network)
+        yield
     except (KeyError, IndexError, TypeError, AttributeError, ZeroDivisionError) as error:
         what = f"lacks {error.args[0]}" if isinstance(error, KeyError) else f"has odd settings or shapes ({error})"
         raise UserError(f"{name} {what}, so its architecture cannot be read") from error
 
 
-def _read(path: Path, name: str, heads: int | None, network: str) -> StoredBackbone:
-    folder = path if path.is_dir() else path.parent
-    is_the_folders = path.is_dir() or (path.name in WEIGHT_FILES and (folder / SETTINGS).exists())
-    settings = _json(folder / SETTINGS) if is_the_folders else {}
-    if settings.get("model_type", "timm_wrapper") != "timm_wrapper":
-        huggingface.require_known(settings["model_type"], name)
-    every = read_tensors(_weight_files(path) if path.is_dir() else [path])
+def _folder_settings(path: Path) -> dict[str, Any]:
+    """Those of a transformers or timm folder, if `path` is one or is its file of weights."""
+    file = (path if path.is_dir() else path.parent) / SETTINGS
+    return _json(file) if (path.is_dir() or path.name in WEIGHT_FILES) and file.exists() else {}
+
+
+def _read(every: Tensors, path: Path, name: str, heads: int | None, network: str) -> StoredBackbone:
+    folder, settings = path if path.is_dir() else path.parent, _folder_settings(path)
+    is_the_folders = bool(settings)
     tensors, prefix, others = find_network(every, name, network)
     tensors, recorded = huggingface_state.as_in_files(tensors), Recorded(every.values, prefix)
     settings = settings if is_the_folders else _fitting_settings(folder / SETTINGS, tensors)
     notes = [f"using {listed([prefix])}, and not {listed(others)}"] if others else []
     notes += [f"using {folder / SETTINGS}"] * (bool(settings) and not is_the_folders)
     assumed: dict[str, str] = {}
+    trained_with = {} if settings or network == "frozen" else _training_settings(path, tensors)
+    notes += [f"using {settings_near(path)}"] * bool(trained_with)
+    recorded.values = {**recorded.values, **trained_with}
     if _is_described(settings):
         layout = _described(settings, tensors, name)
     else:
@@ -51,6 +88,9 @@ def _read(path: Path, name: str, heads: int | None, network: str) -> StoredBackb
         layout, assumed = _undescribed(tensors, name, heads, recorded)
     layout.check(tensors.shapes, name if not prefix else f"{name} (under {prefix})")
     spec = layout.spec
+    if trained_with and spec.has_attention:
+        stated = _stated_in(trained_with, spec)
+        spec, assumed = replace(spec, **stated), {topic: assumed[topic] for topic in assumed.keys() & {"heads"}}
     if layout.left_out():
         spec = replace(spec, mask_token="mask_token" in layout.readers, local_norm=False)
     is_about_another = not settings and (folder / SETTINGS).exists()
@@ -64,9 +104,31 @@ def _read(path: Path, name: str, heads: int | None, network: str) -> StoredBackb
     shown = (name if path.name != Path(name).name else path.name) + f" ({network})" * (network != "teacher")
     lineage = [Origin(shown, licence=_licence(folder if settings else path, settings))]
     view = stats["mean"], stats["std"], size
-    return StoredBackbone(
-        spec, *view, 0, lambda ours: layout.readers[ours](tensors.get), lineage, notes=notes, assumed=assumed
+    step = iteration + 1 if type(iteration := every.values.get("iteration")) is int else 0
+    stored = StoredBackbone(spec, *view, step, lambda ours: layout.readers[ours](tensors.get), lineage)
+    return replace(stored, notes=notes, assumed=assumed, heads=read_heads(every, prefix, spec.dim))
+
+
+def _training_settings(path: Path, tensors: Tensors) -> dict[str, Any]:
+    """Those of DINOv2 or DINOv3 that lie with the weights, unless they are about another model."""
+    with suppress(UserError, OSError):
+        given = read_settings(file) if (file := settings_near(path)) else {}
+        patch = tensors.shapes.get("patch_embed.proj.weight", [given.get("student.patch_size")])[-1]
+        if "student.arch" in given and given.get("student.patch_size", 16) == patch:
+            return given
+    return {}
+
+
+def _stated_in(given: dict[str, Any], spec: BackboneSpec) -> dict[str, Any]:
+    """What the tensors cannot tell."""
+    if spec.has_table:
+        offset, antialias = given.get("student.interpolate_offset", 0.1), given.get("student.interpolate_antialias")
+        return {"table_offset": float(offset), "table_antialias": bool(antialias)}
+    base, norm = (
+        given.get("student.pos_embed_rope_base") or spec.rope_base,
+        given.get("student.norm_layer", "layernorm"),
     )
+    return {"rope_base": float(base), "norm_eps": NORM_EPS.get(norm, spec.norm_eps)}
 
 
 def _usual_normalisation(channels: int) -> dict[str, list[float]]:

@@ -15,7 +15,8 @@ from dinotrain.models.modified import plain_weights
 from dinotrain.models.positions import resize_table
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.history import Origin
-from dinotrain.weights.layouts.base import Get, shapes_of
+from dinotrain.weights.heads import StoredHeads, head_shapes
+from dinotrain.weights.layouts.base import Get, Shapes, shapes_of
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class StoredBackbone:
     network: str = "ema"  # its name in `checkpoint`
     notes: Sequence[str] = ()  # how it was found
     assumed: Mapping[str, str] = field(default_factory=dict)  # what its files do not say, by topic
+    heads: StoredHeads | None = None
 
     @classmethod
     def in_checkpoint(cls, saved: Checkpoint, network: str = "ema") -> "StoredBackbone":
@@ -42,14 +44,15 @@ class StoredBackbone:
                 "use that checkpoint; name the run's backbone/ or one of its snapshots/ instead"
             )
 
-        def get(name: str) -> Tensor:
-            saved.load_into({f"{network}.backbone.{name}": (tensor := torch.empty(shapes[name]))})
+        def get(name: str, within: str = "backbone.", shapes: Shapes = shapes) -> Tensor:
+            saved.load_into({f"{network}.{within}{name}": (tensor := torch.empty(shapes[name]))})
             return tensor
 
         lineage = [*saved.lineage, Origin(f"dinotrain's {config.name}" + " (student)" * (network != "ema"), saved.step)]
         stats = config.data.mean, config.data.std
         size, unit_range = config.crops.global_size, config.data.unit_range
-        return cls(config.model, *stats, size, saved.step, get, lineage, saved, unit_range, network)
+        heads = StoredHeads(config.heads, lambda name: get(name, "", head_shapes(config.model.dim, config.heads)))
+        return cls(config.model, *stats, size, saved.step, get, lineage, saved, unit_range, network, heads=heads)
 
     def remarks(self, name: str, *known: str) -> list[str]:
         """Lines for the user, who has settled the topics in `known`."""
@@ -77,6 +80,16 @@ class StoredBackbone:
                 fill_from_whole(weight, self._adapted(name, backbone.spec))
             elif not self.checkpoint:
                 fill_from_whole(weight, self.get(name))
+
+    def load_heads_into(self, network: nn.Module) -> None:
+        """Those of its heads that are stored. The network may be sharded."""
+        assert self.heads
+        weights = named_weights(network)
+        weights = {name: weights[name] for name in head_shapes(self.spec.dim, self.heads.spec) if name in weights}
+        if self.checkpoint:
+            load_network(self.checkpoint, f"{self.network}.", weights)
+        for name, weight in weights.items() if not self.checkpoint else ():
+            fill_from_whole(weight, self.heads.get(name))
 
     def misfits(self, spec: BackboneSpec) -> list[str]:
         """The overrides that `spec` needs to start from these weights."""

@@ -1,13 +1,14 @@
 """Files of named tensors, read and written one tensor at a time. Reading them runs no code."""
 
 import json
+import mmap
 import os
+import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, cast
 
-import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -17,6 +18,7 @@ from dinotrain.utils.files import naming
 from dinotrain.weights.pickles import read_pickle
 
 _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
+_MOST_MAPPED = 256 << 20
 
 
 class Tensors(NamedTuple):
@@ -69,11 +71,28 @@ def _read_pickle(path: Path) -> Tensors:
     content = read_pickle(path)
     shapes = {name: tuple(value.shape) for name, value in content.items() if isinstance(value, Tensor)}
     values = {name: value for name, value in content.items() if name not in shapes}
-    return Tensors(shapes, lambda name: content[name].detach(), values)
+    is_mapped, bytes_read = zipfile.is_zipfile(path), 0
+
+    def get(name: str) -> Tensor:
+        nonlocal content, bytes_read
+        if is_mapped and bytes_read > _MOST_MAPPED:  # anew, so that what was read does not stay mapped
+            content, bytes_read = read_pickle(path), 0
+        bytes_read += content[name].nbytes
+        return content[name].detach()
+
+    return Tensors(shapes, get, values)
 
 
-def write_tensors(path: Path, like: Mapping[str, Tensor], get: Callable[[str], Tensor]) -> None:
-    """`like` gives the shapes and types. Both libraries' writers want all tensors at once, which 7B cannot afford."""
+def write_tensors(
+    path: Path,
+    like: Mapping[str, Tensor],
+    get: Callable[[str], Tensor],
+    wrap: Callable[[dict[str, Tensor]], object] = dict,
+) -> None:
+    """`like` gives the shapes and types. Both libraries' writers want all tensors at once, which 7B cannot afford.
+
+    `wrap` makes what a `.pth` holds from its tensors.
+    """
     flat = path.with_suffix(".safetensors")
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     names, end = sorted(like, key=lambda name: -like[name].itemsize), 0  # so that every tensor is aligned
@@ -89,15 +108,28 @@ def write_tensors(path: Path, like: Mapping[str, Tensor], get: Callable[[str], T
             if tensor.numel():
                 file.write(tensor.view(torch.uint8).numpy().data)
     if path != flat:  # from the disk, through the page cache
+        with flat.open("rb") as source:
+            pages = mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_COPY)
 
         def mapped(name: str) -> Tensor:
-            start, stop = header[name]["data_offsets"]
-            data = np.memmap(flat, np.uint8, "c", 8 + len(text) + start, (stop - start,))
-            return torch.from_numpy(data).view(like[name].dtype).view(like[name].shape)
+            offset, one = 8 + len(text) + header[name]["data_offsets"][0], like[name]
+            return torch.frombuffer(pages, dtype=one.dtype, count=one.numel(), offset=offset).view(one.shape)
 
         with _writing(path) as file:  # given a path, torch.save reports no errno
-            torch.save({name: mapped(name) for name in like}, file)
+            torch.save(wrap({name: mapped(name) for name in like}), cast(BinaryIO, _Unmapping(file, pages)))
         flat.unlink()
+
+
+class _Unmapping:
+    """A file that lets go of the pages which `torch.save` has read, or they would all count as this process's."""
+
+    def __init__(self, file: BinaryIO, pages: mmap.mmap) -> None:
+        self._file, self._pages, self.flush = file, pages, file.flush
+
+    def write(self, data: bytes) -> int:
+        written = self._file.write(data)
+        self._pages.madvise(mmap.MADV_DONTNEED)
+        return written
 
 
 @contextmanager

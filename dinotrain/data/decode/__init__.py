@@ -1,6 +1,7 @@
 """From a file's bytes to pixels. A file is read by its content, whatever its suffix."""
 
 import functools
+import gzip
 import io
 import math
 import re
@@ -26,6 +27,7 @@ _SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "TIFF": ".tif", "JPEG2000": ".jp2", 
 _ICON_STARTS, _PNG_SIZE = (b"\0\0\1\0", b"icns"), re.compile(rb"\x89PNG\r\n\x1a\n....IHDR(....)(....)", re.DOTALL)
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _PNG_DEPTH_BYTE = 24
+_GZIP_START, _MOST_UNZIPPED = b"\x1f\x8b\x08", 64 << 20
 _JPEG_END = b"\xff\xd9"
 
 
@@ -56,6 +58,10 @@ def fitted(stored: Stored, decoding: Decoding) -> np.ndarray:
 
 def read_stored(data: bytes, decoding: Decoding) -> Stored:
     try:
+        if data.startswith(_GZIP_START):  # as some of ImageNet-22k's JPEGs are
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(_MOST_UNZIPPED + 1)
+            if len(data) > _MOST_UNZIPPED:
+                raise UnreadableImage(f"it is compressed with gzip, and unpacks to over {_MOST_UNZIPPED >> 20} MiB")
         if data.startswith(np.lib.format.MAGIC_PREFIX):
             return read_npy(data, decoding.max_pixels, decoding.channels)
         bands = read_tiff(data, decoding.max_pixels, decoding.channels) if data.startswith(_TIFF_STARTS) else None

@@ -130,6 +130,9 @@ class _Opener:
             *source.notices,
             *(f"{given} leaves out {one}" for one in (left_out, *_passed_over(others, gaps)) if one),
         ]
+        if {"train", "val"} <= set(source.classes):
+            splits = f"{given} takes train and val for classes; for the training set alone, name {root / 'train'}"
+            source.notices = [*source.notices, splits]
         return source
 
     def _selection(self, root: Path) -> Source:
@@ -140,7 +143,7 @@ class _Opener:
         index, shards = indexed(found, self.indexing, given)
         if self.by_first_rules:
             index, shards = replace(index, unused=set()), [index.first.get(shard.name, shard) for shard in shards]
-        source = ShardSource(found.store, index, shards, self.cache_bytes)
+        source = ShardSource(found.store, index, shards, self.cache_bytes, knows_synsets=not self.by_first_rules)
         if not len(source):
             raise UserError(f"{given} holds no images; looked in its shards for {USUAL_SUFFIXES}")
         return source

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,12 +20,15 @@ from dinotrain.errors import UserError
 from dinotrain.utils.storage import THREADS, Store
 
 _RECORDS_AT_ONCE, _MOST_NOTICES = 4096, 20
+_SYNSET = re.compile(r"n[0-9]{8}")
 
 
 class ShardSource(Source):
     """It holds a few numbers for each shard, and nothing for an image."""
 
-    def __init__(self, store: Store, index: Index, shards: list[Shard], cache_bytes: int) -> None:
+    def __init__(
+        self, store: Store, index: Index, shards: list[Shard], cache_bytes: int, knows_synsets: bool = False
+    ) -> None:
         self._store, self._tables = store, index.store
         self._names = Names(shard.name for shard in shards)
         self._table_names = Names(shard.table for shard in shards)
@@ -39,6 +43,12 @@ class ShardSource(Source):
         notices = {notice for own in {shard.notice for shard in shards} for notice in own.splitlines()}
         self.notices = [f"{store.root}: {notice}" for notice in sorted(notices)[-_MOST_NOTICES:]]
         self.fingerprint = hashlib.sha256("".join(shard.digest for shard in shards).encode()).hexdigest()
+        stems = [shard.name.rpartition("/")[2].rpartition(".")[0] for shard in shards]
+        self._shard_labels = None
+        if knows_synsets and not self.classes and all(map(_SYNSET.fullmatch, stems)):  # ImageNet's tar for each class
+            self.classes, self._shard_labels = number_classes(stems)
+            self.shard_starts = None  # a window of shards would hold few classes, so all images are shuffled
+            self.fingerprint = hashlib.sha256(f"by class {self.fingerprint}".encode()).hexdigest()
         self._mirror = Mirror(store, shards, cache_bytes) if store.is_remote else None
 
     def __len__(self) -> int:
@@ -56,6 +66,8 @@ class ShardSource(Source):
         wanted = np.fromiter(indices, np.int64)
         if not self.classes or not len(wanted):
             return np.full(len(wanted), UNLABELLED)
+        if self._shard_labels is not None:
+            return self._shard_labels[self._starts.searchsorted(wanted, "right") - 1].astype(np.int64)
         distinct, places = np.unique(wanted, return_inverse=True)
         shards = self._starts.searchsorted(distinct, "right")
         cuts = np.flatnonzero(np.diff(shards) | np.diff(distinct // _RECORDS_AT_ONCE)) + 1

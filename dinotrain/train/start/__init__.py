@@ -62,7 +62,9 @@ def _going_on(config: Config, source: Source | None, saved: Checkpoint, forks: b
     if teacher and not any(origin[:2] == teacher.lineage[-1][:2] for origin in saved.lineage):
         raise UserError(f"distill.teacher={config.distill.teacher} is no longer the one that the students began with")
     noted = {key: what for key, what in all_changes(saved.config, config).items() if key not in (*changed, "run.skip")}
-    effects = schedule_effects(saved.config, saved.images, config, len(source), saved.step) if source else []
+    effects = (
+        schedule_effects(saved.config, saved.images or len(source), config, len(source), saved.step) if source else []
+    )
     if source and changed and (problem := standstill(config, len(source), saved.step)):
         effects.append(warning(problem))
     return (Fork if forks else Resume)(teacher, saved, changed, noted, effects)

@@ -11,18 +11,17 @@ from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema import Config
 from dinotrain.data.sampling.progress import DataProgress
 from dinotrain.data.sources.base import Source
-from dinotrain.models.backbone import named_weights
 from dinotrain.models.modified import HEAD_PREFIX
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.history import Change, Origin
 from dinotrain.train.state import TrainState
-from dinotrain.weights.stored import StoredBackbone, load_network
+from dinotrain.weights.stored import StoredBackbone
 
 
 @dataclass(frozen=True)
 class Start(ABC):
-    teacher: StoredBackbone | None  # frozen; without a checkpoint it has no heads yet
+    teacher: StoredBackbone | None  # frozen; it may have no heads yet
 
     @property
     def steps_done(self) -> int:
@@ -30,7 +29,7 @@ class Start(ABC):
 
     @property
     def needs_teacher_heads(self) -> bool:
-        return self.teacher is not None and self.teacher.checkpoint is None
+        return self.teacher is not None and self.teacher.heads is None
 
     @property
     def early_save(self) -> int | None:
@@ -50,8 +49,7 @@ class Start(ABC):
     def frozen_teacher(self, config: Config) -> NetworkSpec | None:
         if not self.teacher:
             return None
-        saved = self.teacher.checkpoint
-        return NetworkSpec(self.teacher.spec, saved.config.heads if saved else config.heads)
+        return NetworkSpec(self.teacher.spec, self.teacher.heads.spec if self.teacher.heads else config.heads)
 
     def changes(self) -> list[Change]:
         """Of the run's whole past."""
@@ -70,9 +68,10 @@ class Start(ABC):
 
     def fill(self, state: TrainState) -> None:
         if self.teacher:
-            assert self.teacher.checkpoint
-            self.teacher.checkpoint.verify(together=True)
-            load_network(self.teacher.checkpoint, f"{self.teacher.network}.", named_weights(state.teacher))
+            if self.teacher.checkpoint:
+                self.teacher.checkpoint.verify(together=True)
+            self.teacher.load_into(state.teacher.backbone)
+            self.teacher.load_heads_into(state.teacher)
         self._fill_own(state)
 
     @abstractmethod

@@ -35,7 +35,7 @@ def fork_parent(config: Config) -> Checkpoint | None:
 def open_run_data(config: Config, own: Checkpoint | None) -> Source:
     """With the images that the run began with, and with their digest, which only one rank should have to read."""
     source = open_data(config)
-    if saved := own or fork_parent(config):
+    if (saved := own or fork_parent(config)) and saved.data_fingerprint:
         source = as_known(source, lambda one: one.fingerprint == saved.data_fingerprint)
         if source.gaps and len(source) < saved.images and own and not config.run.accept_changes:
             raise MissingData(
@@ -57,7 +57,7 @@ def accepted_changes(config: Config, source: Source, saved: Checkpoint, forks: b
     """What alters the result from here on, by key. A fork may change all that a resume may if it is asked to."""
     assert config.run.steps is not None
     changes = result_changes(saved.config, config, saved.step)
-    if saved.data_fingerprint != source.fingerprint:
+    if saved.data_fingerprint and saved.data_fingerprint != source.fingerprint:
         changes["data"] = f"the images or their mixture have changed ({saved.images} then, {len(source)} now)"
     elif saved.data_contents and saved.data_contents != sampled_contents(source):
         changes["data"] = "the images have changed: files were replaced under the same names"
@@ -103,7 +103,7 @@ def accepted_changes(config: Config, source: Source, saved: Checkpoint, forks: b
 def _refusal(changes: dict[str, str], config: Config, images: int, saved: Checkpoint) -> str:
     shown, more = list(changes.values()), len(changes) - _MAX_LISTED
     listed = "; ".join(shown[:_MAX_LISTED]) + f"; and {more} more" * (more > 0)
-    effects = "; ".join(schedule_effects(saved.config, saved.images, config, images, saved.step))
+    effects = "; ".join(schedule_effects(saved.config, saved.images or images, config, images, saved.step))
     extend = " run.extend=true changes the length without a jump." * ("run.steps" in changes)
     remedy = "Choose a new run.dir, or add run.accept_changes=true to go on anyway"
     return f"{listed}.{effects and f' Then {effects}.'}{extend} {remedy}"

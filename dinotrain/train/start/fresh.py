@@ -77,10 +77,16 @@ class FromBackbone(FromScratch):
         return {"start": self.backbone} | super()._sources()
 
     def _describe_student(self, config: Config) -> str:
-        return f"{config.init.weights}, with new heads"
+        return f"{config.init.weights}, with {'its' if self._takes_heads(config) else 'new'} heads"
+
+    def _takes_heads(self, config: Config) -> bool:
+        return self.backbone.heads is not None and config.init.carry == "teacher"
 
     def _fill_student(self, state: TrainState) -> None:
         state.initialise(self.backbone)
+        if self._takes_heads(state.config):
+            self.backbone.load_heads_into(state.student)
+            copy_weights(state.ema, state.student)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """Opens the weights that a new run starts from or learns from, and refuses those that do not fit its settings."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from dinotrain.config.fields import Flag, Rule, as_typed, leaves
 from dinotrain.config.network import HeadsSpec
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
 from dinotrain.runs.checkpoint import Checkpoint
+from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located
 from dinotrain.weights.backbone import choosing_by, find_checkpoint, in_checkpoint, open_backbone
 from dinotrain.weights.stored import StoredBackbone, changed_by
@@ -18,7 +20,9 @@ def matching_start(config: Config) -> tuple[StoredBackbone, Checkpoint | None]:
     given, carry = f"init.weights={config.init.weights}", config.init.carry
     stage = None if carry == "backbone" else find_checkpoint(located(config.init.weights))
     if not stage and carry == "everything":
-        raise UserError(f"{given} must be a checkpoint or a run folder with one, to carry on its optimizer")
+        raise UserError(
+            f"{given} must be a checkpoint or a run folder with one, to carry on its optimizer; `dinotrain import` makes one of an official run"
+        )
     with choosing_by("init.network"):
         network, heads = config.init.network, config.model.heads
         stored = in_checkpoint(stage, network) if stage else open_backbone(config.init.weights, network, heads)
@@ -27,6 +31,9 @@ def matching_start(config: Config) -> tuple[StoredBackbone, Checkpoint | None]:
         theirs = {key: value for key, value, _ in leaves(stage.config)}
         own = {key: value for key, value, rule in leaves(config) if _shapes_what_is_carried(key, rule, carry)}
         needs += _words({key: (theirs[key], value) for key, value in own.items()})
+    elif stored.heads and carry == "teacher":
+        own = {key: value for key, value, _ in leaves(config)}
+        needs += _words({key: (value, own[key]) for key, value in heads_settings(stored.heads.spec, config).items()})
     _require(given, needs)
     return stored, stage
 
@@ -52,9 +59,27 @@ def matching_teacher(config: Config) -> StoredBackbone | None:
         "data.mean": (stored.mean, config.data.mean),
         "data.std": (stored.std, config.data.std),
     }
-    heads = _fitting_heads(saved.config.heads, config.heads) if saved else ()
+    heads = list(_fitting_heads(stored.heads.spec, config.heads)) if stored.heads else []
+    if not saved and (heads or _has_trained_heads(config)):  # it gets heads that fit, as weights without any do
+        stored, heads = replace(stored, heads=None), []
     _require(f"distill.teacher={config.distill.teacher}", [*_words(needs), *heads])
     return stored
+
+
+def heads_settings(theirs: HeadsSpec, config: Config) -> dict[str, object]:
+    """What a run needs to start from these heads. A patch head that they lack is a new one."""
+    settings = {f"heads.cls.{key}": value for key, value, _ in leaves(theirs.cls)}
+    if theirs.for_patches and config.heads.for_patches:
+        settings["heads.patch_mode"] = theirs.patch_mode
+        separate = leaves(theirs.patch) if theirs.patch_mode == "separate" else ()
+        settings |= {f"heads.patch.{key}": value for key, value, _ in separate}
+    return settings
+
+
+def _has_trained_heads(config: Config) -> bool:
+    """An earlier release trained heads for every file, and a run that it began keeps those."""
+    run = located(config.run.dir or "")
+    return RunFolder(run.parent if config.distill.is_shared else run).teacher_heads.exists()
 
 
 def _fitting_heads(theirs: HeadsSpec, own: HeadsSpec) -> Iterator[str]:

@@ -1,0 +1,1 @@
+"""The settings of the official trainers, translated to ours and back."""

@@ -1,0 +1,1 @@
+"""`dinotrain import`: from an official trainer's output to a run that goes on here."""

@@ -1,0 +1,183 @@
+"""Writes the run folder or the recipe. Either gets its name only when it is whole."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import yaml
+
+from dinotrain.config.fields import Flag, as_typed, leaves
+from dinotrain.config.groups import group_options
+from dinotrain.config.lengths import settle
+from dinotrain.config.network import NetworkSpec
+from dinotrain.config.official import later, tables
+from dinotrain.config.official.translation import Translation, nested, read_settings
+from dinotrain.config.schema import Config
+from dinotrain.config.stored import is_gone
+from dinotrain.config.tools import ImportSettings
+from dinotrain.data.formats import check_empty
+from dinotrain.errors import UserError
+from dinotrain.importing.finding import Found, find_official
+from dinotrain.importing.settings import composed, take_sizes, translate_arguments, translate_file, typed_keys
+from dinotrain.importing.tensors import Conversion, with_canonical_names
+from dinotrain.optim.schedules import peak_lr
+from dinotrain.runs.checkpoint import Checkpoint
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.history import Change, Origin
+from dinotrain.utils.files import fresh_staging_folder, publish_folder, staging_path, write_text
+from dinotrain.weights.foreign import read_network
+from dinotrain.weights.stored import StoredBackbone
+
+_NOT_CARRIED = (
+    "Their order of the images and their random draws cannot carry over: from here on the run has other batches, "
+    "crops and masks than it would have had there, from the same distributions."
+)
+_MODEL_GROUPS = {
+    "vit_small": "vit_s",
+    "vit_base": "vit_b",
+    "vit_large": "vit_l",
+    "vit_giant2": "vit_g",
+    "vit_7b": "vit_7b",
+}
+
+
+def import_official(source: str, settings: ImportSettings, words: Sequence[str]) -> list[str]:
+    """`words` are training settings. Returns the lines to show."""
+    path, out = Path(source).expanduser(), Path(settings.out).expanduser()
+    if path.suffix.lower() in (".yaml", ".yml") and not path.is_dir():
+        return _write_recipe(path, out, settings, words)
+    check_empty(out)
+    found = find_official(path)
+    if out.resolve().is_relative_to((path if path.is_dir() else found.path).resolve()):
+        raise UserError(f"out={out} lies within {path}, which an import never changes; choose a folder beside it")
+    if found.is_first_generation:
+        theirs, steps_done = translate_arguments(found, settings, words)
+    else:
+        steps_done = found.steps_done()
+        theirs = translate_file(found.settings, settings, steps_done, str(found.settings_path))
+    theirs.require_consent(settings.accept, str(found.settings_path))
+    take_sizes(theirs, _network(found, "teacher", _typed_heads(words)), typed_keys(words), str(found.path))
+    config = _checked(composed(theirs, words, out.absolute().name), words, steps_done)
+    config.run.dir = settings.out
+    frozen = _frozen_teacher(found, theirs) if config.distill.teacher else None
+    fixed_gain = config.heads.cls.last_layer == "unit"
+    conversion = Conversion(with_canonical_names(found.tensors, fixed_gain, str(found.path)), str(found.path))
+    conversion.add_run(config, steps_done, frozen)
+    lines = [*_summary(theirs, config, words), f"read {found.path}, after {steps_done:,} steps.", *conversion.notes]
+    _write_run(out, config, steps_done, frozen, conversion, theirs.trainer, [*lines, _NOT_CARRIED])
+    data = " data.path=IMAGES" * is_gone(config.data.path)
+    return [*lines, _NOT_CARRIED, f"wrote {out}; resume it with: dinotrain train run.dir={settings.out}{data}"]
+
+
+def _typed_heads(words: Sequence[str]) -> int | None:
+    values = (word.partition("=")[2] for word in reversed(words) if typed_keys([word]) == ["model.heads"])
+    return next((int(value) for value in values if value.isdecimal()), None)
+
+
+def _network(found: Found, role: str, heads: int | None) -> StoredBackbone:
+    try:
+        stored = read_network(found.tensors, found.path, str(found.path), heads, role)
+    except UserError as error:
+        raise UserError(str(error).replace("give heads=", "give model.heads=")) from error
+    if not stored.heads:
+        raise UserError(
+            f"{found.path} holds no heads of three layers without BatchNorm, so its run cannot go on here; "
+            "its backbone can be used as init.weights="
+        )
+    return stored
+
+
+def _frozen_teacher(found: Found, theirs: Translation) -> NetworkSpec:
+    if not theirs["distillation.enabled"]:
+        raise UserError("that run does not distil; to start distilling, give its student as init.weights= to a new run")
+    if not any(name.startswith("frozen.") for name in found.tensors.shapes):
+        raise UserError(f"{found.path} lacks the run's frozen teacher; import a checkpoint from its ckpt/")
+    stored = _network(found, "frozen", None)
+    assert stored.heads
+    spec, own_settings = stored.spec, Path(theirs["distillation.full_cfg_path"] or "")
+    if own_settings.is_file():  # no tensor tells it
+        spec = replace(
+            spec, norm_eps=tables.NORM_EPS.get(read_settings(own_settings).get("student.norm_layer", "layernorm"), 1e-6)
+        )
+    else:
+        note = f"its file is not here, so the teacher's LayerNorm epsilon is taken to be {spec.norm_eps:g}"
+        theirs.rows["distillation.full_cfg_path"] = theirs.rows["distillation.full_cfg_path"]._replace(note=note)
+    return NetworkSpec(spec, stored.heads.spec)
+
+
+def _checked(config: Config, words: Sequence[str], steps_done: int) -> Config:
+    if any(value is not None for key, value, _ in leaves(config) if key.endswith(".epochs")):
+        raise UserError("give lengths in steps here, since an import does not count the images")
+    if "data.path" in typed_keys(words) and is_gone(config.data.path):
+        raise UserError(f"data.path={config.data.path} does not exist")
+    if (config.run.steps or 0) < steps_done:
+        raise UserError(
+            f"the checkpoint is at step {steps_done:,}, past the run's {config.run.steps:,}; give run.steps="
+        )
+    return settle(config, 1)
+
+
+def _summary(theirs: Translation, config: Config, words: Sequence[str]) -> list[str]:
+    return [
+        *theirs.table(),
+        *[f"yours, on top of those: {' '.join(words)}"] * bool(words),
+        f"{theirs.trainer} with a batch of {config.batch.size:,} and a peak learning rate of {peak_lr(config):.3g}.",
+    ]
+
+
+def _write_run(
+    out: Path,
+    config: Config,
+    step: int,
+    frozen: NetworkSpec | None,
+    conversion: Conversion,
+    trainer: str,
+    lines: Sequence[str],
+) -> None:
+    lineage = [Origin(f"a run of the official {trainer} trainer", step, "parent")]
+    changes = [Change(step, f"imported from {Path(conversion.source).absolute()}")]
+    fresh_staging_folder(out)
+    run = RunFolder(staging_path(out))
+    try:
+        saved = Checkpoint(run.checkpoint_path(step), step, config, 0, "", frozen, lineage=lineage, changes=changes)
+        saved.save_one_by_one(conversion.shapes, lambda name: conversion.getters[name]())
+        write_text(run.path / "import.txt", "\n".join(lines).encode(errors="backslashreplace").decode() + "\n")
+        run.begin(config, step, lineage, changes)
+        publish_folder(out)
+    finally:
+        shutil.rmtree(run.path, ignore_errors=True)
+
+
+def _write_recipe(path: Path, out: Path, settings: ImportSettings, words: Sequence[str]) -> list[str]:
+    if not path.is_file():
+        raise UserError(f"{path} does not exist")
+    if out.suffix != ".yaml" or out.absolute().parent.name != "recipe" or out.stem in group_options("recipe"):
+        raise UserError(
+            f"out={out} must be a new recipe's file, like conf/recipe/mine.yaml, and no built-in one's name"
+        )
+    if out.exists() or out.is_symlink():
+        raise UserError(f"out={out} exists; choose another name, or delete it")
+    theirs = translate_file(read_settings(path), settings, None, str(path))
+    theirs.require_consent(settings.accept, str(path))
+    later.require_sizes(theirs, typed_keys(words), str(path))
+    config, usual = composed(theirs, words, out.stem), {key: value for key, value, _ in leaves(Config())}
+    group = _MODEL_GROUPS.get(theirs["student.arch"]) if "model.dim" not in typed_keys(words) else None
+    values = {
+        key: value
+        for key, value, rule in leaves(config)
+        if value != usual[key]
+        and not rule.flags & (Flag.INTERNAL | Flag.ONE_START)
+        and key not in ("name", "model.table_grid")
+        if not key.startswith("cluster.") and not (group and key in ("model.dim", "model.depth", "model.heads"))
+    }
+    values |= {"model.ffn": config.model.ffn} if group in ("vit_g", "vit_7b") else {}
+    content = ({"defaults": ["_self_", {"override /model": group}]} if group else {}) | nested(values)
+    out.parent.mkdir(parents=True, exist_ok=True)
+    comment = f"# Translated from {as_typed([path.name])[1:-1]} of {theirs.trainer}, for {settings.gpus} GPUs.\n"
+    write_text(out, comment + yaml.safe_dump(content, sort_keys=False, default_flow_style=None).replace("${", "\\${"))
+    command = f"dinotrain train --config-dir {out.parent.parent} recipe={out.stem}"
+    return [
+        *_summary(theirs, config, words),
+        f"wrote {out}; train it with: {command}{' data.path=IMAGES' * is_gone(config.data.path)}",
+    ]
