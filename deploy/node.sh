@@ -16,5 +16,7 @@ for _ in $(seq 0 "${RESTARTS:-5}"); do
     while wait $job; status=$?; kill -0 $job 2>/dev/null; do :; done # a signal ends the wait, not the job
     if [ $status = 0 ] || [ -n "$stopping" ]; then break; fi
     sleep "${PAUSE_S:-10}"
+    if [ -n "$stopping" ]; then break; fi
+    export DINOTRAIN_IS_RESTART=1 # so that it leaves the run to a job that has begun since
 done
 exit $status

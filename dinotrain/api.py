@@ -10,7 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dinotrain.config.fields import as_typed
+from dinotrain.config.fields import as_typed, flattened
 from dinotrain.config.inference import EmbedSettings, EvalSettings
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
@@ -19,14 +19,14 @@ if TYPE_CHECKING:
     from dinotrain.models.backbone import Backbone
 
 
-def load_config(*words: str, config_dir: str | PathLike[str] | None = None) -> Config:
+def load_config(*words: str, config_dir: str | PathLike[str] | None = None, **settings: Any) -> Config:
     """The settings that `dinotrain train WORDS` would train with: `load_config("recipe=demo", "run.steps=100")`.
 
     It takes what the command takes from starting weights, a teacher, an earlier stage or the run that it resumes.
     """
     from dinotrain.launch.settings import show_notices, training_settings
 
-    config, notices = training_settings(_checked(words), os.fspath(config_dir) if config_dir else None)
+    config, notices = training_settings(_words(words, settings), os.fspath(config_dir) if config_dir else None)
     show_notices(notices)
     return config
 
@@ -99,19 +99,18 @@ def load_backbone(model: str | PathLike[str], network: str = "teacher", heads: i
 def _settings(kind: type, words: tuple[str, ...], named: dict[str, Any]) -> Any:
     from dinotrain.launch.settings import command_settings, show_notices
 
-    every = _checked(words)
-    for name, value in named.items():
-        for one in value if name == "plugins" and isinstance(value, list | tuple) else [value]:
-            text = as_typed(os.fspath(one) if isinstance(one, PathLike) else one)
-            every.append(f"{'data.path' if name == 'data' else name}={text}")
-    settings, notices = command_settings(kind, every)
+    settings, notices = command_settings(kind, _words(words, named))
     show_notices(notices)
     return settings
 
 
-def _checked(words: tuple[Any, ...]) -> list[str]:
-    """One list of words is as good as the words themselves."""
+def _words(words: tuple[Any, ...], named: dict[str, Any]) -> list[str]:
+    """One list of words is as good as the words themselves. A dict among `named` is a section."""
     every = list(words[0] if len(words) == 1 and isinstance(words[0], list | tuple) else words)
     for word in (word for word in every if not isinstance(word, str)):
         raise UserError(f'settings are given as "key=value", not as {word!r:.80}')
+    for key, value in flattened(named):
+        for one in value if key == "plugins" and isinstance(value, list | tuple) else [value]:
+            text = as_typed(os.fspath(one) if isinstance(one, PathLike) else one)
+            every.append(f"{'data.path' if key == 'data' else key}={text}")
     return every

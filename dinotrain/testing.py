@@ -164,10 +164,13 @@ def _check_loss(case: _Case) -> None:
             "head": head,
             "generator": _generator(100 + number),
         }
+        buffers = [one.clone() for one in head.buffers()] if head is not None else []
         try:
             term = checked_term(case.plugin.name, loss(**{name: offered[name] for name in inputs_of(case.plugin.cls)}))
         except KeyError as error:
             raise KeyError(f"{error.args[0]}; give check_plugin an example with meta={{...}}") from error
+        is_stateless = head is None or _is_same(buffers, list(head.buffers()))
+        case.require(is_stateless, "changes its head's buffers, which would then differ by rank")
         case.require(term.requires_grad, "returns a value without a gradient; look for .item(), .detach() or NumPy")
         weights = [one for one in head.parameters() if one.requires_grad] if head is not None else []
         return [term.detach(), *torch.autograd.grad(term, [*live.values(), *weights], materialize_grads=True)]

@@ -45,12 +45,16 @@ class Adviser:
         """For a job that does not fit, or whose ranks cannot share its batch."""
         nodes, is_slurm = self.config.cluster.nodes, self.config.cluster.launcher == "slurm"
         counts = sorted(range(1, _MOST_NODES + 1), key=lambda count: (abs(count - nodes), -count)) if is_slurm else []
-        keeping = self._first([[], *([f"cluster.nodes={count}"] for count in counts if self._shares_batch(count))])
+        resized = [[f"cluster.nodes={count}"] for count in counts if self._shares_batch(count)]
+        has_batch_norm = self.config.model.has_batch_norm  # its statistics span the ranks
+        keeping = self._first([[], *resized * (not has_batch_norm)])
         advice = [f"With the same result, this fits: {' '.join(keeping)}."] if keeping else []
         for options in (self._micro_batches(), self._batch_sizes()):
             if (altering := self._first(options)) and not self.fits([one for one in altering if "batch." not in one]):
                 consent = ["run.accept_changes=true"] * self.has_begun
                 advice.append(f"With another result, this fits: {' '.join([*altering, *consent])}.")
+        if has_batch_norm and not advice and (altering := self._first(resized)):
+            advice.append(f"With another result, this fits: {' '.join(altering)}.")
         return " ".join(advice) or "No setting makes it fit; choose a smaller model="
 
     def working_micro_batch(self) -> int | None:
@@ -98,7 +102,7 @@ class Adviser:
 
 
 def result_depends_on_micro_batch(config: Config) -> bool:
-    """Through a loss's groups, or masks and dropped crops that are dealt out within it. Other draws only move."""
+    """Through a loss's groups, BatchNorm, or masks and dropped crops that are dealt out within it."""
     has_ladder = config.heads.for_patches is not None and config.masks.kind != "independent"
     drops_subset = config.model.drop_path > 0 and config.model.drop_path_kind == "subset"
-    return None in config.loss_group_sizes.values() or has_ladder or drops_subset
+    return None in config.loss_group_sizes.values() or has_ladder or drops_subset or config.model.has_batch_norm

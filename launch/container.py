@@ -63,7 +63,7 @@ def named_paths(settings: object) -> list[Path]:
 
 def _mounts(paths: Iterable[Path], own: Sequence[str]) -> list[str]:
     """Each path under its own name and under the one that its links lead to. Of one that is yet to come, its folder."""
-    found = {Path.cwd()}
+    found = {Path.cwd()} - {Path("/")}
     for path in paths:
         path = next(one for one in (path.absolute(), *path.absolute().parents) if one.is_dir())
         found |= {Path(os.path.normpath(path)), path.resolve()} - {Path("/")}

@@ -71,8 +71,9 @@ def _from_start(config: Config, own: Config | None, typed: Collection[str]) -> d
         settings |= _section(theirs, "heads") if settings.get("init.carry", init.carry) != "backbone" else {}
         if init.carry == "everything":
             settings |= _with_flag(theirs, Flag.CARRIED)
-            if (rule := theirs.optim.name) in theirs.ext:
-                settings["ext"] = {rule: theirs.ext[rule]} | config.ext
+            kinds = {name: about["kind"] for name, about in theirs.record.plugins.items()}
+            carried = {name: own for name, own in theirs.ext.items() if kinds.get(name) in ("Transform", "UpdateRule")}
+            settings |= {"ext": carried | config.ext, "record.plugins": theirs.record.plugins}
     else:
         stored = open_backbone(init.weights or "", init.network, config.model.heads if "model.heads" in typed else None)
         settings, wants_others = _described(stored), any(key.startswith(("heads.", "init.carry")) for key in typed)

@@ -65,6 +65,8 @@ def make_plan(config: Config, source: Source | None = None) -> str:
         for student_group in plan_student_groups(config, world, gpu and gpu[0], here=False)
     ]
     warnings = []
+    if len(plans) > 1:
+        warnings.append("the students step together, so the job takes as long as the slowest of them")
     if not adviser.fits([]):
         warnings.append(f"warning: it will not fit in {USABLE:.0%} of the GPU's memory. {adviser.remedies()}")
     elif (idle := gpus_per_node(config) - world.local_size) > 0:

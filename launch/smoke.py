@@ -152,7 +152,7 @@ def judge_network(sent_by_node: float, gb_s: float, step_s: float) -> Iterator[s
     yield (
         f"warning: the network is too slow for this recipe: {need}. With NCCL_DEBUG=INFO, the log should say NET/IB or "
         "NET/OFI, not NET/Socket; look at NCCL_IB_DISABLE, NCCL_IB_HCA, NCCL_SOCKET_IFNAME and NCCL_NET_GDR_LEVEL, and "
-        "on AWS at FI_PROVIDER=efa. compute.sharding=hybrid with more gradient accumulation sends less"
+        "on AWS at FI_PROVIDER=efa. With compute.sharding=hybrid, a larger batch.size sends less for each image"
     )
 
 

@@ -1,6 +1,7 @@
 """An estimate of a step's time: the GPU's work, the collectives and the loader, of which the slowest binds."""
 
 import json
+import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -107,7 +108,9 @@ def _as_measured(time: StepTime, config: Config, spec: GpuSpec | None) -> StepTi
     except (OSError, ValueError, KeyError, TypeError, AttributeError, StopIteration) as error:
         raise UserError(f"{given} is not the JSON of `make bench`: {error or 'it has no timed step'}") from error
     ours = gpu[0].name if gpu else "a CPU"
-    if known_gpu(theirs) != known_gpu(ours) or (row["device"] == "cuda") != bool(gpu):
+    plain_ours, plain_theirs = (re.sub(r"[\W_]", "", name.lower()) for name in (ours, theirs))
+    is_same = known_gpu(theirs) == known_gpu(ours) and (known_gpu(ours) or plain_ours in plain_theirs)
+    if not is_same or (row["device"] == "cuda") != bool(gpu):
         raise UserError(f"{given} was measured on {theirs}, and this job is planned for {ours}")
     measured = replace(load_config([*words, f"batch.size={ranks * images}"]), cluster=config.cluster)
     world = World(size=ranks, local_size=min(ranks, config.cluster.gpus_per_node or ranks))

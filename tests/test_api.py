@@ -122,6 +122,11 @@ def test_a_class_of_the_callers_own_needs_no_file_and_its_change_is_noticed(word
         dinotrain.fit(dinotrain.load_config(*settings))
 
 
+def test_keywords_are_as_good_as_words(tmp_path):
+    words = dinotrain.load_config("recipe=demo", "run.steps=20", "optim.betas=[0.5,0.9]", f"data.path={tmp_path}")
+    assert dinotrain.load_config(recipe="demo", run={"steps": 20}, optim={"betas": (0.5, 0.9)}, data=tmp_path) == words
+
+
 def test_the_version_and_the_page_of_public_names(capsys):
     with pytest.raises(SystemExit):
         main(["--version"])

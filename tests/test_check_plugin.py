@@ -75,6 +75,10 @@ BROKEN = [
     (made(dinotrain.Loss, __call__=lambda self, cls, meta: meta["site"]), "give check_plugin an example"),
     (made(dinotrain.Loss, __call__=sum_of_head, build_head=lambda self, dim: nn.Dropout()), "global generator"),
     (made(dinotrain.Loss, __call__=sum_of_head, build_head=lambda self, dim: nn.LazyLinear(3)), "is lazy"),
+    (
+        made(dinotrain.Loss, __call__=sum_of_head, build_head=lambda self, dim: nn.BatchNorm1d(8)),
+        "track_running_stats=False",
+    ),
     (made(dinotrain.UpdateRule, __call__=lambda self, weight: None), "leaves the weight as it is"),
     (
         made(dinotrain.UpdateRule, __call__=lambda self, weight, grad: weight - grad / grad.norm(), elementwise=True),

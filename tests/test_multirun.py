@@ -1,10 +1,13 @@
 """Sweeps in Hydra's notation."""
 
 import pytest
+import torch
 
 from dinotrain.cli import main
 from dinotrain.cli.multirun import sweep
 from dinotrain.errors import UserError
+from dinotrain.utils.process_state import process_restored
+from dinotrain.utils.torch_internals import allow_graphs
 from tests.helpers import losses, saved_steps
 
 
@@ -62,3 +65,19 @@ def test_paths_and_folders(tmp_path):
 def test_what_is_no_sweep_is_refused(words, message):
     with pytest.raises(UserError, match=message):
         sweep(words, "run.dir")
+
+
+def test_a_job_leaves_no_switch_set_for_the_next(words):
+    assert main(["train", "-m", *words("sweep", "compute.deterministic=false,true", "run.steps=1")]) == 0
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_compiled_jobs_do_not_use_up_each_others_graphs():
+    @torch.compile(backend="eager", fullgraph=True, dynamic=False)
+    def doubled(x):
+        return 2 * x
+
+    for size in range(2, 30):
+        with process_restored():
+            allow_graphs(1)
+            assert doubled(torch.ones(size)).sum() == 2 * size

@@ -132,6 +132,12 @@ def test_three_nodes_of_four_gpus_get_a_micro_batch_or_are_told_one(capsys):
         assert "this fits: batch.micro=40." in capsys.readouterr().err
 
 
+def test_a_resnet_gets_advice_that_fits_and_knows_of_its_batch_norm():
+    shown = plan("recipe=dino_resnet50 cluster.card=T4 cluster.gpus_per_node=4 batch.micro=128")
+    assert "With another result, this fits: batch.micro=" in shown and "same result" not in shown
+    assert main(["plan", "recipe=dino_resnet50", "cluster.nodes=3", "cluster.gpus_per_node=4", "batch.size=960"]) == 2
+
+
 def test_idle_gpus_and_endless_passes_are_warned_of(photos):
     shown = plan(f"recipe=dinov3_vitl16 batch.size=128 data.path={photos} run.steps=125000")
     assert "6 of a node's 8 GPUs get no work. With another result, this fits: batch.micro=16." in shown

@@ -132,3 +132,27 @@ def test_a_file_that_pillow_cannot_read_counts_as_unreadable(tmp_path, photos):
     for index in range(2):
         with pytest.raises(dinotrain.UnreadableImage):
             open_source("ext:opened_by_pillow", "data.path").fetch(index)
+
+
+def test_each_worker_opens_its_own_file(train, tmp_path):
+    (tmp_path / "pixels").write_bytes(np.random.default_rng(0).bytes(24 * 768))
+    body = """
+import os
+
+@dinotrain.register("lazy")
+class Lazy(dinotrain.Dataset):
+    path: Path
+    file = None
+
+    def __len__(self):
+        return 24
+
+    def __getitem__(self, index):
+        if self.file is None:
+            self.file, self.opener = open(self.path, "rb", 0), os.getpid()
+        assert self.opener == os.getpid()
+        self.file.seek(768 * index)
+        return np.frombuffer(self.file.read(768), np.uint8).reshape(16, 16, 3)
+"""
+    lazy = write_plugin(tmp_path, body), "data.path=ext:lazy", f"ext.lazy.path={tmp_path / 'pixels'}"
+    assert losses(train("workers", *lazy, "data.workers=2")) == losses(train("none", *lazy))

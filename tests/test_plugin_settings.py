@@ -44,7 +44,7 @@ def test_values_get_the_types_of_their_fields(tmp_path):
         3,
         2.0,
         "1, ${2}",
-        Path("a,[b].csv"),
+        Path("a,[b].csv").absolute(),
         (1.0, 2.0),
     )
     assert config.loss_weights["own"].peak == 0.01
@@ -55,6 +55,7 @@ def test_values_get_the_types_of_their_fields(tmp_path):
     ("word", "message"),
     [
         ("ext.own.sise=3", "unknown setting 'ext.own.sise'; did you mean size"),
+        ("ext.own.wieght=1", "did you mean weight"),
         ("ext.own.size=0", "must be at least 1"),
         ("ext.own.size=1.5", "must be a whole number"),
         ("ext.own.scale=nan", "must be finite"),

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -245,3 +246,25 @@ def test_tensorboard_gets_metrics_and_pictures_across_a_resume(train):
     events = EventAccumulator(str((run := train("run")) / "tensorboard")).Reload()
     assert [(one.step, one.value) for one in events.Scalars("loss")] == losses(run)
     assert "pca" in events.Tags()["images"]
+
+
+def test_a_run_with_an_adapter_says_when_it_opens_older_weights(train, capsys):
+    run = train("run", f"plugins={EXAMPLES / 'model.py'}", "ext.lora.rank=2", "checkpoint.snapshot_every=4")
+    shutil.rmtree(run / "backbone")
+    assert_same(weights(run), weights(run / "snapshots/step_00000004"))
+    assert "using step 4, since its newer checkpoint at step 6" in capsys.readouterr().err
+
+
+def test_the_next_stage_keeps_the_transforms_and_names_a_loss_that_it_leaves(mine, train, refusal, capsys):
+    stage = f"init.weights={train('run', *mine)}", "init.carry=everything", "model.layer_scale=0.5"
+    assert "which is missing" in refusal("next", *stage)
+    train("next", *stage, mine[0])
+    shown = capsys.readouterr().out
+    assert "plug-ins: lion (UpdateRule), turn (Transform)" in shown and "loss 'site' is not on in this one" in shown
+
+
+def test_an_edit_of_an_earlier_file_that_may_be_imported_is_noticed(train, refusal, tmp_path):
+    files = write_plugin(tmp_path, RULES, "earlier.py"), write_plugin(tmp_path, KDE)
+    train("run", *files, "ext.kde.weight=1", "run.stop_at=1")
+    write_plugin(tmp_path, RULES + "FACTOR = 2", "earlier.py")
+    assert "the code of the plug-in 'kde' has changed" in refusal("run", *files)

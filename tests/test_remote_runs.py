@@ -33,14 +33,14 @@ import sys, time
 from dinotrain import cli
 from dinotrain.utils import storage
 put = storage.Store.put
-def halting(store, file, name):
+def halting(store, file, name, *more, **named):
     if name.endswith("00000006/__1_0.distcp"):
         import fsspec
         upload = fsspec.open(store.locate(name), "wb", block_size=5 << 20).open()
         upload.write(file.read_bytes()[: 6 << 20])
         open(sys.argv[1], "w").close()
         time.sleep(600)
-    put(store, file, name)
+    put(store, file, name, *more, **named)
 storage.Store.put = halting
 cli.main(sys.argv[2:])
 """
@@ -155,6 +155,23 @@ def test_other_files_and_a_newer_job_are_left_alone(server, remote, plant, capsy
     plant({2: lambda: storage.Store(URL).write(".start", b"another job's")})
     remote(status=2)
     assert "another job has begun" in capsys.readouterr().err and not server.whole_steps(NAME)
+
+
+@needs_server
+def test_a_refusal_disturbs_no_job_and_a_users_copy_of_a_checkpoint_stays(server, remote, monkeypatch, capsys):
+    remote("run.stop_at=1")
+    store, copies = storage.Store(URL), ["step_00000001.bak/checkpoint.json", "step_00000001/copy/__0_0.distcp"]
+    token = store.read_all(".start")
+    remote("data.path=nowhere", status=2)
+    assert store.read_all(".start") == token
+    for name in copies:
+        store.write(f"checkpoints/{name}", b"mine")
+    remote("checkpoint.keep=1", "run.stop_at=3")
+    assert {f"checkpoints/{name}" for name in copies} <= set(server.names(NAME))
+    store.write(".start", b"another job's")
+    monkeypatch.setenv("DINOTRAIN_IS_RESTART", "1")
+    remote(status=2, wiped=False)
+    assert "does not restart" in capsys.readouterr().err
 
 
 @needs_server

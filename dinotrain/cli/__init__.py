@@ -84,6 +84,7 @@ def _launches_a_command(options: argparse.Namespace) -> bool:
 def _sweep(options: argparse.Namespace) -> int:
     """All jobs' settings are checked before the first one starts."""
     from dinotrain.cli.multirun import run_apart, sweep
+    from dinotrain.utils.process_state import process_restored
 
     name = options.overrides[0] if _launches_a_command(options) else options.name
     if name not in _SWEPT:
@@ -101,8 +102,9 @@ def _sweep(options: argparse.Namespace) -> int:
     for number, (job, run) in enumerate(zip(jobs, runs, strict=True), start=1):
         if os.environ.get("RANK", "0") == "0":
             print(f"job {number} of {len(jobs)}: {' '.join(job.swept)}", flush=True)
-        if status := run():
-            return status
+        with process_restored():
+            if status := run():
+                return status
         gc.collect()  # the networks' cycles would keep their memory from the next job
     return 0
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from dinotrain.config.fields import Flag, as_typed, leaves, walk
+from dinotrain.config.fields import Flag, as_typed, flattened, leaves, walk
 from dinotrain.config.schedule import Schedule
 from dinotrain.config.schema import Config
 
@@ -67,18 +67,10 @@ def _plugin_changes(stored: Config, config: Config) -> Iterator[tuple[str, str, 
         if differing := [part for part, digest in then["sha256"].items() if now["sha256"].get(part, digest) != digest]:
             digest = now["sha256"][differing[-1]][:8]
             yield f"{key}.__code__", f"the code of the plug-in {name!r} has changed (now {digest})", kind == "Logger"
-        before, after = (dict(_flat(key, one.ext.get(name, {}))) for one in (stored, config))
+        before, after = (dict(flattened(one.ext.get(name, {}), f"{key}.")) for one in (stored, config))
         for part in sorted(part for part in {*before, *after} if before.get(part) != after.get(part)):
             what = f"{part} was {as_typed(before.get(part))} and is now {as_typed(after.get(part))}"
             yield part, what, kind == "Logger" or part.split(".")[2] in now["free"]
-
-
-def _flat(key: str, value: object) -> Iterator[tuple[str, object]]:
-    if not isinstance(value, dict):
-        yield key, value
-        return
-    for name, part in value.items():
-        yield from _flat(f"{key}.{name}", part)
 
 
 def _is_harmless(key: str, config: Config, value: object) -> bool:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import keyword
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import IntFlag, auto
 from typing import Any, TypeVar
@@ -91,6 +91,11 @@ def leaves(section: Any) -> Iterator[tuple[str, Any, Rule]]:
 def as_typed(value: Any) -> str:
     """A value as one would type it on the command line."""
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
+def flattened(section: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in section.items():
+        yield from flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
 
 
 def assign(section: Any, key: str, value: Any) -> None:

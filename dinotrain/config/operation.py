@@ -118,12 +118,8 @@ class LogConfig:
 
 @dataclass
 class EvalConfig:
-    val: str | None = setting(
-        None, "Images in class folders to score with k-NN during the run.", is_path=True, takes_url=True
-    )
-    train: str | None = setting(
-        None, "Images in class folders that vote; null: `data.path`.", is_path=True, takes_url=True
-    )
+    val: str | None = setting(None, "Labelled images to score with k-NN during the run.", is_path=True, takes_url=True)
+    train: str | None = setting(None, "Labelled images that vote; null: `data.path`.", is_path=True, takes_url=True)
     dense: str | None = setting(None, "A folder of images and masks, for a quick segmentation probe.", is_path=True)
     holdout: float = setting(0.0, "Without `eval.val`, score this share of the voting images.", least=0, below=1)
     every: int = setting(5000, "Steps between scores. The start and the last step are always scored.", least=1)

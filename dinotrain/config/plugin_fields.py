@@ -1,7 +1,7 @@
 """A plug-in's dataclass fields as settings. They are stored as plain values, which need no import to be read."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -9,7 +9,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from dinotrain.config.checks import broken_demand
+from dinotrain.config.checks import broken_demand, check_path
 from dinotrain.config.fields import Rule, as_typed
 from dinotrain.config.hints import suggestion
 from dinotrain.config.words import unquoted
@@ -33,15 +33,15 @@ def settings_of(kind: type) -> Iterator[tuple[str, Any, Any, Rule]]:
         yield field.name, hints[field.name], default, field.metadata.get("rule", Rule(""))
 
 
-def plain_section(key: str, values: Any, kind: type) -> dict[str, Any]:
-    """`values`, checked against the dataclass `kind` and filled up with its defaults."""
+def plain_section(key: str, values: Any, kind: type, also: Sequence[str] = ()) -> dict[str, Any]:
+    """`values`, checked against the dataclass `kind` and filled up with its defaults. A message offers `also` too."""
     values, fields = _parsed(key, values), {name: rest for name, *rest in settings_of(kind)}
     values = dataclasses.asdict(values) if isinstance(values, kind) else values  # type: ignore[call-overload]
     if not isinstance(values, Mapping):
         raise UserError(f"{key} is a section; set one of its parts: {', '.join(fields)}")
     for name in (name for name in values if name not in fields):
-        known = f" (there are: {', '.join(fields)})" * bool(fields)
-        raise UserError(f"unknown setting '{key}.{name}'{suggestion(str(name), fields)}{known}")
+        known = f" (there are: {', '.join(every)})" if (every := dict.fromkeys([*fields, *also])) else ""
+        raise UserError(f"unknown setting '{key}.{name}'{suggestion(str(name), every)}{known}")
     section = {}
     for name, (hint, default, rule) in fields.items():
         if (value := values.get(name, default)) is dataclasses.MISSING:
@@ -51,6 +51,8 @@ def plain_section(key: str, values: Any, kind: type) -> dict[str, Any]:
 
 
 def plain_value(key: str, value: Any, hint: Any, rule: Rule | None = None) -> Any:
+    if is_path(hint) and isinstance(value, str):
+        check_path(f"{key}=", unquoted(value))
     value = _converted(key, value, hint)
     is_checked = isinstance(value, str | int | float) or (isinstance(value, list) and rule and rule != Rule(""))
     if is_checked and (demand := broken_demand(value, rule or Rule(""))):
@@ -69,7 +71,7 @@ def built(value: Any, hint: Any) -> Any:
         return origin(map(built, value, _item_types(origin, inner, len(value))))
     if origin is dict:
         return {name: built(one, inner[1] if inner else Any) for name, one in value.items()}
-    return Path(value).expanduser() if hint is Path else value
+    return Path(value) if hint is Path else value
 
 
 def is_path(hint: Any) -> bool:
@@ -104,8 +106,8 @@ def _converted(key: str, value: Any, declared: Any) -> Any:
             f"{key} cannot be a setting, because its type is {getattr(hint, '__name__', hint)}. Use bool, int, float, "
             "str, Path, Literal or a list of them, or make it in __post_init__"
         )
-    if hint in (str, Path) and isinstance(value, str | Path):
-        return str(value)
+    if hint in (str, Path) and isinstance(value, str | Path):  # a resume may begin in another folder
+        return str(Path(value).expanduser().absolute() if hint is Path else value)
     if type(value) is hint or (hint is float and type(value) is int and abs(value) < 2**1023):
         return hint(value)
     raise UserError(f"{key}={value if isinstance(value, str) else as_typed(value)} must be {_WANTED[hint]}")

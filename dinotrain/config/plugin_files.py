@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from dinotrain.config.checks import check_path
 from dinotrain.errors import UnreadableImage, UserError, is_out_of_memory
-from dinotrain.extensions import REGISTERED, Registered, text_digest
+from dinotrain.extensions import REGISTERED, Logger, Registered, text_digest
 
 _MOST_BYTES = 16 << 20
 
@@ -41,12 +41,17 @@ def available(files: Sequence[str]) -> dict[str, Registered]:
     paths = [Path(file).expanduser().absolute() for file in files]
     if any(path not in _loaded for path in paths):
         load_files(files)
-    helpers = b"\n".join(_loaded[path].source for path in paths if not _loaded[path].plugins)
     found: dict[str, Registered] = {}
-    for name, one in (entry for path in dict.fromkeys(paths) for entry in _loaded[path].plugins.items()):
-        if name in found:
-            raise UserError(f"{found[name].file} and {one.file} both register {name!r}; rename one")
-        found[name] = one._replace(digests=one.digests | {"helpers": text_digest(helpers)})
+    for place, path in enumerate(paths := list(dict.fromkeys(paths))):
+        kinds = {other: {one.kind for one in _loaded[other].plugins.values()} for other in paths}
+        imported = [
+            other for other in paths if not kinds[other] or (other in paths[:place] and kinds[other] != {Logger})
+        ]
+        helpers = text_digest(b"\n".join(_loaded[other].source for other in imported))  # those that it may import
+        for name, one in _loaded[path].plugins.items():
+            if name in found:
+                raise UserError(f"{found[name].file} and {one.file} both register {name!r}; rename one")
+            found[name] = one._replace(digests=one.digests | {"helpers": helpers})
     return REGISTERED | found
 
 

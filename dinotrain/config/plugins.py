@@ -24,7 +24,7 @@ from dinotrain.config.schedule import LENGTH_UNITS, Schedule
 from dinotrain.config.schema import Config
 from dinotrain.config.words import is_plugin_key, unquoted
 from dinotrain.errors import UserError
-from dinotrain.extensions import Dataset, Loss, Registered, UpdateRule
+from dinotrain.extensions import Dataset, Loss, Model, Registered, UpdateRule
 
 _OPTIMIZERS = ("adamw", "sgd")
 _NEEDED = ("Dataset", "Model", "UpdateRule")  # a run cannot go on without these
@@ -85,16 +85,19 @@ def find_plugin(settings: WithPlugins, name: str, given: str, kind: type | None 
     if plugin and kind:
         raise UserError(f"{given} needs a {kind.__name__} here, and {name} is a {plugin.kind.__name__}")
     if isinstance(settings, Config) and (then := settings.record.plugins.get(name)):
-        remedy = f"add plugins=[{then['file']}]" if then["file"] else "register it before `load_config`"
+        missing = {one: about for one, about in settings.record.plugins.items() if one not in plugins}
+        files = ",".join(dict.fromkeys(about["file"] for about in missing.values() if about["file"]))
+        remedy = f"add plugins=[{files}]" if then["file"] else "register it before `load_config`"
+        without = f", or go on without it by ext.{name}=null run.accept_changes=true" * (then["kind"] not in _NEEDED)
         raise UserError(
             f"this run uses the plug-in {name!r} (a {then['kind']}), which is missing. A run folder never loads code "
-            f"itself, so {remedy}" + f", or go on without it by ext.{name}=null" * (then["kind"] not in _NEEDED)
+            f"itself, so {remedy}{without}"
         )
     known = [*_OPTIMIZERS * (kind is UpdateRule), *(one for one in plugins if kind in (None, plugins[one].kind))]
     raise UserError(
-        f"{given} names no known {'optimizer' if kind is UpdateRule else 'plug-in'}{suggestion(name, known)} "
-        + f"(there are: {', '.join(known)}). " * bool(known)
-        + "Name the file that registers it with plugins=[FILE.py]"
+        f"{given} names no known {'optimizer' if kind is UpdateRule else 'plug-in'}{suggestion(name, known)}"
+        + f" (there are: {', '.join(known)})" * bool(known)
+        + ". Name the file that registers it with plugins=[FILE.py]"
     )
 
 
@@ -130,7 +133,12 @@ def recorded(config: Config, datasets: Sequence[str]) -> dict[str, Any]:
         plugin = find_plugin(config, name, f"ext.{name}")
         free = [field for field, hint, _, rule in settings_of(plugin.cls) if is_path(hint) or not rule.shapes_result]
         is_loadable = plugin.file and plugin.cls.__module__ != "__main__"
-        about = {"kind": plugin.kind.__name__, "file": plugin.file if is_loadable else None}
+        about: dict[str, Any] = {"kind": plugin.kind.__name__, "file": plugin.file if is_loadable else None}
+        about |= (
+            {"exports": True}
+            if getattr(plugin.cls, "export", Model.export) is not Model.export and plugin.kind is Model
+            else {}
+        )
         records[name] = about | {"sha256": plugin.digests, "free": free}
     return records
 
@@ -176,7 +184,7 @@ def _checked_entry(plugin: Registered, given: dict[str, Any], is_whole: bool) ->
     values.pop("enabled", None)
     if plugin.kind is Loss:
         weight, group = values.pop("weight", None), values.pop("group_size", _usual_group(plugin))
-        values = plain_section(key, values, plugin.cls)  # first, since a missing weight may be a misspelt one
+        values = plain_section(key, values, plugin.cls, also=("weight", "group_size"))  # first, in case it is misspelt
         if weight is None:
             raise UserError(f"give {key}.weight=, which turns that loss on")
         kind, least = (Schedule, None) if isinstance(weight, dict) else (float, Rule("", least=0))

@@ -209,8 +209,8 @@ class InitConfig:
     )
     carry: str = setting(
         "backbone",
-        "What is taken from it: its teacher's `backbone`; its `teacher` with any heads, as is usual for an official file; or `everything`, which adds "
-        "student, optimizer and data position.",
+        "What is taken from it: its teacher's `backbone`; its `teacher` with any heads, as is usual for an "
+        "official file; or `everything`, which adds student, optimizer and data position.",
         choices=("backbone", "teacher", "everything"),
     )
     resize_table: bool = setting(False, "Resize its position table to this run's global crops.")

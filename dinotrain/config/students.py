@@ -27,6 +27,8 @@ def differences(name: str, common: Config, own: Config) -> list[str]:
         key: value for key, value, _ in leaves(own) if value != before[key] and key not in ("students", "run.dir")
     }
     for key in changed:
+        if key == "ext":
+            raise UserError(f"students.{name} cannot have plug-ins of its own; turn them on for all students")
         if not is_own(key):
             raise UserError(f"students.{name} cannot have its own {key}, because all share one teacher pass")
     return [f"{key}={json.dumps(value)}" for key, value in changed.items()]

@@ -78,7 +78,8 @@ def _of_a_student(config: Config) -> Iterator[tuple[str, list[str]]]:
         yield "without a position table", ["init.resize_table"]
     if not _lasts(config.schedule.backbone_freeze):
         yield "without schedule.backbone_freeze", ["schedule.head_lr"]
-    for key, value, _ in walk(config):
+    weights = {f"ext.{name}.weight": weight for name, weight in config.loss_weights.items()}
+    for key, value in ({key: value for key, value, _ in walk(config)} | weights).items():
         if isinstance(value, Schedule) and not _lasts(value.warmup):
             yield f"without {key}.warmup", [f"{key}.start"]
         if isinstance(value, Schedule) and value.end is None:

@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from dinotrain.config.fields import as_typed
+from dinotrain.config.fields import as_typed, flattened
 from dinotrain.errors import UserError
 from dinotrain.eval.curves import Thinned
 from dinotrain.eval.page import Html, chart, is_own_page, picture, swatch, table, tag, write_page
@@ -58,7 +57,7 @@ class _Run:
         folder = RunFolder(path)
         fetch(folder.records())
         fetch_folder(folder.pictures)
-        settings = dict(_flat(folder.settings()))
+        settings = {key: as_typed(value) for key, value in flattened(folder.settings())}
         step, thinned = 0, defaultdict[str, Thinned](Thinned)
         for record in iter_records(folder.metrics):
             step = record["step"]
@@ -180,8 +179,3 @@ def _settings(runs: list[_Run]) -> Iterator[Html]:
     if different := [row for row in rows if len(set(row[1:])) > 1]:
         yield table(header, different)
     yield tag("details", tag("summary", "All settings"), table(header, rows))
-
-
-def _flat(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in section.items():
-        yield from _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, as_typed(value))]

@@ -1,6 +1,7 @@
 """One transformer block over a packed [tokens, D] buffer. `fused` turns on a Triton kernel; see `Block.use_kernels`."""
 
 from collections.abc import Collection
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +27,7 @@ class Attention(nn.Module):
         self.heads = spec.heads
         self.masks_key_bias = spec.qkv_bias == "masked_key"
         self.qkv = nn.Linear(spec.dim, 3 * spec.dim, bias=spec.qkv_bias != "none")
+        vars(self.qkv)["holds_key_bias"] = True  # by which it is found within a user's wrapper
         self.proj = nn.Linear(spec.dim, spec.dim)
 
     def forward(self, x: Tensor, layout: Layout, rope: Rope, gamma: Tensor | None = None) -> Tensor:
@@ -54,7 +56,8 @@ class Attention(nn.Module):
                 left, bias = bias, bias.detach()
             qkv = F.linear(x, self.qkv.weight, bias)
         elif self.masks_key_bias:
-            bias = next(weight for name, weight in self.qkv.named_parameters() if name.endswith("bias"))
+            layers: list[Any] = [one for one in self.qkv.modules() if getattr(one, "bias", None) is not None]
+            bias = next((one for one in layers if hasattr(one, "holds_key_bias")), layers[0]).bias
             qkv = self.qkv(x) + (_without_keys(bias) - bias)
         else:
             qkv = self.qkv(x)

@@ -86,6 +86,18 @@ def make_real(module: nn.Module, plugin: str, ours: list[Tensor]) -> None:
             raise UserError(
                 f"the plug-in {plugin!r} adds {what}; its parameters must be float32, with at least one axis"
             )
+        if new and getattr(layer, "track_running_stats", False):
+            raise UserError(
+                f"the plug-in {plugin!r} adds {what}, whose running statistics would differ by rank; "
+                "give it track_running_stats=False"
+            )
+        if any(one.dtype != torch.float32 for one in new):
+            raise UserError(f"the plug-in {plugin!r} adds {what}; its buffers must be float32, as checkpoints are")
+        if "Dropout" in type(layer).__name__ and getattr(layer, "p", 0.0) > 0:
+            raise UserError(
+                f"the plug-in {plugin!r} adds {what}, which draws from the global generator, so no resume would be "
+                "exact; leave it out, or draw its mask in the loss from `generator`"
+            )
         if any(one.is_meta for one in new):
             if len(new) < len(own) or not hasattr(layer, "reset_parameters"):
                 raise UserError(

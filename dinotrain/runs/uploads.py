@@ -4,6 +4,7 @@ The disk is the queue: each rank sends its own shard of a checkpoint and deletes
 last, once it sees every shard there, so a checkpoint counts only when it is whole. No collective is involved.
 """
 
+import os
 import re
 import secrets
 import shutil
@@ -26,51 +27,77 @@ from dinotrain.runs.remote import alone_with, pull, store_of, url_of
 POLL_S, RECORDS_EVERY_S, LONGEST_PAUSE_S = 0.5, 60, 10
 _PATIENCE_AFTER_ERROR_S = 30  # a rank that has died will never send its shard
 _START = ".start"  # holds a token of the job that began last; its copy shows whose files a disk has
+_IS_RESTART = "DINOTRAIN_IS_RESTART"  # deploy/node.sh sets it
 
 
 class Superseded(UserError):
     pass
 
 
-def take_over(root: RunFolder) -> None:
-    """Every rank calls it. Sends what the last job had to leave on these disks, and starts them afresh from the URL."""
+def catch_up(root: RunFolder) -> None:
+    """Every rank calls it. Sends what the last job had to leave on these disks, and starts them afresh from the URL.
+
+    A job that is still running elsewhere does not notice it.
+    """
     store = store_of(root.path)
 
     def begin() -> bytes | None:
         names = store.versions()
         if names and not {_START, root.manifest.name, root.job.name} & names.keys():
             raise UserError(f"run.dir={store.root} is not a run folder but holds {min(names)}; choose another")
-        return store.read_all(_START) if _START in names else None
+        newest = store.read_all(_START) if _START in names else None
+        if os.environ.get(_IS_RESTART) and own_token() not in (None, newest):  # or the two would evict each other
+            raise Superseded(f"another job has begun in run.dir={store.root}, so this one does not restart")
+        return newest
+
+    def own_token() -> bytes | None:
+        return (root.path / _START).read_bytes() if (root.path / _START).exists() else None
 
     def each_left(send: Callable[[_Sender], object]) -> None:
         with alone_with(root.path):
-            if (root.path / _START).exists() and (root.path / _START).read_bytes() == token:
+            if token and own_token() == token:
                 for folder in (root.path, *(one.parent for one in root.path.glob("*/checkpoints"))):
                     send(_Sender(RunFolder(folder)))
 
     def clear() -> None:
         with alone_with(root.path):
+            if own_token() not in (None, token) and (steps := root.unsent_steps()):
+                print(
+                    f"dinotrain: warning: a later job went on without this disk's unsent step {steps[-1]}, "
+                    "which is dropped",
+                    file=sys.stderr,
+                )
             for entry in set(root.path.glob("*")) - {root.claim}:
                 shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
 
     def restore() -> None:
         root.path.mkdir(parents=True, exist_ok=True)
         pull(root.path)
-        with alone_with(root.path):
-            (root.path / _START).write_bytes(own)
 
-    token, own = on_main_rank(begin), on_main_rank(lambda: secrets.token_hex(8).encode())
+    token = on_main_rank(begin)
     on_all_ranks(lambda: each_left(lambda sender: sender.send_shards("*")))
     on_all_ranks(lambda: each_left(lambda sender: sender.send_the_rest() if sender.folder.log.exists() else None))
-    on_main_rank(lambda: store.write(_START, own))
     on_all_ranks(clear)
+    on_all_ranks(restore)
+
+
+def take_over(root: RunFolder) -> None:
+    """Every rank calls it, after `catch_up` and once the job is known to be able to train. An older job then stops."""
+    token = on_main_rank(lambda: secrets.token_hex(8).encode())
+
+    def restore() -> None:
+        pull(root.path)  # that job may have sent more meanwhile
+        with alone_with(root.path):
+            (root.path / _START).write_bytes(token)
+
+    on_main_rank(lambda: store_of(root.path).write(_START, token))
     on_all_ranks(restore)
 
 
 class _Sender:
     def __init__(self, folder: RunFolder) -> None:
         self.folder, self.store = folder, store_of(folder.path)
-        self.progress = 0  # rises with each file that arrives, whoever sent it
+        self.progress = 0  # rises with each part that is sent, and each file that arrives from anyone
         self._stamps: dict[Path, tuple[int, int]] = {}
         self._seen: set[str] = set()
         self._kept = folder.checkpoint_steps()
@@ -124,7 +151,7 @@ class _Sender:
         ours = (
             name for name in names if name.endswith(".before_spike") or any(map(Path(name).match, CHECKPOINT_FILES))
         )
-        return {name for name in ours if re.match(r"checkpoints/step_\d{8}[/.]", name)}
+        return {name for name in ours if re.fullmatch(r"checkpoints/step_\d{8}(/[^/]+|\.before_spike)", name)}
 
     def remove_checkpoints(self, names: set[str], is_unwanted: Callable[[int], bool]) -> None:
         unwanted = [name for name in names if is_unwanted(_step(name))]
@@ -147,8 +174,11 @@ class _Sender:
             self._stamps[file] = stamp
 
     def _put(self, file: Path) -> None:
-        self.store.put(file, self._name(file))
-        self.progress += 1
+        def note_progress() -> None:
+            self.progress += 1
+
+        self.store.put(file, self._name(file), note_progress)
+        note_progress()
 
     def _name(self, file: Path) -> str:
         return str(file.relative_to(self.folder.path))

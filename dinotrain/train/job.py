@@ -32,7 +32,7 @@ from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import Damage, newest_listed, newest_sound
 from dinotrain.runs.remote import fetch, located, url_of, with_urls, working_copy
 from dinotrain.runs.saver import Saver
-from dinotrain.runs.uploads import Uploads, take_over
+from dinotrain.runs.uploads import Uploads, catch_up, take_over
 from dinotrain.train.checkpoints import Checkpoints
 from dinotrain.train.data import TrainData
 from dinotrain.train.distill.shared_teacher import SharedTeacher
@@ -140,10 +140,12 @@ class Job:
             take = watching_alone(config.health.timeout_s, self.on_stall)(lambda: self._claim(folder, held))
             if url_of(folder.path):  # the inputs are checked against what the URL holds
                 notices = on_main_rank(take)
-                take_over(folder)
+                catch_up(folder)
             inputs = inputs or self._checked_inputs(config)
             follow_main_rank()
-            if not url_of(folder.path):  # a refusal leaves no folder behind
+            if url_of(folder.path):
+                take_over(folder)
+            else:  # a refusal leaves no folder behind
                 notices = on_main_rank(take)
             if config.students or inputs.needs_teacher_heads:
                 on_main_rank(lambda: folder.keep_job_settings(config))

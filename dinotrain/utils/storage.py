@@ -91,10 +91,13 @@ class Store:
         files = ((name.removeprefix(f"{start}/"), about) for name, about in found.items() if about["type"] == "file")
         return {name: str(about.get("ETag") or about.get("etag")) for name, about in files if name != start}
 
-    def put(self, file: Path, name: str) -> None:
+    def put(self, file: Path, name: str, on_progress: Callable[[], None] = lambda: None) -> None:
         """Into a bucket, where a file appears whole or not at all. Like the other changes, it is tried once."""
+        from fsspec import Callback
+
+        progress = Callback(hooks={"note": lambda *unused: on_progress()})
         with file.open("rb"):  # so that a file which has gone is no fault of the bucket's
-            self._change(name, lambda system, url: system.put_file(str(file), url))
+            self._change(name, lambda system, url: system.put_file(str(file), url, callback=progress))
 
     def write(self, name: str, data: bytes) -> None:
         self._change(name, lambda system, url: system.pipe_file(url, data))

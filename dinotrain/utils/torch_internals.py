@@ -25,6 +25,7 @@ foreach_add_, foreach_copy_, foreach_div_ = torch._foreach_add_, torch._foreach_
 foreach_lerp_, foreach_norm = torch._foreach_lerp_, torch._foreach_norm
 # What `F.interpolate` calls for an antialiased bicubic resize, but does not pass `out` to.
 resize_into: Callable[..., Tensor] = torch._C._nn._upsample_bicubic2d_aa
+_GRAPH_LIMITS, _graphs_allowed = ("recompile_limit", "accumulated_recompile_limit"), 0
 
 
 def scaled_mm(*arguments: Any, **options: Any) -> Tensor:
@@ -69,8 +70,11 @@ def set_float8_scale(weight: Any, scale: Tensor) -> None:
 
 
 def allow_graphs(count: int) -> None:
-    """So many for one compiled function."""
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, count)
+    """So many more for one compiled function, which keeps those of this process's earlier runs."""
+    global _graphs_allowed
+    _graphs_allowed += count
+    for name in _GRAPH_LIMITS:
+        setattr(torch._dynamo.config, name, max(getattr(torch._dynamo.config, name), _graphs_allowed))
 
 
 def guard_hooks() -> None:
@@ -88,12 +92,14 @@ def switches_restored() -> Iterator[None]:
     """Undoes the three functions above."""
     import torch._dynamo
 
-    compiler = torch._dynamo.config
-    before = compiler.recompile_limit, compiler.skip_nnmodule_hook_guards, varlen._should_use_cudnn
+    before = {name: getattr(torch._dynamo.config, name) for name in (*_GRAPH_LIMITS, "skip_nnmodule_hook_guards")}
+    uses_cudnn = varlen._should_use_cudnn
     try:
         yield
     finally:
-        compiler.recompile_limit, compiler.skip_nnmodule_hook_guards, varlen._should_use_cudnn = before
+        varlen._should_use_cudnn = uses_cudnn
+        for name, value in before.items():
+            setattr(torch._dynamo.config, name, value)
 
 
 @contextmanager

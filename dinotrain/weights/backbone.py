@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -30,8 +31,8 @@ def open_backbone(model: str | PathLike[str], network: str = "teacher", heads: i
     saved = find_checkpoint(path)
     if saved and network != "teacher":
         return in_checkpoint(saved, network)
-    if saved and run.backbone_step() is not None and changed_by(saved):
-        saved = None  # the folder has the same weights in the plain architecture
+    if saved and changed_by(saved) and (exported := _newest_export(run, saved)):
+        return exported
     is_outdated = saved and saved.step > (run.backbone_step() or saved.step)  # which spares its download
     folders = [path] if is_outdated else [path, run.backbone]
     found = [folder.read_folder(one) for one in folders if (one / folder.MANIFEST).exists()]
@@ -51,6 +52,17 @@ def open_backbone(model: str | PathLike[str], network: str = "teacher", heads: i
     if not _is_hub_name(str(model)):
         raise UserError(f"{path} does not exist")
     return foreign.read_foreign(hub.download(str(model)), str(model), heads, network)
+
+
+def _newest_export(run: RunFolder, saved: Checkpoint) -> StoredBackbone | None:
+    """Of a run whose checkpoints only its `Model` plug-in can turn into a plain backbone."""
+    folders = {step: run.snapshot_path(step) for step in run.snapshot_steps()} | {
+        run.backbone_step() or 0: run.backbone
+    }
+    if not (step := max(folders)):
+        return None
+    older = f"using step {step:,}, since its newer checkpoint at step {saved.step:,} needs a plug-in to be read"
+    return replace(folder.read_folder(folders[step]), notes=[older] * (step < saved.step))
 
 
 def open_as_asked(

@@ -42,7 +42,7 @@ def head_shapes(dim: int, spec: HeadsSpec) -> dict[str, tuple[int, ...]]:
 
 def official_names(spec: HeadsSpec) -> dict[str, str]:
     """By ours."""
-    names = {}
+    names: dict[str, str] = {}
     for own, (theirs, head) in _heads(spec).items():
         names |= {f"{own}.mlp.{n}.{leaf}": f"{theirs}.mlp.{n}.{leaf}" for n in (0, 2, 4) for leaf in ("weight", "bias")}
         names[f"{own}.prototypes"] = f"{theirs}.last_layer.weight" + "_v" * (head.last_layer != "plain")

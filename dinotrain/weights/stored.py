@@ -116,11 +116,8 @@ class StoredBackbone:
 
 
 def changed_by(saved: Checkpoint) -> list[str]:
-    """The `Model` plug-ins of a checkpoint whose backbone has other weights than the plain architecture."""
-    names = [name for name, about in saved.config.record.plugins.items() if about["kind"] == "Model"]
-    prefix = "ema.backbone."
-    own = {key.removeprefix(prefix) for key in saved.index.shapes if key.startswith(prefix)} if names else None
-    return names if names and own != set(shapes_of(saved.config.model)) else []
+    """The `Model` plug-ins whose `export` its backbone has to go through."""
+    return [name for name, about in saved.config.record.plugins.items() if about.get("exports")]
 
 
 def load_network(saved: Checkpoint, prefix: str, weights: dict[str, Tensor]) -> None:

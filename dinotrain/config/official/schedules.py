@@ -5,9 +5,9 @@ from dinotrain.config.official.translation import Translation
 V3_LR_FACTOR = 4  # DINOv3's square-root rule has it, and DINOv2's of the same name has not
 FORM_B = {"lr": "lr", "weight_decay": "weight_decay", "momentum": "momentum", "teacher_temp": "temperature"}
 _FORM_A = (
-    "optim.lr optim.min_lr optim.warmup_epochs optim.freeze_last_layer_epochs optim.weight_decay optim.weight_decay_end "
-    "teacher.momentum_teacher teacher.final_momentum_teacher teacher.teacher_temp teacher.warmup_teacher_temp "
-    "teacher.warmup_teacher_temp_epochs"
+    "optim.lr optim.min_lr optim.warmup_epochs optim.freeze_last_layer_epochs optim.weight_decay "
+    "optim.weight_decay_end teacher.momentum_teacher teacher.final_momentum_teacher teacher.teacher_temp "
+    "teacher.warmup_teacher_temp teacher.warmup_teacher_temp_epochs"
 )
 
 

@@ -10,7 +10,7 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from dinotrain.config.fields import as_typed
+from dinotrain.config.fields import as_typed, flattened
 from dinotrain.config.hints import suggestion
 from dinotrain.config.yaml_limits import check_yaml
 from dinotrain.errors import UserError
@@ -128,11 +128,6 @@ def read_settings(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict) or not content:
         raise UserError(f"{path} holds no settings")
     return dict(flattened(content))
-
-
-def flattened(section: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in section.items():
-        yield from flattened(value, f"{prefix}{name}.") if isinstance(value, dict) else [(f"{prefix}{name}", value)]
 
 
 def nested(values: Mapping[str, Any]) -> dict[str, Any]:

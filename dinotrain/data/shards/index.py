@@ -36,7 +36,7 @@ INDEX_FOLDER, MANIFEST = "dinotrain-index", "index.json"
 UNFINISHED = "UNFINISHED"  # lies beside the shards while `pack` writes them
 PACK_MANIFEST = "pack.json"
 _PACKED, _TABLE = re.compile(r"(.*/|)shard-\d{6}\.tar"), re.compile(r"table-[0-9a-f]{24}\.bin")
-_WAS_WRONG = "warning: an older index had other images or labels, and was rebuilt; runs that used it keep their images"
+WAS_WRONG = "warning: an older index had other images or labels, and was rebuilt; runs that used it keep their images"
 _NEAR_S = 1e-4
 RECORD = struct.Struct("<QIIiQI")
 
@@ -239,7 +239,7 @@ def _scan_into(index: Index, store: Store, sizes: dict[str, int], indexing: Inde
                     if not indexing.anew:
                         raise stale(store, name, "has changed since it was indexed")
                 elif is_checked and not _has_block(before, name, members):
-                    shard = shard._replace(notice=f"{shard.notice}\n{_WAS_WRONG}".strip())
+                    shard = shard._replace(notice=f"{shard.notice}\n{WAS_WRONG}".strip())
                 first += [row(name, older)] if _digest(older) != shard.digest else []
                 added.append(shard)
                 met.update(member.class_name for member in members)

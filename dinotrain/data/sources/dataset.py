@@ -1,5 +1,6 @@
 """A user's `Dataset` as a source."""
 
+import copy
 import hashlib
 import io
 import operator
@@ -14,7 +15,7 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from dinotrain.config.data import DATASET_PREFIX
-from dinotrain.config.plugin_fields import Typed
+from dinotrain.config.plugin_fields import Typed, is_path, settings_of
 from dinotrain.config.plugins import WithPlugins, find_plugin, in_plugin, instance, plugin_paths
 from dinotrain.data.reach import read_file
 from dinotrain.data.sources.base import UNLABELLED, Source, spread
@@ -40,7 +41,8 @@ def open_dataset(path: str, key: str, settings: WithPlugins | None) -> "DatasetS
 class DatasetSource(Source):
     def __init__(self, plugin: Registered, values: dict[str, Any], files: list[str], fingerprint: str = "") -> None:
         self.plugin, self.plugin_names, self._values, self._files = plugin, (plugin.name,), values, files
-        self.dataset: Dataset = instance(plugin, values)
+        self._unread: Dataset = instance(plugin, values)
+        self._copies: dict[int, Dataset] = {}
         self._locks: dict[int, threading.Lock] = {}
         self._seen: dict[int, tuple[Any, Any]] = {}
         with in_plugin(plugin):
@@ -54,6 +56,13 @@ class DatasetSource(Source):
     def __reduce__(self) -> tuple[Any, ...]:
         """Each rank makes its own instance, which may hold open files."""
         return _opened_again, (self.plugin.name, self._values, self._files, self.fingerprint)
+
+    @property
+    def dataset(self) -> Dataset:
+        """This process's own, so that a file which it opens on first use is not shared with forked workers."""
+        if (process := os.getpid()) not in self._copies:
+            self._copies.setdefault(process, copy.copy(self._unread))
+        return self._copies[process]
 
     def __len__(self) -> int:
         return self._length
@@ -132,7 +141,11 @@ class DatasetSource(Source):
     def _digest(self) -> str:
         with in_plugin(self.plugin):
             own = self.dataset.fingerprint() if callable(self.dataset.fingerprint) else self.dataset.fingerprint
-        digest = hashlib.sha256(ascii((self._length, self.classes, own)).encode())
+        free = [name for name, hint, _, rule in settings_of(self.plugin.cls) if is_path(hint) or not rule.shapes_result]
+        inline = sorted(
+            (name, one) for name, one in self._values.items() if isinstance(one, Typed) and name not in free
+        )
+        digest = hashlib.sha256(ascii((self._length, self.classes, own, inline)).encode())
         for index in spread(self._length, _ITEMS_COMPARED) if own is None else ():
             try:
                 digest.update(self.fetch(index))

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from dinotrain.data.formats import DataOutage, check_file_size
-from dinotrain.data.shards.index import RECORD, Index, Record, Shard, stale
+from dinotrain.data.shards.index import RECORD, WAS_WRONG, Index, Record, Shard, stale
 from dinotrain.data.shards.mirror import Mirror
 from dinotrain.data.shards.samples import FOLDER_MARK
 from dinotrain.data.shards.scan import wrapper
 from dinotrain.data.sources.base import UNLABELLED, Names, Source, folders_behind, number_classes, part_of, spread
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, WarningLine
 from dinotrain.utils.storage import THREADS, Store
 
 _RECORDS_AT_ONCE, _MOST_NOTICES = 4096, 20
@@ -42,6 +42,7 @@ class ShardSource(Source):
         self.classes, self._class_numbers = number_classes(names)
         notices = {notice for own in {shard.notice for shard in shards} for notice in own.splitlines()}
         self.notices = [f"{store.root}: {notice}" for notice in sorted(notices)[-_MOST_NOTICES:]]
+        self.notices = [WarningLine(notice) if notice.endswith(WAS_WRONG) else notice for notice in self.notices]
         self.fingerprint = hashlib.sha256("".join(shard.digest for shard in shards).encode()).hexdigest()
         stems = [shard.name.rpartition("/")[2].rpartition(".")[0] for shard in shards]
         self._shard_labels = None

@@ -15,8 +15,8 @@ def savings(config: Config, world: World) -> list[str]:
     can_spread = shard_size(compute, world.size, world.local_size) < world.size
     options = {
         "compute.chunked_loss=true": not compute.chunked_loss,
-        "compute.recompute=selective": compute.recompute == "none",
-        "compute.recompute=full": compute.recompute != "full",
+        "compute.recompute=selective": compute.recompute == "none" and not config.model.has_batch_norm,
+        "compute.recompute=full": compute.recompute != "full" and not config.model.has_batch_norm,
         "compute.sharding=full": can_spread and not compute.shard_size,
         f"compute.shard_size={world.size}": can_spread and compute.shard_size,
         "compute.keep_weights_mib=0": compute.keep_weights_mib and world.size > 1,

@@ -99,6 +99,10 @@ class FromStage(FromBackbone):
         positions = positions_in(self.stage, source) if config.init.carry == "everything" else []
         return DataProgress(config, source, 0, positions, config.run.skip)
 
+    def remarks(self, config: Config) -> list[str]:
+        off = [name for name in self.stage.config.loss_weights if name not in config.ext]
+        return [*super().remarks(config), *(f"the earlier stage's loss {name!r} is not on in this one" for name in off)]
+
     def _describe_student(self, config: Config) -> str:
         if config.init.carry == "everything":
             return f"the student, optimizer and data position of {self.stage.path}"

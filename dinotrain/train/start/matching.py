@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from dinotrain.config.fields import Flag, Rule, as_typed, leaves
 from dinotrain.config.network import HeadsSpec
+from dinotrain.config.plugins import active
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
+from dinotrain.extensions import Model
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located
@@ -21,7 +23,16 @@ def matching_start(config: Config) -> tuple[StoredBackbone, Checkpoint | None]:
     stage = None if carry == "backbone" else find_checkpoint(located(config.init.weights))
     if not stage and carry == "everything":
         raise UserError(
-            f"{given} must be a checkpoint or a run folder with one, to carry on its optimizer; `dinotrain import` makes one of an official run"
+            f"{given} must be a checkpoint or a run folder with one, to carry on its optimizer; "
+            "`dinotrain import` makes one of an official run"
+        )
+    if (
+        stage
+        and carry == "everything"
+        and (models := [plugin.name for plugin in active(config, Model)] or changed_by(stage))
+    ):
+        raise UserError(
+            f"the plug-in {models[0]!r} changes the backbone; set init.carry=backbone, or fork with run.from="
         )
     with choosing_by("init.network"):
         network, heads = config.init.network, config.model.heads
