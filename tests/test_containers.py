@@ -125,6 +125,7 @@ def apptainer(tmp_path):
 @pytest.mark.slow
 def test_a_job_in_apptainer_is_preempted_crashes_and_ends_as_an_unbroken_one(cluster, apptainer, words, tmp_path):
     settings, run = [*AT_PEAK_LR, "run.steps=100", "checkpoint.every=20", "data.workers=1"], tmp_path / "runs/it's"
+    settings.append("compute.sharding=full")  # so that two nodes are laid out as torchrun's two ranks
     (tmp_path / "work").mkdir()
     job = cluster.launch(*words("runs/it's", *settings), *apptainer, cwd=tmp_path / "work")
     cluster.wait_for_steps(job, run, attempt=1)

@@ -58,6 +58,7 @@ def test_a_job_of_the_wheel_with_a_users_plug_ins_outlives_their_file(
 ):
     monkeypatch.setenv("PYTHONPATH", str(installed("wheel", repository, tmp_path)))
     mine, folder = [*write_users_file(tmp_path, photos), "run.steps=60", "data.workers=1"], tmp_path / "launched"
+    mine.append("compute.sharding=full")  # so that two nodes are laid out as torchrun's two ranks
     run(
         *torchrun_command(2, "-m", "dinotrain", "train", *words("two", *mine)),
         cwd=tmp_path,

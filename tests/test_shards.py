@@ -1,5 +1,6 @@
 """Shards of our own and of other tools: packing, indexing, damage."""
 
+import gzip
 import io
 import json
 import os
@@ -313,3 +314,12 @@ def test_packing_again_says_so_and_gaps_do_not_spread(tmp_path, capsys):
     assert "nothing was written" in capsys.readouterr().out
     listed.write_text("a.npy,y\na.npy,x")
     pack(listed, tmp_path / "out", "shorter_side=16", status=2)
+
+
+def test_imagenet_22k_has_a_class_for_each_tar_and_is_shuffled_as_a_whole(tmp_path):
+    for value, synset in enumerate(["n00004475", "n01440764"]):
+        members = {f"{synset}_{n}.JPEG": png(value) for n in range(3)}
+        write_tar(tmp_path / f"{synset}.tar", members | {f"{synset}_9.JPEG": gzip.compress(png(value))})
+    source = opened(tmp_path)
+    found = [(label, pixels.max()) for _, label, pixels in contents(source)]
+    assert found == [("n00004475", 0)] * 4 + [("n01440764", 1)] * 4 and source.shard_starts is None

@@ -86,6 +86,8 @@ def take_sizes(theirs: Translation, teacher: StoredBackbone, typed: Sequence[str
         ours.setdefault(f"heads.{name}.last_layer", head.last_layer)
     if ours.get("heads.patch_mode") == "separate" != heads.patch_mode:  # as in an export of such a run of ours
         ours["heads.patch_mode"] = "shared" if ours["loss.ibot_weight"] else "none"
+    if ours.get("heads.patch_mode") == "none" and spec.has_attention:
+        ours["model.mask_token"] = spec.mask_token
     if spec.has_table and "crops.global_size" not in ours:
         ours["crops.global_size"] = (spec.table_grid or 0) * spec.patch_size
 
