@@ -104,13 +104,13 @@ def slow_down_listing(seconds):
     """On every rank that lists the images, and each such rank says so."""
     files_below = sources.files_below
 
-    def slowly(root):
+    def slowly(root, **options):
         print(f"rank {World.from_environment().rank} lists", flush=True)
         end = time.monotonic() + seconds
         while time.monotonic() < end:
             list(files_below(root))
             time.sleep(0.1)
-        return files_below(root)
+        return files_below(root, **options)
 
     sources.files_below, distributed._TIMEOUT_MARGIN_S = slowly, 0
 

@@ -157,12 +157,23 @@ class Trap:
 def test_damage_code_and_unknown_settings_are_refused_in_one_line(theirs, refused, imported, tmp_path):
     assert "gpus=N" in refused(theirs)
     assert "never changes" in refused(theirs, "gpus=2", out="official_run/ours")
+    assert "never changes" in refused(theirs / "ckpt/11", "gpus=2", out="official_run/ckpt/99")
+    for typed, stored in {"depth=1": "depth=2", "registers=0": "registers=2", "heads=4": "heads=2"}.items():
+        assert f"they need model.{stored}" in refused(theirs, "gpus=2", f"model.{typed}")
+    assert "2 ranks wrote" in (imported(theirs, "gpus=1", out="one") / "import.txt").read_text()
+    (theirs / "ckpt/23").mkdir()
+    (theirs / "ckpt/23/__0_0.distcp").touch()
+    assert f"name {theirs / 'ckpt/11'}" in refused(theirs, "gpus=2")
+    shutil.rmtree(theirs / "ckpt/23")
+    edit(theirs, "student", proj_bias=False)
+    assert "student.proj_bias=false cannot be imported" in refused(theirs, "gpus=2")
+    edit(theirs, "student", proj_bias=True)
     edit(theirs, "optim", lookahead=5)
-    edit(theirs, "student", pos_embed_rope_min_period=0.5)
+    edit(theirs, "crops", share_color_jitter=True)
     line = refused(theirs, "gpus=2", "accept=[optim.lookahead]")
-    assert "student.pos_embed_rope_min_period=0.5" in line and "optim.lookahead=5" not in line
+    assert "crops.share_color_jitter=true" in line and "optim.lookahead=5" not in line
     assert "optim.lookahead=5 (it is unknown" in refused(theirs, "gpus=2")
-    words = "gpus=2", "accept=[optim.lookahead,student.pos_embed_rope_min_period]"
+    words = "gpus=2", "accept=[optim.lookahead,crops.share_color_jitter]"
     assert "accepted: it is unknown" in (imported(theirs, *words, out="accepted") / "import.txt").read_text()
     assert "empty" in refused(theirs, *words, out="accepted")
 
@@ -217,6 +228,22 @@ def test_later_stages_use_the_official_heads(theirs, photos, tmp_path, source):
     anchor = f"gram.weights={theirs / source}", "schedule.gram_weight.peak=1"
     anchored = stage("anchored", "recipe=continue", f"init.weights={theirs / source}", *anchor)
     assert_same(anchored.gram_teacher.backbone.cls_token, continued.ema.backbone.cls_token)
+
+
+def test_teachers_that_the_checkpoint_lacks_come_from_their_files(theirs, imported, refused, tmp_path):
+    weights = torch.load(theirs / "eval/training_11/teacher_checkpoint.pth")["teacher"]
+    weights["backbone.cls_token"] += 1
+    file, token = tmp_path / "early.pth", weights["backbone.cls_token"][0]
+    edit(theirs, "gram", use_loss=True, img_level=True, ckpt=str(file))
+    edit(theirs, "crops", gram_teacher_no_distortions=True)
+    edit(theirs, "distillation", enabled=True)
+    assert "give it as gram.weights=" in refused(theirs, "gpus=2")
+    torch.save({"teacher": weights}, file)
+    state, _ = resumed(imported(theirs, "gpus=2", f"distill.teacher={file}"))
+    assert_same([state.gram_teacher.backbone.cls_token, state.teacher.backbone.cls_token], [token, token])
+    weights["backbone.rope_embed.periods"] /= 2
+    torch.save({"teacher": weights}, file)
+    assert "RoPE periods from 0.5" in refused(theirs, "gpus=2", out="other")
 
 
 def test_a_yaml_alone_becomes_a_recipe(imported, refused, tmp_path):

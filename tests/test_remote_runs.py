@@ -36,7 +36,7 @@ put = storage.Store.put
 def halting(store, file, name, *more, **named):
     if name.endswith("00000006/__1_0.distcp"):
         import fsspec
-        upload = fsspec.open(store.locate(name), "wb", block_size=5 << 20).open()
+        upload = fsspec.filesystem("s3").open(store.locate(name), "wb", block_size=5 << 20)
         upload.write(file.read_bytes()[: 6 << 20])
         open(sys.argv[1], "w").close()
         time.sleep(600)

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import yaml
@@ -11,28 +10,38 @@ from dinotrain.config.fields import Flag, as_typed, leaves
 from dinotrain.config.groups import group_options
 from dinotrain.config.lengths import settle
 from dinotrain.config.network import NetworkSpec
-from dinotrain.config.official import later, tables
+from dinotrain.config.official import later
 from dinotrain.config.official.translation import Translation, nested, read_settings
 from dinotrain.config.schema import Config
 from dinotrain.config.stored import is_gone
 from dinotrain.config.tools import ImportSettings
 from dinotrain.data.formats import check_empty
-from dinotrain.errors import UserError
-from dinotrain.importing.finding import Found, find_official
+from dinotrain.errors import UserError, warning
+from dinotrain.importing.finding import find_official
 from dinotrain.importing.settings import composed, take_sizes, translate_arguments, translate_file, typed_keys
+from dinotrain.importing.teachers import frozen_teacher, network_in, other_teachers
 from dinotrain.importing.tensors import Conversion, with_canonical_names
 from dinotrain.optim.schedules import peak_lr
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.history import Change, Origin
 from dinotrain.utils.files import fresh_staging_folder, publish_folder, staging_path, write_text
-from dinotrain.weights.foreign import read_network
-from dinotrain.weights.stored import StoredBackbone
 
 _NOT_CARRIED = (
     "Their order of the images and their random draws cannot carry over: from here on the run has other batches, "
     "crops and masks than it would have had there, from the same distributions."
 )
+# With these, their networks or optimizer have tensors that ours have not, so consent would not help.
+_OTHER_TENSORS = (
+    *(
+        "student.untie_cls_and_patch_norms",
+        "student.proj_bias",
+        "student.ffn_bias",
+        "student.pos_embed_rope_min_period",
+    ),
+    *("dino.head_nlayers", "ibot.head_nlayers", "use_bn_in_head", "norm_in_head", "optimizer"),
+)
+_IN_NO_TENSOR = ("model.norm_eps=", "model.rope_base=")
 _MODEL_GROUPS = {
     "vit_small": "vit_s",
     "vit_base": "vit_b",
@@ -49,22 +58,33 @@ def import_official(source: str, settings: ImportSettings, words: Sequence[str])
         return _write_recipe(path, out, settings, words)
     check_empty(out)
     found = find_official(path)
-    if out.resolve().is_relative_to((path if path.is_dir() else found.path).resolve()):
-        raise UserError(f"out={out} lies within {path}, which an import never changes; choose a folder beside it")
+    for read in (
+        path if path.is_dir() else found.path,
+        *(found.settings_path.parent / one for one in ("ckpt", "eval")),
+    ):
+        if read.exists() and out.resolve().is_relative_to(read.resolve()):
+            raise UserError(f"out={out} lies within {read}, which an import never changes; choose a folder beside it")
     if found.is_first_generation:
         theirs, steps_done = translate_arguments(found, settings, words)
     else:
         steps_done = found.steps_done()
         theirs = translate_file(found.settings, settings, steps_done, str(found.settings_path))
+    for key in (key for key in _OTHER_TENSORS if key in theirs.rows and theirs.rows[key].changes_result):
+        raise UserError(f"a run with {key}={as_typed(theirs[key])} cannot be imported: {theirs.rows[key].note}")
     theirs.require_consent(settings.accept, str(found.settings_path))
-    take_sizes(theirs, _network(found, "teacher", _typed_heads(words)), typed_keys(words), str(found.path))
+    take_sizes(theirs, teacher := network_in(found, "teacher", _typed_heads(words)), typed_keys(words), str(found.path))
     config = _checked(composed(theirs, words, out.absolute().name), words, steps_done)
     config.run.dir = settings.out
-    frozen = _frozen_teacher(found, theirs) if config.distill.teacher else None
+    if needs := [one for one in teacher.misfits(config.model) if not one.startswith(_IN_NO_TENSOR)]:
+        raise UserError(f"the tensors of {found.path} do not fit the settings; they need {' '.join(needs)}")
+    others = other_teachers(found, theirs, config, steps_done, typed_keys(words))
+    frozen = frozen_teacher(found, theirs, others.get("frozen_teacher")) if config.distill.teacher else None
     fixed_gain = config.heads.cls.last_layer == "unit"
     conversion = Conversion(with_canonical_names(found.tensors, fixed_gain, str(found.path)), str(found.path))
-    conversion.add_run(config, steps_done, frozen)
+    conversion.add_run(config, steps_done, frozen, others)
     lines = [*_summary(theirs, config, words), f"read {found.path}, after {steps_done:,} steps.", *conversion.notes]
+    if (ranks := len({one.name.split("_")[2] for one in found.path.glob("__*_*.distcp")})) not in (0, settings.gpus):
+        lines.append(warning(f"{ranks} ranks wrote that checkpoint, so check gpus={settings.gpus}"))
     _write_run(out, config, steps_done, frozen, conversion, theirs.trainer, [*lines, _NOT_CARRIED])
     data = " data.path=IMAGES" * is_gone(config.data.path)
     return [*lines, _NOT_CARRIED, f"wrote {out}; resume it with: dinotrain train run.dir={settings.out}{data}"]
@@ -73,37 +93,6 @@ def import_official(source: str, settings: ImportSettings, words: Sequence[str])
 def _typed_heads(words: Sequence[str]) -> int | None:
     values = (word.partition("=")[2] for word in reversed(words) if typed_keys([word]) == ["model.heads"])
     return next((int(value) for value in values if value.isdecimal()), None)
-
-
-def _network(found: Found, role: str, heads: int | None) -> StoredBackbone:
-    try:
-        stored = read_network(found.tensors, found.path, str(found.path), heads, role)
-    except UserError as error:
-        raise UserError(str(error).replace("give heads=", "give model.heads=")) from error
-    if not stored.heads:
-        raise UserError(
-            f"{found.path} holds no heads of three layers without BatchNorm, so its run cannot go on here; "
-            "its backbone can be used as init.weights="
-        )
-    return stored
-
-
-def _frozen_teacher(found: Found, theirs: Translation) -> NetworkSpec:
-    if not theirs["distillation.enabled"]:
-        raise UserError("that run does not distil; to start distilling, give its student as init.weights= to a new run")
-    if not any(name.startswith("frozen.") for name in found.tensors.shapes):
-        raise UserError(f"{found.path} lacks the run's frozen teacher; import a checkpoint from its ckpt/")
-    stored = _network(found, "frozen", None)
-    assert stored.heads
-    spec, own_settings = stored.spec, Path(theirs["distillation.full_cfg_path"] or "")
-    if own_settings.is_file():  # no tensor tells it
-        spec = replace(
-            spec, norm_eps=tables.NORM_EPS.get(read_settings(own_settings).get("student.norm_layer", "layernorm"), 1e-6)
-        )
-    else:
-        note = f"its file is not here, so the teacher's LayerNorm epsilon is taken to be {spec.norm_eps:g}"
-        theirs.rows["distillation.full_cfg_path"] = theirs.rows["distillation.full_cfg_path"]._replace(note=note)
-    return NetworkSpec(spec, stored.heads.spec)
 
 
 def _checked(config: Config, words: Sequence[str], steps_done: int) -> Config:

@@ -14,6 +14,7 @@ from dinotrain.errors import UserError
 from dinotrain.weights.heads import canonical, head_shapes, official_names
 from dinotrain.weights.layouts import official
 from dinotrain.weights.layouts.base import Get, shapes_of
+from dinotrain.weights.stored import StoredBackbone
 from dinotrain.weights.tensor_files import Tensors
 
 Reader = Callable[[Get], Tensor]
@@ -32,16 +33,21 @@ class Conversion:
     getters: dict[str, Callable[[], Tensor]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def add_run(self, config: Config, steps_done: int, frozen_teacher: NetworkSpec | None) -> None:
+    def add_run(
+        self, config: Config, steps_done: int, frozen_teacher: NetworkSpec | None, others: dict[str, StoredBackbone]
+    ) -> None:
+        """`others` are the teachers that come from files of their own, by role."""
         has_student = self._has("student.")
         self._add_network("student", "student." if has_student else "teacher.", config.model, config.heads)
         self._add_network("ema", "teacher.", config.model, config.heads)
         self.notes += ["It holds only the teacher, so the student starts as a copy of that."] * (not has_student)
-        if config.has_gram_teacher(steps_done):
+        for role, stored in others.items():
+            self._add_stored(role, stored, config.model if role == "gram_teacher" else stored.spec)
+        if config.has_gram_teacher(steps_done) and "gram_teacher" not in others:
             has_own = self._has("gram_teacher.")
             self._add_network("gram_teacher", "gram_teacher." if has_own else "teacher.", config.model, None)
             self.notes += ["It holds no Gram teacher, so that starts as a copy of the teacher."] * (not has_own)
-        if frozen_teacher:
+        if frozen_teacher and "frozen_teacher" not in others:
             self._add_network("frozen_teacher", "frozen.", frozen_teacher.backbone, frozen_teacher.heads)
         self._add_optimizer(config)
         heads = (
@@ -66,6 +72,13 @@ class Conversion:
                     f"{self.source} does not fit the settings: {role}.{name} {has}, and they need {list(shape)}"
                 )
             self._add(f"{role}.{name}", shape, partial(reader, partial(self._get, own, "")))
+
+    def _add_stored(self, role: str, stored: StoredBackbone, spec: BackboneSpec) -> None:
+        for name, shape in shapes_of(spec).items():
+            self._add(f"{role}.backbone.{name}", shape, partial(stored.tensor_for, name, spec))
+        if (heads := stored.heads) and role == "frozen_teacher":
+            for name, shape in head_shapes(spec.dim, heads.spec).items():
+                self._add(f"{role}.{name}", shape, partial(heads.get, name))
 
     def _add_optimizer(self, config: Config) -> None:
         prefix, moments = "optimizer.state.student.", _MOMENTS[config.optim.name]

@@ -32,8 +32,12 @@ def newest_sharded(folder: Path) -> Path | None:
     """Of an official output folder, or of its `ckpt`."""
     names = (path for parent in (folder / "ckpt", folder) for path in parent.glob("[0-9]*"))
     found = [path for path in names if re.fullmatch(r"[0-9]+(_keep)?", path.name) and path.is_dir()]
-    found = [path for path in found if path.parent.name == "ckpt" or is_sharded(path)]
-    return max(found, key=lambda path: (int(path.name.removesuffix("_keep")), -len(path.name)), default=None)
+    found = [path for path in found if is_sharded(path) or (path.parent.name == "ckpt" and any(path.iterdir()))]
+    return max(found, key=lambda path: (_step(path), -len(path.name)), default=None)
+
+
+def _step(path: Path) -> int:
+    return int(re.findall("[0-9]+", path.name)[0])
 
 
 def read_sharded(folder: Path) -> Tensors:
@@ -55,7 +59,9 @@ class _Reader:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         if not (folder / INDEX).is_file():
-            raise UserError(f"{folder} is incomplete: its {INDEX} is missing (a copy with `cp *` leaves that file out)")
+            whole = sorted((one.parent for one in folder.parent.glob(f"[0-9]*/{INDEX}")), key=_step)
+            cause = f"if its job was killed, name {whole[-1]}" if whole else "a copy with `cp *` leaves that file out"
+            raise UserError(f"{folder} is incomplete: its {INDEX} is missing ({cause})")
         try:
             with (folder / INDEX).open("rb") as file:
                 index = load_metadata(file)

@@ -69,6 +69,10 @@ class StoredBackbone:
 
         return replace(self, spec=spec, get=get, checkpoint=None)
 
+    def tensor_for(self, name: str, spec: BackboneSpec) -> Tensor:
+        """Whole, for a backbone that may differ from the stored one in the adaptable settings."""
+        return self.get(name) if shapes_of(self.spec).get(name) == shapes_of(spec)[name] else self._adapted(name, spec)
+
     def load_into(self, backbone: Backbone) -> None:
         """It may be sharded, and may differ from the stored one in the adaptable settings."""
         shapes, weights = shapes_of(self.spec), plain_weights(backbone)

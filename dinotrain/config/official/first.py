@@ -64,6 +64,7 @@ def translate(given: Mapping[str, Any], gpus: int, steps_per_epoch: int, source:
             _carry_ibot(theirs)
         theirs.harmless("use_fp16", "up to rounding, since bf16 takes the place of float16")
         theirs.harmless("output_dir saveckp_freq load_from", "see out= and checkpoint.keep_every")
+        theirs.harmless("ngpus nodes timeout partition use_volta32 comment", "see the cluster.* settings")
         theirs.harmless("dist_url local_rank rank gpu", "`launch` or torchrun starts the ranks")
     return theirs
 

@@ -165,6 +165,8 @@ def _carry_third(theirs: Translation, gpus: int) -> None:
             "distillation.enabled distillation.checkpoint_path distillation.full_cfg_path", {"distill.teacher": teacher}
         )
     theirs.idle("distillation.", "the run does not distil")
+    if theirs["multidistillation.enabled"] and (size := theirs["multidistillation.global_batch_size"]):
+        theirs.carry("multidistillation.global_batch_size", {"batch.size": size})
     theirs.idle("multidistillation.", "there is one student")
     if theirs["train.data_config"]:
         theirs.harmless("train.data_config", "if data.path names a mixture of the same sources")

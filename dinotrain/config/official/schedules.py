@@ -19,6 +19,8 @@ def carry_schedules(theirs: Translation, version: int) -> None:
     theirs.carry("optim.epochs train.OFFICIAL_EPOCH_LENGTH", {"run.steps": steps_of(theirs, "optim.epochs")})
     scaling = {"sqrt_wrt_1024": "sqrt", "linear_wrt_256": "linear"}.get(theirs["optim.scaling_rule"], "none")
     theirs.carry("optim.scaling_rule", {"schedule.lr_scaling": scaling})
+    if scaling == "none" and theirs["optim.scaling_rule"] != "none":
+        theirs.unsupported("optim.scaling_rule", "the learning rate is then not scaled")
     factor = V3_LR_FACTOR if (version, scaling) == (3, "sqrt") else 1
     if version == 3 and any(key.startswith("schedules.") for key in theirs.given):
         theirs.ours |= {"schedule.exact_end": True, "schedule.scale_lr_end": True}

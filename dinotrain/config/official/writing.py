@@ -28,6 +28,9 @@ def official_settings(config: Config, with_training: bool) -> tuple[dict[str, An
         caveats.append(
             f"DINOv2 has no setting for the normalisation, which is {config.data.mean} and {config.data.std}"
         )
+    if not with_training or config.gram_size or config.crops.sizes or config.distill.teacher:
+        lacks = "Gram anchoring, mixed crop sizes or distillation" if with_training else "how it was trained"
+        caveats.append(f"the config says nothing of {lacks}, which evaluation does not need")
     return nested(dict(sorted((theirs | _training(config, version) if with_training else theirs).items()))), caveats
 
 

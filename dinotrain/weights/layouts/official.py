@@ -37,6 +37,8 @@ def read_spec(shapes: Shapes, get: Get, source: str, is_release: bool, heads: in
     has_rope = "pos_embed" not in shapes
     if has_rope:
         periods = get("rope_embed.periods").float()
+        if not 0.99 < periods[0] < 1.01:
+            raise UserError(f"{source} has RoPE periods from {periods[0]:.3g}; here they are powers of a base, from 1")
         heads = shapes["cls_token"][-1] // (4 * len(periods))
     spec = read_vit_sizes(shapes, source, heads, is_gated="blocks.0.mlp.w3.weight" in shapes)
     spec.registers = shapes.get("storage_tokens" if has_rope else "register_tokens", (0, 0))[1]
