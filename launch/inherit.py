@@ -13,7 +13,7 @@ from dinotrain.runs.folder import RunFolder, run_of
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.runs.remote import located
 from dinotrain.train.start.changes import fork_parent
-from dinotrain.train.start.matching import heads_settings
+from dinotrain.train.start.matching import heads_settings, matching_heads
 from dinotrain.weights.backbone import choosing_by, find_checkpoint, open_backbone
 from dinotrain.weights.stored import StoredBackbone
 
@@ -34,22 +34,29 @@ def inherited_settings(config: Config, typed: Collection[str]) -> dict[str, Any]
             }
     if config.distill.teacher:
         with choosing_by("distill.network"):
-            settings |= _from_teacher(config, own or awaited_config(config, config.distill.teacher))
+            settings |= _from_teacher(config, own)
     if config.init.weights:
         with choosing_by("init.network"):
             settings |= _from_start(config, own, typed)
     return settings
 
 
-def _from_teacher(config: Config, own: Config | None) -> dict[str, Any]:
+def _from_teacher(config: Config, begun: Config | None) -> dict[str, Any]:
+    own = begun or awaited_config(config, config.distill.teacher)
     saved = None if own else find_checkpoint(located(config.distill.teacher or ""))
     if theirs := own or (saved and saved.config):
         settings, heads = _with_flag(theirs, Flag.FROM_TEACHER), theirs.heads
+        if config.distill.loss == "features":  # a run that has begun knows its teacher's width from its heads
+            return settings | matching_heads(heads.cls.bottleneck if begun else theirs.model.dim)
+        if not heads.cls.has_prototypes:
+            return settings
     else:
         stored = open_backbone(config.distill.teacher or "", config.distill.network)
         settings = {
             key: value for key, value in _described(stored).items() if key in flagged(Config, Flag.FROM_TEACHER)
         }
+        if config.distill.loss == "features":
+            return settings | matching_heads(stored.spec.dim)
         if not stored.heads:
             return settings
         heads = stored.heads.spec

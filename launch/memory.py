@@ -170,6 +170,9 @@ class Footprint:
             masked = mask_capacity(config.masks, 2 * images, (config.crops.global_size // config.model.patch_size) ** 2)
             heads.append((config.heads.for_patches, masked, masked))
         kept, chunks = 0.0, []
+        if config.distill.loss == "features":  # the teacher's rows of every micro-batch wait for the student
+            values = sum(rows * head.bottleneck for head, _, rows in heads)
+            return (2 * self._value * self.micro_batches + FLOAT32) * values, 2 * FLOAT32 * values
         for head, teacher_rows, rows in heads:
             kept += self._value * (rows * (config.model.dim + 4 * head.hidden) + 3 * head.prototypes * head.bottleneck)
             if config.loss.targets == "sinkhorn":

@@ -71,8 +71,8 @@ def _micro_batch(need: Footprint, config: Config, teacher_share: float) -> dict[
     add(need.teacher_spec, [(2 * images * teacher_share, crops.global_size)], trains=False)
     if config.gram_size:
         add(model, [(2 * images, config.gram_size)], trains=False)
-    logits = (4 + crops.local_count) * images * config.heads.cls.prototypes
-    if head := config.heads.for_patches:
+    logits = (4 + crops.local_count) * images * config.heads.cls.prototypes * config.heads.cls.has_prototypes
+    if (head := config.heads.for_patches) and head.has_prototypes:
         patches = (crops.global_size // model.patch_size) ** 2
         logits += round(2 * expected_masked(config.masks, 2 * images, patches) * head.prototypes)
     work["bytes"] += _PER_LOGIT * logits + _PER_PIXEL * images * model.channels * config.pixels_per_image

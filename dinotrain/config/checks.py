@@ -160,6 +160,13 @@ def _stage_conflicts(config: Config) -> Iterator[str]:
             yield f"{section}.network has no effect without {key}"
     if config.init.network != "teacher" and config.init.carry == "everything":
         yield "init.carry=everything takes both networks; leave out init.network, or set init.carry=teacher"
+    heads, matches = [config.heads.cls, config.heads.for_patches or config.heads.cls], config.distill.loss == "features"
+    if not matches and not all(head.has_prototypes for head in heads):
+        yield "heads with last_layer=linear are for distill.loss=features; after such a stage, set init.carry=backbone"
+    if matches and not config.distill.teacher and "distill.teacher" not in config.run.needs:
+        yield "distill.loss=features needs a distill.teacher"
+    if matches and (config.crops.local_count or config.loss.targets != "sinkhorn"):
+        yield "distill.loss=features has no local crops and no centres; set crops.local_count=0 loss.targets=sinkhorn"
     if config.distill.is_shared:
         yield "distill.is_shared is set by dinotrain, for each of `students`"
 

@@ -1,6 +1,7 @@
 """From `key=value` words to a checked `Config`. Nothing outside `config` touches Hydra."""
 
 import copy
+import operator
 import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -52,6 +53,7 @@ Settings = TypeVar("Settings")
 Inherit = Callable[[Config, Collection[str]], dict[str, Any]]  # also takes the keys that the user typed
 
 ConfigStore.instance().store(name="dinotrain_schema", node=Config)
+OmegaConf.register_new_resolver("dinotrain.times", operator.mul, replace=True)  # for sizes that follow the model's
 
 
 def load_config(

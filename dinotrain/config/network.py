@@ -147,9 +147,14 @@ class HeadSpec:
     prototypes: int = setting(65536, "Number of prototypes.", least=2, most=2**24)
     last_layer: str = setting(
         "plain",
-        "Prototypes as free rows (`plain`), of length 1 (`unit`), or of length 1 times a trained gain (`gain`).",
-        choices=("plain", "unit", "gain"),
+        "Prototypes as free rows (`plain`), of length 1 (`unit`), or of length 1 times a trained gain (`gain`). "
+        "With `linear` the whole head is one map to `bottleneck` features, for `distill.loss=features`.",
+        choices=("plain", "unit", "gain", "linear"),
     )
+
+    @property
+    def has_prototypes(self) -> bool:
+        return self.last_layer != "linear"
 
 
 @dataclass

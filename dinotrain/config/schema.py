@@ -139,8 +139,8 @@ class LossConfig:
     centre_momentum: float = setting(0.9, "Momentum of the centres.", least=0, most=1)
     centre_patches: str = setting("masked", "Which patches the patch centre averages.", choices=("masked", "all"))
     student_temperature: float = setting(0.1, "The student's temperature.", above=0)
-    dino_weight: float = setting(1.0, "Weight of the DINO term.", least=0)
-    ibot_weight: float = setting(1.0, "Weight of the iBOT term, where patches have a head.", least=0)
+    dino_weight: float = setting(1.0, "Weight of the DINO term, or of matching the CLS feature.", least=0)
+    ibot_weight: float = setting(1.0, "Weight of the iBOT term, or of matching the patch features.", least=0)
     koleo_weight: float = setting(0.1, "Weight of the KoLeo term of each global view.", least=0)
     koleo_group: int | None = setting(
         None, "Images among which KoLeo seeks neighbours; null: a micro-batch.", least=2, most=MOST_BATCH
@@ -196,6 +196,12 @@ class DistillConfig:
         False, "Marks the run of one of several `students`; it is set for them.", flags=Flag.INTERNAL
     )
     network: str = setting("teacher", NETWORK_HELP.format("distill.teacher"), flags=Flag.FIXED)
+    loss: str = setting(
+        "prototypes",
+        "The student predicts the teacher's `prototypes`, as in the papers, or its `features` through linear maps.",
+        choices=("prototypes", "features"),
+        flags=Flag.FIXED,
+    )
 
 
 @dataclass

@@ -66,6 +66,10 @@ def _of_a_student(config: Config) -> Iterator[tuple[str, list[str]]]:
         yield f"with heads.patch_mode={mode}", ["heads.patch", *patches * (mode == "none")]
     others = {"sinkhorn": ["loss.centre_momentum", "loss.centre_patches"], "centering": ["loss.sinkhorn_rounds"]}
     yield f"with loss.targets={loss.targets}", others[loss.targets]
+    if config.distill.loss == "features":
+        sizes = [f"heads.{head}.{size}" for head in ("cls", "patch") for size in ("hidden", "prototypes")]
+        targets = ["loss.sinkhorn_rounds", "loss.student_temperature", "schedule.temperature", "schedule.freeze"]
+        yield "with distill.loss=features", [*sizes, *targets, "schedule.patch_temperature", "distill.head_training"]
     if not loss.koleo_weight:
         yield "with loss.koleo_weight=0", ["loss.koleo_group"]
     if config.optim.name != "adamw":

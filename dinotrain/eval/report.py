@@ -20,7 +20,7 @@ from dinotrain.utils.storage import is_url
 
 SECTIONS = {
     "Scores": ("knn", "dense_miou", "cls_patch_similarity", "patch_locality"),
-    "Loss": ("loss", "dino", "ibot", "koleo", "gram"),
+    "Loss": ("loss", "dino", "ibot", "match_cls", "match_patches", "koleo", "kde", "sigreg", "gram"),
     "Health": (
         *(
             f"{sign}_{head}"

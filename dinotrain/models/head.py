@@ -14,6 +14,7 @@ class Projection(NamedTuple):
 
     bottleneck: Tensor  # [rows, bottleneck], of length 1
     prototypes: Tensor  # [K, bottleneck]
+    raw: Tensor | None = None  # `bottleneck` before its norm
 
 
 class Head(nn.Module):
@@ -31,9 +32,21 @@ class Head(nn.Module):
         self.gain = nn.Parameter(torch.empty(spec.prototypes, 1)) if spec.last_layer == "gain" else None
 
     def forward(self, features: Tensor) -> Projection:
-        bottleneck = F.normalize(self.mlp(features).float(), dim=-1).to(features.dtype)
+        raw = self.mlp(features)
+        bottleneck = F.normalize(raw.float(), dim=-1).to(features.dtype)
         if self.spec.last_layer == "plain":
-            return Projection(bottleneck, self.prototypes.clone())  # FSDP frees the parameter itself when it reshards
+            return Projection(bottleneck, self.prototypes.clone(), raw)  # FSDP frees the parameter when it reshards
         lengths = torch.linalg.vector_norm(self.prototypes, dim=1, keepdim=True, dtype=torch.float32)
         scale = (1 if self.gain is None else self.gain) / lengths
-        return Projection(bottleneck, (self.prototypes * scale).to(features.dtype))
+        return Projection(bottleneck, (self.prototypes * scale).to(features.dtype), raw)
+
+
+class LinearHead(nn.Linear):
+    """To another network's features, which take the bottleneck's place. It has no prototypes."""
+
+    def forward(self, features: Tensor) -> Projection:  # type: ignore[override]
+        return Projection(super().forward(features), features.new_empty(0))
+
+
+def build_head(dim: int, spec: HeadSpec) -> Head | LinearHead:
+    return Head(dim, spec) if spec.has_prototypes else LinearHead(dim, spec.bottleneck)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dinotrain.config.network import BackboneSpec, HeadsSpec
 from dinotrain.models.backbone import Backbone, Features
 from dinotrain.models.convolutional import ConvNeXt, ResNet
-from dinotrain.models.head import Head, Projection
+from dinotrain.models.head import Projection, build_head
 from dinotrain.models.noise import Noise
 from dinotrain.models.vit import ViT
 
@@ -37,8 +37,8 @@ class Network(nn.Module):
         """Without `heads` it only has `features`, as the Gram teacher does."""
         super().__init__()
         self.backbone = build_backbone(backbone, attention, packed)
-        self.cls_head = Head(backbone.dim, heads.cls) if heads else None
-        self.patch_head = Head(backbone.dim, heads.patch) if heads and heads.patch_mode == "separate" else None
+        self.cls_head = build_head(backbone.dim, heads.cls) if heads else None
+        self.patch_head = build_head(backbone.dim, heads.patch) if heads and heads.patch_mode == "separate" else None
 
     def forward(
         self,
@@ -63,9 +63,10 @@ class Network(nn.Module):
         picked = features.patches.flatten(0, 1).index_select(0, patch_indices) if all_patches else features.patches
         if self.patch_head is not None:
             return Outputs(features, self.cls_head(features.cls), self.patch_head(picked))
-        bottleneck, prototypes = self.cls_head(torch.cat([features.cls, picked]))
+        bottleneck, prototypes, raw = self.cls_head(torch.cat([features.cls, picked]))
         cls_bottleneck, patch_bottleneck = (part.clone() for part in bottleneck.split([len(features.cls), len(picked)]))
-        return Outputs(features, Projection(cls_bottleneck, prototypes), Projection(patch_bottleneck, prototypes))
+        cls = Projection(cls_bottleneck, prototypes, None if raw is None else raw[: len(features.cls)])
+        return Outputs(features, cls, Projection(patch_bottleneck, prototypes))
 
     def features(self, images: Tensor) -> Features:
         return self.backbone(images)

@@ -1,4 +1,4 @@
-"""The four loss terms of one micro-batch of B images. Crops are view-major: row v · B + b is view v of image b."""
+"""The loss terms of one micro-batch of B images. Crops are view-major: row v · B + b is view v of image b."""
 
 import math
 
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from dinotrain.extensions import Loss
 from dinotrain.kernels.prototypes import Chunking, Targets, cross_entropy
+
+TERMS = ("dino", "ibot", "match_cls", "match_patches", "koleo", "kde", "sigreg", "gram")
 
 
 def dino_loss(
@@ -40,6 +42,12 @@ def ibot_loss(
 ) -> Tensor:
     """Each masked patch predicts the target of the same patch, unmasked. Padding has the weight 0."""
     return cross_entropy(bottleneck[None], prototypes, temperature, targets, None, weights[None], chunking)[0]
+
+
+def matching_loss(predicted: Tensor, target: Tensor, weights: Tensor | None = None) -> Tensor:
+    """The mean squared error of features [rows, D]. `weights` are those of `ibot_loss`."""
+    errors = (predicted.float() - target.float()).square().mean(1)
+    return errors.mean() if weights is None else errors @ weights
 
 
 def koleo_loss(cls: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ from dinotrain.data.batches import MicroBatch
 from dinotrain.distributed import all_gather, group_rank
 from dinotrain.errors import UserError
 from dinotrain.extensions import Loss, Registered, inputs_of
-from dinotrain.models.backbone import Features
 from dinotrain.models.modified import HEAD_PREFIX
+from dinotrain.models.network import Outputs
 from dinotrain.objectives.losses import KoLeo
 from dinotrain.optim.schedules import StepValues
 from dinotrain.utils.seeds import keyed_seed
@@ -86,15 +86,17 @@ def feature_losses(config: Config) -> list[FeatureLoss]:
 def loss_inputs(
     wanted: Collection[str],
     batch: MicroBatch,
-    student: Features,
+    outputs: Outputs,
     mask: Tensor | None,
     teacher_cls: Tensor,
     config: Config,
 ) -> LossInputs:
-    crops = len(batch.global_crops)
+    crops, student = len(batch.global_crops), outputs.features
     rows = {"cls": student.cls[:crops], "teacher_cls": teacher_cls, "images": batch.global_crops}
     if "local_cls" in wanted:
         rows["local_cls"] = student.cls[crops:]
+    if "bottleneck" in wanted:
+        rows["bottleneck"] = (outputs.cls.bottleneck if outputs.cls.raw is None else outputs.cls.raw)[:crops]
     if "patches" in wanted:
         rows["patches"] = student.patches
     if "mask" in wanted:

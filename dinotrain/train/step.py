@@ -4,6 +4,7 @@ DINO: on every crop, the student's CLS token predicts the teacher's centred targ
 iBOT: its masked patches also predict the teacher's targets for those patches, which the teacher sees unmasked.
 DINOv2: Sinkhorn-Knopp may replace centering, and KoLeo spreads the CLS tokens out.
 DINOv3: the Gram term holds the similarities between patches to those of an earlier teacher.
+Feature matching: in place of DINO and iBOT, linear maps of the student's tokens predict a frozen teacher's.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,12 +14,13 @@ import torch
 from torch import Tensor
 
 from dinotrain.config.schema import Config
+from dinotrain.data.augment.masks import Masks
 from dinotrain.data.batches import MicroBatch
 from dinotrain.distributed import all_reduce_sum, group_world_size
 from dinotrain.kernels.prototypes import Targets
 from dinotrain.models.network import Outputs
 from dinotrain.objectives.diagnostics import feature_rank, target_diagnostics
-from dinotrain.objectives.losses import dino_loss, gram_loss, ibot_loss
+from dinotrain.objectives.losses import dino_loss, gram_loss, ibot_loss, matching_loss
 from dinotrain.objectives.targets import TeacherRows, centering_bias, moved_centre, sinkhorn_bias, teacher_rows
 from dinotrain.optim.ema import update_ema
 from dinotrain.optim.schedules import StepValues
@@ -33,7 +35,7 @@ TargetsByHead = dict[str, Targets]
 class TeacherTargets(NamedTuple):
     """What the teacher makes of a step's batch."""
 
-    targets: list[TargetsByHead]  # for each micro-batch
+    targets: list[TargetsByHead | Outputs]  # for each micro-batch; the latter where features are matched
     centres: dict[str, Tensor]  # where they will move to
     diagnostics: Scalars
     cls: list[Tensor]  # its features of each micro-batch
@@ -71,16 +73,20 @@ def teach(
     """Each micro-batch's targets, balanced over the whole batch of all ranks."""
     loss, chunking = state.config.loss, state.runtime.chunking
     prototypes: dict[str, Tensor] = {}
-    passes, features = [], []
+    passes, features, matched = [], [], []
     for number, batch in enumerate(batches):
         outputs = (
             shared[number] if shared else state.teacher(batch.global_crops, teacher_patch_indices(state.config, batch))
         )
-        passes.append(_rows_by_head(state.config, batch, outputs, prototypes))
+        if state.config.distill.loss == "features":
+            matched.append(outputs)
+        else:
+            passes.append(_rows_by_head(state.config, batch, outputs, prototypes))
         features.append(outputs.features.cls)
         del outputs  # with its copy of the prototypes
     reshard(state.teacher)
-    teacher = TeacherTargets([{} for _ in batches], {}, {}, features)
+    targets: list[TargetsByHead] = [{} for _ in passes]
+    teacher = TeacherTargets([*targets, *matched], {}, {}, features)
     for head in prototypes:
         rows = [one[head] for one in passes]
         temperature = rows[0].mean_bottleneck.new_full((), now.temperature if head == "cls" else now.patch_temperature)
@@ -89,7 +95,7 @@ def teach(
         else:
             bias = centering_bias(state.centres[head], temperature)
             teacher.centres[head] = moved_centre(state.centres[head], rows, loss.centre_momentum)
-        for own, part in zip(teacher.targets, rows, strict=True):
+        for own, part in zip(targets, rows, strict=True):
             own[head] = Targets(part.logits, temperature, bias)
         if with_diagnostics:
             diagnostics = target_diagnostics(rows, temperature, bias, chunking)
@@ -121,11 +127,11 @@ def accumulate_gradients(
 
 
 def student_terms(
-    state: TrainState, batch: MicroBatch, targets: TargetsByHead, teacher_cls: Tensor, now: StepValues
+    state: TrainState, batch: MicroBatch, targets: TargetsByHead | Outputs, teacher_cls: Tensor, now: StepValues
 ) -> tuple[Scalars, LossInputs]:
     """One micro-batch's unweighted terms with `loss`, their weighted sum; and what the losses on features need."""
     wanted = {name for loss in state.feature_losses for name in loss.inputs}
-    config, chunking, masks = state.config.loss, state.runtime.chunking, batch.masks
+    masks = batch.masks
     patch_indices = masks.patch_indices if masks else None
     hides = state.config.model.mask_token and not state.distils  # in distillation masks only choose positions
     mask = masks.mask if masks and hides else None
@@ -139,21 +145,40 @@ def student_terms(
         all_patches=gram_teacher is not None or "patches" in wanted,
         only_heads_learn=now.backbone_frozen,
     )
-
-    terms = dino_loss(*student.cls, targets["cls"], config.student_temperature, now.local_weight, chunking)
-    loss = config.dino_weight * terms["dino"]
-    if masks and student.patches:
-        terms["ibot"] = ibot_loss(
-            *student.patches, targets["patch"], config.student_temperature, masks.weights, chunking
-        )
-        loss = loss + config.ibot_weight * terms["ibot"]
+    if isinstance(targets, Outputs):
+        loss, terms = _matching_terms(state.config, student, targets, masks)
+    else:
+        loss, terms = _prototype_terms(state, student, targets, masks, now)
     if gram_teacher:
         assert batch.gram_crops is not None
         with torch.no_grad():
             anchor = gram_teacher.features(batch.gram_crops).patches
         terms["gram"] = gram_loss(student.features.patches, anchor, state.config.gram.reduction)
         loss = loss + now.gram_weight * terms["gram"]
-    return {"loss": loss, **terms}, loss_inputs(wanted, batch, student.features, mask, teacher_cls, state.config)
+    return {"loss": loss, **terms}, loss_inputs(wanted, batch, student, mask, teacher_cls, state.config)
+
+
+def _prototype_terms(
+    state: TrainState, student: Outputs, targets: TargetsByHead, masks: Masks | None, now: StepValues
+) -> tuple[Tensor, Scalars]:
+    config, chunking = state.config.loss, state.runtime.chunking
+    terms = dino_loss(*student.cls[:2], targets["cls"], config.student_temperature, now.local_weight, chunking)
+    loss = config.dino_weight * terms["dino"]
+    if masks and student.patches:
+        terms["ibot"] = ibot_loss(
+            *student.patches[:2], targets["patch"], config.student_temperature, masks.weights, chunking
+        )
+        loss = loss + config.ibot_weight * terms["ibot"]
+    return loss, terms
+
+
+def _matching_terms(config: Config, student: Outputs, teacher: Outputs, masks: Masks | None) -> tuple[Tensor, Scalars]:
+    terms = {"match_cls": matching_loss(student.cls.bottleneck, teacher.cls.bottleneck)}
+    loss = config.loss.dino_weight * terms["match_cls"]
+    if masks and student.patches and teacher.patches:
+        terms["match_patches"] = matching_loss(student.patches.bottleneck, teacher.patches.bottleneck, masks.weights)
+        loss = loss + config.loss.ibot_weight * terms["match_patches"]
+    return loss, terms
 
 
 def apply_gradients(state: TrainState, loss: Tensor, centres: dict[str, Tensor], now: StepValues) -> Scalars:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dinotrain.config.network import HeadSpec, HeadsSpec
-from dinotrain.models.head import Head
+from dinotrain.models.head import build_head
 from dinotrain.weights.tensor_files import Tensors
 
 _ALIASES = {
@@ -27,6 +27,14 @@ class StoredHeads:
     get: Callable[[str], Tensor]  # by our name, such as cls_head.prototypes
 
 
+def identity_heads(dim: int, patch_mode: str) -> StoredHeads:
+    """For a teacher whose own features are the targets."""
+    head = HeadSpec(bottleneck=dim, last_layer="linear")
+    return StoredHeads(
+        HeadsSpec(head, head, patch_mode), lambda name: torch.eye(dim) if name.endswith("weight") else torch.zeros(dim)
+    )
+
+
 def canonical(name: str) -> str:
     """A tensor's name as DINOv3 would write it, without wrappers."""
     for pattern, replacement in _ALIASES.items():
@@ -36,7 +44,7 @@ def canonical(name: str) -> str:
 
 def head_shapes(dim: int, spec: HeadsSpec) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
-        heads = {own: Head(dim, one) for own, (_, one) in _heads(spec).items()}
+        heads = {own: build_head(dim, one) for own, (_, one) in _heads(spec).items()}
     return {name: tuple(one.shape) for own, head in heads.items() for name, one in head.named_parameters(own)}
 
 

@@ -52,7 +52,8 @@ class StoredBackbone:
         stats = config.data.mean, config.data.std
         size, unit_range = config.crops.global_size, config.data.unit_range
         heads = StoredHeads(config.heads, lambda name: get(name, "", head_shapes(config.model.dim, config.heads)))
-        return cls(config.model, *stats, size, saved.step, get, lineage, saved, unit_range, network, heads=heads)
+        own = heads if config.heads.cls.has_prototypes else None  # maps to a teacher's features serve no other run
+        return cls(config.model, *stats, size, saved.step, get, lineage, saved, unit_range, network, heads=own)
 
     def remarks(self, name: str, *known: str) -> list[str]:
         """Lines for the user, who has settled the topics in `known`."""
@@ -90,9 +91,10 @@ class StoredBackbone:
         assert self.heads
         weights = named_weights(network)
         weights = {name: weights[name] for name in head_shapes(self.spec.dim, self.heads.spec) if name in weights}
-        if self.checkpoint:
+        if self.checkpoint and self.heads.spec.cls.has_prototypes:
             load_network(self.checkpoint, f"{self.network}.", weights)
-        for name, weight in weights.items() if not self.checkpoint else ():
+            return
+        for name, weight in weights.items():
             fill_from_whole(weight, self.heads.get(name))
 
     def misfits(self, spec: BackboneSpec) -> list[str]:

@@ -33,7 +33,9 @@ def index_masks(mask: np.ndarray, capacity: int) -> Masks:
 def draw_masks(config: MasksConfig, crops: int, side: int, rng: np.random.Generator) -> Masks:
     patches = side * side
     mask = np.zeros((crops, side, side), dtype=bool)
-    if config.kind == "independent":
+    if config.kind == "exact" and config.share == config.ratio[0] == 1:
+        mask[:] = True
+    elif config.kind == "independent":
         for crop in np.flatnonzero(rng.random(crops) < config.share):
             _add_blocks(
                 mask[crop], patches * rng.uniform(config.ratio[0], config.ratio[1]), (side // 3) ** 2, patches, rng

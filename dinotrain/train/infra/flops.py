@@ -100,4 +100,6 @@ def _backbone_flops(spec: BackboneSpec, crops: int, size: int, drops: bool) -> f
 
 
 def _head_flops(dim: int, head: HeadSpec) -> float:
+    if not head.has_prototypes:
+        return 2 * dim * head.bottleneck
     return 2 * (head.hidden * (dim + head.hidden + head.bottleneck) + head.bottleneck * head.prototypes)

@@ -10,12 +10,13 @@ from tqdm import tqdm
 from dinotrain.config.schema import Config
 from dinotrain.distributed import is_main
 from dinotrain.errors import warning
+from dinotrain.objectives.losses import TERMS
 from dinotrain.runs.events import Kind, append_event, append_line, kind_of
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import with_urls
 from dinotrain.train.loggers import Loggers
 
-_TERMS = ("loss", "dino", "ibot", "koleo", "gram")
+_TERMS = ("loss", *TERMS)
 _SHOWN = {
     "lr": "lr {:.2e}",
     "images_per_s": "{:.1f} images/s",

@@ -9,6 +9,7 @@ from torch import Tensor
 from dinotrain.config.schema import Config
 from dinotrain.distributed import is_main
 from dinotrain.errors import UserError, warning
+from dinotrain.objectives.losses import TERMS
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import last_records
 from dinotrain.train.loggers.console import Console
@@ -61,7 +62,7 @@ class Health:
         self._skipped_in_a_row += 1
         broken = [name for name, number in numbers.items() if not math.isfinite(number)]
         # A broken term breaks the total and the gradients with it, so those are named only if it is they alone.
-        terms = [name for name in broken if name in ("dino", "ibot", "koleo", "gram") or name.startswith("ext/")]
+        terms = [name for name in broken if name in TERMS or name.startswith("ext/")]
         cause = f"{', '.join(terms or broken or ['a centre'])} not finite at step {step}"
         self.console.say(warning(f"{cause}; the update was skipped"))
         if self._skipped_in_a_row >= self.config.health.max_skips:

@@ -33,7 +33,8 @@ class FromScratch(Start):
         teacher = "the student's EMA"
         if self.teacher:
             heads = f"heads trained on it for {config.distill.head_training.steps} steps first"
-            teacher = f"{config.distill.teacher}, frozen, with {heads if self.needs_teacher_heads else 'its heads'}"
+            own = "its features as targets" if config.distill.loss == "features" else "its heads"
+            teacher = f"{config.distill.teacher}, frozen, with {heads if self.needs_teacher_heads else own}"
         gram = {"Gram": describe_anchor(config, self.anchor)} if config.gram_size else {}
         return {"student": self._describe_student(config), "teacher": teacher, **gram}
 

@@ -13,6 +13,7 @@ from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located
 from dinotrain.weights.backbone import choosing_by, find_checkpoint, in_checkpoint, open_backbone
+from dinotrain.weights.heads import identity_heads
 from dinotrain.weights.stored import StoredBackbone, changed_by
 
 
@@ -64,17 +65,29 @@ def matching_teacher(config: Config) -> StoredBackbone | None:
     with choosing_by("distill.network"):
         network = config.distill.network
         stored = in_checkpoint(saved, network) if saved else open_backbone(config.distill.teacher, network)
-    needs = {
+    needs: dict[str, tuple[object, object]] = {
         "model.patch_size": (stored.spec.patch_size, config.model.patch_size),
         "model.channels": (stored.spec.channels, config.model.channels),
         "data.mean": (stored.mean, config.data.mean),
         "data.std": (stored.std, config.data.std),
     }
+    if config.distill.loss == "features":
+        stored = replace(stored, heads=identity_heads(stored.spec.dim, config.heads.patch_mode))
+        own = {key: value for key, value, _ in leaves(config)}
+        needs |= {key: (value, own[key]) for key, value in matching_heads(stored.spec.dim).items()}
+        _require(f"distill.teacher={config.distill.teacher}", _words(needs))
+        return stored
     heads = list(_fitting_heads(stored.heads.spec, config.heads)) if stored.heads else []
     if not saved and (heads or _has_trained_heads(config)):  # it gets heads that fit, as weights without any do
         stored, heads = replace(stored, heads=None), []
     _require(f"distill.teacher={config.distill.teacher}", [*_words(needs), *heads])
     return stored
+
+
+def matching_heads(teacher_dim: int) -> dict[str, object]:
+    """The settings of the heads that predict a teacher's features."""
+    sizes = {"last_layer": "linear", "bottleneck": teacher_dim}
+    return {f"heads.{head}.{key}": value for head in ("cls", "patch") for key, value in sizes.items()}
 
 
 def heads_settings(theirs: HeadsSpec, config: Config) -> dict[str, object]:
