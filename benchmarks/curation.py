@@ -22,7 +22,7 @@ import torch
 from benchmarks.machine import describe
 from benchmarks.table import format_table
 from dinotrain.config.curation import BalanceConfig, DuplicatesConfig, RetrievalConfig, SearchConfig
-from dinotrain.curate.balance import build_levels, sample
+from dinotrain.curate.balance import balance
 from dinotrain.curate.duplicates import find_duplicates
 from dinotrain.curate.retrieve import retrieve
 from dinotrain.curate.vectors import Vectors
@@ -56,7 +56,7 @@ def run_stage(stage: str, pool: Embeddings, seeds: Embeddings) -> dict[str, Any]
         planted = sum(len(range(1, pool.count(shard), 50)) for shard in range(pool.shards))
         row["recall"] = np.isin(removed.ids % PER_SHARD % 50, (0, 1)).sum() / planted
     elif stage == "balance":
-        sample(work, build_levels(work, images, BalanceConfig()), images.count // 10)
+        balance(work, images, BalanceConfig(), images.count // 10)
     else:
         split_size = BalanceConfig().split_size
         ((_, found),) = retrieve(work, images, [Vectors.of(seeds)], RetrievalConfig(stage), SearchConfig(), split_size)

@@ -16,7 +16,7 @@ from dinotrain.objectives.losses import gram_loss
 if __name__ == "__main__":
     data, *names = sys.argv[1:]
     source, (anchor, *models) = open_source(data, "IMAGES"), map(dinotrain.load_backbone, names)
-    viewing = Viewing(anchor.image_size, 1.0, anchor.mean, anchor.std)
+    viewing = Viewing(anchor.image_size, 1.0, anchor.mean, anchor.std, standardises=anchor.standardises)
     images = viewing.normalise(viewing.read(source, range(min(len(source), 256))).pixels)
     with torch.no_grad():
         for name, model in zip(names[1:], models, strict=True):

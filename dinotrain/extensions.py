@@ -25,7 +25,18 @@ if TYPE_CHECKING:
     from dinotrain.models.backbone import Backbone
 
 Class = TypeVar("Class", bound=type)
-LOSS_INPUTS = ("cls", "local_cls", "patches", "mask", "teacher_cls", "images", "meta", "head", "generator")
+LOSS_INPUTS = (
+    "cls",
+    "local_cls",
+    "patches",
+    "mask",
+    "teacher_cls",
+    "images",
+    "meta",
+    "head",
+    "generator",
+    "bottleneck",
+)
 RULE_INPUTS = ("weight", "grad", "state", "lr", "weight_decay", "step", "name")
 
 

@@ -154,6 +154,7 @@ def _check_loss(case: _Case) -> None:
         (loss, head), rng, patches = made, _generator(number), (_SIDE // _PATCH) ** 2
         images = loss.group_size or _IMAGES
         shapes = {"cls": (2, images, _DIM), "local_cls": (4, images, _DIM), "patches": (2, images, patches, _DIM)}
+        shapes["bottleneck"] = (2, images, _DIM // 2)
         live = {name: torch.randn(shape, generator=rng).requires_grad_() for name, shape in shapes.items()}
         meta = {name: torch.as_tensor(one) for name, one in {"label": 0, "source": 0, **case.meta}.items()}
         offered = {name: one.clone() for name, one in live.items()} | {

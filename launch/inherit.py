@@ -73,6 +73,8 @@ def _from_start(config: Config, own: Config | None, typed: Collection[str]) -> d
     saved = None if known or init.carry == "backbone" else find_checkpoint(located(init.weights or ""))
     if theirs := known or (saved and saved.config):
         settings = _section(theirs, "model") | _with_flag(theirs, Flag.FROM_TEACHER)
+        if not (own or theirs.data.standardise):  # a recipe may turn it on
+            del settings["data.standardise"]
         if own and own.init.carry == "teacher" and init.carry == "backbone":  # it took an official file's heads
             settings["init.carry"] = "teacher"
         settings |= _section(theirs, "heads") if settings.get("init.carry", init.carry) != "backbone" else {}
@@ -102,7 +104,7 @@ def _from_start(config: Config, own: Config | None, typed: Collection[str]) -> d
     elif not model.has_attention:
         settings["heads.patch_mode"] = "none"
     if settings["model.position"] != "rope":
-        settings["model.rope_rescale"] = 1.0
+        settings |= {"model.rope_rescale": 1.0, "model.rope_jitter": 1.0, "model.rope_shift": 0.0}
     if model.has_batch_norm:
         settings["model.drop_path"] = 0.0
     return settings
@@ -110,6 +112,7 @@ def _from_start(config: Config, own: Config | None, typed: Collection[str]) -> d
 
 def _described(stored: StoredBackbone) -> dict[str, Any]:
     model = {f"model.{key}": value for key, value, _ in leaves(stored.spec)}
+    model |= {"data.standardise": True} if stored.standardises else {}
     return model | {"data.mean": list(stored.mean), "data.std": list(stored.std), "data.unit_range": stored.unit_range}
 
 

@@ -28,6 +28,7 @@ class Parameters(NamedTuple):
     block: int
     backbone: int
     heads: int
+    frozen: int = 0
 
     @classmethod
     def of(cls, spec: NetworkSpec) -> "Parameters":
@@ -40,20 +41,25 @@ class Parameters(NamedTuple):
     @classmethod
     def of_student(cls, config: Config) -> "Parameters":
         """With what plug-ins add."""
-        if not (plugins := active(config, Loss, Model)):
+        if not ((plugins := active(config, Loss, Model)) or config.adapt.freezes):
             return cls.of(NetworkSpec(config.model, config.heads))
-        if (key := repr((config.model, config.heads, config.ext, plugins))) not in _COUNTED:
+        if (key := repr((config.model, config.heads, config.ext, config.adapt, plugins))) not in _COUNTED:
             _COUNTED[key] = cls._in(build_student(config))
         return _COUNTED[key]
 
     @classmethod
     def _in(cls, network: Network) -> "Parameters":
         backbone = _count(network.backbone)
-        return cls(max(map(_count, network.backbone.units())), backbone, _count(network) - backbone)
+        frozen = sum(weight.numel() for weight in network.parameters() if not weight.requires_grad)
+        return cls(max(map(_count, network.backbone.units())), backbone, _count(network) - backbone, frozen)
 
     @property
     def total(self) -> int:
         return self.backbone + self.heads
+
+    @property
+    def trained(self) -> int:
+        return self.total - self.frozen
 
 
 class Footprint:
@@ -73,12 +79,12 @@ class Footprint:
 
     def checkpoint_bytes(self) -> int:
         """Student, EMA and the optimizer's moments, and any frozen networks."""
-        return FLOAT32 * ((2 + self._moments) * self.student.total + self._frozen)
+        return FLOAT32 * (2 * self.student.total + self._moments * self.student.trained + self._frozen)
 
     def memory(self) -> dict[str, float]:
         """At the step's peak: in the last loss, early in its backward pass, or at the end, with all gradients."""
         shards, student = self.runtime.shard_size, self.student
-        gradients = FLOAT32 * student.total / shards
+        gradients = FLOAT32 * student.trained / shards
         (kept, block_at_work), (kept_by_loss, loss_at_work) = self._activations(), self._loss()
         gathered = 0.0
         if self.runtime.uses_fsdp:
@@ -115,7 +121,7 @@ class Footprint:
 
         gathered = gathers(self.student, True) + gathers(self.teacher, False)
         gathered += gathers(self.student._replace(heads=0), False) * bool(self.config.gram_size)
-        gradients = FLOAT32 * self.student.total
+        gradients = FLOAT32 * self.student.trained
         within = (self._value * gathered + gradients * passes) * (shards - 1) / shards
         return within, 2 * gradients / shards * (replicas - 1) / replicas
 
@@ -149,12 +155,14 @@ class Footprint:
         dim, up = model.dim, model.ffn_hidden * (2 if model.ffn == "swiglu" else 1)
         # Two norms' inputs and outputs; queries, keys and values; attention's output, also packed; the hidden layer.
         everything = running * ((8 + bool(crops.local_count)) * dim + 2 * up)
+        if self.config.adapt.lora_rank and self.config.adapt.lora_layers == "attention":
+            everything -= running * (dim + model.ffn_hidden)  # a frozen map needs no inputs for its backward pass
         products = tokens * dim + running * (6 * dim + up)
         kept_by_block = {"none": everything, "selective": products, "full": tokens * dim}[
             self.runtime.activation_checkpointing
         ]
         at_work = 2 * tokens * dim + running * up + everything * (self.runtime.activation_checkpointing != "none")
-        return self._value * model.depth * kept_by_block, self._value * at_work
+        return self._value * self.config.adapt.backward_blocks(model.depth) * kept_by_block, self._value * at_work
 
     def _inference(self, spec: BackboneSpec, size: int) -> float:
         """What a pass without gradients over a micro-batch's global crops needs at once."""

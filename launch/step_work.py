@@ -7,7 +7,7 @@ from dinotrain.config.schema import Config
 from dinotrain.data.augment.masks import expected_masked
 from dinotrain.launch.memory import Footprint
 from dinotrain.models.noise import kept_count
-from dinotrain.train.infra.flops import convolutional_cost, flops_per_image
+from dinotrain.train.infra.flops import backward_passes, convolutional_cost, flops_per_image
 
 # Values that a compiled block moves outside its products: for each token and unit of width, and for each weight.
 _TEACHER, _FORWARD, _BACKWARD = (12.6, 0.6), (15.3, 0.85), (22.0, 0.0)
@@ -52,11 +52,15 @@ def _micro_batch(need: Footprint, config: Config, teacher_share: float) -> dict[
         dim, hidden, up = spec.dim, spec.ffn_hidden, spec.ffn_hidden * (2 if spec.ffn == "swiglu" else 1)
         weights = dim * (4 * dim + up + hidden)
         products, attention = 2 * spec.depth * tokens * weights, 4 * spec.depth * pairs * dim
-        counted += (products + attention) * (3 if trains else 1)
-        work["blocks"] += products * (3 + again[0] if trains else 1)
-        work["attention"] += attention * (3.5 + again[0] if trains else 1)
-        passes = [(_FORWARD, up)] * (1 + again[1]) + [(_BACKWARD, 2 * up)] if trains else [(_TEACHER, up)]
-        moved = sum(value * (tokens * (a * dim + own + hidden) + b * weights) for (a, b), own in passes)
+        backward, reached = (
+            backward_passes(config) * trains,
+            config.adapt.backward_blocks(spec.depth) / spec.depth * trains,
+        )
+        counted += (products + attention) * (1 + backward)
+        work["blocks"] += products * (1 + backward + again[0] * reached)
+        work["attention"] += attention * (1 + (2.5 + again[0]) * reached)
+        passes = [(_FORWARD, up, reached * (1 + again[1])), (_BACKWARD, 2 * up, reached), (_TEACHER, up, 1 - reached)]
+        moved = sum(n * value * (tokens * (a * dim + own + hidden) + b * weights) for (a, b), own, n in passes)
         if runtime.float8:
             inputs, outputs = tokens * (3 * dim + hidden), tokens * (5 * dim + up)
             moved += _FLOAT8_FORWARD * (inputs + weights) * (1 + again[1])

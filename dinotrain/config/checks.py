@@ -13,10 +13,10 @@ from dinotrain.config.fields import MOST_ENTRIES, MOST_REAL, MOST_SIDE, MOST_WHO
 from dinotrain.config.products import oversized
 from dinotrain.config.schedule import Schedule
 from dinotrain.config.schema import Config, GramConfig, WandbConfig
+from dinotrain.config.views import BLUR_RADIUS
 from dinotrain.errors import UserError
 from dinotrain.utils.storage import is_url
 
-BLUR_RADIUS = 4  # of the Gaussian kernel, whose mirrored border needs a larger crop
 _MOST_SIZES = 256
 
 
@@ -114,8 +114,11 @@ def _model_conflicts(config: Config) -> Iterator[str]:
         yield f"model.dim={model.dim} must be a multiple of model.heads={model.heads}"
     if model.position == "rope" and (model.dim // model.heads) % 4:
         yield f"RoPE needs model.dim / model.heads to be a multiple of 4, and it is {model.dim // model.heads}"
-    if model.position != "rope" and model.rope_rescale != 1:
-        yield "model.rope_rescale needs model.position=rope; set it to 1"
+    for name, off in (("rope_rescale", 1), ("rope_jitter", 1), ("rope_shift", 0)) if model.position != "rope" else ():
+        if getattr(model, name) != off:
+            yield f"model.{name} needs model.position=rope; set it to {off}"
+    if (config.adapt.last_blocks or 0) > model.depth:
+        yield f"adapt.last_blocks={config.adapt.last_blocks} is more than the model's {model.depth} blocks"
     if model.ffn_hidden < 1:
         yield f"model.ffn_ratio={model.ffn_ratio} leaves the feed-forward branch no width"
     if config.heads.patch_mode != "none" and not model.mask_token:
@@ -131,6 +134,10 @@ def _convolutional_conflicts(config: Config) -> Iterator[str]:
         or not model.widths[0]
     ):
         yield f"model.kind={model.kind} needs model.stages, with a width for each that ends in model.dim={model.dim}"
+    if config.adapt.freezes:
+        yield "adapt.last_blocks and adapt.lora_rank need a ViT"
+    if config.adapt.patch_embed and model.has_batch_norm:
+        yield "adapt.patch_embed needs a ViT or a ConvNeXt"
     if model.kind == "resnet" and (len(model.stages), model.dim, model.stage_widths) != (4, 2048, None):
         yield "torchvision's ResNet has four model.stages and model.dim=2048"
     if model.has_batch_norm and (model.drop_path or config.compute.recompute != "none"):
@@ -167,12 +174,15 @@ def _stage_conflicts(config: Config) -> Iterator[str]:
         yield "distill.loss=features needs a distill.teacher"
     if matches and (config.crops.local_count or config.loss.targets != "sinkhorn"):
         yield "distill.loss=features has no local crops and no centres; set crops.local_count=0 loss.targets=sinkhorn"
+    if config.adapt.freezes and not config.init.weights and "init.weights" not in config.run.needs:
+        yield "adapt.last_blocks and adapt.lora_rank would freeze random weights; give init.weights"
     if config.distill.is_shared:
         yield "distill.is_shared is set by dinotrain, for each of `students`"
 
 
 def _view_conflicts(config: Config, local_may_overhang: bool = False) -> Iterator[str]:
     crops, patch, channels = config.crops, config.model.patch_size, config.model.channels
+    blur = config.colour.blur_radius if config.colour.blur_kernel == "gaussian" else BLUR_RADIUS  # it mirrors borders
     sizes = {
         "crops.global_size": crops.global_size,
         "crops.local_size": crops.local_size if crops.local_count else None,
@@ -183,11 +193,14 @@ def _view_conflicts(config: Config, local_may_overhang: bool = False) -> Iterato
             yield f"{key}={size} must be a multiple of model.patch_size={patch}, such as {-(-size // patch) * patch}"
         if size and config.model.least_side > max(size, patch):
             yield f"{key}={size} must be at least this backbone's stride, {config.model.stride}"
-        if size and size <= BLUR_RADIUS and any(config.colour.blur):
+        if size and size <= blur and any(config.colour.blur):
             yield f"{key}={size} is too small to blur; set colour.blur=[0,0,0]"
     if config.gram_size and config.gram_size < crops.global_size:
         yield f"gram.crop_size={config.gram_size} must be at least crops.global_size={crops.global_size}"
     ranges = {"crops.global_area": crops.global_area, "crops.local_area": crops.local_area}
+    ranges |= {"crops.aspect": crops.aspect or [1, 1], "colour.blur_sigma": config.colour.blur_sigma}
+    if config.colour.stain and not (channels == 3 and config.unit_range):
+        yield "colour.stain needs RGB images from 0 to 1; set it to 0"
     for key, (low, high) in {**ranges, "masks.ratio": config.masks.ratio}.items():
         if low > high:
             yield f"{key}=[{low},{high}] must give the smaller value first"

@@ -7,6 +7,7 @@ from dinotrain.config.inference import InferenceSettings
 from dinotrain.config.network import NETWORK_HELP
 
 DINOV3_LEVELS = [200_000_000, 8_000_000, 800_000, 100_000, 25_000]
+HIERARCHIES, RECALL = 32, 0.95
 
 
 @dataclass
@@ -58,13 +59,19 @@ class BalanceConfig:
     split_size: int = setting(
         16_384, "More images, or 8 times more centroids, are first split into coarse clusters.", least=8, most=10**12
     )
+    hierarchies: int | None = setting(
+        None, "The small upper levels are built so often, and their quotas averaged; null: 32.", least=1, most=1000
+    )
 
 
 @dataclass
 class SearchConfig:
     cell_size: int = setting(4096, "The most vectors in a cell of the index.", least=2, most=10**12)
     probes: int = setting(
-        8, "Cells searched for each query; with all of them the search is exact.", least=1, most=10**9
+        8, "The fewest cells searched for each query; with all of them the search is exact.", least=1, most=10**9
+    )
+    recall: float | None = setting(
+        None, "Search more cells until a sample finds this share of its true neighbours; null: 0.95.", least=0, most=1
     )
 
 

@@ -48,3 +48,9 @@ class DataConfig(SourceConfig):
         shapes_result=False,
         most=MOST_WORKERS,
     )
+    standardise: bool = setting(
+        False,
+        "Normalise each channel of each crop by its own mean and deviation, in training and in every later use.",
+        flags=Flag.FROM_TEACHER | Flag.CARRIED,
+    )
+    balance: str | None = setting(None, "A column whose values are all drawn equally often, such as `label` or `file`.")

@@ -86,6 +86,22 @@ class BackboneSpec:
     stage_widths: list[int] | None = setting(
         None, "A ConvNeXt's widths; null: they double up to `dim`.", least=1, most=65_536, flags=Flag.OF_MODEL_GROUP
     )
+    rope_shift: float = setting(
+        0.0,
+        "The student's coordinates, which span -1 to 1, are shifted by up to this along each axis.",
+        least=0,
+        most=1000,
+        flags=Flag.TRAINING_ONLY,
+        without=Flag.FIXED,
+    )
+    rope_jitter: float = setting(
+        1.0,
+        "Each of their axes is scaled on its own by up to this factor, or 1/it.",
+        least=1,
+        most=1000,
+        flags=Flag.TRAINING_ONLY,
+        without=Flag.FIXED,
+    )
 
     def uses(self, name: str) -> bool:
         if self.kind == "vit":
@@ -171,6 +187,31 @@ class HeadsSpec:
     @property
     def for_patches(self) -> HeadSpec | None:
         return {"separate": self.patch, "shared": self.cls, "none": None}[self.patch_mode]
+
+
+@dataclass
+class AdaptConfig:
+    last_blocks: int | None = setting(None, "Only so many top blocks and the final norm learn; null: all.", least=1)
+    lora_rank: int | None = setting(
+        None, "Those blocks stay frozen, and learn updates of this rank (LoRA).", least=1, most=4096
+    )
+    lora_alpha: float | None = setting(None, "An update is scaled by this over its rank; null: by 1.", above=0)
+    lora_layers: str = setting("attention", "The linear maps that get one.", choices=("attention", "all"))
+    patch_embed: bool = setting(
+        False, "The patch embedding learns, even with the above, and already while only the heads do."
+    )
+
+    @property
+    def freezes(self) -> bool:
+        return bool(self.last_blocks or self.lora_rank)
+
+    @property
+    def lora_scale(self) -> float:
+        return self.lora_alpha / self.lora_rank if self.lora_alpha and self.lora_rank else 1.0
+
+    def backward_blocks(self, depth: int) -> int:
+        """How many blocks a gradient passes through."""
+        return depth if self.patch_embed else self.last_blocks or depth
 
 
 @dataclass

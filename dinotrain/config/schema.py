@@ -7,7 +7,7 @@ from typing import Any
 from dinotrain.config.cluster import ClusterConfig
 from dinotrain.config.data import EXT_HELP, PLUGINS_HELP, DataConfig
 from dinotrain.config.fields import MOST_BATCH, MOST_EPOCHS, MOST_SIDE, MOST_STEPS, Flag, from_dict, setting
-from dinotrain.config.network import NETWORK_HELP, BackboneSpec, HeadsSpec
+from dinotrain.config.network import NETWORK_HELP, AdaptConfig, BackboneSpec, HeadsSpec
 from dinotrain.config.operation import KERNELS as KERNELS
 from dinotrain.config.operation import CheckpointConfig as CheckpointConfig
 from dinotrain.config.operation import ComputeConfig as ComputeConfig
@@ -17,6 +17,9 @@ from dinotrain.config.operation import LogConfig as LogConfig
 from dinotrain.config.operation import WandbConfig as WandbConfig
 from dinotrain.config.record import Record
 from dinotrain.config.schedule import Duration, Schedule, ScheduleConfig
+from dinotrain.config.views import ColourConfig as ColourConfig
+from dinotrain.config.views import CropsConfig as CropsConfig
+from dinotrain.config.views import MasksConfig as MasksConfig
 
 
 @dataclass
@@ -91,46 +94,6 @@ class BatchConfig:
 
 
 @dataclass
-class CropsConfig:
-    global_size: int = setting(224, "Side of the two global crops in pixels.", least=1, most=MOST_SIDE)
-    local_size: int = setting(96, "Side of a local crop.", least=1, most=MOST_SIDE)
-    local_count: int = setting(8, "Local crops per image.", least=0, most=256)
-    global_area: list[float] = setting([0.32, 1.0], "Range of a global crop's area.", above=0, most=1, length=2)
-    local_area: list[float] = setting([0.05, 0.32], "Range of a local crop's area.", above=0, most=1, length=2)
-    sizes: list[Any] = setting(
-        [], "Rows of [global, local, Gram side, share of the steps]. Each step draws one, in place of the sides above."
-    )
-    flip: float = setting(0.5, "Probability of a horizontal flip.", least=0, most=1)
-
-
-@dataclass
-class ColourConfig:
-    jitter: float = setting(0.8, "Probability of colour jitter.", least=0, most=1)
-    brightness: float = setting(0.4, "Largest change of brightness.", least=0, most=1)
-    contrast: float = setting(0.4, "Largest change of contrast.", least=0, most=1)
-    saturation: float = setting(0.2, "Largest change of saturation.", least=0, most=1)
-    hue: float = setting(0.1, "Largest turn of hue, as a share of the circle.", least=0, most=0.5)
-    grey: float = setting(0.2, "Probability of greyscale.", least=0, most=1)
-    blur: list[float] = setting(
-        [0.0, 0.9, 0.5], "Probability of blur on global crop 1, global crop 2, local crops.", least=0, most=1, length=3
-    )
-    blur_kernel: str = setting("gaussian", "A 9×9 Gaussian, or Pillow's three boxes.", choices=("gaussian", "boxes"))
-    solarise: float = setting(0.2, "Probability of inverting the bright values of global crop 2.", least=0, most=1)
-
-
-@dataclass
-class MasksConfig:
-    share: float = setting(0.5, "Share of the global crops that get a mask.", least=0, most=1)
-    ratio: list[float] = setting([0.1, 0.5], "Range of a mask's share of its crop.", least=0, most=1, length=2)
-    kind: str = setting(
-        "exact",
-        "`independent`: each crop draws whether and how much. `stratified`: a fixed number of crops, one in each "
-        "slice of the range. `exact`: the same, filled up to the top of each slice.",
-        choices=("independent", "stratified", "exact"),
-    )
-
-
-@dataclass
 class LossConfig:
     targets: str = setting(
         "sinkhorn", "How the teacher's targets are balanced.", choices=("sinkhorn", "centering"), flags=Flag.CARRIED
@@ -143,8 +106,17 @@ class LossConfig:
     ibot_weight: float = setting(1.0, "Weight of the iBOT term, or of matching the patch features.", least=0)
     koleo_weight: float = setting(0.1, "Weight of the KoLeo term of each global view.", least=0)
     koleo_group: int | None = setting(
-        None, "Images among which KoLeo seeks neighbours; null: a micro-batch.", least=2, most=MOST_BATCH
+        None, "Images that KoLeo, KDE and SIGReg take together; null: a micro-batch.", least=2, most=MOST_BATCH
     )
+    kde_weight: float = setting(0.0, "Weight of the kernel density term, usually 0.05 in place of KoLeo.", least=0)
+    kde_kappa: float = setting(5.0, "Its kernel's concentration.", above=0, most=10_000)
+    sigreg_weight: float = setting(
+        0.0, "Weight of SIGReg on each global view, usually 0.05 in place of KoLeo.", least=0
+    )
+
+    @property
+    def spreads(self) -> bool:
+        return bool(self.koleo_weight or self.kde_weight or self.sigreg_weight)
 
 
 @dataclass
@@ -295,6 +267,9 @@ class Config:
     )
     plugins: list[str] = setting([], PLUGINS_HELP, is_text=True, shapes_result=False, flags=Flag.ONE_START)
     ext: dict[str, Any] = setting({}, EXT_HELP)
+    adapt: AdaptConfig = setting(
+        AdaptConfig(), "Training less of the backbone.", flags=Flag.FIXED | Flag.CARRIED | Flag.PER_STUDENT
+    )
 
     @property
     def pixels_per_image(self) -> int:
@@ -334,7 +309,7 @@ class Config:
     def loss_group_sizes(self) -> dict[str, int | None]:
         """The images that KoLeo and each plug-in loss take together, by the setting that says so."""
         sizes = {f"ext.{name}.group_size": self.ext[name]["group_size"] for name in self.loss_weights}
-        return ({"loss.koleo_group": self.loss.koleo_group} if self.loss.koleo_weight else {}) | sizes
+        return ({"loss.koleo_group": self.loss.koleo_group} if self.loss.spreads else {}) | sizes
 
     @property
     def loss_groups(self) -> dict[str, int]:

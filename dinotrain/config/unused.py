@@ -40,7 +40,9 @@ def _of_the_job(config: Config, is_launched: bool) -> Iterator[tuple[str, list[s
     if not config.colour.jitter:
         yield "with colour.jitter=0", [f"colour.{name}" for name in ("brightness", "contrast", "saturation", "hue")]
     if not any(config.colour.blur):
-        yield f"with colour.blur={as_typed(config.colour.blur)}", ["colour.blur_kernel"]
+        yield f"with colour.blur={as_typed(config.colour.blur)}", ["colour.blur_kernel", "colour.blur_sigma"]
+    if config.data.standardise:
+        yield "with data.standardise=true", ["data.mean", "data.std"]
     if not config.distill.teacher:
         yield "without distill.teacher", ["distill.head_training"]
     if not config.students:
@@ -70,8 +72,14 @@ def _of_a_student(config: Config) -> Iterator[tuple[str, list[str]]]:
         sizes = [f"heads.{head}.{size}" for head in ("cls", "patch") for size in ("hidden", "prototypes")]
         targets = ["loss.sinkhorn_rounds", "loss.student_temperature", "schedule.temperature", "schedule.freeze"]
         yield "with distill.loss=features", [*sizes, *targets, "schedule.patch_temperature", "distill.head_training"]
-    if not loss.koleo_weight:
+    if not loss.spreads:
         yield "with loss.koleo_weight=0", ["loss.koleo_group"]
+    if not loss.kde_weight:
+        yield "with loss.kde_weight=0", ["loss.kde_kappa"]
+    if not config.adapt.lora_rank:
+        yield "without adapt.lora_rank", ["adapt.lora_alpha", "adapt.lora_layers"]
+    if not (config.adapt.freezes or _lasts(config.schedule.backbone_freeze)):
+        yield "where the whole backbone learns from the start", ["adapt.patch_embed"]
     if config.optim.name != "adamw":
         yield f"with optim.name={config.optim.name}", ["optim.eps", *["optim.betas"] * (config.optim.name != "sgd")]
     if config.optim.clip is None:

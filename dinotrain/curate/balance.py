@@ -1,16 +1,20 @@
 """Hierarchical k-means with resampling, and balanced sampling from the top down."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from dinotrain.config.curation import DINOV3_LEVELS, BalanceConfig
+from dinotrain.config.curation import DINOV3_LEVELS, HIERARCHIES, BalanceConfig
 from dinotrain.curate.clusters import Level, cluster, share_out
 from dinotrain.curate.vectors import Vectors
 from dinotrain.curate.work import Work, loaded
 from dinotrain.errors import UserError
 
 _CENTROIDS_PER_IMAGE = 8  # how much more an upper level takes in one piece; only so does it even out across all of it
+_MOST_CENTROIDS_REPEATED = 1024  # chance matters where clusters are few, and there a level is cheap
 
 
 class Balanced(NamedTuple):
@@ -36,9 +40,21 @@ def level_sizes(settings: BalanceConfig, images: int) -> list[int]:
     return levels
 
 
-def build_levels(work: Work, images: Vectors, settings: BalanceConfig) -> list[Level]:
-    levels: list[Level] = []
-    for number, size in enumerate(level_sizes(settings, images.count)):
+def balance(work: Work, images: Vectors, settings: BalanceConfig, size: int) -> Balanced:
+    """Which few clusters the top levels form is luck, and decides much. So several hierarchies vote."""
+    levels = build_levels(work, images, settings)
+    shared = 1 + sum(level.size > _MOST_CENTROIDS_REPEATED for level in levels[:-1])
+    others = [
+        build_levels(replace(work.within(f"hierarchy{number}"), seed=int(seed)), images, settings, levels[:shared])
+        for number, seed in enumerate(work.rng(4).integers(2**63, size=(settings.hierarchies or HIERARCHIES) - 1))
+        if shared < len(levels)
+    ]
+    return sample(work, levels, size, [other[shared:] for other in others])
+
+
+def build_levels(work: Work, images: Vectors, settings: BalanceConfig, lowest: Sequence[Level] = ()) -> list[Level]:
+    levels = list(lowest)
+    for number, size in list(enumerate(level_sizes(settings, images.count)))[len(lowest) :]:
         split_size = settings.split_size * (_CENTROIDS_PER_IMAGE if levels else 1)
         resamplings = settings.resamplings if levels or images.count <= split_size else 0  # as published
         points = levels[-1].centroids if levels else images
@@ -46,25 +62,46 @@ def build_levels(work: Work, images: Vectors, settings: BalanceConfig) -> list[L
     return levels
 
 
-def sample(work: Work, levels: list[Level], size: int) -> Balanced:
-    def count_images() -> list[np.ndarray]:
-        counts = [levels[0].counts()]
-        for level in levels[1:]:
-            counts.append(level.counts(counts[-1]))
-        return counts
+def sample(work: Work, levels: list[Level], size: int, other_tops: Sequence[Sequence[Level]] = ()) -> Balanced:
+    """`other_tops` are other versions of the last levels."""
 
     def draw() -> np.ndarray:
-        rng, counts = work.rng(2), count_images()
-        quotas, tops = share_out(size, counts[-1], rng), np.arange(levels[-1].size)
+        rng, counts = work.rng(2), _counts(levels[1:], levels[0].counts())
+        shared = len(levels) - (len(other_tops[0]) if other_tops else 0)
+        votes = []
+        for upper in (levels[shared:], *other_tops):
+            own = _counts(upper, counts[shared - 1])
+            votes.append(_handed_down(share_out(size, own[-1], rng), upper, own, rng))
+        quotas = _rounded_mean(votes, rng) if other_tops else votes[0]
+        ids, clusters = levels[0].draw(_handed_down(quotas, levels[1:shared], counts[:shared], rng), rng)
+        tops = np.arange(levels[-1].size)
         for level, sizes in zip(levels[:0:-1], counts[-2::-1], strict=True):
-            lower_quotas, lower_tops = np.zeros_like(sizes), np.zeros_like(sizes)
-            for parent, children in level.families():
-                lower_quotas[children] = share_out(quotas[parent], sizes[children], rng)
+            tops, above = np.zeros_like(sizes), tops
             for children, parents in loaded(level.members):
-                lower_tops[children] = tops[parents]
-            quotas, tops = lower_quotas, lower_tops
-        ids, clusters = levels[0].draw(quotas, rng)
+                tops[children] = above[parents]
         return np.stack([ids, tops[clusters]])
 
     ids, tops = work.once(f"sample{size}", draw)
-    return Balanced(ids, tops, work.once("before", lambda: count_images()[-1]), [level.size for level in levels])
+    before = work.once("before", lambda: _counts(levels[1:], levels[0].counts())[-1])
+    return Balanced(ids, tops, before, [level.size for level in levels])
+
+
+def _counts(levels: Sequence[Level], below: np.ndarray) -> list[np.ndarray]:
+    """The images in each cluster of the level below these, and of each of them."""
+    return list(accumulate(levels, lambda counts, level: level.counts(counts), initial=below))
+
+
+def _handed_down(
+    quotas: np.ndarray, levels: Sequence[Level], counts: Sequence[np.ndarray], rng: np.random.Generator
+) -> np.ndarray:
+    """From the quotas of the last of `levels` to those of the level below the first."""
+    for level, sizes in zip(levels[::-1], counts[-2::-1], strict=True):
+        quotas, above = np.zeros_like(sizes), quotas
+        for parent, children in level.families():
+            quotas[children] = share_out(above[parent], sizes[children], rng)
+    return quotas
+
+
+def _rounded_mean(votes: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
+    """Each is rounded up with the probability of its fraction, and the sum stays exact."""
+    return np.diff((np.sum(votes, axis=0).cumsum() + rng.integers(len(votes))) // len(votes), prepend=0)

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dinotrain.config.curation import CurateSettings
-from dinotrain.curate.balance import build_levels, level_sizes, sample
+from dinotrain.config.curation import HIERARCHIES, RECALL, CurateSettings
+from dinotrain.curate.balance import balance, level_sizes
 from dinotrain.curate.duplicates import EXCLUDED, Removed, descriptor, find_duplicates, views
 from dinotrain.curate.output import Outcome, write_outputs
 from dinotrain.curate.retrieve import retrieve
@@ -43,7 +44,7 @@ def curate(settings: CurateSettings) -> None:
         )
         _check_size(settings, len(pool), "")
         on_main_rank(lambda: held.enter_context(claim(out, key="out")))
-        on_main_rank(lambda: write_manifest(out / MANIFEST, FORMAT, {}))
+        settings = _with_defaults(settings, on_main_rank(lambda: _begin(out)))
         work, features = Work(out / "work", settings.seed, run.device), _embed_pool(run, pool, out / "embeddings")
         readable = Vectors.of(features).count
         say(f"embedded {readable:,} of {len(pool):,} images")
@@ -70,7 +71,7 @@ def curate(settings: CurateSettings) -> None:
             )
         if settings.size and stage != "retrieve":
             own = work.stage("balance", inputs, settings.balance)
-            outcome.balanced = sample(own, build_levels(own, clean, settings.balance), settings.size)
+            outcome.balanced = balance(own, clean, settings.balance, settings.size)
             say(f"balanced {settings.size:,} images over levels of {outcome.balanced.levels} clusters")
         if stage == "all":
             count = on_main_rank_patiently(lambda: write_outputs(out, settings, run.viewing, outcome))
@@ -91,6 +92,22 @@ def _check(settings: CurateSettings, out: Path) -> None:
     for stage, key in (("retrieve", "seeds"), ("balance", "size")):
         if settings.stage == stage and not getattr(settings, key):
             raise UserError(f"stage={stage} needs {key}=")
+
+
+def _begin(out: Path) -> dict[str, Any]:
+    """Returns the defaults that the folder began with, so that the same command always selects the same images."""
+    if not (out / MANIFEST).exists():
+        write_manifest(out / MANIFEST, FORMAT, {"hierarchies": HIERARCHIES, "recall": RECALL})
+    return {"hierarchies": 1, "recall": 0.0} | read_manifest(out / MANIFEST, FORMAT)
+
+
+def _with_defaults(settings: CurateSettings, defaults: dict[str, Any]) -> CurateSettings:
+    balance, search = settings.balance, settings.search
+    return replace(
+        settings,
+        balance=replace(balance, hierarchies=balance.hierarchies or defaults["hierarchies"]),
+        search=replace(search, recall=defaults["recall"] if search.recall is None else search.recall),
+    )
 
 
 def _embed_pool(run: Inference, pool: Source, folder: Path) -> Embeddings:

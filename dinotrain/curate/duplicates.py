@@ -59,6 +59,8 @@ def find_duplicates(
     later = np.sort(exact[:, 0])
     cells, edges = partition(work.within("index"), Vectors.of(pool, without=later), index.cell_size), []
 
+    reach = 2 * (1 - settings.threshold)
+
     def copies(found: Neighbours, certain: float = _IDENTICAL) -> np.ndarray:
         """In a crowd of like images each has near neighbours, and chains of those would join the whole crowd."""
         gaps, has_crowd = found.distances / 2, found.ids[:, -1:] >= 0
@@ -68,7 +70,7 @@ def find_duplicates(
 
     if settings.remove or excluded:  # an excluded image takes its whole group with it
         own = Vectors.of(pool, "views", later) if settings.turns else cells
-        edges = search(work.within("pool"), own, cells, NEIGHBOURS, index, lambda found: _unequal(copies(found)))
+        edges = search(work.within("pool"), own, cells, NEIGHBOURS, index, lambda found: _unequal(copies(found)), reach)
     hits = [
         path
         for number, other in enumerate(excluded)
@@ -79,6 +81,7 @@ def find_duplicates(
             NEIGHBOURS,
             index,
             lambda found: copies(found, _LEAKED),
+            reach,
         )
     ]
 

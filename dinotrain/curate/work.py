@@ -1,6 +1,7 @@
 """A stage's folder, and its units of work. Ranks take units in turn, and one that is done is not done again."""
 
 import hashlib
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ from dinotrain.eval.embed import save_array
 from dinotrain.utils.files import remove_folder
 from dinotrain.utils.processes import progress
 
+_AS_AT_FIRST = r", (hierarchies=1|recall=0\.0)(?=\))"  # the first release's behaviour, whose folders keep their names
+
 
 @dataclass(frozen=True)
 class Work:
@@ -30,7 +33,8 @@ class Work:
 
     def stage(self, name: str, *inputs: object) -> "Work":
         """Its folder is named by all that it depends on; those of other inputs are removed."""
-        folder = self.folder / f"{name}-{hashlib.sha256(repr((self.seed, *inputs)).encode()).hexdigest()[:12]}"
+        described = re.sub(_AS_AT_FIRST, "", repr((self.seed, *inputs)))
+        folder = self.folder / f"{name}-{hashlib.sha256(described.encode()).hexdigest()[:12]}"
 
         def prepare() -> None:
             for other in set(self.folder.glob(f"{name}-{'[0-9a-f]' * 12}")) - {folder}:

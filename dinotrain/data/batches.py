@@ -14,6 +14,7 @@ from dinotrain.data.augment.colour import finish_crops
 from dinotrain.data.augment.colour_draws import ColourDraws, draw_colours, possible_colours
 from dinotrain.data.augment.crop_buffer import CropBuffer
 from dinotrain.data.augment.crops import MAX_ASPECT, random_window
+from dinotrain.data.augment.field import draw_field
 from dinotrain.data.augment.masks import Masks, draw_masks
 from dinotrain.data.augment.transforms import Transforms
 from dinotrain.data.decode import Decoding
@@ -99,9 +100,9 @@ def draw_views(
     )
     fetched = fetched or ReadAhead(source).images(indices, decoding)
     places = range(first, first + length) if config.distill.teacher else [first // length]
-    crop_rngs, replacement_rngs, colour_rngs = (
+    crop_rngs, replacement_rngs, colour_rngs, field_rngs = (
         [generator(config.seed, purpose, step, place) for place in places]
-        for purpose in (Purpose.CROPS, Purpose.REPLACEMENTS, Purpose.COLOUR)
+        for purpose in (Purpose.CROPS, Purpose.REPLACEMENTS, Purpose.COLOUR, Purpose.FIELD)
     )
     crops, colour, sharing = config.crops, possible_colours(config), length // len(places)  # images to a generator
     views, unreadable, used = _ViewBuffers(config, step, first, length), [], list(indices)
@@ -115,9 +116,10 @@ def draw_views(
     def with_draws(buffer: CropBuffer, blur: list[float], solarise: list[float]) -> RawCrops:
         """`blur` and `solarise` hold each view's probability."""
         chances, draws = (np.repeat(blur, sharing), np.repeat(solarise, sharing)), []
-        for rng in colour_rngs:
+        for rng, field_rng in zip(colour_rngs, field_rngs, strict=True):
             flips = torch.from_numpy(rng.random(len(blur) * sharing) < crops.flip) if crops.flip else None
-            draws.append((flips, draw_colours(colour, *chances, rng)))
+            field = draw_field(config, len(blur) * sharing, field_rng)
+            draws.append((flips, draw_colours(colour, *chances, rng)._replace(field=field)))
         return RawCrops(buffer.pixels, *(draws[0] if len(draws) == 1 else tree_map(_view_major, *draws)))
 
     global_crops = with_draws(views.global_crops, colour.blur[:2], [0, colour.solarise])
@@ -125,7 +127,9 @@ def draw_views(
     if crops.local_count:
         local_crops = with_draws(views.local_crops, colour.blur[2:] * crops.local_count, [0] * crops.local_count)
     if views.gram_crops:
-        gram_crops = RawCrops(views.gram_crops.pixels, global_crops.flips, ColourDraws())
+        gram_crops = RawCrops(
+            views.gram_crops.pixels, global_crops.flips, ColourDraws(field=global_crops.colours.field.geometry())
+        )
     return Views(global_crops, local_crops, gram_crops, unreadable, used)
 
 
@@ -133,6 +137,7 @@ class _ViewBuffers:
     def __init__(self, config: Config, step: int, first: int, images: int) -> None:
         crops, channels = config.crops, config.model.channels
         self._transforms, self._first = Transforms(config, step), first
+        self._aspects = crops.aspect
         self._images, self._areas = images, [crops.global_area] * 2 + [crops.local_area] * crops.local_count
         self.global_crops = CropBuffer(2 * images, crops.global_size, channels)
         self.local_crops = CropBuffer(crops.local_count * images, crops.local_size, channels)
@@ -141,7 +146,9 @@ class _ViewBuffers:
     def cut(self, number: int, image: np.ndarray, rng: np.random.Generator) -> None:
         """Fill the rows of the batch's image `number`, which is [H, W, C]."""
         image = np.require(image, requirements=["C", "W"])
-        regions = [image[random_window(image.shape[0], image.shape[1], area, rng)] for area in self._areas]
+        regions = [
+            image[random_window(image.shape[0], image.shape[1], area, rng, self._aspects)] for area in self._areas
+        ]
         for view, region in enumerate(regions[:2]):
             row = view * self._images + number
             # The student's crop is the Gram teacher's scaled down, so the two stay aligned whatever a transform does.
@@ -174,7 +181,8 @@ def training_decoding(config: Config) -> Decoding:
     crops = config.crops
     views = [(config.gram_size or crops.global_size, crops.global_area[0])]
     views += [(crops.local_size, crops.local_area[0])] * bool(crops.local_count)
-    pixels, side = max(size**2 * MAX_ASPECT / area for size, area in views), max(size for size, _ in views)
+    aspect = max(crops.aspect[1], 1 / crops.aspect[0]) if crops.aspect else MAX_ASPECT
+    pixels, side = max(size**2 * aspect / area for size, area in views), max(size for size, _ in views)
     return Decoding(config.model.channels, config.data.max_pixels, pixels, side, config.unit_range)
 
 
@@ -194,7 +202,9 @@ def finish_batch(raw: RawBatch, config: Config, device: torch.device, dtype: tor
 
     def finish(crops: RawCrops) -> Tensor:
         stats = config.data.mean, config.data.std
-        return compiled_if(compiled, finish_crops)(*crops, *stats, dtype, border, config.unit_range)
+        return compiled_if(compiled, finish_crops)(
+            *crops, *stats, dtype, border, config.unit_range, config.data.standardise
+        )
 
     local_crops, gram_crops = (None if crops is None else finish(crops) for crops in (raw.local_crops, raw.gram_crops))
     return MicroBatch(finish(raw.global_crops), local_crops, gram_crops, raw.masks, raw.noise, raw.meta, raw.place)

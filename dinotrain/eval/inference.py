@@ -109,7 +109,8 @@ class Inference:
 
     def identity(self) -> str:
         """Changes with the weights and with the view, wherever the model lies."""
-        digest = hashlib.sha256(repr(asdict(self.viewing)).encode())
+        view = {key: value for key, value in asdict(self.viewing).items() if key != "standardises" or value}
+        digest = hashlib.sha256(repr(view).encode())
         if self.settings.heads and "heads" in self.stored.assumed:
             digest.update(b"%d heads" % self.settings.heads)
         for weight in self.backbone.parameters():
@@ -148,7 +149,9 @@ def _viewing(settings: InferenceSettings, stored: StoredBackbone, size: int | No
     if size < stored.spec.least_side or (stored.spec.embeds_patches and size % patch):
         fitting = max(round(size / patch) * patch, stored.spec.least_side)
         raise UserError(f"image_size={size} must be a multiple of this model's {patch} px patch, such as {fitting}")
-    return Viewing(size, settings.crop_share, stored.mean, stored.std, settings.data.max_pixels)
+    return Viewing(
+        size, settings.crop_share, stored.mean, stored.std, settings.data.max_pixels, standardises=stored.standardises
+    )
 
 
 def say(*lines: str) -> None:

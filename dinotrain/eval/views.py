@@ -39,12 +39,19 @@ class Viewing:
     max_pixels: int = MAX_PIXELS
     unit_range: bool = False
     stretches: bool = False  # the whole image, whatever its aspect
+    standardises: bool = False
 
     @classmethod
     def of_run(cls, config: Config) -> "Viewing":
         data = config.data
         return cls(
-            config.crops.global_size, config.eval.crop_share, data.mean, data.std, data.max_pixels, config.unit_range
+            config.crops.global_size,
+            config.eval.crop_share,
+            data.mean,
+            data.std,
+            data.max_pixels,
+            config.unit_range,
+            standardises=data.standardise,
         )
 
     def decoding(self, zoom: float = 1) -> Decoding:
@@ -72,4 +79,13 @@ class Viewing:
 
     def normalise(self, pixels: Tensor) -> Tensor:
         clips = self.unit_range or not pixels.is_floating_point()
-        return finish_crops(pixels, None, ColourDraws(), self.mean, self.std, torch.float32, unit_range=clips)
+        return finish_crops(
+            pixels,
+            None,
+            ColourDraws(),
+            self.mean,
+            self.std,
+            torch.float32,
+            unit_range=clips,
+            standardise=self.standardises,
+        )

@@ -24,6 +24,7 @@ class Backbone(nn.Module, ABC):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     image_size: int
+    standardises = False  # each channel of an image gets its own mean and deviation, in place of those above
 
     @abstractmethod
     def forward(

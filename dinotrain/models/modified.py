@@ -7,6 +7,7 @@ from dinotrain.config.plugins import active, in_plugin, instance
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
 from dinotrain.extensions import Loss, Model
+from dinotrain.models.adapters import Adapt
 from dinotrain.models.backbone import Backbone, named_weights
 from dinotrain.models.network import Network, build_backbone
 from dinotrain.utils.seeds import seeded
@@ -52,6 +53,7 @@ def exported_weights(config: Config, weights: dict[str, Tensor] | None = None) -
     for plugin in reversed(plugins := active(config, Model)):
         with in_plugin(plugin):
             instance(plugin, config.ext[plugin.name]).export(backbone)
+    Adapt(config.adapt).export(backbone)
     found = named_weights(backbone)
     if odd := sorted({(name, weight.shape) for name, weight in found.items()} ^ set(wanted.items())):
         raise UserError(
@@ -63,11 +65,14 @@ def exported_weights(config: Config, weights: dict[str, Tensor] | None = None) -
 
 def _modify(backbone: Backbone, config: Config) -> None:
     plain = named_weights(backbone)
+    if config.adapt.freezes:
+        with seeded(config.seed, "adapt"):
+            Adapt(config.adapt).modify(backbone)
     for plugin in (plugins := active(config, Model)):
         with seeded(config.seed, plugin.name), in_plugin(plugin):
             instance(plugin, config.ext[plugin.name]).modify(backbone)
             make_real(backbone, plugin.name, list(plain.values()))
-    if plugins:
+    if plugins or config.adapt.lora_rank:
         known = {id(weight): name for name, weight in plain.items()}
         backbone.plain_names = {
             name: known[id(one)] for name, one in named_weights(backbone).items() if id(one) in known

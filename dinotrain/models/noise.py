@@ -19,11 +19,12 @@ class Noise(NamedTuple):
     kept: list[Tensor] | None = None  # [depth, 2, crops kept]: the crops that run each branch, in rising order
     scales: list[Tensor] | None = None  # [depth, 2, crops]: factor on each branch's output; 0 if dropped
     rope_scales: Tensor | None = None  # [depth, crop sizes]
+    rope_moves: Tensor | None = None  # [depth, crop sizes, (shift, factor), (y, x)]
 
     def of_size(self, index: int) -> "Noise":
         own = slice(index, index + 1)
-        rope_scales = None if self.rope_scales is None else self.rope_scales[:, own]
-        return Noise(self.kept and self.kept[own], self.scales and self.scales[own], rope_scales)
+        ropes = (None if one is None else one[:, own] for one in (self.rope_scales, self.rope_moves))
+        return Noise(self.kept and self.kept[own], self.scales and self.scales[own], *ropes)
 
 
 class Branch(NamedTuple):
@@ -38,7 +39,7 @@ def kept_count(crops: int, rate: float) -> int:
 
 
 def draw_noise(spec: BackboneSpec, crop_counts: Sequence[int], rng: np.random.Generator) -> Noise:
-    kept = scales = rope_scales = None
+    kept = scales = rope_scales = rope_moves = None
     if spec.drop_path and spec.drop_path_kind == "subset":
         kept, scales = [], []
         for crops in crop_counts:
@@ -53,7 +54,10 @@ def draw_noise(spec: BackboneSpec, crop_counts: Sequence[int], rng: np.random.Ge
     if spec.rope_rescale != 1:
         reach = math.log(spec.rope_rescale)
         rope_scales = torch.from_numpy(np.exp(rng.uniform(-reach, reach, (spec.blocks, len(crop_counts))))).float()
-    return Noise(kept, scales, rope_scales)
+    if spec.rope_shift or spec.rope_jitter != 1:
+        shifts, powers = rng.uniform(-1, 1, (2, spec.blocks, len(crop_counts), 2))
+        rope_moves = torch.from_numpy(np.stack([spec.rope_shift * shifts, spec.rope_jitter**powers], 2)).float()
+    return Noise(kept, scales, rope_scales, rope_moves)
 
 
 def running_groups(noise: Noise, groups: Groups) -> Groups:

@@ -31,11 +31,16 @@ def _resampling_matrix(side: int, cells: int, spec: BackboneSpec, device: torch.
     return F.interpolate(identity, size, factor, mode="bicubic", antialias=spec.table_antialias)[0, 0]
 
 
-def rope_angles(grid: Grid, spec: BackboneSpec, device: torch.device) -> Tensor:
-    """[tokens, head width / 2] in float32. CLS and registers get the angle 0, so they need no special case."""
+def rope_angles(grid: Grid, spec: BackboneSpec, device: torch.device, moves: Tensor | None = None) -> Tensor:
+    """[tokens, head width / 2] in float32. CLS and registers get the angle 0, so they need no special case.
+
+    With `moves` [blocks, (shift, factor), (y, x)], there is such a table for each block.
+    """
     quarter = spec.dim // spec.heads // 4
     periods = spec.rope_base ** (torch.arange(quarter, device=device) / quarter)
     axes = [2 * (torch.arange(cells, device=device) + 0.5) / cells - 1 for cells in grid]
     coordinates = torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1).flatten(0, 1)  # [patches, (y, x)]
-    angles = (2 * math.pi * coordinates[..., None] / periods).flatten(1)
+    if moves is not None:
+        coordinates = (coordinates + moves[:, :1]) * moves[:, 1:]
+    angles = (2 * math.pi * coordinates[..., None] / periods).flatten(-2)
     return F.pad(angles, (0, 0, spec.prefix_tokens, 0))

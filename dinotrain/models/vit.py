@@ -76,7 +76,7 @@ class ViT(Backbone):
         x, depth = pack(tokens), self.spec.depth
         groups = tuple((group.shape[0], group.shape[1]) for group in tokens)
         layout = self._layout(running_groups(noise, groups), x.device)
-        ropes, branches = self._ropes(grids, noise.rope_scales, x.device), plan_branches(noise, groups, depth)
+        ropes, branches = self._ropes(grids, noise, x.device), plan_branches(noise, groups, depth)
         for index, block in enumerate(self.blocks):
             x = block(x, layout, ropes[index], branches[index], wanted if index == depth - 1 else None)
         return x
@@ -124,13 +124,14 @@ class ViT(Backbone):
             self._layouts[groups, device] = build_layout(groups, self.attention, device)
         return self._layouts[groups, device]
 
-    def _ropes(self, grids: Sequence[Grid], scales: Tensor | None, device: torch.device) -> list[Rope]:
+    def _ropes(self, grids: Sequence[Grid], noise: Noise, device: torch.device) -> list[Rope]:
         """The rotations of each block."""
         if self.spec.position != "rope":
             return [None] * self.spec.depth
-        tables = []
+        tables, scales, moves = [], noise.rope_scales, noise.rope_moves
         for index, grid in enumerate(grids):
-            angles = rope_angles(grid, self.spec, device)[None]
+            angles = rope_angles(grid, self.spec, device, None if moves is None else moves[:, index])
+            angles = angles[None] if moves is None else angles
             if scales is not None:
                 angles = angles * scales[:, index, None, None]
             tables.append(torch.stack([angles.cos(), angles.sin()], dim=2).expand(self.spec.depth, -1, -1, -1))

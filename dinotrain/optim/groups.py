@@ -18,18 +18,19 @@ class ParamGroup(NamedTuple):
     lr_scale: float
     decays: bool
     is_last_layer: bool
+    learns_early: bool = False  # while the rest of the backbone waits for the heads
 
 
-def param_groups(network: Network, config: OptimConfig) -> dict[ParamGroup, list[str]]:
+def param_groups(network: Network, config: OptimConfig, early_stem: bool = False) -> dict[ParamGroup, list[str]]:
     """The names of the parameters in each group."""
     lr_scales = layer_lr_scales(network.backbone, config.layer_decay, config.patch_embed_lr)
-    groups = defaultdict(list)
+    groups, early = defaultdict(list), set(network.backbone.stem().parameters() if early_stem else ())
     for module_name, module in network.named_children():
         last_layer = set(module.parameters(recurse=False)) if isinstance(module, Head) else set()
         for name, parameter in module.named_parameters(module_name):
             # Only vectors escape decay. Tokens and gains are matrices, and the published recipes do decay them.
             group = ParamGroup(module_name, lr_scales.get(parameter, 1.0), parameter.ndim > 1, parameter in last_layer)
-            groups[group].append(name)
+            groups[group._replace(learns_early=parameter in early)].append(name)
     return dict(groups)
 
 

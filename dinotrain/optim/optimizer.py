@@ -26,17 +26,23 @@ class Optimizer:
     """Its state is keyed by parameter name and exists from the start, so a checkpoint always has the same keys."""
 
     def __init__(
-        self, network: Network, config: OptimConfig, own_kernel: bool = False, rule: Rule | None = None
+        self,
+        network: Network,
+        config: OptimConfig,
+        own_kernel: bool = False,
+        rule: Rule | None = None,
+        early_stem: bool = False,
     ) -> None:
         self.network, self.config, self.own_kernel, self.rule = network, config, own_kernel, rule
         self.parameters: dict[str, Tensor] = dict(network.named_parameters())
-        self.groups = param_groups(network, config)
+        self.groups = param_groups(network, config, early_stem)
+        trained = {name: weight for name, weight in self.parameters.items() if weight.requires_grad}
         self.moments = {
-            kind: {name: torch.zeros_like(weight) for name, weight in self.parameters.items()}
+            kind: {name: torch.zeros_like(weight) for name, weight in trained.items()}
             for kind in moment_names(config, rule)
         }
         self.mean, self.square = self.moments.get("mean", {}), self.moments.get("square", {})
-        counted = {} if config.name == "sgd" else self.parameters
+        counted = {} if config.name == "sgd" else trained
         self.steps = {name: torch.zeros((), device=weight.device) for name, weight in counted.items()}
 
     def state(self) -> dict[str, Tensor]:
@@ -57,7 +63,7 @@ class Optimizer:
             for group, names in self.groups.items()
             if (trained := [name for name in names if self.parameters[name].requires_grad])
             and not (drops_last_layer and group.is_last_layer)
-            and not (values.backbone_frozen and group.module == "backbone")
+            and not (values.backbone_frozen and group.module == "backbone" and not group.learns_early)
         }
         grads = {name: self._local_grad(name) for names in groups.values() for name in names}
         tensor_norms, norms = self._norms(groups, grads)
@@ -129,7 +135,7 @@ class Optimizer:
         updates: Tensor,
         ema: Network,
     ) -> None:
-        order = [*grads, *(name for name in self.parameters if name not in grads)]
+        order = [*grads, *(name for name in self.mean if name not in grads)]  # a frozen weight equals its EMA
         owners, steps = [group for group, names in groups.items() for _ in names], [self.steps[name] for name in grads]
         copies = [copy for network in (self.network, ema) if (copy := WorkingCopy.of(network))]
         state: list[Any] = [self.parameters, self.mean, self.square, dict(ema.named_parameters())]
@@ -174,6 +180,8 @@ def moment_names(config: OptimConfig, rule: Rule | None) -> list[str]:
 
 
 def _learning_rate(group: ParamGroup, values: StepValues) -> float:
+    if group.learns_early and values.backbone_frozen:
+        return values.lr
     return 0.0 if group.is_last_layer and values.prototypes_frozen else values.lr * group.lr_scale
 
 

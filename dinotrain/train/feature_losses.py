@@ -1,4 +1,4 @@
-"""Runs the `Loss` classes, KoLeo and users' own, on groups of images that are the same on any number of ranks."""
+"""Runs the regularisers and users' `Loss` classes on groups of images that are the same on any number of ranks."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,7 @@ from dinotrain.extensions import Loss, Registered, inputs_of
 from dinotrain.models.modified import HEAD_PREFIX
 from dinotrain.models.network import Outputs
 from dinotrain.objectives.losses import KoLeo
+from dinotrain.objectives.regularisers import KernelDensity, SIGReg
 from dinotrain.optim.schedules import StepValues
 from dinotrain.utils.seeds import keyed_seed
 
@@ -39,6 +40,7 @@ class FeatureLoss:
     micro_batches: int  # in one of its groups
     weight: Callable[[StepValues], float]
     seed: int
+    draws_per_step: bool = False  # and not for each group
 
     def mean_over(self, passes: Sequence[LossInputs], network: nn.Module) -> Tensor:
         """`passes` hold whole groups, or this rank's part of one."""
@@ -56,7 +58,9 @@ class FeatureLoss:
             given["meta"] = Metadata({name: _with_neighbours(one, ranks, 0) for name, one in columns.items()})
         if "generator" in self.inputs:
             step, micro = passes[0].place
-            seed = keyed_seed(self.seed, step, self.plugin.name, micro // self.micro_batches)
+            seed = keyed_seed(
+                self.seed, step, self.plugin.name, 0 if self.draws_per_step else micro // self.micro_batches
+            )
             given["generator"] = torch.Generator(passes[0].views["cls"].device).manual_seed(seed)
         head = getattr(network, HEAD_PREFIX + self.plugin.name, None) if "head" in self.inputs else None
         weights = {name: weight.float() for name, weight in head.named_parameters()} if head is not None else {}
@@ -73,9 +77,15 @@ class FeatureLoss:
 
 def feature_losses(config: Config) -> list[FeatureLoss]:
     groups, losses = config.loss_groups, []
-    if koleo_weight := 2 * config.loss.koleo_weight:  # for each of the two views
-        plugin, group = Registered("koleo", KoLeo, Loss, None, {}), groups["loss.koleo_group"]
-        losses.append(FeatureLoss("koleo", plugin, KoLeo(), ("cls",), group, lambda now: koleo_weight, config.seed))
+    built_in: list[tuple[str, Loss, float]] = [
+        ("koleo", KoLeo(), 2 * config.loss.koleo_weight),  # for each of the two views
+        ("kde", KernelDensity(config.loss.kde_kappa), config.loss.kde_weight),
+        ("sigreg", SIGReg(), 2 * config.loss.sigreg_weight),
+    ]
+    for name, own, fixed in (one for one in built_in if one[2]):
+        plugin, group = Registered(name, type(own), Loss, None, {}), groups["loss.koleo_group"]
+        constant = partial(_fixed_weight, fixed)
+        losses.append(FeatureLoss(name, plugin, own, inputs_of(type(own)), group, constant, config.seed, True))
     for plugin in active(config, Loss):
         name, loss = plugin.name, instance(plugin, config.ext[plugin.name])
         group, weight = groups[f"ext.{name}.group_size"], partial(_scheduled_weight, name)
@@ -111,6 +121,10 @@ def checked_term(name: str, term: Any) -> Tensor:
         found = f"{term.dtype} {list(term.shape)}" if isinstance(term, Tensor) else type(term).__name__
         raise UserError(f"the loss {name!r} must return a float tensor with no axes, such as a mean, not {found}")
     return term.float()
+
+
+def _fixed_weight(weight: float, now: StepValues) -> float:
+    return weight
 
 
 def _scheduled_weight(name: str, now: StepValues) -> float:

@@ -51,7 +51,9 @@ class TrainState:
             self.teacher = _frozen(frozen_teacher, *(teacher_runtime or (runtime, mesh)))
         self.gram_teacher = self._follower(with_heads=False) if config.has_gram_teacher(steps_done) else None
         self.keeps_weights = keeps_weights(self.student, runtime)
-        self.optimizer = Optimizer(self.student, config.optim, "adamw" in runtime.kernels, Rule.of(config))
+        self.optimizer = Optimizer(
+            self.student, config.optim, "adamw" in runtime.kernels, Rule.of(config), config.adapt.patch_embed
+        )
         heads = {"cls": config.heads.cls, "patch": config.heads.for_patches}
         self.centres = {
             name: torch.zeros(head.prototypes, device=runtime.device)

@@ -143,7 +143,7 @@ def student_terms(
         masks=mask,
         noise=batch.noise,
         all_patches=gram_teacher is not None or "patches" in wanted,
-        only_heads_learn=now.backbone_frozen,
+        only_heads_learn=now.backbone_frozen and not state.config.adapt.patch_embed,
     )
     if isinstance(targets, Outputs):
         loss, terms = _matching_terms(state.config, student, targets, masks)

@@ -121,6 +121,7 @@ def read_backbone(stored: StoredBackbone) -> Backbone:
         backbone = build_backbone(stored.spec)
     stored.load_into(backbone.to_empty(device="cpu"))
     backbone.mean, backbone.std, backbone.image_size = tuple(stored.mean), tuple(stored.std), stored.image_size
+    backbone.standardises = stored.standardises
     backbone.register_forward_pre_hook(_check_images)
     return backbone.eval()
 

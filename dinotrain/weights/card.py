@@ -52,11 +52,12 @@ def model_card(stored: StoredBackbone, kind: str, dtype: str, scores: dict[str, 
         for origin in stored.lineage
     ]
     inherited = f"It inherits the terms of {_text(', '.join(licences))}." if licences else "Its sources name none."
+    statistics = f"mean {stored.mean} and deviation {stored.std}"
+    statistics = "each image's own mean and deviation, by channel" if stored.standardises else statistics
     sections = {
         "Use": f"```python\n{_USE[kind]}\n```",
         "Input": f"{spec.channels} channels, with integer pixels scaled to 0 to 1, "
-        f"normalised with mean {stored.mean} and deviation "
-        f"{stored.std}. Its usual size is {stored.image_size} px.",
+        f"normalised with {statistics}. Its usual size is {stored.image_size} px.",
         "Lineage": "\n".join(lineage),
         "Scores": "\n".join(f"- {name}: {value:.2f}" for name, value in scores.items()) or "None were recorded.",
         "Licence": inherited,

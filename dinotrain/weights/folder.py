@@ -101,7 +101,9 @@ def _described(folder: Path, stored: dict[str, Any]) -> StoredBackbone:
 
     lineage = [Origin(*origin) for origin in stored.get("lineage", [("dinotrain", stored["step"])])]
     described = stored["mean"], stored["std"], stored["image_size"], stored["step"]
-    return StoredBackbone(spec, *described, get, lineage, None, stored.get("unit_range"))
+    return StoredBackbone(
+        spec, *described, get, lineage, None, stored.get("unit_range"), standardises=stored.get("standardises", False)
+    )
 
 
 def as_written(stored: StoredBackbone, kind: str) -> StoredBackbone:
@@ -132,7 +134,11 @@ def write_folder(folder: Path, stored: StoredBackbone, kind: str, dtype: torch.d
         _write_json(folder / SETTINGS, layout.settings | {"pretrained_cfg": timm.preprocessing(stored.spec, *view)})
     content: dict[str, Any] = {"layout": kind, "model": asdict(stored.spec), "files": files, "lineage": stored.lineage}
     content |= dict(zip(("mean", "std", "image_size"), view, strict=True), step=stored.step)
-    content |= {"unit_range": stored.unit_range, "table_grid": written.spec.table_grid}
+    content |= {
+        "unit_range": stored.unit_range,
+        "table_grid": written.spec.table_grid,
+        "standardises": stored.standardises,
+    }
     content["checksums"] = {name: _checksum(folder / name) for name in files}
     write_manifest(folder / MANIFEST, FORMAT, content | {"checksum": manifest_checksum({"format": FORMAT, **content})})
     return layout
@@ -178,6 +184,7 @@ def write_backbone(folder: Path, backbone: Backbone, config: Config, step: int, 
         lineage,
         None,
         config.data.unit_range,
+        standardises=config.data.standardise,
     )
 
     def write() -> str:

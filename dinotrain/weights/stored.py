@@ -10,6 +10,7 @@ from dinotrain.config.fields import Flag, as_typed, flagged
 from dinotrain.config.network import BackboneSpec
 from dinotrain.distributed import fill_from_whole
 from dinotrain.errors import UserError
+from dinotrain.models.adapters import merged
 from dinotrain.models.backbone import Backbone, named_weights
 from dinotrain.models.modified import plain_weights
 from dinotrain.models.positions import resize_table
@@ -34,6 +35,8 @@ class StoredBackbone:
     notes: Sequence[str] = ()  # how it was found
     assumed: Mapping[str, str] = field(default_factory=dict)  # what its files do not say, by topic
     heads: StoredHeads | None = None
+    standardises: bool = False  # as `data.standardise`
+    has_lora: bool = False  # its checkpoint's tensors are not the backbone's until `get` has merged them
 
     @classmethod
     def in_checkpoint(cls, saved: Checkpoint, network: str = "ema") -> "StoredBackbone":
@@ -48,12 +51,21 @@ class StoredBackbone:
             saved.load_into({f"{network}.{within}{name}": (tensor := torch.empty(shapes[name]))})
             return tensor
 
+        def get_merged(name: str) -> Tensor:
+            parts = [name.removesuffix("weight") + part for part in ("lora_down", "lora_up")]
+            stored = {part: saved.index.shapes.get(f"{network}.backbone.{part}", ()) for part in parts}
+            if not all(stored.values()):
+                return get(name)
+            down, up = (get(part, shapes={part: tuple(stored[part])}) for part in parts)
+            return merged(get(name), down, up, config.adapt.lora_scale)
+
         lineage = [*saved.lineage, Origin(f"dinotrain's {config.name}" + " (student)" * (network != "ema"), saved.step)]
         stats = config.data.mean, config.data.std
         size, unit_range = config.crops.global_size, config.data.unit_range
         heads = StoredHeads(config.heads, lambda name: get(name, "", head_shapes(config.model.dim, config.heads)))
         own = heads if config.heads.cls.has_prototypes else None  # maps to a teacher's features serve no other run
-        return cls(config.model, *stats, size, saved.step, get, lineage, saved, unit_range, network, heads=own)
+        stored = cls(config.model, *stats, size, saved.step, get_merged, lineage, saved, unit_range, network, heads=own)
+        return replace(stored, standardises=config.data.standardise, has_lora=bool(config.adapt.lora_rank))
 
     def remarks(self, name: str, *known: str) -> list[str]:
         """Lines for the user, who has settled the topics in `known`."""
@@ -78,12 +90,12 @@ class StoredBackbone:
         """It may be sharded, and may differ from the stored one in the adaptable settings."""
         shapes, weights = shapes_of(self.spec), plain_weights(backbone)
         same = {name: weight for name, weight in weights.items() if shapes.get(name) == weight.shape}
-        if self.checkpoint:  # each rank reads only its own rows
-            load_network(self.checkpoint, f"{self.network}.backbone.", same)
+        if by_rows := None if self.has_lora else self.checkpoint:  # each rank reads only its own
+            load_network(by_rows, f"{self.network}.backbone.", same)
         for name, weight in weights.items():
             if name not in same:
                 fill_from_whole(weight, self._adapted(name, backbone.spec))
-            elif not self.checkpoint:
+            elif not by_rows:
                 fill_from_whole(weight, self.get(name))
 
     def load_heads_into(self, network: nn.Module) -> None:

@@ -74,8 +74,8 @@ def carry_backbone(theirs: Translation, version: int) -> None:
     else:
         theirs.unsupported("student.norm_layer", "here it is always LayerNorm")
     theirs.ours["model.rope_base"] = theirs.ours["model.rope_base"] or 100.0  # null goes with explicit periods
-    rescale = theirs["student.pos_embed_rope_rescale_coords"]
-    theirs.carry("student.pos_embed_rope_rescale_coords", {"model.rope_rescale": rescale or 1.0})
+    for name, off in (("rescale", 1.0), ("jitter", 1.0), ("shift", 0.0)):
+        theirs.carry(key := f"student.pos_embed_rope_{name}_coords", {f"model.rope_{name}": theirs[key] or off})
     theirs.idle("student.pos_embed_rope_normalize_coords", "on square crops; for other images it is `separate` here")
 
 

@@ -58,6 +58,8 @@ def _backbone(model: BackboneSpec, version: int) -> tuple[dict[str, Any], list[s
         theirs |= {"norm_layer": norms.get(model.norm_eps, "layernorm"), "mask_k_bias": model.qkv_bias == "masked_key"}
         theirs |= {"ffn_ratio": model.ffn_ratio, "pos_embed_rope_dtype": "fp32"}
         theirs["pos_embed_rope_rescale_coords"] = model.rope_rescale if model.rope_rescale != 1 else None
+        theirs["pos_embed_rope_jitter_coords"] = model.rope_jitter if model.rope_jitter != 1 else None
+        theirs["pos_embed_rope_shift_coords"] = model.rope_shift or None
     return {f"student.{key}": value for key, value in theirs.items()}, caveats
 
 

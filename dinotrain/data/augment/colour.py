@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dinotrain.data.augment.colour_draws import ColourDraws
 from dinotrain.data.augment.crops import as_float
+from dinotrain.data.augment.field import restained, standardised, turned, vary_channels
 
 
 def finish_crops(
@@ -19,14 +20,17 @@ def finish_crops(
     dtype: torch.dtype,
     blur_border: str = "reflect",
     unit_range: bool = True,
+    standardise: bool = False,
 ) -> Tensor:
     """uint8 or float32 [crops, C, H, W] to the network's input."""
     if flips is not None:
         pixels = torch.where(_per_crop(flips), pixels.flip(-1), pixels)
-    x = as_float(pixels.contiguous())
+    x = as_float(turned(pixels, draws.field).contiguous())
     if unit_range and pixels.is_floating_point():
         x = x.clamp(0, 1)  # the cubic resize overshoots
-    x = recolour(x, draws, blur_border, unit_range)
+    x = vary_channels(recolour(restained(x, draws.field), draws, blur_border, unit_range), draws.field, unit_range)
+    if standardise:
+        return standardised(x).to(dtype)
     # Channel by channel, so that the statistics need no copy to the device.
     channels = [(channel - shift) / scale for channel, shift, scale in zip(x.unbind(1), mean, std, strict=True)]
     return torch.stack(channels, dim=1).to(dtype)

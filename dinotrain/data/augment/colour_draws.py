@@ -8,11 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinotrain.config.checks import BLUR_RADIUS
 from dinotrain.config.schema import ColourConfig, Config
-
-BLUR_SIGMA = (0.1, 2.0)
-BOXES_RADIUS = 6  # of three boxes at the largest sigma
+from dinotrain.data.augment.field import FieldDraws
 
 
 class ColourDraws(NamedTuple):
@@ -28,6 +25,7 @@ class ColourDraws(NamedTuple):
     grey: Tensor | None = None  # bool [crops]
     blur_taps: Tensor | None = None  # [crops, taps]
     solarise: Tensor | None = None  # bool [crops]
+    field: FieldDraws = FieldDraws()
 
 
 def possible_colours(config: Config) -> ColourConfig:
@@ -53,10 +51,10 @@ def draw_colours(config: ColourConfig, blur: np.ndarray, solarise: np.ndarray, r
     changes = {name: rng.uniform(-strength, strength, crops) * jitters for name, strength in strengths.items()}
     turns = dict(zip(changes, rng.random((len(changes), crops)).argsort(0), strict=True))
     greys, blurs, solarises = (rng.random(crops) < chance for chance in (config.grey, blur, solarise))
-    sigmas = rng.uniform(*BLUR_SIGMA, crops)
+    sigmas = rng.uniform(config.blur_sigma[0], config.blur_sigma[1], crops)
     return jitter_draws(changes, turns)._replace(
         grey=torch.from_numpy(greys) if config.grey else None,
-        blur_taps=blur_taps(sigmas, blurs, config.blur_kernel) if blur.any() else None,
+        blur_taps=blur_taps(sigmas, blurs, config.blur_kernel, config.blur_radius) if blur.any() else None,
         solarise=torch.from_numpy(solarises) if solarise.any() else None,
     )
 
@@ -80,9 +78,9 @@ def jitter_draws(changes: dict[str, np.ndarray], turns: dict[str, np.ndarray]) -
     return ColourDraws(before, hue, None if hue is None else after)
 
 
-def blur_taps(sigmas: np.ndarray, blurs: np.ndarray, kernel: str) -> Tensor:
+def blur_taps(sigmas: np.ndarray, blurs: np.ndarray, kernel: str, radius: int | None = None) -> Tensor:
     """A 1-D kernel for each crop; where `blurs` is false, the identity."""
-    radius = BLUR_RADIUS if kernel == "gaussian" else BOXES_RADIUS
+    radius = radius or ColourConfig(blur_kernel=kernel).blur_radius
     offsets = np.arange(-radius, radius + 1)
     if kernel == "gaussian":
         taps = np.exp(-0.5 * (offsets / sigmas[:, None]) ** 2)

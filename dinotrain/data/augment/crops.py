@@ -36,16 +36,22 @@ def random_region(image: Tensor, area: Sequence[float], rng: np.random.Generator
     return image[:, rows, columns]
 
 
-def random_window(height: int, width: int, area: Sequence[float], rng: np.random.Generator) -> Window:
+def random_window(
+    height: int, width: int, area: Sequence[float], rng: np.random.Generator, aspects: Sequence[float] | None = None
+) -> Window:
     """It has a uniform share of the image's area and a log-uniform aspect."""
+    middle, reach = (
+        (math.sqrt(aspects[0] * aspects[1]), math.sqrt(aspects[1] / aspects[0])) if aspects else (1, MAX_ASPECT)
+    )
     for _ in range(_ATTEMPTS):
         pixels = height * width * (area[0] + (area[1] - area[0]) * rng.random())
-        aspect = MAX_ASPECT ** (2 * rng.random() - 1)
+        aspect = middle * reach ** (2 * rng.random() - 1)
         rows, columns = round(math.sqrt(pixels / aspect)), round(math.sqrt(pixels * aspect))
         if 0 < rows <= height and 0 < columns <= width:
             top, left = int(rng.random() * (height - rows + 1)), int(rng.random() * (width - columns + 1))
             return slice(top, top + rows), slice(left, left + columns)
-    return _centre(height, width, min(height, round(width * MAX_ASPECT)), min(width, round(height * MAX_ASPECT)))
+    rows, columns = max(round(width * reach / middle), 1), max(round(height * reach * middle), 1)
+    return _centre(height, width, min(height, rows), min(width, columns))
 
 
 def resize(image: Tensor, size: int) -> Tensor:

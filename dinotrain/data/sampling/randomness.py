@@ -18,6 +18,8 @@ class Purpose(IntEnum):
     MIXTURE = 8
     SIZES = 9
     CURATION = 10
+    FIELD = 11
+    STRATA = 12
 
 
 def generator(seed: int, purpose: Purpose, *place: int) -> np.random.Generator:

@@ -54,6 +54,7 @@ def heads_config(config: Config, folder: Path, ranks: int) -> Config:
     own.checkpoint = replace(config.checkpoint, keep=1, keep_every=None, snapshot_every=0)
     own.log.report = own.log.tensorboard = False
     own.ext = {plugin.name: own.ext[plugin.name] for plugin in active(config, Dataset, Transform)}
+    own.adapt = usual.adapt
     own.loss.koleo_weight = 0.0  # it acts on the backbone alone
     if own.micro_batches % ranks:  # as with several students
         own.batch.size = -(-own.micro_batches // ranks) * ranks * own.batch.micro

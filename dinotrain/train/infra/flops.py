@@ -63,11 +63,18 @@ def flops_per_image(config: Config, frozen_teacher: NetworkSpec | None = None, t
     total = _backbone_flops(teacher.backbone, 2 * images, crops.global_size, drops=False) + heads(teacher, 2 * images)
     total *= teacher_share
     total += 3 * heads(student, (2 + crops.local_count) * images)
+    passes = 1 + backward_passes(config)
     for count, size in ((2, crops.global_size), (crops.local_count, crops.local_size)):
-        total += 3 * _backbone_flops(config.model, count * images, size, drops=True) if count else 0
+        total += passes * _backbone_flops(config.model, count * images, size, drops=True) if count else 0
     if config.gram_size:
         total += _backbone_flops(config.model, 2 * images, config.gram_size, drops=False)
     return total / images
+
+
+def backward_passes(config: Config) -> float:
+    """The backbone's backward pass in units of its forward pass: one for the tokens, and one for trained weights."""
+    adapt, depth = config.adapt, config.model.blocks
+    return (adapt.backward_blocks(depth) + (0 if adapt.lora_rank else adapt.last_blocks or depth)) / depth
 
 
 def convolutional_cost(spec: BackboneSpec, size: int) -> tuple[int, int]:

@@ -70,6 +70,7 @@ def matching_teacher(config: Config) -> StoredBackbone | None:
         "model.channels": (stored.spec.channels, config.model.channels),
         "data.mean": (stored.mean, config.data.mean),
         "data.std": (stored.std, config.data.std),
+        "data.standardise": (stored.standardises, config.data.standardise),
     }
     if config.distill.loss == "features":
         stored = replace(stored, heads=identity_heads(stored.spec.dim, config.heads.patch_mode))
