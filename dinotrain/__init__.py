@@ -1,7 +1,7 @@
 """A multi-node PyTorch trainer for DINO, iBOT, DINOv2 and DINOv3. docs/python.md says what is public."""
 
 from dinotrain import compat
-from dinotrain.api import embed, evaluate, fit, load_backbone, load_config
+from dinotrain.api import embed, evaluate, fit, load_backbone, load_config, preprocessing
 from dinotrain.config.fields import setting
 from dinotrain.config.schema import Config
 from dinotrain.errors import UnreadableImage, UserError
@@ -24,6 +24,7 @@ __all__ = [
     "fit",
     "load_backbone",
     "load_config",
+    "preprocessing",
     "register",
     "setting",
 ]

@@ -16,6 +16,10 @@ from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from torch import Tensor
+
     from dinotrain.models.backbone import Backbone
 
 
@@ -96,6 +100,22 @@ def load_backbone(model: str | PathLike[str], network: str = "teacher", heads: i
     return read_backbone(stored)
 
 
+def preprocessing(
+    backbone: Backbone, image_size: int | None = None, crop_share: float = 0.875
+) -> Callable[[Any], Tensor]:
+    """The test view of `embed` and `eval` as a transform, for a module from `load_backbone`.
+
+    It takes a path, a file's bytes, a Pillow image, an [H, W, C] array or a [C, H, W] tensor, and gives [C, S, S].
+    """
+    from dinotrain.eval.preprocessing import Preprocessing
+    from dinotrain.eval.views import Viewing
+
+    if not 0 < crop_share <= 1:
+        raise UserError(f"crop_share={crop_share} must be above 0, and at most 1")
+    size = image_size or backbone.image_size
+    return Preprocessing(Viewing(size, crop_share, backbone.mean, backbone.std, standardises=backbone.standardises))
+
+
 def _settings(kind: type, words: tuple[str, ...], named: dict[str, Any]) -> Any:
     from dinotrain.launch.settings import command_settings, show_notices
 
@@ -110,7 +130,7 @@ def _words(words: tuple[Any, ...], named: dict[str, Any]) -> list[str]:
     for word in (word for word in every if not isinstance(word, str)):
         raise UserError(f'settings are given as "key=value", not as {word!r:.80}')
     for key, value in flattened(named):
-        for one in value if key == "plugins" and isinstance(value, list | tuple) else [value]:
+        for one in value if key in ("plugins", "compare") and isinstance(value, list | tuple) else [value]:
             text = as_typed(os.fspath(one) if isinstance(one, PathLike) else one)
             every.append(f"{'data.path' if key == 'data' else key}={text}")
     return every

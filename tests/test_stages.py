@@ -11,16 +11,24 @@ import dinotrain
 from benchmarks.soak import stored_state
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
+from dinotrain.config.lengths import settle
+from dinotrain.config.network import NetworkSpec
 from dinotrain.data.batches import draw_batch
 from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources import open_source
+from dinotrain.devices import GpuInfo
+from dinotrain.distributed import World
+from dinotrain.launch.memory import Footprint, Parameters
 from dinotrain.objectives.losses import gram_loss
+from dinotrain.optim.schedules import values_at
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
+from dinotrain.train.step import train_step
 from dinotrain.weights.export import with_transformers
 from tests.helpers import (
     AT_PEAK_LR,
     assert_same,
+    batches_for,
     losses,
     records,
     relative_error,
@@ -29,6 +37,7 @@ from tests.helpers import (
     toy_config,
     weights,
 )
+from tests.official import resumed
 from tests.test_weights_in import saved
 
 GRAM = ["schedule.gram_weight.peak=1", "gram.start_step=4", "gram.anchor_step=2", "gram.max_refreshes=0"]
@@ -218,3 +227,44 @@ def test_other_starting_weights_are_not_taken_for_a_resume_and_the_range_is_inhe
     run = train("run", f"init.weights={first / 'backbone'}", "run.stop_at=1")
     assert newest_listed(RunFolder(run)).config.data.unit_range is False
     assert "init.weights was" in refusal("run", f"init.weights={second}")
+
+
+def test_features_are_matched_without_heads_on_any_number_of_ranks(train, refusal, words, photos, tmp_path):
+    teacher = train("teacher", "run.steps=1", "model.layer_scale=0.5", "model.dim=48")
+    own = f"distill.teacher={teacher / 'backbone'}", "crops.local_count=0", *AT_PEAK_LR
+    own += "heads.cls.bottleneck=48", "heads.patch.bottleneck=48"  # in place of the toy's
+    whole = train("whole", *own, recipe="distill_features")
+    train("parts", *own, "run.stop_at=3", recipe="distill_features")
+    assert_same(stored_state(train("parts", *own, recipe="distill_features")), stored_state(whole))
+    torchrun(2, "-m", "dinotrain", "train", *words("two", *own, recipe="distill_features"))
+    assert np.allclose(losses(tmp_path / "two"), losses(whole), atol=1e-5) and not (whole / "teacher_heads").exists()
+
+    state, _ = resumed(whole)
+    (batch, _), frozen = (batches := batches_for(state, photos, 0)), dinotrain.load_backbone(teacher)
+    crops = torch.cat([one.global_crops for one in batches])
+    (cls, patches), wanted = state.student.features(crops), frozen(crops)
+    heads = state.student.cls_head(cls)[0] - wanted.cls, state.student.patch_head(patches)[0] - wanted.patches
+    errors = [float(error.detach().square().mean()) for error in heads]
+    terms = train_step(state, batches, values_at(state.config, 0, 24))
+    assert [float(terms[name]) for name in ("match_cls", "match_patches")] == pytest.approx(errors, rel=1e-5)
+    assert batch.local_crops is None
+    train("next", f"init.weights={whole}", "run.steps=1", recipe="continue")
+    assert "init.carry=backbone" in refusal("high", f"init.weights={whole}", recipe="highres")
+
+
+def test_the_stages_for_any_size_follow_their_model_and_fit_24_gib(train, photos, tmp_path):
+    start = train("start", "run.steps=2", "checkpoint.snapshot_every=1")
+    for recipe, more in {"gram": [], "highres": ["crops.global_size=32", "gram.crop_size=48", "batch.size=8"]}.items():
+        words = f"recipe={recipe}", f"init.weights={start}", f"data.path={photos}", "run.steps=1", "crops.local_size=8"
+        assert main(["train", *words, *more, f"run.dir={tmp_path / recipe}"]) == 0
+    assert dinotrain.load_backbone(tmp_path / "highres").image_size == 32
+    tiny = Parameters.of_student(load_config(["recipe=distill", "model=vit_ti"]))
+    assert tiny.heads < tiny.backbone
+    teacher = load_config(["recipe=dinov3_vitl16"])
+    for recipe in ("gram", "highres", "distill", "distill_features"):
+        config = settle(
+            load_config([f"recipe={recipe}", "model=vit_b", *["batch.micro=32"] * (recipe == "gram")]), 10**6
+        )
+        frozen = NetworkSpec(teacher.model, teacher.heads) if "distill" in recipe else None
+        need = Footprint(config, World(), GpuInfo("RTX 4090", (8, 9)), frozen)
+        assert sum(need.memory().values()) < 20 << 30, recipe

@@ -66,10 +66,12 @@ EVAL = """\
 examples:
   dinotrain eval task=knn model=runs/photos train=imagenet/train val=imagenet/val out=scores/knn
   dinotrain eval task=linear model=facebook/dinov2-small train=photos holdout=0.1 augment=false out=scores/linear
+  dinotrain eval task=logistic model=runs/photos history=true train=photos holdout=0.2 out=runs/photos/scores
   dinotrain eval task=segmentation model=runs/photos train=ADEChallengeData2016 val=ADEChallengeData2016 out=scores/ade
   dinotrain launch eval task=knn model=runs/7b train=imagenet/train val=imagenet/val out=scores/7b cluster.nodes=2
 
-tasks: knn, linear, finetune, segmentation, depth, retrieval
+tasks: knn, linear, logistic, fewshot, multilabel, regression, finetune, segmentation, depth, retrieval
+After an interruption, the same command goes on.
 """
 VISUALIZE = """\
 examples:

@@ -1,6 +1,6 @@
 """The settings that say where images are and how they are read."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from dinotrain.config.fields import MOST_WORKERS, Flag, setting
 
@@ -11,11 +11,42 @@ PLUGINS_HELP = "Python files that register plug-ins. Name them at every start."
 EXT_HELP = "The settings of plug-ins, as ext.NAME.FIELD=VALUE."
 
 
+READING = ("tiles", "arrays", "scans")  # the sections that decide what a file's images are
+
+
+@dataclass
+class TilesConfig:
+    size: int | None = setting(
+        None, "Side of a tile; null: 256 for slides, and TIFFs stay whole images.", least=8, most=8192
+    )
+    microns: float | None = setting(None, "Microns per pixel of a slide's tiles; null: as scanned.", above=0, most=1000)
+    magnification: float | None = setting(None, "Their magnification, in place of that.", above=0, most=1000)
+    min_foreground: float = setting(
+        0.5, "The least share of a tile that is tissue, or that is not no-data.", least=0, most=1
+    )
+
+
+@dataclass
+class ArraysConfig:
+    name: str | None = setting(None, "The array or column that holds the images; null: the only one.")
+    axes: str | None = setting(None, "An array's axes, like NCHW or NHWC; null: the only order that fits.")
+
+
+@dataclass
+class ScansConfig:
+    window: list[float] | None = setting(
+        None, "[centre,width] of the values that count; null: a DICOM's own, or else each image's range.", length=2
+    )
+    plane: str | None = setting(
+        None, "Of a NIfTI volume's slices; null: axial.", choices=("axial", "coronal", "sagittal")
+    )
+
+
 @dataclass
 class SourceConfig:
     path: str | None = setting(
         None,
-        "A folder of images, a list of paths, shards (folder, pattern or URL), a selection, a mixture, or ext:NAME.",
+        "A folder, a list, shards (folder, pattern or URL), a field's own files, a selection, a mixture, or ext:NAME.",
         is_path=True,
         shapes_result=False,
         takes_url=True,
@@ -23,7 +54,24 @@ class SourceConfig:
     )
     max_pixels: int = setting(MAX_PIXELS, "A larger image counts as unreadable, and is not decoded.", least=1)
     cache_gib: float = setting(
-        10.0, "Disk space for keeping what was read from one remote source.", least=0, shapes_result=False, most=10**9
+        10.0,
+        "Disk space for keeping what was read from one remote or Parquet source.",
+        least=0,
+        shapes_result=False,
+        most=10**9,
+    )
+    _: KW_ONLY  # so that the settings of subclasses keep their places
+    tiles: TilesConfig = setting(TilesConfig(), "Slides and scenes.")
+    arrays: ArraysConfig = setting(ArraysConfig(), "HDF5, Zarr, Parquet and Arrow.")
+    scans: ScansConfig = setting(ScansConfig(), "DICOM and NIfTI.")
+    table: str | None = setting(
+        None, "A CSV or Parquet table with a row for each image, slide or scan.", is_path=True, shapes_result=False
+    )
+    label: str | None = setting(None, "The column of the classes; null: the source's own.", shapes_result=False)
+    group: str | None = setting(
+        None,
+        "The column whose values a holdout never splits; null: the slide, scene, volume or patient. `image` has none.",
+        shapes_result=False,
     )
 
 

@@ -8,6 +8,8 @@ from dinotrain.config.fields import MOST_BATCH, MOST_WORKERS, leaves, setting
 from dinotrain.config.tools import ModelSettings, PluginSettings
 from dinotrain.errors import UserError
 
+FROZEN_TASKS = ("logistic", "fewshot", "multilabel", "regression")
+
 
 @dataclass
 class InferenceSettings(PluginSettings, ModelSettings):
@@ -28,12 +30,17 @@ class EmbedSettings(InferenceSettings):
     patches: bool = setting(False, "Write the patch features too.")
     dtype: str = setting("float32", "The type that is stored.", choices=("float32", "float16"))
     images_per_shard: int | None = setting(None, "null: 8,192, or as many as fit 256 MiB.", least=1, most=10**9)
+    layers: list[int] = setting([], "Also write the features after these blocks, from 0; -1 is the last.")
+    maps: bool = setting(False, "Write patch features as [D, rows, columns], and not as tokens.")
+    pool: str | None = setting(None, "A column, such as `file`: also write the mean feature of each of its values.")
 
 
 @dataclass
 class EvalSettings(InferenceSettings):
     task: str = setting(
-        "knn", "The protocol.", choices=("knn", "linear", "finetune", "segmentation", "depth", "retrieval")
+        "knn",
+        "The protocol.",
+        choices=("knn", "linear", "finetune", "segmentation", "depth", "retrieval", *FROZEN_TASKS),
     )
     train: str | None = setting(
         None, "The images to learn from, or to search in; null: `data.path`.", is_path=True, takes_url=True
@@ -65,6 +72,19 @@ class EvalSettings(InferenceSettings):
     depth_unit: float = setting(0.001, "depth: metres per step of a 16-bit map; 8 bits span `max_depth`.", above=0)
     max_depth: float = setting(10.0, "depth: the greatest depth that counts, in metres.", above=0.001)
     seed: int = setting(0, "Seed of the probe's weights, order and views.", least=0, below=2**63)
+    targets: list[str] = setting(
+        [], "regression: columns of numbers. multilabel: columns of 0 and 1, or one with names like a|b.", is_text=True
+    )
+    l2: float = setting(
+        1.0, "The penalty of logistic, multilabel and regression; scikit-learn's 1/C, or alpha.", above=0
+    )
+    shots: list[int] = setting([1, 5, 10], "fewshot: cases of each class to learn from.", least=1, most=10**6)
+    pool: str | None = setting(None, "A column, such as `file`: score the mean feature of each of its values.")
+    bootstrap: int = setting(1000, "Resamples of the groups, for 95% intervals.", least=0, most=10**5)
+    compare: list[str] = setting(
+        [], "Another model for the same table; may be repeated.", is_path=True, is_text=True, takes_url=True
+    )
+    history: bool = setting(False, "Score the run's starting weights, and each of its snapshots and checkpoints.")
 
 
 @dataclass

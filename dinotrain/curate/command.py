@@ -114,7 +114,7 @@ def _embed_pool(run: Inference, pool: Source, folder: Path) -> Embeddings:
     """In the form that `dinotrain embed` has begun there, if it has."""
     begun = on_main_rank(lambda: read_manifest(folder / EMBEDDINGS, 1) if (folder / EMBEDDINGS).exists() else {})
     form = begun.get("patches", False), begun.get("dtype", "float32"), begun.get("images_per_shard")
-    return embed_features(run, pool, folder, *form)
+    return embed_features(run, pool, folder, *form, begun.get("layers") or (), bool(begun.get("maps")))
 
 
 def _check_size(settings: CurateSettings, images: int, which: str) -> None:

@@ -47,7 +47,7 @@ def write_outputs(out: Path, settings: CurateSettings, viewing: Viewing, outcome
         remove_selection(out / name)
     selected = np.unique(np.concatenate(list(parts.values())))
     for name, ids in (parts | {"": selected}).items():
-        write_selection(out / name, settings.data.path or "", outcome.pool, ids)
+        write_selection(out / name, settings.data.path or "", outcome.pool, ids, settings.data)
     sources: dict[str, dict[str, object]] = {name: {"path": name, "weight": len(ids)} for name, ids in parts.items()}
     for number, path in enumerate(settings.curated, 1):
         sources[f"curated_{number}"] = {

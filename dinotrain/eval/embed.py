@@ -2,8 +2,9 @@
 
 import hashlib
 import itertools
+import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,10 +18,11 @@ from torch import Tensor
 from dinotrain.config.inference import EmbedSettings
 from dinotrain.data.decode import decode
 from dinotrain.data.formats import UnreadableImage, check_empty
-from dinotrain.data.sources.base import Source, as_known
+from dinotrain.data.sources.base import Column, Source, as_known
 from dinotrain.data.sources.contents import Seen, differences, stamps
 from dinotrain.distributed import barrier, on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
+from dinotrain.eval.cases import pool_column
 from dinotrain.eval.inference import Inference, inference, say
 from dinotrain.runs.claim import claim
 from dinotrain.utils.files import read_manifest, replacing, write_manifest
@@ -69,10 +71,29 @@ def embed(settings: EmbedSettings) -> None:
     with inference(settings) as run:
         out = Path(settings.out).expanduser()
         source = as_embedded(run.open(settings.data.path, "data.path"), out)
-        written = embed_features(run, source, out, settings.patches, settings.dtype, settings.images_per_shard)
+        blocks, form = run.stored.spec.blocks, (settings.patches, settings.dtype, settings.images_per_shard)
+        if any(not -blocks <= layer < blocks for layer in settings.layers):
+            raise UserError(f"layers={settings.layers} must be among this model's blocks, 0 to {blocks - 1}")
+        if settings.maps and not settings.patches:
+            raise UserError("maps=true has no effect without patches=true")
+        pools = pool_column(source, settings.pool, np.arange(len(source))) if settings.pool else None
+        written = embed_features(
+            run, source, out, *form, sorted({one % blocks for one in settings.layers}), settings.maps
+        )
+        if pools:
+            on_main_rank_patiently(lambda: _write_pooled(written, pools))
         count = sum(map(written.count, range(written.shards)))
         left_out = f"; {len(source) - count:,} were unreadable (unreadable-*.npy)" * (count < len(source))
         say(f"the features of {count:,} images are in {written.shards:,} shards in {written.folder}{left_out}")
+
+
+def _write_pooled(embeddings: Embeddings, pools: Column) -> None:
+    sums, counts = np.zeros((len(pools.values), embeddings.read("cls", 0).shape[1])), np.zeros(len(pools.values))
+    for shard in range(embeddings.shards):
+        np.add.at(sums, owners := pools.codes[embeddings.read("index", shard)], embeddings.read("cls", shard))
+        np.add.at(counts, owners, 1)
+    save_array(embeddings.folder / "pooled_keys.npy", np.array(pools.values)[counts > 0])
+    save_array(embeddings.folder / "pooled.npy", (sums[counts > 0] / counts[counts > 0, None]).astype(np.float32))
 
 
 def as_embedded(source: Source, out: Path) -> Source:
@@ -101,14 +122,28 @@ def embed_features(
     patches: bool = False,
     dtype: str = "float32",
     per_shard: int | None = None,
+    layers: Sequence[int] = (),
+    maps: bool = False,
 ) -> Embeddings:
     def extract(images: Tensor) -> dict[str, Tensor]:
         found = run.backbone(images)._asdict() if patches else {"cls": run.cls(images)}
+        if maps:
+            found["patches"] = found["patches"].mT.unflatten(2, (math.isqrt(found["patches"].shape[1]), -1))
+        for layer, own in zip(layers, run.backbone.intermediate(images, layers, maps) if layers else (), strict=True):
+            found |= {f"layer{layer}_cls": own.cls} | ({f"layer{layer}_patches": own.patches} if patches else {})
         return {kind: rows.to(getattr(torch, dtype)) for kind, rows in found.items()}
 
     row_bytes = 4 * run.stored.spec.dim * (1 + (run.viewing.size // run.stored.spec.patch_size) ** 2 * patches)
+    row_bytes *= 1 + len(layers)
     per_shard = per_shard or max(min(_SHARD_BYTES // row_bytes, _MOST_IMAGES), 1)
-    return write_embeddings(run, source, out, per_shard, extract, {"patches": patches, "dtype": dtype})
+    return write_embeddings(
+        run,
+        source,
+        out,
+        per_shard,
+        extract,
+        {"patches": patches, "dtype": dtype, "layers": list(layers) or None, "maps": maps or None},
+    )
 
 
 def content_id(source: Source) -> str:

@@ -1,44 +1,69 @@
 """`dinotrain eval`: finds the two sets of images, runs a task, and writes `results.json`."""
 
+import hashlib
+import shutil
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dinotrain.config.inference import EvalSettings, refuse_unused
+from dinotrain.config.data import SourceConfig
+from dinotrain.config.fields import leaves
+from dinotrain.config.inference import FROZEN_TASKS, EvalSettings, refuse_unused
 from dinotrain.data.sampling.order import stream_indices
+from dinotrain.data.sources.contents import sampled_contents
 from dinotrain.distributed import is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
-from dinotrain.eval.inference import Inference, inference, say
+from dinotrain.eval.cases import targets_of
+from dinotrain.eval.comparison import compare
+from dinotrain.eval.inference import Inference, inference, joined_for_inference, say
+from dinotrain.eval.interim import FOLDER, Interim
 from dinotrain.eval.labelled import LabelledImages, held_out_count
 from dinotrain.eval.probes.classifiers import finetune, linear
 from dinotrain.eval.probes.dense import depth, segmentation
+from dinotrain.eval.probes.frozen import frozen_probe
 from dinotrain.eval.probes.neighbours import knn, retrieval
 from dinotrain.eval.probes.pairs import Pair, find_pairs
-from dinotrain.eval.results import FORMAT, RESULTS, check_inputs, check_settings
+from dinotrain.eval.results import FORMAT, RESULTS, check_inputs, check_settings, headlines, is_done
 from dinotrain.runs.claim import claim
 from dinotrain.utils.files import read_manifest, refuse_dangling_link, write_manifest
 from dinotrain.weights.stored import StoredBackbone
 
 _BY_CLASS = {"knn": knn, "linear": linear, "finetune": finetune, "retrieval": retrieval}
+_BY_CLASS |= dict.fromkeys(FROZEN_TASKS, frozen_probe)
+_BY_TARGETS = ("multilabel", "regression")
 _DENSE = {"segmentation": (segmentation, 512), "depth": (depth, 480)}  # with the protocol's size
 _ONLY_FOR = {
     "k": ("knn", "retrieval"),
-    **dict.fromkeys(("steps", "step_batch", "augment", "seed"), ("linear", "finetune", *_DENSE)),
-    **dict.fromkeys(("crop_share", "data.cache_gib"), tuple(_BY_CLASS)),
+    **dict.fromkeys(("steps", "step_batch", "augment"), ("linear", "finetune", *_DENSE)),
+    "seed": ("linear", "finetune", *_DENSE, *FROZEN_TASKS),
+    "targets": _BY_TARGETS,
+    "l2": ("logistic", *_BY_TARGETS),
+    "shots": ("fewshot",),
+    "pool": FROZEN_TASKS,
+    "bootstrap": ("knn", "logistic", *_BY_TARGETS),
+    **{f"data.{key}": tuple(_BY_CLASS) for key, _, _ in leaves(SourceConfig()) if key not in ("path", "max_pixels")},
+    "crop_share": tuple(_BY_CLASS),
     "lr": ("finetune", *_DENSE),
     "layer_decay": ("finetune",),
     "ignore": ("segmentation",),
     **dict.fromkeys(("depth_unit", "max_depth"), ("depth",)),
 }
 _DENSE_STRIDE = 16
-_HEADLINES = ("top1", "mAP", "recall", "mIoU", "RMSE")
 
 
 def evaluate(settings: EvalSettings) -> dict[str, Any]:
     """Returns what it has written."""
+    if not (settings.compare or settings.history):
+        return _evaluate(settings, reuses=False)
+    with joined_for_inference(settings):
+        return compare(settings, partial(_evaluate, reuses=settings.task != "finetune"))
+
+
+def _evaluate(settings: EvalSettings, reuses: bool) -> dict[str, Any]:
     if settings.train and settings.data.path not in (None, settings.train):
         raise UserError("train= and data.path= both name the images to learn from; give one of them")
     settings, out = replace(settings, train=settings.train or settings.data.path), Path(settings.out).expanduser()
@@ -60,26 +85,31 @@ def evaluate(settings: EvalSettings) -> dict[str, Any]:
             data["fingerprints"] = [one.source.fingerprint for one in sets]
         data |= {"train_images": len(sets[0]), "val_images": len(sets[1])}
         about = {"task": settings.task, **run.describe(), "weights": run.identity(), "data": data}
+        about["contents"] = on_main_rank_patiently(lambda: _contents(sets))
 
-        def begin() -> None:
+        def begin() -> bool:
             held.enter_context(claim(out, key="out"))
             check_settings(settings, out)  # again, since another job may have ended meanwhile
             check_inputs(about, out)
+            return reuses and is_done(about, out)
 
-        on_main_rank(begin)
+        if on_main_rank(begin):
+            return on_main_rank(lambda: read_manifest(out / RESULTS, FORMAT))
+        run.interim = Interim(out / FOLDER, ascii((about, replace(settings, workers=None))))
         task: Any = _DENSE[settings.task][0] if settings.task in _DENSE else _BY_CLASS[settings.task]
         scores = task(run, settings, *sets)
         problems = sorted({problem for part in on_all_ranks(lambda: run.problems) for problem in part})
         if is_main():
             about["data"] = data | {"unreadable": problems}
             write_manifest(out / RESULTS, FORMAT, about | scores | {"settings": asdict(settings)})
+            shutil.rmtree(out / FOLDER, ignore_errors=True)
         say(
             *[
                 f"warning: {len(problems)} unreadable images were left out, such as {problem}"
                 for problem in problems[:1]
             ]
         )
-        say(*(f"{name}: {_shown(scores[name])}" for name in _HEADLINES if name in scores), f"wrote {out / RESULTS}")
+        say(*(f"{name}: {score}" for name, score in headlines(about | scores).items()), f"wrote {out / RESULTS}")
         return on_main_rank(lambda: read_manifest(out / RESULTS, FORMAT))
 
 
@@ -87,6 +117,10 @@ def _check(settings: EvalSettings, out: Path) -> None:
     refuse_unused(settings, _ONLY_FOR)
     if settings.k == []:
         raise UserError("k=[] names no number of neighbours; leave it out for the usual ones")
+    if settings.task in _BY_TARGETS and not settings.targets:
+        raise UserError(f"task={settings.task} needs targets=[COLUMN,...]")
+    if not settings.shots:
+        raise UserError("shots=[] names no number of cases; leave it out for the usual ones")
     if settings.val and settings.holdout:
         raise UserError("give val= or holdout=, not both")
     if settings.task == "retrieval":
@@ -117,8 +151,15 @@ def _held_out(settings: EvalSettings, count: int) -> int:
 
 
 def _labelled(run: Inference, settings: EvalSettings) -> tuple[LabelledImages, LabelledImages]:
+    names: list[str] = []  # of the targets
+
     def of(path: str | None, key: str, most: int | None) -> LabelledImages:
         source = run.open(path, key)
+        if settings.targets:
+            targets, names[:] = targets_of(source, settings, names or None)
+            if not len(images := LabelledImages.with_targets(source, targets)):
+                raise UserError(f"no image of {key}={path} has a value for {' and '.join(settings.targets)}")
+            return images[:most]
         if len(source.classes) < (1 if key == "val" and settings.train else 2):
             raise UserError(
                 f"{key}={path} has {len(source.classes)} classes; put its images in class folders, or list labels"
@@ -132,10 +173,11 @@ def _labelled(run: Inference, settings: EvalSettings) -> tuple[LabelledImages, L
         return only, only
     train = of(settings.train, "train", None if settings.holdout else settings.max_train)
     if settings.holdout:
-        count = _held_out(settings, len(train))
-        train, val = train[count:][: settings.max_train], train[:count][: settings.max_val]
+        train, val = train.split(_held_out(settings, len(train)), settings.pool)
+        train, val = train[: settings.max_train], val[: settings.max_val]
     else:
-        val = of(settings.val, "val", settings.max_val)
+        _refuse_shared_groups(train, val := of(settings.val, "val", settings.max_val), settings)
+    if not settings.holdout and not settings.targets:
         fate = "they are left out" if settings.task == "retrieval" else "they count as wrong"
         unknown = sorted(set(val.source.classes) - set(train.source.classes))
         if len(unknown) == len(val.source.classes):
@@ -143,6 +185,33 @@ def _labelled(run: Inference, settings: EvalSettings) -> tuple[LabelledImages, L
         say(*[f"warning: train lacks {len(unknown)} classes of val, such as {name}; {fate}" for name in unknown[:1]])
         val = val.in_classes_of(train.source)
     return train.in_stored_order(), val.in_stored_order()
+
+
+def _refuse_shared_groups(train: LabelledImages, val: LabelledImages, settings: EvalSettings) -> None:
+    """Files in two folders may share a name by chance, and patients do not."""
+    column = train.source.group_column
+    if column == "file" or settings.task == "retrieval" or not (own := train.source.groups()):
+        return
+    if theirs := val.source.groups():
+        sides = [
+            {groups.values[code] for code in np.unique(groups.codes[one.indices]) if code >= 0}
+            for groups, one in ((own, train), (theirs, val))
+        ]
+        if both := sides[0] & sides[1]:
+            raise UserError(f"train and val share the {column} {min(both)!r}; use holdout=0.2, or data.group=image")
+
+
+def _contents(sets: tuple[Any, Any]) -> str:
+    """Changes with the labels, and with a sample of the files."""
+    digest = hashlib.sha256()
+    for one in sets:
+        if isinstance(one, LabelledImages):
+            digest.update(sampled_contents(one.source).encode())
+            digest.update(one.indices.tobytes() + one.labels.tobytes() + one.group_codes().tobytes())
+        else:
+            files = (file.stat() for pair in one for file in (pair.image, pair.target))
+            digest.update(repr([(found.st_size, found.st_mtime_ns) for found in files]).encode())
+    return digest.hexdigest()
 
 
 def _pairs(settings: EvalSettings) -> tuple[list[Pair], list[Pair]]:
@@ -156,9 +225,3 @@ def _pairs(settings: EvalSettings) -> tuple[list[Pair], list[Pair]]:
     if settings.val and (both := {pair.image.resolve() for pair in train} & {pair.image.resolve() for pair in val}):
         raise UserError(f"train and val share images, such as {min(both)}; name separate folders, or use holdout=0.1")
     return train[count:][: settings.max_train], val[: settings.max_val]
-
-
-def _shown(score: float | dict[str, float]) -> str:
-    if isinstance(score, dict):
-        return ", ".join(f"{value:.2f} (k={k})" for k, value in score.items())
-    return np.format_float_positional(score, 4, fractional=False, trim="-")

@@ -20,6 +20,7 @@ from dinotrain.devices import device_for, dtype_for, gpu_for
 from dinotrain.distributed import World, is_main, on_main_rank_patiently, process_group
 from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.eval.inside import last_tokens
+from dinotrain.eval.interim import Interim
 from dinotrain.eval.views import Viewing
 from dinotrain.models.backbone import Backbone
 from dinotrain.utils.processes import progress
@@ -41,6 +42,7 @@ class Inference:
     workers: Workers
     problems: set[str] = field(default_factory=set)  # the unreadable images that this rank has met
     dtype: torch.dtype = torch.float32
+    interim: Interim | None = None
 
     def autocast(self) -> AbstractContextManager:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
@@ -72,16 +74,32 @@ class Inference:
         size = self.settings.batch
         starts = range(self.world.rank * size, len(indices), self.world.size * size)
         places, features, count = torch.empty(len(starts) * size, dtype=torch.long), torch.empty(0, 0), 0
+        name, done, saved = (what, self.world.rank, self.world.size), 0, (0, 0)
+
+        def add(own: Tensor, found: Tensor) -> None:
+            nonlocal features, count
+            features = features if features.numel() else torch.empty(len(places), found.shape[1])
+            rows = slice(count, count := count + len(found))
+            places[rows], features[rows] = own, found
+
+        while self.interim and (part := self.interim.read(*name, done)):
+            add(part["places"], part["features"])
+            done, saved = int(part["done"]), (int(part["done"]), count)
         batches = self.each(
-            lambda start: self.viewing.read(source, indices[start : start + size].tolist()), starts, what
+            lambda start: self.viewing.read(source, indices[start : start + size].tolist()), starts[done:], what
         )
-        for start, (pixels, readable, problems, _) in zip(starts, batches, strict=True):
+        for number, (pixels, readable, problems, _) in enumerate(batches, done):
             self.problems.update(problems)
             with self.autocast():
                 found = (extract or self.cls)(self.viewing.normalise(pixels.to(self.device))).float().cpu()[readable]
-            features = features if features.numel() else torch.empty(len(places), found.shape[1])
-            rows = slice(count, count := count + len(found))
-            places[rows], features[rows] = start + readable.nonzero()[:, 0], found
+            add(starts[number] + readable.nonzero()[:, 0], found)
+            if self.interim and (self.interim.is_due or number + 1 == len(starts)):
+                new = {"places": places[saved[1] : count], "features": features[saved[1] : count]}
+                self.interim.write(new | {"done": torch.tensor(number + 1)}, *name, saved[0])
+                saved = number + 1, count
+        wanted = (place for start in starts[:done] for place in range(start, min(start + size, len(indices))))
+        lost = set(wanted).difference(places[:count].tolist())
+        self.problems.update(f"{source.locate(int(indices[place]))}: unreadable before the restart" for place in lost)
         return places[:count], features[:count]
 
     def resized(self, size: int) -> "Inference":
@@ -116,6 +134,12 @@ class Inference:
         for weight in self.backbone.parameters():
             digest.update(weight.detach().flatten()[:256].cpu().numpy().tobytes())
         return digest.hexdigest()
+
+
+def joined_for_inference(settings: InferenceSettings) -> AbstractContextManager:
+    """One process group for several models."""
+    world = World.from_environment()
+    return process_group(world, device_for(gpu_for(settings.device, world, "device"), world), _TIMEOUT_S)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import numpy as np
 
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources.base import UNLABELLED, Source, match_classes
+from dinotrain.errors import UserError
 
 _LEAST_TRIED = 100_000  # in a source of which only a part has labels
 
@@ -14,7 +15,7 @@ _LEAST_TRIED = 100_000  # in a source of which only a part has labels
 class LabelledImages:
     source: Source
     indices: np.ndarray
-    labels: np.ndarray
+    labels: np.ndarray  # a class each, or [images, targets]
 
     @classmethod
     def some_of(cls, source: Source, wanted: int | None = None) -> "LabelledImages":
@@ -22,6 +23,13 @@ class LabelledImages:
         indices = stream_indices(0, len(source), 0, min(max(wanted or len(source), _LEAST_TRIED), len(source)))
         labels = source.labels(indices)
         return cls(source, indices[labels != UNLABELLED], labels[labels != UNLABELLED])[:wanted]
+
+    @classmethod
+    def with_targets(cls, source: Source, targets: np.ndarray) -> "LabelledImages":
+        """`targets` are [images, targets], and NaN where an image has none."""
+        indices = stream_indices(0, len(source), 0, len(source))
+        indices = indices[np.isfinite(targets[indices]).all(1)]
+        return cls(source, indices, targets[indices])
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -32,6 +40,32 @@ class LabelledImages:
     def in_classes_of(self, other: Source) -> "LabelledImages":
         """Matched by name. A class that `other` lacks gets a number that is never predicted."""
         return replace(self, labels=match_classes(self.source.classes, other.classes, len(other.classes))[self.labels])
+
+    def group_codes(self, column: str | None = None) -> np.ndarray:
+        """An image without a group is one of its own."""
+        groups = self.source.groups() or (self.source.column(column) if column else None)
+        codes = np.full(len(self), UNLABELLED) if groups is None else groups.codes[self.indices]
+        return np.where(codes == UNLABELLED, -1 - np.arange(len(self)), codes)
+
+    def split(self, count: int, column: str | None = None) -> tuple["LabelledImages", "LabelledImages"]:
+        """Those to learn from, and about `count` that are held out. A group stays whole, as do the values of
+        `column`, and each class gives its share of groups."""
+        codes = self.group_codes(column)
+        if (codes < 0).all():
+            return self[count:], self[:count]
+        names, firsts, owners, sizes = np.unique(codes, return_index=True, return_inverse=True, return_counts=True)
+        if len(names) < 2:
+            raise UserError(
+                f"all labelled images have the same {self.source.group_column or column}, so none can be held out; "
+                "give another column as data.group, or data.group=image"
+            )
+        classes, turns = self.labels[firsts] if self.labels.ndim == 1 else np.zeros(len(names)), np.empty(len(names))
+        for own in (np.flatnonzero(classes == one) for one in np.unique(classes)):
+            turns[own[stream_indices(0, len(own), 0, len(own))]] = np.arange(len(own)) / len(own) + (len(own) == 1)
+        order = turns.argsort(kind="stable")
+        taken = max(int(np.abs(sizes[order].cumsum() - count).argmin()) + 1, int((turns == 0).sum()))
+        is_held = np.isin(owners, order[: min(taken, len(names) - 1)])
+        return self[~is_held], self[is_held]
 
     def in_stored_order(self) -> "LabelledImages":
         return self[self.indices.argsort()]

@@ -167,7 +167,8 @@ def build_knn(config: Config, data: Source) -> OnlineKnn | None:
         queries = LabelledImages.some_of(scored, settings.max_val).in_classes_of(voters)
     else:
         held_out = min(held_out_count(settings.holdout, len(bank)), settings.max_val)
-        queries, bank = bank[:held_out], bank[held_out:]
+        bank, queries = bank.split(held_out)
+        queries = queries[: settings.max_val]
     if not len(bank) or not len(queries):
         raise UserError("too few of the images for k-NN have labels; give labelled ones as eval.train and eval.val")
     return OnlineKnn(config, bank[: settings.max_train], queries)

@@ -10,6 +10,7 @@ from PIL import Image
 
 from dinotrain.config.fields import as_typed, flattened
 from dinotrain.errors import UserError
+from dinotrain.eval.comparison import COMPARISON, as_html
 from dinotrain.eval.curves import Thinned
 from dinotrain.eval.page import Html, chart, is_own_page, picture, swatch, table, tag, write_page
 from dinotrain.runs.events import Event, notable_events, restart_steps
@@ -40,6 +41,7 @@ _NOTES = {
 _METRICS = {name for title, names in SECTIONS.items() if title != "Scores" for name in names}
 _OF_PLUGINS = ("ext/", "ext_weight/", "grad_norm_ext_")
 _MOST_WARNINGS = 50
+_OF_SCORES = "Compared models"
 _SUMMARY = ("run", "recipe", "step", "loss", "k-NN %", "images/s", "restarts")
 
 
@@ -84,10 +86,16 @@ class _Run:
 def write_report(paths: Sequence[str], out: str | None = None) -> Path:
     if is_url(paths[0]) and not out:
         raise UserError(f"{paths[0]} is a URL, so name a local page with out=")
-    folders = [folder for path in paths for folder in _run_folders(path)]
+    compared = [file for path in paths if (file := located(path) / COMPARISON).is_file()]
+    folders = [folder for path in paths if located(path) / COMPARISON not in compared for folder in _run_folders(path)]
+    compared += [file for folder in folders for file in sorted(folder.glob(f"*/{COMPARISON}")) if file not in compared]
+    scores = [part for file in compared for part in as_html(file)]
     page, runs = _page_path(out or paths[0], is_folder=not out), list(map(_Run.read, folders))
+    if not runs:
+        write_page(page, _OF_SCORES, *scores)
+        return page
     restarts = [(number, step) for number, run in enumerate(runs) for step in run.restarts]
-    body = [_summary(runs), *_lineage(runs)]
+    body = [_summary(runs), *scores, *_lineage(runs)]
     sources = dict.fromkeys(key for run in runs for key in run.curves if key.startswith("passes/"))
     of_plugins = dict.fromkeys(key for run in runs for key in run.curves if key.startswith(_OF_PLUGINS))
     legend = [run.name for run in runs]
@@ -113,7 +121,8 @@ def _page_path(out: str, is_folder: bool) -> Path:
     if page.exists() and page.stat().st_size:
         with page.open("rb") as file:
             start = file.read(1 << 16)
-        if not is_own_page(start) or "".join(tag("th", cell) for cell in _SUMMARY[:3]).encode() not in start:
+        marks = "".join(tag("th", cell) for cell in _SUMMARY[:3]), tag("h1", _OF_SCORES)
+        if not is_own_page(start) or not any(mark.encode() in start for mark in marks):
             raise UserError(f"{page} is not a page that `dinotrain report` wrote; name another with out=")
     return page
 

@@ -5,6 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from dinotrain.config.fields import as_typed
 from dinotrain.config.inference import EvalSettings
 from dinotrain.errors import UserError
@@ -14,6 +16,30 @@ FORMAT = 1
 RESULTS = "results.json"
 # They leave the scores as they are, or show in another entry.
 _NOT_COMPARED = ("out", "batch", "device", "workers", "data", "image_size", "model", "plugins")
+_HEADLINES = ("top1", "accuracy", "balanced_accuracy", "F1", "AUROC", "mAP", "recall", "mIoU", "R2", "MAE", "RMSE")
+
+
+def headlines(results: dict[str, Any]) -> dict[str, str]:
+    """The main scores as text, each with its interval."""
+    shown = {}
+    for name in (name for name in _HEADLINES if name in results):
+        if isinstance(score := results[name], dict):
+            unit = "shots" if results["task"] == "fewshot" else "k"
+            shown[name] = ", ".join(f"{value:.2f} ({unit}={count})" for count, value in score.items())
+        else:
+            ends = " to ".join(map(_number, results.get("intervals", {}).get(name, ())))
+            shown[name] = _number(score) + f" ({ends})" * bool(ends)
+    return shown
+
+
+def _number(score: float) -> str:
+    return np.format_float_positional(score, 4, fractional=False, trim="-")
+
+
+def is_done(about: dict[str, Any], out: Path) -> bool:
+    """After `check_settings` and `check_inputs`."""
+    before = _earlier(out)
+    return before is not None and before.get("contents") == about["contents"] and not before["data"]["unreadable"]
 
 
 def check_settings(settings: EvalSettings, out: Path) -> None:

@@ -1,7 +1,8 @@
 """What every backbone offers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -42,6 +43,27 @@ class Backbone(nn.Module, ABC):
         `masks` [len(images), P] marks the patches to hide. With `patch_indices`, which are positions among all patches
         of `images`, only those patches are finished, and `.patches` is [len(patch_indices), D].
         """
+
+    def intermediate(
+        self, images: Tensor, layers: Sequence[int], as_maps: bool = False, norm: bool = True
+    ) -> list[Features]:
+        """The features after these blocks, from 0; -1 is the last. With `as_maps`, `.patches` is [N, D, rows, columns].
+
+        `norm` applies a ViT's final norm. A ConvNeXt or ResNet gives each block's own map, and its mean as `.cls`.
+        """
+        blocks, seen = list(self.units()), dict[nn.Module, Tensor]()
+        if odd := [layer for layer in layers if not -len(blocks) <= layer < len(blocks)]:
+            raise ValueError(f"there is no layer {odd[0]}; this model's blocks are 0 to {len(blocks) - 1}")
+        with ExitStack() as hooks:
+            for block in {blocks[layer] for layer in layers}:
+                hooks.enter_context(block.register_forward_hook(lambda own, _, output: seen.update({own: output})))
+            self(images)
+        found = [self._as_maps(seen[blocks[layer]], images, blocks[layer] is blocks[-1], norm) for layer in layers]
+        return found if as_maps else [Features(cls, maps.flatten(2).mT) for cls, maps in found]
+
+    def _as_maps(self, output: Tensor, images: Tensor, is_last: bool, norm: bool) -> Features:
+        """From a block's output."""
+        return Features(output.mean((2, 3)), output)
 
     @abstractmethod
     def units(self) -> Iterable[nn.Module]:

@@ -70,6 +70,14 @@ class ViT(Backbone):
     def stem(self) -> nn.Module:
         return self.patch_embed
 
+    def _as_maps(self, output: Tensor, images: Tensor, is_last: bool, norm: bool) -> Features:
+        x, count = self.norm(output) if norm else output, len(images)
+        if is_last:  # it has only the wanted rows
+            cls, patches = x[:count], x[count:].unflatten(0, (count, -1))
+        else:
+            cls, patches = (x := x.unflatten(0, (count, -1)))[:, 0], x[:, self.spec.prefix_tokens :]
+        return Features(cls, patches.mT.unflatten(2, self._grid(images)))
+
     def _run_blocks(
         self, tokens: Sequence[Tensor], grids: Sequence[Grid], noise: Noise, wanted: Tensor | None = None
     ) -> Tensor:

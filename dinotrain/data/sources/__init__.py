@@ -8,21 +8,26 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
-from dinotrain.config.data import DATASET_PREFIX, DataConfig, SourceConfig
+from dinotrain.config.data import DATASET_PREFIX, READING, DataConfig, SourceConfig
+from dinotrain.config.fields import from_dict
 from dinotrain.config.inference import InferenceSettings
 from dinotrain.config.plugins import WithPlugins
 from dinotrain.config.schema import Config
 from dinotrain.config.tools import IndexSettings
+from dinotrain.data.fields.containers import Containers
+from dinotrain.data.fields.finding import open_among, open_one, open_pattern
 from dinotrain.data.formats import FIRST_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, MissingData, files_below, is_image
 from dinotrain.data.shards.finding import COMPRESSED, Found, find_shards, is_pattern, is_shard, refuse_compressed
 from dinotrain.data.shards.index import INDEX_FOLDER, Indexing, indexed
 from dinotrain.data.sources import selection
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.dataset import open_dataset
+from dinotrain.data.sources.described import described
 from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.lists import LIST_SUFFIXES, read_list
-from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES, read_mixture
+from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES, Mixture, read_mixture
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN, SampleSource
 from dinotrain.data.sources.shards import ShardSource
 from dinotrain.errors import UserError
@@ -42,9 +47,11 @@ def open_source(
     """`key` is the setting that gave the path."""
     if path is None:
         raise UserError(f"give a folder of images with {key}=FOLDER")
-    cache_bytes = int((settings or SourceConfig()).cache_gib * 2**30)
     tolerated = settings.max_unreadable if isinstance(settings, DataConfig) else None
-    return _Opener(cache_bytes, indexing or Indexing(), tolerated, plugins).open(path, key)
+    is_main_input = key in ("data.path", "train")
+    return _Opener(settings or SourceConfig(), indexing or Indexing(), tolerated, plugins, is_main_input).open(
+        path, key
+    )
 
 
 def open_data(settings: Config | IndexSettings | InferenceSettings, indexing: Indexing | None = None) -> Source:
@@ -54,11 +61,12 @@ def open_data(settings: Config | IndexSettings | InferenceSettings, indexing: In
 
 @dataclass(frozen=True)
 class _Opener:
-    cache_bytes: int
+    settings: SourceConfig
     indexing: Indexing
     # In training, the share of the images whose folders may be missing; a resume notices when more have gone.
     tolerated: float | None
     plugins: WithPlugins | None
+    is_main_input: bool  # the other settings of `data` are meant for it above all
     by_first_rules: bool = False
 
     @property
@@ -66,14 +74,27 @@ class _Opener:
         return FIRST_SUFFIXES if self.by_first_rules else SUFFIXES
 
     def open(self, path: str, key: str) -> Source:
+        source = self._undescribed(path, key)
+        if isinstance(source, Mixture):  # its parts have been described
+            return source
+        whole = described(source, self.settings, f"{key}={path}", self.is_main_input)
+        if whole is not source and source.open_by_first_rules:
+            whole.open_by_first_rules = partial(self._as_at_first().open, path, key)
+        if self.is_main_input and not isinstance(source, selection.Selection):
+            whole.notices = [*whole.notices, *_idle_settings(self.settings, source, f"{key}={path}")]
+        return whole
+
+    def _as_at_first(self) -> "_Opener":
+        return replace(self, indexing=replace(self.indexing, anew=False), by_first_rules=True)
+
+    def _undescribed(self, path: str, key: str) -> Source:
         if path.startswith(DATASET_PREFIX):
             return open_dataset(path, key, self.plugins)
         source = self._open(path, key)
         if self.by_first_rules:
             source.by_first_rules = True
         else:
-            first = replace(self, indexing=replace(self.indexing, anew=False), by_first_rules=True)
-            source.open_by_first_rules = partial(first.open, path, key)
+            source.open_by_first_rules = partial(self._as_at_first()._undescribed, path, key)
         return source
 
     def _open(self, path: str, key: str) -> Source:
@@ -84,6 +105,10 @@ class _Opener:
             return self._shards(find_shards(path, given), given)
         if (mode := _mode(local)) is None and not is_pattern(path):
             raise MissingData(f"{given} does not exist")
+        if not self.by_first_rules and (
+            found := (open_one(local, self.settings) if mode else open_pattern(str(local), self.settings))
+        ):
+            return found
         if mode is not None and stat.S_ISDIR(mode):
             return self._folder(local, given)
         if mode is None or is_shard(path) or path.lower().endswith(COMPRESSED):
@@ -104,6 +129,8 @@ class _Opener:
         names = list(progress(files_below(root, gaps=gaps), f"listing {root}", " files"))
         if selection.MANIFEST in names:  # the folder was away at the first look
             return self._selection(root)
+        if not self.by_first_rules and (found := open_among(root, names, self.settings)):
+            return found
         images, shards = [name for name in names if is_image(name, suffixes)], list(filter(is_shard, names))
         source: Source
         if len(images) > len(shards):
@@ -136,17 +163,32 @@ class _Opener:
         return source
 
     def _selection(self, root: Path) -> Source:
-        opener = replace(self, by_first_rules=False)  # it knows its pool's rules itself
-        return selection.read_selection(root, lambda pool: opener.open(pool, f"{root / selection.MANIFEST}: pool"))
+        def open_pool(pool: str, reading: dict[str, Any]) -> Source:
+            """The selection knows its pool's rules itself."""
+            own = from_dict(SourceConfig, reading | {"cache_gib": self.settings.cache_gib})
+            return replace(self, settings=own, by_first_rules=False)._undescribed(
+                pool, f"{root / selection.MANIFEST}: pool"
+            )
+
+        return selection.read_selection(root, open_pool)
 
     def _shards(self, found: Found, given: str) -> Source:
         index, shards = indexed(found, self.indexing, given)
         if self.by_first_rules:
             index, shards = replace(index, unused=set()), [index.first.get(shard.name, shard) for shard in shards]
-        source = ShardSource(found.store, index, shards, self.cache_bytes, knows_synsets=not self.by_first_rules)
+        source = ShardSource(
+            found.store, index, shards, int(self.settings.cache_gib * 2**30), knows_synsets=not self.by_first_rules
+        )
         if not len(source):
             raise UserError(f"{given} holds no images; looked in its shards for {USUAL_SUFFIXES}")
         return source
+
+
+def _idle_settings(settings: SourceConfig, source: Source, given: str) -> list[str]:
+    """They are not refused, because a recipe sets them for whatever images it is given."""
+    used = source.SECTION if isinstance(source, Containers) else None
+    idle = [name for name in READING if name != used and getattr(settings, name) != getattr(SourceConfig(), name)]
+    return [f"data.{name}.* has no effect on {given}, whose images are read as they are" for name in idle]
 
 
 def _mode(path: Path) -> int | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,10 +11,46 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dinotrain.config.hints import suggestion
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.errors import UserError, is_out_of_memory
 
 UNLABELLED = -1
+LABEL_COLUMNS = ("label", "labels", "class", "target")
+_WITHIN_FILE = re.compile(r"#(\d+|x\d+_y\d+)$")
+
+
+class Column(NamedTuple):
+    """A value for each image."""
+
+    values: list[str]  # sorted, and each once
+    codes: np.ndarray  # positions among them; UNLABELLED where there is none
+
+    @classmethod
+    def of(cls, cells: Iterable[str]) -> "Column":
+        seen: dict[str, int] = {}
+        codes = np.fromiter((seen.setdefault(cell, len(seen)) for cell in cells), np.int32)
+        values, places = number_classes(list(seen))
+        return cls(values, places[codes])
+
+    @classmethod
+    def none(cls, images: int) -> "Column":
+        return cls([], np.broadcast_to(np.int32(UNLABELLED), images))
+
+    def numbers(self) -> np.ndarray | None:
+        """NaN where there is none. None if any value is text."""
+        try:
+            known = [float(_AS_NUMBER.get(value.lower(), value)) for value in self.values]
+        except ValueError:
+            return None
+        return np.array([*known, np.nan])[self.codes]
+
+
+_AS_NUMBER = {"true": "1", "false": "0", "yes": "1", "no": "0", "na": "nan", "n/a": "nan"}
+
+
+def no_column(name: str, where: str, known: Sequence[str], kind: str = "") -> UserError:
+    return UserError(f"{where} has no column{kind} {name!r}{suggestion(name, known)} (there are: {', '.join(known)})")
 
 
 class Slots(NamedTuple):
@@ -31,6 +68,7 @@ class Source(ABC):
     fingerprint: str  # changes when an index comes to mean another file; for shards, also other bytes
     shard_starts: np.ndarray | None = None  # [shards + 1], where neighbouring images are cheaper to read together
     notices: Sequence[str] = ()
+    group_column: str | None = None  # whose values a holdout never splits
     has_files = False  # whether an image may change under its name, unseen by the fingerprint
     contents: str | None = None  # kept by `contents.sampled_contents`
     gaps: Sequence[str] = ()  # folders that were empty or missing when it was opened
@@ -55,6 +93,20 @@ class Source(ABC):
     def metadata(self, index: int) -> dict[str, Any]:
         """Numbers or arrays for users' losses."""
         return {"label": self.label(index)}
+
+    def column_names(self) -> list[str]:
+        return ["label", "file", "image"]
+
+    def column(self, name: str) -> Column:
+        if name == "label":
+            return Column(self.classes, self.labels(range(len(self))))
+        if name in ("file", "image"):  # a pack keeps the keys of tiles and slices, which start with their file
+            keys = map(self.key, range(len(self)))
+            return Column.of(_WITHIN_FILE.sub("", key) if name == "file" else key for key in keys)
+        raise no_column(name, "the data", list(dict.fromkeys(self.column_names())))
+
+    def groups(self) -> Column | None:
+        return self.column(self.group_column) if self.group_column and self.group_column != "image" else None
 
     def file(self, index: int) -> str | None:
         """The image's path, if it is a file of its own."""

@@ -116,7 +116,9 @@ class DatasetSource(Source):
                 raise UserError(
                     f"an item of {self.plugin.name!r} must be image, (image, label) or (image, label, dict)"
                 )
-            image = image if isinstance(image, str | os.PathLike) else _as_file(image, self.plugin.name)
+            image = (
+                image if isinstance(image, str | os.PathLike) else as_file(image, f"the dataset {self.plugin.name!r}")
+            )
         if len(self._seen) >= _ITEMS_REMEMBERED:
             self._seen = {}
         self._seen[index] = label, metadata or {}
@@ -172,7 +174,7 @@ def _raised_by_pillow(error: OSError) -> bool:
     return bool(last and last.tb_frame.f_globals.get("__package__") == "PIL")
 
 
-def _as_file(image: Any, name: str) -> bytes:
+def as_file(image: Any, where: str) -> bytes:
     """Every source hands out files, so that all images are decoded by the same rules."""
     file = io.BytesIO()
     if isinstance(image, bytes | bytearray | memoryview):
@@ -189,7 +191,7 @@ def _as_file(image: Any, name: str) -> bytes:
         image = (image.movedim(0, -1) if image.ndim == 3 else image).numpy(force=True)
     elif not isinstance(image, np.ndarray):
         raise UserError(
-            f"the dataset {name!r} gave an image of the type {type(image).__name__}; give a path, a file's bytes, "
+            f"{where} has an image of the type {type(image).__name__}; give a path, a file's bytes, "
             "a Pillow image, an [H, W, C] array or a [C, H, W] tensor"
         )
     np.save(file, np.ascontiguousarray(image), allow_pickle=False)

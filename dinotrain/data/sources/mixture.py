@@ -16,7 +16,7 @@ import yaml
 from dinotrain.config.data import NAMED_SOURCES
 from dinotrain.config.yaml_limits import MOST_IN_MIXTURE, check_yaml
 from dinotrain.data.sampling.randomness import Purpose, generator
-from dinotrain.data.sources.base import UNLABELLED, Slots, Source, match_classes, part_of
+from dinotrain.data.sources.base import UNLABELLED, Column, Slots, Source, match_classes, part_of
 from dinotrain.errors import UserError
 from dinotrain.utils.storage import is_url
 
@@ -63,6 +63,7 @@ class Mixture(Source):
         self.notices = [notice for part in parts for notice in part.source.notices]
         self.gaps = [gap for part in parts for gap in part.source.gaps]
         self.plugin_names = [name for part in parts for name in part.source.plugin_names]
+        self.group_column = next(filter(None, (part.source.group_column for part in parts)), None)
         self.has_files = any(part.source.has_files for part in parts)
         self.by_first_rules = any(part.source.by_first_rules for part in parts)
         described = [part.source.fingerprint for part in parts], self._slot_weights, self._step_weights
@@ -90,6 +91,18 @@ class Mixture(Source):
         part, place = part_of(self._starts, index)
         own = {"source": part} | self.parts[part].source.metadata(place)
         return own | {"label": self.label(index)} if len(self.parts) > 1 else own
+
+    def column(self, name: str) -> Column:
+        if name in ("label", "image"):
+            return super().column(name)
+        return _joined([part.source.column(name) for part in self.parts])
+
+    def groups(self) -> Column | None:
+        return (
+            _joined([part.source.groups() or Column.none(len(part.source)) for part in self.parts])
+            if self.group_column
+            else None
+        )
 
     def locate(self, index: int) -> str:
         part, place = part_of(self._starts, index)
@@ -139,6 +152,12 @@ class Mixture(Source):
         before, after = (np.array(_dealt(self._step_weights, edge * _STEPS_SHUFFLED)) for edge in (block, block + 1))
         kinds = generator(seed, Purpose.MIXTURE, 1, block).permutation(np.repeat(range(len(before)), after - before))
         return int(kinds[place]), (before + np.bincount(kinds[:place], minlength=len(before))).tolist()
+
+
+def _joined(columns: Sequence[Column]) -> Column:
+    values = sorted({value for column in columns for value in column.values})
+    codes = [match_classes([*column.values, ""], values, UNLABELLED)[column.codes] for column in columns]
+    return Column(values, np.concatenate(codes))
 
 
 def parts_of(source: Source) -> Sequence[Part]:

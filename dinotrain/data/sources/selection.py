@@ -6,14 +6,15 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dinotrain.config.data import NAMED_SOURCES
+from dinotrain.config.data import NAMED_SOURCES, READING, SourceConfig
 from dinotrain.data.formats import DataOutage, MissingData
-from dinotrain.data.sources.base import Source, as_known
+from dinotrain.data.sources.base import Column, Source, as_known
 from dinotrain.data.sources.contents import sampled_contents
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import UserError, warning
@@ -30,6 +31,7 @@ class Selection(Source):
         self.pool, self._images, self.fingerprint = pool, images, fingerprint
         self.classes, self.notices, self._store = pool.classes, pool.notices, Store(str(folder))
         self.has_files, self.gaps, self.plugin_names = pool.has_files, pool.gaps, pool.plugin_names
+        self.group_column = pool.group_column
         if pool.shard_starts is not None:
             self.shard_starts = np.array(
                 np.memmap(folder / _indices_file(fingerprint), _INDEX, "r").searchsorted(pool.shard_starts)
@@ -49,6 +51,13 @@ class Selection(Source):
 
     def metadata(self, index: int) -> dict[str, Any]:
         return self.pool.metadata(self._in_pool(index))
+
+    def column_names(self) -> list[str]:
+        return self.pool.column_names()
+
+    def column(self, name: str) -> Column:
+        whole, chosen = self.pool.column(name), np.fromfile(self._store.locate(_indices_file(self.fingerprint)), _INDEX)
+        return whole._replace(codes=whole.codes[chosen])
 
     def locate(self, index: int) -> str:
         return self.pool.locate(self._in_pool(index))
@@ -80,7 +89,9 @@ def portable_path(path: str) -> str:
     return path if is_url(path) or path.startswith(NAMED_SOURCES) else str(Path(path).expanduser().absolute())
 
 
-def write_selection(folder: Path, pool_path: str, pool: Source, chosen: np.ndarray) -> None:
+def write_selection(
+    folder: Path, pool_path: str, pool: Source, chosen: np.ndarray, settings: SourceConfig | None = None
+) -> None:
     """`pool` is what `pool_path` opens. The manifest comes last, so a folder that has one is whole."""
     chosen = np.unique(chosen).astype(_INDEX)
     folder.mkdir(parents=True, exist_ok=True)
@@ -94,7 +105,13 @@ def write_selection(folder: Path, pool_path: str, pool: Source, chosen: np.ndarr
         file.write(chosen.data)
     for older in set(_indices_files(folder)) - {indices}:
         older.unlink()
-    content = {"pool": portable_path(pool_path), "pool_fingerprint": pool.fingerprint, "images": len(chosen)}
+    content: dict[str, Any] = {
+        "pool": portable_path(pool_path),
+        "pool_fingerprint": pool.fingerprint,
+        "images": len(chosen),
+    }
+    if settings:
+        content["reading"] = {key: asdict(getattr(settings, key)) for key in READING}
     content["contents"] = sampled_contents(Selection(folder, pool, len(chosen), fingerprint.hexdigest()))
     write_manifest(folder / MANIFEST, FORMAT, content | {"quoted": True, "fingerprint": fingerprint.hexdigest()})
 
@@ -117,9 +134,10 @@ def _line(key: str) -> bytes:
     return os.fsencode(json.dumps(key) if key.startswith('"') or key.splitlines() != [key] else key) + b"\n"
 
 
-def read_selection(folder: Path, open_pool: Callable[[str], Source]) -> Source:
+def read_selection(folder: Path, open_pool: Callable[[str, dict[str, Any]], Source]) -> Source:
+    """`open_pool` also takes the settings that the pool was read with."""
     stored = parse_manifest((folder / MANIFEST).read_bytes(), str(folder / MANIFEST), FORMAT)
-    pool = open_pool(stored["pool"])
+    pool = open_pool(stored["pool"], stored.get("reading", {}))
     notices, pool = pool.notices, as_known(pool, lambda one: one.fingerprint == stored["pool_fingerprint"])
     if pool.fingerprint != stored["pool_fingerprint"]:
         source = _by_keys(folder, pool, stored)

@@ -17,7 +17,7 @@ from dinotrain.distributed import all_reduce_sum, is_main
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference
 from dinotrain.eval.labelled import LabelledImages
-from dinotrain.eval.probes.fitting import Fitting, require_finite, sum_gradients, take_step
+from dinotrain.eval.probes.fitting import Fitting, Resumable, require_finite, sum_gradients, take_step
 from dinotrain.eval.probes.neighbours import all_features
 from dinotrain.models.backbone import named_weights
 from dinotrain.optim.groups import layer_lr_scales
@@ -62,7 +62,8 @@ def linear(run: Inference, settings: EvalSettings, train: LabelledImages, val: L
     trained = [*weights, biases]
     velocities = [torch.zeros_like(weight) for weight in trained]
     rates = torch.tensor(RATES, device=run.device) * fit.batch / 256
-    for step, batches in enumerate(_steps(run, settings, fit, train, extract, cached)):
+    first = (resumable := Resumable(run, [*trained, *velocities])).restore()
+    for step, batches in enumerate(_steps(run, settings, fit, first, train, extract, cached), first):
         for features, labels in batches:
             scores = logits(features).flatten(1, 2).mT
             (
@@ -74,6 +75,7 @@ def linear(run: Inference, settings: EvalSettings, train: LabelledImages, val: L
                 own = rates[:, None] if weight is biases else rates[:, None, None]
                 weight -= fit.rate(step) * own * velocity.mul_(_MOMENTUM).add_(weight.grad)  # type: ignore[arg-type]
                 weight.grad = None
+        resumable.after(step)
     top1, top5, scored = _accuracies(
         run, val, extract, lambda features: logits(features).flatten(1, 2), len(inputs) * len(RATES)
     )
@@ -111,10 +113,12 @@ def finetune(run: Inference, settings: EvalSettings, train: LabelledImages, val:
     def logits(features: Tensor) -> Tensor:
         return F.linear(features, head["weight"], head["bias"])
 
-    for step, batches in enumerate(_steps(run, settings, fit, train, extract)):
+    first = (resumable := Resumable(run, [*backbone.parameters(), *head.values()], optimizer)).restore()
+    for step, batches in enumerate(_steps(run, settings, fit, first, train, extract), first):
         for features, labels in batches:
             (F.cross_entropy(logits(features), labels, reduction="sum", label_smoothing=0.1) / fit.batch).backward()
         take_step(optimizer, fit.rate(step, 0.1), clip=3)
+        resumable.after(step)
     require_finite(optimizer)
     (top1,), (top5,), scored = _accuracies(run, val, extract, lambda features: logits(features)[:, None], 1)
     if is_main():
@@ -126,6 +130,7 @@ def _steps(
     run: Inference,
     settings: EvalSettings,
     fit: Fitting,
+    first_step: int,
     train: LabelledImages,
     extract: Callable[[Tensor], Tensor],
     cached: Tensor | None = None,
@@ -133,7 +138,7 @@ def _steps(
     """For each step, this rank's features and labels, a forward pass at a time."""
     labels, viewing = torch.from_numpy(train.labels), run.viewing
     if cached is not None:
-        for step in progress(range(fit.steps), "training", " steps", show=is_main()):
+        for step in progress(range(first_step, fit.steps), "training", " steps", show=is_main()):
             own = [place for place, _ in fit.own(step)]
             yield iter([(cached[own].to(run.device), labels[own].to(run.device))] * bool(own))
         return
@@ -164,11 +169,11 @@ def _steps(
             yield features, labels[places[part]].to(run.device)
 
     seen = 0
-    for pixels, places, problems in run.each(read, range(fit.steps), "training", " steps"):
+    for pixels, places, problems in run.each(read, range(first_step, fit.steps), "training", " steps"):
         run.problems.update(problems)
         seen += len(places)
         yield passes(pixels, places)
-    if 2 * int(all_reduce_sum(torch.tensor(seen))) < fit.steps * fit.batch:
+    if 2 * int(all_reduce_sum(torch.tensor(seen))) < (fit.steps - first_step) * fit.batch:
         raise UserError("most of the images of train could not be read; `dinotrain stats` names one")
 
 

@@ -15,7 +15,7 @@ from dinotrain.data.augment.crops import as_float
 from dinotrain.distributed import all_gather_rows, all_reduce_sum
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference
-from dinotrain.eval.probes.fitting import Fitting, require_finite, take_step
+from dinotrain.eval.probes.fitting import Fitting, Resumable, require_finite, take_step
 from dinotrain.eval.probes.pairs import Pair, resize_target
 
 NOTHING = -1  # in a target: the pixel does not count
@@ -31,7 +31,7 @@ class Head:
         self.weight = fit.weights(outputs, dim, 1, 1, device=device)
         self.bias, self.shift = (torch.zeros(width, device=device, requires_grad=True) for width in (outputs, dim))
         self.gain = torch.ones(dim, device=device, requires_grad=True)
-        self.running: Tensor | None = None  # mean and variance
+        self.running = torch.full((2, dim), torch.nan, device=device)  # mean and variance, once there are any
 
     def parameters(self) -> list[Tensor]:
         return [self.weight, self.bias, self.shift, self.gain]
@@ -43,11 +43,11 @@ class Head:
         )
         count, total, squares = all_reduce_sum(sums)
         now = torch.stack([total / count, (squares / count - (total / count) ** 2).clamp_min(0)]).float()
-        self.running = now if self.running is None else self.running.lerp(now, 0.1)
+        self.running.copy_(now.where(self.running.isnan(), self.running.lerp(now, 0.1)))
         return now
 
     def __call__(self, maps: Tensor, statistics: Tensor | None = None) -> Tensor:
-        mean, variance = self.running if statistics is None else statistics  # type: ignore[misc]
+        mean, variance = self.running if statistics is None else statistics
         return F.conv2d(F.batch_norm(maps, mean, variance, self.gain, self.shift), self.weight, self.bias)
 
 
@@ -69,8 +69,9 @@ def segmentation(run: Inference, settings: EvalSettings, train: list[Pair], val:
     fit = Fitting.of(settings, run.world, len(train), 16, 32, 200)
     head, peak = Head(fit, run.stored.spec.dim, len(values), run.device), settings.lr or 1e-3
     optimizer = torch.optim.AdamW(head.parameters(), peak, weight_decay=1e-3)
+    resumable = Resumable(run, [*head.parameters(), head.running], optimizer)
     for step, maps, targets in _steps(
-        run, settings, fit, train, prepare, Augmentation((size, size), (0.5, 2), dropout=0.1)
+        run, settings, fit, resumable, train, prepare, Augmentation((size, size), (0.5, 2), dropout=0.1)
     ):
         logits, pixels = head(maps, head.observe(maps)), all_reduce_sum((targets != NOTHING).sum()).clamp_min(1)
         for own_logits, target in zip(logits, targets.long(), strict=True):  # one at a time, because they are large
@@ -147,7 +148,10 @@ def depth(run: Inference, settings: EvalSettings, train: list[Pair], val: list[P
         )[:, 0]
 
     rows, columns = (max(round(run.viewing.size * side / NYU_FRAME[0] / patch), 1) * patch for side in (416, 544))
-    for step, maps, targets in _steps(run, settings, fit, train, prepare, Augmentation((rows, columns), degrees=2.5)):
+    resumable = Resumable(run, [*head.parameters(), head.running], optimizer)
+    for step, maps, targets in _steps(
+        run, settings, fit, resumable, train, prepare, Augmentation((rows, columns), degrees=2.5)
+    ):
         valid = targets != NOTHING
         errors = (predict(maps, targets.shape[1:], head.observe(maps))[valid] + 0.001).log() - (
             targets[valid] + 0.001
@@ -196,7 +200,13 @@ def feature_maps(run: Inference, images: Tensor) -> Tensor:
 
 
 def _steps(
-    run: Inference, settings: EvalSettings, fit: Fitting, pairs: list[Pair], prepare: Prepare, how: Augmentation
+    run: Inference,
+    settings: EvalSettings,
+    fit: Fitting,
+    resumable: Resumable,
+    pairs: list[Pair],
+    prepare: Prepare,
+    how: Augmentation,
 ) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Each step's number, and this rank's feature maps and targets."""
     how = how if settings.augment else Augmentation(how.crop)
@@ -213,9 +223,11 @@ def _steps(
             kept[row] = torch.from_numpy(rng.random(shapes[2]) >= how.dropout) / (1 - how.dropout)
         return [images, targets, kept]
 
-    for step, batch in enumerate(run.each(read, range(fit.steps), "training", " steps")):
+    first = resumable.restore()
+    for step, batch in enumerate(run.each(read, range(first, fit.steps), "training", " steps"), first):
         images, targets, kept = (part.to(run.device) for part in batch)
         yield step, feature_maps(run, images) * kept, targets
+        resumable.after(step)
 
 
 def training_view(

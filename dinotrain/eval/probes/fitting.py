@@ -1,7 +1,7 @@
 """What the trained probes share: a schedule of batches that any number of ranks cuts up, and summed gradients."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,8 +11,9 @@ from torch import Tensor
 from dinotrain.config.inference import EvalSettings
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sampling.randomness import Purpose, generator
-from dinotrain.distributed import World, all_reduce_sum
+from dinotrain.distributed import World, all_reduce_sum, is_main, on_main_rank
 from dinotrain.errors import UserError
+from dinotrain.eval.inference import Inference, say
 
 WEIGHT_STD = 0.01
 
@@ -53,6 +54,38 @@ class Fitting:
 
     def describe(self) -> dict[str, int]:
         return {"steps": self.steps, "step_batch": self.batch}
+
+
+@dataclass
+class Resumable:
+    """A probe's training that saves itself now and then. Every rank holds the same `tensors` and optimizer."""
+
+    run: Inference
+    tensors: Sequence[Tensor]
+    optimizer: torch.optim.Optimizer | None = None
+
+    def restore(self) -> int:
+        """Returns the steps done."""
+        saved = on_main_rank(lambda: self.run.interim and self.run.interim.read("probe"))
+        if not saved:
+            return 0
+        with torch.no_grad():
+            for number, tensor in enumerate(self.tensors):
+                tensor.copy_(saved[f"tensor.{number}"])
+        if self.optimizer:
+            state: dict[int, dict[str, Tensor]] = {}
+            for key in (key for key in saved if key.startswith("state.")):
+                state.setdefault(int(key.split(".")[1]), {})[key.split(".")[2]] = saved[key]
+            self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        say(f"resuming from step {int(saved['step'])}")
+        return int(saved["step"])
+
+    def after(self, step: int) -> None:
+        if self.run.interim and self.run.interim.is_due and is_main():
+            state = self.optimizer.state_dict()["state"] if self.optimizer else {}
+            tensors = {f"state.{number}.{name}": one for number, own in state.items() for name, one in own.items()}
+            tensors |= {f"tensor.{number}": one for number, one in enumerate(self.tensors)}
+            self.run.interim.write(tensors | {"step": torch.tensor(step + 1)}, "probe")
 
 
 def require_finite(optimizer: torch.optim.Optimizer) -> None:

@@ -10,8 +10,9 @@ from torch import Tensor
 from dinotrain.config.inference import EvalSettings
 from dinotrain.distributed import all_gather_rows, all_reduce_sum
 from dinotrain.errors import UserError
+from dinotrain.eval import metrics
 from dinotrain.eval.inference import Inference, say
-from dinotrain.eval.knn import keep_best, nearest, vote
+from dinotrain.eval.knn import VOTE_TEMPERATURE, keep_best, nearest, vote
 from dinotrain.eval.labelled import LabelledImages
 
 _SIMILARITIES_AT_ONCE, _MERGED_AT_ONCE = 1 << 24, 1024
@@ -34,7 +35,10 @@ def all_features(run: Inference, images: LabelledImages, what: str, extract: Any
     own, features = run.features(images.source, images.indices, what, extract)
     places = all_gather_rows(own).sort().values
     if not len(places):
-        raise UserError(f"none of the images of {what} could be read")
+        raise UserError(
+            f"none of the images of {what} could be read"
+            + "".join(f", such as {one}" for one in sorted(run.problems)[:1])
+        )
     if run.world.size == 1:
         return features, places
     whole = torch.zeros(len(places), int(all_gather_rows(torch.tensor([features.shape[1]])).max()))
@@ -53,7 +57,14 @@ def knn(run: Inference, settings: EvalSettings, train: LabelledImages, val: Labe
     voters, truth = torch.from_numpy(train.labels)[places], torch.from_numpy(val.labels)[scored]
     hits = {str(k): vote(similarities[:, :k], voters[:, :k], 5) == truth[:, None] for k in ks}
     shares = {f"top{top}": {k: percent(hit[:, :top].any(1)) for k, hit in hits.items()} for top in (1, 5)}
-    return shares | {"scored": len(truth)}
+    k, classes = 20 if 20 in ks else ks[0], len(train.source.classes)
+    votes = None
+    if classes <= metrics.MOST_CLASSES_RANKED:
+        weights = (similarities[:, :k].double() / VOTE_TEMPERATURE).softmax(1)
+        votes = weights.new_zeros(len(truth), classes).scatter_add_(1, voters[:, :k], weights).numpy()
+    score = metrics.of_classes(truth.numpy(), vote(similarities[:, :k], voters[:, :k], 1)[:, 0].numpy(), votes)
+    figures = metrics.with_intervals(score, val[scored.numpy()].group_codes(), settings.bootstrap, settings.seed)
+    return shares | figures | {"k": k, "scored": len(truth)}
 
 
 def retrieval(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:

@@ -1,0 +1,102 @@
+"""Arrays of images in HDF5 and Zarr. Vectors of the same length beside them are columns."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dinotrain.config.data import SourceConfig
+from dinotrain.data.fields.containers import Containers, library
+from dinotrain.data.formats import check_pixels
+from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column
+from dinotrain.errors import UserError
+
+_AXES = {"c": "C", "channel": "C", "channels": "C", "band": "C", "bands": "C"}
+_MOST_PLAIN_CHANNELS = 4
+
+
+class ArraySource(Containers):
+    SECTION = "arrays"
+
+    def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
+        self._arrays: list[tuple[str, str]] = []  # for each file, the array's name and axes
+        self._columns: list[str] = []
+        super().__init__(root, names, settings)
+
+    def open(self, path: Path) -> Any:
+        return library("zarr", "zarr").open(path, mode="r") if path.is_dir() else library("h5py", "hdf5").File(path)
+
+    def survey(self, number: int) -> int:
+        arrays, where = dict(_arrays_in(self.handle(number))), str(self.path(number))
+        images = [name for name, array in arrays.items() if array.ndim in (3, 4) and not _is_vector(array.shape)]
+        name = self.settings.arrays.name and self.settings.arrays.name.strip("/")
+        if name and name not in images:
+            raise no_column(name, f"data.arrays.name: {where}", images, " of images")
+        if not name and len(images) != 1:
+            remedy = f"choose one of {', '.join(images)} with data.arrays.name=" if images else "one needs 3 or 4 axes"
+            raise UserError(f"{where} has {len(images)} arrays of images; {remedy}")
+        array = arrays[name := name or images[0]]
+        self._arrays.append((name, axes := _axes_of(array, self.settings.arrays.axes, where)))
+        count = array.shape[axes.index("N")]
+        own = [key for key, one in arrays.items() if one.shape[:1] == (count,) and _is_vector(one.shape)]
+        self._columns = [key for key in own if not number or key in self._columns]
+        return count
+
+    def read(self, number: int, item: int) -> np.ndarray:
+        (name, axes), file = self._arrays[number], self.handle(number)
+        array = file[name] if name else file
+        sizes = dict(zip(axes, array.shape, strict=True))
+        check_pixels(sizes["H"], sizes["W"], sizes.get("C", 1), self.settings.max_pixels)
+        pixels = array[tuple(item if axis == "N" else slice(None) for axis in axes)]
+        return pixels.transpose([axes.replace("N", "").index(axis) for axis in "HWC" if axis in axes])
+
+    def label_column(self) -> Column:
+        named = [name for name in self._columns if name.rpartition("/")[2].lower() in (*LABEL_COLUMNS, "y")]
+        return self.column(named[0]) if len(named) == 1 else super().label_column()
+
+    def column_names(self) -> list[str]:
+        return [*self._columns, *super().column_names()]
+
+    def column(self, name: str) -> Column:
+        if name not in self._columns:
+            return super().column(name)
+        cells = (cell for number in range(len(self.names)) for cell in self.handle(number)[name][...].ravel().tolist())
+        return Column.of(cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell) for cell in cells)
+
+
+def _arrays_in(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    if hasattr(node, "shape"):
+        yield prefix.rstrip("/"), node
+        return
+    for name in sorted(node.keys()) if hasattr(node, "keys") and prefix.count("/") < 8 else ():  # links may loop
+        yield from _arrays_in(node[name], f"{prefix}{name}/")
+
+
+def _is_vector(shape: Sequence[int]) -> bool:
+    return all(side == 1 for side in shape[1:])
+
+
+def _axes_of(array: Any, given: str | None, where: str) -> str:
+    """As given, as the file names them, or else as only one order makes sense."""
+    if given:
+        if sorted(given.upper()) != sorted("NHWC"[: array.ndim]):
+            raise UserError(f"data.arrays.axes={given} must order the letters {'NHWC'[: array.ndim]} for {where}")
+        return given.upper()
+    named = array.attrs.get("_ARRAY_DIMENSIONS", array.attrs.get("DIMENSION_LABELS"))
+    named = getattr(getattr(array, "metadata", None), "dimension_names", None) if named is None else named
+    stated = [_AXES.get(str(name).lower()) for name in (() if named is None else named)]
+    if array.ndim == 3:
+        fitting = ["NHW"] * ("C" not in stated and array.shape[2] > _MOST_PLAIN_CHANNELS)
+    elif "C" in stated:
+        fitting = [axes for axes in ("NCHW", "NHWC") if axes.index("C") == stated.index("C")]
+    else:
+        _, first, middle, last = array.shape
+        fitting = [axes for axes, end in (("NCHW", first), ("NHWC", last)) if end <= _MOST_PLAIN_CHANNELS]
+        fitting = fitting or [axes for axes, end in (("NCHW", last), ("NHWC", first)) if end == middle]
+    if len(fitting) != 1:
+        example = "NHW" if array.ndim == 3 else "NCHW or NHWC"
+        raise UserError(
+            f"the axis order of {where}, {list(array.shape)}, is ambiguous; give data.arrays.axes={example}"
+        )
+    return fitting[0]

@@ -1,0 +1,157 @@
+"""What all such files share: numbering their images, keeping a few open, and telling damage from an outage."""
+
+import functools
+import hashlib
+import importlib
+import io
+import os
+import threading
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from dinotrain.config.data import SourceConfig
+from dinotrain.data.formats import DataOutage, UnreadableImage
+from dinotrain.data.sources.base import Column, Names, Source, folders_behind, part_of, spread
+from dinotrain.errors import UserError
+
+_OPEN_FILES, _IMAGES_COMPARED = 16, 16
+
+
+def library(name: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise UserError(f"these files need {name}: pip install 'dinotrain[{extra}]'") from error
+
+
+def as_file(pixels: np.ndarray) -> bytes:
+    """[H, W, C] or [H, W]. A TIFF names its axes, so that no shape is guessed at later."""
+    import tifffile
+
+    pixels, file = np.atleast_3d(pixels), io.BytesIO()
+    layout: dict[str, Any] = {"planarconfig": "contig"} if pixels.shape[2] > 1 else {}
+    pixels = pixels * np.uint8(255) if pixels.dtype == bool else pixels
+    kind = "rgb" if pixels.shape[2] == 3 else "minisblack"
+    tifffile.imwrite(file, pixels if layout else pixels[..., 0], photometric=kind, metadata=None, **layout)
+    return file.getvalue()
+
+
+class Containers(Source):
+    """A subclass sets what `survey`, `open` and `read` need, and then calls `__init__`."""
+
+    SECTION: ClassVar[str]  # of the settings that say how they are read
+    notices: list[str]
+    thread_safe: ClassVar[bool] = False
+
+    def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
+        self.root, self.names, self.settings, self.notices = root, Names(names), settings, list[str]()
+        counts = []
+        for number in range(len(names)):
+            try:
+                with self._reading(number):
+                    counts.append(self.survey(number))
+            except UnreadableImage as error:
+                raise UserError(f"cannot read {self.path(number)}: {error}") from error
+        self.starts = np.cumsum([0, *counts])
+        if not len(self):
+            raise UserError(f"{self.path(0) if len(names) == 1 else root} holds no images")
+        self.classes, self._labels = self.label_column()
+        self.fingerprint = self._digest()
+        _handle.cache_clear()  # a forked worker must not share them
+
+    @abstractmethod
+    def survey(self, number: int) -> int:
+        """How many images a file holds."""
+
+    @abstractmethod
+    def open(self, path: Path) -> Any: ...
+
+    @abstractmethod
+    def read(self, number: int, item: int) -> np.ndarray | bytes: ...
+
+    def place(self, number: int, item: int) -> str:
+        return str(item)
+
+    def label_column(self) -> Column:
+        """The first folder of a file's path, as for plain images."""
+        return self.by_file(name.partition("/")[0] if "/" in name else "" for name in self._each_name())
+
+    def column(self, name: str) -> Column:
+        return self.by_file(self._each_name()) if name == "file" else super().column(name)
+
+    def by_file(self, values: Iterable[str]) -> Column:
+        """From a value for each file."""
+        own = Column.of(values)
+        return own._replace(codes=own.codes.repeat(np.diff(self.starts)))
+
+    def path(self, number: int) -> Path:
+        return self.root / self.names[number]
+
+    def handle(self, number: int) -> Any:
+        return _handle(self, number, os.getpid())
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    def key(self, index: int) -> str:
+        number, item = part_of(self.starts, index)
+        return f"{self.names[number]}#{self.place(number, item)}"
+
+    def label(self, index: int) -> int:
+        return int(self._labels[index])
+
+    def labels(self, indices: Iterable[int]) -> np.ndarray:
+        return self._labels[np.fromiter(indices, np.int64)].astype(np.int64)
+
+    def labelling(self) -> str:
+        return hashlib.sha256(super().labelling().encode() + self._labels.tobytes()).hexdigest()
+
+    def locate(self, index: int) -> str:
+        return str(self.root / self.key(index))
+
+    def folders(self) -> list[Path]:
+        return folders_behind(self.root, [str(self.path(number)) for number in spread(len(self.names), 1000)])
+
+    def fetch(self, index: int) -> bytes:
+        number, item = part_of(self.starts, index)
+        with self._reading(number), nullcontext() if self.thread_safe else lock(os.getpid()):
+            found = self.read(number, item)
+        return found if isinstance(found, bytes) else as_file(found)
+
+    def _each_name(self) -> Iterator[str]:
+        return (self.names[number] for number in range(len(self.names)))
+
+    @contextmanager
+    def _reading(self, number: int) -> Iterator[None]:
+        try:
+            yield
+        except (UserError, UnreadableImage, DataOutage, MemoryError):
+            raise
+        except Exception as error:  # on a damaged file, these libraries raise almost any type
+            _handle.cache_clear()  # after an error, some never read from that handle again
+            if not self.path(number).exists() or (isinstance(error, OSError) and error.errno not in (None, 22)):
+                raise DataOutage(f"cannot read {self.path(number)}; when it is back, run the same command") from error
+            raise UnreadableImage(" ".join(str(error).split()) or type(error).__name__) from error
+
+    def _digest(self) -> str:
+        digest = hashlib.sha256(self.names.joined + self.starts.tobytes())
+        for index in spread(len(self), _IMAGES_COMPARED):  # which also covers how they are read
+            with suppress(UnreadableImage):
+                digest.update(os.fsencode(self.key(index)) + self.fetch(index))
+        return digest.hexdigest()
+
+
+@functools.lru_cache(_OPEN_FILES)
+def _handle(source: Containers, number: int, process: int) -> Any:
+    return source.open(source.path(number))
+
+
+@functools.cache
+def lock(process: int) -> threading.Lock:
+    """A lock does not survive a fork, so each process has its own."""
+    return threading.Lock()

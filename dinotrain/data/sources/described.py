@@ -1,0 +1,116 @@
+"""A source with what `data.table`, `data.label`, `data.group` and `data.balance` say about it."""
+
+import hashlib
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dinotrain.config.data import DataConfig, SourceConfig
+from dinotrain.data.sampling.order import stream_indices
+from dinotrain.data.sampling.randomness import Purpose, generator
+from dinotrain.data.sources.base import LABEL_COLUMNS, UNLABELLED, Column, Source
+from dinotrain.data.sources.table import Table
+from dinotrain.errors import UserError
+
+
+def described(source: Source, settings: SourceConfig, given: str, is_main_input: bool) -> Source:
+    """Images that are only scored may have classes of their own, and lie outside the table."""
+    balance = settings.balance if isinstance(settings, DataConfig) and is_main_input else None
+    table = Table(Path(settings.table).expanduser(), source) if settings.table else None
+    if table and (table.rows == UNLABELLED).all():
+        if is_main_input:
+            raise UserError(f"no column of data.table={table.file} names images of {given}, such as {source.key(0)}")
+        return source
+    is_plain = not (table or settings.label or settings.group or balance)
+    return source if is_plain else Described(source, table, settings, balance)
+
+
+class Described(Source):
+    def __init__(self, inner: Source, table: Table | None, settings: SourceConfig, balance: str | None) -> None:
+        self.inner, self._table, self.fingerprint, self.notices = inner, table, inner.fingerprint, list(inner.notices)
+        self.has_files, self.gaps, self.plugin_names = inner.has_files, inner.gaps, inner.plugin_names
+        self.shard_starts, self.by_first_rules = inner.shard_starts, inner.by_first_rules
+        self.classes, self._labels, self._strata = inner.classes, None, list[np.ndarray]()
+        named = [name for name in table.cells if name.lower() in LABEL_COLUMNS] if table else []
+        if label := settings.label or next(iter(named), None):
+            self.classes, self._labels = self.column(label)
+        self.group_column = settings.group or inner.group_column
+        if settings.group:
+            self.column(settings.group)  # so that a wrong name shows at once
+        if table and (missing := np.flatnonzero(table.rows == UNLABELLED)).size:
+            self.notices.append(f"{table.file} has no row for {len(missing):,} images, such as {inner.key(missing[0])}")
+        if balance:
+            codes = self.column(balance).codes  # images without a value are a stratum too
+            order = codes.argsort(kind="stable")
+            self._strata = np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
+            self.fingerprint = hashlib.sha256(inner.fingerprint.encode() + codes.tobytes()).hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.inner)
+
+    def column_names(self) -> list[str]:
+        return [*(self._table.cells if self._table else ()), *self.inner.column_names()]
+
+    def column(self, name: str) -> Column:
+        own = [one for one in self._table.cells if one.lower() == name.lower()] if self._table else []
+        if name == "label" and self._labels is not None:
+            return Column(self.classes, self._labels)
+        if self._table and own:
+            return self._table.column(name if name in own else own[0])
+        try:
+            return self.inner.column(name)
+        except UserError:
+            return super().column(name)  # which names the table's columns too
+
+    def stream(self, seed: int, first: int, count: int) -> np.ndarray:
+        """With strata, each round takes one image from each, in a new order."""
+        if not self._strata:
+            return self.inner.stream(seed, first, count)
+        owners = stream_indices(seed, len(self._strata), first, count)
+        rounds, found = np.arange(first, first + count) // len(self._strata), np.empty(count, np.int64)
+        for stratum in np.unique(owners).tolist():
+            own, members = owners == stratum, self._strata[stratum]
+            own_seed = int(generator(seed, Purpose.STRATA, stratum).integers(2**63))
+            found[own] = members[stream_indices(own_seed, len(members), int(rounds[own][0]), int(own.sum()))]
+        return found
+
+    def label(self, index: int) -> int:
+        return int(self.labels([index])[0])
+
+    def labels(self, indices: Iterable[int]) -> np.ndarray:
+        if self._labels is None:
+            return self.inner.labels(indices)
+        return self._labels[np.fromiter(indices, np.int64)].astype(np.int64)
+
+    def labelling(self) -> str:
+        if self._labels is None:
+            return self.inner.labelling()
+        return hashlib.sha256(super().labelling().encode() + self._labels.tobytes()).hexdigest()
+
+    def metadata(self, index: int) -> dict[str, Any]:
+        own = {name: values[index] for name, values in self._numbers.items()}
+        return self.inner.metadata(index) | own | {"label": self.label(index)}
+
+    @cached_property
+    def _numbers(self) -> dict[str, np.ndarray]:
+        """Each column of the table: its numbers, or else its values' positions in sorted order."""
+        columns = {name: self.column(name) for name in (self._table.cells if self._table else ())}
+        return {name: one.codes if (numbers := one.numbers()) is None else numbers for name, one in columns.items()}
+
+    def key(self, index: int) -> str:
+        return self.inner.key(index)
+
+    def locate(self, index: int) -> str:
+        return self.inner.locate(index)
+
+    def folders(self) -> list[Path]:
+        return [*self.inner.folders(), *([self._table.file.parent] if self._table else [])]
+
+    def file(self, index: int) -> str | None:
+        return self.inner.file(index)
+
+    def fetch(self, index: int) -> bytes:
+        return self.inner.fetch(index)

@@ -1,0 +1,96 @@
+"""One evaluation of several models, or of all the weights that a run has kept, as one table."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dinotrain.config.inference import EvalSettings
+from dinotrain.config.schema import Config
+from dinotrain.config.stored import seen_from_here
+from dinotrain.distributed import World, on_main_rank_patiently
+from dinotrain.errors import UserError
+from dinotrain.eval.inference import say
+from dinotrain.eval.page import Html, table, tag
+from dinotrain.eval.results import RESULTS, headlines
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.remote import located, with_urls
+from dinotrain.utils.files import fresh_staging_folder, publish_folder, read_manifest, staging_path, write_manifest
+from dinotrain.weights.backbone import find_checkpoint, open_backbone
+from dinotrain.weights.folder import MANIFEST, write_folder
+
+FORMAT = 1
+COMPARISON = "comparison.json"
+
+
+def compare(settings: EvalSettings, evaluate: Callable[[EvalSettings], dict[str, Any]]) -> dict[str, Any]:
+    """Each model has a folder of its own within `out`, and one that is scored already is not scored again."""
+    out, models = Path(settings.out).expanduser(), _history(settings) if settings.history else {}
+    models = (models or {settings.model: settings.model}) | {model: model for model in settings.compare}
+    if (out / COMPARISON).exists() and "models" not in read_manifest(out / COMPARISON, FORMAT):
+        raise UserError(f"out={out} holds a {COMPARISON} that `dinotrain eval` did not write; choose another folder")
+    rows = []
+    for name, model in models.items():
+        say(f"{name}:")
+        folder = re.sub(r"[^\w-]+", "_", name)[-60:] + "-" + hashlib.sha256(os.fsencode(name)).hexdigest()[:6]
+        is_start = name.startswith("start (")
+        own = replace(settings, network="teacher", heads=None) if is_start else settings
+        own = replace(own, model=model, compare=[], history=False, out=str(out / folder))
+        rows.append({"name": name, "results": f"{folder}/{RESULTS}", "scores": headlines(results := evaluate(own))})
+    content = {"task": settings.task, "train": results["data"]["train"], "val": results["data"]["val"], "models": rows}
+    if World.from_environment().rank == 0:
+        write_manifest(out / COMPARISON, FORMAT, content)
+        cells = _cells(content)
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        say(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells), f"wrote {out / COMPARISON}")
+    return {"format": FORMAT, **content}
+
+
+def as_html(path: Path) -> list[Html]:
+    content = read_manifest(path, FORMAT)
+    header, *rows = _cells(content)
+    return [tag("h2", f"{content['task']} on {content['val'] or content['train']}"), table(header, rows)]
+
+
+def _cells(content: dict[str, Any]) -> list[list[str]]:
+    names = list(dict.fromkeys(name for row in content["models"] for name in row["scores"]))
+    return [
+        ["model", *names],
+        *([row["name"], *(row["scores"].get(name, "") for name in names)] for row in content["models"]),
+    ]
+
+
+def _history(settings: EvalSettings) -> dict[str, str]:
+    """What the run started from, and then its weights by step."""
+    run = RunFolder(located(settings.model))
+    if not run.manifest.exists() or not (saved := find_checkpoint(run.path)):
+        raise UserError(f"history=true needs a run folder with a checkpoint, and model={settings.model} is none")
+    paths = {step: run.snapshot_path(step) for step in run.snapshot_steps() if settings.network == "teacher"}
+    paths |= {step: run.checkpoint_path(step) for step in run.checkpoint_steps() if step not in paths}
+    config = seen_from_here(saved.config, run.path)
+    start = (
+        {f"start ({config.init.weights})": on_main_rank_patiently(lambda: _start(config, settings))}
+        if config.init.weights
+        else {}
+    )
+    return start | {f"step {step}": with_urls(str(paths[step])) for step in sorted(paths)}
+
+
+def _start(config: Config, settings: EvalSettings) -> str:
+    """As the run took it, with its channels, normalisation and size, so that only the training differs."""
+    folder, data = Path(settings.out).expanduser() / "start", config.data
+    stored = open_backbone(config.init.weights or "", config.init.network, config.model.heads)
+    taken = replace(stored, spec=config.model, get=partial(stored.tensor_for, spec=config.model), checkpoint=None)
+    taken = replace(
+        taken, mean=data.mean, std=data.std, image_size=config.crops.global_size, standardises=data.standardise
+    )
+    if folder.exists() and not (folder / MANIFEST).exists():
+        raise UserError(f"{folder} is in the way; choose another out=")
+    fresh_staging_folder(folder)
+    write_folder(staging_path(folder), taken, "own")
+    publish_folder(folder)
+    return str(folder)

@@ -1,0 +1,246 @@
+"""Each field's own files give the pixels that its own library gives, and serve every command."""
+
+import pickle
+import shutil
+import sys
+from collections import Counter
+
+import nibabel
+import numpy as np
+import openslide
+import pyarrow as pa
+import pydicom
+import pytest
+import rasterio
+from PIL import Image
+
+import dinotrain
+from benchmarks.soak import stored_state
+from dinotrain import UnreadableImage, UserError
+from dinotrain.cli import main
+from dinotrain.config.compose import load_config
+from dinotrain.data.decode import Decoding, read_stored
+from dinotrain.data.sources import open_data
+from dinotrain.errors import DataOutage
+from tests import field_files as files
+from tests.field_files import noise
+from tests.helpers import AT_PEAK_LR, assert_same, losses, torchrun
+
+KINDS = ["parquet", "arrow", "hdf5", "zarr", "slides", "scenes", "dicom", "nifti"]
+
+
+def opened(path, *words):
+    return open_data(load_config(["recipe=dinov3_vits16", f"data.path={path}", *words]))
+
+
+def pixels(source):
+    return np.stack([read_stored(source.fetch(index), Decoding()).values for index in range(len(source))])
+
+
+def classes(source):
+    return [[*source.classes, None][label] for label in source.labels(range(len(source)))]
+
+
+def refusal_of(path, *words):
+    with pytest.raises(UserError) as caught:
+        opened(path, *words)
+    return str(caught.value)
+
+
+@pytest.fixture(scope="module")
+def kinds(tmp_path_factory):
+    return files.every_kind(tmp_path_factory.mktemp("kinds"))
+
+
+def test_parquet_and_arrow_give_their_images_labels_and_columns(tmp_path, cache):
+    images = noise((12, 9, 7, 3))
+    paths = [files.write_parquet(tmp_path / "a.parquet", images), files.write_arrow(tmp_path / "b.arrow", images)]
+    paths.append(files.write_arrow(tmp_path / "c.feather", images, pa.ipc.new_file))
+    for path, words in [(paths[0], ["data.cache_gib=0"]), *((path, []) for path in paths)]:
+        source = pickle.loads(pickle.dumps(opened(path, *words)))
+        assert (pixels(source) == images).all() and classes(source) == ["zebra", "ant"] * 6
+        assert source.key(7) == f"{path.name}#7" and bool(list(cache.glob("rows/*/*"))) != bool(words)
+    assert classes(opened(paths[0], "data.label=site"))[3:5] == ["site0", "site1"]
+    assert "no column 'cite'" in (line := refusal_of(paths[0], "data.label=cite")) and "site" in line
+    files.write_parquet(paths[0], images[::-1])  # what was kept of the old file is not used
+    assert (pixels(opened(tmp_path / "*.parquet")) == images[::-1]).all()
+
+
+@pytest.mark.parametrize("shape", [(5, 8, 6, 3), (5, 3, 8, 6), (5, 7, 9, 9), (5, 9, 9, 7), (5, 8, 6)])
+def test_arrays_have_their_channels_first_or_last(tmp_path, shape):
+    array = noise(shape, np.uint16, top=60_000)
+    wanted = array[..., None] if array.ndim == 3 else np.moveaxis(array, 1 + np.argmin(shape[1:]), 3)
+    labels = np.arange(5).reshape(5, 1, 1, 1) % 2
+    hdf5 = files.write_hdf5(tmp_path / "a.h5", x=array, y=labels)
+    for path in (
+        hdf5,
+        files.write_zarr(tmp_path / "a.zarr", array),
+        files.write_zarr(tmp_path / "b", array, zarr_format=2),
+    ):
+        assert (pixels(opened(path)) == wanted).all()
+    assert classes(opened(hdf5)) == list("01010")
+
+
+def test_an_unclear_array_is_asked_about(tmp_path):
+    array = noise((4, 6, 7, 8))
+    path = files.write_hdf5(tmp_path / "a.h5", cells=array, nuclei=array)
+    assert "cells, nuclei with data.arrays.name=" in refusal_of(path)
+    assert "ambiguous; give data.arrays.axes=" in refusal_of(path, "data.arrays.name=cells")
+    assert (
+        pixels(opened(path, "data.arrays.name=cells", "data.arrays.axes=HWCN")) == array.transpose(3, 0, 1, 2)
+    ).all()
+    named = files.write_zarr(tmp_path / "a.zarr", array, dimension_names=["t", "c", "y", "x"])
+    assert (pixels(opened(named)) == array.transpose(0, 2, 3, 1)).all()
+
+
+def test_a_slide_is_tiled_at_a_scale_and_without_its_glass(tmp_path):
+    image = noise((256, 400, 3))
+    image[:, :128], image[128:, 128:170] = 240, 240
+    slide = openslide.OpenSlide(path := files.write_slide(tmp_path / "slides/tumour/a.svs", image))
+    source = opened(tmp_path / "slides", "data.tiles.size=64")
+    assert len(source) == 14 and source.key(0) == "tumour/a.svs#x128_y0" and source.classes == ["tumour"]
+    assert (pixels(source)[1] == np.asarray(slide.read_region((192, 0), 0, (64, 64)))[..., :3]).all()
+    for scale in ("microns=1", "magnification=10"):
+        coarse = opened(path, "data.tiles.size=32", f"data.tiles.{scale}")
+        assert [coarse.key(n).partition("#")[2] for n in range(4)] == ["x128_y0", "x256_y0", "x128_y128", "x256_y128"]
+        assert (pixels(coarse)[3] == np.asarray(slide.read_region((256, 128), 1, (32, 32)))[..., :3]).all()
+    between = opened(path, "data.tiles.size=32", "data.tiles.microns=0.5", "data.tiles.min_foreground=0")
+    region = slide.read_region((128, 0), 0, (64, 64)).convert("RGB").resize((32, 32), Image.Resampling.LANCZOS)
+    assert len(between) == 24 and (pixels(between)[2] == np.asarray(region)).all()
+    files.write_slide(tmp_path / "unscaled.svs", image, microns=None)
+    assert "unscaled.svs does not state its scale" in refusal_of(tmp_path / "unscaled.svs", "data.tiles.microns=0.5")
+    (tmp_path / "slides/b.svs").write_bytes(path.read_bytes()[:100])
+    assert f"cannot read {tmp_path / 'slides/b.svs'}" in refusal_of(tmp_path / "slides")
+
+
+def test_a_scene_is_tiled_without_its_no_data(tmp_path):
+    bands = noise((6, 70, 100), np.int16, top=9000)
+    bands[:, :32, :40] = -9999
+    path = files.write_scene(tmp_path / "a.tif", bands, nodata=-9999)
+    found = pixels(source := opened(tmp_path, "data.tiles.size=32"))
+    assert len(source) == 5 and source.key(1) == "a.tif#x64_y0"
+    with rasterio.open(path) as scene:
+        assert (found[4] == scene.read(window=((32, 64), (64, 96))).transpose(1, 2, 0)).all()
+    assert (found[0, :, 8:] == bands[:, :32, 40:64].transpose(1, 2, 0)).all() and found.min() > 0
+    assert len(opened(tmp_path)) == 1 and "no effect" in opened(tmp_path, "data.tiles.size=64").notices[0]
+
+
+@pytest.mark.parametrize("kind", ["MONOCHROME1", "MONOCHROME2"])
+@pytest.mark.parametrize("function", ["LINEAR", "LINEAR_EXACT", "SIGMOID"])
+def test_dicom_frames_are_rescaled_and_windowed_as_by_pydicom(tmp_path, kind, function):
+    tags = {"RescaleSlope": 2, "RescaleIntercept": -100, "WindowCenter": [120, 0], "WindowWidth": [200, 9]}
+    path = files.write_dicom(tmp_path / "IM01", noise((3, 6, 5), np.uint16), kind, VOILUTFunction=function, **tags)
+    scan = pydicom.dcmread(path)
+    rescaled = pydicom.pixels.apply_modality_lut(scan.pixel_array, scan)
+    wanted = (pydicom.pixels.apply_windowing(rescaled, scan) + 100) / (2 * 65535)
+    flipped = (lambda values: 1 - values) if kind == "MONOCHROME1" else np.asarray
+    assert np.allclose(pixels(opened(tmp_path))[..., 0], flipped(wanted), atol=1e-6)
+    own = pixels(opened(tmp_path, "data.scans.window=[50.5,101]"))[..., 0]
+    assert np.allclose(own, flipped((rescaled / 100).clip(0, 1)), atol=1e-6)
+
+
+def test_dicom_tags_are_columns_and_a_cut_file_is_one_bad_image(tmp_path):
+    for number, modality in enumerate(["CT", "MR", "MR"]):
+        files.write_dicom(
+            tmp_path / f"{number}.dcm", noise((6, 5), np.int16), Modality=modality, PatientID="AAB"[number]
+        )
+    (tmp_path / "2.dcm").write_bytes((tmp_path / "2.dcm").read_bytes()[:-9])
+    source = opened(tmp_path, "data.label=Modality")
+    assert classes(source) == ["CT", "MR", "MR"] and source.groups().codes.tolist() == [0, 0, 1]
+    with pytest.raises(UnreadableImage):
+        source.fetch(2)
+    (tmp_path / "1.dcm").unlink()
+    with pytest.raises(DataOutage):
+        source.fetch(1)
+
+
+@pytest.mark.parametrize(("plane", "axis"), [("axial", 2), ("coronal", 1), ("sagittal", 0)])
+def test_nifti_slices_are_nibabels_however_the_volume_is_stored(tmp_path, plane, axis):
+    affine = np.array([[0, 0, -1, 0], [2, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1.0]])
+    path = files.write_nifti(tmp_path / "a.nii.gz", noise((5, 6, 7, 2), np.int16), affine)
+    upright = nibabel.as_closest_canonical(nibabel.load(path)).get_fdata() / 200
+    wanted = [np.rot90(upright[..., time].take(n, axis)) for time in range(2) for n in range(upright.shape[axis])]
+    assert np.allclose(pixels(opened(path, f"data.scans.plane={plane}", "data.scans.window=[100,200]"))[..., 0], wanted)
+
+
+@pytest.mark.parametrize(
+    ("kind", "module", "extra"),
+    [
+        ("parquet", "pyarrow", "parquet"),
+        ("hdf5", "h5py", "hdf5"),
+        ("zarr", "zarr", "zarr"),
+        ("scenes", "rasterio", "geo"),
+        ("slides", "openslide", "slides"),
+        ("dicom", "pydicom", "dicom"),
+        ("nifti", "nibabel", "nifti"),
+    ],
+)
+def test_a_missing_extra_is_named(kinds, monkeypatch, kind, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    assert f"pip install 'dinotrain[{extra}]'" in refusal_of(kinds[kind], "data.tiles.size=32")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_resume_is_exact_and_every_command_reads_it(kinds, train, tmp_path, kind):
+    data = [f"data.path={kinds[kind]}", "data.tiles.size=32"]
+    whole = train("whole", *data, *AT_PEAK_LR, "run.steps=4")
+    train("parts", *data, *AT_PEAK_LR, "run.steps=4", "run.stop_at=2", "data.workers=2")
+    assert_same(stored_state(train("parts", *data, *AT_PEAK_LR, "run.steps=4")), stored_state(whole))
+    source = opened(kinds[kind], data[1])
+    features = dinotrain.embed(*data, model=whole, out=tmp_path / "features")
+    assert np.load(features / "keys-000000.npy").tolist() == [source.key(n) for n in range(24)]
+    assert main(["pack", *data, f"out={tmp_path / 'packed'}", "workers=1"]) == 0
+    packed = opened(tmp_path / "packed")
+    assert sorted(map(packed.fetch, range(24))) == sorted(map(source.fetch, range(24)))
+    assert main(["curate", *data, f"model={whole}", "size=8", "duplicates.remove=false", f"out={tmp_path / 'c'}"]) == 0
+    assert set(map(opened(tmp_path / "c").fetch, range(8))) < set(map(source.fetch, range(24)))
+
+
+def test_two_ranks_agree_with_one_on_every_kind(kinds, train, words, tmp_path):
+    (mixture := tmp_path / "mix.yaml").write_text(
+        "sources:\n" + "".join(f"  {k}: {{path: {p}}}\n" for k, p in kinds.items())
+    )
+    data = f"data.path={mixture}", "data.tiles.size=32", "data.balance=file", "data.workers=1", *AT_PEAK_LR
+    torchrun(2, "-m", "dinotrain", "train", *words("two", *data))
+    assert np.allclose(losses(tmp_path / "two"), losses(train("one", *data)), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "file,Label,age\nred/0.jpg,ill,1.5\nblue/0.jpg,well,2\n",
+        "\ufeffage; Label; file\r\n1,5; ill; red\\0.jpg\r\n\r\n2; well; .\\blue\\0.jpg\r\n",
+        '\tLabel\tname\tage\n0\t"ill"\tred/0\t1.5\n1\twell\tblue/0\t2\t\n',
+    ],
+)
+def test_a_table_as_people_save_it_gives_labels_and_numbers(photos, tmp_path, text):
+    (table := tmp_path / "t.csv").write_bytes(text.encode())
+    source = opened(photos, f"data.table={table}")
+    labelled = {source.key(n): (name, source.metadata(n)["age"]) for n, name in enumerate(classes(source)) if name}
+    assert labelled == {"red/0.jpg": ("ill", 1.5), "blue/0.jpg": ("well", 2)} and "22 images" in source.notices[0]
+
+
+def test_a_table_that_does_not_fit_is_named(kinds, tmp_path):
+    table, words = tmp_path / "t.csv", ["data.tiles.size=32", f"data.table={tmp_path / 't.csv'}"]
+    for text, message in {
+        "slide,label\nx,a\n": "names images of",
+        "slide,label\n0.svs,a\n0.svs,b\n": "differing rows for '0.svs'",
+        "slide,label,label\n0.svs,a,b\n": "several columns called 'label'",
+        "slide,label\n0.svs,a,b\n": "more cells than its header",
+    }.items():
+        table.write_text(text)
+        assert message in refusal_of(kinds["slides"], *words)
+    table.write_text("slide,grade\n0.svs,a\n1.svs,b\n")
+    assert "no column 'patient'" in refusal_of(kinds["slides"], *words, "data.group=patient")
+    assert classes(opened(kinds["slides"], *words, "data.label=grade")) == ["a"] * 12 + ["b"] * 12
+
+
+def test_balancing_draws_each_value_equally_and_each_of_its_images_in_turn(photos, tmp_path):
+    data = shutil.copytree(photos, tmp_path / "data")
+    for file in sorted(data.glob("red/*"))[2:]:
+        file.unlink()
+    source = opened(data, "data.balance=label")
+    drawn = source.stream(3, 0, 48)
+    assert Counter(Counter(drawn.tolist()).values()) == {2: 16, 8: 2}
+    assert (np.concatenate([source.stream(3, first, 4) for first in range(0, 48, 4)]) == drawn).all()
+    assert source.fingerprint != opened(data).fingerprint
