@@ -57,6 +57,12 @@ def collect_own_garbage() -> None:
     gc.enable()
 
 
+def return_freed_memory() -> None:
+    """glibc keeps freed tensors that lie below a live one, and after many blocks those add up to gigabytes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 

@@ -16,6 +16,7 @@ from dinotrain.models.modified import plain_weights
 from dinotrain.models.positions import resize_table
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.history import Origin
+from dinotrain.utils.processes import return_freed_memory
 from dinotrain.weights.heads import StoredHeads, head_shapes
 from dinotrain.weights.layouts.base import Get, Shapes, shapes_of
 
@@ -160,6 +161,7 @@ def streaming(stored: StoredBackbone, backbone: Backbone) -> Backbone:
 
     def empty(module: nn.Module, *unused: object) -> None:
         module.to_empty(device="meta")
+        return_freed_memory()
 
     inside = tuple(names[unit] + "." for unit in backbone.units())
     fill(backbone, lambda name: not name.startswith(inside))
