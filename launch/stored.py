@@ -80,8 +80,9 @@ def _common(students: list[tuple[RunFolder, Config]]) -> Config:
 
 
 def _is_well_typed(section: Any) -> bool:
-    for name, hint in get_type_hints(type(section)).items():
-        value = getattr(section, name)
+    hints = get_type_hints(type(section))
+    for name, value in vars(section).items():
+        hint = hints[name]
         kinds = [get_origin(one) or one for one in (get_args(hint) if isinstance(hint, UnionType) else [hint])]
         if type(value) not in kinds + [int] * (float in kinds) or (is_dataclass(value) and not _is_well_typed(value)):
             return False

@@ -225,3 +225,17 @@ def test_a_fields_page_leads_from_raw_files_to_an_export(model, tmp_path, monkey
     (comparison,) = tmp_path.glob("runs/*/*/comparison.json")
     assert header in text and len(json.loads(comparison.read_text())["models"]) > 1
     assert dinotrain.load_backbone("exported").spec.channels == {"satellite": 4, "microscopy": 5}.get(page, 3)
+
+
+def test_blank_findings_count_and_a_row_serves_one_side_only(model, photos, tmp_path):
+    (table := tmp_path / "t.csv").write_text(
+        "file,spot,kind\n" + "".join(f"{n}.jpg,{'1' * (n % 2)},{n // 4}\n" for n in range(7))
+    )
+    words = f"model={model}", f"data.table={table}", f"train={photos / 'red'}", "task=multilabel", "targets=[spot]"
+    found = dinotrain.evaluate(*words, holdout=0.4, out=tmp_path / "a")
+    assert found["data"]["train_images"] + found["scored"] == 7
+    with pytest.raises(UserError, match="name each file there with its folder"):
+        dinotrain.evaluate(*words, val=photos / "blue", out=tmp_path / "b")
+    for label in ("file", "kind"):
+        out = dinotrain.embed(*words[:2], f"data.label={label}", data=photos / "red", out=tmp_path / "features")
+    assert np.load(out / "labels-000000.npy").tolist() == [0, 0, 0, 0, 1, 1, 1, -1]

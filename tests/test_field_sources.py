@@ -12,6 +12,7 @@ import pyarrow as pa
 import pydicom
 import pytest
 import rasterio
+import zarr
 from PIL import Image
 
 import dinotrain
@@ -22,6 +23,7 @@ from dinotrain.config.compose import load_config
 from dinotrain.data.decode import Decoding, read_stored
 from dinotrain.data.sources import open_data
 from dinotrain.errors import DataOutage
+from dinotrain.eval.labelled import LabelledImages
 from tests import field_files as files
 from tests.field_files import noise
 from tests.helpers import AT_PEAK_LR, assert_same, losses, torchrun
@@ -66,7 +68,7 @@ def test_parquet_and_arrow_give_their_images_labels_and_columns(tmp_path, cache)
     assert (pixels(opened(tmp_path / "*.parquet")) == images[::-1]).all()
 
 
-@pytest.mark.parametrize("shape", [(5, 8, 6, 3), (5, 3, 8, 6), (5, 7, 9, 9), (5, 9, 9, 7), (5, 8, 6)])
+@pytest.mark.parametrize("shape", [(5, 8, 6, 3), (5, 3, 8, 6), (5, 7, 9, 9), (5, 9, 9, 7), (5, 8, 18)])
 def test_arrays_have_their_channels_first_or_last(tmp_path, shape):
     array = noise(shape, np.uint16, top=60_000)
     wanted = array[..., None] if array.ndim == 3 else np.moveaxis(array, 1 + np.argmin(shape[1:]), 3)
@@ -217,7 +219,7 @@ def test_a_table_as_people_save_it_gives_labels_and_numbers(photos, tmp_path, te
     (table := tmp_path / "t.csv").write_bytes(text.encode())
     source = opened(photos, f"data.table={table}")
     labelled = {source.key(n): (name, source.metadata(n)["age"]) for n, name in enumerate(classes(source)) if name}
-    assert labelled == {"red/0.jpg": ("ill", 1.5), "blue/0.jpg": ("well", 2)} and "22 images" in source.notices[0]
+    assert labelled == {"red/0.jpg": ("ill", 1.5), "blue/0.jpg": ("well", 2)} and "22 images" in source.notices[-1]
 
 
 def test_a_table_that_does_not_fit_is_named(kinds, tmp_path):
@@ -226,6 +228,7 @@ def test_a_table_that_does_not_fit_is_named(kinds, tmp_path):
         "slide,label\nx,a\n": "names images of",
         "slide,label\n0.svs,a\n0.svs,b\n": "differing rows for '0.svs'",
         "slide,label,label\n0.svs,a,b\n": "several columns called 'label'",
+        "no,slide,label\n0,1,a\n1,0,b\n": "both 'no' and 'slide'",
         "slide,label\n0.svs,a,b\n": "more cells than its header",
     }.items():
         table.write_text(text)
@@ -244,3 +247,58 @@ def test_balancing_draws_each_value_equally_and_each_of_its_images_in_turn(photo
     assert Counter(Counter(drawn.tolist()).values()) == {2: 16, 8: 2}
     assert (np.concatenate([source.stream(3, first, 4) for first in range(0, 48, 4)]) == drawn).all()
     assert source.fingerprint != opened(data).fingerprint
+
+
+def test_tables_name_images_by_any_end_of_their_path_by_a_tag_or_by_their_order(photos, kinds, tmp_path):
+    table = tmp_path / "t.csv"
+    for name in (photos / "red/1.jpg", f"{photos.name}/red/1.jpg"):
+        table.write_text(f"path,label\n{name},ill\n")
+        assert classes(opened(photos, f"data.table={table}")).index("ill") == 17
+    files.write_dicom(tmp_path / "scans/a.dcm", noise((6, 5), np.int16), PatientID="P7")
+    table.write_text("PatientID,label\nP1,well\nP7,ill\n")
+    assert classes(opened(tmp_path / "scans", f"data.table={table}")) == ["ill"]
+    table.write_text("label\n" + "a\nNA\n" * 12)
+    assert classes(opened(kinds["zarr"], f"data.table={table}", "data.table_key=row")) == ["a", None] * 12
+
+
+def test_folders_as_their_makers_lay_them_out(photos, tmp_path):
+    array = noise((2, 3, 4, 6, 5))
+    group = zarr.open_group(tmp_path / "ome.zarr", mode="w", zarr_format=2)
+    group["0"], group["1"] = array, array[..., ::2, ::2]
+    group.attrs["multiscales"] = [
+        {"axes": [{"name": one} for one in "tczyx"], "datasets": [{"path": "0"}, {"path": "1"}]}
+    ]
+    assert (pixels(opened(tmp_path / "ome.zarr")) == array.transpose(0, 2, 3, 4, 1).reshape(8, 6, 5, 3)).all()
+    (tmp_path / "pcam").mkdir()
+    files.write_hdf5(tmp_path / "pcam/train_x.h5", x=noise((3, 6, 5, 3)))
+    files.write_hdf5(tmp_path / "pcam/train_y.h5", y=np.array([1, 0, 1]).reshape(3, 1, 1, 1))
+    assert classes(opened(tmp_path / "pcam")) == list("101")
+    for name in ("disc/IM1", "disc/1.2.840.7"):
+        files.write_dicom(tmp_path / name, noise((6, 5), np.int16))
+    shutil.copy(photos / "red/0.jpg", tmp_path / "disc/logo.jpg")
+    assert opened(tmp_path / "disc").key(1) == "IM1#0"
+    (tmp_path / "notes").mkdir()
+    shutil.copy(photos / "red/0.jpg", tmp_path / "notes")
+    for name in "ab":
+        files.write_hdf5(tmp_path / f"notes/{name}.h5", sizes=np.arange(4))
+    assert opened(tmp_path / "notes").key(0) == "0.jpg"
+
+
+def test_slides_stay_whole_with_a_blank_group_a_wider_pool_and_in_a_pack(tmp_path):
+    for number in range(6):
+        files.write_slide(tmp_path / f"slides/s{number}.svs", noise((64, 64, 3), seed=number))
+    (table := tmp_path / "t.csv").write_text("slide,patient,label\ns0,p,a\ns1,p,a\ns2,q,a\ns3,q,a\ns4,,a\ns5,,a\n")
+    words = "data.tiles.size=32", f"data.table={table}"
+    assert (
+        main(["pack", f"data.path={tmp_path / 'slides'}", *words, "data.group=patient", f"out={tmp_path / 'p'}"]) == 0
+    )
+    slides = tmp_path / "slides"
+    for source, pool in (
+        (opened(slides, *words, "data.group=patient"), None),
+        (opened(slides, *words), "patient"),
+        (opened(tmp_path / "p"), None),
+    ):
+        images = LabelledImages.some_of(source)
+        assert sorted(Counter(images.group_codes(pool).tolist()).values()) == [4, 4, 8, 8]
+        train, val = ({source.key(index)[:2] for index in side.indices} for side in images.split(10, pool))
+        assert not train & val and all({*pair} <= train or {*pair} <= val for pair in (("s0", "s1"), ("s2", "s3")))

@@ -13,6 +13,6 @@ colour:
   blur_sigma: [0.1, 1.0]
   channel_gamma: 1.5
   channel_dropout: 0.1
-  noise: 0.005
+  noise: 0.1
 loss: {koleo_weight: 0.0, kde_weight: 0.05}
 adapt: {patch_embed: true}  # other channels need another one

@@ -47,7 +47,9 @@ class ColourConfig:
     channel_brightness: float = setting(0.0, "Largest change of each channel's own brightness.", least=0, most=1)
     channel_gamma: float = setting(1.0, "Each channel is raised to up to this power, or 1/it.", least=1, most=10)
     channel_dropout: float = setting(0.0, "Probability that a channel is zeroed; one always stays.", least=0, below=1)
-    noise: float = setting(0.0, "Largest deviation of Gaussian noise, before normalisation.", least=0)
+    noise: float = setting(
+        0.0, "Largest deviation of Gaussian noise; with `data.standardise`, over the channel's own.", least=0
+    )
 
     @property
     def blur_radius(self) -> int:

@@ -20,8 +20,9 @@ from dinotrain.data.reading import ReadAhead
 from dinotrain.data.shards.index import UNFINISHED, Indexing
 from dinotrain.data.shards.samples import CLASS_FIELD, KEY_FIELD
 from dinotrain.data.sources import open_data, open_source
-from dinotrain.data.sources.base import UNLABELLED, Source, as_known, naming_image
+from dinotrain.data.sources.base import UNLABELLED, Source, as_known, file_of, naming_image
 from dinotrain.data.sources.contents import Seen, differences, file_digest, stamps
+from dinotrain.data.sources.shards import GROUPS
 from dinotrain.errors import UserError
 from dinotrain.runs.claim import claim
 from dinotrain.utils.files import read_manifest, replacing, write_manifest, write_text
@@ -60,6 +61,7 @@ def pack(settings: PackSettings) -> str:
             },
         )
         write_text(out / UNFINISHED, "Run the same `dinotrain pack` again.\n")
+        _write_groups(source, out)
         for _ in progress(in_processes(packer.write, waiting, settings.workers), "packing", " shards", len(waiting)):
             pass
         lists = filter(Path.exists, map(packer.problems_path, range(shards)))
@@ -74,6 +76,18 @@ def pack(settings: PackSettings) -> str:
     left_out = [f"{len(problems):,} unreadable images were left out; see {out / UNREADABLE}"] * bool(problems)
     summary = f"packed {len(packed):,} images into {shards:,} shards in {out}"
     return "\n".join([*source.notices, *again, *left_out, summary])
+
+
+def _write_groups(source: Source, out: Path) -> None:
+    """So that a holdout still keeps a slide or a patient whole."""
+    if not (column := source.groups()):
+        return
+    groups: dict[str, str] = {}
+    for index, code in enumerate(column.codes.tolist()):
+        key, group = source.key(index), "" if code == UNLABELLED else column.values[code]
+        if groups.setdefault(file_of(key), group) != group:
+            groups[key] = group
+    write_manifest(out / GROUPS, FORMAT, {"groups": groups}, indent=None)
 
 
 def _check_out(settings: PackSettings, out: Path) -> None:

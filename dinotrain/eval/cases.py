@@ -22,7 +22,7 @@ class Cases(NamedTuple):
 def cases_of(run: Inference, settings: EvalSettings, images: LabelledImages, what: str) -> Cases:
     features, places = all_features(run, images, what)
     images = images[places.numpy()]
-    cases = Cases(features.double().numpy(), images.labels, images.group_codes())
+    cases = Cases(features.double().numpy(), images.labels, images.group_codes(settings.pool))
     if not settings.pool:
         return cases
     column = pool_column(images.source, settings.pool, images.indices)
@@ -53,7 +53,7 @@ def targets_of(source: Source, settings: EvalSettings, names: list[str] | None) 
         lists = [{one.strip() for one in re.split("[|;]", value)} - {""} for value in first.values]
         names = names or sorted(set().union(*lists))
         rows = [[float(name in own) for name in names] for own in lists]
-        return np.array([*rows, [np.nan] * len(names)])[first.codes], names
+        return _of_described(source, np.array([*rows, [0] * len(names)])[first.codes]), names
     for name, values in numbers.items():
         if values is None:
             odd = next(one for one in columns[name].values if Column([one], np.zeros(1, int)).numbers() is None)
@@ -62,5 +62,9 @@ def targets_of(source: Source, settings: EvalSettings, names: list[str] | None) 
             raise UserError(f"the column {name!r} must hold 0 or 1, and holds {min(odd_values):g}")
     targets = np.stack([values for values in numbers.values() if values is not None], axis=1)
     if settings.task == "multilabel":  # such tables leave a finding blank where it was not mentioned
-        targets = np.where(np.isnan(targets).all(1, keepdims=True), np.nan, np.nan_to_num(targets))
+        targets = _of_described(source, np.nan_to_num(targets))
     return targets, settings.targets
+
+
+def _of_described(source: Source, targets: np.ndarray) -> np.ndarray:
+    return np.where(source.undescribed()[:, None], np.nan, targets)

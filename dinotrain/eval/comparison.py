@@ -33,6 +33,9 @@ def compare(settings: EvalSettings, evaluate: Callable[[EvalSettings], dict[str,
     models = (models or {settings.model: settings.model}) | {model: model for model in settings.compare}
     if (out / COMPARISON).exists() and "models" not in read_manifest(out / COMPARISON, FORMAT):
         raise UserError(f"out={out} holds a {COMPARISON} that `dinotrain eval` did not write; choose another folder")
+    on_main_rank_patiently(
+        lambda: [open_backbone(one, settings.network, settings.heads).step for one in settings.compare]
+    )
     rows = []
     for name, model in models.items():
         say(f"{name}:")

@@ -174,6 +174,14 @@ def write_embeddings(
         def record() -> None:
             images: dict[str, Any] = {"data_fingerprint": content_id(source), "names": source.fingerprint}
             images["gaps"] = list(map(os.path.realpath, source.gaps))
+            images["labelling"] = source.labelling()
+            before = read_manifest(out / MANIFEST, FORMAT) if done else {}
+            if done and (before.get("labelling", images["labelling"]), before["classes"]) != (
+                images["labelling"],
+                source.classes,
+            ):
+                for shard in done:
+                    save_array(embeddings.path("labels", shard), source.labels(embeddings.read("index", shard)))
             write_manifest(out / MANIFEST, FORMAT, about | fixed | images | chosen)
             for shard in outdated:
                 embeddings.path("cls", shard).unlink()

@@ -15,6 +15,7 @@ from dinotrain.config.fields import leaves
 from dinotrain.config.inference import FROZEN_TASKS, EvalSettings, refuse_unused
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources.contents import sampled_contents
+from dinotrain.data.sources.described import refuse_shared_rows
 from dinotrain.distributed import is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.cases import targets_of
@@ -162,7 +163,8 @@ def _labelled(run: Inference, settings: EvalSettings) -> tuple[LabelledImages, L
             return images[:most]
         if len(source.classes) < (1 if key == "val" and settings.train else 2):
             raise UserError(
-                f"{key}={path} has {len(source.classes)} classes; put its images in class folders, or list labels"
+                f"{key}={path} has {len(source.classes)} classes; put its images in class folders, list labels, "
+                f"or give data.label= one of its columns ({', '.join(source.column_names())})"
             )
         return LabelledImages.some_of(source, most)
 
@@ -190,7 +192,8 @@ def _labelled(run: Inference, settings: EvalSettings) -> tuple[LabelledImages, L
 def _refuse_shared_groups(train: LabelledImages, val: LabelledImages, settings: EvalSettings) -> None:
     """Files in two folders may share a name by chance, and patients do not."""
     column = train.source.group_column
-    if column == "file" or settings.task == "retrieval" or not (own := train.source.groups()):
+    refuse_shared_rows(train.source, val.source)
+    if column in ("file", "group") or settings.task == "retrieval" or not (own := train.source.groups()):
         return
     if theirs := val.source.groups():
         sides = [

@@ -42,16 +42,23 @@ class LabelledImages:
         return replace(self, labels=match_classes(self.source.classes, other.classes, len(other.classes))[self.labels])
 
     def group_codes(self, column: str | None = None) -> np.ndarray:
-        """An image without a group is one of its own."""
-        groups = self.source.groups() or (self.source.column(column) if column else None)
-        codes = np.full(len(self), UNLABELLED) if groups is None else groups.codes[self.indices]
-        return np.where(codes == UNLABELLED, -1 - np.arange(len(self)), codes)
+        """Images belong together if they share a group or a value of `column`. Any other is a group of its own."""
+        columns = [self.source.groups(), self.source.column(column) if column else None]
+        links, joined = [one.codes[self.indices] for one in columns if one], np.arange(len(self))
+        while True:
+            before = joined
+            for codes in links:
+                least = np.full(codes.max(initial=0) + 2, len(self))
+                np.minimum.at(least, codes, joined)
+                joined = np.where(codes == UNLABELLED, joined, least[codes])
+            if (joined == before).all():
+                return joined
 
     def split(self, count: int, column: str | None = None) -> tuple["LabelledImages", "LabelledImages"]:
         """Those to learn from, and about `count` that are held out. A group stays whole, as do the values of
         `column`, and each class gives its share of groups."""
         codes = self.group_codes(column)
-        if (codes < 0).all():
+        if (codes == np.arange(len(self))).all():
             return self[count:], self[:count]
         names, firsts, owners, sizes = np.unique(codes, return_index=True, return_inverse=True, return_counts=True)
         if len(names) < 2:

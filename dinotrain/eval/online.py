@@ -17,6 +17,7 @@ from dinotrain.data.loader import Workers, prefetch
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.described import refuse_shared_rows
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
 from dinotrain.distributed import World, all_gather, all_reduce_sum, barrier, is_main
 from dinotrain.errors import UserError
@@ -164,7 +165,11 @@ def build_knn(config: Config, data: Source) -> OnlineKnn | None:
         scored = open_source(val, "eval.val", config.data, plugins=config)
         if not set(scored.classes) & set(voters.classes):
             raise UserError(f"eval.val={val} has none of the voters' class folders, such as {voters.classes[0]}")
+        if val != (settings.train or config.data.path):
+            refuse_shared_rows(voters, scored)
         queries = LabelledImages.some_of(scored, settings.max_val).in_classes_of(voters)
+    elif len(bank) > 1 and not bank.group_codes().any():  # one slide or patient
+        return None
     else:
         held_out = min(held_out_count(settings.holdout, len(bank)), settings.max_val)
         bank, queries = bank.split(held_out)

@@ -28,7 +28,9 @@ def finish_crops(
     x = as_float(turned(pixels, draws.field).contiguous())
     if unit_range and pixels.is_floating_point():
         x = x.clamp(0, 1)  # the cubic resize overshoots
-    x = vary_channels(recolour(restained(x, draws.field), draws, blur_border, unit_range), draws.field, unit_range)
+    x = vary_channels(
+        recolour(restained(x, draws.field), draws, blur_border, unit_range), draws.field, unit_range, standardise
+    )
     if standardise:
         return standardised(x).to(dtype)
     # Channel by channel, so that the statistics need no copy to the device.

@@ -78,13 +78,14 @@ def restained(x: Tensor, draws: FieldDraws) -> Tensor:
     return (-density).exp().clamp(0, 1)
 
 
-def vary_channels(x: Tensor, draws: FieldDraws, unit_range: bool) -> Tensor:
+def vary_channels(x: Tensor, draws: FieldDraws, unit_range: bool, is_noise_relative: bool) -> Tensor:
     if draws.brightness is not None:
         x = x * draws.brightness[..., None, None]
     if draws.gamma is not None:
         x = x.sign() * x.abs() ** draws.gamma[..., None, None]
     if draws.noise is not None and draws.noise_seeds is not None:
-        x = x + draws.noise[:, None, None, None] * normal_noise(draws.noise_seeds, x[0].numel()).view(x.shape)
+        deviations = draws.noise[:, None, None, None] * (x.std((2, 3), keepdim=True) if is_noise_relative else 1)
+        x = x + deviations * normal_noise(draws.noise_seeds, x[0].numel()).view(x.shape)
     if draws.kept is not None:
         x = x * draws.kept[..., None, None]
     is_changed = any(one is not None for one in (draws.brightness, draws.gamma, draws.noise))

@@ -1,5 +1,6 @@
 """Arrays of images in HDF5 and Zarr. Vectors of the same length beside them are columns."""
 
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,18 @@ from dinotrain.data.formats import check_pixels
 from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column
 from dinotrain.errors import UserError
 
-_AXES = {"c": "C", "channel": "C", "channels": "C", "band": "C", "bands": "C"}
-_MOST_PLAIN_CHANNELS = 4
+_AXES = {
+    "c": "C",
+    "channel": "C",
+    "channels": "C",
+    "band": "C",
+    "bands": "C",
+    "y": "H",
+    "height": "H",
+    "x": "W",
+    "width": "W",
+}
+_MOST_PLAIN_CHANNELS, _MOST_BANDS = 4, 16
 
 
 class ArraySource(Containers):
@@ -28,17 +39,21 @@ class ArraySource(Containers):
         return library("zarr", "zarr").open(path, mode="r") if path.is_dir() else library("h5py", "hdf5").File(path)
 
     def survey(self, number: int) -> int:
-        arrays, where = dict(_arrays_in(self.handle(number))), str(self.path(number))
-        images = [name for name, array in arrays.items() if array.ndim in (3, 4) and not _is_vector(array.shape)]
+        arrays, where = self._arrays_of(number), str(self.path(number))
+        images = [name for name, array in arrays.items() if array.ndim in (3, 4, 5) and not _is_vector(array.shape)]
+        levels, named = _ome_pyramid(self.handle(number))
+        images = images if self.settings.arrays.name else levels[:1] or images
         name = self.settings.arrays.name and self.settings.arrays.name.strip("/")
         if name and name not in images:
             raise no_column(name, f"data.arrays.name: {where}", images, " of images")
         if not name and len(images) != 1:
-            remedy = f"choose one of {', '.join(images)} with data.arrays.name=" if images else "one needs 3 or 4 axes"
+            remedy = f"choose one of {', '.join(images)} with data.arrays.name=" if images else "one needs 3 to 5 axes"
             raise UserError(f"{where} has {len(images)} arrays of images; {remedy}")
         array = arrays[name := name or images[0]]
-        self._arrays.append((name, axes := _axes_of(array, self.settings.arrays.axes, where)))
-        count = array.shape[axes.index("N")]
+        self._arrays.append(
+            (name, axes := _axes_of(array, self.settings.arrays.axes, named if name in levels else None, where))
+        )
+        count = math.prod(_counted(array, axes))
         own = [key for key, one in arrays.items() if one.shape[:1] == (count,) and _is_vector(one.shape)]
         self._columns = [key for key in own if not number or key in self._columns]
         return count
@@ -48,7 +63,8 @@ class ArraySource(Containers):
         array = file[name] if name else file
         sizes = dict(zip(axes, array.shape, strict=True))
         check_pixels(sizes["H"], sizes["W"], sizes.get("C", 1), self.settings.max_pixels)
-        pixels = array[tuple(item if axis == "N" else slice(None) for axis in axes)]
+        places = iter(np.unravel_index(item, _counted(array, axes)))
+        pixels = array[tuple(int(next(places)) if axis == "N" else slice(None) for axis in axes)]
         return pixels.transpose([axes.replace("N", "").index(axis) for axis in "HWC" if axis in axes])
 
     def label_column(self) -> Column:
@@ -61,8 +77,27 @@ class ArraySource(Containers):
     def column(self, name: str) -> Column:
         if name not in self._columns:
             return super().column(name)
-        cells = (cell for number in range(len(self.names)) for cell in self.handle(number)[name][...].ravel().tolist())
+        cells = (
+            cell for number in range(len(self.names)) for cell in self._arrays_of(number)[name][...].ravel().tolist()
+        )
         return Column.of(cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell) for cell in cells)
+
+    def _arrays_of(self, number: int) -> dict[str, Any]:
+        """PatchCamelyon keeps the labels of NAME_x.h5 in NAME_y.h5."""
+        labels = self.path(number).with_name(self.path(number).name.removesuffix("_x.h5") + "_y.h5")
+        return dict(_arrays_in(self.open(labels)) if labels.exists() else ()) | dict(_arrays_in(self.handle(number)))
+
+
+def _counted(array: Any, axes: str) -> list[int]:
+    return [side for side, axis in zip(array.shape, axes, strict=True) if axis == "N"]
+
+
+def _ome_pyramid(group: Any) -> tuple[list[str], list[str] | None]:
+    """The arrays of an OME-Zarr image, from the finest, and their axes."""
+    for about in group.attrs.get("ome", group.attrs).get("multiscales", [])[:1]:
+        axes = [axis["name"] if isinstance(axis, dict) else axis for axis in about.get("axes", "tczyx")]
+        return [level["path"] for level in about["datasets"]], axes
+    return [], None
 
 
 def _arrays_in(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -77,17 +112,22 @@ def _is_vector(shape: Sequence[int]) -> bool:
     return all(side == 1 for side in shape[1:])
 
 
-def _axes_of(array: Any, given: str | None, where: str) -> str:
+def _axes_of(array: Any, given: str | None, named: Any, where: str) -> str:
     """As given, as the file names them, or else as only one order makes sense."""
     if given:
-        if sorted(given.upper()) != sorted("NHWC"[: array.ndim]):
-            raise UserError(f"data.arrays.axes={given} must order the letters {'NHWC'[: array.ndim]} for {where}")
+        if len(given) != array.ndim or sorted(given.upper().replace("N", "")) not in (list("HW"), list("CHW")):
+            raise UserError(
+                f"data.arrays.axes={given} needs {array.ndim} letters for {where}: H, W, perhaps C, and N for the rest"
+            )
         return given.upper()
-    named = array.attrs.get("_ARRAY_DIMENSIONS", array.attrs.get("DIMENSION_LABELS"))
+    named = named or array.attrs.get("_ARRAY_DIMENSIONS", array.attrs.get("DIMENSION_LABELS"))
     named = getattr(getattr(array, "metadata", None), "dimension_names", None) if named is None else named
     stated = [_AXES.get(str(name).lower()) for name in (() if named is None else named)]
-    if array.ndim == 3:
-        fitting = ["NHW"] * ("C" not in stated and array.shape[2] > _MOST_PLAIN_CHANNELS)
+    if {"H", "W"} <= set(stated):
+        return "".join(axis or "N" for axis in stated)
+    if array.ndim != 4:
+        is_stack = array.shape[-1] > (_MOST_PLAIN_CHANNELS if array.shape[-1] == array.shape[-2] else _MOST_BANDS)
+        fitting = ["NHW"] * (array.ndim == 3 and "C" not in stated and is_stack)
     elif "C" in stated:
         fitting = [axes for axes in ("NCHW", "NHWC") if axes.index("C") == stated.index("C")]
     else:
@@ -95,7 +135,7 @@ def _axes_of(array: Any, given: str | None, where: str) -> str:
         fitting = [axes for axes, end in (("NCHW", first), ("NHWC", last)) if end <= _MOST_PLAIN_CHANNELS]
         fitting = fitting or [axes for axes, end in (("NCHW", last), ("NHWC", first)) if end == middle]
     if len(fitting) != 1:
-        example = "NHW" if array.ndim == 3 else "NCHW or NHWC"
+        example = {3: "NHW or HWC", 4: "NCHW or NHWC", 5: "NCNHW"}[array.ndim]
         raise UserError(
             f"the axis order of {where}, {list(array.shape)}, is ambiguous; give data.arrays.axes={example}"
         )

@@ -93,7 +93,8 @@ class ArrowSource(Containers):
 
     def label_column(self) -> Column:
         named = [name for name in self._columns if name.lower() in LABEL_COLUMNS] or list(self._class_names)
-        return self.column(named[0]) if len(named) == 1 or (named and named[0] == "label") else Column.none(len(self))
+        named = ["label"] if "label" in named else named
+        return self.column(named[0]) if len(named) == 1 else super().label_column()
 
     def column_names(self) -> list[str]:
         return [*self._columns, *super().column_names()]

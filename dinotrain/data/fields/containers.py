@@ -19,7 +19,7 @@ from dinotrain.data.formats import DataOutage, UnreadableImage
 from dinotrain.data.sources.base import Column, Names, Source, folders_behind, part_of, spread
 from dinotrain.errors import UserError
 
-_OPEN_FILES, _IMAGES_COMPARED = 16, 16
+_OPEN_FILES, _IMAGES_COMPARED = 128, 16
 
 
 def library(name: str, extra: str) -> Any:

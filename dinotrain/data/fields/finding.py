@@ -1,6 +1,7 @@
 """Which kind of such files a path holds, if any."""
 
 import glob
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from dinotrain.data.fields.tiles import Scenes, Slides
 from dinotrain.data.formats import is_image
 from dinotrain.data.shards.finding import is_shard
 from dinotrain.data.sources.base import spread
+from dinotrain.errors import UserError
 
 _KINDS: dict[type[Containers], tuple[str, ...]] = {
     ArrowSource: (".parquet", ".arrow", ".feather"),
@@ -23,6 +25,7 @@ _KINDS: dict[type[Containers], tuple[str, ...]] = {
     Volumes: (".nii", ".nii.gz"),
 }
 _TIFFS, _ZARR_MARKS, _FILES_JUDGED = (".tif", ".tiff", ".btf", ".tf8"), ("zarr.json", ".zarray", ".zgroup"), 16
+_SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
 
 
 def is_zarr(path: Path) -> bool:
@@ -57,12 +60,21 @@ def open_among(root: Path, names: Sequence[str], settings: SourceConfig) -> Cont
         # The datasets library leaves the results of `map` beside its files.
         if (kind or is_image(name) or is_shard(name)) and not (kind is ArrowSource and "/cache-" in f"/{name}"):
             found[kind].add(name)
-    if not found and any(_is_dicom(root / names[place]) for place in spread(len(names), _FILES_JUDGED)):
-        found[Dicoms] = {name for name in names if _is_dicom(root / name)}  # scanners write them without a suffix
-    kind = max(found, key=lambda kind: (len(found[kind]), kind is None, kind is not ArrowSource), default=None)
+    found[ArraySource] -= {name.removesuffix("_x.h5") + "_y.h5" for name in found[ArraySource]}  # their labels
+    bare = [name for name in names if not _SUFFIX.search(name) and ".zarr/" not in name]
+    if len(bare) > len(found[None]) and any(
+        _is_dicom(root / bare[place]) for place in spread(len(bare), _FILES_JUDGED)
+    ):
+        found[Dicoms] |= {name for name in bare if _is_dicom(root / name)}  # scanners write them without a suffix
+    kind = max((None, *found), key=lambda kind: (len(found[kind]), kind is None, kind is not ArrowSource))
     if kind is None:
         return None
-    source = kind(root, sorted(found.pop(kind)), settings)
+    try:
+        source = kind(root, sorted(found.pop(kind)), settings)
+    except UserError:
+        if found[None] and kind in (ArrowSource, ArraySource):  # they only say something about the images
+            return None
+        raise
     if others := sorted(name for own in found.values() for name in own):
         source.notices.append(f"{root} leaves out {len(others):,} files of other kinds, such as {others[0]}")
     return source

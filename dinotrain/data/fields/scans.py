@@ -1,5 +1,6 @@
 """DICOM frames and the slices of NIfTI volumes, as grey values from 0 to 1."""
 
+import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from dinotrain.data.sources.base import Column
 from dinotrain.errors import UserError
 
 _PLANES = {"sagittal": 0, "coronal": 1, "axial": 2}
+_DAMAGE = (EOFError, ValueError, struct.error, AttributeError, NotImplementedError)  # from a header
 
 
 def windowed(values: np.ndarray, window: Sequence[float] | None, function: str = "LINEAR") -> np.ndarray:
@@ -57,7 +59,7 @@ class Dicoms(Containers):
         from pydicom.pixels import get_decoder
 
         self._patients.append(self.names[number])
-        with suppress(InvalidDicomError, EOFError):
+        with suppress(InvalidDicomError, *_DAMAGE):
             header = self.handle(number)
             self._patients[-1] = str(header.get("PatientID") or header.get("StudyInstanceUID") or self.names[number])
             if "Rows" not in header:
@@ -70,11 +72,12 @@ class Dicoms(Containers):
         return 1  # which reading names as unreadable
 
     def read(self, number: int, item: int) -> np.ndarray:
-        from pydicom import pixels
+        from pydicom import dcmread, pixels
 
         header = self.handle(number)
         check_pixels(header.Rows, header.Columns, 1, self.settings.max_pixels)
-        values = pixels.pixel_array(self.path(number), index=item)
+        is_whole = header.file_meta.TransferSyntaxUID.is_deflated or int(header.get("NumberOfFrames") or 1) == 1
+        values = pixels.pixel_array(dcmread(self.path(number)) if is_whole else self.path(number), index=item)
         if header.PhotometricInterpretation == "PALETTE COLOR":
             return pixels.apply_color_lut(values, header)
         if values.ndim == 3:
@@ -101,7 +104,7 @@ class Dicoms(Containers):
         from pydicom.errors import InvalidDicomError
 
         def value(number: int) -> str:
-            with suppress(InvalidDicomError, EOFError):
+            with suppress(InvalidDicomError, *_DAMAGE):
                 return "" if (found := self.handle(number).get(name)) is None else str(found)
             return ""
 

@@ -137,7 +137,11 @@ class Scenes(Tiles):
         if self.settings.tiles.microns or self.settings.tiles.magnification:
             raise UserError(f"{self.path(number)} is no slide; set data.tiles.microns and .magnification to null")
         library("rasterio.env", "geo").set_gdal_config("GDAL_CACHEMAX", _CACHE_BYTES)  # by default 5% of the memory
-        return self.handle(number).width, self.handle(number).height, self.size
+        if (scene := self.handle(number)).subdatasets:
+            raise UserError(f"{self.path(number)} has several pages, which cannot be tiled; store them as bands")
+        if not number and any(kind.name == "alpha" for kind in scene.colorinterp):
+            self.notices.append(f"{self.path(0)} calls a band alpha, so that one only marks no-data, and is no channel")
+        return scene.width, scene.height, self.size
 
     def read(self, number: int, item: int) -> np.ndarray:
         (left, top, span), scene = self.corner(number, item), self.handle(number)

@@ -23,7 +23,7 @@ _WITHIN_FILE = re.compile(r"#(\d+|x\d+_y\d+)$")
 class Column(NamedTuple):
     """A value for each image."""
 
-    values: list[str]  # sorted, and each once
+    values: list[str]  # each once
     codes: np.ndarray  # positions among them; UNLABELLED where there is none
 
     @classmethod
@@ -47,6 +47,10 @@ class Column(NamedTuple):
 
 
 _AS_NUMBER = {"true": "1", "false": "0", "yes": "1", "no": "0", "na": "nan", "n/a": "nan"}
+
+
+def file_of(key: str) -> str:
+    return _WITHIN_FILE.sub("", key)
 
 
 def no_column(name: str, where: str, known: Sequence[str], kind: str = "") -> UserError:
@@ -102,8 +106,12 @@ class Source(ABC):
             return Column(self.classes, self.labels(range(len(self))))
         if name in ("file", "image"):  # a pack keeps the keys of tiles and slices, which start with their file
             keys = map(self.key, range(len(self)))
-            return Column.of(_WITHIN_FILE.sub("", key) if name == "file" else key for key in keys)
+            return Column.of(file_of(key) if name == "file" else key for key in keys)
         raise no_column(name, "the data", list(dict.fromkeys(self.column_names())))
+
+    def undescribed(self) -> np.ndarray:
+        """Which images a table has no row for, unlike those whose cells are blank."""
+        return np.zeros(len(self), bool)
 
     def groups(self) -> Column | None:
         return self.column(self.group_column) if self.group_column and self.group_column != "image" else None

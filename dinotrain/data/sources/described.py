@@ -19,18 +19,31 @@ from dinotrain.errors import UserError
 def described(source: Source, settings: SourceConfig, given: str, is_main_input: bool) -> Source:
     """Images that are only scored may have classes of their own, and lie outside the table."""
     balance = settings.balance if isinstance(settings, DataConfig) and is_main_input else None
-    table = Table(Path(settings.table).expanduser(), source) if settings.table else None
+    table = Table(Path(settings.table).expanduser(), settings.table_key, source) if settings.table else None
     if table and (table.rows == UNLABELLED).all():
         if is_main_input:
             raise UserError(f"no column of data.table={table.file} names images of {given}, such as {source.key(0)}")
         return source
     is_plain = not (table or settings.label or settings.group or balance)
+    if settings.table_key and not table:
+        raise UserError("data.table_key has no effect without data.table")
     return source if is_plain else Described(source, table, settings, balance)
+
+
+def refuse_shared_rows(train: Source, val: Source) -> None:
+    """Images of two folders often have the same names, and would get each other's labels."""
+    own, theirs = (source.table if isinstance(source, Described) else None for source in (train, val))
+    if own and theirs and own.names_files and theirs.names_files:
+        for index in np.flatnonzero(np.isin(theirs.rows, own.rows) & (theirs.rows != UNLABELLED))[:1].tolist():
+            raise UserError(
+                f"a row of {own.file} fits both {val.locate(index)} and an image to learn from; "
+                "name each file there with its folder"
+            )
 
 
 class Described(Source):
     def __init__(self, inner: Source, table: Table | None, settings: SourceConfig, balance: str | None) -> None:
-        self.inner, self._table, self.fingerprint, self.notices = inner, table, inner.fingerprint, list(inner.notices)
+        self.inner, self.table, self.fingerprint, self.notices = inner, table, inner.fingerprint, list(inner.notices)
         self.has_files, self.gaps, self.plugin_names = inner.has_files, inner.gaps, inner.plugin_names
         self.shard_starts, self.by_first_rules = inner.shard_starts, inner.by_first_rules
         self.classes, self._labels, self._strata = inner.classes, None, list[np.ndarray]()
@@ -40,6 +53,7 @@ class Described(Source):
         self.group_column = settings.group or inner.group_column
         if settings.group:
             self.column(settings.group)  # so that a wrong name shows at once
+        self.notices += [f"{table.file}: its column {table.key!r} names the images"] if table else []
         if table and (missing := np.flatnonzero(table.rows == UNLABELLED)).size:
             self.notices.append(f"{table.file} has no row for {len(missing):,} images, such as {inner.key(missing[0])}")
         if balance:
@@ -52,18 +66,29 @@ class Described(Source):
         return len(self.inner)
 
     def column_names(self) -> list[str]:
-        return [*(self._table.cells if self._table else ()), *self.inner.column_names()]
+        return [*(self.table.cells if self.table else ()), *self.inner.column_names()]
 
     def column(self, name: str) -> Column:
-        own = [one for one in self._table.cells if one.lower() == name.lower()] if self._table else []
+        own = [one for one in self.table.cells if one.lower() == name.lower()] if self.table else []
         if name == "label" and self._labels is not None:
             return Column(self.classes, self._labels)
-        if self._table and own:
-            return self._table.column(name if name in own else own[0])
+        if self.table and own:
+            return self.table.column(name if name in own else own[0])
         try:
             return self.inner.column(name)
         except UserError:
             return super().column(name)  # which names the table's columns too
+
+    def groups(self) -> Column | None:
+        """An image without a value stays with its slide or patient."""
+        if not (own := super().groups()) or not (usual := self.inner.groups()):
+            return own
+        others = np.where(usual.codes == UNLABELLED, UNLABELLED, len(own.values) + usual.codes)
+        values = [*own.values, *(f"({value})" for value in usual.values)]
+        return Column(values, np.where(own.codes == UNLABELLED, others, own.codes))
+
+    def undescribed(self) -> np.ndarray:
+        return self.table.rows == UNLABELLED if self.table else self.inner.undescribed()
 
     def stream(self, seed: int, first: int, count: int) -> np.ndarray:
         """With strata, each round takes one image from each, in a new order."""
@@ -97,7 +122,7 @@ class Described(Source):
     @cached_property
     def _numbers(self) -> dict[str, np.ndarray]:
         """Each column of the table: its numbers, or else its values' positions in sorted order."""
-        columns = {name: self.column(name) for name in (self._table.cells if self._table else ())}
+        columns = {name: self.column(name) for name in (self.table.cells if self.table else ())}
         return {name: one.codes if (numbers := one.numbers()) is None else numbers for name, one in columns.items()}
 
     def key(self, index: int) -> str:
@@ -107,7 +132,7 @@ class Described(Source):
         return self.inner.locate(index)
 
     def folders(self) -> list[Path]:
-        return [*self.inner.folders(), *([self._table.file.parent] if self._table else [])]
+        return [*self.inner.folders(), *([self.table.file.parent] if self.table else [])]
 
     def file(self, index: int) -> str | None:
         return self.inner.file(index)

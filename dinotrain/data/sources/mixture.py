@@ -95,14 +95,27 @@ class Mixture(Source):
     def column(self, name: str) -> Column:
         if name in ("label", "image"):
             return super().column(name)
-        return _joined([part.source.column(name) for part in self.parts])
+        return self._joined([part.source.column(name) for part in self.parts], apart=name == "file")
 
     def groups(self) -> Column | None:
-        return (
-            _joined([part.source.groups() or Column.none(len(part.source)) for part in self.parts])
-            if self.group_column
-            else None
-        )
+        if not self.group_column:
+            return None
+        columns = [part.source.groups() or Column.none(len(part.source)) for part in self.parts]
+        return self._joined(columns, apart=self.group_column == "file")
+
+    def undescribed(self) -> np.ndarray:
+        return np.concatenate([part.source.undescribed() for part in self.parts])
+
+    def _joined(self, columns: Sequence[Column], apart: bool) -> Column:
+        """Files of two parts may have the same name."""
+        named = [
+            [f"{part.name}/" * apart + one for one in own.values] for part, own in zip(self.parts, columns, strict=True)
+        ]
+        values = sorted({value for own in named for value in own})
+        codes = [
+            match_classes([*own, ""], values, UNLABELLED)[one.codes] for own, one in zip(named, columns, strict=True)
+        ]
+        return Column(values, np.concatenate(codes))
 
     def locate(self, index: int) -> str:
         part, place = part_of(self._starts, index)
@@ -152,12 +165,6 @@ class Mixture(Source):
         before, after = (np.array(_dealt(self._step_weights, edge * _STEPS_SHUFFLED)) for edge in (block, block + 1))
         kinds = generator(seed, Purpose.MIXTURE, 1, block).permutation(np.repeat(range(len(before)), after - before))
         return int(kinds[place]), (before + np.bincount(kinds[:place], minlength=len(before))).tolist()
-
-
-def _joined(columns: Sequence[Column]) -> Column:
-    values = sorted({value for column in columns for value in column.values})
-    codes = [match_classes([*column.values, ""], values, UNLABELLED)[column.codes] for column in columns]
-    return Column(values, np.concatenate(codes))
 
 
 def parts_of(source: Source) -> Sequence[Part]:

@@ -15,12 +15,24 @@ from dinotrain.data.shards.index import RECORD, WAS_WRONG, Index, Record, Shard,
 from dinotrain.data.shards.mirror import Mirror
 from dinotrain.data.shards.samples import FOLDER_MARK
 from dinotrain.data.shards.scan import wrapper
-from dinotrain.data.sources.base import UNLABELLED, Names, Source, folders_behind, number_classes, part_of, spread
+from dinotrain.data.sources.base import (
+    UNLABELLED,
+    Column,
+    Names,
+    Source,
+    file_of,
+    folders_behind,
+    number_classes,
+    part_of,
+    spread,
+)
 from dinotrain.errors import UserError, WarningLine
+from dinotrain.utils.files import parse_manifest
 from dinotrain.utils.storage import THREADS, Store
 
 _RECORDS_AT_ONCE, _MOST_NOTICES = 4096, 20
 _SYNSET = re.compile(r"n[0-9]{8}")
+GROUPS = "groups.json"  # in a pack: the group of each key, or of its file
 
 
 class ShardSource(Source):
@@ -75,6 +87,12 @@ class ShardSource(Source):
         with ThreadPoolExecutor(THREADS) as pool:
             stored = np.concatenate(list(pool.map(self._stored_labels, np.split(distinct, cuts))))
         return np.append(self._class_numbers, UNLABELLED)[stored][places].astype(np.int64)
+
+    def column(self, name: str) -> Column:
+        if not (self.group_column and name == "group"):
+            return super().column(name)
+        groups = parse_manifest(Path(self._store.locate(GROUPS)).read_bytes(), GROUPS, 1)["groups"]
+        return Column.of(groups.get(key) or groups.get(file_of(key), "") for key in map(self.key, range(len(self))))
 
     def locate(self, index: int) -> str:
         return f"{self._store.locate(self._names[part_of(self._starts, index)[0]])}: {self.key(index)}"

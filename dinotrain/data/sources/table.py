@@ -1,75 +1,107 @@
 """A table of metadata, and which of its rows belongs to each image."""
 
 import csv
+import functools
 import io
 import re
-from collections.abc import Callable
-from pathlib import Path, PurePosixPath
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from dinotrain.data.fields.containers import library
 from dinotrain.data.formats import MissingData
-from dinotrain.data.sources.base import UNLABELLED, Column, Source, spread
+from dinotrain.data.sources.base import LABEL_COLUMNS, UNLABELLED, Column, Source, no_column, spread
 from dinotrain.errors import UserError
 
 _KEYS_JUDGED = 200
-# What a row may call an image's file, from the most exact.
-_FORMS: tuple[Callable[[PurePosixPath], str], ...] = (
-    str,
-    lambda path: str(path.with_name(_stem(path))),
-    lambda path: path.name,
-    lambda path: _stem(path),
-    lambda path: path.name.partition(".")[0],
-    lambda path: path.parent.name,
-    lambda path: path.parts[0],
-)
+_MOST_FOLDERS = 8
+_MISSING = ("NA", "N/A", "#N/A", "NaN", "nan")
+
+
+class _Naming(NamedTuple):
+    """One way in which a table may name images."""
+
+    name: Callable[[int], str]
+    shared_by: np.ndarray | None  # a code for each image, where many have the same name
+    is_of_files: bool = True
+    only_column: str | None = None
 
 
 class Table:
-    def __init__(self, file: Path, source: Source) -> None:
-        self.file, self.cells = file, _read(file)
-        self.rows = self._join(source)  # of each image; UNLABELLED where it has none
+    def __init__(self, file: Path, key: str | None, source: Source) -> None:
+        self.file, self.cells, self.key, self.names_files = file, _read(file), key, False
+        self.rows = np.full(len(source), UNLABELLED)  # of each image
+        if key == "row" and key not in self.cells:
+            if (count := len(next(iter(self.cells.values())))) != len(source):
+                raise UserError(
+                    f"data.table_key=row needs a row for each of {len(source):,} images; {file} has {count:,}"
+                )
+            self.rows, self.names_files = np.arange(count), True
+        elif key and key not in self.cells:
+            raise no_column(key, f"data.table_key: {file}", list(self.cells))
+        else:
+            self._join(source)
 
     def column(self, name: str) -> Column:
-        own = Column.of(self.cells[name])
+        own = Column.of("" if cell in _MISSING else cell for cell in self.cells[name])
         return Column(own.values, np.append(own.codes, UNLABELLED)[self.rows].astype(np.int32))
 
-    def _join(self, source: Source) -> np.ndarray:
-        """By the column, and the form of name, that fit the most images."""
-        files, judged = source.column("file"), spread(len(source), _KEYS_JUDGED)
-        forms = [lambda index: source.key(index), *(_of_file(files, form) for form in _FORMS)]
-        cells = {name: [_as_key(cell) for cell in column] for name, column in self.cells.items()}
-        known, seen = (
-            {name: set(own) - {""} for name, own in cells.items()},
-            [list(map(form, judged)) for form in forms],
-        )
-
-        def merit(pair: tuple[int, str]) -> tuple[int, int]:
-            fitting = [key for key in seen[pair[0]] if key in known[pair[1]]]
-            return len(set(fitting)), len(fitting)
-
-        form, name = best = max(((form, name) for form in range(len(forms)) for name in cells), key=merit)
-        if not merit(best)[0]:
-            return np.full(len(source), UNLABELLED)
-        rows: dict[str, int] = {}
-        for row, key in enumerate(cells[name]):
-            first = rows.setdefault(key, row)
-            if key and any(column[first] != column[row] for column in self.cells.values()):
+    def _join(self, source: Source) -> None:
+        """By the column, and the way of naming, that fit the most images."""
+        keys = {name: list(map(_as_key, cells)) for name, cells in self.cells.items() if self.key in (None, name)}
+        rows = {name: {key: row for row, key in enumerate(own) if key} for name, own in keys.items()}
+        fits = []
+        for naming in _namings(source, list(keys)):
+            seen = list(map(naming.name, spread(len(source), _KEYS_JUDGED)))
+            for name in (name for name in keys if naming.only_column in (None, name)):
+                found = [rows[name].get(key, UNLABELLED) for key in seen]
+                fits.append(((len(set(found) - {UNLABELLED}), -found.count(UNLABELLED)), found, name, naming))
+        merit, found, name, naming = max(fits, key=lambda fit: fit[0])
+        if not merit[0]:
+            return
+        for other in (fit[2] for fit in fits if fit[0] == merit and fit[1] != found and fit[2] != name):
+            raise UserError(f"both {name!r} and {other!r} of {self.file} could name the images; give data.table_key=")
+        for row, key in enumerate(keys[name]):
+            if key and any(column[rows[name][key]] != column[row] for column in self.cells.values()):
                 raise UserError(f"{self.file} has differing rows for {key!r} in its column {name!r}; keep one")
-        if not form:
-            return np.array([rows.get(source.key(index), UNLABELLED) for index in range(len(source))])
-        return np.array([rows.get(_FORMS[form - 1](PurePosixPath(file)), UNLABELLED) for file in files.values])[
-            files.codes
-        ]
+        codes = np.arange(len(source)) if naming.shared_by is None else naming.shared_by
+        _, firsts, places = np.unique(codes, return_index=True, return_inverse=True)
+        self.rows = np.array([rows[name].get(naming.name(index), UNLABELLED) for index in firsts.tolist()])[places]
+        self.key, self.names_files = name, naming.is_of_files
 
 
-def _of_file(files: Column, form: Callable[[PurePosixPath], str]) -> Callable[[int], str]:
-    return lambda index: form(PurePosixPath(files.values[files.codes[index]]))
+def _namings(source: Source, columns: list[str]) -> Iterator[_Naming]:
+    """From the most exact."""
+    files = source.column("file")
 
+    @functools.lru_cache(2 * _KEYS_JUDGED)
+    def parts(index: int) -> list[str]:
+        file, place = files.values[files.codes[index]], source.locate(index)
+        is_local = (end := place.rfind(file)) >= 0 and ": " not in place[:end]  # and not within a shard
+        return (str(Path(place[:end] + file).absolute()) if is_local else file).split("/")
 
-def _stem(path: PurePosixPath) -> str:
-    return re.sub(r"(?<=.)\.\w+(\.gz)?$", "", path.name)
+    def ending(count: int, suffix: str, index: int) -> str:
+        return re.sub(suffix, "", "/".join(parts(index)[-count:]))
+
+    def folder(height: int, index: int) -> str:
+        return "".join(files.values[files.codes[index]].split("/")[-1 - height : -height])
+
+    def value(column: Column, index: int) -> str:
+        return column.values[code] if (code := column.codes[index]) != UNLABELLED else ""
+
+    yield _Naming(source.key, None)
+    for count in range(_MOST_FOLDERS, -1, -1):  # 0 is the whole path
+        for suffix in ("$", r"(?<=[^/])\.\w+(\.gz)?$", r"(?<=[^/])\.[^/]*$"):
+            yield _Naming(functools.partial(ending, count, suffix), files.codes)
+    for height in range(1, _MOST_FOLDERS):
+        yield _Naming(functools.partial(folder, height), files.codes, is_of_files=False)
+    for name in (name for name in columns if name not in ("file", "image") and name.lower() not in LABEL_COLUMNS):
+        with suppress(UserError):  # a column that the source has too, such as PatientID
+            own = source.column(name)
+            yield _Naming(functools.partial(value, own), own.codes, False, name)
 
 
 def _as_key(cell: str) -> str:
