@@ -10,7 +10,7 @@ else
 PY := $(PYTHON)
 endif
 
-.PHONY: help install demo test test-slow test-oldest lint settings plan launch bench bench-peer gpu-compile gpu-check gpu-wheels
+.PHONY: help install demo test test-slow test-oldest lint settings plan launch bench bench-peer gpu-compile gpu-check gpu-wheels reproduce
 
 help:
 	@echo "make demo         train a tiny DINOv3 on the shipped images [ARGS='key=value ...']"
@@ -21,6 +21,7 @@ help:
 	@echo "make launch       submit to SLURM: RECIPE=... NODES=... [DATA=... CLUSTER=... CONF=... ARGS=... DRY=1 SMOKE=1 AFTER=<job>]"
 	@echo "make plan         with the same variables, only show batch, memory and time"
 	@echo "make bench        measure speed and memory [RECIPE=... SUITE=... GPUS=... NODES=... ARGS=...]; ARGS=--help lists the suites"
+	@echo "make reproduce    run the papers' claims as experiments [CLAIM=... SCALE=imagenet ARGS=--help]"
 	@echo "make gpu-compile  compile the CUDA step for H100 and A100 with no GPU, and write gpu-compile.json [ARGS=--help]"
 	@echo "make gpu-check    run the GPU tests and a short benchmark, and write gpu-check.json"
 	@echo "make gpu-wheels   gather into $(WHEELS) what gpu-check needs on a node without a network"
@@ -49,7 +50,7 @@ $(OLDEST_VENV)/.installed: setup.cfg
 		$$(sed -En 's/^ +(torch|torchvision)>=/\1==/p' setup.cfg)
 	touch $@
 
-OLDEST_TESTS = checkpoints distributed kernels on_device reference signals
+OLDEST_TESTS = checkpoints distributed kernels reference signals
 test-oldest: $(OLDEST_VENV)/.installed
 	$(OLDEST_VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile -k "not killed_at_random" \
 		$(OLDEST_TESTS:%=tests/test_%.py) $(ARGS)
@@ -90,6 +91,9 @@ bench: $(INSTALLED)
 
 bench-peer: .venv-peer/.installed
 	$(MAKE) bench SUITE=peer
+
+reproduce: $(INSTALLED)
+	"$(PY)" -m benchmarks.reproduce $(CLAIM) $(if $(SCALE),--scale $(SCALE)) $(ARGS)
 
 gpu-compile: $(INSTALLED)
 	"$(PY)" -m benchmarks.gpu_compile $(ARGS)

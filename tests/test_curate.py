@@ -12,7 +12,7 @@ from dinotrain import UserError
 from dinotrain.cli import main
 from dinotrain.config.curation import DINOV3_LEVELS, BalanceConfig, RetrievalConfig, SearchConfig
 from dinotrain.curate import search, work
-from dinotrain.curate.balance import build_levels, level_sizes, sample
+from dinotrain.curate.balance import balance, build_levels, level_sizes, sample
 from dinotrain.curate.clusters import share_out
 from dinotrain.curate.duplicates import connected_components
 from dinotrain.curate.kmeans import assign, kmeans
@@ -280,3 +280,41 @@ def test_sets_with_the_same_names_are_told_apart_and_a_rerun_spoils_no_reader(co
     reader.key(0)
     assert main(command("out", "size=5")) == 0
     assert [reader.key(index) for index in range(len(reader))] == before
+
+
+def test_the_search_widens_until_it_has_the_recall(tmp_path):
+    points, queries = (np.random.default_rng(seed).normal(size=(count, 16)) for seed, count in ((0, 6000), (1, 600)))
+    pool, asked = (
+        Vectors(1, lambda _, one=one: as_rows(np.arange(len(one)), one), len(one)) for one in (points, queries)
+    )
+    own, exact = (
+        work.Work(tmp_path, 0, torch.device("cpu")),
+        torch.cdist(*map(torch.tensor, (queries, points))).argmin(1),
+    )
+    cells, recalls = partition(own.within("index"), pool, 64), []
+    for recall in (0.0, 0.95):
+        parts = search.search(
+            own.within(str(recall)),
+            asked,
+            cells,
+            1,
+            SearchConfig(64, 2, recall),
+            lambda found: np.stack([found.queries, found.ids[:, 0]]),
+        )
+        places, found = np.concatenate(list(work.loaded(parts)), axis=1)
+        recalls.append((exact.numpy()[places] == found).mean())
+    assert recalls[0] < 0.7 and 0.95 <= recalls[1] < 1
+
+
+def test_several_hierarchies_leave_less_to_the_seed(tmp_path):
+    rng = np.random.default_rng(0)
+    topics = np.repeat(range(6), [500, 250, 120, 60, 40, 30])
+    points = rng.normal(size=(6, 8))[topics] + 0.7 * rng.normal(size=(len(topics), 8))
+    images, spreads = Vectors(1, lambda _: as_rows(np.arange(len(points)), points), len(points)), []
+    for hierarchies in (1, 16):
+        settings = BalanceConfig([60, 12, 4], resamplings=2, hierarchies=hierarchies)
+        stages = [work.Work(tmp_path, seed, torch.device("cpu")) for seed in range(6)]
+        chosen = [balance(one.stage("balance", settings), images, settings, 200).ids for one in stages]
+        assert all(len(set(ids.tolist())) == 200 for ids in chosen)
+        spreads.append(np.std([np.bincount(topics[ids], minlength=6) for ids in chosen], axis=0).mean())
+    assert spreads[1] < 0.8 * spreads[0]

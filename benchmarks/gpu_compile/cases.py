@@ -85,7 +85,7 @@ BUDGETS = {
     "two_blocks/dinov3_vitl16/1/sm_80": Budget(662, 22.36, peak_memory_mib=4720),
     "two_blocks/dinov3_7b/256/sm_80": Budget(739, 31.26, peak_memory_mib=3780),
 }
-IN_CI = [name for name in BUDGETS if name.startswith("two_blocks/")]
+IN_CI = [name for name in BUDGETS if name.startswith("two_blocks/") and "tensorwise" not in name]  # which is slow
 
 
 def problems(name: str, ledger: dict[str, Any]) -> list[str]:

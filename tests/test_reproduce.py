@@ -1,0 +1,40 @@
+"""The experiments on the papers' claims start, score, and go on where they stopped."""
+
+import json
+import shlex
+import shutil
+
+import pytest
+
+from benchmarks.reproduce.__main__ import main
+from benchmarks.reproduce.claims import SCALES
+from dinotrain.config.compose import load_config, load_settings
+from dinotrain.config.curation import CurateSettings
+from dinotrain.config.inference import EvalSettings
+
+
+@pytest.mark.parametrize("scale", SCALES)
+def test_every_command_has_sound_settings(scale, capsys):
+    main(["--dry", f"--scale={scale}", "--seeds=1", "--data=d", "--dense=e", "--pool=p"])
+    lines = [shlex.split(line)[1:] for line in capsys.readouterr().out.splitlines()]
+    assert sum(name != "eval" for name, *_ in lines) == len(SCALES[scale].runs)
+    for name, *words in lines:
+        if name != "train":
+            load_settings(EvalSettings if name == "eval" else CurateSettings, words)
+        elif "distill.loss=features" not in words:  # its heads' width comes from the teacher's files
+            load_config(words)
+
+
+@pytest.mark.slow
+def test_a_pair_runs_for_a_few_steps_and_is_not_run_again(photos, tmp_path, capsys):
+    for split in ("train", "val"):
+        shutil.copytree(photos, tmp_path / split)
+    places = f"--data={tmp_path}", f"--work={tmp_path / 'work'}", f"--results={tmp_path / 'results'}"
+    words = ["curation", "--seeds=1", *places, "--pool=sample:test", "run.steps=3"]
+    main(words)
+    stored = json.loads((tmp_path / "results/on_curated-1.json").read_text())
+    assert f"| on_curated | {stored['figures']['balanced_knn']:.4g} |" in capsys.readouterr().out
+    assert "<svg" in (tmp_path / "results/summary.html").read_text() and "run.steps=3" in stored["commands"][0]
+    shutil.rmtree(tmp_path / "work")
+    main(words)
+    assert "dinotrain" not in capsys.readouterr().out
