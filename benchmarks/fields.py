@@ -46,7 +46,7 @@ def slide(scratch: Path) -> Rows:
         for side in (SIDE, SIDE // 4, SIDE // 16, SIDE // 32):
             form: dict[str, Any] = {"shape": (side, side, 3), "dtype": np.uint8, "tile": (TILE, TILE), "metadata": None}
             form |= {"compression": "jpeg", "photometric": "rgb", "description": "Aperio Image Library\n|MPP = 0.25"}
-            file.write(iter([tile] * (-(-side // TILE)) ** 2), **form)
+            file.write(iter([bytes(tile)] * (-(-side // TILE)) ** 2), **form)
     words = "recipe=continue_pathology", "run.needs=[]", *_SMALL, f"data.path={path}", "data.workers=2", "run.steps=20"
     yield (
         f"a worker on a slide of {SIDE:,} × {SIDE:,}",
