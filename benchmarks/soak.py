@@ -196,6 +196,9 @@ if __name__ == "__main__":
     keys = {word.partition("=")[0] for word in options.overrides}
     if "data.path" in keys and "outage" in (options.ways or []):
         parser.error("an outage is played on images of our own, so leave out data.path")
+    signal.signal(
+        signal.SIGHUP, lambda *unused: None
+    )  # under nohup the runs would inherit, and obey, its being ignored
     ways = options.ways or [way for way in WAYS if way != "outage" or "data.path" not in keys]
     with tempfile.TemporaryDirectory() as scratch:
         chosen = [*([] if "recipe" in keys else DEFAULT), *options.overrides]
