@@ -8,7 +8,7 @@ from torch import Tensor
 from torchvision.transforms import InterpolationMode, v2
 
 from dinotrain.config.schema import Config
-from dinotrain.config.views import ColourConfig
+from dinotrain.config.views import BLUR_SIGMA
 from dinotrain.data.batches import MicroBatch, draw_masks_and_noise, micro_batch_indices
 from dinotrain.data.sources.files import FileSource
 
@@ -56,9 +56,6 @@ class PlainBatches:
             v2.Normalize(self.config.data.mean, self.config.data.std),
         ]
         return v2.Compose(steps)
-
-
-BLUR_SIGMA = ColourConfig().blur_sigma
 
 
 def _pillow_blur(image: Image.Image) -> Image.Image:

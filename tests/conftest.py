@@ -1,4 +1,5 @@
 import os
+import signal
 from importlib.util import find_spec
 
 import numpy as np
@@ -13,6 +14,8 @@ from tests.slurm_cluster import obstacle, slurm_cluster
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 for name in ("DINOTRAIN_DATA", "DINOTRAIN_CONF"):
     os.environ.pop(name, None)
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:  # under nohup, which the runs would inherit and obey
+    signal.signal(signal.SIGHUP, lambda *unused: None)
 torch.set_num_threads(1)  # toy sizes gain nothing from more, and threads crawl on a busy machine
 
 

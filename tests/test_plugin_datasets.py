@@ -105,7 +105,7 @@ def test_it_serves_embed_eval_stats_pack_and_curate(train, tmp_path, photos, mon
 @pytest.mark.parametrize(
     ("more", "message"),
     [
-        (["ext.numbered.form=text"], "gave an image of the type int"),
+        (["ext.numbered.form=text"], "has an image of the type int"),
         (["ext.numbered.form=other"], "plugin.py:27: KeyError: 'other'"),
         (["data.path=ext:numbred"], "did you mean numbered"),
         (["data.path=ext:reads"], "needs a Dataset here, and reads is a Loss"),

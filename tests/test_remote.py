@@ -80,7 +80,8 @@ def test_the_cache_saves_requests_keeps_its_bound_and_heals(server, cache):
 
 
 def test_s3(server, photos, tmp_path, monkeypatch):
-    pytest.importorskip("s3fs", reason="needs the remote extra")
+    pytest.importorskip("s3fs", reason="needs the remote extra").S3FileSystem.clear_instance_cache()
+    storage._file_system.cache_clear()  # an earlier test's would have that test's endpoint
     variables = {"ENDPOINT_URL": server.url, "ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b", "DEFAULT_REGION": "here"}
     for name, value in (variables | {"EC2_METADATA_DISABLED": "true"}).items():
         monkeypatch.setenv(f"AWS_{name}", value)

@@ -60,7 +60,7 @@ def test_shard_sizes(word, size):
     ("gpu", "words", "ranks", "message"),
     [
         (H100, [], 24, "ranks in [1, 2, 4, 8, 16, 32], or batch.size=1536"),
-        (H100, [], 256, "batch.micro in [2, 4, 8]"),
+        (H100, [], 256, "or batch.micro=8"),
         (H100, ["compute.shard_size=3"], 8, "must divide the 8 ranks"),
         (None, ["compute.attention=varlen"], 1, "no CPU kernel"),
         (V100, ["compute.attention=varlen"], 1, "needs bf16"),

@@ -20,11 +20,15 @@ from tests.helpers import AT_PEAK_LR, ROOT, assert_same, losses, records, torchr
 @pytest.mark.parametrize("recipe", sorted(set(group_options("recipe")) - {"dinov3_multidistill"}))
 def test_every_recipe_trains_at_toy_size(train, refusal, recipe):
     words = ["run.steps=2", "checkpoint.snapshot_every=1"]
+    own = {
+        "highres": ["gram.crop_size=32"],
+        "distill_features": ["crops.local_count=0", "heads.patch.bottleneck=32", "heads.cls.bottleneck=32"],
+    }.get(recipe, [])
     for key in load_config([f"recipe={recipe}"]).run.needs:
         words += ["loss.koleo_group=8"] * (recipe == "dinov3_7b_highres")
-        assert f"needs {key}=" in refusal("run", *words, recipe=recipe)
+        assert f"needs {key}=" in refusal("run", *words, *own, recipe=recipe)
         words.append(f"{key}={train('earlier', *words, recipe='dinov3_7b' if 'v3' in recipe else 'dinov2_vitg14')}")
-    run = train("run", *words, recipe=recipe)
+    run = train("run", *words, *own, recipe=recipe)
     assert [step for step, _ in losses(run)] == [1, 2]
     assert yaml.safe_load((run / "config.yaml").read_text())["name"] == recipe
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from dinotrain.config.fields import MOST_SIDE, setting
 
-BLUR_RADIUS = 4  # of the published Gaussian kernel
+BLUR_SIGMA = (0.1, 2.0)
+BLUR_RADIUS, BOXES_RADIUS = 4, 6  # of the Gaussian kernel and of three boxes, at those widths
 
 
 @dataclass
@@ -42,7 +43,9 @@ class ColourConfig:
         "gaussian", "A Gaussian of 9×9 or more, or Pillow's three boxes.", choices=("gaussian", "boxes")
     )
     solarise: float = setting(0.2, "Probability of inverting the bright values of global crop 2.", least=0, most=1)
-    blur_sigma: list[float] = setting([0.1, 2.0], "Range of the blur's width in pixels.", least=0.01, most=32, length=2)
+    blur_sigma: list[float] = setting(
+        list(BLUR_SIGMA), "Range of the blur's width in pixels.", least=0.01, most=32, length=2
+    )
     stain: float = setting(0.0, "HED stain jitter: largest change of each stain's scale and offset.", least=0, most=1)
     channel_brightness: float = setting(0.0, "Largest change of each channel's own brightness.", least=0, most=1)
     channel_gamma: float = setting(1.0, "Each channel is raised to up to this power, or 1/it.", least=1, most=10)
@@ -55,7 +58,7 @@ class ColourConfig:
     def blur_radius(self) -> int:
         if self.blur_kernel == "gaussian":
             return max(BLUR_RADIUS, math.ceil(2 * self.blur_sigma[1]))
-        return 3 * max(2, math.ceil(self.blur_sigma[1]))  # of three boxes
+        return max(BOXES_RADIUS, 3 * math.ceil(self.blur_sigma[1]))
 
 
 @dataclass

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from dinotrain.config.schema import ColourConfig, Config
+from dinotrain.config.views import BLUR_SIGMA as BLUR_SIGMA
+from dinotrain.config.views import BOXES_RADIUS as BOXES_RADIUS
 from dinotrain.data.augment.field import FieldDraws
 
 

@@ -74,7 +74,7 @@ class _Opener:
         return FIRST_SUFFIXES if self.by_first_rules else SUFFIXES
 
     def open(self, path: str, key: str) -> Source:
-        source = self._undescribed(path, key)
+        source = self.undescribed(path, key)
         if isinstance(source, Mixture):  # its parts have been described
             return source
         whole = described(source, self.settings, f"{key}={path}", self.is_main_input)
@@ -87,14 +87,14 @@ class _Opener:
     def _as_at_first(self) -> "_Opener":
         return replace(self, indexing=replace(self.indexing, anew=False), by_first_rules=True)
 
-    def _undescribed(self, path: str, key: str) -> Source:
+    def undescribed(self, path: str, key: str) -> Source:
         if path.startswith(DATASET_PREFIX):
             return open_dataset(path, key, self.plugins)
         source = self._open(path, key)
         if self.by_first_rules:
             source.by_first_rules = True
         else:
-            source.open_by_first_rules = partial(self._as_at_first()._undescribed, path, key)
+            source.open_by_first_rules = partial(self._as_at_first().undescribed, path, key)
         return source
 
     def _open(self, path: str, key: str) -> Source:
@@ -167,7 +167,7 @@ class _Opener:
         def open_pool(pool: str, reading: dict[str, Any]) -> Source:
             """The selection knows its pool's rules itself."""
             own = from_dict(SourceConfig, reading | {"cache_gib": self.settings.cache_gib})
-            return replace(self, settings=own, by_first_rules=False)._undescribed(
+            return replace(self, settings=own, by_first_rules=False).undescribed(
                 pool, f"{root / selection.MANIFEST}: pool"
             )
 
