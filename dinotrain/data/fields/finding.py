@@ -89,9 +89,9 @@ def _is_dicom(path: Path) -> bool:
 
 def _kind_of_tiffs(paths: list[Path], settings: SourceConfig) -> type[Containers] | None:
     """They are cut up only if a tile size is set, and they are not tiles already."""
-    import tifffile
-
     for path in paths if settings.tiles.size else ():
+        import tifffile
+
         try:
             with tifffile.TiffFile(path) as file:
                 page = file.pages.first
