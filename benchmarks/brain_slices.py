@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from dinotrain.cli import main
-from dinotrain.data.fields.containers import library
+from dinotrain.data.sources.fields.containers import library
 
 TEMPLATES = Path("/usr/share/mricron/templates")
 _SLAB = 5  # neighbouring slices are alike, so they are held out together

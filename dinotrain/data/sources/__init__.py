@@ -16,8 +16,6 @@ from dinotrain.config.inference import InferenceSettings
 from dinotrain.config.plugins import WithPlugins
 from dinotrain.config.schema import Config
 from dinotrain.config.tools import IndexSettings
-from dinotrain.data.fields.containers import Containers
-from dinotrain.data.fields.finding import open_among, open_one, open_pattern
 from dinotrain.data.formats import FIRST_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, MissingData, files_below, is_image
 from dinotrain.data.shards.finding import COMPRESSED, Found, find_shards, is_pattern, is_shard, refuse_compressed
 from dinotrain.data.shards.index import INDEX_FOLDER, Indexing, indexed
@@ -25,6 +23,8 @@ from dinotrain.data.sources import selection
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.dataset import open_dataset
 from dinotrain.data.sources.described import described
+from dinotrain.data.sources.fields.containers import Containers
+from dinotrain.data.sources.fields.finding import open_among, open_one, open_pattern
 from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.lists import LIST_SUFFIXES, read_list
 from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES, Mixture, read_mixture

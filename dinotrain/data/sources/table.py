@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dinotrain.data.fields.containers import library
 from dinotrain.data.formats import MissingData
 from dinotrain.data.sources.base import LABEL_COLUMNS, UNLABELLED, Column, Source, no_column, spread
+from dinotrain.data.sources.fields.containers import library
 from dinotrain.errors import UserError
 
 _KEYS_JUDGED = 200

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from dinotrain.config.data import SourceConfig
-from dinotrain.data.fields.containers import Containers, library
 from dinotrain.data.formats import check_pixels
 from dinotrain.data.sources.base import Column
+from dinotrain.data.sources.fields.containers import Containers, library
 from dinotrain.errors import UserError
 
 _PLANES = {"sagittal": 0, "coronal": 1, "axial": 2}

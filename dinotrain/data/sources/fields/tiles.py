@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from dinotrain.config.data import SourceConfig, TilesConfig
-from dinotrain.data.fields.containers import Containers, library
+from dinotrain.data.sources.fields.containers import Containers, library
 from dinotrain.errors import UserError
 from dinotrain.utils.files import replacing
 from dinotrain.utils.storage import cache_folder

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from dinotrain.config.data import SourceConfig
-from dinotrain.data.fields.containers import Containers, library, lock
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reach import read_file
 from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column, part_of
+from dinotrain.data.sources.fields.containers import Containers, library, lock
 from dinotrain.errors import UserError
 from dinotrain.utils.files import replacing
 from dinotrain.utils.storage import cache_folder

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dinotrain.config.data import SourceConfig
-from dinotrain.data.fields.arrays import ArraySource
-from dinotrain.data.fields.arrow import ArrowSource
-from dinotrain.data.fields.containers import Containers
-from dinotrain.data.fields.scans import Dicoms, Volumes
-from dinotrain.data.fields.tiles import Scenes, Slides
 from dinotrain.data.formats import is_image
 from dinotrain.data.shards.finding import is_shard
 from dinotrain.data.sources.base import spread
+from dinotrain.data.sources.fields.arrays import ArraySource
+from dinotrain.data.sources.fields.arrow import ArrowSource
+from dinotrain.data.sources.fields.containers import Containers
+from dinotrain.data.sources.fields.scans import Dicoms, Volumes
+from dinotrain.data.sources.fields.tiles import Scenes, Slides
 from dinotrain.errors import UserError
 
 _KINDS: dict[type[Containers], tuple[str, ...]] = {

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from dinotrain.config.data import SourceConfig
-from dinotrain.data.fields.containers import Containers, library
 from dinotrain.data.formats import check_pixels
 from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column
+from dinotrain.data.sources.fields.containers import Containers, library
 from dinotrain.errors import UserError
 
 _AXES = {
