@@ -185,6 +185,11 @@ def test_a_model_size_replaces_the_recipes(model):
     ) == (model == "vit_demo")
 
 
+@pytest.mark.parametrize(("words", "patch"), [("seed=1", 14), ("crops.global_size=35", 7), ("crops.local_size=21", 7)])
+def test_the_demo_takes_every_crop_size_that_it_ever_took(words, patch):
+    assert settled("recipe=demo", words).model.patch_size == patch
+
+
 def test_a_small_batch_caps_the_micro_batch():
     assert load_config(["recipe=dinov3_vits16", "batch.size=4"]).batch.micro == 4
 

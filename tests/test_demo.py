@@ -26,9 +26,9 @@ def demo(tmp_path_factory):
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
-def test_the_demo_raises_knn_by_ten_points(demo, device):
+def test_the_demo_reaches_78_percent(demo, device):
     _, scores = demo(device, "float32")
-    assert scores[-1] >= max(72, scores[0] + 10)
+    assert scores[-1] >= max(78, scores[0] + 5)
 
 
 @pytest.mark.gpu

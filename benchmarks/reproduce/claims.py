@@ -106,7 +106,10 @@ class Scale(NamedTuple):
     subset: int  # images that curation and chance each choose
 
 
-_DEMO = "recipe=demo log.report=false eval.holdout=0"
+_DEMO = (  # with more patches than the demo has, for the dense probe and the local crops
+    "recipe=demo model=vit_demo model.patch_size=7 crops.local_area=[0.2,0.6] optim.patch_embed_lr=0.2 "
+    "log.report=false eval.holdout=0"
+)
 SCALES = {
     "cpu": Scale(
         _runs(

@@ -32,8 +32,8 @@ def _write(folder: Path) -> None:
     write_folder(folder / "pool", images[tail], labels[tail])
     for split, (own, own_labels) in {"val": (images[-_SCORED:], labels[-_SCORED:]), "test": test}.items():
         write_folder(folder / split, own[:_SCORED], own_labels[:_SCORED])
-        for number in range(_SEGMENTED):  # a garment's pixels have its class, and the background another
-            mask = (own[number] > 16) * (1 + own_labels[number])
-            for kind, pixels in {"images": own[number], "masks": mask.astype(np.uint8)}.items():
+        masks = np.where(own > 16, own_labels[:, None, None], 255)  # the background is not scored
+        for number in range(_SEGMENTED):
+            for kind, pixels in {"images": own[number], "masks": masks[number].astype(np.uint8)}.items():
                 (folder / f"dense-{split}" / kind).mkdir(parents=True, exist_ok=True)
                 Image.fromarray(pixels).save(folder / f"dense-{split}" / kind / f"{number}.png")

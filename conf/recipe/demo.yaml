@@ -3,15 +3,20 @@
 defaults:
   - /method: dinov3
   - _self_
-  - override /model: vit_demo
+  - override /model: vit_demo_wide
   - override /data: fashion_sample
-run: {steps: 1000}
+run: {steps: 1250}
 batch: {size: 64, micro: 64}
-model: {patch_size: 7, layer_scale: 0.1, qkv_bias: masked_key}
+model:
+  # Large patches keep the image's layout, which small ones take thousands of steps to learn.
+  patch_size: ${dinotrain.divisor:[14,7],${crops.global_size},${crops.local_size}}
+  layer_scale: 0.1
+  qkv_bias: masked_key
+optim: {patch_embed_lr: 1.0}
 heads:
   cls: {hidden: 256, bottleneck: 64, prototypes: 512}
   patch: {hidden: 256, bottleneck: 64, prototypes: 512}
-crops: {global_size: 28, local_size: 14, local_count: 2, global_area: [0.8, 1.0], local_area: [0.2, 0.6]}
+crops: {global_size: 28, local_size: 14, local_count: 2, global_area: [0.8, 1.0], local_area: [0.6, 1.0]}
 colour: {brightness: 0.7, contrast: 0.0, saturation: 0.0, hue: 0.0, grey: 0.0, blur: [0.0, 0.0, 0.0], solarise: 0.0}
 schedule:
   lr_scaling: none

@@ -54,6 +54,11 @@ Inherit = Callable[[Config, Collection[str]], dict[str, Any]]  # also takes the 
 
 ConfigStore.instance().store(name="dinotrain_schema", node=Config)
 OmegaConf.register_new_resolver("dinotrain.times", operator.mul, replace=True)  # for sizes that follow the model's
+OmegaConf.register_new_resolver(  # the first choice that divides all the sizes, or else the last
+    "dinotrain.divisor",
+    lambda choices, *sizes: next((one for one in choices if not any(size % one for size in sizes)), choices[-1]),
+    replace=True,
+)
 
 
 def load_config(

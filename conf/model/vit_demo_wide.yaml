@@ -1,0 +1,3 @@
+dim: 128
+depth: 2
+heads: 4
