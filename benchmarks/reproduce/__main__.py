@@ -80,7 +80,8 @@ def main(arguments: list[str] | None = None) -> None:
     for shared in (one for one in needed if scale.runs[one].is_shared and is_pending):
         experiments.make(shared, 0)
         experiments.measure(shared, 0)
-    with ThreadPoolExecutor(1 if options.gpus else len(os.sched_getaffinity(0))) as pool:
+    # More seeds than cores at once, or the odd one would leave a core idle.
+    with ThreadPoolExecutor(1 if options.gpus else 2 * len(os.sched_getaffinity(0))) as pool:
         for arm in arms:
             list(pool.map(experiments.measure, [arm] * len(options.seeds), options.seeds))
     print(summarise(experiments, options.seeds))

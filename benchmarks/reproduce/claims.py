@@ -43,7 +43,7 @@ CLAIMS = {
     "gram": Claim(
         "Gram anchoring repairs dense features that have decayed",
         ("long", "unanchored", "anchored"),
-        ("best_dense_miou", "dense_miou", "knn"),
+        ("best_dense_miou", "dense_miou", "cls_patch_similarity", "knn"),
     ),
     "curation": Claim(
         "Curated data beats a random subset of the same size", ("on_random", "on_curated"), ("balanced_knn",)
@@ -64,9 +64,10 @@ def scores_of(view: str, high: int, linear: str) -> dict[str, tuple[str, str]]:
     }
 
 
-def _runs(train: str, own: Mapping[str, str]) -> dict[str, Run]:
+def _runs(recipe: str, own: Mapping[str, str]) -> dict[str, Run]:
     """`own` has the words that differ by scale."""
-    dino = f"{train} {own['dino']} loss.targets=centering heads.patch_mode=none loss.koleo_weight=0"
+    train = f"{recipe} {own['budget']}"
+    dino = f"{train} {own['dino']} loss.targets=centering heads.patch_mode=none"
     stage = "train data.path={images} eval.dense={dense}"
     after_long = f"{stage} recipe=gram init.weights={{long}} {own['gram']}"
     student = f"{stage} {own['student']}"
@@ -83,7 +84,7 @@ def _runs(train: str, own: Mapping[str, str]) -> dict[str, Run]:
         "low_then_high": Run(
             f"{train} {own['high']} init.weights={{low}} init.carry=teacher {own['finish']}", ("high_knn",)
         ),
-        "teacher": Run(f"{train} {own['teacher']}", ("knn", "linear"), is_shared=True),
+        "teacher": Run(f"{recipe} {own['teacher']}", ("knn", "linear"), is_shared=True),
         "scratch": Run(student, ("knn", "linear")),
         "distilled": Run(f"{student} distill.teacher={{teacher}}", ("knn", "linear")),
         "matched": Run(
@@ -115,14 +116,18 @@ SCALES = {
         _runs(
             f"train {_DEMO} data.path={{images}}",
             {
-                "dino": "health.collapse_steps=100",
+                "budget": "run.steps=800 eval.every=400",
+                # Without KoLeo and unit prototypes, so small a model collapses even with both remedies.
+                "dino": "run.steps=300 health.collapse_steps=100 heads.cls.last_layer=unit",
                 "low": "crops.global_size=14 crops.local_size=7",
                 "high": "crops.global_size=28",
                 "finish": "run.steps=100 schedule.lr.peak=5e-4",
                 "teacher": "run.steps=4000 schedule.momentum.peak=0.98 eval.every=4000",
                 "student": f"{_DEMO} run.steps=300",
-                "long": "run.steps=5000 schedule.lr.end=null schedule.momentum.peak=0.98 schedule.momentum.end=null",
-                "gram": "run.steps=500 eval.every=100 gram.refresh_every=200 schedule.lr_scaling=none "
+                # Invites decay: global losses alone, at a high and constant learning rate.
+                "long": "init.weights={teacher} heads.patch_mode=none run.steps=600 eval.every=100 "
+                "schedule.lr.peak=6e-3 schedule.lr.end=null schedule.weight_decay.peak=0.4 schedule.momentum.end=null",
+                "gram": "run.steps=300 eval.every=100 gram.refresh_every=200 schedule.lr_scaling=none "
                 "schedule.lr.peak=1e-3 schedule.momentum.peak=0.98 schedule.temperature.peak=0.04 optim.layer_decay=1",
                 "curated": "size=1000 crop_share=1",
             },
@@ -135,7 +140,8 @@ SCALES = {
         _runs(
             "train recipe=dinov3_vitl16 data.path={images}",
             {
-                "dino": "model=vit_s",
+                "budget": "",
+                "dino": "model=vit_s loss.koleo_weight=0",
                 "low": "crops.global_size=224",
                 "high": "crops.global_size=416",
                 "finish": "run.steps=10000 schedule.lr.peak=4e-4",

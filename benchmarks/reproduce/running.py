@@ -102,6 +102,7 @@ def _of_training(run: RunFolder) -> dict[str, Any]:
     figures = {name: logged[name] for name in _LOGGED if name in logged}
     figures["tflop"] = saved.step * saved.config.batch.size * flops_per_image(saved.config, saved.frozen_teacher) / 1e12
     alarms = re.findall(r"cls head has collapsed: since step \d+ its targets are (.*?) for all", run.log.read_text())
-    if dense := [one["dense_miou"] for one in read_records(run.scores) if "dense_miou" in one]:
-        figures |= {"dense_miou": dense[-1], "best_dense_miou": max(dense)}
+    if dense := [one for one in read_records(run.scores) if "dense_miou" in one]:
+        figures |= {name: dense[-1][name] for name in ("dense_miou", "cls_patch_similarity")}
+        figures["best_dense_miou"] = max(one["dense_miou"] for one in dense)
     return figures | {"alarm": alarms[-1] if alarms else "none"}
