@@ -230,6 +230,8 @@ def test_mistakes_are_named(command, pool, train, capsys):
     }
     for word, message in cases.items():
         assert main(command("out", word)) == 2 and message in capsys.readouterr().err
+    assert main(command("out", "balance.levels=[12]", "balance.hierarchies=4")) == 2
+    assert "[12] has none" in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -3,11 +3,13 @@
 import json
 import shlex
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from benchmarks.reproduce.__main__ import main
 from benchmarks.reproduce.claims import SCALES
+from benchmarks.reproduce.running import Experiments
 from dinotrain.config.compose import load_config, load_settings
 from dinotrain.config.curation import CurateSettings
 from dinotrain.config.inference import EvalSettings
@@ -38,3 +40,17 @@ def test_a_pair_runs_for_a_few_steps_and_is_not_run_again(photos, tmp_path, caps
     shutil.rmtree(tmp_path / "work")
     main(words)
     assert "dinotrain" not in capsys.readouterr().out
+
+
+def test_figures_do_not_stand_for_another_teacher_or_other_images(tmp_path):
+    scale = SCALES["cpu"]
+    first = Experiments(scale, {}, tmp_path, tmp_path, [])
+    (tmp_path / "matched-1.json").write_text(json.dumps(first.origin("matched", 1)))
+    longer = scale.runs["teacher"]._replace(command=f"{scale.runs['teacher'].command} run.steps=8000")
+    assert first.stored("matched", 1)
+    assert not replace(first, scale=scale._replace(runs=scale.runs | {"teacher": longer})).stored("matched", 1)
+    assert not replace(first, own_data=["images=mine"]).stored("matched", 1)
+    (tmp_path / "teacher").mkdir()
+    (tmp_path / "teacher/reproduced.txt").write_text(longer.command)
+    with pytest.raises(SystemExit, match="other settings"):
+        first.make("matched", 1)

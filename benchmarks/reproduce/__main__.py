@@ -2,7 +2,7 @@
 
 examples:
   python -m benchmarks.reproduce distill
-  python -m benchmarks.reproduce masks --split val --seeds 0 --results tuning schedule.lr.peak=1e-3
+  python -m benchmarks.reproduce masks --split val --seeds 0 --work runs/tuning schedule.lr.peak=1e-3
   python -m benchmarks.reproduce --scale imagenet --gpus 8 --data imagenet --dense ade20k --pool imagenet22k
 
 Choose settings with `--split val --seeds 0`. KEY=VALUE goes to every training, and needs a --work of its own.
@@ -19,7 +19,6 @@ from benchmarks.reproduce.claims import CLAIMS, SCALES
 from benchmarks.reproduce.images import write_images
 from benchmarks.reproduce.running import Experiments
 from benchmarks.reproduce.summary import summarise
-from benchmarks.request import ROOT
 
 
 def parse(arguments: list[str] | None) -> argparse.Namespace:
@@ -32,7 +31,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         "--seeds", type=lambda text: list(map(int, text.split(","))), default=[1, 2, 3], help="like 1,2,3"
     )
     parser.add_argument("--work", type=Path, default=Path("runs/reproduce"), help="for images and run folders")
-    parser.add_argument("--results", type=Path, help="default: benchmarks/results/reproduce/<scale>-<split>")
+    parser.add_argument("--results", type=Path, help="for JSON and plots; default: <work>/<scale>-<split>/results")
     parser.add_argument("--data", type=Path, help="a folder with train/ and val/; the scale imagenet needs it")
     parser.add_argument("--dense", help="images and masks, with --data")
     parser.add_argument("--pool", help="a long-tailed pool to curate, with --data")
@@ -60,12 +59,10 @@ def main(arguments: list[str] | None = None) -> None:
         sys.executable,
         *["-m", "torch.distributed.run", f"--nproc-per-node={options.gpus}"] * bool(options.gpus),
     ]
-    results, overrides = (
-        options.results or ROOT / "benchmarks/results/reproduce" / name,
-        [word for word in options.words if "=" in word],
-    )
-    experiments = Experiments(scale, images, options.work / name, results, overrides, starter)
-    needed = list(dict.fromkeys(one for arm in arms for one in _with_needs(experiments, arm)))
+    work, overrides = options.work / name, [word for word in options.words if "=" in word]
+    own_data = [f"{role}={path}" for role, path in images.items() if options.data]
+    experiments = Experiments(scale, images, work, options.results or work / "results", overrides, starter, own_data)
+    needed = list(dict.fromkeys(one for arm in arms for one in experiments.chain(arm)))
     for role, mark in (("dense", "{dense}"), ("pool", "{pool}"), ("pool", "{random}")):
         if role not in images and any(mark in scale.runs[one].command for one in needed):
             sys.exit(f"reproduce: these claims need --{role}")
@@ -85,10 +82,6 @@ def main(arguments: list[str] | None = None) -> None:
         for arm in arms:
             list(pool.map(experiments.measure, [arm] * len(options.seeds), options.seeds))
     print(summarise(experiments, options.seeds))
-
-
-def _with_needs(experiments: Experiments, name: str) -> list[str]:
-    return [*(one for earlier in experiments.needs(name) for one in _with_needs(experiments, earlier)), name]
 
 
 if __name__ == "__main__":

@@ -32,8 +32,10 @@ def _write(folder: Path) -> None:
     write_folder(folder / "pool", images[tail], labels[tail])
     for split, (own, own_labels) in {"val": (images[-_SCORED:], labels[-_SCORED:]), "test": test}.items():
         write_folder(folder / split, own[:_SCORED], own_labels[:_SCORED])
-        masks = np.where(own > 16, own_labels[:, None, None], 255)  # the background is not scored
+        masks = np.where(own > 16, own_labels[:, None, None] + 1, 0).astype(np.uint8)  # 0 is the background
         for number in range(_SEGMENTED):
-            for kind, pixels in {"images": own[number], "masks": masks[number].astype(np.uint8)}.items():
+            for kind, whole in {"images": own, "masks": masks}.items():
+                # Halves of two garments, or the CLS feature alone would segment best.
+                pixels = np.hstack([whole[number, :, :14], whole[number + _SEGMENTED, :, 14:]])
                 (folder / f"dense-{split}" / kind).mkdir(parents=True, exist_ok=True)
                 Image.fromarray(pixels).save(folder / f"dense-{split}" / kind / f"{number}.png")

@@ -32,12 +32,22 @@ class Experiments:
     results: Path
     overrides: Sequence[str]  # for every training
     starter: Sequence[str] = (sys.executable,)
+    own_data: Sequence[str] = ()  # the user's images, which results of other images must not stand for
 
     def label(self, name: str, seed: int) -> str:
         return name if self.scale.runs[name].is_shared else f"{name}-{seed}"
 
     def needs(self, name: str) -> list[str]:
         return [one for one in re.findall(r"{(\w+)}", self.scale.runs[name].command) if one in self.scale.runs]
+
+    def chain(self, name: str) -> list[str]:
+        """The runs that this one builds on, in order, and itself."""
+        return list(dict.fromkeys([*(one for earlier in self.needs(name) for one in self.chain(earlier)), name]))
+
+    def origin(self, name: str, seed: int) -> dict[str, list[str]]:
+        """All that its figures depend on."""
+        after = [self.commands(one, seed)[0] for one in self.chain(name)[:-1]]
+        return {"data": list(self.own_data), "after": after, "commands": self.commands(name, seed)}
 
     def commands(self, name: str, seed: int) -> list[str]:
         """With the folders still as names, so that they are the same on every machine."""
@@ -50,20 +60,22 @@ class Experiments:
     def stored(self, name: str, seed: int) -> dict[str, Any] | None:
         path = self.results / f"{self.label(name, seed)}.json"
         content = json.loads(path.read_text()) if path.exists() else {}
-        return content if content.get("commands") == self.commands(name, seed) else None
+        return content if all(content.get(key) == own for key, own in self.origin(name, seed).items()) else None
 
     def measure(self, name: str, seed: int) -> None:
         if self.stored(name, seed):
             return
         folder, (_, *scoring) = self.make(name, seed), self.commands(name, seed)
         figures = _of_training(RunFolder(folder))
+        if "{low}" in self.scale.runs[name].command:  # a finish costs its start too
+            figures["tflop"] += _of_training(RunFolder(self.make("low", seed)))["tflop"]
         for score, command in zip(self.scale.runs[name].scores, scoring, strict=True):
             self._call(command, name, seed)
             figures[score] = json.loads((folder / score / "results.json").read_text())[self.scale.scores[score][1]]
         curves = [
             [one["step"], one["dense_miou"]] for one in read_records(RunFolder(folder).scores) if "dense_miou" in one
         ]
-        content = {"commands": self.commands(name, seed), "figures": figures, "dense_miou_by_step": curves}
+        content = self.origin(name, seed) | {"figures": figures, "dense_miou_by_step": curves}
         self.results.mkdir(parents=True, exist_ok=True)
         write_text(self.results / f"{self.label(name, seed)}.json", json.dumps(content | describe()) + "\n")
 
@@ -76,9 +88,12 @@ class Experiments:
             pool = open_source(self.images["pool"], "POOL")
             chosen = np.random.default_rng(seed).choice(len(pool), self.scale.subset, replace=False)
             write_selection(self.work / f"random-{seed}", self.images["pool"], pool, chosen)
-        if not (done := folder / "reproduced.txt").exists() or done.read_text() != command:
+        made_by = "\n".join([*self.own_data, *self.origin(name, seed)["after"], command])
+        if not (done := folder / "reproduced.txt").exists():
             self._call(command, name, seed)
-            write_text(done, command)
+            write_text(done, made_by)
+        elif done.read_text() != made_by:
+            raise SystemExit(f"reproduce: {folder} was made with other settings or images; choose another --work")
         return folder
 
     def words(self, command: str, name: str, seed: int) -> list[str]:
@@ -103,6 +118,6 @@ def _of_training(run: RunFolder) -> dict[str, Any]:
     figures["tflop"] = saved.step * saved.config.batch.size * flops_per_image(saved.config, saved.frozen_teacher) / 1e12
     alarms = re.findall(r"cls head has collapsed: since step \d+ its targets are (.*?) for all", run.log.read_text())
     if dense := [one for one in read_records(run.scores) if "dense_miou" in one]:
-        figures |= {name: dense[-1][name] for name in ("dense_miou", "cls_patch_similarity")}
-        figures["best_dense_miou"] = max(one["dense_miou"] for one in dense)
+        for name in ("dense_miou", "patch_locality", "cls_patch_similarity"):
+            figures |= {f"first_{name}": dense[0][name], name: dense[-1][name]}
     return figures | {"alarm": alarms[-1] if alarms else "none"}

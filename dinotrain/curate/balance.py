@@ -40,10 +40,23 @@ def level_sizes(settings: BalanceConfig, images: int) -> list[int]:
     return levels
 
 
+def check_hierarchies(settings: BalanceConfig, images: int) -> None:
+    sizes = level_sizes(settings, images)
+    if (settings.hierarchies or 1) > 1 and _built_once(sizes) == len(sizes):
+        raise UserError(
+            f"balance.hierarchies={settings.hierarchies} repeats the levels above one of at most "
+            f"{_MOST_CENTROIDS_REPEATED:,} clusters, and {sizes} has none. Add one to balance.levels, or leave it out"
+        )
+
+
+def _built_once(sizes: Sequence[int]) -> int:
+    return 1 + sum(size > _MOST_CENTROIDS_REPEATED for size in sizes[:-1])
+
+
 def balance(work: Work, images: Vectors, settings: BalanceConfig, size: int) -> Balanced:
     """Which few clusters the top levels form is luck, and decides much. So several hierarchies vote."""
     levels = build_levels(work, images, settings)
-    shared = 1 + sum(level.size > _MOST_CENTROIDS_REPEATED for level in levels[:-1])
+    shared = _built_once([level.size for level in levels])
     others = [
         build_levels(replace(work.within(f"hierarchy{number}"), seed=int(seed)), images, settings, levels[:shared])
         for number, seed in enumerate(work.rng(4).integers(2**63, size=(settings.hierarchies or HIERARCHIES) - 1))

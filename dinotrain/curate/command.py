@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dinotrain.config.curation import HIERARCHIES, RECALL, CurateSettings
-from dinotrain.curate.balance import balance, level_sizes
+from dinotrain.curate.balance import balance, check_hierarchies, level_sizes
 from dinotrain.curate.duplicates import EXCLUDED, Removed, descriptor, find_duplicates, views
 from dinotrain.curate.output import Outcome, write_outputs
 from dinotrain.curate.retrieve import retrieve
@@ -43,6 +43,8 @@ def curate(settings: CurateSettings) -> None:
             [run.open(path, key) for path in getattr(settings, key)] for key in ("seeds", "exclude", "curated")
         )
         _check_size(settings, len(pool), "")
+        if settings.size:
+            check_hierarchies(settings.balance, len(pool))
         on_main_rank(lambda: held.enter_context(claim(out, key="out")))
         settings = _with_defaults(settings, on_main_rank(lambda: _begin(out)))
         work, features = Work(out / "work", settings.seed, run.device), _embed_pool(run, pool, out / "embeddings")
