@@ -24,7 +24,7 @@ def test_every_command_has_sound_settings(scale, capsys):
         if name != "train":
             load_settings(EvalSettings if name == "eval" else CurateSettings, words)
         elif "distill.loss=features" not in words:  # its heads' width comes from the teacher's files
-            load_config(words)
+            load_config([*words, *["model.patch_size=7"] * ("gram.crop_size=28" in words)])  # else from its start
 
 
 @pytest.mark.slow
