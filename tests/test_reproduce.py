@@ -24,7 +24,8 @@ def test_every_command_has_sound_settings(scale, capsys):
         if name != "train":
             load_settings(EvalSettings if name == "eval" else CurateSettings, words)
         elif "distill.loss=features" not in words:  # its heads' width comes from the teacher's files
-            load_config([*words, *["model.patch_size=7"] * ("gram.crop_size=28" in words)])  # else from its start
+            from_start = "model.patch_size=7", "crops.global_size=28", "crops.local_size=14"
+            load_config([*words, *from_start * ("gram.crop_size=28" in words)])
 
 
 @pytest.mark.slow
