@@ -218,7 +218,7 @@ def test_a_small_batch_caps_the_micro_batch():
         ("crops.global_area=[0.9", "a list is written like"),
         ("compute.precision=fp16", "one of auto, bf16, float32"),
         ("model.heads=3", "multiple of model.heads"),
-        ("model.heads=32", "RoPE needs"),
+        ("model.dim=64 model.heads=32", "RoPE needs"),
         ("model.mask_token=false", "needs model.mask_token=true"),
         ("model.channels=1", "data.mean and data.std"),
         ("gram.weights=somewhere", "no effect until schedule.gram_weight"),
