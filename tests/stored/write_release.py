@@ -26,7 +26,8 @@ HEAD = "{hidden:8,bottleneck:4,prototypes:10}"
 TOY = (
     f"recipe=dinov3_vits16 model.dim=16 model.depth=1 model.heads=2 model.patch_size=4 heads.cls={HEAD} "
     f"heads.patch={HEAD} crops.global_size=16 crops.local_size=8 crops.local_count=2 batch.size=4 run.steps=6 "
-    "log.every=1 compute.device=cpu schedule.lr.warmup.steps=0 schedule.lr.peak=2e-3 schedule.lr_scaling=none"
+    "log.every=1 compute.device=cpu schedule.lr.warmup.steps=0 schedule.lr.peak=2e-3 schedule.lr_scaling=none "
+    "model.layer_scale=1"  # the recipe's leaves all features alike, and rounding would decide k-NN
 )
 rng = np.random.default_rng(0)
 
