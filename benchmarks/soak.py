@@ -174,7 +174,8 @@ def _signal(processes: Ranks, number: int) -> None:
 
 
 def _logged(run: RunFolder) -> int:
-    return run.metrics.read_bytes().count(b"\n")
+    """The first step reaches the log a moment before the file of metrics exists."""
+    return run.metrics.read_bytes().count(b"\n") if run.metrics.exists() else 0
 
 
 def _is_saving(run: RunFolder) -> bool:

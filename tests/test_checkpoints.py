@@ -16,7 +16,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import dinotrain
-from benchmarks.soak import WAYS, soak, stored_state
+from benchmarks.soak import WAYS, _moment, soak, stored_state
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.config.schema import CheckpointConfig, Config
@@ -192,6 +192,14 @@ def test_saved_on_two_ranks_and_resumed_on_one_two_and_four(train, words, tmp_pa
         torch.testing.assert_close(losses(run), losses(unbroken), **tolerance)
         torch.testing.assert_close(stored_state(run), stored_state(unbroken), **tolerance)
         torch.testing.assert_close(records(run / "eval.jsonl"), records(unbroken / "eval.jsonl"), **tolerance)
+
+
+def test_the_soak_waits_for_metrics_that_follow_the_first_line_of_the_log(tmp_path):
+    has_come = _moment(run := RunFolder(tmp_path), step=1, delay_s=-1)
+    run.log.write_text("step 1/150  loss 4.1391\n")
+    assert not has_come()
+    run.metrics.write_text('{"step": 1}\n')
+    assert has_come()
 
 
 @pytest.mark.slow
