@@ -34,7 +34,7 @@ def decide(ending: Ending, job: JobState, crashes: int, max_crashes: int, cause:
         return Verdict(False, f"error: {cause}", has_failed=True)
     if job.reason == "TimeLimit":
         return Verdict(True, "the time limit has passed")
-    if job.state != "RUNNING":  # a requeue would bring a cancelled job back to life
+    if not job.is_allocated:  # a requeue would bring a cancelled job back to life
         return Verdict(False, "SLURM has ended or requeued the job itself")
     if job.preempt_time[:1].isdigit():
         return Verdict(True, "the job is preempted")

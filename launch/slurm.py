@@ -12,7 +12,10 @@ from dinotrain.launch.folder import LaunchFolder
 
 PATIENT = (1, 3, 10, 20)  # seconds between tries, since a busy controller may not answer
 _FIELDS = ("State", "Reason", "PreemptTime", "RestartCnt", "NodeList", "Partition", "Dependency", "Command")
-_LIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "COMPLETING", "REQUEUED", "REQUEUE_HOLD")
+# SLURM shows a job's flag in place of its state: a preempted job is SIGNALING until all its nodes have answered.
+_WAITING = ("PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
+_ALLOCATED = ("CONFIGURING", "RUNNING", "SIGNALING", "STOPPED", "SUSPENDED", "RESIZING")
+_ENDING = ("COMPLETING", "STAGE_OUT")
 relay: Callable[[Sequence[str]], str] | None = None  # in a container, it stands for the commands
 
 
@@ -28,7 +31,16 @@ class JobState(NamedTuple):
 
     @property
     def is_live(self) -> bool:
-        return self.state in _LIVE
+        return self.state in (*_WAITING, *_ALLOCATED, *_ENDING)
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state in _WAITING
+
+    @property
+    def is_allocated(self) -> bool:
+        """It has its nodes, and SLURM has not begun to end it."""
+        return self.state in _ALLOCATED
 
 
 def ask(*command: str, pauses_s: Sequence[float] = ()) -> str:

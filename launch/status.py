@@ -56,7 +56,7 @@ def stop(path: str) -> Iterator[str]:
         for folder in (run, *(launch.smoke_run for launch in launches_of(run) if holder(launch.smoke_run.path))):
             folder.stop_request.touch()  # again and again, since a job that starts clears an old request
         for launch, job in jobs:
-            has_nothing_to_save = job.state == "PENDING" or launch.command()
+            has_nothing_to_save = job.is_waiting or launch.command()
             if has_nothing_to_save and launch.job_id and launch.job_id not in cancelled:
                 cancelled.add(launch.job_id)
                 slurm.ask("scancel", launch.job_id)
@@ -106,7 +106,7 @@ def _parts(run: RunFolder) -> list[RunFolder]:
 
 def _state(run: RunFolder, begun: list[RunFolder]) -> str:
     jobs = [job for _, job in live_jobs(run)]
-    if any(job.state != "PENDING" for job in jobs):
+    if not all(job.is_waiting for job in jobs):
         return "running"
     if not jobs and (user := _running_here(run)):
         return f"running as {user}"
@@ -133,7 +133,7 @@ def _jobs(run: RunFolder) -> Iterator[tuple[str, str]]:
         state = "is no longer in SLURM's queue"
         if job:
             waits = f" ({job.dependency if job.reason == 'Dependency' else job.reason})"
-            state = job.state + (waits if job.state == "PENDING" else f" on {job.nodes}" * bool(job.nodes))
+            state = job.state + (waits if job.is_waiting else f" on {job.nodes}" * bool(job.nodes))
         kind = ", a smoke test," * (launch.command() == SMOKE)
         yield "job", f"{launch.job_id}{kind} {state}; logs in {launch.path}"
 

@@ -10,6 +10,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from dinotrain.launch.slurm import JobState
 from tests.helpers import ROOT, status_rows, wait_until
 
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip")
@@ -109,7 +110,7 @@ class Cluster:
     def wait_for(self, job_id, state, restarts=None, seconds=240):
         def has_come():
             job = self.job(job_id)
-            assert job["JobState"] in (state, "PENDING", "RUNNING", "COMPLETING"), job
+            assert job["JobState"] == state or JobState(job["JobState"], "", "").is_live, job
             return job["JobState"] == state and restarts in (None, int(job["Restarts"])) and job
 
         return wait_until(has_come, f"job {job_id} to be {state}", seconds, pause=0.3)

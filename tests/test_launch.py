@@ -237,6 +237,33 @@ def test_when_a_job_is_requeued(ending, job, crashes, requeues):
     assert decide(ending, job, crashes, max_crashes=3).requeue == requeues
 
 
+@pytest.mark.parametrize("state", ["SIGNALING", "STOPPED", "SUSPENDED", "RESIZING", "CONFIGURING"])
+def test_a_flag_on_a_running_job_does_not_end_it(state):
+    job = RUNNING._replace(state=state)
+    assert job.is_live and not job.is_waiting
+    assert decide(Ending.TERMINATED, PREEMPTED._replace(state=state), 0, max_crashes=3).requeue
+    assert decide(Ending.TIME_LIMIT, job, 0, max_crashes=3).requeue
+    assert decide(Ending.CRASHED, job, 1, max_crashes=3).requeue
+
+
+@pytest.mark.parametrize(
+    ("states", "is_live", "is_waiting"),
+    [
+        ("PENDING REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT", True, True),
+        ("COMPLETING STAGE_OUT", True, False),
+        (
+            "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED REVOKED TIMEOUT",
+            False,
+            False,
+        ),
+    ],
+)
+def test_a_job_that_slurm_has_ended_or_requeued_is_left_alone(states, is_live, is_waiting):
+    for job in (PREEMPTED._replace(state=state) for state in states.split()):
+        assert (job.is_live, job.is_waiting) == (is_live, is_waiting)
+        assert not decide(Ending.TERMINATED, job, 0, max_crashes=3).requeue
+
+
 def test_a_new_checkpoint_resets_the_count_of_crashes(tmp_path):
     assert [LaunchFolder(tmp_path).count_crash(step) for step in (0, 0, 500, 500, 500)] == [1, 2, 1, 2, 3]
 

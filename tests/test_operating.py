@@ -95,6 +95,12 @@ def test_status_and_stop_of_a_pending_running_requeued_and_finished_job(cluster,
     rows = cluster.status(run)
     assert rows["state"] == "running" and rows["job"].startswith(f"{job} RUNNING on 127.0.1.")
     assert "of 100,000" in rows["step"] and "images/s" in rows["speed"] and "about" in rows["time left"]
+    cluster.run("scancel", "--signal=STOP", job)
+    cluster.wait_for(job, "STOPPED")
+    rows = cluster.status(run)
+    assert rows["state"] == "running" and rows["job"].startswith(f"{job} STOPPED on 127.0.1.")
+    cluster.run("scancel", "--signal=CONT", job)
+    cluster.wait_for(job, "RUNNING")
     cluster.run("scontrol", "requeuehold", job)
     cluster.wait_for(job, "PENDING", restarts=1)
     rows = cluster.status(run)
