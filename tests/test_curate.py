@@ -320,3 +320,28 @@ def test_several_hierarchies_leave_less_to_the_seed(tmp_path):
         assert all(len(set(ids.tolist())) == 200 for ids in chosen)
         spreads.append(np.std([np.bincount(topics[ids], minlength=6) for ids in chosen], axis=0).mean())
     assert spreads[1] < 0.8 * spreads[0]
+
+
+@pytest.mark.parametrize("size", [1, 70, 299, 300])
+def test_a_small_pool_s_first_levels_vote_too(tmp_path, size):
+    points, ids = np.random.default_rng(0).normal(size=(300, 4)), 3 * np.arange(300)
+    images, stage = Vectors(1, lambda _: as_rows(ids, points), 300), work.Work(tmp_path, 0, torch.device("cpu"))
+    settings = BalanceConfig([30, 4], resamplings=1, hierarchies=17)
+    balanced = balance(stage, images, settings, size)
+    assert len(balanced.ids) == len(set(balanced.ids) & set(ids)) == size
+
+    votes = [set(np.load(path)[0]) for path in tmp_path.rglob(f"sample{size}.npy")]
+    assert len(votes) == 3 and len(list(tmp_path.rglob("level2"))) == 17
+    assert set.intersection(*votes) <= set(balanced.ids) <= set.union(*votes)
+    assert size != 70 or all(10 < len(vote & set(balanced.ids)) < 60 for vote in votes)
+    whole = balance(stage, images, settings, 300)
+    assert np.array_equal(np.bincount(whole.tops, minlength=4), balanced.before)
+    assert np.array_equal(whole.tops[balanced.ids // 3], balanced.tops)
+
+
+def test_a_split_first_level_is_built_once(tmp_path):
+    points = np.random.default_rng(0).normal(size=(300, 4))
+    images = Vectors(1, lambda _: as_rows(np.arange(300), points), 300)
+    settings = BalanceConfig([30, 4], resamplings=1, split_size=100, hierarchies=17)
+    assert len(balance(work.Work(tmp_path, 0, torch.device("cpu")), images, settings, 70).ids) == 70
+    assert (len(list(tmp_path.rglob("level1"))), len(list(tmp_path.rglob("level2")))) == (1, 17)

@@ -60,7 +60,7 @@ class BalanceConfig:
         16_384, "More images, or 8 times more centroids, are first split into coarse clusters.", least=8, most=10**12
     )
     hierarchies: int | None = setting(
-        None, "The small upper levels are built so often, and their quotas averaged; null: 32.", least=1, most=1000
+        None, "So many versions of the small levels vote on the selection; null: 32.", least=1, most=1000
     )
 
 

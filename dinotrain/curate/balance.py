@@ -1,5 +1,6 @@
 """Hierarchical k-means with resampling, and balanced sampling from the top down."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
@@ -15,6 +16,7 @@ from dinotrain.errors import UserError
 
 _CENTROIDS_PER_IMAGE = 8  # how much more an upper level takes in one piece; only so does it even out across all of it
 _MOST_CENTROIDS_REPEATED = 1024  # chance matters where clusters are few, and there a level is cheap
+_HIERARCHIES_PER_FIRST_LEVEL = 8  # it costs more than all the levels above it
 
 
 class Balanced(NamedTuple):
@@ -54,15 +56,44 @@ def _built_once(sizes: Sequence[int]) -> int:
 
 
 def balance(work: Work, images: Vectors, settings: BalanceConfig, size: int) -> Balanced:
-    """Which few clusters the top levels form is luck, and decides much. So several hierarchies vote."""
-    levels = build_levels(work, images, settings)
-    shared = _built_once([level.size for level in levels])
-    others = [
-        build_levels(replace(work.within(f"hierarchy{number}"), seed=int(seed)), images, settings, levels[:shared])
-        for number, seed in enumerate(work.rng(4).integers(2**63, size=(settings.hierarchies or HIERARCHIES) - 1))
-        if shared < len(levels)
+    """Which clusters form is luck where they are few, and decides much. So several hierarchies vote."""
+    hierarchies, sizes = settings.hierarchies or HIERARCHIES, level_sizes(settings, images.count)
+    is_small = len(sizes) > 1 and sizes[0] <= _MOST_CENTROIDS_REPEATED and images.count <= settings.split_size
+    firsts = math.ceil(hierarchies / _HIERARCHIES_PER_FIRST_LEVEL) if is_small else 1
+    stages = [work, *_reseeded(work, "first", firsts - 1, work.rng(5))]
+    built = [build_levels(stage, images, settings) for stage in stages]
+    selections = [
+        sample(stage, levels, size, _other_tops(stage, images, settings, levels, len(share) - 1))
+        for stage, levels, share in zip(stages, built, np.array_split(range(hierarchies), firsts), strict=True)
     ]
-    return sample(work, levels, size, [other[shared:] for other in others])
+    return _merged(work, built[0], selections) if firsts > 1 else selections[0]
+
+
+def _reseeded(work: Work, name: str, count: int, rng: np.random.Generator) -> list[Work]:
+    seeds = rng.integers(2**63, size=count)
+    return [replace(work.within(f"{name}{number}"), seed=int(seed)) for number, seed in enumerate(seeds)]
+
+
+def _other_tops(
+    work: Work, images: Vectors, settings: BalanceConfig, levels: list[Level], count: int
+) -> list[list[Level]]:
+    shared = _built_once([level.size for level in levels])
+    stages = _reseeded(work, "hierarchy", count if shared < len(levels) else 0, work.rng(4))
+    return [build_levels(stage, images, settings, levels[:shared])[shared:] for stage in stages]
+
+
+def _merged(work: Work, levels: list[Level], selections: Sequence[Balanced]) -> Balanced:
+    """An image is taken with the share of the selections that hold it, evenly along the clusters of `levels`."""
+
+    def draw() -> np.ndarray:
+        rng, (ids, clusters) = work.rng(6), np.concatenate(list(loaded(levels[0].members)), axis=1)
+        tops = _tops(levels)[clusters]
+        order = np.lexsort((rng.random(len(ids)), clusters, tops))
+        is_taken = _rounded_mean([np.isin(ids[order], one.ids) for one in selections], rng) > 0
+        return np.stack([ids, tops])[:, np.sort(order[is_taken])]
+
+    ids, tops = work.once(f"merged{len(selections[0].ids)}", draw)
+    return selections[0]._replace(ids=ids, tops=tops)
 
 
 def build_levels(work: Work, images: Vectors, settings: BalanceConfig, lowest: Sequence[Level] = ()) -> list[Level]:
@@ -87,16 +118,21 @@ def sample(work: Work, levels: list[Level], size: int, other_tops: Sequence[Sequ
             votes.append(_handed_down(share_out(size, own[-1], rng), upper, own, rng))
         quotas = _rounded_mean(votes, rng) if other_tops else votes[0]
         ids, clusters = levels[0].draw(_handed_down(quotas, levels[1:shared], counts[:shared], rng), rng)
-        tops = np.arange(levels[-1].size)
-        for level, sizes in zip(levels[:0:-1], counts[-2::-1], strict=True):
-            tops, above = np.zeros_like(sizes), tops
-            for children, parents in loaded(level.members):
-                tops[children] = above[parents]
-        return np.stack([ids, tops[clusters]])
+        return np.stack([ids, _tops(levels)[clusters]])
 
     ids, tops = work.once(f"sample{size}", draw)
     before = work.once("before", lambda: _counts(levels[1:], levels[0].counts())[-1])
     return Balanced(ids, tops, before, [level.size for level in levels])
+
+
+def _tops(levels: Sequence[Level]) -> np.ndarray:
+    """For each cluster of the first level, the one on the last that holds it."""
+    tops = np.arange(levels[-1].size)
+    for level, below in zip(levels[:0:-1], levels[-2::-1], strict=True):
+        tops, above = np.zeros(below.size, np.int64), tops
+        for children, parents in loaded(level.members):
+            tops[children] = above[parents]
+    return tops
 
 
 def _counts(levels: Sequence[Level], below: np.ndarray) -> list[np.ndarray]:
