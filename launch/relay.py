@@ -38,7 +38,7 @@ def script_lines(launch: LaunchFolder, cluster: ClusterConfig, decide: Sequence[
         f"if [ -e {orders} ]; then source {orders}",
         # SLURM starts no step in a job that has ended.
         f"elif grep -q '|TimeLimit *|' {job}; then patiently scontrol requeue \"$SLURM_JOB_ID\"",
-        f"elif grep -q ^RUNNING {job}; then {telling}",
+        f"elif grep -Eq '^({'|'.join(slurm.ALLOCATED)})' {job}; then {telling}",
         "fi",
         "exit $status",
     ]

@@ -69,8 +69,10 @@ def main(launch: LaunchFolder) -> int:
             launch.record_job(job_id, outcome)
     if verdict.has_failed:
         _alert(launch, config, line)
-    if verdict.requeue:
-        _requeue(launch, config, job_id, job, failure if verdict.has_failed else FailureCause(""))
+    if verdict.requeue and verdict.has_failed:
+        _requeue_crashed(launch, config, job_id, job, failure)
+    elif verdict.requeue:  # even if the time limit has just ended it
+        slurm.ask("scontrol", "requeue", job_id, pauses_s=slurm.PATIENT)
     elif ending == Ending.INTERRUPTED:
         slurm.ask("scancel", job_id, pauses_s=slurm.PATIENT)  # or it would count as failed
     return 0 if ending == Ending.FINISHED else 1
@@ -100,12 +102,12 @@ def _alert(launch: LaunchFolder, config: Config, line: str) -> None:
     loggers.only_for_alerts().fail("Job failed", line)
 
 
-def _requeue(launch: LaunchFolder, config: Config, job_id: str, job: JobState, failure: FailureCause) -> None:
+def _requeue_crashed(launch: LaunchFolder, config: Config, job_id: str, job: JobState, failure: FailureCause) -> None:
     excluded = None
     try:
         excluded = plan_exclusion(launch, config.cluster, job.partition, failure.hosts) if failure.hosts else None
-    finally:
-        slurm.ask("scontrol", "requeue", job_id, pauses_s=slurm.PATIENT)
+    finally:  # `Incomplete` spares a job that was cancelled in answer to the alert
+        slurm.ask("scontrol", "requeue", "Incomplete", job_id, pauses_s=slurm.PATIENT)
     if excluded is not None:  # SLURM takes this only for a job that waits
         slurm.ask("scontrol", "update", f"JobId={job_id}", f"ExcNodeList={','.join(excluded)}", pauses_s=(1, 2))
         for host in failure.hosts:

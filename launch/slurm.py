@@ -14,7 +14,7 @@ PATIENT = (1, 3, 10, 20)  # seconds between tries, since a busy controller may n
 _FIELDS = ("State", "Reason", "PreemptTime", "RestartCnt", "NodeList", "Partition", "Dependency", "Command")
 # SLURM shows a job's flag in place of its state: a preempted job is SIGNALING until all its nodes have answered.
 _WAITING = ("PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT")
-_ALLOCATED = ("CONFIGURING", "RUNNING", "SIGNALING", "STOPPED", "SUSPENDED", "RESIZING")
+ALLOCATED = ("CONFIGURING", "RUNNING", "SIGNALING", "STOPPED", "SUSPENDED", "RESIZING")
 _ENDING = ("COMPLETING", "STAGE_OUT")
 relay: Callable[[Sequence[str]], str] | None = None  # in a container, it stands for the commands
 
@@ -31,7 +31,7 @@ class JobState(NamedTuple):
 
     @property
     def is_live(self) -> bool:
-        return self.state in (*_WAITING, *_ALLOCATED, *_ENDING)
+        return self.state in (*_WAITING, *ALLOCATED, *_ENDING)
 
     @property
     def is_waiting(self) -> bool:
@@ -40,7 +40,7 @@ class JobState(NamedTuple):
     @property
     def is_allocated(self) -> bool:
         """It has its nodes, and SLURM has not begun to end it."""
-        return self.state in _ALLOCATED
+        return self.state in ALLOCATED
 
 
 def ask(*command: str, pauses_s: Sequence[float] = ()) -> str:

@@ -57,10 +57,17 @@ def stop(path: str) -> Iterator[str]:
             folder.stop_request.touch()  # again and again, since a job that starts clears an old request
         for launch, job in jobs:
             has_nothing_to_save = job.is_waiting or launch.command()
-            if has_nothing_to_save and launch.job_id and launch.job_id not in cancelled:
+            if has_nothing_to_save and launch.job_id and (job.is_waiting or launch.job_id not in cancelled):
+                slurm.ask("scancel", launch.job_id)  # again, if it has requeued itself meanwhile
+                if launch.job_id not in cancelled:
+                    yield f"cancelled job {launch.job_id}, which was {job.state.lower()}"
                 cancelled.add(launch.job_id)
-                slurm.ask("scancel", launch.job_id)
-                yield f"cancelled job {launch.job_id}, which was {job.state.lower()}"
+        for launch, job in jobs:
+            if job.state in ("STOPPED", "SUSPENDED") and launch.job_id not in cancelled:
+                raise UserError(
+                    f"job {launch.job_id} is {job.state} in SLURM, so it cannot save now; it will save and end when it "
+                    f"is continued, or `scancel {launch.job_id}` ends it at once"
+                )
         if not has_asked and len(cancelled) < max(len(jobs), 1):
             has_asked = True
             yield "waiting for the run to finish a step or two and save"

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from dinotrain.cli import main
+from dinotrain.runs.folder import RunFolder
 from tests.helpers import ROOT, alerts, losses, saved_steps
 from tests.slurm_cluster import TWO_NODES, submitted
 
@@ -99,6 +100,8 @@ def test_status_and_stop_of_a_pending_running_requeued_and_finished_job(cluster,
     cluster.wait_for(job, "STOPPED")
     rows = cluster.status(run)
     assert rows["state"] == "running" and rows["job"].startswith(f"{job} STOPPED on 127.0.1.")
+    assert "cannot save now" in cluster.dinotrain("stop", run, check=False).stderr
+    RunFolder(run).stop_request.unlink()
     cluster.run("scancel", "--signal=CONT", job)
     cluster.wait_for(job, "RUNNING")
     cluster.run("scontrol", "requeuehold", job)

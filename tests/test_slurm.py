@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from benchmarks.soak import stored_state
@@ -13,6 +14,11 @@ from tests.helpers import AT_PEAK_LR, ROOT, assert_same, losses, saved_steps, to
 from tests.slurm_cluster import TWO_NODES, logs, obstacle, slurm_cluster, submitted
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(obstacle()), reason=obstacle() or "")]
+CANCELLED_AFTER_THE_DECISION = """\
+import sys
+from dinotrain.launch.requeue import FailureCause, _requeue_crashed
+_requeue_crashed(None, None, sys.argv[1], None, FailureCause("a crash"))
+"""
 
 
 def rank_pid(run, rank):
@@ -26,7 +32,7 @@ def rank_pid(run, rank):
         is_rank = command.startswith(os.fsencode(sys.executable)) and os.fsencode(run) in command
         if is_rank and f"SLURM_PROCID={rank}".encode() in variables:
             found.append(int(process.name))
-    return min(found)
+    return min(found, key=lambda pid: psutil.Process(pid).create_time())
 
 
 def test_time_limit_preemption_and_a_killed_rank_change_no_bit(cluster, words, tmp_path):
@@ -62,6 +68,8 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster, words, tmp_path):
     cluster.wait_for(job, "CANCELLED", restarts=0)
     assert saved_steps(run) == [len(losses(run))]
     assert "not requeuing" in logs(run)
+    cluster.run(sys.executable, "-c", CANCELLED_AFTER_THE_DECISION, job, cwd=ROOT)
+    assert cluster.job(job)["JobState"] == "CANCELLED"
 
 
 def test_a_frozen_rank_is_named_and_requeues_are_bounded(cluster, words, tmp_path):
