@@ -72,7 +72,7 @@ def process_group(world: World, device: torch.device, timeout_s: float = 900) ->
             yield
         except BaseException as error:
             # With peers still inside a collective this could block, and the error would never show.
-            if world.size == 1 or getattr(error, "is_on_all_ranks", False):
+            if world.size == 1 or is_shared(error):
                 destroy()
             raise
         destroy()
@@ -223,7 +223,7 @@ def on_all_ranks(action: Callable[[], T], group: dist.ProcessGroup | None = None
     dist.all_gather_object(outcomes, outcome, group or _student.group)
     for outcome in outcomes:
         if isinstance(outcome, Exception):
-            raise _shared(outcome, group)
+            raise mark_shared(outcome, group)
     return outcomes
 
 
@@ -266,14 +266,18 @@ def on_main_rank_patiently(
         beat()
     dist.broadcast_object_list(outcome, group=_student.group, group_src=0, device=torch.device("cpu"))
     if isinstance(outcome[0], Exception):
-        raise _shared(outcome[0])
+        raise mark_shared(outcome[0])
     return outcome[0]
 
 
-def _shared(error: Exception, group: dist.ProcessGroup | None = None) -> Exception:
+def mark_shared(error: Exception, group: dist.ProcessGroup | None = None) -> Exception:
     """Marks an error that the main threads of all ranks raise, after which their process group can be closed."""
     vars(error)["is_on_all_ranks"] = not (group or _student.group)
     return error
+
+
+def is_shared(error: BaseException) -> bool:
+    return getattr(error, "is_on_all_ranks", False)
 
 
 def barrier() -> None:

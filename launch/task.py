@@ -71,8 +71,8 @@ def run_rank(launch: LaunchFolder, requests: StopRequests | None = None, claim_p
 
 def _report_failure(launch: LaunchFolder, error: Exception) -> None:
     from dinotrain.data.formats import DataOutage, MissingData
+    from dinotrain.data.together import LoaderFailure
     from dinotrain.distributed import host_name
-    from dinotrain.train.feed import LoaderFailure
 
     with suppress(OSError):  # a full disk may be the cause
         if isinstance(error, LoaderFailure):

@@ -12,6 +12,9 @@ from dinotrain import distributed
 from dinotrain.cli import main
 from dinotrain.data import sources
 from dinotrain.distributed import World
+from dinotrain.errors import DataOutage
+from dinotrain.eval.probes.pairs import Pair
+from dinotrain.eval.views import Viewing
 from dinotrain.train.trainer import Trainer
 from tests.helpers import wait_until
 
@@ -59,7 +62,19 @@ def signal_while_compiling(raws, state):
     handle = state.student.register_forward_pre_hook(compile_twice)
 
 
+def lose_storage(*arguments):
+    raise DataOutage("the share is away")
+
+
+def hang_until_stopped(*arguments):
+    os.kill(os.getpid(), signal.SIGTERM)
+    time.sleep(600)
+
+
 FAULTS = {
+    "lose_scored": lambda raws, state: setattr(Viewing, "read", lose_storage),
+    "lose_masks": lambda raws, state: setattr(Pair, "read", lose_storage),
+    "hang_scored": lambda raws, state: setattr(Viewing, "read", hang_until_stopped),
     "compile_signal": signal_while_compiling,
     "crops": poison_local_crops,
     "teacher": poison_teacher,

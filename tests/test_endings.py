@@ -27,6 +27,7 @@ from dinotrain.utils.signals import FROM_TERMINAL, STOP_SIGNALS
 from tests import faulty_rank
 from tests.faulty_rank import with_faults
 from tests.helpers import ONE_THREAD, ROOT, losses, saved_steps, torchrun, wait_until
+from tests.shapes import draw_shapes
 from tests.test_stopping import status
 
 LONG = "run.steps=500", "checkpoint.every=500", "eval.holdout=0"
@@ -120,6 +121,15 @@ def test_all_ranks_save_when_the_worker_of_one_is_killed(words, tmp_path):
     shown = torchrun(2, "-m", "tests.faulty_rank", "kill_worker", "2", *settings, fails=True)
     (step,) = saved_steps(tmp_path / "run")
     assert 2 < step < 20 and f"try fewer workers. Step {step} is saved" in shown
+
+
+@pytest.mark.parametrize("fault", ["lose_scored", "lose_masks", "hang_scored"])
+def test_all_ranks_save_when_one_cannot_read_what_is_scored(words, tmp_path, fault):
+    scoring = "eval.every=3", "eval.holdout=0.3", f"eval.dense={draw_shapes(tmp_path / 'shapes', 21, 32)}"
+    settings = words("run", *LONG[:2], *scoring, "compute.sharding=full")
+    shown = torchrun(2, "-m", "tests.faulty_rank", fault, "2", *settings, fails=True)
+    assert saved_steps(tmp_path / "run") == [3] and len(losses(tmp_path / "run")) == 3
+    assert ("dinotrain: the share is away" in shown) == (fault != "hang_scored")
 
 
 def test_storage_that_hangs_at_the_start_times_out(words, tmp_path):

@@ -19,7 +19,8 @@ from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.described import refuse_shared_rows
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
-from dinotrain.distributed import World, all_gather, all_reduce_sum, barrier, is_main
+from dinotrain.data.together import read_together
+from dinotrain.distributed import World, all_gather, all_reduce_sum, is_main
 from dinotrain.errors import UserError
 from dinotrain.eval.inside import cls_attention
 from dinotrain.eval.knn import knn_predict
@@ -136,9 +137,8 @@ def _padded_batches(
     batches = prefetch(
         lambda start: viewing.read(source, indices[start : start + size].tolist(), size), starts, workers
     )
-    for pixels, readable, *_ in batches:
+    for pixels, readable, *_ in read_together(batches):
         yield viewing.normalise(pixels.to(device)), readable.to(device)
-        barrier()  # a sign of life for the watchdog, which unsharded weights would not give
 
 
 def build_evaluation(config: Config, data: Source) -> OnlineEvaluation:

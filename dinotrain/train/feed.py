@@ -8,21 +8,13 @@ from dinotrain.config.schema import Config
 from dinotrain.data.batches import RawBatch
 from dinotrain.data.loader import Workers, step_batches
 from dinotrain.data.sources.base import Source
-from dinotrain.distributed import host_name, on_all_ranks, world_size
+from dinotrain.distributed import world_size
 from dinotrain.errors import UserError
 from dinotrain.train.infra.runtime import Runtime
 from dinotrain.utils.signals import STOP_SIGNALS, StopRequests
 
 _SHARE_OF_TIMEOUT = 0.9  # the other ranks' watchdogs must not end the job first
 _WAIT_AFTER_SIGNAL_S = 3
-
-
-class LoaderFailure(OSError):
-    """Raised on all ranks. `hosts` are those to blame, and none if the storage has failed for most."""
-
-    def __init__(self, cause: str, hosts: list[str]) -> None:
-        super().__init__(cause)
-        self.hosts = hosts
 
 
 def impatient(workers: Workers, config: Config, requests: StopRequests) -> Workers:
@@ -58,18 +50,6 @@ class Feed:
 
     def close(self) -> None:
         self._loader.close()
-
-    def shared_error(self, comfort: str) -> Exception:
-        """Every rank calls it, once any has failed."""
-        outcomes = on_all_ranks(lambda: (host_name(), self.error))
-        errors = [(host, error) for host, error in outcomes if error]
-        for _, error in errors:
-            if isinstance(error, UserError):
-                return UserError(f"{error}{comfort}")
-        failed, hosts = {host for host, _ in errors}, {host for host, _ in outcomes}
-        cause = str(errors[0][1]) if errors else "another student's loader has failed"
-        place = f"on {errors[0][0]}, " if errors and len(hosts) > 1 else ""
-        return LoaderFailure(f"{place}{cause}{comfort}", sorted(failed) if 2 * len(failed) <= len(hosts) else [])
 
     def _fill(self, steps: int) -> None:
         try:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from dinotrain.data.batches import RawBatch
-from dinotrain.distributed import max_over_students, world_size
+from dinotrain.data.together import shared_failure
+from dinotrain.distributed import group_world_size, is_shared, max_over_students, world_size
 from dinotrain.errors import UserError
 from dinotrain.optim.schedules import StepValues, values_at
 from dinotrain.runs.events import Kind
@@ -101,17 +102,19 @@ class Trainer:
         max_over_students([0])  # the first rank to leave ends the job, so every student group must have saved
         if stop:
             return step, stop
-        raise feed.shared_error(f". Step {step} is saved; run the same command again to resume" * (step > 0))
+        raise shared_failure(feed.error, f". Step {step} is saved; run the same command again to resume" * (step > 0))
 
     def _score(self, step: int, is_saved: bool) -> signal.Signals | None:
-        """Returns the signal that cut it short. Only a lone rank can save then, since others are in a collective."""
+        """Returns the signal that cut it short."""
         self.checkpoints.saver.wait()  # scoring forks loader workers, which must not inherit a lock of the saver
-        if world_size() > 1:
+        if world_size() > group_world_size():  # the other students train on, and would not hear of a failure
             self.evaluator.score(step)
             return None
         try:
             self.evaluator.score(step, impatient(self.state.runtime.workers, self.state.config, self.data.requests))
-        except (UserError, OSError):
+        except (UserError, OSError) as error:
+            if world_size() > 1 and not is_shared(error):  # the others would not join a save
+                raise
             if not is_saved:
                 self.checkpoints.save(step, blocking=True)
             if stop := self.monitor.requested_stop():

@@ -12,6 +12,7 @@ from dinotrain.config.schema import Config
 from dinotrain.data.augment.crops import centre_view, stack_crops
 from dinotrain.data.loader import Workers, prefetch
 from dinotrain.data.sampling.order import stream_indices
+from dinotrain.data.together import read_together
 from dinotrain.distributed import World, all_reduce_sum
 from dinotrain.errors import UserError
 from dinotrain.eval.probes.dense import NOTHING, class_ious, confusion_matrix, number_values
@@ -62,9 +63,8 @@ class QuickProbe:
                 return stack_crops(views), masks
 
             rounds = -(-len(pairs) // (size * world.size))
-            for pixels, masks in prefetch(
-                read, range(world.rank * size, rounds * size * world.size, size * world.size), workers
-            ):
+            starts = range(world.rank * size, rounds * size * world.size, size * world.size)
+            for pixels, masks in read_together(prefetch(read, starts, workers)):
                 patches = network.features(viewing.normalise(pixels.to(device))).patches
                 yield F.pad(patches.double(), (0, 1), value=1), masks.to(device)
 
