@@ -272,7 +272,7 @@ def on_main_rank_patiently(
 
 def mark_shared(error: Exception, group: dist.ProcessGroup | None = None) -> Exception:
     """Marks an error that the main threads of all ranks raise, after which their process group can be closed."""
-    vars(error)["is_on_all_ranks"] = not (group or _student.group)
+    vars(error)["is_on_all_ranks"] = not group and group_world_size() == world_size()
     return error
 
 

@@ -17,7 +17,10 @@ import pytest
 
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
+from dinotrain.data import together
 from dinotrain.data.sources.files import FileSource
+from dinotrain.errors import DataOutage
+from dinotrain.eval.views import Viewing
 from dinotrain.launch.bad_nodes import find_failure_cause
 from dinotrain.launch.folder import SMOKE, Ending, LaunchFolder
 from dinotrain.launch.task import run_rank
@@ -26,7 +29,7 @@ from dinotrain.train.trainer import Trainer
 from dinotrain.utils.signals import FROM_TERMINAL, STOP_SIGNALS
 from tests import faulty_rank
 from tests.faulty_rank import with_faults
-from tests.helpers import ONE_THREAD, ROOT, losses, saved_steps, torchrun, wait_until
+from tests.helpers import ONE_THREAD, ROOT, losses, records, saved_steps, torchrun, wait_until
 from tests.shapes import draw_shapes
 from tests.test_stopping import status
 
@@ -123,13 +126,46 @@ def test_all_ranks_save_when_the_worker_of_one_is_killed(words, tmp_path):
     assert 2 < step < 20 and f"try fewer workers. Step {step} is saved" in shown
 
 
-@pytest.mark.parametrize("fault", ["lose_scored", "lose_masks", "hang_scored"])
-def test_all_ranks_save_when_one_cannot_read_what_is_scored(words, tmp_path, fault):
+@pytest.mark.parametrize(
+    ("fault", "layout"),
+    [
+        ("lose_scored", "students.one.model.depth=1"),
+        ("lose_masks", "compute.sharding=full"),
+        ("hang_scored", "compute.sharding=replicate"),
+    ],
+)
+def test_all_ranks_save_when_one_cannot_read_what_is_scored(train, words, tmp_path, fault, layout):
     scoring = "eval.every=3", "eval.holdout=0.3", f"eval.dense={draw_shapes(tmp_path / 'shapes', 21, 32)}"
-    settings = words("run", *LONG[:2], *scoring, "compute.sharding=full")
+    settings = words("run", *LONG[:2], *scoring, layout)
+    if layout.startswith("students"):
+        teacher = f"distill.teacher={train('teacher', 'run.steps=1')}"
+        settings = words("run", *LONG[:2], *scoring, layout, teacher, recipe="dinov3_distill")
     shown = torchrun(2, "-m", "tests.faulty_rank", fault, "2", *settings, fails=True)
-    assert saved_steps(tmp_path / "run") == [3] and len(losses(tmp_path / "run")) == 3
+    (run,) = (file.parent for file in (tmp_path / "run").rglob("metrics.jsonl"))
+    assert saved_steps(run) == [3] and len(losses(run)) == 3
     assert ("dinotrain: the share is away" in shown) == (fault != "hang_scored")
+
+
+def test_a_signal_cuts_scoring_short_and_the_resumed_run_scores_that_step(train, at_step_2, monkeypatch):
+    read, settings = Viewing.read, ("run.steps=4", "checkpoint.every=500", "eval.every=3", "eval.holdout=0.3")
+    at_step_2(lambda: monkeypatch.setattr(Viewing, "read", signal_and_read))
+
+    def signal_and_read(*arguments):
+        monkeypatch.setattr(Viewing, "read", read)
+        os.kill(os.getpid(), signal.SIGTERM)
+        return read(*arguments)
+
+    run = train("run", *settings, status=128 + signal.SIGTERM)
+    assert saved_steps(run) == [3] and [record["step"] for record in records(run / "eval.jsonl")] == [0]
+    assert [record["step"] for record in records(train("run", *settings) / "eval.jsonl")] == [0, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("error", "all_tried", "blamed"), [(DataOutage, True, ["a"]), (DataOutage, False, []), (OSError, False, ["a"])]
+)
+def test_a_host_is_blamed_for_an_outage_only_if_others_could_read(monkeypatch, error, all_tried, blamed):
+    monkeypatch.setattr(together, "on_all_ranks", lambda own: [("a", own()[1]), ("b", None)])
+    assert together.shared_failure(error("lost"), all_tried=all_tried).hosts == blamed
 
 
 def test_storage_that_hangs_at_the_start_times_out(words, tmp_path):

@@ -38,6 +38,7 @@ class Workers:
     count: int = 0
     pin_memory: bool = False
     while_waiting: Callable[[float], None] | None = None  # gets the seconds so far, and raises to give up
+    before_each: Callable[[], None] | None = None  # likewise raises to give up
 
 
 def usual_workers(count: int | None, world: World, on_gpu: bool) -> Workers:
@@ -112,6 +113,8 @@ def prefetch(
     processes = take_over_workers(items) if workers.count else []  # or a death might be raised within an update
     try:
         for _ in numbers:
+            if workers.before_each:
+                workers.before_each()
             if processes or workers.while_waiting:
                 item = _received(receiver.submit(next, items), processes, workers)
             else:

@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 
 from dinotrain.distributed import all_reduce_sum, group_world_size, host_name, mark_shared, on_all_ranks
-from dinotrain.errors import UserError
+from dinotrain.errors import DataOutage, UserError
 
 Batch = TypeVar("Batch")
 
@@ -20,8 +20,8 @@ class LoaderFailure(OSError):
         self.hosts = hosts
 
 
-def shared_failure(own: UserError | OSError | None, comfort: str = "") -> Exception:
-    """Every rank calls it, once any has failed."""
+def shared_failure(own: UserError | OSError | None, comfort: str = "", all_tried: bool = True) -> Exception:
+    """Every rank calls it, once any has failed. Unless all tried the storage, an outage is no host's fault."""
     outcomes = on_all_ranks(lambda: (host_name(), own))
     errors = [(host, error) for host, error in outcomes if error]
     for _, error in errors:
@@ -30,7 +30,9 @@ def shared_failure(own: UserError | OSError | None, comfort: str = "") -> Except
     failed, hosts = {host for host, _ in errors}, {host for host, _ in outcomes}
     cause = str(errors[0][1]) if errors else "another student's loader has failed"
     place = f"on {errors[0][0]}, " if errors and len(hosts) > 1 else ""
-    return LoaderFailure(f"{place}{cause}{comfort}", sorted(failed) if 2 * len(failed) <= len(hosts) else [])
+    is_outage = any(isinstance(error, DataOutage) for _, error in errors)
+    blames = 2 * len(failed) <= len(hosts) and (all_tried or not is_outage)
+    return LoaderFailure(f"{place}{cause}{comfort}", sorted(failed) if blames else [])
 
 
 def read_together(batches: Generator[Batch, None, None]) -> Iterator[Batch]:
@@ -47,7 +49,7 @@ def read_together(batches: Generator[Batch, None, None]) -> Iterator[Batch]:
                 failure = error
             # Also a sign of life for the watchdog, which unsharded weights would not give.
             if all_reduce_sum(torch.tensor([float(failure is not None)])):
-                raise mark_shared(shared_failure(failure))
+                raise mark_shared(shared_failure(failure, all_tried=False))  # some batches are only padding
             if batch is None:
                 return
             yield batch

@@ -20,7 +20,7 @@ from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.described import refuse_shared_rows
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
 from dinotrain.data.together import read_together
-from dinotrain.distributed import World, all_gather, all_reduce_sum, is_main
+from dinotrain.distributed import World, all_gather, all_reduce_sum, is_main, mark_shared
 from dinotrain.errors import UserError
 from dinotrain.eval.inside import cls_attention
 from dinotrain.eval.knn import knn_predict
@@ -56,7 +56,7 @@ class OnlineKnn:
         found = [(embed(views).float(), readable) for views, readable in batches]
         features, readable = (all_gather(torch.cat(parts)) for parts in zip(*found, strict=True))
         if not readable.any():
-            raise UserError("none of the images for k-NN could be read; check eval.train and eval.val")
+            raise mark_shared(UserError("none of the images for k-NN could be read; check eval.train and eval.val"))
         return features[readable], torch.from_numpy(images.labels).to(device)[readable[: len(images)]].long()
 
 

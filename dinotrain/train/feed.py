@@ -29,6 +29,16 @@ def impatient(workers: Workers, config: Config, requests: StopRequests) -> Worke
     return replace(workers, while_waiting=while_waiting)
 
 
+def interruptible(workers: Workers, requests: StopRequests) -> Workers:
+    """The same workers, but no batch follows a stop signal."""
+
+    def before_each() -> None:
+        if any(map(requests.has, STOP_SIGNALS)):
+            raise InterruptedError("told to stop")
+
+    return replace(workers, before_each=before_each)
+
+
 class Feed:
     """After a failure it still yields the steps that the ranks need to hear of it."""
 

@@ -14,7 +14,7 @@ from dinotrain.optim.schedules import StepValues, values_at
 from dinotrain.runs.events import Kind
 from dinotrain.train.checkpoints import Checkpoints
 from dinotrain.train.data import TrainData
-from dinotrain.train.feed import Feed, impatient
+from dinotrain.train.feed import Feed, impatient, interruptible
 from dinotrain.train.monitor import Monitor
 from dinotrain.train.monitor.evaluator import Evaluator
 from dinotrain.train.start.gram_teacher import describe_anchor
@@ -110,8 +110,9 @@ class Trainer:
         if world_size() > group_world_size():  # the other students train on, and would not hear of a failure
             self.evaluator.score(step)
             return None
-        try:
-            self.evaluator.score(step, impatient(self.state.runtime.workers, self.state.config, self.data.requests))
+        workers = impatient(self.state.runtime.workers, self.state.config, self.data.requests)
+        try:  # scoring may outlast the time that a scheduler leaves for a save
+            self.evaluator.score(step, workers if is_saved else interruptible(workers, self.data.requests))
         except (UserError, OSError) as error:
             if world_size() > 1 and not is_shared(error):  # the others would not join a save
                 raise
