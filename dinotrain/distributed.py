@@ -343,7 +343,17 @@ def local_rows(tensor: Tensor) -> range:
 def whole(tensor: Tensor) -> Tensor:
     """The unsharded tensor. Every rank must call it."""
     tensor = tensor.detach()
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if not tensor.is_cpu or (shards := tensor.device_mesh.size(-1)) == 1:
+        return tensor.full_tensor()
+    # `full_tensor` gathers "coalesced". gloo's two threads store a collective's name without a lock (torch 2.11 to
+    # 2.14), and that name is long enough to be allocated, so now and then they corrupt the heap.
+    mine = torch.zeros(-(-len(tensor) // shards), *tensor.shape[1:], dtype=tensor.dtype)
+    mine[: len(local_rows(tensor))] = local(tensor)
+    rows = mine.new_empty(shards * len(mine), *mine.shape[1:])
+    dist.all_gather(list(rows.chunk(shards)), mine, tensor.device_mesh.get_group("shard"))
+    return rows[: len(tensor)]
 
 
 @torch.no_grad()

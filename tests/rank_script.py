@@ -39,8 +39,11 @@ def run_scenario(name, photos, world, overrides):
     config = toy_config(*SCENARIOS[name], *SHARED, *overrides)
     state = TrainState(config, choose_runtime(config, world, None))
     start_in_general_position(state)
+    with torch.autograd.profiler.profile() as gathering:
+        initial = gathered(dict(state.student.named_parameters()))
     seen = {
-        "initial": gathered(dict(state.student.named_parameters())),
+        "initial": initial,
+        "gathered_by": sorted({event.name for event in gathering.function_events if event.name.startswith("c10d::")}),
         "losses": [],
         "gradients": [],
         "teacher_lag": [],

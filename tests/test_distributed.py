@@ -80,6 +80,11 @@ def test_the_sharded_teacher_follows_its_updates(pair):
     assert max(pair[0]["teacher_lag"]) < 1e-6
 
 
+@pytest.mark.parametrize("layout", ["2x2-sharded", "4x1-hybrid"])
+def test_shards_are_not_gathered_by_the_coalesced_collective_that_corrupts_the_heap_in_gloo(results, layout):
+    assert torch.load(results / f"{layout}-dinov3.pt")["gathered_by"] == ["c10d::allgather_"]
+
+
 @pytest.mark.parametrize(("layout", "share"), [("2x2-sharded", 0.5), ("2x2-replicated", 1), ("4x1-hybrid", 0.5)])
 def test_a_rank_holds_only_its_share(results, layout, share):
     assert torch.load(results / f"{layout}-dinov3.pt")["share_held"] == pytest.approx(share, abs=0.01)
