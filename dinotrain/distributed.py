@@ -341,14 +341,14 @@ def local_rows(tensor: Tensor) -> range:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """The unsharded tensor. Every rank must call it."""
+    """All rows of a tensor that is sharded by rows. Every rank must call it."""
     tensor = tensor.detach()
     if not isinstance(tensor, DTensor):
         return tensor
     if not tensor.is_cpu or (shards := tensor.device_mesh.size(-1)) == 1:
         return tensor.full_tensor()
-    # `full_tensor` gathers "coalesced". gloo's two threads store a collective's name without a lock (torch 2.11 to
-    # 2.14), and that name is long enough to be allocated, so now and then they corrupt the heap.
+    # gloo's two threads store a collective's name without a lock (seen in torch 2.11 and 2.14). A name of over 15
+    # characters lies on the heap, which they then corrupt now and then, and `full_tensor`'s is ALLGATHER_COALESCED.
     mine = torch.zeros(-(-len(tensor) // shards), *tensor.shape[1:], dtype=tensor.dtype)
     mine[: len(local_rows(tensor))] = local(tensor)
     rows = mine.new_empty(shards * len(mine), *mine.shape[1:])

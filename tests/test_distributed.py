@@ -80,9 +80,10 @@ def test_the_sharded_teacher_follows_its_updates(pair):
     assert max(pair[0]["teacher_lag"]) < 1e-6
 
 
-@pytest.mark.parametrize("layout", ["2x2-sharded", "4x1-hybrid"])
+@pytest.mark.parametrize("layout", ["2x2-sharded", "2x2-replicated", "4x1-hybrid"])
 def test_shards_are_not_gathered_by_the_coalesced_collective_that_corrupts_the_heap_in_gloo(results, layout):
-    assert torch.load(results / f"{layout}-dinov3.pt")["gathered_by"] == ["c10d::allgather_"]
+    wanted = [] if layout == "2x2-replicated" else ["c10d::allgather_"]
+    assert torch.load(results / f"{layout}-dinov3.pt")["gathered_by"] == wanted
 
 
 @pytest.mark.parametrize(("layout", "share"), [("2x2-sharded", 0.5), ("2x2-replicated", 1), ("4x1-hybrid", 0.5)])
