@@ -1,4 +1,5 @@
 import itertools
+import json
 import shutil
 from collections import Counter
 
@@ -191,6 +192,20 @@ def test_a_whole_curation_on_one_rank_and_two(command, pool, train, tmp_path):
     assert selected(tmp_path / "two") == selected(out)
 
 
+def test_a_folder_keeps_the_sampling_that_it_began_with(command, tmp_path):
+    def balanced(out, *more):
+        assert main(command(out, "balance.split_size=100", "balance.hierarchies=3", *more)) == 0
+        return selected(tmp_path / out / "balanced")
+
+    spread = balanced("out")
+    assert spread == balanced("out", "balance.sampling=spread")
+    assert spread != (random := balanced("out", "balance.sampling=random"))
+    manifest = json.loads((path := tmp_path / "out/curation.json").read_text())
+    del manifest["sampling"]
+    path.write_text(json.dumps(manifest))
+    assert balanced("out") == random and balanced("out", "balance.sampling=auto") == spread
+
+
 def test_another_seed_embeds_nothing_again(command, tmp_path):
     def embeddings():
         return {path: path.stat().st_mtime_ns for path in (tmp_path / "out").rglob("cls-*.npy")}
@@ -219,7 +234,7 @@ def test_stopped_after_any_few_writes_or_run_by_stages_it_selects_the_same(comma
     assert selected(tmp_path / "broken") == selected(tmp_path / "stages") == selected(tmp_path / "whole")
 
 
-def test_mistakes_are_named(command, pool, train, capsys):
+def test_mistakes_are_named(command, pool, train, capsys, tmp_path):
     assert main(command("out", "stage=embed")) == 0
     cases = {
         "size=66": "more than the pool's 65 images",
@@ -232,6 +247,8 @@ def test_mistakes_are_named(command, pool, train, capsys):
         assert main(command("out", word)) == 2 and message in capsys.readouterr().err
     assert main(command("out", "balance.levels=[12]", "balance.hierarchies=4")) == 2
     assert "[12] has none" in capsys.readouterr().err
+    assert main(command("new", "balance.sampling=spread")) == 2 and not (tmp_path / "new").exists()
+    assert "65 images are more than balance.split_size=24" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -314,7 +331,7 @@ def test_several_hierarchies_leave_less_to_the_seed(tmp_path):
     points = rng.normal(size=(6, 8))[topics] + 0.7 * rng.normal(size=(len(topics), 8))
     images, spreads = Vectors(1, lambda _: as_rows(np.arange(len(points)), points), len(points)), []
     for hierarchies in (1, 16):
-        settings = BalanceConfig([60, 12, 4], resamplings=2, hierarchies=hierarchies)
+        settings = BalanceConfig([60, 12, 4], resamplings=2, hierarchies=hierarchies, sampling="random")
         stages = [work.Work(tmp_path, seed, torch.device("cpu")) for seed in range(6)]
         chosen = [balance(one.stage("balance", settings), images, settings, 200).ids for one in stages]
         assert all(len(set(ids.tolist())) == 200 for ids in chosen)
@@ -326,7 +343,7 @@ def test_several_hierarchies_leave_less_to_the_seed(tmp_path):
 def test_a_small_pool_s_first_levels_vote_too(tmp_path, size):
     points, ids = np.random.default_rng(0).normal(size=(300, 4)), 3 * np.arange(300)
     images, stage = Vectors(1, lambda _: as_rows(ids, points), 300), work.Work(tmp_path, 0, torch.device("cpu"))
-    settings = BalanceConfig([30, 4], resamplings=1, hierarchies=17)
+    settings = BalanceConfig([30, 4], resamplings=1, hierarchies=17, sampling="random")
     balanced = balance(stage, images, settings, size)
     assert len(balanced.ids) == len(set(balanced.ids) & set(ids)) == size
 
@@ -337,6 +354,21 @@ def test_a_small_pool_s_first_levels_vote_too(tmp_path, size):
     whole = balance(stage, images, settings, 300)
     assert np.array_equal(np.bincount(whole.tops, minlength=4), balanced.before)
     assert np.array_equal(whole.tops[balanced.ids // 3], balanced.tops)
+
+
+@pytest.mark.parametrize(("levels", "size"), [([30, 4], 1), ([30, 4], 70), ([30, 8, 3], 299), ([5], 70)])
+def test_a_spread_selection_names_its_images_and_their_clusters(folder, levels, size):
+    points, labels = blobs([150, 100, 50])
+    ids = np.random.default_rng(0).permutation(3 * np.arange(300))
+    images = Vectors(2, lambda part: as_rows(ids, points)[part::2], 300)
+    settings = BalanceConfig(levels, resamplings=1, hierarchies=9 if len(levels) > 1 else None)
+    balanced, whole = (balance(folder, images, settings, one) for one in (size, 300))
+    assert len(balanced.ids) == len(set(balanced.ids) & set(ids)) == size
+    assert np.array_equal(np.bincount(whole.tops, minlength=levels[-1]), balanced.before)
+    assert np.array_equal(whole.tops[balanced.ids // 3], balanced.tops)
+    assert len(set(zip(whole.tops[ids // 3], labels, strict=True))) == levels[-1]  # no cluster spans two blobs
+    if size == 70:
+        assert np.bincount(labels[np.isin(ids, balanced.ids)]).min() >= 17
 
 
 def test_a_split_first_level_is_built_once(tmp_path):

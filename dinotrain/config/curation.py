@@ -62,6 +62,11 @@ class BalanceConfig:
     hierarchies: int | None = setting(
         None, "So many versions of the small levels vote on the selection; null: 32.", least=1, most=1000
     )
+    sampling: str | None = setting(
+        None,
+        "`spread` takes images far apart; `random` fills the paper's quotas; `auto` or null: `spread` unless split.",
+        choices=("auto", "spread", "random"),
+    )
 
 
 @dataclass

@@ -7,9 +7,11 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from dinotrain.config.curation import DINOV3_LEVELS, HIERARCHIES, BalanceConfig
 from dinotrain.curate.clusters import Level, cluster, share_out
+from dinotrain.curate.spread import spread
 from dinotrain.curate.vectors import Vectors
 from dinotrain.curate.work import Work, loaded
 from dinotrain.errors import UserError
@@ -51,21 +53,35 @@ def check_hierarchies(settings: BalanceConfig, images: int) -> None:
         )
 
 
+def check_sampling(settings: BalanceConfig, images: int) -> None:
+    if settings.sampling == "spread" and images > settings.split_size:
+        raise UserError(
+            f"balance.sampling=spread holds the pool in one piece, and its {images:,} images are more than "
+            f"balance.split_size={settings.split_size}. Raise that, or use balance.sampling=random"
+        )
+
+
 def _built_once(sizes: Sequence[int]) -> int:
     return 1 + sum(size > _MOST_CENTROIDS_REPEATED for size in sizes[:-1])
 
 
 def balance(work: Work, images: Vectors, settings: BalanceConfig, size: int) -> Balanced:
     """Which clusters form is luck where they are few, and decides much. So several hierarchies vote."""
+    check_sampling(settings, images.count)
     hierarchies, sizes = settings.hierarchies or HIERARCHIES, level_sizes(settings, images.count)
-    is_small = len(sizes) > 1 and sizes[0] <= _MOST_CENTROIDS_REPEATED and images.count <= settings.split_size
+    is_whole = images.count <= settings.split_size
+    is_small = is_whole and len(sizes) > 1 and sizes[0] <= _MOST_CENTROIDS_REPEATED
     firsts = math.ceil(hierarchies / _HIERARCHIES_PER_FIRST_LEVEL) if is_small else 1
     stages = [work, *_reseeded(work, "first", firsts - 1, work.rng(5))]
     built = [build_levels(stage, images, settings) for stage in stages]
-    selections = [
-        sample(stage, levels, size, _other_tops(stage, images, settings, levels, len(share) - 1))
+    others = [
+        _other_tops(stage, images, settings, levels, len(share) - 1)
         for stage, levels, share in zip(stages, built, np.array_split(range(hierarchies), firsts), strict=True)
     ]
+    if is_whole and settings.sampling != "random":
+        rest = [levels[: -len(upper)] + upper for levels, own in zip(built, others, strict=True) for upper in own]
+        return _spread_out(work, images, built + rest, size)
+    selections = [sample(stage, levels, size, own) for stage, levels, own in zip(stages, built, others, strict=True)]
     return _merged(work, built[0], selections) if firsts > 1 else selections[0]
 
 
@@ -80,6 +96,23 @@ def _other_tops(
     shared = _built_once([level.size for level in levels])
     stages = _reseeded(work, "hierarchy", count if shared < len(levels) else 0, work.rng(4))
     return [build_levels(stage, images, settings, levels[:shared])[shared:] for stage in stages]
+
+
+def _spread_out(work: Work, images: Vectors, hierarchies: Sequence[list[Level]], size: int) -> Balanced:
+    """The first hierarchy's clusters are the ones reported."""
+
+    def tops_by_id(levels: list[Level]) -> np.ndarray:
+        ids, clusters = np.concatenate(list(loaded(levels[0].members)), axis=1)
+        return _tops(levels)[clusters[ids.argsort()]]
+
+    def draw() -> np.ndarray:
+        rows, tops = np.concatenate(list(images)), np.stack([tops_by_id(levels) for levels in hierarchies])
+        order = rows["id"].argsort()
+        points = torch.from_numpy(rows["vector"][order]).to(work.device)
+        taken = spread(points, torch.from_numpy(tops).to(work.device), size, work.rng(7))
+        return np.stack([rows["id"][order[taken]], tops[0, taken]])
+
+    return _described(work, hierarchies[0], work.once(f"spread{size}", draw))
 
 
 def _merged(work: Work, levels: list[Level], selections: Sequence[Balanced]) -> Balanced:
@@ -120,7 +153,11 @@ def sample(work: Work, levels: list[Level], size: int, other_tops: Sequence[Sequ
         ids, clusters = levels[0].draw(_handed_down(quotas, levels[1:shared], counts[:shared], rng), rng)
         return np.stack([ids, _tops(levels)[clusters]])
 
-    ids, tops = work.once(f"sample{size}", draw)
+    return _described(work, levels, work.once(f"sample{size}", draw))
+
+
+def _described(work: Work, levels: list[Level], drawn: np.ndarray) -> Balanced:
+    ids, tops = drawn
     before = work.once("before", lambda: _counts(levels[1:], levels[0].counts())[-1])
     return Balanced(ids, tops, before, [level.size for level in levels])
 

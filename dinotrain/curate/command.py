@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dinotrain.config.curation import HIERARCHIES, RECALL, CurateSettings
-from dinotrain.curate.balance import balance, check_hierarchies, level_sizes
+from dinotrain.curate.balance import balance, check_hierarchies, check_sampling, level_sizes
 from dinotrain.curate.duplicates import EXCLUDED, Removed, descriptor, find_duplicates, views
 from dinotrain.curate.output import Outcome, write_outputs
 from dinotrain.curate.retrieve import retrieve
@@ -45,6 +45,7 @@ def curate(settings: CurateSettings) -> None:
         _check_size(settings, len(pool), "")
         if settings.size:
             check_hierarchies(settings.balance, len(pool))
+            check_sampling(settings.balance, len(pool))
         on_main_rank(lambda: held.enter_context(claim(out, key="out")))
         settings = _with_defaults(settings, on_main_rank(lambda: _begin(out)))
         work, features = Work(out / "work", settings.seed, run.device), _embed_pool(run, pool, out / "embeddings")
@@ -99,15 +100,19 @@ def _check(settings: CurateSettings, out: Path) -> None:
 def _begin(out: Path) -> dict[str, Any]:
     """Returns the defaults that the folder began with, so that the same command always selects the same images."""
     if not (out / MANIFEST).exists():
-        write_manifest(out / MANIFEST, FORMAT, {"hierarchies": HIERARCHIES, "recall": RECALL})
-    return {"hierarchies": 1, "recall": 0.0} | read_manifest(out / MANIFEST, FORMAT)
+        write_manifest(out / MANIFEST, FORMAT, {"hierarchies": HIERARCHIES, "sampling": "auto", "recall": RECALL})
+    return {"hierarchies": 1, "sampling": "random", "recall": 0.0} | read_manifest(out / MANIFEST, FORMAT)
 
 
 def _with_defaults(settings: CurateSettings, defaults: dict[str, Any]) -> CurateSettings:
     balance, search = settings.balance, settings.search
     return replace(
         settings,
-        balance=replace(balance, hierarchies=balance.hierarchies or defaults["hierarchies"]),
+        balance=replace(
+            balance,
+            hierarchies=balance.hierarchies or defaults["hierarchies"],
+            sampling=balance.sampling or defaults["sampling"],
+        ),
         search=replace(search, recall=defaults["recall"] if search.recall is None else search.recall),
     )
 

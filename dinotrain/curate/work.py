@@ -22,7 +22,8 @@ from dinotrain.eval.embed import save_array
 from dinotrain.utils.files import remove_folder
 from dinotrain.utils.processes import progress
 
-_AS_AT_FIRST = r", (hierarchies=1|recall=0\.0)(?=\))"  # the first release's behaviour, whose folders keep their names
+# The first release's behaviour, whose folders keep their names.
+_AS_AT_FIRST = r", (hierarchies=1|sampling='random'|recall=0\.0)(?=[,)])"
 
 
 @dataclass(frozen=True)
