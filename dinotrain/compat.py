@@ -27,7 +27,8 @@ _MODULES = _table("""
     data.course:data.sampling.progress  data.order:data.sampling.order  data.randomness:data.sampling.randomness
     data.sizes:data.sampling.sizes  data.shards.scan:data.shards.scan+data.shards.samples
     data.shards.storage:utils.storage  eval.monitor:eval.online  objectives.signs:objectives.diagnostics
-    objectives.terms:objectives.losses  optim.ema:optim.ema  optim.groups:optim.groups  optim.schedules:optim.schedules
+    objectives.terms:objectives.losses+retired  optim.ema:optim.ema  optim.groups:optim.groups
+    optim.schedules:optim.schedules  runs.index:runs.index+retired
     runs.files:utils.files  train.anchor:train.start.gram_teacher  train.compute:train.infra.runtime+devices
     train.health:train.monitor.health  train.learner:train.state  train.loop:train.trainer
     train.out_of_memory:train.infra.out_of_memory  train.pace:train.monitor.throughput

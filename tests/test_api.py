@@ -183,6 +183,19 @@ def test_the_released_names_of_modules_still_lead_to_what_they_named():
     assert Learner is TrainState
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_the_released_reader_and_writer_of_checkpoints_still_work(tmp_path):
+    from torch.distributed.checkpoint import load, save
+
+    from dinotrain.runs.index import Reader, Writer, data_files, read_index
+
+    saved, loaded = {"weight": torch.randn(5, 3)}, {"weight": torch.zeros(5, 3)}
+    save(saved, storage_writer=Writer(tmp_path), no_dist=True)
+    load(loaded, storage_reader=Reader(tmp_path, index := read_index(tmp_path)), no_dist=True)
+    assert torch.equal(loaded["weight"], saved["weight"])
+    assert data_files(index) == {path.name for path in tmp_path.glob("*.distcp")}
+
+
 def test_a_backbone_takes_the_released_keyword(train):
     backbone, images, some = dinotrain.load_backbone(train("run")), torch.randn(2, 3, 16, 16), torch.tensor([1, 17])
     assert_same(backbone(images, picks=some).patches, backbone(images, patch_indices=some).patches)
