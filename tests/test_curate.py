@@ -197,13 +197,26 @@ def test_a_folder_keeps_the_sampling_that_it_began_with(command, tmp_path):
         assert main(command(out, "balance.split_size=100", "balance.hierarchies=3", *more)) == 0
         return selected(tmp_path / out / "balanced")
 
-    spread = balanced("out")
+    spread, stages = balanced("out"), set(tmp_path.glob("out/work/*"))
     assert spread == balanced("out", "balance.sampling=spread")
     assert spread != (random := balanced("out", "balance.sampling=random"))
     manifest = json.loads((path := tmp_path / "out/curation.json").read_text())
     del manifest["sampling"]
     path.write_text(json.dumps(manifest))
     assert balanced("out") == random and balanced("out", "balance.sampling=auto") == spread
+    assert set(tmp_path.glob("out/work/*")) == stages
+
+
+def test_settings_of_a_stage_that_does_not_run_are_named(model, pool, tmp_path, capsys):  # noqa: F811
+    words = ["curate", f"model={model}", f"data.path={pool / 'pool'}", "image_size=32", f"out={tmp_path / 'out'}"]
+    for key, value in {"balance.sampling": "spread", "balance.hierarchies": 2}.items():
+        assert main([*words, f"{key}={value}"]) == 2
+        assert f"{key} has no effect without size=" in capsys.readouterr().err
+    words += ["stage=embed", "balance.levels=[4]", "retrieval.limit=3"]
+    assert main(words) == 0
+    said = capsys.readouterr().out
+    assert "balance.levels has no effect without size=" in said and "limit has no effect without seeds=" in said
+    assert main([*words, "size=3", f"seeds={pool / 'seeds'}"]) == 0 and "no effect" not in capsys.readouterr().out
 
 
 def test_another_seed_embeds_nothing_again(command, tmp_path):

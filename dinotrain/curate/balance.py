@@ -57,7 +57,8 @@ def check_sampling(settings: BalanceConfig, images: int) -> None:
     if settings.sampling == "spread" and images > settings.split_size:
         raise UserError(
             f"balance.sampling=spread holds the pool in one piece, and its {images:,} images are more than "
-            f"balance.split_size={settings.split_size}. Raise that, or use balance.sampling=random"
+            f"balance.split_size={settings.split_size}. Use balance.sampling=random, or raise that limit; "
+            "the time then grows with size times the pool"
         )
 
 

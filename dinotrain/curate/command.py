@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from dinotrain.config.curation import HIERARCHIES, RECALL, CurateSettings
+from dinotrain.config.fields import leaves
 from dinotrain.curate.balance import balance, check_hierarchies, check_sampling, level_sizes
 from dinotrain.curate.duplicates import EXCLUDED, Removed, descriptor, find_duplicates, views
 from dinotrain.curate.output import Outcome, write_outputs
@@ -32,12 +33,16 @@ from dinotrain.weights.backbone import choosing_by, resolve_on_main_rank
 FORMAT = 1
 MANIFEST = "curation.json"
 _COPY_SIDE, _IMAGES_PER_SHARD = 128, 8192
+_STAGE_NEEDS = {"balance": ("size",), "balance.split_size": ("size", "seeds"), "retrieval": ("seeds",)}
 
 
 def curate(settings: CurateSettings) -> None:
     out, stage = Path(settings.out).expanduser(), settings.stage
     _check(settings, out)
+    idle = _idle(settings)
     with inference(settings) as run, ExitStack() as held:
+        for message in idle:
+            say(f"warning: {message}")
         pool = as_embedded(run.open(settings.data.path, "data.path"), out / "embeddings")
         seeds, excluded, _ = (
             [run.open(path, key) for path in getattr(settings, key)] for key in ("seeds", "exclude", "curated")
@@ -73,7 +78,7 @@ def curate(settings: CurateSettings) -> None:
                 )
             )
         if settings.size and stage != "retrieve":
-            own = work.stage("balance", inputs, settings.balance)
+            own = work.stage("balance", inputs, replace(settings.balance, sampling=None))  # both ways share clusters
             outcome.balanced = balance(own, clean, settings.balance, settings.size)
             say(f"balanced {settings.size:,} images over levels of {outcome.balanced.levels} clusters")
         if stage == "all":
@@ -95,6 +100,18 @@ def _check(settings: CurateSettings, out: Path) -> None:
     for stage, key in (("retrieve", "seeds"), ("balance", "size")):
         if settings.stage == stage and not getattr(settings, key):
             raise UserError(f"stage={stage} needs {key}=")
+
+
+def _idle(settings: CurateSettings) -> list[str]:
+    """Warnings of settings for a stage that does not run. Release 0.1 took its own in silence, so they still pass."""
+    usual, messages = {key: value for key, value, _ in leaves(CurateSettings())}, []
+    for key in (key for key, value, _ in leaves(settings) if value != usual[key]):
+        needs = _STAGE_NEEDS.get(key) or _STAGE_NEEDS.get(key.partition(".")[0], ())
+        if needs and not any(getattr(settings, one) for one in needs):
+            messages.append(f"{key} has no effect without {needs[0]}=")
+            if key in ("balance.hierarchies", "balance.sampling"):
+                raise UserError(messages[-1])
+    return messages
 
 
 def _begin(out: Path) -> dict[str, Any]:

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dinotrain.utils.processes import progress
+
 _BANDWIDTH = 0.25  # of the Gaussian kernel, as a share of the mean squared distance between two images
 _SAMPLED = 256  # images from which the kernel's mean is estimated
 
@@ -14,6 +16,8 @@ def spread(points: Tensor, tops: Tensor, size: int, rng: np.random.Generator) ->
     Kernel herding: each next point is the one least like those taken. Likeness is a Gaussian kernel plus the share
     of hierarchies that put both points in one cluster, each divided by its mean so that they count the same.
     """
+    if size == len(points):
+        return np.arange(size)
     order = torch.from_numpy(rng.permutation(len(points))).to(points.device)  # so chance decides the start, and ties
     points, tops = points[order].double(), tops[:, order]
     lengths = points.square().sum(1)
@@ -26,7 +30,7 @@ def spread(points: Tensor, tops: Tensor, size: int, rng: np.random.Generator) ->
     mean_kernel = kernel(torch.arange(min(_SAMPLED, len(points)), device=points.device)).mean()
     mean_shared = torch.stack([(one.bincount().double() / len(points)).square().sum() for one in tops]).sum()
     likeness = torch.zeros_like(lengths)
-    for _ in range(size):
+    for _ in progress(range(size), "balance: spreading", " images"):
         taken = likeness.argmin()[None]
         likeness += kernel(taken)[0] / mean_kernel + (tops == tops[:, taken]).sum(0) / mean_shared
         likeness.index_fill_(0, taken, torch.inf)

@@ -22,8 +22,8 @@ from dinotrain.eval.embed import save_array
 from dinotrain.utils.files import remove_folder
 from dinotrain.utils.processes import progress
 
-# The first release's behaviour, whose folders keep their names.
-_AS_AT_FIRST = r", (hierarchies=1|sampling='random'|recall=0\.0)(?=[,)])"
+# Settings that came later stay out of a folder's name at these values, so that they discard no finished work.
+_AS_AT_FIRST = r", (hierarchies=1|sampling=None|recall=0\.0)(?=[,)])"
 
 
 @dataclass(frozen=True)
