@@ -219,6 +219,40 @@ def test_settings_of_a_stage_that_does_not_run_are_named(model, pool, tmp_path, 
     assert main([*words, "size=3", f"seeds={pool / 'seeds'}"]) == 0 and "no effect" not in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("idle", "read", "status"),
+    [
+        ("duplicates.remove=false duplicates.threshold=0.5", "exclude={seeds}", 0),
+        ("duplicates.remove=false duplicates.model={model} duplicates.network=student", "duplicates.remove=true", 2),
+        ("duplicates.remove=false search.probes=3", "seeds={seeds}", 0),
+        ("duplicates.remove=false search.recall=0.5", "exclude={seeds}", 2),
+        ("seeds={seeds} retrieval.by=neighbours retrieval.limit=1", "retrieval.by=auto", 0),
+        ("seeds={seeds} retrieval.by=neighbours balance.split_size=99", "retrieval.by=clusters", 0),
+        ("seeds={seeds} retrieval.by=clusters retrieval.neighbours=2", "retrieval.by=auto", 0),
+    ],
+)
+def test_a_setting_is_named_only_while_no_stage_reads_it(model, pool, tmp_path, capsys, idle, read, status):  # noqa: F811
+    words = ["curate", f"model={model}", f"data.path={pool / 'pool'}", "image_size=32", f"out={tmp_path / 'out'}"]
+    words += ["stage=embed", *idle.format(model=model, seeds=pool / "seeds").split()]
+    assert main(words) == status
+    assert f"{words[-1].partition('=')[0]} has no effect" in "".join(capsys.readouterr())
+    words = [word for word in words if word.partition("=")[0] != read.partition("=")[0]]
+    assert main([*words, read.format(seeds=pool / "seeds")]) == 0
+    assert "no effect" not in "".join(capsys.readouterr())
+
+
+def test_hierarchies_are_refused_where_the_images_left_have_no_level_to_repeat(model, tmp_path, capsys):  # noqa: F811
+    (tmp_path / "pool").mkdir()
+    noise = np.random.default_rng(0).integers(256, size=(395, 8, 8, 3), dtype=np.uint8)
+    for number in range(405):  # 400 images get a second level
+        Image.fromarray(noise[number % len(noise)]).save(tmp_path / f"pool/{number}.png")
+    words = ["curate", f"model={model}", f"data.path={tmp_path / 'pool'}", "image_size=32", f"out={tmp_path / 'out'}"]
+    words += ["size=20", "duplicates.turns=false", "duplicates.threshold=1"]
+    assert main([*words, "balance.hierarchies=8"]) == 2
+    assert "and [39] has none" in capsys.readouterr().err
+    assert main(words) == 0
+
+
 def test_another_seed_embeds_nothing_again(command, tmp_path):
     def embeddings():
         return {path: path.stat().st_mtime_ns for path in (tmp_path / "out").rglob("cls-*.npy")}

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from dinotrain.config.curation import HIERARCHIES, RECALL, CurateSettings
-from dinotrain.config.fields import leaves
-from dinotrain.curate.balance import balance, check_hierarchies, check_sampling, level_sizes
+from dinotrain.curate.balance import balance, check_hierarchies, check_sampling
 from dinotrain.curate.duplicates import EXCLUDED, Removed, descriptor, find_duplicates, views
+from dinotrain.curate.idle import check_idle
 from dinotrain.curate.output import Outcome, write_outputs
 from dinotrain.curate.retrieve import retrieve
 from dinotrain.curate.vectors import Vectors
@@ -33,13 +33,12 @@ from dinotrain.weights.backbone import choosing_by, resolve_on_main_rank
 FORMAT = 1
 MANIFEST = "curation.json"
 _COPY_SIDE, _IMAGES_PER_SHARD = 128, 8192
-_STAGE_NEEDS = {"balance": ("size",), "balance.split_size": ("size", "seeds"), "retrieval": ("seeds",)}
 
 
 def curate(settings: CurateSettings) -> None:
     out, stage = Path(settings.out).expanduser(), settings.stage
     _check(settings, out)
-    idle = _idle(settings)
+    idle = check_idle(settings)
     with inference(settings) as run, ExitStack() as held:
         for message in idle:
             say(f"warning: {message}")
@@ -49,10 +48,9 @@ def curate(settings: CurateSettings) -> None:
         )
         _check_size(settings, len(pool), "")
         if settings.size:
-            check_hierarchies(settings.balance, len(pool))
             check_sampling(settings.balance, len(pool))
         on_main_rank(lambda: held.enter_context(claim(out, key="out")))
-        settings = _with_defaults(settings, on_main_rank(lambda: _begin(out)))
+        given, settings = settings, _with_defaults(settings, on_main_rank(lambda: _begin(out)))
         work, features = Work(out / "work", settings.seed, run.device), _embed_pool(run, pool, out / "embeddings")
         readable = Vectors.of(features).count
         say(f"embedded {readable:,} of {len(pool):,} images")
@@ -64,7 +62,7 @@ def curate(settings: CurateSettings) -> None:
         if stage == "duplicates":
             return
         clean, inputs = Vectors.of(features, without=removed.ids), (features.identity(), run.identity(), cleaning)
-        _check_size(settings, clean.count, " that are left")
+        _check_size(given, clean.count, " that are left")
         outcome = Outcome(pool, features, removed)
         if seeds and stage != "balance":
             sets = [embed_features(run, one, out / f"embeddings-{content_id(one)[:12]}") for one in seeds]
@@ -102,18 +100,6 @@ def _check(settings: CurateSettings, out: Path) -> None:
             raise UserError(f"stage={stage} needs {key}=")
 
 
-def _idle(settings: CurateSettings) -> list[str]:
-    """Warnings of settings for a stage that does not run. Release 0.1 took its own in silence, so they still pass."""
-    usual, messages = {key: value for key, value, _ in leaves(CurateSettings())}, []
-    for key in (key for key, value, _ in leaves(settings) if value != usual[key]):
-        needs = _STAGE_NEEDS.get(key) or _STAGE_NEEDS.get(key.partition(".")[0], ())
-        if needs and not any(getattr(settings, one) for one in needs):
-            messages.append(f"{key} has no effect without {needs[0]}=")
-            if key in ("balance.hierarchies", "balance.sampling"):
-                raise UserError(messages[-1])
-    return messages
-
-
 def _begin(out: Path) -> dict[str, Any]:
     """Returns the defaults that the folder began with, so that the same command always selects the same images."""
     if not (out / MANIFEST).exists():
@@ -147,7 +133,7 @@ def _check_size(settings: CurateSettings, images: int, which: str) -> None:
     if settings.size and settings.size > images:
         raise UserError(f"size={settings.size} is more than the pool's {images:,} images{which}")
     if settings.size:
-        level_sizes(settings.balance, images)
+        check_hierarchies(settings.balance, images)
 
 
 def _remove_copies(
