@@ -19,7 +19,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dinotrain.config.checks import check, check_values
-from dinotrain.config.fields import Flag, assign, flagged, leaves
+from dinotrain.config.fields import Flag, assign, differing, flagged, leaves
 from dinotrain.config.groups import GROUPS, group_options, user_folder
 from dinotrain.config.hints import suggestion
 from dinotrain.config.plugins import apply_plugin_words
@@ -112,8 +112,7 @@ def _resumed_student(
     name: str, earlier: Config, common: Config, shared: list[str], typed: list[str], folder: Path | None
 ) -> Config:
     """It keeps its own values, unless they are typed for it, or typed anew for all."""
-    before, base = {key: value for key, value, _ in leaves(earlier)}, copy.deepcopy(common)
-    changed = {key for key, value, _ in leaves(common) if value != before[key]}
+    changed, base = set(differing(common, earlier)), copy.deepcopy(common)
     changed = (changed | _typed_keys(parse_words(shared, Config(), _groups(folder)))) - {"batch.micro"}
     kept = {key: value for key, value in student_values(earlier, name).items() if key not in changed}
     for key, value in kept.items():

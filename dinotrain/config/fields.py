@@ -88,6 +88,12 @@ def leaves(section: Any) -> Iterator[tuple[str, Any, Rule]]:
     return (entry for entry in walk(section) if not dataclasses.is_dataclass(entry[1]))
 
 
+def differing(section: Any, base: Any) -> dict[str, Any]:
+    """The settings of `section` that have another value in `base`."""
+    before = {key: value for key, value, _ in leaves(base)}
+    return {key: value for key, value, _ in leaves(section) if value != before[key]}
+
+
 def as_typed(value: Any) -> str:
     """A value as one would type it on the command line."""
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))

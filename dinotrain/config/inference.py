@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from dinotrain.config.data import SourceConfig
-from dinotrain.config.fields import MOST_BATCH, MOST_WORKERS, leaves, setting
+from dinotrain.config.fields import MOST_BATCH, MOST_WORKERS, differing, setting
 from dinotrain.config.tools import ModelSettings, PluginSettings
 from dinotrain.errors import UserError
 
@@ -114,9 +114,8 @@ class PictureSettings(InferenceSettings):
 
 def refuse_unused(settings: EvalSettings | PictureSettings, only_for: Mapping[str, Collection[str]]) -> None:
     """`only_for` gives the tasks that read a setting."""
-    usual = {key: value for key, value, _ in leaves(type(settings)())}
-    for key, value, _ in leaves(settings):
-        if value != usual[key] and settings.task not in (tasks := only_for.get(key, [settings.task])):
+    for key in differing(settings, type(settings)()):
+        if settings.task not in (tasks := only_for.get(key, [settings.task])):
             raise UserError(f"{key} has no effect on task={settings.task}, only on {', '.join(tasks)}; leave it out")
 
 

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from dinotrain.config.fields import Flag, assign, flagged, leaves
+from dinotrain.config.fields import Flag, assign, differing, flagged
 from dinotrain.config.ranks import divisors
 from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
@@ -22,10 +22,7 @@ def differences(name: str, common: Config, own: Config) -> list[str]:
     """A student's settings, in the form that `student_config` reads."""
     if not re.fullmatch(r"[A-Za-z0-9][\w-]*", name) or name in ("teacher_heads", "launches", "checkpoints", "backbone"):
         raise UserError(f"a student cannot be called {name!r}; its name is that of a folder")
-    before = {key: value for key, value, _ in leaves(common)}
-    changed = {
-        key: value for key, value, _ in leaves(own) if value != before[key] and key not in ("students", "run.dir")
-    }
+    changed = {key: value for key, value in differing(own, common).items() if key not in ("students", "run.dir")}
     for key in changed:
         if key == "ext":
             raise UserError(f"students.{name} cannot have plug-ins of its own; turn them on for all students")

@@ -103,7 +103,7 @@ def _spread_out(work: Work, images: Vectors, hierarchies: Sequence[list[Level]],
     """The first hierarchy's clusters are the ones reported."""
 
     def tops_by_id(levels: list[Level]) -> np.ndarray:
-        ids, clusters = np.concatenate(list(loaded(levels[0].members)), axis=1)
+        ids, clusters = levels[0].all_members()
         return _tops(levels)[clusters[ids.argsort()]]
 
     def draw() -> np.ndarray:
@@ -120,7 +120,7 @@ def _merged(work: Work, levels: list[Level], selections: Sequence[Balanced]) -> 
     """An image is taken with the share of the selections that hold it, evenly along the clusters of `levels`."""
 
     def draw() -> np.ndarray:
-        rng, (ids, clusters) = work.rng(6), np.concatenate(list(loaded(levels[0].members)), axis=1)
+        rng, (ids, clusters) = work.rng(6), levels[0].all_members()
         tops = _tops(levels)[clusters]
         order = np.lexsort((rng.random(len(ids)), clusters, tops))
         is_taken = _rounded_mean([np.isin(ids[order], one.ids) for one in selections], rng) > 0

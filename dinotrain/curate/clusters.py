@@ -27,6 +27,10 @@ class Level:
             np.add.at(counts, clusters, 1 if weights is None else weights[ids])
         return counts
 
+    def all_members(self) -> np.ndarray:
+        """[2, points] in one piece, so only for a level that is small."""
+        return np.concatenate(list(loaded(self.members)), axis=1)
+
     def families(self) -> Iterator[tuple[int, np.ndarray]]:
         """Each cluster that has members, and their ids."""
         for ids, clusters in loaded(self.members):

@@ -1,7 +1,7 @@
 """Settings of `dinotrain curate` that no stage will read."""
 
 from dinotrain.config.curation import CurateSettings
-from dinotrain.config.fields import leaves
+from dinotrain.config.fields import differing
 from dinotrain.errors import UserError
 
 # Release 0.1 took its own idle keys in silence, so those only get a warning.
@@ -10,9 +10,9 @@ _REFUSED = "balance.hierarchies", "balance.sampling", "duplicates.network", "sea
 
 def check_idle(settings: CurateSettings) -> list[str]:
     """Refuses some, and returns warnings of the others."""
-    usual, messages = {key: value for key, value, _ in leaves(CurateSettings())}, []
-    for key, value, _ in leaves(settings):
-        if value != usual[key] and (reason := _why_idle(key, settings)):
+    messages = []
+    for key in differing(settings, CurateSettings()):
+        if reason := _why_idle(key, settings):
             messages.append(f"{key} has no effect {reason}")
             if key in _REFUSED:
                 raise UserError(messages[-1])

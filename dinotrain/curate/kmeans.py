@@ -1,6 +1,7 @@
 """k-means in float64, on points that fit one device."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -54,12 +55,14 @@ def ranks_within(groups: np.ndarray, keys: np.ndarray) -> np.ndarray:
     return ranks
 
 
-def _seeds(points: Tensor, k: int, rng: np.random.Generator) -> Tensor:
+def distances_among(points: Tensor) -> Callable[[Tensor], Tensor]:
+    """For the places of some of `points`, their squared distances from all."""
     lengths = points.square().sum(1)
+    return lambda rows: torch.addmm(lengths, points[rows], points.T, alpha=-2).add_(lengths[rows, None]).clamp_min_(0)
 
-    def distances(rows: Tensor) -> Tensor:
-        return torch.addmm(lengths, points[rows], points.T, alpha=-2).add_(lengths[rows, None]).clamp_min_(0)
 
+def _seeds(points: Tensor, k: int, rng: np.random.Generator) -> Tensor:
+    distances = distances_among(points)
     chosen = [torch.tensor([rng.integers(len(points))], device=points.device)]
     nearest = distances(chosen[0])[0]
     for draws in torch.from_numpy(rng.random((k - 1, 2 + int(math.log(k))))).to(points.device):

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dinotrain.curate.kmeans import distances_among
 from dinotrain.utils.processes import progress
 
 _BANDWIDTH = 0.25  # of the Gaussian kernel, as a share of the mean squared distance between two images
@@ -20,16 +21,15 @@ def spread(points: Tensor, tops: Tensor, size: int, rng: np.random.Generator) ->
         return np.arange(size)
     order = torch.from_numpy(rng.permutation(len(points))).to(points.device)  # so chance decides the start, and ties
     points, tops = points[order].double(), tops[:, order]
-    lengths = points.square().sum(1)
+    distances = distances_among(points)
     width = (2 * _BANDWIDTH * points.var(0, correction=0).sum()).clamp_min(1e-12)
 
     def kernel(rows: Tensor) -> Tensor:
-        distances = torch.addmm(lengths, points[rows], points.T, alpha=-2).add_(lengths[rows, None])
-        return distances.clamp_min_(0).div_(-width).exp_()
+        return distances(rows).div_(-width).exp_()
 
     mean_kernel = kernel(torch.arange(min(_SAMPLED, len(points)), device=points.device)).mean()
     mean_shared = torch.stack([(one.bincount().double() / len(points)).square().sum() for one in tops]).sum()
-    likeness = torch.zeros_like(lengths)
+    likeness = points.new_zeros(len(points))
     for _ in progress(range(size), "balance: spreading", " images"):
         taken = likeness.argmin()[None]
         likeness += kernel(taken)[0] / mean_kernel + (tops == tops[:, taken]).sum(0) / mean_shared
