@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+import subprocess
 import sys
 from collections import Counter
 
@@ -196,6 +197,22 @@ def test_a_resume_is_exact_and_every_command_reads_it(kinds, train, tmp_path, ki
     assert sorted(map(packed.fetch, range(24))) == sorted(map(source.fetch, range(24)))
     assert main(["curate", *data, f"model={whole}", "size=8", "duplicates.remove=false", f"out={tmp_path / 'c'}"]) == 0
     assert set(map(opened(tmp_path / "c").fetch, range(8))) < set(map(source.fetch, range(24)))
+
+
+def test_reading_any_source_imports_no_torch(kinds, photos):
+    program = """
+import sys
+from dinotrain.config.data import SourceConfig, TilesConfig
+from dinotrain.data.decode import Decoding
+from dinotrain.data.reading import read_image
+from dinotrain.data.sources import open_source
+
+for path in sys.argv[1:]:
+    source = open_source(path, "data.path", SourceConfig(tiles=TilesConfig(size=32)))
+    assert read_image(source, 0, Decoding()).ndim == 3
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program, *kinds.values(), photos, "sample:test"], check=True)
 
 
 def test_two_ranks_agree_with_one_on_every_kind(kinds, train, words, tmp_path):
