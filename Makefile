@@ -10,7 +10,7 @@ else
 PY := $(PYTHON)
 endif
 
-.PHONY: help install demo test test-slow test-oldest lint settings plan launch bench bench-peer gpu-compile gpu-check gpu-wheels reproduce
+.PHONY: help install demo test test-slow test-oldest lint settings plan launch bench bench-commands bench-peer gpu-compile gpu-check gpu-wheels reproduce
 
 help:
 	@echo "make demo         train a tiny DINOv3 on the shipped images [ARGS='key=value ...']"
@@ -21,6 +21,7 @@ help:
 	@echo "make launch       submit to SLURM: RECIPE=... NODES=... [DATA=... CLUSTER=... CONF=... ARGS=... DRY=1 SMOKE=1 AFTER=<job>]"
 	@echo "make plan         with the same variables, only show batch, memory and time"
 	@echo "make bench        measure speed and memory [RECIPE=... SUITE=... GPUS=... NODES=... ARGS=...]; ARGS=--help lists the suites"
+	@echo "make bench-commands  time each command, function and data source beside a plain program [ARGS=--help]"
 	@echo "make reproduce    run the papers' claims as experiments [CLAIM=... SCALE=imagenet ARGS=--help]"
 	@echo "make gpu-compile  compile the CUDA step for H100 and A100 with no GPU, and write gpu-compile.json [ARGS=--help]"
 	@echo "make gpu-check    run the GPU tests and a short benchmark, and write gpu-check.json"
@@ -82,6 +83,9 @@ BENCHMARK = $(if $(NODES),-m benchmarks.scaling $(SITE_WORDS),$(if $(GPUS),-m to
 	--nproc-per-node $(GPUS)) -m benchmarks --suite $(SUITE))
 bench: $(INSTALLED)
 	@"$(PY)" $(BENCHMARK) $(DRY_FLAG) recipe=$(or $(RECIPE),dinov3_vits16) $(DATA_WORD) $(ARGS)
+
+bench-commands: $(INSTALLED)
+	@"$(PY)" -m benchmarks.commands $(ARGS)
 
 # The peer is AGPL, so it gets an environment of its own.
 .venv-peer/.installed:

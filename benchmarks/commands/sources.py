@@ -1,0 +1,5 @@
+"""A case for each data source."""
+
+from benchmarks.commands.case import Case
+
+CASES: list[Case] = []
