@@ -4,7 +4,8 @@ import functools
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,25 +15,48 @@ from dinotrain.data.sources.base import Source, naming_image
 from dinotrain.utils.storage import THREADS
 from dinotrain.utils.threads import DaemonThreads
 
-Fetch = tuple[int, Future[bytes]]
+_SERIAL_RUN = 8  # handing a thread a task takes longer than reading a small array
+
+_Run = Future[list[bytes | Exception]]
+
+
+class Fetch(NamedTuple):
+    run: _Run
+    place: int
+
+    def result(self) -> bytes:
+        """Waits for the image's file, and raises what fetching it raised."""
+        outcome = self.run.result()[self.place]
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
 
 class ReadAhead:
-    """Holds the files of at most THREADS images. What it hands out never depends on what it was told to expect."""
+    """Fetches at most THREADS images ahead. What it hands out never depends on what it was told to expect."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._pending: deque[Fetch] = deque()
+        self._pending: deque[tuple[int, Fetch]] = deque()
 
-    def fetches(self, indices: Sequence[int], upcoming: Sequence[int] = ()) -> Iterator[Fetch]:
+    def fetches(self, indices: Sequence[int], upcoming: Sequence[int] = ()) -> Iterator[tuple[int, Fetch]]:
         """`upcoming` are the `indices` of the next call."""
-        wanted, pool = [*indices, *upcoming], _pool(os.getpid())
+        wanted = [*indices, *upcoming]
         if [index for index, _ in self._pending] != wanted[: len(self._pending)]:
             self._pending.clear()
+        length = min(_SERIAL_RUN, THREADS) if self.source.is_serial else 1
         for place in range(len(indices)):
-            for index in wanted[place + len(self._pending) : place + THREADS]:
-                self._pending.append((index, pool.submit(self.source.fetch, index)))
+            last_start = min(place + THREADS - length, len(wanted) - 1)
+            for start in range(place + len(self._pending), last_start + 1, length):
+                self._start(wanted[start : start + length])
             yield self._pending.popleft()
+
+    def _start(self, indices: Sequence[int]) -> None:
+        """A serial source is read in order, because its file may be slow to seek in."""
+        earlier = self._pending[-1][1].run if self.source.is_serial and self._pending else None
+        run = _pool(os.getpid()).submit(_fetch_each, self.source, indices, earlier)
+        for place, index in enumerate(indices):
+            self._pending.append((index, Fetch(run, place)))
 
     def images(
         self, indices: Sequence[int], decoding: Decoding, upcoming: Sequence[int] = ()
@@ -49,6 +73,18 @@ class ReadAhead:
 
 def read_image(source: Source, index: int, decoding: Decoding) -> np.ndarray | UnreadableImage:
     return next(ReadAhead(source).images([index], decoding))
+
+
+def _fetch_each(source: Source, indices: Sequence[int], after: _Run | None) -> list[bytes | Exception]:
+    if after:
+        wait([after])
+    outcomes: list[bytes | Exception] = []
+    for index in indices:
+        try:
+            outcomes.append(source.fetch(index))
+        except Exception as error:  # `Fetch.result` raises it
+            outcomes.append(error)
+    return outcomes
 
 
 @functools.cache

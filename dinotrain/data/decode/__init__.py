@@ -74,7 +74,7 @@ def read_stored(data: bytes, decoding: Decoding) -> Stored:
         if "out of memory" in str(error):  # Pillow's decoders say so in an OSError
             raise MemoryError from error
         raise UnreadableImage(str(error) or type(error).__name__) from error
-    return stored._replace(values=_upright(stored.values, orientation))
+    return stored if orientation == 1 else stored._replace(values=_upright(stored.values, orientation))
 
 
 def _read_picture(data: bytes, decoding: Decoding) -> tuple[Stored, int]:

@@ -1,5 +1,6 @@
 """Images that Pillow cannot hold: any number of bands, of any numeric type."""
 
+import functools
 import io
 import math
 import re
@@ -11,16 +12,25 @@ from dinotrain.data.decode.pixels import Stored
 from dinotrain.data.formats import UnreadableImage, check_pixels
 
 _JPEG2000_START, _DEPTH_BYTE = b"\xff\x4f\xff\x51", 42  # of the first component, in the SIZ segment
+_NPY_LENGTH_START = 8  # of the header's length, after the magic string and the version
 
 
 def read_npy(data: bytes, max_pixels: int, channels: int) -> Stored:
-    file = io.BytesIO(data)
-    is_first_version = np.lib.format.read_magic(file) == (1, 0)
-    read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-    shape, is_fortran, dtype = read_header(file)
+    length_end = _NPY_LENGTH_START + (2 if data[6:8] == b"\1\0" else 4)  # by the format's version
+    start = length_end + int.from_bytes(data[_NPY_LENGTH_START:length_end], "little")
+    shape, is_fortran, dtype = _parse_npy_header(data[:start])
     axis = band_axis(shape, "", dtype, max_pixels, channels)
-    values = np.frombuffer(data, dtype, math.prod(shape), file.tell()).reshape(shape, order="F" if is_fortran else "C")
+    values = np.frombuffer(data, dtype, math.prod(shape), start).reshape(shape, order="F" if is_fortran else "C")
     return Stored(bands_last(values, axis), ".npy")
+
+
+@functools.lru_cache(256)
+def _parse_npy_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """It is Python source, which takes longer to parse than an image takes to read."""
+    file = io.BytesIO(header)
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)
 
 
 def read_deep_png(data: bytes) -> Stored:
@@ -72,4 +82,6 @@ def band_axis(shape: Sequence[int], axes: str, dtype: np.dtype, max_pixels: int,
 
 
 def bands_last(values: np.ndarray, axis: int | None) -> np.ndarray:
-    return values[..., None] if axis is None else np.moveaxis(values, axis, 2)
+    if axis is None:
+        return values[..., None]
+    return values if axis == 2 else np.moveaxis(values, axis, 2)

@@ -31,23 +31,34 @@ def to_channels(stored: Stored, channels: int) -> np.ndarray:
     if values.shape[2] == channels:
         return values
     if (values.shape[2], channels) == (1, 3):
-        return values.repeat(3, axis=2)
+        return np.stack([values[..., 0]] * 3, axis=2)  # several times as fast as `repeat`
     if (values.shape[2], channels) == (3, 1):
         grey = values @ np.array(LUMA, dtype=np.float32)[:, None]
         return grey.round().astype(np.uint8) if values.dtype == np.uint8 else grey.clip(values.min(), values.max())
     raise UnreadableImage(f"it has {values.shape[2]} channels, and model.channels={channels}")
 
 
+def interleaved(pixels: np.ndarray) -> np.ndarray:
+    """Contiguous. NumPy's own copy of an array with its channels first would loop over the few channels innermost."""
+    if pixels.flags.c_contiguous or pixels.ndim != 3 or not 1 < pixels.shape[2] <= 4:
+        return np.ascontiguousarray(pixels)
+    copy = np.empty(pixels.shape, pixels.dtype)
+    for channel in range(pixels.shape[2]):
+        copy[..., channel] = pixels[..., channel]
+    return copy
+
+
 def _as_float(values: np.ndarray) -> np.ndarray:
     floats = values.astype(np.float32)
     if values.dtype.kind in "iu" and values.dtype.itemsize <= 2:
-        return floats / np.iinfo(values.dtype).max
+        floats /= np.iinfo(values.dtype).max
+        return floats
     return filled(floats)
 
 
 def filled(values: np.ndarray, known: np.ndarray | bool = True) -> np.ndarray:
     """What is not `known`, or not finite, becomes the mean of the rest of its channel."""
-    known = known & np.isfinite(values)
+    known = np.isfinite(values) if known is True else known & np.isfinite(values)
     if known.all():
         return values
     if not known.any((0, 1)).all():

@@ -9,6 +9,7 @@ from PIL import Image
 
 from dinotrain.data.decode.arrays import band_axis, bands_last
 from dinotrain.data.decode.pixels import Stored, filled
+from dinotrain.data.decode.plain_tiff import read_remembered, remember_layout
 from dinotrain.data.formats import UnreadableImage, check_pixels
 
 _GDAL_NODATA, _ORIENTATION, _ASSOCIATED_ALPHA = 42113, 274, 1
@@ -21,6 +22,8 @@ _BIG_ENDIAN_BIGTIFF = b"MM\0+"  # which Pillow cannot open
 
 def read_tiff(data: bytes, max_pixels: int, channels: int) -> tuple[Stored, int] | None:
     """With its EXIF orientation. None where the header says that it is one for Pillow."""
+    if stored := read_remembered(data, max_pixels):
+        return stored, 1
     import tifffile
 
     with tifffile.TiffFile(io.BytesIO(data)) as file:
@@ -33,6 +36,7 @@ def read_tiff(data: bytes, max_pixels: int, channels: int) -> tuple[Stored, int]
             values = _read_pages(file, max_pixels, channels)
         else:  # without the description, which an editor may have left out of date
             values = _read(page, max_pixels, channels)
+            remember_layout(data, page)
         orientation = page.tags.valueof(_ORIENTATION, 1)
         return _interpreted(page, values, is_grey), int(orientation) if isinstance(orientation, int) else 1
 

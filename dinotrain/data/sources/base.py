@@ -1,9 +1,11 @@
 """What every source of images offers. A source hands out bytes and keeps no position."""
 
 import hashlib
+import itertools
 import os
 import re
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +19,7 @@ from dinotrain.errors import UserError, is_out_of_memory
 
 UNLABELLED = -1
 LABEL_COLUMNS = ("label", "labels", "class", "target")
+_NAME_BYTES_AT_ONCE = 1 << 20
 _WITHIN_FILE = re.compile(r"#(\d+|x\d+_y\d+)$")
 
 
@@ -28,8 +31,8 @@ class Column(NamedTuple):
 
     @classmethod
     def of(cls, cells: Iterable[str]) -> "Column":
-        seen: dict[str, int] = {}
-        codes = np.fromiter((seen.setdefault(cell, len(seen)) for cell in cells), np.int32)
+        seen = defaultdict[str, int](itertools.count().__next__)  # numbers each new value
+        codes = np.fromiter(map(seen.__getitem__, cells), np.int32)
         values, places = number_classes(list(seen))
         return cls(values, places[codes])
 
@@ -50,7 +53,7 @@ _AS_NUMBER = {"true": "1", "false": "0", "yes": "1", "no": "0", "na": "nan", "n/
 
 
 def file_of(key: str) -> str:
-    return _WITHIN_FILE.sub("", key)
+    return _WITHIN_FILE.sub("", key) if "#" in key else key
 
 
 def no_column(name: str, where: str, known: Sequence[str], kind: str = "") -> UserError:
@@ -74,6 +77,7 @@ class Source(ABC):
     notices: Sequence[str] = ()
     group_column: str | None = None  # whose values a holdout never splits
     has_files = False  # whether an image may change under its name, unseen by the fingerprint
+    is_serial = False  # whether it reads one image at a time, so that more threads would only wait
     contents: str | None = None  # kept by `contents.sampled_contents`
     gaps: Sequence[str] = ()  # folders that were empty or missing when it was opened
     by_first_rules = False  # only the images that the first release would have found
@@ -94,6 +98,9 @@ class Source(ABC):
     def fetch(self, index: int) -> bytes:
         """The image's file, or UnreadableImage, or DataOutage. Several threads may call it at once."""
 
+    def keys(self) -> Iterator[str]:
+        return map(self.key, range(len(self)))
+
     def metadata(self, index: int) -> dict[str, Any]:
         """Numbers or arrays for users' losses."""
         return {"label": self.label(index)}
@@ -105,8 +112,7 @@ class Source(ABC):
         if name == "label":
             return Column(self.classes, self.labels(range(len(self))))
         if name in ("file", "image"):  # a pack keeps the keys of tiles and slices, which start with their file
-            keys = map(self.key, range(len(self)))
-            return Column.of(file_of(key) if name == "file" else key for key in keys)
+            return Column.of(map(file_of, self.keys()) if name == "file" else self.keys())
         raise no_column(name, "the data", list(dict.fromkeys(self.column_names())))
 
     def undescribed(self) -> np.ndarray:
@@ -167,6 +173,13 @@ class Names:
     def __getitem__(self, index: int) -> str:
         return os.fsdecode(self.joined[self._ends[index - 1] + 1 if index else 0 : self._ends[index]])
 
+    def __iter__(self) -> Iterator[str]:
+        start = 0
+        while start < len(self.joined):
+            end = self.joined.find(b"\0", start + _NAME_BYTES_AT_ONCE) + 1 or len(self.joined)
+            yield from os.fsdecode(self.joined[start : end - 1]).split("\0")
+            start = end
+
     def count_starting(self, prefix: str) -> int:
         start = os.fsencode(prefix)
         return self.joined.startswith(start) + self.joined.count(b"\0" + start)
@@ -218,7 +231,7 @@ def as_known(source: Source, is_known: Callable[[Source], bool]) -> Source:
 
 def number_classes(names: Sequence[str]) -> tuple[list[str], np.ndarray]:
     """The sorted classes, and each name's position among them. An empty name is UNLABELLED."""
-    classes = sorted(set(names) - {""})
+    classes = sorted(filter(None, dict.fromkeys(names)))  # unlike a set, this keeps an order that sorts fast
     return classes, match_classes(names, classes, UNLABELLED)
 
 

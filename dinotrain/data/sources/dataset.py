@@ -1,6 +1,7 @@
 """A user's `Dataset` as a source."""
 
 import copy
+import functools
 import hashlib
 import io
 import operator
@@ -17,6 +18,7 @@ from PIL import Image, UnidentifiedImageError
 from dinotrain.config.data import DATASET_PREFIX
 from dinotrain.config.plugin_fields import Typed, is_path, settings_of
 from dinotrain.config.plugins import WithPlugins, find_plugin, in_plugin, instance, plugin_paths
+from dinotrain.data.decode.pixels import interleaved
 from dinotrain.data.reach import read_file
 from dinotrain.data.sources.base import UNLABELLED, Source, spread
 from dinotrain.errors import UnreadableImage, UserError
@@ -47,6 +49,7 @@ class DatasetSource(Source):
         self._seen: dict[int, tuple[Any, Any]] = {}
         with in_plugin(plugin):
             self._length, self.classes = len(self.dataset), list(map(str, self.dataset.classes))
+            self.is_serial = not self.dataset.thread_safe
         if not self._length:
             raise UserError(f"the dataset {plugin.name!r} is empty")
         if len(set(self.classes)) < len(self.classes):
@@ -194,5 +197,16 @@ def as_file(image: Any, where: str) -> bytes:
             f"{where} has an image of the type {type(image).__name__}; give a path, a file's bytes, "
             "a Pillow image, an [H, W, C] array or a [C, H, W] tensor"
         )
-    np.save(file, np.ascontiguousarray(image), allow_pickle=False)
+    pixels = interleaved(np.asarray(image))
+    if pixels.dtype.kind in "buif":
+        return b"".join((_npy_header(pixels.shape, pixels.dtype), pixels.data))
+    np.save(file, pixels, allow_pickle=False)  # decoding names what is wrong with it
+    return file.getvalue()
+
+
+@functools.lru_cache(256)
+def _npy_header(shape: tuple[int, ...], dtype: np.dtype) -> bytes:
+    """As `np.save` writes it."""
+    file = io.BytesIO()
+    np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
     return file.getvalue()

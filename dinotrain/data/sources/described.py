@@ -46,6 +46,7 @@ class Described(Source):
         self.inner, self.table, self.fingerprint, self.notices = inner, table, inner.fingerprint, list(inner.notices)
         self.has_files, self.gaps, self.plugin_names = inner.has_files, inner.gaps, inner.plugin_names
         self.shard_starts, self.by_first_rules = inner.shard_starts, inner.by_first_rules
+        self.is_serial = inner.is_serial
         self.classes, self._labels, self._strata = inner.classes, None, list[np.ndarray]()
         named = [name for name in table.cells if name.lower() in LABEL_COLUMNS] if table else []
         if label := settings.label or next(iter(named), None):

@@ -4,7 +4,7 @@ import hashlib
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from dinotrain.config.data import DataConfig
@@ -43,6 +43,9 @@ class FileSource(Source):
 
     def key(self, index: int) -> str:
         return self._keys[index]
+
+    def keys(self) -> Iterator[str]:
+        return iter(self._keys)
 
     def label(self, index: int) -> int:
         return int(self._labels[index])

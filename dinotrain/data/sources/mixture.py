@@ -65,6 +65,7 @@ class Mixture(Source):
         self.plugin_names = [name for part in parts for name in part.source.plugin_names]
         self.group_column = next(filter(None, (part.source.group_column for part in parts)), None)
         self.has_files = any(part.source.has_files for part in parts)
+        self.is_serial = all(part.source.is_serial for part in parts)
         self.by_first_rules = any(part.source.by_first_rules for part in parts)
         described = [part.source.fingerprint for part in parts], self._slot_weights, self._step_weights
         self.fingerprint = hashlib.sha256(repr(described).encode()).hexdigest()

@@ -11,6 +11,8 @@ SAMPLE_TRAIN, SAMPLE_TEST = "sample:train", "sample:test"
 
 
 class SampleSource(Source):
+    is_serial = True
+
     def __init__(self, split: str) -> None:
         with (files("dinotrain.data") / "sample/fashion_mnist.npz").open("rb") as file, np.load(file) as arrays:
             self._images, names = arrays[f"{split}_images"], arrays["classes"][arrays[f"{split}_labels"]]

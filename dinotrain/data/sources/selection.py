@@ -32,6 +32,7 @@ class Selection(Source):
         self.classes, self.notices, self._store = pool.classes, pool.notices, Store(str(folder))
         self.has_files, self.gaps, self.plugin_names = pool.has_files, pool.gaps, pool.plugin_names
         self.group_column = pool.group_column
+        self.is_serial = pool.is_serial
         if pool.shard_starts is not None:
             self.shard_starts = np.array(
                 np.memmap(folder / _indices_file(fingerprint), _INDEX, "r").searchsorted(pool.shard_starts)

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dinotrain.config.data import SourceConfig
 from dinotrain.data.formats import check_pixels
 from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column
+from dinotrain.data.sources.fields.blocks import MEMORY_BYTES, in_memory_if_reused
 from dinotrain.data.sources.fields.containers import Containers, library
 from dinotrain.errors import UserError
 
@@ -25,23 +26,55 @@ _AXES = {
     "width": "W",
 }
 _MOST_PLAIN_CHANNELS, _MOST_BANDS = 4, 16
+_CHUNK_CACHE_BYTES = 1 << 20  # for each open HDF5 array
+
+
+class _Layout(NamedTuple):
+    """Of a file's array of images."""
+
+    name: str
+    axes: str
+    image_shape: tuple[int, int, int]  # height, width, channels
+    counts: list[int]  # along each axis N
+    block: list[int]  # how many images are decoded together along each of those
+    order: list[int]  # of an image's axes, to put its channels last
+
+    def selection(self, places: Sequence[int | slice]) -> tuple[int | slice, ...]:
+        """From a place along each axis N."""
+        remaining = iter(places)
+        return tuple(next(remaining) if axis == "N" else slice(None) for axis in self.axes.rstrip("HWC"))
+
+
+class _File:
+    """Keeps its array open, because looking one up takes longer than reading an image."""
+
+    def __init__(self, root: Any) -> None:
+        self.root = root
+        self._array: Any = None
+
+    def array(self, name: str) -> Any:
+        if self._array is None:
+            self._array = self.root[name] if name else self.root
+        return self._array
 
 
 class ArraySource(Containers):
     SECTION = "arrays"
 
     def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
-        self._arrays: list[tuple[str, str]] = []  # for each file, the array's name and axes
+        self._layouts: list[_Layout] = []
         self._columns: list[str] = []
         super().__init__(root, names, settings)
 
-    def open(self, path: Path) -> Any:
-        return library("zarr", "zarr").open(path, mode="r") if path.is_dir() else library("h5py", "hdf5").File(path)
+    def open(self, path: Path) -> _File:
+        if path.is_dir():
+            return _File(library("zarr", "zarr").open(path, mode="r"))
+        return _File(library("h5py", "hdf5").File(path, rdcc_nbytes=_CHUNK_CACHE_BYTES))
 
     def survey(self, number: int) -> int:
         arrays, where = self._arrays_of(number), str(self.path(number))
         images = [name for name, array in arrays.items() if array.ndim in (3, 4, 5) and not _is_vector(array.shape)]
-        levels, named = _ome_pyramid(self.handle(number))
+        levels, named = _ome_pyramid(self.handle(number).root)
         images = images if self.settings.arrays.name else levels[:1] or images
         name = self.settings.arrays.name and self.settings.arrays.name.strip("/")
         if name and name not in images:
@@ -50,22 +83,29 @@ class ArraySource(Containers):
             remedy = f"choose one of {', '.join(images)} with data.arrays.name=" if images else "one needs 3 to 5 axes"
             raise UserError(f"{where} has {len(images)} arrays of images; {remedy}")
         array = arrays[name := name or images[0]]
-        self._arrays.append(
-            (name, axes := _axes_of(array, self.settings.arrays.axes, named if name in levels else None, where))
-        )
-        count = math.prod(_counted(array, axes))
+        axes = _axes_of(array, self.settings.arrays.axes, named if name in levels else None, where)
+        self._layouts.append(_layout_of(array, name, axes))
+        count = math.prod(self._layouts[-1].counts)
         own = [key for key, one in arrays.items() if one.shape[:1] == (count,) and _is_vector(one.shape)]
         self._columns = [key for key in own if not number or key in self._columns]
         return count
 
     def read(self, number: int, item: int) -> np.ndarray:
-        (name, axes), file = self._arrays[number], self.handle(number)
-        array = file[name] if name else file
-        sizes = dict(zip(axes, array.shape, strict=True))
-        check_pixels(sizes["H"], sizes["W"], sizes.get("C", 1), self.settings.max_pixels)
-        places = iter(np.unravel_index(item, _counted(array, axes)))
-        pixels = array[tuple(int(next(places)) if axis == "N" else slice(None) for axis in axes)]
-        return pixels.transpose([axes.replace("N", "").index(axis) for axis in "HWC" if axis in axes])
+        layout = self._layouts[number]
+        check_pixels(*layout.image_shape, self.settings.max_pixels)
+        places: list[int] = []
+        for count in reversed(layout.counts):
+            item, place = divmod(item, count)
+            places.insert(0, place)
+        array = self.handle(number).array(layout.name)
+        if math.prod(layout.block) > 1:
+            firsts = [place - place % size for place, size in zip(places, layout.block, strict=True)]
+            spans = [slice(first, first + size) for first, size in zip(firsts, layout.block, strict=True)]
+            block = in_memory_if_reused((self, number, *firsts), lambda: array[layout.selection(spans)])
+            if block is not None:
+                array = block
+                places = [place - first for place, first in zip(places, firsts, strict=True)]
+        return array[layout.selection(places)].transpose(layout.order)
 
     def label_column(self) -> Column:
         named = [name for name in self._columns if name.rpartition("/")[2].lower() in (*LABEL_COLUMNS, "y")]
@@ -85,11 +125,23 @@ class ArraySource(Containers):
     def _arrays_of(self, number: int) -> dict[str, Any]:
         """PatchCamelyon keeps the labels of NAME_x.h5 in NAME_y.h5."""
         labels = self.path(number).with_name(self.path(number).name.removesuffix("_x.h5") + "_y.h5")
-        return dict(_arrays_in(self.open(labels)) if labels.exists() else ()) | dict(_arrays_in(self.handle(number)))
+        beside = dict(_arrays_in(self.open(labels).root)) if labels.exists() else {}
+        return beside | dict(_arrays_in(self.handle(number).root))
 
 
-def _counted(array: Any, axes: str) -> list[int]:
-    return [side for side, axis in zip(array.shape, axes, strict=True) if axis == "N"]
+def _layout_of(array: Any, name: str, axes: str) -> _Layout:
+    sizes = dict(zip(axes, array.shape, strict=True))
+    image_shape = sizes["H"], sizes["W"], sizes.get("C", 1)
+    counted = [place for place, axis in enumerate(axes) if axis == "N"]
+    # HDF5 reads a part of an uncompressed chunk by itself. Zarr always reads whole chunks.
+    reads_whole_chunks = array.chunks and getattr(array, "compression", True)
+    room = MEMORY_BYTES // 2 // max(math.prod(image_shape) * array.dtype.itemsize, 1)
+    block: list[int] = []
+    for place in reversed(counted):
+        block.insert(0, max(min(array.chunks[place], room), 1) if reads_whole_chunks else 1)
+        room //= block[0]
+    order = [axes.replace("N", "").index(axis) for axis in "HWC" if axis in axes]
+    return _Layout(name, axes, image_shape, [array.shape[place] for place in counted], block, order)
 
 
 def _ome_pyramid(group: Any) -> tuple[list[str], list[str] | None]:

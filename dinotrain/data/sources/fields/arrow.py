@@ -1,11 +1,9 @@
 """Parquet and Arrow files, as Hugging Face datasets store images."""
 
-import fcntl
 import json
 import os
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +13,18 @@ from dinotrain.config.data import SourceConfig
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reach import read_file
 from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column, part_of
-from dinotrain.data.sources.fields.containers import Containers, library, lock
+from dinotrain.data.sources.fields.blocks import DiskCache, in_memory, in_memory_if_reused, lock
+from dinotrain.data.sources.fields.containers import Containers, library
+from dinotrain.data.sources.fields.parquet_pages import Pages
 from dinotrain.errors import UserError
-from dinotrain.utils.files import replacing
-from dinotrain.utils.storage import cache_folder
 
 _ROWS_AT_ONCE = 16
 
 
 class ArrowSource(Containers):
-    """Parquet gives no row without decoding its whole group, so a group's images are kept on the disk once read."""
+    """Reading one Parquet row decodes its whole page, so the images of a row group are kept on the disk once read."""
 
-    SECTION, thread_safe = "arrays", True
+    SECTION, is_serial = "arrays", False
 
     def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
         library("pyarrow", "parquet")
@@ -34,12 +32,10 @@ class ArrowSource(Containers):
             raise UserError("data.arrays.axes is for HDF5 and Zarr; a table holds whole image files")
         self._image, self._columns, self._class_names = "", list[str](), dict[str, list[str]]()
         self._groups: list[np.ndarray] = []  # for each file, where its groups of rows start
-        self._kept: list[tuple[str, int]] = []  # a name for its version, and how many of its groups may be kept
-        self._room, self._cache = settings.cache_gib * 2**30, cache_folder("rows", str(root))
+        self._cache = DiskCache("rows", root, settings.cache_gib)
         super().__init__(root, names, settings)
-        if self._room < 0:
-            needed = settings.cache_gib - self._room / 2**30
-            self.notices.append(f"{root} is slow to read at random without data.cache_gib={needed:.2g}, or `pack`")
+        self._cache.remove_stale()
+        self.notices += self._cache.notices(root)
         if (
             len(splits := {found[0] for name in names if (found := re.search(r"\b(train|test|validation)\b", name))})
             > 1
@@ -53,43 +49,38 @@ class ArrowSource(Containers):
         if path.suffix.lower() == ".parquet":
             return pq.read_metadata(path)
         file = pa.memory_map(str(path))
-        return pa.ipc.open_file(file) if file.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream(file).read_all()
+        return pa.ipc.open_file(file) if file.read_at(6, 0) == b"ARROW1" else _Stream(pa.ipc.open_stream(file))
 
     def survey(self, number: int) -> int:
-        import pyarrow as pa
-
-        file, found = self.handle(number), self.path(number).stat()
+        file = self.handle(number)
         schema = file.schema.to_arrow_schema() if self._is_parquet(number) else file.schema
         if not number:
             self._describe(schema)
         if self._image not in schema.names:
             raise no_column(self._image, str(self.path(number)), schema.names)
-        kept = 0
         if self._is_parquet(number):
             groups = [file.row_group(group) for group in range(file.num_row_groups)]
-            rooms = self._room - np.cumsum([0, *(group.total_byte_size for group in groups)])
-            rows, self._room, kept = [group.num_rows for group in groups], rooms[-1], int((rooms[1:] >= 0).sum())
-        elif isinstance(file, pa.Table):
-            rows = [file.num_rows]
+            rows = [group.num_rows for group in groups]
+            sizes = [group.total_byte_size for group in groups]
         else:
             rows = [file.get_batch(group).num_rows for group in range(file.num_record_batches)]
+            sizes = []
         self._groups.append(np.cumsum([0, *rows]))
-        version = f"{self.names[number]} {self._image} {found.st_size} {found.st_mtime_ns}"
-        self._kept.append((cache_folder("", f"file://{version}").name, kept))
+        self._cache.add_file(self.path(number), self._image, sizes)
         return sum(rows)
 
     def read(self, number: int, item: int) -> bytes:
-        group, row = part_of(self._groups[number], item)
-        if group < self._kept[number][1]:
-            with suppress(OSError):  # a full disk only makes the run slower
-                if data := self._kept_row(number, group, row):
-                    return data
-        with lock(os.getpid()):  # so that only one group is in memory
-            for batch in self._batches(number, group, self._image):
-                if row < len(batch):
-                    return self._bytes(number, batch[row].as_py())
-                row -= len(batch)
-        raise UnreadableImage("the file has fewer rows than it had")
+        starts = self._groups[number]
+        group, row = part_of(starts, item)
+        if not self._is_parquet(number):
+            cells = in_memory((self, number, group), lambda: self.handle(number).get_batch(group).column(self._image))
+            return self._bytes(number, cells[row].as_py())
+        rows = int(starts[group + 1] - starts[group])
+        data = self._cache.item(number, group, row, rows, lambda: self._files_of(number, group))
+        if data is None:
+            cell = self._cell(number, group, row, self._image, f"{self._image}.bytes")
+            data = _own_bytes(cell)
+        return data or self._bytes(number, self._cell(number, group, row, f"{self._image}.path"))
 
     def label_column(self) -> Column:
         named = [name for name in self._columns if name.lower() in LABEL_COLUMNS] or list(self._class_names)
@@ -143,44 +134,55 @@ class ArrowSource(Containers):
                 self._class_names[column] = feature["names"]
 
     def _batches(self, number: int, group: int, column: str, rows: int = _ROWS_AT_ONCE) -> Iterator[Any]:
-        import pyarrow as pa
         import pyarrow.parquet as pq
 
         file = self.handle(number)
         if not self._is_parquet(number):
-            yield (file if isinstance(file, pa.Table) else file.get_batch(group)).column(column)
+            yield file.get_batch(group).column(column)
             return
         with pq.ParquetFile(self.path(number), metadata=file, buffer_size=1 << 20, pre_buffer=False) as reader:
             for batch in reader.iter_batches(rows, [group], [column], use_threads=False):
                 yield batch.column(0)
 
+    def _files_of(self, number: int, group: int) -> Iterator[bytes]:
+        for batch in self._batches(number, group, self._image):
+            yield from map(_own_bytes, batch.to_pylist())
+
+    def _cell(self, number: int, group: int, row: int, *names: str) -> Any:
+        """From the Parquet column that has one of these names, by decoding only the row's page."""
+        file = self.handle(number)
+        column = next((place for place in range(file.num_columns) if file.schema.column(place).path in names), None)
+        if column is None:
+            return None
+        key = self, number, group, column
+        pages = in_memory(key, lambda: Pages(self.path(number), file, group, column))
+        if row >= pages.starts[-1]:
+            raise UnreadableImage("the file has fewer rows than it had")
+        page, place = part_of(pages.starts, row)
+        with lock(os.getpid()):  # so that only one page is being decoded
+            cells = in_memory_if_reused((*key, page), lambda: pages.cells(page, file))
+            return pages.cell(page, place, file) if cells is None else cells[place].as_py()
+
     def _bytes(self, number: int, cell: Any) -> bytes:
-        if isinstance(cell, dict) and not cell.get("bytes") and cell.get("path"):
+        if data := _own_bytes(cell):
+            return data
+        if isinstance(cell, dict) and cell.get("path"):
             return read_file(str(self.path(number).parent / cell["path"]))
-        if not (data := cell.get("bytes") if isinstance(cell, dict) else cell):
-            raise UnreadableImage("its cell is empty")
-        return data
+        raise UnreadableImage("its cell is empty")
 
-    def _kept_row(self, number: int, group: int, row: int) -> bytes:
-        """The file starts with the offsets of its rows. One without bytes of its own is empty there."""
-        path = self._cache / f"{self._kept[number][0]}-{group}"
-        if not path.exists():
-            self._cache.mkdir(parents=True, exist_ok=True)
-            with lock(os.getpid()), path.with_suffix(".lock").open("w") as turn:
-                fcntl.lockf(turn, fcntl.LOCK_EX)
-                if not path.exists():
-                    self._keep(number, group, path)
-        with path.open("rb", buffering=0) as file:
-            start, end = np.frombuffer(os.pread(file.fileno(), 16, 8 * row), "<i8").tolist()
-            return os.pread(file.fileno(), end - start, start)
 
-    def _keep(self, number: int, group: int, path: Path) -> None:
-        with replacing(path) as file:
-            offsets = [file.seek(8 * (1 + int(np.diff(self._groups[number])[group])))]
-            for batch in self._batches(number, group, self._image):
-                for cell in batch.to_pylist():
-                    offsets.append(
-                        offsets[-1] + file.write((cell.get("bytes") if isinstance(cell, dict) else cell) or b"")
-                    )
-            file.seek(0)
-            file.write(np.array(offsets, "<i8").data)
+class _Stream:
+    """An Arrow stream, which has no index of its batches, with the methods of an Arrow file."""
+
+    def __init__(self, reader: Any) -> None:
+        self.schema = reader.schema
+        self._batches = list(reader)
+        self.num_record_batches = len(self._batches)
+
+    def get_batch(self, number: int) -> Any:
+        return self._batches[number]
+
+
+def _own_bytes(cell: Any) -> bytes:
+    """Empty where a cell has only a path, or nothing."""
+    return (cell.get("bytes") if isinstance(cell, dict) else cell) or b""

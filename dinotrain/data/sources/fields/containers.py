@@ -3,9 +3,7 @@
 import functools
 import hashlib
 import importlib
-import io
 import os
-import threading
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -15,8 +13,10 @@ from typing import Any, ClassVar
 import numpy as np
 
 from dinotrain.config.data import SourceConfig
+from dinotrain.data.decode.plain_tiff import as_file
 from dinotrain.data.formats import DataOutage, UnreadableImage
 from dinotrain.data.sources.base import Column, Names, Source, folders_behind, part_of, spread
+from dinotrain.data.sources.fields.blocks import lock
 from dinotrain.errors import UserError
 
 _OPEN_FILES, _IMAGES_COMPARED = 128, 16
@@ -29,24 +29,12 @@ def library(name: str, extra: str) -> Any:
         raise UserError(f"these files need {name}: pip install 'dinotrain[{extra}]'") from error
 
 
-def as_file(pixels: np.ndarray) -> bytes:
-    """[H, W, C] or [H, W]. A TIFF names its axes, so that no shape is guessed at later."""
-    import tifffile
-
-    pixels, file = np.atleast_3d(pixels), io.BytesIO()
-    layout: dict[str, Any] = {"planarconfig": "contig"} if pixels.shape[2] > 1 else {}
-    pixels = pixels * np.uint8(255) if pixels.dtype == bool else pixels
-    kind = "rgb" if pixels.shape[2] == 3 else "minisblack"
-    tifffile.imwrite(file, pixels if layout else pixels[..., 0], photometric=kind, metadata=None, **layout)
-    return file.getvalue()
-
-
 class Containers(Source):
     """A subclass sets what `survey`, `open` and `read` need, and then calls `__init__`."""
 
     SECTION: ClassVar[str]  # of the settings that say how they are read
     notices: list[str]
-    thread_safe: ClassVar[bool] = False
+    is_serial = True
 
     def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
         self.root, self.names, self.settings, self.notices = root, Names(names), settings, list[str]()
@@ -79,10 +67,10 @@ class Containers(Source):
 
     def label_column(self) -> Column:
         """The first folder of a file's path, as for plain images."""
-        return self.by_file(name.partition("/")[0] if "/" in name else "" for name in self._each_name())
+        return self.by_file(name.partition("/")[0] if "/" in name else "" for name in self.names)
 
     def column(self, name: str) -> Column:
-        return self.by_file(self._each_name()) if name == "file" else super().column(name)
+        return self.by_file(self.names) if name == "file" else super().column(name)
 
     def by_file(self, values: Iterable[str]) -> Column:
         """From a value for each file."""
@@ -119,12 +107,9 @@ class Containers(Source):
 
     def fetch(self, index: int) -> bytes:
         number, item = part_of(self.starts, index)
-        with self._reading(number), nullcontext() if self.thread_safe else lock(os.getpid()):
+        with self._reading(number), lock(os.getpid()) if self.is_serial else nullcontext():
             found = self.read(number, item)
         return found if isinstance(found, bytes) else as_file(found)
-
-    def _each_name(self) -> Iterator[str]:
-        return (self.names[number] for number in range(len(self.names)))
 
     @contextmanager
     def _reading(self, number: int) -> Iterator[None]:
@@ -149,9 +134,3 @@ class Containers(Source):
 @functools.lru_cache(_OPEN_FILES)
 def _handle(source: Containers, number: int, process: int) -> Any:
     return source.open(source.path(number))
-
-
-@functools.cache
-def lock(process: int) -> threading.Lock:
-    """A lock does not survive a fork, so each process has its own."""
-    return threading.Lock()

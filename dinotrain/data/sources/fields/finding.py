@@ -13,8 +13,9 @@ from dinotrain.data.sources.base import spread
 from dinotrain.data.sources.fields.arrays import ArraySource
 from dinotrain.data.sources.fields.arrow import ArrowSource
 from dinotrain.data.sources.fields.containers import Containers
-from dinotrain.data.sources.fields.scans import Dicoms, Volumes
+from dinotrain.data.sources.fields.scans import Dicoms
 from dinotrain.data.sources.fields.tiles import Scenes, Slides
+from dinotrain.data.sources.fields.volumes import Volumes
 from dinotrain.errors import UserError
 
 _KINDS: dict[type[Containers], tuple[str, ...]] = {
@@ -24,6 +25,7 @@ _KINDS: dict[type[Containers], tuple[str, ...]] = {
     Dicoms: (".dcm", ".dicom", ".ima"),
     Volumes: (".nii", ".nii.gz"),
 }
+_ALL_SUFFIXES = tuple(suffix for suffixes in _KINDS.values() for suffix in suffixes)
 _TIFFS, _ZARR_MARKS, _FILES_JUDGED = (".tif", ".tiff", ".btf", ".tf8"), ("zarr.json", ".zarray", ".zgroup"), 16
 _SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
 
@@ -55,8 +57,10 @@ def open_among(root: Path, names: Sequence[str], settings: SourceConfig) -> Cont
     for name in names:
         if ".zarr/" in name:
             name = name.partition(".zarr/")[0] + ".zarr"
-        kind = next((kind for kind, suffixes in _KINDS.items() if name.lower().endswith(suffixes)), None)
-        kind = of_tiffs if name.lower().endswith(_TIFFS) else kind
+        lowered = name.lower()
+        kind = of_tiffs if lowered.endswith(_TIFFS) else None
+        if lowered.endswith(_ALL_SUFFIXES):
+            kind = next(kind for kind, suffixes in _KINDS.items() if lowered.endswith(suffixes))
         # The datasets library leaves the results of `map` beside its files.
         if (kind or is_image(name) or is_shard(name)) and not (kind is ArrowSource and "/cache-" in f"/{name}"):
             found[kind].add(name)

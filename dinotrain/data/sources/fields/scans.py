@@ -1,4 +1,4 @@
-"""DICOM frames and the slices of NIfTI volumes, as grey values from 0 to 1."""
+"""DICOM frames, and the window that gives a scan grey values from 0 to 1."""
 
 import struct
 from collections.abc import Sequence
@@ -14,24 +14,33 @@ from dinotrain.data.sources.base import Column
 from dinotrain.data.sources.fields.containers import Containers, library
 from dinotrain.errors import UserError
 
-_PLANES = {"sagittal": 0, "coronal": 1, "axial": 2}
+_SMALL_FILE_BYTES = 64 << 20
 _DAMAGE = (EOFError, ValueError, struct.error, AttributeError, NotImplementedError)  # from a header
 
 
 def windowed(values: np.ndarray, window: Sequence[float] | None, function: str = "LINEAR") -> np.ndarray:
     """`window` is a centre and a width, as in DICOM's part 3, C.11.2.1. None takes the image's own range."""
-    values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
+    may_be_infinite = values.dtype.kind not in "iub"
+    values = values.astype(np.float64)  # a copy, which the rest changes in place
+    if may_be_infinite and not (is_finite := np.isfinite(values)).all():
+        values[~is_finite] = 0
     if window is None:
-        return (values - values.min()) / (np.ptp(values) or 1)
+        lowest, highest = values.min(), values.max()
+        values -= lowest
+        values /= (highest - lowest) or 1
+        return values
     centre, width = window
     if function == "SIGMOID":
         return 0.5 + 0.5 * np.tanh(2 * (values - centre) / width)
     if function != "LINEAR_EXACT":
         centre, width = centre - 0.5, width - 1
-    return ((values - centre) / max(width, 1e-9) + 0.5).clip(0, 1)
+    values -= centre
+    values /= max(width, 1e-9)
+    values += 0.5
+    return values.clip(0, 1, out=values)
 
 
-def _check_window(settings: SourceConfig) -> None:
+def check_window(settings: SourceConfig) -> None:
     if settings.scans.window and settings.scans.window[1] <= 0:
         raise UserError("data.scans.window is [centre,width], and the width must be above 0")
 
@@ -43,7 +52,7 @@ class Dicoms(Containers):
 
     def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
         library("pydicom", "dicom")
-        _check_window(settings)
+        check_window(settings)
         if settings.scans.plane:
             raise UserError("data.scans.plane is for NIfTI; DICOM frames are read as they lie")
         self._patients: list[str] = []
@@ -72,12 +81,9 @@ class Dicoms(Containers):
         return 1  # which reading names as unreadable
 
     def read(self, number: int, item: int) -> np.ndarray:
-        from pydicom import dcmread, pixels
+        from pydicom import pixels
 
-        header = self.handle(number)
-        check_pixels(header.Rows, header.Columns, 1, self.settings.max_pixels)
-        is_whole = header.file_meta.TransferSyntaxUID.is_deflated or int(header.get("NumberOfFrames") or 1) == 1
-        values = pixels.pixel_array(dcmread(self.path(number)) if is_whole else self.path(number), index=item)
+        header, values = self._frame(number, item)
         if header.PhotometricInterpretation == "PALETTE COLOR":
             return pixels.apply_color_lut(values, header)
         if values.ndim == 3:
@@ -95,6 +101,20 @@ class Dicoms(Containers):
         else:
             values = windowed(values, None)
         return (1 - values if header.PhotometricInterpretation == "MONOCHROME1" else values).astype(np.float32)
+
+    def _frame(self, number: int, item: int) -> tuple[Any, np.ndarray]:
+        """With its file's header. A small file of one frame is parsed once, since that takes longer than its pixels."""
+        from pydicom import dcmread, pixels
+
+        path = self.path(number)
+        is_single = self.starts[number + 1] - self.starts[number] == 1
+        is_small = is_single and path.stat().st_size <= _SMALL_FILE_BYTES
+        header = dcmread(path) if is_small else self.handle(number)
+        check_pixels(header.Rows, header.Columns, 1, self.settings.max_pixels)
+        if is_small:
+            return header, pixels.pixel_array(header, index=item)
+        is_whole = is_single or header.file_meta.TransferSyntaxUID.is_deflated
+        return header, pixels.pixel_array(dcmread(path) if is_whole else path, index=item)
 
     def column_names(self) -> list[str]:
         return ["patient", *super().column_names()]
@@ -115,43 +135,7 @@ class Dicoms(Containers):
 
 def _of_frame(header: Any, frame: int, sequence: str) -> Any:
     """An enhanced file keeps rescale and window for each frame, or once for all."""
-    groups = [
-        *header.get("PerFrameFunctionalGroupsSequence", [])[frame:][:1],
-        *header.get("SharedFunctionalGroupsSequence", []),
-    ]
+    of_frames = header.get("PerFrameFunctionalGroupsSequence", [])
+    groups = [of_frames[frame]] if frame < len(of_frames) else []
+    groups += header.get("SharedFunctionalGroupsSequence", [])
     return next((group.get(sequence)[0] for group in groups if group.get(sequence)), header)
-
-
-class Volumes(Containers):
-    """However a volume is stored, its slices have the front or the top above, and the patient's right on the right."""
-
-    SECTION, group_column = "scans", "file"
-
-    def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
-        _check_window(settings)
-        self._plane = _PLANES[settings.scans.plane or "axial"]
-        super().__init__(root, names, settings)
-
-    def open(self, path: Path) -> tuple[Any, np.ndarray]:
-        nibabel = library("nibabel", "nifti")
-        volume = nibabel.load(path, mmap=False, keep_file_open=True)
-        if len(volume.shape) not in (2, 3, 4):
-            raise UserError(f"{path} has the shape {list(volume.shape)}; it needs 2 to 4 axes")
-        return volume.dataobj.reshape((*volume.shape, 1, 1)[:4]), nibabel.io_orientation(volume.affine).astype(int)
-
-    def survey(self, number: int) -> int:
-        values, orientation = self.handle(number)
-        return values.shape[orientation[:, 0].tolist().index(self._plane)] * values.shape[3]
-
-    def read(self, number: int, item: int) -> np.ndarray:
-        values, orientation = self.handle(number)
-        axis = orientation[:, 0].tolist().index(self._plane)
-        time, place = divmod(item, values.shape[axis])
-        others = np.delete(orientation, axis, 0)
-        check_pixels(*np.delete(values.shape[:3], axis).tolist(), 1, self.settings.max_pixels)  # type: ignore[call-arg]
-        index = place if orientation[axis, 1] > 0 else values.shape[axis] - 1 - place
-        plane = values[(*[slice(None)] * axis, index, *[slice(None)] * (2 - axis), time)][
-            :: others[0, 1], :: others[1, 1]
-        ]
-        plane = plane.T if others[0, 0] < others[1, 0] else plane
-        return windowed(plane[::-1], self.settings.scans.window, "LINEAR_EXACT").astype(np.float32)

@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +15,9 @@ import numpy as np
 from PIL import Image
 
 from dinotrain.config.data import SourceConfig, TilesConfig
+from dinotrain.data.decode.plain_tiff import as_file
+from dinotrain.data.sources.base import part_of
+from dinotrain.data.sources.fields.blocks import DiskCache
 from dinotrain.data.sources.fields.containers import Containers, library
 from dinotrain.errors import UserError
 from dinotrain.utils.files import replacing
@@ -23,6 +26,8 @@ from dinotrain.utils.storage import cache_folder
 USUAL_SIZE = 256
 _FORMAT = 1  # of the cached choices of tiles
 _CELLS, _WINDOW, _CACHE_BYTES = 8, 2048, 32 << 20  # a tile is judged by 8 × 8 cells
+_MOST_CACHE_BYTES = 256 << 20
+_WIDE_BLOCK_TILES = 4
 _GLASS, _BLACK = 215, 30
 
 
@@ -84,7 +89,7 @@ class Tiles(Containers):
 
 
 class Slides(Tiles):
-    thread_safe = True
+    is_serial = False
 
     def open(self, path: Path) -> Any:
         slide = library("openslide", "slides").OpenSlide(path)
@@ -128,7 +133,38 @@ class Slides(Tiles):
         return np.asarray(white.resize(size, how))
 
 
+class _Reading(NamedTuple):
+    """Of a scene."""
+
+    bands: list[int]
+    has_mask: bool
+    pixel_bytes: int
+    cache_bytes: int
+
+
 class Scenes(Tiles):
+    """In a file of strips, one tile costs as much as its whole row, so such rows are kept on the disk once read."""
+
+    def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
+        self._readings: list[_Reading] = []
+        self._row_starts: list[np.ndarray] = []  # for each file, the first item of each row of tiles
+        self._cache = DiskCache("scenes", root, settings.cache_gib)
+        super().__init__(root, names, settings)
+        self._cache.remove_stale()
+        self.notices += self._cache.notices(root)
+
+    def survey(self, number: int) -> int:
+        count = super().survey(number)
+        scene, reading = self.handle(number), self._readings[number]
+        span, columns, kept = self._grids[number]
+        starts = kept.searchsorted(np.arange(scene.height // span + 1) * columns)
+        self._row_starts.append(starts)
+        has_wide_blocks = scene.block_shapes[0][1] >= _WIDE_BLOCK_TILES * span
+        sizes = (np.diff(starts) * span**2 * reading.pixel_bytes).tolist() if has_wide_blocks else []
+        how = f"{span} {self.settings.tiles.min_foreground}"
+        self._cache.add_file(self.path(number), how, sizes, [Path(name) for name in scene.files[1:]])
+        return count
+
     def open(self, path: Path) -> Any:
         with warnings.catch_warnings(action="ignore"):  # that it has no coordinates
             return library("rasterio", "geo").open(path)
@@ -136,25 +172,40 @@ class Scenes(Tiles):
     def measure(self, number: int) -> tuple[int, int, int]:
         if self.settings.tiles.microns or self.settings.tiles.magnification:
             raise UserError(f"{self.path(number)} is no slide; set data.tiles.microns and .magnification to null")
-        library("rasterio.env", "geo").set_gdal_config("GDAL_CACHEMAX", _CACHE_BYTES)  # by default 5% of the memory
         if (scene := self.handle(number)).subdatasets:
             raise UserError(f"{self.path(number)} has several pages, which cannot be tiled; store them as bands")
         if not number and any(kind.name == "alpha" for kind in scene.colorinterp):
             self.notices.append(f"{self.path(0)} calls a band alpha, so that one only marks no-data, and is no channel")
+        self._readings.append(_reading_of(scene, self.size))
+        _limit_block_cache(self._readings[-1].cache_bytes)
         return scene.width, scene.height, self.size
 
-    def read(self, number: int, item: int) -> np.ndarray:
-        (left, top, span), scene = self.corner(number, item), self.handle(number)
-        library("rasterio.env", "geo").set_gdal_config("GDAL_CACHEMAX", _CACHE_BYTES)
-        bands = [band for band, kind in enumerate(scene.colorinterp, 1) if kind.name != "alpha"]
-        values = scene.read(bands, window=((top, top + span), (left, left + span)), masked=True)
-        # No-data values such as -9999 would swamp the rest.
-        means = values.mean((1, 2), keepdims=True).filled(0).astype(values.dtype)
-        return np.where(np.ma.getmaskarray(values), means, values.data).transpose(1, 2, 0)
+    def read(self, number: int, item: int) -> np.ndarray | bytes:
+        starts = self._row_starts[number]
+        row, place = part_of(starts, item)
+        items = range(starts[row], starts[row + 1])
+
+        def files() -> Iterator[bytes]:
+            return (as_file(self._tile(number, one)) for one in items)
+
+        return self._cache.item(number, row, place, len(items), files) or self._tile(number, item)
+
+    def _tile(self, number: int, item: int) -> np.ndarray:
+        left, top, span = self.corner(number, item)
+        scene, reading = self.handle(number), self._readings[number]
+        _limit_block_cache(reading.cache_bytes)
+        window = (top, top + span), (left, left + span)
+        values = scene.read(reading.bands, window=window)
+        if reading.has_mask and not (known := scene.read_masks(reading.bands, window=window)).all():
+            # No-data values such as -9999 would swamp the rest.
+            is_missing = known == 0
+            means = np.ma.array(values, mask=is_missing).mean((1, 2), keepdims=True).filled(0).astype(values.dtype)
+            values = np.where(is_missing, means, values)
+        return values.transpose(1, 2, 0)
 
     def foreground(self, number: int, span: int, rows: int, columns: int) -> np.ndarray:
         scene, shares, step = self.handle(number), np.ones((rows, columns)), max(_WINDOW // span, 1)
-        if all(flag.name == "all_valid" for flags in scene.mask_flag_enums for flag in flags):
+        if not self._readings[number].has_mask:
             return shares
         for top, left in ((top, left) for top in range(0, rows, step) for left in range(0, columns, step)):
             high, wide = shares[top : top + step, left : left + step].shape
@@ -162,6 +213,22 @@ class Scenes(Tiles):
             is_known = scene.dataset_mask(window=window) > 0
             shares[top : top + step, left : left + step] = is_known.reshape(high, span, wide, span).mean((1, 3))
         return shares
+
+
+def _reading_of(scene: Any, span: int) -> _Reading:
+    """GDAL's cache holds the blocks of a row of tiles. With less, each tile would decode a striped file's width."""
+    bands = [band for band, kind in enumerate(scene.colorinterp, 1) if kind.name != "alpha"]
+    has_mask = any(flag.name != "all_valid" for flags in scene.mask_flag_enums for flag in flags)
+    block_height = max(height for height, _ in scene.block_shapes)
+    pixel_bytes = scene.count * np.dtype(scene.dtypes[0].replace("complex_int16", "complex64")).itemsize
+    row_bytes = (span + block_height) * scene.width * (pixel_bytes + scene.count * has_mask)
+    cache_bytes = min(max(row_bytes * 5 // 4, _CACHE_BYTES), _MOST_CACHE_BYTES)
+    return _Reading(bands, has_mask, pixel_bytes, cache_bytes)
+
+
+def _limit_block_cache(size: int) -> None:
+    """By default it takes 5% of the machine's memory, in each worker."""
+    library("rasterio.env", "geo").set_gdal_config("GDAL_CACHEMAX", size)
 
 
 def _zoom(slide: Any, settings: TilesConfig, path: Path) -> float:

@@ -1,0 +1,256 @@
+"""Each block of a file is decoded about once, memory and the cache stay bounded, and the fast ways change no byte."""
+
+import io
+import itertools
+import stat
+import threading
+
+import h5py
+import nibabel
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import rasterio
+import tifffile
+from nibabel.arrayproxy import ArrayProxy
+
+from dinotrain import UnreadableImage
+from dinotrain.config.data import SourceConfig
+from dinotrain.config.fields import from_dict
+from dinotrain.data.decode import Decoding, read_stored
+from dinotrain.data.decode.plain_tiff import as_file
+from dinotrain.data.reading import ReadAhead
+from dinotrain.data.sources import dataset, open_source
+from dinotrain.data.sources.base import Names
+from dinotrain.data.sources.fields import blocks, volumes
+from dinotrain.data.sources.fields.tiles import Scenes
+from dinotrain.data.sources.sample import SampleSource
+from tests import field_files as files
+from tests.field_files import noise
+
+
+def opened(path, **settings):
+    return open_source(str(path), "data.path", from_dict(SourceConfig, settings))
+
+
+def values(source, index):
+    return read_stored(source.fetch(index), Decoding()).values
+
+
+def shuffled(count):
+    return np.random.default_rng(0).permutation(count).tolist()
+
+
+def results_of(monkeypatch, owner, name):
+    """The list that gets what each call of that method returns."""
+    results = []
+    method = getattr(owner, name)
+
+    def recording(*arguments, **options):
+        results.append(method(*arguments, **options))
+        return results[-1]
+
+    monkeypatch.setattr(owner, name, recording)
+    return results
+
+
+@pytest.fixture
+def no_memory(monkeypatch):
+    """As with data that is far larger than the memory for blocks."""
+    monkeypatch.setattr(blocks, "MEMORY_BYTES", 0)
+
+
+@pytest.fixture
+def decoded_rows(monkeypatch):
+    counts = []
+    iter_batches = pq.ParquetFile.iter_batches
+
+    def counting(*arguments, **options):
+        for batch in iter_batches(*arguments, **options):
+            counts.append(len(batch))
+            yield batch
+
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", counting)
+    return counts
+
+
+@pytest.mark.parametrize("dtype", ["u1", ">u2", "i2", "f4"])
+@pytest.mark.parametrize("channels", [1, 3, 4, 7])
+def test_an_array_becomes_the_file_that_its_library_writes(monkeypatch, dtype, channels):
+    kind = "rgb" if channels == 3 else "minisblack"
+    layout = {"planarconfig": "contig"} if channels > 1 else {}
+    read = []
+    for seed in range(2):
+        pixels = noise((channels, 6, 5), dtype, seed).transpose(1, 2, 0)
+        tifffile.imwrite(tiff := io.BytesIO(), pixels.squeeze(), photometric=kind, metadata=None, **layout)
+        np.save(npy := io.BytesIO(), np.ascontiguousarray(pixels))
+        assert as_file(pixels) == tiff.getvalue() and dataset.as_file(pixels, "a test") == npy.getvalue()
+        read.append(read_stored(tiff.getvalue(), Decoding()))
+        assert (read[-1].values == pixels).all() and read[-1].values.dtype.isnative
+        monkeypatch.setattr(tifffile, "TiffFile", None)  # the second file of a shape is not parsed
+    assert read[0][1:] == read[1][1:] == (".tif", False, 1, channels == 3)
+    with pytest.raises(UnreadableImage, match="max_pixels"):
+        read_stored(tiff.getvalue(), Decoding(max_pixels=29))
+
+
+def test_a_tiff_of_the_same_length_with_another_header_is_parsed():
+    pixels = noise((6, 5, 1))
+    read_stored(as_file(pixels), Decoding())
+    tifffile.imwrite(inverted := io.BytesIO(), pixels[..., 0], photometric="miniswhite", metadata=None)
+    assert len(inverted.getvalue()) == len(as_file(pixels))
+    assert (read_stored(inverted.getvalue(), Decoding()).values == 255 - pixels).all()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"dictionary_pagesize_limit": 100},  # later pages do without the dictionary
+        {"use_dictionary": False, "compression": "zstd", "write_page_checksum": True},
+        {"data_page_version": "2.0"},
+    ],
+)
+def test_parquet_beyond_the_cache_decodes_only_a_rows_page(tmp_path, no_memory, decoded_rows, options):
+    wanted = [b"image %d" % number for number in range(200)]
+    table = pa.table({"image": [{"bytes": data, "path": None} for data in wanted]})
+    pq.write_table(table, path := tmp_path / "a.parquet", data_page_size=1, write_batch_size=20, **options)
+    source = opened(path, cache_gib=0)
+    for order, most_rows in ((range(200), 2 * 200), (shuffled(200), 20 * 200)):
+        decoded_rows.clear()
+        assert [source.fetch(index) for index in order] == [wanted[index] for index in order]
+        assert 0 < sum(decoded_rows) <= most_rows * 1.1
+
+
+@pytest.mark.parametrize("cache_gib", [0, 1])
+def test_parquet_cells_with_a_path_or_nothing_need_no_scan_of_their_group(tmp_path, decoded_rows, cache_gib):
+    (tmp_path / "a.png").write_bytes(b"from the path")
+    cells = [{"bytes": b"own", "path": "a.png"}, {"bytes": None, "path": "a.png"}, None] * 100
+    pq.write_table(pa.table({"image": cells}), path := tmp_path / "a.parquet")
+    source = opened(path, cache_gib=cache_gib)
+    assert [source.fetch(index) for index in range(300) if index % 3 < 2] == [b"own", b"from the path"] * 100
+    with pytest.raises(UnreadableImage, match="its cell is empty"):
+        source.fetch(299)
+    assert sum(decoded_rows) < 4 * 300
+
+
+def test_a_damaged_parquet_page_leaves_the_pages_before_it_readable(tmp_path):
+    table = pa.table({"image": [b"image %03d" % number for number in range(60)]})
+    plain = {"use_dictionary": False, "compression": "none", "write_statistics": False}
+    pq.write_table(table, path := tmp_path / "a.parquet", data_page_size=1, write_batch_size=20, **plain)
+    before, last, after = path.read_bytes().partition(b"image 039")
+    path.write_bytes(before + last + b"\xff" * 8 + after[8:])
+    source = opened(path, cache_gib=0)
+    assert source.fetch(39) == last
+    with pytest.raises((UnreadableImage, OSError)):
+        source.fetch(40)
+
+
+def test_the_cache_is_private_and_stays_within_its_limit_when_a_file_is_written_again(tmp_path, cache):
+    path = tmp_path / "a.parquet"
+    other = files.write_parquet(tmp_path / "b.parquet", noise((5, 9, 7, 3)))
+    opened(other)
+    (of_other,) = cache.glob("rows/*/*-0")
+    for count in (12, 13, 14):
+        opened(files.write_parquet(path, noise((count, 9, 7, 3))))
+        assert len(list(cache.glob("rows/*/*-[0-9]"))) == 1 + 3
+    assert "data.cache_gib=" in opened(path, cache_gib=0).notices[0]
+    assert list(cache.glob("rows/*/*-[0-9]")) == [of_other]
+    assert stat.S_IMODE(of_other.parent.stat().st_mode) == 0o700
+
+
+def test_a_cache_that_cannot_be_written_only_slows_reading(tmp_path, cache):
+    (cache / "rows").write_text("not a folder")
+    images = noise((12, 9, 7, 3))
+    source = opened(files.write_parquet(tmp_path / "a.parquet", images))
+    assert all((values(source, index) == images[index]).all() for index in shuffled(12))
+
+
+def test_memory_keeps_the_last_blocks_within_its_limit(monkeypatch):
+    monkeypatch.setattr(blocks, "MEMORY_BYTES", 3_500_000)
+    owner = object()
+    decoded = []
+
+    def read(number):
+        blocks.in_memory((owner, number), lambda: decoded.append(number) or np.empty(1_000_000, np.uint8))
+
+    for number in (0, 1, 2, 0, 3, 0, 2, 1):
+        read(number)
+    assert decoded == [0, 1, 2, 3, 1]
+
+
+@pytest.mark.parametrize("cache_gib", [0, 1])
+@pytest.mark.parametrize(("plane", "axis"), [("axial", 2), ("coronal", 1), ("sagittal", 0)])
+def test_a_compressed_volume_is_read_once_for_each_slab(tmp_path, monkeypatch, no_memory, plane, axis, cache_gib):
+    image = nibabel.Nifti1Image(noise((12, 12, 12, 2), np.int16), np.eye(4))
+    image.header.set_slope_inter(0.5, 3)
+    nibabel.save(image, path := tmp_path / "a.nii.gz")
+    wanted = nibabel.load(path).get_fdata() / 200
+    monkeypatch.setattr(volumes, "MEMORY_BYTES", 7 * 12 * 12 * 2)  # two slabs for each time
+    monkeypatch.setattr(volumes, "_READ_BYTES", 5 * 12 * 12 * 2)
+    source = opened(path, cache_gib=cache_gib, scans={"plane": plane, "window": [100, 200]})
+    reads = results_of(monkeypatch, ArrayProxy, "__getitem__")
+    for index in shuffled(24) if cache_gib else range(24):
+        assert np.allclose(values(source, index)[..., 0], np.rot90(wanted[..., index // 12].take(index % 12, axis)))
+    assert sum(part.size for part in reads) <= (0 if cache_gib else 2 * wanted.size)
+
+
+def test_the_slices_before_a_cut_in_a_volume_are_read(tmp_path):
+    path = files.write_nifti(tmp_path / "a.nii", noise((30, 30, 30), np.int16))
+    whole = opened(path, scans={"plane": "axial"}).fetch(0)
+    path.write_bytes(path.read_bytes()[:30_000])
+    assert opened(path, scans={"plane": "axial"}).fetch(0) == whole
+    with pytest.raises(UnreadableImage):
+        opened(path, scans={"plane": "sagittal"}).fetch(0)
+
+
+def test_chunks_of_many_images_are_not_decoded_for_each(tmp_path, monkeypatch, no_memory):
+    images = noise((50, 8, 6, 3))
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=images, chunks=(20, 4, 3, 1), compression="gzip")
+    source = opened(path)
+    reads = results_of(monkeypatch, h5py.Dataset, "__getitem__")
+    assert all((values(source, index) == images[index]).all() for index in range(50))
+    assert 0 < len(reads) <= 2 * 3
+    assert all((values(source, index) == images[index]).all() for index in shuffled(50))
+
+
+def test_a_striped_scene_is_decoded_once_and_again_when_its_mask_changes(tmp_path, monkeypatch):
+    bands = noise((3, 64, 320))
+    path = files.write_scene(tmp_path / "a.tif", bands)
+    reads = results_of(monkeypatch, Scenes, "_tile")
+    source = opened(path, tiles={"size": 32})
+    tiles = bands.reshape(3, 2, 32, 10, 32).transpose(1, 3, 2, 4, 0).reshape(20, 32, 32, 3)
+    assert all((values(source, index) == tiles[index]).all() for index in shuffled(20) * 2)
+    assert len(reads) == 20
+    with rasterio.open(path) as scene:
+        profile = scene.profile | {"count": 1}
+    with rasterio.open(tmp_path / "a.tif.msk", "w", **profile) as mask:
+        mask.write(np.tile(np.arange(320) > 0, (1, 64, 1)).astype(np.uint8) * 255)
+        mask.update_tags(**{f"INTERNAL_MASK_FLAGS_{band}": 2 for band in (1, 2, 3)})
+    masked = values(opened(path, tiles={"size": 32}), 0)
+    assert (masked[:, 0] == tiles[0, :, 1:].mean((0, 1)).astype(np.uint8)).all()
+
+
+def test_a_serial_source_is_read_ahead_in_order_and_one_bad_image_spoils_no_other():
+    class Recording(SampleSource):
+        def fetch(self, index):
+            fetched.append((index, threading.current_thread()))
+            if index == 3:
+                raise UnreadableImage("damaged")
+            return super().fetch(index)
+
+    fetched = []
+    reader = ReadAhead(Recording("test"))
+    batches = [list(range(start, start + 21)) for start in (0, 21, 42)]
+    images = []
+    for batch, upcoming in itertools.pairwise([*batches, []]):
+        images += reader.images(batch, Decoding(), upcoming)
+    assert [index for index, _ in fetched] == list(range(63))
+    assert threading.current_thread() not in {thread for _, thread in fetched}
+    assert [index for index, image in enumerate(images) if isinstance(image, UnreadableImage)] == [3]
+
+
+def test_many_names_come_out_as_they_went_in():
+    names = ["", *(f"é/{number:040d}\udcff.jpg" for number in range(50_000)), ""]
+    assert list(Names(names)) == names
