@@ -2,18 +2,18 @@
 
 import itertools
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Shard
 
 from dinotrain.errors import UserError
 from dinotrain.utils.host import host_name as host_name
@@ -27,12 +27,16 @@ from dinotrain.utils.torch_internals import (
     set_default_group,
 )
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
 T = TypeVar("T")
 _BACKGROUND = "background"
 _BEAT_S = 1
 _TIMEOUT_MARGIN_S = 60  # lets the watchdog speak first, since it can name the rank
 _stores: list[dist.Store] = []
 _meetings = itertools.count()
+_has_meshes = False
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ def _own_group(world: World, backend: str, timeout: timedelta) -> Iterator[Calla
     try:
         yield dist.destroy_process_group
     finally:
-        forget_meshes()
+        _forget_own_meshes()
 
 
 @contextmanager
@@ -103,7 +107,14 @@ def _beside_callers_group(world: World, backend: str, timeout: timedelta) -> Ite
         yield destroy
     finally:
         set_default_group(theirs)
+        _forget_own_meshes()
+
+
+def _forget_own_meshes() -> None:
+    global _has_meshes
+    if _has_meshes:  # otherwise it would import the whole compiler for nothing
         forget_meshes()
+    _has_meshes = False
 
 
 def _meet(world: World, timeout: timedelta) -> dist.Store:
@@ -176,6 +187,8 @@ class PendingSums:
 
 
 def build_mesh(device: torch.device, ranks: range, shard_size: int) -> DeviceMesh:
+    global _has_meshes
+    _has_meshes = True
     if shard_size == len(ranks):
         return DeviceMesh(device.type, torch.tensor(ranks), mesh_dim_names=("shard",))
     return DeviceMesh(device.type, torch.tensor(ranks).view(-1, shard_size), mesh_dim_names=("replicate", "shard"))
@@ -301,7 +314,7 @@ def all_reduce_logsumexp(tensor: Tensor) -> Tensor:
 
 def all_reduce_over_shards(tensor: Tensor, parameter: Tensor) -> Tensor:
     """In place, over the ranks that together hold one copy of `parameter`."""
-    if isinstance(parameter, DTensor) and parameter.device_mesh.size(-1) > 1:
+    if is_dtensor(parameter) and parameter.device_mesh.size(-1) > 1:
         dist.all_reduce(tensor, group=parameter.device_mesh.get_group("shard"))
     return tensor
 
@@ -325,17 +338,23 @@ def all_gather_rows(rows: Tensor) -> Tensor:
     return torch.cat([part[: shape[0]] for part, shape in zip(all_gather(padded[None]), shapes, strict=True)])
 
 
+def is_dtensor(tensor: Tensor) -> TypeGuard["DTensor"]:
+    """Without importing the class, which is slow. Until something else has imported it, no tensor can be one."""
+    dtensor_class = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return dtensor_class is not None and isinstance(tensor, dtensor_class)
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard, sharing its memory. Call it with gradients off."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return tensor.to_local() if is_dtensor(tensor) else tensor
 
 
 def local_rows(tensor: Tensor) -> range:
     """The rows that this rank holds. A scalar counts as one row."""
     rows = range(len(tensor) if tensor.ndim else 1)
-    if not isinstance(tensor, DTensor):
+    if not is_dtensor(tensor):
         return rows
-    assert tensor.placements[-1] == Shard(0)
+    assert tensor.placements[-1].is_shard(0)
     each, place = -(-len(rows) // tensor.device_mesh.size(-1)), tensor.device_mesh.get_local_rank("shard")
     return rows[each * place : each * (place + 1)]
 
@@ -343,7 +362,7 @@ def local_rows(tensor: Tensor) -> range:
 def whole(tensor: Tensor) -> Tensor:
     """All rows of a tensor that is sharded by rows. Every rank must call it."""
     tensor = tensor.detach()
-    if not isinstance(tensor, DTensor):
+    if not is_dtensor(tensor):
         return tensor
     if not tensor.is_cpu or (shards := tensor.device_mesh.size(-1)) == 1:
         return tensor.full_tensor()
@@ -359,7 +378,7 @@ def whole(tensor: Tensor) -> Tensor:
 @torch.no_grad()
 def fill_from_whole(target: Tensor, source: Tensor) -> None:
     """Copy this rank's rows of `source` into `target`, without communication."""
-    if isinstance(target, DTensor):
+    if is_dtensor(target):
         rows = local_rows(target)
         source = source[rows.start : rows.stop]
     local(target).copy_(source)

@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import importlib
 import os
 import re
 import sys
@@ -72,9 +73,23 @@ def _prepared(options: argparse.Namespace) -> Callable[[], int]:
 
     def run() -> int:
         _show_notices(options)
+        if options.name not in _WITHOUT_TORCH:
+            _import_torch()
         return command.run(settings, options) or 0
 
     return run
+
+
+def _import_torch() -> None:
+    """The garbage collector would go through its objects again and again, which adds half to the time."""
+    if "torch" in sys.modules or not gc.isenabled():
+        return
+    gc.disable()
+    try:
+        importlib.import_module("torch")
+        gc.freeze()
+    finally:
+        gc.enable()
 
 
 def _launches_a_command(options: argparse.Namespace) -> bool:
@@ -342,6 +357,7 @@ _COMMANDS = {
     "import": _Command(_import, ImportSettings, "take over a run of an official trainer", cli_help.IMPORT),
 }
 _BATCH_PICTURE = _COMMANDS["visualize"]._replace(run=_draw_batch, settings=BatchPictureSettings)
+_WITHOUT_TORCH = ("status", "stop", "pack", "index", "stats", "report")
 _SWEPT = {
     "train": "run.dir",
     "plan": "run.dir",

@@ -161,13 +161,11 @@ class _Packer:
         return dict.fromkeys(positions, Seen())
 
     def write(self, number: int) -> None:
-        from webdataset import TarWriter
-
         source, (positions, indices) = self.source, zip(*self.indices(number).items(), strict=True)
         about = zip(positions, source.labels(indices), stamps(source, indices), strict=True)
         problems, seen, listed = [], [], self.problems_path(number)
         with replacing(self.path(number)) as file:
-            with TarWriter(file, encoder=False, compress=False, mtime=0) as shard:
+            with tarfile.open(fileobj=file, mode="w") as shard:
                 for (position, label, stamp), (index, fetch) in zip(
                     about, ReadAhead(source).fetches(indices), strict=True
                 ):
@@ -177,7 +175,7 @@ class _Packer:
                     except UnreadableImage as error:
                         problems.append(json.dumps({"problem": f"{source.locate(index)}: {error}"}) + "\n")
                     else:
-                        shard.write({"__key__": f"{position:010d}", **fields})
+                        _add_sample(shard, f"{position:010d}", fields)
                         seen.append((position, file_digest(data), stamp))
             self.path(number).unlink(missing_ok=True)  # the notes below must never describe an earlier shard
             listed.unlink(missing_ok=True)
@@ -207,6 +205,16 @@ class _Packer:
             about["metadata"] = {name: np.asarray(value).tolist() for name, value in metadata if name != "label"}
         fields = {suffix.removeprefix("."): data, "json": json.dumps(about).encode()}
         return fields if label == UNLABELLED else fields | {"cls": str(label).encode()}
+
+
+def _add_sample(shard: tarfile.TarFile, key: str, fields: dict[str, bytes]) -> None:
+    """The bytes that webdataset's `TarWriter` writes. Importing that library would import PyTorch."""
+    for suffix, data in sorted(fields.items()):
+        member = tarfile.TarInfo(f"{key}.{suffix}")
+        member.size = len(data)
+        member.mode = 0o444
+        member.uname = member.gname = "bigdata"
+        shard.addfile(member, io.BytesIO(data))
 
 
 def _scale_down(values: np.ndarray, shorter_side: int) -> np.ndarray:

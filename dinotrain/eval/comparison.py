@@ -14,17 +14,14 @@ from dinotrain.config.schema import Config
 from dinotrain.config.stored import seen_from_here
 from dinotrain.distributed import World, on_main_rank_patiently
 from dinotrain.errors import UserError
+from dinotrain.eval.comparison_table import COMPARISON, FORMAT, as_lines
 from dinotrain.eval.inference import say
-from dinotrain.eval.page import Html, table, tag
 from dinotrain.eval.results import RESULTS, headlines
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located, with_urls
 from dinotrain.utils.files import fresh_staging_folder, publish_folder, read_manifest, staging_path, write_manifest
 from dinotrain.weights.backbone import find_checkpoint, open_backbone
 from dinotrain.weights.folder import MANIFEST, write_folder
-
-FORMAT = 1
-COMPARISON = "comparison.json"
 
 
 def compare(settings: EvalSettings, evaluate: Callable[[EvalSettings], dict[str, Any]]) -> dict[str, Any]:
@@ -47,24 +44,8 @@ def compare(settings: EvalSettings, evaluate: Callable[[EvalSettings], dict[str,
     content = {"task": settings.task, "train": results["data"]["train"], "val": results["data"]["val"], "models": rows}
     if World.from_environment().rank == 0:
         write_manifest(out / COMPARISON, FORMAT, content)
-        cells = _cells(content)
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        say(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells), f"wrote {out / COMPARISON}")
+        say(*as_lines(content), f"wrote {out / COMPARISON}")
     return {"format": FORMAT, **content}
-
-
-def as_html(path: Path) -> list[Html]:
-    content = read_manifest(path, FORMAT)
-    header, *rows = _cells(content)
-    return [tag("h2", f"{content['task']} on {content['val'] or content['train']}"), table(header, rows)]
-
-
-def _cells(content: dict[str, Any]) -> list[list[str]]:
-    names = list(dict.fromkeys(name for row in content["models"] for name in row["scores"]))
-    return [
-        ["model", *names],
-        *([row["name"], *(row["scores"].get(name, "") for name in names)] for row in content["models"]),
-    ]
 
 
 def _history(settings: EvalSettings) -> dict[str, str]:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from dinotrain.config.fields import as_typed, flattened
 from dinotrain.errors import UserError
-from dinotrain.eval.comparison import COMPARISON, as_html
+from dinotrain.eval.comparison_table import COMPARISON, as_html
 from dinotrain.eval.curves import Thinned
 from dinotrain.eval.page import Html, chart, is_own_page, picture, swatch, table, tag, write_page
 from dinotrain.runs.events import Event, notable_events, restart_steps

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
 Groups = tuple[tuple[int, int], ...]  # (crops, tokens in each) for every crop size, in the buffer's order
 
@@ -71,6 +70,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
 def attend_part(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
     """[tokens, heads, head width] for one of `layout.calls`."""
     if layout.backend == "varlen":
+        from torch.nn.attention.varlen import varlen_attn  # late, because it imports the whole compiler
+
         longest = max(tokens for _, tokens in layout.groups)
         attended = varlen_attn(q, k, v, layout.boundaries, layout.boundaries, longest, longest)
         assert isinstance(attended, Tensor)

@@ -2,6 +2,7 @@
 
 It is stored twice. `.metadata` is the pickle that torch.distributed.checkpoint reads; for the 7B on 256 ranks it takes
 seconds to build or to open, so we keep the last one that we built, and read only `chunks.npz`.
+That package is slow to import too, so only the functions that handle the pickle import it.
 """
 
 import functools
@@ -15,9 +16,8 @@ from typing import IO, Any
 
 import numpy as np
 import torch
-from torch.distributed.checkpoint import metadata
 
-from dinotrain.utils.torch_internals import StorageInfo
+from dinotrain.utils.torch_internals import storage_info_class
 
 INDEX, TABLE = ".metadata", "chunks.npz"
 # Tensors are sharded along their first axis only. `offset` and `length` are bytes of what `torch.save` wrote.
@@ -65,6 +65,8 @@ class Index:
     @classmethod
     def from_pickle(cls, data: bytes) -> "Index":
         """For a checkpoint without the table."""
+        from torch.distributed.checkpoint import metadata
+
         stored = load_metadata(io.BytesIO(data))
         entries, files, chunks = stored.state_dict_metadata, dict[str, int](), []
         for number, (name, entry) in enumerate(entries.items()):
@@ -91,7 +93,11 @@ def _serialised(names: str, chunks: bytes) -> dict[str, bytes]:
             gc.enable()
 
 
-def _as_metadata(index: Index) -> metadata.Metadata:
+def _as_metadata(index: Index) -> Any:
+    from torch.distributed.checkpoint import metadata
+
+    storage_info = storage_info_class()
+
     @functools.cache
     def extent(shape: torch.Size, first: int, rows: int) -> metadata.ChunkStorageMetadata:
         offsets, sizes = [first, *[0] * len(shape)], [rows, *shape[1:]]
@@ -103,7 +109,7 @@ def _as_metadata(index: Index) -> metadata.Metadata:
         for _, file, first, rows, offset, length in index.chunks[own].tolist():
             extents.append(extent(shape, first, rows))
             key = metadata.MetadataIndex(name, extents[-1].offsets)
-            places[key] = StorageInfo(index.files[file], offset, length)
+            places[key] = storage_info(index.files[file], offset, length)
         entries[name] = metadata.TensorStorageMetadata(float32, shape, extents)
     return metadata.Metadata(entries, storage_data=places)
 

@@ -12,9 +12,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from dinotrain.distributed import local, local_rows
+from dinotrain.distributed import is_dtensor, local, local_rows
 from dinotrain.runs.index import CHUNK, Index
 from dinotrain.utils.files import replacing
 
@@ -106,7 +105,7 @@ def read_shards(index: Index, tensors: Mapping[str, Tensor], read: Read, at_once
 
 def _is_writer(tensor: Tensor, number: int, rank: int) -> bool:
     """Replicas take turns."""
-    if not isinstance(tensor, DTensor):
+    if not is_dtensor(tensor):
         return rank == 0
     mesh = tensor.device_mesh
     return mesh.ndim == 1 or mesh.get_local_rank("replicate") == number % mesh.size(0)

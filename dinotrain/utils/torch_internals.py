@@ -1,7 +1,6 @@
 """Every private name of PyTorch that dinotrain relies on. When a new version breaks one, this is the file to mend."""
 
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,20 +11,25 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.checkpoint import filesystem
-from torch.nn.attention import varlen
 from torch.nn.modules import module as modules
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.data._utils import signal_handling
 
-StorageInfo = filesystem._StorageInfo  # where a chunk lies, in the index of torch.distributed.checkpoint
 foreach_add_, foreach_copy_, foreach_div_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_div_
 foreach_lerp_, foreach_norm = torch._foreach_lerp_, torch._foreach_norm
 # What `F.interpolate` calls for an antialiased bicubic resize, but does not pass `out` to.
 resize_into: Callable[..., Tensor] = torch._C._nn._upsample_bicubic2d_aa
 _GRAPH_LIMITS, _graphs_allowed = ("recompile_limit", "accumulated_recompile_limit"), 0
+_switched: list[tuple[object, str, object]] = []  # owner, name and earlier value, oldest first
+
+
+def storage_info_class() -> type:
+    """It says where a chunk lies, in the index of torch.distributed.checkpoint."""
+    from torch.distributed.checkpoint import filesystem
+
+    return filesystem._StorageInfo
 
 
 def scaled_mm(*arguments: Any, **options: Any) -> Tensor:
@@ -43,6 +47,11 @@ def has_hooks(layer: nn.Module) -> bool:
 def parameter_slots(module: nn.Module) -> dict[str, Any]:
     """Writing to it swaps a parameter, without the cost of `setattr`."""
     return module._parameters
+
+
+def to_empty(module: nn.Module, device: str) -> None:
+    """As `module.to_empty`, which imports SymPy for a third of a second when it meets a tensor on the meta device."""
+    module._apply(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device=device))
 
 
 def version_of(tensor: Tensor) -> int:
@@ -74,32 +83,35 @@ def allow_graphs(count: int) -> None:
     global _graphs_allowed
     _graphs_allowed += count
     for name in _GRAPH_LIMITS:
-        setattr(torch._dynamo.config, name, max(getattr(torch._dynamo.config, name), _graphs_allowed))
+        _switch(torch._dynamo.config, name, max(getattr(torch._dynamo.config, name), _graphs_allowed))
 
 
 def guard_hooks() -> None:
     """Or a block with a user's hook would share the graph of a plain one."""
-    torch._dynamo.config.skip_nnmodule_hook_guards = False
+    _switch(torch._dynamo.config, "skip_nnmodule_hook_guards", False)
 
 
 def keep_varlen_from_cudnn() -> None:
     """Unlike SDPA, varlen picks cuDNN whatever `use_deterministic_algorithms` says, and has no switch of its own."""
-    varlen._should_use_cudnn = lambda device_index: False  # type: ignore[assignment]
+    from torch.nn.attention import varlen
+
+    _switch(varlen, "_should_use_cudnn", lambda device_index: False)
+
+
+def _switch(owner: object, name: str, value: object) -> None:
+    _switched.append((owner, name, getattr(owner, name)))
+    setattr(owner, name, value)
 
 
 @contextmanager
 def switches_restored() -> Iterator[None]:
-    """Undoes the three functions above."""
-    import torch._dynamo
-
-    before = {name: getattr(torch._dynamo.config, name) for name in (*_GRAPH_LIMITS, "skip_nnmodule_hook_guards")}
-    uses_cudnn = varlen._should_use_cudnn
+    """Undoes each `_switch` within. It does not import the compiler, which takes over a second."""
+    earlier = len(_switched)
     try:
         yield
     finally:
-        varlen._should_use_cudnn = uses_cudnn
-        for name, value in before.items():
-            setattr(torch._dynamo.config, name, value)
+        while len(_switched) > earlier:
+            setattr(*_switched.pop())
 
 
 @contextmanager
@@ -151,10 +163,9 @@ def set_default_group(group: Any) -> None:
 
 def forget_meshes() -> None:
     """DTensor caches its results by a mesh's shape, and so would hand out meshes whose groups are gone."""
-    if "torch.distributed.tensor" in sys.modules:
-        from torch.distributed.tensor.debug import _clear_sharding_prop_cache
+    from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
-        _clear_sharding_prop_cache()
+    _clear_sharding_prop_cache()
 
 
 def collectives_begun_in(group: dist.ProcessGroup) -> int:

@@ -17,6 +17,7 @@ from dinotrain.runs import checkpoint
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located
+from dinotrain.utils.torch_internals import to_empty
 from dinotrain.weights import folder, foreign, hub
 from dinotrain.weights.sharded import is_sharded, newest_sharded
 from dinotrain.weights.stored import StoredBackbone, changed_by
@@ -119,7 +120,8 @@ def read_backbone(stored: StoredBackbone) -> Backbone:
         stored.checkpoint.verify()
     with torch.device("meta"):
         backbone = build_backbone(stored.spec)
-    stored.load_into(backbone.to_empty(device="cpu"))
+    to_empty(backbone, "cpu")
+    stored.load_into(backbone)
     backbone.mean, backbone.std, backbone.image_size = tuple(stored.mean), tuple(stored.std), stored.image_size
     backbone.standardises = stored.standardises
     backbone.register_forward_pre_hook(_check_images)

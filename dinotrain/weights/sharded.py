@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
 from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.runs.index import INDEX, load_metadata
@@ -43,7 +42,7 @@ def _step(path: Path) -> int:
 def read_sharded(folder: Path) -> Tensors:
     reader = _Reader(folder)
     shapes = {name: tuple(entry.size) for name, entry in reader.tensors.items()}
-    values = {name: reader.load(MetadataIndex(name)) for name in ("iteration",) if name in reader.others}
+    values = {name: reader.load(name) for name in ("iteration",) if name in reader.others}
     has_ema = any(name.startswith("model.model_ema.") for name in shapes)
 
     def renamed(name: str) -> str:
@@ -57,6 +56,8 @@ def read_sharded(folder: Path) -> Tensors:
 
 class _Reader:
     def __init__(self, folder: Path) -> None:
+        from torch.distributed.checkpoint.metadata import TensorStorageMetadata  # slow, and seldom needed
+
         self.folder = folder
         if not (folder / INDEX).is_file():
             whole = sorted((one.parent for one in folder.parent.glob(f"[0-9]*/{INDEX}")), key=_step)
@@ -91,16 +92,18 @@ class _Reader:
             raise UserError(f"{self.folder} is incomplete: it lacks parts of {name}")
         tensor = torch.empty(entry.size, dtype=entry.properties.dtype)
         for chunk in chunks.values():
-            part = self.load(MetadataIndex(name, chunk.offsets))
+            part = self.load(name, chunk.offsets)
             target = tensor[tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))]
             if not isinstance(part, Tensor) or part.shape != target.shape:
                 raise UserError(f"{self.folder} is damaged: a part of {name} does not fit its index")
             target.copy_(part)
         return tensor
 
-    def load(self, key: MetadataIndex) -> Any:
-        if (place := self._places.get(key)) is None:
-            raise UserError(f"{self.folder} is incomplete: it lacks parts of {key.fqn}")
+    def load(self, name: str, offsets: torch.Size | None = None) -> Any:
+        from torch.distributed.checkpoint.metadata import MetadataIndex
+
+        if (place := self._places.get(MetadataIndex(name, offsets))) is None:
+            raise UserError(f"{self.folder} is incomplete: it lacks parts of {name}")
         with (self.folder / place.relative_path).open("rb") as file:
             file.seek(place.offset)
             data = file.read(place.length)
@@ -110,4 +113,4 @@ class _Reader:
             if is_out_of_memory(error):
                 raise
             problem = "is damaged, or holds an object that only running code could load"
-            raise UserError(f"{key.fqn} in {self.folder / place.relative_path} {problem}") from error
+            raise UserError(f"{name} in {self.folder / place.relative_path} {problem}") from error
