@@ -40,6 +40,9 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--steps", type=positive, help="steps that are timed")
     parser.add_argument("--ranks", type=positive, default=256, help="for the suites `rank`, `plan`, `index`, `latency`")
     parser.add_argument("--limit-mib", type=positive, help="for the suite `memory`: what the micro-batch must fit in")
+    parser.add_argument(
+        "--most-micro", type=positive, default=1024, help="for `memory`: no larger micro-batch is tried"
+    )
     parser.add_argument("--peer-python", type=Path, default=ROOT / ".venv-peer/bin/python", help="has lightly-train")
     return parser.parse_intermixed_args()
 

@@ -33,11 +33,12 @@ from dinotrain.weights.heads import head_shapes, official_names
 from dinotrain.weights.layouts import official
 
 
-def write_output_folder(folder: Path, arch: str) -> int:
+def write_output_folder(folder: Path, arch: str, blocks: int | None = None, prototypes: int = 65536) -> int:
     """Returns the student's number of parameters. The four copies of a tensor share their memory."""
     dim, depth, heads, ratio = VITS[arch]
+    depth = blocks or depth
     spec = BackboneSpec(dim=dim, depth=depth, heads=heads, ffn_ratio=ratio, layer_scale=1e-5, mask_token=True)
-    head = HeadSpec(2048, 256, 65536, "plain")
+    head = HeadSpec(2048, 256, prototypes, "plain")
     layout, both = official.layout_for(spec), HeadsSpec(head, head, "separate")
     layout.link("mask_token", "mask_token")
     shapes = {f"backbone.{name}": tuple(one.shape) for name, one in layout.theirs().items()}

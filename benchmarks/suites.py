@@ -1,6 +1,7 @@
 """Each suite is a few measurements side by side. It yields (label, figures) as each one ends."""
 
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -36,19 +37,20 @@ def memory(request: Request, options: Namespace) -> Rows:
     request = replace(request, warmup=request.warmup or 1, steps=request.steps or 1)
     config, rows = request.config(), {}
     for mode in ("none", "selective", "full"):
-        rows[mode] = request.plus(f"compute.recompute={mode}").run_apart()
+        rows[mode] = _announced(request, f"compute.recompute={mode}")
         yield f"recompute={mode}", rows[mode]
     whole = rows[config.compute.recompute]
     other = "float32" if whole.get("precision") == "bfloat16" else "bf16"
-    yield f"precision={other}", request.plus(f"compute.precision={other}").run_apart()
+    yield f"precision={other}", _announced(request, f"compute.precision={other}")
     micro = max(config.batch.micro // 2, 2)
-    half = _with_micro(request, micro).run_apart()
+    half = _with_micro(request, micro)
     yield f"batch.micro={micro}", half
     if "error" not in whole and "error" not in half and micro < config.batch.micro:
         per_image = (whole["peak_memory_mib"] - half["peak_memory_mib"]) / (config.batch.micro - micro)
         limit = options.limit_mib or _usable_mib(whole["device"])
         if per_image > 0:
-            yield _largest_fit(request, micro + int((limit - half["peak_memory_mib"]) / per_image), limit)
+            guess = micro + int((limit - half["peak_memory_mib"]) / per_image)
+            yield _largest_fit(request, guess, limit, options.most_micro)
 
 
 def loader(request: Request, options: Namespace) -> Rows:
@@ -121,17 +123,25 @@ SUITES: dict[str, Callable[[Request, Namespace], Rows]] = {
 }
 
 
-def _with_micro(request: Request, micro: int) -> Request:
-    return request.plus(f"batch.size={micro}", f"batch.micro={micro}")
+def _announced(request: Request, *overrides: str) -> dict[str, Any]:
+    print(f"measuring {' '.join(overrides)}", file=sys.stderr, flush=True)
+    return request.plus(*overrides).run_apart()
 
 
-def _largest_fit(request: Request, guess: int, limit_mib: float) -> tuple[str, dict[str, Any]]:
+def _with_micro(request: Request, micro: int) -> dict[str, Any]:
+    return _announced(request, f"batch.size={micro}", f"batch.micro={micro}")
+
+
+def _largest_fit(request: Request, guess: int, limit_mib: float, most: int) -> tuple[str, dict[str, Any]]:
     """Tries the size at which a line through two measurements meets the limit, then somewhat smaller ones."""
+    guess = min(guess, most)
     for _ in range(_ATTEMPTS_TO_FIT):
         if guess < 2:
             break
-        row = _with_micro(request, guess).run_apart()
+        row = _with_micro(request, guess)
         if "error" not in row and row["peak_memory_mib"] <= limit_mib:
+            if guess == most:
+                return f"batch.micro={most} fits in {limit_mib:.0f} MiB; --most-micro allows more", row
             return f"largest in {limit_mib:.0f} MiB: batch.micro={guess}", row
         guess = int(guess * 0.95)
     return f"largest in {limit_mib:.0f} MiB", {"error": f"no micro-batch above {guess} fits"}

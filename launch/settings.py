@@ -7,12 +7,12 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from typing import Any, TextIO
 
-from dinotrain.config.compose import load_config, load_settings
 from dinotrain.config.curation import CurateSettings
 from dinotrain.config.fields import walk
 from dinotrain.config.plugins import idle_plugins
 from dinotrain.config.schema import Config, HealthConfig
 from dinotrain.config.unused import without_effect
+from dinotrain.config.without_recipe import load_settings
 from dinotrain.config.words import repeats
 from dinotrain.launch.stored import stored_settings
 from dinotrain.utils.stalls import watching_alone
@@ -21,6 +21,8 @@ from dinotrain.utils.stalls import watching_alone
 def training_settings(
     words: Sequence[str], config_dir: str | None = None, is_launched: bool = False, fits_batch: bool = True
 ) -> tuple[Config, list[str]]:
+    from dinotrain.config.compose import load_config  # Hydra, which `command_settings` does without
+
     notices = repeats(words, Config(), only_once=["model"])
     find = partial(stored_settings, notices=notices, with_cluster=is_launched)
     timeouts = [

@@ -12,11 +12,12 @@ from sklearn.cluster import KMeans
 from dinotrain import UserError
 from dinotrain.cli import main
 from dinotrain.config.curation import DINOV3_LEVELS, BalanceConfig, RetrievalConfig, SearchConfig
+from dinotrain.curate import kmeans as kmeans_module
 from dinotrain.curate import search, work
 from dinotrain.curate.balance import balance, build_levels, level_sizes, sample
 from dinotrain.curate.clusters import share_out
 from dinotrain.curate.duplicates import connected_components
-from dinotrain.curate.kmeans import assign, kmeans
+from dinotrain.curate.kmeans import assign, kmeans, resampled_kmeans
 from dinotrain.curate.retrieve import retrieve
 from dinotrain.curate.vectors import Vectors, as_rows, partition
 from dinotrain.data.sources import open_source
@@ -49,6 +50,32 @@ def test_kmeans_inertia_is_scikit_learns(spread):
     points = torch.from_numpy(blobs([200] * 16, spread)[0])
     inertia = assign(points, kmeans(points, 40, np.random.default_rng(0)))[1].sum()
     assert inertia == pytest.approx(KMeans(40, n_init=1, random_state=0).fit(points).inertia_, rel=0.02)
+
+
+def test_kmeans_is_lloyds_but_skips_the_centroids_that_have_not_moved(monkeypatch):
+    points, compared = torch.from_numpy(blobs([100] * 16, 0.2)[0]), []
+    start = kmeans(points, 100, np.random.default_rng(0), iterations=0)
+    wanted = KMeans(100, init=start.numpy(), n_init=1, tol=0).fit(points)
+
+    def counted(some, centroids):
+        compared.append(len(some) * len(centroids))
+        return assign(some, centroids)
+
+    monkeypatch.setattr(kmeans_module, "assign", counted)
+    found = kmeans(points, 100, np.random.default_rng(0))
+    assert np.allclose(found, wanted.cluster_centers_, rtol=0, atol=1e-12)
+    assert sum(compared) < 0.7 * wanted.n_iter_ * len(points) * 100
+
+
+def test_resampling_computes_the_distances_among_its_points_once(monkeypatch):
+    # Whole numbers, so that no rounding decides a tie between two seeds.
+    points, calls = torch.from_numpy(blobs([80] * 16, 0.2)[0] * 100).round(), []
+    distances_among = kmeans_module.distances_among
+    monkeypatch.setattr(kmeans_module, "distances_among", lambda some: calls.append(len(some)) or distances_among(some))
+    found = resampled_kmeans(points, 128, 5, np.random.default_rng(0))
+    assert calls == [1280]
+    monkeypatch.setattr(kmeans_module, "_TABULATED", range(0))
+    assert torch.equal(found, resampled_kmeans(points, 128, 5, np.random.default_rng(0)))
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -164,8 +164,8 @@ def test_thinning_keeps_the_ends_and_every_lone_spike(seed):
     steps = np.cumsum(rng.integers(1, 9, 50_000))
     values, spikes = rng.random(len(steps)), np.arange(500, len(steps) - 500, 1500) + rng.integers(100)
     values[spikes] = rng.uniform(2, 9, len(spikes)) * rng.choice([-1, 1], len(spikes))
-    for point in zip(steps, values, strict=True):
-        curve.add(*point)
+    for first in range(0, len(steps), 2000):
+        curve.extend(steps[first : first + 2000], values[first : first + 2000])
     kept = curve.points()
     assert MOST_POINTS / 3 < len(kept) <= MOST_POINTS and (np.diff(kept[:, 0]) > 0).all()
     assert {(steps[n], values[n]) for n in (0, *spikes, -1)} <= set(map(tuple, kept))

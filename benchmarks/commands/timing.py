@@ -77,7 +77,7 @@ class Timer:
         call_file = folder / "timed.call"
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, [str(self._search_path), os.environ.get("PYTHONPATH")])),
-            "XDG_CACHE_HOME": str(folder / "cache"),
+            "DINOTRAIN_CACHE": str(folder / "cache"),
             "CUDA_VISIBLE_DEVICES": "",
             "HF_HUB_OFFLINE": "1",
         }

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_module
@@ -35,7 +35,7 @@ from dinotrain.config.stored import (
     student_values,
 )
 from dinotrain.config.students import differences, is_own
-from dinotrain.config.tools import PluginSettings
+from dinotrain.config.without_recipe import load_settings as load_settings
 from dinotrain.config.words import (
     DEFAULTS_EXAMPLE,
     OPEN_SECTIONS,
@@ -43,13 +43,10 @@ from dinotrain.config.words import (
     keys_within,
     parse_words,
     paths_among,
-    unquoted,
-    wrong_type,
 )
 from dinotrain.config.yaml_limits import check_chosen_files
 from dinotrain.errors import UserError
 
-Settings = TypeVar("Settings")
 Inherit = Callable[[Config, Collection[str]], dict[str, Any]]  # also takes the keys that the user typed
 
 ConfigStore.instance().store(name="dinotrain_schema", node=Config)
@@ -235,30 +232,6 @@ def _fill_untyped(config: Config, typed: Collection[str], inherit: Inherit | Non
         crops = config.crops
         fill({"crops.global_size": snapped(crops.global_size), "crops.local_size": snapped(crops.local_size)})
         fill({"crops.sizes": [[*map(snapped, row[:3]), row[3]] for row in crops.sizes]})
-
-
-def load_settings(kind: type[Settings], words: Sequence[str]) -> Settings:
-    """For a command that needs no recipe."""
-    given = parse_words(words, kind(), {})
-    paths, typed = paths_among(kind(), given), OmegaConf.structured(kind)
-    for key in (key for key in given if key not in paths):
-        try:
-            typed.merge_with_dotlist([f"{key}={given[key]}"])
-        except (OmegaConfBaseException, yaml.YAMLError, ValueError, OverflowError) as error:
-            raise wrong_type(kind, key, given[key]) from error
-    try:
-        settings: Any = OmegaConf.to_object(typed)
-    except OmegaConfBaseException as error:
-        raise composition_error(error, {}) from error
-    for key, path in paths.items():
-        every = [unquoted(word.partition("=")[2]) for word in words if word.lstrip("+").startswith(f"{key}=")]
-        if "" in every:
-            raise UserError(f"{key} is empty; give a path")
-        assign(settings, key, every if getattr(settings, key, None) == [] else path)  # a list takes its key repeated
-    check_values(settings)
-    if isinstance(settings, PluginSettings):
-        apply_plugin_words(settings, words)
-    return settings
 
 
 def _compose(given: dict[str, str], folder: Path | None) -> Config:

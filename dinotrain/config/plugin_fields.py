@@ -6,9 +6,6 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException
-
 from dinotrain.config.checks import broken_demand, check_path
 from dinotrain.config.fields import Rule, as_typed
 from dinotrain.config.hints import suggestion
@@ -129,6 +126,9 @@ def _item_types(origin: type, inner: tuple[Any, ...], count: int) -> list[Any]:
 def _parsed(key: str, value: Any) -> Any:
     if not isinstance(value, Typed):
         return value
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
     try:
         override = OverridesParser.create().parse_override(f"key={value}")
     except HydraException as error:

@@ -6,8 +6,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import is_dataclass
 from typing import Any, get_type_hints
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, ValidationError
 
 from dinotrain.config.fields import leaves, walk
@@ -29,13 +27,24 @@ OPEN_SECTIONS = ("cluster.environment", "cluster.sbatch")  # the user names thei
 _LONGEST_VALUE = 100_000
 
 
+def parsed_value(text: str) -> Any:
+    """By Hydra's grammar; ValueError if it breaks that. Hydra is imported late, since most words do not need it."""
+    from hydra.core.override_parser.overrides_parser import OverridesParser
+    from hydra.errors import HydraException
+
+    try:
+        return OverridesParser.create().parse_override(f"key={text}").value()
+    except HydraException as error:
+        raise ValueError(text) from error
+
+
 def unquoted(text: str) -> str:
     """Without Hydra's quotes around the whole, unless a file really has them in its name."""
     if len(text) < 2 or text[0] not in "'\"" or text[-1] != text[0] or os.path.lexists(text):
         return text
     try:
-        value = OverridesParser.create().parse_override(f"key={text}").value()
-    except HydraException:
+        value = parsed_value(text)
+    except ValueError:
         return text
     return value if isinstance(value, str) else text
 
@@ -93,7 +102,7 @@ def keys_within(key: str, value: str) -> list[str]:
         return [inner for name, part in value.items() for inner in within(f"{key}.{name}", part)]
 
     sections = {key for key, value, _ in walk(Config()) if is_dataclass(value)} if value.startswith("{") else ()
-    return within(key, OverridesParser.create().parse_override(f"key={value}").value()) if key in sections else [key]
+    return within(key, parsed_value(value)) if key in sections else [key]
 
 
 def _check_size(key: str, value: str) -> None:
@@ -120,6 +129,8 @@ def repeats(words: Sequence[str], settings: object, only_once: Collection[str] =
 
 
 def composition_error(error: Exception, given: dict[str, str]) -> UserError:
+    from hydra.errors import MissingConfigException
+
     cause, keys = error.__cause__ or error.__context__ or error, {key for key, _, _ in walk(Config())}
     if isinstance(error, MissingConfigException):
         group, _, name = (error.missing_cfg_file or "").rpartition("/")

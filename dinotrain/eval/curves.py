@@ -1,9 +1,17 @@
-"""A curve of any length in bounded memory."""
+"""Curves of any length in bounded memory."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import chain, islice
+from pathlib import Path
 
 import numpy as np
 
+from dinotrain.runs.records import iter_records
+
 MOST_POINTS = 400
-_BUFFERED = 8192
+_RECORDS_AT_ONCE = 2048
+_NUMBER = (int, float)
 
 
 class Thinned:
@@ -11,16 +19,13 @@ class Thinned:
 
     def __init__(self) -> None:
         self._kept = np.empty((0, 2))
-        self._new: list[tuple[float, float]] = []
-
-    def add(self, step: float, value: float) -> None:
-        self._new.append((step, value))
-        if len(self._new) >= _BUFFERED:
-            self.points()
 
     def points(self) -> np.ndarray:
         """[at most MOST_POINTS, 2], in the order in which they came, without those that are not finite."""
-        new, self._new = np.array(self._new, dtype=float).reshape(-1, 2), []
+        return self._kept
+
+    def extend(self, steps: np.ndarray, values: np.ndarray) -> None:
+        new = np.stack([steps, values], axis=1)
         points = np.concatenate([self._kept, new[np.isfinite(new).all(1)]])
         if len(points) > MOST_POINTS:
             # Widths are powers of two, so a later stretch is made of whole earlier ones and has their extremes.
@@ -30,4 +35,16 @@ class Thinned:
             firsts = np.flatnonzero(np.diff(stretches[order], prepend=-np.inf))
             points = points[np.unique([0, *order[firsts], *order[firsts - 1], len(points) - 1])]
         self._kept = points
-        return points
+
+
+def read_curves(path: Path, is_wanted: Callable[[str], bool]) -> tuple[dict[str, np.ndarray], int]:
+    """The points of each wanted name in a `.jsonl` file, and its last step."""
+    records, curves, last_step = iter_records(path), defaultdict[str, Thinned](Thinned), 0
+    while batch := list(islice(records, _RECORDS_AT_ONCE)):
+        steps = np.array([record["step"] for record in batch], dtype=float)
+        for name in filter(is_wanted, dict.fromkeys(chain.from_iterable(batch))):
+            values = [record.get(name) for record in batch]
+            numbers = [value if isinstance(value, _NUMBER) else np.nan for value in values]
+            curves[name].extend(steps, np.array(numbers, dtype=float))
+        last_step = batch[-1]["step"]
+    return {name: curve.points() for name, curve in curves.items()}, last_step

@@ -108,8 +108,7 @@ def chart(
 
 def _thinned(points: Points) -> np.ndarray:
     curve = Thinned()
-    for x, y in points:
-        curve.add(x, y)
+    curve.extend(*np.array(list(points), dtype=float).reshape(-1, 2).T)
     return curve.points()
 
 

@@ -1,6 +1,5 @@
 """`dinotrain report`: one page for a run, or for several. It only reads their folders, so they may still be going."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +10,10 @@ from PIL import Image
 from dinotrain.config.fields import as_typed, flattened
 from dinotrain.errors import UserError
 from dinotrain.eval.comparison_table import COMPARISON, as_html
-from dinotrain.eval.curves import Thinned
+from dinotrain.eval.curves import read_curves
 from dinotrain.eval.page import Html, chart, is_own_page, picture, swatch, table, tag, write_page
 from dinotrain.runs.events import Event, notable_events, restart_steps
 from dinotrain.runs.folder import RunFolder
-from dinotrain.runs.records import iter_records
 from dinotrain.runs.remote import fetch, fetch_folder, located, with_urls
 from dinotrain.utils.storage import is_url
 
@@ -60,17 +58,9 @@ class _Run:
         fetch(folder.records())
         fetch_folder(folder.pictures)
         settings = {key: as_typed(value) for key, value in flattened(folder.settings())}
-        step, thinned = 0, defaultdict[str, Thinned](Thinned)
-        for record in iter_records(folder.metrics):
-            step = record["step"]
-            for name, value in record.items():
-                if (name in _METRICS or name.startswith(("passes/", *_OF_PLUGINS))) and isinstance(value, int | float):
-                    thinned[name].add(step, value)
-        for record in iter_records(folder.scores):
-            for name in (name for name in SECTIONS["Scores"] if isinstance(record.get(name), int | float)):
-                thinned[name].add(record["step"], record[name])
-        curves = {name: curve.points() for name, curve in thinned.items()}
-        return cls(with_urls(str(path)), folder, settings, step, curves, notable_events(folder))
+        metrics, step = read_curves(folder.metrics, _is_charted)
+        scores, _ = read_curves(folder.scores, lambda name: name in SECTIONS["Scores"])
+        return cls(with_urls(str(path)), folder, settings, step, metrics | scores, notable_events(folder))
 
     def points(self, name: str) -> np.ndarray:
         return self.curves.get(name, np.empty((0, 2)))
@@ -81,6 +71,10 @@ class _Run:
     @property
     def restarts(self) -> list[int]:
         return restart_steps(self.events)
+
+
+def _is_charted(metric: str) -> bool:
+    return metric in _METRICS or metric.startswith(("passes/", *_OF_PLUGINS))
 
 
 def write_report(paths: Sequence[str], out: str | None = None) -> Path:

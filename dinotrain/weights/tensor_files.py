@@ -19,6 +19,7 @@ from dinotrain.weights.pickles import read_pickle
 
 _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
 _MOST_MAPPED = 256 << 20
+_MOST_MAPPED_SAFETENSORS = 16 << 20
 
 
 class Tensors(NamedTuple):
@@ -46,19 +47,27 @@ def read_tensors(paths: Iterable[Path]) -> Tensors:
 
 
 def _read_safetensors(path: Path) -> Tensors:
+    mapped: Any = None
+    bytes_read = 0
+
     @contextmanager
-    def opened() -> Any:  # anew for each tensor, so that what was read does not stay mapped
+    def naming_damage() -> Iterator[None]:
         try:
-            with safe_open(path, framework="pt") as file:
-                yield file
+            yield
         except (OSError, SafetensorError) as error:
             raise UserError(f"{path} is missing or damaged: {error}") from error
 
     def get(name: str) -> Tensor:
-        with opened() as file:
-            return file.get_tensor(name)
+        nonlocal mapped, bytes_read
+        with naming_damage():
+            # Anew, so that what was read does not stay mapped; but not for each tensor, as it parses the whole header.
+            if mapped is None or bytes_read > _MOST_MAPPED_SAFETENSORS:
+                mapped, bytes_read = safe_open(path, framework="pt"), 0
+            tensor = mapped.get_tensor(name)
+        bytes_read += tensor.nbytes
+        return tensor
 
-    with opened() as file:
+    with naming_damage(), safe_open(path, framework="pt") as file:
         shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
         values = file.metadata() or {}
     for name, text in values.items():

@@ -1,11 +1,13 @@
 """Scores and pictures of the EMA during a run."""
 
-from dataclasses import dataclass
+import hashlib
+from dataclasses import dataclass, field
 
 from dinotrain.data.loader import Workers
-from dinotrain.distributed import is_main, on_main_rank
+from dinotrain.distributed import is_main, local, on_all_ranks, on_main_rank
 from dinotrain.errors import warning
-from dinotrain.eval.online import OnlineEvaluation
+from dinotrain.eval.online import Findings, OnlineEvaluation
+from dinotrain.models.backbone import named_weights
 from dinotrain.runs.folder import RunFolder, append_record, read_records
 from dinotrain.train.infra.parallelize import reshard
 from dinotrain.train.loggers.console import Console
@@ -23,6 +25,7 @@ class Evaluator:
     evaluation: OnlineEvaluation | None
     folder: RunFolder
     console: Console
+    _frozen: tuple[list[bytes], Findings] | None = field(default=None, init=False)  # by each rank's digest
 
     def is_due(self, step: int) -> bool:
         config = self.state.config
@@ -32,15 +35,7 @@ class Evaluator:
         return on_main_rank(lambda: {record["step"]: record.get("knn") for record in read_records(self.folder.scores)})
 
     def score(self, step: int, workers: Workers | None = None) -> None:
-        assert self.evaluation is not None
-        runtime, ema = self.state.runtime, self.state.ema
-        was_training = ema.training
-        try:
-            scores, pictures = self.evaluation.look(
-                ema.eval(), runtime.world, runtime.device, workers or runtime.workers
-            )
-        finally:
-            reshard(ema.train(was_training))
+        scores, pictures = self._findings(step, workers or self.state.runtime.workers)
         start = self.knn_by_step().get(0) if self.state.config.init.weights else None
         if not is_main():
             return
@@ -53,3 +48,33 @@ class Evaluator:
             remedies = "a lower schedule.lr.peak, a longer schedule.backbone_freeze, or schedule.gram_weight.peak=1"
             self.console.say(warning(f"k-NN has fallen below the {start:.2f}% of the starting weights; try {remedies}"))
         append_record(self.folder.scores, {"step": step, **scores})
+
+    def _findings(self, step: int, workers: Workers) -> Findings:
+        """While the backbone is frozen, the last findings serve again if the EMA has not changed.
+
+        The schedule alone cannot tell: a patch embedding may learn early, and an EMA that an earlier stage handed over
+        still moves towards its student.
+        """
+        thaw = self.state.config.schedule.backbone_freeze.steps
+        if not thaw or step > thaw:
+            return self._look(workers)
+        digests = on_all_ranks(self._backbone_digest)
+        if self._frozen is None or self._frozen[0] != digests:
+            self._frozen = digests, self._look(workers)
+        return self._frozen[1]
+
+    def _look(self, workers: Workers) -> Findings:
+        assert self.evaluation is not None
+        runtime, ema = self.state.runtime, self.state.ema
+        was_training = ema.training
+        try:
+            return self.evaluation.look(ema.eval(), runtime.world, runtime.device, workers)
+        finally:
+            reshard(ema.train(was_training))
+
+    def _backbone_digest(self) -> bytes:
+        """Of this rank's shards of the EMA, with BatchNorm's statistics."""
+        digest = hashlib.sha256()
+        for weight in named_weights(self.state.ema.backbone).values():
+            digest.update(local(weight.detach()).float().cpu().contiguous().numpy().data)
+        return digest.digest()

@@ -1,0 +1,40 @@
+"""From `key=value` words to the settings of a command that needs no recipe, and so need not import Hydra."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from dinotrain.config.checks import check_values
+from dinotrain.config.fields import assign
+from dinotrain.config.plugins import apply_plugin_words
+from dinotrain.config.tools import PluginSettings
+from dinotrain.config.words import composition_error, parse_words, paths_among, unquoted, wrong_type
+from dinotrain.errors import UserError
+
+Settings = TypeVar("Settings")
+
+
+def load_settings(kind: type[Settings], words: Sequence[str]) -> Settings:
+    given = parse_words(words, kind(), {})
+    paths, typed = paths_among(kind(), given), OmegaConf.structured(kind)
+    for key in (key for key in given if key not in paths):
+        try:
+            typed.merge_with_dotlist([f"{key}={given[key]}"])
+        except (OmegaConfBaseException, yaml.YAMLError, ValueError, OverflowError) as error:
+            raise wrong_type(kind, key, given[key]) from error
+    try:
+        settings: Any = OmegaConf.to_object(typed)
+    except OmegaConfBaseException as error:
+        raise composition_error(error, {}) from error
+    for key, path in paths.items():
+        every = [unquoted(word.partition("=")[2]) for word in words if word.lstrip("+").startswith(f"{key}=")]
+        if "" in every:
+            raise UserError(f"{key} is empty; give a path")
+        assign(settings, key, every if getattr(settings, key, None) == [] else path)  # a list takes its key repeated
+    check_values(settings)
+    if isinstance(settings, PluginSettings):
+        apply_plugin_words(settings, words)
+    return settings
