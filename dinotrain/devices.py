@@ -32,6 +32,24 @@ def device_for(gpu: GpuInfo | None, world: World) -> torch.device:
     return torch.device("cuda", world.local_rank) if gpu else torch.device("cpu")
 
 
+def cpu_has_bf16() -> bool:
+    """Whether it multiplies bf16 with instructions of its own. Without them, bf16 is several times slower."""
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def onednn_suits(dtype: torch.dtype) -> bool:
+    """Whether this CPU's linear maps should go through oneDNN."""
+    if dtype == torch.bfloat16:
+        return cpu_has_bf16()
+    return torch.backends.mkldnn.is_available() and bool(torch.cpu.get_capabilities().get("avx2"))
+
+
+def usual_attention(dtype: torch.dtype, gpu: GpuInfo | None) -> str:
+    """The back end, unless the settings or the start-up check choose another."""
+    return "bmm" if gpu is None and dtype == torch.bfloat16 and cpu_has_bf16() else "sdpa"
+
+
 def dtype_for(precision: str, gpu: GpuInfo | None) -> tuple[torch.dtype, list[str]]:
     """Also returns notices."""
     if precision == "float32" or (precision == "auto" and gpu is None):

@@ -11,7 +11,9 @@ KERNELS = ("norm", "gelu", "rope", "float8", "adamw", "templates")
 class ComputeConfig:
     device: str = setting("auto", "`auto` takes CUDA where there is a GPU.", choices=("auto", "cpu", "cuda"))
     precision: str = setting(
-        "auto", "`auto` is bf16 on a GPU that has it, otherwise float32.", choices=("auto", "bf16", "float32")
+        "auto",
+        "`auto` is bf16 on a GPU or CPU that has instructions for it, otherwise float32. A resume keeps what it had.",
+        choices=("auto", "bf16", "float32"),
     )
     float8: str = setting(
         "none",
@@ -21,8 +23,9 @@ class ComputeConfig:
     float8_all_gather: bool = setting(False, "With `tensorwise`, gather those weights in float8 and not in bf16.")
     attention: str = setting(
         "auto",
-        "The attention back end; `math` is the reference. `auto`: what first contact chooses, or else `sdpa`.",
-        choices=("auto", "sdpa", "varlen", "xformers", "math"),
+        "The attention back end; `math` is the reference. `auto`: what first contact chooses, `bmm` for bf16 on a "
+        "CPU that has it, or else `sdpa`.",
+        choices=("auto", "sdpa", "varlen", "xformers", "bmm", "math"),
     )
     kernels: list[str] | None = setting(
         None,
@@ -51,7 +54,7 @@ class ComputeConfig:
     )
     loss_chunk_mib: float | None = setting(
         None,
-        "Size of the float32 logits that the loss works on at once; null: 512 on a GPU, 32 on a CPU.",
+        "Size of the float32 logits that the loss works on at once; null: 512 on a GPU, 256 on a CPU.",
         above=0,
         most=10**12,
     )

@@ -1,4 +1,4 @@
-"""Block-diagonal attention over one packed token buffer, through three back ends and their reference."""
+"""Block-diagonal attention over one packed token buffer, through four back ends and their reference."""
 
 import ctypes
 import functools
@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
+
+from dinotrain.kernels.bmm_attention import MOST_TOKENS, bmm_attention
 
 Groups = tuple[tuple[int, int], ...]  # (crops, tokens in each) for every crop size, in the buffer's order
 
@@ -79,6 +81,8 @@ def attend_part(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
         from xformers.ops import memory_efficient_attention
 
         return memory_efficient_attention(q[None], k[None], v[None], attn_bias=layout.boundaries)[0]
+    if layout.backend == "bmm" and q.shape[1] <= MOST_TOKENS:
+        return bmm_attention(q, k, v).flatten(0, 1)
     q, k, v = (part.transpose(1, 2) for part in (q, k, v))
     if layout.backend == "math":  # crop by crop, so unlike `attend_dense` it fits at a recipe's size
         attended = ((q.float() @ k.float().mT / q.shape[-1] ** 0.5).softmax(-1) @ v.float()).to(v.dtype)

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from dinotrain.kernels.fusing import is_plain
 
 
-def linear_gelu(linear: nn.Module, x: Tensor, fused: bool = False) -> Tensor:
-    """Fused, the pass that takes GELU's gradient also sums it for the bias."""
-    if fused and torch.is_grad_enabled() and is_plain(linear, nn.Linear) and linear.bias is not None:
+def linear_gelu(linear: nn.Module, x: Tensor) -> Tensor:
+    """The pass that takes GELU's gradient also sums it for the bias."""
+    if torch.is_grad_enabled() and is_plain(linear, nn.Linear) and linear.bias is not None:
         return _Gelu.apply(F.linear(x, linear.weight, linear.bias.detach()), linear.bias)
     return F.gelu(linear(x))
 

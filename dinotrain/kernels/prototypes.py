@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from dinotrain.kernels import cpu_cache
 from dinotrain.kernels.compiled import compiled_if
 
 
@@ -18,6 +19,7 @@ class Chunking:
     keep_bytes: int = 0  # of teacher logits kept between passes
     compiled: bool = False
     enabled: bool = True  # False: the plain path
+    tiled: bool = False  # for a CPU without the compiler: the work between products takes a few rows at a time
 
     def slices(self, views: int, rows: int, prototypes: int) -> list[slice]:
         if not self.enabled:
@@ -26,6 +28,10 @@ class Chunking:
         if most > 8:
             most -= most % 8  # tensor cores want aligned sizes
         return [slice(first, min(first + most, rows)) for first in range(0, rows, most)]
+
+    def tiles(self, views: int, rows: int, prototypes: int) -> list[slice]:
+        """Of one chunk's rows."""
+        return cpu_cache.tiles(rows, 4 * views * prototypes) if self.tiled and self.enabled else [slice(0, rows)]
 
 
 class TeacherLogits:
@@ -106,6 +112,15 @@ def _entropies_and_slope(
     return entropies, log_student.exp_().sub_(wanted).to(logits.dtype)
 
 
+def _in_tiles(logits: Tensor, teacher_logits: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    """`_entropies_and_slope`, a few rows at a time. The slope takes the place of the logits."""
+    views, rows, prototypes = logits.shape
+    entropies = logits.new_empty(views, rows, dtype=torch.float32)
+    for tile in cpu_cache.tiles(rows, 4 * views * prototypes):
+        entropies[:, tile], logits[:, tile] = _entropies_and_slope(logits[:, tile], teacher_logits[:, tile], *others)
+    return entropies, logits
+
+
 class _FusedCrossEntropy(torch.autograd.Function):
     """Takes the gradients in the forward pass, while each chunk's logits exist."""
 
@@ -120,7 +135,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
         weights: Tensor,
         chunking: Chunking,
     ) -> tuple[Tensor, Tensor]:
-        entropies_and_slope = compiled_if(chunking.compiled, _entropies_and_slope)
+        entropies_and_slope = _in_tiles if chunking.tiled else compiled_if(chunking.compiled, _entropies_and_slope)
         entropies = torch.empty_like(weights, memory_format=torch.contiguous_format)
         bottleneck_grad = torch.empty_like(bottleneck)
         prototypes_grad = None

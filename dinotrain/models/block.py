@@ -1,6 +1,6 @@
 """One transformer block over a packed [tokens, D] buffer. `fused` turns on a Triton kernel; see `Block.use_kernels`."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dinotrain.config.network import BackboneSpec
+from dinotrain.kernels import onednn
 from dinotrain.kernels.attention import Layout, attend_part, join
 from dinotrain.kernels.fusing import is_plain
 from dinotrain.kernels.gelu import linear_gelu
@@ -19,7 +20,19 @@ from dinotrain.models.noise import Branch
 Rope = list[Tensor] | None  # per crop size, [tokens in a crop, (cos, sin), head width / 2]
 
 
-class Attention(nn.Module):
+class _Sublayer(nn.Module):
+    product: Callable[..., Tensor] = staticmethod(F.linear)
+
+    def linear(self, layer: nn.Linear, x: Tensor, gamma: Tensor | None = None) -> Tensor:
+        """`layer(x) * gamma`. Scaling the weights, not the tokens, spares a pass and a tensor kept for backward."""
+        if not is_plain(layer, nn.Linear):
+            return layer(x) if gamma is None else layer(x) * gamma
+        if gamma is None:
+            return self.product(x, layer.weight, layer.bias)
+        return self.product(x, layer.weight * gamma[:, None], layer.bias * gamma)
+
+
+class Attention(_Sublayer):
     fused = False
 
     def __init__(self, spec: BackboneSpec) -> None:
@@ -38,8 +51,8 @@ class Attention(nn.Module):
             calls = list(zip(*map(layout.calls, self.project(x, layout, rope)), strict=True))
         attended = [attend_part(q, k, v, layout).flatten(1) for q, k, v in calls]
         if torch.compiler.is_compiling() and is_plain(self.proj, nn.Linear):
-            return join([_scaled(self.proj, part, gamma) for part in attended])  # each product writes its own rows
-        return _scaled(self.proj, join(attended), gamma)
+            return join([self.linear(self.proj, part, gamma) for part in attended])  # each product writes its own rows
+        return self.linear(self.proj, join(attended), gamma)
 
     def project(self, x: Tensor, layout: Layout, rope: Rope) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values."""
@@ -54,7 +67,7 @@ class Attention(nn.Module):
             bias = _without_keys(self.qkv.bias) if self.masks_key_bias else self.qkv.bias
             if leaves_bias_gradient and bias is not None:
                 left, bias = bias, bias.detach()
-            qkv = F.linear(x, self.qkv.weight, bias)
+            qkv = self.product(x, self.qkv.weight, bias)
         elif self.masks_key_bias:
             layers: list[Any] = [one for one in self.qkv.modules() if getattr(one, "bias", None) is not None]
             bias = next((one for one in layers if hasattr(one, "holds_key_bias")), layers[0]).bias
@@ -64,7 +77,7 @@ class Attention(nn.Module):
         return qkv.unflatten(1, (3, self.heads, -1)), left
 
 
-class MLP(nn.Module):
+class MLP(_Sublayer):
     fused = False
 
     def __init__(self, dim: int, hidden: int) -> None:
@@ -73,18 +86,19 @@ class MLP(nn.Module):
         self.down = nn.Linear(hidden, dim)
 
     def forward(self, x: Tensor, gamma: Tensor | None = None) -> Tensor:
-        return _scaled(self.down, linear_gelu(self.up, x, self.fused), gamma)
+        hidden = linear_gelu(self.up, x) if self.fused else F.gelu(self.linear(self.up, x))
+        return self.linear(self.down, hidden, gamma)
 
 
-class SwiGLU(nn.Module):
+class SwiGLU(_Sublayer):
     def __init__(self, dim: int, hidden: int) -> None:
         super().__init__()
         self.up = nn.Linear(dim, 2 * hidden)  # the gate's rows, then the value's
         self.down = nn.Linear(hidden, dim)
 
     def forward(self, x: Tensor, gamma: Tensor | None = None) -> Tensor:
-        gate, value = self.up(x).chunk(2, dim=-1)
-        return _scaled(self.down, F.silu(gate) * value, gamma)
+        gate, value = self.linear(self.up, x).chunk(2, dim=-1)
+        return self.linear(self.down, F.silu(gate) * value, gamma)
 
 
 class Block(nn.Module):
@@ -118,19 +132,13 @@ class Block(nn.Module):
         if isinstance(self.ffn, MLP):
             self.ffn.fused = "gelu" in names
 
+    def use_onednn(self) -> None:
+        self.attn.product = self.ffn.product = onednn.linear
+
 
 def _without_keys(bias: Tensor) -> Tensor:
     query_bias, key_bias, value_bias = bias.chunk(3)
     return torch.cat([query_bias, torch.zeros_like(key_bias), value_bias])
-
-
-def _scaled(linear: nn.Linear, x: Tensor, gamma: Tensor | None) -> Tensor:
-    """`linear(x) * gamma`. Scaling the weights, not the tokens, spares a pass and a tensor kept for backward."""
-    if gamma is None:
-        return linear(x)
-    if not is_plain(linear, nn.Linear):
-        return linear(x) * gamma
-    return F.linear(x, linear.weight * gamma[:, None], linear.bias * gamma)
 
 
 def _add(x: Tensor, update: Tensor, branch: Branch) -> Tensor:

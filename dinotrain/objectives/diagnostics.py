@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.special import entr
 
 from dinotrain.distributed import all_reduce_sum
+from dinotrain.kernels.compiled import compiled_if
 from dinotrain.kernels.prototypes import Chunking, target_probabilities
-from dinotrain.objectives.targets import TeacherRows
+from dinotrain.objectives.targets import TeacherRows, logit_chunks
 
 
 def target_diagnostics(
@@ -22,13 +23,11 @@ def target_diagnostics(
     """
     totals = bias.new_zeros(3, len(bias))
     mass, entropies, wins = totals
-    for rows in batch:
-        for part in chunking.slices(*rows.logits.shape):
-            real = rows.real[part]
-            targets = target_probabilities(rows.logits.rows(part), temperature, bias).mul_(real[:, None])
-            mass += targets.sum((0, 1))
-            entropies += entr(targets).sum((0, 1))
-            wins.index_add_(0, targets.argmax(-1).flatten(), real.float().repeat(len(targets)))
+    for logits, real in logit_chunks(batch, chunking):
+        chunk_mass, chunk_entropies, firsts = compiled_if(chunking.compiled, _sums)(logits, real, temperature, bias)
+        mass += chunk_mass
+        entropies += chunk_entropies
+        wins.index_add_(0, firsts.flatten(), real.float().repeat(len(logits)))
     all_reduce_sum(totals)
     count = wins.sum().clamp_min(1)
     entropy = entropies.sum() / count
@@ -37,6 +36,14 @@ def target_diagnostics(
         "target_information": entr(mass / count).sum() - entropy,
         "prototype_use": entr(wins / count).sum().exp() / count.clamp_max(len(bias)),
     }
+
+
+def _sums(logits: Tensor, real: Tensor, temperature: Tensor, bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For each prototype, its mass and its part of the entropies; and for each target, its first prototype."""
+    targets = target_probabilities(logits, temperature, bias).mul_(real[:, None])
+    # A CPU computes `entr` without vector instructions, and so would take several times as long.
+    plogp = targets.clamp_min(torch.finfo(targets.dtype).tiny).log_().mul_(targets)
+    return targets.sum((0, 1)), -plogp.sum((0, 1)), targets.max(-1).indices
 
 
 def feature_rank(features: Tensor) -> Tensor:

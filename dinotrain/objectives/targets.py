@@ -36,6 +36,15 @@ def teacher_rows(
     return TeacherRows(logits, real, total / real.sum().clamp_min(1), real.any())
 
 
+def logit_chunks(batch: Sequence[TeacherRows], chunking: Chunking) -> Iterator[tuple[Tensor, Tensor]]:
+    """All the teacher's logits, as [views, a few rows, K], and which of those rows are real."""
+    for rows in batch:
+        for part in chunking.slices(*rows.logits.shape):
+            logits, real = rows.logits.rows(part), rows.real[part]
+            for tile in chunking.tiles(*logits.shape):
+                yield logits[:, tile], real[tile]
+
+
 def centering_bias(centre: Tensor, temperature: Tensor) -> Tensor:
     return -centre / temperature
 
@@ -64,18 +73,13 @@ def sinkhorn_bias(batch: Sequence[TeacherRows], temperature: Tensor, rounds: int
             budget -= rows.logits.nbytes
             rows.logits.keep()
 
-    def chunks() -> Iterator[tuple[Tensor, Tensor]]:
-        for rows in batch:
-            for part in chunking.slices(*rows.logits.shape):
-                yield rows.logits.rows(part), rows.real[part]
-
     log_columns = temperature.new_full([batch[0].logits.shape[-1]], _NOTHING)
-    for logits, real in chunks():
+    for logits, real in logit_chunks(batch, chunking):
         log_columns = log_columns.logaddexp(compiled_if(chunking.compiled, _log_column_sums)(logits, real, temperature))
     bias = -all_reduce_logsumexp(log_columns)
     for _ in range(rounds - 1):
         columns = torch.zeros_like(bias)
-        for logits, real in chunks():
+        for logits, real in logit_chunks(batch, chunking):
             columns += compiled_if(chunking.compiled, _column_sums)(logits, real, temperature, bias)
         bias = bias - all_reduce_sum(columns).clamp_min(torch.finfo(columns.dtype).tiny).log()
     return bias

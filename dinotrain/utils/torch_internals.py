@@ -32,6 +32,16 @@ def scaled_mm(*arguments: Any, **options: Any) -> Tensor:
     return torch._scaled_mm(*arguments, **options)
 
 
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """What the compiler calls for a linear layer on a CPU. It has no gradient."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def softmax_backward(grad: Tensor, probabilities: Tensor) -> Tensor:
+    """Along the last axis, in one pass."""
+    return torch._softmax_backward_data(grad, probabilities, -1, probabilities.dtype)
+
+
 def has_hooks(layer: nn.Module) -> bool:
     """Its own, or those for all modules."""
     own = layer._forward_pre_hooks or layer._forward_hooks or layer._backward_pre_hooks or layer._backward_hooks

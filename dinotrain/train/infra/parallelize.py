@@ -19,7 +19,8 @@ from dinotrain.train.infra.float8 import Float8Gather, convert_to_float8
 from dinotrain.train.infra.runtime import Runtime
 
 # Parts of the names of the operators whose results `selective` keeps. Attention's differ by back end.
-_COSTLY_OPERATORS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "attention", "varlen_attn", "flash_fwd")
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "mkldnn::_linear")
+_COSTLY_OPERATORS = (*_PRODUCTS, "attention", "varlen_attn", "flash_fwd")
 
 
 def parallelize(network: Network, runtime: Runtime, mesh: DeviceMesh | None, trains: bool) -> Network:
@@ -47,6 +48,8 @@ def prepare_block(block: nn.Module, runtime: Runtime, trains: bool, compiles: bo
         convert_to_float8(block, runtime.float8, runtime.device.type == "cpu", own_kernel)
     if isinstance(block, Block):
         block.use_kernels(runtime.kernels)
+        if runtime.onednn:
+            block.use_onednn()
     # Replacing `forward` keeps parameter names as they are, and FSDP's hooks outside the compiled graph.
     if trains and runtime.activation_checkpointing != "none":
         block.forward = _checkpointed(block.forward, selective=runtime.activation_checkpointing == "selective")

@@ -12,7 +12,17 @@ import torch
 from dinotrain.config.ranks import check_world_size, shard_size
 from dinotrain.config.schema import KERNELS, ComputeConfig, Config
 from dinotrain.data.loader import Workers, usual_workers
-from dinotrain.devices import FLOAT8_CAPABILITY, TRITON_CAPABILITY, GpuInfo, device_for, dtype_for, gpu_for
+from dinotrain.devices import (
+    FLOAT8_CAPABILITY,
+    TRITON_CAPABILITY,
+    GpuInfo,
+    cpu_has_bf16,
+    device_for,
+    dtype_for,
+    gpu_for,
+    onednn_suits,
+    usual_attention,
+)
 from dinotrain.distributed import World
 from dinotrain.errors import UserError, warning
 from dinotrain.kernels.attention import import_xformers
@@ -40,6 +50,7 @@ class Runtime:
     notices: tuple[str, ...]
     kernels: tuple[str, ...] = ()  # the fast paths in use, out of `KERNELS`
     float8_all_gather: bool = False
+    onednn: bool = False  # for the blocks' linear maps
 
     @property
     def numerics(self) -> str:
@@ -65,7 +76,8 @@ def pci_addresses(world: World) -> list[str]:
 def choose_runtime(config: Config, world: World, gpu: GpuInfo | None, here: bool = True) -> Runtime:
     """Unless the run is `here`, this machine's compiler and packages say nothing about the one that it will get."""
     check_world_size(config, world.size)
-    settings, (dtype, notices) = config.compute, dtype_for(config.compute.precision, gpu)
+    settings = config.compute
+    dtype, notices = dtype_for(_precision(config, gpu), gpu)
     bf16 = dtype == torch.bfloat16
     compiles = settings.wants_compiling(gpu is not None)
     if here and compiles and (obstacle := _compiler_obstacle(gpu)):
@@ -73,7 +85,7 @@ def choose_runtime(config: Config, world: World, gpu: GpuInfo | None, here: bool
             raise UserError(f"compute.compile=true, but {obstacle}")
         compiles = False
         notices.append(f"the run is not compiled, and so slower, because {obstacle}")
-    attention = "sdpa" if settings.attention == "auto" else settings.attention
+    attention = usual_attention(dtype, gpu) if settings.attention == "auto" else settings.attention
     check_attention(attention, gpu is not None, bf16, here)
     float8 = None if settings.float8 == "none" else settings.float8
     if float8 and not bf16:
@@ -92,7 +104,8 @@ def choose_runtime(config: Config, world: World, gpu: GpuInfo | None, here: bool
     if settings.float8_all_gather and float8 and shards == 1:
         notices.append("the weights are not sharded here, so there is no all-gather to do in float8")
 
-    chunk_mib = settings.loss_chunk_mib or (512 if gpu else 32)
+    is_eager_cpu = gpu is None and not compiles
+    chunk_bytes = int((settings.loss_chunk_mib or (512 if gpu else 256)) * MIB)
     runtime = Runtime(
         world=world,
         device=device_for(gpu, world),
@@ -104,16 +117,28 @@ def choose_runtime(config: Config, world: World, gpu: GpuInfo | None, here: bool
         activation_checkpointing=settings.recompute,
         shard_size=shards,
         keep_weights_bytes=int(settings.keep_weights_mib * MIB),
-        chunking=Chunking(int(chunk_mib * MIB), int(settings.keep_logits_mib * MIB), compiles, settings.chunked_loss),
+        chunking=Chunking(
+            chunk_bytes, int(settings.keep_logits_mib * MIB), compiles, settings.chunked_loss, is_eager_cpu
+        ),
         workers=usual_workers(config.data.workers, world, on_gpu=gpu is not None),
         notices=(),
         float8_all_gather=settings.float8_all_gather and float8 is not None and shards > 1,
+        onednn=is_eager_cpu and onednn_suits(dtype),
     )
     if here and (settings.kernels or settings.first_contact) and (obstacle := triton_obstacle(gpu)):
         raise UserError(f"compute.{'kernels' if settings.kernels else 'first_contact'} needs Triton, but {obstacle}")
     named, useful = settings.kernels or [], useful_kernels(config, runtime)
     notices += [f"this run has no work for the fast path {name!r}" for name in named if name not in useful]
     return replace(runtime, kernels=tuple(name for name in useful if name in named), notices=tuple(notices))
+
+
+def _precision(config: Config, gpu: GpuInfo | None) -> str:
+    """Under `auto`, the one that the run has recorded, or else the device's fastest."""
+    if config.compute.precision != "auto":
+        return config.compute.precision
+    if config.record.numerics:
+        return "float32" if config.record.numerics == "float32" else "bf16"
+    return "bf16" if gpu or cpu_has_bf16() else "float32"
 
 
 def useful_kernels(config: Config, runtime: Runtime) -> tuple[str, ...]:
@@ -174,6 +199,8 @@ def _compiler_obstacle(gpu: GpuInfo | None) -> str | None:
 def check_attention(backend: str, on_gpu: bool, bf16: bool, here: bool = True) -> None:
     if backend in ("varlen", "xformers") and not on_gpu:
         raise UserError(f"compute.attention={backend} has no CPU kernel; use compute.attention=sdpa")
+    if backend == "bmm" and on_gpu:
+        raise UserError("compute.attention=bmm is for a CPU; use compute.attention=sdpa")
     if backend == "varlen" and not bf16:
         raise UserError("compute.attention=varlen needs bf16; use compute.attention=sdpa")
     if backend == "xformers" and here:

@@ -1,0 +1,82 @@
+"""Attention as batched matrix products, for bf16 on a CPU.
+
+PyTorch's fused CPU kernel multiplies small blocks one by one, far below the rate of oneDNN's batched products. The
+scores exist for a few crops at a time, and the backward pass computes them again.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dinotrain.kernels.cpu_cache import tiles
+from dinotrain.utils.torch_internals import softmax_backward
+
+MOST_TOKENS = 2048  # in a crop; the memory of its scores grows with their square
+
+
+def bmm_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """All four tensors are [crops, tokens, heads, head width]."""
+    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+        return _operator(q, k, v)
+    return _forward(q, k, v)  # the first call of a custom operator imports the compiler, which takes a second
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    attended = q.new_empty(q.shape)
+    for crops in _tiles(q):
+        queries, keys, values = (_by_head(part[crops]) for part in (q, k, v))
+        _store(attended[crops], _probabilities(queries, keys) @ values)
+    return attended
+
+
+def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    q_grad, k_grad, v_grad = _like_inputs(grad, q, k, v)
+    for crops in _tiles(q):
+        grads, queries, keys, values = (_by_head(part[crops]) for part in (grad, q, k, v))
+        probabilities = _probabilities(queries, keys)
+        score_grads = softmax_backward(_scaled_product(grads, values), probabilities)
+        _store(q_grad[crops], score_grads @ keys)
+        _store(k_grad[crops], score_grads.mT @ queries)
+        _store(v_grad[crops], probabilities.mT @ grads)
+    return q_grad, k_grad, v_grad
+
+
+def _tiles(q: Tensor) -> list[slice]:
+    crops, tokens, heads, width = q.shape
+    return tiles(crops, heads * tokens * max(tokens, width) * q.element_size())
+
+
+def _by_head(part: Tensor) -> Tensor:
+    """[crops · heads, tokens, head width]"""
+    return part.transpose(1, 2).contiguous().flatten(0, 1)
+
+
+def _store(out: Tensor, by_head: Tensor) -> None:
+    out.transpose(1, 2).copy_(by_head.unflatten(0, (len(out), -1)))
+
+
+def _probabilities(queries: Tensor, keys: Tensor) -> Tensor:
+    return _scaled_product(queries, keys).softmax(-1)
+
+
+def _scaled_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.mT / √width`, rounded once."""
+    product = left.new_empty(len(left), left.shape[1], right.shape[1])
+    return product.baddbmm_(left, right.mT, beta=0, alpha=left.shape[-1] ** -0.5)
+
+
+def _like_inputs(grad: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+
+
+def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+# As operators, they are one step for the compiler and for activation checkpointing.
+_operator = torch.library.custom_op("dinotrain::bmm_attention", _forward, mutates_args=())
+_operator.register_fake(lambda q, k, v: q.new_empty(q.shape))
+_backward_operator = torch.library.custom_op("dinotrain::bmm_attention_backward", _backward, mutates_args=())
+_backward_operator.register_fake(_like_inputs)
+_operator.register_autograd(lambda ctx, grad: _backward_operator(grad, *ctx.saved_tensors), setup_context=_save_inputs)
