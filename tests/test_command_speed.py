@@ -120,7 +120,7 @@ def test_the_memory_suite_is_bounded_and_says_what_it_measures(monkeypatch, caps
     sizes = []
 
     def run_apart(request):
-        sizes.append(request.config().batch.micro)
+        sizes.append(int(dict(word.split("=") for word in request.words).get("batch.micro", 64)))
         return {"peak_memory_mib": 800 + 0.3 * sizes[-1], "precision": "float32", "device": "cpu"}
 
     monkeypatch.setattr(Request, "run_apart", run_apart)

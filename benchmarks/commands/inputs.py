@@ -58,13 +58,16 @@ def make_long_run(folder: Path, records: int) -> None:
 
 def make_shards(folder: Path, count: int) -> None:
     """Tars of 1,000 images in `shards/`, without an index."""
-    make_images(folder, count)
-    paths = sorted(folder.glob("images/*/*.jpg"))
+    make_images(folder, 100)
+    images = [path.read_bytes() for path in sorted(folder.glob("images/*/*.jpg"))]
     (folder / "shards").mkdir()
     for first in range(0, count, 1000):
         with tarfile.open(folder / f"shards/{first:06d}.tar", "w", format=tarfile.USTAR_FORMAT) as shard:
-            for path in paths[first : first + 1000]:
-                shard.add(path, path.name)
+            for number in range(first, min(first + 1000, count)):
+                data = images[number % len(images)]
+                member = tarfile.TarInfo(f"{number:06d}.jpg")
+                member.size = len(data)
+                shard.addfile(member, io.BytesIO(data))
 
 
 def make_official_run(folder: Path, blocks: int) -> None:

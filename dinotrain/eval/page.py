@@ -108,7 +108,7 @@ def chart(
 
 def _thinned(points: Points) -> np.ndarray:
     curve = Thinned()
-    curve.extend(*np.array(list(points), dtype=float).reshape(-1, 2).T)
+    curve.extend(*np.array(points, dtype=float).reshape(-1, 2).T)
     return curve.points()
 
 

@@ -76,5 +76,6 @@ class Evaluator:
         """Of this rank's shards of the EMA, with BatchNorm's statistics."""
         digest = hashlib.sha256()
         for weight in named_weights(self.state.ema.backbone).values():
-            digest.update(local(weight.detach()).float().cpu().contiguous().numpy().data)
+            values = local(weight.detach()).float().cpu() + 0.0  # turns -0 into 0, as the EMA's first update does
+            digest.update(values.contiguous().numpy().data)
         return digest.digest()
