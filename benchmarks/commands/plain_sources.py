@@ -140,9 +140,6 @@ def sagittal_slices(path: Path, shuffled: bool) -> Images:
 
 def labels_from_table(images: Path, table: Path) -> list[str]:
     with table.open(newline="") as file:
-        rows = {row["path"]: row for row in csv.DictReader(file)}
-    names = []
-    for parent, _, files in os.walk(images):
-        inner = os.path.relpath(parent, images)
-        names += [f"{inner}/{name}" for name in files]
-    return [rows[name]["label"] for name in sorted(names)]
+        rows = {row["id"]: row for row in csv.DictReader(file)}
+    names = sorted(name for _, _, files in os.walk(images) for name in files)
+    return [rows[name.removesuffix(".jpg")]["label"] for name in names]

@@ -151,7 +151,10 @@ def make_nifti(folder: Path, slices: int) -> None:
 
 
 def make_table(folder: Path, rows: int) -> None:
-    """A shuffled row for each file of a folder. The join reads no image, so the files are empty."""
+    """A row for each file of a folder, by its name without the suffix.
+
+    The join reads no image, so the files are empty.
+    """
     names = [f"{number % CLASSES}/{number:06d}.jpg" for number in range(rows)]
     for number in range(CLASSES):
         (folder / f"images/{number}").mkdir(parents=True)
@@ -159,6 +162,6 @@ def make_table(folder: Path, rows: int) -> None:
         (folder / "images" / name).touch()
     with (folder / "table.csv").open("w", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(["path", "label", "patient", "age"])
+        writer.writerow(["id", "label", "patient", "age"])
         for number in np.random.default_rng(0).permutation(rows).tolist():
-            writer.writerow([names[number], f"grade{number % 3}", f"p{number // 20}", number % 90])
+            writer.writerow([f"{number:06d}", f"grade{number % 3}", f"p{number // 20}", number % 90])

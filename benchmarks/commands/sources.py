@@ -69,7 +69,7 @@ _parquet = partial(
 )
 _nifti = partial(
     reading,
-    size=24,
+    size=16,
     make=inputs.make_nifti,
     name="volume.nii.gz",
     reader=plain.sagittal_slices,

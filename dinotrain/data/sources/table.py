@@ -122,7 +122,9 @@ def _namings(source: Source, columns: list[str]) -> Iterator[_Naming]:
         return (_absolute(place[:end] + file, working_folder) if is_local else file).split("/")
 
     def ending(count: int, suffix: re.Pattern[str] | None, index: int) -> str:
-        path = "/".join(parts(index)[-count:])
+        own = files.values[files.codes[index]].split("/")
+        is_enough = 0 < count < len(own) and "" not in own and "." not in own  # so the folders above do not matter
+        path = "/".join((own if is_enough else parts(index))[-count:])
         return suffix.sub("", path) if suffix else path
 
     def folder(height: int, index: int) -> str:
