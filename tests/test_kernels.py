@@ -91,7 +91,7 @@ def test_the_residual_add(device, dtype):
 def test_gelu(device, dtype, tokens, width):
     inputs = [torch.randn(shape).to(device, dtype) for shape in ((tokens, 4), (width, 4), (width,))]
     assert_agree(
-        lambda x, weight, bias: [linear_gelu(holding(nn.Linear(4, width), weight, bias), x, fused=True)],
+        lambda x, weight, bias: [linear_gelu(holding(nn.Linear(4, width), weight, bias), x)],
         lambda x, weight, bias: [F.gelu(F.linear(x, weight, bias))],
         inputs,
     )

@@ -26,19 +26,20 @@ def _forward(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     attended = q.new_empty(q.shape)
     for crops in _tiles(q):
         queries, keys, values = (_by_head(part[crops]) for part in (q, k, v))
-        _store(attended[crops], _probabilities(queries, keys) @ values)
+        by_head = _probabilities(queries, keys) @ values
+        attended[crops] = by_head.unflatten(0, (-1, q.shape[2])).transpose(1, 2)
     return attended
 
 
 def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    q_grad, k_grad, v_grad = _like_inputs(grad, q, k, v)
+    q_grad, k_grad, v_grad = _empty_grads(grad, q, k, v)
     for crops in _tiles(q):
         grads, queries, keys, values = (_by_head(part[crops]) for part in (grad, q, k, v))
         probabilities = _probabilities(queries, keys)
         score_grads = softmax_backward(_scaled_product(grads, values), probabilities)
-        _store(q_grad[crops], score_grads @ keys)
-        _store(k_grad[crops], score_grads.mT @ queries)
-        _store(v_grad[crops], probabilities.mT @ grads)
+        torch.bmm(score_grads, keys, out=_by_head(q_grad[crops]))
+        torch.bmm(score_grads.mT, queries, out=_by_head(k_grad[crops]))
+        torch.bmm(probabilities.mT, grads, out=_by_head(v_grad[crops]))
     return q_grad, k_grad, v_grad
 
 
@@ -48,12 +49,8 @@ def _tiles(q: Tensor) -> list[slice]:
 
 
 def _by_head(part: Tensor) -> Tensor:
-    """[crops · heads, tokens, head width]"""
+    """[crops · heads, tokens, head width]; a view, if it lies in memory that way."""
     return part.transpose(1, 2).contiguous().flatten(0, 1)
-
-
-def _store(out: Tensor, by_head: Tensor) -> None:
-    out.transpose(1, 2).copy_(by_head.unflatten(0, (len(out), -1)))
 
 
 def _probabilities(queries: Tensor, keys: Tensor) -> Tensor:
@@ -66,8 +63,11 @@ def _scaled_product(left: Tensor, right: Tensor) -> Tensor:
     return product.baddbmm_(left, right.mT, beta=0, alpha=left.shape[-1] ** -0.5)
 
 
-def _like_inputs(grad: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+def _empty_grads(grad: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """In memory they lie head by head."""
+    crops, tokens, heads, width = q.shape
+    q_grad, k_grad, v_grad = (q.new_empty(crops, heads, tokens, width).transpose(1, 2) for _ in range(3))
+    return q_grad, k_grad, v_grad
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -78,5 +78,5 @@ def _save_inputs(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
 _operator = torch.library.custom_op("dinotrain::bmm_attention", _forward, mutates_args=())
 _operator.register_fake(lambda q, k, v: q.new_empty(q.shape))
 _backward_operator = torch.library.custom_op("dinotrain::bmm_attention_backward", _backward, mutates_args=())
-_backward_operator.register_fake(_like_inputs)
+_backward_operator.register_fake(_empty_grads)
 _operator.register_autograd(lambda ctx, grad: _backward_operator(grad, *ctx.saved_tensors), setup_context=_save_inputs)

@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 
 from dinotrain.kernels.attention import Layout
-from dinotrain.kernels.cpu_cache import tiles
 
 
 def split_and_rotate(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
     """q, k and v, with channel m of q and k turned with channel m + width/2. `cos` and `sin` are [tokens, width/2]."""
-    if torch.compiler.is_compiling() or (qkv.dtype != cos.dtype and not qkv.is_cpu):
+    if torch.compiler.is_compiling() or qkv.dtype != cos.dtype:
         return plain_split_and_rotate(qkv, cos, sin)
     return _SplitAndRotate.apply(qkv, cos, sin)
 
@@ -107,11 +106,6 @@ class _SplitAndRotate(torch.autograd.Function):
 
 
 def _rotate_into(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    if x.dtype != cos.dtype:  # in the tables' float32, on as many tokens as fit the cache
-        for tokens in tiles(len(x), 2 * x.shape[1:].numel() * cos.element_size()):
-            wide = x[tokens].to(cos.dtype)
-            out[tokens] = _rotate_into(torch.empty_like(wide), wide, cos[tokens], sin[tokens])
-        return out
     (first, second), (out_first, out_second) = x.chunk(2, dim=-1), out.chunk(2, dim=-1)
     cos, sin = cos[:, None], sin[:, None]
     torch.mul(first, cos, out=out_first).addcmul_(second, sin, value=-1)

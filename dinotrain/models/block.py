@@ -14,6 +14,7 @@ from dinotrain.kernels.fusing import is_plain
 from dinotrain.kernels.gelu import linear_gelu
 from dinotrain.kernels.norm import branch_off
 from dinotrain.kernels.rope import fused_split_and_rotate, split_and_rotate
+from dinotrain.kernels.rope_cpu import pair_channels, split_and_rotate_pairs
 from dinotrain.kernels.rows import add_scaled, spread
 from dinotrain.models.noise import Branch
 
@@ -34,6 +35,7 @@ class _Sublayer(nn.Module):
 
 class Attention(_Sublayer):
     fused = False
+    pairs_channels = False
 
     def __init__(self, spec: BackboneSpec) -> None:
         super().__init__()
@@ -47,6 +49,8 @@ class Attention(_Sublayer):
         if self.fused and rope is not None:
             qkv, bias = self._qkv(x, leaves_bias_gradient=True)
             calls = fused_split_and_rotate(qkv, bias, layout, rope)
+        elif self.pairs_channels and rope is not None and is_plain(self.qkv, nn.Linear):
+            calls = split_and_rotate_pairs(self._paired_qkv(x), layout, rope)
         else:
             calls = list(zip(*map(layout.calls, self.project(x, layout, rope)), strict=True))
         attended = [attend_part(q, k, v, layout).flatten(1) for q, k, v in calls]
@@ -64,7 +68,7 @@ class Attention(_Sublayer):
         """[tokens, (q, k, v), heads, width], and the bias if its gradient is left to the caller."""
         left = None
         if is_plain(self.qkv, nn.Linear):
-            bias = _without_keys(self.qkv.bias) if self.masks_key_bias else self.qkv.bias
+            bias = self._qkv_bias()
             if leaves_bias_gradient and bias is not None:
                 left, bias = bias, bias.detach()
             qkv = self.product(x, self.qkv.weight, bias)
@@ -75,6 +79,14 @@ class Attention(_Sublayer):
         else:
             qkv = self.qkv(x)
         return qkv.unflatten(1, (3, self.heads, -1)), left
+
+    def _paired_qkv(self, x: Tensor) -> Tensor:
+        weight, bias = pair_channels(self.qkv.weight, self.heads), self._qkv_bias()
+        bias = None if bias is None else pair_channels(bias, self.heads)
+        return self.product(x, weight, bias).unflatten(1, (3, self.heads, -1))
+
+    def _qkv_bias(self) -> Tensor | None:
+        return _without_keys(self.qkv.bias) if self.masks_key_bias else self.qkv.bias
 
 
 class MLP(_Sublayer):
@@ -132,7 +144,9 @@ class Block(nn.Module):
         if isinstance(self.ffn, MLP):
             self.ffn.fused = "gelu" in names
 
-    def use_onednn(self) -> None:
+    def use_cpu_paths(self) -> None:
+        """For eager mode, on a CPU that oneDNN suits."""
+        self.attn.pairs_channels = True
         self.attn.product = self.ffn.product = onednn.linear
 
 

@@ -50,7 +50,7 @@ class Runtime:
     notices: tuple[str, ...]
     kernels: tuple[str, ...] = ()  # the fast paths in use, out of `KERNELS`
     float8_all_gather: bool = False
-    onednn: bool = False  # for the blocks' linear maps
+    cpu_paths: bool = False  # see `Block.use_cpu_paths`
 
     @property
     def numerics(self) -> str:
@@ -123,7 +123,7 @@ def choose_runtime(config: Config, world: World, gpu: GpuInfo | None, here: bool
         workers=usual_workers(config.data.workers, world, on_gpu=gpu is not None),
         notices=(),
         float8_all_gather=settings.float8_all_gather and float8 is not None and shards > 1,
-        onednn=is_eager_cpu and onednn_suits(dtype),
+        cpu_paths=is_eager_cpu and onednn_suits(dtype),
     )
     if here and (settings.kernels or settings.first_contact) and (obstacle := triton_obstacle(gpu)):
         raise UserError(f"compute.{'kernels' if settings.kernels else 'first_contact'} needs Triton, but {obstacle}")
