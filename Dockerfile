@@ -6,6 +6,10 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends g++ ibverbs-providers libibverbs1 \
     && rm -rf /var/lib/apt/lists/*
 
+# Enroot and NVIDIA's container runtime mount the host's driver only if these ask for it.
+ENV NVIDIA_VISIBLE_DEVICES=all
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
 COPY . /opt/dinotrain
 RUN python3 -m pip install --no-cache-dir "/opt/dinotrain[float8,remote]"
 

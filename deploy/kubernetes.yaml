@@ -1,4 +1,4 @@
-# Four nodes of eight GPUs that share no disk. Set the image, the two URLs and the secret: see docs/without-slurm.md.
+# Four nodes of eight GPUs that share no disk. Set the image, URLs, secret and resources: see docs/without-slurm.md.
 apiVersion: v1
 kind: Service
 metadata:
@@ -50,8 +50,17 @@ spec:
             - secretRef:
                 name: object-storage # AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, and perhaps AWS_ENDPOINT_URL
           resources:
+            requests:
+              cpu: 96 # for each GPU, a rank and its loader workers; a limit would throttle them
+              memory: 512Gi # /dev/shm counts towards it
+              ephemeral-storage: 100Gi # /scratch, where checkpoints wait for their upload
             limits:
+              memory: 512Gi
               nvidia.com/gpu: 8
+              rdma/rdma_shared_device_a: 1 # your cluster's name for it; without it NCCL falls back to TCP
+          securityContext:
+            capabilities:
+              add: [IPC_LOCK] # RDMA pins memory
           volumeMounts:
             - {name: shared-memory, mountPath: /dev/shm}
             - {name: scratch, mountPath: /scratch}

@@ -51,6 +51,15 @@ def interpreter(cluster: ClusterConfig, launch: LaunchFolder, paths: Iterable[Pa
     return Interpreter(["bash", "-c", "; ".join(script), "dinotrain"], is_wrapped=True)
 
 
+def driver_exports(cluster: ClusterConfig) -> list[str]:
+    """Enroot mounts the NVIDIA driver only if these variables ask for it, and not every image sets them."""
+    if cluster.container_runtime != "pyxis":
+        return []
+    devices = "all" if cluster.gpus_per_node else "void"  # on a node without the driver, `all` is an error
+    defaults = {"NVIDIA_VISIBLE_DEVICES": devices, "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
+    return [f'export {name}="${{{name}:-{value}}}"' for name, value in defaults.items()]
+
+
 def named_paths(settings: object) -> list[Path]:
     """The local paths among any command's settings, and the caches."""
     values = [value for key, value, rule in leaves(settings) if rule.is_path and value and "cluster." not in key]

@@ -14,7 +14,7 @@ from dinotrain.config.schema import Config
 from dinotrain.errors import UserError
 from dinotrain.launch import relay
 from dinotrain.launch.bad_nodes import ATTEMPT_BEGINS
-from dinotrain.launch.container import Interpreter, interpreter
+from dinotrain.launch.container import Interpreter, driver_exports, interpreter
 from dinotrain.launch.folder import COMPILE_CACHE, LaunchFolder
 
 
@@ -66,6 +66,7 @@ def build_executor(config: Config, launch: LaunchFolder, ranks_per_node: int, pa
         additional_parameters={name.replace("-", "_"): value for name, value in options.items()},
         setup=[
             f"unset {COMPILE_CACHE}  # importing PyTorch set it on the login node",
+            *driver_exports(cluster),
             *cluster.setup,
             *(f"export {name}={shlex.quote(value)}" for name, value in cluster.environment.items()),
             "unset PYTHONPATH  # it names the host's packages"

@@ -14,7 +14,7 @@ from dinotrain.cli import main
 from dinotrain.data import loader
 from dinotrain.data.sources import open_source
 from dinotrain.utils import host
-from tests.helpers import AT_PEAK_LR, assert_same, losses, torchrun
+from tests.helpers import AT_PEAK_LR, ROOT, assert_same, losses, torchrun
 from tests.slurm_cluster import logs
 
 PYTHON = "/opt/environment/bin/python"
@@ -48,6 +48,23 @@ def test_a_container_gets_the_data_and_the_run(script, photos, tmp_path, runtime
     assert sys.executable not in text
     assert all(f"{path}:{path}" in text for path in (photos, tmp_path / "work", "/site"))
     assert {"apptainer": "apptainer exec --no-eval", "pyxis": f"--container-image={tmp_path}"}[runtime] in text
+
+
+def test_the_image_asks_for_the_nvidia_driver():
+    lines = (ROOT / "Dockerfile").read_text().splitlines()
+    assert "ENV NVIDIA_VISIBLE_DEVICES=all" in lines and "ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility" in lines
+
+
+@pytest.mark.parametrize(
+    ("word", "devices"),
+    [("seed=0", "all"), ("cluster.gpus_per_node=0", "void"), ("+cluster.environment.NVIDIA_VISIBLE_DEVICES=1", "1")],
+)
+def test_pyxis_asks_enroot_for_the_driver_with_any_image(script, tmp_path, word, devices):
+    text = script("recipe=demo", "cluster=pyxis", f"cluster.container={tmp_path}/image.sif", word)
+    exports = [line for line in text.splitlines() if line.startswith("export NVIDIA_")]
+    program = "\n".join([*exports, "printenv NVIDIA_VISIBLE_DEVICES NVIDIA_DRIVER_CAPABILITIES"])
+    shown = subprocess.check_output(["bash", "-c", program], env={"PATH": os.environ["PATH"]}, text=True)
+    assert shown.split() == [devices, "compute,utility"]
 
 
 @pytest.mark.parametrize(

@@ -233,3 +233,13 @@ def test_the_kubernetes_job_names_real_settings_and_as_many_nodes_as_it_starts()
     nodes = int(container["env"][0]["value"])
     assert nodes == job["spec"]["completions"] == job["spec"]["parallelism"]
     assert load_config(container["args"]).micro_batches % (8 * nodes) == 0
+
+
+def test_the_kubernetes_job_asks_for_cores_memory_and_rdma():
+    _, job = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
+    (container,) = job["spec"]["template"]["spec"]["containers"]
+    requests, limits = container["resources"]["requests"], container["resources"]["limits"]
+    assert requests["cpu"] >= 8 * limits["nvidia.com/gpu"] and "cpu" not in limits
+    assert requests["memory"] == limits["memory"]
+    assert any(name.startswith("rdma/") for name in limits)
+    assert "IPC_LOCK" in container["securityContext"]["capabilities"]["add"]
