@@ -12,8 +12,9 @@ from dinotrain.models.initial import initial_weight
 from dinotrain.models.network import Network, build_backbone
 from dinotrain.models.noise import Noise, draw_noise
 from dinotrain.models.positions import resize_table, rope_angles
+from dinotrain.models.resize import resize
 from dinotrain.models.vit import ViT
-from tests.helpers import randomise, relative_error
+from tests.helpers import TOY_CONVNEXT, randomise, relative_error, toy_config
 
 SMALL = BackboneSpec(dim=32, depth=3, heads=2, patch_size=4)
 SPECS = {
@@ -142,6 +143,29 @@ def test_table_resize_is_bicubic_interpolation(offset, antialias, grid):
     wanted = F.interpolate(table[1:].T.reshape(1, 8, 14, 14), mode="bicubic", antialias=antialias, **where)
     found = resize_table(table, grid, replace(SMALL, table_offset=offset, table_antialias=antialias))
     torch.testing.assert_close(found, torch.cat([table[:1], wanted[0].flatten(1).T]), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("mode", "antialias"), [("bicubic", False), ("bilinear", True), ("bilinear", False)])
+@pytest.mark.parametrize(
+    ("before", "after"), [((32, 32), (16, 16)), ((7, 5), (14, 11)), ((1, 1), (4, 3)), ((6, 9), (1, 2))], ids=str
+)
+def test_resize_is_interpolation_in_values_and_gradients(device, mode, antialias, before, after):
+    maps, grad = torch.randn(2, *before, 3, requires_grad=True), torch.randn(2, *after, 3)
+    wanted = F.interpolate(maps.movedim(-1, 1), after, mode=mode, antialias=antialias).movedim(1, -1)
+    found = resize(maps.to(device), after, mode, antialias).cpu()
+    torch.testing.assert_close(found, wanted, atol=1e-5, rtol=0)
+    gradients = [torch.autograd.grad(result, maps, grad) for result in (found, wanted)]
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=0)
+
+
+def test_a_convnext_on_another_grid_needs_no_backward_pass_of_interpolation():
+    backbone = randomise(build_backbone(toy_config("dino_vits16", *TOY_CONVNEXT).model))
+    assert backbone.spec.patch_size != backbone.spec.stride
+    with torch.autograd.profiler.profile() as profile:
+        backbone(torch.randn(1, 3, 16, 16)).patches.sum().backward()
+    operators = {event.name for event in profile.function_events}
+    assert "aten::convolution_backward" in operators
+    assert not [name for name in operators if "upsample" in name and "backward" in name]
 
 
 def test_rope_angles_of_one_patch():

@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from dinotrain.kernels.prototypes import (
     Chunking,
@@ -131,3 +132,30 @@ def test_gram_loss_sees_only_similarities():
     rotation, _ = torch.linalg.qr(torch.randn(WIDTH, WIDTH))
     assert gram_loss(patches, 5 * patches @ rotation) < 1e-12
     assert gram_loss(torch.eye(4)[None], torch.ones(1, 16, 3)).item() == pytest.approx(12 / 16)
+
+
+def test_the_gram_loss_of_bf16_features_has_the_plain_value_and_gradient(device):
+    patches = torch.randn(2, 16, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
+    anchor = torch.randn(2, 64, 64, device=device, dtype=torch.bfloat16)
+    resized = F.interpolate(anchor.float().mT.unflatten(2, (8, 8)), (4, 4), mode="bicubic").flatten(2).mT
+    student, teacher = F.normalize(patches.float(), dim=-1), F.normalize(resized, dim=-1)
+    found, wanted = gram_loss(patches, anchor), F.mse_loss(student @ student.mT, teacher @ teacher.mT)
+    assert relative_error(found, wanted) < 2e-3
+    assert relative_error(*(torch.autograd.grad(loss, patches)[0].float() for loss in (found, wanted))) < 1e-2
+
+
+@pytest.mark.parametrize(("dtype", "in_tf32"), [(torch.bfloat16, 3), (torch.float32, 0)])
+def test_only_the_gram_products_of_bf16_features_use_tf32(dtype, in_tf32):
+    switches = []
+
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), keywords=None):
+            if operator.name().endswith("mm"):
+                switches.append(torch.backends.cuda.matmul.fp32_precision == "tf32")
+            return operator(*arguments, **keywords or {})
+
+    weight = torch.randn(8, 8, requires_grad=True)
+    with Products():  # a float32 product comes before the loss, and its gradient's after it
+        gram_loss((torch.randn(2, 4, 8) @ weight).to(dtype), torch.randn(2, 16, 8).to(dtype)).backward()
+    assert sum(switches) == in_tf32 and not switches[0] and not switches[-1]
+    assert not torch.backends.cuda.matmul.allow_tf32

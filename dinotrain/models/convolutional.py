@@ -12,6 +12,7 @@ from dinotrain.config.network import BackboneSpec
 from dinotrain.kernels.batch_norm import SyncedBatchNorm
 from dinotrain.models.backbone import Backbone, Features
 from dinotrain.models.noise import Noise
+from dinotrain.models.resize import resize
 
 
 class Convolutional(Backbone):
@@ -39,11 +40,11 @@ class Convolutional(Backbone):
             for size, crops in enumerate((images, local_crops))
             if crops is not None
         ]
-        cells, patch = maps[0], self.spec.patch_size
+        cells, patch = maps[0].movedim(1, -1), self.spec.patch_size
         if patch != self.spec.stride:  # a teacher's patches, or a probe's, lie on a grid of their own
             grid = images.shape[2] // patch, images.shape[3] // patch
-            cells = F.interpolate(cells.float(), grid, mode="bilinear", antialias=True).to(cells.dtype)
-        patches = cells.flatten(2).mT
+            cells = resize(cells, grid, "bilinear", antialias=True).to(cells.dtype)
+        patches = cells.flatten(1, 2)
         if patch_indices is not None:
             patches = patches.flatten(0, 1).index_select(0, patch_indices)
         return Features(self.norm(torch.cat([cells.mean((2, 3)) for cells in maps])), self.norm(patches))

@@ -7,28 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinotrain.config.network import BackboneSpec
+from dinotrain.models.resize import resize
 
 Grid = tuple[int, int]
 
 
 def resize_table(table: Tensor, grid: Grid, spec: BackboneSpec) -> Tensor:
-    """The [1 + side², D] position table, resized bicubically to [1 + rows · columns, D].
-
-    It is written as two matrix products because PyTorch's bicubic backward is not deterministic on a GPU.
-    """
+    """The [1 + side², D] position table, resized bicubically to [1 + rows · columns, D]."""
     side = math.isqrt(len(table) - 1)
     if grid == (side, side):
         return table
-    down, across = (_resampling_matrix(side, cells, spec, table.device) for cells in grid)
-    patches = (down @ table[1:].float().reshape(side, -1)).reshape(grid[0], side, -1)
-    return torch.cat([table[:1], (across @ patches).flatten(0, 1).to(table.dtype)])
-
-
-def _resampling_matrix(side: int, cells: int, spec: BackboneSpec, device: torch.device) -> Tensor:
-    identity = torch.eye(side, device=device)[None, None]
-    # Given a factor and not a size, PyTorch samples at the positions of that factor, which the offset shifts.
-    size, factor = (None, ((cells + spec.table_offset) / side, 1.0)) if spec.table_offset else ((cells, side), None)
-    return F.interpolate(identity, size, factor, mode="bicubic", antialias=spec.table_antialias)[0, 0]
+    patches = resize(table[1:].unflatten(0, (side, side)), grid, "bicubic", spec.table_antialias, spec.table_offset)
+    return torch.cat([table[:1], patches.flatten(0, 1).to(table.dtype)])
 
 
 def rope_angles(grid: Grid, spec: BackboneSpec, device: torch.device, moves: Tensor | None = None) -> Tensor:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from dinotrain.extensions import Loss
 from dinotrain.kernels.prototypes import Chunking, Targets, cross_entropy
+from dinotrain.kernels.similarities import similarities
+from dinotrain.models.resize import resize
 
 TERMS = ("dino", "ibot", "match_cls", "match_patches", "koleo", "kde", "sigreg", "gram")
 
@@ -69,10 +71,10 @@ class KoLeo(Loss):
 
 def gram_loss(patches: Tensor, anchor: Tensor, reduction: str = "mean") -> Tensor:
     """Holds the similarities among a crop's `patches` [crops, P, D] to those of `anchor`, a square map of any size."""
-    anchor = anchor.float()
     side, anchor_side = math.isqrt(patches.shape[1]), math.isqrt(anchor.shape[1])
     if anchor_side != side:
-        feature_map = anchor.unflatten(1, (anchor_side, anchor_side)).permute(0, 3, 1, 2)
-        anchor = F.interpolate(feature_map, (side, side), mode="bicubic").flatten(2).mT
-    student, anchor = F.normalize(patches.float(), dim=-1), F.normalize(anchor, dim=-1)
-    return F.mse_loss(student @ student.mT, anchor @ anchor.mT) * (side**4 if reduction == "sum" else 1)
+        anchor = resize(anchor.unflatten(1, (anchor_side, anchor_side)), (side, side), "bicubic").flatten(1, 2)
+    allow_tf32 = patches.dtype == torch.bfloat16  # TF32 has three more bits than such features
+    found = similarities(F.normalize(patches.float(), dim=-1), allow_tf32)
+    wanted = similarities(F.normalize(anchor.float(), dim=-1), allow_tf32)
+    return F.mse_loss(found, wanted) * (side**4 if reduction == "sum" else 1)

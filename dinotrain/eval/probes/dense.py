@@ -17,6 +17,7 @@ from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference
 from dinotrain.eval.probes.fitting import Fitting, Resumable, require_finite, take_step
 from dinotrain.eval.probes.pairs import Pair, resize_target
+from dinotrain.models.resize import resize
 
 NOTHING = -1  # in a target: the pixel does not count
 MIN_DEPTH, BINS = 0.001, 256
@@ -75,10 +76,9 @@ def segmentation(run: Inference, settings: EvalSettings, train: list[Pair], val:
     ):
         logits, pixels = head(maps, head.observe(maps)), all_reduce_sum((targets != NOTHING).sum()).clamp_min(1)
         for own_logits, target in zip(logits, targets.long(), strict=True):  # one at a time, because they are large
-            scores = F.interpolate(own_logits[None], target.shape, mode="bilinear")
-            (F.cross_entropy(scores, target[None], ignore_index=NOTHING, reduction="sum") / pixels).backward(
-                retain_graph=True
-            )
+            scores = resize(own_logits.movedim(0, -1), target.shape, "bilinear")
+            losses = F.cross_entropy(scores.flatten(0, 1), target.flatten(), ignore_index=NOTHING, reduction="none")
+            (losses.sum() / pixels).backward(retain_graph=True)
         take_step(optimizer, fit.rate(step, 1500 / 40_000))
     require_finite(optimizer)
     confusion = torch.zeros(len(values), len(values), dtype=torch.long)
@@ -143,9 +143,8 @@ def depth(run: Inference, settings: EvalSettings, train: list[Pair], val: list[P
 
     def predict(maps: Tensor, size: torch.Size, statistics: Tensor | None = None) -> Tensor:
         weights = head(maps, statistics).relu() + 0.1
-        return F.interpolate(
-            (torch.einsum("nbhw,b->nhw", weights, bins) / weights.sum(1))[:, None], size, mode="bilinear"
-        )[:, 0]
+        depths = torch.einsum("nbhw,b->nhw", weights, bins) / weights.sum(1)
+        return resize(depths.movedim(0, -1), size, "bilinear").movedim(-1, 0)
 
     rows, columns = (max(round(run.viewing.size * side / NYU_FRAME[0] / patch), 1) * patch for side in (416, 544))
     resumable = Resumable(run, [*head.parameters(), head.running], optimizer)
