@@ -1,14 +1,17 @@
 """The choice of device and precision, which training and inference share."""
 
 import os
+import re
 from dataclasses import dataclass
 
 import torch
 
-from dinotrain.distributed import World
+from dinotrain.distributed import World, checked_together
 from dinotrain.errors import UserError
 
 TRITON_CAPABILITY, BF16_CAPABILITY, FLOAT8_CAPABILITY = (7, 0), (8, 0), (9, 0)
+# CUDA's errors for a fabric manager that is not running, and for libraries that do not match the kernel's driver.
+_BROKEN_DRIVER = re.compile(r"Error 80[234]\b")
 
 
 @dataclass(frozen=True)
@@ -17,15 +20,59 @@ class GpuInfo:
     capability: tuple[int, int]
 
 
+def count_gpus(key: str) -> int:
+    """Refuses a machine whose GPUs PyTorch cannot use, where PyTorch itself would only warn and report none."""
+    try:
+        torch.cuda.init()
+    except AssertionError:  # a build without CUDA
+        return 0
+    except RuntimeError as error:
+        # Until CUDA has started, NVML counts the GPUs, and it works with a driver of any age.
+        if torch.cuda.device_count() or _BROKEN_DRIVER.search(str(error)):
+            raise _driver_error(str(error), key) from error
+        return 0
+    return torch.cuda.device_count()
+
+
+def _driver_error(cause: str, key: str) -> Exception:
+    if found := re.search(r"too old \(found version (\d+)", cause):
+        major, minor = divmod(int(found[1]) // 10, 100)
+        return UserError(
+            f"the NVIDIA driver supports CUDA {major}.{minor}, but torch {torch.__version__} needs CUDA "
+            f"{torch.version.cuda}; update the driver, or install torch and torchvision built for CUDA {major} "
+            f"(see pytorch.org/get-started), or set {key}=cpu"
+        )
+    error_type = OSError if _is_launched_with_gpus() else UserError  # the job is then requeued without this node
+    return error_type(
+        f"PyTorch cannot use this machine's GPUs ({cause.splitlines()[0]}); repair the NVIDIA driver, or in a "
+        f"container set NVIDIA_DRIVER_CAPABILITIES=compute,utility, or set {key}=cpu"
+    )
+
+
+def _is_launched_with_gpus() -> bool:
+    return "SLURM_PROCID" in os.environ and "SLURM_JOB_GPUS" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+
+
 def gpu_for(device: str, world: World, key: str) -> GpuInfo | None:
     """This rank's GPU, or None for the CPU. `device` is the value of the setting `key`."""
-    if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
+    if device == "cpu":
         return None
-    if world.local_size > (count := torch.cuda.device_count()):
-        if "SLURM_PROCID" in os.environ and "SLURM_JOB_GPUS" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
+    count = count_gpus(key)
+    if device == "auto" and not count:
+        return None
+    if world.local_size > count:
+        if _is_launched_with_gpus():
             raise OSError(f"this node shows {count} GPUs for its {world.local_size} ranks")  # a requeue may cure it
         raise UserError(f"this node has {count} GPUs for {world.local_size} processes; start fewer, or set {key}=cpu")
     return GpuInfo(torch.cuda.get_device_name(world.local_rank), torch.cuda.get_device_capability(world.local_rank))
+
+
+def agreed_gpu(device: str, world: World, key: str, timeout_s: float) -> GpuInfo | None:
+    """`gpu_for`, which every rank calls. All machines stop if one refuses, or if only some have GPUs."""
+    with checked_together(world, timeout_s) as must_match:
+        gpu = gpu_for(device, world, key)
+        must_match[f"give each a GPU, or set {key}=cpu"] = "a GPU" if gpu else "no GPU"
+    return gpu
 
 
 def device_for(gpu: GpuInfo | None, world: World) -> torch.device:

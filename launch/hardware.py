@@ -5,7 +5,7 @@ import os
 import torch
 
 from dinotrain.config.schema import Config
-from dinotrain.devices import GpuInfo
+from dinotrain.devices import GpuInfo, count_gpus
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
 from dinotrain.train.infra.gpus import GPUS, GpuSpec, known_gpu
@@ -18,7 +18,7 @@ _SAME_SIZE = 0.1  # 80 and 79.6 GiB name one GPU
 def gpus_per_node(config: Config) -> int:
     if config.compute.device == "cpu":
         return 0
-    return torch.cuda.device_count() if config.cluster.gpus_per_node is None else config.cluster.gpus_per_node
+    return count_gpus("compute.device") if config.cluster.gpus_per_node is None else config.cluster.gpus_per_node
 
 
 def ranks_per_node(config: Config) -> int:

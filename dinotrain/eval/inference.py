@@ -16,7 +16,7 @@ from dinotrain.config.inference import InferenceSettings
 from dinotrain.data.loader import Workers, check_shared_memory, prefetch, usual_workers
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
-from dinotrain.devices import device_for, dtype_for, gpu_for
+from dinotrain.devices import agreed_gpu, device_for, dtype_for
 from dinotrain.distributed import World, is_main, on_main_rank_patiently, process_group
 from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.eval.inside import last_tokens
@@ -139,7 +139,8 @@ class Inference:
 def joined_for_inference(settings: InferenceSettings) -> AbstractContextManager:
     """One process group for several models."""
     world = World.from_environment()
-    return process_group(world, device_for(gpu_for(settings.device, world, "device"), world), _TIMEOUT_S)
+    gpu = agreed_gpu(settings.device, world, "device", _TIMEOUT_S)
+    return process_group(world, device_for(gpu, world), _TIMEOUT_S)
 
 
 @contextmanager
@@ -147,7 +148,7 @@ def inference(
     settings: InferenceSettings, usual_size: Callable[[StoredBackbone], int] | None = None
 ) -> Iterator[Inference]:
     world = World.from_environment()
-    gpu = gpu_for(settings.device, world, "device")
+    gpu = agreed_gpu(settings.device, world, "device", _TIMEOUT_S)
     device, (dtype, notices) = device_for(gpu, world), dtype_for(settings.precision, gpu)
     workers = usual_workers(settings.workers, world, on_gpu=gpu is not None)
     with process_group(world, device, _TIMEOUT_S):

@@ -20,8 +20,16 @@ from dinotrain.config.students import student_config
 from dinotrain.data.augment.colour_draws import colour_notices
 from dinotrain.data.loader import check_shared_memory
 from dinotrain.data.sources.base import Source
-from dinotrain.devices import GpuInfo
-from dinotrain.distributed import World, host_name, on_all_ranks, on_main_rank, on_main_rank_patiently, process_group
+from dinotrain.devices import GpuInfo, agreed_gpu
+from dinotrain.distributed import (
+    World,
+    checked_together,
+    host_name,
+    on_all_ranks,
+    on_main_rank,
+    on_main_rank_patiently,
+    process_group,
+)
 from dinotrain.errors import UserError, warning
 from dinotrain.eval.online import OnlineEvaluation, build_evaluation
 from dinotrain.extensions import Model, Transform
@@ -40,7 +48,7 @@ from dinotrain.train.distill.student_groups import StudentGroup, join_student_gr
 from dinotrain.train.distill.teacher_heads import heads_are_done, heads_config
 from dinotrain.train.infra.first_contact.choice import Choice, choose_fast_paths
 from dinotrain.train.infra.out_of_memory import advising
-from dinotrain.train.infra.runtime import choose_runtime, configure_torch, find_gpu, pci_addresses
+from dinotrain.train.infra.runtime import choose_runtime, configure_torch, pci_addresses
 from dinotrain.train.loggers.console import Console
 from dinotrain.train.loggers.opening import describe_run, evaluation_notices, unused_datasets
 from dinotrain.train.loggers.tensorboard import require_tensorboard
@@ -109,8 +117,8 @@ def joined(
 ) -> Iterator["Job"]:
     """Meets the other ranks. Unless it `owns_process`, it sets nothing there that cannot be undone."""
     world = World.from_environment()
-    gpu = find_gpu(config.compute, world)
-    student_groups = plan_student_groups(config, world, gpu)
+    gpu = agreed_gpu(config.compute.device, world, "compute.device", config.health.timeout_s)
+    student_groups = _agreed_plan(config, world, gpu)
     device, workers = student_groups[0].runtime.device, student_groups[0].runtime.workers.count
     configure_torch(config.compute, device, owns_process)
     near = (
@@ -235,6 +243,19 @@ class Job:
                     Monitor(state, start, console, self.requests, saver, hosts, teacher_share),
                     Evaluator(state, evaluation, folder, console),
                 ).run()
+
+
+def _agreed_plan(config: Config, world: World, gpu: GpuInfo | None) -> list[StudentGroup]:
+    """Each machine plans by what it has itself, and all must arrive at the same collectives."""
+    with checked_together(world, config.health.timeout_s) as must_match:
+        processes = f"{world.local_size} process{'es' if world.local_size > 1 else ''}"
+        if config.students:
+            must_match["several students need the same number on each"] = processes
+        elif config.compute.sharding == "hybrid" and not config.compute.shard_size:
+            must_match["start the same number on each, or set compute.sharding=full or compute.shard_size"] = processes
+        student_groups = plan_student_groups(config, world, gpu)
+        must_match["choose a compute.precision and compute.float8 that all have"] = student_groups[0].runtime.numerics
+    return student_groups
 
 
 def _check_shared_memory(student_group: StudentGroup) -> None:
