@@ -2,6 +2,7 @@
 
 from copy import deepcopy
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -149,15 +150,28 @@ def test_the_scales_and_casts_of_float8(device, float8_casts, rows, width):
     assert relative_error(total.float(), x.float().sum(0)) < 1e-2
 
 
-def test_a_float8_layer_matches_torchaos(device, float8_casts):
+@pytest.mark.parametrize("kernel", ["float8", "float8_cublas"])
+def test_a_float8_layer_matches_torchaos(device, float8_casts, kernel):
     layer, results = nn.Sequential(nn.Linear(64, 48)).to(device, torch.bfloat16), []
     x, grad = (torch.randn(70, width).to(device, torch.bfloat16) for width in (64, 48))
-    for own_kernel in (True, False):
-        convert_to_float8(copy := deepcopy(layer), "rowwise", device == "cpu", own_kernel)
+    for kernels in ([kernel], []):
+        convert_to_float8(copy := deepcopy(layer), "rowwise", device == "cpu", kernels)
         y = copy(x.requires_grad_())
         results.append([y, *torch.autograd.grad(y, [x, *copy.parameters()], grad)])
     for found, wanted in zip(*results, strict=True):
         assert (found - wanted).norm() < 0.01 * wanted.norm()
+
+
+@pytest.mark.parametrize(
+    ("kernels", "scales"), [(["float8"], [(70, 64), (48, 64)]), (["float8", "float8_cublas"], [(1, 1), (1, 1)])]
+)
+def test_only_one_form_of_float8s_backward_products_takes_scales_by_row(device, float8_casts, kernels, scales):
+    layer = nn.Sequential(nn.Linear(64, 48)).to(device, torch.bfloat16)
+    convert_to_float8(layer, "rowwise", device == "cpu", kernels)
+    y = layer(torch.randn(70, 64).to(device, torch.bfloat16).requires_grad_())
+    with mock.patch.object(float8, "_product", wraps=float8._product) as product:
+        y.sum().backward()
+    assert [(call.args[0][1].numel(), call.args[1][1].numel()) for call in product.call_args_list] == scales
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,9 @@ def record(case: Case) -> dict[str, Any]:
     mode, source = pretend_gpu(case.sm, recorder), open_source(SAMPLE_TRAIN, "data.path")
     config = settle(Request([*case.words, f"data.path={SAMPLE_TRAIN}"]).config(case.ranks), len(source))
     runtime = choose_runtime(config, world, GpuInfo(gpu.name, (gpu.major, gpu.minor)))
-    if config.compute.kernels is None:  # as if they had won their trials; only a GPU can choose among templates
-        runtime = replace(runtime, kernels=tuple(one for one in useful_kernels(config, runtime) if one != "templates"))
+    if config.compute.kernels is None:  # as if they had won their trials; only a GPU can choose among the others
+        winners = [one for one in useful_kernels(config, runtime) if one not in ("templates", "float8_cublas")]
+        runtime = replace(runtime, kernels=tuple(winners))
     if runtime.attention == "xformers":
         patch_xformers()
     teacher = Request(list(case.teacher)).config() if case.teacher else None

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from dinotrain.config.fields import Flag, setting
 
-KERNELS = ("norm", "gelu", "rope", "float8", "adamw", "templates")
+KERNELS = ("norm", "gelu", "rope", "float8", "float8_cublas", "adamw", "templates")
 
 
 @dataclass

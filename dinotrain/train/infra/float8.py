@@ -1,5 +1,6 @@
 """Turns a block's linear layers to float8, and gathers their weights in it."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,14 +14,17 @@ from dinotrain.kernels.float8 import ALIGNMENT, FLOAT8, LARGEST, TINY, RowwiseLi
 from dinotrain.kernels.fusing import is_plain
 from dinotrain.utils.torch_internals import foreach_norm, set_float8_scale, stored_shard
 
+FLOAT8_KERNELS = ("float8", "float8_cublas")  # both use our casts; the second changes the backward products
 
-def convert_to_float8(block: nn.Module, scaling: str, emulate: bool, own_kernel: bool = False) -> None:
+
+def convert_to_float8(block: nn.Module, scaling: str, emulate: bool, kernels: Collection[str] = ()) -> None:
     def is_aligned(layer: Any, name: str = "") -> bool:
         return is_plain(layer, nn.Linear) and layer.in_features % ALIGNMENT == layer.out_features % ALIGNMENT == 0
 
-    if own_kernel:
+    if any(name in kernels for name in FLOAT8_KERNELS):
         for layer in filter(is_aligned, block.modules()):
             layer.__class__ = RowwiseLinear
+            vars(layer)["scales_afterwards"] = "float8_cublas" in kernels
         return
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 

@@ -43,8 +43,7 @@ def parallelize(network: Network, runtime: Runtime, mesh: DeviceMesh | None, tra
 
 def prepare_block(block: nn.Module, runtime: Runtime, trains: bool, compiles: bool = True) -> None:
     if runtime.float8:
-        own_kernel = trains and "float8" in runtime.kernels
-        convert_to_float8(block, runtime.float8, runtime.device.type == "cpu", own_kernel)
+        convert_to_float8(block, runtime.float8, runtime.device.type == "cpu", runtime.kernels if trains else ())
     if isinstance(block, Block):
         block.use_kernels(runtime.kernels)
     # Replacing `forward` keeps parameter names as they are, and FSDP's hooks outside the compiled graph.

@@ -124,6 +124,7 @@ def useful_kernels(config: Config, runtime: Runtime) -> tuple[str, ...]:
         "gelu": is_vit and model.ffn == "mlp" and not runtime.float8,
         "rope": is_vit and model.position == "rope",
         "float8": is_vit and runtime.float8 == "rowwise",
+        "float8_cublas": is_vit and runtime.float8 == "rowwise",
         "adamw": config.optim.name == "adamw" and not model.has_batch_norm,  # whose running statistics have an EMA too
         "templates": is_vit and runtime.compile and not config.compute.deterministic,  # timing chooses among them
     }
