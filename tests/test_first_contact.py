@@ -2,13 +2,19 @@
 
 import json
 import os
+import pickle
 import textwrap
 
 import pytest
 import torch
 
+from dinotrain.distributed import World
 from dinotrain.train.infra.first_contact import referee
-from tests.helpers import AT_PEAK_LR, losses, torchrun
+from dinotrain.train.infra.first_contact.choice import choose_fast_paths
+from dinotrain.train.infra.first_contact.messages import Outcome, Stage
+from dinotrain.train.infra.runtime import choose_runtime
+from dinotrain.utils import heartbeat
+from tests.helpers import AT_PEAK_LR, losses, torchrun, toy_config
 
 on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off where there is a GPU")
 SETTINGS = [*AT_PEAK_LR, "run.steps=3", "model.layer_scale=0.5", "model.drop_path=0.3", "model.depth=1"]
@@ -24,6 +30,13 @@ if any("first_contact.child" in word for word in sys.orig_argv):
     def slow_unless_fused(self, *arguments):
         time.sleep(0 if self.fused else 1)
         return forward(self, *arguments)
+"""
+HANGING_CHILD = """
+import sys, time
+from multiprocessing.connection import Connection
+connection = Connection(int(sys.orig_argv[-1]))
+connection.send_bytes({!r})
+time.sleep(3600)
 """
 SLOW_REFERENCE = "block.Block.forward = slow_unless_fused"
 PLANTED = {
@@ -76,7 +89,12 @@ def test_the_other_paths_are_still_tried_after_a_crash(train, plant):
 @on_the_cpu
 def test_a_winner_is_the_same_on_all_ranks_cached_kept_on_resume_and_overridden(train, words, plant, tmp_path):
     settings, run = [*CONTACT, *ONLY_NORM], tmp_path / "run"
-    plant(SLOW_REFERENCE)
+    # The ranks compile at the same time: each one's child goes on only once the other has started too.
+    meeting = [
+        f"open(f'{tmp_path}/child_{{os.environ[\"RANK\"]}}', 'w').close()",
+        f"while not all(os.path.exists(f'{tmp_path}/child_{{rank}}') for rank in range(2)): time.sleep(0.05)",
+    ]
+    plant(SLOW_REFERENCE, *meeting)
     torchrun(2, "-m", "tests.fast_paths_script", tmp_path, "train", *words("run", *settings, "run.stop_at=1"))
     assert [(tmp_path / f"rank_{rank}").read_text() for rank in range(2)] == ["sdpa norm"] * 2
     assert "norm, on first contact: used; it agrees with the reference and is faster" in log(run)
@@ -105,6 +123,72 @@ def test_what_could_not_be_tried_is_not_cached_and_is_tried_on_resume(train, pla
     monkeypatch.setattr(referee, "TOTAL_S", 120)
     found = choice(train("run", *CONTACT))
     assert not found["untried"] and "it is slower" in found["reasons"]["adamw"]
+
+
+@on_the_cpu
+@pytest.mark.parametrize(("compiles", "limit_s"), [(False, 1), (True, 2)], ids=["running", "compiling"])
+def test_a_timeout_comes_before_the_watchdogs_and_is_no_verdict(plant, tmp_path, cache, monkeypatch, compiles, limit_s):
+    (tmp_path / "site/sitecustomize.py").write_text(HANGING_CHILD.format(pickle.dumps(Stage(compiles))))
+    monkeypatch.setattr(referee, "STAGE_S", 1)
+    monkeypatch.setattr(heartbeat, "BEAT_S", 0.1)
+    config, shown = toy_config("dinov3_vits16", *CONTACT, "compute.kernels=[]", "health.timeout_s=3"), []
+    found, _ = choose_fast_paths(config, choose_runtime(config, World(), None), announce=shown.append)
+    assert found.reasons == {"sdpa": f"used unchecked, because it gave no answer in {limit_s} s"}
+    assert (found.attention, found.untried) == ("sdpa", ["sdpa"]) and not list(cache.glob("first_contact/*"))
+    assert shown[1] == "checking sdpa (1 of 1)" and shown[2].startswith("still checking sdpa, after")
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    """Answers in place of the child, from a table of each path's times in rounds where the reference takes 1 s."""
+    times = {}
+
+    def ask(self, question):
+        seconds = times.get(question.name, (2.0,))
+        return Outcome(None, seconds, (1.0,) * len(seconds)) if question.is_timed else Outcome()
+
+    def choose(*words, stored=None, **given):
+        times.update(given)
+        config = toy_config("dinov3_vits16", "compute.first_contact=true", *words)
+        return choose_fast_paths(config, choose_runtime(config, World(), None), stored=stored)[0]
+
+    monkeypatch.setattr(referee.Referee, "ask", ask)
+    return choose
+
+
+@on_the_cpu
+def test_a_path_must_win_by_a_margin_in_most_rounds(trials):
+    found = trials(sdpa=(1.005,) * 4, norm=(0.995,) * 4, gelu=(0.9, 1.05, 0.9, 1.05), rope=(0.97, 0.98, 1.3, 0.97))
+    assert (found.attention, found.kernels) == ("sdpa", ["rope"])
+    assert found.reasons["norm"] == "not used, because it is not clearly faster, 995.00 against 1000.00 ms"
+
+
+@on_the_cpu
+@pytest.mark.parametrize("winner", ["float8", "float8_cublas"])
+def test_both_forms_of_the_float8_products_are_timed(trials, winner):
+    found = trials("compute.precision=bf16", "compute.float8=rowwise", **{winner: (0.9,)})
+    assert found.kernels == [winner] and {"float8", "float8_cublas"} <= set(found.reasons)
+
+
+@on_the_cpu
+@pytest.mark.parametrize("is_resumed", [False, True])
+def test_a_timeout_that_an_earlier_release_stored_as_a_verdict_is_tried_again(trials, cache, is_resumed):
+    trials()
+    (path,) = cache.glob("first_contact/*")
+    stored = json.loads(path.read_text())
+    assert (stored["attention"], stored["untried"]) == ("math", [])
+    assert trials(sdpa=(0.5,)).attention == "math"  # a true verdict stays
+    stored["reasons"]["sdpa"] = "not used, because it gave no answer in 30 s"
+    path.write_text(json.dumps(stored))
+    assert trials(stored=path if is_resumed else None).attention == "sdpa"
+
+
+def test_the_first_step_says_that_it_compiles(train, monkeypatch):
+    monkeypatch.setattr(heartbeat, "BEAT_S", 0.001)
+    with torch.compiler.set_stance("force_eager"):
+        shown = log(train("run", "compute.compile=true", "run.steps=2"))
+    assert shown.count("compiling step 1, which takes minutes") == 1 and "still compiling step 1" in shown
+    assert "compiling step 2" not in shown
 
 
 @on_the_cpu

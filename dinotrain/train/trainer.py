@@ -93,7 +93,8 @@ class Trainer:
         return step, None
 
     def _take_step(self, step: int, raws: list[RawBatch], now: StepValues, with_diagnostics: bool) -> dict[str, Tensor]:
-        with deaf_children(), self.monitor.profiling(step):  # a step may start Inductor's workers, or a compiler
+        # A step may start Inductor's workers, or a compiler.
+        with deaf_children(), self.monitor.compiling(step), self.monitor.profiling(step):
             batches = self.data.finish(raws)
             self.monitor.stragglers.batch_is_ready()
             return train_step(self.state, batches, now, with_diagnostics, self.data.shared_outputs(batches))

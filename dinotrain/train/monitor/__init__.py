@@ -23,6 +23,7 @@ from dinotrain.train.monitor.stragglers import Stragglers
 from dinotrain.train.monitor.throughput import Throughput, collecting_in_step, traced
 from dinotrain.train.start import Start
 from dinotrain.train.state import TrainState
+from dinotrain.utils.heartbeat import heartbeat
 from dinotrain.utils.signals import StopRequests
 
 
@@ -46,6 +47,7 @@ class Monitor:
         self.stragglers = Stragglers(state.runtime, hosts, self.folder.rank_times, console.say)
         self.bad_images = BadImages(state.config, self.folder.unreadable, console.say)
         self.agreement = Agreement(requests, saver, self.bad_images.note)
+        self._has_stepped = False
 
     def requested_stop(self) -> signal.Signals | None:
         """Outside the steps. It waits for the other ranks."""
@@ -55,6 +57,14 @@ class Monitor:
         self.throughput.restart()
         loader = self.throughput.count(self.stragglers.timing(feed))
         yield from collecting_in_step(loader) if self.runtime.world.size > 1 else loader
+
+    def compiling(self, step: int) -> AbstractContextManager:
+        """Says why a job's first step takes so long."""
+        is_first, self._has_stepped = not self._has_stepped, True
+        if not (is_first and self.runtime.compile and is_main()):
+            return nullcontext()
+        self.console.say(f"compiling step {step}, which takes minutes unless the compiler's cache has it")
+        return heartbeat(f"compiling step {step}", self.console.say)
 
     def profiling(self, step: int) -> AbstractContextManager:
         if step not in self.config.log.profile_steps or not is_main():

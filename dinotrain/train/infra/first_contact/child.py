@@ -1,6 +1,5 @@
 """The program that runs the trials. It names each stage as it begins, since it may not live to name a failure."""
 
-import statistics
 import sys
 import time
 from dataclasses import replace
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from dinotrain.train.infra.first_contact.messages import Outcome, Question, Stage
 from dinotrain.train.infra.first_contact.trials import Trial, block_trial, update_trial
+from dinotrain.train.infra.float8 import FLOAT8_KERNELS
 from dinotrain.train.infra.runtime import Runtime, check_attention, configure_torch
 from dinotrain.utils.processes import die_with_parent
 from dinotrain.utils.torch_internals import allow_graphs
@@ -18,7 +18,7 @@ from dinotrain.utils.torch_internals import allow_graphs
 # Relative to the norm. On a CPU, rounding alone parts two attention back ends by 2% in bf16 and by 7% in float8.
 _TOLERANCES, _FLOAT8_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.06}, 0.2
 _WORST_VALUE = 2.5  # times as much, relative to the largest value
-_ROUNDS, _PASSES = 5, 4  # passes follow one another unawaited, as blocks do
+_ROUNDS, _PASSES = 16, 4  # passes follow one another unawaited, as blocks do
 _ENOUGH_S = 3  # of timing
 
 
@@ -29,7 +29,7 @@ def answer(question: Question, connection: Connection) -> Outcome:
     check_attention(fast.attention, fast.device.type == "cuda", fast.dtype == torch.bfloat16)
     # Eagerly first, where a hang cannot pass for compilation, and without float8's noise unless that is on trial.
     eager = [
-        replace(one, compile=False, float8=one.float8 if question.name == "float8" else None)
+        replace(one, compile=False, float8=one.float8 if question.name in FLOAT8_KERNELS else None)
         for one in (reference, fast)
     ]
     for pair in [eager] if eager[1] == fast or build is update_trial else [eager, [reference, fast]]:
@@ -48,7 +48,7 @@ def answer(question: Question, connection: Connection) -> Outcome:
     times: list[list[float]] = []
     while len(times) < _ROUNDS and _PASSES * sum(map(sum, times)) < _ENOUGH_S:  # in turn, as clock rates drift
         times.append([_seconds(trial, fast) for trial in trials])
-    reference_s, fast_s = map(statistics.median, zip(*times, strict=True))
+    reference_s, fast_s = zip(*times, strict=True)
     return Outcome(None, fast_s, reference_s)
 
 

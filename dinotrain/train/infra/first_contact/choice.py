@@ -3,28 +3,33 @@
 import gc
 import hashlib
 import json
-from collections.abc import Callable
-from contextlib import closing, suppress
+import statistics
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, field, replace
 from importlib import metadata
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from dinotrain import kernels
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema import ComputeConfig, Config
-from dinotrain.distributed import on_all_ranks, on_main_rank_patiently
+from dinotrain.distributed import is_main, on_all_ranks, on_main_rank_patiently
 from dinotrain.errors import UserError, warning
 from dinotrain.train.infra.first_contact.messages import Outcome, Question
-from dinotrain.train.infra.first_contact.referee import Referee
+from dinotrain.train.infra.first_contact.referee import TIMED_OUT, Referee
 from dinotrain.train.infra.first_contact.trials import Shapes
 from dinotrain.train.infra.runtime import Runtime, find_gpu, triton_obstacle, useful_kernels
 from dinotrain.utils.files import read_manifest, write_manifest
+from dinotrain.utils.heartbeat import heartbeat
 from dinotrain.utils.storage import cache_root
 
 FORMAT = 1
 _PACKAGES = ("torch", "triton", "xformers", "torchao")
+_MARGIN, _ROUNDS_TO_WIN = 0.01, 0.75  # a path must save more than this share of the time in this share of the rounds
 
 
 @dataclass(frozen=True)
@@ -47,9 +52,35 @@ class Choice:
         stored = read_manifest(path, FORMAT)
         stored.setdefault("untried", [])
         try:
-            return cls(**{name: stored[name] for name in cls.__dataclass_fields__})
+            choice = cls(**{name: stored[name] for name in cls.__dataclass_fields__})
         except KeyError as error:
             raise UserError(f"{path} is damaged: it lacks {error}") from error
+        # Earlier releases stored some timeouts as verdicts.
+        timed_out = [name for name, reason in choice.reasons.items() if TIMED_OUT in reason]
+        return replace(choice, untried=list(dict.fromkeys(choice.untried + timed_out)))
+
+
+class _Known(NamedTuple):
+    origin: str
+    choice: Choice
+
+
+class _Trials(NamedTuple):
+    """What the main rank has found it must try."""
+
+    backends: list[str]
+    names: list[str]  # of kernels
+    timed: list[str]  # the others need only agree
+    may_be_cached: bool  # a resume tries only some paths
+
+
+class _TrialSetup(NamedTuple):
+    """Where one rank runs them."""
+
+    referee: Referee
+    runtime: Runtime
+    shapes: Shapes
+    settings: ComputeConfig
 
 
 def choose_fast_paths(
@@ -67,36 +98,50 @@ def choose_fast_paths(
         return None, []
     machine, shapes = _machine(runtime.device), Shapes.of(config, frozen_teacher)
     is_uniform = all(other == machine for other in on_all_ranks(lambda: machine))
+    key = _key(config.compute, runtime, shapes, machine)
+    # The other student groups wait in both calls, so each group must make both.
+    plan = on_main_rank_patiently(
+        lambda: _plan(config, runtime, shapes, key, stored) if is_uniform else None, whole_job=True
+    )
+    setup = _TrialSetup(Referee(config.health.timeout_s), runtime, shapes, config.compute)
 
     def choose() -> tuple[Choice | None, list[str]]:
-        if not is_uniform:
+        if plan is None:
             return None, [warning("no first contact, because the ranks differ in their GPUs or versions")]
-        origin, choice = _find(config, runtime, shapes, machine, stored, announce)
+        if isinstance(plan, _Known):
+            origin, choice = plan
+        else:
+            origin, choice = "on first contact", _choose_by_trials(plan, setup, machine, key, announce)
         return choice, [f"{name}, {origin}: {reason}" for name, reason in choice.reasons.items()]
 
-    return on_main_rank_patiently(choose, whole_job=True)
+    if isinstance(plan, _Trials):
+        gc.collect()
+        torch.cuda.empty_cache()  # what an earlier phase of the job has left would starve the child
+    with _compiling_along(plan, setup) if isinstance(plan, _Trials) and not is_main() else nullcontext():
+        return on_main_rank_patiently(choose, whole_job=True)
 
 
-def _find(
-    config: Config,
-    runtime: Runtime,
-    shapes: Shapes,
-    machine: dict[str, str | None],
-    stored: Path | None,
-    announce: Callable[[str], None],
-) -> tuple[str, Choice]:
-    settings = config.compute
+def _key(settings: ComputeConfig, runtime: Runtime, shapes: Shapes, machine: dict[str, str | None]) -> str:
     given = settings.attention, settings.kernels, settings.deterministic
     how = str(runtime.dtype), runtime.float8, runtime.compile, runtime.activation_checkpointing, runtime.world.size == 1
-    key = hashlib.sha256(json.dumps([machine, asdict(shapes), given, how]).encode()).hexdigest()[:24]
+    return hashlib.sha256(json.dumps([machine, asdict(shapes), given, how]).encode()).hexdigest()[:24]
+
+
+def _cache_path(key: str) -> Path:
+    return cache_root() / "first_contact" / f"{key}.json"
+
+
+def _plan(config: Config, runtime: Runtime, shapes: Shapes, key: str, stored: Path | None) -> _Known | _Trials:
+    settings = config.compute
     kept = Choice.read(stored) if stored and stored.exists() else None
     untried = kept.untried if kept and not settings.deterministic else []
     if kept and kept.key == key and not untried:
-        return "as stored with the run", kept
-    cached = cache_root() / "first_contact" / f"{key}.json"
+        return _Known("as stored with the run", kept)
     if not kept:
         with suppress(UserError):
-            return "as cached", Choice.read(cached)
+            cached = Choice.read(_cache_path(key))
+            if not cached.untried:
+                return _Known("as cached", cached)
 
     backends, names = _candidates(config, runtime, shapes)
     if kept:  # they stay if they are still right, since a faster path would round in another way
@@ -105,25 +150,41 @@ def _find(
     if settings.deterministic:  # a race could end otherwise the next time
         backends = backends[:1]
     timed = [] if settings.deterministic else untried if kept else backends + names
-    gc.collect()
-    torch.cuda.empty_cache()  # what an earlier phase of the job has left would starve the child
-    announce(f"first contact with {machine['gpu']}: trying {', '.join(backends + names) or 'nothing'}")
-    best, outcomes = _try_in_turn(backends, names, runtime, shapes, settings, timed)
+    return _Trials(backends, names, timed, may_be_cached=not kept)
+
+
+def _choose_by_trials(
+    trials: _Trials, setup: _TrialSetup, machine: dict[str, str | None], key: str, announce: Callable[[str], None]
+) -> Choice:
+    line = f"first contact with {machine['gpu']}: trying {', '.join(trials.backends + trials.names) or 'nothing'}"
+    if setup.runtime.compile:
+        line += "; each compiles a block, which takes minutes in all unless the compiler's cache has them"
+    announce(line)
+    best, outcomes = _try_in_turn(trials, setup, announce)
     used = {best.attention, *best.kernels}
     reasons = {name: _reason(outcome, name in used) for name, outcome in outcomes.items()}
-    choice = Choice(
-        best.attention,
-        list(best.kernels),
-        reasons,
-        machine,
-        key,
-        [name for name in outcomes if not outcomes[name].is_final],
-    )
-    if not kept and not choice.untried:
+    untried = [name for name, outcome in outcomes.items() if not outcome.is_final]
+    choice = Choice(best.attention, list(best.kernels), reasons, machine, key, untried)
+    if trials.may_be_cached and not untried:
         with suppress(OSError):  # without a cache, the next job merely tries again
-            cached.parent.mkdir(parents=True, exist_ok=True)
-            choice.save(cached)
-    return "on first contact", choice
+            _cache_path(key).parent.mkdir(parents=True, exist_ok=True)
+            choice.save(_cache_path(key))
+    return choice
+
+
+@contextmanager
+def _compiling_along(trials: _Trials, setup: _TrialSetup) -> Iterator[None]:
+    """Runs the main rank's trials here too, only to fill the compiler's cache, which has entries for each GPU.
+
+    Otherwise this rank would begin to compile when the main rank has finished.
+    """
+    thread = threading.Thread(target=_try_in_turn, args=(trials, setup, lambda line: None), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        setup.referee.cancel()
+        thread.join()
 
 
 def _candidates(config: Config, runtime: Runtime, shapes: Shapes) -> tuple[list[str], list[str]]:
@@ -138,31 +199,54 @@ def _candidates(config: Config, runtime: Runtime, shapes: Shapes) -> tuple[list[
 
 
 def _try_in_turn(
-    backends: list[str], names: list[str], runtime: Runtime, shapes: Shapes, settings: ComputeConfig, timed: list[str]
+    trials: _Trials, setup: _TrialSetup, announce: Callable[[str], None]
 ) -> tuple[Runtime, dict[str, Outcome]]:
     """Each is added to the best so far, and must agree with that and beat it. The first meets the plain path."""
-    best, outcomes = replace(runtime, attention="math") if backends else runtime, {}
-    with closing(Referee()) as referee:
-        for name in backends + names:
-            if name in backends and best.attention != "math" and name not in timed:
+    best = replace(setup.runtime, attention="math") if trials.backends else setup.runtime
+    paths = trials.backends + trials.names
+    outcomes = {}
+    with closing(setup.referee):
+        for number, name in enumerate(paths, 1):
+            is_backend, is_timed = name in trials.backends, name in trials.timed
+            if is_backend and best.attention != "math" and not is_timed:
                 continue
-            fast = replace(best, attention=name) if name in backends else replace(best, kernels=(*best.kernels, name))
-            outcome = outcomes[name] = referee.ask(Question(name, fast, best, shapes, settings, name in timed))
-            wins = not outcome.fault and outcome.seconds <= outcome.reference_seconds
-            # The plain attention is the first to run out of memory, and that says nothing against PyTorch's own.
-            if wins or (name == "sdpa" and not outcome.is_final):
+            fast = replace(best, attention=name) if is_backend else replace(best, kernels=(*best.kernels, name))
+            announce(f"checking {name} ({number} of {len(paths)})")
+            with heartbeat(f"checking {name}", announce):
+                outcomes[name] = setup.referee.ask(Question(name, fast, best, setup.shapes, setup.settings, is_timed))
+            if _wins(name, outcomes[name]):
                 best = fast
     return best, outcomes
+
+
+def _wins(name: str, outcome: Outcome) -> bool:
+    if outcome.fault:  # the plain attention is the first to run out of memory, which says nothing against PyTorch's own
+        return name == "sdpa" and not outcome.is_final
+    if not outcome.seconds:
+        return True
+    if name == "sdpa":  # it needs far less memory, so the margin is on its side
+        return not _is_clearly_faster(outcome.reference_seconds, outcome.seconds)
+    return _is_clearly_faster(outcome.seconds, outcome.reference_seconds)
+
+
+def _is_clearly_faster(seconds: Sequence[float], other_seconds: Sequence[float]) -> bool:
+    rounds_won = sum(own < (1 - _MARGIN) * other for own, other in zip(seconds, other_seconds, strict=True))
+    return rounds_won >= _ROUNDS_TO_WIN * len(seconds)
 
 
 def _reason(outcome: Outcome, is_used: bool) -> str:
     if outcome.fault:
         return f"{'used unchecked' if is_used else 'not used'}, because {outcome.fault}"
-    times = f"{outcome.seconds * 1e3:.2f} against {outcome.reference_seconds * 1e3:.2f} ms"
+    if not outcome.seconds:
+        return "used; it agrees with the reference" if is_used else "not used, because another back end is faster"
+    own, reference = statistics.median(outcome.seconds), statistics.median(outcome.reference_seconds)
+    times = f"{own * 1e3:.2f} against {reference * 1e3:.2f} ms"
+    is_faster = _is_clearly_faster(outcome.seconds, outcome.reference_seconds)
     if is_used:
-        return "used; it agrees with the reference" + f" and is faster, {times}" * bool(outcome.seconds)
-    is_slower = outcome.seconds > outcome.reference_seconds
-    return f"not used, because {f'it is slower, {times}' if is_slower else 'another back end is faster'}"
+        return f"used; it agrees with the reference and is {'faster' if is_faster else 'not clearly slower'}, {times}"
+    if is_faster:
+        return "not used, because another back end is faster"
+    return f"not used, because it is {'slower' if own > reference else 'not clearly faster'}, {times}"
 
 
 def _machine(device: torch.device) -> dict[str, str | None]:

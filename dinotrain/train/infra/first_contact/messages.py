@@ -23,6 +23,6 @@ class Stage(NamedTuple):
 
 class Outcome(NamedTuple):
     fault: str | None = None
-    seconds: float = 0  # if it was timed
-    reference_seconds: float = 0
-    is_final: bool = True  # false if the fault is not the fast path's own
+    seconds: tuple[float, ...] = ()  # of each round, if it was timed
+    reference_seconds: tuple[float, ...] = ()
+    is_final: bool = True  # false if the fault may not be the fast path's own

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from multiprocessing import Pipe
 
@@ -14,16 +15,23 @@ from dinotrain.train.infra.first_contact.messages import Outcome, Question, Stag
 from dinotrain.utils.signals import deaf_children
 
 TOTAL_S, STAGE_S = 120, 30  # beside compilation
-COMPILATION_S = 1200
-_POLL_S = 0.1
+# Of health.timeout_s. The first step compiles the chosen paths between two collectives, where the watchdog counts.
+COMPILATION_SHARE = 2 / 3
+TIMED_OUT = "gave no answer in"
+_POLL_S = 0.1  # to the watchdog, one long wait would look like a stall
 
 
 class Referee:
-    def __init__(self) -> None:
+    def __init__(self, timeout_s: float) -> None:
+        """`timeout_s` is the watchdog's."""
+        self._compilation_s = COMPILATION_SHARE * timeout_s
+        self._is_cancelled = threading.Event()
         self._child: subprocess.Popen[bytes] | None = None
         self._seconds_left: float = TOTAL_S
 
     def ask(self, question: Question) -> Outcome:
+        if self._is_cancelled.is_set():
+            return Outcome("the trials were cancelled", is_final=False)
         if self._seconds_left <= 0:
             return Outcome(f"the {TOTAL_S} s for trials were spent", is_final=False)
         if self._child is None:
@@ -36,10 +44,9 @@ class Referee:
                     if stage.fault:
                         self.close()  # a wrong kernel may have written anywhere
                     return stage
-                limit = COMPILATION_S if stage.compiles else min(STAGE_S, self._seconds_left)
-            # A cold disk can hold up Triton's compiler that long. Only `sdpa` would be used without a final verdict.
-            is_own = limit == COMPILATION_S or (limit == STAGE_S and question.name == "sdpa")
-            fault = f"gave no answer in {limit:.0f} s"
+                limit = self._compilation_s if stage.compiles else min(STAGE_S, self._seconds_left)
+            is_own = False  # a cold disk or a busy host looks the same as a hang
+            fault = f"{TIMED_OUT} {limit:.0f} s"
         except (EOFError, ConnectionError):
             fault = self._last_words()
             is_own = not re.search("SIGKILL|out of memory|busy or unavailable", fault)
@@ -47,6 +54,10 @@ class Referee:
         return Outcome(
             f"{'the reference' if stage.runs_reference else 'it'} {fault}", is_final=is_own and not stage.runs_reference
         )
+
+    def cancel(self) -> None:
+        """From another thread. The open question ends at once, and no other is asked."""
+        self._is_cancelled.set()
 
     def close(self) -> None:
         if self._child:
@@ -74,7 +85,8 @@ class Referee:
     def _has_news(self, stage: Stage, limit: float) -> bool:
         started = time.monotonic()
         while not (answered := self._connection.poll(_POLL_S)) and time.monotonic() < started + limit:
-            pass  # to the watchdog, one long wait would look like a stall
+            if self._is_cancelled.is_set():
+                break
         self._seconds_left -= 0 if stage.compiles else time.monotonic() - started
         return answered
 
