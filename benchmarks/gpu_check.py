@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, in under 8 minutes on one H100. It goes on past a failure and writes one JSON file."""
+"""Everything that needs a GPU, in under 8 minutes on one H100. It goes on past a failure, and saves after each part."""
 
 import argparse
 import functools
@@ -8,19 +8,28 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.images import write_generated_jpegs
 from benchmarks.machine import describe
 from benchmarks.request import ROOT, Request, run_python
 from benchmarks.table import format_table
+from dinotrain.devices import count_gpus
+from dinotrain.errors import UserError
+from dinotrain.utils.files import write_text
 
 TOTAL_SECONDS = 460
-TESTS_SHARE = 0.4  # of the time; tests run side by side, and measurements one at a time
-TEST_PROCESSES = 6
+# The most that a part may take of the time. They add up to more than all of it, since most end sooner.
+TEST_SHARES = {"quick_tests": 0.15, "sharded_tests": 0.2, "training_tests": 0.35}
+MEASUREMENT_SHARE = 0.25
+TEST_PROCESSES = 6  # tests run side by side, and measurements one at a time
+_QUICK = re.compile(r"test_(kernels|attention|objectives|transfer|models)\.py")  # they train nothing
+_COMPILES = re.compile(r"compiled|float8|first_contact")
+Results = dict[str, dict[str, Any]]  # by section, and then by test, measurement or part
 # The tests check these kernels. First contact would compile a block for each, which this time does not allow.
 _TUNED = "compute.first_contact=false", "compute.kernels=[norm,gelu,rope,float8,adamw]"
 MEASUREMENTS = {
@@ -64,27 +73,81 @@ def run_tests(tests: list[str], log: Path, seconds: float) -> dict[str, dict[str
     return results
 
 
-def check(tests: list[str], measurements: dict[str, Request], scratch: Path, seconds: float) -> dict[str, Any]:
-    deadline = time.monotonic() + seconds
+class Part(NamedTuple):
+    share: float  # of the time, at most
+    run: Callable[[float], Results]  # within so many seconds
+
+
+def split_tests(tests: list[str]) -> dict[str, list[str]]:
+    """By part, and within the last one those that compile come last."""
+    quick = [test for test in tests if _QUICK.search(test)]
+    sharded = [test for test in tests if "test_sharded_on_device" in test]
+    others = [test for test in tests if test not in quick + sharded]
+    others.sort(key=lambda test: bool(_COMPILES.search(test)))
+    return {"quick_tests": quick, "sharded_tests": sharded, "training_tests": others}
+
+
+def run_side_by_side(tests: list[str], to_precompile: list[Request], scratch: Path, seconds: float) -> Results:
     demos = [test for test in tests if "test_demo" in test]  # they share their runs, so they share a process
     others = [test for test in tests if test not in demos]
     groups = [group for group in (demos, *(others[first::TEST_PROCESSES] for first in range(TEST_PROCESSES))) if group]
-    results: dict[str, Any] = {"tests": {}, "measurements": {}}
-    with ThreadPoolExecutor(len(groups) + len(measurements) + 1) as pool:
-        limit = TESTS_SHARE * seconds
+    logs = Path(tempfile.mkdtemp(dir=scratch))
+    with ThreadPoolExecutor(len(groups) + len(to_precompile) + 1) as pool:
         running = [
-            pool.submit(run_tests, group, scratch / f"{number}.jsonl", limit) for number, group in enumerate(groups)
+            pool.submit(run_tests, group, logs / f"{number}.jsonl", seconds) for number, group in enumerate(groups)
         ]
-        for request in measurements.values():
-            settings = request.config().compute
-            if settings.compile is not False and settings.first_contact is False:
-                # Two blocks fill the compiler's cache for any depth, in little memory.
-                shallow = [*request.words, "model.depth=2", "data.workers=0"]
-                pool.submit(replace(request, words=shallow, warmup=1, steps=1).run_apart, limit)
-        for finished in running:
-            results["tests"] |= finished.result()
+        for request in to_precompile:
+            # Two blocks fill the compiler's cache for any depth, in little memory.
+            shallow = request.plus("model.depth=2", "data.workers=0")
+            pool.submit(replace(shallow, warmup=1, steps=1).run_apart, seconds)
+    outcomes: dict[str, Any] = {}
+    for finished in running:
+        outcomes |= finished.result()
+    return {"tests": outcomes}
+
+
+def run_measurement(name: str, request: Request, seconds: float) -> Results:
+    return {"measurements": {name: request.run_apart(seconds)}}
+
+
+def plan_parts(tests: dict[str, list[str]], measurements: dict[str, Request], scratch: Path) -> dict[str, Part]:
+    """In the order in which they run. `tests` are by part."""
+    compiled = [request for request in measurements.values() if _compiles_without_trials(request)]
+    parts = {}
+    for name, own in tests.items():
+        to_precompile = compiled if name == "training_tests" else []
+        if own:
+            parts[name] = Part(TEST_SHARES[name], functools.partial(run_side_by_side, own, to_precompile, scratch))
     for name, request in measurements.items():
-        results["measurements"][name] = request.run_apart(max(deadline - time.monotonic(), 0))
+        parts[name] = Part(MEASUREMENT_SHARE, functools.partial(run_measurement, name, request))
+    return parts
+
+
+def _compiles_without_trials(request: Request) -> bool:
+    settings = request.config().compute
+    return settings.compile is not False and settings.first_contact is False
+
+
+def check(parts: dict[str, Part], seconds: float, write: Callable[[Results], None]) -> Results:
+    """Writes the results so far before the first part and after each, so that a check which is killed leaves them."""
+    deadline = time.monotonic() + seconds
+    results: Results = {"parts": {name: {"finished": False} for name in parts}, "tests": {}, "measurements": {}}
+    shares = min(sum(part.share for part in parts.values()), 1)  # a few parts alone may use all the time
+    write(results)
+    for name, part in parts.items():
+        started = time.monotonic()
+        limit = min(seconds * part.share / shares, deadline - started)
+        if limit <= 0:
+            break
+        print(f"{name}, for at most {limit:.0f} s", flush=True)
+        for section, found in part.run(limit).items():
+            results[section] |= found
+        results["parts"][name] = {
+            "finished": True,
+            "seconds": round(time.monotonic() - started),
+            "limit_s": round(limit),
+        }
+        write(results)
     return results
 
 
@@ -107,44 +170,57 @@ def targets(rows: dict[str, dict[str, Any]]) -> dict[str, float]:
     return {name: round(figure, 3) for name, figure in figures.items() if figure is not None}
 
 
-def problems(results: dict[str, Any]) -> list[str]:
+def problems(results: Results) -> list[str]:
     outcomes = {test: result["outcome"] for test, result in results["tests"].items()}
     found = [f"{test}: {outcome}" for test, outcome in outcomes.items() if outcome not in ("passed", "skipped")]
-    return found + [
-        f"{name}: {result['error']}" for name, result in results["measurements"].items() if "error" in result
-    ]
+    found += [f"{name}: {result['error']}" for name, result in results["measurements"].items() if "error" in result]
+    return found + [f"{name}: has not run" for name, part in results["parts"].items() if not part["finished"]]
+
+
+def _why_no_gpu() -> str:
+    try:
+        count_gpus("compute.device")
+    except (UserError, OSError) as error:
+        return f"nothing was checked: {error}"
+    return "PyTorch finds no CUDA device, so nothing was checked"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
     parser.add_argument("--data", help="a folder of JPEGs to measure on; generated ones by default")
-    parts = ["tests", *MEASUREMENTS]
-    parser.add_argument("--only", nargs="+", choices=[*parts, *ON_REQUEST], default=parts)
+    every = ["tests", *MEASUREMENTS]
+    parser.add_argument("--only", nargs="+", choices=[*every, *TEST_SHARES, *ON_REQUEST], default=every)
     parser.add_argument("--seconds", type=float, default=TOTAL_SECONDS, help="what is unfinished by then is stopped")
     options = parser.parse_args()
     started = time.monotonic()
     report: dict[str, Any] = describe() | {"images": "given JPEGs" if options.data else "generated JPEGs"}
+    other_problems: list[str] = []
+
+    def write(results: Results) -> None:
+        report.update(results, targets=targets(results["measurements"]), problems=problems(results) + other_problems)
+        write_text(options.out, json.dumps(report | {"seconds": round(time.monotonic() - started)}, indent=1) + "\n")
+
     if report["card"] is None:
-        report["problems"] = ["PyTorch finds no CUDA device, so nothing was checked"]
+        other_problems.append(_why_no_gpu())
+        check({}, 0, write)
     else:
+        tests = {}
+        test_parts = [name for name in TEST_SHARES if name in options.only or "tests" in options.only]
+        if test_parts:
+            tests = {name: own for name, own in split_tests(collect_tests(["-m", "gpu"])).items() if name in test_parts}
+            other_problems += uncollected(["-m", "gpu"])
+            if not any(tests.values()):
+                other_problems.append("pytest collected no GPU test; run `pytest -m gpu` to see why")
         with tempfile.TemporaryDirectory() as folder:
             data = f"data.path={options.data or write_generated_jpegs(Path(folder) / 'images')}"
-            chosen = {name: request for name, request in (MEASUREMENTS | ON_REQUEST).items() if name in options.only}
-            chosen = {name: replace(request, words=[*request.words, data]) for name, request in chosen.items()}
-            tests = collect_tests(["-m", "gpu"]) if "tests" in options.only else []
-            report |= check(tests, chosen, Path(folder), options.seconds - (time.monotonic() - started))
-        report |= {"targets": targets(report["measurements"]), "problems": problems(report)}
-        if "tests" in options.only:
-            report["problems"] += uncollected(["-m", "gpu"])
-            if not tests:
-                report["problems"].append("pytest collected no GPU test; run `pytest -m gpu` to see why")
-    options.out.write_text(json.dumps(report | {"seconds": round(time.monotonic() - started)}, indent=1) + "\n")
-    for test, result in report.get("tests", {}).items():
+            chosen = {name: one.plus(data) for name, one in (MEASUREMENTS | ON_REQUEST).items() if name in options.only}
+            check(plan_parts(tests, chosen, Path(folder)), options.seconds - (time.monotonic() - started), write)
+    for test, result in report["tests"].items():
         if result["outcome"] == "skipped":
             print(f"{test} was not checked: {result['detail']}")
-    print(format_table(report.get("measurements", {})))
-    for name, figure in report.get("targets", {}).items():
+    print(format_table(report["measurements"]))
+    for name, figure in report["targets"].items():
         print(f"{name}: {figure}")
     print(*report["problems"], f"{len(report['problems'])} problems; the report is {options.out}", sep="\n")
     return 1 if report["problems"] else 0

@@ -57,12 +57,41 @@ def test_gpu_check_goes_on_past_a_failure(photos, tmp_path):
     assert passing in gpu_check.collect_tests(["tests/test_knn.py"])
     words = toy_words("dinov3_vits16", "compute.compile=false")
     requests = {"bad": Request([*words, "data.path=nowhere"]), "good": Request([*words, f"data.path={photos}"])}
-    results = gpu_check.check([missing, passing], requests, tmp_path, 900)
+    parts = gpu_check.plan_parts(gpu_check.split_tests([missing, passing]), requests, tmp_path)
+    results = gpu_check.check(parts, 900, lambda results: None)
     assert results["tests"][passing]["outcome"] == "passed"
     assert [problem.split(": ")[0] for problem in gpu_check.problems(results)] == [missing, "bad"]
     good = results["measurements"]["good"]
     assert good["images_per_s"] * good["step_s"] == pytest.approx(8)
     assert list(good["phase_s"]) == ["data", "colour", "teacher", "student", "update"]
+
+
+def test_gpu_check_runs_cheap_tests_first_and_sharding_before_training(tmp_path):
+    compiled, demo = "tests/test_tuned_path.py::test_the_kernels_compiled", "tests/test_demo.py::test_it"
+    sharded, kernel = "tests/test_sharded_on_device.py::test_it", "tests/test_kernels.py::test_a_float8_layer"
+    tests = gpu_check.split_tests([compiled, demo, sharded, kernel])
+    assert list(tests.values()) == [[kernel], [sharded], [demo, compiled]]
+    assert list(gpu_check.plan_parts(tests, gpu_check.MEASUREMENTS, tmp_path)) == [*tests, *gpu_check.MEASUREMENTS]
+
+
+def test_gpu_check_caps_each_part_and_has_written_the_earlier_ones_when_it_is_killed():
+    limits, written = [], []
+
+    def hang(seconds):
+        limits.append(seconds)
+        return {"measurements": {"hung": {"error": run_python(["-c", "import time; time.sleep(600)"], seconds)}}}
+
+    def interrupt(seconds):
+        raise KeyboardInterrupt
+
+    parts = {"hung": gpu_check.Part(0.001, hang), "killed": gpu_check.Part(1, interrupt)}
+    with pytest.raises(KeyboardInterrupt):
+        gpu_check.check(parts, 100, lambda results: written.append(gpu_check.problems(results)))
+    assert limits == [pytest.approx(0.1)]
+    assert written == [
+        ["hung: has not run", "killed: has not run"],
+        ["hung: ran out of time after 0 s", "killed: has not run"],
+    ]
 
 
 def test_gpu_check_without_a_card_says_so(tmp_path, monkeypatch):
