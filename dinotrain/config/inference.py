@@ -18,7 +18,12 @@ class InferenceSettings(PluginSettings, ModelSettings):
     crop_share: float = setting(0.875, "Share of the shorter side that the test view shows.", least=0.01, most=1)
     batch: int = setting(64, "The most images in one forward pass.", least=1, most=MOST_BATCH)
     device: str = setting("auto", "`auto` takes CUDA where there is a GPU.", choices=("auto", "cpu", "cuda"))
-    precision: str = setting("auto", "`auto` is bf16 on a GPU that has it.", choices=("auto", "bf16", "float32"))
+    precision: str = setting(
+        "auto", "`auto` is bf16 on a GPU that has it, and float32 on a CPU.", choices=("auto", "bf16", "float32")
+    )
+    compile: bool | None = setting(
+        None, "Compile the blocks; null: on a GPU, if there are enough images for it to pay."
+    )
     workers: int | None = setting(
         None, "Loader processes per rank; null: up to 10 beside a GPU, none on a CPU.", least=0, most=MOST_WORKERS
     )

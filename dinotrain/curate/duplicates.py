@@ -1,5 +1,6 @@
 """Exact and near copies: groups of them, and the one image of each that stays."""
 
+import functools
 import math
 import shutil
 from collections.abc import Sequence
@@ -34,15 +35,19 @@ def views(images: Tensor, turns: bool) -> list[Tensor]:
     """The upright one first."""
 
     def tilted(angle: float) -> Tensor:
-        cos, sin = _ZOOM * math.cos(angle), _ZOOM * math.sin(angle)
-        turn = images.new_tensor([[cos, -sin, 0], [sin, cos, 0]]).expand(len(images), 2, 3)
-        with torch.autocast(images.device.type, enabled=False):
-            return F.grid_sample(images, F.affine_grid(turn, list(images.shape), False), "bilinear", "border", False)
+        turn = _turn(angle, images.device).expand(len(images), 2, 3)
+        return F.grid_sample(images, F.affine_grid(turn, list(images.shape), False), "bilinear", "border", False)
 
     upright = tilted(0)
     if not turns:
         return [upright]
     return [upright, upright.flip(3), tilted(_TILT), tilted(-_TILT), *(upright.rot90(n, (2, 3)) for n in (1, 2, 3))]
+
+
+@functools.cache  # the copy to a GPU makes the host wait
+def _turn(angle: float, device: torch.device) -> Tensor:
+    cos, sin = _ZOOM * math.cos(angle), _ZOOM * math.sin(angle)
+    return torch.tensor([[cos, -sin, 0], [sin, cos, 0]], device=device)
 
 
 def descriptor(view: Tensor, features: Tensor, layout_weight: float) -> Tensor:

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +24,7 @@ from dinotrain.distributed import barrier, on_all_ranks, on_main_rank, on_main_r
 from dinotrain.errors import UserError
 from dinotrain.eval.cases import pool_column
 from dinotrain.eval.inference import Inference, inference, say
+from dinotrain.eval.passes import overlapped
 from dinotrain.runs.claim import claim
 from dinotrain.utils.files import read_manifest, replacing, write_manifest
 
@@ -191,6 +192,8 @@ def write_embeddings(
         on_main_rank(record)
         waiting = sorted(set(range(embeddings.shards)).difference(done).union(outdated))
         own = waiting[run.world.rank :: run.world.size]
+        if waiting:
+            run.expect(len(source))
         _write_shards(run, source, embeddings, own, images_per_shard, extract)
         barrier()
     if not any(map(embeddings.count, range(embeddings.shards))):
@@ -245,15 +248,17 @@ def _write_shards(
         before = stamps(source, own)  # taken first, so that a change during the reading shows later
         return own and (run.viewing.read(source, own), list(map(source.key, own)), source.labels(own), before)
 
-    batches: Iterator[tuple[int, Any]] = enumerate(run.each(read, range(len(shards) * slots), "embedding"))
+    def encode(batch: Any) -> dict[str, Tensor]:
+        return run.encode(extract, batch[0].pixels) if batch else {}
+
+    batches = run.each(read, range(len(shards) * slots), "embedding")
+    results = enumerate(overlapped(encode, batches, run.device))
     for shard in shards:
         parts, problems = dict[str, list[np.ndarray]](), []
-        for number, batch in itertools.islice(batches, slots):
+        for number, (batch, found) in itertools.islice(results, slots):
             if not batch:
                 continue
-            (pixels, readable, failed, files), keys, labels, before = batch
-            with run.autocast():
-                found = extract(run.viewing.normalise(pixels.to(run.device)))
+            (_, readable, failed, files), keys, labels, before = batch
             rows = {
                 "index": np.array(indices(number)),
                 "keys": np.array(keys),
@@ -261,7 +266,7 @@ def _write_shards(
                 "files": files.numpy(),
                 _STAMPS: np.array(before, np.int64),
             }
-            for kind, values in (rows | {kind: rows.cpu().numpy() for kind, rows in found.items()}).items():
+            for kind, values in (rows | {kind: rows.numpy() for kind, rows in found.items()}).items():
                 parts.setdefault(kind, []).append(values[readable.numpy()])
             problems += failed
         out.path("unreadable", shard).unlink(missing_ok=True)

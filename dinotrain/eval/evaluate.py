@@ -48,6 +48,7 @@ _ONLY_FOR = {
     "bootstrap": ("knn", "logistic", *_BY_TARGETS),
     **{f"data.{key}": tuple(_BY_CLASS) for key, _, _ in leaves(SourceConfig()) if key not in ("path", "max_pixels")},
     "crop_share": tuple(_BY_CLASS),
+    "compile": tuple(task for task in _BY_CLASS if task != "finetune"),
     "lr": ("finetune", *_DENSE),
     "layer_decay": ("finetune",),
     "ignore": ("segmentation",),
@@ -74,7 +75,7 @@ def _evaluate(settings: EvalSettings, reuses: bool) -> dict[str, Any]:
         patch = stored.spec.least_side
         return -(-_DENSE[settings.task][1] // patch) * patch if settings.task in _DENSE else stored.image_size
 
-    with inference(settings, usual_size) as run, ExitStack() as held:
+    with inference(settings, usual_size, trains=settings.task == "finetune") as run, ExitStack() as held:
         sets: tuple[Any, Any]
         data: dict[str, Any] = {"train": settings.train, "val": settings.val}
         if settings.task in _DENSE:

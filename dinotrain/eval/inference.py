@@ -13,14 +13,17 @@ import torch
 from torch import Tensor
 
 from dinotrain.config.inference import InferenceSettings
+from dinotrain.config.operation import ComputeConfig
 from dinotrain.data.loader import Workers, check_shared_memory, prefetch, usual_workers
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.devices import agreed_gpu, device_for, dtype_for
 from dinotrain.distributed import World, is_main, on_main_rank_patiently, process_group
 from dinotrain.errors import UserError, is_out_of_memory
+from dinotrain.eval.encoder import Encoder, Rows
 from dinotrain.eval.inside import last_tokens
 from dinotrain.eval.interim import Interim
+from dinotrain.eval.passes import overlapped
 from dinotrain.eval.views import Viewing
 from dinotrain.models.backbone import Backbone
 from dinotrain.utils.processes import progress
@@ -35,17 +38,33 @@ _TIMEOUT_S = 6 * 3600  # ranks work alone for a whole pass, and one may finish l
 class Inference:
     settings: InferenceSettings
     stored: StoredBackbone
-    backbone: Backbone
+    encoder: Encoder
+    weights_sample: bytes  # of the stored float32 weights
     viewing: Viewing
     world: World
     device: torch.device
     workers: Workers
     problems: set[str] = field(default_factory=set)  # the unreadable images that this rank has met
-    dtype: torch.dtype = torch.float32
     interim: Interim | None = None
 
-    def autocast(self) -> AbstractContextManager:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+    @property
+    def backbone(self) -> Backbone:
+        return self.encoder.backbone
+
+    def expect(self, images: int) -> None:
+        """Every rank calls it before they pass so many images in all. It compiles the blocks, if that pays."""
+        encoder, asked = self.encoder, self.settings.compile
+        if encoder.trains or encoder.compiled_batch or not (asked or (asked is None and encoder.gpu)):
+            return
+        from dinotrain.eval.compiling import compile_encoder, should_compile  # it imports FSDP and the compiler
+
+        if should_compile(encoder, asked, images, self.viewing.size):
+            compute = ComputeConfig(device=self.device.type, compile=True)
+            compile_encoder(encoder, self.world, self.settings.batch, self.viewing.size, say, compute)
+
+    def encode(self, extract: Callable[[Tensor], Rows], pixels: Tensor) -> Rows:
+        """Of at most a batch of views. The result is on the device, for which the host does not wait."""
+        return self.encoder.apply(extract, self.viewing.on_device(pixels, self.device))
 
     def open(self, path: str | None, key: str) -> Source:
         source = on_main_rank_patiently(lambda: open_source(path, key, self.settings.data, plugins=self.settings))
@@ -58,7 +77,7 @@ class Inference:
         return progress(prefetch(make, numbers, self.workers), what, unit, len(numbers), show=is_main())
 
     def cls(self, images: Tensor) -> Tensor:
-        return self.backbone(images, patch_indices=images.new_empty(0, dtype=torch.long)).cls
+        return self.backbone(images, patch_indices=images.new_empty(0, dtype=torch.long)).cls.float()
 
     def last_tokens(self, images: Tensor, blocks: int) -> Tensor:
         return last_tokens(self.backbone, images, blocks)
@@ -85,14 +104,14 @@ class Inference:
         while self.interim and (part := self.interim.read(*name, done)):
             add(part["places"], part["features"])
             done, saved = int(part["done"]), (int(part["done"]), count)
+        self.expect(len(indices))
         batches = self.each(
             lambda start: self.viewing.read(source, indices[start : start + size].tolist()), starts[done:], what
         )
-        for number, (pixels, readable, problems, _) in enumerate(batches, done):
-            self.problems.update(problems)
-            with self.autocast():
-                found = (extract or self.cls)(self.viewing.normalise(pixels.to(self.device))).float().cpu()[readable]
-            add(starts[number] + readable.nonzero()[:, 0], found)
+        results = overlapped(lambda views: self.encode(extract or self.cls, views.pixels), batches, self.device)
+        for number, (views, found) in enumerate(results, done):
+            self.problems.update(views.problems)
+            add(starts[number] + views.readable.nonzero()[:, 0], found[views.readable])
             if self.interim and (self.interim.is_due or number + 1 == len(starts)):
                 new = {"places": places[saved[1] : count], "features": features[saved[1] : count]}
                 self.interim.write(new | {"done": torch.tensor(number + 1)}, *name, saved[0])
@@ -112,12 +131,15 @@ class Inference:
         say(*remarks)
         if stored.spec.channels != self.stored.spec.channels:
             raise UserError(f"{model} takes {stored.spec.channels} channels, and {self.settings.model} another number")
-        backbone, viewing = read_backbone(stored).to(self.device), _viewing(self.settings, stored, size)
+        viewing = _viewing(self.settings, stored, size)
+        backbone = read_backbone(stored)
+        weights_sample = _sample(backbone)
         return replace(
             self,
             settings=replace(self.settings, model=model, network=network),
             stored=stored,
-            backbone=backbone,
+            encoder=Encoder(backbone, self.device, self.encoder.dtype, self.encoder.gpu),
+            weights_sample=weights_sample,
             viewing=viewing,
         )
 
@@ -131,8 +153,7 @@ class Inference:
         digest = hashlib.sha256(repr(view).encode())
         if self.settings.heads and "heads" in self.stored.assumed:
             digest.update(b"%d heads" % self.settings.heads)
-        for weight in self.backbone.parameters():
-            digest.update(weight.detach().flatten()[:256].cpu().numpy().tobytes())
+        digest.update(self.weights_sample)
         return digest.hexdigest()
 
 
@@ -145,7 +166,7 @@ def joined_for_inference(settings: InferenceSettings) -> AbstractContextManager:
 
 @contextmanager
 def inference(
-    settings: InferenceSettings, usual_size: Callable[[StoredBackbone], int] | None = None
+    settings: InferenceSettings, usual_size: Callable[[StoredBackbone], int] | None = None, trains: bool = False
 ) -> Iterator[Inference]:
     world = World.from_environment()
     gpu = agreed_gpu(settings.device, world, "device", _TIMEOUT_S)
@@ -158,15 +179,21 @@ def inference(
         viewing = _viewing(settings, stored, settings.image_size or (usual_size(stored) if usual_size else None))
         size = settings.batch * stored.spec.channels * viewing.size**2
         check_shared_memory(size, workers.count, world.local_size, "workers")
-        backbone = read_backbone(stored).to(device).requires_grad_(False)
+        backbone = read_backbone(stored)
+        weights_sample = _sample(backbone)
+        encoder = Encoder(backbone, device, dtype, gpu, trains)
         try:
-            yield Inference(settings, stored, backbone, viewing, world, device, workers, dtype=dtype)
+            yield Inference(settings, stored, encoder, weights_sample, viewing, world, device, workers)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
             raise UserError(
                 f"out of memory; try a smaller batch than {settings.batch}, step_batch or image_size"
             ) from error
+
+
+def _sample(backbone: Backbone) -> bytes:
+    return b"".join(weight.detach().flatten()[:256].numpy().tobytes() for weight in backbone.parameters())
 
 
 def _viewing(settings: InferenceSettings, stored: StoredBackbone, size: int | None) -> Viewing:

@@ -38,8 +38,7 @@ def cls_attention(backbone: Backbone, wanted: bool = True) -> Iterator[list[Tens
     def note(attention: Attention, arguments: tuple[Any, ...]) -> None:
         x, layout, rope = arguments[:3]
         q, k = (layout.split(part)[0].float() for part in attention.project(x, layout, rope)[:2])
-        with torch.autocast(q.device.type, enabled=False):
-            scores = torch.einsum("nhw,nthw->nht", q[:, 0], k) / q.shape[-1] ** 0.5
+        scores = torch.einsum("nhw,nthw->nht", q[:, 0], k) / q.shape[-1] ** 0.5
         maps.append(scores.softmax(-1)[..., backbone.spec.prefix_tokens :])
 
     with backbone.get_submodule(f"blocks.{backbone.spec.depth - 1}.attn").register_forward_pre_hook(note):

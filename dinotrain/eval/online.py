@@ -20,6 +20,7 @@ from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.described import refuse_shared_rows
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
 from dinotrain.data.together import read_together
+from dinotrain.data.transfer import to_device
 from dinotrain.distributed import World, all_gather, all_reduce_sum, is_main, mark_shared
 from dinotrain.errors import UserError
 from dinotrain.eval.inside import cls_attention
@@ -138,7 +139,7 @@ def _padded_batches(
         lambda start: viewing.read(source, indices[start : start + size].tolist(), size), starts, workers
     )
     for pixels, readable, *_ in read_together(batches):
-        yield viewing.normalise(pixels.to(device)), readable.to(device)
+        yield viewing.on_device(pixels, device), to_device(readable, device)
 
 
 def build_evaluation(config: Config, data: Source) -> OnlineEvaluation:

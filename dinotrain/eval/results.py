@@ -15,7 +15,7 @@ from dinotrain.utils.files import read_manifest
 FORMAT = 1
 RESULTS = "results.json"
 # They leave the scores as they are, or show in another entry.
-_NOT_COMPARED = ("out", "batch", "device", "workers", "data", "image_size", "model", "plugins")
+_NOT_COMPARED = ("out", "batch", "device", "compile", "workers", "data", "image_size", "model", "plugins")
 _HEADLINES = ("top1", "accuracy", "balanced_accuracy", "F1", "AUROC", "mAP", "recall", "mIoU", "R2", "MAE", "RMSE")
 
 

@@ -19,6 +19,7 @@ from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sources.base import Source, naming_image
 from dinotrain.data.sources.contents import file_digest
+from dinotrain.data.transfer import to_device
 
 
 class Views(NamedTuple):
@@ -76,6 +77,10 @@ class Viewing:
             views[row], digest = view, file_digest(data)
             readable[row], files[row] = True, torch.tensor([digest, image[0].numel() * stored.zoom**2, len(data)])
         return Views(stack_crops(views), readable, problems, files)
+
+    def on_device(self, pixels: Tensor, device: torch.device) -> Tensor:
+        """Normalised. The copy runs beside the kernels that are still queued."""
+        return self.normalise(to_device(pixels, device))
 
     def normalise(self, pixels: Tensor) -> Tensor:
         clips = self.unit_range or not pixels.is_floating_point()

@@ -144,10 +144,19 @@ class Block(nn.Module):
         if isinstance(self.ffn, MLP):
             self.ffn.fused = "gelu" in names
 
-    def use_cpu_paths(self) -> None:
-        """For eager mode, on a CPU that oneDNN suits."""
-        self.attn.pairs_channels = True
-        self.attn.product = self.ffn.product = onednn.linear
+    def use_cpu_paths(self, wanted: bool) -> None:
+        """They are for eager mode, on a CPU that oneDNN suits."""
+        self.attn.pairs_channels = wanted
+        self.attn.product = self.ffn.product = onednn.linear if wanted else F.linear
+
+    @torch.no_grad()
+    def fold_layer_scale(self) -> None:
+        """For plain layers whose weights will not change again."""
+        for layer, gamma in ((self.attn.proj, self.gamma1), (self.ffn.down, self.gamma2)):
+            if gamma is not None:
+                layer.weight.mul_(gamma[:, None])
+                layer.bias.mul_(gamma)
+        self.gamma1 = self.gamma2 = None
 
 
 def _without_keys(bias: Tensor) -> Tensor:

@@ -64,6 +64,10 @@ class ViT(Backbone):
             self.norm(patches.unflatten(0, (len(images), math.prod(grids[0]))) if patch_indices is None else patches),
         )
 
+    def use_attention(self, backend: str) -> None:
+        self.attention = backend
+        self._layouts.clear()
+
     def units(self) -> Iterable[nn.Module]:
         return self.blocks
 

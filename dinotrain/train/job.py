@@ -57,6 +57,7 @@ from dinotrain.train.monitor.evaluator import Evaluator
 from dinotrain.train.monitor.watchdog import watching
 from dinotrain.train.start import Start, find_start
 from dinotrain.train.start.changes import open_run_data
+from dinotrain.train.start.precision import numerics_so_far
 from dinotrain.train.state import TrainState
 from dinotrain.train.trainer import Trainer
 from dinotrain.utils.host import bound_near_gpu
@@ -155,6 +156,8 @@ class Job:
                 take_over(folder)
             else:  # a refusal leaves no folder behind
                 notices = on_main_rank(take)
+            numerics = on_main_rank(lambda: numerics_so_far(config, folder, gpu is not None))
+            config = replace(config, record=replace(config.record, numerics=numerics))
             if config.students or inputs.needs_teacher_heads:
                 on_main_rank(lambda: folder.keep_job_settings(config))
             train = partial(self._train, source=inputs.source, notices=notices, root=folder)

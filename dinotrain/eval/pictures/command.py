@@ -34,7 +34,9 @@ _ONLY_FOR = {
     "foreground": ("pca",),
     "point": ("similarity",),
     **dict.fromkeys(("history", "compare", "compare_network"), ("pca", "similarity")),
-    **dict.fromkeys(("pool", "neighbours", "crop_share"), ("neighbours",)),  # the others show the whole image
+    **dict.fromkeys(
+        ("pool", "neighbours", "crop_share", "compile"), ("neighbours",)
+    ),  # the others show the whole image
 }
 
 
@@ -97,7 +99,7 @@ def _look(run: Inference, image: Tensor, with_attention: bool = False) -> Seen:
     sides = [max(round(side * zoom / spec.patch_size) * spec.patch_size, spec.least_side) for side in image.shape[1:]]
     pixels = viewing.normalise(F.interpolate(image[None], sides, mode="bicubic", antialias=True).to(run.device))
     grid = [side // spec.patch_size for side in sides]
-    with cls_attention(run.backbone, with_attention) as maps, run.autocast():
+    with cls_attention(run.backbone, with_attention) as maps:
         patches = run.backbone(pixels).patches[0].float().unflatten(0, grid).cpu()
     attention = maps[0][0].unflatten(1, grid).cpu() if maps else None
     return Seen(visible(pixels[0].cpu(), viewing.mean, viewing.std), patches, attention)
@@ -133,10 +135,7 @@ def _models(settings: PictureSettings) -> dict[str, str]:
 def _neighbours(run: Inference, settings: PictureSettings, source: Source, chosen: list[int]) -> Image.Image:
     pool, viewing = run.open(settings.pool, "pool") if settings.pool else source, run.viewing
     asked = viewing.read(source, chosen)
-    with run.autocast():
-        queries = torch.cat(
-            [run.cls(viewing.normalise(part.to(run.device))) for part in asked.pixels.split(settings.batch)]
-        )
+    queries = torch.cat([run.encode(run.cls, part) for part in asked.pixels.split(settings.batch)])
     _, found = search(run, *run.features(pool, np.arange(len(pool)), "pool"), queries, settings.neighbours + 1)
 
     def tiles(owner: Source, indices: list[int]) -> list[Image.Image]:

@@ -13,6 +13,7 @@ from dinotrain.config.inference import EvalSettings
 from dinotrain.data.augment.crops import as_tensor, centre_view, random_region, resize, stack_crops
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reading import ReadAhead
+from dinotrain.data.transfer import to_device
 from dinotrain.distributed import all_reduce_sum, is_main
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference
@@ -96,7 +97,7 @@ def linear(run: Inference, settings: EvalSettings, train: LabelledImages, val: L
 
 def finetune(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:
     """A linear head on CLS and the mean patch feature. A BatchNorm keeps the statistics that it has."""
-    backbone, classes = run.backbone.requires_grad_(), len(train.source.classes)
+    backbone, classes = run.backbone, len(train.source.classes)
     fit, peak = Fitting.of(settings, run.world, len(train), 128, 10, 100), settings.lr or 2e-4
     head = {"weight": fit.weights(classes, 2 * backbone.spec.dim, device=run.device)}
     head["bias"] = torch.zeros(classes, device=run.device, requires_grad=True)
@@ -164,10 +165,9 @@ def _steps(
         for first in range(0, len(places), settings.batch):
             assert pixels is not None
             part = slice(first, first + settings.batch)
-            with run.autocast():
-                features = extract(viewing.normalise(pixels[part].to(run.device)))
-            yield features, labels[places[part]].to(run.device)
+            yield run.encode(extract, pixels[part]), to_device(labels[places[part]], run.device)
 
+    run.expect(fit.steps * fit.batch)
     seen = 0
     for pixels, places, problems in run.each(read, range(first_step, fit.steps), "training", " steps"):
         run.problems.update(problems)

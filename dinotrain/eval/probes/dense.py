@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dinotrain.config.inference import EvalSettings
 from dinotrain.data.augment.crops import as_float
+from dinotrain.data.transfer import to_device
 from dinotrain.distributed import all_gather_rows, all_reduce_sum
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference
@@ -193,8 +194,8 @@ def feature_maps(run: Inference, images: Tensor) -> Tensor:
     """[images, D, rows, columns]"""
     grid, maps = [side // run.backbone.spec.patch_size for side in images.shape[2:]], []
     for part in images.split(run.settings.batch) if len(images) else ():
-        with run.autocast():
-            maps.append(run.backbone(part).patches.float().mT.unflatten(2, grid))
+        patches = run.encoder.apply(lambda images: run.backbone(images).patches, part)
+        maps.append(patches.float().mT.unflatten(2, grid))
     return torch.cat(maps) if maps else images.new_empty(0, run.backbone.spec.dim, *grid)
 
 
@@ -224,7 +225,7 @@ def _steps(
 
     first = resumable.restore()
     for step, batch in enumerate(run.each(read, range(first, fit.steps), "training", " steps"), first):
-        images, targets, kept = (part.to(run.device) for part in batch)
+        images, targets, kept = to_device(batch, run.device)
         yield step, feature_maps(run, images) * kept, targets
         resumable.after(step)
 
@@ -275,7 +276,7 @@ def _whole_images(run: Inference, pairs: list[Pair], prepare: Prepare) -> Iterat
         return _scaled(image, run.viewing.size, run.backbone.spec.patch_size), prepare(target)
 
     for image, target in run.each(read, range(run.world.rank, len(pairs), run.world.size), "val", " images"):
-        yield run.viewing.normalise(image[None].to(run.device))[0], target
+        yield run.viewing.on_device(image[None], run.device)[0], target
 
 
 def _in_windows(run: Inference, head: Head, image: Tensor) -> Tensor:

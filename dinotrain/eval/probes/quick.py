@@ -13,6 +13,7 @@ from dinotrain.data.augment.crops import centre_view, stack_crops
 from dinotrain.data.loader import Workers, prefetch
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.together import read_together
+from dinotrain.data.transfer import to_device
 from dinotrain.distributed import World, all_reduce_sum
 from dinotrain.errors import UserError
 from dinotrain.eval.probes.dense import NOTHING, class_ious, confusion_matrix, number_values
@@ -65,8 +66,8 @@ class QuickProbe:
             rounds = -(-len(pairs) // (size * world.size))
             starts = range(world.rank * size, rounds * size * world.size, size * world.size)
             for pixels, masks in read_together(prefetch(read, starts, workers)):
-                patches = network.features(viewing.normalise(pixels.to(device))).patches
-                yield F.pad(patches.double(), (0, 1), value=1), masks.to(device)
+                patches = network.features(viewing.on_device(pixels, device)).patches
+                yield F.pad(patches.double(), (0, 1), value=1), to_device(masks, device)
 
         width = config.model.dim + 1
         sums = torch.zeros(width, width + len(classes), dtype=torch.float64, device=device)

@@ -60,14 +60,14 @@ def flops_per_image(config: Config, frozen_teacher: NetworkSpec | None = None, t
             flops += masked * _head_flops(network.backbone.dim, network.heads.for_patches)
         return flops
 
-    total = _backbone_flops(teacher.backbone, 2 * images, crops.global_size, drops=False) + heads(teacher, 2 * images)
+    total = backbone_flops(teacher.backbone, 2 * images, crops.global_size, drops=False) + heads(teacher, 2 * images)
     total *= teacher_share
     total += 3 * heads(student, (2 + crops.local_count) * images)
     passes = 1 + backward_passes(config)
     for count, size in ((2, crops.global_size), (crops.local_count, crops.local_size)):
-        total += passes * _backbone_flops(config.model, count * images, size, drops=True) if count else 0
+        total += passes * backbone_flops(config.model, count * images, size, drops=True) if count else 0
     if config.gram_size:
-        total += _backbone_flops(config.model, 2 * images, config.gram_size, drops=False)
+        total += backbone_flops(config.model, 2 * images, config.gram_size, drops=False)
     return total / images
 
 
@@ -93,7 +93,7 @@ def convolutional_cost(spec: BackboneSpec, size: int) -> tuple[int, int]:
     return counter.get_total_flops(), sum(tensor.numel() for tensor in kept.values())
 
 
-def _backbone_flops(spec: BackboneSpec, crops: int, size: int, drops: bool) -> float:
+def backbone_flops(spec: BackboneSpec, crops: int, size: int, drops: bool) -> float:
     if not spec.has_attention:
         return crops * convolutional_cost(spec, size)[0]
     patches = (size // spec.patch_size) ** 2

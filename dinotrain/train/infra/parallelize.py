@@ -47,8 +47,7 @@ def prepare_block(block: nn.Module, runtime: Runtime, trains: bool, compiles: bo
         convert_to_float8(block, runtime.float8, runtime.device.type == "cpu", runtime.kernels if trains else ())
     if isinstance(block, Block):
         block.use_kernels(runtime.kernels)
-        if runtime.cpu_paths:
-            block.use_cpu_paths()
+        block.use_cpu_paths(runtime.cpu_paths)
     # Replacing `forward` keeps parameter names as they are, and FSDP's hooks outside the compiled graph.
     if trains and runtime.activation_checkpointing != "none":
         block.forward = _checkpointed(block.forward, selective=runtime.activation_checkpointing == "selective")

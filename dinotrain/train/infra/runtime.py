@@ -30,6 +30,7 @@ from dinotrain.kernels.prototypes import Chunking
 from dinotrain.utils.torch_internals import keep_varlen_from_cudnn
 
 MIB = 1 << 20
+_FORWARD_KERNELS = ("rope", "templates")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 
 
@@ -77,10 +78,10 @@ def choose_runtime(config: Config, world: World, gpu: GpuInfo | None, here: bool
     """Unless the run is `here`, this machine's compiler and packages say nothing about the one that it will get."""
     check_world_size(config, world.size)
     settings = config.compute
-    dtype, notices = dtype_for(_precision(config, gpu), gpu)
+    dtype, notices = _choose_dtype(config, gpu)
     bf16 = dtype == torch.bfloat16
     compiles = settings.wants_compiling(gpu is not None)
-    if here and compiles and (obstacle := _compiler_obstacle(gpu)):
+    if here and compiles and (obstacle := compiler_obstacle(gpu)):
         if settings.compile:
             raise UserError(f"compute.compile=true, but {obstacle}")
         compiles = False
@@ -132,17 +133,22 @@ def choose_runtime(config: Config, world: World, gpu: GpuInfo | None, here: bool
     return replace(runtime, kernels=tuple(name for name in useful if name in named), notices=tuple(notices))
 
 
-def _precision(config: Config, gpu: GpuInfo | None) -> str:
-    """Under `auto`, the one that the run has recorded, or else the device's fastest."""
+def _choose_dtype(config: Config, gpu: GpuInfo | None) -> tuple[torch.dtype, list[str]]:
+    """Under `auto`, the one that the run has recorded, or else the device's fastest. Also returns notices."""
     if config.compute.precision != "auto":
-        return config.compute.precision
-    if config.record.numerics:
-        return "float32" if config.record.numerics == "float32" else "bf16"
-    return "bf16" if gpu or cpu_has_bf16() else "float32"
+        return dtype_for(config.compute.precision, gpu)
+    fastest = "bf16" if gpu or cpu_has_bf16() else "float32"
+    if not config.record.numerics:
+        return dtype_for(fastest, gpu)
+    kept = "float32" if config.record.numerics == "float32" else "bf16"
+    dtype, notices = dtype_for(kept, gpu)
+    if dtype != dtype_for(fastest, gpu)[0]:
+        notices.append(f"the run stays in {kept}; compute.precision={fastest} would be faster on this machine")
+    return dtype, notices
 
 
-def useful_kernels(config: Config, runtime: Runtime) -> tuple[str, ...]:
-    """The fast paths that this run has work for."""
+def useful_kernels(config: Config, runtime: Runtime, trains: bool = True) -> tuple[str, ...]:
+    """The fast paths that this run has work for. Unless it `trains`, it has only forward passes."""
     model, is_vit = config.model, config.model.has_attention
     has_work = {
         "norm": is_vit,
@@ -153,14 +159,14 @@ def useful_kernels(config: Config, runtime: Runtime) -> tuple[str, ...]:
         "adamw": config.optim.name == "adamw" and not model.has_batch_norm,  # whose running statistics have an EMA too
         "templates": is_vit and runtime.compile and not config.compute.deterministic,  # timing chooses among them
     }
-    return tuple(name for name in KERNELS if has_work[name])
+    return tuple(name for name in KERNELS if has_work[name] and (trains or name in _FORWARD_KERNELS))
 
 
 def triton_obstacle(gpu: GpuInfo | None) -> str | None:
     if not importlib.util.find_spec("triton"):
         return "it is not installed"
     if gpu:
-        return _compiler_obstacle(gpu)
+        return compiler_obstacle(gpu)
     return None if os.environ.get("TRITON_INTERPRET") == "1" else "on a CPU it runs only with TRITON_INTERPRET=1"
 
 
@@ -188,7 +194,7 @@ def configure_torch(settings: ComputeConfig, device: torch.device, owns_process:
         keep_varlen_from_cudnn()
 
 
-def _compiler_obstacle(gpu: GpuInfo | None) -> str | None:
+def compiler_obstacle(gpu: GpuInfo | None) -> str | None:
     if gpu and gpu.capability < TRITON_CAPABILITY:
         return f"{gpu.name} is too old for Triton"
     variable, names = ("CC", ("gcc", "clang")) if gpu else ("CXX", ("g++", "clang++"))

@@ -89,14 +89,15 @@ def choose_fast_paths(
     frozen_teacher: NetworkSpec | None = None,
     stored: Path | None = None,
     announce: Callable[[str], None] = lambda line: None,
+    shapes: Shapes | None = None,
 ) -> tuple[Choice | None, list[str]]:
     """The choice, or None if `compute` stays as it is, and lines for the log. Every rank calls it and gets the same.
 
-    `stored` is where a resumed run has its own choice.
+    `stored` is where a resumed run has its own choice. `shapes` are those of the config's step, unless given.
     """
     if config.compute.first_contact is False or not (config.compute.first_contact or runtime.device.type == "cuda"):
         return None, []
-    machine, shapes = _machine(runtime.device), Shapes.of(config, frozen_teacher)
+    machine, shapes = _machine(runtime.device), shapes or Shapes.of(config, frozen_teacher)
     is_uniform = all(other == machine for other in on_all_ranks(lambda: machine))
     key = _key(config.compute, runtime, shapes, machine)
     # The other student groups wait in both calls, so each group must make both.
@@ -195,7 +196,7 @@ def _candidates(config: Config, runtime: Runtime, shapes: Shapes) -> tuple[list[
         runs["xformers"] = on_gpu and _version("xformers") is not None
         backends = [name for name in runs if runs[name]]
     is_open = config.compute.kernels is None and not triton_obstacle(find_gpu(config.compute, runtime.world))
-    return backends, list(useful_kernels(config, runtime)) if is_open else []
+    return backends, list(useful_kernels(config, runtime, shapes.trains)) if is_open else []
 
 
 def _try_in_turn(

@@ -32,6 +32,7 @@ class Shapes:
     teacher: BackboneSpec
     crops: tuple[tuple[int, int], ...]  # in a micro-batch: (how many, side), the global ones first
     optim: OptimConfig
+    trains: bool = True  # false: there is only the teacher's forward pass
 
     @classmethod
     def of(cls, config: Config, frozen_teacher: NetworkSpec | None) -> "Shapes":
@@ -44,7 +45,8 @@ class Shapes:
 
 def block_trial(shapes: Shapes, runtime: Runtime) -> Trial:
     """The student's block forward and backward, and the teacher's forward."""
-    roles = (shapes.student, shapes.crops, True), (shapes.teacher, shapes.crops[:1], False)
+    roles = [(shapes.student, shapes.crops, True)] if shapes.trains else []
+    roles.append((shapes.teacher, shapes.crops[:1], False))
     passes = [_block_pass(spec, crops, runtime, trains) for spec, crops, trains in roles if spec.has_attention]
     return lambda: {name: result for one in passes for name, result in one().items()}
 
