@@ -44,12 +44,10 @@ def parallelize(network: Network, runtime: Runtime, mesh: DeviceMesh | None, tra
 
 def prepare_block(block: nn.Module, runtime: Runtime, trains: bool, compiles: bool = True) -> None:
     if runtime.float8:
-        own_kernel = trains and "float8" in runtime.kernels
-        convert_to_float8(block, runtime.float8, runtime.device.type == "cpu", own_kernel)
+        convert_to_float8(block, runtime.float8, runtime.device.type == "cpu", runtime.kernels if trains else ())
     if isinstance(block, Block):
         block.use_kernels(runtime.kernels)
-        if runtime.onednn:
-            block.use_onednn()
+        block.use_cpu_paths(runtime.cpu_paths)
     # Replacing `forward` keeps parameter names as they are, and FSDP's hooks outside the compiled graph.
     if trains and runtime.activation_checkpointing != "none":
         block.forward = _checkpointed(block.forward, selective=runtime.activation_checkpointing == "selective")
