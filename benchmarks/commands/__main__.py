@@ -69,7 +69,7 @@ def run(options: argparse.Namespace, scratch: Path) -> bool:
 
     results: dict[str, dict[str, Any]] = {}
     command = shlex.join(["python", "-m", "benchmarks.commands", *sys.argv[1:]])
-    report = describe() | {"command": command, "cases": results}
+    report: dict[str, Any] = describe() | {"command": command, "cases": results}
     timer = Timer(scratch, search_path)
     options.out.parent.mkdir(parents=True, exist_ok=True)
     for number, case in enumerate(cases, start=1):

@@ -17,7 +17,7 @@ def fit(workload: Workload) -> None:
     import dinotrain
 
     run = {"dir": workload.out, "steps": workload.size}
-    dinotrain.fit(dinotrain.load_config(inputs.DEMO.split(), data=workload.inputs / "images", run=run))
+    dinotrain.fit(dinotrain.load_config(*inputs.DEMO.split(), data=workload.inputs / "images", run=run))
 
 
 def embed(workload: Workload) -> None:

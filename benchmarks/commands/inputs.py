@@ -86,4 +86,4 @@ def _train_one_step(folder: Path, blocks: int) -> None:
     overrides = [*DEMO.split(), "run.steps=1", "batch.size=8", "batch.micro=8", f"model.depth={blocks}"]
     make_images(folder / "few", 20)
     with contextlib.redirect_stdout(io.StringIO()):
-        dinotrain.fit(dinotrain.load_config(overrides, data=folder / "few/images", run={"dir": folder / "run"}))
+        dinotrain.fit(dinotrain.load_config(*overrides, data=folder / "few/images", run={"dir": folder / "run"}))

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata
+from importlib import import_module, metadata
 from typing import Any
 
 import torch
@@ -57,6 +57,7 @@ def join(parts: Sequence[Tensor]) -> Tensor:
 def build_layout(groups: Groups, backend: str, device: torch.device) -> Layout:
     boundaries = None
     if backend == "varlen":
+        import_module("torch.nn.attention.varlen")  # it registers operators, so not while a block is traced
         boundaries = torch.tensor([0, *itertools.accumulate(_lengths(groups))], dtype=torch.int32, device=device)
     elif backend == "xformers":
         boundaries = import_xformers().fmha.attn_bias.BlockDiagonalMask.from_seqlens(_lengths(groups), device=device)
