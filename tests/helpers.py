@@ -42,6 +42,7 @@ TOY = [
     *("crops.global_size=16", "crops.local_size=8", "crops.local_count=3", "batch.size=8", "batch.micro=4"),
     *("run.steps=6", "log.every=1", "compute.device=cpu", "compute.recompute=none", "model.ffn_align=8"),
     "compute.sharding=hybrid",
+    "compute.precision=float32",  # `auto` depends on the processor
     "compute.float8=none",
     "compute.first_contact=false",
 ]

@@ -28,6 +28,8 @@ def outputs_and_gradients(function, qkv, layout):
     [
         ("sdpa", "cpu", torch.float32, 1e-5),
         ("sdpa", "cpu", torch.bfloat16, 3e-2),
+        ("bmm", "cpu", torch.float32, 1e-5),
+        ("bmm", "cpu", torch.bfloat16, 3e-2),
         pytest.param("sdpa", "cuda", torch.float32, 1e-4, marks=pytest.mark.gpu),
         *(
             pytest.param(name, "cuda", torch.bfloat16, 3e-2, marks=pytest.mark.gpu)

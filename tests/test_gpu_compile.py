@@ -36,7 +36,18 @@ def with_planted(*lines):
 def test_two_blocks_keep_to_their_budgets(name):
     ledger = CASES[name].run()
     assert name in BUDGETS and not problems(name, ledger), report(name, ledger, with_kernels=True)
-    assert ledger["cubins"] > 100 and ledger["parts"]["student blocks, backward: attention"]["launches"]
+    if CASES[name].embeds:
+        assert ledger["cubins"] > 10 and ledger["parts"]["encoder's blocks: attention"]["launches"] == 2
+    else:
+        assert ledger["cubins"] > 100 and ledger["parts"]["student blocks, backward: attention"]["launches"]
+        assert ledger["diagnostics"]["launches"]
+
+
+@pytest.mark.slow
+def test_a_wait_between_the_batches_of_embed_is_found():
+    program = "from benchmarks.gpu_compile import record; record.passes.BATCHES_AHEAD = 0; record.main()"
+    (problem, *_) = problems("two_blocks/embed", CASES["two_blocks/embed"].run(["-c", program]))
+    assert "the host waits for synchronize" in problem
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ def no_compiler(monkeypatch):
 
 def test_a_cpu_needs_no_flags_and_no_compiler(no_compiler):
     runtime = choose(None)
-    assert (runtime.dtype, runtime.compile, runtime.uses_fsdp, runtime.notices) == (torch.float32, False, False, ())
+    assert (runtime.compile, runtime.notices) == (False, ())
 
 
 def test_a_modern_card_gets_the_fast_path():
@@ -63,6 +63,7 @@ def test_shard_sizes(word, size):
         (H100, [], 256, "or batch.micro=8"),
         (H100, ["compute.shard_size=3"], 8, "must divide the 8 ranks"),
         (None, ["compute.attention=varlen"], 1, "no CPU kernel"),
+        (H100, ["compute.attention=bmm"], 1, "is for a CPU"),
         (V100, ["compute.attention=varlen"], 1, "needs bf16"),
     ],
 )

@@ -5,7 +5,7 @@ from torch.utils._pytree import tree_leaves
 from dinotrain.data.batches import draw_batch, to_device
 from dinotrain.data.loader import Workers, prefetch
 from dinotrain.data.sources import open_source
-from dinotrain.data.transfer import _copy_stream
+from dinotrain.data.transfer import Download, _copy_stream
 from tests.helpers import toy_config
 
 GPU = torch.device("cuda", 0)
@@ -41,16 +41,27 @@ def test_copies_overtake_queued_kernels_and_spare_the_memory_that_those_will_rea
     torch.cuda._sleep(BUSY_CYCLES)
     busy = torch.cuda.current_stream().record_event()
     largest = [to_device(batch, GPU).max() for batch in pinned]  # each copy is freed before its kernel runs
-    _copy_stream(GPU).synchronize()
+    _copy_stream(GPU, "up").synchronize()
     assert not busy.query()
     assert torch.stack(largest).tolist() == list(range(1, 9))
 
 
 @pytest.mark.gpu
 def test_kernels_wait_for_a_late_copy_and_the_host_does_not(pinned):
-    with torch.cuda.stream(_copy_stream(GPU)):
+    with torch.cuda.stream(_copy_stream(GPU, "up")):
         torch.cuda._sleep(BUSY_CYCLES)
-    busy = _copy_stream(GPU).record_event()
+    busy = _copy_stream(GPU, "up").record_event()
     largest = to_device(pinned[4], GPU).max()
     assert not busy.query()
     assert largest.item() == 5
+
+
+@pytest.mark.gpu
+def test_a_download_follows_earlier_kernels_and_does_not_wait_for_later_ones(pinned):
+    Download(to_device(pinned[0], GPU) + 1, GPU).result()
+    torch.cuda._sleep(BUSY_CYCLES // 8)
+    download = Download(to_device(pinned[2], GPU) + 1, GPU)
+    torch.cuda._sleep(BUSY_CYCLES)
+    busy = torch.cuda.current_stream().record_event()
+    assert download.result().unique().tolist() == [4]
+    assert not busy.query()

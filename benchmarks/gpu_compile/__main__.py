@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu_compile.cases import CASES, problems
+from benchmarks.gpu_compile.ledger import DIAGNOSTICS
 from benchmarks.machine import describe
 from benchmarks.table import format_table
 
@@ -19,7 +20,9 @@ _MOST_PROCESSES = 8  # each takes about 2 GB
 def report(name: str, ledger: dict[str, Any], with_kernels: bool) -> str:
     if "error" in ledger:
         return f"{name}: it could not be compiled"
-    rows = ledger["kernels" if with_kernels else "parts"] | {"step": ledger}
+    rows = ledger["kernels" if with_kernels else "parts"] | {"total": ledger}
+    if DIAGNOSTICS in ledger:
+        rows["diagnostics, on logged steps"] = ledger[DIAGNOSTICS]
     return (
         f"{name}, for {ledger['gpu']}: {ledger['cubins']} cubins with up to {ledger['most_registers']} registers, "
         f"{ledger['graphs']} graphs\n{format_table(rows)}\n"

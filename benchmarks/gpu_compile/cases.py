@@ -17,6 +17,8 @@ class Case:
     ranks: int = 1
     sm: int = 90
     teacher: Sequence[str] = ()  # the words of the run that made a frozen teacher
+    crops: Sequence[int] = ()  # of a mix of sizes, the global and local one; if empty, the commonest
+    embeds: bool = False  # record a batch of `dinotrain embed` with the recipe's backbone, and not a step
 
     def run(self, program: Sequence[str] = ("-m", "benchmarks.gpu_compile.record")) -> dict[str, Any]:
         """The ledger, or its `error`."""
@@ -41,10 +43,14 @@ def _two_blocks(recipe: str, *words: str, ranks: int = 1, teacher: Sequence[str]
 
 _AS_IF_DEEP = "compute.keep_weights_mib=0"  # the 7B is too large to keep its gathered weights
 _STAGE = _AS_IF_DEEP, "init.weights=unread"
+_HIGHRES = _two_blocks("dinov3_7b_highres", *_STAGE, ranks=256)
 _ON_H100 = {
     "dinov3_vitl16/1": Case(["recipe=dinov3_vitl16"]),
     "dinov3_vitl16/8": Case(["recipe=dinov3_vitl16"], 8),
+    "dinov3_vits16/8": Case(["recipe=dinov3_vitl16", "model=vit_s"], 8),
     "dinov3_7b/256": Case(["recipe=dinov3_7b"], 256),
+    "embed/dinov3_vitl16": Case(["recipe=dinov3_vitl16"], embeds=True),
+    "two_blocks/embed": replace(_two_blocks("dinov3_vitl16"), embeds=True),
     "two_blocks/dinov3_vitl16/1": _two_blocks("dinov3_vitl16"),
     "two_blocks/dinov3_7b/256": _two_blocks("dinov3_7b", _AS_IF_DEEP, ranks=256),
     "two_blocks/tensorwise/256": _two_blocks(
@@ -54,7 +60,8 @@ _ON_H100 = {
     "two_blocks/ibot/1": _two_blocks("ibot_vits16"),
     "two_blocks/dinov2/8": _two_blocks("dinov2_vitl16", ranks=8),
     "two_blocks/gram/256": _two_blocks("dinov3_7b_gram", *_STAGE, ranks=256),
-    "two_blocks/highres/256": _two_blocks("dinov3_7b_highres", *_STAGE, ranks=256),
+    "two_blocks/highres/256": _HIGHRES,
+    "two_blocks/highres_768/256": replace(_HIGHRES, crops=(768, 336)),
     "two_blocks/distillation/8": _two_blocks(
         "dinov3_distill", "distill.teacher=unread", ranks=8, teacher=["recipe=dinov3_7b", "model.depth=2"]
     ),
@@ -71,6 +78,7 @@ CASES = _ON_H100 | {
 BUDGETS = {
     "dinov3_vitl16/1": Budget(2200, 145, 175, 35712),
     "dinov3_7b/256": Budget(gb_outside_products=620, modelled_ms=660, peak_memory_mib=35874),
+    "two_blocks/embed": Budget(64, 1.16, peak_memory_mib=290),
     "two_blocks/dinov3_vitl16/1": Budget(662, 22.36, peak_memory_mib=4720),
     "two_blocks/dinov3_7b/256": Budget(811, 38.1, peak_memory_mib=3870),
     "two_blocks/tensorwise/256": Budget(883, 34.36, peak_memory_mib=3870),

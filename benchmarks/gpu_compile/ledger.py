@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 # What an H100 sustains, in FLOP/s and bytes/s, and the least that a launch takes.
 BF16_RATE, FLOAT8_RATE, ATTENTION_RATE, ATTENTION_BACKWARD_RATE = 650e12, 1200e12, 300e12, 200e12
 BANDWIDTH, LAUNCH_S = 2.6e12, 2e-6
+DIAGNOSTICS = "diagnostics"  # the part that only logged steps have
 
 
 class Call(NamedTuple):

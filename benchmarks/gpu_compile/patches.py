@@ -54,11 +54,13 @@ Compile = Callable[[], list[bytes]]  # a cubin for each configuration among whic
 
 
 class Observer(Protocol):
+    products: int  # that have been launched
+
     def operator(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any], result: Any) -> None: ...
     def own_operator(self, name: str, arguments: Sequence[Any]) -> None: ...
     def kernel(self, name: str, tensors: list[Tensor], most_bytes: float | None, compile: Compile) -> None: ...
     def storage(self, storage: UntypedStorage) -> None: ...
-    def wait(self, what: str) -> None: ...
+    def synchronize(self, mark: int | None) -> None: ...
 
 
 def pretend_gpu(sm: int, observer: Observer) -> FakeTensorMode:
@@ -113,15 +115,20 @@ def _patch_device(gpu: SimpleNamespace, observer: Observer) -> None:
         """Stands for an event too. Only `synchronize` makes the host wait."""
 
         def __init__(self, *_: Any, **__: Any) -> None:
-            pass
+            self.mark: int | None = None  # of an event: the products that had been queued before it
 
         def record(self, *_: Any, **__: Any) -> "Stream":
             return self
 
         def synchronize(self) -> None:
-            observer.wait("synchronize")
+            observer.synchronize(self.mark)
 
-        wait_stream = wait_event = record_event = wait = record
+        def record_event(self, *_: Any) -> "Stream":
+            event = Stream()
+            event.mark = observer.products
+            return event
+
+        wait_stream = wait_event = wait = record
 
     answers = {
         "get_device_properties": gpu,

@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from benchmarks.gpu_compile.ledger import Call
+from benchmarks.gpu_compile.ledger import DIAGNOSTICS, Call
 from benchmarks.gpu_compile.patches import Compile
 
 _NO_KERNEL = re.compile(
@@ -26,7 +26,10 @@ _UPDATES = re.compile("_fused_adam|adamw_ema")  # they read and write their firs
 
 
 class Recorder:
-    def __init__(self) -> None:
+    def __init__(self, downloads: bool = False) -> None:
+        """Where results are meant to reach the host, `downloads` are no waits while the GPU has later work queued."""
+        self.downloads = downloads
+        self.products = 0  # since the start
         self.calls: list[Call] = []
         self.waits: list[str] = []
         self.kernels: dict[str, Compile] = {}
@@ -44,7 +47,7 @@ class Recorder:
         for tensor in _tensors(result):
             if tensor.is_cuda:
                 self.storage(tensor.untyped_storage())
-        if _makes_the_host_wait(name, arguments, keywords, result):
+        if _makes_the_host_wait(name, arguments, keywords, result, self.downloads):
             self.wait(name)
         if operator.is_view or _NO_KERNEL.match(name):
             return
@@ -72,6 +75,10 @@ class Recorder:
         self.held += storage.nbytes() - self._sizes.get(key, 0)
         self._sizes[key], self.peak = storage.nbytes(), max(self.peak, self.held)
 
+    def synchronize(self, mark: int | None) -> None:
+        if not self.downloads or mark in (None, self.products):
+            self.wait("synchronize")
+
     def wait(self, what: str) -> None:
         self.waits.append(f"{what} in {_part()}")
 
@@ -82,6 +89,7 @@ class Recorder:
         largest = sorted(tensors, key=lambda tensor: -tensor.numel())[:4]
         shapes = " ".join(f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}" for tensor in largest)
         self.calls.append(Call(_part(), name, launches, size, flops, shapes))
+        self.products += self.calls[-1].kind == "products"
 
 
 def resources(cubin: bytes) -> dict[str, int]:
@@ -103,8 +111,12 @@ def _part() -> str:
         files += frame.f_code.co_filename
         frame = frame.f_back
     network = "student" if "accumulate_gradients" in names and "features" not in names else "teacher"
-    if "finish_batch" in names:
+    if "overlapped" in names:
+        network = "encoder's"
+    if "finish_batch" in names or "normalise" in names:
         return "augmentation"
+    if "objectives/diagnostics.py" in files:
+        return DIAGNOSTICS
     if "apply_gradients" in names:
         return "optimizer and EMA"
     if "_fully_shard" in files or "mixed_precision" in files:
@@ -153,12 +165,14 @@ def _flops(operator: Any, arguments: Sequence[Any], result: Any) -> int:
     return count(*arguments, out_val=result) if count else 0
 
 
-def _makes_the_host_wait(name: str, arguments: Sequence[Any], keywords: dict[str, Any], result: Any) -> bool:
-    """Any copy to the host, and a blocking one from it. Reading a value raises by itself."""
+def _makes_the_host_wait(
+    name: str, arguments: Sequence[Any], keywords: dict[str, Any], result: Any, downloads: bool
+) -> bool:
+    """A blocking copy, and unless there are `downloads` any to the host. Reading a value raises by itself."""
     if name == "aten::_to_copy":
         source, is_blocking = arguments[0], not keywords.get("non_blocking")
     elif name == "aten::copy_":
         source, is_blocking = arguments[1], not any(arguments[2:])
     else:
         return name.startswith("aten::lift_fresh")  # a tensor made of Python numbers
-    return source.is_cuda != result.is_cuda and (source.is_cuda or is_blocking)
+    return source.is_cuda != result.is_cuda and (is_blocking or (source.is_cuda and not downloads))

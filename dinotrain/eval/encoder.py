@@ -13,7 +13,7 @@ from dinotrain.models.vit import ViT
 from dinotrain.utils.torch_internals import tree_map
 
 Rows = TypeVar("Rows", Tensor, dict[str, Tensor])  # with one row for each image
-_CPU_PATCHES = 2048  # in one pass of a CPU, whose activations then stay in its cache
+_CPU_PATCHES = 4096  # in one pass of a CPU, whose activations then stay in its cache
 
 
 class Encoder:

@@ -46,9 +46,9 @@ def _sums(logits: Tensor, real: Tensor, temperature: Tensor, bias: Tensor) -> tu
     return targets.sum((0, 1)), -plogp.sum((0, 1)), targets.max(-1).indices
 
 
-def feature_rank(features: Tensor) -> Tensor:
-    """How many directions `features` [rows, D] vary in: (Σλ)² / Σλ² over the eigenvalues of their covariance."""
-    features = features.float()
+def feature_rank(*parts: Tensor) -> Tensor:
+    """How many directions features [rows, D] vary in: (Σλ)² / Σλ² over the eigenvalues of their covariance."""
+    features = torch.cat(parts).float()
     total = all_reduce_sum(torch.cat([features.sum(0), features.new_full([1], len(features))]))
     centred = features - total[:-1] / total[-1]
     covariance = all_reduce_sum(centred.T @ centred)

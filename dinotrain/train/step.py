@@ -101,7 +101,7 @@ def teach(
             diagnostics = target_diagnostics(rows, temperature, bias, chunking)
             teacher.diagnostics.update({f"{name}_{head}": value for name, value in diagnostics.items()})
     if with_diagnostics:
-        teacher.diagnostics["feature_rank"] = feature_rank(torch.cat(features))
+        teacher.diagnostics["feature_rank"] = feature_rank(*features)
     return teacher
 
 

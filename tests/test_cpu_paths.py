@@ -1,0 +1,129 @@
+"""The CPU's fast paths against plain PyTorch, and the choice of bf16."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from dinotrain.cli import main
+from dinotrain.config.compose import load_config
+from dinotrain.config.network import BackboneSpec
+from dinotrain.distributed import World
+from dinotrain.kernels import cpu_cache, onednn
+from dinotrain.models.vit import ViT
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.recovery import newest_listed
+from dinotrain.train.infra.runtime import choose_runtime
+from tests.helpers import assert_same, randomise, records, relative_error, weights
+from tests.test_fast_path import BF16, BF16_LIMIT, two_steps, worst_error
+
+CAPABILITIES = dict(torch.cpu.get_capabilities())
+needs_onednn = pytest.mark.skipif(not CAPABILITIES.get("avx2"), reason="oneDNN is used on x86 only")
+needs_bf16 = pytest.mark.skipif(not CAPABILITIES.get("avx512_bf16"), reason="this processor has no bf16")
+AUTO = "compute.precision=auto"
+
+
+@pytest.fixture
+def processor(monkeypatch):
+    def pretend(**flags):
+        capabilities = CAPABILITIES | {"avx512_bf16": False, "amx_bf16": False} | flags
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities)
+
+    return pretend
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """Toy sizes then take oneDNN, and several tiles of which the last is short."""
+    monkeypatch.setattr(onednn, "_LEAST_PRODUCTS", 1)
+    monkeypatch.setattr(cpu_cache, "_BYTES_PER_THREAD", 1500)
+
+
+def numerics(run):
+    return newest_listed(RunFolder(run)).config.record.numerics
+
+
+@pytest.mark.parametrize(
+    ("flags", "dtype", "attention"),
+    [
+        ({"avx512_bf16": True}, torch.bfloat16, "bmm"),
+        ({"amx_bf16": True}, torch.bfloat16, "bmm"),
+        ({}, torch.float32, "sdpa"),
+    ],
+)
+def test_a_new_run_takes_bf16_where_the_processor_has_it(processor, flags, dtype, attention):
+    processor(**flags)
+    runtime = choose_runtime(load_config(["recipe=demo"]), World(), None)
+    assert (runtime.dtype, runtime.attention, runtime.notices) == (dtype, attention, ())
+
+
+def test_a_resume_and_a_fork_keep_float32_on_a_processor_with_bf16(processor, train):
+    processor()
+    whole, run = train("whole", AUTO, "run.steps=3"), train("run", AUTO, "run.steps=3", "run.stop_at=1")
+    processor(avx512_bf16=True)
+    fork = train("fork", AUTO, "run.steps=3", f"run.from={run}")
+    train("run", AUTO, "run.steps=3", "run.stop_at=2")
+    assert main(["train", f"run.dir={run}"]) == 0
+    for folder in (run, fork):
+        assert_same(weights(folder), weights(whole))
+        assert "the run stays in float32; compute.precision=bf16" in (folder / "train.log").read_text()
+
+
+@needs_bf16
+def test_a_run_in_bf16_resumes_exactly_and_keeps_bf16_elsewhere(processor, train):
+    whole, run = train("whole", AUTO, "run.stop_at=3"), train("run", AUTO, "run.stop_at=1")
+    assert_same(weights(train("run", AUTO, "run.stop_at=3")), weights(whole))
+    processor()
+    assert numerics(train("run", AUTO, "run.stop_at=4")) == "bfloat16"
+    assert numerics(train("run", "compute.precision=float32", "run.stop_at=5")) == "float32"
+    assert numerics(run) == "float32"
+
+
+@needs_bf16
+def test_a_cpu_scores_a_run_in_float32_unless_bf16_was_asked_for(train):
+    def first_scores(precision):
+        run = train(precision, f"compute.precision={precision}", "eval.holdout=0.3", "run.steps=1")
+        return records(run / "eval.jsonl")[0]
+
+    assert first_scores("auto") == first_scores("float32") != first_scores("bf16")
+
+
+@needs_onednn
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=needs_bf16)], ids=str)
+@pytest.mark.parametrize(("inputs", "outputs", "has_bias"), [(24, 40, True), (40, 24, False)])
+def test_onednn_equals_a_linear_layer(as_if_large, dtype, inputs, outputs, has_bias):
+    shapes = [(33, inputs), (outputs, inputs), (outputs,)][: 2 + has_bias]
+    tensors = [torch.randn(shape).to(dtype).requires_grad_() for shape in shapes]
+    grad = torch.randn(33, outputs).to(dtype)
+    found, wanted = onednn.linear(*tensors), F.linear(*tensors)
+    assert type(found.grad_fn).__name__ == "_LinearBackward"
+    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(torch.autograd.grad(found, tensors, grad), torch.autograd.grad(wanted, tensors, grad))
+
+
+@needs_onednn
+@pytest.mark.parametrize("qkv_bias", ["none", "masked_key"])
+def test_a_vit_with_paired_channels_equals_the_plain_one(as_if_large, qkv_bias):
+    spec = BackboneSpec(dim=32, depth=2, heads=2, patch_size=4, position="rope", registers=1, qkv_bias=qkv_bias)
+    model, crops = randomise(ViT(spec)), (torch.randn(3, 3, 16, 12), torch.randn(5, 3, 8, 8))
+
+    def results():
+        cls, patches = model(*crops)
+        loss = cls.sin().sum() + patches.sin().sum()
+        return cls, patches, *torch.autograd.grad(loss, list(model.blocks.parameters()))
+
+    wanted = results()
+    model.use_attention("bmm")
+    for block in model.blocks:
+        block.use_cpu_paths(True)
+    assert max(map(relative_error, results(), wanted)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "words", [[], ["compute.recompute=selective"], pytest.param([BF16], marks=needs_bf16)], ids=str
+)
+def test_the_step_in_tiles_equals_the_plain_one(photos, request, words):
+    plain = two_steps("dinov3", photos, "compute.packed=false", "compute.chunked_loss=false")
+    request.getfixturevalue("as_if_large")
+    losses, gradients = two_steps("dinov3", photos, "compute.attention=bmm", *words)
+    assert losses == pytest.approx(plain[0], abs=5e-2 if BF16 in words else 1e-4)
+    assert worst_error(gradients, plain[1]) < (BF16_LIMIT if BF16 in words else 1e-3)
