@@ -9,9 +9,11 @@ import pytest
 import torch
 
 from benchmarks.request import run_python
+from dinotrain import distributed
 from dinotrain.devices import gpu_for
 from dinotrain.distributed import World
 from dinotrain.errors import UserError
+from dinotrain.utils import heartbeat
 from tests.helpers import ONE_THREAD, losses
 
 # Stands in for libcuda and NVML of a driver for CUDA 11.4 with one GPU. PyTorch and its CUDA runtime are the real ones.
@@ -122,3 +124,13 @@ def test_unequal_machines_all_stop_and_name_the_cause_or_train_together(words, t
     torch.testing.assert_close(
         losses(tmp_path / "run"), losses(train("alone", *settings, "compute.precision=float32")), atol=1e-4, rtol=0
     )
+
+
+def test_a_machine_that_waits_for_the_others_says_so(monkeypatch, capsys):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("MASTER_PORT", "0")
+    monkeypatch.setattr(distributed, "_TIMEOUT_MARGIN_S", 0)
+    monkeypatch.setattr(heartbeat, "BEAT_S", 0.1)
+    with pytest.raises(torch.distributed.DistError), distributed.process_group(World(size=2), torch.device("cpu"), 1):
+        pass
+    assert "dinotrain: still waiting for all 2 ranks to join, after" in capsys.readouterr().err
