@@ -29,17 +29,17 @@ def embedded(model, photos, out, *words):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "words"),
+    ("recipe", "shape"),
     [("dinov3_vits16", ["model.layer_scale=0.5"]), ("dino_vits16", TOY_CONVNEXT), ("dino_resnet50", [])],
     ids=["vit", "convnext", "resnet"],
 )
-def test_features_equal_the_plain_backbones(train, photos, tmp_path, monkeypatch, device, recipe, words):
+def test_features_equal_the_plain_backbones(train, photos, tmp_path, monkeypatch, device, recipe, shape):
     monkeypatch.setattr(encoding, "_CPU_PATCHES", 50)
-    run = train("run", "run.steps=1", *words, recipe=recipe)
+    run = train("run", "run.steps=1", *shape, recipe=recipe)
     for precision, limit in (("float32", 1e-4 if device == "cpu" else 1e-2), ("bf16", 0.1)):
         found = embedded(run, photos, tmp_path / precision, f"precision={precision}", f"device={device}", "batch=5")
         keys = np.load(tmp_path / precision / "keys-000000.npy")
-        preprocess = dinotrain.load_preprocessing(run)
+        preprocess = dinotrain.preprocessing(run)
         wanted = dinotrain.load_backbone(run)(torch.stack([preprocess(photos / key) for key in keys]))
         assert max(map(relative_error, found, wanted)) < limit
     manifests = [json.loads((tmp_path / name / "embeddings.json").read_text()) for name in ("float32", "bf16")]
