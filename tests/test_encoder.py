@@ -36,11 +36,12 @@ def embedded(model, photos, out, *words):
 def test_features_equal_the_plain_backbones(train, photos, tmp_path, monkeypatch, device, recipe, shape):
     monkeypatch.setattr(encoding, "_CPU_PATCHES", 50)
     run = train("run", "run.steps=1", *shape, recipe=recipe)
+    backbone = dinotrain.load_backbone(run)
+    preprocess = dinotrain.preprocessing(backbone)
     for precision, limit in (("float32", 1e-4 if device == "cpu" else 1e-2), ("bf16", 0.1)):
         found = embedded(run, photos, tmp_path / precision, f"precision={precision}", f"device={device}", "batch=5")
         keys = np.load(tmp_path / precision / "keys-000000.npy")
-        preprocess = dinotrain.preprocessing(run)
-        wanted = dinotrain.load_backbone(run)(torch.stack([preprocess(photos / key) for key in keys]))
+        wanted = backbone(torch.stack([preprocess(photos / key) for key in keys]))
         assert max(map(relative_error, found, wanted)) < limit
     manifests = [json.loads((tmp_path / name / "embeddings.json").read_text()) for name in ("float32", "bf16")]
     assert manifests[0]["weights"] == manifests[1]["weights"]
