@@ -12,11 +12,13 @@ from torch import Tensor
 
 from dinotrain.config.inference import EvalSettings
 from dinotrain.data.augment.crops import as_float
+from dinotrain.data.transfer import to_device
 from dinotrain.distributed import all_gather_rows, all_reduce_sum
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference
 from dinotrain.eval.probes.fitting import Fitting, Resumable, require_finite, take_step
 from dinotrain.eval.probes.pairs import Pair, resize_target
+from dinotrain.models.resize import resize
 
 NOTHING = -1  # in a target: the pixel does not count
 MIN_DEPTH, BINS = 0.001, 256
@@ -75,10 +77,9 @@ def segmentation(run: Inference, settings: EvalSettings, train: list[Pair], val:
     ):
         logits, pixels = head(maps, head.observe(maps)), all_reduce_sum((targets != NOTHING).sum()).clamp_min(1)
         for own_logits, target in zip(logits, targets.long(), strict=True):  # one at a time, because they are large
-            scores = F.interpolate(own_logits[None], target.shape, mode="bilinear")
-            (F.cross_entropy(scores, target[None], ignore_index=NOTHING, reduction="sum") / pixels).backward(
-                retain_graph=True
-            )
+            scores = resize(own_logits.movedim(0, -1), target.shape, "bilinear")
+            losses = F.cross_entropy(scores.flatten(0, 1), target.flatten(), ignore_index=NOTHING, reduction="none")
+            (losses.sum() / pixels).backward(retain_graph=True)
         take_step(optimizer, fit.rate(step, 1500 / 40_000))
     require_finite(optimizer)
     confusion = torch.zeros(len(values), len(values), dtype=torch.long)
@@ -143,9 +144,8 @@ def depth(run: Inference, settings: EvalSettings, train: list[Pair], val: list[P
 
     def predict(maps: Tensor, size: torch.Size, statistics: Tensor | None = None) -> Tensor:
         weights = head(maps, statistics).relu() + 0.1
-        return F.interpolate(
-            (torch.einsum("nbhw,b->nhw", weights, bins) / weights.sum(1))[:, None], size, mode="bilinear"
-        )[:, 0]
+        depths = torch.einsum("nbhw,b->nhw", weights, bins) / weights.sum(1)
+        return resize(depths.movedim(0, -1), size, "bilinear").movedim(-1, 0)
 
     rows, columns = (max(round(run.viewing.size * side / NYU_FRAME[0] / patch), 1) * patch for side in (416, 544))
     resumable = Resumable(run, [*head.parameters(), head.running], optimizer)
@@ -194,8 +194,8 @@ def feature_maps(run: Inference, images: Tensor) -> Tensor:
     """[images, D, rows, columns]"""
     grid, maps = [side // run.backbone.spec.patch_size for side in images.shape[2:]], []
     for part in images.split(run.settings.batch) if len(images) else ():
-        with run.autocast():
-            maps.append(run.backbone(part).patches.float().mT.unflatten(2, grid))
+        patches = run.encoder.apply(lambda images: run.backbone(images).patches, part)
+        maps.append(patches.float().mT.unflatten(2, grid))
     return torch.cat(maps) if maps else images.new_empty(0, run.backbone.spec.dim, *grid)
 
 
@@ -225,7 +225,7 @@ def _steps(
 
     first = resumable.restore()
     for step, batch in enumerate(run.each(read, range(first, fit.steps), "training", " steps"), first):
-        images, targets, kept = (part.to(run.device) for part in batch)
+        images, targets, kept = to_device(batch, run.device)
         yield step, feature_maps(run, images) * kept, targets
         resumable.after(step)
 
@@ -276,7 +276,7 @@ def _whole_images(run: Inference, pairs: list[Pair], prepare: Prepare) -> Iterat
         return _scaled(image, run.viewing.size, run.backbone.spec.patch_size), prepare(target)
 
     for image, target in run.each(read, range(run.world.rank, len(pairs), run.world.size), "val", " images"):
-        yield run.viewing.normalise(image[None].to(run.device))[0], target
+        yield run.viewing.on_device(image[None], run.device)[0], target
 
 
 def _in_windows(run: Inference, head: Head, image: Tensor) -> Tensor:
