@@ -1,5 +1,6 @@
 """Each block of a file is decoded about once, memory and the cache stay bounded, and the fast ways change no byte."""
 
+import gc
 import io
 import itertools
 import stat
@@ -247,8 +248,13 @@ def test_a_serial_source_is_read_ahead_in_order_and_one_bad_image_spoils_no_othe
     for batch, upcoming in itertools.pairwise([*batches, []]):
         images += reader.images(batch, Decoding(), upcoming)
     assert [index for index, _ in fetched] == list(range(63))
-    assert threading.current_thread() not in {thread for _, thread in fetched}
+    (thread,) = {thread for _, thread in fetched}
+    assert thread is not threading.current_thread()
     assert [index for index, image in enumerate(images) if isinstance(image, UnreadableImage)] == [3]
+    del reader
+    gc.collect()
+    thread.join(10)
+    assert not thread.is_alive()
 
 
 def test_many_names_come_out_as_they_went_in():

@@ -2,9 +2,10 @@
 
 import functools
 import os
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +18,11 @@ from dinotrain.utils.threads import DaemonThreads
 
 _SERIAL_RUN = 8  # handing a thread a task takes longer than reading a small array
 
-_Run = Future[list[bytes | Exception]]
+_own_threads = weakref.WeakKeyDictionary[Source, dict[int, DaemonThreads]]()  # by process
 
 
 class Fetch(NamedTuple):
-    run: _Run
+    run: Future[list[bytes | Exception]]
     place: int
 
     def result(self) -> bytes:
@@ -52,9 +53,9 @@ class ReadAhead:
             yield self._pending.popleft()
 
     def _start(self, indices: Sequence[int]) -> None:
-        """A serial source is read in order, because its file may be slow to seek in."""
-        earlier = self._pending[-1][1].run if self.source.is_serial and self._pending else None
-        run = _pool(os.getpid()).submit(_fetch_each, self.source, indices, earlier)
+        process = os.getpid()
+        threads = _own_thread(self.source, process) if self.source.is_serial else _pool(process)
+        run = threads.submit(_fetch_each, self.source, indices)
         for place, index in enumerate(indices):
             self._pending.append((index, Fetch(run, place)))
 
@@ -75,9 +76,7 @@ def read_image(source: Source, index: int, decoding: Decoding) -> np.ndarray | U
     return next(ReadAhead(source).images([index], decoding))
 
 
-def _fetch_each(source: Source, indices: Sequence[int], after: _Run | None) -> list[bytes | Exception]:
-    if after:
-        wait([after])
+def _fetch_each(source: Source, indices: Sequence[int]) -> list[bytes | Exception]:
     outcomes: list[bytes | Exception] = []
     for index in indices:
         try:
@@ -85,6 +84,15 @@ def _fetch_each(source: Source, indices: Sequence[int], after: _Run | None) -> l
         except Exception as error:  # `Fetch.result` raises it
             outcomes.append(error)
     return outcomes
+
+
+def _own_thread(source: Source, process: int) -> DaemonThreads:
+    """It reads in order, which matters in a file that is slow to seek in, and ends with its source."""
+    threads = _own_threads.setdefault(source, {})
+    if process not in threads:
+        threads[process] = DaemonThreads(1)
+        weakref.finalize(source, threads[process].close)
+    return threads[process]
 
 
 @functools.cache
