@@ -60,14 +60,14 @@ def check_plugin(workload: Workload) -> None:
 
 
 def _new_transform() -> type:
-    import torch
-
     import dinotrain
 
     class Dim(dinotrain.Transform):
         share: float = dinotrain.setting(0.5, "The most that a crop is dimmed by.")
 
-        def __call__(self, crop: torch.Tensor, view: dinotrain.View, generator: torch.Generator) -> torch.Tensor:
+        def __call__(self, crop: Any, view: dinotrain.View, generator: Any) -> Any:
+            import torch
+
             return crop * (1 - self.share * torch.rand((), generator=generator))
 
     return Dim
