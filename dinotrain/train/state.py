@@ -1,12 +1,14 @@
 """Everything that a step reads and changes, which is also everything that a checkpoint holds."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema import Config
-from dinotrain.distributed import build_mesh, fill_from_whole
+from dinotrain.distributed import build_mesh, fill_from_whole, whole
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.initial import initial_weight
 from dinotrain.models.modified import HEAD_PREFIX, added_weights, build_student, plain_weights
@@ -103,6 +105,21 @@ class TrainState:
             anchor.load_into(self.gram_teacher.backbone)
         else:
             copy_weights(self.gram_teacher.backbone, self.ema.backbone)
+
+    def network_to_score(self) -> Network:
+        """The EMA; or a float32 copy of its backbone, as `eval` would score it, where a CPU has chosen bf16 by itself.
+
+        Every rank calls it.
+        """
+        runtime = self.runtime
+        if runtime.device.type != "cpu" or runtime.dtype == torch.float32 or self.config.compute.precision != "auto":
+            return self.ema
+        plain = replace(runtime, dtype=torch.float32, float8=None, compile=False, kernels=())
+        copy = parallelize(build_student(self.config, with_heads=False), plain, mesh=None, trains=False)
+        weights = named_weights(self.ema.backbone)
+        for name, weight in named_weights(copy.backbone).items():
+            weight.copy_(whole(weights[name].detach()))
+        return copy
 
     def tensors(self) -> dict[str, Tensor]:
         """Shares memory with the networks. The names are part of the checkpoint format."""

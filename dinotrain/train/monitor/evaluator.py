@@ -33,7 +33,7 @@ class Evaluator:
 
     def score(self, step: int, workers: Workers | None = None) -> None:
         assert self.evaluation is not None
-        runtime, ema = self.state.runtime, self.state.ema
+        runtime, ema = self.state.runtime, self.state.network_to_score()
         was_training = ema.training
         try:
             scores, pictures = self.evaluation.look(
