@@ -47,7 +47,7 @@ def test_its_command_resumes_a_run_and_gives_the_same_losses_anew(wanted, shown)
     words = " ".join(wanted["words"])
     shown(f"train {words} data.path=images run.dir=runs/images")
     Path("images/a/newer.jp2").unlink()
-    shown(f"train {words} data.path=images run.dir=anew")
+    shown(f"train {words} data.path=images run.dir=anew compute.precision=float32")
     for run in ("runs/images", "anew"):
         assert loss_values(run) == pytest.approx(wanted["losses"]["images"], abs=1e-4)
 
