@@ -65,7 +65,7 @@ class Evaluator:
 
     def _look(self, workers: Workers) -> Findings:
         assert self.evaluation is not None
-        runtime, ema = self.state.runtime, self.state.ema
+        runtime, ema = self.state.runtime, self.state.network_to_score()
         was_training = ema.training
         try:
             return self.evaluation.look(ema.eval(), runtime.world, runtime.device, workers)
