@@ -2,7 +2,9 @@
 
 import os
 import re
+import string
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
@@ -28,10 +30,18 @@ def count_gpus(key: str) -> int:
         return 0
     except RuntimeError as error:
         # Until CUDA has started, NVML counts the GPUs, and it works with a driver of any age.
-        if torch.cuda.device_count() or _BROKEN_DRIVER.search(str(error)):
+        is_too_old = "too old" in str(error) and _shows_gpus()
+        if torch.cuda.device_count() or is_too_old or _BROKEN_DRIVER.search(str(error)):
             raise _driver_error(str(error), key) from error
         return 0
     return torch.cuda.device_count()
+
+
+def _shows_gpus() -> bool:
+    """Without NVML, which a container may lack, and which PyTorch does not ask about MIG slices."""
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        return os.environ["CUDA_VISIBLE_DEVICES"].startswith(("MIG-", "GPU-", *string.digits))
+    return any(Path("/dev").glob("nvidia[0-9]*"))
 
 
 def _driver_error(cause: str, key: str) -> Exception:

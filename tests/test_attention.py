@@ -45,6 +45,14 @@ def test_back_end_equals_dense_attention_under_a_block_diagonal_mask(backend, de
     assert max(map(relative_error, found, wanted)) < limit
 
 
+def test_bmm_keeps_its_precision_where_keys_share_a_large_offset():
+    qkv = torch.randn(TOKENS, 3, 2, 64)
+    qkv[:, :2] += 4  # scores near 128, between which bf16 has steps of 1
+    qkv, layout = qkv.bfloat16(), build_layout(GROUPS, "bmm", CPU)
+    found, wanted = attend(*qkv.unbind(1), layout), attend_dense(*qkv.float().unbind(1), layout)
+    assert (found - wanted).norm() / wanted.norm() < 0.03
+
+
 def test_dense_attention_keeps_crops_apart():
     qkv, layout = torch.randn(TOKENS, 3, 2, 8), build_layout(GROUPS, "sdpa", CPU)
     before = attend_dense(*qkv.unbind(1), layout)

@@ -14,6 +14,7 @@ from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.train.infra.runtime import choose_runtime
 from tests.helpers import assert_same, randomise, records, relative_error, weights
+from tests.plugged import write_plugin
 from tests.test_fast_path import BF16, BF16_LIMIT, two_steps, worst_error
 
 CAPABILITIES = dict(torch.cpu.get_capabilities())
@@ -56,16 +57,33 @@ def test_a_new_run_takes_bf16_where_the_processor_has_it(processor, flags, dtype
     assert (runtime.dtype, runtime.attention, runtime.notices) == (dtype, attention, ())
 
 
-def test_a_resume_and_a_fork_keep_float32_on_a_processor_with_bf16(processor, train):
+def test_a_resume_keeps_float32_on_a_processor_with_bf16(processor, train):
     processor()
     whole, run = train("whole", AUTO, "run.steps=3"), train("run", AUTO, "run.steps=3", "run.stop_at=1")
     processor(avx512_bf16=True)
-    fork = train("fork", AUTO, "run.steps=3", f"run.from={run}")
     train("run", AUTO, "run.steps=3", "run.stop_at=2")
     assert main(["train", f"run.dir={run}"]) == 0
-    for folder in (run, fork):
-        assert_same(weights(folder), weights(whole))
-        assert "the run stays in float32; compute.precision=bf16" in (folder / "train.log").read_text()
+    assert_same(weights(run), weights(whole))
+    assert "the run stays in float32; compute.precision=bf16" in (run / "train.log").read_text()
+
+
+def test_a_cpu_does_not_emulate_float8_unasked(processor):
+    processor(avx512_bf16=True)
+    runtime = choose_runtime(load_config(["recipe=dinov3_7b"]), World(), None)
+    assert (runtime.dtype, runtime.float8) == (torch.bfloat16, None)
+    assert "a CPU only emulates float8" in runtime.notices[0]
+
+
+def test_a_layer_of_a_plug_in_that_needs_float32_still_trains(processor, train, tmp_path):
+    body = """
+@dinotrain.register("widened")
+class Widened(dinotrain.Model):
+    def modify(self, backbone):
+        backbone.blocks[0].ffn.up.register_forward_hook(lambda layer, inputs, output: output.float())
+"""
+    processor(avx512_bf16=True)
+    run = train("run", AUTO, write_plugin(tmp_path, body), "ext.widened.enabled=true", "run.steps=1")
+    assert numerics(run) == "float32"
 
 
 @needs_bf16

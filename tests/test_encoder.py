@@ -8,6 +8,7 @@ import torch
 
 import dinotrain
 from dinotrain.cli import main
+from dinotrain.config.inference import EvalSettings
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.operation import ComputeConfig
 from dinotrain.devices import GpuInfo
@@ -59,6 +60,10 @@ def test_only_a_large_job_is_compiled_unasked():
     encoder = Encoder(large, torch.device("meta"), torch.bfloat16, GpuInfo("H100", (9, 0)))
     assert [should_compile(encoder, None, images, 224) for images in (1000, 10**6)] == [False, True]
     assert should_compile(encoder, True, 1, 224) and not should_compile(encoder, False, 10**6, 224)
+
+
+def test_a_restart_finds_its_saved_features_whether_or_not_it_compiles():
+    assert "compile" not in repr(EvalSettings(compile=False))
 
 
 def test_compile_is_refused_where_nothing_would_be_compiled(capsys, tmp_path):

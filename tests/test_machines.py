@@ -91,11 +91,23 @@ def test_only_a_machine_without_gpus_falls_back_to_the_cpu(monkeypatch, cause, g
 
     monkeypatch.setattr(torch.cuda, "init", fail)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0" if gpus else "")
     if is_refused:
         with pytest.raises(UserError, match="repair the NVIDIA driver"):
             gpu_for("auto", World(), "device")
     else:
         assert gpu_for("auto", World(), "device") is None
+
+
+def test_an_old_driver_is_refused_on_a_mig_slice_which_nvml_does_not_count(monkeypatch):
+    def fail():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040).")
+
+    monkeypatch.setattr(torch.cuda, "init", fail)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-1234")
+    with pytest.raises(UserError, match="update the driver"):
+        gpu_for("auto", World(), "device")
 
 
 def test_unequal_machines_all_stop_and_name_the_cause_or_train_together(words, train, tmp_path):

@@ -54,9 +54,13 @@ class Rule:
     without: Flag = Flag.NONE  # those of its section's flags that do not hold for it
 
 
-def setting(default: T, help: str, **rule: Any) -> T:
-    """A dataclass field with a help text, and with any of `choices`, `least`, `most`, `above`, `below` and `length`."""
-    return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata={"rule": Rule(help, **rule)})
+def setting(default: T, help: str, in_repr: bool = True, **rule: Any) -> T:
+    """A dataclass field with a help text, and with any of `choices`, `least`, `most`, `above`, `below` and `length`.
+
+    `eval` and `curate` find their saved work by the `repr` of their settings.
+    """
+    metadata = {"rule": Rule(help, **rule)}
+    return dataclasses.field(default_factory=lambda: copy.deepcopy(default), repr=in_repr, metadata=metadata)
 
 
 def walk(

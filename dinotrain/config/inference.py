@@ -22,7 +22,7 @@ class InferenceSettings(PluginSettings, ModelSettings):
         "auto", "`auto` is bf16 on a GPU that has it, and float32 on a CPU.", choices=("auto", "bf16", "float32")
     )
     compile: bool | None = setting(
-        None, "Compile the blocks; null: on a GPU, if there are enough images for it to pay."
+        None, "Compile the blocks; null: on a GPU, if there are enough images for it to pay.", in_repr=False
     )
     workers: int | None = setting(
         None, "Loader processes per rank; null: up to 10 beside a GPU, none on a CPU.", least=0, most=MOST_WORKERS

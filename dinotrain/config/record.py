@@ -10,7 +10,9 @@ from dinotrain.config.fields import Flag, setting
 class Record:
     cwd: str | None = setting(None, "The folder that relative paths start from.", flags=Flag.ONE_START)
     recipe: dict[str, Any] = setting({}, "The values of a user's own recipe, by which a resume finds edits of it.")
-    numerics: str | None = setting(None, "The precision and float8 scaling that the devices really used.")
+    numerics: str | None = setting(
+        None, "The precision and float8 scaling that the devices really used.", flags=Flag.NOT_FORKED
+    )
     stretches: list[Any] = setting(
         [], "For each `run.extend`: the steps done, and the length until then.", flags=Flag.NOT_FORKED
     )

@@ -43,7 +43,8 @@ def compile_encoder(
     precision = "bf16" if encoder.dtype == torch.bfloat16 else "float32"
     config = Config(model=backbone.spec, compute=replace(compute, precision=precision))
     runtime = replace(choose_runtime(config, World(), encoder.gpu), world=world, device=encoder.device)
-    shapes = Shapes(backbone.spec, backbone.spec, ((batch, size),), config.optim, trains=False)
+    spec = replace(backbone.spec, layer_scale=None)  # the encoder has folded it into the weights
+    shapes = Shapes(spec, spec, ((batch, size),), config.optim, trains=False)
     choice, reasons = choose_fast_paths(config, runtime, announce=announce, shapes=shapes)
     if choice:
         runtime = choice.applied_to(runtime)

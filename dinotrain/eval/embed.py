@@ -193,7 +193,7 @@ def write_embeddings(
         waiting = sorted(set(range(embeddings.shards)).difference(done).union(outdated))
         own = waiting[run.world.rank :: run.world.size]
         if waiting:
-            run.expect(len(source))
+            run.expect(len(source), _pass_size(run, source, images_per_shard))
         _write_shards(run, source, embeddings, own, images_per_shard, extract)
         barrier()
     if not any(map(embeddings.count, range(embeddings.shards))):
@@ -232,11 +232,17 @@ def _outdated(run: Inference, source: Source, out: Embeddings, done: list[int], 
     return outdated
 
 
+def _pass_size(run: Inference, source: Source, each: int) -> int:
+    """A shard is split evenly, since compiled blocks would pad a short pass."""
+    images = min(each, len(source))
+    return math.ceil(images / math.ceil(images / run.settings.batch))
+
+
 @torch.no_grad()
 def _write_shards(
     run: Inference, source: Source, out: Embeddings, shards: list[int], each: int, extract: Extract
 ) -> None:
-    size = run.settings.batch
+    size = _pass_size(run, source, each)
     slots = -(-min(each, len(source)) // size)  # batches in a whole shard
 
     def indices(number: int) -> range:

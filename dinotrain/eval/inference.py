@@ -51,16 +51,22 @@ class Inference:
     def backbone(self) -> Backbone:
         return self.encoder.backbone
 
-    def expect(self, images: int) -> None:
-        """Every rank calls it before they pass so many images in all. It compiles the blocks, if that pays."""
+    def expect(self, images: int, batch: int) -> None:
+        """Every rank calls it before they pass so many `images` in all, mostly a `batch` at a time.
+
+        It compiles the blocks, if that pays.
+        """
         encoder, asked = self.encoder, self.settings.compile
-        if encoder.trains or encoder.compiled_batch or not (asked or (asked is None and encoder.gpu)):
+        if encoder.compiled_batch:
+            encoder.compiled_batch = batch
+            return
+        if encoder.trains or not (asked or (asked is None and encoder.gpu)):
             return
         from dinotrain.eval.compiling import compile_encoder, should_compile  # it imports FSDP and the compiler
 
         if should_compile(encoder, asked, images, self.viewing.size):
             compute = ComputeConfig(device=self.device.type, compile=True)
-            compile_encoder(encoder, self.world, self.settings.batch, self.viewing.size, say, compute)
+            compile_encoder(encoder, self.world, batch, self.viewing.size, say, compute)
 
     def encode(self, extract: Callable[[Tensor], Rows], pixels: Tensor) -> Rows:
         """Of at most a batch of views. The result is on the device, for which the host does not wait."""
@@ -104,7 +110,7 @@ class Inference:
         while self.interim and (part := self.interim.read(*name, done)):
             add(part["places"], part["features"])
             done, saved = int(part["done"]), (int(part["done"]), count)
-        self.expect(len(indices))
+        self.expect(len(indices), size)
         batches = self.each(
             lambda start: self.viewing.read(source, indices[start : start + size].tolist()), starts[done:], what
         )

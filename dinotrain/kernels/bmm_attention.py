@@ -25,7 +25,7 @@ def bmm_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def _forward(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     attended = q.new_empty(q.shape)
     for crops in _tiles(q):
-        queries, keys, values = (_by_head(part[crops]) for part in (q, k, v))
+        queries, keys, values = _by_head(q[crops]), _centred(k[crops]), _by_head(v[crops])
         by_head = _probabilities(queries, keys) @ values
         attended[crops] = by_head.unflatten(0, (-1, q.shape[2])).transpose(1, 2)
     return attended
@@ -34,7 +34,8 @@ def _forward(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
 def _backward(grad: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     q_grad, k_grad, v_grad = _empty_grads(grad, q, k, v)
     for crops in _tiles(q):
-        grads, queries, keys, values = (_by_head(part[crops]) for part in (grad, q, k, v))
+        queries, keys, values = _by_head(q[crops]), _centred(k[crops]), _by_head(v[crops])
+        grads = _by_head(grad[crops])
         probabilities = _probabilities(queries, keys)
         score_grads = softmax_backward(_scaled_product(grads, values), probabilities)
         torch.bmm(score_grads, keys, out=_by_head(q_grad[crops]))
@@ -51,6 +52,14 @@ def _tiles(q: Tensor) -> list[slice]:
 def _by_head(part: Tensor) -> Tensor:
     """[crops · heads, tokens, head width]; a view, if it lies in memory that way."""
     return part.transpose(1, 2).contiguous().flatten(0, 1)
+
+
+def _centred(k: Tensor) -> Tensor:
+    """By head. The softmax ignores what all keys share, but in trained models that makes scores too large for bf16."""
+    keys = _by_head(k)
+    tokens = keys.shape[1]
+    mean = keys.new_full((len(keys), 1, tokens), 1 / tokens) @ keys  # `mean` would take several times as long
+    return keys - mean
 
 
 def _probabilities(queries: Tensor, keys: Tensor) -> Tensor:

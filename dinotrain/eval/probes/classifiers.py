@@ -167,7 +167,7 @@ def _steps(
             part = slice(first, first + settings.batch)
             yield run.encode(extract, pixels[part]), to_device(labels[places[part]], run.device)
 
-    run.expect(fit.steps * fit.batch)
+    run.expect(fit.steps * fit.batch, min(settings.batch, -(-fit.batch // run.world.size)))
     seen = 0
     for pixels, places, problems in run.each(read, range(first_step, fit.steps), "training", " steps"):
         run.problems.update(problems)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from dinotrain.config.plugins import active
 from dinotrain.config.ranks import check_world_size, shard_size
 from dinotrain.config.schema import KERNELS, ComputeConfig, Config
 from dinotrain.data.loader import Workers, usual_workers
@@ -25,6 +26,7 @@ from dinotrain.devices import (
 )
 from dinotrain.distributed import World
 from dinotrain.errors import UserError, warning
+from dinotrain.extensions import Model
 from dinotrain.kernels.attention import import_xformers
 from dinotrain.kernels.prototypes import Chunking
 from dinotrain.utils.torch_internals import keep_varlen_from_cudnn
@@ -92,6 +94,9 @@ def choose_runtime(config: Config, world: World, gpu: GpuInfo | None, here: bool
     if float8 and not bf16:
         float8 = None
         notices.append("float8 needs bf16 around it, so the linear maps are in float32")
+    elif float8 and gpu is None and settings.precision == "auto":
+        float8 = None
+        notices.append("a CPU only emulates float8, so the linear maps are in bf16; compute.precision=bf16 emulates it")
     elif float8 and gpu and gpu.capability < FLOAT8_CAPABILITY:
         float8 = None
         notices.append(f"float8 needs an H100 or newer, so on {gpu.name} the linear maps are in bf16")
@@ -139,6 +144,8 @@ def _choose_dtype(config: Config, gpu: GpuInfo | None) -> tuple[torch.dtype, lis
         return dtype_for(config.compute.precision, gpu)
     fastest = "bf16" if gpu or cpu_has_bf16() else "float32"
     if not config.record.numerics:
+        if gpu is None and fastest == "bf16" and active(config, Model):  # a layer of its own may need float32 inputs
+            return torch.float32, ["with a Model plug-in a CPU stays in float32; compute.precision=bf16 is faster"]
         return dtype_for(fastest, gpu)
     kept = "float32" if config.record.numerics == "float32" else "bf16"
     dtype, notices = dtype_for(kept, gpu)

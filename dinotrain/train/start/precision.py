@@ -1,14 +1,13 @@
-"""Under `compute.precision=auto`, a resume or a fork keeps the precision that the run has had."""
+"""Under `compute.precision=auto`, a resume keeps the precision that the run has had."""
 
 from dinotrain.config.schema import Config
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
-from dinotrain.train.start.changes import fork_parent
 
 
 def numerics_so_far(config: Config, folder: RunFolder, on_gpu: bool) -> str | None:
-    """What `record.numerics` is to start from; None for a new run."""
+    """What `record.numerics` is to start from; None for a new run, which a fork is too."""
     saved = _newest_checkpoint(config, folder)
     if saved is None:
         return None
@@ -24,4 +23,4 @@ def _newest_checkpoint(config: Config, folder: RunFolder) -> Checkpoint | None:
     for own in (folder, *students, RunFolder(folder.teacher_heads)):
         if saved := newest_listed(own):
             return saved
-    return fork_parent(config)
+    return None
