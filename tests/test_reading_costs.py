@@ -3,6 +3,10 @@
 import gc
 import io
 import itertools
+import os
+import re
+import resource
+import shutil
 import stat
 import threading
 
@@ -14,6 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 import rasterio
 import tifffile
+import zarr
 from nibabel.arrayproxy import ArrayProxy
 
 from dinotrain import UnreadableImage
@@ -25,8 +30,10 @@ from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sources import dataset, open_source
 from dinotrain.data.sources.base import Names
 from dinotrain.data.sources.fields import blocks, volumes
+from dinotrain.data.sources.fields.disk_cache import Block, DiskCache
 from dinotrain.data.sources.fields.tiles import Scenes
 from dinotrain.data.sources.sample import SampleSource
+from dinotrain.utils.storage import cache_folder
 from tests import field_files as files
 from tests.field_files import noise
 
@@ -41,6 +48,17 @@ def values(source, index):
 
 def shuffled(count):
     return np.random.default_rng(0).permutation(count).tolist()
+
+
+def kept_bytes(cache):
+    return sum(path.stat().st_size for path in cache.glob("*/*/*-*-*-*"))
+
+
+def disk_cache(folder, blocks, limit_gib=1):
+    kept = DiskCache("rows", folder, limit_gib)
+    kept.add_file("a", [], "", blocks)
+    kept.tidy()
+    return kept
 
 
 def results_of(monkeypatch, owner, name):
@@ -156,8 +174,110 @@ def test_the_cache_is_private_and_stays_within_its_limit_when_a_file_is_written_
         opened(files.write_parquet(path, noise((count, 9, 7, 3))))
         assert len(list(cache.glob("rows/*/*-[0-9]"))) == 1 + 3
     assert "data.cache_gib=" in opened(path, cache_gib=0).notices[0]
-    assert list(cache.glob("rows/*/*-[0-9]")) == [of_other]
+    assert len(list(cache.glob("rows/*/*-[0-9]"))) == 1 + 3  # a job with a larger limit may be using them
     assert stat.S_IMODE(of_other.parent.stat().st_mode) == 0o700
+
+
+def test_a_former_cache_becomes_private_and_loses_only_what_dinotrain_wrote(tmp_path):
+    folder = cache_folder("rows", str(tmp_path))
+    folder.mkdir(parents=True)
+    folder.chmod(0o755)
+    block = "0123456789abcdef01234567-3"
+    killed = "-".join(["0123456789abcdef"] * 3) + "-0.ab12.partial"
+    useless = {block, f"{block}.lock", f".{block}.partial", killed}
+    for name in (*useless, "my-own-notes"):
+        (folder / name).write_text("old")
+    opened(files.write_parquet(tmp_path / "a.parquet", noise((5, 9, 7, 3))))
+    assert {path.name for path in folder.iterdir()} & {*useless, "my-own-notes"} == {"my-own-notes"}
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+def test_two_writers_of_a_block_publish_no_half_when_the_cache_is_deleted(tmp_path, cache):
+    first, second = (disk_cache(tmp_path, [Block(2, 6)]) for _ in range(2))
+    seen = []
+
+    def interrupted():
+        yield b"one"
+        seen.extend(cache.glob("rows/*/*.partial"))
+        shutil.rmtree(cache / "rows")
+        assert second.item(0, 0, 0, undisturbed) == b"one"
+        yield b"two"
+
+    def undisturbed():
+        seen.extend(cache.glob("rows/*/*.partial"))
+        yield b"one"
+        seen.extend(cache.glob("rows/*/*.partial"))
+        yield b"two"
+
+    assert first.item(0, 0, 1, interrupted) == b"two"
+    assert len(set(seen)) == 2 and not list(cache.glob("rows/*/*.partial"))
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"", lambda data: bytes(24) + data[24:]])
+def test_a_short_or_unfinished_block_is_written_again(tmp_path, cache, damage):
+    kept = disk_cache(tmp_path, [Block(2, 6)], limit_gib=30 / 2**30)
+    kept.item(0, 0, 0, lambda: [b"one", b"two"])
+    (path,) = cache.glob("rows/*/*-0")
+    path.write_bytes(damage(path.read_bytes()))
+    assert kept.item(0, 0, 1, lambda: [b"one", b"two"]) == b"two"
+
+
+def test_all_ways_of_reading_a_folder_share_one_limit(tmp_path, cache):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "link").symlink_to("data")
+    files.write_nifti(tmp_path / "data/a.nii.gz", noise((20, 20, 20), np.int16))
+    for spelling in ("data", "link", "data/../data"):
+        assert not opened(tmp_path / spelling, cache_gib=20_000 / 2**30).notices
+    assert 16_000 < (once := kept_bytes(cache)) < 20_000
+    coronal = {"scans": {"plane": "coronal"}}
+    (notice,) = opened(tmp_path / "data", cache_gib=20_000 / 2**30, **coronal).notices
+    assert kept_bytes(cache) == once and str(cache) in notice
+    assert not opened(tmp_path / "data", cache_gib=float(re.search(r"gib=([\d.]+)", notice)[1]), **coronal).notices
+    assert kept_bytes(cache) == 2 * once
+
+
+def test_parquet_that_stores_equal_images_once_stays_within_the_limit(tmp_path, cache):
+    pq.write_table(pa.table({"image": [bytes(1000)] * 200}), path := tmp_path / "a.parquet", row_group_size=20)
+    source = opened(path, cache_gib=50_000 / 2**30)
+    assert all(source.fetch(index) == bytes(1000) for index in shuffled(200))
+    assert 40_000 < kept_bytes(cache) <= 50_000
+
+
+def test_keeping_a_block_does_not_list_the_folder(tmp_path, monkeypatch):
+    kept = disk_cache(tmp_path, [Block(1, 3)] * 10)
+    listings = results_of(monkeypatch, DiskCache, "_kept_sizes")
+    assert all(kept.item(0, block, 0, lambda: [b"one"]) == b"one" for block in range(10))
+    assert len(listings) == 1
+
+
+@pytest.mark.parametrize(("gib", "stated"), [(10.4, "11"), (123, "130"), (0.0301, "0.031")])
+def test_the_needed_cache_is_rounded_up(tmp_path, gib, stated):
+    (notice,) = disk_cache(tmp_path, [Block(1, int(gib * 2**30))], limit_gib=0).notices()
+    assert f"data.cache_gib={stated}," in notice
+
+
+def test_files_of_one_size_and_mtime_that_swap_names_are_read_anew(tmp_path):
+    paths = [files.write_nifti(tmp_path / f"{seed}.nii", noise((8, 8, 8), np.int16, seed)) for seed in range(2)]
+    for path in paths:
+        os.utime(path, (1e9, 1e9))
+    of_second = opened(tmp_path, scans={"plane": "sagittal"}).fetch(8)
+    paths[0].rename(tmp_path / "spare")
+    paths[1].rename(paths[0])
+    (tmp_path / "spare").rename(paths[1])
+    assert opened(tmp_path, scans={"plane": "sagittal"}).fetch(0) == of_second
+
+
+def test_a_disk_that_fills_up_only_slows_reading(tmp_path, cache):
+    images = noise((12, 9, 7, 3))
+    path = files.write_parquet(tmp_path / "a.parquet", images)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        source = opened(path)
+        read = [values(source, index) for index in range(12)]
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert np.array_equal(read, images) and not kept_bytes(cache)
 
 
 def test_a_cache_that_cannot_be_written_only_slows_reading(tmp_path, cache):
@@ -196,6 +316,16 @@ def test_a_compressed_volume_is_read_once_for_each_slab(tmp_path, monkeypatch, n
     assert sum(part.size for part in reads) <= (0 if cache_gib else 2 * wanted.size)
 
 
+def test_volumes_beyond_the_cache_keep_their_streams_open(tmp_path, monkeypatch, no_memory):
+    for number in range(12):
+        files.write_nifti(tmp_path / f"{number}.nii.gz", noise((4, 4, 4, 3), np.int16))
+    source = opened(tmp_path, cache_gib=0)
+    streams = results_of(monkeypatch, volumes._Volume, "voxels")
+    for index in shuffled(len(source)):
+        source.fetch(index)
+    assert len(streams) == 12
+
+
 def test_the_slices_before_a_cut_in_a_volume_are_read(tmp_path):
     path = files.write_nifti(tmp_path / "a.nii", noise((30, 30, 30), np.int16))
     whole = opened(path, scans={"plane": "axial"}).fetch(0)
@@ -214,6 +344,43 @@ def test_chunks_of_many_images_are_not_decoded_for_each(tmp_path, monkeypatch, n
     assert all((values(source, index) == images[index]).all() for index in range(50))
     assert 0 < len(reads) <= 2 * 3
     assert all((values(source, index) == images[index]).all() for index in shuffled(50))
+
+
+@pytest.mark.parametrize(
+    ("axes", "shape", "chunks", "dtype"),
+    [
+        ("NHWC", (50, 80, 60, 3), (20, 40, 30, 1), "u1"),
+        ("NHW", (50, 90, 80), (20, 45, 80), ">u2"),
+        ("NCNHW", (5, 2, 10, 80, 60), (2, 1, 4, 80, 60), "f4"),
+    ],
+)
+def test_shuffled_chunks_of_many_images_are_decoded_once(tmp_path, monkeypatch, no_memory, axes, shape, chunks, dtype):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=noise(shape, dtype), chunks=chunks, compression="lzf")
+    without = opened(path, cache_gib=0, arrays={"axes": axes})
+    assert "slow to read at random without data.cache_gib=" in without.notices[0]
+    wanted = [without.fetch(index) for index in range(50)]
+    reads = results_of(monkeypatch, h5py.Dataset, "__getitem__")
+    source = opened(path, arrays={"axes": axes})
+    assert all(source.fetch(index) == wanted[index] for index in shuffled(50))
+    assert sum(part.size for part in reads) == np.prod(shape) and not source.notices
+
+
+def test_zarr_is_kept_until_one_of_its_chunks_changes(tmp_path, monkeypatch, no_memory):
+    images = noise((40, 80, 60, 3))
+    array = zarr.create_array(path := tmp_path / "a.zarr", data=images, chunks=(20, 40, 60, 3))
+    reads = results_of(monkeypatch, zarr.Array, "__getitem__")
+    source = opened(path)
+    assert all((values(source, index) == images[index]).all() for index in shuffled(40))
+    assert len(reads) == 2
+    array[25] = images[0]
+    assert (values(opened(path), 25) == images[0]).all()
+
+
+def test_a_tiled_scene_needs_no_cache(tmp_path):
+    tifffile.imwrite(path := tmp_path / "a.tif", noise((128, 256), np.uint16), tile=(128, 128))
+    source = opened(path, cache_gib=0, tiles={"size": 32})
+    assert len(source) == 32 and not source.notices
 
 
 def test_a_striped_scene_is_decoded_once_and_again_when_its_mask_changes(tmp_path, monkeypatch):

@@ -101,6 +101,14 @@ def zarr_array(path: Path, shuffled: bool) -> Images:
         yield np.asarray(images[index])
 
 
+def whole_zarr(path: Path, shuffled: bool) -> Images:
+    import zarr
+
+    images = np.asarray(zarr.open_array(path, mode="r")[:])
+    for index in order(len(images), shuffled):
+        yield images[index]
+
+
 def scene(path: Path, shuffled: bool) -> Images:
     import rasterio
 

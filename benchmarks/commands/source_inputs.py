@@ -1,4 +1,4 @@
-"""The inputs of the sources' cases, each written by its format's own library with that library's defaults."""
+"""The inputs of the sources' cases, each written by its format's own library, with its defaults unless stated."""
 
 import csv
 import io
@@ -28,10 +28,10 @@ def pictures(count: int, side: int = SIDE) -> np.ndarray:
     return distinct[np.arange(count) % _DISTINCT]
 
 
-def jpegs(count: int) -> Iterator[bytes]:
+def jpegs(count: int, side: int = SIDE) -> Iterator[bytes]:
     """A comment makes each file differ, or Parquet would store it once."""
     files = []
-    for pixels in pictures(_DISTINCT):
+    for pixels in pictures(_DISTINCT, side):
         file = io.BytesIO()
         Image.fromarray(pixels).save(file, "JPEG", quality=90, comment=b"number..")
         files.append(file.getvalue())
@@ -83,6 +83,15 @@ def make_arrow(folder: Path, count: int) -> None:
         file.write_table(table, 100)
 
 
+def make_large_parquet(folder: Path, count: int) -> None:
+    """Photographs of about 100 KB, in row groups of 100 as the datasets library writes images."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    table = pa.table({"image": [{"bytes": data, "path": None} for data in jpegs(count, 576)]})
+    pq.write_table(table, folder / "images.parquet", row_group_size=100)
+
+
 def make_hdf5(folder: Path, count: int) -> None:
     import h5py
 
@@ -99,6 +108,14 @@ def make_compressed_hdf5(folder: Path, count: int) -> None:
 
 
 def make_zarr(folder: Path, count: int) -> None:
+    """zarr chooses chunks that span many images."""
+    import zarr
+
+    zarr.create_array(folder / "images.zarr", data=pictures(count))
+
+
+def make_zarr_by_image(folder: Path, count: int) -> None:
+    """With one image in each chunk."""
     import zarr
 
     zarr.create_array(folder / "images.zarr", data=pictures(count), chunks=(1, SIDE, SIDE, 3))

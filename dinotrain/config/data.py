@@ -55,7 +55,7 @@ class SourceConfig:
     max_pixels: int = setting(MAX_PIXELS, "A larger image counts as unreadable, and is not decoded.", least=1)
     cache_gib: float = setting(
         10.0,
-        "Disk space for keeping what was read from one source: remote shards, Parquet, NIfTI or striped scenes.",
+        "Disk space for keeping what was read from one source: remote shards, or decoded blocks of images.",
         least=0,
         shapes_result=False,
         most=10**9,

@@ -1,6 +1,8 @@
 """Arrays of images in HDF5 and Zarr. Vectors of the same length beside them are columns."""
 
+import itertools
 import math
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ from dinotrain.data.formats import check_pixels
 from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column
 from dinotrain.data.sources.fields.blocks import MEMORY_BYTES, in_memory_if_reused
 from dinotrain.data.sources.fields.containers import Containers, library
+from dinotrain.data.sources.fields.disk_cache import Block, DiskCache
 from dinotrain.errors import UserError
 
 _AXES = {
@@ -27,6 +30,7 @@ _AXES = {
 }
 _MOST_PLAIN_CHANNELS, _MOST_BANDS = 4, 16
 _CHUNK_CACHE_BYTES = 1 << 20  # for each open HDF5 array
+_LEAST_KEPT_IMAGES, _LEAST_KEPT_BYTES = 4, 256 << 10  # a smaller block is not worth a file on the disk
 
 
 class _Layout(NamedTuple):
@@ -38,11 +42,35 @@ class _Layout(NamedTuple):
     counts: list[int]  # along each axis N
     block: list[int]  # how many images are decoded together along each of those
     order: list[int]  # of an image's axes, to put its channels last
+    dtype: np.dtype
 
     def selection(self, places: Sequence[int | slice]) -> tuple[int | slice, ...]:
         """From a place along each axis N."""
         remaining = iter(places)
         return tuple(next(remaining) if axis == "N" else slice(None) for axis in self.axes.rstrip("HWC"))
+
+    def image(self, array: Any, places: Sequence[int]) -> np.ndarray:
+        return array[self.selection(places)].transpose(self.order)
+
+    def block_number(self, places: Sequence[int]) -> int:
+        number = 0
+        for place, side, count in zip(places, self.block, self.counts, strict=True):
+            number = number * math.ceil(count / side) + place // side
+        return number
+
+    def block_sides(self, firsts: Sequence[int]) -> list[int]:
+        """Of the block that starts at these places. The last along an axis may be shorter."""
+        return [min(side, count - first) for side, count, first in zip(self.block, self.counts, firsts, strict=True)]
+
+    def blocks_to_keep(self) -> list[Block]:
+        """In row-major order."""
+        image_bytes = math.prod(self.image_shape) * self.dtype.itemsize
+        images = math.prod(self.block)
+        if images < _LEAST_KEPT_IMAGES or images * image_bytes < _LEAST_KEPT_BYTES or self.dtype.hasobject:
+            return []
+        starts = (range(0, count, side) for count, side in zip(self.counts, self.block, strict=True))
+        counts = (math.prod(self.block_sides(firsts)) for firsts in itertools.product(*starts))
+        return [Block(count, count * image_bytes) for count in counts]
 
 
 class _File:
@@ -59,12 +87,17 @@ class _File:
 
 
 class ArraySource(Containers):
+    """Where a chunk spans many images, one costs as much as all of them, so they are kept on the disk once read."""
+
     SECTION = "arrays"
 
     def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
         self._layouts: list[_Layout] = []
         self._columns: list[str] = []
+        self._cache = DiskCache("chunks", root, settings.cache_gib)
         super().__init__(root, names, settings)
+        self._cache.tidy()
+        self.notices += self._cache.notices()
 
     def open(self, path: Path) -> _File:
         if path.is_dir():
@@ -84,8 +117,12 @@ class ArraySource(Containers):
             raise UserError(f"{where} has {len(images)} arrays of images; {remedy}")
         array = arrays[name := name or images[0]]
         axes = _axes_of(array, self.settings.arrays.axes, named if name in levels else None, where)
-        self._layouts.append(_layout_of(array, name, axes))
-        count = math.prod(self._layouts[-1].counts)
+        layout = _layout_of(array, name, axes)
+        self._layouts.append(layout)
+        blocks = layout.blocks_to_keep()
+        paths = _files_of(array, self.path(number), name) if blocks else []
+        self._cache.add_file(f"{self.names[number]}/{name}", paths, f"{axes} {layout.block}", blocks)
+        count = math.prod(layout.counts)
         own = [key for key, one in arrays.items() if one.shape[:1] == (count,) and _is_vector(one.shape)]
         self._columns = [key for key in own if not number or key in self._columns]
         return count
@@ -97,15 +134,30 @@ class ArraySource(Containers):
         for count in reversed(layout.counts):
             item, place = divmod(item, count)
             places.insert(0, place)
-        array = self.handle(number).array(layout.name)
-        if math.prod(layout.block) > 1:
-            firsts = [place - place % size for place, size in zip(places, layout.block, strict=True)]
-            spans = [slice(first, first + size) for first, size in zip(firsts, layout.block, strict=True)]
-            block = in_memory_if_reused((self, number, *firsts), lambda: array[layout.selection(spans)])
-            if block is not None:
-                array = block
-                places = [place - first for place, first in zip(places, firsts, strict=True)]
-        return array[layout.selection(places)].transpose(layout.order)
+        if math.prod(layout.block) > 1 and (image := self._from_block(number, places)) is not None:
+            return image
+        return layout.image(self.handle(number).array(layout.name), places)
+
+    def _from_block(self, number: int, places: Sequence[int]) -> np.ndarray | None:
+        """None if the image's block is kept neither on the disk nor in memory."""
+        layout = self._layouts[number]
+        within = [place % side for place, side in zip(places, layout.block, strict=True)]
+        firsts = [place - offset for place, offset in zip(places, within, strict=True)]
+        sides = layout.block_sides(firsts)
+
+        def decode() -> np.ndarray:
+            spans = [slice(first, first + side) for first, side in zip(firsts, sides, strict=True)]
+            return self.handle(number).array(layout.name)[layout.selection(spans)]
+
+        def images() -> Iterator[bytes]:
+            block = np.asarray(decode(), layout.dtype)
+            return (layout.image(block, one).tobytes() for one in np.ndindex(*sides))
+
+        place = int(np.ravel_multi_index(within, sides))
+        if data := self._cache.item(number, layout.block_number(places), place, images):
+            return np.frombuffer(data, layout.dtype).reshape(layout.image_shape[: len(layout.order)])
+        block = in_memory_if_reused((self, number, *firsts), decode)
+        return None if block is None else layout.image(block, within)
 
     def label_column(self) -> Column:
         named = [name for name in self._columns if name.rpartition("/")[2].lower() in (*LABEL_COLUMNS, "y")]
@@ -141,7 +193,15 @@ def _layout_of(array: Any, name: str, axes: str) -> _Layout:
         block.insert(0, max(min(array.chunks[place], room), 1) if reads_whole_chunks else 1)
         room //= block[0]
     order = [axes.replace("N", "").index(axis) for axis in "HWC" if axis in axes]
-    return _Layout(name, axes, image_shape, [array.shape[place] for place in counted], block, order)
+    return _Layout(name, axes, image_shape, [array.shape[place] for place in counted], block, order, array.dtype)
+
+
+def _files_of(array: Any, path: Path, name: str) -> list[Path]:
+    """Zarr has a file for each chunk. An HDF5 array may be a link into another file."""
+    if not path.is_dir():
+        return [Path(array.file.filename)]
+    walk = os.walk(path / name, followlinks=True)
+    return sorted(Path(folder, file) for folder, _, files in walk for file in files)
 
 
 def _ome_pyramid(group: Any) -> tuple[list[str], list[str] | None]:

@@ -13,8 +13,9 @@ from dinotrain.config.data import SourceConfig
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reach import read_file
 from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column, part_of
-from dinotrain.data.sources.fields.blocks import DiskCache, in_memory, in_memory_if_reused, lock
+from dinotrain.data.sources.fields.blocks import in_memory, in_memory_if_reused, lock
 from dinotrain.data.sources.fields.containers import Containers, library
+from dinotrain.data.sources.fields.disk_cache import Block, DiskCache
 from dinotrain.data.sources.fields.parquet_pages import Pages
 from dinotrain.errors import UserError
 
@@ -34,8 +35,8 @@ class ArrowSource(Containers):
         self._groups: list[np.ndarray] = []  # for each file, where its groups of rows start
         self._cache = DiskCache("rows", root, settings.cache_gib)
         super().__init__(root, names, settings)
-        self._cache.remove_stale()
-        self.notices += self._cache.notices(root)
+        self._cache.tidy()
+        self.notices += self._cache.notices()
         if (
             len(splits := {found[0] for name in names if (found := re.search(r"\b(train|test|validation)\b", name))})
             > 1
@@ -61,22 +62,20 @@ class ArrowSource(Containers):
         if self._is_parquet(number):
             groups = [file.row_group(group) for group in range(file.num_row_groups)]
             rows = [group.num_rows for group in groups]
-            sizes = [group.total_byte_size for group in groups]
+            blocks = [Block(group.num_rows, group.total_byte_size) for group in groups]
         else:
             rows = [file.get_batch(group).num_rows for group in range(file.num_record_batches)]
-            sizes = []
+            blocks = []
         self._groups.append(np.cumsum([0, *rows]))
-        self._cache.add_file(self.path(number), self._image, sizes)
+        self._cache.add_file(self.names[number], [self.path(number)], self._image, blocks)
         return sum(rows)
 
     def read(self, number: int, item: int) -> bytes:
-        starts = self._groups[number]
-        group, row = part_of(starts, item)
+        group, row = part_of(self._groups[number], item)
         if not self._is_parquet(number):
             cells = in_memory((self, number, group), lambda: self.handle(number).get_batch(group).column(self._image))
             return self._bytes(number, cells[row].as_py())
-        rows = int(starts[group + 1] - starts[group])
-        data = self._cache.item(number, group, row, rows, lambda: self._files_of(number, group))
+        data = self._cache.item(number, group, row, lambda: self._files_of(number, group))
         if data is None:
             cell = self._cell(number, group, row, self._image, f"{self._image}.bytes")
             data = _own_bytes(cell)

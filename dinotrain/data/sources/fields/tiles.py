@@ -17,8 +17,8 @@ from PIL import Image
 from dinotrain.config.data import SourceConfig, TilesConfig
 from dinotrain.data.decode.plain_tiff import as_file
 from dinotrain.data.sources.base import part_of
-from dinotrain.data.sources.fields.blocks import DiskCache
 from dinotrain.data.sources.fields.containers import Containers, library
+from dinotrain.data.sources.fields.disk_cache import Block, DiskCache, version_of
 from dinotrain.errors import UserError
 from dinotrain.utils.files import replacing
 from dinotrain.utils.storage import cache_folder
@@ -27,7 +27,8 @@ USUAL_SIZE = 256
 _FORMAT = 1  # of the cached choices of tiles
 _CELLS, _WINDOW, _CACHE_BYTES = 8, 2048, 32 << 20  # a tile is judged by 8 × 8 cells
 _MOST_CACHE_BYTES = 256 << 20
-_WIDE_BLOCK_TILES = 4
+_WIDE_STRIP_TILES = 4
+_TIFF_HEADER_BYTES = 512
 _GLASS, _BLACK = 215, 30
 
 
@@ -74,10 +75,8 @@ class Tiles(Containers):
         return "x{}_y{}".format(*self.corner(number, item))
 
     def _remembered(self, number: int, span: int, rows: int, columns: int) -> np.ndarray:
-        found = self.path(number).stat()
-        path = (
-            cache_folder("tiles", str(self.path(number))) / f"{_FORMAT}-{found.st_size}-{found.st_mtime_ns}-{span}.npy"
-        )
+        version = version_of([self.path(number)])
+        path = cache_folder("tiles", str(self.path(number))) / f"{_FORMAT}-{version}-{span}.npy"
         with suppress(OSError, ValueError):
             return np.load(path)
         np.save(content := io.BytesIO(), shares := self.foreground(number, span, rows, columns).astype(np.float32))
@@ -150,8 +149,8 @@ class Scenes(Tiles):
         self._row_starts: list[np.ndarray] = []  # for each file, the first item of each row of tiles
         self._cache = DiskCache("scenes", root, settings.cache_gib)
         super().__init__(root, names, settings)
-        self._cache.remove_stale()
-        self.notices += self._cache.notices(root)
+        self._cache.tidy()
+        self.notices += self._cache.notices()
 
     def survey(self, number: int) -> int:
         count = super().survey(number)
@@ -159,10 +158,11 @@ class Scenes(Tiles):
         span, columns, kept = self._grids[number]
         starts = kept.searchsorted(np.arange(scene.height // span + 1) * columns)
         self._row_starts.append(starts)
-        has_wide_blocks = scene.block_shapes[0][1] >= _WIDE_BLOCK_TILES * span
-        sizes = (np.diff(starts) * span**2 * reading.pixel_bytes).tolist() if has_wide_blocks else []
+        has_wide_strips = scene.block_shapes[0][1] == scene.width >= _WIDE_STRIP_TILES * span
+        tile_bytes = _TIFF_HEADER_BYTES + span**2 * reading.pixel_bytes
+        blocks = [Block(tiles, tiles * tile_bytes) for tiles in np.diff(starts).tolist()] if has_wide_strips else []
         how = f"{span} {self.settings.tiles.min_foreground}"
-        self._cache.add_file(self.path(number), how, sizes, [Path(name) for name in scene.files[1:]])
+        self._cache.add_file(self.names[number], map(Path, scene.files), how, blocks)
         return count
 
     def open(self, path: Path) -> Any:
@@ -188,7 +188,7 @@ class Scenes(Tiles):
         def files() -> Iterator[bytes]:
             return (as_file(self._tile(number, one)) for one in items)
 
-        return self._cache.item(number, row, place, len(items), files) or self._tile(number, item)
+        return self._cache.item(number, row, place, files) or self._tile(number, item)
 
     def _tile(self, number: int, item: int) -> np.ndarray:
         left, top, span = self.corner(number, item)

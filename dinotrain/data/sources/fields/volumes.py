@@ -1,8 +1,6 @@
 """The slices of NIfTI volumes, as grey values from 0 to 1."""
 
-import functools
 import math
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,14 +9,14 @@ import numpy as np
 
 from dinotrain.config.data import SourceConfig
 from dinotrain.data.formats import check_pixels
-from dinotrain.data.sources.fields.blocks import MEMORY_BYTES, DiskCache, in_memory
+from dinotrain.data.sources.fields.blocks import MEMORY_BYTES, in_memory
 from dinotrain.data.sources.fields.containers import Containers, library
+from dinotrain.data.sources.fields.disk_cache import Block, DiskCache
 from dinotrain.data.sources.fields.scans import check_window, windowed
 from dinotrain.errors import UserError
 
 _PLANES = {"sagittal": 0, "coronal": 1, "axial": 2}
 _READ_BYTES = 4 << 20
-_OPEN_STREAMS = 4  # each has a buffer of some MiB, and an index into its compressed file
 
 
 class _Volume:
@@ -53,9 +51,8 @@ class _Volume:
         selection[self.axis] = place
         return self.voxels(keep_open=False)[tuple(selection)].T
 
-    def slab(self, time: int, first: int) -> np.ndarray:
+    def slab(self, voxels: Any, time: int, first: int) -> np.ndarray:
         """[slices, *slice_shape], from the slice `first` on."""
-        voxels = _stream(self, os.getpid())
         stop = min(first + self.slab_slices, self.slices)
         if self.axis == 2:
             return voxels[:, :, first:stop, time].T
@@ -67,9 +64,10 @@ class _Volume:
         return slab
 
     def every_slice(self) -> Iterator[bytes]:
+        voxels = self.voxels(keep_open=True)
         for time in range(self.shape[3]):
             for first in range(0, self.slices, self.slab_slices):
-                for values in self.slab(time, first):
+                for values in self.slab(voxels, time, first):
                     yield values.tobytes()
 
 
@@ -88,18 +86,19 @@ class Volumes(Containers):
         self._volumes: list[_Volume] = []
         self._damaged: set[int] = set()
         super().__init__(root, names, settings)
-        _stream.cache_clear()  # a forked worker must not share them
-        self._cache.remove_stale()
-        self.notices += self._cache.notices(root)
+        self._cache.tidy()
+        self.notices += self._cache.notices()
 
-    def open(self, path: Path) -> _Volume:
-        return _Volume(path, self._plane)
+    def open(self, path: Path) -> Any:
+        """For a volume beyond the cache. An open stream has an index, so a slab is not decompressed from the start."""
+        return _Volume(path, self._plane).voxels(keep_open=True)
 
     def survey(self, number: int) -> int:
-        volume = self.open(self.path(number))
+        volume = _Volume(self.path(number), self._plane)
         self._volumes.append(volume)
         count = volume.slices * volume.shape[3]
-        self._cache.add_file(volume.path, str(self._plane), [] if volume.is_direct else [count * volume.slice_bytes])
+        blocks = [] if volume.is_direct else [Block(count, count * volume.slice_bytes)]
+        self._cache.add_file(self.names[number], [volume.path], str(self._plane), blocks)
         return count
 
     def read(self, number: int, item: int) -> np.ndarray:
@@ -126,19 +125,12 @@ class Volumes(Containers):
                 raise
             except Exception:  # the slices before the damage can still be read, and the others name it
                 self._damaged.add(number)
-                _stream.cache_clear()
         return volume.one_slice(time, place)
 
     def _kept_slice(self, number: int, time: int, place: int) -> np.ndarray:
         volume = self._volumes[number]
-        count = volume.slices * volume.shape[3]
-        if data := self._cache.item(number, 0, time * volume.slices + place, count, volume.every_slice):
+        if data := self._cache.item(number, 0, time * volume.slices + place, volume.every_slice):
             return np.frombuffer(data, volume.dtype).reshape(volume.slice_shape)
         first = place - place % volume.slab_slices
-        return in_memory((self, number, time, first), lambda: volume.slab(time, first))[place - first]
-
-
-@functools.lru_cache(_OPEN_STREAMS)
-def _stream(volume: _Volume, process: int) -> Any:
-    """It stays open, or each slab would decompress the file from its start."""
-    return volume.voxels(keep_open=True)
+        slab = in_memory((self, number, time, first), lambda: volume.slab(self.handle(number), time, first))
+        return slab[place - first]

@@ -1,0 +1,198 @@
+"""Keeps decoded blocks of images on the disk. All jobs that read one folder of data share one folder here."""
+
+import decimal
+import fcntl
+import hashlib
+import os
+import re
+import struct
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from dinotrain.data.sources.fields.blocks import lock
+from dinotrain.utils.storage import cache_folder
+
+_OFFSET, _TWO_OFFSETS = np.dtype("<i8"), struct.Struct("<2q")
+_TOTAL = "total"  # the file with the bytes of all blocks, so that a writer need not list the folder
+_NAME = re.compile(r"(?P<start>(?P<file>\w{16})-(?P<version>\w{16})-\w{16})-\d+(?P<suffix>\.lock|\.\w+\.partial)?")
+_FORMER_NAME = re.compile(r"\.?[0-9a-f]{24}-\d+(\.lock|\.partial)?")
+_ROUNDING_UP = decimal.Context(prec=2, rounding=decimal.ROUND_CEILING)
+
+
+class Block(NamedTuple):
+    items: int
+    nbytes: int  # of its items, as far as that is known before decoding them
+
+    @property
+    def file_bytes(self) -> int:
+        return _OFFSET.itemsize * (self.items + 1) + self.nbytes
+
+
+class DiskCache:
+    """A file for each of a source's first blocks, which starts with the offsets of its items.
+
+    Every pass reads every image, so evicting one block for another would gain nothing.
+    """
+
+    def __init__(self, kind: str, root: Path, limit_gib: float) -> None:
+        self._root = root
+        self._folder = cache_folder(kind, str(root))
+        self._limit_bytes = limit_gib * 2**30
+        self._needed_bytes = 0
+        self._other_bytes = 0  # kept for other files of the root, or for other ways of reading them
+        self._versions: dict[str, str] = {}
+        self._files: list[tuple[str, list[Block]]] = []  # for each, the start of its blocks' names, and those to keep
+        self._failed: set[tuple[int, int]] = set()
+
+    def add_file(self, name: str, paths: Iterable[Path], reading: str, blocks: Iterable[Block]) -> None:
+        """Call it for each file in turn, by its name within the root, and then call `tidy`.
+
+        `paths` hold its pixels, and `reading` tells apart the ways in which it can be read.
+        """
+        file = _short_hash(name)
+        self._versions[file] = version_of(paths)
+        kept = []
+        for block in blocks:
+            self._needed_bytes += block.file_bytes
+            if self._needed_bytes <= self._limit_bytes:
+                kept.append(block)
+        self._files.append((f"{file}-{self._versions[file]}-{_short_hash(reading)}", kept))
+
+    def tidy(self) -> None:
+        """Deletes only what no job can use, and counts the rest."""
+        own = {start for start, _ in self._files}
+        with suppress(OSError):  # there is no folder yet, or it is read-only
+            self._folder.chmod(self._folder.stat().st_mode & 0o700)
+            with _locked(self._folder / _TOTAL) as total:
+                for path in self._folder.iterdir():
+                    with suppress(OSError):
+                        self._remove_if_useless(path)
+                sizes = list(self._kept_sizes())
+                self._other_bytes = sum(size for start, size in sizes if start not in own)
+                _write_total(total, sum(size for _, size in sizes))
+
+    def notices(self) -> list[str]:
+        needed_bytes = self._needed_bytes + self._other_bytes
+        if not self._needed_bytes or needed_bytes <= self._limit_bytes:
+            return []
+        needed_gib = _ROUNDING_UP.create_decimal_from_float(needed_bytes / 2**30)
+        notice = f"{self._root} is slow to read at random without data.cache_gib={needed_gib:f}, or `pack`"
+        if self._other_bytes:
+            notice += f"; that includes what other files or settings have left in {self._folder}, which you may delete"
+        return [notice]
+
+    def item(self, number: int, block: int, place: int, items: Callable[[], Iterable[bytes]]) -> bytes | None:
+        """One of a block's items, which `items` decodes. None if the block is not kept."""
+        start, kept = self._files[number]
+        if block >= len(kept):
+            return None
+        path = f"{self._folder}/{start}-{block}"
+        data = _read_item(path, place)
+        if data is None and (number, block) not in self._failed:
+            with suppress(OSError):  # a full disk only makes the run slower
+                self._folder.mkdir(0o700, parents=True, exist_ok=True)  # the images may be private
+                with _locked(Path(f"{path}.lock")):
+                    if _read_item(path, place) is None:
+                        self._keep(Path(path), kept[block], items)
+            data = _read_item(path, place)
+            if data is None:
+                self._failed.add((number, block))
+        return data
+
+    def _keep(self, path: Path, block: Block, items: Callable[[], Iterable[bytes]]) -> None:
+        with _locked(self._folder / _TOTAL) as total:
+            if path.exists():  # it is damaged
+                path.unlink()
+                total.truncate(0)
+            room = self._limit_bytes - self._read_total(total)
+        if block.file_bytes > room:
+            return
+        # Deleting the cache deletes the locks too, so two processes may be writing the same block.
+        staging = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+        try:
+            if not _write_block(staging, block.items, items(), room):
+                return
+            with _locked(self._folder / _TOTAL) as total:
+                total_bytes = self._read_total(total) + staging.stat().st_size
+                if total_bytes <= self._limit_bytes:
+                    _write_total(total, total_bytes)
+                    staging.replace(path)
+        finally:
+            staging.unlink(missing_ok=True)
+
+    def _read_total(self, total: BinaryIO) -> int:
+        if stored := os.pread(total.fileno(), 8, 0):
+            return int.from_bytes(stored)
+        total_bytes = sum(size for _, size in self._kept_sizes())
+        _write_total(total, total_bytes)
+        return total_bytes
+
+    def _kept_sizes(self) -> Iterator[tuple[str, int]]:
+        """For each block in the folder, the start of its name and its bytes."""
+        for path in self._folder.iterdir():
+            if (name := _NAME.fullmatch(path.name)) and not name["suffix"]:
+                yield name["start"], path.stat().st_size
+
+    def _remove_if_useless(self, path: Path) -> None:
+        name = _NAME.fullmatch(path.name)
+        if not name:
+            if _FORMER_NAME.fullmatch(path.name):
+                path.unlink()
+        elif name["version"] != self._versions.get(name["file"], name["version"]):
+            path.unlink()
+        elif path.suffix == ".partial":
+            with _locked(path.with_suffix("").with_suffix(".lock"), wait=False):  # only if its writer was killed
+                path.unlink()
+
+
+def version_of(paths: Iterable[Path]) -> str:
+    """Renaming or copying a file can keep its mtime, but not its ctime.
+
+    Inodes are left out, because on some shared file systems each machine numbers them in its own way.
+    """
+    stats = (path.stat() for path in paths)
+    return _short_hash(repr([(found.st_size, found.st_mtime_ns, found.st_ctime_ns) for found in stats]))
+
+
+@contextmanager
+def _locked(path: Path, wait: bool = True) -> Iterator[BinaryIO]:
+    with lock(os.getpid()), open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0) as file:
+        fcntl.lockf(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield file
+
+
+def _write_total(total: BinaryIO, total_bytes: int) -> None:
+    os.pwrite(total.fileno(), total_bytes.to_bytes(8), 0)
+
+
+def _write_block(path: Path, count: int, items: Iterable[bytes], room: float) -> bool:
+    """Whether it fitted. Parquet stores equal images once, so a block can be far larger than its file says."""
+    with path.open("xb") as file:
+        offsets = [file.seek(_OFFSET.itemsize * (count + 1))]
+        for data in items:
+            if offsets[-1] + len(data) > room:
+                return False
+            offsets.append(offsets[-1] + file.write(data))
+        file.seek(0)
+        file.write(np.array(offsets, _OFFSET).data)
+        file.flush()
+        os.fsync(file.fileno())
+    return len(offsets) == count + 1
+
+
+def _read_item(path: str, place: int) -> bytes | None:
+    """None if the block is missing, cut short or unfinished. Its offsets are written last, and are 0 until then."""
+    with suppress(OSError, struct.error), open(path, "rb", buffering=0) as file:
+        start, end = _TWO_OFFSETS.unpack(os.pread(file.fileno(), _TWO_OFFSETS.size, _OFFSET.itemsize * place))
+        if 0 < start <= end <= os.fstat(file.fileno()).st_size:
+            return os.pread(file.fileno(), end - start, start)
+    return None
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
