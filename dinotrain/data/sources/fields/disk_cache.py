@@ -91,14 +91,14 @@ class DiskCache:
         start, kept = self._files[number]
         if block >= len(kept):
             return None
-        path = f"{self._folder}/{start}-{block}"
+        path = self._folder / f"{start}-{block}"
         data = _read_item(path, place)
         if data is None and (number, block) not in self._failed:
             with suppress(OSError):  # a full disk only makes the run slower
                 self._folder.mkdir(0o700, parents=True, exist_ok=True)  # the images may be private
-                with _locked(Path(f"{path}.lock")):
+                with _locked(path.with_suffix(".lock")):
                     if _read_item(path, place) is None:
-                        self._keep(Path(path), kept[block], items)
+                        self._keep(path, kept[block], items)
             data = _read_item(path, place)
             if data is None:
                 self._failed.add((number, block))
@@ -161,7 +161,7 @@ def version_of(paths: Iterable[Path]) -> str:
 
 @contextmanager
 def _locked(path: Path, wait: bool = True) -> Iterator[BinaryIO]:
-    with lock(os.getpid()), open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0) as file:
+    with lock(os.getpid()), os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0) as file:
         fcntl.lockf(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
         yield file
 
@@ -185,9 +185,9 @@ def _write_block(path: Path, count: int, items: Iterable[bytes], room: float) ->
     return len(offsets) == count + 1
 
 
-def _read_item(path: str, place: int) -> bytes | None:
+def _read_item(path: Path, place: int) -> bytes | None:
     """None if the block is missing, cut short or unfinished. Its offsets are written last, and are 0 until then."""
-    with suppress(OSError, struct.error), open(path, "rb", buffering=0) as file:
+    with suppress(OSError, struct.error), path.open("rb", buffering=0) as file:
         start, end = _TWO_OFFSETS.unpack(os.pread(file.fileno(), _TWO_OFFSETS.size, _OFFSET.itemsize * place))
         if 0 < start <= end <= os.fstat(file.fileno()).st_size:
             return os.pread(file.fileno(), end - start, start)

@@ -77,7 +77,7 @@ class Tiles(Containers):
     def _remembered(self, number: int, span: int, rows: int, columns: int) -> np.ndarray:
         version = version_of([self.path(number)])
         path = cache_folder("tiles", str(self.path(number))) / f"{_FORMAT}-{version}-{span}.npy"
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError, EOFError):
             return np.load(path)
         np.save(content := io.BytesIO(), shares := self.foreground(number, span, rows, columns).astype(np.float32))
         with suppress(OSError):  # it only saves time
