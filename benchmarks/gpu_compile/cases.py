@@ -87,6 +87,7 @@ BUDGETS = {
     "two_blocks/dinov2/8": Budget(631, 18.8, peak_memory_mib=2910),
     "two_blocks/gram/256": Budget(938, 62.1, peak_memory_mib=6990),
     "two_blocks/highres/256": Budget(985, 84.9, peak_memory_mib=6390),
+    "two_blocks/highres_768/256": Budget(1052, 188.3, peak_memory_mib=10350),
     "two_blocks/distillation/8": Budget(731, 29.6, peak_memory_mib=4730),
     "two_blocks/varlen/1": Budget(648, 22.35, peak_memory_mib=4720),
     "two_blocks/xformers/1": Budget(650, 22.6, peak_memory_mib=4720),
