@@ -42,7 +42,7 @@ def test_typed_settings_lie_on_top_are_recorded_and_then_stay(train):
     assert saved_steps(resume(run)) == [6]
     assert sorted(changes(run)) == [
         (2, "checkpoint.keep was 3 and is now 1"),
-        (2, "compute.precision was auto and is now bf16"),
+        (2, "compute.precision was float32 and is now bf16"),
         (2, "the precision in use was float32 and is now bfloat16"),
     ]
 
