@@ -1,14 +1,16 @@
-"""The choice of device and precision, which training and inference share."""
+"""The choice of device and precision, which training and inference share, and on which all machines must agree."""
 
 import os
 import re
 import string
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from dinotrain.distributed import World, checked_together
+from dinotrain.distributed import World, host_name, on_all_ranks, process_group
 from dinotrain.errors import UserError
 
 TRITON_CAPABILITY, BF16_CAPABILITY, FLOAT8_CAPABILITY = (7, 0), (8, 0), (9, 0)
@@ -75,6 +77,34 @@ def gpu_for(device: str, world: World, key: str) -> GpuInfo | None:
             raise OSError(f"this node shows {count} GPUs for its {world.local_size} ranks")  # a requeue may cure it
         raise UserError(f"this node has {count} GPUs for {world.local_size} processes; start fewer, or set {key}=cpu")
     return GpuInfo(torch.cuda.get_device_name(world.local_rank), torch.cuda.get_device_capability(world.local_rank))
+
+
+@contextmanager
+def checked_together(world: World, timeout_s: float) -> Iterator[dict[str, str]]:
+    """For checks before the process group exists. Every rank enters it, and a UserError within stops all machines.
+
+    It yields a table for what must be the same on all of them: what this machine has, by the remedy for a difference.
+    """
+    must_match: dict[str, str] = {}
+    if world.local_size == world.size:  # its launcher ends the other ranks
+        yield must_match
+        return
+    refusal = None
+    try:
+        yield must_match
+    except UserError as error:
+        refusal = str(error)
+    with process_group(world, torch.device("cpu"), timeout_s):
+        reports = on_all_ranks(lambda: (f"{host_name()} (rank {world.rank})", must_match, refusal))
+    machines, tables, refusals = zip(*reports, strict=True)
+    for remedy, first in tables[0].items():
+        for machine, table in zip(machines, tables, strict=True):
+            if table.get(remedy, first) != first:
+                difference = f"{machines[0]} has {first}, and {machine} has {table[remedy]}"
+                raise UserError(f"the machines differ: {difference}; {remedy}")
+    for machine, cause in zip(machines, refusals, strict=True):
+        if cause:
+            raise UserError(cause if len(set(refusals)) == 1 else f"on the machine {machine}: {cause}")
 
 
 def agreed_gpu(device: str, world: World, key: str, timeout_s: float) -> GpuInfo | None:

@@ -85,34 +85,6 @@ def process_group(world: World, device: torch.device, timeout_s: float = 900) ->
 
 
 @contextmanager
-def checked_together(world: World, timeout_s: float) -> Iterator[dict[str, str]]:
-    """For checks before the process group exists. Every rank enters it, and a UserError within stops all machines.
-
-    It yields a table for what must be the same on all of them: what this machine has, by the remedy for a difference.
-    """
-    must_match: dict[str, str] = {}
-    if world.local_size == world.size:  # its launcher ends the other ranks
-        yield must_match
-        return
-    refusal = None
-    try:
-        yield must_match
-    except UserError as error:
-        refusal = str(error)
-    with process_group(world, torch.device("cpu"), timeout_s):
-        reports = on_all_ranks(lambda: (f"{host_name()} (rank {world.rank})", must_match, refusal))
-    machines, tables, refusals = zip(*reports, strict=True)
-    for remedy, first in tables[0].items():
-        for machine, table in zip(machines, tables, strict=True):
-            if table.get(remedy, first) != first:
-                difference = f"{machines[0]} has {first}, and {machine} has {table[remedy]}"
-                raise UserError(f"the machines differ: {difference}; {remedy}")
-    for machine, cause in zip(machines, refusals, strict=True):
-        if cause:
-            raise UserError(cause if len(set(refusals)) == 1 else f"on the machine {machine}: {cause}")
-
-
-@contextmanager
 def _own_group(world: World, backend: str, timeout: timedelta) -> Iterator[Callable[[], None]]:
     with heartbeat(f"waiting for all {world.size} ranks to join", partial(_show_once_per_machine, world)):
         store = _meet(world, timeout)

@@ -20,10 +20,9 @@ from dinotrain.config.students import student_config
 from dinotrain.data.augment.colour_draws import colour_notices
 from dinotrain.data.loader import check_shared_memory
 from dinotrain.data.sources.base import Source
-from dinotrain.devices import GpuInfo, agreed_gpu
+from dinotrain.devices import GpuInfo, agreed_gpu, checked_together
 from dinotrain.distributed import (
     World,
-    checked_together,
     host_name,
     on_all_ranks,
     on_main_rank,
