@@ -9,6 +9,7 @@ from dinotrain.config.compose import load_config
 from dinotrain.config.network import BackboneSpec
 from dinotrain.distributed import World
 from dinotrain.kernels import cpu_cache, onednn
+from dinotrain.kernels.bmm_attention import bmm_attention
 from dinotrain.models.vit import ViT
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
@@ -116,6 +117,22 @@ def test_onednn_equals_a_linear_layer(as_if_large, dtype, inputs, outputs, has_b
     assert type(found.grad_fn).__name__ == "_LinearBackward"
     torch.testing.assert_close(found, wanted)
     torch.testing.assert_close(torch.autograd.grad(found, tensors, grad), torch.autograd.grad(wanted, tensors, grad))
+
+
+@needs_onednn
+def test_onednns_gelu_is_the_exact_one(as_if_large):
+    x, weight, bias = torch.randn(33, 24), torch.randn(40, 24) / 3, torch.randn(40)
+    with torch.no_grad():
+        torch.testing.assert_close(onednn.linear_gelu(x, weight, bias), F.gelu(F.linear(x, weight, bias)))
+
+
+@pytest.mark.parametrize("tokens", [16, 32, 41], ids=["kept", "whole vectors", "computed again"])
+def test_bmm_attention_has_the_gradients_of_sdpa(as_if_large, tokens):
+    qkv, grad = torch.randn(3, 5, tokens, 2, 4, requires_grad=True), torch.randn(5, tokens, 2, 4)
+    found = bmm_attention(*qkv)
+    wanted = F.scaled_dot_product_attention(*qkv.transpose(2, 3)).transpose(1, 2)
+    torch.testing.assert_close(found, wanted)
+    torch.testing.assert_close(torch.autograd.grad(found, qkv, grad), torch.autograd.grad(wanted, qkv, grad))
 
 
 @needs_onednn

@@ -17,9 +17,20 @@ _LEAST_PRODUCTS = 1 << 24  # of multiplications; below that, setting oneDNN up c
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` of [rows, width]."""
-    if len(x) * weight.numel() < _LEAST_PRODUCTS:
+    if _is_small(x, weight):
         return F.linear(x, weight, bias)
     return _Linear.apply(x, weight, bias)
+
+
+def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Unless a backward pass needs GELU's input, the product applies it while its result is in the registers."""
+    if torch.is_grad_enabled() or _is_small(x, weight):
+        return F.gelu(linear(x, weight, bias))
+    return onednn_linear(x, weight, bias, gelu=True)
+
+
+def _is_small(x: Tensor, weight: Tensor) -> bool:
+    return len(x) * weight.numel() < _LEAST_PRODUCTS
 
 
 class _Linear(torch.autograd.Function):

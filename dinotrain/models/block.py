@@ -98,7 +98,12 @@ class MLP(_Sublayer):
         self.down = nn.Linear(hidden, dim)
 
     def forward(self, x: Tensor, gamma: Tensor | None = None) -> Tensor:
-        hidden = linear_gelu(self.up, x) if self.fused else F.gelu(self.linear(self.up, x))
+        if self.fused:
+            hidden = linear_gelu(self.up, x)
+        elif self.product is onednn.linear and is_plain(self.up, nn.Linear):
+            hidden = onednn.linear_gelu(x, self.up.weight, self.up.bias)
+        else:
+            hidden = F.gelu(self.up(x))
         return self.linear(self.down, hidden, gamma)
 
 

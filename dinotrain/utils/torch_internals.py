@@ -36,9 +36,10 @@ def scaled_mm(*arguments: Any, **options: Any) -> Tensor:
     return torch._scaled_mm(*arguments, **options)
 
 
-def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Tensor:
     """What the compiler calls for a linear layer on a CPU. It has no gradient."""
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    activation, approximation = ("gelu", "none") if gelu else ("none", "")
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, activation, [], approximation)
 
 
 def softmax_backward(grad: Tensor, probabilities: Tensor) -> Tensor:
