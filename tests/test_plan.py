@@ -90,14 +90,14 @@ def test_any_gpu_can_be_planned_for_under_its_own_name():
 
 def test_a_benchmark_of_the_site_comes_before_the_model(tmp_path):
     report = json.loads((RESULTS / "cpu-throughput.json").read_text())
-    row, words = report["rows"]["default"], "recipe=dinov3_vits16 model.registers=0 cluster.ranks_per_node=1"
+    row, words = report["rows"]["default"], "recipe=dinov3_vits16 batch.micro=16 cluster.ranks_per_node=1"
     words += f" cluster.benchmark={tmp_path / 'bench.json'}"
     for card, device in ((None, "cpu"), ("NVIDIA H100 80GB HBM3", "cuda")):
         row["device"] = device
         (tmp_path / "bench.json").write_text(json.dumps(report | {"card": card}))
-        same, double = (timed(f"{words} compute.device={device} batch.size={size}") for size in (32, 64))
+        same, large, double = (timed(f"{words} compute.device={device} batch.size={size}") for size in (16, 32, 64))
         assert same.compute == pytest.approx(row["step_s"] - row["phase_s"]["data"])
-        assert double.compute == pytest.approx(2 * same.compute, rel=0.05)
+        assert double.compute == pytest.approx(2 * large.compute, rel=0.05)
     assert "was measured on NVIDIA H100" in plan(f"{words} cluster=a100")
     (tmp_path / "bench.json").write_text("{}")
     assert "is not the JSON of `make bench`" in plan(words)
