@@ -427,3 +427,27 @@ def test_a_serial_source_is_read_ahead_in_order_and_one_bad_image_spoils_no_othe
 def test_many_names_come_out_as_they_went_in():
     names = ["", *(f"é/{number:040d}\udcff.jpg" for number in range(50_000)), ""]
     assert list(Names(names)) == names
+
+
+def test_a_scenes_foreground_follows_the_mask_beside_it_and_is_private(tmp_path, cache):
+    bands = noise((3, 32, 128)) + 1
+    path = files.write_scene(tmp_path / "a.tif", bands)
+    tiles = bands.reshape(3, 32, 4, 32).transpose(2, 1, 3, 0)
+    with rasterio.open(path) as scene:
+        profile = scene.profile | {"count": 1}
+    for hidden in (0, 3):
+        with rasterio.open(tmp_path / "a.tif.msk", "w", **profile) as mask:
+            mask.write(np.tile(np.arange(128) // 32 != hidden, (1, 32, 1)).astype(np.uint8) * 255)
+            mask.update_tags(**{f"INTERNAL_MASK_FLAGS_{band}": 2 for band in (1, 2, 3)})
+        source = opened(path, tiles={"size": 32})
+        assert np.array_equal([values(source, index) for index in range(len(source))], np.delete(tiles, hidden, 0))
+    assert {stat.S_IMODE(folder.stat().st_mode) for folder in cache.glob("tiles/*")} == {0o700}
+
+
+def test_a_reading_that_needs_no_blocks_leaves_those_of_another(tmp_path, cache):
+    with h5py.File(path := tmp_path / "a.h5", "w") as file:
+        file.create_dataset("x", data=noise((2, 8, 256, 256)), chunks=(1, 8, 256, 256), compression="lzf")
+    opened(path, arrays={"axes": "NNHW"}).fetch(0)
+    before = kept_bytes(cache)
+    opened(path, arrays={"axes": "NCHW"})
+    assert kept_bytes(cache) == before > 0

@@ -7,7 +7,7 @@ import os
 import re
 import struct
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -49,19 +49,21 @@ class DiskCache:
         self._files: list[tuple[str, list[Block]]] = []  # for each, the start of its blocks' names, and those to keep
         self._failed: set[tuple[int, int]] = set()
 
-    def add_file(self, name: str, paths: Iterable[Path], reading: str, blocks: Iterable[Block]) -> None:
+    def add_file(self, name: str, paths: Sequence[Path], reading: str, blocks: Iterable[Block]) -> None:
         """Call it for each file in turn, by its name within the root, and then call `tidy`.
 
         `paths` hold its pixels, and `reading` tells apart the ways in which it can be read.
         """
         file = _short_hash(name)
-        self._versions[file] = version_of(paths)
+        version = version_of(paths)
+        if paths:  # without them, nothing tells whether another job's blocks are stale
+            self._versions[file] = version
         kept = []
         for block in blocks:
             self._needed_bytes += block.file_bytes
             if self._needed_bytes <= self._limit_bytes:
                 kept.append(block)
-        self._files.append((f"{file}-{self._versions[file]}-{_short_hash(reading)}", kept))
+        self._files.append((f"{file}-{version}-{_short_hash(reading)}", kept))
 
     def tidy(self) -> None:
         """Deletes only what no job can use, and counts the rest."""

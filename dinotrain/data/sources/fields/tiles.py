@@ -1,6 +1,7 @@
 """Whole slides and satellite scenes as grids of tiles. Only a window is ever read."""
 
 import functools
+import hashlib
 import io
 import math
 import os
@@ -74,14 +75,18 @@ class Tiles(Containers):
     def place(self, number: int, item: int) -> str:
         return "x{}_y{}".format(*self.corner(number, item))
 
+    def files(self, number: int) -> list[Path]:
+        """Those on which its pixels and its foreground depend."""
+        return [self.path(number)]
+
     def _remembered(self, number: int, span: int, rows: int, columns: int) -> np.ndarray:
-        version = version_of([self.path(number)])
+        version = version_of(self.files(number))
         path = cache_folder("tiles", str(self.path(number))) / f"{_FORMAT}-{version}-{span}.npy"
         with suppress(OSError, ValueError, EOFError):
             return np.load(path)
         np.save(content := io.BytesIO(), shares := self.foreground(number, span, rows, columns).astype(np.float32))
         with suppress(OSError):  # it only saves time
-            path.parent.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with replacing(path) as file:
                 file.write(content.getvalue())
         return shares
@@ -161,9 +166,12 @@ class Scenes(Tiles):
         has_wide_strips = scene.block_shapes[0][1] == scene.width >= _WIDE_STRIP_TILES * span
         tile_bytes = _TIFF_HEADER_BYTES + span**2 * reading.pixel_bytes
         blocks = [Block(tiles, tiles * tile_bytes) for tiles in np.diff(starts).tolist()] if has_wide_strips else []
-        how = f"{span} {self.settings.tiles.min_foreground}"
-        self._cache.add_file(self.names[number], map(Path, scene.files), how, blocks)
+        how = f"{span} {hashlib.sha256(kept.tobytes()).hexdigest()}"
+        self._cache.add_file(self.names[number], self.files(number), how, blocks)
         return count
+
+    def files(self, number: int) -> list[Path]:
+        return [Path(name) for name in self.handle(number).files]  # a mask may lie beside the scene
 
     def open(self, path: Path) -> Any:
         with warnings.catch_warnings(action="ignore"):  # that it has no coordinates
