@@ -24,7 +24,8 @@ def compare(model: str, images: Path, precision: str, rounds: int) -> dict[str, 
     seconds: dict[str, list[float]] = {"dinotrain": [], "transformers": []}
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as folder:
-            ours, theirs = Path(folder) / "features", Path(folder) / "features.npy"
+            ours = Path(folder) / "features"
+            theirs = Path(folder) / "features.npy"
             settings = [f"model={model}", f"data.path={images}", f"precision={precision}", f"out={ours}", "device=cpu"]
             commands = {
                 "dinotrain": ["-m", "dinotrain", "embed", *settings],

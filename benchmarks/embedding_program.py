@@ -15,7 +15,8 @@ if __name__ == "__main__":
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     processor = AutoImageProcessor.from_pretrained(name)
     model = AutoModel.from_pretrained(name, dtype=dtype).eval()
-    paths, features = sorted(Path(folder).iterdir()), []
+    paths = sorted(Path(folder).iterdir())
+    features = []
     with torch.inference_mode():
         for first in range(0, len(paths), BATCH):
             images = [Image.open(path).convert("RGB") for path in paths[first : first + BATCH]]

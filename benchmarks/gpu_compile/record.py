@@ -97,7 +97,7 @@ def _record_embedding(case: Case) -> dict[str, Any]:
             backbone = build_backbone(config.model).eval()
         encoder = Encoder(backbone, device, torch.bfloat16, GpuInfo(gpu.name, (gpu.major, gpu.minor)))
         compile_encoder(encoder, world, settings.batch, viewing.size, lambda line: None, compute)
-        run = Inference(settings, cast(Any, None), encoder, b"", viewing, world, device, Workers())
+        run = Inference(settings, cast(Any, None), encoder, viewing, world, device, Workers())
         sizes = [settings.batch] * (passes.BATCHES_AHEAD + 2) + [settings.batch // 3]
         batches = [
             torch.empty(size, config.model.channels, viewing.size, viewing.size, dtype=torch.uint8) for size in sizes

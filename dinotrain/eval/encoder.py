@@ -25,6 +25,8 @@ class Encoder:
         self.device, self.dtype, self.gpu, self.trains = device, dtype, gpu, trains
         self.compiled_batch: int | None = None  # the number of images that compiled blocks take
         self.backbone = backbone.requires_grad_(trains)
+        # They identify the stored weights, which casting and folding are about to change.
+        self.weight_samples = [weight.detach().flatten()[:256].clone() for weight in backbone.parameters()]
         if not trains:
             _freeze(backbone, dtype, gpu)
         backbone.to(device)

@@ -39,7 +39,6 @@ class Inference:
     settings: InferenceSettings
     stored: StoredBackbone
     encoder: Encoder
-    weights_sample: bytes  # of the stored float32 weights
     viewing: Viewing
     world: World
     device: torch.device
@@ -138,14 +137,11 @@ class Inference:
         if stored.spec.channels != self.stored.spec.channels:
             raise UserError(f"{model} takes {stored.spec.channels} channels, and {self.settings.model} another number")
         viewing = _viewing(self.settings, stored, size)
-        backbone = read_backbone(stored)
-        weights_sample = _sample(backbone)
         return replace(
             self,
             settings=replace(self.settings, model=model, network=network),
             stored=stored,
-            encoder=Encoder(backbone, self.device, self.encoder.dtype, self.encoder.gpu),
-            weights_sample=weights_sample,
+            encoder=Encoder(read_backbone(stored), self.device, self.encoder.dtype, self.encoder.gpu),
             viewing=viewing,
         )
 
@@ -159,7 +155,8 @@ class Inference:
         digest = hashlib.sha256(repr(view).encode())
         if self.settings.heads and "heads" in self.stored.assumed:
             digest.update(b"%d heads" % self.settings.heads)
-        digest.update(self.weights_sample)
+        for sample in self.encoder.weight_samples:
+            digest.update(sample.numpy().tobytes())
         return digest.hexdigest()
 
 
@@ -185,21 +182,15 @@ def inference(
         viewing = _viewing(settings, stored, settings.image_size or (usual_size(stored) if usual_size else None))
         size = settings.batch * stored.spec.channels * viewing.size**2
         check_shared_memory(size, workers.count, world.local_size, "workers")
-        backbone = read_backbone(stored)
-        weights_sample = _sample(backbone)
-        encoder = Encoder(backbone, device, dtype, gpu, trains)
+        encoder = Encoder(read_backbone(stored), device, dtype, gpu, trains)
         try:
-            yield Inference(settings, stored, encoder, weights_sample, viewing, world, device, workers)
+            yield Inference(settings, stored, encoder, viewing, world, device, workers)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
             raise UserError(
                 f"out of memory; try a smaller batch than {settings.batch}, step_batch or image_size"
             ) from error
-
-
-def _sample(backbone: Backbone) -> bytes:
-    return b"".join(weight.detach().flatten()[:256].numpy().tobytes() for weight in backbone.parameters())
 
 
 def _viewing(settings: InferenceSettings, stored: StoredBackbone, size: int | None) -> Viewing:

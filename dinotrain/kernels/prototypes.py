@@ -3,7 +3,9 @@
 Shapes: V student views and A teacher views of R rows; d is a bottleneck's width, K the number of prototypes.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -112,11 +114,10 @@ def _entropies_and_slope(
     return entropies, log_student.exp_().sub_(wanted).to(logits.dtype)
 
 
-def _in_tiles(logits: Tensor, teacher_logits: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+def _in_tiles(chunking: Chunking, logits: Tensor, teacher_logits: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     """`_entropies_and_slope`, a few rows at a time. The slope takes the place of the logits."""
-    views, rows, prototypes = logits.shape
-    entropies = logits.new_empty(views, rows, dtype=torch.float32)
-    for tile in cpu_cache.tiles(rows, 4 * views * prototypes):
+    entropies = logits.new_empty(logits.shape[:2], dtype=torch.float32)
+    for tile in chunking.tiles(*logits.shape):
         entropies[:, tile], logits[:, tile] = _entropies_and_slope(logits[:, tile], teacher_logits[:, tile], *others)
     return entropies, logits
 
@@ -135,7 +136,9 @@ class _FusedCrossEntropy(torch.autograd.Function):
         weights: Tensor,
         chunking: Chunking,
     ) -> tuple[Tensor, Tensor]:
-        entropies_and_slope = _in_tiles if chunking.tiled else compiled_if(chunking.compiled, _entropies_and_slope)
+        entropies_and_slope: Callable[..., tuple[Tensor, Tensor]] = compiled_if(chunking.compiled, _entropies_and_slope)
+        if chunking.tiled:
+            entropies_and_slope = partial(_in_tiles, chunking)
         entropies = torch.empty_like(weights, memory_format=torch.contiguous_format)
         bottleneck_grad = torch.empty_like(bottleneck)
         prototypes_grad = None
