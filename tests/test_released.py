@@ -1,7 +1,6 @@
 """What a release stored opens whole. `stored/write_release.py` wrote the archives, with that release."""
 
 import json
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -12,16 +11,13 @@ import dinotrain
 from dinotrain.cli import main
 from dinotrain.data.sources import open_source
 from tests.helpers import ROOT, assert_same, contents, losses, status_rows, weights
+from tests.released import unpack
 
 
 @pytest.fixture(params=sorted(ROOT.glob("tests/stored/*.tar.xz")), ids=lambda path: path.name.partition(".")[0])
 def wanted(request, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with tarfile.open(request.param) as tar:
-        for entry in (entry for entry in tar if entry.isfile()):
-            Path(entry.name).parent.mkdir(parents=True, exist_ok=True)
-            Path(entry.name).write_bytes(tar.extractfile(entry).read().replace(b"@HERE@", bytes(tmp_path)))
-    return json.loads(Path("wanted.json").read_text())
+    return unpack(request.param, tmp_path) | {"release": request.param.name.partition(".")[0]}
 
 
 @pytest.fixture
@@ -31,6 +27,11 @@ def shown(capsys):
         return capsys.readouterr().out
 
     return run
+
+
+def forget_what_the_first_release_passed_over(wanted):
+    if wanted["release"] == "b1bc6dd":
+        Path("images/a/newer.jp2").unlink()
 
 
 def loss_values(run):
@@ -46,12 +47,13 @@ def test_a_run_that_was_stopped_midway_resumes_to_the_same_losses(wanted, shown,
 def test_its_command_resumes_a_run_and_gives_the_same_losses_anew(wanted, shown):
     words = " ".join(wanted["words"])
     shown(f"train {words} data.path=images run.dir=runs/images")
-    Path("images/a/newer.jp2").unlink()
+    forget_what_the_first_release_passed_over(wanted)
     shown(f"train {words} data.path=images run.dir=anew compute.precision=float32")
     for run in ("runs/images", "anew"):
         assert loss_values(run) == pytest.approx(wanted["losses"]["images"], abs=1e-4)
 
 
+@pytest.mark.parametrize("wanted", [ROOT / "tests/stored/b1bc6dd.tar.xz"], indirect=True, ids=["b1bc6dd"])
 def test_an_index_that_took_masks_for_images_is_rebuilt_and_its_run_goes_on(wanted, shown):
     source = open_source("shards", "data.path")
     assert len(source) == 8 and any("older index" in notice for notice in source.notices)
@@ -72,15 +74,16 @@ def test_a_backbone_an_export_and_a_pickled_module_give_the_same_features(wanted
 def test_a_pack_features_scores_and_a_curation_count_as_done(wanted, shown):
     files = [*Path().glob("packed/*.tar"), *Path().glob("features/*.npy"), *Path().glob("curated/embeddings/*.npy")]
     written, selected = [file.stat().st_mtime_ns for file in files], Path("curated/selected.txt").read_text()
+    images = 16 if wanted["release"] == "b1bc6dd" else 17
     assert "packed already" in shown("pack data.path=images out=packed images_per_shard=6 workers=1")
-    assert len(contents(open_source("packed", "data.path"))) == 16
+    assert len(contents(open_source("packed", "data.path"))) == images
     assert [key for key, _, _ in contents(open_source("curated", "data.path"))] == selected.split()
     shown("embed model=backbone data.path=images out=features images_per_shard=6")
     shown("curate model=backbone data.path=images size=8 duplicates.threshold=1 curated=packed out=curated")
     assert written == [file.stat().st_mtime_ns for file in files]
-    assert sum(len(np.load(file)) for file in Path().glob("features/cls-*.npy")) == 16
+    assert sum(len(np.load(file)) for file in Path().glob("features/cls-*.npy")) == images
     assert len(Path("curated/selected.txt").read_text().split()) == 8
-    Path("images/a/newer.jp2").unlink()
+    forget_what_the_first_release_passed_over(wanted)
     before = json.loads(Path("scores/results.json").read_text())
     shown("eval model=runs/images/backbone train=images holdout=0.3 k=[3] out=scores")
     assert json.loads(Path("scores/results.json").read_text())["top1"] == before["top1"]

@@ -93,7 +93,7 @@ with tempfile.TemporaryDirectory() as here:
     for path in Path().rglob("*"):
         if path.name == ".claim":
             path.write_text("")
-        elif path.suffix in (".json", ".yaml", ".log", ".html"):
+        elif path.suffix in (".json", ".jsonl", ".yaml", ".log", ".html"):
             path.write_text(path.read_text().replace(here, "@HERE@"))
     with tarfile.open(archive, "w:xz") as tar:
         tar.add(".", filter=without_owner)
