@@ -31,7 +31,7 @@ from dinotrain.data.sources import dataset, open_source
 from dinotrain.data.sources.base import Names
 from dinotrain.data.sources.fields import blocks, volumes
 from dinotrain.data.sources.fields.disk_cache import Block, DiskCache
-from dinotrain.data.sources.fields.tiles import Scenes
+from dinotrain.data.sources.fields.scenes import Scenes
 from dinotrain.data.sources.sample import SampleSource
 from dinotrain.utils.storage import cache_folder
 from tests import field_files as files

@@ -75,6 +75,7 @@ class Source(ABC):
     fingerprint: str  # changes when an index comes to mean another file; for shards, also other bytes
     shard_starts: np.ndarray | None = None  # [shards + 1], where neighbouring images are cheaper to read together
     notices: Sequence[str] = ()
+    corrections: Sequence[str] = ()  # each says how an earlier release misread these very files
     group_column: str | None = None  # whose values a holdout never splits
     has_files = False  # whether an image may change under its name, unseen by the fingerprint
     is_serial = False  # whether it reads one image at a time, so that more threads would only wait

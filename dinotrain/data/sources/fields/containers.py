@@ -34,10 +34,12 @@ class Containers(Source):
 
     SECTION: ClassVar[str]  # of the settings that say how they are read
     notices: list[str]
+    corrections: list[str]
     is_serial = True
 
     def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
         self.root, self.names, self.settings, self.notices = root, Names(names), settings, list[str]()
+        self.corrections = []
         counts = []
         for number in range(len(names)):
             try:

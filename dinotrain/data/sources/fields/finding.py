@@ -14,7 +14,8 @@ from dinotrain.data.sources.fields.arrays import ArraySource
 from dinotrain.data.sources.fields.arrow import ArrowSource
 from dinotrain.data.sources.fields.containers import Containers
 from dinotrain.data.sources.fields.scans import Dicoms
-from dinotrain.data.sources.fields.tiles import Scenes, Slides
+from dinotrain.data.sources.fields.scenes import Scenes
+from dinotrain.data.sources.fields.slides import Slides
 from dinotrain.data.sources.fields.volumes import Volumes
 from dinotrain.errors import UserError
 
