@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.kernel_times import kernel_times
 from benchmarks.machine import Stopwatch, product_rates
 from benchmarks.pretend import fill_quickly, pretend_group, pretend_world, stand_in_seconds
 from benchmarks.request import Request
@@ -32,6 +33,7 @@ from dinotrain.train.state import TrainState
 from dinotrain.train.step import train_step
 
 Loader = Iterator[Sequence[RawBatch | MicroBatch]]
+_PROFILED_STEPS = 2  # at most: one for the kernels, and one for the stand-in collectives
 
 
 def measure(request: Request) -> dict[str, Any]:
@@ -54,14 +56,17 @@ def measure(request: Request) -> dict[str, Any]:
         runtime = runtime if request.pretend_ranks else _with_fast_paths(config, runtime)
         state = TrainState(config, runtime)
         (fill_quickly if request.pretend_ranks else TrainState.initialise)(state)
-        loader = _loader(request, config, runtime, source, warmup + steps + 1)
+        loader = _loader(request, config, runtime, source, warmup + steps + _PROFILED_STEPS)
         watch, untimed, rates = Stopwatch(runtime.device), Stopwatch(runtime.device), []
         for step in range(warmup + steps):
             now = values_at(config, step, len(source))
             skipped = timed_step(state, loader, now, watch if step >= warmup else untimed)
             if not on_gpu:  # a shared CPU's speed drifts, so sample it between the steps
                 rates += product_rates(runtime.device, runtime.dtype, 3)
-        phases, result = watch.seconds(), {"peak_memory_mib": peak_memory_mib(runtime.device)}
+        phases = watch.seconds()
+        result: dict[str, Any] = {"peak_memory_mib": peak_memory_mib(runtime.device)}
+        if on_gpu:
+            result |= kernel_times(lambda: timed_step(state, loader, now, untimed))
         if request.pretend_ranks:
             result["stand_in_s"] = stand_in_seconds(lambda: timed_step(state, loader, now, untimed), on_gpu)
             result["update_skipped"] = bool(skipped)
