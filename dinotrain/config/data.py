@@ -11,7 +11,7 @@ PLUGINS_HELP = "Python files that register plug-ins. Name them at every start."
 EXT_HELP = "The settings of plug-ins, as ext.NAME.FIELD=VALUE."
 
 
-READING = ("tiles", "arrays", "scans")  # the sections that decide what a file's images are
+READING = ("tiles", "arrays", "scans", "folder")  # the sections that decide what a file's images are
 
 
 @dataclass
@@ -43,6 +43,22 @@ class ScansConfig:
 
 
 @dataclass
+class FolderConfig:
+    kind: str | None = setting(
+        None,
+        "Which files to read from a folder that holds several kinds; null: the only kind.",
+        choices=("images", "shards", "parquet", "arrays", "slides", "scenes", "dicom", "nifti"),
+        shapes_result=False,
+    )
+    masks: str | None = setting(
+        None,
+        "Files named like masks, labels or thumbnails: `keep` them as images or `drop` them; null: drop the clear ones.",
+        choices=("keep", "drop"),
+        shapes_result=False,
+    )
+
+
+@dataclass
 class SourceConfig:
     path: str | None = setting(
         None,
@@ -64,11 +80,12 @@ class SourceConfig:
     tiles: TilesConfig = setting(TilesConfig(), "Slides and scenes.")
     arrays: ArraysConfig = setting(ArraysConfig(), "HDF5, Zarr, Parquet and Arrow.")
     scans: ScansConfig = setting(ScansConfig(), "DICOM and NIfTI.")
+    folder: FolderConfig = setting(FolderConfig(), "Which files of a folder are images.", in_repr=False)
     table: str | None = setting(
         None, "A CSV or Parquet table with a row for each image, slide or scan.", is_path=True, shapes_result=False
     )
     table_key: str | None = setting(
-        None, "Its column that names them, or `row` for their order; null: the one that fits.", shapes_result=False
+        None, "Its column that names them, or `row` for their order; null: the one that clearly does.", shapes_result=False
     )
     label: str | None = setting(None, "The column of the classes; null: the source's own.", shapes_result=False)
     group: str | None = setting(
