@@ -18,7 +18,8 @@ SUFFIXES = FIRST_SUFFIXES + tuple(
 )
 USUAL_SUFFIXES = ".jpg .png .webp .tif .avif .jp2 .npy and the like"  # for messages
 MAX_FILE_BYTES = 2 << 30
-_OUR_MANIFESTS = ("run.json", "embeddings.json", "curation.json")
+OUR_MANIFESTS = {"run.json": "a run", "embeddings.json": "features", "curation.json": "the work of a curation"}
+PICTURE_MARK = "drawn by dinotrain visualize"
 _STRAY_NAMES = ("__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN")
 
 
@@ -33,6 +34,13 @@ def is_image(name: str, suffixes: tuple[str, ...] = SUFFIXES) -> bool:
 def is_stray(name: str) -> bool:
     """Of a file or folder that a system keeps for itself."""
     return name.startswith(".") or name in _STRAY_NAMES
+
+
+def is_our_picture(path: Path) -> bool:
+    if not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        return PICTURE_MARK.encode() in file.read(256)
 
 
 def check_empty(out: Path, but: str = "") -> None:
@@ -61,7 +69,7 @@ def files_below(
     if (real := folder.resolve()) in ancestors:  # a link back to a folder above
         return
     listed, gaps = _entries(folder), [] if gaps is None else gaps
-    if prefix and any(name in _OUR_MANIFESTS for name, _ in listed):  # our own pictures and arrays are no data
+    if prefix and any(name in OUR_MANIFESTS for name, _ in listed):  # our own pictures and arrays are no data
         return
     if prefix and not listed:
         gaps.append(prefix)

@@ -7,6 +7,7 @@ import numpy as np
 
 from dinotrain.config.inference import EvalSettings
 from dinotrain.data.sources.base import UNLABELLED, Column, Source
+from dinotrain.data.sources.cells import check_classes, number_in, required_numbers, value_of
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference
 from dinotrain.eval.labelled import LabelledImages
@@ -46,24 +47,40 @@ def pool_column(source: Source, name: str, indices: np.ndarray) -> Column:
 def targets_of(source: Source, settings: EvalSettings, names: list[str] | None) -> tuple[np.ndarray, list[str]]:
     """[images, targets], with NaN where an image has none, and their names. `names` are those that train has."""
     columns = {name: source.column(name) for name in settings.targets}
-    numbers = {name: column.numbers() for name, column in columns.items()}
-    (first, *others) = columns.values()
-    is_list = numbers[settings.targets[0]] is None or (names is not None and names != settings.targets)
-    if settings.task == "multilabel" and not others and is_list:
-        lists = [{one.strip() for one in re.split("[|;]", value)} - {""} for value in first.values]
-        names = names or sorted(set().union(*lists))
+    (first_name, first), *others = columns.items()
+    if settings.task == "multilabel" and not others and _holds_lists(first, names, settings):
+        lists = [{value_of(one) for one in re.split("[|;]", value)} - {""} for value in first.values]
+        findings = sorted(set().union(*lists))
+        _check_findings(findings, first_name)
+        names = names or findings
         rows = [[float(name in own) for name in names] for own in lists]
         return _of_described(source, np.array([*rows, [0] * len(names)])[first.codes]), names
+    numbers = {name: required_numbers(column, name) for name, column in columns.items()}
     for name, values in numbers.items():
-        if values is None:
-            odd = next(one for one in columns[name].values if Column([one], np.zeros(1, int)).numbers() is None)
-            raise UserError(f"the column {name!r} must hold numbers, and holds {odd!r}")
         if settings.task == "multilabel" and (odd_values := set(np.unique(values[~np.isnan(values)])) - {0, 1}):
             raise UserError(f"the column {name!r} must hold 0 or 1, and holds {min(odd_values):g}")
-    targets = np.stack([values for values in numbers.values() if values is not None], axis=1)
+    targets = np.stack(list(numbers.values()), axis=1)
     if settings.task == "multilabel":  # such tables leave a finding blank where it was not mentioned
         targets = _of_described(source, np.nan_to_num(targets))
     return targets, settings.targets
+
+
+def _holds_lists(column: Column, names: list[str] | None, settings: EvalSettings) -> bool:
+    """Of findings, like `effusion|nodule`. A column of 0 and 1 stays one finding, whatever odd cell it has."""
+    if names is not None:
+        return names != settings.targets
+    if any(re.search(r"\w\s*[|;]\s*\w", value) for value in column.values):
+        return True
+    return not any(number_in(value) is not None for value in column.values)
+
+
+def _check_findings(findings: list[str], column: str) -> None:
+    check_classes(findings, f"the column {column!r}")
+    known = set(findings)
+    for name in findings:
+        parts = [part.strip() for part in name.split(",")]
+        if name.startswith("[") or (len(parts) > 1 and known.intersection(parts)):
+            raise UserError(f"the column {column!r} holds {name!r}; write several findings as a|b")
 
 
 def _of_described(source: Source, targets: np.ndarray) -> np.ndarray:

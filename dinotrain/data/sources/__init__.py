@@ -1,10 +1,12 @@
 """Where images come from. The kind of source follows from the path."""
 
 import errno
+import glob
 import os
 import stat
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -24,13 +26,17 @@ from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.dataset import open_dataset
 from dinotrain.data.sources.described import described
 from dinotrain.data.sources.fields.containers import Containers
-from dinotrain.data.sources.fields.finding import open_among, open_one, open_pattern
+from dinotrain.data.sources.fields.finding import READERS, Chosen, UnclearFolder, choose_files, is_zarr, matches
+from dinotrain.data.sources.fields.kinds import IMAGES, SHARDS, sort_by_kind
 from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.lists import LIST_SUFFIXES, read_list
 from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES, Mixture, read_mixture
+from dinotrain.data.sources.outputs import refuse_our_folder
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN, SampleSource
 from dinotrain.data.sources.shards import GROUPS, ShardSource
+from dinotrain.data.sources.splits import splits_among_classes, splits_among_files
 from dinotrain.errors import UserError
+from dinotrain.utils.files import read_manifest
 from dinotrain.utils.processes import progress
 from dinotrain.utils.storage import is_url
 
@@ -43,20 +49,24 @@ def open_source(
     settings: SourceConfig | None = None,
     indexing: Indexing | None = None,
     plugins: WithPlugins | None = None,
+    is_known: Callable[[Source], bool] | None = None,
 ) -> Source:
-    """`key` is the setting that gave the path."""
+    """`key` is the setting that gave the path. `is_known` recognises the images that stored work began with."""
     if path is None:
         raise UserError(f"give a folder of images with {key}=FOLDER")
     tolerated = settings.max_unreadable if isinstance(settings, DataConfig) else None
     is_main_input = key in ("data.path", "train")
-    return _Opener(settings or SourceConfig(), indexing or Indexing(), tolerated, plugins, is_main_input).open(
-        path, key
-    )
+    opener = _Opener(settings or SourceConfig(), indexing or Indexing(), tolerated, plugins, is_main_input)
+    return opener.settling_doubts(lambda own: own.open(path, key), is_known)
 
 
-def open_data(settings: Config | IndexSettings | InferenceSettings, indexing: Indexing | None = None) -> Source:
+def open_data(
+    settings: Config | IndexSettings | InferenceSettings,
+    indexing: Indexing | None = None,
+    is_known: Callable[[Source], bool] | None = None,
+) -> Source:
     """The images of a command's `data.path`."""
-    return open_source(settings.data.path, "data.path", settings.data, indexing, settings)
+    return open_source(settings.data.path, "data.path", settings.data, indexing, settings, is_known)
 
 
 @dataclass(frozen=True)
@@ -68,10 +78,28 @@ class _Opener:
     plugins: WithPlugins | None
     is_main_input: bool  # the other settings of `data` are meant for it above all
     by_first_rules: bool = False
+    is_in_mixture: bool = False
 
     @property
     def suffixes(self) -> tuple[str, ...]:
         return FIRST_SUFFIXES if self.by_first_rules else SUFFIXES
+
+    def settling_doubts(
+        self, open_with: Callable[["_Opener"], Source], is_known: Callable[[Source], bool] | None
+    ) -> Source:
+        """Stored work shows how an unclear folder was meant."""
+        try:
+            return open_with(self)
+        except UnclearFolder as doubt:
+            if is_known is None:
+                raise
+            openers = [replace(self, settings=replace(self.settings, folder=choice)) for choice in doubt.choices]
+            for opener in [*openers, self._as_at_first()]:
+                with suppress(UserError):
+                    source = open_with(opener)
+                    if is_known(source):
+                        return source
+            raise
 
     def open(self, path: str, key: str) -> Source:
         source = self.undescribed(path, key)
@@ -105,9 +133,7 @@ class _Opener:
             return self._shards(find_shards(path, given), given)
         if (mode := _mode(local)) is None and not is_pattern(path):
             raise MissingData(f"{given} does not exist")
-        if not self.by_first_rules and (
-            found := (open_one(local, self.settings) if mode else open_pattern(str(local), self.settings))
-        ):
+        if not self.by_first_rules and (found := self._own_files(local, mode, given)) is not None:
             return found
         if mode is not None and stat.S_ISDIR(mode):
             return self._folder(local, given)
@@ -116,60 +142,100 @@ class _Opener:
         if local.suffix.lower() in LIST_SUFFIXES:
             return read_list(local, self.suffixes, self.tolerated)
         if local.suffix.lower() in MIXTURE_SUFFIXES:
-            return read_mixture(local, self.open)
+            return read_mixture(local, replace(self, is_in_mixture=True).open)
         if is_image(local.name):
             return FileSource(local.parent, [local.name], [""])
         kinds = f"a list ({' '.join(LIST_SUFFIXES)}), a shard (.tar) or a mixture (.yaml)"
         raise UserError(f"{given} is not a folder, {kinds}")
 
+    def _own_files(self, path: Path, mode: int | None, given: str) -> Source | None:
+        """A Zarr store, one of a field's files, or the matches of a pattern. None for anything else."""
+        if mode is None:
+            if not glob.has_magic(str(path)) or is_shard(str(path)):
+                return None
+            root, names = matches(path)
+            chosen = self._choose(root, names, given)
+            return None if chosen.kind in (None, SHARDS) else self._read(root, chosen, given)
+        if not (path / selection.MANIFEST).exists():
+            refuse_our_folder(path, given)
+        if is_zarr(path):
+            return READERS["arrays"](path.absolute().parent, [path.absolute().name], self.settings)
+        if stat.S_ISREG(mode):
+            for kind, names in sort_by_kind(path.parent, [path.name], self.settings).items():
+                if names and kind in READERS:
+                    return READERS[kind](path.parent, names, self.settings)
+        return None
+
+    def _choose(self, root: Path, names: list[str], given: str) -> Chosen:
+        if self.by_first_rules:
+            images = [name for name in names if is_image(name, FIRST_SUFFIXES)]
+            shards = list(filter(is_shard, names))
+            if len(images) > len(shards):
+                return Chosen(IMAGES, images, [])
+            return Chosen(SHARDS if shards else None, shards, [])
+        chosen = choose_files(root, names, self.settings, given)
+        asked = self.settings.folder.kind
+        if asked and chosen.kind not in (asked, None) and self.is_main_input and not self.is_in_mixture:
+            raise UserError(f"data.folder.kind={asked}, but {given} holds only {chosen.kind}")
+        return chosen
+
+    def _read(self, root: Path, chosen: Chosen, given: str) -> Source:
+        source: Source
+        if chosen.kind in READERS:
+            source = READERS[chosen.kind](root, sorted(chosen.names), self.settings)
+        elif chosen.kind == IMAGES:
+            source = FileSource.of_folder(root, chosen.names)
+        else:
+            source = self._shards(Found.in_folder(str(root), chosen.names), given)
+        source.corrections = [*source.corrections, *chosen.corrections]
+        notices = [f"{given} leaves out {one}" for one in chosen.left_out]
+        if splits := splits_among_classes(source.classes):
+            notices.append(f"{given} holds the splits {' and '.join(splits)}; for one alone, name its folder")
+        elif chosen.kind in ("parquet", "arrays", SHARDS) and (splits := splits_among_files(chosen.names)):
+            notices.append(f"{given} holds the splits {' and '.join(splits)}; choose one like '{root}/**/*train*'")
+        source.notices = [*source.notices, *notices]
+        return source
+
     def _folder(self, root: Path, given: str) -> Source:
         if (root / selection.MANIFEST).exists():
             return self._selection(root)
-        gaps, suffixes = list[str](), self.suffixes
+        gaps: list[str] = []
         names = list(progress(files_below(root, gaps=gaps), f"listing {root}", " files"))
         if selection.MANIFEST in names:  # the folder was away at the first look
             return self._selection(root)
-        if not self.by_first_rules and (found := open_among(root, names, self.settings)):
-            return found
-        images, shards = [name for name in names if is_image(name, suffixes)], list(filter(is_shard, names))
-        source: Source
-        if len(images) > len(shards):
-            source = FileSource.of_folder(root, images)
-            source.note_dangling((name for name in gaps if is_image(name, suffixes)), given, self.tolerated)
-            left_out = f"{len(shards)} tar files; for those, end the path in /**/*.tar" * bool(shards)
-        elif shards or (root / INDEX_FOLDER).exists():
+        chosen = self._choose(root, names, given)
+        if chosen.kind in (None, SHARDS):
             refuse_compressed(str(root), names)
-            source = self._shards(Found.in_folder(str(root), shards), given)
-            source.group_column = "group" if {GROUPS, "pack.json"} <= set(names) else None
-            left_out = f"{len(images)} loose images" * bool(images)
-        else:
-            refuse_compressed(str(root), names)
+        if chosen.kind is None and not (root / INDEX_FOLDER).exists():
             raise MissingData(f"{given} holds no images; looked in all its subfolders for .tar, {USUAL_SUFFIXES}")
-        others = (
-            [name for name in names if not is_image(name) and not is_shard(name)] if len(images) > len(shards) else []
-        )
+        source = self._read(root, chosen, given)
+        if isinstance(source, Containers):
+            return source
+        if isinstance(source, FileSource):
+            dangling = set(gaps).intersection(chosen.names) if gaps else set()
+            source.note_dangling(sorted(dangling), given, self.tolerated)
+        else:
+            source.group_column = "group" if {GROUPS, "pack.json"} <= set(names) else None
         gaps = sorted(name for name in gaps if not is_image(name))
-        others = sorted(set(others).difference(gaps))
+        others = sorted(set(chosen.others).difference(gaps)) if chosen.kind == IMAGES else []
         for link in (root / name for name in gaps if self.tolerated is None and not name.endswith("/")):
             if not link.suffix[1:].isalpha() and _is_dangling(link):  # it may be a folder of images
                 raise MissingData(f"{link} leads nowhere; when its storage is back, run the same command, or delete it")
         source.gaps = [*source.gaps, *(str(root / name) for name in gaps)]
-        source.notices = [
-            *source.notices,
-            *(f"{given} leaves out {one}" for one in (left_out, *_passed_over(others, gaps)) if one),
-        ]
-        if {"train", "val"} <= set(source.classes):
-            splits = f"{given} takes train and val for classes; for the training set alone, name {root / 'train'}"
-            source.notices = [*source.notices, splits]
+        source.notices = [*source.notices, *(f"{given} leaves out {one}" for one in _passed_over(others, gaps))]
         return source
 
     def _selection(self, root: Path) -> Source:
+        manifest = root / selection.MANIFEST
+
+        def is_its_pool(source: Source) -> bool:
+            return source.fingerprint == read_manifest(manifest, selection.FORMAT)["pool_fingerprint"]
+
         def open_pool(pool: str, reading: dict[str, Any]) -> Source:
             """The selection knows its pool's rules itself."""
             own = from_dict(SourceConfig, reading | {"cache_gib": self.settings.cache_gib})
-            return replace(self, settings=own, by_first_rules=False).undescribed(
-                pool, f"{root / selection.MANIFEST}: pool"
-            )
+            opener = replace(self, settings=own, by_first_rules=False)
+            return opener.settling_doubts(lambda one: one.undescribed(pool, f"{manifest}: pool"), is_its_pool)
 
         return selection.read_selection(root, open_pool)
 
@@ -187,8 +253,8 @@ class _Opener:
 
 def _idle_settings(settings: SourceConfig, source: Source, given: str) -> list[str]:
     """They are not refused, because a recipe sets them for whatever images it is given."""
-    used = source.SECTION if isinstance(source, Containers) else None
-    idle = [name for name in READING if name != used and getattr(settings, name) != getattr(SourceConfig(), name)]
+    used = ("folder", source.SECTION if isinstance(source, Containers) else None)
+    idle = [name for name in READING if name not in used and getattr(settings, name) != getattr(SourceConfig(), name)]
     return [f"data.{name}.* has no effect on {given}, whose images are read as they are" for name in idle]
 
 

@@ -40,16 +40,17 @@ class Column(NamedTuple):
     def none(cls, images: int) -> "Column":
         return cls([], np.broadcast_to(np.int32(UNLABELLED), images))
 
-    def numbers(self) -> np.ndarray | None:
-        """NaN where there is none. None if any value is text."""
-        try:
-            known = [float(_AS_NUMBER.get(value.lower(), value)) for value in self.values]
-        except ValueError:
-            return None
-        return np.array([*known, np.nan])[self.codes]
 
+class UnusableColumn(str):
+    """In metadata, the name of a column that a loss must not get."""
 
-_AS_NUMBER = {"true": "1", "false": "0", "yes": "1", "no": "0", "na": "nan", "n/a": "nan"}
+    problem: str
+
+    @classmethod
+    def because(cls, name: str, error: UserError) -> "UnusableColumn":
+        column = cls(name)
+        column.problem = str(error)
+        return column
 
 
 def file_of(key: str) -> str:
@@ -77,6 +78,7 @@ class Source(ABC):
     notices: Sequence[str] = ()
     corrections: Sequence[str] = ()  # each says how an earlier release misread these very files
     group_column: str | None = None  # whose values a holdout never splits
+    has_chosen_label = False  # whether `data.label` names the column of its classes
     has_files = False  # whether an image may change under its name, unseen by the fingerprint
     is_serial = False  # whether it reads one image at a time, so that more threads would only wait
     contents: str | None = None  # kept by `contents.sampled_contents`

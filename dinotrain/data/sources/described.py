@@ -1,7 +1,7 @@
 """A source with what `data.table`, `data.label`, `data.group` and `data.balance` say about it."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,9 @@ import numpy as np
 from dinotrain.config.data import DataConfig, SourceConfig
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sampling.randomness import Purpose, generator
-from dinotrain.data.sources.base import LABEL_COLUMNS, UNLABELLED, Column, Source
+from dinotrain.data.sources.base import LABEL_COLUMNS, UNLABELLED, Column, Source, UnusableColumn
+from dinotrain.data.sources.cells import check_classes, check_ids, numbers_of
+from dinotrain.data.sources.patients import joined_groups, names_patients, patient_columns
 from dinotrain.data.sources.table import Table
 from dinotrain.errors import UserError
 
@@ -23,10 +25,11 @@ def described(source: Source, settings: SourceConfig, given: str, is_main_input:
     if table and (table.rows == UNLABELLED).all():
         if is_main_input:
             raise UserError(f"no column of data.table={table.file} names images of {given}, such as {source.key(0)}")
-        return source
-    is_plain = not (table or settings.label or settings.group or balance)
+        return described(source, SourceConfig(), given, is_main_input)
     if settings.table_key and not table:
         raise UserError("data.table_key has no effect without data.table")
+    has_patients = any(name != source.group_column for name in patient_columns(source.column_names()))
+    is_plain = not (table or settings.label or settings.group or balance or has_patients)
     return source if is_plain else Described(source, table, settings, balance)
 
 
@@ -48,12 +51,16 @@ class Described(Source):
         self.shard_starts, self.by_first_rules = inner.shard_starts, inner.by_first_rules
         self.is_serial = inner.is_serial
         self.classes, self._labels, self._strata = inner.classes, None, list[np.ndarray]()
-        named = [name for name in table.cells if name.lower() in LABEL_COLUMNS] if table else []
-        if label := settings.label or next(iter(named), None):
+        self.corrections = list(inner.corrections)
+        self.has_chosen_label = settings.label is not None
+        if label := settings.label or self._usual_label():
             self.classes, self._labels = self.column(label)
-        self.group_column = settings.group or inner.group_column
-        if settings.group:
+            check_classes(self.classes, f"the column {label!r}")
+        self._group = settings.group
+        if settings.group and settings.group != "image":
             self.column(settings.group)  # so that a wrong name shows at once
+        self._patients = self._patient_columns()
+        self.group_column = settings.group or next(iter(self._patients), inner.group_column)
         self.notices += [f"{table.file}: its column {table.key!r} names the images"] if table else []
         if table and (missing := np.flatnonzero(table.rows == UNLABELLED)).size:
             self.notices.append(f"{table.file} has no row for {len(missing):,} images, such as {inner.key(missing[0])}")
@@ -62,6 +69,27 @@ class Described(Source):
             order = codes.argsort(kind="stable")
             self._strata = np.split(order, np.flatnonzero(np.diff(codes[order])) + 1)
             self.fingerprint = hashlib.sha256(inner.fingerprint.encode() + codes.tobytes()).hexdigest()
+            if table and table.has_respelled(label if balance == "label" and label else balance):
+                self.corrections.append("its table's missing values were a value, or one was two, such as 1 and 1.0")
+
+    def _usual_label(self) -> str | None:
+        named = [name for name in self.table.cells if name.lower() in LABEL_COLUMNS] if self.table else []
+        return min(named, key=lambda name: name.lower() != "label", default=None)
+
+    def _patient_columns(self) -> dict[str, Column]:
+        """Where the people are themselves the classes, each must be on both sides of a holdout."""
+        own = self.table.cells if self.table else {}
+        found = {}
+        for name in patient_columns(self.column_names()):
+            if name in own or name != self.inner.group_column:
+                column = self.column(name)
+                if names_patients(name, column) and not self._is_label(column):
+                    check_ids(column.values, f"the column {name!r}")
+                    found[name] = column
+        return found
+
+    def _is_label(self, column: Column) -> bool:
+        return column.values == self.classes and bool((column.codes == self.column("label").codes).all())
 
     def __len__(self) -> int:
         return len(self.inner)
@@ -81,8 +109,18 @@ class Described(Source):
             return super().column(name)  # which names the table's columns too
 
     def groups(self) -> Column | None:
-        """An image without a value stays with its slide or patient."""
-        if not (own := super().groups()) or not (usual := self.inner.groups()):
+        """By default, both the patients and the source's own groups stay whole. With `data.group`, only the images
+        without a value stay with those."""
+        if self._group == "image":
+            return None
+        columns = list(self._patients.values())
+        if inner := self.inner.groups():
+            columns.append(inner)
+        usual = joined_groups(columns) if columns else None
+        if not self._group:
+            return usual
+        own = self.column(self._group)
+        if usual is None:
             return own
         others = np.where(usual.codes == UNLABELLED, UNLABELLED, len(own.values) + usual.codes)
         values = [*own.values, *(f"({value})" for value in usual.values)]
@@ -123,11 +161,21 @@ class Described(Source):
     @cached_property
     def _numbers(self) -> dict[str, np.ndarray]:
         """Each column of the table: its numbers, or else its values' positions in sorted order."""
-        columns = {name: self.column(name) for name in (self.table.cells if self.table else ())}
-        return {name: one.codes if (numbers := one.numbers()) is None else numbers for name, one in columns.items()}
+        found: dict[str, np.ndarray] = {}
+        for name in self.table.cells if self.table else ():
+            try:
+                column = self.column(name)
+                numbers = numbers_of(column, name)
+                found[name] = column.codes if numbers is None else numbers
+            except UserError as error:  # it matters only if a loss asks for this column
+                found[UnusableColumn.because(name, error)] = np.full(len(self), np.nan)
+        return found
 
     def key(self, index: int) -> str:
         return self.inner.key(index)
+
+    def keys(self) -> Iterator[str]:
+        return self.inner.keys()
 
     def locate(self, index: int) -> str:
         return self.inner.locate(index)

@@ -1,14 +1,16 @@
 """A text or CSV file of paths, with or without labels."""
 
-import csv
-import io
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from dinotrain.data.formats import FIRST_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, MissingData, is_image, is_stray
+from dinotrain.data.sources.base import Column, Names
+from dinotrain.data.sources.cells import check_classes
+from dinotrain.data.sources.delimited import NAME_THE_SEPARATOR, Delimited, plain_name, read_column, read_text
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import UserError
 
@@ -16,39 +18,82 @@ LIST_SUFFIXES = (".txt", ".lst", ".csv", ".tsv")
 _PATH_COLUMNS = ("path", "filepath", "imagepath", "file", "filename", "image", "img")
 _LABEL_COLUMNS = ("label", "class", "classname", "labelname", "category", "target", "classid", "labels")
 _PATH_THEN_LABEL = re.compile(rf"(.*(?:{'|'.join(map(re.escape, SUFFIXES))}))[\"']?[\s,;]+(.*)", re.IGNORECASE)
-_ROWS_TO_JUDGE, _CHARACTERS_TO_JUDGE = 100, 100_000
+_PATH_THEN_SEPARATOR = re.compile(rf"(?:{'|'.join(map(re.escape, SUFFIXES))})[\"' ]*[,;\t|]", re.IGNORECASE)
+_ROWS_TO_JUDGE = 100
+_OWN_COLUMNS = ("label", "file", "image")  # every source has these
 
-Row = tuple[int, str, str]  # line, path, label
+Row = tuple[int, list[str]]  # its line, and its cells
+
+
+class _Layout(NamedTuple):
+    """The places of a list's columns."""
+
+    path: int
+    label: int | None
+    others: Mapping[str, int]
+    separator: str | None = None
+
+
+class ListSource(FileSource):
+    """The other columns of a list with a header are the source's columns."""
+
+    def __init__(
+        self, file: Path, keys: Sequence[str], labels: Column, cells: Mapping[str, list[str]], separator: str | None
+    ) -> None:
+        names = [*labels.values, ""]
+        super().__init__(file.parent, keys, [names[code] for code in labels.codes.tolist()])
+        self._file, self._separator = file, separator
+        self._cells = {name: Names(own) for name, own in cells.items()}
+
+    def column_names(self) -> list[str]:
+        return [*self._cells, *super().column_names()]
+
+    def column(self, name: str) -> Column:
+        if name not in self._cells:
+            return super().column(name)
+        all_cells = itertools.chain.from_iterable(self._cells.values())
+        return read_column(self._cells[name], self._separator, all_cells, f"the column {name!r} of {self._file}")
 
 
 def read_list(file: Path, suffixes: tuple[str, ...] = SUFFIXES, tolerated: float | None = None) -> FileSource:
     """Relative paths start at the list's folder. `tolerated` is the share of them whose folders may be missing."""
-    try:
-        text = file.read_text("utf-8-sig")
-    except UnicodeError as error:
-        raise UserError(f"{file} is not UTF-8 text; save it as UTF-8") from error
-    if "\0" in text:
-        raise UserError(f"{file} holds NUL bytes; save it as UTF-8 text, with a path on each line")
-    keys, labels, notices, passed_over = [], [], list[str](), []
-    rows = _table_rows(file, text, notices) if file.suffix.lower() in (".csv", ".tsv") else _text_rows(text)
-    for line, path, label in rows:
-        path = _with_slashes(path)
+    if file.suffix.lower() in (".csv", ".tsv"):
+        layout, rows = _table_rows(file)
+    else:
+        layout, rows = _Layout(0, 1, {}), _text_rows(read_text(file, str(file)))
+    keys, labels, passed_over = [], [], []
+    others: dict[str, list[str]] = {name: [] for name in layout.others}
+    for line, cells in rows:
+        path = _with_slashes(cells[layout.path])
         if not is_image(path, suffixes):
+            _check_separator(file, line, path)
             passed_over.append(line)
         elif not is_stray(path.rpartition("/")[2]):
             keys.append(os.fsdecode(path.removeprefix("./").encode()))
-            labels.append(label)
+            labels.append("" if layout.label is None else cells[layout.label])
+            for name, place in layout.others.items():
+                others[name].append(cells[place])
     if not keys:
         raise UserError(f"{file} lists no images; looked for paths that end in {USUAL_SUFFIXES}")
+
+    classes = read_column(labels, layout.separator, labels, str(file))
+    check_classes(classes.values, str(file))
+    source = ListSource(file, keys, classes, others, layout.separator)
+    if len(classes.values) < len(set(labels) - {""}):
+        source.corrections = ["its missing labels were a class, or one class was two, such as 1 and 1.0"]
     if passed_over:
-        notices.append(
-            f"{file}: {len(passed_over)} lines name no image and are left out, from line {passed_over[0]} on"
-        )
-    source = FileSource(file.parent, keys, labels)
-    source.notices = notices
+        source.notices = [f"{file}: {len(passed_over)} lines name no image and are left out, from line {passed_over[0]} on"]
     _check_some_exist(file, source)
     source.note_absent_folders(str(file), tolerated)
     return source
+
+
+def _check_separator(file: Path, line: int, cell: str) -> None:
+    if _PATH_THEN_SEPARATOR.search(cell):
+        raise UserError(
+            f"{file}, line {line}: {cell!r} is not split into its cells. Give each row as many cells, delete any title "
+            f"row, and use one separator; {NAME_THE_SEPARATOR}"
+        )
 
 
 def _with_slashes(path: str) -> str:
@@ -64,80 +109,78 @@ def _text_rows(text: str) -> Iterator[Row]:
         if (line := line.strip()) and not line.startswith("# "):
             labelled = None if is_image(line.strip("\"'")) else _PATH_THEN_LABEL.fullmatch(line)
             path, label = labelled.groups() if labelled else (line, "")
-            yield number, _unquoted(path), _unquoted(label)
+            yield number, [_unquoted(path), _unquoted(label)]
 
 
 def _unquoted(cell: str) -> str:
     return cell.strip('"').removeprefix("'").removesuffix("'")
 
 
-def _table_rows(file: Path, text: str, notices: list[str]) -> Iterator[Row]:
-    def merit(delimiter: str) -> tuple[int, int, int]:
-        """Names may hold any of the delimiters, so the right one is that which leaves names of real files."""
-        rows = list(
-            itertools.islice(
-                csv.reader(io.StringIO(text[:_CHARACTERS_TO_JUDGE]), delimiter=delimiter, skipinitialspace=True),
-                _ROWS_TO_JUDGE,
-            )
-        )
-        names = [cell.strip() for cells in rows for cell in cells if is_image(cell.strip())]
-        real = sum(_exists(file, name) for name in names)
-        return real, len(names), sum(map(len, rows))
-
-    rows, header = _cells(file, text, max(",;\t|", key=merit)), list[str]()
+def _table_rows(file: Path) -> tuple[_Layout, Iterator[Row]]:
+    text = Delimited(file, str(file))
+    rows = _stripped_rows(file, text)
+    header: list[str] = []
     for first in rows:
-        if any(map(is_image, first[1])):
+        line, cells = first
+        if any(map(is_image, cells)):
             break
-        if any(map(_plain, first[1])):  # titles come before the header, and rules after it
-            header = [_plain(cell) for cell in first[1]]
+        _check_separator(file, line, cells[0])
+        # Titles come before the header, and rules and units after it.
+        if _is_header(cells) or (any(map(plain_name, cells)) and not _is_header(header)):
+            header = cells
     else:
-        return
-    path, label = _choose_columns(file, header, first[1], notices)
-    for line, cells in itertools.chain([first], rows):
-        cells += [""] * (max(path, label or 0) + 1 - len(cells))
-        yield line, cells[path], "" if label is None else cells[label]
+        return _Layout(0, None, {}), iter(())
+    layout = _choose_columns(file, header, cells)._replace(separator=text.separator)
+    width = max(layout.path, layout.label or 0, *layout.others.values()) + 1
+    has_shifting_cells = len(header) > 1 and layout.label is not None
+
+    def whole_rows() -> Iterator[Row]:
+        for line, cells in itertools.chain([first], rows):
+            if has_shifting_cells and any(cells[len(header) :]):
+                raise text.too_many_cells(line)
+            yield line, cells + [""] * (width - len(cells))
+
+    return layout, whole_rows()
 
 
-def _cells(file: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    line = 1
-    try:
-        for cells in reader:
-            if any(_exists(file, part.strip(' "')) for inner in _inner_lines(cells) for part in inner.split(delimiter)):
-                raise csv.Error("a quote is not closed, and swallows the rows after it")
-            if any(cells := [cell.strip() for cell in cells]):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"{file}, line {line}: {error}") from error
+def _is_header(cells: list[str]) -> bool:
+    return any(plain_name(cell) in (*_PATH_COLUMNS, *_LABEL_COLUMNS) for cell in cells)
+
+
+def _stripped_rows(file: Path, text: Delimited) -> Iterator[Row]:
+    for line, cells in text.rows(strict=False):
+        for inner in _inner_lines(cells):
+            if any(_exists(file, part.strip(' "')) for part in inner.split(text.separator)):
+                raise UserError(f"{file}, line {line}: a quote is not closed, and swallows the rows after it")
+        yield line, [cell.strip() for cell in cells]
 
 
 def _inner_lines(cells: list[str]) -> Iterator[str]:
     return (part for cell in cells if "\n" in cell for part in cell.split("\n")[1:])
 
 
-def _plain(cell: str) -> str:
-    return re.sub(r"[\W_]", "", cell.lower())
-
-
-def _choose_columns(file: Path, header: list[str], first: list[str], notices: list[str]) -> tuple[int, int | None]:
+def _choose_columns(file: Path, header: list[str], first: list[str]) -> _Layout:
+    names = list(map(plain_name, header))
     images = [column for column, cell in enumerate(first) if is_image(cell)]
-    named = [header.index(name) for name in _PATH_COLUMNS if name in header and header.index(name) in images]
+    named = [names.index(name) for name in _PATH_COLUMNS if name in names and names.index(name) in images]
     usual = [column for column in images if is_image(first[column], FIRST_SUFFIXES)]
     images = usual or images  # beside a photograph, a .pfm or a .psd is something else
     if len(images) > 1 and not named:
         raise UserError(f"{file} has several columns of images; call one of them `path` in a header row")
     path = (named or images)[0]
-    if labels := [name for name in _LABEL_COLUMNS if name in header]:
-        if header.count(labels[0]) > 1:
-            raise UserError(f"{file} has several columns called `{labels[0]}`; rename all but one")
-        return path, header.index(labels[0])
+
     has_header = len(header) > 1
     # A column without a name is a row number, as pandas writes it.
-    others = [column for column, cell in enumerate(header if has_header else first) if cell and column not in images]
-    if len(others) > 1:
-        notices.append(f"{file}: no column is called `label` or `class`, so the images have no labels")
-    return path, others[0] if len(others) == 1 else None
+    places = [column for column, cell in enumerate(names if has_header else first) if cell and column not in images]
+    others = {header[place]: place for place in places if header[place] not in _OWN_COLUMNS} if has_header else {}
+    for name in others:
+        if header.count(name) > 1:
+            raise UserError(f"{file} has several columns called `{name}`; rename all but one")
+    if labels := [name for name in _LABEL_COLUMNS if name in names]:
+        if names.count(labels[0]) > 1:
+            raise UserError(f"{file} has several columns called `{labels[0]}`; rename all but one")
+        return _Layout(path, names.index(labels[0]), others)
+    return _Layout(path, places[0] if len(places) == 1 else None, others)
 
 
 def _check_some_exist(file: Path, source: FileSource) -> None:

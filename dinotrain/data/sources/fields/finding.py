@@ -1,110 +1,158 @@
-"""Which kind of such files a path holds, if any."""
+"""Which files of a folder or a pattern are its images, and of which kind."""
 
 import glob
-import re
-from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from dinotrain.config.data import SourceConfig
-from dinotrain.data.formats import is_image
-from dinotrain.data.shards.finding import is_shard
-from dinotrain.data.sources.base import spread
+from dinotrain.config.data import FolderConfig, SourceConfig
+from dinotrain.data.formats import is_stray
+from dinotrain.data.shards.index import PACK_MANIFEST
+from dinotrain.data.sources.companions import find_companions, pictures_of
 from dinotrain.data.sources.fields.arrays import ArraySource
 from dinotrain.data.sources.fields.arrow import ArrowSource
 from dinotrain.data.sources.fields.containers import Containers
+from dinotrain.data.sources.fields.kinds import IMAGES, OTHERS, SHARDS, Kinds, may_hold_images, sort_by_kind
 from dinotrain.data.sources.fields.scans import Dicoms
 from dinotrain.data.sources.fields.scenes import Scenes
 from dinotrain.data.sources.fields.slides import Slides
 from dinotrain.data.sources.fields.volumes import Volumes
+from dinotrain.data.sources.outputs import our_files, outside_our_folders
 from dinotrain.errors import UserError
 
-_KINDS: dict[type[Containers], tuple[str, ...]] = {
-    ArrowSource: (".parquet", ".arrow", ".feather"),
-    ArraySource: (".h5", ".hdf5", ".hdf", ".zarr"),
-    Slides: (".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide"),
-    Dicoms: (".dcm", ".dicom", ".ima"),
-    Volumes: (".nii", ".nii.gz"),
+READERS: dict[str, type[Containers]] = {
+    "parquet": ArrowSource,
+    "arrays": ArraySource,
+    "slides": Slides,
+    "scenes": Scenes,
+    "dicom": Dicoms,
+    "nifti": Volumes,
 }
-_ALL_SUFFIXES = tuple(suffix for suffixes in _KINDS.values() for suffix in suffixes)
-_TIFFS, _ZARR_MARKS, _FILES_JUDGED = (".tif", ".tiff", ".btf", ".tf8"), ("zarr.json", ".zarray", ".zgroup"), 16
-_SUFFIX = re.compile(r"\.[A-Za-z]\w*$")
+_KINDS_WITH_PICTURES = ("slides", "scenes", "dicom", "nifti")
+_ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
+
+
+class UnclearFolder(UserError):
+    """`choices` are the settings that would each settle the doubt."""
+
+    def __init__(self, message: str, choices: Sequence[FolderConfig] = ()) -> None:
+        super().__init__(message)
+        self.choices = choices
+
+
+@dataclass
+class Chosen:
+    kind: str | None  # None where nothing could be an image
+    names: list[str]
+    others: list[str]  # of no kind that can be read
+    left_out: list[str] = field(default_factory=list)  # each completes "... leaves out"
+    corrections: list[str] = field(default_factory=list)
 
 
 def is_zarr(path: Path) -> bool:
     return any((path / mark).exists() for mark in _ZARR_MARKS)
 
 
-def open_one(path: Path, settings: SourceConfig) -> Containers | None:
-    if is_zarr(path):
-        return ArraySource(path.absolute().parent, [path.absolute().name], settings)
-    return open_among(path.parent, [path.name], settings) if path.is_file() else None
+def matches(pattern: Path) -> tuple[Path, list[str]]:
+    """The deepest folder that needs no pattern, and the paths below it that match."""
+    root = next(one for one in pattern.parents if not glob.has_magic(str(one)))
+    names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207 (it follows links)
+    names = [name for name in names if not any(map(is_stray, name.split("/")))]
+    return root, outside_our_folders(root, names)
 
 
-def open_pattern(pattern: str, settings: SourceConfig) -> Containers | None:
-    whole = Path(pattern)
-    root = next(one for one in whole.parents if not glob.has_magic(str(one)))
-    if not glob.has_magic(pattern) or is_shard(pattern):
-        return None
-    names = glob.glob(str(whole.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207 (it follows links)
-    return open_among(root, names, settings)
+def choose_files(root: Path, names: Sequence[str], settings: SourceConfig, given: str) -> Chosen:
+    """What only accompanies images is left out. The rest must be of one kind, unless the settings name one."""
+    kinds = sort_by_kind(root, names, settings)
+    others = kinds.pop(OTHERS, [])
+    if PACK_MANIFEST in others and not settings.folder.kind:
+        return Chosen(SHARDS, kinds[SHARDS], others)
+    _drop_metadata(root, kinds)
+    counts = {kind: len(own) for kind, own in kinds.items()}
+    ours = _drop_our_files(root, kinds, others)
+    companions = _drop_companions(root, kinds, settings.folder, given)
 
-
-def open_among(root: Path, names: Sequence[str], settings: SourceConfig) -> Containers | None:
-    """The kind that most of these files are, unless more are plain images or tars."""
-    found: defaultdict[type[Containers] | None, set[str]] = defaultdict(set)
-    tiffs = sorted(name for name in names if name.lower().endswith(_TIFFS))
-    of_tiffs = _kind_of_tiffs([root / tiffs[place] for place in spread(len(tiffs), _FILES_JUDGED)], settings)
-    for name in names:
-        if ".zarr/" in name:
-            name = name.partition(".zarr/")[0] + ".zarr"
-        lowered = name.lower()
-        kind = of_tiffs if lowered.endswith(_TIFFS) else None
-        if lowered.endswith(_ALL_SUFFIXES):
-            kind = next(kind for kind, suffixes in _KINDS.items() if lowered.endswith(suffixes))
-        # The datasets library leaves the results of `map` beside its files.
-        if (kind or is_image(name) or is_shard(name)) and not (kind is ArrowSource and "/cache-" in f"/{name}"):
-            found[kind].add(name)
-    found[ArraySource] -= {name.removesuffix("_x.h5") + "_y.h5" for name in found[ArraySource]}  # their labels
-    bare = [name for name in names if not _SUFFIX.search(name) and ".zarr/" not in name]
-    if len(bare) > len(found[None]) and any(
-        _is_dicom(root / bare[place]) for place in spread(len(bare), _FILES_JUDGED)
-    ):
-        found[Dicoms] |= {name for name in bare if _is_dicom(root / name)}  # scanners write them without a suffix
-    kind = max((None, *found), key=lambda kind: (len(found[kind]), kind is None, kind is not ArrowSource))
+    kind = _only_kind(kinds, settings.folder, given)
     if kind is None:
-        return None
-    try:
-        source = kind(root, sorted(found.pop(kind)), settings)
-    except UserError:
-        if found[None] and kind in (ArrowSource, ArraySource):  # they only say something about the images
-            return None
-        raise
-    if others := sorted(name for own in found.values() for name in own):
-        source.notices.append(f"{root} leaves out {len(others):,} files of other kinds, such as {others[0]}")
-    return source
+        if ours:
+            raise UserError(f"{given} holds only files that dinotrain wrote, such as {min(ours)}; give the images")
+        return Chosen(None, [], others)
+    chosen = Chosen(kind, kinds.pop(kind), others)
+    if companions:
+        chosen.left_out.append(
+            f"{len(companions):,} masks, labels or thumbnails, such as {min(companions)}; "
+            "data.folder.masks=keep takes them for images"
+        )
+    if ours:
+        chosen.left_out.append(f"{len(ours):,} files that dinotrain wrote, such as {min(ours)}")
+    if rest := [name for own in kinds.values() for name in own]:
+        chosen.left_out.append(f"{len(rest):,} files of other kinds, such as {min(rest)}")
+
+    # Earlier releases took all files of the most frequent kind.
+    is_outnumbered = any(count >= counts[kind] for other, count in counts.items() if other != kind)
+    if len(chosen.names) < counts[kind] or (is_outnumbered and not settings.folder.kind):
+        chosen.corrections.append("its masks, thumbnails or other files that are no images were taken for images")
+    return chosen
 
 
-def _is_dicom(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(132).endswith(b"DICM")
+def _drop_metadata(root: Path, kinds: Kinds) -> None:
+    """Tables and arrays without images describe the other files. By themselves, their reader names what they lack."""
+    for kind in ("parquet", "arrays"):
+        has_other_kinds = any(own for other, own in kinds.items() if other != kind)
+        if has_other_kinds and not any(may_hold_images(root / name) for name in kinds[kind]):
+            del kinds[kind]
 
 
-def _kind_of_tiffs(paths: list[Path], settings: SourceConfig) -> type[Containers] | None:
-    """They are cut up only if a tile size is set, and they are not tiles already."""
-    for path in paths if settings.tiles.size else ():
-        import tifffile
+def _drop_our_files(root: Path, kinds: Kinds, others: list[str]) -> set[str]:
+    ours = our_files(root, kinds[IMAGES])
+    _drop(kinds, ours)
+    packs = tuple(name.removesuffix(PACK_MANIFEST) for name in others if name.endswith(f"/{PACK_MANIFEST}"))
+    if any(own for kind, own in kinds.items() if kind != SHARDS):  # a pack beside what it was made of
+        packed = {name for name in kinds[SHARDS] if name.startswith(packs)}
+        _drop(kinds, packed)
+        ours |= packed
+    return ours
 
-        try:
-            with tifffile.TiffFile(path) as file:
-                page = file.pages.first
-                if max(page.imagelength, page.imagewidth) >= 2 * (settings.tiles.size or 0):
-                    is_slide = (
-                        page.is_tiled and not page.is_geotiff and (page.samplesperpixel, page.bitspersample) == (3, 8)
-                    )
-                    return Slides if is_slide else Scenes
-        except (OSError, ValueError, IndexError):  # reading it will name it
-            continue
-    return None
+
+def _drop_companions(root: Path, kinds: Kinds, folder: FolderConfig, given: str) -> set[str]:
+    if folder.masks == "keep":
+        return set()
+    names = [name for kind, own in kinds.items() if kind not in (SHARDS, "parquet") for name in own]
+    clear, unclear = find_companions(root, names)
+    shown = [name for kind in _KINDS_WITH_PICTURES for name in kinds[kind] if name not in clear]
+    if shown and folder.kind != IMAGES:
+        clear |= pictures_of(shown, kinds[IMAGES])
+    if folder.kind and kinds[folder.kind]:
+        unclear.intersection_update(kinds[folder.kind])
+        if clear.issuperset(kinds[folder.kind]):  # the user asks for these very files
+            clear.difference_update(kinds[folder.kind])
+    unclear -= clear
+    if unclear and folder.masks is None:
+        raise UnclearFolder(
+            f"{given} holds {len(unclear):,} files that may be masks or thumbnails, such as {min(unclear)}; "
+            "give data.folder.masks=drop to leave them out, or data.folder.masks=keep if they are images",
+            [FolderConfig(kind, "keep") for kind, own in kinds.items() if own],
+        )
+    _drop(kinds, clear | unclear)
+    return clear | unclear
+
+
+def _drop(kinds: Kinds, names: set[str]) -> None:
+    if names:
+        for kind, own in kinds.items():
+            kinds[kind] = [name for name in own if name not in names]
+
+
+def _only_kind(kinds: Kinds, folder: FolderConfig, given: str) -> str | None:
+    present = sorted(kind for kind, own in kinds.items() if own)
+    if folder.kind in present:
+        return folder.kind
+    if len(present) < 2:
+        return present[0] if present else None
+    held = " and ".join(f"{kind} ({len(kinds[kind]):,}, such as {min(kinds[kind])})" for kind in present)
+    choices = [replace(folder, kind=kind) for kind in present]
+    raise UnclearFolder(
+        f"{given} holds several kinds of files: {held}. Choose one with data.folder.kind={'|'.join(present)}, "
+        "or give a pattern or a subfolder that holds only one",
+        [*choices, *(replace(choice, masks="keep") for choice in choices)],
+    )

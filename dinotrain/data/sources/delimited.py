@@ -1,0 +1,104 @@
+"""CSV and its relatives, for lists and tables alike. Python's `csv` module finds the separator and splits the rows."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from dinotrain.data.sources.base import Column
+from dinotrain.data.sources.cells import value_of, with_values
+from dinotrain.errors import UserError
+
+SEPARATORS = ",;\t|"
+NAME_THE_SEPARATOR = "a first line like sep=; names the separator"
+_STATED_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)  # as Excel reads it
+_LINES_SNIFFED, _CHARACTERS_SNIFFED = 10, 4096
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?")
+_DECIMAL_POINT = re.compile(r"[-+]?\d+\.\d+")
+_MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+
+
+def read_text(file: Path, given: str) -> str:
+    try:
+        text = file.read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise UserError(f"{given} is not UTF-8 text; save it in the encoding UTF-8, a spreadsheet as CSV") from error
+    if "\0" in text:
+        raise UserError(f"{given} holds NUL bytes; save it as text in the encoding UTF-8")
+    return text
+
+
+class Delimited:
+    def __init__(self, file: Path, given: str) -> None:
+        self.given = given
+        self._text = read_text(file, given)
+        if stated := _STATED_SEPARATOR.match(self._text):
+            self.separator = stated[1]
+            self._text = self._text[stated.end() - 1 :]  # the lines keep their numbers
+            return
+        lines = [line for line in self._text[:_CHARACTERS_SNIFFED].split("\n") if line.strip(SEPARATORS + " ")]
+        if len(self._text) > _CHARACTERS_SNIFFED and len(lines) > 1:
+            lines.pop()  # it is cut short
+        try:
+            self.separator = csv.Sniffer().sniff("\n".join(lines[:_LINES_SNIFFED]), SEPARATORS).delimiter
+        except csv.Error:  # as for a single column, where the suffix says all that there is to say
+            self.separator = "\t" if file.suffix.lower() == ".tsv" else ","
+
+    def rows(self, strict: bool) -> Iterator[tuple[int, list[str]]]:
+        """Each row that is not blank, after the number of its first line."""
+        reader = csv.reader(io.StringIO(self._text), delimiter=self.separator, skipinitialspace=True, strict=strict)
+        line = 1
+        try:
+            for cells in reader:
+                if "".join(cells).strip():
+                    yield line, cells
+                line = reader.line_num + 1
+        except csv.Error as error:
+            raise UserError(f"{self.given}, line {line}: {error}; check its quotes") from error
+
+    def too_many_cells(self, line: int) -> UserError:
+        return UserError(
+            f"{self.given} has more cells than its header in line {line}; a cell that holds the separator "
+            f"{self.separator!r}, as a thousands mark or a decimal comma may be, needs quotes"
+        )
+
+
+def read_column(cells: Iterable[str], separator: str | None, all_cells: Iterable[str], where: str) -> Column:
+    """Beside the separator `;`, a comma is the decimal mark. `all_cells` tell what 1.020 or 1,020 means."""
+    column = Column.of(cells)
+    values = column.values
+    if separator in (";", "\t"):
+        _check_thousands(values, separator, all_cells, where)
+    if separator == ";":
+        values = [one.replace(",", ".") if "," in one and _DECIMAL_COMMA.fullmatch(one) else one for one in values]
+    return with_values(column, list(map(value_of, values)))
+
+
+def _check_thousands(values: list[str], separator: str, all_cells: Iterable[str], where: str) -> None:
+    unclear = list(filter(_MAY_BE_THOUSANDS.fullmatch, values))
+    if not unclear:
+        return
+    marks = _decimal_marks(values) or _decimal_marks(all_cells)
+    if separator == "\t" and not marks:
+        marks = {"."}
+    for value in unclear:
+        if marks != {value[-4]}:
+            raise UserError(
+                f"{where} holds {value!r}, whose {value[-4]!r} may be a thousands mark or a decimal mark; "
+                "save the table without thousands marks, with commas between its cells and with decimal points"
+            )
+
+
+def _decimal_marks(cells: Iterable[str]) -> set[str]:
+    """Those that cannot be thousands marks."""
+    marks = set()
+    for cell in cells:
+        if (_DECIMAL_COMMA.fullmatch(cell) or _DECIMAL_POINT.fullmatch(cell)) and not _MAY_BE_THOUSANDS.fullmatch(cell):
+            marks.add("," if "," in cell else ".")
+    return marks
+
+
+def plain_name(name: str) -> str:
+    """What `Patient ID`, `patient_id` and `PatientID` have in common."""
+    return re.sub(r"[\W_]", "", name.lower())
