@@ -12,6 +12,7 @@ from torch.func import functional_call
 from dinotrain.config.plugins import active, in_plugin, instance
 from dinotrain.config.schema import Config
 from dinotrain.data.batches import MicroBatch
+from dinotrain.data.sources.base import UnusableColumn
 from dinotrain.distributed import all_gather, group_rank
 from dinotrain.errors import UserError
 from dinotrain.extensions import Loss, Registered, inputs_of
@@ -153,5 +154,14 @@ class _WithHead(nn.Module):
 
 
 class Metadata(dict[str, Tensor]):
+    def __init__(self, columns: dict[str, Tensor]) -> None:
+        self._problems = {str(name): name.problem for name in columns if isinstance(name, UnusableColumn)}
+        super().__init__({name: values for name, values in columns.items() if name not in self._problems})
+
+    def get(self, name: str, default: Any = None) -> Any:  # type: ignore[override]
+        return self[name] if name in self or name in self._problems else default
+
     def __missing__(self, name: str) -> Tensor:
+        if name in self._problems:
+            raise UserError(self._problems[name])
         raise KeyError(f"these images have no metadata {name!r}, only {', '.join(self)}")
