@@ -7,7 +7,7 @@ import numpy as np
 
 from dinotrain.config.inference import EvalSettings
 from dinotrain.data.sources.base import UNLABELLED, Column, Source
-from dinotrain.data.sources.cells import check_classes, number_in, required_numbers, value_of
+from dinotrain.data.sources.cells import check_classes, numbers_of, required_numbers, value_of
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference
 from dinotrain.eval.labelled import LabelledImages
@@ -48,7 +48,7 @@ def targets_of(source: Source, settings: EvalSettings, names: list[str] | None) 
     """[images, targets], with NaN where an image has none, and their names. `names` are those that train has."""
     columns = {name: source.column(name) for name in settings.targets}
     (first_name, first), *others = columns.items()
-    if settings.task == "multilabel" and not others and _holds_lists(first, names, settings):
+    if settings.task == "multilabel" and not others and _holds_lists(first, first_name, names):
         lists = [{value_of(one) for one in re.split("[|;]", value)} - {""} for value in first.values]
         findings = sorted(set().union(*lists))
         _check_findings(findings, first_name)
@@ -65,13 +65,13 @@ def targets_of(source: Source, settings: EvalSettings, names: list[str] | None) 
     return targets, settings.targets
 
 
-def _holds_lists(column: Column, names: list[str] | None, settings: EvalSettings) -> bool:
+def _holds_lists(column: Column, name: str, names: list[str] | None) -> bool:
     """Of findings, like `effusion|nodule`. A column of 0 and 1 stays one finding, whatever odd cell it has."""
     if names is not None:
-        return names != settings.targets
+        return names != [name]
     if any(re.search(r"\w\s*[|;]\s*\w", value) for value in column.values):
         return True
-    return not any(number_in(value) is not None for value in column.values)
+    return numbers_of(column, name) is None
 
 
 def _check_findings(findings: list[str], column: str) -> None:

@@ -55,18 +55,21 @@ def numbers_of(column: Column, name: str) -> np.ndarray | None:
     numbers = list(map(number_in, column.values))
     if None not in numbers:
         return np.array([*numbers, np.nan])[column.codes]
-    is_numeric = [
-        number is not None or _FORMATTED_NUMBER.fullmatch(value) is not None
-        for value, number in zip(column.values, numbers, strict=True)
-    ]
-    counts = np.bincount(column.codes[column.codes != UNLABELLED], minlength=len(numbers))
-    is_odd = np.array([number is None for number in numbers])
-    if not counts[is_odd].any():  # only rows without an image have such cells
-        return np.array([*numbers, np.nan], dtype=float)[column.codes]
-    errors = [place for place in np.flatnonzero(is_odd) if _is_no_name(column.values[place])]
-    if counts[is_numeric].sum() < counts.sum() - counts[is_numeric].sum() - counts[errors].sum() or not any(is_numeric):
+    counts = np.bincount(column.codes[column.codes != UNLABELLED], minlength=len(numbers)).tolist()
+    odd = []
+    numeric_cells = named_cells = 0
+    for value, number, count in zip(column.values, numbers, counts, strict=True):
+        if number is None and count:  # a row without an image does not count
+            odd.append(value)
+        if number is not None or _FORMATTED_NUMBER.fullmatch(value):
+            numeric_cells += count
+        elif not _is_no_name(value):
+            named_cells += count
+    if not numeric_cells or numeric_cells < named_cells:
         return None
-    raise _not_a_number(name, column.values[int(np.flatnonzero(is_odd & (counts > 0))[0])])
+    if odd:
+        raise _not_a_number(name, odd[0])
+    return np.array([*numbers, np.nan], dtype=float)[column.codes]
 
 
 def required_numbers(column: Column, name: str) -> np.ndarray:

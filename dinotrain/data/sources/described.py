@@ -25,7 +25,8 @@ def described(source: Source, settings: SourceConfig, given: str, is_main_input:
     if table and (table.rows == UNLABELLED).all():
         if is_main_input:
             raise UserError(f"no column of data.table={table.file} names images of {given}, such as {source.key(0)}")
-        return described(source, SourceConfig(), given, is_main_input)
+        without_table = SourceConfig(group="image" if settings.group == "image" else None)
+        return described(source, without_table, given, is_main_input)
     if settings.table_key and not table:
         raise UserError("data.table_key has no effect without data.table")
     has_patients = any(name != source.group_column for name in patient_columns(source.column_names()))

@@ -10,7 +10,7 @@ from pathlib import Path
 from dinotrain.data.formats import OUR_MANIFESTS, is_our_picture
 from dinotrain.errors import UserError
 
-_FEATURES = re.compile(r"(?:^|/)(?:cls|keys|patches|mean|layers?|labels|digests|stamps|unreadable)\w*-\d{6}\.npy$")
+_FEATURES = re.compile(r"(?:^|/)(?:\w+-\d{6}|pooled|pooled_keys)\.npy$")
 _PICTURE_NAMES = ("batch.png", "pca.png", "attention.png", "similarity.png", "neighbours.png")
 _FEW_LOOSE_FILES = 100
 
@@ -45,9 +45,8 @@ def our_files(root: Path, images: Sequence[str]) -> set[str]:
     loose files.
     """
     named = [name for name in images if name.endswith((*_PICTURE_NAMES, ".npy"))]
-    features = {name for name in named if _FEATURES.search(name)}
-    if not any(name.rpartition("/")[2].startswith("keys-") for name in features):
-        features = set()
+    folders = {name.rpartition("/")[0] for name in named if name.rpartition("/")[2] == "keys-000000.npy"}
+    features = {name for name in named if name.rpartition("/")[0] in folders and _FEATURES.search(name)}
     pictures = [name for name in named if name.rpartition("/")[2] in _PICTURE_NAMES]
     loose = [name for name in images if "/" not in name]
     if len(loose) <= _FEW_LOOSE_FILES:

@@ -75,7 +75,7 @@ class Table:
             return
         for cells in self.cells.values():
             for cell in cells[:rows]:
-                if plain_name(cell) in wanted or patient_columns([cell]) == [cell] and not cell[-1].isdigit():
+                if plain_name(cell) in wanted or patient_columns([cell]):
                     raise _title_row(self._given, next(iter(self.cells)))
 
     def _check_first_row_is_no_data(self, source: Source) -> None:
