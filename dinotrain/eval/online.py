@@ -19,6 +19,7 @@ from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.described import refuse_shared_rows
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
+from dinotrain.data.sources.splits import refuse_splits_as_classes, splits_as_classes
 from dinotrain.data.together import read_together
 from dinotrain.data.transfer import to_device
 from dinotrain.distributed import World, all_gather, all_reduce_sum, is_main, mark_shared
@@ -156,10 +157,11 @@ def build_knn(config: Config, data: Source) -> OnlineKnn | None:
             raise UserError("eval.train needs eval.val=FOLDER or eval.holdout=SHARE to say what is scored")
         return None
     voters = open_source(settings.train, "eval.train", config.data, plugins=config) if settings.train else data
+    if not val and not settings.train and (len(voters.classes) < 2 or splits_as_classes(voters)):
+        return None
+    path = settings.train or config.data.path
+    refuse_splits_as_classes(voters, str(path), "eval.train", "eval.val")
     if len(voters.classes) < 2:
-        if not val and not settings.train:
-            return None
-        path = settings.train or config.data.path
         raise UserError(f"k-NN needs voters in two or more class folders, which {path} lacks; give eval.train=FOLDER")
     bank = LabelledImages.some_of(voters, settings.max_train + settings.max_val)
     if val:

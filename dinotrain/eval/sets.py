@@ -7,6 +7,7 @@ import numpy as np
 from dinotrain.config.inference import EvalSettings
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources.described import refuse_shared_rows
+from dinotrain.data.sources.splits import refuse_splits_as_classes
 from dinotrain.errors import UserError
 from dinotrain.eval.cases import targets_of
 from dinotrain.eval.inference import Inference, say
@@ -35,6 +36,7 @@ def labelled_sets(run: Inference, settings: EvalSettings) -> tuple[LabelledImage
             if not len(images := LabelledImages.with_targets(source, targets)):
                 raise UserError(f"no image of {key}={path} has a value for {' and '.join(settings.targets)}")
             return images[:most]
+        refuse_splits_as_classes(source, f"{key}={path}")
         if len(source.classes) < (1 if key == "val" and settings.train else 2):
             raise UserError(
                 f"{key}={path} has {len(source.classes)} classes; put its images in class folders, list labels, "

@@ -28,10 +28,13 @@ def splits_among_files(names: Iterable[str]) -> list[str]:
     return sorted(words) if len(words) > 1 else []
 
 
+def splits_as_classes(source: Source) -> list[str]:
+    return [] if source.has_chosen_label else splits_among_classes(source.classes)
+
+
 def refuse_splits_as_classes(source: Source, given: str, train: str = "train", val: str = "val") -> None:
     """`train` and `val` are the settings that take one split each."""
-    splits = splits_among_classes(source.classes)
-    if splits and not source.has_chosen_label:
+    if splits := splits_as_classes(source):
         raise UserError(
             f"{given} holds the splits {' and '.join(splits)}, which are no classes; give one as {train}= and another "
             f"as {val}=, or name the column of the classes with data.label="
