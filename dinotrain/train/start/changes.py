@@ -34,8 +34,15 @@ def fork_parent(config: Config) -> Checkpoint | None:
 
 def open_run_data(config: Config, own: Checkpoint | None) -> Source:
     """With the images that the run began with, and with their digest, which only one rank should have to read."""
-    source = open_data(config)
-    if (saved := own or fork_parent(config)) and saved.data_fingerprint:
+    saved = own or fork_parent(config)
+
+    def is_known(source: Source) -> bool:
+        if saved is None:
+            return False
+        return source.fingerprint == saved.data_fingerprint or (bool(source.corrections) and len(source) == saved.images)
+
+    source = open_data(config, is_known=is_known if saved else None)
+    if saved and saved.data_fingerprint:
         source = as_known(source, lambda one: one.fingerprint == saved.data_fingerprint)
         if source.gaps and len(source) < saved.images and own and not config.run.accept_changes:
             raise MissingData(
