@@ -12,6 +12,7 @@ import numpy as np
 from dinotrain.config.data import SourceConfig
 from dinotrain.data.formats import check_pixels
 from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column
+from dinotrain.data.sources.cells import column_of
 from dinotrain.data.sources.fields.blocks import MEMORY_BYTES, in_memory_if_reused
 from dinotrain.data.sources.fields.containers import Containers, library
 from dinotrain.data.sources.fields.disk_cache import Block, DiskCache
@@ -172,7 +173,7 @@ class ArraySource(Containers):
         cells = (
             cell for number in range(len(self.names)) for cell in self._arrays_of(number)[name][...].ravel().tolist()
         )
-        return Column.of(cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell) for cell in cells)
+        return column_of(cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell) for cell in cells)
 
     def _arrays_of(self, number: int) -> dict[str, Any]:
         """PatchCamelyon keeps the labels of NAME_x.h5 in NAME_y.h5."""

@@ -13,6 +13,7 @@ from dinotrain.config.data import SourceConfig
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reach import read_file
 from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column, part_of
+from dinotrain.data.sources.cells import column_of
 from dinotrain.data.sources.fields.blocks import in_memory, in_memory_if_reused, lock
 from dinotrain.data.sources.fields.containers import Containers, library
 from dinotrain.data.sources.fields.disk_cache import Block, DiskCache
@@ -109,7 +110,7 @@ class ArrowSource(Containers):
             except (KeyError, IndexError) as error:
                 raise UserError(f"{self.path(number)} lacks the column {name!r}, which {self.path(0)} has") from error
 
-        return Column.of(cell for number in range(len(self.names)) for cell in cells(number))
+        return column_of(cell for number in range(len(self.names)) for cell in cells(number))
 
     def _is_parquet(self, number: int) -> bool:
         return self.names[number].lower().endswith(".parquet")
