@@ -15,7 +15,7 @@ from dinotrain.config.data import FolderConfig, SourceConfig, TilesConfig
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.selection import write_selection
 from dinotrain.data.sources.splits import splits_among_classes, splits_among_files
-from dinotrain.eval.pictures.drawing import save_picture
+from dinotrain.eval.pictures.drawing import picture_path, save_picture
 from tests import field_files as files
 from tests.field_files import noise
 
@@ -155,6 +155,17 @@ def test_our_own_outputs_are_no_images(tmp_path):
     for path in ("features", "run", "run/pictures/step_1"):
         with pytest.raises(UserError, match="that dinotrain wrote"):
             opened(tmp_path / path)
+
+
+def test_a_users_own_run_json_hides_no_images(tmp_path):
+    write(tmp_path, "plate/a.jpg")
+    (tmp_path / "plate/run.json").write_text(json.dumps({"microscope": "A"}))
+    assert len(opened(tmp_path)) == len(opened(tmp_path / "plate")) == 1
+
+
+def test_a_picture_is_not_written_where_it_would_pass_for_an_image(tmp_path):
+    with pytest.raises(UserError, match="would become one of the images"):
+        picture_path(str(tmp_path / "cats/look.png"), str(tmp_path))
 
 
 def test_splits_are_told_from_classes():

@@ -200,6 +200,7 @@ def test_a_holdout_keeps_the_patients_of_a_table_a_list_and_a_source_whole(tmp_p
 
 
 def test_patients_and_the_sources_own_groups_are_joined(tmp_path):
+    (tmp_path / "data").mkdir()
     for number in range(4):
         files.write_nifti(tmp_path / f"data/{number}.nii.gz", noise((4, 4, 2), np.int16), np.eye(4))
     text = "slice,patient\n0.nii.gz#0,a\n1.nii.gz#0,a\n1.nii.gz#1,b\n2.nii.gz#1,b\n"

@@ -1,8 +1,10 @@
 """Which files count as images, and how large one may be."""
 
 import errno
+import json
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from dinotrain.errors import DataOutage as DataOutage
@@ -19,6 +21,7 @@ SUFFIXES = FIRST_SUFFIXES + tuple(
 USUAL_SUFFIXES = ".jpg .png .webp .tif .avif .jp2 .npy and the like"  # for messages
 MAX_FILE_BYTES = 2 << 30
 OUR_MANIFESTS = {"run.json": "a run", "embeddings.json": "features", "curation.json": "the work of a curation"}
+PICTURE_NAMES = ("batch.png", "pca.png", "attention.png", "similarity.png", "neighbours.png")  # of `visualize`
 PICTURE_MARK = "drawn by dinotrain visualize"
 _STRAY_NAMES = ("__MACOSX", "lost+found", "@eaDir", "$RECYCLE.BIN")
 
@@ -34,6 +37,22 @@ def is_image(name: str, suffixes: tuple[str, ...] = SUFFIXES) -> bool:
 def is_stray(name: str) -> bool:
     """Of a file or folder that a system keeps for itself."""
     return name.startswith(".") or name in _STRAY_NAMES
+
+
+def what_we_wrote(folder: Path) -> str | None:
+    """What the folder holds, if dinotrain made it."""
+    for name, what in OUR_MANIFESTS.items():
+        if os.path.isfile(folder / name) and not _is_users_json(folder / name):  # noqa: PTH113 (never raises)
+            return what
+    return None
+
+
+def _is_users_json(path: Path) -> bool:
+    """Such as an instrument's `run.json`. Ours state their format."""
+    with suppress(OSError, ValueError):
+        content = json.loads(path.read_bytes())
+        return not isinstance(content, dict) or not isinstance(content.get("format"), int)
+    return False
 
 
 def is_our_picture(path: Path) -> bool:
@@ -69,8 +88,8 @@ def files_below(
     if (real := folder.resolve()) in ancestors:  # a link back to a folder above
         return
     listed, gaps = _entries(folder), [] if gaps is None else gaps
-    if prefix and any(name in OUR_MANIFESTS for name, _ in listed):  # our own pictures and arrays are no data
-        return
+    if prefix and any(name in OUR_MANIFESTS for name, _ in listed) and what_we_wrote(folder):
+        return  # our own pictures and arrays are no data
     if prefix and not listed:
         gaps.append(prefix)
     for name, is_folder in listed:

@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from enum import Enum, auto
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,7 +34,7 @@ _IMAGE_FOLDER = re.compile(rf"(?:.*{_GAP})?(?:{_IMAGE_WORDS}){_SPLIT}")
 _MARK_AT_END = re.compile(rf"(?:^|{_GAP}|(?<=\d))({_MARKS})(?:{_GAP}?\d+)?$")
 _MARK_AT_START = re.compile(rf"^(?:sync_)?({_MARKS})(?:{_GAP}|(?=\d))")
 _IMAGE_WORD = re.compile(rf"(?:^|{_GAP})(?:{_IMAGE_WORDS})$|^(?:{_IMAGE_WORDS})(?:{_GAP}|(?=\d))")
-_CLASS_NAME = re.compile(rf"(?:^|{_GAP})(?:with|without|no|non|not|wearing){_GAP}?(?:{_MARKS})")
+_CLASS_NAME = re.compile(rf"(?:^|{_GAP})(?:with|without|no|non|not|un|wearing){_GAP}?(?:{_MARKS})")
 _SUFFIX = re.compile(r"(?:\.ome)?\.[a-z]\w*(?:\.gz)?$")
 _VIEWER_WORD = re.compile(
     r"(?:^|[\W_\d])(?:ihe_pdi|viewer|html?|logo|icons?|screenshots?|macro|overview|browse|thumbs?|thumbnails?|"
@@ -118,25 +119,48 @@ def _judge_folders(root: Path, suspects: list[str], ordered: list[str]) -> Itera
         folders = [folder for folder in folders if not _has_image_folder(_below(ordered, folder), folder)]
         prefixes = tuple(folders)
         others = [name for name in _below(ordered, parent) if not name.startswith(prefixes)]
-        for folder in folders if others else []:
-            group = _below(ordered, folder)
-            yield group, _judge_folder(root, parent, folder, group, others)
+        if others:
+            neighbours = _Neighbours(root, parent, others)
+            for folder in folders:
+                group = _below(ordered, folder)
+                yield group, neighbours.judge(folder, group)
 
 
-def _judge_folder(root: Path, parent: str, folder: str, group: list[str], others: list[str]) -> _Verdict:
-    if _has_image_folder(others, parent) or not any(map(_is_plain, others)):
-        return _Verdict.COMPANIONS
-    paths = {_folder_of(name)[len(parent) :] + _bare_stem(name) for name in others}
-    if any(_folder_of(name)[len(folder) :] + _bare_stem(name) in paths for name in group):
-        return _Verdict.COMPANIONS  # a.jpg and masks/a.png
-    verdict = _judge_by_pixels(root, group, others)
-    if verdict is not _Verdict.IMAGES:
+class _Neighbours:
+    """The files beside a folder that is named like one of masks."""
+
+    def __init__(self, root: Path, parent: str, names: list[str]) -> None:
+        self.root, self.parent, self.names = root, parent, names
+        folders = _folders_in(names, parent)
+        self.has_opposite_class = any(map(_CLASS_NAME.search, folders))  # no_mask beside mask
+        self.has_image_folder = any(map(_IMAGE_FOLDER.fullmatch, folders))
+        self.has_only_image_folders = self.has_image_folder and all(map(_IMAGE_FOLDER.fullmatch, folders))
+        self.has_plain_images = any(map(_is_plain, names))
+
+    @cached_property
+    def paths(self) -> set[str]:
+        return {_folder_of(name)[len(self.parent) :] + _bare_stem(name) for name in self.names}
+
+    @cached_property
+    def stems(self) -> set[str]:
+        return {path.rpartition("/")[2] for path in self.paths}
+
+    def judge(self, folder: str, group: list[str]) -> _Verdict:
+        if self.has_opposite_class:
+            return _Verdict.IMAGES
+        if self.has_only_image_folders or not self.has_plain_images:
+            return _Verdict.COMPANIONS
+        verdict = _judge_by_pixels(self.root, group, self.names)
+        if verdict is _Verdict.COMPANIONS:
+            return verdict
+        if any(_folder_of(name)[len(folder) :] + _bare_stem(name) in self.paths for name in group):
+            return _Verdict.COMPANIONS  # a.jpg and masks/a.png
+        is_numbered_by_class = len(self.stems) < len(self.paths)  # then a name that comes again means nothing
+        has_namesakes = not is_numbered_by_class and all(_bare_stem(name) in self.stems for name in group)
+        is_thumbnails = folder.lower().endswith(("thumbnails/", "thumbs/", "previews/", "quicklooks/"))
+        if has_namesakes or is_thumbnails or self.has_image_folder:
+            return _Verdict.UNCLEAR
         return verdict
-    stems = {_bare_stem(name) for name in others}
-    is_numbered_by_class = len(stems) < len(paths)  # then a name that comes again means nothing
-    has_namesakes = not is_numbered_by_class and all(_bare_stem(name) in stems for name in group)
-    is_thumbnails = folder.lower().endswith(("thumbnails/", "thumbs/", "previews/", "quicklooks/"))
-    return _Verdict.UNCLEAR if has_namesakes or is_thumbnails else _Verdict.IMAGES
 
 
 def _judge_files(root: Path, suspects: list[str], ordered: list[str]) -> Iterator[tuple[list[str], _Verdict]]:
@@ -180,16 +204,16 @@ def _judge_by_pixels(
 
 
 def _are_label_maps(root: Path, names: list[str]) -> list[bool]:
-    return [_is_label_map(root / names[place]) for place in spread(len(names), _FILES_LOOKED_AT)]
+    return [_may_be_label_map(root / names[place]) for place in spread(len(names), _FILES_LOOKED_AT)]
 
 
-def _is_label_map(path: Path) -> bool:
+def _may_be_label_map(path: Path) -> bool:
     if not is_image(path.name):
         return path.name.lower().endswith((".nii", ".nii.gz"))
     try:
         values = read_stored(read_file(str(path)), Decoding(max_pixels=_MOST_PIXELS)).values
     except UnreadableImage:
-        return False
+        return path.suffix.lower() in (".tif", ".tiff")  # a whole scene is too large to look at, and may be one
     is_like_neighbour = (values[:, 1:] == values[:, :-1]).all(axis=-1)
     is_flat = is_like_neighbour.sum() > _FLAT_SHARE * is_like_neighbour.size
     return bool(is_flat) or len(np.unique(values)) <= _FEW_VALUES
@@ -204,9 +228,13 @@ def _is_marked_folder(name: str) -> bool:
     return _MARKED_FOLDER.fullmatch(name.lower()) is not None and not _CLASS_NAME.search(name.lower())
 
 
+def _folders_in(names: list[str], parent: str) -> set[str]:
+    paths = (name[len(parent) :] for name in names)
+    return {path.partition("/")[0].lower() for path in paths if "/" in path}
+
+
 def _has_image_folder(names: list[str], parent: str) -> bool:
-    folders = {name[len(parent) :].partition("/")[0] for name in names if "/" in name[len(parent) :]}
-    return any(_IMAGE_FOLDER.fullmatch(folder.lower()) for folder in folders)
+    return any(map(_IMAGE_FOLDER.fullmatch, _folders_in(names, parent)))
 
 
 def _mark_of(stem: str) -> str | None:

@@ -72,10 +72,11 @@ class _Joiner:
         keys = {name: _as_keys(cells) for name, cells in self.cells.items() if key in (None, name)}
         numbered = {name for name, own in keys.items() if _are_numbers(own)}
         found = [one for name in keys if name not in numbered for one in self._by_path(name, keys[name], False)]
-        if not any(one.way is _Way.FILE for one in found):
+        if not any(one.way is _Way.FILE and one.images for one in found):
             found += [one for name in keys for one in self._by_shared_column(name, keys[name])]
             found += [one for name in keys if name in numbered for one in self._by_path(name, keys[name], True)]
         found = [one for one in found if one.images]
+        self._refuse_missing_header(found)
         chosen = self._choose(found, key)
 
         if chosen is None or chosen.way is not _Way.FILE:
@@ -88,6 +89,13 @@ class _Joiner:
         if key is None:
             self._refuse_chance(chosen, found, keys)
         return chosen
+
+    def _refuse_missing_header(self, found: list[Join]) -> None:
+        for one in found:
+            name = one.column.rpartition("/")[2]
+            is_like_key = any(map(str.isdigit, name)) or "." in name
+            if is_like_key and (name in self.file_names or name in self.stems or name in self.folder_names):
+                raise UserError(f"{self.given} has no header: its first line names {one.column!r}; add one")
 
     def _choose(self, found: list[Join], key: str | None) -> Join | None:
         eligible = [one for one in found if key or one.way is not _Way.NUMBER or _is_id_column(one.column)]

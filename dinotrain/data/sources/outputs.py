@@ -1,17 +1,14 @@
 """What dinotrain wrote itself, and must not read as images. `files_below` skips its folders below a folder of images."""
 
 import functools
-import json
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
-from dinotrain.data.formats import OUR_MANIFESTS, is_our_picture
+from dinotrain.data.formats import PICTURE_NAMES, is_our_picture, what_we_wrote
 from dinotrain.errors import UserError
 
 _FEATURES = re.compile(r"(?:^|/)(?:\w+-\d{6}|pooled|pooled_keys)\.npy$")
-_PICTURE_NAMES = ("batch.png", "pca.png", "attention.png", "similarity.png", "neighbours.png")
 _FEW_LOOSE_FILES = 100
 
 
@@ -22,7 +19,7 @@ def refuse_our_folder(path: Path, given: str) -> None:
     if path.suffix == ".npy":
         holders.append(path.parent)
     for folder in holders:
-        if what := _what_we_wrote(folder):
+        if what := what_we_wrote(folder):
             raise UserError(f"{given} holds {what} that dinotrain wrote, and no images; give the images themselves")
 
 
@@ -31,7 +28,7 @@ def outside_our_folders(root: Path, names: Sequence[str]) -> list[str]:
 
     @functools.cache
     def is_ours(folder: str) -> bool:
-        if _what_we_wrote(root / folder):
+        if what_we_wrote(root / folder):
             return True
         return bool(folder) and is_ours(folder.rpartition("/")[0])
 
@@ -44,21 +41,11 @@ def our_files(root: Path, images: Sequence[str]) -> set[str]:
     Opening every image would be slow, so the pictures' mark is looked for under their usual names, and in a few
     loose files.
     """
-    named = [name for name in images if name.endswith((*_PICTURE_NAMES, ".npy"))]
+    named = [name for name in images if name.endswith((*PICTURE_NAMES, ".npy"))]
     folders = {name.rpartition("/")[0] for name in named if name.rpartition("/")[2] == "keys-000000.npy"}
     features = {name for name in named if name.rpartition("/")[0] in folders and _FEATURES.search(name)}
-    pictures = [name for name in named if name.rpartition("/")[2] in _PICTURE_NAMES]
+    pictures = [name for name in named if name.rpartition("/")[2] in PICTURE_NAMES]
     loose = [name for name in images if "/" not in name]
     if len(loose) <= _FEW_LOOSE_FILES:
         pictures += loose
     return features | {name for name in pictures if is_our_picture(root / name)}
-
-
-def _what_we_wrote(folder: Path) -> str | None:
-    """A user's own `run.json` has no `format`."""
-    for name, what in OUR_MANIFESTS.items():
-        with suppress(OSError, ValueError):
-            content = json.loads((folder / name).read_bytes())
-            if isinstance(content, dict) and isinstance(content.get("format"), int):
-                return what
-    return None

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dinotrain.data.formats import MissingData, is_image
+from dinotrain.data.formats import MissingData
 from dinotrain.data.sources.base import LABEL_COLUMNS, UNLABELLED, Column, Source, no_column
 from dinotrain.data.sources.cells import number_in, value_of
 from dinotrain.data.sources.delimited import NAME_THE_SEPARATOR, SEPARATORS, Delimited, plain_name, read_column
@@ -40,7 +40,6 @@ class Table:
         elif found := join(self.cells, source, key, self._given):
             self.key, self.rows, self.names_files = found.column, found.rows, found.names_files
             self._check_header(min(int(self.rows[self.rows != UNLABELLED].min()), _ROWS_NEAR_TOP))
-            self._check_first_row_is_no_data(source)
             self._blank_other_rows(found.column)
         else:
             self._check_header(_ROWS_NEAR_TOP)
@@ -69,22 +68,15 @@ class Table:
 
     def _check_header(self, rows: int, headings: tuple[str, ...] = ()) -> None:
         """The first `rows` name no image. If one of them is the header, then what was taken for it is a title."""
-        wanted = {*_USUAL_HEADINGS, *headings}
-        own = set(map(plain_name, self.cells))
-        if own & wanted or patient_columns(self.cells):
-            return
-        for cells in self.cells.values():
-            for cell in cells[:rows]:
-                if plain_name(cell) in wanted or patient_columns([cell]):
-                    raise _title_row(self._given, next(iter(self.cells)))
 
-    def _check_first_row_is_no_data(self, source: Source) -> None:
-        """Without a header, the first image's row would name the columns."""
-        assert self.key is not None
-        lacking = np.flatnonzero(self.rows == UNLABELLED)[:1000].tolist()
-        stems = {source.key(index).rpartition("/")[2].partition(".")[0] for index in lacking}
-        if is_image(self.key) or self.key.rpartition("/")[2].partition(".")[0] in stems:
-            raise UserError(f"{self._given} has no header: its first line names the image {self.key!r}; add one")
+        def count_headings(cells: list[str]) -> int:
+            usual = [cell for cell in cells if plain_name(cell) in (*_USUAL_HEADINGS, *headings)]
+            return len(usual) + len(patient_columns(cells))
+
+        in_header = count_headings(list(self.cells))
+        for row in itertools.islice(zip(*self.cells.values(), strict=True), rows):
+            if count_headings(list(row)) > in_header:
+                raise _title_row(self._given, next(iter(self.cells)))
 
     def _blank_other_rows(self, key: str) -> None:
         """A row of units, a row without a key and a repeated header add no value to any column."""
@@ -131,7 +123,10 @@ def _columns(text: Delimited) -> dict[str, list[str]]:
                 raise text.too_many_cells(line)
             cells += [""] * (len(header) - len(cells))
     del rows[0]
-    # A column without a name is a row number, as pandas writes it.
+    for place, name in enumerate(header):
+        # A first column without a name is a row number, as pandas writes it.
+        if place and not name and plain_name(rows[0][place]) in _USUAL_HEADINGS:
+            raise _title_row(text.given, header[0])
     return {name: [cells[place].strip() for cells in rows] for place, name in enumerate(header) if name}
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dinotrain.config.data import FolderConfig, SourceConfig
-from dinotrain.data.formats import is_stray
+from dinotrain.data.formats import OUR_MANIFESTS, is_stray
 from dinotrain.data.shards.index import PACK_MANIFEST
 from dinotrain.data.sources.companions import find_companions, pictures_of
 from dinotrain.data.sources.fields.arrays import ArraySource
@@ -92,6 +92,10 @@ def choose_files(root: Path, names: Sequence[str], settings: SourceConfig, given
     is_outnumbered = any(count >= counts[kind] for other, count in counts.items() if other != kind)
     if len(chosen.names) < counts[kind] or (is_outnumbered and not settings.folder.kind):
         chosen.corrections.append("its masks, thumbnails or other files that are no images were taken for images")
+    manifests = tuple(f"/{name}" for name in OUR_MANIFESTS)
+    users_folders = tuple(name.rpartition("/")[0] + "/" for name in others if name.endswith(manifests))
+    if users_folders and any(name.startswith(users_folders) for name in chosen.names):
+        chosen.corrections.append("its folders with a run.json of their own were left out")
     return chosen
 
 
