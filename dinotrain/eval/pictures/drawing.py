@@ -8,11 +8,11 @@ from PIL import Image, ImageDraw
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
+from dinotrain.data.formats import PICTURE_MARK, PICTURE_NAMES, is_our_picture
 from dinotrain.errors import UserError
 from dinotrain.utils.files import naming
 
 GAP, HEADER = 4, 16
-_MARK = "drawn by dinotrain visualize"
 _HEAT = torch.tensor([[0, 0, 10], [70, 15, 110], [185, 50, 90], [250, 140, 20], [252, 250, 170]]) / 255
 
 Row = Sequence[tuple[str, Image.Image]]  # the captions of the first longest row head the columns
@@ -21,9 +21,12 @@ Row = Sequence[tuple[str, Image.Image]]  # the captions of the first longest row
 def picture_path(out: str, data: str | None) -> Path:
     if (path := Path(out).expanduser()).suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"out={out} must end in .png or .jpg")
-    if data and path.exists() and path.resolve().is_relative_to(Path(data).expanduser().resolve()):
-        raise UserError(f"out={out} would overwrite an image of data.path; choose another")
-    if path.exists() and path.stat().st_size and not _is_own(path):
+    if data and path.resolve().is_relative_to(Path(data).expanduser().resolve()):
+        if path.exists() and not is_our_picture(path):
+            raise UserError(f"out={out} would overwrite an image of data.path; choose another")
+        if path.name not in PICTURE_NAMES:
+            raise UserError(f"out={out} would become one of the images of data.path; choose a place outside it")
+    if path.exists() and path.stat().st_size and not is_our_picture(path):
         raise UserError(f"out={out} exists, and is not marked as a picture of dinotrain's; delete it or choose another")
     path.parent.mkdir(parents=True, exist_ok=True)
     return path
@@ -31,14 +34,9 @@ def picture_path(out: str, data: str | None) -> Path:
 
 def save_picture(picture: Image.Image, path: Path) -> None:
     """With the mark by which `picture_path` knows it: a text in a PNG, a comment in a JPEG."""
-    (text := PngInfo()).add_text("comment", _MARK)
+    (text := PngInfo()).add_text("comment", PICTURE_MARK)
     with naming(path):
-        picture.save(path, pnginfo=text, comment=_MARK)
-
-
-def _is_own(path: Path) -> bool:
-    with path.open("rb") as file:
-        return _MARK.encode() in file.read(256)
+        picture.save(path, pnginfo=text, comment=PICTURE_MARK)
 
 
 def visible(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
