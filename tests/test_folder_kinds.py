@@ -106,6 +106,8 @@ def test_a_doubt_about_masks_is_settled_by_a_setting(tmp_path):
         opened(tmp_path)
     assert opened(tmp_path, masks="keep").classes == ["face", "mask"]
     assert opened(tmp_path, masks="drop").classes == ["face"]
+    (tmp_path / "mask/1.jpg").rename(tmp_path / "mask/2.jpg")
+    assert len(opened(tmp_path)) == 2 and len(opened(tmp_path, masks="drop")) == 1
 
 
 def test_several_kinds_are_refused_until_a_setting_or_a_pattern_chooses(tmp_path):

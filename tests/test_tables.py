@@ -126,6 +126,7 @@ def test_an_odd_cell_matters_only_where_its_column_is_used(data):
         ("1.png a/1.png", "path,label\n1.png,x\na/1.png,y", "xy"),
         ("1/1.png 1/2.png 2/1.png", "study,label\n1,x\n2,y", "xxy"),
         ("1.png 2.png 3.png", "age,id,label\n1,3.0,z\n1,2.0,y\n2,1.0,x", "xyz"),
+        ("1.png 2.png", "cell,label\n2,y\n1,x", "xy"),
         ("a.ome.tif b.ome.tif", "name,label\na,x\nb.ome,y", "xy"),
         ("p/a.png q/b.png", "patient,file,label\nq,a.png,x\np,b.png,y", "xy"),
     ],

@@ -85,7 +85,9 @@ class SourceConfig:
         None, "A CSV or Parquet table with a row for each image, slide or scan.", is_path=True, shapes_result=False
     )
     table_key: str | None = setting(
-        None, "Its column that names them, or `row` for their order; null: the one that clearly does.", shapes_result=False
+        None,
+        "Its column that names them, or `row` for their order; null: the one that clearly does.",
+        shapes_result=False,
     )
     label: str | None = setting(None, "The column of the classes; null: the source's own.", shapes_result=False)
     group: str | None = setting(

@@ -48,6 +48,7 @@ _FEW_VALUES, _FLAT_SHARE = 4, 0.9  # of a label map
 class Companions(NamedTuple):
     clear: set[str]
     unclear: set[str]  # named like one, and perhaps images all the same
+    unlikely: set[str]  # named like one, with nothing else that speaks for it
 
 
 class _Verdict(Enum):
@@ -58,13 +59,15 @@ class _Verdict(Enum):
 
 def find_companions(root: Path, names: Sequence[str]) -> Companions:
     """`names` are the files of all kinds that could be images."""
-    found = Companions(set(), set())
+    found = Companions(set(), set(), set())
 
     def record(group: Sequence[str], verdict: _Verdict) -> None:
         if verdict is _Verdict.COMPANIONS:
             found.clear.update(group)
         elif verdict is _Verdict.UNCLEAR:
             found.unclear.update(group)
+        else:
+            found.unlikely.update(group)
 
     text = "\n".join(names).lower() + "\n"
     suspects = _lines_with_hints(text, names)

@@ -25,6 +25,8 @@ _ID_COLUMN = re.compile(
     r".*(?:ids?|name|file|path|key|stem)|(?:image|img|slide|scan|scene|study|series|exam|volume|tile|photo|sample|"
     r"frame|folder|accession)s?(?:no|nr|num|number)?"
 )
+_GIVE_KEY = "give the column that does as data.table_key="
+_NEARLY_ALL = 0.9
 _LEADING_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
 _SUFFIX = re.compile(r"\.[a-z]\w*(?:\.gz)?$")
 
@@ -63,9 +65,11 @@ class _Joiner:
     def __init__(self, cells: Mapping[str, Sequence[str]], source: Source, given: str) -> None:
         self.cells, self.source, self.given = cells, source, given
         self.files = source.column("file")
-        self.file_names = [path.rpartition("/")[2] for path in self.files.values]
+        paths = [path.rpartition("/") for path in self.files.values]
+        self.file_folders = [folder for folder, _, _ in paths]
+        self.file_names = [name for _, _, name in paths]
         self.stems = [name.rpartition(".")[0] or name for name in self.file_names]
-        self.folders = {path.rpartition("/")[0] for path in self.files.values}
+        self.folders = set(self.file_folders)
         self._shared: dict[str, Column | None] = {}
 
     def join(self, key: str | None) -> Join | None:
@@ -79,11 +83,12 @@ class _Joiner:
         self._refuse_missing_header(found)
         chosen = self._choose(found, key)
 
-        if chosen is None or chosen.way is not _Way.FILE:
-            suspects = [name for name in keys if key or name not in numbered or _is_id_column(name)]
-            suspects += [chosen.column] if chosen else []
-        else:
-            suspects = [chosen.column]
+        suspects = [name for name in keys if key or name not in numbered or _is_id_column(name)]
+        if chosen is not None:
+            # Another column is the true key only if it names at least as many, which few columns could.
+            rivals = [] if chosen.way is _Way.FILE else suspects
+            rows_used = chosen.rows_used
+            suspects = [chosen.column, *(name for name in rivals if len(set(keys[name])) >= rows_used)]
         for name in dict.fromkeys(suspects):
             self._refuse_altered_names(name, keys[name], chosen, key)
         if key is None:
@@ -98,7 +103,7 @@ class _Joiner:
                 raise UserError(f"{self.given} has no header: its first line names {one.column!r}; add one")
 
     def _choose(self, found: list[Join], key: str | None) -> Join | None:
-        eligible = [one for one in found if key or one.way is not _Way.NUMBER or _is_id_column(one.column)]
+        eligible = [one for one in found if key or one.way is not _Way.NUMBER or self._holds_ids(one)]
         if not eligible:
             return None
         way = min(one.way for one in eligible)
@@ -117,12 +122,19 @@ class _Joiner:
                 raise UserError(f"both {first!r} and {second!r} of {self.given} could name the images; {_GIVE_KEY}")
         return chosen
 
+    def _holds_ids(self, found: Join) -> bool:
+        """By its name; or, where no column has such a name, because its rows and the images all pair up."""
+        if any(map(_is_id_column, self.cells)):
+            return _is_id_column(found.column)
+        return found.images == len(self.source) and found.rows_used == len(self.cells[found.column])
+
     def _refuse_chance(self, chosen: Join | None, found: list[Join], keys: dict[str, list[str]]) -> None:
-        """Numbers name the images only in a column of ids, and if that leaves no image or no row over."""
+        """Numbers name the images only in a column of ids, which fits nearly all images or nearly all its rows."""
         if chosen is None:
             doubtful = max((one for one in found if not one.problem), key=lambda one: one.images, default=None)
-        elif chosen.way is _Way.NUMBER and chosen.images < len(self.source):
-            doubtful = chosen if chosen.rows_used < len(set(filter(str.isdigit, keys[chosen.column]))) else None
+        elif chosen.way is _Way.NUMBER and chosen.images < _NEARLY_ALL * len(self.source):
+            ids = set(filter(str.isdigit, keys[chosen.column]))
+            doubtful = chosen if chosen.rows_used < _NEARLY_ALL * len(ids) else None
         else:
             doubtful = None
         if doubtful is not None:
@@ -183,20 +195,18 @@ class _Joiner:
         """A longer path and a name with its suffix come first."""
         found = np.full(len(self.file_names), UNLABELLED)
         for depth in depths:
-            starts = self._folder_ends(depth)
             for names in forms:
-                found = np.where(found == UNLABELLED, _look_up(map(str.__add__, starts, names), rows), found)
+                ends = map(str.__add__, self._folder_ends(depth), names) if depth else names
+                found = np.where(found == UNLABELLED, _look_up(ends, rows), found)
         return found
 
     def _folder_ends(self, depth: int) -> list[str]:
         """For each file, the last `depth` folders of its path, with their slashes."""
-        if not depth:
-            return [""] * len(self.file_names)
         ends = {}
         for folder in self.folders:
             parts = self._whole_folders[folder].split("/")
             ends[folder] = "/".join(parts[-depth:]) + "/"
-        return [ends[path.rpartition("/")[0]] for path in self.files.values]
+        return [ends[folder] for folder in self.file_folders]
 
     @cached_property
     def _whole_folders(self) -> dict[str, str]:
@@ -231,7 +241,9 @@ class _Joiner:
         found, problem = {}, None
         for folder in self.folders:
             parts = folder.split("/")
-            names = ["/".join(parts[first : first + depth + 1]) for depth in depths for first in range(len(parts) - depth)]
+            names = [
+                "/".join(parts[first : first + depth + 1]) for depth in depths for first in range(len(parts) - depth)
+            ]
             known = [one for one in names if one in rows]
             found[folder] = rows[known[0]] if known else UNLABELLED
             if len(set(known)) > 1 and len(depths) == 1:
@@ -239,7 +251,7 @@ class _Joiner:
                     f"several rows of {self.given} name folders of {folder} in the column {name!r}; "
                     "give each row the path of its folder or file"
                 )
-        return _look_up((path.rpartition("/")[0] for path in self.files.values), found), problem
+        return _look_up(self.file_folders, found), problem
 
     def _refuse_altered_names(self, name: str, keys: list[str], chosen: Join | None, key: str | None) -> None:
         """Rows without an image that would fit images without a row, but for zeros, capitals or the suffix."""
@@ -262,8 +274,8 @@ class _Joiner:
             cell = by_loose_form.get(_loosely(own))
             if cell is not None and own not in spare and _SUFFIX.sub("", own) not in spare:
                 near[cell] = own
-        is_rival = chosen is not None and chosen.column != name
-        if near and not (chosen is not None and is_rival and len(near) < chosen.rows_used):
+        enough = chosen.rows_used if chosen and chosen.column != name else 1
+        if len(near) >= enough:
             cell = min(near)
             raise UserError(f"{where} holds {cell!r} where the data has {near[cell]!r}: {_cause(cell, near[cell])}")
 
@@ -289,9 +301,6 @@ class _Joiner:
     @cached_property
     def folder_names(self) -> set[str]:
         return {name for folder in self.folders for name in folder.split("/")}
-
-
-_GIVE_KEY = "give the column that does as data.table_key="
 
 
 def _as_keys(cells: Sequence[str]) -> list[str]:

@@ -82,7 +82,9 @@ def read_list(file: Path, suffixes: tuple[str, ...] = SUFFIXES, tolerated: float
     if len(classes.values) < len(set(labels) - {""}):
         source.corrections = ["its missing labels were a class, or one class was two, such as 1 and 1.0"]
     if passed_over:
-        source.notices = [f"{file}: {len(passed_over)} lines name no image and are left out, from line {passed_over[0]} on"]
+        source.notices = [
+            f"{file}: {len(passed_over)} lines name no image and are left out, from line {passed_over[0]} on"
+        ]
     _check_some_exist(file, source)
     source.note_absent_folders(str(file), tolerated)
     return source

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
 
-_SPLIT = re.compile(r"(?<![a-z])(trainval|train|val|valid|validation|test|eval|dev|holdout)(?:ing)?(?:set|data)?(?![a-z])")
+_SPLIT = re.compile(
+    r"(?<![a-z])(trainval|train|val|valid|validation|test|eval|dev|holdout)(?:ing)?(?:set|data)?(?![a-z])"
+)
 _NNUNET_SPLIT = re.compile(r"(?<=images)(tr|ts)$")
 
 

@@ -106,10 +106,7 @@ def _title_row(given: str, title: str) -> UserError:
 
 
 def _columns(text: Delimited) -> dict[str, list[str]]:
-    lines, rows = [], []
-    for line, cells in text.rows(strict=True):
-        lines.append(line)
-        rows.append(cells)
+    rows = [cells for _, cells in text.rows(strict=True)]
     if len(rows) < 2:
         raise UserError(f"{text.given} needs a header, and a row for each image, slide or scan")
     header = [name.strip() for name in rows[0]]
@@ -118,7 +115,7 @@ def _columns(text: Delimited) -> dict[str, list[str]]:
     if set(map(len, rows)) != {len(header)}:
         # Where only some rows end in a comma, a number such as 1,020 has moved their cells.
         is_shifted = text.separator == "," and len(set(map(len, rows[1:]))) > 1
-        for line, cells in zip(lines, rows, strict=True):
+        for (line, _), cells in zip(text.rows(strict=True), rows, strict=True):
             if len(cells) > len(header) and (is_shifted or "".join(cells[len(header) :]).strip()):
                 raise text.too_many_cells(line)
             cells += [""] * (len(header) - len(cells))

@@ -39,7 +39,9 @@ def open_run_data(config: Config, own: Checkpoint | None) -> Source:
     def is_known(source: Source) -> bool:
         if saved is None:
             return False
-        return source.fingerprint == saved.data_fingerprint or (bool(source.corrections) and len(source) == saved.images)
+        return source.fingerprint == saved.data_fingerprint or (
+            bool(source.corrections) and len(source) == saved.images
+        )
 
     source = open_data(config, is_known=is_known if saved else None)
     if saved and saved.data_fingerprint:

@@ -122,7 +122,9 @@ def _drop_companions(root: Path, kinds: Kinds, folder: FolderConfig, given: str)
     if folder.masks == "keep":
         return set()
     names = [name for kind, own in kinds.items() if kind not in (SHARDS, "parquet") for name in own]
-    clear, unclear = find_companions(root, names)
+    clear, unclear, unlikely = find_companions(root, names)
+    if folder.masks == "drop":
+        unclear |= unlikely
     shown = [name for kind in _KINDS_WITH_PICTURES for name in kinds[kind] if name not in clear]
     if shown and folder.kind != IMAGES:
         clear |= pictures_of(shown, kinds[IMAGES])

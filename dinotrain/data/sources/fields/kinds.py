@@ -138,7 +138,7 @@ def _has_binary_column(path: Path) -> bool:
         file = pa.memory_map(str(path))
         open_reader = pa.ipc.open_file if file.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream
         schema = open_reader(file).schema
-    return any("binary" in str(field.type) for field in schema)
+    return any("binary" in str(field.type) or "bytes:" in str(field.type) for field in schema)
 
 
 def _has_image_array(path: Path) -> bool:
