@@ -52,7 +52,7 @@ class FolderConfig:
     )
     masks: str | None = setting(
         None,
-        "Files named like masks, labels or thumbnails: `keep` them as images or `drop` them; null: drop the clear ones.",
+        "Files named like masks, labels or thumbnails: `keep` them as images or `drop` them; null: drop clear ones.",
         choices=("keep", "drop"),
         shapes_result=False,
     )

@@ -15,7 +15,7 @@ _TRUTHS = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _NUMBER = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf)", re.IGNORECASE)
 # Such as 1,020.5 or 1 020 or 12 kg or 5% or <0.1
 _FORMATTED_NUMBER = re.compile(
-    r"[<>≤≥~$€£(]?\s?[-+−]?\d[\d.,'’\s]*(?:[eE][-+]\d+)?(?:[%°$€£)]|\s[^\W\d]{1,5}[\w/²³]*)?"
+    r"[<>≤≥~$€£(]?\s?[-+−]?\d[\d.,'\u2019\s]*(?:[eE][-+]\d+)?(?:[%°$€£)]|\s[^\W\d]{1,5}[\w/²³]*)?"
 )
 _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#{3,}|Err:\d+")
 _ROUNDED_ID = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d\d")

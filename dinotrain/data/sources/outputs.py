@@ -1,4 +1,4 @@
-"""What dinotrain wrote itself, and must not read as images. `files_below` skips its folders below a folder of images."""
+"""What dinotrain wrote itself, and must not read as images."""
 
 import functools
 import re

@@ -66,7 +66,8 @@ def choose_files(root: Path, names: Sequence[str], settings: SourceConfig, given
     kinds = sort_by_kind(root, names, settings)
     others = kinds.pop(OTHERS, [])
     if PACK_MANIFEST in others and not settings.folder.kind:
-        return Chosen(SHARDS, kinds[SHARDS], others)
+        loose = [f"{len(kinds[IMAGES]):,} loose images"] if kinds[IMAGES] else []
+        return Chosen(SHARDS, kinds[SHARDS], others, loose)
     _drop_metadata(root, kinds)
     counts = {kind: len(own) for kind, own in kinds.items()}
     ours = _drop_our_files(root, kinds, others)
@@ -101,6 +102,9 @@ def choose_files(root: Path, names: Sequence[str], settings: SourceConfig, given
 
 def _drop_metadata(root: Path, kinds: Kinds) -> None:
     """Tables and arrays without images describe the other files. By themselves, their reader names what they lack."""
+    if kinds["parquet"] and kinds[SHARDS]:  # img2dataset writes 0.parquet beside 0.tar
+        sidecars = {name.rpartition(".")[0] + ".parquet" for name in kinds[SHARDS]}
+        kinds["parquet"] = [name for name in kinds["parquet"] if name not in sidecars]
     for kind in ("parquet", "arrays"):
         has_other_kinds = any(own for other, own in kinds.items() if other != kind)
         if has_other_kinds and not any(may_hold_images(root / name) for name in kinds[kind]):
