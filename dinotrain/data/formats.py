@@ -51,7 +51,8 @@ def _is_users_json(path: Path) -> bool:
     """Such as an instrument's `run.json`. Ours state their format."""
     with suppress(OSError, ValueError):
         content = json.loads(path.read_bytes())
-        return not isinstance(content, dict) or not isinstance(content.get("format"), int)
+        is_ours = isinstance(content, dict) and isinstance(content.get("format"), int)
+        return bool(content) and not is_ours
     return False
 
 

@@ -158,7 +158,7 @@ class Metadata(dict[str, Tensor]):
         self._problems = {str(name): name.problem for name in columns if isinstance(name, UnusableColumn)}
         super().__init__({name: values for name, values in columns.items() if name not in self._problems})
 
-    def get(self, name: str, default: Any = None) -> Any:  # type: ignore[override]
+    def get(self, name: str, default: Any = None) -> Any:
         return self[name] if name in self or name in self._problems else default
 
     def __missing__(self, name: str) -> Tensor:

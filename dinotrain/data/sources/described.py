@@ -163,7 +163,9 @@ class Described(Source):
     def _numbers(self) -> dict[str, np.ndarray]:
         """Each column of the table: its numbers, or else its values' positions in sorted order."""
         found: dict[str, np.ndarray] = {}
-        for name in self.table.cells if self.table else ():
+        if self.table is None:
+            return found
+        for name in self.table.cells:
             try:
                 column = self.column(name)
                 numbers = numbers_of(column, name)

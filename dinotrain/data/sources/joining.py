@@ -238,7 +238,8 @@ class _Joiner:
         return None
 
     def _rows_of_folders(self, name: str, rows: dict[str, int], depths: list[int]) -> tuple[np.ndarray, str | None]:
-        found, problem = {}, None
+        found = {}
+        problem = None
         for folder in self.folders:
             parts = folder.split("/")
             names = [

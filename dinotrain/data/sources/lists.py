@@ -60,8 +60,11 @@ def read_list(file: Path, suffixes: tuple[str, ...] = SUFFIXES, tolerated: float
     if file.suffix.lower() in (".csv", ".tsv"):
         layout, rows = _table_rows(file)
     else:
-        layout, rows = _Layout(0, 1, {}), _text_rows(read_text(file, str(file)))
-    keys, labels, passed_over = [], [], []
+        layout = _Layout(0, 1, {})
+        rows = _text_rows(read_text(file, str(file)))
+    keys = []
+    labels = []
+    passed_over = []
     others: dict[str, list[str]] = {name: [] for name in layout.others}
     for line, cells in rows:
         path = _with_slashes(cells[layout.path])
