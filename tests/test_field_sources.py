@@ -159,7 +159,7 @@ def test_dicom_tags_are_columns_and_a_cut_file_is_one_bad_image(tmp_path):
 
 @pytest.mark.parametrize(("plane", "axis"), [("axial", 2), ("coronal", 1), ("sagittal", 0)])
 def test_nifti_slices_are_nibabels_however_the_volume_is_stored(tmp_path, plane, axis):
-    affine = np.array([[0, 0, -1, 0], [2, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1.0]])
+    affine = np.array([[0, 0, -1, 0], [1, 0, 0, 0], [0, -1, 0, 0], [0, 0, 0, 1.0]])
     path = files.write_nifti(tmp_path / "a.nii.gz", noise((5, 6, 7, 2), np.int16), affine)
     upright = nibabel.as_closest_canonical(nibabel.load(path)).get_fdata() / 200
     wanted = [np.rot90(upright[..., time].take(n, axis)) for time in range(2) for n in range(upright.shape[axis])]

@@ -1,48 +1,33 @@
-"""DICOM frames, and the window that gives a scan grey values from 0 to 1."""
+"""DICOM files, with each frame of a scan as an image."""
 
-import struct
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from dinotrain.config.data import SourceConfig
-from dinotrain.data.formats import check_pixels
+from dinotrain.data.formats import DataOutage, UnreadableImage, check_pixels
 from dinotrain.data.sources.base import Column
+from dinotrain.data.sources.fields import dicom_studies
 from dinotrain.data.sources.fields.containers import Containers, library
+from dinotrain.data.sources.fields.dicom_files import Header, check_decoder, damage, holds_frames, read_dataset
+from dinotrain.data.sources.fields.dicom_pixels import Frame
+from dinotrain.data.sources.fields.dicom_studies import Origin
+from dinotrain.data.sources.fields.display import check_window, resized
 from dinotrain.errors import UserError
 
 _SMALL_FILE_BYTES = 64 << 20
-_DAMAGE = (EOFError, ValueError, struct.error, AttributeError, NotImplementedError)  # from a header
 
 
-def windowed(values: np.ndarray, window: Sequence[float] | None, function: str = "LINEAR") -> np.ndarray:
-    """`window` is a centre and a width, as in DICOM's part 3, C.11.2.1. None takes the image's own range."""
-    may_be_infinite = values.dtype.kind not in "iub"
-    values = values.astype(np.float64)  # a copy, which the rest changes in place
-    if may_be_infinite and not (is_finite := np.isfinite(values)).all():
-        values[~is_finite] = 0
-    if window is None:
-        lowest, highest = values.min(), values.max()
-        values -= lowest
-        values /= (highest - lowest) or 1
-        return values
-    centre, width = window
-    if function == "SIGMOID":
-        return 0.5 + 0.5 * np.tanh(2 * (values - centre) / width)
-    if function != "LINEAR_EXACT":
-        centre, width = centre - 0.5, width - 1
-    values -= centre
-    values /= max(width, 1e-9)
-    values += 0.5
-    return values.clip(0, 1, out=values)
-
-
-def check_window(settings: SourceConfig) -> None:
-    if settings.scans.window and settings.scans.window[1] <= 0:
-        raise UserError("data.scans.window is [centre,width], and the width must be above 0")
+class _File(NamedTuple):
+    origin: Origin
+    frames: int = 1  # a damaged file counts as one image, which reading names as unreadable
+    other_object: str | None = None  # what it is, if it has pixels and is no scan
+    false_count: int | None = None  # the frames that it claims, if it cannot hold them
+    corrections: tuple[str, ...] = ()
 
 
 class Dicoms(Containers):
@@ -55,76 +40,63 @@ class Dicoms(Containers):
         check_window(settings)
         if settings.scans.plane:
             raise UserError("data.scans.plane is for NIfTI; DICOM frames are read as they lie")
-        self._patients: list[str] = []
-        super().__init__(root, names, settings)
-        if (others := np.flatnonzero(np.diff(self.starts) == 0)).size:
-            self.notices.append(f"{len(others)} files of {root} hold no image, such as {names[others[0]]}")
+        files = [_inspected(root, name, settings.scans.window) for name in names]
+        others = _other_objects(files)
+        files = [file for file in files if file.origin.name not in others]
+        example = "{}, which is {}".format(*next(iter(others.items()))) if others else ""
+        if others and not any(file.frames for file in files):
+            raise UserError(f"{root} holds no scans, only files such as {example}")
+        self._counts = np.array([file.frames for file in files])
+        self._false_counts = {number: file.false_count for number, file in enumerate(files) if file.false_count}
+        self._patients = dicom_studies.patients([file.origin for file in files])
+        super().__init__(root, [file.origin.name for file in files], settings)
+
+        if (empty := np.flatnonzero(self._counts == 0)).size:
+            self.notices.append(f"{len(empty)} files of {root} hold no image, such as {self.names[empty[0]]}")
+        if others:
+            self.notices.append(f"{root} leaves out {len(others):,} files that are no scans, such as {example}")
+            self.corrections.append("its DICOM segmentations, doses or screen captures were taken for scans")
+        self.corrections += sorted({correction for file in files for correction in file.corrections})
+        if _were_grouped_otherwise(files, self._patients):
+            self.corrections.append("its anonymised DICOM files were not grouped by their study and series")
 
     def open(self, path: Path) -> Any:
-        return library("pydicom", "dicom").dcmread(path, stop_before_pixels=True)
+        return Header(read_dataset(path))
 
     def survey(self, number: int) -> int:
-        from pydicom.errors import InvalidDicomError
-        from pydicom.pixels import get_decoder
-
-        self._patients.append(self.names[number])
-        with suppress(InvalidDicomError, *_DAMAGE):
-            header = self.handle(number)
-            self._patients[-1] = str(header.get("PatientID") or header.get("StudyInstanceUID") or self.names[number])
-            if "Rows" not in header:
-                return 0
-            if not (decoder := get_decoder(header.file_meta.TransferSyntaxUID)).is_available:
-                raise UserError(
-                    f"{self.path(number)} is compressed, and needs {' or '.join(decoder.missing_dependencies)}"
-                )
-            return int(header.get("NumberOfFrames") or 1)
-        return 1  # which reading names as unreadable
+        return int(self._counts[number])
 
     def read(self, number: int, item: int) -> np.ndarray:
-        from pydicom import pixels
+        """A small file of one frame is parsed once, since that takes longer than its pixels."""
+        from pydicom.pixels import pixel_array
 
-        header, values = self._frame(number, item)
-        if header.PhotometricInterpretation == "PALETTE COLOR":
-            return pixels.apply_color_lut(values, header)
-        if values.ndim == 3:
-            return values
-        values = pixels.apply_modality_lut(values, _of_frame(header, item, "PixelValueTransformationSequence"))
-        shown = _of_frame(header, item, "FrameVOILUTSequence")
-        if self.settings.scans.window:
-            values = windowed(values, self.settings.scans.window)
-        elif shown.get("WindowCenter") is not None and shown.get("WindowWidth"):
-            window = [float(np.ravel(shown.get(name))[0]) for name in ("WindowCenter", "WindowWidth")]
-            values = windowed(values, window, shown.get("VOILUTFunction") or "LINEAR")
-        elif shown.get("VOILUTSequence"):
-            table = shown.VOILUTSequence[0]
-            values = pixels.apply_voi(values.round().astype(np.int32), header) / (2 ** table.LUTDescriptor[2] - 1)
-        else:
-            values = windowed(values, None)
-        return (1 - values if header.PhotometricInterpretation == "MONOCHROME1" else values).astype(np.float32)
-
-    def _frame(self, number: int, item: int) -> tuple[Any, np.ndarray]:
-        """With its file's header. A small file of one frame is parsed once, since that takes longer than its pixels."""
-        from pydicom import dcmread, pixels
-
+        if number in self._false_counts:
+            raise UnreadableImage(f"it is too short for its NumberOfFrames, {self._false_counts[number]:,}")
         path = self.path(number)
-        is_single = self.starts[number + 1] - self.starts[number] == 1
+        is_single = self._counts[number] == 1
         is_small = is_single and path.stat().st_size <= _SMALL_FILE_BYTES
-        header = dcmread(path) if is_small else self.handle(number)
-        check_pixels(header.Rows, header.Columns, 1, self.settings.max_pixels)
+        header = Header(read_dataset(path, with_pixels=True)) if is_small else self.handle(number)
+        frame = Frame(header, item, self.settings.scans.window)
+        shape = frame.shown_shape()
+        check_pixels(*shape, 1, self.settings.max_pixels)
+
+        syntax = header.dataset.file_meta.TransferSyntaxUID
         if is_small:
-            return header, pixels.pixel_array(header, index=item)
-        is_whole = is_single or header.file_meta.TransferSyntaxUID.is_deflated
-        return header, pixels.pixel_array(dcmread(path) if is_whole else path, index=item)
+            stored = pixel_array(header.dataset, index=item, raw=frame.is_deep_ybr())
+        elif is_single or syntax.is_deflated:
+            stored = pixel_array(read_dataset(path, with_pixels=True), index=item, raw=frame.is_deep_ybr())
+        else:
+            stored = pixel_array(path, index=item, raw=frame.is_deep_ybr(), transfer_syntax_uid=syntax)
+        return resized(frame.shown(stored), shape, Image.Resampling.BILINEAR)
 
     def column_names(self) -> list[str]:
         return ["patient", *super().column_names()]
 
     def column(self, name: str) -> Column:
         from pydicom.datadict import tag_for_keyword
-        from pydicom.errors import InvalidDicomError
 
         def value(number: int) -> str:
-            with suppress(InvalidDicomError, *_DAMAGE):
+            with suppress(*damage()):
                 return "" if (found := self.handle(number).get(name)) is None else str(found)
             return ""
 
@@ -133,9 +105,49 @@ class Dicoms(Containers):
         return self.by_file(map(value, range(len(self.names)))) if tag_for_keyword(name) else super().column(name)
 
 
-def _of_frame(header: Any, frame: int, sequence: str) -> Any:
-    """An enhanced file keeps rescale and window for each frame, or once for all."""
-    of_frames = header.get("PerFrameFunctionalGroupsSequence", [])
-    groups = [of_frames[frame]] if frame < len(of_frames) else []
-    groups += header.get("SharedFunctionalGroupsSequence", [])
-    return next((group.get(sequence)[0] for group in groups if group.get(sequence)), header)
+def _inspected(root: Path, name: str, window: Sequence[float] | None) -> _File:
+    path = root / name
+    origin = Origin(name)
+    try:
+        header = Header(read_dataset(path))
+        origin = dicom_studies.origin_of(header, name)
+        return _described(header, path, origin, window)
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # on a damaged header, pydicom raises almost any type
+        if isinstance(error, OSError) and error.errno:
+            raise DataOutage(f"cannot read {path}; when it is back, run the same command") from error
+        return _File(origin)
+
+
+def _described(header: Header, path: Path, origin: Origin, window: Sequence[float] | None) -> _File:
+    if header.get("SOPClassUID") == dicom_studies.SLIDE_CLASS:
+        raise UserError(f"{path} is part of a whole slide, among scans; give a folder or pattern of one kind")
+    if not header.has("Rows"):
+        return _File(origin, frames=0)
+    if other_object := dicom_studies.other_object(header):
+        return _File(origin, frames=0, other_object=other_object)
+    check_decoder(header, path)
+    count = int(header.get("NumberOfFrames") or 1)
+    if count < 1 or (count > 1 and not holds_frames(header, path, count)):
+        return _File(origin, false_count=count, corrections=("frames that its DICOM files lack were counted",))
+    corrections = []
+    if header.dataset.is_bare:
+        corrections.append("its DICOM files without a preamble were not read")
+    with suppress(*damage()):  # reading names the damage, frame by frame
+        corrections += Frame(header, 0, window).corrections()
+    return _File(origin, count, corrections=tuple(corrections))
+
+
+def _other_objects(files: Sequence[_File]) -> dict[str, str]:
+    """What each file is that has pixels and is no scan."""
+    others = {file.origin.name: file.other_object for file in files if file.other_object}
+    captures = dicom_studies.captures_beside_scans([file.origin for file in files if file.frames])
+    return others | dict.fromkeys(sorted(captures), "a secondary capture")
+
+
+def _were_grouped_otherwise(files: Sequence[_File], patients: Sequence[str]) -> bool:
+    """The releases before this one took the patient's id as it stood, or else the study, or else the file."""
+    former = [file.origin.patient or file.origin.study or file.origin.name for file in files]
+    pairs = set(zip(former, patients, strict=True))
+    return len(pairs) != len(set(former)) or len(pairs) != len(set(patients))

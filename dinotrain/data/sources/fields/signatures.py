@@ -20,6 +20,8 @@ def is_dicom(path: Path) -> bool:
         return True
     if len(start) < _ELEMENT.size:
         return False
+    if start.startswith(b"\0\x08\0"):  # big-endian, which always names its VRs
+        return start[4:6] in _FIRST_VRS
     group, element, length = _ELEMENT.unpack_from(start)
     if group not in (2, 8) or element > _LAST_FIRST_ELEMENT:
         return False

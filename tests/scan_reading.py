@@ -1,0 +1,22 @@
+"""Opening a field's files without composing a recipe, and looking at what they give."""
+
+from dinotrain.config.data import ScansConfig, SourceConfig, TilesConfig
+from dinotrain.data.decode import Decoding, read_stored
+from dinotrain.data.sources import open_source
+
+
+def opened(path, scans=None, **tiles):
+    settings = SourceConfig(scans=ScansConfig(**scans or {}), tiles=TilesConfig(**tiles))
+    return open_source(str(path), "data.path", settings)
+
+
+def image(source, index=0):
+    return read_stored(source.fetch(index), Decoding()).values
+
+
+def keys(source):
+    return list(source.keys())
+
+
+def groups(source):
+    return source.groups().codes.tolist()
