@@ -40,7 +40,7 @@ def check_window(settings: SourceConfig) -> None:
 
 
 def square_shape(shape: tuple[int, int], spacing: Sequence[float]) -> tuple[int, int]:
-    """Height and width once the coarser axis has the finer one's spacing. `spacing` is that of rows, then of columns."""
+    """Height and width once the coarser axis has the finer one's spacing. `spacing` is down, then across."""
     if not all(0 < step < math.inf for step in spacing):
         return shape
     finest = min(spacing)

@@ -1,4 +1,4 @@
-"""The slides that OpenSlide does not understand: OME-TIFF and Akoya's QPTIFF, in RGB or with a page for each channel."""
+"""Slides that OpenSlide does not understand: OME-TIFF and Akoya's QPTIFF, in RGB or with a page for each channel."""
 
 import re
 from pathlib import Path
@@ -15,7 +15,7 @@ from dinotrain.errors import UserError
 _MICRONS = {"pm": 1e-6, "Å": 1e-4, "nm": 1e-3, "µm": 1, "μm": 1, "um": 1, "mm": 1e3, "cm": 1e4, "m": 1e6, "in": 25_400}
 _MICRONS_BY_TIFF_UNIT = {2: 25_400, 3: 1e4, 4: 1e3, 5: 1}
 _NOT_THE_SLIDE = re.compile(r"(.*[ #])?(label|macro|overview|thumbnail|preview)( image)?", re.IGNORECASE)
-_OPENSLIDES_COMPRESSIONS = (1, 5, 7, 8, 32773, 32946)  # none, LZW, JPEG, deflate, PackBits, deflate
+_LIBTIFFS_COMPRESSIONS = (1, 5, 7, 8, 32773, 32946)  # none, LZW, JPEG, deflate, PackBits, deflate
 _RGB_PHOTOMETRICS = (2, 6)  # RGB, and YCbCr, which is decoded to it
 
 
@@ -47,10 +47,7 @@ class TiffSlide:
         self.is_rgb = keyframe.photometric in _RGB_PHOTOMETRICS and len(pages) == 1
         self._has_alpha = self.is_rgb and keyframe.samplesperpixel == 4 and keyframe.extrasamples in ((1,), (2,))
         self.is_tiled_rgb = keyframe.is_tiled and (keyframe.samplesperpixel, keyframe.bitspersample) == (3, 8)
-        is_interleaved = self.is_tiled_rgb and self.is_rgb and keyframe.planarconfig == 1
-        self.suits_openslide = (
-            is_interleaved and self.is_first_page and keyframe.compression in _OPENSLIDES_COMPRESSIONS
-        )
+        self.suits_openslide = self.is_tiled_rgb and self.is_rgb and self.is_first_page and _suits_libtiff(keyframe)
         self._blank = 255 if self.is_rgb and self.dtype == np.uint8 else 0  # where nothing was scanned
 
     def get_best_level_for_downsample(self, downsample: float) -> int:
@@ -112,6 +109,13 @@ def open_tiff_slide(path: Path, max_pixels: int) -> TiffSlide | None:
         return None
     with tifffile.TiffFile(path) as file:
         return TiffSlide(path, file, max_pixels) if file.is_ome or file.is_qpi else None
+
+
+def _suits_libtiff(keyframe: Any) -> bool:
+    """OpenSlide's copy of it refuses an uncompressed tile whose size is no multiple of 1 KiB."""
+    if keyframe.compression == 1 and keyframe.databytecounts[0] % 1024:
+        return False
+    return keyframe.planarconfig == 1 and keyframe.compression in _LIBTIFFS_COMPRESSIONS
 
 
 def _overlap(wanted: range, start: int, length: int) -> tuple[slice, slice]:
