@@ -1,12 +1,13 @@
 """Opening a field's files without composing a recipe, and looking at what they give."""
 
-from dinotrain.config.data import ScansConfig, SourceConfig, TilesConfig
+from dinotrain.config.data import FolderConfig, ScansConfig, SourceConfig, TilesConfig
 from dinotrain.data.decode import Decoding, read_stored
 from dinotrain.data.sources import open_source
 
 
-def opened(path, scans=None, **tiles):
-    settings = SourceConfig(scans=ScansConfig(**scans or {}), tiles=TilesConfig(**tiles))
+def opened(path, scans=None, masks=None, **tiles):
+    folder = FolderConfig(masks=masks)
+    settings = SourceConfig(scans=ScansConfig(**scans or {}), tiles=TilesConfig(**tiles), folder=folder)
     return open_source(str(path), "data.path", settings)
 
 

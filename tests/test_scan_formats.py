@@ -264,6 +264,7 @@ def test_an_atlas_is_left_out_if_it_says_so_and_else_asked_about(tmp_path):
     nibabel.save(atlas, tmp_path / "aal.nii")
     with pytest.raises(UserError, match=r"aal\.nii may be an atlas"):
         opened(tmp_path)
+    assert [len(opened(tmp_path, masks=masks)) for masks in ("drop", "keep")] == [12, 24]
     atlas.header.set_intent("label")
     nibabel.save(atlas, tmp_path / "aal.nii")
     assert len(opened(tmp_path)) == len(opened(tmp_path / "aal.nii")) == 12

@@ -84,12 +84,8 @@ class Slides(Tiles):
         return width, height, max(round(self.size * zoom), 1)
 
     def files(self, number: int) -> list[Path]:
-        path = self.path(number)
-        if dicom_slide := self._dicom_slides.get(self.names[number]):
-            return dicom_slide.files
-        if path.suffix.lower() == ".mrxs":  # its pixels are in a folder of the same name
-            return [path, *sorted(path.with_suffix("").iterdir())]
-        return [path]
+        dicom_slide = self._dicom_slides.get(self.names[number])
+        return dicom_slide.files if dicom_slide else super().files(number)
 
     def column_names(self) -> list[str]:
         return ["patient", *super().column_names()] if self._patients else super().column_names()

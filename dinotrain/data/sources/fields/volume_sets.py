@@ -1,6 +1,7 @@
 """How the NIfTI files of a dataset belong together: which are labels of the others, and which show one subject."""
 
 import gzip
+import io
 import math
 import posixpath
 import re
@@ -52,16 +53,19 @@ class _Layout(NamedTuple):
     voxels: int
 
 
-def label_volumes(root: Path, names: Sequence[str]) -> set[str]:
-    """The masks, label volumes and deformations beside scans. If there is nothing else, they are what was asked for."""
-    if len(names) < 2:
+def label_volumes(root: Path, names: Sequence[str], masks: str | None) -> set[str]:
+    """The masks, label volumes and deformations beside scans. If there is nothing else, they are what was asked for.
+
+    `masks` is the setting data.folder.masks.
+    """
+    if len(names) < 2 or masks == "keep":
         return set()
     layouts = _layouts(root, names)
     labels = {name for name, layout in layouts.items() if _is_declared(root, name, layout)}
     if len(labels) == len(names):
         return set()
     rest = {name: layout for name, layout in layouts.items() if name not in labels}
-    return labels | _undeclared(root, rest)
+    return labels | _undeclared(root, rest, masks)
 
 
 def _layouts(root: Path, names: Sequence[str]) -> dict[str, _Layout]:
@@ -69,12 +73,20 @@ def _layouts(root: Path, names: Sequence[str]) -> dict[str, _Layout]:
     layouts = {}
     for name in names:
         with suppress(Exception):  # it counts as a scan, whose survey names the damage
-            image = nibabel.load(root / name, mmap=False)
-            grid = image.shape[:3], tuple(image.affine.round(2).flat)
-            voxels = image.dataobj
-            intent = int(image.header["intent_code"])
-            layouts[name] = _Layout(grid, intent, voxels.dtype, voxels.offset, math.prod(image.shape))
+            with _opened(root / name) as file:
+                start = file.read(nibabel.Nifti2Header.sizeof_hdr)
+            version = nibabel.Nifti2Header if nibabel.Nifti2Header.may_contain_header(start) else nibabel.Nifti1Header
+            header = version(start[: version.sizeof_hdr], check=False)
+            shape = header.get_data_shape()
+            grid = shape[:3], tuple(header.get_best_affine().round(2).flat)
+            intent = int(header["intent_code"])
+            layouts[name] = _Layout(grid, intent, header.get_data_dtype(), header.get_data_offset(), math.prod(shape))
     return layouts
+
+
+def _opened(path: Path) -> io.BufferedIOBase:
+    """nibabel's indexed stream would decompress megabytes for the first bytes."""
+    return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
 def _is_declared(root: Path, name: str, layout: _Layout) -> bool:
@@ -92,7 +104,7 @@ def _is_declared(root: Path, name: str, layout: _Layout) -> bool:
     return _values(path, layout, _MOST_NOISY_LABELS, math.inf) is not _Values.MEASURED
 
 
-def _undeclared(root: Path, layouts: dict[str, _Layout]) -> set[str]:
+def _undeclared(root: Path, layouts: dict[str, _Layout], masks: str | None) -> set[str]:
     """Those named after an organ, say: a few whole numbers on the very grid of a scan."""
     sharing = Counter(layout.grid for layout in layouts.values())
     kinds = {}
@@ -102,12 +114,12 @@ def _undeclared(root: Path, layouts: dict[str, _Layout]) -> set[str]:
     scanned = {layouts[name].grid for name, kind in kinds.items() if kind is _Values.MEASURED}
     beside_scans = {name: kind for name, kind in kinds.items() if layouts[name].grid in scanned}
     for name, kind in beside_scans.items():
-        if kind is _Values.REGIONS:
+        if kind is _Values.REGIONS and masks != "drop":
             raise UserError(
-                f"{root / name} may be an atlas of the scans beside it, since it holds {kind.value}. Name the scans "
-                "with a pattern in data.path; if it is one of them, give it a part of its own in a mixture"
+                f"{root / name} may be an atlas of the scans beside it, since it holds {kind.value}; "
+                "give data.folder.masks=drop to leave it out, or data.folder.masks=keep if it is a scan"
             )
-    return {name for name, kind in beside_scans.items() if kind is _Values.FEW}
+    return {name for name, kind in beside_scans.items() if kind is not _Values.MEASURED}
 
 
 def _values(path: Path, layout: _Layout, few: int, most: float) -> _Values:
@@ -132,8 +144,8 @@ def _values(path: Path, layout: _Layout, few: int, most: float) -> _Values:
 
 
 def _stretches(path: Path, layout: _Layout) -> Iterator[np.ndarray]:
-    """Of the stored values, without NaN. nibabel's indexed stream would decompress megabytes for the first."""
-    with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+    """Of the stored values, without NaN."""
+    with _opened(path) as file:
         file.seek(layout.offset)
         count = _FIRST_VOXELS
         while data := file.read(count * layout.dtype.itemsize):
@@ -154,7 +166,8 @@ def _subject(name: str, has_channels: bool) -> str:
     if in_bids := _BIDS_SUBJECT.search(name):
         return in_bids[1]
     stem = _SUFFIX.sub("", name)
-    in_case = _NNUNET_CHANNEL.fullmatch(stem) if has_channels else None
-    if in_case := in_case or _SEQUENCE.fullmatch(stem):
-        return in_case["case"].rstrip("/_.-") or "."
+    if has_channels and (channel := _NNUNET_CHANNEL.fullmatch(stem)):
+        return channel["case"]
+    if sequence := _SEQUENCE.fullmatch(stem):
+        return sequence["case"].rstrip("/_.-") or "."
     return name

@@ -29,6 +29,8 @@ class _Volume:
     def __init__(self, path: Path, plane: str | None) -> None:
         nibabel = library("nibabel", "nifti")
         image = nibabel.load(path, mmap=False)
+        if not isinstance(image, nibabel.Nifti1Pair):
+            raise UserError(f"{path} is a CIFTI matrix, and no volume; leave it out")
         if len(image.shape) < 2:
             raise UserError(f"{path} has the shape {list(image.shape)}; it needs at least 2 axes")
         self.path = path
@@ -118,7 +120,7 @@ class Volumes(Containers):
 
     def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
         check_window(settings)
-        labels = label_volumes(root, names)
+        labels = label_volumes(root, names, settings.folder.masks)
         names = [name for name in names if name not in labels]
         self._subjects = subjects(names)
         if self._subjects != names:
@@ -130,7 +132,10 @@ class Volumes(Containers):
         self._cache.tidy()
         self.notices += self._cache.notices()
         if labels:
-            self.notices.append(f"{root} leaves out {len(labels):,} volumes that are no scans, such as {min(labels)}")
+            self.notices.append(
+                f"{root} leaves out {len(labels):,} volumes that are no scans, such as {min(labels)}; "
+                "data.folder.masks=keep takes them for images"
+            )
             self.corrections.append("its NIfTI masks and label volumes were taken for scans")
         self.corrections += sorted({correction for volume in self._volumes for correction in volume.corrections()})
 
