@@ -245,7 +245,7 @@ def test_a_single_slice_is_read_in_its_own_plane_and_complex_values_by_magnitude
         ("B1/B1_flair B1/B1_t1ce B2/B2_flair", "B1/B1_seg B2/B2_seg", [0, 0, 1]),
         ("sub-1/anat/sub-1_T1w sub-1/func/sub-1_bold sub-2/anat/sub-2_T1w", "sub-1/sub-1_brainmask", [0, 0, 1]),
         ("s1/ct s2/ct", "s1/liver s2/GTV", [0, 1]),
-        ("label_0/a mask/b", "", [0, 1]),
+        ("label_0/a label_1/b", "", [0, 1]),
     ],
 )
 def test_datasets_give_their_scans_by_subject_and_without_labels(tmp_path, scans, labels, subjects):

@@ -35,7 +35,7 @@ class TiffSlide:
         series = _main_series(file, path)
         self._levels = [_own_pages(level, file) for level in series.levels]
         keyframe, pages = self._levels[0]
-        sizes = series.sizes
+        sizes = dict(zip(series.axes, series.shape, strict=True))
         if len(pages) > 1 and sizes.get("Z", 1) * sizes.get("T", 1) > 1:
             raise UserError(f"{path} has several depths or times, which cannot be tiled; store each in its own file")
         self.dimensions = keyframe.imagewidth, keyframe.imagelength
