@@ -91,6 +91,11 @@ def test_channels_stored_apart_come_together_without_the_glass(tmp_path, axes, o
     assert len(source) == 4 and (image(source, 3) == TISSUE[64:, 128:]).all()
 
 
+def test_jpeg_tiles_are_decoded_after_the_file_was_closed(tmp_path):
+    path = write_ome(tmp_path / "a.ome.tif", TISSUE, "YXS", compression="jpeg")
+    assert (image(opened(path, size=64, microns=0.25), 5) == tifffile.imread(path)[64:, 128:]).all()
+
+
 def test_faint_fluorescence_is_foreground_and_keeps_its_values(tmp_path):
     channels = noise((5, 128, 192), np.uint16) // 20
     channels[:, :, :64] = 0

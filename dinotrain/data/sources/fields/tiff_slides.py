@@ -34,6 +34,8 @@ class TiffSlide:
         self._token = object()
         series = _main_series(file, path)
         self._levels = [_own_pages(level, file) for level in series.levels]
+        # tifffile may look into the file when it sets up a decoder.
+        self._decoders = {level.keyframe.offset: level.keyframe.decode for level in self._levels}
         keyframe, pages = self._levels[0]
         sizes = dict(zip(series.axes, series.shape, strict=True))
         if len(pages) > 1 and sizes.get("Z", 1) * sizes.get("T", 1) > 1:
@@ -95,7 +97,7 @@ class TiffSlide:
             with self._path.open("rb") as file:
                 file.seek(page.dataoffsets[index])
                 data = file.read(page.databytecounts[index])
-            segment, _, _ = keyframe.decode(data, index, jpegtables=page.jpegtables)
+            segment, _, _ = self._decoders[keyframe.offset](data, index, jpegtables=page.jpegtables)
             return segment[0]
 
         return in_memory((self._token, page.dataoffsets[index]), decode)
