@@ -176,6 +176,7 @@ def test_only_the_scans_of_a_study_become_images(tmp_path):
         "others/report": capture | {"SeriesDescription": "Dose Report"},
         "others/screen": {"ImageType": ["DERIVED", "SECONDARY", "SCREEN SAVE"]},
         "others/organs": {"SOPClassUID": uid.SegmentationStorage},
+        "others/label": capture | {"Modality": "SM", "ImageType": ["ORIGINAL", "PRIMARY", "LABEL"]},
         "others/dose": {"Modality": "RTDOSE"},
     }.items():
         write_dicom(tmp_path / f"{name}.dcm", RAMP, **tags)
@@ -193,8 +194,10 @@ def test_only_the_scans_of_a_study_become_images(tmp_path):
         lambda scan, plane: {"PatientID": "Anonymous", "StudyInstanceUID": f"1.{scan}"},
         lambda scan, plane: {"StudyInstanceUID": f"2.{scan}.{plane}", "SeriesInstanceUID": f"1.{scan}"},
         lambda scan, plane: {"PatientID": f"{scan}-{plane}", "SeriesInstanceUID": f"1.{scan}"},
-        lambda scan, plane: {"PatientID": f"p{scan}" * (plane > 0), "StudyInstanceUID": f"1.{scan}"},
+        lambda scan, plane: {"PatientID": f"p{scan}" if plane else "", "StudyInstanceUID": f"1.{scan}"},
         lambda scan, plane: {"SliceLocation": plane},
+        lambda scan, plane: {"Modality": "MR"},
+        lambda scan, plane: {"PatientID": "ANON"},
     ],
 )
 def test_the_planes_of_an_anonymised_scan_are_one_group(tmp_path, tags):

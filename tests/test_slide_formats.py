@@ -34,7 +34,8 @@ def write_dicom_slide(folder, name, patient):
     for part, kind, step in (("a", "LABEL", 2), ("b", "VOLUME", 2), ("c", "VOLUME", 1), ("d", "OVERVIEW", 2)):
         pixels = TISSUE[::step, :128:step]
         count = len(pixels) // 64
-        measures, shared = pydicom.Dataset(), pydicom.Dataset()
+        measures = pydicom.Dataset()
+        shared = pydicom.Dataset()
         measures.PixelSpacing = [0.00025 * step] * 2
         shared.PixelMeasuresSequence = [measures]
         write_dicom(

@@ -134,7 +134,8 @@ class Frame:
     def _chosen_window(self) -> Sequence[float] | None:
         if self._window:
             return self._window
-        centres, widths = _numbers(self._voi, "WindowCenter"), _numbers(self._voi, "WindowWidth")
+        centres = _numbers(self._voi, "WindowCenter")
+        widths = _numbers(self._voi, "WindowWidth")
         if centres and widths and widths[0] > 0:
             return centres[0], widths[0]
         return None

@@ -52,6 +52,7 @@ def _part(path: Path) -> _Part:
         return tag > _LAST_TAG
 
     filereader = library("pydicom.filereader", "dicom")
+    failures = (OSError, *damage())
     try:
         with path.open("rb") as file:
             header = Header(filereader.read_partial(file, is_beyond))
@@ -60,5 +61,5 @@ def _part(path: Path) -> _Part:
         if not header.has("SeriesInstanceUID"):
             raise ValueError("it names no series")
         return _Part(path, origin_of(header, path.name), width)
-    except (OSError, *damage()) as error:
+    except failures as error:
         raise UserError(f"cannot read {path}: {error}") from error

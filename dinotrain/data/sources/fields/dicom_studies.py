@@ -24,6 +24,7 @@ _OTHER_MODALITIES = {
     "DOC": "a document",
     "SR": "a document",
 }
+_TOMOGRAPHY = ("CT", "MR", "PT")
 _SCREEN = re.compile(
     r"screen[ _-]?(save|shot|capture)|dose[ _-]?(report|info|record|summary|screen|sheet)|patient protocol|SOM\d+ PROT",
     re.IGNORECASE,
@@ -42,7 +43,7 @@ class Origin(NamedTuple):
     study: str = ""
     series: str = ""
     frame_of_reference: str = ""
-    is_plane: bool = False  # it has a position in a volume
+    is_plane: bool = False  # of a volume
     is_capture: bool = False
     is_derived: bool = False  # a capture that says it was made from other images, or has text in its pixels
 
@@ -53,6 +54,7 @@ class Origin(NamedTuple):
 
 def origin_of(header: Header, name: str) -> Origin:
     patient = header.text("PatientID")
+    has_position = header.has("ImagePositionPatient") or header.has("SliceLocation")
     is_capture = header.get("SOPClassUID") in _CAPTURE_CLASSES
     return Origin(
         name,
@@ -60,7 +62,7 @@ def origin_of(header: Header, name: str) -> Origin:
         study=header.text("StudyInstanceUID"),
         series=header.text("SeriesInstanceUID"),
         frame_of_reference="" if _is_named(patient) else header.text("FrameOfReferenceUID"),
-        is_plane=header.has("ImagePositionPatient") or header.has("SliceLocation"),
+        is_plane=has_position or header.get("Modality") in _TOMOGRAPHY,
         is_capture=is_capture,
         is_derived=is_capture
         and ("SECONDARY" in header.text("ImageType") or header.get("BurnedInAnnotation") == "YES"),
@@ -75,6 +77,8 @@ def other_object(header: Header) -> str | None:
     if header.get("ConversionType") == "SD":
         return "a document"
     description = header.text("ImageType")
+    if header.get("Modality") == "SM" and ("LABEL" in description or "OVERVIEW" in description):
+        return "a picture of a slide's label"
     if storage_class in _CAPTURE_CLASSES or "SECONDARY" in description:
         description += " " + header.text("SeriesDescription")
     return "a screen capture" if _SCREEN.search(description) else None
@@ -96,8 +100,10 @@ def patients(origins: Sequence[Origin]) -> list[str]:
             names.append(origin.patient)
         elif uid := origin.study or origin.series or origin.frame_of_reference:
             names.append(owners.get(uid, uid))
+        elif origin.is_plane or origin.patient:
+            names.append(origin.folder)
         else:
-            names.append(origin.folder if origin.is_plane else origin.name)
+            names.append(origin.name)
     return _merged(names, origins)
 
 

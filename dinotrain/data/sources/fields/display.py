@@ -19,7 +19,8 @@ def windowed(values: np.ndarray, window: Sequence[float] | None, function: str =
     if may_be_infinite and not (is_finite := np.isfinite(values)).all():
         values[~is_finite] = 0
     if window is None:
-        lowest, highest = values.min(), values.max()
+        lowest = values.min()
+        highest = values.max()
         values -= lowest
         values /= (highest - lowest) or 1
         return values
@@ -27,7 +28,8 @@ def windowed(values: np.ndarray, window: Sequence[float] | None, function: str =
     if function == "SIGMOID":
         return 0.5 + 0.5 * np.tanh(2 * (values - centre) / width)
     if function != "LINEAR_EXACT":
-        centre, width = centre - 0.5, width - 1
+        centre = centre - 0.5
+        width = width - 1
     values -= centre
     values /= width or 1e-9
     values += 0.5

@@ -101,7 +101,8 @@ class Slides(Tiles):
         return _resized(region, (self.size, self.size), Image.Resampling.LANCZOS)
 
     def foreground(self, number: int, span: int, rows: int, columns: int) -> np.ndarray:
-        slide, shares = self.handle(number), np.empty((rows, columns))
+        slide = self.handle(number)
+        shares = np.empty((rows, columns))
         coarseness = slide.level_downsamples[slide.get_best_level_for_downsample(1.01 * span / _CELLS)]
         step = max(int(_WINDOW * coarseness / span), 1)
         for top in range(0, rows, step):
@@ -141,7 +142,8 @@ def _tissue(region: Image.Image | np.ndarray, size: tuple[int, int]) -> np.ndarr
     if isinstance(region, Image.Image):
         cells = _resized(region, size, Image.Resampling.BOX)
         return (cells.min(2) <= _GLASS) & (cells.max(2) >= _BLACK)
-    is_tissue = _resized(region.any(2).astype(np.float32), size, Image.Resampling.BOX) > 0
+    is_scanned = np.asarray(region.any(2), np.float32)
+    is_tissue = _resized(is_scanned, size, Image.Resampling.BOX) > 0
     if region.dtype == np.uint8 and region.shape[2] == 3:  # converters store brightfield as three channels too
         is_tissue &= _resized(region, size, Image.Resampling.BOX).min(2) <= _GLASS
     return is_tissue

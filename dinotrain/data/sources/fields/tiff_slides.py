@@ -1,5 +1,6 @@
 """Slides that OpenSlide does not understand: OME-TIFF and Akoya's QPTIFF, in RGB or with a page for each channel."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,10 +59,13 @@ class TiffSlide:
     def region(self, corner: tuple[int, int], level: int, size: tuple[int, int]) -> np.ndarray:
         """[H, W, C]. `corner` counts pixels of the finest level, and `size` those of `level`."""
         keyframe, pages = self._levels[level]
-        width, height = min(size[0], keyframe.imagewidth), min(size[1], keyframe.imagelength)
+        width = min(size[0], keyframe.imagewidth)
+        height = min(size[1], keyframe.imagelength)
         left, top = (round(place / self.level_downsamples[level]) for place in corner)
-        left, top = min(left, keyframe.imagewidth - width), min(top, keyframe.imagelength - height)
-        rows, columns = range(top, top + height), range(left, left + width)
+        left = min(left, keyframe.imagewidth - width)
+        top = min(top, keyframe.imagelength - height)
+        rows = range(top, top + height)
+        columns = range(left, left + width)
         planes = []
         for page in pages:
             for plane in range(keyframe.shaped[0]):  # several if its samples are stored apart
@@ -78,7 +82,8 @@ class TiffSlide:
             return np.array(stored[plane, 0, rows.start : rows.stop, columns.start : columns.stop], self.dtype)
         high = keyframe.tilelength or keyframe.rowsperstrip
         wide = keyframe.tilewidth or keyframe.imagewidth
-        down, across = -(-keyframe.imagelength // high), -(-keyframe.imagewidth // wide)
+        down = math.ceil(keyframe.imagelength / high)
+        across = math.ceil(keyframe.imagewidth / wide)
         check_pixels(high, wide, keyframe.shaped[-1], self._max_pixels)
         pixels = np.full((len(rows), len(columns), keyframe.shaped[-1]), self._blank, self.dtype)
         for row in range(rows.start // high, rows[-1] // high + 1):
@@ -122,7 +127,8 @@ def _suits_libtiff(keyframe: Any) -> bool:
 
 def _overlap(wanted: range, start: int, length: int) -> tuple[slice, slice]:
     """What a segment shares with the wanted stretch: within that stretch, and within the segment."""
-    first, stop = max(wanted.start, start), min(wanted.stop, start + length)
+    first = max(wanted.start, start)
+    stop = min(wanted.stop, start + length)
     return slice(first - wanted.start, stop - wanted.start), slice(first - start, stop - start)
 
 
@@ -151,7 +157,8 @@ def _main_series(file: Any, path: Path) -> Any:
 def _is_coarser_copy(other: Any, main: Any) -> bool:
     """Converters that flatten a pyramid may repeat the finest level's scale for the others."""
     factor = round(main.keyframe.imagewidth / other.keyframe.imagewidth)
-    width, height = main.keyframe.imagewidth / factor, main.keyframe.imagelength / factor
+    width = main.keyframe.imagewidth / factor
+    height = main.keyframe.imagelength / factor
     return abs(width - other.keyframe.imagewidth) <= 1 and abs(height - other.keyframe.imagelength) <= 1
 
 

@@ -134,7 +134,7 @@ def _values(path: Path, layout: _Layout, few: int, most: float) -> _Values:
             places = np.flatnonzero(voxels[1:] != voxels[:-1]) + 1
             distinct = np.union1d(distinct, np.append(voxels[places], voxels[0]))
             changes += len(places)
-            restless += np.count_nonzero(np.diff(places) == 1)
+            restless += int(np.count_nonzero(np.diff(places) == 1))
             has_fractions = (distinct != distinct.round()).any()
             if has_fractions or len(distinct) > most or (len(distinct) > few and 2 * restless > changes):
                 return _Values.MEASURED
