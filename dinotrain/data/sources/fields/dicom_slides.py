@@ -52,7 +52,7 @@ def _part(path: Path) -> _Part:
         return tag > _LAST_TAG
 
     filereader = library("pydicom.filereader", "dicom")
-    failures = (OSError, *damage())
+    failures: tuple[type[Exception], ...] = (OSError, *damage())
     try:
         with path.open("rb") as file:
             header = Header(filereader.read_partial(file, is_beyond))
