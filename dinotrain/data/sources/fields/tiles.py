@@ -17,7 +17,7 @@ from dinotrain.utils.files import replacing
 from dinotrain.utils.storage import cache_folder
 
 USUAL_SIZE = 256
-_FORMAT = 1  # of the cached choices of tiles
+_FORMAT = 2  # of the cached choices of tiles
 
 
 class Grid(NamedTuple):
