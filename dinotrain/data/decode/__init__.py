@@ -39,6 +39,7 @@ class Decoding:
     least_pixels: float = math.inf
     least_side: int = 1
     unit_range: bool = False  # refuse floats outside 0 to 1
+    is_target: bool = False  # a map of classes or depths, whose gaps are not filled and whose palette is not applied
 
 
 def decode(data: bytes, decoding: Decoding) -> np.ndarray:
@@ -64,7 +65,9 @@ def read_stored(data: bytes, decoding: Decoding) -> Stored:
                 raise UnreadableImage(f"it is compressed with gzip, and unpacks to over {_MOST_UNZIPPED >> 20} MiB")
         if data.startswith(np.lib.format.MAGIC_PREFIX):
             return read_npy(data, decoding.max_pixels, decoding.channels)
-        bands = read_tiff(data, decoding.max_pixels, decoding.channels) if data.startswith(_TIFF_STARTS) else None
+        bands = None
+        if data.startswith(_TIFF_STARTS):
+            bands = read_tiff(data, decoding.max_pixels, decoding.channels, decoding.is_target)
         stored, orientation = bands or _read_picture(data, decoding)
     except (UnreadableImage, ImportError, MemoryError):  # the latter two are not the image's fault
         raise

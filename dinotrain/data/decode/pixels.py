@@ -56,9 +56,9 @@ def _as_float(values: np.ndarray) -> np.ndarray:
     return filled(floats)
 
 
-def filled(values: np.ndarray, known: np.ndarray | bool = True) -> np.ndarray:
-    """What is not `known`, or not finite, becomes the mean of the rest of its channel."""
-    known = np.isfinite(values) if known is True else known & np.isfinite(values)
+def filled(values: np.ndarray) -> np.ndarray:
+    """What is not finite becomes the mean of the rest of its channel."""
+    known = np.isfinite(values)
     if known.all():
         return values
     if not known.any((0, 1)).all():
