@@ -28,6 +28,7 @@ from dinotrain.data.sources.described import described
 from dinotrain.data.sources.fields.containers import Containers
 from dinotrain.data.sources.fields.finding import READERS, Chosen, UnclearFolder, choose_files, is_zarr, matches
 from dinotrain.data.sources.fields.kinds import IMAGES, SHARDS, sort_by_kind
+from dinotrain.data.sources.fields.geotiffs import check_whole_geotiffs
 from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.lists import LIST_SUFFIXES, read_list
 from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES, Mixture, read_mixture
@@ -119,6 +120,8 @@ class _Opener:
         if path.startswith(DATASET_PREFIX):
             return open_dataset(path, key, self.plugins)
         source = self._open(path, key)
+        if isinstance(source, FileSource | ShardSource):
+            check_whole_geotiffs(source)
         if self.by_first_rules:
             source.by_first_rules = True
         else:
