@@ -48,7 +48,8 @@ class Pair:
     def read_target(self, max_pixels: int) -> np.ndarray:
         """[H, W]. Of a PNG with a palette, the numbers and not the colours."""
         try:
-            stored = read_stored(data := read_file(str(self.target)), Decoding(max_pixels=max_pixels))
+            data = read_file(str(self.target))
+            stored = read_stored(data, Decoding(max_pixels=max_pixels, is_target=True))
         except UnreadableImage as error:
             raise UserError(f"cannot read {self.target}: {error}") from error
         with limits_lifted():
