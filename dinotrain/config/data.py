@@ -29,7 +29,12 @@ class TilesConfig:
 @dataclass
 class ArraysConfig:
     name: str | None = setting(None, "The array or column that holds the images; null: the only one.")
-    axes: str | None = setting(None, "An array's axes, like NCHW or NHWC; null: the only order that fits.")
+    axes: str | None = setting(
+        None, "An array's axes, like NCHW, or with Z and T for a volume's planes and time; null: as the file states."
+    )
+    sparse: bool = setting(
+        False, "Missing chunks hold the fill value; false: their images count as unreadable.", in_repr=False
+    )
 
 
 @dataclass
