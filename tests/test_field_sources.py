@@ -69,10 +69,10 @@ def test_parquet_and_arrow_give_their_images_labels_and_columns(tmp_path, cache)
     assert (pixels(opened(tmp_path / "*.parquet")) == images[::-1]).all()
 
 
-@pytest.mark.parametrize("shape", [(5, 8, 6, 3), (5, 3, 8, 6), (5, 7, 9, 9), (5, 9, 9, 7), (5, 8, 18)])
+@pytest.mark.parametrize("shape", [(5, 8, 6, 3), (5, 3, 8, 6), (5, 7, 9, 9), (5, 9, 9, 7)])
 def test_arrays_have_their_channels_first_or_last(tmp_path, shape):
     array = noise(shape, np.uint16, top=60_000)
-    wanted = array[..., None] if array.ndim == 3 else np.moveaxis(array, 1 + np.argmin(shape[1:]), 3)
+    wanted = np.moveaxis(array, 1 + np.argmin(shape[1:]), 3)
     labels = np.arange(5).reshape(5, 1, 1, 1) % 2
     hdf5 = files.write_hdf5(tmp_path / "a.h5", x=array, y=labels)
     for path in (

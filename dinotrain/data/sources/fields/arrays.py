@@ -2,7 +2,7 @@
 
 import itertools
 import math
-import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,81 +10,46 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dinotrain.config.data import SourceConfig
-from dinotrain.data.formats import check_pixels
-from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column
-from dinotrain.data.sources.cells import column_of
-from dinotrain.data.sources.fields.blocks import MEMORY_BYTES, in_memory_if_reused
-from dinotrain.data.sources.fields.containers import Containers, library
-from dinotrain.data.sources.fields.disk_cache import Block, DiskCache
+from dinotrain.data.decode.bands import Bands, interpret
+from dinotrain.data.formats import UnreadableImage, check_pixels
+from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column, part_of, spread
+from dinotrain.data.sources.fields import ome_zarr
+from dinotrain.data.sources.fields.array_files import ArrayFile, packing_of
+from dinotrain.data.sources.fields.array_layout import (
+    SPECTRAL_NAMES,
+    Layout,
+    axis_names,
+    given_axes,
+    layout_of,
+    stated_axes,
+)
+from dinotrain.data.sources.fields.blocks import in_memory_if_reused
+from dinotrain.data.sources.fields.columns import names_a_mask, stored_column, text_of
+from dinotrain.data.sources.fields.containers import Containers
+from dinotrain.data.sources.fields.disk_cache import DiskCache
 from dinotrain.errors import UserError
 
-_AXES = {
-    "c": "C",
-    "channel": "C",
-    "channels": "C",
-    "band": "C",
-    "bands": "C",
-    "y": "H",
-    "height": "H",
-    "x": "W",
-    "width": "W",
-}
-_MOST_PLAIN_CHANNELS, _MOST_BANDS = 4, 16
-_CHUNK_CACHE_BYTES = 1 << 20  # for each open HDF5 array
-_LEAST_KEPT_IMAGES, _LEAST_KEPT_BYTES = 4, 256 << 10  # a smaller block is not worth a file on the disk
+_STACK, _WELL = "stack", "well"
+_COORDINATES = re.compile(r"band|wave|channel|fwhm|depth|slice|time|frame|^(c|t|x|z|wl|lat|lon)$")
+_NAMES_SHOWN = 20
+_IMAGES_PROBED, _CHUNKS_PROBED = 16, 16
 
 
-class _Layout(NamedTuple):
-    """Of a file's array of images."""
+class _Found(NamedTuple):
+    """An array of images, as its file describes it."""
 
     name: str
-    axes: str
-    image_shape: tuple[int, int, int]  # height, width, channels
-    counts: list[int]  # along each axis N
-    block: list[int]  # how many images are decoded together along each of those
-    order: list[int]  # of an image's axes, to put its channels last
-    dtype: np.dtype
-
-    def selection(self, places: Sequence[int | slice]) -> tuple[int | slice, ...]:
-        """From a place along each axis N."""
-        remaining = iter(places)
-        return tuple(next(remaining) if axis == "N" else slice(None) for axis in self.axes.rstrip("HWC"))
-
-    def image(self, array: Any, places: Sequence[int]) -> np.ndarray:
-        return array[self.selection(places)].transpose(self.order)
-
-    def block_number(self, places: Sequence[int]) -> int:
-        number = 0
-        for place, side, count in zip(places, self.block, self.counts, strict=True):
-            number = number * math.ceil(count / side) + place // side
-        return number
-
-    def block_sides(self, firsts: Sequence[int]) -> list[int]:
-        """Of the block that starts at these places. The last along an axis may be shorter."""
-        return [min(side, count - first) for side, count, first in zip(self.block, self.counts, firsts, strict=True)]
-
-    def blocks_to_keep(self) -> list[Block]:
-        """In row-major order."""
-        image_bytes = math.prod(self.image_shape) * self.dtype.itemsize
-        images = math.prod(self.block)
-        if images < _LEAST_KEPT_IMAGES or images * image_bytes < _LEAST_KEPT_BYTES or self.dtype.hasobject:
-            return []
-        starts = (range(0, count, side) for count, side in zip(self.counts, self.block, strict=True))
-        counts = (math.prod(self.block_sides(firsts)) for firsts in itertools.product(*starts))
-        return [Block(count, count * image_bytes) for count in counts]
+    axis_names: list[str]
+    well: str = ""
 
 
-class _File:
-    """Keeps its array open, because looking one up takes longer than reading an image."""
+class _Part(NamedTuple):
+    """One of the arrays that are read. Only an OME-Zarr store has several."""
 
-    def __init__(self, root: Any) -> None:
-        self.root = root
-        self._array: Any = None
-
-    def array(self, name: str) -> Any:
-        if self._array is None:
-            self._array = self.root[name] if name else self.root
-        return self._array
+    file: int
+    layout: Layout
+    well: str
+    packing: Bands | None
 
 
 class ArraySource(Containers):
@@ -93,55 +58,124 @@ class ArraySource(Containers):
     SECTION = "arrays"
 
     def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
-        self._layouts: list[_Layout] = []
-        self._columns: list[str] = []
+        self._parts: list[_Part] = []
+        self._columns: list[str] | None = None  # those that every file has
+        self._masks: list[str] = []  # files that hold nothing else
+        self._misread: set[str] = set()
         self._cache = DiskCache("chunks", root, settings.cache_gib)
         super().__init__(root, names, settings)
         self._cache.tidy()
         self.notices += self._cache.notices()
+        if self._masks:
+            self.notices.append(f"{root} leaves out {len(self._masks):,} files of masks, such as {self._masks[0]}")
+        self.corrections += sorted(self._misread)
+        self.group_column = self._default_group()
 
-    def open(self, path: Path) -> _File:
-        if path.is_dir():
-            return _File(library("zarr", "zarr").open(path, mode="r"))
-        return _File(library("h5py", "hdf5").File(path, rdcc_nbytes=_CHUNK_CACHE_BYTES))
+    def open(self, path: Path) -> ArrayFile:
+        return ArrayFile(path)
 
     def survey(self, number: int) -> int:
-        arrays, where = self._arrays_of(number), str(self.path(number))
-        images = [name for name, array in arrays.items() if array.ndim in (3, 4, 5) and not _is_vector(array.shape)]
-        levels, named = _ome_pyramid(self.handle(number).root)
-        images = images if self.settings.arrays.name else levels[:1] or images
-        name = self.settings.arrays.name and self.settings.arrays.name.strip("/")
-        if name and name not in images:
-            raise no_column(name, f"data.arrays.name: {where}", images, " of images")
-        if not name and len(images) != 1:
-            remedy = f"choose one of {', '.join(images)} with data.arrays.name=" if images else "one needs 3 to 5 axes"
-            raise UserError(f"{where} has {len(images)} arrays of images; {remedy}")
-        array = arrays[name := name or images[0]]
-        axes = _axes_of(array, self.settings.arrays.axes, named if name in levels else None, where)
-        layout = _layout_of(array, name, axes)
-        self._layouts.append(layout)
-        blocks = layout.blocks_to_keep()
-        paths = _files_of(array, self.path(number), name) if blocks else []
-        self._cache.add_file(f"{self.names[number]}/{name}", paths, f"{axes} {layout.block}", blocks)
-        count = math.prod(layout.counts)
-        own = [key for key, one in arrays.items() if one.shape[:1] == (count,) and _is_vector(one.shape)]
-        self._columns = [key for key in own if not number or key in self._columns]
+        file = self.handle(number)
+        where = str(self.path(number))
+        pyramids = ome_zarr.pyramids(file.root, file.path) if file.is_zarr else []
+        arrays = {} if len(pyramids) > 1 and not self.settings.arrays.name else self._arrays_of(number)
+        vectors = {name: array for name, array in arrays.items() if array.ndim and _is_vector(array.shape)}
+        columns = _without_coordinates(vectors)
+        count = 0
+        for found in self._choose(number, arrays, pyramids):
+            array = file.array(found.name)
+            if given := self.settings.arrays.axes:
+                axes = given_axes(given, array.shape, where)
+            else:
+                axes = stated_axes(array.shape, found.axis_names, _has_rows(array, columns), where)
+                if set(found.axis_names) & set(SPECTRAL_NAMES):
+                    self._misread.add("their bands were taken for separate images")
+            layout = layout_of(array, found.name, axes)
+            blocks = layout.blocks_to_keep()
+            paths = file.files_of(found.name) if blocks else []
+            self._cache.add_file(f"{self.names[number]}/{found.name}", paths, f"{axes} {layout.block}", blocks)
+            packing = packing_of(array)
+            if packing is not None:
+                self._misread.add("their arrays' scale_factor, add_offset and _FillValue were ignored")
+            self._parts.append(_Part(number, layout, found.well, packing))
+            count += layout.images
+            lengths = layout.images, layout.stack_count
+            own = [name for name, vector in columns.items() if vector.shape[0] in lengths]
+            self._columns = [name for name in own if self._columns is None or name in self._columns]
+        if number == len(self.names) - 1:
+            if not self._parts:
+                raise UserError(f"{where} holds only masks or labels; to take them as images, give data.arrays.name=")
+            self._part_starts = np.cumsum([0, *(part.layout.images for part in self._parts)])
+            if not self.settings.arrays.sparse and self._lacks_chunks():
+                self._misread.add("missing chunks were read as blank pixels")
         return count
 
-    def read(self, number: int, item: int) -> np.ndarray:
-        layout = self._layouts[number]
-        check_pixels(*layout.image_shape, self.settings.max_pixels)
-        places: list[int] = []
-        for count in reversed(layout.counts):
-            item, place = divmod(item, count)
-            places.insert(0, place)
-        if math.prod(layout.block) > 1 and (image := self._from_block(number, places)) is not None:
-            return image
-        return layout.image(self.handle(number).array(layout.name), places)
+    def _lacks_chunks(self) -> bool:
+        """As far as a few images tell."""
+        for index in spread(int(self._part_starts[-1]), _IMAGES_PROBED):
+            part, item = part_of(self._part_starts, index)
+            number, layout, *_ = self._parts[part]
+            file = self.handle(number)
+            if file.array(layout.name).chunks:
+                chunks = itertools.islice(layout.chunks_of(layout.places(item)), _CHUNKS_PROBED)
+                if not all(file.has_chunk(layout.name, chunk) for chunk in chunks):
+                    return True
+        return False
 
-    def _from_block(self, number: int, places: Sequence[int]) -> np.ndarray | None:
+    def _choose(self, number: int, arrays: dict[str, Any], pyramids: list[ome_zarr.Pyramid]) -> list[_Found]:
+        """None of a file that holds only masks."""
+        file = self.handle(number)
+        where = str(self.path(number))
+        levels = {level: pyramid for pyramid in pyramids for level in pyramid.levels}
+        images = [name for name, array in arrays.items() if array.ndim in (3, 4, 5) and not _is_vector(array.shape)]
+        if self.settings.arrays.name:
+            name = self.settings.arrays.name.strip("/")
+            if name in levels:
+                return [_Found(name, levels[name].axes, levels[name].well)]
+            if name not in images:
+                raise no_column(name, f"data.arrays.name: {where}", images[:_NAMES_SHOWN], " of images")
+            return [_Found(name, axis_names(arrays[name]))]
+        chosen = [name for name in images if not names_a_mask(name)]
+        if pyramids and not ome_zarr.is_label_image(file.root):
+            return [_Found(pyramid.levels[0], pyramid.axes, pyramid.well) for pyramid in pyramids]
+        if pyramids or (images and not chosen):
+            self._masks.append(self.names[number])
+            self._misread.add("masks were taken for images")
+            return []
+        if len(chosen) != 1:
+            listed = ", ".join(chosen[:_NAMES_SHOWN])
+            remedy = f"choose one of {listed} with data.arrays.name=" if chosen else "one needs 3 to 5 axes"
+            raise UserError(f"{where} has {len(chosen)} arrays of images; {remedy}")
+        return [_Found(chosen[0], axis_names(arrays[chosen[0]]))]
+
+    def read(self, number: int, item: int) -> np.ndarray:
+        part, item = part_of(self._part_starts, int(self.starts[number]) + item)
+        _, layout, _, packing = self._parts[part]
+        check_pixels(*layout.image_shape, self.settings.max_pixels)
+        places = layout.places(item)
+        image = self._from_block(part, places) if math.prod(layout.block) > 1 else None
+        if image is None:
+            image = layout.image(self.handle(number).array(layout.name), places)
+        if not self.settings.arrays.sparse:
+            self._check_chunks(number, layout, image, places)
+        if packing is None:
+            return image
+        return interpret(np.atleast_3d(image), packing, layout.image_shape[2]).values
+
+    def _check_chunks(self, number: int, layout: Layout, image: np.ndarray, places: Sequence[int]) -> None:
+        """Both formats read a chunk that is missing as the fill value, so a partial copy would give black images."""
+        for chunk in layout.blank_chunks(image, places):
+            if self.handle(number).has_chunk(layout.name, chunk):
+                continue
+            self.path(number).stat()  # if the whole file has gone, that is an outage
+            raise UnreadableImage(
+                f"its chunk {list(chunk)} is missing, as in a partial copy; if blank chunks were left out on purpose, "
+                "set data.arrays.sparse=true"
+            )
+
+    def _from_block(self, part: int, places: Sequence[int]) -> np.ndarray | None:
         """None if the image's block is kept neither on the disk nor in memory."""
-        layout = self._layouts[number]
+        number, layout, *_ = self._parts[part]
         within = [place % side for place, side in zip(places, layout.block, strict=True)]
         firsts = [place - offset for place, offset in zip(places, within, strict=True)]
         sides = layout.block_sides(firsts)
@@ -155,101 +189,93 @@ class ArraySource(Containers):
             return (layout.image(block, one).tobytes() for one in np.ndindex(*sides))
 
         place = int(np.ravel_multi_index(within, sides))
-        if data := self._cache.item(number, layout.block_number(places), place, images):
+        if data := self._cache.item(part, layout.block_number(places), place, images):
             return np.frombuffer(data, layout.dtype).reshape(layout.image_shape[: len(layout.order)])
-        block = in_memory_if_reused((self, number, *firsts), decode)
+        block = in_memory_if_reused((self, part, *firsts), decode)
         return None if block is None else layout.image(block, within)
 
     def label_column(self) -> Column:
-        named = [name for name in self._columns if name.rpartition("/")[2].lower() in (*LABEL_COLUMNS, "y")]
-        return self.column(named[0]) if len(named) == 1 else super().label_column()
+        name = self._label_name()
+        return super().label_column() if name is None else self.column(name)
+
+    def _label_name(self) -> str | None:
+        """Where `train/x` has `train/y` and `test/y` of its length, the former."""
+        named = [name for name in self._columns or () if _is_label(name)]
+        group = self._parts[0].layout.name.rpartition("/")[0]
+        named = [name for name in named if name.rpartition("/")[0] == group] or named
+        return named[0] if len(named) == 1 else None
 
     def column_names(self) -> list[str]:
-        return [*self._columns, *super().column_names()]
+        wells = [_WELL] if any(part.well for part in self._parts) else []
+        stacks = [_STACK] if self.group_column == _STACK else []
+        return [*(self._columns or ()), *wells, *stacks, *super().column_names()]
 
     def column(self, name: str) -> Column:
-        if name not in self._columns:
-            return super().column(name)
-        cells = (
-            cell for number in range(len(self.names)) for cell in self._arrays_of(number)[name][...].ravel().tolist()
-        )
-        return column_of(cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell) for cell in cells)
+        if name == self.group_column == _STACK:
+            return Column.of(stack for part in self._parts for stack in self._stacks(part))
+        if name in (self._columns or ()):
+            cells = (cell for part in self._parts for cell in self._cells(part, name))
+            return stored_column(cells, are_classes=name in (self._label_name(), self.settings.label))
+        if name == _WELL and _WELL in self.column_names():
+            return Column.of(part.well for part in self._parts for _ in range(part.layout.images))
+        return super().column(name)
+
+    def _cells(self, part: _Part, name: str) -> Iterator[str]:
+        """A vector has a value for each image, or for each volume."""
+        file = self.handle(part.file)
+        if name not in file.root:
+            file = ArrayFile(self._labels_path(part.file))
+        values = file.array(name)[...].ravel()
+        if len(values) != part.layout.images:
+            values = values[part.layout.stacks()]
+        return map(text_of, values.tolist())
+
+    def _stacks(self, part: _Part) -> list[str]:
+        """The fields of a well show one specimen, as the planes of a volume do."""
+        start = f"{self.names[part.file]}#{part.well or part.layout.name}"
+        return [start if part.well else f"{start}[{stack}]" for stack in part.layout.stacks().tolist()]
+
+    def _default_group(self) -> str | None:
+        """Among several files each may be one volume, plate or patient, unless they are shards of labelled pictures."""
+        if self._parts[0].file != self._parts[-1].file:
+            are_pictures = all(sorted(part.layout.axes) == sorted("NCHW") for part in self._parts)
+            labels_by_file = np.split(self._labels, self.starts[1:-1])
+            are_shards = are_pictures and any((labels != labels[:1]).any() for labels in labels_by_file)
+            return None if are_shards else "file"
+        has_planes = any(part.well or set(part.layout.axes) & set("ZT") for part in self._parts)
+        return _STACK if has_planes or len(self._parts[0].layout.counts) > 1 else None
 
     def _arrays_of(self, number: int) -> dict[str, Any]:
+        labels = self._labels_path(number)
+        beside = ArrayFile(labels).arrays() if labels.exists() else {}
+        vectors = {name: array for name, array in beside.items() if _is_vector(array.shape)}
+        return vectors | self.handle(number).arrays()
+
+    def _labels_path(self, number: int) -> Path:
         """PatchCamelyon keeps the labels of NAME_x.h5 in NAME_y.h5."""
-        labels = self.path(number).with_name(self.path(number).name.removesuffix("_x.h5") + "_y.h5")
-        beside = dict(_arrays_in(self.open(labels).root)) if labels.exists() else {}
-        return beside | dict(_arrays_in(self.handle(number).root))
-
-
-def _layout_of(array: Any, name: str, axes: str) -> _Layout:
-    sizes = dict(zip(axes, array.shape, strict=True))
-    image_shape = sizes["H"], sizes["W"], sizes.get("C", 1)
-    counted = [place for place, axis in enumerate(axes) if axis == "N"]
-    # HDF5 reads a part of an uncompressed chunk by itself. Zarr always reads whole chunks.
-    reads_whole_chunks = array.chunks and getattr(array, "compression", True)
-    room = MEMORY_BYTES // 2 // max(math.prod(image_shape) * array.dtype.itemsize, 1)
-    block: list[int] = []
-    for place in reversed(counted):
-        block.insert(0, max(min(array.chunks[place], room), 1) if reads_whole_chunks else 1)
-        room //= block[0]
-    order = [axes.replace("N", "").index(axis) for axis in "HWC" if axis in axes]
-    return _Layout(name, axes, image_shape, [array.shape[place] for place in counted], block, order, array.dtype)
-
-
-def _files_of(array: Any, path: Path, name: str) -> list[Path]:
-    """Zarr has a file for each chunk. An HDF5 array may be a link into another file."""
-    if not path.is_dir():
-        return [Path(array.file.filename)]
-    walk = os.walk(path / name, followlinks=True)
-    return sorted(Path(folder, file) for folder, _, files in walk for file in files)
-
-
-def _ome_pyramid(group: Any) -> tuple[list[str], list[str] | None]:
-    """The arrays of an OME-Zarr image, from the finest, and their axes."""
-    for about in group.attrs.get("ome", group.attrs).get("multiscales", [])[:1]:
-        axes = [axis["name"] if isinstance(axis, dict) else axis for axis in about.get("axes", "tczyx")]
-        return [level["path"] for level in about["datasets"]], axes
-    return [], None
-
-
-def _arrays_in(node: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    if hasattr(node, "shape"):
-        yield prefix.rstrip("/"), node
-        return
-    for name in sorted(node.keys()) if hasattr(node, "keys") and prefix.count("/") < 8 else ():  # links may loop
-        yield from _arrays_in(node[name], f"{prefix}{name}/")
+        path = self.path(number)
+        return path.with_name(path.name.removesuffix("_x.h5") + "_y.h5")
 
 
 def _is_vector(shape: Sequence[int]) -> bool:
     return all(side == 1 for side in shape[1:])
 
 
-def _axes_of(array: Any, given: str | None, named: Any, where: str) -> str:
-    """As given, as the file names them, or else as only one order makes sense."""
-    if given:
-        if len(given) != array.ndim or sorted(given.upper().replace("N", "")) not in (list("HW"), list("CHW")):
-            raise UserError(
-                f"data.arrays.axes={given} needs {array.ndim} letters for {where}: H, W, perhaps C, and N for the rest"
-            )
-        return given.upper()
-    named = named or array.attrs.get("_ARRAY_DIMENSIONS", array.attrs.get("DIMENSION_LABELS"))
-    named = getattr(getattr(array, "metadata", None), "dimension_names", None) if named is None else named
-    stated = [_AXES.get(str(name).lower()) for name in (() if named is None else named)]
-    if {"H", "W"} <= set(stated):
-        return "".join(axis or "N" for axis in stated)
-    if array.ndim != 4:
-        is_stack = array.shape[-1] > (_MOST_PLAIN_CHANNELS if array.shape[-1] == array.shape[-2] else _MOST_BANDS)
-        fitting = ["NHW"] * (array.ndim == 3 and "C" not in stated and is_stack)
-    elif "C" in stated:
-        fitting = [axes for axes in ("NCHW", "NHWC") if axes.index("C") == stated.index("C")]
-    else:
-        _, first, middle, last = array.shape
-        fitting = [axes for axes, end in (("NCHW", first), ("NHWC", last)) if end <= _MOST_PLAIN_CHANNELS]
-        fitting = fitting or [axes for axes, end in (("NCHW", last), ("NHWC", first)) if end == middle]
-    if len(fitting) != 1:
-        example = {3: "NHW or HWC", 4: "NCHW or NHWC", 5: "NCNHW"}[array.ndim]
-        raise UserError(
-            f"the axis order of {where}, {list(array.shape)}, is ambiguous; give data.arrays.axes={example}"
-        )
-    return fitting[0]
+def _is_label(name: str) -> bool:
+    return name.rpartition("/")[2].lower() in (*LABEL_COLUMNS, "y")
+
+
+def _without_coordinates(vectors: dict[str, Any]) -> dict[str, Any]:
+    """xarray names a vector of coordinates as its own axis. Such a `y` is no label."""
+    return {name: vector for name, vector in vectors.items() if not (name == "y" and axis_names(vector) == ["y"])}
+
+
+def _has_rows(array: Any, vectors: dict[str, Any]) -> bool:
+    """Whether a vector describes separate images along the first axis, unlike a cube's wavelengths."""
+    for name, vector in vectors.items():
+        if name == "y" and "x" in vectors:
+            continue
+        is_category = vector.dtype.kind != "f" and not _COORDINATES.search(name.rpartition("/")[2].lower())
+        if vector.shape[0] == array.shape[0] and (is_category or _is_label(name)):
+            return True
+    return False
