@@ -1,26 +1,37 @@
 """Parquet and Arrow files, as Hugging Face datasets store images."""
 
-import json
+import itertools
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dinotrain.config.data import SourceConfig
 from dinotrain.data.formats import UnreadableImage
-from dinotrain.data.reach import read_file
 from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column, part_of
-from dinotrain.data.sources.cells import column_of
+from dinotrain.data.sources.fields import arrow_schema
+from dinotrain.data.sources.fields.arrow_paths import ImagePaths
 from dinotrain.data.sources.fields.blocks import in_memory, in_memory_if_reused, lock
+from dinotrain.data.sources.fields.columns import stored_column, text_of
 from dinotrain.data.sources.fields.containers import Containers, library
 from dinotrain.data.sources.fields.disk_cache import Block, DiskCache
 from dinotrain.data.sources.fields.parquet_pages import Pages
 from dinotrain.errors import UserError
 
-_ROWS_AT_ONCE = 16
+_ROWS_AT_ONCE, _VALUES_AT_ONCE = 16, 65_536
+_ROW = "row"
+
+
+class _Table(NamedTuple):
+    """Of a file."""
+
+    groups: np.ndarray  # where the images of each group of rows start
+    lengths: np.ndarray | None  # how many images each row has, if they are in lists
+    class_names: dict[str, list[str]]  # by column
 
 
 class ArrowSource(Containers):
@@ -30,14 +41,21 @@ class ArrowSource(Containers):
 
     def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
         library("pyarrow", "parquet")
-        if settings.arrays.axes:
-            raise UserError("data.arrays.axes is for HDF5 and Zarr; a table holds whole image files")
-        self._image, self._columns, self._class_names = "", list[str](), dict[str, list[str]]()
-        self._groups: list[np.ndarray] = []  # for each file, where its groups of rows start
+        if settings.arrays.axes or settings.arrays.sparse:
+            key = "axes" if settings.arrays.axes else "sparse"
+            raise UserError(f"data.arrays.{key} is for HDF5 and Zarr; a table holds whole image files")
+        self._image = ""
+        self._columns: list[str] = []
+        self._tables: list[_Table] = []
+        self._paths = ImagePaths(root)
         self._cache = DiskCache("rows", root, settings.cache_gib)
         super().__init__(root, names, settings)
         self._cache.tidy()
         self.notices += self._cache.notices()
+        if any(table.lengths is not None for table in self._tables):
+            self.group_column = _ROW
+        if any(table.class_names != self._tables[0].class_names for table in self._tables):
+            self.corrections.append("all their class numbers were given the first file's names")
         if (
             len(splits := {found[0] for name in names if (found := re.search(r"\b(train|test|validation)\b", name))})
             > 1
@@ -57,81 +75,125 @@ class ArrowSource(Containers):
         file = self.handle(number)
         schema = file.schema.to_arrow_schema() if self._is_parquet(number) else file.schema
         if not number:
-            self._describe(schema)
+            self._image = arrow_schema.image_column(schema, self.settings.arrays.name, str(self.path(0)))
+            files = arrow_schema.file_columns(schema)
+            self._columns = [name for name in schema.names if name not in files]
         if self._image not in schema.names:
             raise no_column(self._image, str(self.path(number)), schema.names)
         if self._is_parquet(number):
             groups = [file.row_group(group) for group in range(file.num_row_groups)]
-            rows = [group.num_rows for group in groups]
-            blocks = [Block(group.num_rows, group.total_byte_size) for group in groups]
+            counts = [group.num_rows for group in groups]
+            sizes = [group.total_byte_size for group in groups]
         else:
-            rows = [file.get_batch(group).num_rows for group in range(file.num_record_batches)]
-            blocks = []
-        self._groups.append(np.cumsum([0, *rows]))
+            counts = [file.get_batch(group).num_rows for group in range(file.num_record_batches)]
+            sizes = []
+        lengths = None
+        if arrow_schema.is_list(schema.field(self._image).type):
+            by_group = [self._list_lengths(number, group) for group in range(len(counts))]
+            counts = [sum(own) for own in by_group]
+            lengths = np.array([length for own in by_group for length in own], np.int32)
+        class_names = arrow_schema.class_names(schema)
+        if number and class_names == self._tables[-1].class_names:  # thousands of shards share one copy
+            class_names = self._tables[-1].class_names
+        self._tables.append(_Table(np.cumsum([0, *counts]), lengths, class_names))
+        blocks = [Block(count, size) for count, size in zip(counts, sizes, strict=False)]
         self._cache.add_file(self.names[number], [self.path(number)], self._image, blocks)
-        return sum(rows)
+        return sum(counts)
 
     def read(self, number: int, item: int) -> bytes:
-        group, row = part_of(self._groups[number], item)
-        if not self._is_parquet(number):
-            cells = in_memory((self, number, group), lambda: self.handle(number).get_batch(group).column(self._image))
-            return self._bytes(number, cells[row].as_py())
-        data = self._cache.item(number, group, row, lambda: self._files_of(number, group))
+        table = self._tables[number]
+        group, place = part_of(table.groups, item)
+        data = None
+        if self._is_parquet(number):
+            data = self._cache.item(number, group, place, lambda: self._files_of(number, group))
+        if data:
+            return data
+        if table.lengths is not None or not self._is_parquet(number):
+            cells = in_memory((self, number, group), lambda: self._cells(number, group))
+            return self._bytes(number, cells[place].as_py())
         if data is None:
-            cell = self._cell(number, group, row, self._image, f"{self._image}.bytes")
-            data = _own_bytes(cell)
-        return data or self._bytes(number, self._cell(number, group, row, f"{self._image}.path"))
+            data = _own_bytes(self._cell(number, group, place, self._image, f"{self._image}.bytes"))
+        return data or self._bytes(number, self._cell(number, group, place, f"{self._image}.path"))
 
     def label_column(self) -> Column:
-        named = [name for name in self._columns if name.lower() in LABEL_COLUMNS] or list(self._class_names)
+        named = [name for name in self._columns if name.lower() in LABEL_COLUMNS] or list(self._tables[0].class_names)
         named = ["label"] if "label" in named else named
         return self.column(named[0]) if len(named) == 1 else super().label_column()
 
     def column_names(self) -> list[str]:
-        return [*self._columns, *super().column_names()]
+        rows = [_ROW] if self.group_column == _ROW else []
+        return [*self._columns, *rows, *super().column_names()]
 
     def column(self, name: str) -> Column:
+        numbers = range(len(self.names))
+        if name == self.group_column == _ROW:
+            return Column.of(cell for number in numbers for cell in self._by_image(number, self._row_names(number)))
         if name not in self._columns:
             return super().column(name)
-        names = self._class_names.get(name)
+        named = next((number for number in numbers if name in self._tables[number].class_names), None)
+        by_file = (self._by_image(number, self._texts(number, name, named)) for number in numbers)
+        cells = itertools.chain.from_iterable(by_file)
+        if named is not None:  # a class may be called NA
+            return Column.of(cells)
+        return stored_column(cells, are_classes=name.lower() in LABEL_COLUMNS or name == self.settings.label)
+
+    def _row_names(self, number: int) -> Iterator[str]:
+        table = self._tables[number]
+        rows = table.groups[-1] if table.lengths is None else len(table.lengths)
+        return (f"{self.names[number]}#row{row}" for row in range(rows))
+
+    def _by_image(self, number: int, by_row: Iterator[str]) -> Iterator[str]:
+        """The images of a list share their row's value."""
+        lengths = self._tables[number].lengths
+        if lengths is None:
+            return by_row
+        return (cell for cell, length in zip(by_row, lengths.tolist(), strict=True) for _ in range(length))
+
+    def _texts(self, number: int, name: str, named: int | None) -> Iterator[str]:
+        """A value for each row. Class numbers get their own file's names; `named` is a file that has such names."""
+        names = self._tables[number].class_names.get(name)
 
         def text(value: Any) -> str:
             if isinstance(value, list):
-                return "|".join(map(text, value))
-            if names and isinstance(value, int):
-                return names[value] if 0 <= value < len(names) else ""
-            return "" if value is None else str(value)
+                return "|".join(filter(None, map(text, value)))
+            if named is None or not isinstance(value, int | float):
+                return text_of(value)
+            if value < 0 or math.isnan(value):
+                return ""
+            if names is None:
+                raise UserError(
+                    f"{self.path(number)} does not name the classes of {name!r}, as {self.path(named)} does, so their "
+                    "numbers cannot be matched; give data.path a pattern that fits only one kind"
+                )
+            return names[int(value)] if value < len(names) else ""
 
-        def cells(number: int) -> Iterator[str]:
-            try:
-                for group in range(len(self._groups[number]) - 1):
-                    for batch in self._batches(number, group, name, 65_536):
-                        yield from map(text, batch.to_pylist())
-            except (KeyError, IndexError) as error:
-                raise UserError(f"{self.path(number)} lacks the column {name!r}, which {self.path(0)} has") from error
-
-        return column_of(cell for number in range(len(self.names)) for cell in cells(number))
+        try:
+            for group in range(len(self._tables[number].groups) - 1):
+                for batch in self._batches(number, group, name, _VALUES_AT_ONCE):
+                    yield from map(text, batch.to_pylist())
+        except (KeyError, IndexError) as error:
+            raise UserError(f"{self.path(number)} lacks the column {name!r}, which {self.path(0)} has") from error
 
     def _is_parquet(self, number: int) -> bool:
         return self.names[number].lower().endswith(".parquet")
 
-    def _describe(self, schema: Any) -> None:
-        def holds_files(kind: Any) -> bool:
-            return "binary" in str(kind) and not str(kind).startswith(("list", "large_list"))
+    def _list_lengths(self, number: int, group: int) -> list[int]:
+        """Parquet can tell them from the images' paths, without decoding their bytes."""
+        column = self._image
+        if self._is_parquet(number):
+            leaves = [leaf.path for leaf in self.handle(number).schema]
+            column = next((leaf for leaf in leaves if leaf.startswith(f"{column}.") and leaf.endswith(".path")), column)
+        batches = self._batches(number, group, column)
+        return [length or 0 for batch in batches for length in batch.value_lengths().to_pylist()]
 
-        images, where = [field.name for field in schema if holds_files(field.type)], self.path(0)
-        if (name := self.settings.arrays.name) and name not in images:
-            raise no_column(name, f"data.arrays.name: {where}", images, " of images")
-        if not name and len(images) != 1 and "image" not in images:
-            remedy = f"choose one of {', '.join(images)} with data.arrays.name=" if images else "give it as data.table="
-            raise UserError(f"{where} has {len(images)} columns of images; {remedy}")
-        self._image = name or ("image" if "image" in images else images[0])
-        self._columns = [name for name in schema.names if name not in images]
-        about = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-        for column, feature in about.items():
-            feature = feature[0] if isinstance(feature, list) else feature.get("feature", feature)
-            if isinstance(feature, dict) and isinstance(feature.get("names"), list):
-                self._class_names[column] = feature["names"]
+    def _image_batches(self, number: int, group: int) -> Iterator[Any]:
+        for batch in self._batches(number, group, self._image):
+            yield batch if self._tables[number].lengths is None else batch.flatten()
+
+    def _cells(self, number: int, group: int) -> Any:
+        import pyarrow as pa
+
+        return pa.chunked_array(list(self._image_batches(number, group)))
 
     def _batches(self, number: int, group: int, column: str, rows: int = _ROWS_AT_ONCE) -> Iterator[Any]:
         import pyarrow.parquet as pq
@@ -145,7 +207,7 @@ class ArrowSource(Containers):
                 yield batch.column(0)
 
     def _files_of(self, number: int, group: int) -> Iterator[bytes]:
-        for batch in self._batches(number, group, self._image):
+        for batch in self._image_batches(number, group):
             yield from map(_own_bytes, batch.to_pylist())
 
     def _cell(self, number: int, group: int, row: int, *names: str) -> Any:
@@ -167,7 +229,7 @@ class ArrowSource(Containers):
         if data := _own_bytes(cell):
             return data
         if isinstance(cell, dict) and cell.get("path"):
-            return read_file(str(self.path(number).parent / cell["path"]))
+            return self._paths.read(self.path(number), cell["path"])
         raise UnreadableImage("its cell is empty")
 
 
