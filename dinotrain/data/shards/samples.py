@@ -6,6 +6,7 @@ that would lose photographs or labels, or train on masks, we depart from it, and
 
 import itertools
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,8 @@ from dinotrain.data.formats import FIRST_SUFFIXES, SUFFIXES, is_image
 KEY_FIELD, CLASS_FIELD = "source_key", "class_name"  # in the JSON that `pack` writes
 FOLDER_MARK = "\0"
 _PICTURE_FIELDS, _OTHER_FIELDS = re.compile(r"rgb|image|img|colou?r"), re.compile(r"mask|seg|depth|label|normal|npy$")
+_MASK_PARTS = re.compile(r"\D*[._-](masks?|seg|segmentation|labels?|annotation|gt)([._-]\D*)?")
+_NO_LABEL = ("None", "null", "nan", "NaN")
 _NUMBERED = re.compile(r"[\d._-]*\d[\d._-]*\.\w+")
 _META = re.compile(r"__[^/]*__($|/)")  # the library skips these
 
@@ -47,7 +50,10 @@ class Image(NamedTuple):
 def read_label(suffix: str, data: bytes) -> Label | None:
     if suffix == "cls":
         text = data.decode("utf-8-sig", "replace").strip()
-        return Label(1, str(int(text)) if re.fullmatch(r"[+-]?\d{1,100}", text) else text)
+        whole = re.fullmatch(r"([+-]?\d{1,100})(\.0*)?", text)
+        if whole:
+            return Label(1, str(int(whole[1])))
+        return Label(1, "" if text in _NO_LABEL else text)
     try:
         fields = json.loads(data)
     except (ValueError, RecursionError):
@@ -56,7 +62,11 @@ def read_label(suffix: str, data: bytes) -> Label | None:
         return None
     if isinstance(fields.get(KEY_FIELD), str) and isinstance(fields.get(CLASS_FIELD), str):
         return Label(0, fields[CLASS_FIELD], fields[KEY_FIELD])
-    return Label(2, str(fields["label"])) if isinstance(fields.get("label"), int | str) else None
+    label = fields.get("label")
+    if isinstance(label, float) and label.is_integer():
+        label = int(label)
+    is_given = isinstance(label, int | str) or (isinstance(label, float) and math.isfinite(label))
+    return Label(2, str(label)) if is_given else None
 
 
 def choose_images(files: Sequence[File]) -> tuple[list[Image], dict[str, str]]:
@@ -74,6 +84,9 @@ def choose_images(files: Sequence[File]) -> tuple[list[Image], dict[str, str]]:
     for image in (image for own, _ in chosen for image in own):
         if _is_target(image.file) and _field(image.file) in unused:
             notices["lone"] = f"a sample with {_field(image.file)} and no other image is left out"
+            continue
+        if _is_mask(image.file) and not _field(image.file).endswith((".jpg", ".jpeg")):  # a mask is lossless
+            notices["mask"] = f"{_field(image.file)} is a mask, and no image"
             continue
         if _is_target(image.file):
             notices["target"] = f"{_field(image.file)} counts as an image, since its sample has no better one"
@@ -99,11 +112,15 @@ def _images(files: Sequence[File]) -> list[File]:
 
 
 def _is_target(file: File) -> bool:
-    return bool(_OTHER_FIELDS.search(_field(file).rpartition(".")[0]))
+    return _is_mask(file) or bool(_OTHER_FIELDS.search(_field(file).rpartition(".")[0]))
+
+
+def _is_mask(file: File) -> bool:
+    return bool(_MASK_PARTS.fullmatch(_field(file).rpartition(".")[0]))
 
 
 def _has_picture(files: Sequence[File]) -> bool:
-    return any(not _OTHER_FIELDS.search(_field(file)) for file in _images(files))
+    return any(not (_is_mask(file) or _OTHER_FIELDS.search(_field(file))) for file in _images(files))
 
 
 def _is_in_class_folder(file: File) -> bool:
@@ -113,6 +130,12 @@ def _is_in_class_folder(file: File) -> bool:
 def _rank(field: str) -> tuple[bool, bool, int, int]:
     suffix = SUFFIXES.index("." + field.rpartition(".")[2])
     return bool(_OTHER_FIELDS.search(field)), not _PICTURE_FIELDS.search(field), suffix, len(field)
+
+
+def _preference(file: File) -> tuple[bool, bool, tuple[bool, bool, int, int]]:
+    """What a network is given comes before what it should give."""
+    parts = _field(file).split(".")
+    return _is_mask(file), "output" in parts or "target" in parts, _rank(_field(file))
 
 
 def _runs(files: Sequence[File], notices: dict[str, str]) -> Iterator[list[File]]:
@@ -158,13 +181,15 @@ def _choose(sample: list[File], are_alike: bool, notices: dict[str, str]) -> tup
     are not just numbered, like `cat.1.jpg` and `cat.2.jpg`.
     """
     key, images, sidecars = _sample(sample[0].key), _images(sample), defaultdict[str, list[File]](list)
+    keys = {file.key for file in images}  # a.png.json describes a.png, as a.json does
     for file in sample:
         if file.is_sidecar:
-            sidecars[_stem(file)].append(file)
+            described = _stem(file)
+            sidecars[described.rpartition(".")[0] if described in keys else described].append(file)
     have_own = sum(_stem(file) in sidecars for file in images if _stem(file) != key and not _is_target(file))
     is_numbered = all(_NUMBERED.fullmatch(_field(file)) for file in images)
     if have_own < 2 and (sidecars or (are_alike and not is_numbered)):
-        used = [min(images, key=lambda file: _rank(_field(file)))]
+        used = [min(images, key=_preference)]
     else:
         used = [file for file in images if not _is_target(file)] or images
     if len(used) > 1:
@@ -175,10 +200,17 @@ def _choose(sample: list[File], are_alike: bool, notices: dict[str, str]) -> tup
         notices["fields"] = max(notices.get("fields", ""), f"of a sample, {_field(used[0])} is used and not {unused}")
     if len(used) > 1:
         return [Image(file, _best(sidecars.get(_stem(file), [])) or _best(sidecars[key])) for file in used], others
-    classes = [file for file in sample if file.key.lower().endswith(".cls")]  # such as a.target.cls
-    label = _best([*sidecars[key], *sidecars[_stem(used[0])], *classes * (len(classes) == 1)])
-    if len(classes) > 1 and not label:
-        notices["classes"] = "a sample with several .cls fields, of which none is just .cls, has no label"
+    label = _best([*sidecars[key], *sidecars[_stem(used[0])]])
+    of_others = {_stem(file) for file in others}
+    further = [  # such as a.output.cls or a.meta.json
+        file.label for stem, own in sidecars.items() if stem not in of_others for file in own if file.label
+    ]
+    if further and (label is None or label.rank > min(one.rank for one in further)):
+        best = [one for one in further if one.rank == min(other.rank for other in further)]
+        if len(set(best)) == 1:
+            label = best[0]
+        elif label is None:
+            notices["classes"] = "a sample whose fields give several labels, none in just .cls or .json, has no label"
     return [Image(used[0], label)], others
 
 
