@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from dinotrain.data.formats import DataOutage, check_file_size
-from dinotrain.data.shards.index import RECORD, WAS_WRONG, Index, Record, Shard, stale
+from dinotrain.data.shards.index import PACK_MANIFEST, RECORD, WAS_WRONG, Index, Record, Shard, stale
 from dinotrain.data.shards.mirror import Mirror
 from dinotrain.data.shards.samples import FOLDER_MARK
 from dinotrain.data.shards.scan import wrapper
@@ -26,6 +26,7 @@ from dinotrain.data.sources.base import (
     part_of,
     spread,
 )
+from dinotrain.data.sources.fields.columns import without_minus_one
 from dinotrain.errors import UserError, WarningLine
 from dinotrain.utils.files import parse_manifest
 from dinotrain.utils.storage import THREADS, Store
@@ -51,6 +52,8 @@ class ShardSource(Source):
             [*name[1:].split("/")[depth:], ""][0] if name.startswith(FOLDER_MARK) else name
             for name in ("" if name in index.unused else name for name in index.classes)
         ]
+        if "-1" in index.classes and not _is_pack(store):  # a pack has its source's classes
+            names = without_minus_one(names)
         self.classes, self._class_numbers = number_classes(names)
         notices = {notice for own in {shard.notice for shard in shards} for notice in own.splitlines()}
         self.notices = [f"{store.root}: {notice}" for notice in sorted(notices)[-_MOST_NOTICES:]]
@@ -141,3 +144,11 @@ class ShardSource(Source):
         if len(data) != size:
             raise UserError(f"{self._tables.locate(name)} is cut short; `dinotrain index` makes it anew")
         return data
+
+
+def _is_pack(store: Store) -> bool:
+    try:
+        store.size(PACK_MANIFEST)
+    except (FileNotFoundError, PermissionError):
+        return False
+    return True
