@@ -39,6 +39,17 @@ class Bands(NamedTuple):
         return any(scale != 1 for scale in self.scales) or any(self.offsets)
 
 
+def is_grey(page: Any) -> bool:
+    return page.photometric not in _COLOUR_SPACES
+
+
+def is_plain(page: Any) -> bool:
+    """Whether its numbers are its pixels, so that there is nothing to interpret."""
+    if page.photometric in (_WHITE_IS_0, _PALETTE) or page.bitspersample not in (8, 16, 32, 64):
+        return False
+    return not (any(page.extrasamples) or GDAL_METADATA in page.tags or GDAL_NODATA in page.tags)
+
+
 def bands_of(page: Any) -> Bands:
     """From tifffile's page."""
     count = page.samplesperpixel
@@ -64,7 +75,7 @@ def bands_of(page: Any) -> Bands:
     alpha = max(alphas) if alphas and count > 1 else None
     return Bands(
         is_geotiff=any(tag in page.tags for tag in _GEOTIFF_TAGS),
-        is_grey=page.photometric not in _COLOUR_SPACES,
+        is_grey=is_grey(page),
         is_inverted=page.photometric == _WHITE_IS_0,
         bits=page.bitspersample if isinstance(page.bitspersample, int) else 8,
         palette=_palette(page),

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from dinotrain.data.decode.arrays import band_axis, bands_last
-from dinotrain.data.decode.bands import as_target, bands_of, interpret
+from dinotrain.data.decode.bands import as_target, bands_of, interpret, is_grey, is_plain
 from dinotrain.data.decode.pixels import Stored
 from dinotrain.data.decode.plain_tiff import read_remembered, remember_layout
 from dinotrain.data.formats import UnreadableImage, check_pixels
@@ -32,10 +32,9 @@ def read_tiff(data: bytes, max_pixels: int, channels: int, is_target: bool = Fal
         page = file.pages.first
         if _is_for_pillow(page) and not data.startswith(_BIG_ENDIAN_BIGTIFF):
             return None
-        bands = bands_of(page)
         mask_page = mask_of(file)
         # The other pages of a scan are no bands.
-        is_band = bands.is_grey and page.bitspersample > 1 and not page.extrasamples and mask_page is None
+        is_band = is_grey(page) and page.bitspersample > 1 and not page.extrasamples and mask_page is None
         if is_band and (file.pages.is_multipage or _is_truncated(file)):
             values = _read_pages(file, max_pixels, channels)
         else:  # without the description, which an editor may have left out of date
@@ -43,11 +42,13 @@ def read_tiff(data: bytes, max_pixels: int, channels: int, is_target: bool = Fal
             remember_layout(data, page)
         if needs_conversion(page):
             stored = Stored(_as_rgb(page, values), ".tif")
+        elif mask_page is None and is_plain(page):
+            stored = Stored(values, ".tif", starts_with_rgb=not is_grey(page))
         elif is_target:
-            stored = as_target(values, bands)
+            stored = as_target(values, bands_of(page))
         else:
             mask = None if mask_page is None else _read(mask_page, max_pixels, channels)
-            stored = interpret(values, bands, channels, mask)
+            stored = interpret(values, bands_of(page), channels, mask)
         orientation = page.tags.valueof(_ORIENTATION, 1)
         return stored, int(orientation) if isinstance(orientation, int) else 1
 

@@ -54,7 +54,7 @@ class ArrayFile:
         array = self.array(name)
         if self.is_zarr:
             return (self.path / name / array.metadata.encode_chunk_key(numbers)).exists()
-        if not array.chunks:  # a virtual array, which reads so where its source is missing, has no storage either
+        if not array.chunks:  # a virtual array, which reads as blank where its source is missing, has no storage
             return array.id.get_storage_size() > 0
         corner = tuple(number * side for number, side in zip(numbers, array.chunks, strict=True))
         return array.id.get_chunk_info_by_coord(corner).byte_offset is not None

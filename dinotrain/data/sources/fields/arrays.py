@@ -50,6 +50,7 @@ class _Part(NamedTuple):
     layout: Layout
     well: str
     packing: Bands | None
+    may_lack_chunks: bool
 
 
 class ArraySource(Containers):
@@ -97,7 +98,9 @@ class ArraySource(Containers):
             packing = packing_of(array)
             if packing is not None:
                 self._misread.add("their arrays' scale_factor, add_offset and _FillValue were ignored")
-            self._parts.append(_Part(number, layout, found.well, packing))
+            is_whole = not array.chunks and array.id.get_storage_size() > 0  # HDF5 without chunks
+            may_lack_chunks = not (is_whole or self.settings.arrays.sparse)
+            self._parts.append(_Part(number, layout, found.well, packing, may_lack_chunks))
             count += layout.images
             lengths = layout.images, layout.stack_count
             own = [name for name, vector in columns.items() if vector.shape[0] in lengths]
@@ -150,13 +153,13 @@ class ArraySource(Containers):
 
     def read(self, number: int, item: int) -> np.ndarray:
         part, item = part_of(self._part_starts, int(self.starts[number]) + item)
-        _, layout, _, packing = self._parts[part]
+        _, layout, _, packing, may_lack_chunks = self._parts[part]
         check_pixels(*layout.image_shape, self.settings.max_pixels)
         places = layout.places(item)
         image = self._from_block(part, places) if math.prod(layout.block) > 1 else None
         if image is None:
             image = layout.image(self.handle(number).array(layout.name), places)
-        if not self.settings.arrays.sparse:
+        if may_lack_chunks:
             self._check_chunks(number, layout, image, places)
         if packing is None:
             return image
