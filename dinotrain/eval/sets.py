@@ -42,12 +42,10 @@ def labelled_sets(run: Inference, settings: EvalSettings) -> tuple[LabelledImage
             )
         return LabelledImages.some_of(source, most)
 
-    if not settings.holdout and not (
-        settings.train and settings.val and not is_one_set_of_images(settings)
-    ):  # retrieval
-        only = of(
-            settings.val or settings.train, "val" if settings.val else "train", settings.max_val or settings.max_train
-        ).in_stored_order()
+    has_two_sets = settings.train and settings.val and not is_one_set_of_images(settings)
+    if not settings.holdout and not has_two_sets:  # retrieval
+        key = "val" if settings.val else "train"
+        only = of(settings.val or settings.train, key, settings.max_val or settings.max_train).in_stored_order()
         return only, only
     train = of(settings.train, "train", None if settings.holdout else settings.max_train)
     if settings.holdout:
