@@ -22,7 +22,7 @@ from dinotrain.data.shards.samples import CLASS_FIELD, KEY_FIELD
 from dinotrain.data.sources import open_data, open_source
 from dinotrain.data.sources.base import UNLABELLED, Source, as_known, file_of, naming_image
 from dinotrain.data.sources.contents import Seen, differences, file_digest, stamps
-from dinotrain.data.sources.shards import GROUPS
+from dinotrain.data.sources.pack_groups import GROUPS
 from dinotrain.errors import UserError
 from dinotrain.runs.claim import claim
 from dinotrain.utils.files import read_manifest, replacing, write_manifest, write_text

@@ -29,7 +29,7 @@ from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.lists import LIST_SUFFIXES, read_list
 from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES, Mixture, read_mixture
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN, SampleSource
-from dinotrain.data.sources.shards import GROUPS, ShardSource
+from dinotrain.data.sources.shards import ShardSource
 from dinotrain.errors import UserError
 from dinotrain.utils.processes import progress
 from dinotrain.utils.storage import is_url
@@ -140,7 +140,6 @@ class _Opener:
         elif shards or (root / INDEX_FOLDER).exists():
             refuse_compressed(str(root), names)
             source = self._shards(Found.in_folder(str(root), shards), given)
-            source.group_column = "group" if {GROUPS, "pack.json"} <= set(names) else None
             left_out = f"{len(images)} loose images" * bool(images)
         else:
             refuse_compressed(str(root), names)

@@ -96,21 +96,22 @@ class Mixture(Source):
     def column(self, name: str) -> Column:
         if name in ("label", "image"):
             return super().column(name)
-        return self._joined([part.source.column(name) for part in self.parts], apart=name == "file")
+        return self._joined([part.source.column(name) for part in self.parts], [name] * len(self.parts))
 
     def groups(self) -> Column | None:
         if not self.group_column:
             return None
         columns = [part.source.groups() or Column.none(len(part.source)) for part in self.parts]
-        return self._joined(columns, apart=self.group_column == "file")
+        return self._joined(columns, [part.source.group_column for part in self.parts])
 
     def undescribed(self) -> np.ndarray:
         return np.concatenate([part.source.undescribed() for part in self.parts])
 
-    def _joined(self, columns: Sequence[Column], apart: bool) -> Column:
+    def _joined(self, columns: Sequence[Column], names: Sequence[str | None]) -> Column:
         """Files of two parts may have the same name."""
         named = [
-            [f"{part.name}/" * apart + one for one in own.values] for part, own in zip(self.parts, columns, strict=True)
+            [f"{part.name}/{one}" for one in own.values] if name == "file" else own.values
+            for part, own, name in zip(self.parts, columns, names, strict=True)
         ]
         values = sorted({value for own in named for value in own})
         codes = [

@@ -57,8 +57,16 @@ class Selection(Source):
         return self.pool.column_names()
 
     def column(self, name: str) -> Column:
-        whole, chosen = self.pool.column(name), np.fromfile(self._store.locate(_indices_file(self.fingerprint)), _INDEX)
-        return whole._replace(codes=whole.codes[chosen])
+        whole = self.pool.column(name)
+        return whole._replace(codes=whole.codes[self.chosen()])
+
+    def groups(self) -> Column | None:
+        whole = self.pool.groups()
+        return whole._replace(codes=whole.codes[self.chosen()]) if whole else None
+
+    def chosen(self) -> np.ndarray:
+        """Its images' indices in the pool."""
+        return np.fromfile(self._store.locate(_indices_file(self.fingerprint)), _INDEX)
 
     def locate(self, index: int) -> str:
         return self.pool.locate(self._in_pool(index))

@@ -4,8 +4,9 @@ import hashlib
 import os
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -20,19 +21,17 @@ from dinotrain.data.sources.base import (
     Column,
     Names,
     Source,
-    file_of,
     folders_behind,
     number_classes,
     part_of,
     spread,
 )
+from dinotrain.data.sources.pack_groups import PackGroups, packs_with_groups
 from dinotrain.errors import UserError, WarningLine
-from dinotrain.utils.files import parse_manifest
 from dinotrain.utils.storage import THREADS, Store
 
 _RECORDS_AT_ONCE, _MOST_NOTICES = 4096, 20
 _SYNSET = re.compile(r"n[0-9]{8}")
-GROUPS = "groups.json"  # in a pack: the group of each key, or of its file
 
 
 class ShardSource(Source):
@@ -63,6 +62,8 @@ class ShardSource(Source):
             self.shard_starts = None  # a window of shards would hold few classes, so all images are shuffled
             self.fingerprint = hashlib.sha256(f"by class {self.fingerprint}".encode()).hexdigest()
         self._mirror = Mirror(store, shards, cache_bytes) if store.is_remote else None
+        self._packs = packs_with_groups(store, [shard.name for shard in shards])
+        self.group_column = "group" if self._packs else None
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -91,8 +92,34 @@ class ShardSource(Source):
     def column(self, name: str) -> Column:
         if not (self.group_column and name == "group"):
             return super().column(name)
-        groups = parse_manifest(Path(self._store.locate(GROUPS)).read_bytes(), GROUPS, 1)["groups"]
-        return Column.of(groups.get(key) or groups.get(file_of(key), "") for key in map(self.key, range(len(self))))
+        return self._groups
+
+    @cached_property
+    def _groups(self) -> Column:
+        return Column.of(self._of_packs(PackGroups.of))
+
+    @cached_property
+    def scoped_groups(self) -> Column:
+        """By names that mean the same in any source."""
+        return Column.of(self._of_packs(PackGroups.scoped))
+
+    def _of_packs(self, group: Callable[[PackGroups, str], str]) -> Iterator[str]:
+        packs = {folder: PackGroups.read(folder) for folder in set(self._packs.values())}
+        for shard, count in enumerate(np.diff(self._starts).tolist()):
+            if shard in self._packs and count:
+                yield from (group(packs[self._packs[shard]], key) for key in self._keys_of(shard, count))
+            else:
+                yield from [""] * count
+
+    def _keys_of(self, shard: int, count: int) -> list[str]:
+        """In two reads, because the table may lie on a server."""
+        records = [Record(*row) for row in RECORD.iter_unpack(self._read_table(shard, 0, count * RECORD.size))]
+        block = self._read_table(shard, 0, records[-1].key_start + records[-1].key_length)
+        return [os.fsdecode(block[one.key_start : one.key_start + one.key_length]) for one in records]
+
+    def size_and_checksum(self, index: int) -> tuple[int, int]:
+        record = self._record(index)[1]
+        return record.size, record.checksum
 
     def locate(self, index: int) -> str:
         return f"{self._store.locate(self._names[part_of(self._starts, index)[0]])}: {self.key(index)}"
