@@ -73,7 +73,9 @@ class EvalSettings(InferenceSettings):
     layer_decay: float = setting(
         0.75, "finetune: each block's learning rate over that of the block above.", above=0, most=1
     )
-    ignore: list[int] | None = setting(None, "segmentation: values that are no class; null: 255, and 0 in ADE20k.")
+    ignore: list[int] | None = setting(
+        None, "segmentation: values that are no class; null: 255 beside class numbers, and 0 in ADE20k."
+    )
     depth_unit: float = setting(0.001, "depth: metres per step of a 16-bit map; 8 bits span `max_depth`.", above=0)
     max_depth: float = setting(10.0, "depth: the greatest depth that counts, in metres.", above=0.001)
     seed: int = setting(0, "Seed of the probe's weights, order and views.", least=0, below=2**63)
@@ -90,6 +92,15 @@ class EvalSettings(InferenceSettings):
         [], "Another model for the same table; may be repeated.", is_path=True, is_text=True, takes_url=True
     )
     history: bool = setting(False, "Score the run's starting weights, and each of its snapshots and checkpoints.")
+    own_sizes: bool = setting(
+        False, "With `compare` or `history`: score each model at its usual size, and not all at one.", in_repr=False
+    )
+    overlap: str = setting(
+        "refuse",
+        "Where `train` has images or groups of `val`: `drop` learns without them.",
+        choices=("refuse", "drop"),
+        in_repr=False,
+    )
 
 
 @dataclass

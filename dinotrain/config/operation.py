@@ -125,6 +125,12 @@ class EvalConfig:
     train: str | None = setting(None, "Labelled images that vote; null: `data.path`.", is_path=True, takes_url=True)
     dense: str | None = setting(None, "A folder of images and masks, for a quick segmentation probe.", is_path=True)
     holdout: float = setting(0.0, "Without `eval.val`, score this share of the voting images.", least=0, below=1)
+    overlap: str = setting(
+        "refuse", "Where the voters have images or groups of `eval.val`: `drop` omits them.", choices=("refuse", "drop")
+    )
+    ignore: list[int] | None = setting(
+        None, "Values of `eval.dense`'s masks that are no class; null: as for `dinotrain eval`."
+    )
     every: int = setting(5000, "Steps between scores. The start and the last step are always scored.", least=1)
     k: int = setting(20, "Number of neighbours that vote.", least=1, most=10**6)
     max_train: int = setting(100_000, "At most this many images vote.", least=1)
