@@ -44,6 +44,6 @@ if __name__ == "__main__":
                 "k-NN",
                 knn(run, settings, *sets)["top1"],
                 "linear",
-                linear(run, settings, *sets)["top1"],
+                linear(run, settings, *sets)["best"]["top1"],
                 flush=True,
             )

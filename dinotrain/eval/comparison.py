@@ -1,6 +1,7 @@
 """One evaluation of several models, or of all the weights that a run has kept, as one table."""
 
 import hashlib
+import math
 import os
 import re
 from collections.abc import Callable
@@ -24,15 +25,18 @@ from dinotrain.weights.backbone import find_checkpoint, open_backbone
 from dinotrain.weights.folder import MANIFEST, write_folder
 
 
-def compare(settings: EvalSettings, evaluate: Callable[[EvalSettings], dict[str, Any]]) -> dict[str, Any]:
+def compare(
+    settings: EvalSettings, evaluate: Callable[[EvalSettings], dict[str, Any]], protocol_size: int | None
+) -> dict[str, Any]:
     """Each model has a folder of its own within `out`, and one that is scored already is not scored again."""
+    if settings.own_sizes and settings.image_size:
+        raise UserError("give own_sizes=true or image_size=, not both")
     out, models = Path(settings.out).expanduser(), _history(settings) if settings.history else {}
     models = (models or {settings.model: settings.model}) | {model: model for model in settings.compare}
     if (out / COMPARISON).exists() and "models" not in read_manifest(out / COMPARISON, FORMAT):
         raise UserError(f"out={out} holds a {COMPARISON} that `dinotrain eval` did not write; choose another folder")
-    on_main_rank_patiently(
-        lambda: [open_backbone(one, settings.network, settings.heads).step for one in settings.compare]
-    )
+    size = on_main_rank_patiently(lambda: _one_size(settings, protocol_size))
+    settings = replace(settings, image_size=None if settings.own_sizes else size, own_sizes=False)
     rows = []
     for name, model in models.items():
         say(f"{name}:")
@@ -40,12 +44,28 @@ def compare(settings: EvalSettings, evaluate: Callable[[EvalSettings], dict[str,
         is_start = name.startswith("start (")
         own = replace(settings, network="teacher", heads=None) if is_start else settings
         own = replace(own, model=model, compare=[], history=False, out=str(out / folder))
-        rows.append({"name": name, "results": f"{folder}/{RESULTS}", "scores": headlines(results := evaluate(own))})
+        results = evaluate(own)
+        row = {"name": name, "results": f"{folder}/{RESULTS}", "image_size": results["image_size"]}
+        rows.append(row | {"scores": headlines(results)})
     content = {"task": settings.task, "train": results["data"]["train"], "val": results["data"]["val"], "models": rows}
     if World.from_environment().rank == 0:
         write_manifest(out / COMPARISON, FORMAT, content)
         say(*as_lines(content), f"wrote {out / COMPARISON}")
     return {"format": FORMAT, **content}
+
+
+def _one_size(settings: EvalSettings, protocol_size: int | None) -> int:
+    """The task's size, or else the first model's, raised to the next that all models can take.
+
+    It opens them all, so that a wrong name shows before any is scored.
+    """
+    models = [open_backbone(one, settings.network, settings.heads) for one in (settings.model, *settings.compare)]
+    if settings.image_size:
+        return settings.image_size
+    specs = [model.spec for model in models]
+    unit = math.lcm(*(spec.least_side for spec in specs if spec.embeds_patches or protocol_size))
+    size = max(protocol_size or models[0].image_size, *(spec.least_side for spec in specs))
+    return math.ceil(size / unit) * unit
 
 
 def _history(settings: EvalSettings) -> dict[str, str]:

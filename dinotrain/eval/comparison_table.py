@@ -24,7 +24,8 @@ def as_html(path: Path) -> list[Html]:
 
 def _cells(content: dict[str, Any]) -> list[list[str]]:
     names = list(dict.fromkeys(name for row in content["models"] for name in row["scores"]))
-    return [
-        ["model", *names],
-        *([row["name"], *(row["scores"].get(name, "") for name in names)] for row in content["models"]),
-    ]
+    rows = [["model", "image_size", *names]]
+    for model in content["models"]:
+        size = f"{model['image_size']} px" if "image_size" in model else "not recorded"
+        rows.append([model["name"], size, *(model["scores"].get(name, "") for name in names)])
+    return rows

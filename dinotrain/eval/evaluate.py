@@ -57,7 +57,8 @@ def evaluate(settings: EvalSettings) -> dict[str, Any]:
     if not (settings.compare or settings.history):
         return _evaluate(settings, reuses=False)
     with joined_for_inference(settings):
-        return compare(settings, partial(_evaluate, reuses=settings.task != "finetune"))
+        protocol_size = _DENSE[settings.task][1] if settings.task in _DENSE else None
+        return compare(settings, partial(_evaluate, reuses=settings.task != "finetune"), protocol_size)
 
 
 def _evaluate(settings: EvalSettings, reuses: bool) -> dict[str, Any]:
@@ -118,6 +119,10 @@ def _check(settings: EvalSettings, out: Path) -> None:
         raise UserError(f"task={settings.task} needs targets=[COLUMN,...]")
     if not settings.shots:
         raise UserError("shots=[] names no number of cases; leave it out for the usual ones")
+    if settings.own_sizes:
+        raise UserError("own_sizes has no effect without compare= or history=true; leave it out")
+    if settings.overlap == "drop" and not (settings.train and settings.val):
+        raise UserError("overlap has no effect without both train= and val=; leave it out")
     if settings.val and settings.holdout:
         raise UserError("give val= or holdout=, not both")
     if settings.task == "retrieval":

@@ -1,14 +1,20 @@
 """Labelled images to learn from, and others to score."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from dinotrain.config.data import SourceConfig
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources.base import UNLABELLED, Source, match_classes
 from dinotrain.errors import UserError
+from dinotrain.eval.ties import find_ties, join
 
 _LEAST_TRIED = 100_000  # in a source of which only a part has labels
+
+
+class OneGroup(UserError):
+    """All images belong together, so none can be held out."""
 
 
 @dataclass(frozen=True)
@@ -16,13 +22,16 @@ class LabelledImages:
     source: Source
     indices: np.ndarray
     labels: np.ndarray  # a class each, or [images, targets]
+    ties: np.ndarray | None = None  # from `tied`
+    unlabelled: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # the indices that `some_of` passed over
 
     @classmethod
     def some_of(cls, source: Source, wanted: int | None = None) -> "LabelledImages":
         """Shuffled, but by no run's seed, so that all are scored on the same images."""
         indices = stream_indices(0, len(source), 0, min(max(wanted or len(source), _LEAST_TRIED), len(source)))
         labels = source.labels(indices)
-        return cls(source, indices[labels != UNLABELLED], labels[labels != UNLABELLED])[:wanted]
+        has_label = labels != UNLABELLED
+        return cls(source, indices[has_label], labels[has_label], unlabelled=indices[~has_label])[:wanted]
 
     @classmethod
     def with_targets(cls, source: Source, targets: np.ndarray) -> "LabelledImages":
@@ -35,24 +44,45 @@ class LabelledImages:
         return len(self.indices)
 
     def __getitem__(self, part: slice | np.ndarray) -> "LabelledImages":
-        return LabelledImages(self.source, self.indices[part], self.labels[part])
+        ties = None if self.ties is None else self.ties[part]
+        return replace(self, indices=self.indices[part], labels=self.labels[part], ties=ties)
+
+    def locate(self, place: int) -> str:
+        return self.source.locate(int(self.indices[place]))
+
+    def tied(self, settings: SourceConfig) -> "LabelledImages":
+        """The same images, whose groups now hold copies together too. It reads from the storage."""
+        ties = find_ties([(self.source, self.indices)], settings)
+        return replace(self, ties=join(list(ties.values()), len(self)))
 
     def in_classes_of(self, other: Source) -> "LabelledImages":
         """Matched by name. A class that `other` lacks gets a number that is never predicted."""
         return replace(self, labels=match_classes(self.source.classes, other.classes, len(other.classes))[self.labels])
 
     def group_codes(self, column: str | None = None) -> np.ndarray:
-        """Images belong together if they share a group or a value of `column`. Any other is a group of its own."""
+        """Images belong together if they share a group, a tie or a value of `column`. Any other is alone."""
         columns = [self.source.groups(), self.source.column(column) if column else None]
-        links, joined = [one.codes[self.indices] for one in columns if one], np.arange(len(self))
-        while True:
-            before = joined
-            for codes in links:
-                least = np.full(codes.max(initial=0) + 2, len(self))
-                np.minimum.at(least, codes, joined)
-                joined = np.where(codes == UNLABELLED, joined, least[codes])
-            if (joined == before).all():
-                return joined
+        ties = [one.codes[self.indices] for one in columns if one]
+        return join(ties if self.ties is None else [*ties, self.ties], len(self))
+
+    def hold_out(
+        self,
+        count: int,
+        settings: SourceConfig,
+        max_train: int | None = None,
+        max_val: int | None = None,
+        column: str | None = None,
+    ) -> tuple["LabelledImages", "LabelledImages"]:
+        """As `split`, with copies on one side. Only the images that the limits leave are searched for those."""
+        train, val = self.split(count, column)
+        train, val = train[:max_train], val[:max_val]
+        indices = np.concatenate([val.indices, train.indices])
+        used = replace(self, indices=indices, labels=np.concatenate([val.labels, train.labels])).tied(settings)
+        codes = used.group_codes(column)
+        if not np.isin(codes[: len(val)], codes[len(val) :]).any():
+            return used[len(val) :], used[: len(val)]
+        train, val = used.split(len(val), column)
+        return train[:max_train], val[:max_val]
 
     def split(self, count: int, column: str | None = None) -> tuple["LabelledImages", "LabelledImages"]:
         """Those to learn from, and about `count` that are held out. A group stays whole, as do the values of
@@ -62,8 +92,10 @@ class LabelledImages:
             return self[count:], self[:count]
         names, firsts, owners, sizes = np.unique(codes, return_index=True, return_inverse=True, return_counts=True)
         if len(names) < 2:
-            raise UserError(
-                f"all labelled images have the same {self.source.group_column or column}, so none can be held out; "
+            if not (shared := self.source.group_column or column):
+                raise OneGroup("all labelled images are copies of one, or of one patient, so none can be held out")
+            raise OneGroup(
+                f"all labelled images have the same {shared}, or copies join them, so none can be held out; "
                 "give another column as data.group, or data.group=image"
             )
         classes, turns = self.labels[firsts] if self.labels.ndim == 1 else np.zeros(len(names)), np.empty(len(names))

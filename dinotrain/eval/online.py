@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,14 +21,17 @@ from dinotrain.data.sources.described import refuse_shared_rows
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
 from dinotrain.data.together import read_together
 from dinotrain.data.transfer import to_device
-from dinotrain.distributed import World, all_gather, all_reduce_sum, is_main, mark_shared
-from dinotrain.errors import UserError
+from dinotrain.distributed import World, all_gather, all_reduce_sum, is_main
+from dinotrain.errors import UserError, warning
 from dinotrain.eval.inside import cls_attention
 from dinotrain.eval.knn import knn_predict
-from dinotrain.eval.labelled import LabelledImages, held_out_count
+from dinotrain.eval.labelled import LabelledImages, OneGroup, held_out_count
+from dinotrain.eval.overlap import find_overlap
 from dinotrain.eval.pictures.drawing import visible
 from dinotrain.eval.pictures.features import Seen, attention_picture, pca_picture, similarity_picture
+from dinotrain.eval.probes.mask_values import DoubtfulValue
 from dinotrain.eval.probes.quick import QuickProbe
+from dinotrain.eval.unreadable import TooManyUnreadable, require_readable, require_readable_labels
 from dinotrain.eval.views import Viewing
 from dinotrain.models.backbone import Features
 from dinotrain.models.network import Network
@@ -45,25 +48,24 @@ class OnlineKnn:
 
     def score(self, embed: Embed, world: World, device: torch.device, workers: Workers) -> float:
         """Top-1 accuracy in percent. Every rank must call it."""
-        (bank, bank_labels), (queries, truth) = (
-            self._features(images, embed, world, device, workers) for images in (self.bank, self.queries)
-        )
+        bank, bank_labels = self._features(self.bank, "the voters", embed, world, device, workers)
+        queries, truth = self._features(self.queries, "the scored set", embed, world, device, workers)
         return 100 * int((knn_predict(bank, bank_labels, queries, self.config.eval.k) == truth).sum()) / len(truth)
 
     def _features(
-        self, images: LabelledImages, embed: Embed, world: World, device: torch.device, workers: Workers
+        self, images: LabelledImages, what: str, embed: Embed, world: World, device: torch.device, workers: Workers
     ) -> tuple[Tensor, Tensor]:
         batches = _padded_batches(self.config, images.source, images.indices, world, device, workers)
         found = [(embed(views).float(), readable) for views, readable in batches]
         features, readable = (all_gather(torch.cat(parts)) for parts in zip(*found, strict=True))
-        if not readable.any():
-            raise mark_shared(UserError("none of the images for k-NN could be read; check eval.train and eval.val"))
+        require_readable(images, readable.nonzero()[:, 0].numpy(force=True), what)
         return features[readable], torch.from_numpy(images.labels).to(device)[readable[: len(images)]].long()
 
 
 class Findings(NamedTuple):
     scores: dict[str, float]
     pictures: dict[str, Image.Image]  # on the main rank
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -72,14 +74,18 @@ class OnlineEvaluation:
     data: Source
     knn: OnlineKnn | None
     dense: QuickProbe | None
+    notices: list[str] = field(default_factory=list)
 
     @torch.no_grad()
     def look(self, network: Network, world: World, device: torch.device, workers: Workers) -> Findings:
         """Every rank must call it."""
-        scores = {}
+        scores, warnings = {}, []
         if self.knn:
             knn = OnlineKnn(self.config, self.knn.bank, self.knn.queries)
-            scores["knn"] = knn.score(lambda images: network.features(images).cls, world, device, workers)
+            try:
+                scores["knn"] = knn.score(lambda images: network.features(images).cls, world, device, workers)
+            except TooManyUnreadable as error:  # on every rank
+                warnings.append(warning(f"no k-NN: {error}"))
         if self.dense:
             scores["dense_miou"] = self.dense.score(self.config, network, world, device, workers)
         indices = stream_indices(0, len(self.data), 0, min(_DIAGNOSED_IMAGES, len(self.data)))
@@ -107,7 +113,7 @@ class OnlineEvaluation:
         diagnostics = zip(("cls_patch_similarity", "patch_locality"), sums, strict=True)
         scores |= {name: total / count for name, total in diagnostics if count and math.isfinite(total)}
         is_drawable = is_main() and seen and all(one.patches.isfinite().all() for one in seen)
-        return Findings(scores, _pictures(seen) if is_drawable else {})
+        return Findings(scores, _pictures(seen) if is_drawable else {}, warnings)
 
 
 def dense_diagnostics(features: Features) -> Tensor:
@@ -142,9 +148,34 @@ def _padded_batches(
         yield viewing.on_device(pixels, device), to_device(readable, device)
 
 
-def build_evaluation(config: Config, data: Source) -> OnlineEvaluation:
-    dense = QuickProbe.of(config.eval.dense, config) if config.eval.dense else None
-    return OnlineEvaluation(config, data, build_knn(config, data), dense)
+def build_evaluation(config: Config, data: Source, resumes: bool = False) -> OnlineEvaluation:
+    """A run that `resumes` may have begun before these checks. It goes on without the scores that would mislead."""
+    notices: list[str] = []
+    dense = None
+    if config.eval.dense:
+        try:
+            dense = QuickProbe.of(config.eval.dense, config)
+        except DoubtfulValue as error:
+            if not resumes:
+                raise
+            notices.append(warning(f"no dense score: {error}"))
+    elif config.eval.ignore is not None:
+        raise UserError("eval.ignore has no effect without eval.dense; leave it out")
+    knn = None
+    try:
+        knn = build_knn(config, data)
+    except TooManyUnreadable as error:
+        notices.append(warning(f"no k-NN: {error}"))
+    if config.eval.overlap == "drop" and not config.eval.val:
+        raise UserError("eval.overlap has no effect without eval.val; leave it out")
+    if knn and config.eval.val and (overlap := find_overlap(knn.bank, knn.queries, config.data)):
+        voters = "eval.train" if config.eval.train else "data.path"
+        if not resumes and (config.eval.overlap == "refuse" or overlap.is_shared.all()):
+            raise overlap.refusal("eval.", voters)
+        knn = None if overlap.is_shared.all() else replace(knn, bank=knn.bank[~overlap.is_shared])
+        line = f"{overlap.describe(voters, 'eval.val')}; {'those do not vote' if knn else 'there is no k-NN'}"
+        notices.append(line if config.eval.overlap == "drop" else warning(f"{line}, and earlier scores were too high"))
+    return OnlineEvaluation(config, data, knn, dense, notices)
 
 
 def build_knn(config: Config, data: Source) -> OnlineKnn | None:
@@ -162,19 +193,24 @@ def build_knn(config: Config, data: Source) -> OnlineKnn | None:
         path = settings.train or config.data.path
         raise UserError(f"k-NN needs voters in two or more class folders, which {path} lacks; give eval.train=FOLDER")
     bank = LabelledImages.some_of(voters, settings.max_train + settings.max_val)
+    require_readable_labels(bank, "the voters")
     if val:
         scored = open_source(val, "eval.val", config.data, plugins=config)
         if not set(scored.classes) & set(voters.classes):
             raise UserError(f"eval.val={val} has none of the voters' class folders, such as {voters.classes[0]}")
         if val != (settings.train or config.data.path):
             refuse_shared_rows(voters, scored)
-        queries = LabelledImages.some_of(scored, settings.max_val).in_classes_of(voters)
-    elif len(bank) > 1 and not bank.group_codes().any():  # one slide or patient
-        return None
+        queries = LabelledImages.some_of(scored, settings.max_val)
+        require_readable_labels(queries, "eval.val")
+        queries = queries.in_classes_of(voters)
+    elif len(bank) < 2:
+        queries = bank[:0]
     else:
         held_out = min(held_out_count(settings.holdout, len(bank)), settings.max_val)
-        bank, queries = bank.split(held_out)
-        queries = queries[: settings.max_val]
+        try:
+            bank, queries = bank.hold_out(held_out, config.data, settings.max_train, settings.max_val)
+        except OneGroup:  # such as one slide or patient
+            return None
     if not len(bank) or not len(queries):
         raise UserError("too few of the images for k-NN have labels; give labelled ones as eval.train and eval.val")
     return OnlineKnn(config, bank[: settings.max_train], queries)

@@ -2,16 +2,16 @@
 
 from pathlib import Path
 
-import numpy as np
-
 from dinotrain.config.inference import EvalSettings
-from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources.described import refuse_shared_rows
+from dinotrain.distributed import on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.cases import targets_of
 from dinotrain.eval.inference import Inference, say
 from dinotrain.eval.labelled import LabelledImages, held_out_count
-from dinotrain.eval.probes.pairs import Pair, find_pairs
+from dinotrain.eval.overlap import find_overlap
+from dinotrain.eval.probes.pairs import Pair, as_images, find_pairs
+from dinotrain.eval.unreadable import require_readable_labels
 
 
 def is_one_set_of_images(settings: EvalSettings) -> bool:
@@ -19,13 +19,8 @@ def is_one_set_of_images(settings: EvalSettings) -> bool:
     return train == val
 
 
-def _held_out(settings: EvalSettings, count: int) -> int:
-    if count < 2:
-        raise UserError(f"train={settings.train} has too few labelled images to hold some out")
-    return held_out_count(settings.holdout, count)
-
-
 def labelled_sets(run: Inference, settings: EvalSettings) -> tuple[LabelledImages, LabelledImages]:
+    """The main rank alone looks for copies and shared groups."""
     names: list[str] = []  # of the targets
 
     def of(path: str | None, key: str, most: int | None) -> LabelledImages:
@@ -40,19 +35,24 @@ def labelled_sets(run: Inference, settings: EvalSettings) -> tuple[LabelledImage
                 f"{key}={path} has {len(source.classes)} classes; put its images in class folders, list labels, "
                 f"or give data.label= one of its columns ({', '.join(source.column_names())})"
             )
-        return LabelledImages.some_of(source, most)
+        images = LabelledImages.some_of(source, most)
+        require_readable_labels(images, key)
+        return images
 
     has_two_sets = settings.train and settings.val and not is_one_set_of_images(settings)
     if not settings.holdout and not has_two_sets:  # retrieval
         key = "val" if settings.val else "train"
         only = of(settings.val or settings.train, key, settings.max_val or settings.max_train).in_stored_order()
-        return only, only
-    train = of(settings.train, "train", None if settings.holdout else settings.max_train)
+        tied = on_main_rank_patiently(lambda: only.tied(settings.data))
+        return tied, tied
     if settings.holdout:
-        train, val = train.split(_held_out(settings, len(train)), settings.pool)
-        train, val = train[: settings.max_train], val[: settings.max_val]
+        images = of(settings.train, "train", None)
+        train, val = on_main_rank_patiently(lambda: _hold_out(images, settings))
     else:
-        _refuse_shared_groups(train, val := of(settings.val, "val", settings.max_val), settings)
+        given = of(settings.train, "train", settings.max_train)
+        val = of(settings.val, "val", settings.max_val)
+        refuse_shared_rows(given.source, val.source)
+        train = on_main_rank_patiently(lambda: _without_overlap(given, val, settings))
     if not settings.holdout and not settings.targets:
         fate = "they are left out" if settings.task == "retrieval" else "they count as wrong"
         unknown = sorted(set(val.source.classes) - set(train.source.classes))
@@ -63,29 +63,29 @@ def labelled_sets(run: Inference, settings: EvalSettings) -> tuple[LabelledImage
     return train.in_stored_order(), val.in_stored_order()
 
 
-def _refuse_shared_groups(train: LabelledImages, val: LabelledImages, settings: EvalSettings) -> None:
-    """Files in two folders may share a name by chance, and patients do not."""
-    column = train.source.group_column
-    refuse_shared_rows(train.source, val.source)
-    if column in ("file", "group") or settings.task == "retrieval" or not (own := train.source.groups()):
-        return
-    if theirs := val.source.groups():
-        sides = [
-            {groups.values[code] for code in np.unique(groups.codes[one.indices]) if code >= 0}
-            for groups, one in ((own, train), (theirs, val))
-        ]
-        if both := sides[0] & sides[1]:
-            raise UserError(f"train and val share the {column} {min(both)!r}; use holdout=0.2, or data.group=image")
-
-
 def paired_sets(settings: EvalSettings) -> tuple[list[Pair], list[Pair]]:
-    def shuffled(path: str | None, key: str) -> list[Pair]:
-        pairs = find_pairs(path or "", settings.task, key)
-        return [pairs[place] for place in stream_indices(0, len(pairs), 0, len(pairs))]
+    train_pairs = val_pairs = find_pairs(settings.train or "", settings.task, "train")
+    if settings.val:
+        val_pairs = find_pairs(settings.val, settings.task, "val")
+        val = as_images(val_pairs)[: settings.max_val]
+        train = _without_overlap(as_images(train_pairs)[: settings.max_train], val, settings)
+    else:
+        train, val = _hold_out(as_images(train_pairs), settings)
+    return [train_pairs[index] for index in train.indices], [val_pairs[index] for index in val.indices]
 
-    train = shuffled(settings.train, "train")
-    count = 0 if settings.val else _held_out(settings, len(train))
-    val = shuffled(settings.val, "val") if settings.val else train[:count]
-    if settings.val and (both := {pair.image.resolve() for pair in train} & {pair.image.resolve() for pair in val}):
-        raise UserError(f"train and val share images, such as {min(both)}; name separate folders, or use holdout=0.1")
-    return train[count:][: settings.max_train], val[: settings.max_val]
+
+def _hold_out(images: LabelledImages, settings: EvalSettings) -> tuple[LabelledImages, LabelledImages]:
+    if len(images) < 2:
+        raise UserError(f"train={settings.train} has too few labelled images to hold some out")
+    count = held_out_count(settings.holdout, len(images))
+    return images.hold_out(count, settings.data, settings.max_train, settings.max_val, settings.pool)
+
+
+def _without_overlap(train: LabelledImages, val: LabelledImages, settings: EvalSettings) -> LabelledImages:
+    overlap = find_overlap(train, val, settings.data, settings.pool)
+    if not overlap:
+        return train
+    if settings.overlap == "refuse" or overlap.is_shared.all():
+        raise overlap.refusal("")
+    say(f"{overlap.describe('train', 'val')}; those are left out")
+    return train[~overlap.is_shared]

@@ -104,7 +104,8 @@ def check_inputs(config: Config, is_here: bool = True) -> Inputs:
     source = open_run_data(config, newest_listed(run_folder(configs[0])))
     (settled, start), *_ = [find_start(own, source, newest_listed(run_folder(own)), len(source)) for own in configs]
     steps = range(start.steps_done, settled.run.steps or 0)
-    return Inputs(source, build_evaluation(config, source), start.needs_teacher_heads, steps)
+    evaluation = build_evaluation(config, source, resumes=start.steps_done > 0)
+    return Inputs(source, evaluation, start.needs_teacher_heads, steps)
 
 
 @contextmanager

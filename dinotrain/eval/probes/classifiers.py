@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,12 +15,12 @@ from dinotrain.data.augment.crops import as_tensor, centre_view, random_region, 
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.transfer import to_device
-from dinotrain.distributed import all_reduce_sum, is_main
-from dinotrain.errors import UserError
+from dinotrain.distributed import all_gather_rows, all_reduce_sum, is_main
 from dinotrain.eval.inference import Inference
 from dinotrain.eval.labelled import LabelledImages
 from dinotrain.eval.probes.fitting import Fitting, Resumable, require_finite, sum_gradients, take_step
 from dinotrain.eval.probes.neighbours import all_features
+from dinotrain.eval.unreadable import require_readable
 from dinotrain.models.backbone import named_weights
 from dinotrain.optim.groups import layer_lr_scales
 from dinotrain.runs.history import Origin
@@ -30,6 +31,7 @@ from dinotrain.weights.tensor_files import write_tensors
 
 RATES = [factor * 10.0**power for power in range(-5, -1) for factor in (1, 2, 5)] + [0.1]
 _AREA, _MOMENTUM = (0.08, 1.0), 0.9
+_FOLDS = 5
 
 
 def linear(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:
@@ -77,22 +79,34 @@ def linear(run: Inference, settings: EvalSettings, train: LabelledImages, val: L
                 weight -= fit.rate(step) * own * velocity.mul_(_MOMENTUM).add_(weight.grad)  # type: ignore[arg-type]
                 weight.grad = None
         resumable.after(step)
-    top1, top5, scored = _accuracies(
-        run, val, extract, lambda features: logits(features).flatten(1, 2), len(inputs) * len(RATES)
-    )
+    places, hits = _hits(run, val, extract, lambda features: logits(features).flatten(1, 2), len(inputs) * len(RATES))
+    top1, top5 = _percent(hits).tolist()
     grid = [
         {"blocks": count, "mean_patch": with_patches, "lr": rate} for count, with_patches in inputs for rate in RATES
     ]
     probes = [probe | {"top1": one, "top5": five} for probe, one, five in zip(grid, top1, top5, strict=True)]
-    best = probes[top1.index(max(top1))]
+    chosen = choose_probes(hits[:, 0], val.group_codes()[places])
+    fair_top1, fair_top5 = _percent(hits[np.arange(len(hits)), :, chosen]).tolist()
     return {
-        "top1": best["top1"],
-        "top5": best["top5"],
-        "scored": scored,
+        "top1": fair_top1,
+        "top5": fair_top5,
+        "scored": len(hits),
         **fit.describe(),
-        "best": best,
+        "best": probes[top1.index(max(top1))],
         "probes": probes,
     }
+
+
+def choose_probes(is_right: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """For each image of `is_right` [images, probes], the probe that is best on the other folds of the groups.
+
+    The best of many probes on the scored images themselves would beat chance on noise.
+    """
+    folds = np.unique(groups, return_inverse=True)[1] % _FOLDS
+    chosen = np.full(len(groups), is_right.shape[1] - len(RATES) + RATES.index(0.01))  # where there is no other fold
+    for fold in np.unique(folds) if folds.any() else ():
+        chosen[folds == fold] = is_right[folds != fold].sum(0).argmax()
+    return chosen
 
 
 def finetune(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:
@@ -121,7 +135,9 @@ def finetune(run: Inference, settings: EvalSettings, train: LabelledImages, val:
         take_step(optimizer, fit.rate(step, 0.1), clip=3)
         resumable.after(step)
     require_finite(optimizer)
-    (top1,), (top5,), scored = _accuracies(run, val, extract, lambda features: logits(features)[:, None], 1)
+    _, hits = _hits(run, val, extract, lambda features: logits(features)[:, None], 1)
+    (top1,), (top5,) = _percent(hits).tolist()
+    scored = len(hits)
     if is_main():
         _keep(run, Path(settings.out).expanduser() / "finetuned", head, fit.steps)
     return {"top1": top1, "top5": top5, "scored": scored, **fit.describe(), "lr": peak, "classes": train.source.classes}
@@ -144,7 +160,7 @@ def _steps(
             yield iter([(cached[own].to(run.device), labels[own].to(run.device))] * bool(own))
         return
 
-    def read(step: int) -> tuple[Tensor | None, list[int], list[str]]:
+    def read(step: int) -> tuple[Tensor | None, list[int], list[int], list[str]]:
         own, views, places, problems = fit.own(step), [], [], []
         images = ReadAhead(train.source).images(
             [int(train.indices[place]) for place, _ in own], viewing.decoding(zoom=2)
@@ -159,7 +175,7 @@ def _steps(
                 views.append(view.flip(-1) if rng.random() < 0.5 else view)
             else:
                 views.append(centre_view(as_tensor(pixels), viewing.size, viewing.share))
-        return stack_crops(views) if views else None, places, problems
+        return stack_crops(views) if views else None, [place for place, _ in own], places, problems
 
     def passes(pixels: Tensor | None, places: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
         for first in range(0, len(places), settings.batch):
@@ -168,35 +184,48 @@ def _steps(
             yield run.encode(extract, pixels[part]), to_device(labels[places[part]], run.device)
 
     run.expect(fit.steps * fit.batch, min(settings.batch, -(-fit.batch // run.world.size)))
-    seen = 0
-    for pixels, places, problems in run.each(read, range(first_step, fit.steps), "training", " steps"):
+    is_tried, is_read = np.zeros((2, len(train)), bool)
+    after_one_pass = first_step + len(train) // fit.batch
+    batches = run.each(read, range(first_step, fit.steps), "training", " steps")
+    for step, (pixels, tried, places, problems) in enumerate(batches, first_step):
         run.problems.update(problems)
-        seen += len(places)
+        is_tried[tried] = True
+        is_read[places] = True
+        if step in (after_one_pass, fit.steps - 1):
+            require_readable(train, _on_any_rank(is_read), "train", _on_any_rank(is_tried))
         yield passes(pixels, places)
-    if 2 * int(all_reduce_sum(torch.tensor(seen))) < (fit.steps - first_step) * fit.batch:
-        raise UserError("most of the images of train could not be read; `dinotrain stats` names one")
+
+
+def _on_any_rank(flags: np.ndarray) -> np.ndarray:
+    """The places at which any rank has its flag set."""
+    return all_reduce_sum(torch.from_numpy(flags).int()).nonzero()[:, 0].numpy()
 
 
 @torch.no_grad()
-def _accuracies(
+def _hits(
     run: Inference,
     val: LabelledImages,
     extract: Callable[[Tensor], Tensor],
     logits: Callable[[Tensor], Tensor],
     probes: int,
-) -> tuple[list[float], list[float], int]:
-    """`logits` gives [images, probes, classes]."""
-    places, features = run.features(val.source, val.indices, "val", extract)
-    hits, truth = torch.zeros(2, probes, dtype=torch.long), torch.from_numpy(val.labels)[places]
-    for first in range(0, len(places), run.settings.batch):
+) -> tuple[np.ndarray, np.ndarray]:
+    """The places of all ranks' readable images, and bool [images, 2, probes]: whether the class is first, or among
+    the first five. `logits` gives [images, probes, classes]."""
+    own, features = run.features(val.source, val.indices, "val", extract)
+    places = all_gather_rows(own).numpy()
+    require_readable(val, places, "val")
+    truth = torch.from_numpy(val.labels)[own]
+    hits = torch.zeros(len(own), 2, probes, dtype=torch.uint8)
+    for first in range(0, len(own), run.settings.batch):
         part = slice(first, first + run.settings.batch)
         scores = logits(features[part].to(run.device))
         right = scores.topk(min(5, scores.shape[2])).indices.cpu() == truth[part, None, None]
-        hits += torch.stack([right[..., 0].sum(0), right.any(2).sum(0)])
-    if not (scored := int(all_reduce_sum(torch.tensor(len(places))))):
-        raise UserError("none of the images of val could be read")
-    top1, top5 = (100 * all_reduce_sum(hits).double() / scored).tolist()
-    return top1, top5, scored
+        hits[part] = torch.stack([right[..., 0], right.any(2)], 1)
+    return places, all_gather_rows(hits).bool().numpy()
+
+
+def _percent(hits: np.ndarray) -> np.ndarray:
+    return 100 * hits.sum(0) / len(hits)
 
 
 def _keep(run: Inference, folder: Path, head: dict[str, Tensor], steps: int) -> None:

@@ -13,17 +13,17 @@ from torch import Tensor
 from dinotrain.config.inference import EvalSettings
 from dinotrain.data.augment.crops import as_float
 from dinotrain.data.transfer import to_device
-from dinotrain.distributed import all_gather_rows, all_reduce_sum
+from dinotrain.distributed import all_reduce_sum, on_all_ranks
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference
 from dinotrain.eval.probes.fitting import Fitting, Resumable, require_finite, take_step
+from dinotrain.eval.probes.mask_values import MaskValues
 from dinotrain.eval.probes.pairs import Pair, resize_target
 from dinotrain.models.resize import resize
 
 NOTHING = -1  # in a target: the pixel does not count
 MIN_DEPTH, BINS = 0.001, 256
 NYU_FRAME, NYU_WINDOW = (480, 640), (slice(45, 471), slice(41, 601))
-_MOST_CLASSES = 4096
 
 Prepare = Callable[[np.ndarray], Tensor]  # from a file's values to a target
 
@@ -64,10 +64,12 @@ class Augmentation:
 def segmentation(run: Inference, settings: EvalSettings, train: list[Pair], val: list[Pair]) -> dict[str, Any]:
     size, scanned = run.viewing.size, [*train, *val][run.world.rank :: run.world.size]
     found = run.each(
-        lambda n: np.unique(scanned[n].read_target(run.viewing.max_pixels)), range(len(scanned)), "masks", " files"
+        lambda n: MaskValues.of(scanned[n].read_target(run.viewing.max_pixels)), range(len(scanned)), "masks", " files"
     )
-    own = np.unique(np.concatenate([np.zeros(0), *found]))
-    values, prepare = number_values(all_gather_rows(torch.from_numpy(own)).unique().tolist(), settings.ignore, train[0])
+    own = MaskValues.total(found)
+    in_masks = MaskValues.total(on_all_ranks(lambda: own))
+    values = in_masks.classes(settings.ignore, train[0].target, "ignore")
+    prepare = class_numbering(values)
     fit = Fitting.of(settings, run.world, len(train), 16, 32, 200)
     head, peak = Head(fit, run.stored.spec.dim, len(values), run.device), settings.lr or 1e-3
     optimizer = torch.optim.AdamW(head.parameters(), peak, weight_decay=1e-3)
@@ -93,23 +95,14 @@ def segmentation(run: Inference, settings: EvalSettings, train: list[Pair], val:
     }
     accuracy = 100 * int(confusion.trace()) / max(int(confusion.sum()), 1)
     figures = {"mIoU": 100 * float(ious.nanmean()), "pixel_accuracy": accuracy, "scored": len(val)}
-    return {**figures, **fit.describe(), "lr": peak, "IoU": by_class}
+    ignored = sorted(in_masks.pixels.keys() - set(values))
+    return {**figures, **fit.describe(), "lr": peak, "IoU": by_class, "ignored": ignored}
 
 
-def number_values(values: list[float], ignore: list[int] | None, example: Pair) -> tuple[list[float], Prepare]:
-    """The values that are classes, and the way from a mask to their positions."""
-    if ignore is None:  # but in a black and white mask, 255 is the object
-        is_ade = any(part.lower().startswith(("ade20k", "adechallenge")) for part in example.target.parts)
-        is_ade |= example.target.parts[-3:-1] in (("annotations", "training"), ("annotations", "validation"))
-        ignore = [] if set(values) == {0, 255} else [255, 0] if is_ade else [255]
-    classes = np.array([value for value in values if value not in ignore])
-    if not 2 <= len(classes) <= _MOST_CLASSES:
-        raise UserError(
-            f"the masks hold {len(classes)} classes with ignore={ignore}; there must be 2 to {_MOST_CLASSES}"
-        )
-    return classes.tolist(), lambda mask: torch.from_numpy(
-        np.where(np.isin(mask, classes), classes.searchsorted(mask), NOTHING)
-    )
+def class_numbering(values: list[float]) -> Prepare:
+    """The way from a mask to positions among the sorted `values` that are classes."""
+    classes = np.array(values)
+    return lambda mask: torch.from_numpy(np.where(np.isin(mask, classes), classes.searchsorted(mask), NOTHING))
 
 
 def confusion_matrix(truth: Tensor, predicted: Tensor, classes: int) -> Tensor:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +13,7 @@ from dinotrain.eval import metrics
 from dinotrain.eval.inference import Inference, say
 from dinotrain.eval.knn import VOTE_TEMPERATURE, keep_best, nearest, vote
 from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.unreadable import require_readable
 
 _SIMILARITIES_AT_ONCE, _MERGED_AT_ONCE = 1 << 24, 1024
 
@@ -34,11 +34,7 @@ def all_features(run: Inference, images: LabelledImages, what: str, extract: Any
     """Features and places in `images`, in their order and the same on every rank."""
     own, features = run.features(images.source, images.indices, what, extract)
     places = all_gather_rows(own).sort().values
-    if not len(places):
-        raise UserError(
-            f"none of the images of {what} could be read"
-            + "".join(f", such as {one}" for one in sorted(run.problems)[:1])
-        )
+    require_readable(images, places.numpy(), what)
     if run.world.size == 1:
         return features, places
     whole = torch.zeros(len(places), int(all_gather_rows(torch.tensor([features.shape[1]])).max()))
@@ -52,7 +48,9 @@ def all_features(run: Inference, images: LabelledImages, what: str, extract: Any
 def knn(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:
     ks = settings.k or [10, 20, 100, 200]
     queries, scored = all_features(run, val, "val")
-    similarities, places = search(run, *run.features(train.source, train.indices, "train"), queries, max(ks))
+    own, bank = run.features(train.source, train.indices, "train")
+    require_readable(train, all_gather_rows(own).numpy(), "train")
+    similarities, places = search(run, own, bank, queries, max(ks))
     ks = _at_most(ks, places.shape[1], "vote")
     voters, truth = torch.from_numpy(train.labels)[places], torch.from_numpy(val.labels)[scored]
     hits = {str(k): vote(similarities[:, :k], voters[:, :k], 5) == truth[:, None] for k in ks}
@@ -68,26 +66,35 @@ def knn(run: Inference, settings: EvalSettings, train: LabelledImages, val: Labe
 
 
 def retrieval(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:
-    """An image is relevant to a query if it has its class. Where both sets are one, a query does not find itself."""
+    """An image is relevant to a query if it has its class.
+
+    Where both sets are one, a query does not find itself, its copies or the other images of its group.
+    """
     ks, is_one_set = settings.k or [1, 5, 10], train is val
     queries, scored = all_features(run, val, "val")
     gallery, places = (queries, scored) if is_one_set else all_features(run, train, "train")
     gallery, labels = F.normalize(gallery, dim=1).to(run.device), torch.from_numpy(train.labels)[places].to(run.device)
     ks = _at_most(ks, max(len(gallery) - is_one_set, 1), "be found")
     truth, totals = torch.from_numpy(val.labels)[scored].to(run.device), torch.zeros(2 + len(ks), dtype=torch.float64)
+    groups = torch.from_numpy(val.group_codes())[scored].to(run.device)
     for own in torch.arange(len(queries)).split(max(_SIMILARITIES_AT_ONCE // len(gallery), 1))[
         run.world.rank :: run.world.size
     ]:
         similarities, relevant = queries[own].to(run.device) @ gallery.T, truth[own, None] == labels
         if is_one_set:
-            similarities[np.arange(len(own)), own], relevant[np.arange(len(own)), own] = -torch.inf, False
+            is_related = groups[own, None] == groups
+            similarities.masked_fill_(is_related, -torch.inf)
+            relevant &= ~is_related
         ranked = relevant.gather(1, similarities.argsort(dim=1, descending=True, stable=True))[relevant.any(1)]
         precisions = ranked.cumsum(1).double() / torch.arange(1, len(gallery) + 1, device=run.device)
         average = (precisions * ranked).sum(1) / ranked.sum(1)
         totals += totals.new_tensor([len(ranked), average.sum(), *(ranked[:, :k].any(1).sum() for k in ks)])
     count, precision, *recalled = all_reduce_sum(totals).tolist()
     if not count:
-        raise UserError("no query has another image of its class to find")
+        remedy = (
+            "; its own group is left out, unless data.group=image" if is_one_set and val.source.group_column else ""
+        )
+        raise UserError(f"no query has another image of its class to find{remedy}")
     recall = {str(k): 100 * found / count for k, found in zip(ks, recalled, strict=True)}
     return {"mAP": 100 * precision / count, "recall": recall, "scored": int(count)}
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,13 +10,13 @@ from torch import Tensor
 from dinotrain.config.schema import Config
 from dinotrain.data.augment.crops import centre_view, stack_crops
 from dinotrain.data.loader import Workers, prefetch
-from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.together import read_together
 from dinotrain.data.transfer import to_device
 from dinotrain.distributed import World, all_reduce_sum
 from dinotrain.errors import UserError
-from dinotrain.eval.probes.dense import NOTHING, class_ious, confusion_matrix, number_values
-from dinotrain.eval.probes.pairs import Pair, find_pairs, resize_target
+from dinotrain.eval.probes.dense import NOTHING, class_ious, class_numbering, confusion_matrix
+from dinotrain.eval.probes.mask_values import MaskValues
+from dinotrain.eval.probes.pairs import Pair, as_images, find_pairs, resize_target
 from dinotrain.eval.views import Viewing
 from dinotrain.models.network import Network
 
@@ -28,24 +27,24 @@ _MOST_IMAGES, _SCORED_SHARE, _RIDGE = 1000, 0.25, 1e-3
 class QuickProbe:
     fitted: list[Pair]
     scored: list[Pair]
-    values: list[float]
+    classes: list[float]  # their values in the masks
 
     @classmethod
     def of(cls, path: str, config: Config) -> "QuickProbe":
         found = find_pairs(path, "segmentation", "eval.dense")
         if len(found) < 2:
             raise UserError(f"eval.dense={path} needs at least two images with masks")
-        pairs = [found[place] for place in stream_indices(0, len(found), 0, min(len(found), _MOST_IMAGES))]
-        values = np.unique(
-            np.concatenate([np.unique(pair.read_target(config.data.max_pixels)) for pair in pairs])
-        ).tolist()
-        number_values(values, None, pairs[0])
-        scored = max(int(_SCORED_SHARE * len(pairs)), 1)
-        return cls(pairs[scored:], pairs[:scored], values)
+        images = as_images(found)[:_MOST_IMAGES]
+        in_masks = MaskValues.total(
+            MaskValues.of(found[index].read_target(config.data.max_pixels)) for index in images.indices
+        )
+        classes = in_masks.classes(config.eval.ignore, found[images.indices[0]].target, "eval.ignore")
+        fitted, scored = images.hold_out(max(int(_SCORED_SHARE * len(images)), 1), config.data)
+        return cls([found[index] for index in fitted.indices], [found[index] for index in scored.indices], classes)
 
     def score(self, config: Config, network: Network, world: World, device: torch.device, workers: Workers) -> float:
         """mIoU in percent, at the size of a global crop. Every rank must call it."""
-        classes, prepare = number_values(self.values, None, self.scored[0])
+        classes, prepare = self.classes, class_numbering(self.classes)
         viewing, size = Viewing.of_run(config), 2 * config.batch.micro
         side, grid = viewing.size, viewing.size // config.model.patch_size
 

@@ -28,6 +28,8 @@ def describe_run(state: TrainState, images: int) -> list[str]:
 
 
 def evaluation_notices(config: Config, evaluation: OnlineEvaluation | None, source: Source) -> list[str]:
+    if evaluation and evaluation.notices:
+        return evaluation.notices
     if evaluation and not evaluation.knn:
         return ["no k-NN: it needs images in class folders, and eval.val=FOLDER or eval.holdout=SHARE"]
     if evaluation and not (

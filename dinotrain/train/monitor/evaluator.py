@@ -35,7 +35,7 @@ class Evaluator:
         return on_main_rank(lambda: {record["step"]: record.get("knn") for record in read_records(self.folder.scores)})
 
     def score(self, step: int, workers: Workers | None = None) -> None:
-        scores, pictures = self._findings(step, workers or self.state.runtime.workers)
+        scores, pictures, warnings = self._findings(step, workers or self.state.runtime.workers)
         start = self.knn_by_step().get(0) if self.state.config.init.weights else None
         if not is_main():
             return
@@ -44,6 +44,8 @@ class Evaluator:
             picture.save(staging_path(folder) / f"{name}.png", compress_level=1)
         publish_folder(folder)
         self.console.scores(step, scores, {name: folder / f"{name}.png" for name in pictures})
+        for line in warnings:
+            self.console.say(line)
         if start and scores.get("knn", start) < start - _KNN_NOISE:
             remedies = "a lower schedule.lr.peak, a longer schedule.backbone_freeze, or schedule.gram_weight.peak=1"
             self.console.say(warning(f"k-NN has fallen below the {start:.2f}% of the starting weights; try {remedies}"))

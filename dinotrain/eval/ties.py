@@ -1,0 +1,100 @@
+"""What ties images together, even across sources: being copies, or being of one file, pack's group or patient.
+
+A tie is a code for each image. Images with the same code belong together, and UNLABELLED ties nothing.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+
+import numpy as np
+
+from dinotrain.config.data import SourceConfig
+from dinotrain.data.formats import UnreadableImage
+from dinotrain.data.sources.base import UNLABELLED, Source
+from dinotrain.data.sources.copies import copy_codes, equal_codes, file_codes
+from dinotrain.data.sources.fields.containers import Containers
+from dinotrain.data.sources.mixture import parts_of
+from dinotrain.data.sources.origins import Origin, origins_of
+from dinotrain.data.sources.shards import ShardSource
+
+_PATIENT_NAMES = ("patient", "patient_id", "subject", "subject_id")
+
+
+def find_ties(sets: Sequence[tuple[Source, np.ndarray]], settings: SourceConfig) -> dict[str, np.ndarray]:
+    """Of the sets' images one after another, by what tied images have in common. A set is a source and its indices."""
+    origins: list[Origin] = []
+    count = 0
+    for source, indices in sets:
+        origins += origins_of(source, indices, count)
+        count += len(indices)
+    ties = {"image": copy_codes(origins, settings.max_pixels)}
+    of_files = [origin for origin in origins if _is_grouped_by_file(origin.source, settings)]
+    if of_files:
+        ties["file"] = file_codes(of_files, count)
+    marks: list[Hashable | None] = [None] * count
+    for origin in origins:
+        for place, mark in _stated_groups(origin, settings):
+            marks[place] = mark
+    ties["group"] = equal_codes(marks)
+    return ties
+
+
+def named_groups(source: Source, indices: np.ndarray) -> list[str | None]:
+    """Each image's group, where another source would mean the same by its name, as with a patient.
+
+    Files in two folders may share a name by chance. `find_ties` compares those, and the groups of packs.
+    """
+    names: list[str | None] = [None] * len(indices)
+    start = 0
+    for part in parts_of(source):
+        places = np.flatnonzero((indices >= start) & (indices < start + len(part.source)))
+        own = indices[places] - start
+        start += len(part.source)
+        column = part.source.group_column
+        is_packed = column == "group" and any(map(_is_grouped_pack, origins_of(part.source, own)))
+        if column == "file" or is_packed or not (groups := part.source.groups()):
+            continue
+        for place, code in zip(places.tolist(), groups.codes[own].tolist(), strict=True):
+            if code != UNLABELLED:
+                names[place] = groups.values[code]
+    return names
+
+
+def join(ties: Sequence[np.ndarray], count: int) -> np.ndarray:
+    """One tie from several: each image gets the position of the first that any chain of ties leads to."""
+    joined = np.arange(count)
+    while True:
+        before = joined
+        for codes in ties:
+            least = np.full(codes.max(initial=0) + 2, count)
+            np.minimum.at(least, codes, joined)
+            joined = np.where(codes == UNLABELLED, joined, least[codes])
+        if (joined == before).all():
+            return joined
+
+
+def _is_grouped_by_file(source: Source, settings: SourceConfig) -> bool:
+    return isinstance(source, Containers) and (settings.group or source.group_column) == "file"
+
+
+def _is_grouped_pack(origin: Origin) -> bool:
+    return isinstance(origin.source, ShardSource) and origin.source.group_column is not None
+
+
+def _stated_groups(origin: Origin, settings: SourceConfig) -> Iterator[tuple[int, Hashable]]:
+    """Places, with the groups that a pack or a user's dataset states."""
+    source, indices, places = origin
+    if isinstance(source, ShardSource) and source.group_column and settings.group in (None, "group"):
+        column = source.scoped_groups
+        for place, code in zip(places.tolist(), column.codes[indices].tolist(), strict=True):
+            if code != UNLABELLED:
+                yield place, column.values[code]
+    elif source.plugin_names and not settings.group:
+        for place, index in zip(places.tolist(), indices.tolist(), strict=True):
+            try:
+                metadata = source.metadata(index)
+            except UnreadableImage:
+                continue
+            names = [name for name in metadata if name.lower() in _PATIENT_NAMES]
+            if not names:  # all items have the same keys
+                return
+            yield place, tuple(np.ravel(metadata[names[0]]).tolist())
