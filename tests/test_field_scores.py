@@ -141,7 +141,9 @@ def test_a_group_is_never_on_both_sides_and_pools_are_means(model, sets, tmp_pat
     with pytest.raises(UserError, match="share the a"):
         dinotrain.evaluate("data.group=a", **common, val=sets[1]["path"], out=tmp_path / "d")
     with pytest.raises(UserError, match="joins images with different labels"):
-        dinotrain.evaluate(**common, val=sets[1]["path"], pool="a", out=tmp_path / "e")
+        dinotrain.evaluate("data.group=image", **common, val=sets[1]["path"], pool="a", out=tmp_path / "e")
+    with pytest.raises(UserError, match="share the a"):
+        dinotrain.evaluate(**common, val=sets[1]["path"], pool="a", out=tmp_path / "f")
 
 
 def test_a_comparison_on_two_ranks_is_one_table_and_is_not_made_twice(model, sets, score, tmp_path, monkeypatch):

@@ -2,12 +2,14 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 
 import dinotrain
 from benchmarks.range_server import serving
 from dinotrain.config.data import SourceConfig
 from dinotrain.data.sources import open_source
+from dinotrain.data.sources.selection import write_selection
 from dinotrain.eval.labelled import LabelledImages
 from tests import grouped_sources as sources
 from tests.grouped_sources import COPIES
@@ -92,3 +94,13 @@ def test_selections_and_mixtures_keep_their_parts_groups(accuracy, pack, tmp_pat
     for first in (0, 1):  # every other plane of the same volumes
         sources.selection(tmp_path / str(first), volumes, range(first, 96, 2))
     assert_kept_whole(accuracy, sources.mixture(tmp_path, tmp_path / "0/selection", tmp_path / "1/selection"))
+
+
+def test_a_selection_keeps_the_groups_of_its_pools_table(accuracy, tmp_path):
+    sources.folder_and_table(tmp_path)
+    settings = SourceConfig(table=str(tmp_path / "table.csv"), group="patient")
+    pool = open_source(str(tmp_path / "images"), "data.path", settings)
+    write_selection(tmp_path / "selection", str(tmp_path / "images"), pool, np.arange(2, len(pool)), settings)
+    assert_kept_whole(accuracy, [f"train={tmp_path / 'selection'}"])
+    (tmp_path / "images/0/joined later.png").touch()
+    assert_kept_whole(accuracy, [f"train={tmp_path / 'selection'}"])

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
@@ -110,9 +111,11 @@ def test_replaced_images_are_a_change_and_a_copy_is_none(train, photos, tmp_path
     assert_same(weights(resume(run, f"data.path={copy}")), weights(train("whole")))
 
 
-def test_another_folder_of_the_same_name_is_a_recorded_change(train, photos, tmp_path, monkeypatch):
+def test_another_folder_of_the_same_name_is_a_recorded_change(train, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    _, other = (shutil.copytree(photos, tmp_path / name) for name in ("val", "other/val"))
+    (tmp_path / "val/red").mkdir(parents=True)
+    Image.new("RGB", (20, 20), "red").save(tmp_path / "val/red/0.png")
+    other = shutil.copytree(tmp_path / "val", tmp_path / "other/val")
     run = resume(train("run", "eval.val=val", "run.stop_at=1"), f"eval.val={other}", "run.stop_at=2")
     assert changes(run) == [(1, f"eval.val was val and is now {other}")]
 

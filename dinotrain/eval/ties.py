@@ -3,17 +3,19 @@
 A tie is a code for each image. Images with the same code belong together, and UNLABELLED ties nothing.
 """
 
+import os
 from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
 from dinotrain.config.data import SourceConfig
 from dinotrain.data.formats import UnreadableImage
-from dinotrain.data.sources.base import UNLABELLED, Source
+from dinotrain.data.sources.base import UNLABELLED, Source, file_of
 from dinotrain.data.sources.copies import copy_codes, equal_codes, file_codes
 from dinotrain.data.sources.fields.containers import Containers
 from dinotrain.data.sources.mixture import parts_of
 from dinotrain.data.sources.origins import Origin, origins_of
+from dinotrain.data.sources.pack_groups import is_named_by_file
 from dinotrain.data.sources.shards import ShardSource
 
 _PATIENT_NAMES = ("patient", "patient_id", "subject", "subject_id")
@@ -39,24 +41,31 @@ def find_ties(sets: Sequence[tuple[Source, np.ndarray]], settings: SourceConfig)
 
 
 def named_groups(source: Source, indices: np.ndarray) -> list[str | None]:
-    """Each image's group, where another source would mean the same by its name, as with a patient.
-
-    Files in two folders may share a name by chance. `find_ties` compares those, and the groups of packs.
-    """
+    """Each image's group, by a name that means the same in any source. `find_ties` compares the groups of packs."""
     names: list[str | None] = [None] * len(indices)
     start = 0
     for part in parts_of(source):
         places = np.flatnonzero((indices >= start) & (indices < start + len(part.source)))
         own = indices[places] - start
         start += len(part.source)
-        column = part.source.group_column
-        is_packed = column == "group" and any(map(_is_grouped_pack, origins_of(part.source, own)))
-        if column == "file" or is_packed or not (groups := part.source.groups()):
+        is_packed = part.source.group_column == "group" and any(map(_is_grouped_pack, origins_of(part.source, own)))
+        groups = None if is_packed and not part.source.selected_groups else part.source.groups()
+        if not groups:
             continue
-        for place, code in zip(places.tolist(), groups.codes[own].tolist(), strict=True):
-            if code != UNLABELLED:
-                names[place] = groups.values[code]
+        by_code: dict[int, str | None] = {UNLABELLED: None}
+        for place, index, code in zip(places.tolist(), own.tolist(), groups.codes[own].tolist(), strict=True):
+            if code not in by_code:
+                by_code[code] = _full_name(groups.values[code], part.source, index)
+            names[place] = by_code[code]
     return names
+
+
+def _full_name(group: str, source: Source, index: int) -> str:
+    """Files in two folders may share a name by chance, and patients do not."""
+    if not is_named_by_file(group, source.key(index)):
+        return group
+    _, mark, part_of_file = group.strip("()").partition("#")
+    return os.path.realpath(file_of(source.locate(index))) + mark + part_of_file
 
 
 def join(ties: Sequence[np.ndarray], count: int) -> np.ndarray:

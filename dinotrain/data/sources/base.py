@@ -77,6 +77,7 @@ class Source(ABC):
     notices: Sequence[str] = ()
     corrections: Sequence[str] = ()  # each says how an earlier release misread these very files
     group_column: str | None = None  # whose values a holdout never splits
+    selected_groups: Column | None = None  # the column `group` of a selection whose pool had a table
     has_files = False  # whether an image may change under its name, unseen by the fingerprint
     is_serial = False  # whether it reads one image at a time, so that more threads would only wait
     contents: str | None = None  # kept by `contents.sampled_contents`
@@ -112,6 +113,8 @@ class Source(ABC):
     def column(self, name: str) -> Column:
         if name == "label":
             return Column(self.classes, self.labels(range(len(self))))
+        if name == "group" and self.selected_groups:
+            return self.selected_groups
         if name in ("file", "image"):  # a pack keeps the keys of tiles and slices, which start with their file
             return Column.of(map(file_of, self.keys()) if name == "file" else self.keys())
         raise no_column(name, "the data", list(dict.fromkeys(self.column_names())))

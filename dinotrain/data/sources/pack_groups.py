@@ -33,7 +33,12 @@ class PackGroups(NamedTuple):
     def scoped(self, key: str) -> str:
         """Two packs may have a file's name in common by chance, but not a patient."""
         group = self.of(key)
-        return f"{self.pack}/{group}" if group.strip("()") in self.groups else group
+        return f"{self.pack}/{group}" if is_named_by_file(group, key) else group
+
+
+def is_named_by_file(group: str, key: str) -> bool:
+    """Whether the group of the image `key` is its file, or a part of that. A table's blank puts it in brackets."""
+    return group.strip("()").partition("#")[0] == key.partition("#")[0]
 
 
 def packs_with_groups(store: Store, names: Sequence[str]) -> dict[int, str]:
@@ -61,8 +66,8 @@ def packs_with_groups(store: Store, names: Sequence[str]) -> dict[int, str]:
 
 def _has_groups(folder: Store) -> bool:
     try:
-        folder.size(GROUPS)
-        folder.size(PACK_MANIFEST)
+        folder.read(GROUPS, 0, 1)
+        folder.read(PACK_MANIFEST, 0, 1)
     except (FileNotFoundError, PermissionError):  # a bucket that may not be listed denies what it lacks
         return False
     return True

@@ -17,6 +17,7 @@ from dinotrain.data.formats import DataOutage, MissingData
 from dinotrain.data.sources.base import Column, Source, as_known
 from dinotrain.data.sources.contents import sampled_contents
 from dinotrain.data.sources.files import FileSource
+from dinotrain.data.sources.selection_groups import GROUPS_FILE, read_selected_groups, write_selected_groups
 from dinotrain.errors import UserError, warning
 from dinotrain.utils.files import parse_manifest, replacing, write_manifest
 from dinotrain.utils.storage import Store, is_url
@@ -57,10 +58,14 @@ class Selection(Source):
         return self.pool.column_names()
 
     def column(self, name: str) -> Column:
+        if name == "group" and self.selected_groups:
+            return self.selected_groups
         whole = self.pool.column(name)
         return whole._replace(codes=whole.codes[self.chosen()])
 
     def groups(self) -> Column | None:
+        if self.selected_groups:
+            return self.selected_groups
         whole = self.pool.groups()
         return whole._replace(codes=whole.codes[self.chosen()]) if whole else None
 
@@ -119,6 +124,8 @@ def write_selection(
         "pool_fingerprint": pool.fingerprint,
         "images": len(chosen),
     }
+    if settings and (settings.table or settings.group):
+        content["groups"] = write_selected_groups(folder, pool, chosen)
     if settings:
         content["reading"] = {key: asdict(getattr(settings, key)) for key in READING}
     content["contents"] = sampled_contents(Selection(folder, pool, len(chosen), fingerprint.hexdigest()))
@@ -128,7 +135,7 @@ def write_selection(
 def remove_selection(folder: Path) -> None:
     """Only its own files go, and the folder if it is a plain one that holds no others."""
     if (folder / MANIFEST).exists():
-        for path in (folder / _KEYS, *_indices_files(folder), folder / MANIFEST):
+        for path in (folder / _KEYS, folder / GROUPS_FILE, *_indices_files(folder), folder / MANIFEST):
             path.unlink(missing_ok=True)
         with suppress(OSError):
             folder.rmdir()
@@ -156,6 +163,9 @@ def read_selection(folder: Path, open_pool: Callable[[str, dict[str, Any]], Sour
             raise MissingData(f"{indices} is missing or cut short")
         source = Selection(folder, pool, stored["images"], stored["fingerprint"])
         source.notices = notices
+    if stored.get("groups"):
+        source.selected_groups = read_selected_groups(folder, stored["groups"], len(source))
+        source.group_column = "group"
     if "contents" in stored and stored["contents"] != sampled_contents(source):
         replaced = warning(f"images of {stored['pool']} were replaced since {folder} was selected from it")
         source.notices = [*source.notices, replaced]
