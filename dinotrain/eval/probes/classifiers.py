@@ -79,13 +79,13 @@ def linear(run: Inference, settings: EvalSettings, train: LabelledImages, val: L
                 weight -= fit.rate(step) * own * velocity.mul_(_MOMENTUM).add_(weight.grad)  # type: ignore[arg-type]
                 weight.grad = None
         resumable.after(step)
-    places, hits = _hits(run, val, extract, lambda features: logits(features).flatten(1, 2), len(inputs) * len(RATES))
+    scored, hits = _hits(run, val, extract, lambda features: logits(features).flatten(1, 2), len(inputs) * len(RATES))
     top1, top5 = _percent(hits).tolist()
     grid = [
         {"blocks": count, "mean_patch": with_patches, "lr": rate} for count, with_patches in inputs for rate in RATES
     ]
     probes = [probe | {"top1": one, "top5": five} for probe, one, five in zip(grid, top1, top5, strict=True)]
-    chosen = choose_probes(hits[:, 0], val.group_codes()[places])
+    chosen = choose_probes(hits[:, 0], val.group_codes()[scored])
     fair_top1, fair_top5 = _percent(hits[np.arange(len(hits)), :, chosen]).tolist()
     return {
         "top1": fair_top1,
