@@ -75,7 +75,8 @@ class LabelledImages:
     ) -> tuple["LabelledImages", "LabelledImages"]:
         """As `split`, with copies on one side. Only the images that the limits leave are searched for those."""
         train, val = self.split(count, column)
-        train, val = train[:max_train], val[:max_val]
+        train = train[:max_train]
+        val = val[:max_val]
         indices = np.concatenate([val.indices, train.indices])
         used = replace(self, indices=indices, labels=np.concatenate([val.labels, train.labels])).tied(settings)
         codes = used.group_codes(column)

@@ -43,8 +43,7 @@ def find_overlap(
     examples = []
     for kind, codes in ties.items():
         if pair := _first_crossing(codes, is_shared):
-            own, theirs = train.locate(pair[0]), val.locate(pair[1])
-            examples.append(f"{kind}s, as with {own} and {theirs}")
+            examples.append(f"{kind}s, as with {train.locate(pair[0])} and {val.locate(pair[1])}")
     for kind, values in names.items():
         if pair := _first_crossing(equal_codes(values), is_shared):
             column = (train.source.group_column or kind) if kind == "group" else kind
