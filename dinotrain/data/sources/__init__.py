@@ -34,8 +34,8 @@ from dinotrain.data.sources.lists import LIST_SUFFIXES, read_list
 from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES, Mixture, read_mixture
 from dinotrain.data.sources.outputs import refuse_our_folder
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN, SampleSource
-from dinotrain.data.sources.shards import GROUPS, ShardSource
 from dinotrain.data.sources.splits import splits_among_classes, splits_among_files
+from dinotrain.data.sources.shards import ShardSource
 from dinotrain.errors import UserError
 from dinotrain.utils.files import read_manifest
 from dinotrain.utils.processes import progress
