@@ -67,7 +67,7 @@ class Dataset(ABC):
         return str(index)
 
     def fingerprint(self) -> str | None:
-        """Text that changes whenever an index comes to mean another item. None takes a digest of a few items."""
+        """Text that changes whenever any item does. With None, up to 10,000 items are read at each start."""
         return None
 
 

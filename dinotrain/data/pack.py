@@ -4,7 +4,6 @@ import io
 import json
 import os
 import tarfile
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,13 +15,15 @@ from dinotrain.config.tools import PackSettings
 from dinotrain.data.decode import Decoding, read_stored
 from dinotrain.data.decode.pixels import Stored, filled
 from dinotrain.data.formats import UnreadableImage, check_empty
+from dinotrain.data.identity.files import file_digest
+from dinotrain.data.identity.images import Seen, changed_images, stamps
+from dinotrain.data.identity.record import Identity, digest_groups, digest_labels, identify
+from dinotrain.data.pack_groups import has_same_groups, holds_plain_names, write_groups
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.shards.index import UNFINISHED, Indexing
 from dinotrain.data.shards.samples import CLASS_FIELD, KEY_FIELD
-from dinotrain.data.sources import open_data, open_source
-from dinotrain.data.sources.base import UNLABELLED, Source, as_known, file_of, naming_image
-from dinotrain.data.sources.contents import Seen, differences, file_digest, stamps
-from dinotrain.data.sources.shards import GROUPS
+from dinotrain.data.sources import legacy, open_data, open_source
+from dinotrain.data.sources.base import UNLABELLED, Source, as_known, naming_image
 from dinotrain.errors import UserError
 from dinotrain.runs.claim import claim
 from dinotrain.utils.files import read_manifest, replacing, write_manifest, write_text
@@ -42,26 +43,32 @@ def pack(settings: PackSettings) -> str:
     source = open_data(settings, Indexing(workers=settings.workers))
     with claim(out, key="out"):
         was_whole = (out / MANIFEST).exists() and not (out / UNFINISHED).exists()
-        source = _continued(settings, source, out) if (out / MANIFEST).exists() else source
-        packer, shards = _Packer(settings, source, out), -(-len(source) // settings.images_per_shard)
+        before = read_manifest(out / MANIFEST, FORMAT) if (out / MANIFEST).exists() else {}
+        earlier = Identity.stored_in(before)
+        if before:
+            source = _continued(settings, source, out, before)
+        identity = _identity(source)
+        is_unchanged = earlier is not None and identity.vouches_for_each_image(earlier)
+        packer, shards = _Packer(settings, source, out, is_unchanged), -(-len(source) // settings.images_per_shard)
         states = progress(in_processes(packer.is_done, range(shards), settings.workers), "checking", " shards", shards)
         waiting = [number for number, is_done in enumerate(states) if not is_done]
+        if earlier and len(waiting) < shards:
+            _refuse_other_files(identity, earlier, source, out)
+        manifest = {
+            "settings": _chosen(settings),
+            "identity": identity.as_json(),
+            "classes": source.classes,
+            "gaps": list(map(os.path.realpath, source.gaps)),
+        }
         if was_whole and not waiting:
             open_source(str(out), "out", indexing=Indexing(workers=settings.workers))
-            is_old = source.has_files and not (out / _SEEN).exists()
-            unchecked = "; it records no checksums, so images that were replaced since are not noticed" * is_old
-            return "\n".join([*source.notices, f"nothing was written: {out} is packed already{unchecked}"])
-        write_manifest(
-            out / MANIFEST,
-            FORMAT,
-            {
-                "settings": _chosen(settings, source),
-                "classes": source.classes,
-                "gaps": list(map(os.path.realpath, source.gaps)),
-            },
-        )
+            if not holds_plain_names(out):
+                return "\n".join([*source.notices, f"nothing was written: {out} is packed already"])
+            write_groups(source, out)
+            return "\n".join([*source.notices, f"{out} is packed already; its groups have pseudonyms now"])
+        write_manifest(out / MANIFEST, FORMAT, manifest)
         write_text(out / UNFINISHED, "Run the same `dinotrain pack` again.\n")
-        _write_groups(source, out)
+        write_groups(source, out)
         for _ in progress(in_processes(packer.write, waiting, settings.workers), "packing", " shards", len(waiting)):
             pass
         lists = filter(Path.exists, map(packer.problems_path, range(shards)))
@@ -78,18 +85,6 @@ def pack(settings: PackSettings) -> str:
     return "\n".join([*source.notices, *again, *left_out, summary])
 
 
-def _write_groups(source: Source, out: Path) -> None:
-    """So that a holdout still keeps a slide or a patient whole."""
-    if not (column := source.groups()):
-        return
-    groups: dict[str, str] = {}
-    for index, code in enumerate(column.codes.tolist()):
-        key, group = source.key(index), "" if code == UNLABELLED else column.values[code]
-        if groups.setdefault(file_of(key), group) != group:
-            groups[key] = group
-    write_manifest(out / GROUPS, FORMAT, {"groups": groups}, indent=None)
-
-
 def _check_out(settings: PackSettings, out: Path) -> None:
     if is_url(settings.out):
         raise UserError(f"out={settings.out} must be a local folder; upload it afterwards")
@@ -99,24 +94,53 @@ def _check_out(settings: PackSettings, out: Path) -> None:
         check_empty(out)
 
 
-def _chosen(settings: PackSettings, source: Source) -> dict[str, Any]:
+def _chosen(settings: PackSettings) -> dict[str, Any]:
     chosen = {name: getattr(settings, name) for name in ("images_per_shard", "shorter_side", "quality", "seed")}
-    chosen |= {"data.max_pixels": settings.data.max_pixels, "data.path": source.fingerprint}
-    return chosen | {"labelling": source.labelling()}
+    return chosen | {"data.max_pixels": settings.data.max_pixels}
 
 
-def _continued(settings: PackSettings, source: Source, out: Path) -> Source:
-    stored = read_manifest(out / MANIFEST, FORMAT)
-    before = stored["settings"]
-    source = as_known(source, lambda one: one.fingerprint == before["data.path"])
-    changed = [name for name, value in _chosen(settings, source).items() if value != before[name]]
-    if changed[:1] == ["data.path"] and source.has_filled(stored.get("gaps", [])):
+def _identity(source: Source) -> Identity:
+    return identify(source).with_columns(digest_labels(source) | digest_groups(source))
+
+
+def _continued(settings: PackSettings, source: Source, out: Path, before: dict[str, Any]) -> Source:
+    """Refuses other settings, images and columns. The images' bytes are compared shard by shard."""
+    for name, value in _chosen(settings).items():
+        if value != before["settings"][name]:
+            raise _packed_with(out, f"another {name}")
+    earlier = Identity.stored_in(before)
+    if not earlier and (misread := legacy.misread(source)):
+        raise UserError(f"out={out} holds wrong images, since {misread}. Choose a new folder")
+
+    fingerprint = earlier.images if earlier else before["settings"]["data.path"]
+    source = as_known(source, lambda one: legacy.has_fingerprint(one, fingerprint))
+    has_same_images = legacy.has_fingerprint(source, fingerprint)
+    if not has_same_images and source.has_filled(before.get("gaps", [])):
         write_text(out / UNFINISHED, "Run the same `dinotrain pack` again.\n")
         for shard in out.glob(f"shard-{'[0-9]' * 6}.tar"):  # the shuffle is another
             shard.unlink()
-    elif changed:
-        raise UserError(f"out={out} was packed with another {changed[0]}; choose a new folder")
+    elif not has_same_images:
+        raise _packed_with(out, "another data.path")
+    elif earlier:
+        for difference in _identity(source).differences(earlier):
+            if difference.kind != "files":
+                raise _packed_with(out, f"other settings or labels: {difference.text}")
+    elif not legacy.has_labelling(source, before["settings"]["labelling"]):
+        raise _packed_with(out, "another labelling")
+    elif not (out / UNFINISHED).exists() and not has_same_groups(source, out):
+        raise _packed_with(out, "another data.group")
     return source
+
+
+def _refuse_other_files(identity: Identity, earlier: Identity, source: Source, out: Path) -> None:
+    """Shards and users' datasets also hold labels and metadata, which comparing the images does not show."""
+    if not source.has_files:
+        for difference in identity.differences(earlier):
+            raise _packed_with(out, f"other data: {difference.text}")
+
+
+def _packed_with(out: Path, what: str) -> UserError:
+    return UserError(f"out={out} was packed with {what}; choose a new folder")
 
 
 @dataclass(frozen=True)
@@ -124,6 +148,7 @@ class _Packer:
     settings: PackSettings
     source: Source
     out: Path
+    is_unchanged: bool  # the data, since the shards in `out` were written
 
     def path(self, number: int) -> Path:
         return self.out / f"shard-{number:06d}.tar"
@@ -144,21 +169,19 @@ class _Packer:
         if not self.path(number).exists():
             return False
         indices = self.indices(number)
-        seen = {indices[position]: one for position, one in self._seen(number, indices).items()}
-        replaced, returned = differences(self.source, list(indices.values()), seen, self._decode)
+        seen = {indices[position]: one for position, one in self._seen(number).items()}
+        doubtful = [index for index in indices.values() if not (self.is_unchanged and index in seen)]
+        replaced, returned = changed_images(self.source, doubtful, seen, self._decode)
         if replaced:
             changed = f"{self.source.locate(replaced[0])} has changed since it was packed"
             raise UserError(f"{changed} into out={self.out}; choose a new folder")
         return not returned
 
-    def _seen(self, number: int, positions: Iterable[int]) -> dict[int, Seen]:
-        """By position. Older packs tell only which images they hold."""
+    def _seen(self, number: int) -> dict[int, Seen]:
+        """By position."""
         if self.seen_path(number).exists():
             return {row[0]: Seen(*row[1:]) for row in read_manifest(self.seen_path(number), FORMAT)["images"]}
-        if self.problems_path(number).exists():
-            with tarfile.open(self.path(number), "r:") as tar:
-                positions = [int(name.partition(".")[0]) for name in tar.getnames()]
-        return dict.fromkeys(positions, Seen())
+        return _seen_in_shard(self.path(number), is_scaled=self.settings.shorter_side is not None)
 
     def write(self, number: int) -> None:
         source, (positions, indices) = self.source, zip(*self.indices(number).items(), strict=True)
@@ -182,9 +205,8 @@ class _Packer:
             if problems:
                 listed.parent.mkdir(exist_ok=True)
                 write_text(listed, "".join(problems))
-            if source.has_files:
-                self.seen_path(number).parent.mkdir(exist_ok=True)
-                write_manifest(self.seen_path(number), FORMAT, {"images": seen}, indent=None)
+            self.seen_path(number).parent.mkdir(exist_ok=True)
+            write_manifest(self.seen_path(number), FORMAT, {"images": seen}, indent=None)
 
     def _decode(self, data: bytes) -> Stored:
         """It is decoded even if its bytes are kept, to leave out what training could not read."""
@@ -205,6 +227,17 @@ class _Packer:
             about["metadata"] = {name: np.asarray(value).tolist() for name, value in metadata if name != "label"}
         fields = {suffix.removeprefix("."): data, "json": json.dumps(about).encode()}
         return fields if label == UNLABELLED else fields | {"cls": str(label).encode()}
+
+
+def _seen_in_shard(path: Path, is_scaled: bool) -> dict[int, Seen]:
+    """Older packs kept no digests, but hold each image's own bytes unless they scaled it down."""
+    seen = {}
+    with tarfile.open(path, "r:") as shard:
+        for member in shard:
+            position, _, suffix = member.name.partition(".")
+            if suffix not in ("json", "cls") and (file := shard.extractfile(member)):
+                seen[int(position)] = Seen() if is_scaled else Seen(file_digest(file.read()))
+    return seen
 
 
 def _add_sample(shard: tarfile.TarFile, key: str, fields: dict[str, bytes]) -> None:

@@ -5,11 +5,11 @@ import itertools
 import math
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,10 +17,13 @@ from torch import Tensor
 
 from dinotrain.config.inference import EmbedSettings
 from dinotrain.data.decode import decode
-from dinotrain.data.formats import UnreadableImage, check_empty
+from dinotrain.data.formats import check_empty
+from dinotrain.data.identity.images import Seen, changed_images, stamps
+from dinotrain.data.identity.record import Identity, digest_labels, identify
+from dinotrain.data.sources import legacy
 from dinotrain.data.sources.base import Column, Source, as_known
-from dinotrain.data.sources.contents import Seen, differences, stamps
-from dinotrain.distributed import barrier, on_all_ranks, on_main_rank, on_main_rank_patiently
+from dinotrain.data.sources.legacy import content_id as content_id
+from dinotrain.distributed import barrier, on_all_ranks, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.cases import pool_column
 from dinotrain.eval.inference import Inference, inference, say
@@ -31,9 +34,9 @@ from dinotrain.utils.files import read_manifest, replacing, write_manifest
 FORMAT = 1
 MANIFEST = "embeddings.json"
 _MOST_IMAGES, _SHARD_BYTES = 8192, 256 << 20
-_IMAGES_COMPARED = 16
 _STAMPS = ".stamps"
-_CHANGES = {"weights": "another model, image_size, crop_share or data.max_pixels", "data_fingerprint": "other images"}
+_POOLED, _POOLED_KEYS = "pooled.npy", "pooled_keys.npy"
+_OTHER_WEIGHTS = "another model, image_size, crop_share or data.max_pixels"
 
 Extract = Callable[[Tensor], dict[str, Tensor]]  # from normalised images, a row each by kind
 
@@ -68,6 +71,12 @@ class Embeddings:
         return digest.hexdigest()
 
 
+class _Progress(NamedTuple):
+    identity: Identity
+    earlier: Identity | None  # of the data that the shards were made from
+    done: list[int]
+
+
 def embed(settings: EmbedSettings) -> None:
     with inference(settings) as run:
         out = Path(settings.out).expanduser()
@@ -93,8 +102,8 @@ def _write_pooled(embeddings: Embeddings, pools: Column) -> None:
     for shard in range(embeddings.shards):
         np.add.at(sums, owners := pools.codes[embeddings.read("index", shard)], embeddings.read("cls", shard))
         np.add.at(counts, owners, 1)
-    save_array(embeddings.folder / "pooled_keys.npy", np.array(pools.values)[counts > 0])
-    save_array(embeddings.folder / "pooled.npy", (sums[counts > 0] / counts[counts > 0, None]).astype(np.float32))
+    save_array(embeddings.folder / _POOLED_KEYS, np.array(pools.values)[counts > 0])
+    save_array(embeddings.folder / _POOLED, (sums[counts > 0] / counts[counts > 0, None]).astype(np.float32))
 
 
 def as_embedded(source: Source, out: Path) -> Source:
@@ -113,7 +122,9 @@ def as_embedded(source: Source, out: Path) -> Source:
 
 def _is_of(manifest: dict[str, Any], source: Source) -> bool:
     """Whether the rows mean the same files. Their bytes are compared shard by shard."""
-    return manifest.get("names") == source.fingerprint or manifest.get("data_fingerprint") == content_id(source)
+    if earlier := Identity.stored_in(manifest):
+        return earlier.images == source.fingerprint
+    return legacy.has_fingerprint(source, manifest.get("names")) or manifest["data_fingerprint"] == content_id(source)
 
 
 def embed_features(
@@ -147,15 +158,6 @@ def embed_features(
     )
 
 
-def content_id(source: Source) -> str:
-    """Many folders have the same file names, so the bytes of a few images count too."""
-    digest = hashlib.sha256(source.fingerprint.encode())
-    for index in range(0, len(source), max(len(source) // _IMAGES_COMPARED, 1)):
-        with suppress(UnreadableImage):
-            digest.update(source.fetch(index))
-    return digest.hexdigest()
-
-
 def write_embeddings(
     run: Inference, source: Source, out: Path, images_per_shard: int, extract: Extract, chosen: dict[str, Any]
 ) -> Embeddings:
@@ -163,34 +165,37 @@ def write_embeddings(
     embeddings = Embeddings(out, -(-len(source) // images_per_shard))
     fixed = {"weights": run.identity(), "images_per_shard": images_per_shard}
     about = run.describe() | {"images": len(source), "shards": embeddings.shards, "classes": source.classes}
+    about["precision"] = _precision(run)
     with ExitStack() as held:
 
-        def begin() -> list[int]:
+        def begin() -> _Progress:
             if not (out / MANIFEST).exists():
                 check_empty(out)
             held.enter_context(claim(out, key="out"))
-            _check_folder(out, source, fixed | chosen)
-            return [shard for shard in range(embeddings.shards) if embeddings.path("cls", shard).exists()]
+            identity = identify(source).with_columns(digest_labels(source))
+            before = read_manifest(out / MANIFEST, FORMAT) if (out / MANIFEST).exists() else {}
+            if before:
+                _check_settings(out, before, fixed | chosen, run)
+                _check_images(out, before, source, identity)
+            done = [shard for shard in range(embeddings.shards) if embeddings.path("cls", shard).exists()]
+            return _Progress(identity, Identity.stored_in(before), done)
 
         def record() -> None:
-            images: dict[str, Any] = {"data_fingerprint": content_id(source), "names": source.fingerprint}
-            images["gaps"] = list(map(os.path.realpath, source.gaps))
-            images["labelling"] = source.labelling()
-            before = read_manifest(out / MANIFEST, FORMAT) if done else {}
-            if done and (before.get("labelling", images["labelling"]), before["classes"]) != (
-                images["labelling"],
-                source.classes,
-            ):
-                for shard in done:
-                    save_array(embeddings.path("labels", shard), source.labels(embeddings.read("index", shard)))
-            write_manifest(out / MANIFEST, FORMAT, about | fixed | images | chosen)
+            """The manifest comes last, since it vouches for the shards that are left."""
+            for name in (_POOLED, _POOLED_KEYS) if waiting else ():
+                (out / name).unlink(missing_ok=True)
             for shard in outdated:
                 embeddings.path("cls", shard).unlink()
+            if identity != earlier or _is_renamed(source, embeddings, done):
+                _update_names(source, embeddings, sorted(set(done).difference(outdated)))
+            images = {"identity": identity.as_json(), "gaps": list(map(os.path.realpath, source.gaps))}
+            write_manifest(out / MANIFEST, FORMAT, about | fixed | images | chosen)
 
-        done = on_main_rank(begin)
-        outdated = _outdated(run, source, embeddings, done, images_per_shard)
-        on_main_rank(record)
+        identity, earlier, done = on_main_rank_patiently(begin)
+        is_unchanged = earlier is not None and identity.vouches_for_each_image(earlier)
+        outdated = _outdated(run, source, embeddings, done, images_per_shard, is_unchanged)
         waiting = sorted(set(range(embeddings.shards)).difference(done).union(outdated))
+        on_main_rank_patiently(record)
         own = waiting[run.world.rank :: run.world.size]
         if waiting:
             run.expect(len(source), _pass_size(run, source, images_per_shard))
@@ -201,26 +206,66 @@ def write_embeddings(
     return embeddings
 
 
-def _check_folder(out: Path, source: Source, fixed: dict[str, Any]) -> None:
-    if not (out / MANIFEST).exists():
-        return
-    before = read_manifest(out / MANIFEST, FORMAT)
-    changed = [name for name, value in fixed.items() if before.get(name) != value]
-    if not (changed or _is_of(before, source)) and source.has_filled(before.get("gaps", [])):
-        for shard in range(before["shards"]):  # every row has moved
-            Embeddings(out, 0).path("cls", shard).unlink(missing_ok=True)
-        return
-    for name in changed + ["data_fingerprint"] * (not _is_of(before, source)):
-        change = _CHANGES.get(name, f"{name}={before.get(name)}")
-        raise UserError(f"{out} holds features made with {change} (model={before['model']}); choose another folder")
+def _precision(run: Inference) -> str:
+    return "bf16" if run.encoder.dtype == torch.bfloat16 else "float32"
 
 
-def _outdated(run: Inference, source: Source, out: Embeddings, done: list[int], each: int) -> list[int]:
+def _check_settings(out: Path, before: dict[str, Any], fixed: dict[str, Any], run: Inference) -> None:
+    """With `precision=auto`, another kind of device may finish the folder."""
+    if run.settings.precision != "auto" and "precision" in before:
+        fixed = fixed | {"precision": _precision(run)}
+    for name, value in fixed.items():
+        if before.get(name) != value:
+            raise _taken(out, before, _OTHER_WEIGHTS if name == "weights" else f"{name}={before.get(name)}")
+
+
+def _check_images(out: Path, before: dict[str, Any], source: Source, identity: Identity) -> None:
+    """Other bytes and other labels pass, since the shards that they touch are written again."""
+    if earlier := Identity.stored_in(before):
+        for difference in identity.differences(earlier):
+            if difference.kind == "reading":
+                raise _taken(out, before, f"other settings, where {difference.text}")
+    elif misread := legacy.misread(source):
+        raise UserError(f"{out} holds wrong features, since {misread}. Choose another folder")
+    if _is_of(before, source):
+        return
+    if not source.has_filled(before.get("gaps", [])):
+        raise _taken(out, before, "other images")
+    for shard in range(before["shards"]):  # every row has moved
+        Embeddings(out, 0).path("cls", shard).unlink(missing_ok=True)
+
+
+def _taken(out: Path, before: dict[str, Any], what: str) -> UserError:
+    return UserError(f"{out} holds features made with {what} (model={before['model']}); choose another folder")
+
+
+def _is_renamed(source: Source, out: Embeddings, done: list[int]) -> bool:
+    """As the copy of a lone file may be."""
+    if not done or not out.count(done[0]):
+        return False
+    return out.read("keys", done[0])[0] != source.key(int(out.read("index", done[0])[0]))
+
+
+def _update_names(source: Source, out: Embeddings, shards: list[int]) -> None:
+    """The features stay right when an image gets another key or label."""
+    for shard in shards:
+        indices = out.read("index", shard).tolist()
+        for kind, values in (("keys", np.array(list(map(source.key, indices)))), ("labels", source.labels(indices))):
+            if indices and not np.array_equal(values, out.read(kind, shard)):
+                save_array(out.path(kind, shard), values)
+
+
+def _outdated(
+    run: Inference, source: Source, out: Embeddings, done: list[int], each: int, is_unchanged: bool
+) -> list[int]:
     """Shards with images that were replaced, or can be read by now. If most were replaced, it is other data."""
 
     def compare(shard: int) -> tuple[int, int, int, int]:
-        indices, seen = range(len(source))[shard * each : (shard + 1) * each], out.seen(shard)
-        replaced, returned = differences(source, indices, seen, lambda data: decode(data, run.viewing.decoding()))
+        indices: Sequence[int] = range(len(source))[shard * each : (shard + 1) * each]
+        seen = out.seen(shard)
+        if is_unchanged:
+            indices = [index for index in indices if index not in seen]
+        replaced, returned = changed_images(source, indices, seen, lambda data: decode(data, run.viewing.decoding()))
         return shard, len(seen), len(replaced), len(returned)
 
     parts = on_all_ranks(lambda: list(map(compare, done[run.world.rank :: run.world.size])))

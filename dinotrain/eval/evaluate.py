@@ -1,6 +1,5 @@
 """`dinotrain eval`: finds the two sets of images, runs a task, and writes `results.json`."""
 
-import hashlib
 import shutil
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -11,18 +10,17 @@ from typing import Any
 from dinotrain.config.data import SourceConfig
 from dinotrain.config.fields import leaves
 from dinotrain.config.inference import FROZEN_TASKS, EvalSettings, refuse_unused
-from dinotrain.data.sources.contents import sampled_contents
 from dinotrain.distributed import is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.comparison import compare
 from dinotrain.eval.inference import inference, joined_for_inference, say
 from dinotrain.eval.interim import FOLDER, Interim
-from dinotrain.eval.labelled import LabelledImages
 from dinotrain.eval.probes.classifiers import finetune, linear
 from dinotrain.eval.probes.dense import depth, segmentation
 from dinotrain.eval.probes.frozen import frozen_probe
 from dinotrain.eval.probes.neighbours import knn, retrieval
-from dinotrain.eval.results import FORMAT, RESULTS, check_inputs, check_settings, headlines, is_done
+from dinotrain.eval.results import FORMAT, RESULTS, check_comparison, check_inputs, check_settings, headlines, is_done
+from dinotrain.eval.set_identity import identify_set
 from dinotrain.eval.sets import is_one_set_of_images, labelled_sets, paired_sets
 from dinotrain.runs.claim import claim
 from dinotrain.utils.files import read_manifest, refuse_dangling_link, write_manifest
@@ -56,6 +54,7 @@ def evaluate(settings: EvalSettings) -> dict[str, Any]:
     """Returns what it has written."""
     if not (settings.compare or settings.history):
         return _evaluate(settings, reuses=False)
+    check_comparison(settings)
     with joined_for_inference(settings):
         return compare(settings, partial(_evaluate, reuses=settings.task != "finetune"))
 
@@ -79,20 +78,20 @@ def _evaluate(settings: EvalSettings, reuses: bool) -> dict[str, Any]:
             sets = on_main_rank_patiently(lambda: paired_sets(settings))
         else:
             sets = labelled_sets(run, settings)
-            data["fingerprints"] = [one.source.fingerprint for one in sets]
         data |= {"train_images": len(sets[0]), "val_images": len(sets[1])}
         about = {"task": settings.task, **run.describe(), "weights": run.identity(), "data": data}
-        about["contents"] = on_main_rank_patiently(lambda: _contents(sets))
+        identities = on_main_rank_patiently(lambda: [identify_set(one, settings).as_json() for one in sets])
+        about["identity"] = {"train": identities[0], "val": identities[1]}
 
         def begin() -> bool:
             held.enter_context(claim(out, key="out"))
             check_settings(settings, out)  # again, since another job may have ended meanwhile
-            check_inputs(about, out)
-            return reuses and is_done(about, out)
+            check_inputs(about, sets, out)
+            return reuses and is_done(sets, out)
 
-        if on_main_rank(begin):
+        if on_main_rank_patiently(begin):
             return on_main_rank(lambda: read_manifest(out / RESULTS, FORMAT))
-        run.interim = Interim(out / FOLDER, ascii((about, replace(settings, workers=None))))
+        run.interim = Interim(out / FOLDER, _interim_name(about, settings))
         task: Any = _DENSE[settings.task][0] if settings.task in _DENSE else _BY_CLASS[settings.task]
         scores = task(run, settings, *sets)
         problems = sorted({problem for part in on_all_ranks(lambda: run.problems) for problem in part})
@@ -136,14 +135,7 @@ def _check(settings: EvalSettings, out: Path) -> None:
     check_settings(settings, out)
 
 
-def _contents(sets: tuple[Any, Any]) -> str:
-    """Changes with the labels, and with a sample of the files."""
-    digest = hashlib.sha256()
-    for one in sets:
-        if isinstance(one, LabelledImages):
-            digest.update(sampled_contents(one.source).encode())
-            digest.update(one.indices.tobytes() + one.labels.tobytes() + one.group_codes().tobytes())
-        else:
-            files = (file.stat() for pair in one for file in (pair.image, pair.target))
-            digest.update(repr([(found.st_size, found.st_mtime_ns) for found in files]).encode())
-    return digest.hexdigest()
+def _interim_name(about: dict[str, Any], settings: EvalSettings) -> str:
+    """The identity stands for the data's paths, so that an evaluation goes on with a copy."""
+    placeless = replace(settings, train=None, val=None, data=SourceConfig(), ext={}, out="", workers=None)
+    return ascii((about | {"data": None}, placeless))

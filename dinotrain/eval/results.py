@@ -1,7 +1,7 @@
 """`results.json`, which only the same evaluation may write again."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +9,17 @@ import numpy as np
 
 from dinotrain.config.fields import as_typed
 from dinotrain.config.inference import EvalSettings
+from dinotrain.data.identity.record import Identity
 from dinotrain.errors import UserError
+from dinotrain.eval import comparison_table
+from dinotrain.eval.legacy import difference_from_older, older_is_verified
 from dinotrain.utils.files import read_manifest
 
 FORMAT = 1
 RESULTS = "results.json"
 # They leave the scores as they are, or show in another entry.
 _NOT_COMPARED = ("out", "batch", "device", "compile", "workers", "data", "image_size", "model", "plugins")
+_OF_THE_DATA = ("train", "val", "ext")  # the identity stands for them, so that a copy is the same data
 _HEADLINES = ("top1", "accuracy", "balanced_accuracy", "F1", "AUROC", "mAP", "recall", "mIoU", "R2", "MAE", "RMSE")
 
 
@@ -36,10 +40,29 @@ def _number(score: float) -> str:
     return np.format_float_positional(score, 4, fractional=False, trim="-")
 
 
-def is_done(about: dict[str, Any], out: Path) -> bool:
+def is_done(sets: tuple[Any, Any], out: Path) -> bool:
     """After `check_settings` and `check_inputs`."""
     before = _earlier(out)
-    return before is not None and before.get("contents") == about["contents"] and not before["data"]["unreadable"]
+    if before is None or before["data"]["unreadable"]:
+        return False
+    return "identity" in before or older_is_verified(before, sets)
+
+
+def check_comparison(settings: EvalSettings) -> None:
+    """A table may gain models and steps. Each model's own results are checked when its turn comes."""
+    out = Path(settings.out).expanduser()
+    path = out / comparison_table.COMPARISON
+    if not path.exists():
+        return
+    for row in read_manifest(path, comparison_table.FORMAT).get("models", []):
+        is_of_history = settings.history and row["name"].startswith(("step ", "start ("))
+        if not is_of_history and row["name"] not in (settings.model, *settings.compare):
+            raise UserError(
+                f"out={out} holds a comparison with {row['name']}; choose another folder, or delete its {path.name}"
+            )
+        alone = replace(settings, train=settings.train or settings.data.path, compare=[], history=False)
+        if not row["name"].startswith("start ("):  # which has another network
+            check_settings(alone, (out / row["results"]).parent)
 
 
 def check_settings(settings: EvalSettings, out: Path) -> None:
@@ -48,12 +71,16 @@ def check_settings(settings: EvalSettings, out: Path) -> None:
         raise UserError(f"out={out} is a file; it must name a folder for {RESULTS}")
     if before := _earlier(out):
         now = json.loads(json.dumps(asdict(settings)))
-        for key in sorted(now.keys() & before["settings"].keys() - set(_NOT_COMPARED), key="task".__ne__):
+        compared = now.keys() & before["settings"].keys() - {*_NOT_COMPARED, *_OF_THE_DATA}
+        for key in sorted(sorted(compared), key="task".__ne__):
             if now[key] != before["settings"][key]:
                 raise _taken(out, f"{key}={as_typed(before['settings'][key])}")
+        for key in ("label", "group"):
+            if now["data"][key] != (value := before["settings"]["data"].get(key)):
+                raise _taken(out, f"data.{key}={as_typed(value)}")
 
 
-def check_inputs(about: dict[str, Any], out: Path) -> None:
+def check_inputs(about: dict[str, Any], sets: tuple[Any, Any], out: Path) -> None:
     """`about` is what the file will say of the model and the images. An older file says less."""
     if not (before := _earlier(out)):
         return
@@ -61,8 +88,14 @@ def check_inputs(about: dict[str, Any], out: Path) -> None:
     if any(before.get(key) != about[key] for key in keys):
         theirs = f"model={before['model']} at step {before['step']}, image_size={before['image_size']}"
         raise _taken(out, f"other weights or views ({theirs})")
-    if any(before["data"].get(key, value) != value for key, value in about["data"].items()):
-        raise _taken(out, "other images")
+    if "identity" not in before:
+        if difference := difference_from_older(before, about["data"], sets):
+            raise _taken(out, difference)
+        return
+    for side in ("train", "val"):
+        now, then = (Identity.from_json(one["identity"][side]) for one in (about, before))
+        if differences := now.differences(then):
+            raise _taken(out, f"other images or labels ({differences[0].text})")
 
 
 def _earlier(out: Path) -> dict[str, Any] | None:

@@ -59,7 +59,8 @@ class Checkpoint:
     lineage: list[Origin] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     positions: list[Position] = field(default_factory=list)
-    data_contents: str | None = None  # a digest of samples of the images' bytes
+    data_contents: str | None = None  # what older releases stored in place of the next
+    data_identity: dict[str, Any] | None = None  # see `data/identity/record.py`
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -73,7 +74,7 @@ class Checkpoint:
         saved = cls(
             path, stored["step"], from_dict(Config, stored["config"]), *data, frozen, stored["checksums"], *past
         )
-        return replace(saved, data_contents=stored.get("data_contents"))
+        return replace(saved, data_contents=stored.get("data_contents"), data_identity=stored.get("data_identity"))
 
     @contextmanager
     def pinned(self) -> Iterator["Checkpoint"]:

@@ -1,13 +1,16 @@
 """What the trainer keeps of its state: checkpoints, snapshots and the final backbone."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from dinotrain.data.sampling.progress import DataProgress
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.saver import Saver
 from dinotrain.train.start import Start
+from dinotrain.train.start.data_changes import run_identity
 from dinotrain.train.start.gram_teacher import find_anchor
 from dinotrain.train.state import TrainState
 from dinotrain.weights.folder import write_backbone
@@ -39,7 +42,7 @@ class Checkpoints:
             lineage=self.start.lineage(),
             changes=self.start.changes(),
             positions=self.progress.positions(step),
-            data_contents=source.contents,
+            data_identity=self._data_identity,
         )
         self.saver.save(checkpoint, state.tensors(), blocking)
 
@@ -56,6 +59,10 @@ class Checkpoints:
         if (anchor := find_anchor(self.state.config, step)) and anchor.checkpoint:
             anchor.checkpoint.verify(together=True)
         return anchor
+
+    @cached_property
+    def _data_identity(self) -> dict[str, Any]:
+        return run_identity(self.state.config, self.progress.source).as_json()
 
     def _write_backbone(self, folder: Path, step: int) -> str | None:
         return write_backbone(folder, self.state.ema.backbone, self.state.config, step, self.start.lineage())

@@ -6,6 +6,7 @@ Positions follow from the step by arithmetic. A change only shifts them, by what
 from collections.abc import Sequence
 
 from dinotrain.config.schema import Config
+from dinotrain.data.sources import legacy
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import Cursor, Mixture, Part, part_seed, parts_of
 from dinotrain.runs.checkpoint import Checkpoint
@@ -60,7 +61,10 @@ class DataProgress:
 
 def positions_in(saved: Checkpoint, source: Source) -> list[Position]:
     """A checkpoint that lists none never changed its data or batch size, so they follow from its settings."""
-    return saved.positions or DataProgress(saved.config, source).positions(saved.step)
+    if not saved.positions:
+        return DataProgress(saved.config, source).positions(saved.step)
+    positions = legacy.renamed_positions(saved.positions, source, saved.config.data.balance)
+    return positions if saved.data_identity else legacy.corrected_positions(positions, source)
 
 
 def _match(parts: Sequence[Part], earlier: Sequence[Position]) -> tuple[list[Position | None], list[Position]]:

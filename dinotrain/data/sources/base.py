@@ -7,17 +7,19 @@ import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dinotrain.config.hints import suggestion
+from dinotrain.data.identity.files import MOST_FILES_LISTED, Digest, digest_files, stamp_files
 from dinotrain.data.sampling.order import stream_indices
-from dinotrain.errors import UserError, is_out_of_memory
+from dinotrain.errors import UnreadableImage, UserError, is_out_of_memory
 
 UNLABELLED = -1
+NO_STAMP = 0
 LABEL_COLUMNS = ("label", "labels", "class", "target")
 _NAME_BYTES_AT_ONCE = 1 << 20
 _WITHIN_FILE = re.compile(r"#(\d+|x\d+_y\d+)$")
@@ -77,9 +79,9 @@ class Source(ABC):
     notices: Sequence[str] = ()
     corrections: Sequence[str] = ()  # each says how an earlier release misread these very files
     group_column: str | None = None  # whose values a holdout never splits
-    has_files = False  # whether an image may change under its name, unseen by the fingerprint
+    has_files = False  # whether its images are files of their own
     is_serial = False  # whether it reads one image at a time, so that more threads would only wait
-    contents: str | None = None  # kept by `contents.sampled_contents`
+    known_digests: list[Digest] | None = None  # kept by `identity.record.identify`
     gaps: Sequence[str] = ()  # folders that were empty or missing when it was opened
     by_first_rules = False  # only the images that the first release would have found
     open_by_first_rules: "Callable[[], Source] | None" = None
@@ -126,6 +128,24 @@ class Source(ABC):
     def file(self, index: int) -> str | None:
         """The image's path, if it is a file of its own."""
         return None
+
+    def digests(self, indices: np.ndarray | None) -> list[Digest]:
+        """Of what these images, or all, are read from. A source whose images are no files of their own overrides it."""
+        if not self.has_files:
+            return []
+        places = spread(len(self) if indices is None else len(indices), MOST_FILES_LISTED)
+        chosen = places if indices is None else indices[places].tolist()
+
+        def check_storage(place: int) -> None:
+            with suppress(UnreadableImage):  # only `fetch` tells a bad image from an outage
+                self.fetch(chosen[place])
+
+        return [digest_files((self.file(index) or "" for index in chosen), check_storage)]
+
+    def stamp(self, index: int) -> int:
+        """While it stays the same, so does the image. NO_STAMP promises nothing."""
+        path = self.file(index)
+        return stamp_files([path]) if path else NO_STAMP
 
     def folders(self) -> list[Path]:
         """The local ones that reading it needs, as far as a sample of its files tells."""
@@ -202,7 +222,9 @@ def naming_image(source: Source, index: int) -> Iterator[None]:
 
 def spread(count: int, most: int) -> list[int]:
     """So many indices at even steps, or all."""
-    return [number * count // min(most, count) for number in range(min(most, count))]
+    if count <= most:
+        return list(range(count))
+    return [number * count // most for number in range(most)]
 
 
 def folders_behind(root: Path, files: Sequence[str]) -> list[Path]:

@@ -4,11 +4,14 @@ import copy
 import functools
 import hashlib
 import io
+import itertools
 import operator
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -16,15 +19,21 @@ import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from dinotrain.config.data import DATASET_PREFIX
-from dinotrain.config.plugin_fields import Typed, is_path, settings_of
+from dinotrain.config.plugin_fields import Typed, is_path, plain_section, settings_of
 from dinotrain.config.plugins import WithPlugins, find_plugin, in_plugin, instance, plugin_paths
 from dinotrain.data.decode.pixels import interleaved
+from dinotrain.data.formats import files_below
+from dinotrain.data.identity.files import Digest, digest_files
 from dinotrain.data.reach import read_file
 from dinotrain.data.sources.base import UNLABELLED, Source, spread
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.extensions import Dataset, Registered
 
-_ITEMS_COMPARED = 16
+# Stored digests depend on these four.
+MOST_ITEMS_READ = 10_000
+MOST_ITEM_BYTES_READ = 256 << 20
+_ITEMS_SAMPLED = 16  # of a dataset that has a `fingerprint` of its own
+_ROUNDS = 64
 _ITEMS_REMEMBERED = 8192  # their labels and metadata, so that training reads no item twice
 
 
@@ -41,7 +50,9 @@ def open_dataset(path: str, key: str, settings: WithPlugins | None) -> "DatasetS
 
 
 class DatasetSource(Source):
-    def __init__(self, plugin: Registered, values: dict[str, Any], files: list[str], fingerprint: str = "") -> None:
+    def __init__(
+        self, plugin: Registered, values: dict[str, Any], files: list[str], digests: list[Digest] | None = None
+    ) -> None:
         self.plugin, self.plugin_names, self._values, self._files = plugin, (plugin.name,), values, files
         self._unread: Dataset = instance(plugin, values)
         self._copies: dict[int, Dataset] = {}
@@ -50,15 +61,18 @@ class DatasetSource(Source):
         with in_plugin(plugin):
             self._length, self.classes = len(self.dataset), list(map(str, self.dataset.classes))
             self.is_serial = not self.dataset.thread_safe
+            own = self.dataset.fingerprint
+            self.own_fingerprint = own() if callable(own) else own
         if not self._length:
             raise UserError(f"the dataset {plugin.name!r} is empty")
         if len(set(self.classes)) < len(self.classes):
             raise UserError(f"the dataset {plugin.name!r} has a name twice among its `classes`")
-        self.fingerprint = fingerprint or self._digest()
+        self.fingerprint = hashlib.sha256(self.description().encode()).hexdigest()
+        self.known_digests = digests
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Each rank makes its own instance, which may hold open files."""
-        return _opened_again, (self.plugin.name, self._values, self._files, self.fingerprint)
+        return _opened_again, (self.plugin.name, self._values, self._files, self.known_digests)
 
     @property
     def dataset(self) -> Dataset:
@@ -143,27 +157,57 @@ class DatasetSource(Source):
         """A lock does not survive a fork, so each process has its own."""
         return nullcontext() if self.dataset.thread_safe else self._locks.setdefault(os.getpid(), threading.Lock())
 
-    def _digest(self) -> str:
-        with in_plugin(self.plugin):
-            own = self.dataset.fingerprint() if callable(self.dataset.fingerprint) else self.dataset.fingerprint
+    def description(self) -> str:
         free = [name for name, hint, _, rule in settings_of(self.plugin.cls) if is_path(hint) or not rule.shapes_result]
         inline = sorted(
             (name, one) for name, one in self._values.items() if isinstance(one, Typed) and name not in free
         )
-        digest = hashlib.sha256(ascii((self._length, self.classes, own, inline)).encode())
-        for index in spread(self._length, _ITEMS_COMPARED) if own is None else ():
-            try:
-                digest.update(self.fetch(index))
-            except UnreadableImage:
+        return ascii((self._length, self.classes, self.own_fingerprint, inline))
+
+    def digests(self, indices: np.ndarray | None) -> list[Digest]:
+        """Of the items with their labels and metadata. Where those are too many, also of the files that it names."""
+        count = self._length if indices is None else len(indices)
+        places = spread(count, MOST_ITEMS_READ if self.own_fingerprint is None else _ITEMS_SAMPLED)
+        items = hashlib.sha256()
+        items_read = bytes_read = 0
+        # In rounds, so that the items lie all over the data when the bytes run out.
+        for place in itertools.chain.from_iterable(places[first::_ROUNDS] for first in range(_ROUNDS)):
+            if bytes_read >= MOST_ITEM_BYTES_READ:
+                break
+            item = self._item_bytes(place if indices is None else int(indices[place]))
+            items.update(item)
+            items_read += 1
+            bytes_read += len(item)
+        if items_read == count:
+            return [Digest(items.hexdigest())]
+        files = digest_files(self._named_files())
+        items.update(ascii(files.contents).encode())
+        return [replace(files, contents=items.hexdigest(), is_complete=self.own_fingerprint is not None)]
+
+    def _item_bytes(self, index: int) -> bytes:
+        try:
+            image = self.fetch(index)
+        except UnreadableImage:
+            return b"unreadable"
+        about = sorted((name, np.asarray(value).tolist()) for name, value in self.metadata(index).items())
+        return image + ascii(about).encode()
+
+    def _named_files(self) -> Iterator[str]:
+        """Those of its `Path` settings, and those in such folders."""
+        values = plain_section(f"ext.{self.plugin.name}", self._values, self.plugin.cls)
+        for name, hint, _, rule in settings_of(self.plugin.cls):
+            if not (is_path(hint) and rule.shapes_result and values[name]):
                 continue
-            about = sorted((name, np.asarray(value).tolist()) for name, value in self.metadata(index).items())
-            digest.update(ascii(about).encode())
-        return digest.hexdigest()
+            path = Path(values[name])
+            if path.is_dir():
+                yield from (f"{path}/{file}" for file in sorted(files_below(path)))
+            else:
+                yield str(path)
 
 
-def _opened_again(name: str, values: dict[str, Any], files: list[str], fingerprint: str) -> DatasetSource:
+def _opened_again(name: str, values: dict[str, Any], files: list[str], digests: list[Digest] | None) -> DatasetSource:
     settings = cast(WithPlugins, SimpleNamespace(plugins=files, ext={}))
-    return DatasetSource(find_plugin(settings, name, f"{DATASET_PREFIX}{name}"), values, files, fingerprint)
+    return DatasetSource(find_plugin(settings, name, f"{DATASET_PREFIX}{name}"), values, files, digests)
 
 
 def _is_parts(item: Any) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from dinotrain.config.data import DataConfig, SourceConfig
+from dinotrain.data.identity.files import Digest
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sampling.randomness import Purpose, generator
 from dinotrain.data.sources.base import LABEL_COLUMNS, UNLABELLED, Column, Source
@@ -137,6 +138,12 @@ class Described(Source):
 
     def file(self, index: int) -> str | None:
         return self.inner.file(index)
+
+    def digests(self, indices: np.ndarray | None) -> list[Digest]:
+        return self.inner.digests(indices)
+
+    def stamp(self, index: int) -> int:
+        return self.inner.stamp(index)
 
     def fetch(self, index: int) -> bytes:
         return self.inner.fetch(index)

@@ -7,6 +7,7 @@ import hashlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ import yaml
 
 from dinotrain.config.data import NAMED_SOURCES
 from dinotrain.config.yaml_limits import MOST_IN_MIXTURE, check_yaml
+from dinotrain.data.identity.files import Digest
 from dinotrain.data.sampling.randomness import Purpose, generator
 from dinotrain.data.sources.base import UNLABELLED, Column, Slots, Source, match_classes, part_of
 from dinotrain.errors import UserError
@@ -67,8 +69,15 @@ class Mixture(Source):
         self.has_files = any(part.source.has_files for part in parts)
         self.is_serial = all(part.source.is_serial for part in parts)
         self.by_first_rules = any(part.source.by_first_rules for part in parts)
-        described = [part.source.fingerprint for part in parts], self._slot_weights, self._step_weights
-        self.fingerprint = hashlib.sha256(repr(described).encode()).hexdigest()
+        self.fingerprint = self.fingerprint_of([part.source.fingerprint for part in parts])
+
+    def fingerprint_of(self, parts: list[str]) -> str:
+        """From those of its parts."""
+        return hashlib.sha256(repr((parts, self._slot_weights, self._step_weights)).encode()).hexdigest()
+
+    @cached_property
+    def corrections(self) -> Sequence[str]:  # type: ignore[override]
+        return [correction for part in self.parts for correction in part.source.corrections]
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -128,6 +137,22 @@ class Mixture(Source):
     def file(self, index: int) -> str | None:
         part, place = part_of(self._starts, index)
         return self.parts[part].source.file(place)
+
+    def digests(self, indices: np.ndarray | None) -> list[Digest]:
+        found = []
+        for part, first in zip(self.parts, self._starts.tolist(), strict=False):
+            own = (
+                None if indices is None else indices[(indices >= first) & (indices < first + len(part.source))] - first
+            )
+            found += part.source.digests(own)
+        return found
+
+    def stamp(self, index: int) -> int:
+        part, place = part_of(self._starts, index)
+        return self.parts[part].source.stamp(place)
+
+    def labelling(self) -> str:
+        return hashlib.sha256("".join(part.source.labelling() for part in self.parts).encode()).hexdigest()
 
     def fetch(self, index: int) -> bytes:
         part, place = part_of(self._starts, index)

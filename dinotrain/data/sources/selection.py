@@ -4,9 +4,10 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,12 @@ import numpy as np
 
 from dinotrain.config.data import NAMED_SOURCES, READING, SourceConfig
 from dinotrain.data.formats import DataOutage, MissingData
+from dinotrain.data.identity.files import Digest
+from dinotrain.data.identity.record import Identity, identify
+from dinotrain.data.sources import legacy
 from dinotrain.data.sources.base import Column, Source, as_known
-from dinotrain.data.sources.contents import sampled_contents
 from dinotrain.data.sources.files import FileSource
-from dinotrain.errors import UserError, warning
+from dinotrain.errors import UserError
 from dinotrain.utils.files import parse_manifest, replacing, write_manifest
 from dinotrain.utils.storage import Store, is_url
 
@@ -38,6 +41,10 @@ class Selection(Source):
                 np.memmap(folder / _indices_file(fingerprint), _INDEX, "r").searchsorted(pool.shard_starts)
             )
 
+    @cached_property
+    def corrections(self) -> Sequence[str]:  # type: ignore[override]
+        return self.pool.corrections
+
     def __len__(self) -> int:
         return self._images
 
@@ -57,8 +64,23 @@ class Selection(Source):
         return self.pool.column_names()
 
     def column(self, name: str) -> Column:
-        whole, chosen = self.pool.column(name), np.fromfile(self._store.locate(_indices_file(self.fingerprint)), _INDEX)
-        return whole._replace(codes=whole.codes[chosen])
+        whole = self.pool.column(name)
+        return whole._replace(codes=whole.codes[self._chosen()])
+
+    def labelling(self) -> str:
+        """Files may join the pool, and then it is the same as that of the files that were selected."""
+        if not isinstance(self.pool, FileSource):
+            return self.pool.labelling()
+        labels = self.pool.labels(self._chosen()).astype(np.int32)
+        return hashlib.sha256(super().labelling().encode() + labels.tobytes()).hexdigest()
+
+    def digests(self, indices: np.ndarray | None) -> list[Digest]:
+        if indices is not None:
+            return self.pool.digests(self._chosen()[indices])
+        return self.known_digests or self.pool.digests(self._chosen())
+
+    def stamp(self, index: int) -> int:
+        return self.pool.stamp(self._in_pool(index))
 
     def locate(self, index: int) -> str:
         return self.pool.locate(self._in_pool(index))
@@ -71,6 +93,9 @@ class Selection(Source):
 
     def fetch(self, index: int) -> bytes:
         return self.pool.fetch(self._in_pool(index))
+
+    def _chosen(self) -> np.ndarray:
+        return np.fromfile(self._store.locate(_indices_file(self.fingerprint)), _INDEX)
 
     def _in_pool(self, index: int) -> int:
         try:
@@ -113,7 +138,7 @@ def write_selection(
     }
     if settings:
         content["reading"] = {key: asdict(getattr(settings, key)) for key in READING}
-    content["contents"] = sampled_contents(Selection(folder, pool, len(chosen), fingerprint.hexdigest()))
+    content["identity"] = identify(Selection(folder, pool, len(chosen), fingerprint.hexdigest())).as_json()
     write_manifest(folder / MANIFEST, FORMAT, content | {"quoted": True, "fingerprint": fingerprint.hexdigest()})
 
 
@@ -139,8 +164,15 @@ def read_selection(folder: Path, open_pool: Callable[[str, dict[str, Any]], Sour
     """`open_pool` also takes the settings that the pool was read with."""
     stored = parse_manifest((folder / MANIFEST).read_bytes(), str(folder / MANIFEST), FORMAT)
     pool = open_pool(stored["pool"], stored.get("reading", {}))
-    notices, pool = pool.notices, as_known(pool, lambda one: one.fingerprint == stored["pool_fingerprint"])
-    if pool.fingerprint != stored["pool_fingerprint"]:
+    earlier = Identity.stored_in(stored)
+    if not earlier and (misread := legacy.misread(pool)):
+        raise UserError(f"{folder} was selected from {stored['pool']}, but {misread}. Select again, into a new folder")
+
+    def is_the_pool(source: Source) -> bool:
+        return legacy.has_fingerprint(source, stored["pool_fingerprint"])
+
+    notices, pool = pool.notices, as_known(pool, is_the_pool)
+    if not is_the_pool(pool):
         source = _by_keys(folder, pool, stored)
     else:
         indices = folder / _indices_file(stored["fingerprint"])
@@ -148,9 +180,16 @@ def read_selection(folder: Path, open_pool: Callable[[str, dict[str, Any]], Sour
             raise MissingData(f"{indices} is missing or cut short")
         source = Selection(folder, pool, stored["images"], stored["fingerprint"])
         source.notices = notices
-    if "contents" in stored and stored["contents"] != sampled_contents(source):
-        replaced = warning(f"images of {stored['pool']} were replaced since {folder} was selected from it")
-        source.notices = [*source.notices, replaced]
+    if earlier:
+        changes = [difference.text for difference in identify(source).differences(earlier)]
+    else:
+        is_replaced = "contents" in stored and stored["contents"] != legacy.sampled_contents(source)
+        changes = ["files were replaced under the same names"] if is_replaced else []
+    if changes:
+        raise UserError(
+            f"{stored['pool']} has changed since {folder} was selected from it ({changes[0]}); "
+            "restore it, or select again"
+        )
     return source
 
 

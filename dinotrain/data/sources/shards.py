@@ -6,16 +6,19 @@ import re
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from dinotrain.data.formats import DataOutage, check_file_size
+from dinotrain.data.identity.files import Digest, digest_files, file_digest, grouped, stamp_files
 from dinotrain.data.shards.index import RECORD, WAS_WRONG, Index, Record, Shard, stale
 from dinotrain.data.shards.mirror import Mirror
 from dinotrain.data.shards.samples import FOLDER_MARK
 from dinotrain.data.shards.scan import wrapper
 from dinotrain.data.sources.base import (
+    NO_STAMP,
     UNLABELLED,
     Column,
     Names,
@@ -63,6 +66,7 @@ class ShardSource(Source):
             self.shard_starts = None  # a window of shards would hold few classes, so all images are shuffled
             self.fingerprint = hashlib.sha256(f"by class {self.fingerprint}".encode()).hexdigest()
         self._mirror = Mirror(store, shards, cache_bytes) if store.is_remote else None
+        self._stamps: dict[int, int] = {}  # by shard
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -101,6 +105,29 @@ class ShardSource(Source):
         shards = [self._store.locate(self._names[one]) for one in spread(len(self._starts) - 1, 1000)]
         own = [] if self._store.is_remote else folders_behind(Path(self._store.root), shards)
         return own + ([] if self._tables.is_remote else [Path(self._tables.root)])
+
+    def digests(self, indices: np.ndarray | None) -> list[Digest]:
+        """The fingerprint covers the images as they were indexed, and this the shards as they are now."""
+        names = list(self._names)
+        if indices is not None:
+            names = [names[shard] for shard in np.unique(self._starts.searchsorted(indices, "right") - 1).tolist()]
+        if not self._store.is_remote:
+            return [digest_files(map(self._store.locate, names))]
+        etags: dict[str, str] = {}
+        if not self._store.protocol.startswith("http"):
+            with suppress(PermissionError):  # a bucket that may be read, and not listed
+                etags = self._store.versions()
+        versions = [file_digest(os.fsencode(f"{self._store.root} {etags[name]}")) for name in names if name in etags]
+        place = str(file_digest(os.fsencode(self._store.root))) if versions else ""
+        return [Digest(None, versions=grouped(np.array(versions, np.int64)), place=place)]
+
+    def stamp(self, index: int) -> int:
+        if self._store.is_remote:
+            return NO_STAMP
+        shard = part_of(self._starts, index)[0]
+        if shard not in self._stamps:
+            self._stamps[shard] = stamp_files([self._store.locate(self._names[shard])])
+        return self._stamps[shard]
 
     def fetch(self, index: int) -> bytes:
         shard, record = self._record(index)

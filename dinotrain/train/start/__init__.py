@@ -14,6 +14,7 @@ from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of
 from dinotrain.train.start.base import Start as Start
 from dinotrain.train.start.changes import accepted_changes, fork_parent, stretches
+from dinotrain.train.start.data_changes import MISREAD, misreading
 from dinotrain.train.start.fresh import FromBackbone, FromScratch, FromStage
 from dinotrain.train.start.gram_teacher import find_anchor
 from dinotrain.train.start.matching import matching_start
@@ -62,6 +63,8 @@ def _going_on(config: Config, source: Source | None, saved: Checkpoint, forks: b
     if teacher and not any(origin[:2] == teacher.lineage[-1][:2] for origin in saved.lineage):
         raise UserError(f"distill.teacher={config.distill.teacher} is no longer the one that the students began with")
     noted = {key: what for key, what in all_changes(saved.config, config).items() if key not in (*changed, "run.skip")}
+    if source and "data" not in changed and (misread := misreading(source, saved)):
+        noted[MISREAD] = f"{misread}. The steps so far learned from that reading, and the next ones read them rightly"
     effects = (
         schedule_effects(saved.config, saved.images or len(source), config, len(source), saved.step) if source else []
     )

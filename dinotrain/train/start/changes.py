@@ -6,14 +6,15 @@ from dinotrain.config.changes import is_same_path, result_changes
 from dinotrain.config.fields import Flag, flagged
 from dinotrain.config.schema import Config
 from dinotrain.data.formats import MissingData
-from dinotrain.data.sources import open_data
+from dinotrain.data.identity.record import identify
+from dinotrain.data.sources import legacy, open_data
 from dinotrain.data.sources.base import Source, as_known
-from dinotrain.data.sources.contents import sampled_contents
 from dinotrain.errors import UserError
 from dinotrain.optim.effects import schedule_effects
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of
 from dinotrain.runs.remote import located
+from dinotrain.train.start.data_changes import data_change, misreading
 from dinotrain.weights.backbone import find_checkpoint
 
 _MAX_LISTED = 5
@@ -36,13 +37,15 @@ def open_run_data(config: Config, own: Checkpoint | None) -> Source:
     """With the images that the run began with, and with their digest, which only one rank should have to read."""
     source = open_data(config)
     if (saved := own or fork_parent(config)) and saved.data_fingerprint:
-        source = as_known(source, lambda one: one.fingerprint == saved.data_fingerprint)
+        if not misreading(source, saved):
+            balance = saved.config.data.balance
+            source = as_known(source, lambda one: legacy.has_fingerprint(one, saved.data_fingerprint, balance))
         if source.gaps and len(source) < saved.images and own and not config.run.accept_changes:
             raise MissingData(
                 f"the images have changed ({saved.images} then, {len(source)} now), and {source.gaps[0]} is missing "
                 "or empty. Restore it, or add run.accept_changes=true to go on without"
             )
-    sampled_contents(source)
+    identify(source)
     return source
 
 
@@ -57,10 +60,8 @@ def accepted_changes(config: Config, source: Source, saved: Checkpoint, forks: b
     """What alters the result from here on, by key. A fork may change all that a resume may if it is asked to."""
     assert config.run.steps is not None
     changes = result_changes(saved.config, config, saved.step)
-    if saved.data_fingerprint and saved.data_fingerprint != source.fingerprint:
-        changes["data"] = f"the images or their mixture have changed ({saved.images} then, {len(source)} now)"
-    elif saved.data_contents and saved.data_contents != sampled_contents(source):
-        changes["data"] = "the images have changed: files were replaced under the same names"
+    if what := data_change(config, source, saved):
+        changes["data"] = what
     given = f"run.from={config.run.from_}" if forks else f"run.dir={config.run.dir}"
     held = f"{given} holds a run at step {saved.step}"
     parents = saved.config.run.from_, config.run.from_

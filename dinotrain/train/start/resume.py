@@ -12,6 +12,7 @@ from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder, run_of
 from dinotrain.runs.history import Change, Origin
 from dinotrain.train.start.base import Start, is_of_a_loss, without_new_heads
+from dinotrain.train.start.data_changes import MISREAD
 from dinotrain.train.state import TrainState
 
 
@@ -29,7 +30,7 @@ class Resume(Start):
     @property
     def early_save(self) -> int | None:
         """A fork after a spike needs a checkpoint that knows of the change."""
-        return self.saved.step + 1 if self.changed else None
+        return self.saved.step + 1 if self.changed or MISREAD in self.noted else None
 
     @property
     def changed_keys(self) -> Collection[str]:

@@ -3,23 +3,28 @@
 import functools
 import hashlib
 import importlib
+import itertools
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from dinotrain.config.data import SourceConfig
+from dinotrain.config.data import READING, SourceConfig
+from dinotrain.config.fields import leaves
 from dinotrain.data.decode.plain_tiff import as_file
 from dinotrain.data.formats import DataOutage, UnreadableImage
+from dinotrain.data.identity.files import Digest, digest_files, stamp_files
 from dinotrain.data.sources.base import Column, Names, Source, folders_behind, part_of, spread
 from dinotrain.data.sources.fields.blocks import lock
+from dinotrain.data.sources.fields.linked_files import files_behind
 from dinotrain.errors import UserError
 
-_OPEN_FILES, _IMAGES_COMPARED = 128, 16
+_OPEN_FILES = 128
 
 
 def library(name: str, extra: str) -> Any:
@@ -51,8 +56,12 @@ class Containers(Source):
         if not len(self):
             raise UserError(f"{self.path(0) if len(names) == 1 else root} holds no images")
         self.classes, self._labels = self.label_column()
-        self.fingerprint = self._digest()
-        _handle.cache_clear()  # a forked worker must not share them
+        # The copy of a lone file may have another name.
+        self.fingerprint = hashlib.sha256(
+            (self.names.joined if len(names) > 1 else b"") + self.starts.tobytes()
+        ).hexdigest()
+        self._stamps: dict[int, int] = {}  # by file
+        self.close()
 
     @abstractmethod
     def survey(self, number: int) -> int:
@@ -84,6 +93,28 @@ class Containers(Source):
 
     def handle(self, number: int) -> Any:
         return _handle(self, number, os.getpid())
+
+    def close(self) -> None:
+        """A forked worker must not share the open files."""
+        _handle.cache_clear()
+
+    def files(self, number: int) -> Iterable[Path]:
+        """Those that the reader opens for a file's images, where it knows more than `files_behind`."""
+        return [self.path(number)]
+
+    def digests(self, indices: np.ndarray | None) -> list[Digest]:
+        numbers: Iterable[int] = range(len(self.names))
+        if indices is not None:
+            numbers = np.unique(self.starts.searchsorted(indices, "right") - 1).tolist()
+        digest = digest_files(itertools.chain.from_iterable(map(self._all_files, numbers)))
+        self.close()
+        return [replace(digest, reading=_reading_settings(self.settings))]
+
+    def stamp(self, index: int) -> int:
+        number = part_of(self.starts, index)[0]
+        if number not in self._stamps:
+            self._stamps[number] = stamp_files(self._all_files(number))
+        return self._stamps[number]
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -125,12 +156,23 @@ class Containers(Source):
                 raise DataOutage(f"cannot read {self.path(number)}; when it is back, run the same command") from error
             raise UnreadableImage(" ".join(str(error).split()) or type(error).__name__) from error
 
-    def _digest(self) -> str:
-        digest = hashlib.sha256(self.names.joined + self.starts.tobytes())
-        for index in spread(len(self), _IMAGES_COMPARED):  # which also covers how they are read
-            with suppress(UnreadableImage):
-                digest.update(os.fsencode(self.key(index)) + self.fetch(index))
-        return digest.hexdigest()
+    def _all_files(self, number: int) -> Iterator[str]:
+        path = self.path(number)
+        with suppress(UnreadableImage), self._reading(number):  # the file itself comes first, damaged or not
+            yield from files_behind(path, self.root)
+            with lock(os.getpid()):
+                others = [str(file) for file in self.files(number) if file != path]
+            yield from others
+
+
+def _reading_settings(settings: SourceConfig) -> dict[str, Any]:
+    """Only those that were changed, so that a new setting leaves stored identities as they are."""
+    defaults = {key: value for key, value, _ in leaves(SourceConfig())}
+    return {
+        f"data.{key}": value
+        for key, value, _ in leaves(settings)
+        if key.partition(".")[0] in READING and value != defaults[key]
+    }
 
 
 @functools.lru_cache(_OPEN_FILES)
