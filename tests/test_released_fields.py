@@ -1,5 +1,7 @@
 """What a release made of each field's files opens whole. `stored/write_release_fields.py` wrote the archives."""
 
+import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -21,3 +23,24 @@ def test_a_run_that_read_its_files_rightly_resumes_to_the_same_losses(wanted, ca
     assert "resuming from step 2" in capsys.readouterr().out
     found = [loss for _, loss in losses(Path("runs", name))]
     assert found == pytest.approx(wanted["losses"][name], abs=1e-4)
+
+
+def test_what_was_made_of_files_that_were_read_rightly_counts_as_done_until_one_changes(wanted, capsys):
+    data = wanted["data"]["table"].split()
+    pack = ["pack", *data, "out=packed/table", "workers=1"]
+    embed = ["embed", "model=runs/dicom/backbone", *data, "out=features/table"]
+    written = {path: path.stat().st_mtime_ns for path in (*Path().glob("*/table/*.tar"), *Path().glob("*/*/cls-*"))}
+    shutil.copytree("features/table", "features/kept")
+    assert main(pack) == main(embed) == main(["stats", "data.path=curated", "workers=1"]) == 0
+    assert written == {path: path.stat().st_mtime_ns for path in written}
+    assert "patient" not in Path("packed/table/groups.json").read_text()
+    shutil.copyfile("study/scan0.dcm", "study/scan1.dcm")
+    assert main(pack) == main([*embed, "out=features/kept"]) == main(["train", "run.dir=runs/table"]) == 2
+
+
+def test_stored_scores_are_those_of_the_same_evaluation_only(wanted):
+    words = ["eval", "model=runs/table/backbone", "train=study", "data.table=study.csv", "holdout=0.5", "k=[1]"]
+    before = json.loads(Path("scores/results.json").read_text())
+    assert main([*words, "data.label=age", "out=scores"]) == 2
+    assert main([*words, "out=scores"]) == main([*words, "compare=runs/dicom/backbone", "out=compared"]) == 0
+    assert json.loads(Path("scores/results.json").read_text())["top1"] == before["top1"]

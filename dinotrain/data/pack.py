@@ -4,6 +4,7 @@ import io
 import json
 import os
 import tarfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,8 @@ from dinotrain.data.decode.pixels import Stored, filled
 from dinotrain.data.formats import UnreadableImage, check_empty
 from dinotrain.data.identity.files import file_digest
 from dinotrain.data.identity.images import Seen, changed_images, stamps
-from dinotrain.data.identity.record import Identity, digest_groups, digest_labels, identify
-from dinotrain.data.pack_groups import has_same_groups, holds_plain_names, write_groups
+from dinotrain.data.identity.record import Identity, digest_columns, digest_groups, digest_labels, identify
+from dinotrain.data.pseudonyms import has_same_groups, holds_plain_ids, write_groups
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.shards.index import UNFINISHED, Indexing
 from dinotrain.data.shards.samples import CLASS_FIELD, KEY_FIELD
@@ -52,8 +53,9 @@ def pack(settings: PackSettings) -> str:
         packer, shards = _Packer(settings, source, out, is_unchanged), -(-len(source) // settings.images_per_shard)
         states = progress(in_processes(packer.is_done, range(shards), settings.workers), "checking", " shards", shards)
         waiting = [number for number, is_done in enumerate(states) if not is_done]
-        if earlier and len(waiting) < shards:
-            _refuse_other_files(identity, earlier, source, out)
+        if earlier and source.plugin_names and len(waiting) < shards:  # comparing images shows no other metadata
+            for difference in identity.differences(earlier):
+                raise _packed_with(out, f"other data: {difference.text}")
         manifest = {
             "settings": _chosen(settings),
             "identity": identity.as_json(),
@@ -62,7 +64,7 @@ def pack(settings: PackSettings) -> str:
         }
         if was_whole and not waiting:
             open_source(str(out), "out", indexing=Indexing(workers=settings.workers))
-            if not holds_plain_names(out):
+            if not holds_plain_ids(out):
                 return "\n".join([*source.notices, f"nothing was written: {out} is packed already"])
             write_groups(source, out)
             return "\n".join([*source.notices, f"{out} is packed already; its groups have pseudonyms now"])
@@ -100,7 +102,9 @@ def _chosen(settings: PackSettings) -> dict[str, Any]:
 
 
 def _identity(source: Source) -> Identity:
-    return identify(source).with_columns(digest_labels(source) | digest_groups(source))
+    """The labels of a user's dataset cost as much as its images, and are part of its digest."""
+    labels = digest_labels(source) if source.plugin_names else digest_columns(source, ["label"])
+    return identify(source).with_columns(labels | digest_groups(source))
 
 
 def _continued(settings: PackSettings, source: Source, out: Path, before: dict[str, Any]) -> Source:
@@ -130,13 +134,6 @@ def _continued(settings: PackSettings, source: Source, out: Path, before: dict[s
     elif not (out / UNFINISHED).exists() and not has_same_groups(source, out):
         raise _packed_with(out, "another data.group")
     return source
-
-
-def _refuse_other_files(identity: Identity, earlier: Identity, source: Source, out: Path) -> None:
-    """Shards and users' datasets also hold labels and metadata, which comparing the images does not show."""
-    if not source.has_files:
-        for difference in identity.differences(earlier):
-            raise _packed_with(out, f"other data: {difference.text}")
 
 
 def _packed_with(out: Path, what: str) -> UserError:
@@ -172,6 +169,8 @@ class _Packer:
         seen = {indices[position]: one for position, one in self._seen(number).items()}
         doubtful = [index for index in indices.values() if not (self.is_unchanged and index in seen)]
         replaced, returned = changed_images(self.source, doubtful, seen, self._decode)
+        if self.settings.shorter_side and not self.seen_path(number).exists():
+            replaced = [index for index in replaced if not self._scales_to(index, seen[index].digest)]
         if replaced:
             changed = f"{self.source.locate(replaced[0])} has changed since it was packed"
             raise UserError(f"{changed} into out={self.out}; choose a new folder")
@@ -181,7 +180,13 @@ class _Packer:
         """By position."""
         if self.seen_path(number).exists():
             return {row[0]: Seen(*row[1:]) for row in read_manifest(self.seen_path(number), FORMAT)["images"]}
-        return _seen_in_shard(self.path(number), is_scaled=self.settings.shorter_side is not None)
+        return _seen_in_shard(self.path(number))
+
+    def _scales_to(self, index: int, digest: int) -> bool:
+        with suppress(UnreadableImage):
+            fields = self._fields(index, UNLABELLED, self.source.fetch(index))
+            return digest in map(file_digest, fields.values())
+        return False
 
     def write(self, number: int) -> None:
         source, (positions, indices) = self.source, zip(*self.indices(number).items(), strict=True)
@@ -229,14 +234,14 @@ class _Packer:
         return fields if label == UNLABELLED else fields | {"cls": str(label).encode()}
 
 
-def _seen_in_shard(path: Path, is_scaled: bool) -> dict[int, Seen]:
-    """Older packs kept no digests, but hold each image's own bytes unless they scaled it down."""
+def _seen_in_shard(path: Path) -> dict[int, Seen]:
+    """Older packs kept no digests, so these are of the images as they were packed."""
     seen = {}
     with tarfile.open(path, "r:") as shard:
         for member in shard:
             position, _, suffix = member.name.partition(".")
             if suffix not in ("json", "cls") and (file := shard.extractfile(member)):
-                seen[int(position)] = Seen() if is_scaled else Seen(file_digest(file.read()))
+                seen[int(position)] = Seen(file_digest(file.read()))
     return seen
 
 

@@ -186,7 +186,7 @@ def write_embeddings(
                 (out / name).unlink(missing_ok=True)
             for shard in outdated:
                 embeddings.path("cls", shard).unlink()
-            if identity != earlier or _is_renamed(source, embeddings, done):
+            if identity != earlier or not is_unchanged or _is_renamed(source, embeddings, done):
                 _update_names(source, embeddings, sorted(set(done).difference(outdated)))
             images = {"identity": identity.as_json(), "gaps": list(map(os.path.realpath, source.gaps))}
             write_manifest(out / MANIFEST, FORMAT, about | fixed | images | chosen)

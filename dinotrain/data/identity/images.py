@@ -14,7 +14,7 @@ from dinotrain.utils.processes import in_threads
 class Seen(NamedTuple):
     """An image as it was when it was read. Older results know less."""
 
-    digest: int | None = None
+    digest: int
     stamp: int | None = None
 
 
@@ -43,7 +43,7 @@ def changed_images(
             return True
         return False
 
-    known = [index for index in indices if index in seen and seen[index].digest is not None]
+    known = [index for index in indices if index in seen]
     touched = [
         index
         for index, stamp in zip(known, stamps(source, known), strict=True)

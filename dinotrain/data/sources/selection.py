@@ -65,19 +65,19 @@ class Selection(Source):
 
     def column(self, name: str) -> Column:
         whole = self.pool.column(name)
-        return whole._replace(codes=whole.codes[self._chosen()])
+        return whole._replace(codes=whole.codes[self.chosen()])
 
     def labelling(self) -> str:
         """Files may join the pool, and then it is the same as that of the files that were selected."""
         if not isinstance(self.pool, FileSource):
             return self.pool.labelling()
-        labels = self.pool.labels(self._chosen()).astype(np.int32)
+        labels = self.pool.labels(self.chosen()).astype(np.int32)
         return hashlib.sha256(super().labelling().encode() + labels.tobytes()).hexdigest()
 
     def digests(self, indices: np.ndarray | None) -> list[Digest]:
         if indices is not None:
-            return self.pool.digests(self._chosen()[indices])
-        return self.known_digests or self.pool.digests(self._chosen())
+            return self.pool.digests(self.chosen()[indices])
+        return self.known_digests or self.pool.digests(self.chosen())
 
     def stamp(self, index: int) -> int:
         return self.pool.stamp(self._in_pool(index))
@@ -94,7 +94,8 @@ class Selection(Source):
     def fetch(self, index: int) -> bytes:
         return self.pool.fetch(self._in_pool(index))
 
-    def _chosen(self) -> np.ndarray:
+    def chosen(self) -> np.ndarray:
+        """Its images' indices in the pool."""
         return np.fromfile(self._store.locate(_indices_file(self.fingerprint)), _INDEX)
 
     def _in_pool(self, index: int) -> int:

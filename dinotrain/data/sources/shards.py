@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -13,6 +13,7 @@ import numpy as np
 
 from dinotrain.data.formats import DataOutage, check_file_size
 from dinotrain.data.identity.files import Digest, digest_files, file_digest, grouped, stamp_files
+from dinotrain.data.identity.shards import IndexedShard, check_index
 from dinotrain.data.shards.index import RECORD, WAS_WRONG, Index, Record, Shard, stale
 from dinotrain.data.shards.mirror import Mirror
 from dinotrain.data.shards.samples import FOLDER_MARK
@@ -67,6 +68,7 @@ class ShardSource(Source):
             self.fingerprint = hashlib.sha256(f"by class {self.fingerprint}".encode()).hexdigest()
         self._mirror = Mirror(store, shards, cache_bytes) if store.is_remote else None
         self._stamps: dict[int, int] = {}  # by shard
+        self._indexed_classes = index.classes
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -108,10 +110,15 @@ class ShardSource(Source):
 
     def digests(self, indices: np.ndarray | None) -> list[Digest]:
         """The fingerprint covers the images as they were indexed, and this the shards as they are now."""
-        names = list(self._names)
+        shards: Sequence[int] = range(len(self._names))
         if indices is not None:
-            names = [names[shard] for shard in np.unique(self._starts.searchsorted(indices, "right") - 1).tolist()]
+            shards = np.unique(self._starts.searchsorted(indices, "right") - 1).tolist()
+        names = [self._names[shard] for shard in shards]
         if not self._store.is_remote:
+            if not self.by_first_rules:
+                check_index(
+                    self._store, self._tables, [self._indexed(shard) for shard in shards], self._indexed_classes
+                )
             return [digest_files(map(self._store.locate, names))]
         etags: dict[str, str] = {}
         if not self._store.protocol.startswith("http"):
@@ -147,6 +154,10 @@ class ShardSource(Source):
         if self._mirror:
             self._mirror.put(shard, record, data)
         return data
+
+    def _indexed(self, shard: int) -> IndexedShard:
+        images = int(self._starts[shard + 1] - self._starts[shard])
+        return IndexedShard(self._names[shard], images, self._table_names[shard], int(self._table_starts[shard]))
 
     def _record(self, index: int) -> tuple[int, Record]:
         shard, place = part_of(self._starts, index)

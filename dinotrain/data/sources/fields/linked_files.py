@@ -5,29 +5,23 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-_GDAL_SIDECARS = (".msk", ".aux.xml")  # a mask; no-data values, scales and offsets
-
 
 def files_behind(path: Path, root: Path) -> Iterator[str]:
     """In an order that a copy shares. `root` is the folder of the whole source."""
     if path.is_dir():
-        yield from files_in(path)
+        yield from _files_in(path)
         return
     yield str(path)
     suffix = path.suffix.lower()
-    if suffix == ".mrxs":
-        yield from files_in(path.with_suffix(""))
-    elif suffix in (".vms", ".vmu"):
+    if suffix in (".vms", ".vmu"):
         yield from _named_in_index(path)
     elif suffix in (".parquet", ".arrow", ".feather"):
         yield from _named_in_rows(path, root)
     elif suffix in (".h5", ".hdf5", ".hdf"):
         yield from _linked_from_hdf5(path)
-    elif suffix in (".tif", ".tiff", ".btf", ".tf8"):
-        yield from filter(os.path.exists, (f"{path}{ending}" for ending in _GDAL_SIDECARS))
 
 
-def files_in(folder: Path) -> Iterator[str]:
+def _files_in(folder: Path) -> Iterator[str]:
     """With the hidden files that Zarr describes its arrays in, and no other hidden ones."""
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
@@ -45,48 +39,59 @@ def _named_in_index(path: Path) -> Iterator[str]:
 
 
 def _named_in_rows(path: Path, root: Path) -> Iterator[str]:
-    """An image's cell may hold a path and no bytes. A relative one starts at the table's folder or at one above it."""
-    folders = [path.parent, *(folder for folder in path.parent.parents if folder.is_relative_to(root.parent))]
-    for column in _columns_with_empty_cells(path):
-        for name in _paths_without_bytes(column):
-            places = [str(folder / name) for folder in folders]
-            yield next(filter(os.path.exists, places), places[0])
+    """An image's cell may hold a path and no bytes. It starts at the table, the data's folder or the working folder."""
+    folders = list(dict.fromkeys(map(str, [path.parent.absolute(), root.absolute(), Path.cwd()])))
+    columns = _parquet_columns(path) if path.suffix.lower() == ".parquet" else _arrow_columns(path)
+    for column in columns:
+        for name in _paths_in(column):
+            places = (os.path.join(folder, name) for folder in folders)  # noqa: PTH118 (there may be millions)
+            if found := next(filter(os.path.exists, places), None):
+                yield found
 
 
-def _columns_with_empty_cells(path: Path) -> Iterator[Any]:
-    """Batch by batch. Parquet counts the empty cells, so the images themselves are seldom read."""
-    import pyarrow as pa
+def _parquet_columns(path: Path) -> Iterator[Any]:
+    """Only the paths, and only of the row groups whose statistics allow an image without bytes."""
     import pyarrow.parquet as pq
 
-    if path.suffix.lower() != ".parquet":
-        with pa.memory_map(str(path)) as file:
-            if file.read_at(6, 0) == b"ARROW1":
-                reader = pa.ipc.open_file(file)
-                batches = map(reader.get_batch, range(reader.num_record_batches))
-            else:
-                batches = pa.ipc.open_stream(file)
-            for batch in batches:
-                yield from batch.columns
-        return
     with pq.ParquetFile(path) as table:
-        leaves = [leaf for leaf in range(table.metadata.num_columns) if table.schema.column(leaf).name == "bytes"]
-        for group in range(table.num_row_groups):
-            for leaf in leaves:
-                chunk = table.metadata.row_group(group).column(leaf)
-                counts = chunk.statistics
-                if counts is None or not counts.has_null_count or counts.null_count:
-                    for batch in table.iter_batches(256, [group], [chunk.path_in_schema.partition(".")[0]]):
-                        yield batch.column(0)
+        leaves = [table.schema.column(leaf).path for leaf in range(table.metadata.num_columns)]
+        for leaf, name in enumerate(leaves):
+            paths = name.removesuffix(".bytes") + ".path"
+            if not name.endswith(".bytes") or paths not in leaves:
+                continue
+            for group in range(table.num_row_groups):
+                counts = table.metadata.row_group(group).column(leaf).statistics
+                if counts is None or not counts.has_null_count or counts.null_count or counts.min == b"":
+                    yield table.read_row_group(group, [paths]).column(0).combine_chunks()
 
 
-def _paths_without_bytes(cells: Any) -> list[str]:
+def _arrow_columns(path: Path) -> Iterator[Any]:
     import pyarrow as pa
+
+    with pa.memory_map(str(path)) as file:
+        if file.read_at(6, 0) == b"ARROW1":
+            reader = pa.ipc.open_file(file)
+            batches = map(reader.get_batch, range(reader.num_record_batches))
+        else:
+            batches = pa.ipc.open_stream(file)
+        for batch in batches:
+            yield from batch.columns
+
+
+def _paths_in(cells: Any) -> list[str]:
+    """Where the column has the images' bytes too, only of those that lack them."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
 
     while hasattr(cells.type, "value_field"):  # a list of images
         cells = cells.flatten()
-    if not pa.types.is_struct(cells.type) or not {"bytes", "path"} <= {field.name for field in cells.type}:
+    fields = {field.name for field in cells.type} if pa.types.is_struct(cells.type) else set()
+    if "path" not in fields:
         return []
-    names = cells.field("path").filter(cells.field("bytes").is_null())
+    names = cells.field("path")
+    if "bytes" in fields:
+        lengths = pc.binary_length(cells.field("bytes").cast(pa.large_binary())).fill_null(0)
+        names = names.filter(pc.equal(lengths, 0))
     return [name for name in names.to_pylist() if name]
 
 

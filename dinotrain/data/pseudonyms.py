@@ -23,20 +23,23 @@ def write_groups(source: Source, out: Path) -> None:
     if not (column := source.groups()):
         (out / GROUPS).unlink(missing_ok=True)
         return
-    secret = _secret()
-    pseudonyms = [hmac.digest(secret, os.fsencode(name), "sha256").hex()[:20] for name in column.values]
     groups: dict[str, str] = {}
-    for index, code in enumerate(column.codes.tolist()):
-        key = source.key(index)
-        group = "" if code == UNLABELLED else pseudonyms[code]
+    for key, code in zip(source.keys(), column.codes.tolist(), strict=True):
+        group = "" if code == UNLABELLED else column.values[code]
         if groups.setdefault(file_of(key), group) != group:
             groups[key] = group
-    write_manifest(out / GROUPS, FORMAT, {"pseudonyms": True, "groups": groups}, indent=None)
+    secret = _secret()
+    pseudonyms = {name: hmac.digest(secret, os.fsencode(name), "sha256").hex()[:20] for name in _ids_among(groups)}
+    hidden = {key: pseudonyms.get(group, group) for key, group in groups.items()}
+    write_manifest(out / GROUPS, FORMAT, {"pseudonyms": True, "groups": hidden}, indent=None)
 
 
-def holds_plain_names(out: Path) -> bool:
+def holds_plain_ids(out: Path) -> bool:
     """As the packs of older releases do."""
-    return (out / GROUPS).exists() and not read_manifest(out / GROUPS, FORMAT).get("pseudonyms")
+    if not (out / GROUPS).exists():
+        return False
+    stored = read_manifest(out / GROUPS, FORMAT)
+    return not stored.get("pseudonyms") and bool(_ids_among(stored["groups"]))
 
 
 def has_same_groups(source: Source, out: Path) -> bool:
@@ -45,6 +48,11 @@ def has_same_groups(source: Source, out: Path) -> bool:
     packed = Column.of(groups.get(key, groups.get(file_of(key), "")) for key in source.keys())  # noqa: SIM118
     wanted = source.groups() or Column.none(len(source))
     return np.array_equal(first_of_group(packed.codes), first_of_group(wanted.codes))
+
+
+def _ids_among(groups: dict[str, str]) -> set[str]:
+    """A group that is named after one of the files, with or without brackets, tells no more than the keys do."""
+    return {group for group in groups.values() if group and group.strip("()") not in groups}
 
 
 def _secret() -> bytes:
