@@ -39,7 +39,7 @@ class Digest:
     """Of what one source reads."""
 
     contents: str | None  # None for remote files, which are not read
-    is_complete: bool = True  # whether every change shows in the digest or in its `versions`
+    is_complete: bool = True  # whether it can be trusted to show a change of any one image
     # Where not all bytes were read: the modification times or ETags, as a digest for each group of files.
     versions: list[str] = field(default_factory=list)
     place: str = ""  # where a copy would lie elsewhere: a lone file's inode, or a digest of the URL
@@ -77,7 +77,7 @@ def digest_files(files: Iterable[str], on_missing: Callable[[int], object] = lam
     contents.update(_digests(paths, status, _evenly(present, MOST_FILES_SAMPLED), _read_pieces).tobytes())
     return Digest(
         contents.hexdigest(),
-        is_complete=len(paths) < MOST_FILES_LISTED,
+        is_complete=False,
         versions=grouped(status["mtime"][present]),
         place=str(status["inode"][0]) if len(paths) == 1 else "",
     )

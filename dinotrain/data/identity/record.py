@@ -14,6 +14,9 @@ from dinotrain.data.identity.files import Digest
 if TYPE_CHECKING:
     from dinotrain.data.sources.base import Source
 
+OTHER_IMAGES = "the images or their mixture have changed"
+REPLACED = "the images have changed: files were replaced under the same names"
+
 
 class Difference(NamedTuple):
     kind: Literal["reading", "images", "files", "columns"]
@@ -53,9 +56,9 @@ class Identity:
                     before = as_typed(then.reading[key]) if key in then.reading else "at its default"
                     found.append(Difference("reading", f"{key} was {before}"))
         if self.images != earlier.images or len(self.parts) != len(earlier.parts):
-            return [*found, Difference("images", "the images or their mixture have changed")]
+            return [*found, Difference("images", OTHER_IMAGES)]
         if any(now.has_other_contents(then) for now, then in pairs):
-            found.append(Difference("files", "the images have changed: files were replaced under the same names"))
+            found.append(Difference("files", REPLACED))
         elif any(now.was_written_since(then) for now, then in pairs):
             found.append(Difference("files", "the images may have changed: some of their files were written to"))
         for name, digest in earlier.columns.items():

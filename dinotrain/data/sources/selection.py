@@ -16,7 +16,7 @@ import numpy as np
 from dinotrain.config.data import NAMED_SOURCES, READING, SourceConfig
 from dinotrain.data.formats import DataOutage, MissingData
 from dinotrain.data.identity.files import Digest
-from dinotrain.data.identity.record import Identity, identify
+from dinotrain.data.identity.record import REPLACED, Identity, identify
 from dinotrain.data.sources import legacy
 from dinotrain.data.sources.base import Column, Source, as_known
 from dinotrain.data.sources.files import FileSource
@@ -185,12 +185,9 @@ def read_selection(folder: Path, open_pool: Callable[[str, dict[str, Any]], Sour
         changes = [difference.text for difference in identify(source).differences(earlier)]
     else:
         is_replaced = "contents" in stored and stored["contents"] != legacy.sampled_contents(source)
-        changes = ["files were replaced under the same names"] if is_replaced else []
+        changes = [REPLACED] if is_replaced else []
     if changes:
-        raise UserError(
-            f"{stored['pool']} has changed since {folder} was selected from it ({changes[0]}); "
-            "restore it, or select again"
-        )
+        raise UserError(f"{folder} was selected from {stored['pool']}, but {changes[0]}. Restore them, or select again")
     return source
 
 

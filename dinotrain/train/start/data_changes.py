@@ -5,7 +5,15 @@ from contextlib import suppress
 from dinotrain.config.changes import is_same_path
 from dinotrain.config.plugins import active
 from dinotrain.config.schema import Config
-from dinotrain.data.identity.record import Identity, digest_columns, digest_labels, digest_values, identify
+from dinotrain.data.identity.record import (
+    OTHER_IMAGES,
+    REPLACED,
+    Identity,
+    digest_columns,
+    digest_labels,
+    digest_values,
+    identify,
+)
 from dinotrain.data.sources import legacy
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import parts_of
@@ -14,7 +22,6 @@ from dinotrain.extensions import Loss, inputs_of
 from dinotrain.runs.checkpoint import Checkpoint
 
 MISREAD = "data.misread"  # the key of that change
-_OTHER_IMAGES = "the images or their mixture have changed"
 
 
 def run_identity(config: Config, source: Source) -> Identity:
@@ -41,11 +48,11 @@ def data_change(config: Config, source: Source, saved: Checkpoint) -> str | None
         return None
     if legacy.has_fingerprint(source, saved.data_fingerprint, saved.config.data.balance):
         if saved.data_contents and saved.data_contents != legacy.sampled_contents(source):
-            return "the images have changed: files were replaced under the same names"
+            return REPLACED
         return None
     if misreading(source, saved) and _may_differ_only_by_corrections(config, source, saved):
         return None
-    return f"{_OTHER_IMAGES} {counts}"
+    return f"{OTHER_IMAGES} {counts}"
 
 
 def misreading(source: Source, saved: Checkpoint) -> str | None:
