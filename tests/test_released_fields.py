@@ -44,3 +44,18 @@ def test_stored_scores_are_those_of_the_same_evaluation_only(wanted):
     assert main([*words, "data.label=age", "out=scores"]) == 2
     assert main([*words, "out=scores"]) == main([*words, "compare=runs/dicom/backbone", "out=compared"]) == 0
     assert json.loads(Path("scores/results.json").read_text())["top1"] == before["top1"]
+
+
+@pytest.mark.parametrize("name", ["thick_slices", "scaled_scene"])
+def test_a_run_that_misread_its_files_resumes_and_says_so_once(wanted, capsys, name):
+    assert main(["train", f"run.dir=runs/{name}", "run.stop_at=3"]) == main(["train", f"run.dir=runs/{name}"]) == 0
+    assert capsys.readouterr().out.count("an older dinotrain misread these files") == 1
+    assert Path("runs", name, "run.json").read_text().count("misread") == 1
+    assert [step for step, _ in losses(Path("runs", name))] == [1, 2, 3, 4]
+
+
+def test_a_pack_and_features_of_misread_files_are_refused(wanted, capsys):
+    data = wanted["data"]["thick_slices"].split()
+    assert main(["pack", *data, "out=packed/thick_slices", "workers=1"]) == 2
+    assert main(["embed", "model=runs/dicom/backbone", *data, "out=features/thick_slices"]) == 2
+    assert capsys.readouterr().err.count("an older dinotrain misread these files") == 2
