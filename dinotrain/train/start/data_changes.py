@@ -17,7 +17,7 @@ from dinotrain.data.identity.record import (
 from dinotrain.data.sources import legacy
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import parts_of
-from dinotrain.errors import UnreadableImage
+from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.extensions import Loss, inputs_of
 from dinotrain.runs.checkpoint import Checkpoint
 
@@ -31,8 +31,9 @@ def run_identity(config: Config, source: Source) -> Identity:
         return identity
     columns = digest_labels(source)
     for part in parts_of(source):
-        for name, digest in digest_columns(part.source, _table_columns(part.source)).items():
-            columns[name] = digest_values(columns.get(name), digest)
+        for name in _table_columns(part.source):
+            with suppress(UserError):  # a column that cannot be read reaches no loss
+                columns[name] = digest_values(columns.get(name), digest_columns(part.source, [name]))
     return identity.with_columns(columns)
 
 

@@ -170,8 +170,8 @@ def _reading_settings(settings: SourceConfig) -> dict[str, Any]:
     defaults = {key: value for key, value, _ in leaves(SourceConfig())}
     return {
         f"data.{key}": value
-        for key, value, _ in leaves(settings)
-        if key.partition(".")[0] in READING and value != defaults[key]
+        for key, value, rule in leaves(settings)
+        if key.partition(".")[0] in READING and rule.shapes_result and value != defaults[key]
     }
 
 
