@@ -55,7 +55,7 @@ def pack(settings: PackSettings) -> str:
         waiting = [number for number, is_done in enumerate(states) if not is_done]
         if earlier and source.plugin_names and len(waiting) < shards:  # comparing images shows no other metadata
             for difference in identity.differences(earlier):
-                raise _packed_with(out, f"other data: {difference.text}")
+                raise _packed_with(out, f"other data ({difference.text})")
         manifest = {
             "settings": _chosen(settings),
             "identity": identity.as_json(),
@@ -128,7 +128,7 @@ def _continued(settings: PackSettings, source: Source, out: Path, before: dict[s
     elif earlier:
         for difference in _identity(source).differences(earlier):
             if difference.kind != "files":
-                raise _packed_with(out, f"other settings or labels: {difference.text}")
+                raise _packed_with(out, f"other data ({difference.text})")
     elif not legacy.has_labelling(source, before["settings"]["labelling"]):
         raise _packed_with(out, "another labelling")
     elif not (out / UNFINISHED).exists() and not has_same_groups(source, out):

@@ -225,6 +225,8 @@ def _check_images(out: Path, before: dict[str, Any], source: Source, identity: I
         for difference in identity.differences(earlier):
             if difference.kind == "reading":
                 raise _taken(out, before, f"other settings, where {difference.text}")
+            if difference.kind == "remote files":  # their index and the local mirror still have the old ones
+                raise _taken(out, before, "other images")
     elif misread := legacy.misread(source):
         raise UserError(f"{out} holds wrong features, since {misread}. Choose another folder")
     if _is_of(before, source):

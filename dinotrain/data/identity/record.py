@@ -19,7 +19,7 @@ REPLACED = "the images have changed: files were replaced under the same names"
 
 
 class Difference(NamedTuple):
-    kind: Literal["reading", "images", "files", "columns"]
+    kind: Literal["reading", "images", "files", "remote files", "columns"]
     text: str  # a clause for a message
 
 
@@ -59,6 +59,8 @@ class Identity:
             return [*found, Difference("images", OTHER_IMAGES)]
         if any(now.has_other_contents(then) for now, then in pairs):
             found.append(Difference("files", REPLACED))
+        elif any(now.contents is None and now.was_written_since(then) for now, then in pairs):
+            found.append(Difference("remote files", "the images have changed: shards were replaced in the bucket"))
         elif any(now.was_written_since(then) for now, then in pairs):
             found.append(Difference("files", "the images may have changed: some of their files were written to"))
         for name, digest in earlier.columns.items():
