@@ -21,7 +21,7 @@ from dinotrain.config.tools import IndexSettings
 from dinotrain.data.formats import FIRST_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, MissingData, files_below, is_image
 from dinotrain.data.shards.finding import COMPRESSED, Found, find_shards, is_pattern, is_shard, refuse_compressed
 from dinotrain.data.shards.index import INDEX_FOLDER, Indexing, indexed
-from dinotrain.data.sources import selection
+from dinotrain.data.sources import legacy, selection
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.dataset import open_dataset
 from dinotrain.data.sources.described import described
@@ -217,8 +217,6 @@ class _Opener:
         if isinstance(source, FileSource):
             dangling = set(gaps).intersection(chosen.names) if gaps else set()
             source.note_dangling(sorted(dangling), given, self.tolerated)
-        else:
-            source.group_column = "group" if {GROUPS, "pack.json"} <= set(names) else None
         gaps = sorted(name for name in gaps if not is_image(name))
         others = sorted(set(chosen.others).difference(gaps)) if chosen.kind == IMAGES else []
         for link in (root / name for name in gaps if self.tolerated is None and not name.endswith("/")):
@@ -232,7 +230,7 @@ class _Opener:
         manifest = root / selection.MANIFEST
 
         def is_its_pool(source: Source) -> bool:
-            return source.fingerprint == read_manifest(manifest, selection.FORMAT)["pool_fingerprint"]
+            return legacy.has_fingerprint(source, read_manifest(manifest, selection.FORMAT)["pool_fingerprint"])
 
         def open_pool(pool: str, reading: dict[str, Any]) -> Source:
             """The selection knows its pool's rules itself."""

@@ -4,19 +4,23 @@ import hashlib
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
 from dinotrain.data.formats import DataOutage, check_file_size
+from dinotrain.data.identity.files import Digest, digest_files, file_digest, grouped, stamp_files
+from dinotrain.data.identity.shards import IndexedShard, check_index
 from dinotrain.data.shards.index import PACK_MANIFEST, RECORD, WAS_WRONG, Index, Record, Shard, stale
 from dinotrain.data.shards.mirror import Mirror
 from dinotrain.data.shards.samples import FOLDER_MARK
 from dinotrain.data.shards.scan import wrapper
 from dinotrain.data.sources.base import (
+    NO_STAMP,
     UNLABELLED,
     Column,
     Names,
@@ -67,6 +71,8 @@ class ShardSource(Source):
         self._mirror = Mirror(store, shards, cache_bytes) if store.is_remote else None
         self._packs = packs_with_groups(store, [shard.name for shard in shards])
         self.group_column = "group" if self._packs else None
+        self._stamps: dict[int, int] = {}  # by shard
+        self._indexed_classes = index.classes
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -132,6 +138,34 @@ class ShardSource(Source):
         own = [] if self._store.is_remote else folders_behind(Path(self._store.root), shards)
         return own + ([] if self._tables.is_remote else [Path(self._tables.root)])
 
+    def digests(self, indices: np.ndarray | None) -> list[Digest]:
+        """The fingerprint covers the images as they were indexed, and this the shards as they are now."""
+        shards: Sequence[int] = range(len(self._names))
+        if indices is not None:
+            shards = np.unique(self._starts.searchsorted(indices, "right") - 1).tolist()
+        names = [self._names[shard] for shard in shards]
+        if not self._store.is_remote:
+            if not self.by_first_rules:
+                check_index(
+                    self._store, self._tables, [self._indexed(shard) for shard in shards], self._indexed_classes
+                )
+            return [digest_files(map(self._store.locate, names))]
+        etags: dict[str, str] = {}
+        if not self._store.protocol.startswith("http"):
+            with suppress(PermissionError):  # a bucket that may be read, and not listed
+                etags = self._store.versions()
+        versions = [file_digest(os.fsencode(f"{self._store.root} {etags[name]}")) for name in names if name in etags]
+        place = str(file_digest(os.fsencode(self._store.root))) if versions else ""
+        return [Digest(None, versions=grouped(np.array(versions, np.int64)), place=place)]
+
+    def stamp(self, index: int) -> int:
+        if self._store.is_remote:
+            return NO_STAMP
+        shard = part_of(self._starts, index)[0]
+        if shard not in self._stamps:
+            self._stamps[shard] = stamp_files([self._store.locate(self._names[shard])])
+        return self._stamps[shard]
+
     def fetch(self, index: int) -> bytes:
         shard, record = self._record(index)
         check_file_size(record.size)
@@ -150,6 +184,10 @@ class ShardSource(Source):
         if self._mirror:
             self._mirror.put(shard, record, data)
         return data
+
+    def _indexed(self, shard: int) -> IndexedShard:
+        images = int(self._starts[shard + 1] - self._starts[shard])
+        return IndexedShard(self._names[shard], images, self._table_names[shard], int(self._table_starts[shard]))
 
     def _record(self, index: int) -> tuple[int, Record]:
         shard, place = part_of(self._starts, index)
