@@ -16,9 +16,8 @@ from dinotrain.data.sources.fields.containers import Containers
 from dinotrain.data.sources.mixture import parts_of
 from dinotrain.data.sources.origins import Origin, origins_of
 from dinotrain.data.sources.pack_groups import is_named_by_file
+from dinotrain.data.sources.patients import patient_columns
 from dinotrain.data.sources.shards import ShardSource
-
-_PATIENT_NAMES = ("patient", "patient_id", "subject", "subject_id")
 
 
 def find_ties(sets: Sequence[tuple[Source, np.ndarray]], settings: SourceConfig) -> dict[str, np.ndarray]:
@@ -103,7 +102,7 @@ def _stated_groups(origin: Origin, settings: SourceConfig) -> Iterator[tuple[int
                 metadata = source.metadata(index)
             except UnreadableImage:
                 continue
-            names = [name for name in metadata if name.lower() in _PATIENT_NAMES]
+            names = patient_columns(metadata)
             if not names:  # all items have the same keys
                 return
             yield place, tuple(np.ravel(metadata[names[0]]).tolist())
