@@ -1,10 +1,10 @@
 """The settings of the commands that run a trained backbone."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from dinotrain.config.data import SourceConfig
-from dinotrain.config.fields import MOST_BATCH, MOST_WORKERS, differing, setting
+from dinotrain.config.fields import MOST_BATCH, MOST_WORKERS, Flag, differing, setting
 from dinotrain.config.tools import ModelSettings, PluginSettings
 from dinotrain.errors import UserError
 
@@ -26,6 +26,15 @@ class InferenceSettings(PluginSettings, ModelSettings):
     )
     workers: int | None = setting(
         None, "Loader processes per rank; null: up to 10 beside a GPU, none on a CPU.", least=0, most=MOST_WORKERS
+    )
+    _: KW_ONLY  # so that the settings of subclasses keep their places
+    as_trained: bool = setting(
+        True,
+        "Keep to the window, scale and value range of the model's training; false: only `data.*` counts.",
+        in_repr=False,
+    )
+    typed_null: list[str] = setting(
+        [], "The reading settings that were given as null.", in_repr=False, is_text=True, flags=Flag.INTERNAL
     )
 
 

@@ -17,3 +17,5 @@ class Record:
         [], "For each `run.extend`: the steps done, and the length until then.", flags=Flag.NOT_FORKED
     )
     plugins: dict[str, Any] = setting({}, "The kind, file and hashes of each plug-in in use.")
+    reading: dict[str, Any] = setting({}, "The windows and scales at which its scans, slides and scenes were read.")
+    crop_rounds_down: bool = setting(False, "The side of its test view's crop is rounded down, and not to the nearest.")

@@ -8,8 +8,10 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dinotrain.config.checks import check_values
-from dinotrain.config.fields import assign
+from dinotrain.config.fields import assign, flattened, leaves
+from dinotrain.config.inference import InferenceSettings
 from dinotrain.config.plugins import apply_plugin_words
+from dinotrain.config.reading import KEYS
 from dinotrain.config.tools import PluginSettings
 from dinotrain.config.words import composition_error, parse_words, paths_among, unquoted, wrong_type
 from dinotrain.errors import UserError
@@ -34,7 +36,17 @@ def load_settings(kind: type[Settings], words: Sequence[str]) -> Settings:
         if "" in every:
             raise UserError(f"{key} is empty; give a path")
         assign(settings, key, every if getattr(settings, key, None) == [] else path)  # a list takes its key repeated
+    if isinstance(settings, InferenceSettings):
+        settings.typed_null = _typed_null(settings, given)
     check_values(settings)
     if isinstance(settings, PluginSettings):
         apply_plugin_words(settings, words)
     return settings
+
+
+def _typed_null(settings: InferenceSettings, given: dict[str, str]) -> list[str]:
+    """A reading setting that is left out takes the model's value, and one that is given as null does not."""
+    typed = set(given)
+    for section in typed & {"data", "data.scans", "data.tiles"}:
+        typed |= {key for key, _ in flattened({section: yaml.safe_load(given[section])})}
+    return [key for key, value, _ in leaves(settings) if key in KEYS and key in typed and value is None]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from dinotrain.config.network import BackboneSpec
+from dinotrain.config.reading import Reading
 from dinotrain.models.noise import Noise
 
 
@@ -26,6 +27,9 @@ class Backbone(nn.Module, ABC):
     std: tuple[float, ...]
     image_size: int
     standardises = False  # each channel of an image gets its own mean and deviation, in place of those above
+    unit_range = True  # it was trained on values from 0 to 1
+    reading = Reading()  # the windows and scales at which it saw scans and slides
+    crop_rounds_down = False  # of its test view
 
     @abstractmethod
     def forward(
