@@ -58,9 +58,10 @@ def resize(image: Tensor, size: int) -> Tensor:
     return F.interpolate(image[None], (size, size), mode="bicubic", antialias=True)[0]
 
 
-def centre_view(image: Tensor, size: int, share: float) -> Tensor:
+def centre_view(image: Tensor, size: int, share: float, rounds_down: bool = False) -> Tensor:
     """The test view: a central square of `share` of the shorter side."""
-    side = max(round(min(image.shape[1:]) * share), 1)
+    exact = min(image.shape[1:]) * share
+    side = max(int(exact) if rounds_down else round(exact), 1)
     rows, columns = _centre(image.shape[1], image.shape[2], side, side)
     return resize(image[:, rows, columns], size)
 

@@ -39,6 +39,7 @@ class Decoding:
     least_pixels: float = math.inf
     least_side: int = 1
     unit_range: bool = False  # refuse floats outside 0 to 1
+    needs_large_values: bool = False  # refuse integers that would be scaled to 0 to 1
 
 
 def decode(data: bytes, decoding: Decoding) -> np.ndarray:
@@ -47,6 +48,11 @@ def decode(data: bytes, decoding: Decoding) -> np.ndarray:
 
 
 def fitted(stored: Stored, decoding: Decoding) -> np.ndarray:
+    if decoding.needs_large_values and stored.values.dtype.kind in "iu" and stored.values.dtype.itemsize <= 2:
+        raise UnreadableImage(
+            f"its {stored.values.dtype} values count from 0 to 1, and the model was trained on larger ones; "
+            "store it as float32 in the model's units"
+        )
     pixels = to_channels(stored, decoding.channels)
     if decoding.unit_range and pixels.dtype != np.uint8 and (pixels.min() < -1e-3 or pixels.max() > 1 + 1e-3):
         raise UnreadableImage(
