@@ -5,7 +5,7 @@ import json
 import os
 import tarfile
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from dinotrain.data.shards.samples import CLASS_FIELD, KEY_FIELD
 from dinotrain.data.sources import open_data, open_source
 from dinotrain.data.sources.base import UNLABELLED, Source, as_known, file_of, naming_image
 from dinotrain.data.sources.contents import Seen, differences, file_digest, stamps
+from dinotrain.data.sources.readings import reading_of
 from dinotrain.data.sources.shards import GROUPS
 from dinotrain.errors import UserError
 from dinotrain.runs.claim import claim
@@ -57,6 +58,7 @@ def pack(settings: PackSettings) -> str:
             {
                 "settings": _chosen(settings, source),
                 "classes": source.classes,
+                "windows_and_scales": asdict(reading_of(source)),
                 "gaps": list(map(os.path.realpath, source.gaps)),
             },
         )

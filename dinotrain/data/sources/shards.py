@@ -1,12 +1,14 @@
 """Images in tar shards, local or remote, read by their offsets."""
 
 import hashlib
+import json
 import os
 import re
 import zlib
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -96,6 +98,13 @@ class ShardSource(Source):
 
     def locate(self, index: int) -> str:
         return f"{self._store.locate(self._names[part_of(self._starts, index)[0]])}: {self.key(index)}"
+
+    def packed_reading(self) -> dict[str, Any]:
+        """The fields of the `Reading` at which `pack` read its source, if this is a local pack that records one."""
+        manifest = Path(self._store.root) / "pack.json"
+        if self._store.is_remote or not manifest.is_file():
+            return {}
+        return json.loads(manifest.read_bytes()).get("windows_and_scales", {})
 
     def folders(self) -> list[Path]:
         shards = [self._store.locate(self._names[one]) for one in spread(len(self._starts) - 1, 1000)]

@@ -3,13 +3,14 @@
 import functools
 import math
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from dinotrain.config.data import TilesConfig
+from dinotrain.config.data import SourceConfig, TilesConfig
 from dinotrain.data.sources.fields.containers import library
 from dinotrain.data.sources.fields.tiles import Tiles
 from dinotrain.errors import UserError
@@ -23,6 +24,10 @@ _GLASS, _BLACK = 215, 30
 class Slides(Tiles):
     is_serial = False
 
+    def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
+        self.scanned_microns: list[float | None] = []  # for each slide; None if it states none
+        super().__init__(root, names, settings)
+
     def open(self, path: Path) -> Any:
         slide = library("openslide", "slides").OpenSlide(path)
         slide.set_cache(_shared_cache(os.getpid()))
@@ -31,6 +36,8 @@ class Slides(Tiles):
     def measure(self, number: int) -> tuple[int, int, int]:
         slide = self.handle(number)
         width, height = slide.dimensions
+        microns = float(slide.properties.get("openslide.mpp-x") or 0)
+        self.scanned_microns.append(microns if 0 < microns < 50 else None)
         return width, height, max(round(self.size * _zoom(slide, self.settings.tiles, self.path(number))), 1)
 
     def read(self, number: int, item: int) -> np.ndarray:

@@ -1,0 +1,38 @@
+"""The windows and scales at which an open source's images really are read, whatever wraps its files."""
+
+from dinotrain.config.reading import Reading
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.described import Described
+from dinotrain.data.sources.fields.containers import Containers
+from dinotrain.data.sources.fields.slides import Slides
+from dinotrain.data.sources.mixture import Mixture
+from dinotrain.data.sources.selection import Selection
+from dinotrain.data.sources.shards import ShardSource
+
+
+def reading_of(source: Source) -> Reading:
+    """A selection and a pack have their own, whatever the command's settings say."""
+    if isinstance(source, Mixture):
+        return Reading.joined(reading_of(part.source) for part in source.parts)
+    if isinstance(source, Described):
+        return reading_of(source.inner)
+    if isinstance(source, Selection):
+        return reading_of(source.pool)
+    if isinstance(source, ShardSource):
+        return Reading(**source.packed_reading())
+    if isinstance(source, Containers):
+        return _of_files(source)
+    return Reading()
+
+
+def _of_files(source: Containers) -> Reading:
+    asked = Reading.of_settings(source.settings)
+    if source.SECTION == "scans":
+        return Reading(windows=asked.windows)
+    if source.SECTION != "tiles":
+        return Reading()
+    if not isinstance(source, Slides):
+        return Reading(tile_sizes=asked.tile_sizes)
+    if asked.microns == [None]:
+        return Reading.joined([Reading(microns=source.scanned_microns, tile_sizes=asked.tile_sizes)])
+    return Reading(microns=asked.microns, magnifications=asked.magnifications, tile_sizes=asked.tile_sizes)
