@@ -26,6 +26,7 @@ from dinotrain.weights.stored import StoredBackbone, changed_by
 def open_backbone(model: str | PathLike[str], network: str = "teacher", heads: int | None = None) -> StoredBackbone:
     """Of a run folder, the newest weights. `heads` counts for a file that does not say how many it has."""
     path = located(model)
+    _refuse_adapter(path, str(model))
     if path.name in ("model.safetensors", "model.pth") and (path.parent / folder.MANIFEST).exists():
         path = path.parent  # which has its settings
     run = RunFolder(path)
@@ -52,7 +53,25 @@ def open_backbone(model: str | PathLike[str], network: str = "teacher", heads: i
         raise UserError(f"{path} is not a backbone folder, a checkpoint or a run folder with one")
     if not _is_hub_name(str(model)):
         raise UserError(f"{path} does not exist")
-    return foreign.read_foreign(hub.download(str(model)), str(model), heads, network)
+    return _from_hub(str(model), network, heads)
+
+
+def _from_hub(name: str, network: str, heads: int | None) -> StoredBackbone:
+    cached = hub.download(name)
+    _refuse_adapter(cached, name)
+    stored = foreign.read_foreign(cached, name, heads, network)
+    if "normalisation" in stored.assumed:
+        raise UserError(
+            f"{name} does not state its normalisation. Fetch it with `hf download {name} --local-dir FOLDER`, write "
+            f"its image_mean and image_std into FOLDER/{hub.PROCESSOR}, and name that folder"
+        )
+    return stored
+
+
+def _refuse_adapter(path: Path, name: str) -> None:
+    """transformers applies an adapter that lies beside a model, so the base alone would be another model."""
+    if (path / hub.ADAPTER).exists() or (path.stem == "adapter_model" and path.is_file()):
+        raise hub.adapter_error(name)
 
 
 def _newest_export(run: RunFolder, saved: Checkpoint) -> StoredBackbone | None:
@@ -124,6 +143,9 @@ def read_backbone(stored: StoredBackbone) -> Backbone:
     stored.load_into(backbone)
     backbone.mean, backbone.std, backbone.image_size = tuple(stored.mean), tuple(stored.std), stored.image_size
     backbone.standardises = stored.standardises
+    backbone.unit_range = stored.has_unit_range
+    backbone.reading = stored.reading
+    backbone.crop_rounds_down = stored.crop_rounds_down
     backbone.register_forward_pre_hook(_check_images)
     return backbone.eval()
 

@@ -11,14 +11,16 @@ from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import iter_records
 from dinotrain.runs.remote import fetch
 from dinotrain.weights.layouts.base import shapes_of
+from dinotrain.weights.processors import processor_obstacle
 from dinotrain.weights.stored import StoredBackbone
 
 _USE = {
-    "huggingface": "model = transformers.AutoModel.from_pretrained(FOLDER)\n"
-    "processor = transformers.AutoImageProcessor.from_pretrained(FOLDER)",
+    "huggingface": "model = transformers.AutoModel.from_pretrained(FOLDER)",
     "timm": 'model = timm.create_model(f"local-dir:{FOLDER}", pretrained=True)',
     "official": 'model.load_state_dict(torch.load(f"{FOLDER}/model.pth"))  # a model built as backbone.json says',
 }
+_THEIR_PROCESSOR = "processor = transformers.AutoImageProcessor.from_pretrained(FOLDER)  # for image.convert('RGB')"
+_OUR_TRANSFORM = "transform = dinotrain.preprocessing(dinotrain.load_backbone(FOLDER))"
 
 
 def recorded_scores(model: Path, step: int) -> dict[str, float]:
@@ -52,12 +54,10 @@ def model_card(stored: StoredBackbone, kind: str, dtype: str, scores: dict[str, 
         for origin in stored.lineage
     ]
     inherited = f"It inherits the terms of {_text(', '.join(licences))}." if licences else "Its sources name none."
-    statistics = f"mean {stored.mean} and deviation {stored.std}"
-    statistics = "each image's own mean and deviation, by channel" if stored.standardises else statistics
+    has_processor = kind == "huggingface" and not processor_obstacle(stored)
     sections = {
-        "Use": f"```python\n{_USE[kind]}\n```",
-        "Input": f"{spec.channels} channels, with integer pixels scaled to 0 to 1, "
-        f"normalised with {statistics}. Its usual size is {stored.image_size} px.",
+        "Use": f"```python\n{_USE[kind]}\n{_THEIR_PROCESSOR if has_processor else _OUR_TRANSFORM}\n```",
+        "Input": _input(stored),
         "Lineage": "\n".join(lineage),
         "Scores": "\n".join(f"- {name}: {value:.2f}" for name, value in scores.items()) or "None were recorded.",
         "Licence": inherited,
@@ -66,6 +66,20 @@ def model_card(stored: StoredBackbone, kind: str, dtype: str, scores: dict[str, 
     title = {"vit": f"ViT with {spec.patch_size} px patches", "convnext": "ConvNeXt", "resnet": "ResNet"}[spec.kind]
     head = f"---\n{yaml.safe_dump(front)}---\n\n# {title}\n\n{parameters:,} values in {dtype}; width {spec.dim}."
     return "\n\n".join([head, *(f"## {name}\n\n{text}" for name, text in sections.items())]) + "\n"
+
+
+def _input(stored: StoredBackbone) -> str:
+    statistics = f"mean {stored.mean} and deviation {stored.std}"
+    if stored.standardises:
+        statistics = "each image's own mean and deviation, by channel"
+    sentences = [
+        f"{stored.spec.channels} channels, with integer pixels scaled to 0 to 1, normalised with {statistics}.",
+        f"Its usual size is {stored.image_size} px.",
+    ]
+    if stored.has_unit_range:
+        sentences.append("Floats must lie from 0 to 1.")
+    sentences += [f"It was trained with `{words}`." for words in stored.reading.words()]
+    return " ".join(sentences)
 
 
 def _text(name: str) -> str:

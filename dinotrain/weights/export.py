@@ -25,14 +25,11 @@ from dinotrain.weights.folder import LAYOUTS, MANIFEST, TRAINING_FILE, as_writte
 from dinotrain.weights.foreign import CARD, read_foreign
 from dinotrain.weights.heads import head_shapes
 from dinotrain.weights.layouts.base import shapes_of
+from dinotrain.weights.processors import processor_obstacle
 from dinotrain.weights.stored import StoredBackbone, streaming
 
 _TOLERANCE = 1e-4
 _TEACHER = "official_teacher"
-_STANDARDISES = (
-    "this model wants each channel of each image normalised by its own mean and deviation, which other libraries' "
-    "preprocessing cannot do; use dinotrain.preprocessing"
-)
 _MOST_BYTES_LOADED = 3 << 29  # a larger model is checked block by block, with our own reader
 _MOST_PATCHES = 128  # along a side; the check runs the model at that size, on a CPU
 _LIBRARIES = {"huggingface": "transformers", "timm": "timm"}
@@ -53,7 +50,8 @@ def export(settings: ExportSettings) -> list[str]:
             pinned.verify()
             stored = StoredBackbone.in_checkpoint(pinned, stored.network)
         stored = replace(stored, image_size=_stated_size(stored, settings.image_size))
-        remarks += [warning(_STANDARDISES)] * stored.standardises
+        if kind != _TEACHER and (obstacle := processor_obstacle(stored)):
+            remarks.append(f"only dinotrain.preprocessing gives this model its pixels, since {obstacle}")
         LAYOUTS["official" if kind == _TEACHER else kind](stored.spec)
         fresh_staging_folder(out)
         held.callback(shutil.rmtree, staging_path(out), ignore_errors=True)

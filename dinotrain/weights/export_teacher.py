@@ -1,5 +1,6 @@
 """`export format=official_teacher`: a teacher_checkpoint.pth with heads, and the config.yaml that goes with it."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from dinotrain.errors import UserError
 from dinotrain.utils.files import write_text
 from dinotrain.weights.heads import head_shapes, official_names
 from dinotrain.weights.layouts import official
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored import PIXELS_KEY, StoredBackbone
 from dinotrain.weights.tensor_files import write_tensors
 
 TEACHER_FILE, SETTINGS_FILE = "teacher_checkpoint.pth", "config.yaml"
@@ -25,6 +26,11 @@ def write_teacher(folder: Path, stored: StoredBackbone, name: str, dtype: torch.
         raise UserError(f"{name} holds no heads; name a checkpoint or a run with one, or use format=official")
     if spec.has_batch_norm:
         raise UserError("the evaluation code of DINOv2 and DINOv3 has no ResNet; use format=official")
+    if stored.standardises:
+        raise UserError(
+            f"{name} was trained with data.standardise=true, which the official code cannot do; "
+            "use format=official with dinotrain.preprocessing"
+        )
     layout, names = official.layout_for(spec), {theirs: ours for ours, theirs in official_names(heads.spec).items()}
     layout.link("mask_token", "mask_token")
     for block in range(spec.depth * (spec.position == "rope") * spec.has_attention):  # its bias_mask hides the keys'
@@ -40,8 +46,10 @@ def write_teacher(folder: Path, stored: StoredBackbone, name: str, dtype: torch.
             return layout.writers[key.removeprefix("backbone.")](stored.get)
         return like[key] if key in fixed_gains else heads.get(names[key])
 
-    step = {"iteration": stored.step - 1} if stored.step else {}
-    write_tensors(folder / TEACHER_FILE, like, get, lambda tensors: {"teacher": tensors, **step})
+    entries: dict[str, object] = {PIXELS_KEY: json.dumps(stored.pixel_entries())}
+    if stored.step:
+        entries["iteration"] = stored.step - 1
+    write_tensors(folder / TEACHER_FILE, like, get, lambda tensors: {"teacher": tensors, **entries})
     config = stored.checkpoint.config if stored.checkpoint else Config(model=spec, heads=heads.spec)
     side = (spec.table_grid or 0) * spec.patch_size if spec.has_table else stored.image_size  # it sizes their table
     config = replace(config, data=replace(config.data, mean=stored.mean, std=stored.std))

@@ -36,10 +36,12 @@ from dinotrain.utils.files import (
 from dinotrain.weights.foreign import PROCESSOR, SETTINGS
 from dinotrain.weights.layouts import huggingface, official, timm
 from dinotrain.weights.layouts.base import Inexpressible, Layout, own_layout, shapes_of
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.pixels import pixels_of_run, reading_of_run_around
+from dinotrain.weights.processors import processor_obstacle
+from dinotrain.weights.stored import PIXELS_KEY, StoredBackbone
 from dinotrain.weights.tensor_files import read_tensors, write_tensors
 
-FORMAT = 3  # 1 had our own names, and no lineage; 2 had no checksums, and no resized table
+FORMAT = 4  # 1 had our own names, and no lineage; 2 had no checksums, and no resized table; 3 had no reading
 MANIFEST, TRAINING_FILE = "backbone.json", "training_only.safetensors"
 LAYOUTS: dict[str, Callable[[BackboneSpec], Layout]] = {
     "huggingface": huggingface.layout_for,
@@ -101,9 +103,8 @@ def _described(folder: Path, stored: dict[str, Any]) -> StoredBackbone:
 
     lineage = [Origin(*origin) for origin in stored.get("lineage", [("dinotrain", stored["step"])])]
     described = stored["mean"], stored["std"], stored["image_size"], stored["step"]
-    return StoredBackbone(
-        spec, *described, get, lineage, None, stored.get("unit_range"), standardises=stored.get("standardises", False)
-    )
+    backbone = StoredBackbone(spec, *described, get, lineage).with_pixel_entries(stored)
+    return backbone if "reading" in stored else replace(backbone, reading=reading_of_run_around(folder))
 
 
 def as_written(stored: StoredBackbone, kind: str) -> StoredBackbone:
@@ -126,19 +127,21 @@ def write_folder(folder: Path, stored: StoredBackbone, kind: str, dtype: torch.d
         files.append(TRAINING_FILE)
         like = {name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in apart.items()}
         write_tensors(folder / TRAINING_FILE, like, stored.get)
-    view = stored.mean, stored.std, stored.image_size
-    if kind == "huggingface":
-        _write_json(folder / SETTINGS, layout.settings | {"dtype": str(dtype).removeprefix("torch.")})
+    view, obstacle = (stored.mean, stored.std, stored.image_size), processor_obstacle(stored)
+    if kind == "huggingface" and not obstacle:
         _write_json(folder / PROCESSOR, huggingface.processor_settings(stored.spec, *view))
+        stored = replace(stored, crop_rounds_down=True)  # as that does
+    pixels = stored.pixel_entries()
+    if kind == "huggingface":
+        own = {"dtype": str(dtype).removeprefix("torch."), PIXELS_KEY: pixels}
+        _write_json(folder / SETTINGS, layout.settings | own)
     elif kind == "timm":
-        _write_json(folder / SETTINGS, layout.settings | {"pretrained_cfg": timm.preprocessing(stored.spec, *view)})
+        transform = timm.preprocessing(stored.spec, *view)
+        if obstacle:
+            transform = timm.without_transform(transform, keeps_statistics=not stored.standardises)
+        _write_json(folder / SETTINGS, layout.settings | {"pretrained_cfg": transform, PIXELS_KEY: pixels})
     content: dict[str, Any] = {"layout": kind, "model": asdict(stored.spec), "files": files, "lineage": stored.lineage}
-    content |= dict(zip(("mean", "std", "image_size"), view, strict=True), step=stored.step)
-    content |= {
-        "unit_range": stored.unit_range,
-        "table_grid": written.spec.table_grid,
-        "standardises": stored.standardises,
-    }
+    content |= pixels | {"step": stored.step, "table_grid": written.spec.table_grid}
     content["checksums"] = {name: _checksum(folder / name) for name in files}
     write_manifest(folder / MANIFEST, FORMAT, content | {"checksum": manifest_checksum({"format": FORMAT, **content})})
     return layout
@@ -174,23 +177,12 @@ def write_backbone(folder: Path, backbone: Backbone, config: Config, step: int, 
         return gathered(name) if backbone.plain_names is None else exported()[name]
 
     lineage = [*lineage, Origin(f"dinotrain's {config.name}", step)]
-    stored = StoredBackbone(
-        config.model,
-        config.data.mean,
-        config.data.std,
-        config.crops.global_size,
-        step,
-        get,
-        lineage,
-        None,
-        config.data.unit_range,
-        standardises=config.data.standardise,
-    )
+    stored = StoredBackbone(config.model, step=step, get=get, lineage=lineage, **pixels_of_run(config, folder.parent))
 
     def write() -> str:
         fresh_staging_folder(folder)
         write_folder(staging_path(folder), stored, kind)
-        publish_folder(folder)
+        publish_folder(folder, outdated=[PROCESSOR])
         return ""
 
     on_main_rank(write)  # its end, or its error, is the others' last message

@@ -20,9 +20,10 @@ from dinotrain.weights.hub import download as download
 from dinotrain.weights.layouts import huggingface, huggingface_state, official, timm
 from dinotrain.weights.layouts.base import Layout
 from dinotrain.weights.networks import find_network, has_word, listed
+from dinotrain.weights.processors import Statistics, processor_view, timm_view
 from dinotrain.weights.recorded import Recorded
 from dinotrain.weights.sharded import is_sharded, read_sharded
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored import PIXELS_KEY, StoredBackbone
 from dinotrain.weights.tensor_files import Tensors, read_tensors
 
 _INFERENCE_SIZE = 224
@@ -95,17 +96,22 @@ def _read(every: Tensors, path: Path, name: str, heads: int | None, network: str
         spec = replace(spec, mask_token="mask_token" in layout.readers, local_norm=False)
     is_about_another = not settings and (folder / SETTINGS).exists()
     stats, size = _view(settings, None if is_about_another else folder / PROCESSOR, spec.channels)
+    pixels = settings.get(PIXELS_KEY) or json.loads(every.values.get(PIXELS_KEY, "{}"))
+    stats = stats or {key: pixels[key] for key in ("mean", "std") if key in pixels}
     stats = stats or recorded.normalisation(spec.channels)
-    if guessed := {key: value for key, value in _usual_normalisation(spec.channels).items() if key not in stats}:
-        assumed["normalisation"] = "normalisation with " + " and ".join(f"{key} {guessed[key]}" for key in guessed)
-    stats, patch = stats | guessed, spec.patch_size
-    size = size or recorded.image_size(patch) or max(round(_INFERENCE_SIZE / patch), 1) * patch
+    if not stats:
+        stats = _usual_normalisation(spec.channels)
+        assumed["normalisation"] = f"normalisation with mean {stats['mean']} and std {stats['std']}"
+    patch = spec.patch_size
+    size = size or pixels.get("image_size") or recorded.image_size(patch)
+    size = size or max(round(_INFERENCE_SIZE / patch), 1) * patch
     notes += [f"using its own {', '.join(recorded.used)}"] * bool(recorded.used)
     shown = (name if path.name != Path(name).name else path.name) + f" ({network})" * (network != "teacher")
     lineage = [Origin(shown, licence=_licence(folder if settings else path, settings))]
     view = stats["mean"], stats["std"], size
     step = iteration + 1 if type(iteration := every.values.get("iteration")) is int else 0
     stored = StoredBackbone(spec, *view, step, lambda ours: layout.readers[ours](tensors.get), lineage)
+    stored = stored.with_pixel_entries(pixels | stats | {"image_size": size})
     return replace(stored, notes=notes, assumed=assumed, heads=read_heads(every, prefix, spec.dim))
 
 
@@ -186,24 +192,12 @@ def _undescribed(tensors: Tensors, name: str, heads: int | None, recorded: Recor
     return layout, assumed
 
 
-def _view(settings: dict[str, Any], processor: Path | None, channels: int) -> tuple[dict[str, list[float]], int | None]:
-    """`mean` and `std` for pixels from 0 to 1, and the side, as far as the files give them."""
-    view = settings.get("pretrained_cfg") or settings
-    mean, std, size = view.get("mean"), view.get("std"), view.get("input_size")
-    scale = 1.0
-    if not (mean and std) and processor and processor.exists():
-        view = _json(processor)
-        mean, std = (view.get("image_mean"), view.get("image_std")) if view.get("do_normalize", True) else (0, 1)
-        scale = 255 * (view.get("rescale_factor", 1 / 255) if view.get("do_rescale", True) else 1)
-        size = (view.get("do_center_crop") is not False and view.get("crop_size")) or view.get("size")
-    size = size.get("height") or size.get("shortest_edge") if isinstance(size, dict) else size
-    size = size[-1] if isinstance(size, list) else size
-    scale, stats = 1.0 if abs(scale - 1) < 1e-4 else scale, {}
-    for key, given in {"mean": mean, "std": std}.items():
-        values: list[Any] = given if isinstance(given, list) else [given] * channels
-        if given is not None and len(values) == channels:  # a model may have been given another stem
-            stats[key] = [value / scale for value in values]
-    return stats, size
+def _view(settings: dict[str, Any], processor: Path | None, channels: int) -> tuple[Statistics, int | None]:
+    """As far as the files give them."""
+    statistics, size = timm_view(settings, channels)
+    if not statistics and processor and processor.exists():
+        return processor_view(_json(processor), channels, str(processor))
+    return statistics, size
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -10,8 +10,10 @@ from typing import Any
 from dinotrain.distributed import World, on_main_rank
 from dinotrain.errors import UserError
 from dinotrain.utils.stalls import unwatched
+from dinotrain.weights.stored import PIXELS_KEY
 
 SETTINGS, PROCESSOR, CARD = "config.json", "preprocessor_config.json", "README.md"
+ADAPTER = "adapter_config.json"  # of PEFT
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _EXTRAS = (PROCESSOR, CARD)  # a model need not have them, and other libraries may cache it without them
 _EXTRAS_TIMEOUT_S = 5
@@ -35,18 +37,32 @@ def download(name: str) -> Path:
                     asked.write_text("")
                 else:
                     _fetch_extras(name, folder, asked)
+    except UserError:
+        raise
     except Exception as error:  # its error types come from several libraries
         cause = _cause(error)
         if not folder:
             raise UserError(f"{name} does not exist here, and the Hugging Face hub did not give it: {cause}") from error
-        if extras := " and ".join(_unknown_extras(name, folder)):
+        if _lacks_processor(name, folder):
+            raise UserError(
+                f"{name} is cached without its {PROCESSOR}, which states its normalisation, and the hub did not give "
+                f"it: {cause}. Run `hf download {name}` where the hub answers"
+            ) from error
+        if CARD in _unknown_extras(name, folder):
             print(
-                f"dinotrain: warning: {name} comes from the cache, without any {extras} (for normalisation and "
-                f"licence) that the hub may have: {cause}",
+                f"dinotrain: warning: {name} comes from the cache, without the {CARD} that may name its licence: "
+                f"{cause}",
                 file=sys.stderr,
             )
     _commits[name] = folder.name
     return folder
+
+
+def adapter_error(name: str) -> UserError:
+    return UserError(
+        f"{name} holds a PEFT adapter, which dinotrain does not apply. Merge it into its base with "
+        "peft's merge_and_unload().save_pretrained(NEW_FOLDER), or for the base alone name its file of weights"
+    )
 
 
 def follow_main_rank() -> None:
@@ -74,6 +90,13 @@ def _unknown_extras(name: str, folder: Path) -> list[str]:
     return [file for file in _EXTRAS if try_to_load_from_cache(name, file, revision=folder.name) is None]
 
 
+def _lacks_processor(name: str, folder: Path) -> bool:
+    """Whether it needs that file, and the hub may have it. timm's and our own config.json describe the input too."""
+    if PROCESSOR not in _unknown_extras(name, folder):
+        return False
+    return not json.loads((folder / SETTINGS).read_bytes()).keys() & {"pretrained_cfg", "mean", PIXELS_KEY}
+
+
 def _has_weights(folder: Path, has: Callable[[str], bool]) -> bool:
     for file in WEIGHT_FILES:
         if has(file):
@@ -86,9 +109,14 @@ def _has_weights(folder: Path, has: Callable[[str], bool]) -> bool:
 def _fetch_model(name: str) -> Path:
     from huggingface_hub import constants, hf_hub_download
 
-    _require_answer(name, constants.HF_HUB_ETAG_TIMEOUT)
+    try:
+        _require_answer(name, constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception as error:
+        if _status(error) == 404 and _fetch(name, None, ADAPTER):
+            raise adapter_error(name) from error
+        raise
     folder = Path(hf_hub_download(name, SETTINGS, revision=_commits.get(name))).parent
-    for file in _EXTRAS:  # first, because the weights make the model count as cached
+    for file in (*_EXTRAS, ADAPTER):  # first, because the weights make the model count as cached
         _fetch(name, folder, file)
     if not _has_weights(folder, lambda file: _fetch(name, folder, file)):
         raise FileNotFoundError(f"it has neither {' nor '.join(WEIGHT_FILES)}, whole or in shards")
@@ -97,14 +125,15 @@ def _fetch_model(name: str) -> Path:
 
 def _fetch_extras(name: str, folder: Path, asked: Path) -> None:
     """`asked` dates the last request and holds its failure, of which each later command must hear too."""
-    if asked.exists() and time.time() - asked.stat().st_mtime < _EXTRAS_PAUSE_S:
+    is_recent = asked.exists() and time.time() - asked.stat().st_mtime < _EXTRAS_PAUSE_S
+    if is_recent and not _lacks_processor(name, folder):
         if (cause := asked.read_text()) and name not in _commits and World.from_environment().rank == 0:
             raise ConnectionError(f"{cause} (it is asked at most once in {_EXTRAS_PAUSE_S // 60} minutes)")
         return
     asked.write_text("")
     try:
         _require_answer(name, _EXTRAS_TIMEOUT_S)
-        for file in _unknown_extras(name, folder):
+        for file in (*_unknown_extras(name, folder), ADAPTER):
             _fetch(name, folder, file)
     except Exception as error:
         asked.write_text(_cause(error))
@@ -122,12 +151,12 @@ def _require_answer(name: str, timeout_s: float) -> None:
             raise
 
 
-def _fetch(name: str, folder: Path, file: str) -> bool:
+def _fetch(name: str, folder: Path | None, file: str) -> bool:
     """False if the model has no such file. `folder` is named after its commit."""
     from huggingface_hub import hf_hub_download
 
     try:
-        hf_hub_download(name, file, revision=folder.name)
+        hf_hub_download(name, file, revision=folder.name if folder else None)
     except Exception as error:
         if 404 not in (_status(error), _status(error.__cause__)):  # the client wraps a mirror's plain 404
             raise

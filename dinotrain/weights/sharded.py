@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.runs.index import INDEX, load_metadata
+from dinotrain.weights.crc import check_crcs
 from dinotrain.weights.tensor_files import Tensors
 
 # DINOv3's EMA is its teacher, unless the run distils; a folder for evaluation holds only that.
@@ -33,6 +34,11 @@ def newest_sharded(folder: Path) -> Path | None:
     found = [path for path in names if re.fullmatch(r"[0-9]+(_keep)?", path.name) and path.is_dir()]
     found = [path for path in found if is_sharded(path) or (path.parent.name == "ckpt" and any(path.iterdir()))]
     return max(found, key=lambda path: (_step(path), -len(path.name)), default=None)
+
+
+def ranks_that_wrote(folder: Path) -> int:
+    """Each names its files by its rank. 0 for anything but a sharded folder."""
+    return len({file.name.split("_")[2] for file in folder.glob("__*_*.distcp")})
 
 
 def _step(path: Path) -> int:
@@ -107,6 +113,7 @@ class _Reader:
         with (self.folder / place.relative_path).open("rb") as file:
             file.seek(place.offset)
             data = file.read(place.length)
+        check_crcs(io.BytesIO(data), f"{name} in {self.folder / place.relative_path}")
         try:
             return torch.load(io.BytesIO(data), "cpu", weights_only=True)
         except Exception as error:  # on damaged bytes, it raises almost any type

@@ -1,13 +1,15 @@
 """A trained backbone, wherever it lies, and filling a module from it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dinotrain.config.fields import Flag, as_typed, flagged
 from dinotrain.config.network import BackboneSpec
+from dinotrain.config.reading import Reading
 from dinotrain.distributed import fill_from_whole
 from dinotrain.errors import UserError
 from dinotrain.models.adapters import merged
@@ -15,10 +17,16 @@ from dinotrain.models.backbone import Backbone, named_weights
 from dinotrain.models.modified import plain_weights
 from dinotrain.models.positions import resize_table
 from dinotrain.runs.checkpoint import Checkpoint
+from dinotrain.runs.folder import run_of
 from dinotrain.runs.history import Origin
 from dinotrain.utils.processes import return_freed_memory
 from dinotrain.weights.heads import StoredHeads, head_shapes
 from dinotrain.weights.layouts.base import Get, Shapes, shapes_of
+from dinotrain.weights.pixels import pixels_of_run
+
+# In other libraries' files, which keep it when they save the model again: the model's `pixel_entries`.
+PIXELS_KEY = "dinotrain_pixels"
+_PIXEL_FIELDS = ("mean", "std", "image_size", "unit_range", "standardises", "crop_rounds_down")
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,8 @@ class StoredBackbone:
     heads: StoredHeads | None = None
     standardises: bool = False  # as `data.standardise`
     has_lora: bool = False  # its checkpoint's tensors are not the backbone's until `get` has merged them
+    reading: Reading = field(default_factory=Reading)  # how its training read scans, slides and scenes
+    crop_rounds_down: bool = False  # the side of its test view's crop, as in the processor that we write
 
     @classmethod
     def in_checkpoint(cls, saved: Checkpoint, network: str = "ema") -> "StoredBackbone":
@@ -61,12 +71,35 @@ class StoredBackbone:
             return merged(get(name), down, up, config.adapt.lora_scale)
 
         lineage = [*saved.lineage, Origin(f"dinotrain's {config.name}" + " (student)" * (network != "ema"), saved.step)]
-        stats = config.data.mean, config.data.std
-        size, unit_range = config.crops.global_size, config.data.unit_range
         heads = StoredHeads(config.heads, lambda name: get(name, "", head_shapes(config.model.dim, config.heads)))
         own = heads if config.heads.cls.has_prototypes else None  # maps to a teacher's features serve no other run
-        stored = cls(config.model, *stats, size, saved.step, get_merged, lineage, saved, unit_range, network, heads=own)
-        return replace(stored, standardises=config.data.standardise, has_lora=bool(config.adapt.lora_rank))
+        return cls(
+            config.model,
+            step=saved.step,
+            get=get_merged,
+            lineage=lineage,
+            checkpoint=saved,
+            network=network,
+            heads=own,
+            has_lora=bool(config.adapt.lora_rank),
+            **pixels_of_run(config, run_of(saved.path).path),
+        )
+
+    @property
+    def has_unit_range(self) -> bool:
+        return self.spec.channels in (1, 3) if self.unit_range is None else self.unit_range
+
+    def pixel_entries(self) -> dict[str, Any]:
+        """What its files must say about its input."""
+        entries = {name: getattr(self, name) for name in _PIXEL_FIELDS}
+        return entries | {"reading": asdict(self.reading)}
+
+    def with_pixel_entries(self, entries: Mapping[str, Any]) -> "StoredBackbone":
+        """Those that `entries` lacks stay as they are."""
+        known = {name: entries[name] for name in _PIXEL_FIELDS if name in entries}
+        if "reading" in entries:
+            known["reading"] = Reading(**entries["reading"])
+        return replace(self, **known)
 
     def remarks(self, name: str, *known: str) -> list[str]:
         """Lines for the user, who has settled the topics in `known`."""

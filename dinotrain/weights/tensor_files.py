@@ -15,6 +15,7 @@ from torch import Tensor
 
 from dinotrain.errors import UserError, os_error_behind
 from dinotrain.utils.files import naming
+from dinotrain.weights.crc import check_file_once
 from dinotrain.weights.pickles import read_pickle
 
 _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
@@ -84,6 +85,8 @@ def _read_pickle(path: Path) -> Tensors:
 
     def get(name: str) -> Tensor:
         nonlocal content, bytes_read
+        if not bytes_read:
+            check_file_once(path)
         if is_mapped and bytes_read > _MOST_MAPPED:  # anew, so that what was read does not stay mapped
             content, bytes_read = read_pickle(path), 0
         bytes_read += content[name].nbytes

@@ -1,5 +1,6 @@
 """The files of the transformers library."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +18,7 @@ from dinotrain.weights.layouts.base import (
     with_hidden_width,
 )
 
+_CROP_SHARE = 0.875
 CLASSES = {
     "vit": "ViTModel",
     "dinov2": "Dinov2Model",
@@ -98,15 +100,21 @@ def read_spec(settings: dict[str, Any], shapes: Shapes, source: str) -> Backbone
 
 
 def processor_settings(spec: BackboneSpec, mean: list[float], std: list[float], image_size: int) -> dict[str, Any]:
-    """The test view."""
+    """The test view. Of the library's processors, only Perceiver's crops before it resizes, as we do.
+
+    It crops `size` / `crop_size` of the shorter side, rounded down.
+    """
+    whole = image_size / _CROP_SHARE
+    if image_size / whole < _CROP_SHARE:  # by a rounding error, which would cost the crop a whole pixel
+        whole = math.nextafter(whole, 0)
     steps = dict.fromkeys(("do_resize", "do_center_crop", "do_rescale", "do_normalize"), True)
     sizes = {
-        "size": {"shortest_edge": round(image_size / 0.875)},
-        "crop_size": {"height": image_size, "width": image_size},
+        "size": {"height": image_size, "width": image_size},
+        "crop_size": {"height": whole, "width": whole},
         "resample": 3,
     }
     values = {"rescale_factor": 1 / 255, "image_mean": mean, "image_std": std, "do_convert_rgb": spec.channels == 3}
-    return {"image_processor_type": "BitImageProcessor", **steps, **sizes, **values}
+    return {"image_processor_type": "PerceiverImageProcessor", **steps, **sizes, **values}
 
 
 def _with_table(layout: Layout) -> None:

@@ -66,6 +66,13 @@ def preprocessing(spec: BackboneSpec, mean: list[float], std: list[float], image
     return view | {"mean": mean, "std": std, "num_classes": 0}
 
 
+def without_transform(view: dict[str, Any], keeps_statistics: bool) -> dict[str, Any]:
+    """timm fills in whatever is left out. It does fail on an unknown interpolation, and shows its name."""
+    left_out = ("crop_pct",) if keeps_statistics else ("crop_pct", "mean", "std")
+    kept = {key: value for key, value in view.items() if key not in left_out}
+    return kept | {"interpolation": "timm cannot give this model its pixels; use dinotrain.preprocessing"}
+
+
 def read_spec(settings: dict[str, Any], shapes: Shapes, source: str) -> BackboneSpec:
     name, arguments = settings.get("architecture"), settings.get("model_args") or {}
     is_plain = name == _PLAIN_EVA and _ROPE.items() <= arguments.items()
