@@ -74,7 +74,7 @@ def main() -> None:
         theirs, run, back = (Path(scratch) / name for name in ("theirs", "run", "back"))
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # a child's peak starts at its parent's
             parameters = pool.submit(write_output_folder, theirs, options.arch).result()
-        rows = {"import": measured("import", str(theirs), f"out={run}", "gpus=8")}
+        rows = {"import": measured("import", str(theirs), f"out={run}", "gpus=1")}
         for label, model, kind in (
             ("export for the official evaluation", run, "official_teacher"),
             ("export of their ckpt/N, for transformers", theirs / "ckpt/99", "huggingface"),

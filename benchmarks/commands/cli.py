@@ -85,7 +85,7 @@ CASES = [
         size=1,
         unit="blocks",
         make=inputs.make_official_run,
-        ours="import {inputs}/official out={out} gpus=8",
+        ours="import {inputs}/official out={out} gpus=1",
         plain=plain_torch.import_official,
         peer="torch.distributed.checkpoint",
     ),

@@ -16,16 +16,24 @@ from dinotrain.config.schema import Config
 from dinotrain.config.stored import is_gone
 from dinotrain.config.tools import ImportSettings
 from dinotrain.data.formats import check_empty
-from dinotrain.errors import UserError, warning
-from dinotrain.importing.finding import find_official
-from dinotrain.importing.settings import composed, take_sizes, translate_arguments, translate_file, typed_keys
-from dinotrain.importing.teachers import frozen_teacher, network_in, other_teachers
+from dinotrain.errors import UserError
+from dinotrain.importing.finding import Found, find_official
+from dinotrain.importing.settings import (
+    composed,
+    take_pixels,
+    take_sizes,
+    translate_arguments,
+    translate_file,
+    typed_keys,
+)
+from dinotrain.importing.teachers import TEACHER_SETTINGS, frozen_teacher, network_in, other_teachers
 from dinotrain.importing.tensors import Conversion, with_canonical_names
 from dinotrain.optim.schedules import peak_lr
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.history import Change, Origin
 from dinotrain.utils.files import fresh_staging_folder, publish_folder, staging_path, write_text
+from dinotrain.weights.sharded import ranks_that_wrote
 
 _NOT_CARRIED = (
     "Their order of the images and their random draws cannot carry over: from here on the run has other batches, "
@@ -41,6 +49,7 @@ _OTHER_TENSORS = (
     ),
     *("dino.head_nlayers", "ibot.head_nlayers", "use_bn_in_head", "norm_in_head", "optimizer"),
 )
+_OWN_CONSENTS = ("gpus", TEACHER_SETTINGS)  # in `accept`, beside their unsupported settings
 _IN_NO_TENSOR = ("model.norm_eps=", "model.rope_base=")
 _MODEL_GROUPS = {
     "vit_small": "vit_s",
@@ -71,23 +80,35 @@ def import_official(source: str, settings: ImportSettings, words: Sequence[str])
         theirs = translate_file(found.settings, settings, steps_done, str(found.settings_path))
     for key in (key for key in _OTHER_TENSORS if key in theirs.rows and theirs.rows[key].changes_result):
         raise UserError(f"a run with {key}={as_typed(theirs[key])} cannot be imported: {theirs.rows[key].note}")
-    theirs.require_consent(settings.accept, str(found.settings_path))
+    _check_gpus(found, settings)
+    theirs.require_consent([key for key in settings.accept if key not in _OWN_CONSENTS], str(found.settings_path))
     take_sizes(theirs, teacher := network_in(found, "teacher", _typed_heads(words)), typed_keys(words), str(found.path))
+    take_pixels(theirs, found, teacher)
     config = _checked(composed(theirs, words, out.absolute().name), words, steps_done)
     config.run.dir = settings.out
     if needs := [one for one in teacher.misfits(config.model) if not one.startswith(_IN_NO_TENSOR)]:
         raise UserError(f"the tensors of {found.path} do not fit the settings; they need {' '.join(needs)}")
     others = other_teachers(found, theirs, config, steps_done, typed_keys(words))
-    frozen = frozen_teacher(found, theirs, others.get("frozen_teacher")) if config.distill.teacher else None
+    frozen = None
+    if config.distill.teacher:
+        frozen = frozen_teacher(found, theirs, others.get("frozen_teacher"), settings.accept)
     fixed_gain = config.heads.cls.last_layer == "unit"
     conversion = Conversion(with_canonical_names(found.tensors, fixed_gain, str(found.path)), str(found.path))
     conversion.add_run(config, steps_done, frozen, others)
     lines = [*_summary(theirs, config, words), f"read {found.path}, after {steps_done:,} steps.", *conversion.notes]
-    if (ranks := len({one.name.split("_")[2] for one in found.path.glob("__*_*.distcp")})) not in (0, settings.gpus):
-        lines.append(warning(f"{ranks} ranks wrote that checkpoint, so check gpus={settings.gpus}"))
     _write_run(out, config, steps_done, frozen, conversion, theirs.trainer, [*lines, _NOT_CARRIED])
     data = " data.path=IMAGES" * is_gone(config.data.path)
     return [*lines, _NOT_CARRIED, f"wrote {out}; resume it with: dinotrain train run.dir={settings.out}{data}"]
+
+
+def _check_gpus(found: Found, settings: ImportSettings) -> None:
+    ranks = ranks_that_wrote(found.path)
+    if ranks and ranks != settings.gpus and "gpus" not in settings.accept:
+        raise UserError(
+            f"{found.path} was written by {ranks} {'rank' if ranks == 1 else 'ranks'}, and gpus={settings.gpus} would "
+            f"give the run another batch and learning rate. Give gpus={ranks}; or, if the checkpoint was saved again "
+            "on another number, add accept=[gpus]"
+        )
 
 
 def _typed_heads(words: Sequence[str]) -> int | None:

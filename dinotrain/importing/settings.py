@@ -16,7 +16,7 @@ from dinotrain.config.tools import ImportSettings
 from dinotrain.data.sources import open_source
 from dinotrain.errors import UserError
 from dinotrain.importing.finding import Found
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored import PIXELS_KEY, StoredBackbone
 
 _SIZES = (
     "kind",
@@ -90,6 +90,13 @@ def take_sizes(theirs: Translation, teacher: StoredBackbone, typed: Sequence[str
         ours["model.mask_token"] = spec.mask_token
     if spec.has_table and "crops.global_size" not in ours:
         ours["crops.global_size"] = (spec.table_grid or 0) * spec.patch_size
+
+
+def take_pixels(theirs: Translation, found: Found, teacher: StoredBackbone) -> None:
+    """An export of ours keeps what the official settings have no place for."""
+    if PIXELS_KEY in found.tensors.values:
+        theirs.ours |= {"data.mean": teacher.mean, "data.std": teacher.std, "data.unit_range": teacher.unit_range}
+        theirs.ours |= teacher.reading.settings()
 
 
 def composed(theirs: Translation, words: Sequence[str], name: str) -> Config:

@@ -14,6 +14,8 @@ from dinotrain.weights.backbone import open_backbone
 from dinotrain.weights.foreign import read_network
 from dinotrain.weights.stored import StoredBackbone
 
+TEACHER_SETTINGS = "distillation.full_cfg_path"
+
 
 def network_in(found: Found, role: str, heads: int | None) -> StoredBackbone:
     try:
@@ -53,7 +55,9 @@ def other_teachers(
     return others
 
 
-def frozen_teacher(found: Found, theirs: Translation, named: StoredBackbone | None) -> NetworkSpec:
+def frozen_teacher(
+    found: Found, theirs: Translation, named: StoredBackbone | None, accepted: Sequence[str]
+) -> NetworkSpec:
     if named:
         sizes = named.heads and (named.heads.spec.cls.prototypes, named.heads.spec.patch.prototypes)
         if not named.heads or sizes != (theirs.ours["heads.cls.prototypes"], theirs.ours["heads.patch.prototypes"]):
@@ -63,13 +67,19 @@ def frozen_teacher(found: Found, theirs: Translation, named: StoredBackbone | No
         raise UserError(f"{found.path} lacks the run's frozen teacher; give it as distill.teacher=")
     stored = network_in(found, "frozen", None)
     assert stored.heads
-    spec, own_settings = stored.spec, Path(theirs["distillation.full_cfg_path"] or "")
+    spec, own_settings = stored.spec, Path(theirs[TEACHER_SETTINGS] or "")
     if own_settings.is_file():  # no tensor tells it
         norm = read_settings(own_settings).get("student.norm_layer", "layernorm")
         spec = replace(spec, norm_eps=tables.NORM_EPS.get(norm, 1e-6))
+    elif TEACHER_SETTINGS not in accepted:
+        raise UserError(
+            f"{TEACHER_SETTINGS}={theirs[TEACHER_SETTINGS]} is not here, and only it states the frozen teacher's "
+            f"LayerNorm epsilon. Correct that path in {found.settings_path}, or add accept=[{TEACHER_SETTINGS}] "
+            f"to take {spec.norm_eps:g}"
+        )
     else:
         note = f"its file is not here, so the teacher's LayerNorm epsilon is taken to be {spec.norm_eps:g}"
-        theirs.rows["distillation.full_cfg_path"] = theirs.rows["distillation.full_cfg_path"]._replace(note=note)
+        theirs.rows[TEACHER_SETTINGS] = theirs.rows[TEACHER_SETTINGS]._replace(note=note)
     return NetworkSpec(spec, stored.heads.spec)
 
 
