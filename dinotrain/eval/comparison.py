@@ -14,6 +14,7 @@ from dinotrain.config.schema import Config
 from dinotrain.config.stored import seen_from_here
 from dinotrain.distributed import World, on_main_rank_patiently
 from dinotrain.errors import UserError
+from dinotrain.eval.as_trained import data_beside
 from dinotrain.eval.comparison_table import COMPARISON, FORMAT, as_lines
 from dinotrain.eval.inference import say
 from dinotrain.eval.results import RESULTS, headlines
@@ -22,6 +23,7 @@ from dinotrain.runs.remote import located, with_urls
 from dinotrain.utils.files import fresh_staging_folder, publish_folder, read_manifest, staging_path, write_manifest
 from dinotrain.weights.backbone import find_checkpoint, open_backbone
 from dinotrain.weights.folder import MANIFEST, write_folder
+from dinotrain.weights.pixels import pixels_of_run
 
 
 def compare(settings: EvalSettings, evaluate: Callable[[EvalSettings], dict[str, Any]]) -> dict[str, Any]:
@@ -40,6 +42,7 @@ def compare(settings: EvalSettings, evaluate: Callable[[EvalSettings], dict[str,
         is_start = name.startswith("start (")
         own = replace(settings, network="teacher", heads=None) if is_start else settings
         own = replace(own, model=model, compare=[], history=False, out=str(out / folder))
+        own.data = data_beside(own, settings)
         rows.append({"name": name, "results": f"{folder}/{RESULTS}", "scores": headlines(results := evaluate(own))})
     content = {"task": settings.task, "train": results["data"]["train"], "val": results["data"]["val"], "models": rows}
     if World.from_environment().rank == 0:
@@ -66,12 +69,10 @@ def _history(settings: EvalSettings) -> dict[str, str]:
 
 def _start(config: Config, settings: EvalSettings) -> str:
     """As the run took it, with its channels, normalisation and size, so that only the training differs."""
-    folder, data = Path(settings.out).expanduser() / "start", config.data
+    folder = Path(settings.out).expanduser() / "start"
     stored = open_backbone(config.init.weights or "", config.init.network, config.model.heads)
     taken = replace(stored, spec=config.model, get=partial(stored.tensor_for, spec=config.model), checkpoint=None)
-    taken = replace(
-        taken, mean=data.mean, std=data.std, image_size=config.crops.global_size, standardises=data.standardise
-    )
+    taken = replace(taken, **pixels_of_run(config, located(settings.model)))
     if folder.exists() and not (folder / MANIFEST).exists():
         raise UserError(f"{folder} is in the way; choose another out=")
     fresh_staging_folder(folder)

@@ -18,6 +18,7 @@ from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.described import refuse_shared_rows
+from dinotrain.data.sources.readings import reading_of
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
 from dinotrain.data.together import read_together
 from dinotrain.data.transfer import to_device
@@ -155,7 +156,8 @@ def build_knn(config: Config, data: Source) -> OnlineKnn | None:
         if settings.train:
             raise UserError("eval.train needs eval.val=FOLDER or eval.holdout=SHARE to say what is scored")
         return None
-    voters = open_source(settings.train, "eval.train", config.data, plugins=config) if settings.train else data
+    as_trained = reading_of(data).applied_to(config.data)  # a selection or a pack brings its own window and scale
+    voters = open_source(settings.train, "eval.train", as_trained, plugins=config) if settings.train else data
     if len(voters.classes) < 2:
         if not val and not settings.train:
             return None
@@ -163,7 +165,7 @@ def build_knn(config: Config, data: Source) -> OnlineKnn | None:
         raise UserError(f"k-NN needs voters in two or more class folders, which {path} lacks; give eval.train=FOLDER")
     bank = LabelledImages.some_of(voters, settings.max_train + settings.max_val)
     if val:
-        scored = open_source(val, "eval.val", config.data, plugins=config)
+        scored = open_source(val, "eval.val", as_trained, plugins=config)
         if not set(scored.classes) & set(voters.classes):
             raise UserError(f"eval.val={val} has none of the voters' class folders, such as {voters.classes[0]}")
         if val != (settings.train or config.data.path):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinotrain.config.inference import EvalSettings
-from dinotrain.data.augment.crops import as_tensor, centre_view, random_region, resize, stack_crops
+from dinotrain.data.augment.crops import as_tensor, random_region, resize, stack_crops
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.transfer import to_device
@@ -158,7 +158,7 @@ def _steps(
                 view = resize(random_region(as_tensor(pixels), _AREA, rng), viewing.size)
                 views.append(view.flip(-1) if rng.random() < 0.5 else view)
             else:
-                views.append(centre_view(as_tensor(pixels), viewing.size, viewing.share))
+                views.append(viewing.view(as_tensor(pixels)))
         return stack_crops(views) if views else None, places, problems
 
     def passes(pixels: Tensor | None, places: list[int]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -202,7 +202,7 @@ def _accuracies(
 def _keep(run: Inference, folder: Path, head: dict[str, Tensor], steps: int) -> None:
     weights, lineage = named_weights(run.backbone), [*run.stored.lineage, Origin("supervised fine-tuning", steps)]
     tuned = replace(run.stored, get=lambda name: weights[name].detach(), lineage=lineage, checkpoint=None)
-    tuned = replace(tuned, image_size=run.viewing.size)
+    tuned = replace(tuned, image_size=run.viewing.size, reading=run.reading().or_else(tuned.reading))
     fresh_staging_folder(folder)
     write_folder(staging_path(folder), tuned, usual_layout(tuned.spec)[0])
     write_tensors(staging_path(folder) / "head.safetensors", head, lambda name: head[name].detach())
