@@ -87,7 +87,8 @@ def load_backbone(model: str | PathLike[str], network: str = "teacher", heads: i
     """Open a run folder, a checkpoint, a folder or file of weights, or a Hugging Face id.
 
     The module is in float32, on the CPU and in eval mode. Called on [N, C, H, W] images normalised with its `.mean`
-    and `.std`, it gives `.cls` [N, D] and `.patches` [N, P, D].
+    and `.std`, it gives `.cls` [N, D] and `.patches` [N, P, D]. `preprocessing` makes such images, also for a model
+    that `.standardises` each by itself.
 
     Of several networks, `network` chooses one: "student", or a prefix of the tensors' names. `heads` is the number of
     attention heads, for a file that does not say. What had to be assumed is printed to stderr.
@@ -106,6 +107,7 @@ def preprocessing(
     """The test view of `embed` and `eval` as a transform, for a module from `load_backbone`.
 
     It takes a path, a file's bytes, a Pillow image, an [H, W, C] array or a [C, H, W] tensor, and gives [C, S, S].
+    Values outside the model's range raise UnreadableImage, as does a scan that has not been through its window.
     """
     from dinotrain.eval.preprocessing import Preprocessing
     from dinotrain.eval.views import Viewing
@@ -113,7 +115,7 @@ def preprocessing(
     if not 0 < crop_share <= 1:
         raise UserError(f"crop_share={crop_share} must be above 0, and at most 1")
     size = image_size or backbone.image_size
-    return Preprocessing(Viewing(size, crop_share, backbone.mean, backbone.std, standardises=backbone.standardises))
+    return Preprocessing(Viewing.of_backbone(backbone, size, crop_share), backbone.reading)
 
 
 def _settings(kind: type, words: tuple[str, ...], named: dict[str, Any]) -> Any:

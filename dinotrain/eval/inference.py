@@ -12,14 +12,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dinotrain.config.data import SourceConfig
 from dinotrain.config.inference import InferenceSettings
 from dinotrain.config.operation import ComputeConfig
+from dinotrain.config.reading import Reading
 from dinotrain.data.loader import Workers, check_shared_memory, prefetch, usual_workers
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.readings import reading_of
 from dinotrain.devices import agreed_gpu, device_for, dtype_for
 from dinotrain.distributed import World, is_main, on_main_rank_patiently, process_group
 from dinotrain.errors import UserError, is_out_of_memory
+from dinotrain.eval.as_trained import data_for, taken_words
 from dinotrain.eval.encoder import Encoder, Rows
 from dinotrain.eval.inside import last_tokens
 from dinotrain.eval.interim import Interim
@@ -32,6 +36,7 @@ from dinotrain.weights.stored import StoredBackbone
 
 Item = TypeVar("Item")
 _TIMEOUT_S = 6 * 3600  # ranks work alone for a whole pass, and one may finish long before another
+_COUNT_IF_SET = ("standardises", "rounds_down", "any_range")
 
 
 @dataclass
@@ -45,6 +50,8 @@ class Inference:
     workers: Workers
     problems: set[str] = field(default_factory=set)  # the unreadable images that this rank has met
     interim: Interim | None = None
+    asked: SourceConfig = field(default_factory=SourceConfig)  # `settings.data`, before the model's reading joined it
+    opened: dict[str, Reading] = field(default_factory=dict)  # of the sources so far, by the words that named them
 
     @property
     def backbone(self) -> Backbone:
@@ -72,9 +79,33 @@ class Inference:
         return self.encoder.apply(extract, self.viewing.on_device(pixels, self.device))
 
     def open(self, path: str | None, key: str) -> Source:
-        source = on_main_rank_patiently(lambda: open_source(path, key, self.settings.data, plugins=self.settings))
+        """It refuses scans or slides that are read otherwise than the model's were."""
+        taken = taken_words(self.asked, self.settings.data)
+        try:
+            source = on_main_rank_patiently(lambda: open_source(path, key, self.settings.data, plugins=self.settings))
+        except UserError as error:
+            if "data.tiles" in str(error) and "data.tiles" in taken:
+                error.args = (f"{error}. The model's training gave {taken}; as_trained=false leaves that out",)
+            raise
+        reading = reading_of(source)
+        self.admit(f"{key}={path}", reading)
+        if taken and reading != Reading():
+            say(f"as in the model's training: {taken}")
         say(*source.notices)
         return source
+
+    def reading(self) -> Reading:
+        """Of the sources that it has opened."""
+        return Reading.joined(self.opened.values())
+
+    def admit(self, given: str, reading: Reading) -> None:
+        """`given` are the words that named a source, and `reading` is how it is read."""
+        if self.settings.as_trained and (conflict := self.stored.reading.conflict(reading)):
+            raise UserError(
+                f"{given}: {self.settings.model} {conflict}. Read them as the model's were (a selection or a pack "
+                "must be made anew for that), or add as_trained=false to give it other pixels on purpose"
+            )
+        self.opened[given] = reading
 
     def each(
         self, make: Callable[[int], Item], numbers: Sequence[int], what: str, unit: str = " batches"
@@ -127,23 +158,32 @@ class Inference:
         return places[:count], features[:count]
 
     def resized(self, size: int) -> "Inference":
-        return replace(self, viewing=_viewing(self.settings, self.stored, size))
+        return replace(self, viewing=_viewing(self.settings, self.backbone, size))
 
     def with_model(
-        self, model: str, size: int | None, network: str = "teacher", heads: int | None = None
+        self, model: str, size: int | None, network: str = "teacher", heads: int | None = None, reopens: bool = False
     ) -> "Inference":
+        """The sources that are open must suit that model too, unless the caller `reopens` them with the result."""
         stored, remarks = open_as_asked(model, network, heads)
         say(*remarks)
         if stored.spec.channels != self.stored.spec.channels:
             raise UserError(f"{model} takes {stored.spec.channels} channels, and {self.settings.model} another number")
-        viewing = _viewing(self.settings, stored, size)
-        return replace(
+        settings = replace(self.settings, model=model, network=network)
+        if reopens:
+            settings.data = data_for(replace(settings, data=self.asked), stored.reading.or_else(self.stored.reading))
+        backbone = read_backbone(stored)
+        other = replace(
             self,
-            settings=replace(self.settings, model=model, network=network),
+            settings=settings,
             stored=stored,
-            encoder=Encoder(read_backbone(stored), self.device, self.encoder.dtype, self.encoder.gpu),
-            viewing=viewing,
+            viewing=_viewing(settings, backbone, size),
+            encoder=Encoder(backbone, self.device, self.encoder.dtype, self.encoder.gpu),
+            opened={},
         )
+        if not reopens:
+            for given, reading in self.opened.items():
+                other.admit(given, reading)
+        return other
 
     def describe(self) -> dict[str, Any]:
         about = {"model": self.settings.model, "network": self.settings.network, "step": self.stored.step}
@@ -151,7 +191,11 @@ class Inference:
 
     def identity(self) -> str:
         """Changes with the weights and with the view, wherever the model lies."""
-        view = {key: value for key, value in asdict(self.viewing).items() if key != "standardises" or value}
+        # Stored features carry this digest, so an entry counts only where it is not the usual one.
+        view = asdict(self.viewing) | {"unit_range": False}
+        view["any_range"] = not self.settings.as_trained
+        del view["needs_large_values"]
+        view = {key: value for key, value in view.items() if value or key not in _COUNT_IF_SET}
         digest = hashlib.sha256(repr(view).encode())
         if self.settings.heads and "heads" in self.stored.assumed:
             digest.update(b"%d heads" % self.settings.heads)
@@ -171,6 +215,7 @@ def joined_for_inference(settings: InferenceSettings) -> AbstractContextManager:
 def inference(
     settings: InferenceSettings, usual_size: Callable[[StoredBackbone], int] | None = None, trains: bool = False
 ) -> Iterator[Inference]:
+    """It replaces `settings.data` by the settings in effect, so that whoever records them records the model's too."""
     world = World.from_environment()
     gpu = agreed_gpu(settings.device, world, "device", _TIMEOUT_S)
     device, (dtype, notices) = device_for(gpu, world), dtype_for(settings.precision, gpu)
@@ -179,12 +224,15 @@ def inference(
         resolve_on_main_rank(settings.model)
         stored, remarks = open_as_asked(settings.model, settings.network, settings.heads)
         say(*notices, *remarks)
-        viewing = _viewing(settings, stored, settings.image_size or (usual_size(stored) if usual_size else None))
+        asked = settings.data
+        settings.data = data_for(settings, stored.reading)
+        backbone = read_backbone(stored)
+        viewing = _viewing(settings, backbone, settings.image_size or (usual_size(stored) if usual_size else None))
         size = settings.batch * stored.spec.channels * viewing.size**2
         check_shared_memory(size, workers.count, world.local_size, "workers")
-        encoder = Encoder(read_backbone(stored), device, dtype, gpu, trains)
+        encoder = Encoder(backbone, device, dtype, gpu, trains)
         try:
-            yield Inference(settings, stored, encoder, viewing, world, device, workers)
+            yield Inference(settings, stored, encoder, viewing, world, device, workers, asked=asked)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -193,14 +241,16 @@ def inference(
             ) from error
 
 
-def _viewing(settings: InferenceSettings, stored: StoredBackbone, size: int | None) -> Viewing:
-    size, patch = size or stored.image_size, stored.spec.patch_size
-    if size < stored.spec.least_side or (stored.spec.embeds_patches and size % patch):
-        fitting = max(round(size / patch) * patch, stored.spec.least_side)
+def _viewing(settings: InferenceSettings, backbone: Backbone, size: int | None) -> Viewing:
+    spec = backbone.spec
+    size, patch = size or backbone.image_size, spec.patch_size
+    if size < spec.least_side or (spec.embeds_patches and size % patch):
+        fitting = max(round(size / patch) * patch, spec.least_side)
         raise UserError(f"image_size={size} must be a multiple of this model's {patch} px patch, such as {fitting}")
-    return Viewing(
-        size, settings.crop_share, stored.mean, stored.std, settings.data.max_pixels, standardises=stored.standardises
-    )
+    viewing = replace(Viewing.of_backbone(backbone, size, settings.crop_share), max_pixels=settings.data.max_pixels)
+    if settings.as_trained:
+        return viewing
+    return replace(viewing, unit_range=False, needs_large_values=False)
 
 
 def say(*lines: str) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sources.base import Source, naming_image
 from dinotrain.data.sources.contents import file_digest
 from dinotrain.data.transfer import to_device
+from dinotrain.models.backbone import Backbone
 
 
 class Views(NamedTuple):
@@ -41,6 +42,8 @@ class Viewing:
     unit_range: bool = False
     stretches: bool = False  # the whole image, whatever its aspect
     standardises: bool = False
+    rounds_down: bool = False  # the crop's side
+    needs_large_values: bool = False  # as in `Decoding`
 
     @classmethod
     def of_run(cls, config: Config) -> "Viewing":
@@ -53,13 +56,31 @@ class Viewing:
             data.max_pixels,
             config.unit_range,
             standardises=data.standardise,
+            rounds_down=True,  # as the run records it
+        )
+
+    @classmethod
+    def of_backbone(cls, backbone: Backbone, size: int, share: float) -> "Viewing":
+        """For one from `read_backbone`. It refuses values of another range than the training's."""
+        viewing = cls(size, share, list(backbone.mean), list(backbone.std), unit_range=backbone.unit_range)
+        has_large_values = not backbone.unit_range and max(map(abs, backbone.mean)) > 1
+        return replace(
+            viewing,
+            standardises=backbone.standardises,
+            rounds_down=backbone.crop_rounds_down,
+            needs_large_values=has_large_values and not backbone.standardises,
         )
 
     def decoding(self, zoom: float = 1) -> Decoding:
         """For views that show at least 1 / `zoom` of the shorter side."""
-        return Decoding(
-            len(self.mean), self.max_pixels, 1, math.ceil(2 * zoom * self.size / self.share), self.unit_range
-        )
+        side = math.ceil(2 * zoom * self.size / self.share)
+        return Decoding(len(self.mean), self.max_pixels, 1, side, self.unit_range, self.needs_large_values)
+
+    def view(self, image: Tensor) -> Tensor:
+        """[C, H, W] to [C, size, size]."""
+        if self.stretches:
+            return resize(image, self.size)
+        return centre_view(image, self.size, self.share, self.rounds_down)
 
     def read(self, source: Source, indices: Sequence[int], pad_to: int = 0) -> Views:
         rows = max(len(indices), pad_to)
@@ -70,7 +91,7 @@ class Viewing:
                 with naming_image(source, index):
                     stored = read_stored(data := fetch.result(), self.decoding())
                     image = as_tensor(fitted(stored, self.decoding()))
-                    view = resize(image, self.size) if self.stretches else centre_view(image, self.size, self.share)
+                    view = self.view(image)
             except UnreadableImage as error:
                 problems.append(f"{source.locate(index)}: {error}")
                 continue

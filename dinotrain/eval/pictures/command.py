@@ -15,7 +15,9 @@ from dinotrain.data.augment.crops import as_tensor
 from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sampling.order import stream_indices
+from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.readings import reading_of
 from dinotrain.distributed import is_main
 from dinotrain.errors import UserError
 from dinotrain.eval.inference import Inference, inference, say
@@ -59,7 +61,9 @@ def visualize(settings: PictureSettings) -> None:
         elif settings.task == "attention":
             picture = attention_picture([_look(run, image, True) for image in images.values()], settings.mass)
         else:
-            columns = {name: [_look(own, image) for image in images.values()] for name, own in _columns(run, settings)}
+            columns = {}
+            for name, own in _columns(run, settings):
+                columns[name] = [_look(own, image) for image in _as_read_for(own, source, images, run)]
             if settings.task == "similarity":
                 picture = similarity_picture(columns, settings.point)
             elif settings.history or settings.compare:
@@ -92,6 +96,25 @@ def _some_images(run: Inference, source: Source, count: int) -> dict[int, Tensor
     return images
 
 
+def _as_read_for(own: Inference, source: Source, images: dict[int, Tensor], first: Inference) -> list[Tensor]:
+    """The images that the `first` model is shown, through the window of this one."""
+    if own.stored is first.stored:
+        return list(images.values())
+    data = own.settings.data
+    theirs = source if data == first.settings.data else open_source(data.path, "data.path", data, plugins=own.settings)
+    own.admit(f"data.path={data.path}", reading_of(theirs))
+    if len(theirs) != len(source) or any(theirs.key(index) != source.key(index) for index in images):
+        raise UserError(
+            f"{own.settings.model} was trained on other tiles than {first.settings.model}, so they have none in "
+            "common to show; give data.tiles.* for both, with as_trained=false"
+        )
+    pixels = list(ReadAhead(theirs).images(list(images), own.viewing.decoding()))
+    for one in pixels:
+        if isinstance(one, UnreadableImage):
+            raise UserError(f"{own.settings.model} cannot take {one}")
+    return [as_tensor(one) for one in pixels if not isinstance(one, UnreadableImage)]
+
+
 def _look(run: Inference, image: Tensor, with_attention: bool = False) -> Seen:
     """The whole image, with `image_size` as its shorter side. A panorama gets smaller."""
     spec, viewing = run.backbone.spec, run.viewing
@@ -110,9 +133,9 @@ def _columns(run: Inference, settings: PictureSettings) -> Iterator[tuple[str, I
     for caption, model in _models(settings).items():
         if caption == "compare":
             with choosing_by("compare_network"):
-                own = run.with_model(model, None, settings.compare_network or settings.network)
+                own = run.with_model(model, None, settings.compare_network or settings.network, reopens=True)
         else:
-            own = run if model == settings.model else run.with_model(model, None, settings.network)
+            own = run if model == settings.model else run.with_model(model, None, settings.network, reopens=True)
         yield caption, replace(own, viewing=replace(own.viewing, size=run.viewing.size))
 
 
