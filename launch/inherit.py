@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from dinotrain.config.fields import Flag, flagged, leaves
 from dinotrain.config.network import BackboneSpec
+from dinotrain.config.reading import MAGNIFICATION, MICRONS, Reading
 from dinotrain.config.schema import Config
 from dinotrain.config.stored import seen_from_here
 from dinotrain.launch.dependencies import awaited_config
@@ -15,6 +16,7 @@ from dinotrain.runs.remote import located
 from dinotrain.train.start.changes import fork_parent
 from dinotrain.train.start.matching import heads_settings, matching_heads
 from dinotrain.weights.backbone import choosing_by, find_checkpoint, open_backbone
+from dinotrain.weights.pixels import reading_of_run
 from dinotrain.weights.stored import StoredBackbone
 
 
@@ -38,7 +40,28 @@ def inherited_settings(config: Config, typed: Collection[str]) -> dict[str, Any]
     if config.init.weights:
         with choosing_by("init.network"):
             settings |= _from_start(config, own, typed)
+    if own:
+        settings |= _reading_settings(Reading.of_settings(own.data))
+    if any(key in typed and value for key, value in _scale(config).items()):  # it replaces the other's too
+        settings |= dict.fromkeys(_scale(config))
     return settings
+
+
+def _scale(config: Config) -> dict[str, float | None]:
+    return {MICRONS: config.data.tiles.microns, MAGNIFICATION: config.data.tiles.magnification}
+
+
+def _reading_settings(reading: Reading) -> dict[str, Any]:
+    """A scale in one unit replaces the recipe's in the other."""
+    settings = reading.settings()
+    if settings.keys() & {MICRONS, MAGNIFICATION}:
+        return {MICRONS: None, MAGNIFICATION: None} | settings
+    return settings
+
+
+def _reading_of(theirs: Config, path: str | None) -> dict[str, Any]:
+    """`theirs` are the settings of the run or checkpoint at `path`."""
+    return _reading_settings(reading_of_run(theirs, run_of(located(path or "")).path))
 
 
 def _from_teacher(config: Config, begun: Config | None) -> dict[str, Any]:
@@ -46,6 +69,8 @@ def _from_teacher(config: Config, begun: Config | None) -> dict[str, Any]:
     saved = None if own else find_checkpoint(located(config.distill.teacher or ""))
     if theirs := own or (saved and saved.config):
         settings, heads = _with_flag(theirs, Flag.FROM_TEACHER), theirs.heads
+        if not begun:
+            settings |= _reading_of(theirs, config.distill.teacher)
         if config.distill.loss == "features":  # a run that has begun knows its teacher's width from its heads
             return settings | matching_heads(heads.cls.bottleneck if begun else theirs.model.dim)
         if not heads.cls.has_prototypes:
@@ -55,6 +80,7 @@ def _from_teacher(config: Config, begun: Config | None) -> dict[str, Any]:
         settings = {
             key: value for key, value in _described(stored).items() if key in flagged(Config, Flag.FROM_TEACHER)
         }
+        settings |= _reading_settings(stored.reading)
         if config.distill.loss == "features":
             return settings | matching_heads(stored.spec.dim)
         if not stored.heads:
@@ -73,6 +99,8 @@ def _from_start(config: Config, own: Config | None, typed: Collection[str]) -> d
     saved = None if known or init.carry == "backbone" else find_checkpoint(located(init.weights or ""))
     if theirs := known or (saved and saved.config):
         settings = _section(theirs, "model") | _with_flag(theirs, Flag.FROM_TEACHER)
+        if not own:
+            settings |= _reading_of(theirs, init.weights)
         if not (own or theirs.data.standardise):  # a recipe may turn it on
             del settings["data.standardise"]
         if own and own.init.carry == "teacher" and init.carry == "backbone":  # it took an official file's heads
@@ -113,6 +141,7 @@ def _from_start(config: Config, own: Config | None, typed: Collection[str]) -> d
 def _described(stored: StoredBackbone) -> dict[str, Any]:
     model = {f"model.{key}": value for key, value, _ in leaves(stored.spec)}
     model |= {"data.standardise": True} if stored.standardises else {}
+    model |= _reading_settings(stored.reading)
     return model | {"data.mean": list(stored.mean), "data.std": list(stored.std), "data.unit_range": stored.unit_range}
 
 

@@ -18,6 +18,7 @@ from dinotrain.train.start.fresh import FromBackbone, FromScratch, FromStage
 from dinotrain.train.start.gram_teacher import find_anchor
 from dinotrain.train.start.matching import matching_start
 from dinotrain.train.start.matching import matching_teacher as matching_teacher
+from dinotrain.train.start.pixels import record_going_on, record_new_run
 from dinotrain.train.start.resume import Fork, Resume
 
 
@@ -34,12 +35,14 @@ def find_start(config: Config, source: Source | None, own: Checkpoint | None, im
                 config.run.from_ or own.config.run.from_,
                 config.run.skip or own.config.run.skip,
             )
+        record_going_on(config, source, saved)
         return config, _going_on(config, source, saved, forks=not own)
     for key, value, rule in leaves(config):
         if key in config.run.needs and value is None:
             raise UserError(f"recipe={config.name} needs {key}=: {rule.help[0].lower()}{rule.help[1:-1]}")
     backbone, stage = matching_start(config) if config.init.weights else (None, None)
     anchor, teacher = find_anchor(config, 0), matching_teacher(config)
+    record_new_run(config, source, backbone, teacher, anchor)
     if not backbone:
         return config, FromScratch(teacher, anchor)
     if not stage:
