@@ -41,7 +41,7 @@ def test_an_export_is_exact_at_the_size_that_it_states(name, size, kind, tmp_pat
         assert json.loads((out / "config.json").read_text())["pretrained_cfg"]["input_size"] == list(images.shape[1:])
         found = with_timm(out)(images)
     else:
-        assert json.loads((out / "preprocessor_config.json").read_text())["crop_size"]["height"] == size
+        assert json.loads((out / "config.json").read_text())["dinotrain_pixels"]["image_size"] == size
         found = with_transformers(out)(images)
     assert relative_error(found, tokens(ours, images)) < 1e-4
     again, other = dinotrain.load_backbone(out), torch.randn(1, ours.spec.channels, 56, 72)

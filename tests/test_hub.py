@@ -63,7 +63,7 @@ def name(tmp_path):
 @pytest.fixture
 def mirror(tmp_path, monkeypatch):
     folder = saved("v2 registers", tmp_path / "hub" / OLD)
-    (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": MEAN, "crop_size": 32}))
+    (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": MEAN, "image_std": 0.5}))
     (folder / "README.md").write_text("---\nlicense: mit\n---\n")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
@@ -142,21 +142,21 @@ def test_a_cached_model_does_not_knock_at_the_firewall(mirror, name, monkeypatch
 
 
 def test_behind_a_firewall_a_partly_cached_model_is_asked_for_once(mirror, name, monkeypatch, capsys):
-    put_in_cache(name, "config.json", "model.safetensors")
+    put_in_cache(name, "config.json", "model.safetensors", "preprocessor_config.json")
     with firewall(monkeypatch) as callers:
         for _ in range(2):
             assert_same(weights(name), weights(mirror.root / OLD))
-    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "preprocessor_config" in line]
-    assert len(callers) == 1 and "without any preprocessor_config.json" in warning and "timed out" in warning
+    (warning,) = [line for line in capsys.readouterr().err.splitlines() if "README.md" in line]
+    assert len(callers) == 1 and "licence" in warning and "timed out" in warning
 
 
 def test_the_next_command_warns_again_without_asking(mirror, name, monkeypatch):
-    put_in_cache(name, "config.json", "model.safetensors")
+    put_in_cache(name, "config.json", "model.safetensors", "preprocessor_config.json")
     command = sys.executable, "-c", f"import dinotrain; dinotrain.load_backbone({name!r})"
     with firewall(monkeypatch) as callers:
         dinotrain.load_backbone(name)
         shown = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stderr
-    assert len(callers) == 1 and "without any preprocessor_config.json" in shown and "timed out" in shown
+    assert len(callers) == 1 and "without the README.md" in shown and "timed out" in shown
 
 
 def test_behind_a_firewall_an_uncached_model_is_one_error(mirror, name, monkeypatch):

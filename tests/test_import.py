@@ -160,7 +160,8 @@ def test_damage_code_and_unknown_settings_are_refused_in_one_line(theirs, refuse
     assert "never changes" in refused(theirs / "ckpt/11", "gpus=2", out="official_run/ckpt/99")
     for typed, stored in {"depth=1": "depth=2", "registers=0": "registers=2", "heads=4": "heads=2"}.items():
         assert f"they need model.{stored}" in refused(theirs, "gpus=2", f"model.{typed}")
-    assert "2 ranks wrote" in (imported(theirs, "gpus=1", out="one") / "import.txt").read_text()
+    assert "Give gpus=2" in refused(theirs, "gpus=1")
+    imported(theirs, "gpus=1", "accept=[gpus]", out="one")
     (theirs / "ckpt/23").mkdir()
     (theirs / "ckpt/23/__0_0.distcp").touch()
     assert f"name {theirs / 'ckpt/11'}" in refused(theirs, "gpus=2")
