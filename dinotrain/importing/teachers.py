@@ -71,7 +71,7 @@ def frozen_teacher(
     if own_settings.is_file():  # no tensor tells it
         norm = read_settings(own_settings).get("student.norm_layer", "layernorm")
         spec = replace(spec, norm_eps=tables.NORM_EPS.get(norm, 1e-6))
-    elif TEACHER_SETTINGS not in accepted:
+    elif theirs[TEACHER_SETTINGS] and TEACHER_SETTINGS not in accepted:
         raise UserError(
             f"{TEACHER_SETTINGS}={theirs[TEACHER_SETTINGS]} is not here, and only it states the frozen teacher's "
             f"LayerNorm epsilon. Correct that path in {found.settings_path}, or add accept=[{TEACHER_SETTINGS}] "
