@@ -27,7 +27,7 @@ class Backbone(nn.Module, ABC):
     std: tuple[float, ...]
     image_size: int
     standardises = False  # each channel of an image gets its own mean and deviation, in place of those above
-    unit_range = True  # it was trained on values from 0 to 1
+    unit_range = False  # whether it was trained on values from 0 to 1
     reading = Reading()  # the windows and scales at which it saw scans and slides
     crop_rounds_down = False  # of its test view
 
