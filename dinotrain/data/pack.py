@@ -5,7 +5,7 @@ import json
 import os
 import tarfile
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from dinotrain.data.shards.index import UNFINISHED, Indexing
 from dinotrain.data.shards.samples import CLASS_FIELD, KEY_FIELD
 from dinotrain.data.sources import legacy, open_data, open_source
 from dinotrain.data.sources.base import UNLABELLED, Source, as_known, naming_image
+from dinotrain.data.sources.readings import reading_of
 from dinotrain.errors import UserError
 from dinotrain.runs.claim import claim
 from dinotrain.utils.files import read_manifest, replacing, write_manifest, write_text
@@ -60,6 +61,7 @@ def pack(settings: PackSettings) -> str:
             "settings": _chosen(settings),
             "identity": identity.as_json(),
             "classes": source.classes,
+            "windows_and_scales": asdict(reading_of(source)),
             "gaps": list(map(os.path.realpath, source.gaps)),
         }
         if was_whole and not waiting:

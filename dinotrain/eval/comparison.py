@@ -15,6 +15,7 @@ from dinotrain.config.schema import Config
 from dinotrain.config.stored import seen_from_here
 from dinotrain.distributed import World, on_main_rank_patiently
 from dinotrain.errors import UserError
+from dinotrain.eval.as_trained import data_beside
 from dinotrain.eval.comparison_table import COMPARISON, FORMAT, as_lines
 from dinotrain.eval.inference import say
 from dinotrain.eval.results import RESULTS, headlines
@@ -23,6 +24,7 @@ from dinotrain.runs.remote import located, with_urls
 from dinotrain.utils.files import fresh_staging_folder, publish_folder, read_manifest, staging_path, write_manifest
 from dinotrain.weights.backbone import find_checkpoint, open_backbone
 from dinotrain.weights.folder import MANIFEST, write_folder
+from dinotrain.weights.pixels import pixels_of_run
 
 
 def compare(
@@ -44,6 +46,7 @@ def compare(
         is_start = name.startswith("start (")
         own = replace(settings, network="teacher", heads=None) if is_start else settings
         own = replace(own, model=model, compare=[], history=False, out=str(out / folder))
+        own.data = data_beside(own, settings)
         results = evaluate(own)
         row = {"name": name, "results": f"{folder}/{RESULTS}", "image_size": results["image_size"]}
         rows.append(row | {"scores": headlines(results)})
@@ -86,12 +89,10 @@ def _history(settings: EvalSettings) -> dict[str, str]:
 
 def _start(config: Config, settings: EvalSettings) -> str:
     """As the run took it, with its channels, normalisation and size, so that only the training differs."""
-    folder, data = Path(settings.out).expanduser() / "start", config.data
+    folder = Path(settings.out).expanduser() / "start"
     stored = open_backbone(config.init.weights or "", config.init.network, config.model.heads)
     taken = replace(stored, spec=config.model, get=partial(stored.tensor_for, spec=config.model), checkpoint=None)
-    taken = replace(
-        taken, mean=data.mean, std=data.std, image_size=config.crops.global_size, standardises=data.standardise
-    )
+    taken = replace(taken, **pixels_of_run(config, located(settings.model)))
     if folder.exists() and not (folder / MANIFEST).exists():
         raise UserError(f"{folder} is in the way; choose another out=")
     fresh_staging_folder(folder)

@@ -62,6 +62,17 @@ def _zoom_by_magnification(wanted: float, scale: Scale, path: Path) -> float:
     return scale.magnification / wanted
 
 
+def credible_microns(scale: Scale, path: Path) -> float | None:
+    """The slide's own microns per pixel, or None if `data.tiles.microns` could not ask for them."""
+    if not scale.microns:
+        return None
+    try:
+        _zoom_by_microns(scale.microns, scale, path)
+    except UserError:
+        return None
+    return scale.microns
+
+
 def _zoom_by_microns(wanted: float, scale: Scale, path: Path) -> float:
     dpi = _printers_dpi(scale)
     if scale.magnification and (dpi or not scale.microns):

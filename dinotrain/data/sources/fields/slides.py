@@ -17,7 +17,7 @@ from dinotrain.data.sources.fields.dicom_slides import dicom_slides
 from dinotrain.data.sources.fields.dicom_studies import patients
 from dinotrain.data.sources.fields.display import resized
 from dinotrain.data.sources.fields.signatures import is_dicom
-from dinotrain.data.sources.fields.slide_scale import Scale, zoom_to
+from dinotrain.data.sources.fields.slide_scale import Scale, credible_microns, zoom_to
 from dinotrain.data.sources.fields.tiff_slides import TiffSlide, open_tiff_slide
 from dinotrain.data.sources.fields.tiles import Tiles
 from dinotrain.errors import UserError
@@ -41,6 +41,7 @@ class Slides(Tiles):
         self._patients = dict(zip(self._dicom_slides, patients(origins), strict=True))
         if self._patients:
             self.group_column = "patient"
+        self.scanned_microns: list[float | None] = []  # for each slide; None if it states none
         super().__init__(root, names, settings)
         if dicoms:
             self.corrections.append("its DICOM slides were read frame by frame, with every level and the label")
@@ -80,7 +81,9 @@ class Slides(Tiles):
     def measure(self, number: int) -> tuple[int, int, int]:
         slide = self.handle(number)
         width, height = slide.dimensions
-        zoom = zoom_to(self.settings.tiles, _scale_of(slide), self.path(number))
+        scale = _scale_of(slide)
+        self.scanned_microns.append(credible_microns(scale, self.path(number)))
+        zoom = zoom_to(self.settings.tiles, scale, self.path(number))
         return width, height, max(round(self.size * zoom), 1)
 
     def files(self, number: int) -> list[Path]:
