@@ -18,6 +18,7 @@ from dinotrain.runs.events import JOB_EVENTS, Kind, append_event
 from dinotrain.runs.folder import RunFolder
 from dinotrain.utils.files import read_manifest, write_manifest, write_text
 from dinotrain.utils.signals import attempts_before
+from dinotrain.utils.url_secrets import without_secrets
 
 FORMAT = 1  # of job.json, command.json and settings.json; only the launch's own copy of the code reads the rest
 COMPILE_CACHE = "TORCHINDUCTOR_CACHE_DIR"
@@ -113,7 +114,7 @@ class LaunchFolder:
 
     def note(self, kind: str, text: str, hosts: Sequence[str]) -> None:
         """What this rank knows of why the attempt ends."""
-        write_text(self._mark(f"{kind}_{os.environ.get('RANK', 0)}"), json.dumps([text, hosts]))
+        write_text(self._mark(f"{kind}_{os.environ.get('RANK', 0)}"), json.dumps([without_secrets(text), hosts]))
 
     def notes(self, kind: str) -> dict[int, tuple[str, list[str]]]:
         """Of this attempt, by rank."""

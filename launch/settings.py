@@ -12,6 +12,7 @@ from dinotrain.config.fields import walk
 from dinotrain.config.plugins import idle_plugins
 from dinotrain.config.schema import Config, HealthConfig
 from dinotrain.config.unused import without_effect
+from dinotrain.config.urls import words_without_secrets
 from dinotrain.config.without_recipe import load_settings
 from dinotrain.config.words import repeats
 from dinotrain.launch.stored import stored_settings
@@ -23,6 +24,7 @@ def training_settings(
 ) -> tuple[Config, list[str]]:
     from dinotrain.config.compose import load_config  # Hydra, which `command_settings` does without
 
+    words = words_without_secrets(words)
     notices = repeats(words, Config(), only_once=["model"])
     find = partial(stored_settings, notices=notices, with_cluster=is_launched)
     timeouts = [
@@ -39,6 +41,7 @@ def training_settings(
 
 def command_settings(kind: type, words: Sequence[str]) -> tuple[Any, list[str]]:
     """For a command that needs no recipe."""
+    words = words_without_secrets(words)
     # A second input reads as one more. But `curate` is made to be run again with other settings appended.
     replaceable = ("out", "model") if kind is CurateSettings else ("out",)
     inputs = [key for key, _, rule in walk(kind()) if rule.is_path and key not in replaceable]

@@ -13,6 +13,7 @@ from submitit.core.utils import FailedJobError
 
 from dinotrain.config.cluster import is_cluster_word
 from dinotrain.config.schema import Config
+from dinotrain.config.urls import refuse_credentials
 from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source
 from dinotrain.devices import FLOAT8_CAPABILITY
@@ -75,6 +76,7 @@ def _checked_data(config: Config) -> Source | None:
 
 
 def preview(config: Config, ranks_per_node: int, paths: Sequence[Path] = ()) -> str:
+    refuse_credentials(config, "cluster")
     folder = LaunchFolder(run_folder(config).launches.absolute() / "DATE")
     if config.cluster.launcher == "local":
         return shlex.join(_local_command(config, folder, ranks_per_node))

@@ -21,6 +21,7 @@ from dinotrain.utils.signals import (
     heeded_signals,
 )
 from dinotrain.utils.terminal import forgiving_output
+from dinotrain.utils.url_secrets import without_secrets
 
 _ENDINGS: dict[signal.Signals | None, Ending] = {
     **dict.fromkeys(STOP_SIGNALS, Ending.TERMINATED),
@@ -59,7 +60,7 @@ def run_rank(launch: LaunchFolder, requests: StopRequests | None = None, claim_p
             trains = launch.trains
             ending = _run_job(launch, requests, claim_patience_s) if trains else _run_command(launch.command())
         except (UserError, OSError) as error:
-            print(f"dinotrain: {error}", file=sys.stderr)
+            print(f"dinotrain: {without_secrets(str(error))}", file=sys.stderr)
             _report_failure(launch, error)
             return 2
         except Exception as error:

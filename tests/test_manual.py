@@ -27,7 +27,7 @@ def test_every_setting_is_read_somewhere():
         node.attr.rstrip("_") for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)
     }
     read |= {node.value for node in nodes if isinstance(node, ast.Constant)}  # for getattr
-    keys = {key for kind in KINDS for key, _, _ in walk(kind()) if not key.startswith("wandb.")}  # those go on whole
+    keys = {key for kind in KINDS for key, _, _ in walk(kind())}
     assert not {key for key in keys if key.rpartition(".")[2] not in read}
 
 

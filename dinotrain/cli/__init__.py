@@ -29,6 +29,7 @@ from dinotrain.config.tools import (
     PackSettings,
     StatsSettings,
 )
+from dinotrain.config.urls import words_without_secrets
 from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.runs.remote import with_urls
 from dinotrain.utils.open_files import raise_open_file_limit
@@ -56,7 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def run_command(arguments: Sequence[str] | None) -> int:
     raise_open_file_limit()
-    options, later_words = _parser().parse_known_args(arguments)
+    words = words_without_secrets(sys.argv[1:] if arguments is None else arguments)
+    options, later_words = _parser().parse_known_args(words)
     options.overrides += later_words  # those that follow a flag
     options.notices = []
     if options.settings:

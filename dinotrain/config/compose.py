@@ -35,6 +35,7 @@ from dinotrain.config.stored import (
     student_values,
 )
 from dinotrain.config.students import differences, is_own
+from dinotrain.config.urls import refuse_credentials, take_secrets
 from dinotrain.config.without_recipe import load_settings as load_settings
 from dinotrain.config.words import (
     DEFAULTS_EXAMPLE,
@@ -185,6 +186,7 @@ def _from_words(given: dict[str, str], folder: Path | None) -> Config:
     if config.run.steps and config.run.epochs:
         raise UserError(f"recipe={recipe} has both run.steps and run.epochs; set one of them to null in it")
     config.data.path = config.data.path or config.cluster.data or os.environ.get("DINOTRAIN_DATA") or None
+    take_secrets(config)
     if config.run.recipe not in (None, recipe):
         raise UserError(f"run.recipe is set by dinotrain; choose a recipe with recipe={config.run.recipe}")
     if config.record != Record() or any(key.partition(".")[0] == "record" for key in given):
@@ -260,6 +262,8 @@ def _compose(given: dict[str, str], folder: Path | None) -> Config:
     except (HydraException, OmegaConfBaseException) as error:
         raise composition_error(error, given) from error
     assert isinstance(config, Config)
+    take_secrets(config)
+    refuse_credentials(config, "ext")
     return config
 
 

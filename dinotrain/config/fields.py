@@ -11,6 +11,7 @@ from enum import IntFlag, auto
 from typing import Any, TypeVar
 
 from dinotrain.errors import UserError
+from dinotrain.utils.url_secrets import take_secret
 
 T = TypeVar("T")
 MOST_WHOLE, MOST_REAL = 2**63 - 1, 1e30  # in size, for a number whose rule has no limit of its own
@@ -125,6 +126,8 @@ def from_dict(kind: type[T], values: dict[str, Any]) -> T:
                 raise UserError(f"the stored setting {name!r} is unknown; a newer dinotrain wrote it, so upgrade")
             if dataclasses.is_dataclass(current := getattr(target, name)):
                 fill(current, value)
+            elif isinstance(value, str) and value.startswith(("http://", "https://")):
+                setattr(target, name, take_secret(value, was_stored=True))  # older releases stored passwords
             else:
                 setattr(target, name, value)
 

@@ -109,6 +109,7 @@ class WandbConfig:
     entity: str | None = setting(None, "The team or user; null: the account's default.")
     name: str | None = setting(None, "The run's name there; null: that of the run folder.", flags=Flag.NOT_FORKED)
     mode: str | None = setting(None, "null follows WANDB_MODE, and else is online.", choices=("online", "offline"))
+    pictures: bool = setting(False, "Also send the pictures of the features, which show some of your images.")
 
 
 @dataclass

@@ -20,7 +20,7 @@ from dinotrain.utils.storage import is_url
 _DEPENDENT = {
     "compute.sharding": ("compute.shard_size",),
     "compute.float8": ("compute.float8_all_gather",),
-    "wandb.project": ("wandb.entity", "wandb.name", "wandb.mode"),
+    "wandb.project": ("wandb.entity", "wandb.name", "wandb.mode", "wandb.pictures"),
 }
 
 

@@ -16,6 +16,7 @@ from dinotrain.runs.events import Event, notable_events, restart_steps
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import fetch, fetch_folder, located, with_urls
 from dinotrain.utils.storage import is_url
+from dinotrain.utils.url_secrets import without_secrets
 
 SECTIONS = {
     "Scores": ("knn", "dense_miou", "cls_patch_similarity", "patch_locality"),
@@ -57,7 +58,7 @@ class _Run:
         folder = RunFolder(path)
         fetch(folder.records())
         fetch_folder(folder.pictures)
-        settings = {key: as_typed(value) for key, value in flattened(folder.settings())}
+        settings = {key: without_secrets(as_typed(value)) for key, value in flattened(folder.settings())}
         metrics, step = read_curves(folder.metrics, _is_charted)
         scores, _ = read_curves(folder.scores, lambda name: name in SECTIONS["Scores"])
         return cls(with_urls(str(path)), folder, settings, step, metrics | scores, notable_events(folder))
@@ -149,7 +150,7 @@ def _lineage(runs: list[_Run]) -> Iterator[Html]:
             [name, "", f"{one.role or 'ancestor'}: {one.name}" + f" at step {one.step:,}" * bool(one.step)]
             for one in lineage
         ]
-        rows += [[name, f"{change.step:,}", change.what] for change in changes]
+        rows += [[name, f"{change.step:,}", without_secrets(change.what)] for change in changes]
     if rows:
         yield from (tag("h2", "Lineage and changes"), table(["run", "after step", "what"], rows))
 

@@ -11,6 +11,7 @@ from dinotrain.compat import events_in_old_log
 from dinotrain.errors import WarningLine
 from dinotrain.runs.folder import EVENTS, RunFolder
 from dinotrain.utils.files import naming, write_text
+from dinotrain.utils.url_secrets import without_secrets
 
 FORMAT = 1
 JOB_EVENTS = "events.log"  # in each folder of `RunFolder.launches`
@@ -76,7 +77,8 @@ def notable_events(run: RunFolder) -> list[Event]:
     """Warnings, errors, stops and restarts, oldest first."""
     own = [event for event in read_events(run.log) if event.kind not in (Kind.NOTE, Kind.END)]
     of_jobs = [event for log in run.launches.glob(f"*/{JOB_EVENTS}") for event in read_events(log)]
-    return sorted([*own, *of_jobs], key=lambda event: event.when)
+    events = [event._replace(what=without_secrets(event.what)) for event in (*own, *of_jobs)]  # of older releases
+    return sorted(events, key=lambda event: event.when)
 
 
 def restart_steps(events: list[Event]) -> list[int]:

@@ -16,7 +16,8 @@ from dinotrain.errors import UserError
 from dinotrain.runs.claim import claim
 from dinotrain.utils.files import replacing, write_text
 from dinotrain.utils.processes import in_threads
-from dinotrain.utils.storage import Store, cache_folder, cache_root, is_url
+from dinotrain.utils.storage import Store, cache_folder, cache_root, is_url, make_private
+from dinotrain.utils.url_secrets import take_secret, without_secrets
 
 _PROTOCOLS = ("s3", "gs")
 _READ, _WORK = "remote/read", "remote/work"
@@ -35,6 +36,7 @@ def located(given: str | PathLike[str]) -> Path:
     """The path of a run or of weights. For a URL, a copy with the manifests as they are now."""
     if not (isinstance(given, str) and is_url(given)):
         return Path(given).expanduser()
+    given = take_secret(given)
     pull(_copy(_PART_OF_A_RUN.sub("", given.rstrip("/")), _READ))
     return _copy(given, _READ)
 
@@ -47,8 +49,8 @@ def url_of(path: Path) -> str | None:
 
 
 def with_urls(text: str) -> str:
-    """For a message, which should name what the user named."""
-    return re.sub(rf"{re.escape(str(cache_root()))}/(?:{_READ}|{_WORK})/(\w+)/", r"\1://", text)
+    """For a message, which should name what the user named, but no secret of it."""
+    return without_secrets(re.sub(rf"{re.escape(str(cache_root()))}/(?:{_READ}|{_WORK})/(\w+)/", r"\1://", text))
 
 
 def store_of(folder: Path) -> Store:
@@ -72,7 +74,7 @@ def pull(copy: Path) -> None:
             with suppress(OSError):  # or a pruned checkpoint would still be listed
                 (copy / name).parent.rmdir()
         if versions or before:
-            copy.mkdir(parents=True, exist_ok=True)
+            make_private(copy)  # a run has pictures of its images
             write_text(copy / _VERSIONS, json.dumps(versions))
         in_threads(_download, [copy / name for name in filter(_MANIFESTS.fullmatch, versions)])
 

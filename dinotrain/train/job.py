@@ -17,6 +17,7 @@ from dinotrain.config.lengths import overruns, settle
 from dinotrain.config.plugins import active
 from dinotrain.config.schema import Config
 from dinotrain.config.students import student_config
+from dinotrain.config.urls import take_secrets
 from dinotrain.data.augment.colour_draws import colour_notices
 from dinotrain.data.loader import check_shared_memory
 from dinotrain.data.sources.base import Source
@@ -78,6 +79,7 @@ class Inputs(NamedTuple):
 
 def run_training(config: Config, owns_process: bool = True) -> signal.Signals | None:
     """Train, or resume if the run folder holds a checkpoint. Returns the signal that cut the run short, if one did."""
+    take_secrets(config)  # the caller of `fit` may have set a path
     with joined(config, owns_process=owns_process) as job:
         return job.run(config)
 

@@ -1,5 +1,6 @@
 """The files below one local folder or URL: read by ranges, and in a bucket also written."""
 
+import copy
 import functools
 import hashlib
 import io
@@ -8,11 +9,13 @@ import re
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
 from dinotrain.errors import DataOutage, UserError
+from dinotrain.utils.url_secrets import HOW_TO_GIVE, secret_of, without_secrets
 
 T = TypeVar("T")
 THREADS = 32  # requests under way at once, in one process
@@ -35,19 +38,38 @@ def cache_root() -> Path:
 def cache_folder(kind: str, root: str) -> Path:
     """A folder for what belongs to `root` but cannot lie there."""
     name = hashlib.sha256(os.fsencode(root if is_url(root) else Path(root).resolve())).hexdigest()[:24]
-    return cache_root() / kind / name
+    folder = cache_root() / kind / name
+    if folder.exists() and not os.access(folder, os.R_OK | os.X_OK):  # users may share a cache, but not its folders
+        return folder.with_name(f"{name}-{os.getuid()}")
+    return folder
+
+
+def make_private(folder: Path) -> None:
+    """Makes a folder that only its owner can enter, or closes one that an older release left open."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    found = folder.stat()
+    if found.st_mode & 0o077 and found.st_uid == os.getuid():
+        with suppress(OSError):  # some file systems have no modes
+            folder.chmod(found.st_mode & 0o700)
 
 
 class Store:
     """An absent file is a FileNotFoundError, and storage that does not answer a DataOutage."""
 
-    def __init__(self, root: str) -> None:
+    def __init__(self, root: str, named_by: str | None = None) -> None:
+        """The requests carry the secret of the URL that it is `named_by`, which may be a pattern within `root`."""
+        self._secret = secret_of(named_by or root)
         self.root, self.is_remote = root.rstrip("/"), is_url(root)
         self.protocol = root.partition("://")[0] if self.is_remote else "file"
         if self.is_remote and (self.protocol not in _PROTOCOLS or "::" in root.partition("://")[2].partition("/")[2]):
             raise UserError(f"cannot read {root}; a URL must start with {':// or '.join(_PROTOCOLS)}://")
         self.retry_pauses_s: Sequence[float] = RETRY_PAUSES_S
         self._token = secrets.token_bytes(8)  # a new store must not meet the open files of an older one
+
+    def within(self, folder: str) -> "Store":
+        inner = copy.copy(self)
+        inner.root = self.locate(folder)
+        return inner
 
     def locate(self, name: str) -> str:
         return f"{self.root}/{quote(name) if self.protocol.startswith('http') else name}"
@@ -87,9 +109,13 @@ class Store:
 
     def versions(self) -> dict[str, str]:
         """Of a bucket's files, by name. Each changes when its file does."""
-        found, start = self._ask("", lambda system, url: system.find(url, detail=True)), self.root.partition("://")[2]
-        files = ((name.removeprefix(f"{start}/"), about) for name, about in found.items() if about["type"] == "file")
-        return {name: str(about.get("ETag") or about.get("etag")) for name, about in files if name != start}
+        start = self.root.partition("://")[2]
+        versions = {}
+        for path, about in self._ask("", lambda system, url: system.find(url, detail=True)).items():
+            is_folder = about["type"] != "file" or path.endswith("/")  # a web console makes one as an empty object
+            if not is_folder and path != start:
+                versions[path.removeprefix(f"{start}/")] = str(about.get("ETag") or about.get("etag"))
+        return versions
 
     def put(self, file: Path, name: str, on_progress: Callable[[], None] = lambda: None) -> None:
         """Into a bucket, where a file appears whole or not at all. Like the other changes, it is tried once."""
@@ -123,24 +149,27 @@ class Store:
         return io.BufferedReader(_Ranges(self, name, size), _SCAN_BUFFER)
 
     def _ask(self, name: str, request: Callable[[Any, str], T]) -> T:
+        """Its errors leave out the client's own, which repeat the secret, or the signed URL of a redirect."""
         system, url = _file_system(self.protocol, os.getpid()), self.locate(name)
         for pause in (*self.retry_pauses_s, None):
             try:
-                return request(system, url)
+                return request(system, self._secret.added_to(url))
             except Exception as error:  # each client has error types of its own
                 cause: BaseException = error
                 if self.protocol.startswith("http") and isinstance(error, FileNotFoundError):
                     cause = error.__cause__ or error  # asked for a size, fsspec calls every failure "not found"
                 status = getattr(cause, "status", None)
                 if isinstance(cause, FileNotFoundError):
-                    raise FileNotFoundError(f"{url} does not exist") from error
+                    raise FileNotFoundError(f"{url} does not exist") from None
+                reason = without_secrets(str(cause)) or type(cause).__name__
                 if isinstance(cause, PermissionError) or status in (401, 403) or "Credentials" in type(cause).__name__:
-                    raise PermissionError(f"{url} may not be read: {cause}") from error
+                    advice = f". {HOW_TO_GIVE}" if self.protocol.startswith("http") else ""
+                    raise PermissionError(f"{url} may not be read: {reason}{advice}") from None
                 if status == 416 or "range is not satisfiable" in str(cause):
                     return b""  # type: ignore[return-value]
                 if pause is None:
                     tries = f" in {len(self.retry_pauses_s) + 1} tries" * bool(self.retry_pauses_s)
-                    raise DataOutage(f"cannot read {url}{tries}: {str(cause) or type(cause).__name__}") from error
+                    raise DataOutage(f"cannot read {url}{tries}: {reason}") from None
                 time.sleep(pause)
         raise AssertionError
 

@@ -45,7 +45,7 @@ def refuse_compressed(root: str, names: Iterable[str]) -> None:
 
 def find_shards(path: str, given: str) -> Found:
     root, pattern = _split(path)
-    store = Store(root)
+    store = Store(root, named_by=path)
     if not pattern:
         return Found.in_folder(root, _listing(store))
     if not store.is_remote and Path(path).is_file():

@@ -29,7 +29,7 @@ from dinotrain.errors import UserError
 from dinotrain.runs.claim import claim
 from dinotrain.utils.files import NewerFormat, naming, parse_manifest, write_manifest
 from dinotrain.utils.processes import in_processes, progress
-from dinotrain.utils.storage import THREADS, Store, cache_folder
+from dinotrain.utils.storage import THREADS, Store, cache_folder, make_private
 
 FORMAT = 1
 INDEX_FOLDER, MANIFEST = "dinotrain-index", "index.json"
@@ -106,6 +106,9 @@ def indexed(found: Found, indexing: Indexing, given: str) -> tuple[Index, list[S
     if not indexing.while_packing:
         _refuse_unfinished(store, names)
     if not names:
+        if found.names is None:
+            with suppress(FileNotFoundError):
+                store.within(INDEX_FOLDER).read_all(MANIFEST)  # raises if the server wants a password
         hint = "; a web server cannot be listed, so name them, as in {000..099}.tar" * (found.names is None)
         raise MissingData(f"{given} holds no shards; looked for .tar files and {INDEX_FOLDER}/{MANIFEST}{hint}")
     sizes = dict(zip(names, _sizes(store, names), strict=True))
@@ -142,7 +145,7 @@ def _in_subfolders(store: Store, names: list[str]) -> dict[str, Shard]:
 
 def _read(store: Store, forgiving: bool = False) -> Index:
     """One in the cache wins: it is there because the one beside the data is absent, or stale and read-only."""
-    for folder in (Store(str(cache_folder("indexes", store.root))), Store(store.locate(INDEX_FOLDER))):
+    for folder in (Store(str(cache_folder("indexes", store.root))), store.within(INDEX_FOLDER)):
         with suppress(FileNotFoundError, PermissionError):
             return _read_folder(folder, forgiving)
     return Index(store)
@@ -196,6 +199,8 @@ def _extend(found: Found, sizes: dict[str, int], indexing: Indexing, before: Ind
     is_writable = not store.is_remote and os.access(beside if beside.exists() else beside.parent, os.W_OK)
     if is_writable:
         beside.mkdir(exist_ok=True)  # and no folder above it, which would take the place of one that is away
+    else:
+        make_private(cached)  # it holds the images' names and classes
     folder = beside if is_writable else cached
     with claim(folder, patience_s=math.inf):  # another job may be indexing the same shards
         index = Index(Store(str(folder)))

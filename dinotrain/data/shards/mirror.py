@@ -12,7 +12,7 @@ from contextlib import suppress
 import numpy as np
 
 from dinotrain.data.shards.index import Record, Shard
-from dinotrain.utils.storage import Store, cache_folder
+from dinotrain.utils.storage import Store, cache_folder, make_private
 
 
 class Mirror:
@@ -22,6 +22,8 @@ class Mirror:
         self._rooms = (cache_bytes - starts)[starts < cache_bytes]
         self._names = [shard.digest for shard in shards[: len(self._rooms)]]
         rooms = dict(zip(self._names, self._rooms.tolist(), strict=True))
+        if self._folder.parent.exists():
+            make_private(self._folder.parent)
         for path in self._folder.glob("*"):
             with suppress(OSError):
                 if path.stat().st_size > rooms.get(path.name, -1):  # left by other shards, or by a larger limit
@@ -38,8 +40,10 @@ class Mirror:
     def put(self, shard: int, record: Record, data: bytes) -> None:
         if self._keeps(shard, record):
             with suppress(OSError):  # a full disk only makes the run slower
-                self._folder.mkdir(parents=True, exist_ok=True)
-                descriptor = os.open(self._folder / self._names[shard], os.O_WRONLY | os.O_CREAT, 0o666)
+                if not self._folder.exists():
+                    make_private(self._folder.parent)
+                    make_private(self._folder)
+                descriptor = os.open(self._folder / self._names[shard], os.O_WRONLY | os.O_CREAT, 0o600)
                 with os.fdopen(descriptor, "wb", buffering=0):
                     os.pwrite(descriptor, data, record.offset)
 

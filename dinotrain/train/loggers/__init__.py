@@ -19,6 +19,7 @@ from dinotrain.runs.folder import RunFolder
 from dinotrain.train.loggers.tensorboard import TensorBoardLogger
 from dinotrain.train.loggers.wandb import WandbLogger
 from dinotrain.utils.signals import deaf_children
+from dinotrain.utils.url_secrets import without_secrets
 
 _SECONDS_TO_FINISH = 20
 
@@ -52,7 +53,7 @@ class Loggers:
         self._put("log_pictures", step, pictures)
 
     def alert(self, title: str, text: str) -> None:
-        self._put("alert", title, f"{self._folder.path}: {text}")
+        self._put("alert", title, f"{self._folder.path}: {without_secrets(text)}")
 
     def fail(self, title: str, text: str) -> None:
         """A last alert. It waits until that is sent."""

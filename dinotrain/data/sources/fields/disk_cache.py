@@ -15,7 +15,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from dinotrain.data.sources.fields.blocks import lock
-from dinotrain.utils.storage import cache_folder
+from dinotrain.utils.storage import cache_folder, make_private
 
 _OFFSET, _TWO_OFFSETS = np.dtype("<i8"), struct.Struct("<2q")
 _TOTAL = "total"  # the file with the bytes of all blocks, so that a writer need not list the folder
@@ -97,7 +97,7 @@ class DiskCache:
         data = _read_item(path, place)
         if data is None and (number, block) not in self._failed:
             with suppress(OSError):  # a full disk only makes the run slower
-                self._folder.mkdir(0o700, parents=True, exist_ok=True)  # the images may be private
+                make_private(self._folder)
                 with _locked(path.with_suffix(".lock")):
                     if _read_item(path, place) is None:
                         self._keep(path, kept[block], items)
@@ -174,7 +174,7 @@ def _write_total(total: BinaryIO, total_bytes: int) -> None:
 
 def _write_block(path: Path, count: int, items: Iterable[bytes], room: float) -> bool:
     """Whether it fitted. Parquet stores equal images once, so a block can be far larger than its file says."""
-    with path.open("xb") as file:
+    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         offsets = [file.seek(_OFFSET.itemsize * (count + 1))]
         for data in items:
             if offsets[-1] + len(data) > room:
