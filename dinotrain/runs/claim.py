@@ -17,8 +17,11 @@ CLAIM = ".claim"
 
 
 @contextmanager
-def claim(folder: Path, patience_s: float = 0, key: str = "run.dir") -> Iterator[list[str]]:
-    """Yields notices. `patience_s` is for NFS, which frees a dead node's lock only when its lease runs out."""
+def claim(folder: Path, patience_s: float = 0, key: str = "run.dir") -> Iterator[bool]:
+    """Yields whether the file system has locks.
+
+    `patience_s` is for NFS, which frees a dead node's lock only when its lease runs out.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / CLAIM).open("a+", errors="replace") as file:
         deadline = time.monotonic() + patience_s
@@ -27,11 +30,15 @@ def claim(folder: Path, patience_s: float = 0, key: str = "run.dir") -> Iterator
                 file.seek(0)
                 raise UserError(f"{key}={folder} is in use by {file.read() or 'another job'}; end that first")
             time.sleep(1)
-        job = f" (SLURM job {os.environ['SLURM_JOB_ID']})" if "SLURM_JOB_ID" in os.environ else ""
         file.truncate(0)
-        file.write(f"process {os.getpid()} on {socket.gethostname()}{job}")
+        file.write(this_job())
         file.flush()
-        yield [] if locked else [f"the file system of {folder} has no locks, so nothing keeps a second job out of it"]
+        yield bool(locked)
+
+
+def this_job() -> str:
+    job = f" (SLURM job {os.environ['SLURM_JOB_ID']})" if "SLURM_JOB_ID" in os.environ else ""
+    return f"process {os.getpid()} on {socket.gethostname()}{job}"
 
 
 def holder(folder: Path) -> str | None:

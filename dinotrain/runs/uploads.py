@@ -37,14 +37,15 @@ class Superseded(UserError):
 def catch_up(root: RunFolder) -> None:
     """Every rank calls it. Sends what the last job had to leave on these disks, and starts them afresh from the URL.
 
-    A job that is still running elsewhere does not notice it.
+    The job holds the lease by then.
     """
     store = store_of(root.path)
 
     def begin() -> bytes | None:
         names = store.versions()
-        if names and not {_START, root.manifest.name, root.job.name} & names.keys():
-            raise UserError(f"run.dir={store.root} is not a run folder but holds {min(names)}; choose another")
+        visible = [name for name in names if not name.startswith(".")]  # some consoles mark a folder by a hidden file
+        if visible and not {_START, root.manifest.name, root.job.name} & names.keys():
+            raise UserError(f"run.dir={store.root} is not a run folder but holds {min(visible)}; choose another")
         newest = store.read_all(_START) if _START in names else None
         if os.environ.get(_IS_RESTART) and own_token() not in (None, newest):  # or the two would evict each other
             raise Superseded(f"another job has begun in run.dir={store.root}, so this one does not restart")
@@ -82,7 +83,10 @@ def catch_up(root: RunFolder) -> None:
 
 
 def take_over(root: RunFolder) -> None:
-    """Every rank calls it, after `catch_up` and once the job is known to be able to train. An older job then stops."""
+    """Every rank calls it, after `catch_up` and once the job is known to be able to train.
+
+    An older job that was cut off until its lease ran out then stops.
+    """
     token = on_main_rank(lambda: secrets.token_hex(8).encode())
 
     def restore() -> None:

@@ -37,8 +37,9 @@ from dinotrain.models.modified import exported_weights
 from dinotrain.runs.claim import claim
 from dinotrain.runs.events import Kind
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.lease import lease, name_for_disk
 from dinotrain.runs.recovery import Damage, newest_listed, newest_sound
-from dinotrain.runs.remote import fetch, located, url_of, with_urls, working_copy
+from dinotrain.runs.remote import fetch, located, store_of, url_of, with_urls, working_copy
 from dinotrain.runs.saver import Saver
 from dinotrain.runs.uploads import Uploads, catch_up, take_over
 from dinotrain.train.checkpoints import Checkpoints
@@ -63,6 +64,7 @@ from dinotrain.train.trainer import Trainer
 from dinotrain.utils.host import bound_near_gpu
 from dinotrain.utils.signals import StopRequests, attempts_before
 from dinotrain.utils.stalls import OnStall, Stall, watching_alone
+from dinotrain.utils.storage import Store, make_private
 from dinotrain.weights.backbone import find_checkpoint
 from dinotrain.weights.hub import follow_main_rank
 from dinotrain.weights.stored import StoredBackbone
@@ -147,21 +149,22 @@ class Job:
         config = replace(config, cluster=ClusterConfig())  # a site's environment may hold keys, and checkpoints travel
         world, gpu, folder = self.world, self.gpu, run_folder(config)
         with ExitStack() as held:
-            take = watching_alone(config.health.timeout_s, self.on_stall)(lambda: self._claim(folder, held))
+            take = partial(self._claim, folder, held, config.health.timeout_s)
             if url_of(folder.path):  # the inputs are checked against what the URL holds
-                notices = on_main_rank(take)
+                on_all_ranks(lambda: make_private(folder.path))  # a run has pictures of its images
+                on_main_rank(take)
                 catch_up(folder)
             inputs = inputs or self._checked_inputs(config)
             follow_main_rank()
             if url_of(folder.path):
                 take_over(folder)
             else:  # a refusal leaves no folder behind
-                notices = on_main_rank(take)
+                on_main_rank(take)
             numerics = on_main_rank(lambda: numerics_so_far(config, folder, gpu is not None))
             config = replace(config, record=replace(config.record, numerics=numerics))
             if config.students or inputs.needs_teacher_heads:
                 on_main_rank(lambda: folder.keep_job_settings(config))
-            train = partial(self._train, source=inputs.source, notices=notices, root=folder)
+            train = partial(self._train, source=inputs.source, root=folder)
             if inputs.needs_teacher_heads and not on_main_rank(lambda: heads_are_done(folder.teacher_heads, config)):
                 settled = settle(config, len(inputs.source))
                 own = on_main_rank(lambda: heads_config(settled, folder.teacher_heads, world.size))
@@ -181,19 +184,23 @@ class Job:
         watched = watching_alone(config.health.timeout_s, on_stall)
         return on_main_rank_patiently(watched(lambda: check_inputs(config)), given_up=given_up)
 
-    def _claim(self, folder: RunFolder, held: ExitStack) -> list[str]:
-        notices = held.enter_context(claim(folder.path, self.claim_patience_s))
+    def _claim(self, folder: RunFolder, held: ExitStack, timeout_s: float) -> None:
+        with watching_alone(timeout_s, self.on_stall):
+            is_locked = held.enter_context(claim(folder.path, self.claim_patience_s))
+        show = partial(print, flush=True)
+        if url_of(folder.path):
+            held.enter_context(lease(store_of(folder.path), show, name_for_disk(folder.path) if is_locked else None))
+        elif not is_locked:
+            held.enter_context(lease(Store(str(folder.path.absolute())), show))
         self.requests.file = folder.stop_request
         if not attempts_before():  # a request that is left over was meant for an earlier job
             folder.stop_request.unlink(missing_ok=True)
-        return notices
 
     def _train(
         self,
         student_group: StudentGroup,
         evaluation: OnlineEvaluation | None,
         source: Source,
-        notices: list[str],
         root: RunFolder,
     ) -> signal.Signals | None:
         config, runtime, folder = student_group.config, student_group.runtime, run_folder(student_group.config)
@@ -223,7 +230,7 @@ class Job:
             state = TrainState(config, runtime, teacher, student_group.mesh, start.steps_done, teacher_runtime)
             start.fill(state)
             progress = start.progress(config, source)
-            notices = [*notices, *source.notices, *colour_notices(config), *runtime.notices, *reasons]
+            notices = [*source.notices, *colour_notices(config), *runtime.notices, *reasons]
             notices += [*overruns(config), *unused_datasets(config, source)]
             notices += on_main_rank(lambda: _prepare(folder, config, start, damage, choice))
             uploads.begin(start.steps_done)

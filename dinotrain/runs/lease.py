@@ -1,0 +1,96 @@
+"""Keeps two live jobs out of one run where there are no locks: at a URL, and on some file systems.
+
+A job has a file there, which it keeps rewriting. A newcomer watches that file, so no clocks need to agree: if it
+changes the job is alive, and if it stays the same for long the job has died.
+"""
+
+import random
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dinotrain.errors import UserError
+from dinotrain.runs.claim import this_job
+from dinotrain.utils.files import write_text
+from dinotrain.utils.storage import Store, cache_folder
+
+RENEW_S, EXPIRY_S = 5.0, 45.0
+_FOLDER = ".leases"
+
+
+def name_for_disk(copy: Path) -> str:
+    """For a job that holds the lock of this working copy, which proves that the last job with the name has ended."""
+    file = cache_folder("locks", str(copy)) / "lease"
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        write_text(file, secrets.token_hex(8))
+    return f"{socket.gethostname()}-{file.read_text()}"
+
+
+@contextmanager
+def lease(run: Store, show: Callable[[str], None], name: str | None = None) -> Iterator[None]:
+    """A job does not wait for an earlier lease of its own `name`."""
+    name = name or secrets.token_hex(8)
+    leases = run.within(_FOLDER)
+    if not leases.is_remote:
+        Path(leases.root).mkdir(exist_ok=True)
+    while True:
+        _outwait(leases, _others(leases, name), run.root, show)
+        _renew(leases, name)
+        if not _others(leases, name):
+            break
+        leases.remove([name])  # two jobs have come at once
+        time.sleep(random.SystemRandom().uniform(0, RENEW_S))
+    ended = threading.Event()
+    thread = threading.Thread(target=_hold, args=(leases, name, ended), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join(RENEW_S)  # if the storage is away, the lease runs out by itself
+
+
+def _hold(leases: Store, name: str, ended: threading.Event) -> None:
+    while not ended.wait(RENEW_S):
+        with suppress(OSError):
+            _renew(leases, name)
+    with suppress(OSError):
+        leases.remove([name])
+
+
+def _renew(leases: Store, name: str) -> None:
+    leases.write(name, f"{this_job()}\n{secrets.token_hex(8)}".encode())
+
+
+def _others(leases: Store, own: str) -> dict[str, bytes]:
+    """The other jobs' leases, by name."""
+    names = leases.listing() if leases.is_remote else [path.name for path in Path(leases.root).glob("[!.]*")]
+    found = {}
+    for name in set(names) - {own}:
+        with suppress(FileNotFoundError):
+            found[name] = leases.read_all(name)
+    return found
+
+
+def _outwait(leases: Store, seen: dict[str, bytes], run: str, show: Callable[[str], None]) -> None:
+    """Returns when these leases have been given up or have run out."""
+    if seen:
+        show(f"waiting up to {EXPIRY_S:g} s to see whether the last job in {run} is still running")
+    deadline = time.monotonic() + EXPIRY_S
+    while seen and time.monotonic() < deadline:
+        time.sleep(RENEW_S / 5)
+        for name, before in list(seen.items()):
+            try:
+                now = leases.read_all(name)
+            except FileNotFoundError:
+                del seen[name]
+                continue
+            if now != before:
+                holder = before.decode(errors="replace").partition("\n")[0] or "another job"
+                raise UserError(f"run.dir={run} is in use by {holder}; end that first")
+    leases.remove(list(seen))
