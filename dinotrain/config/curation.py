@@ -8,6 +8,7 @@ from dinotrain.config.network import NETWORK_HELP
 
 DINOV3_LEVELS = [200_000_000, 8_000_000, 800_000, 100_000, 25_000]
 HIERARCHIES, RECALL = 32, 0.95
+_LAYOUT_WEIGHT = 0.4
 
 
 @dataclass
@@ -21,7 +22,7 @@ class DuplicatesConfig:
     )
     turns: bool = setting(True, "Also query with each image flipped, and turned by ±8°, 90°, 180° and 270°.")
     layout_weight: float = setting(
-        0.4,
+        _LAYOUT_WEIGHT,
         "The part of the cosine that comes from an 8 × 8 thumbnail; 0 suits a copy-detection model.",
         least=0,
         most=1,
@@ -34,6 +35,14 @@ class DuplicatesConfig:
         most=1,
     )
     network: str = setting("teacher", NETWORK_HELP.format("duplicates.model"))
+    check_pixels: bool | None = setting(
+        None, "Copies must also match in their pixels; null: unless `layout_weight` is lowered.", in_repr=False
+    )
+
+    @property
+    def checks_pixels(self) -> bool:
+        """A lower weight asks for cropped copies, whose pixels do not line up."""
+        return self.layout_weight >= _LAYOUT_WEIGHT if self.check_pixels is None else self.check_pixels
 
 
 @dataclass

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from dinotrain.config.curation import HIERARCHIES, RECALL, CurateSettings
 from dinotrain.curate.balance import balance, check_hierarchies, check_sampling
+from dinotrain.curate.confirm import PixelCheck
 from dinotrain.curate.duplicates import EXCLUDED, Removed, descriptor, find_duplicates, views
 from dinotrain.curate.idle import check_idle
 from dinotrain.curate.output import Outcome, write_outputs
@@ -28,6 +29,7 @@ from dinotrain.eval.embed import Embeddings, as_embedded, content_id, embed_feat
 from dinotrain.eval.inference import Inference, inference, say
 from dinotrain.runs.claim import claim
 from dinotrain.utils.files import read_manifest, write_manifest
+from dinotrain.utils.storage import make_private
 from dinotrain.weights.backbone import choosing_by, resolve_on_main_rank
 
 FORMAT = 1
@@ -51,6 +53,7 @@ def curate(settings: CurateSettings) -> None:
             check_sampling(settings.balance, len(pool))
         on_main_rank(lambda: held.enter_context(claim(out, key="out")))
         given, settings = settings, _with_defaults(settings, on_main_rank(lambda: _begin(out)))
+        on_main_rank(lambda: make_private(out / "work"))  # it holds thumbnails
         work, features = Work(out / "work", settings.seed, run.device), _embed_pool(run, pool, out / "embeddings")
         readable = Vectors.of(features).count
         say(f"embedded {readable:,} of {len(pool):,} images")
@@ -164,5 +167,8 @@ def _remove_copies(
 
     sets = [embedded(source) for source in (pool, *excluded)]
     inputs = [(one.folder.name, one.identity()) for one in sets]
+    check = PixelCheck([pool, *excluded], detector.viewing, own.turns) if own.checks_pixels else None
+    if check:
+        inputs.append(("checked by", "pixels"))
     stage = work.stage("duplicates", inputs, replace(own, model=None), settings.search)
-    return find_duplicates(stage, sets[0], sets[1:], own, settings.search), stage.folder.name
+    return find_duplicates(stage, sets[0], sets[1:], own, settings.search, check), stage.folder.name

@@ -4,6 +4,7 @@ import functools
 import math
 import shutil
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinotrain.config.curation import DuplicatesConfig, SearchConfig
+from dinotrain.curate.confirm import PixelCheck
 from dinotrain.curate.search import Neighbours, search
 from dinotrain.curate.vectors import Vectors, among, append_by_owner, partition
 from dinotrain.curate.work import Work, loaded
@@ -58,7 +60,12 @@ def descriptor(view: Tensor, features: Tensor, layout_weight: float) -> Tensor:
 
 
 def find_duplicates(
-    work: Work, pool: Embeddings, excluded: Sequence[Embeddings], settings: DuplicatesConfig, index: SearchConfig
+    work: Work,
+    pool: Embeddings,
+    excluded: Sequence[Embeddings],
+    settings: DuplicatesConfig,
+    index: SearchConfig,
+    check: PixelCheck | None = None,
 ) -> Removed:
     exact = work.once("exact", lambda: _exact_pairs(work, pool))
     later = np.sort(exact[:, 0])
@@ -71,28 +78,30 @@ def find_duplicates(
         gaps, has_crowd = found.distances / 2, found.ids[:, -1:] >= 0
         stands_out = (gaps <= settings.margin * gaps[:, -1:]) | (gaps <= 1 - certain) | ~has_crowd
         rows, columns = np.nonzero((gaps <= 1 - settings.threshold) & stands_out)
-        return np.unique(np.stack([found.queries[rows], found.ids[rows, columns]], 1), axis=0)
+        pairs = np.stack([found.queries[rows], found.ids[rows, columns]], 1)
+        pairs, firsts = np.unique(pairs, axis=0, return_index=True)
+        crowd = found.ids[rows[firsts], -1] if settings.margin < 1 else np.full(len(pairs), -1)
+        return np.column_stack([pairs, crowd])
+
+    def confirmed(number: int, candidates: list[Path]) -> list[Path]:
+        """For the pool, whose number is 0, or for an excluded set."""
+        if not check:
+            return candidates
+        return work.units(f"check{number}", len(candidates), lambda n: check.confirmed(number, np.load(candidates[n])))
 
     if settings.remove or excluded:  # an excluded image takes its whole group with it
         own = Vectors.of(pool, "views", later) if settings.turns else cells
         edges = search(work.within("pool"), own, cells, NEIGHBOURS, index, lambda found: _unequal(copies(found)), reach)
-    hits = [
-        path
-        for number, other in enumerate(excluded)
-        for path in search(
-            work.within(f"excluded{number}"),
-            Vectors.of(other, "views"),
-            cells,
-            NEIGHBOURS,
-            index,
-            lambda found: copies(found, _LEAKED),
-            reach,
-        )
-    ]
+        edges = confirmed(0, edges)
+    hits: list[Path] = []
+    for number, other in enumerate(excluded):
+        own_work, queries = work.within(f"excluded{number}"), Vectors.of(other, "views")
+        candidates = search(own_work, queries, cells, NEIGHBOURS, index, lambda found: copies(found, _LEAKED), reach)
+        hits += confirmed(number + 1, candidates)
 
     def decide() -> np.ndarray:
         banned = np.concatenate([np.zeros(0, np.int64), *(pairs[:, 1] for pairs in loaded(hits))])
-        pairs = np.concatenate([exact, *loaded(edges), np.stack([banned, banned], 1)])
+        pairs = np.concatenate([exact, *(rows[:, :2] for rows in loaded(edges)), np.stack([banned, banned], 1)])
         nodes, ends = np.unique(pairs, return_inverse=True)
         groups, sizes = connected_components(len(nodes), ends.reshape(-1, 2)), _sizes(pool, nodes)
         order = np.lexsort((nodes, -sizes[:, 1], -sizes[:, 0], groups))
