@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -24,6 +25,7 @@ FORMAT = 1  # of job.json, command.json and settings.json; only the launch's own
 COMPILE_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 JOB_SUFFIX = ".job"  # after the `out` of a command that does not train, it names the folder of its launches
 SMOKE = ["smoke"]  # a command
+_SECRET_VARIABLE = re.compile("KEY|TOKEN|SECRET|PASSW", re.IGNORECASE)
 
 
 class Ending(StrEnum):
@@ -56,7 +58,9 @@ class LaunchFolder:
     ) -> "LaunchFolder":
         run.launches.mkdir(parents=True, exist_ok=True)
         launch = cls(Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=run.launches.absolute())))
-        shutil.copymode(run.launches, launch.path)
+        # The settings and the batch script will hold these lines. With a key among them, the folder stays private.
+        if not any(map(_SECRET_VARIABLE.search, [*config.cluster.environment, *config.cluster.setup])):
+            shutil.copymode(run.launches, launch.path)
         for package in (Path(__file__).absolute().parents[1], *packages):
             shutil.copytree(package, launch.code / package.name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
         if files := launch._copy_plugins(config.plugins):

@@ -16,7 +16,7 @@ import yaml
 
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
-from dinotrain.runs import uploads
+from dinotrain.runs import lease, uploads
 from dinotrain.runs.remote import fetch, located, working_copy
 from dinotrain.train.trainer import Trainer
 from dinotrain.utils import storage
@@ -176,7 +176,7 @@ def test_a_refusal_disturbs_no_job_and_a_users_copy_of_a_checkpoint_stays(server
 
 @needs_server
 @pytest.mark.slow
-def test_two_machines_vanish_in_mid_upload_and_one_resumes(server, remote, train, words, tmp_path, capsys):
+def test_two_machines_vanish_in_mid_upload_and_one_resumes(server, remote, train, words, tmp_path, capsys, monkeypatch):
     settings = [*AT_PEAK_LR, "model.dim=256", "run.steps=12", "checkpoint.every=3", "compute.sharding=full"]
     command = [sys.executable, "-c", HALTING, tmp_path / "halted", "train", *words("", *settings, f"run.dir={URL}")]
     job = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -189,6 +189,7 @@ def test_two_machines_vanish_in_mid_upload_and_one_resumes(server, remote, train
         wait_until(lambda: server.whole_steps(NAME) == [3], "the earlier checkpoint")
     for rank in range(2):
         shutil.rmtree(tmp_path / f"disk{rank}")
+    monkeypatch.setattr(lease, "EXPIRY_S", 1)
     remote(*settings)
     assert "resuming from step 3" in capsys.readouterr().out
     torch.testing.assert_close(remote_losses(), losses(train("local", *settings)), atol=1e-4, rtol=0)

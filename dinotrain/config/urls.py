@@ -7,9 +7,10 @@ from dinotrain.config.fields import as_typed, assign, leaves
 from dinotrain.errors import UserError
 from dinotrain.utils.url_secrets import holds_credential, take_secret
 
-_PASSED_ON = re.compile(r"\+*(ext\b|cluster\.(?!data=))")  # to a plug-in, a shell or SLURM, which need them whole
+# To a plug-in, a shell or SLURM, which need them whole.
+_PASSED_ON = re.compile(r"\+*(students\.[^.=]+\.)?(ext[.=]|cluster=|cluster\.(?!data=))")
 _QUOTED_URL = re.compile(r"""(['"])([\w:+.-]+://.*?)\1""")
-_URL_TO_THE_END = re.compile(r"[\w:+.-]+://.*?(?=,[\w:+.-]+://|\Z)", re.DOTALL)  # or to the next one of a sweep
+_URL_TO_THE_END = re.compile(r"(?<![\w:+.-])[\w:+.-]+://.*?(?=,[\w:+.-]+://|\Z)", re.DOTALL)  # or to a sweep's next
 
 
 def words_without_secrets(words: Sequence[str]) -> list[str]:

@@ -20,6 +20,7 @@ _USERINFO = r"(?:[^/?]*|[^/?:@\[]*:(?![0-9]*(?:[/?]|$))[^@]*)@"
 _URL = re.compile(rf"({_SCHEME})({_USERINFO})?(.*)", re.DOTALL)
 _NAMED_QUERY = re.compile(r"\?[\w%~&.-]+=")
 _PATTERN_ENDS = (".tar", "*", "}")  # before these, a `?` is a wildcard
+_FROM_THE_SHARDS_ON = re.compile(r"(?<![:/])/[^/]*(?:[*?\[{]|\.tar$).*")
 _URL_IN_TEXT = re.compile(r"""\b(?:https?|ftps?|s3|gs):/{1,2}[^\s'"<>]+""", re.IGNORECASE)
 _CREDENTIAL = re.compile(r"://[^/\s]*:[^/\s]*@(?!sha256:)|://\S*[?&][\w-]*(token|sig|signature|key|password)=", re.I)
 
@@ -69,13 +70,13 @@ def take_secret(path: str, was_stored: bool = False) -> str:
 
 
 def secret_of(url: str) -> Secret:
-    """That of the URL itself, or else of the nearest folder above it."""
+    """That of the URL itself, or else of the nearest folder above it. That of some shards serves for their folder."""
     secrets = {}
     for known in _known_urls():
         plain, secret = split_secret(known)
-        folder = plain.rstrip("/") + "/"
-        if f"{url}/".startswith(folder):
-            secrets[folder] = secret
+        for scope in (plain.rstrip("/"), _FROM_THE_SHARDS_ON.sub("", plain).rstrip("/")):
+            if f"{url}/".startswith(f"{scope}/"):
+                secrets[scope] = secret
     return secrets[max(secrets, key=len)] if secrets else Secret()
 
 

@@ -12,6 +12,7 @@ from braceexpand import braceexpand
 from dinotrain.data.formats import MissingData, files_below, is_stray
 from dinotrain.errors import UserError
 from dinotrain.utils.storage import Store, is_url
+from dinotrain.utils.url_secrets import take_secret
 
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 MAX_SHARDS = 2_000_000
@@ -44,6 +45,7 @@ def refuse_compressed(root: str, names: Iterable[str]) -> None:
 
 
 def find_shards(path: str, given: str) -> Found:
+    path = take_secret(path, was_stored=True)  # as the pool of an older selection
     root, pattern = _split(path)
     store = Store(root, named_by=path)
     if not pattern:
