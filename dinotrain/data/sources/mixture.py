@@ -19,6 +19,7 @@ from dinotrain.data.sampling.randomness import Purpose, generator
 from dinotrain.data.sources.base import UNLABELLED, Column, Slots, Source, match_classes, part_of
 from dinotrain.errors import UserError
 from dinotrain.utils.storage import is_url
+from dinotrain.utils.url_secrets import take_secret
 
 MIXTURE_SUFFIXES = (".yaml", ".yml")
 FORMAT = 1
@@ -213,7 +214,7 @@ def read_mixture(file: Path, open_part: Callable[[str, str], Source]) -> Mixture
         raise UserError(f"{file}: own_steps add up to {own_steps:g}, {problem}")
     parts = []
     for name, entry in entries.items():
-        path = entry["path"]
+        path = take_secret(entry["path"])
         if not is_url(path) and not path.startswith(NAMED_SOURCES):
             path = str(file.parent / Path(path).expanduser())
         if path.lower().endswith(MIXTURE_SUFFIXES):
