@@ -11,6 +11,7 @@ from pathlib import Path
 from dinotrain.data.formats import FIRST_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, MissingData, is_image, is_stray
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import UserError
+from dinotrain.utils.storage import is_url
 
 LIST_SUFFIXES = (".txt", ".lst", ".csv", ".tsv")
 _PATH_COLUMNS = ("path", "filepath", "imagepath", "file", "filename", "image", "img")
@@ -32,6 +33,8 @@ def read_list(file: Path, suffixes: tuple[str, ...] = SUFFIXES, tolerated: float
     keys, labels, notices, passed_over = [], [], list[str](), []
     rows = _table_rows(file, text, notices) if file.suffix.lower() in (".csv", ".tsv") else _text_rows(text)
     for line, path, label in rows:
+        if is_url(path):  # the message leaves it out, since it may hold a token
+            raise UserError(f"line {line} of {file} is a URL; a list names local files, so download them first")
         path = _with_slashes(path)
         if not is_image(path, suffixes):
             passed_over.append(line)
