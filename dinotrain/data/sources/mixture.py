@@ -4,6 +4,7 @@ Slots are dealt out by arithmetic, not by chance. So shares are exact, and each 
 """
 
 import hashlib
+import io
 import math
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
@@ -199,7 +200,7 @@ def read_mixture(file: Path, open_part: Callable[[str, str], Source]) -> Mixture
     """`open_part` takes a path and the name to call it by in a message."""
     check_yaml(text := file.read_bytes(), str(file), MOST_IN_MIXTURE)
     try:
-        content = yaml.load(text, _NoRepeats)
+        content = yaml.load(io.BytesIO(text), _NoRepeats)  # so that an error quotes no line, nor a token in it
     except yaml.YAMLError as error:
         raise UserError(f"{file} is not YAML: {' '.join(str(error).split())}") from error
     entries = content.get("sources") if isinstance(content, dict) else None
