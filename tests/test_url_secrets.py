@@ -7,7 +7,7 @@ import traceback
 import pytest
 
 from benchmarks import range_server
-from dinotrain import UserError, fit, load_config
+from dinotrain import fit, load_config
 from dinotrain.cli import main
 from dinotrain.data.sources import open_source
 from dinotrain.launch.folder import LaunchFolder

@@ -24,7 +24,8 @@ class Match(NamedTuple):
 def match(first: Tensor, second: Tensor, turns: bool) -> Match:
     """For pairs of thumbnails [pairs, C, SIDE, SIDE], once the second is turned, shifted and scaled onto the first."""
     are_equal = (first == second).flatten(1).all(1)  # even if they are blank
-    first, second = _standardised(first), _standardised(second)
+    first = _standardised(first)
+    second = _standardised(second)
     if turns:
         second = _best_orientation(first, second)
     second = _warped(second, _alignment(_brightness(first), _brightness(second)))

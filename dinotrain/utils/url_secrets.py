@@ -46,7 +46,7 @@ def split_secret(path: str) -> tuple[str, Secret]:
     match = _URL.fullmatch(path)
     if not match:
         return path, Secret()
-    scheme, userinfo, rest = match[1], match[2] or "", match[3]
+    scheme, userinfo, rest = match.groups("")
     if named := _NAMED_QUERY.search(rest):
         end = named.start()
     elif "?" in rest and scheme.startswith("http") and not rest.lower().endswith(_PATTERN_ENDS):
