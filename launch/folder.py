@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -18,11 +19,13 @@ from dinotrain.runs.events import JOB_EVENTS, Kind, append_event
 from dinotrain.runs.folder import RunFolder
 from dinotrain.utils.files import read_manifest, write_manifest, write_text
 from dinotrain.utils.signals import attempts_before
+from dinotrain.utils.url_secrets import without_secrets
 
 FORMAT = 1  # of job.json, command.json and settings.json; only the launch's own copy of the code reads the rest
 COMPILE_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 JOB_SUFFIX = ".job"  # after the `out` of a command that does not train, it names the folder of its launches
 SMOKE = ["smoke"]  # a command
+_SECRET_VARIABLE = re.compile("KEY|TOKEN|SECRET|PASSW", re.IGNORECASE)
 
 
 class Ending(StrEnum):
@@ -55,7 +58,9 @@ class LaunchFolder:
     ) -> "LaunchFolder":
         run.launches.mkdir(parents=True, exist_ok=True)
         launch = cls(Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=run.launches.absolute())))
-        shutil.copymode(run.launches, launch.path)
+        # The settings and the batch script will hold these lines. With a key among them, the folder stays private.
+        if not any(map(_SECRET_VARIABLE.search, [*config.cluster.environment, *config.cluster.setup])):
+            shutil.copymode(run.launches, launch.path)
         for package in (Path(__file__).absolute().parents[1], *packages):
             shutil.copytree(package, launch.code / package.name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
         if files := launch._copy_plugins(config.plugins):
@@ -113,7 +118,7 @@ class LaunchFolder:
 
     def note(self, kind: str, text: str, hosts: Sequence[str]) -> None:
         """What this rank knows of why the attempt ends."""
-        write_text(self._mark(f"{kind}_{os.environ.get('RANK', 0)}"), json.dumps([text, hosts]))
+        write_text(self._mark(f"{kind}_{os.environ.get('RANK', 0)}"), json.dumps([without_secrets(text), hosts]))
 
     def notes(self, kind: str) -> dict[int, tuple[str, list[str]]]:
         """Of this attempt, by rank."""

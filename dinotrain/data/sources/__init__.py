@@ -27,15 +27,15 @@ from dinotrain.data.sources.dataset import open_dataset
 from dinotrain.data.sources.described import described
 from dinotrain.data.sources.fields.containers import Containers
 from dinotrain.data.sources.fields.finding import READERS, Chosen, UnclearFolder, choose_files, is_zarr, matches
-from dinotrain.data.sources.fields.kinds import IMAGES, SHARDS, sort_by_kind
 from dinotrain.data.sources.fields.geotiffs import check_whole_geotiffs
+from dinotrain.data.sources.fields.kinds import IMAGES, SHARDS, sort_by_kind
 from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.lists import LIST_SUFFIXES, read_list
 from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES, Mixture, read_mixture
 from dinotrain.data.sources.outputs import refuse_our_folder
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN, SampleSource
-from dinotrain.data.sources.splits import splits_among_classes, splits_among_files
 from dinotrain.data.sources.shards import ShardSource
+from dinotrain.data.sources.splits import splits_among_classes, splits_among_files
 from dinotrain.errors import UserError
 from dinotrain.utils.files import read_manifest
 from dinotrain.utils.processes import progress

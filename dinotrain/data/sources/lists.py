@@ -13,6 +13,7 @@ from dinotrain.data.sources.cells import check_classes
 from dinotrain.data.sources.delimited import NAME_THE_SEPARATOR, Delimited, plain_name, read_column, read_text
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import UserError
+from dinotrain.utils.storage import is_url
 
 LIST_SUFFIXES = (".txt", ".lst", ".csv", ".tsv")
 _PATH_COLUMNS = ("path", "filepath", "imagepath", "file", "filename", "image", "img")
@@ -67,6 +68,8 @@ def read_list(file: Path, suffixes: tuple[str, ...] = SUFFIXES, tolerated: float
     passed_over = []
     others: dict[str, list[str]] = {name: [] for name in layout.others}
     for line, cells in rows:
+        if is_url(cells[layout.path]):  # the message leaves it out, since it may hold a token
+            raise UserError(f"line {line} of {file} is a URL; a list names local files, so download them first")
         path = _with_slashes(cells[layout.path])
         if not is_image(path, suffixes):
             _check_separator(file, line, path)

@@ -4,6 +4,7 @@ Slots are dealt out by arithmetic, not by chance. So shares are exact, and each 
 """
 
 import hashlib
+import io
 import math
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
@@ -21,6 +22,7 @@ from dinotrain.data.sampling.randomness import Purpose, generator
 from dinotrain.data.sources.base import UNLABELLED, Column, Slots, Source, match_classes, part_of
 from dinotrain.errors import UserError
 from dinotrain.utils.storage import is_url
+from dinotrain.utils.url_secrets import take_secret
 
 MIXTURE_SUFFIXES = (".yaml", ".yml")
 FORMAT = 1
@@ -224,7 +226,7 @@ def read_mixture(file: Path, open_part: Callable[[str, str], Source]) -> Mixture
     """`open_part` takes a path and the name to call it by in a message."""
     check_yaml(text := file.read_bytes(), str(file), MOST_IN_MIXTURE)
     try:
-        content = yaml.load(text, _NoRepeats)
+        content = yaml.load(io.BytesIO(text), _NoRepeats)  # so that an error quotes no line, nor a token in it
     except yaml.YAMLError as error:
         raise UserError(f"{file} is not YAML: {' '.join(str(error).split())}") from error
     entries = content.get("sources") if isinstance(content, dict) else None
@@ -239,7 +241,7 @@ def read_mixture(file: Path, open_part: Callable[[str, str], Source]) -> Mixture
         raise UserError(f"{file}: own_steps add up to {own_steps:g}, {problem}")
     parts = []
     for name, entry in entries.items():
-        path = entry["path"]
+        path = take_secret(entry["path"])
         if not is_url(path) and not path.startswith(NAMED_SOURCES):
             path = str(file.parent / Path(path).expanduser())
         if path.lower().endswith(MIXTURE_SUFFIXES):
