@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from dinotrain.cli import main
+from tests.field_files import noise, write_hdf5
 from tests.helpers import ROOT, losses
-from tests.released import unpack
+from tests.released import unpack, with_new_checksum
 
 
 @pytest.fixture(params=sorted(ROOT.glob("tests/stored/fields/*.tar.xz")), ids=lambda path: path.name.partition(".")[0])
@@ -59,3 +60,16 @@ def test_a_pack_and_features_of_misread_files_are_refused(wanted, capsys):
     assert main(["pack", *data, "out=packed/thick_slices", "workers=1"]) == 2
     assert main(["embed", "model=runs/dicom/backbone", *data, "out=features/thick_slices"]) == 2
     assert capsys.readouterr().err.count("an older dinotrain misread these files") == 2
+
+
+def test_a_run_on_an_array_of_unclear_axes_goes_on_as_it_began(train, refusal, tmp_path):
+    """Earlier releases took such an array for grey images, and so stored no axes."""
+    data = f"data.path={write_hdf5(tmp_path / 'planes.h5', x=noise((12, 20, 20)))}"
+    assert "data.arrays.axes" in refusal("new", data)
+    whole = train("whole", data, "data.arrays.axes=NHW")
+    run = train("run", data, "data.arrays.axes=NHW", "run.stop_at=2")
+    for manifest in run.glob("checkpoints/*/checkpoint.json"):
+        manifest.write_bytes(with_new_checksum(manifest.read_text().replace('"NHW"', "null")))
+    (run / "config.yaml").write_text((run / "config.yaml").read_text().replace("NHW", "null"))
+    train("run", data, "run.stop_at=4")
+    assert losses(train("run", data)) == losses(whole)

@@ -26,7 +26,7 @@ from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.dataset import open_dataset
 from dinotrain.data.sources.described import described
 from dinotrain.data.sources.fields.containers import Containers
-from dinotrain.data.sources.fields.finding import READERS, Chosen, UnclearFolder, choose_files, is_zarr, matches
+from dinotrain.data.sources.fields.finding import READERS, Chosen, choose_files, is_zarr, matches
 from dinotrain.data.sources.fields.geotiffs import check_whole_geotiffs
 from dinotrain.data.sources.fields.kinds import IMAGES, SHARDS, sort_by_kind
 from dinotrain.data.sources.files import FileSource
@@ -36,6 +36,7 @@ from dinotrain.data.sources.outputs import refuse_our_folder
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN, SampleSource
 from dinotrain.data.sources.shards import ShardSource
 from dinotrain.data.sources.splits import splits_among_classes, splits_among_files
+from dinotrain.data.sources.unclear import UnclearData
 from dinotrain.errors import UserError
 from dinotrain.utils.files import read_manifest
 from dinotrain.utils.processes import progress
@@ -88,13 +89,14 @@ class _Opener:
     def settling_doubts(
         self, open_with: Callable[["_Opener"], Source], is_known: Callable[[Source], bool] | None
     ) -> Source:
-        """Stored work shows how an unclear folder was meant."""
+        """Stored work shows how unclear data was meant."""
         try:
             return open_with(self)
-        except UnclearFolder as doubt:
+        except UnclearData as doubt:
             if is_known is None:
                 raise
-            openers = [replace(self, settings=replace(self.settings, folder=choice)) for choice in doubt.choices]
+            readings = [replace(self.settings, **{doubt.section: choice}) for choice in doubt.choices]
+            openers = [replace(self, settings=reading) for reading in readings]
             for opener in [*openers, self._as_at_first()]:
                 with suppress(UserError):
                     source = open_with(opener)

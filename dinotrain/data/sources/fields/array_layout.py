@@ -3,12 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dinotrain.config.data import ArraysConfig
 from dinotrain.data.sources.fields.blocks import MEMORY_BYTES
 from dinotrain.data.sources.fields.disk_cache import Block
+from dinotrain.data.sources.unclear import UnclearData
 from dinotrain.errors import UserError
 
 SPECTRAL_NAMES = ("ch", "wavelength", "wavelengths")
@@ -21,6 +24,7 @@ _NAMES = {
 }
 _LETTERS = {name: letter for letter, names in _NAMES.items() for name in names}
 _COUNTED = "NZT"  # separate images, and the planes of a volume or of a time series
+_USUAL_AXES = {3: ("NHW", "HWC", "CHW"), 4: ("NHWC", "NCHW")}  # by their number
 _MOST_PLAIN_CHANNELS, _MOST_BANDS = 4, 1024
 _LEAST_KEPT_IMAGES, _LEAST_KEPT_BYTES = 4, 256 << 10  # a smaller block is not worth a file on the disk
 
@@ -162,7 +166,7 @@ def given_axes(given: str, shape: Sequence[int], where: str) -> str:
     return axes
 
 
-def stated_axes(shape: Sequence[int], names: Sequence[str], has_rows: bool, where: str) -> str:
+def stated_axes(shape: Sequence[int], names: Sequence[str], has_rows: bool, where: str, settings: ArraysConfig) -> str:
     """As the file names them, or else if the shape leaves no doubt.
 
     `has_rows` says that the file has a label or the like for each place along the first axis.
@@ -192,5 +196,9 @@ def stated_axes(shape: Sequence[int], names: Sequence[str], has_rows: bool, wher
     if len(fitting) != 1:
         examples = {3: "NHW for separate images, ZHW for a volume, or CHW or HWC for bands", 4: "NCHW or NHWC"}
         example = examples.get(len(shape), "NCZHW, TCZHW or the like")
-        raise UserError(f"the axis order of {where}, {list(shape)}, is ambiguous; give data.arrays.axes={example}")
+        raise UnclearData(
+            f"the axis order of {where}, {list(shape)}, is ambiguous; give data.arrays.axes={example}",
+            "arrays",
+            [replace(settings, axes=axes) for axes in _USUAL_AXES.get(len(shape), ())],
+        )
     return fitting[0]

@@ -88,7 +88,9 @@ class ArraySource(Containers):
             if given := self.settings.arrays.axes:
                 axes = given_axes(given, array.shape, where)
             else:
-                axes = stated_axes(array.shape, found.axis_names, _has_rows(array, columns), where)
+                axes = stated_axes(
+                    array.shape, found.axis_names, _has_rows(array, columns), where, self.settings.arrays
+                )
                 if set(found.axis_names) & set(SPECTRAL_NAMES):
                     self._misread.add("their bands were taken for separate images")
             layout = layout_of(array, found.name, axes)

@@ -18,6 +18,7 @@ from dinotrain.data.sources.fields.scenes import Scenes
 from dinotrain.data.sources.fields.slides import Slides
 from dinotrain.data.sources.fields.volumes import Volumes
 from dinotrain.data.sources.outputs import our_files, outside_our_folders
+from dinotrain.data.sources.unclear import UnclearData
 from dinotrain.errors import UserError
 
 READERS: dict[str, type[Containers]] = {
@@ -30,14 +31,6 @@ READERS: dict[str, type[Containers]] = {
 }
 _KINDS_WITH_PICTURES = ("slides", "scenes", "dicom", "nifti")
 _ZARR_MARKS = ("zarr.json", ".zarray", ".zgroup")
-
-
-class UnclearFolder(UserError):
-    """`choices` are the settings that would each settle the doubt."""
-
-    def __init__(self, message: str, choices: Sequence[FolderConfig] = ()) -> None:
-        super().__init__(message)
-        self.choices = choices
 
 
 @dataclass
@@ -138,9 +131,10 @@ def _drop_companions(root: Path, kinds: Kinds, folder: FolderConfig, given: str)
             clear.difference_update(kinds[folder.kind])
     unclear -= clear
     if unclear and folder.masks is None:
-        raise UnclearFolder(
+        raise UnclearData(
             f"{given} holds {len(unclear):,} files that may be masks or thumbnails, such as {min(unclear)}; "
             "give data.folder.masks=drop to leave them out, or data.folder.masks=keep if they are images",
+            "folder",
             [FolderConfig(kind, "keep") for kind, own in kinds.items() if own],
         )
     _drop(kinds, clear | unclear)
@@ -161,8 +155,9 @@ def _only_kind(kinds: Kinds, folder: FolderConfig, given: str) -> str | None:
         return present[0] if present else None
     held = " and ".join(f"{kind} ({len(kinds[kind]):,}, such as {min(kinds[kind])})" for kind in present)
     choices = [replace(folder, kind=kind) for kind in present]
-    raise UnclearFolder(
+    raise UnclearData(
         f"{given} holds several kinds of files: {held}. Choose one with data.folder.kind={'|'.join(present)}, "
         "or give a pattern or a subfolder that holds only one",
+        "folder",
         [*choices, *(replace(choice, masks="keep") for choice in choices)],
     )
