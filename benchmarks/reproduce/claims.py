@@ -64,7 +64,7 @@ def scores_of(view: str, high: int, linear: str, midway: int) -> dict[str, tuple
         "midway_knn": (earlier, "accuracy"),
         "midway_student_knn": (f"{earlier} network=student", "accuracy"),
         "high_knn": (f"{knn} image_size={high}", "accuracy"),
-        "linear": (f"task=linear train={{bank}} val={{scored}} {linear} {view}", "top1"),
+        "linear": (f"task=linear train={{bank}} val={{scored}} {linear} {view}", "best.top1"),  # as published
         "retrieval": (f"task=retrieval val={{scored}} {view}", "mAP"),
     }
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks.machine import describe
 from benchmarks.reproduce.claims import Scale
+from dinotrain.config.fields import flattened
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.selection import MANIFEST, write_selection
 from dinotrain.runs.folder import RunFolder, read_records
@@ -71,7 +72,8 @@ class Experiments:
             figures["tflop"] += _of_training(RunFolder(self.make("low", seed)))["tflop"]
         for score, command in zip(self.scale.runs[name].scores, scoring, strict=True):
             self._call(command, name, seed)
-            figures[score] = json.loads((folder / score / "results.json").read_text())[self.scale.scores[score][1]]
+            results = json.loads((folder / score / "results.json").read_text())
+            figures[score] = dict(flattened(results))[self.scale.scores[score][1]]
         curves = [
             [one["step"], one["dense_miou"]] for one in read_records(RunFolder(folder).scores) if "dense_miou" in one
         ]
