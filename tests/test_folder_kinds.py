@@ -102,6 +102,7 @@ def test_images_that_only_have_such_a_name_stay(tmp_path, images):
 
 def test_a_doubt_about_masks_is_settled_by_a_setting(tmp_path):
     write(tmp_path, "face/1.jpg mask/1.jpg")
+    Image.fromarray(noise((16, 16))).save(tmp_path / "mask/1.jpg")
     with pytest.raises(UserError, match=r"such as mask/1\.jpg.*data\.folder\.masks=keep"):
         opened(tmp_path)
     assert opened(tmp_path, masks="keep").classes == ["face", "mask"]

@@ -265,7 +265,7 @@ def test_an_atlas_is_left_out_if_it_says_so_and_else_asked_about(tmp_path):
     write_nifti(tmp_path / "head.nii", noise((12, 12, 12), np.int16))
     atlas = nibabel.Nifti1Image(noise((3, 4, 4)).repeat(4, 0).repeat(3, 1).repeat(3, 2), np.eye(4))
     nibabel.save(atlas, tmp_path / "aal.nii")
-    with pytest.raises(UserError, match=r"aal\.nii may be an atlas"):
+    with pytest.raises(UserError, match=r"may be masks.* such as aal\.nii"):
         opened(tmp_path)
     assert [len(opened(tmp_path, masks=masks)) for masks in ("drop", "keep")] == [12, 24]
     atlas.header.set_intent("label")

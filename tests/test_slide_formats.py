@@ -121,7 +121,8 @@ def test_further_depths_and_regions_are_not_dropped_in_silence(tmp_path):
     ("stated", "asked", "message"),
     [
         ("|AppMag = 40", {"microns": 0.5}, "data.tiles.magnification=20 "),
-        ("|AppMag = 20|MPP = 0.24", {"magnification": 10}, "data.tiles.microns=1 "),
+        ("|AppMag = 20|MPP = 0.24", {"magnification": 10}, "data.tiles.trust_microns=true"),
+        ("|AppMag = 20|MPP = 0.24", {"microns": 0.5}, "data.tiles.trust_microns=true"),
         ("|AppMag = 40|MPP = 1", {"microns": 1}, "both 40× and 1 µm"),
         ("|MPP = 0.00025", {"microns": 0.5}, "no slide's scale"),
         ("|MPP = 5", {"microns": 0.5}, "enlarged 10 times"),
@@ -137,7 +138,9 @@ def test_a_scale_in_doubt_is_refused(tmp_path, stated, asked, message):
     ("stated", "asked"),
     [
         ("|AppMag = 40", {"magnification": 20}),
-        ("|AppMag = 20|MPP = 0.25", {"microns": 0.5}),
+        ("|AppMag = 20|MPP = 0.25", {"microns": 0.5, "trust_microns": True}),
+        ("|AppMag = 20|MPP = 0.25", {"magnification": 20, "trust_microns": True}),
+        ("|AppMag = 40|MPP = 0.16", {"microns": 0.32}),
         ("|AppMag = 40|MPP = 0.22", {"magnification": 20}),
         ("|MPP = 16", {"microns": 32}),
     ],

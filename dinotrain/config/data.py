@@ -21,6 +21,12 @@ class TilesConfig:
     )
     microns: float | None = setting(None, "Microns per pixel of a slide's tiles; null: as scanned.", above=0, most=1000)
     magnification: float | None = setting(None, "Their magnification, in place of that.", above=0, most=1000)
+    trust_microns: bool = setting(
+        False,
+        "Go by a slide's microns per pixel even where its magnification contradicts them.",
+        shapes_result=False,
+        in_repr=False,
+    )
     min_foreground: float = setting(
         0.5, "The least share of a tile that is tissue, or that is not no-data.", least=0, most=1
     )
@@ -32,8 +38,10 @@ class ArraysConfig:
     axes: str | None = setting(
         None, "An array's axes, like NCHW, or with Z and T for a volume's planes and time; null: as the file states."
     )
-    sparse: bool = setting(
-        False, "Missing chunks hold the fill value; false: their images count as unreadable.", in_repr=False
+    sparse: bool | None = setting(
+        None,
+        "Missing chunks hold the fill value; false: their images are unreadable; null: where they are background.",
+        in_repr=False,
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from dinotrain.config.data import SourceConfig
 from dinotrain.data.decode.bands import Bands, interpret
 from dinotrain.data.formats import UnreadableImage, check_pixels
+from dinotrain.data.mask_names import images_among
 from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column, part_of, spread
 from dinotrain.data.sources.fields import ome_zarr
 from dinotrain.data.sources.fields.array_files import ArrayFile, packing_of
@@ -24,7 +25,7 @@ from dinotrain.data.sources.fields.array_layout import (
     stated_axes,
 )
 from dinotrain.data.sources.fields.blocks import in_memory_if_reused
-from dinotrain.data.sources.fields.columns import names_a_mask, stored_column, text_of
+from dinotrain.data.sources.fields.columns import stored_column, text_of
 from dinotrain.data.sources.fields.containers import Containers
 from dinotrain.data.sources.fields.disk_cache import DiskCache
 from dinotrain.errors import UserError
@@ -140,7 +141,7 @@ class ArraySource(Containers):
             if name not in images:
                 raise no_column(name, f"data.arrays.name: {where}", images[:_NAMES_SHOWN], " of images")
             return [_Found(name, axis_names(arrays[name]))]
-        chosen = [name for name in images if not names_a_mask(name)]
+        chosen = images_among(images)
         if pyramids and not ome_zarr.is_label_image(file.root):
             return [_Found(pyramid.levels[0], pyramid.axes, pyramid.well) for pyramid in pyramids]
         if pyramids or (images and not chosen):

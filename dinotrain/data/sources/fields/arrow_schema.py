@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
+from dinotrain.data.mask_names import images_among
 from dinotrain.data.sources.base import no_column
-from dinotrain.data.sources.fields.columns import names_a_mask
 from dinotrain.errors import UserError
 
 _OTHER_MEDIA = ("Audio", "Video", "Pdf", "Nifti")  # the datasets library stores them as it does images
@@ -29,7 +29,7 @@ def image_column(schema: Any, name: str | None, where: str) -> str:
             raise no_column(name, f"data.arrays.name: {where}", files, " of images")
         return name
     kinds = {column: feature.get("_type") for column, feature in _features(schema).items()}
-    images = [column for column in files if kinds.get(column) not in _OTHER_MEDIA and not names_a_mask(column)]
+    images = images_among([column for column in files if kinds.get(column) not in _OTHER_MEDIA])
     images = [column for column in images if kinds.get(column) == "Image"] or images
     images = [column for column in images if not is_list(schema.field(column).type)] or images
     if "image" in images:

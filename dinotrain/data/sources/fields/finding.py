@@ -1,6 +1,7 @@
 """Which files of a folder or a pattern are its images, and of which kind."""
 
 import glob
+import importlib.util
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from dinotrain.data.sources.fields.kinds import IMAGES, OTHERS, SHARDS, Kinds, m
 from dinotrain.data.sources.fields.scans import Dicoms
 from dinotrain.data.sources.fields.scenes import Scenes
 from dinotrain.data.sources.fields.slides import Slides
+from dinotrain.data.sources.fields.volume_sets import label_volumes
 from dinotrain.data.sources.fields.volumes import Volumes
 from dinotrain.data.sources.outputs import our_files, outside_our_folders
 from dinotrain.data.sources.unclear import UnclearData
@@ -120,6 +122,10 @@ def _drop_companions(root: Path, kinds: Kinds, folder: FolderConfig, given: str)
         return set()
     names = [name for kind, own in kinds.items() if kind not in (SHARDS, "parquet") for name in own]
     clear, unclear, unlikely = find_companions(root, names)
+    if kinds["nifti"] and importlib.util.find_spec("nibabel"):  # without it, their reader says so
+        labels = label_volumes(root, kinds["nifti"], has_other_kinds=bool(kinds["dicom"] or kinds[IMAGES]))
+        clear |= labels.clear
+        unclear |= labels.unclear
     if folder.masks == "drop":
         unclear |= unlikely
     shown = [name for kind in _KINDS_WITH_PICTURES for name in kinds[kind] if name not in clear]
@@ -132,7 +138,7 @@ def _drop_companions(root: Path, kinds: Kinds, folder: FolderConfig, given: str)
     unclear -= clear
     if unclear and folder.masks is None:
         raise UnclearData(
-            f"{given} holds {len(unclear):,} files that may be masks or thumbnails, such as {min(unclear)}; "
+            f"{given} holds {len(unclear):,} files that may be masks, labels or thumbnails, such as {min(unclear)}; "
             "give data.folder.masks=drop to leave them out, or data.folder.masks=keep if they are images",
             "folder",
             [FolderConfig(kind, "keep") for kind, own in kinds.items() if own],

@@ -1,10 +1,12 @@
 """The scale that a slide states, whether it can be true, and the zoom from there to the scale that was asked for."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dinotrain.config.data import TilesConfig
+from dinotrain.data.sources.unclear import UnclearData
 from dinotrain.errors import UserError
 
 _MICRONS_AT_1X = 10  # so 20× is 0.5 µm
@@ -14,7 +16,7 @@ _USUAL_MICRONS = 0.05, 10  # of a light microscope
 _NEAR_ZOOMS = 0.5, 8  # within which any other scale is evidently the one that the user expects
 _LEAST_ZOOM = 0.2
 _SAME_MAGNIFICATION = 1.5  # scanners at 20× give from 0.39 to 0.65 µm
-_MOST_BY_CAMERA = 3  # an adapter or binning puts up to this factor between the objective and the pixels
+_TWOFOLD = 1.8  # from here on, either number may be the wrong one
 _NEARLY_SQUARE = 1.05
 _AS_SCANNED = "leave the slide out, or set data.tiles.microns and .magnification to null, which reads slides as scanned"
 
@@ -36,10 +38,14 @@ def zoom_to(settings: TilesConfig, scale: Scale, path: Path) -> float:
     """The slide's own pixels along one of a tile's."""
     if settings.microns and settings.magnification:
         raise UserError("give data.tiles.microns or data.tiles.magnification, and set the other to null")
+    if settings.trust_microns and scale.microns and not _printers_dpi(scale):
+        scale = scale._replace(magnification=0)
     if settings.microns:
+        _refuse_contradiction(settings, scale, path, _TWOFOLD)
         zoom = _zoom_by_microns(settings.microns, scale, path)
     elif settings.magnification and scale.magnification:
-        zoom = _zoom_by_magnification(settings.magnification, scale, path)
+        _refuse_contradiction(settings, scale, path, _SAME_MAGNIFICATION)
+        zoom = scale.magnification / settings.magnification
     elif settings.magnification:
         zoom = _zoom_by_microns(_MICRONS_AT_1X / settings.magnification, scale, path)
     else:
@@ -53,21 +59,26 @@ def zoom_to(settings: TilesConfig, scale: Scale, path: Path) -> float:
     return zoom
 
 
-def _zoom_by_magnification(wanted: float, scale: Scale, path: Path) -> float:
-    if scale.microns and not _printers_dpi(scale) and _disagreement(scale) > _SAME_MAGNIFICATION:
-        raise UserError(
-            f"{_contradiction(scale, path)}. To go by its microns, set data.tiles.microns={_MICRONS_AT_1X / wanted:g} "
-            "data.tiles.magnification=null"
+def _refuse_contradiction(settings: TilesConfig, scale: Scale, path: Path, most: float) -> None:
+    if not scale.microns or not scale.magnification or _printers_dpi(scale):
+        return
+    implied = _MICRONS_AT_1X / scale.microns
+    if _factor(implied, scale.magnification) > most:
+        raise UnclearData(
+            f"{path} states both {scale.magnification:g}× and {scale.microns:g} µm a pixel, which is {implied:.3g}×. "
+            "If its microns are right, as where a scanner names its objective, set data.tiles.trust_microns=true; "
+            f"otherwise {_AS_SCANNED}",
+            "tiles",
+            [replace(settings, trust_microns=True)],
         )
-    return scale.magnification / wanted
 
 
-def credible_microns(scale: Scale, path: Path) -> float | None:
+def credible_microns(settings: TilesConfig, scale: Scale, path: Path) -> float | None:
     """The slide's own microns per pixel, or None if `data.tiles.microns` could not ask for them."""
     if not scale.microns:
         return None
     try:
-        _zoom_by_microns(scale.microns, scale, path)
+        zoom_to(replace(settings, microns=scale.microns, magnification=None), scale, path)
     except UserError:
         return None
     return scale.microns
@@ -84,8 +95,6 @@ def _zoom_by_microns(wanted: float, scale: Scale, path: Path) -> float:
         raise UserError(f"{path} does not state its scale, only a printer's {dpi} dpi; {_AS_SCANNED}")
     if not scale.microns:
         raise UserError(f"{path} does not state its scale; {_AS_SCANNED}")
-    if scale.magnification and _disagreement(scale) > _MOST_BY_CAMERA:
-        raise UserError(f"{_contradiction(scale, path)}; {_AS_SCANNED}")
     if scale.microns_down and _factor(scale.microns, scale.microns_down) > _NEARLY_SQUARE:
         raise UserError(f"{path} states pixels of {scale.microns:g} by {scale.microns_down:g} µm; {_AS_SCANNED}")
     zoom = wanted / scale.microns
@@ -101,15 +110,6 @@ def _printers_dpi(scale: Scale) -> int | None:
         if math.isclose(scale.microns * dpi, _MICRONS_PER_INCH, rel_tol=1e-3):
             return dpi
     return None
-
-
-def _disagreement(scale: Scale) -> float:
-    return _factor(scale.microns * scale.magnification, _MICRONS_AT_1X)
-
-
-def _contradiction(scale: Scale, path: Path) -> str:
-    implied = _MICRONS_AT_1X / scale.microns
-    return f"{path} states both {scale.magnification:g}× and {scale.microns:g} µm a pixel, which is {implied:.3g}×"
 
 
 def _factor(one: float, other: float) -> float:

@@ -82,7 +82,7 @@ class Slides(Tiles):
         slide = self.handle(number)
         width, height = slide.dimensions
         scale = _scale_of(slide)
-        self.scanned_microns.append(credible_microns(scale, self.path(number)))
+        self.scanned_microns.append(credible_microns(self.settings.tiles, scale, self.path(number)))
         zoom = zoom_to(self.settings.tiles, scale, self.path(number))
         return width, height, max(round(self.size * zoom), 1)
 

@@ -8,26 +8,23 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from enum import Enum
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dinotrain.data.mask_names import Mark, mark_of_path, words_of
 from dinotrain.data.sources.fields.containers import library
-from dinotrain.errors import UserError
 
 _SUFFIX = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_LABEL_WORD = re.compile(
-    r"[ad]?segs?|segmentations?|\w*masks?|labels?|labelmaps?|lbl|gt|truth|rois?|annotations?|atlas|\w*parc|parcellation"
-)
 _PROBABILITY_WORDS = {"probseg", "pve"}  # as BIDS and FSL name a tissue's share of each voxel
 _DERIVED_INTENTS = (1002, 1003, 1004, 1005, 1006)  # labels, names of regions, two kinds of matrix, displacements
 _FEW_VALUES = 16
 _MOST_LABELS = 256
 _MOST_NOISY_LABELS = 64
 _LABELS_RATIO = 50  # of gzip. Noise keeps a scan far below it
+_SCANS_LOOKED_AT = 8
 _FIRST_VOXELS = 1 << 14
 _MOST_VOXELS = 1 << 22
 
@@ -40,9 +37,15 @@ _SEQUENCE = re.compile(
 
 
 class _Values(Enum):
-    FEW = "few whole numbers"
-    REGIONS = "many whole numbers, each of which fills a region"
-    MEASURED = "fractions, or values that change from voxel to voxel"
+    FEW = auto()  # whole numbers
+    REGIONS = auto()  # many whole numbers, each of which fills a region
+    SHARES = auto()  # fractions from 0 to 1, as in a resampled mask or a normalised scan
+    MEASURED = auto()  # other fractions, or values that change from voxel to voxel
+
+
+class LabelVolumes(NamedTuple):
+    clear: set[str]
+    unclear: set[str]
 
 
 class _Layout(NamedTuple):
@@ -53,19 +56,34 @@ class _Layout(NamedTuple):
     voxels: int
 
 
-def label_volumes(root: Path, names: Sequence[str], masks: str | None) -> set[str]:
-    """The masks, label volumes and deformations beside scans. If there is nothing else, they are what was asked for.
-
-    `masks` is the setting data.folder.masks.
-    """
-    if len(names) < 2 or masks == "keep":
-        return set()
+def label_volumes(root: Path, names: Sequence[str], has_other_kinds: bool) -> LabelVolumes:
+    """The masks, label volumes and deformations beside scans. If there is nothing else, they are what was asked for."""
+    if len(names) < 2 and not has_other_kinds:
+        return LabelVolumes(set(), set())
     layouts = _layouts(root, names)
-    labels = {name for name, layout in layouts.items() if _is_declared(root, name, layout)}
-    if len(labels) == len(names):
-        return set()
-    rest = {name: layout for name, layout in layouts.items() if name not in labels}
-    return labels | _undeclared(root, rest, masks)
+    clear = {name for name, layout in layouts.items() if _is_declared(name, layout)}
+    marks = {name: mark_of_path(_SUFFIX.sub("", name)) for name in layouts if name not in clear}
+    named = [name for name, mark in marks.items() if mark in (Mark.LABELS, Mark.PERHAPS_LABELS)]
+    values = {name: _values_of_named(root / name, layouts[name]) for name in named}
+    clear.update(name for name in named if values[name] in (_Values.FEW, _Values.REGIONS))
+
+    unclear = set()
+    if soft := [name for name in named if values[name] is _Values.SHARES and marks[name] is Mark.LABELS]:
+        scans = [name for name in marks if name not in values][:_SCANS_LOOKED_AT]
+        kinds = {_values(root / name, layouts[name], _FEW_VALUES, _MOST_LABELS) for name in scans}
+        if _Values.SHARES in kinds:
+            unclear.update(soft)
+        else:
+            clear.update(soft)
+    if len(clear) == len(names) and not has_other_kinds:
+        return LabelVolumes(set(), set())
+
+    for name, kind in _on_grids_of_scans(root, {name: layouts[name] for name in marks if name not in clear}).items():
+        if kind is _Values.FEW:  # named after an organ, say
+            clear.add(name)
+        elif kind is _Values.REGIONS:  # perhaps an atlas
+            unclear.add(name)
+    return LabelVolumes(clear, unclear)
 
 
 def _layouts(root: Path, names: Sequence[str]) -> dict[str, _Layout]:
@@ -89,37 +107,28 @@ def _opened(path: Path) -> io.BufferedIOBase:
     return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
-def _is_declared(root: Path, name: str, layout: _Layout) -> bool:
-    """By its header, or by its name if its values agree: a class or a dataset may be called `mask` too."""
-    words = [word.lower() for word in _WORD.findall(_SUFFIX.sub("", posixpath.basename(name)))]
+def _is_declared(name: str, layout: _Layout) -> bool:
+    """By its header, or by a name that no scan has."""
+    words = words_of(_SUFFIX.sub("", posixpath.basename(name))).split()
     is_deformation = words[-1:] == ["warp"] and layout.voxels > math.prod(layout.grid[0])
-    if layout.intent in _DERIVED_INTENTS or _PROBABILITY_WORDS.intersection(words) or is_deformation:
-        return True
-    words += [word.lower() for word in _WORD.findall(posixpath.dirname(name))]
-    if not any(map(_LABEL_WORD.fullmatch, words)):
-        return False
-    path = root / name
+    return layout.intent in _DERIVED_INTENTS or bool(_PROBABILITY_WORDS.intersection(words)) or is_deformation
+
+
+def _values_of_named(path: Path, layout: _Layout) -> _Values:
+    """Of a volume that is named like a mask. A class or a dataset may be called so too."""
     if layout.voxels * layout.dtype.itemsize > _LABELS_RATIO * path.stat().st_size and path.suffix.lower() == ".gz":
-        return True
-    return _values(path, layout, _MOST_NOISY_LABELS, math.inf) is not _Values.MEASURED
+        return _Values.FEW
+    return _values(path, layout, _MOST_NOISY_LABELS, math.inf)
 
 
-def _undeclared(root: Path, layouts: dict[str, _Layout], masks: str | None) -> set[str]:
-    """Those named after an organ, say: a few whole numbers on the very grid of a scan."""
+def _on_grids_of_scans(root: Path, layouts: dict[str, _Layout]) -> dict[str, _Values]:
     sharing = Counter(layout.grid for layout in layouts.values())
     kinds = {}
     for name, layout in layouts.items():
         if sharing[layout.grid] > 1:
             kinds[name] = _values(root / name, layout, _FEW_VALUES, _MOST_LABELS)
-    scanned = {layouts[name].grid for name, kind in kinds.items() if kind is _Values.MEASURED}
-    beside_scans = {name: kind for name, kind in kinds.items() if layouts[name].grid in scanned}
-    for name, kind in beside_scans.items():
-        if kind is _Values.REGIONS and masks != "drop":
-            raise UserError(
-                f"{root / name} may be an atlas of the scans beside it, since it holds {kind.value}; "
-                "give data.folder.masks=drop to leave it out, or data.folder.masks=keep if it is a scan"
-            )
-    return {name for name, kind in beside_scans.items() if kind is not _Values.MEASURED}
+    scanned = {layouts[name].grid for name, kind in kinds.items() if kind in (_Values.SHARES, _Values.MEASURED)}
+    return {name: kind for name, kind in kinds.items() if layouts[name].grid in scanned}
 
 
 def _values(path: Path, layout: _Layout, few: int, most: float) -> _Values:
@@ -136,6 +145,8 @@ def _values(path: Path, layout: _Layout, few: int, most: float) -> _Values:
             changes += len(places)
             restless += int(np.count_nonzero(np.diff(places) == 1))
             has_fractions = (distinct != distinct.round()).any()
+            if has_fractions and distinct[0] >= 0 and distinct[-1] <= 1:
+                return _Values.SHARES
             if has_fractions or len(distinct) > most or (len(distinct) > few and 2 * restless > changes):
                 return _Values.MEASURED
     except Exception:  # reading it as a scan names the damage

@@ -15,7 +15,7 @@ from dinotrain.data.sources.fields.blocks import MEMORY_BYTES, in_memory
 from dinotrain.data.sources.fields.containers import Containers, library
 from dinotrain.data.sources.fields.disk_cache import Block, DiskCache
 from dinotrain.data.sources.fields.display import check_window, resized, square_shape, windowed
-from dinotrain.data.sources.fields.volume_sets import label_volumes, subjects
+from dinotrain.data.sources.fields.volume_sets import subjects
 from dinotrain.errors import UserError
 
 _PLANES = {"sagittal": 0, "coronal": 1, "axial": 2}
@@ -120,10 +120,8 @@ class Volumes(Containers):
 
     def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
         check_window(settings)
-        labels = label_volumes(root, names, settings.folder.masks)
-        names = [name for name in names if name not in labels]
         self._subjects = subjects(names)
-        if self._subjects != names:
+        if self._subjects != list(names):
             self.group_column = "subject"
         self._cache = DiskCache("slices", root, settings.cache_gib)
         self._volumes: list[_Volume] = []
@@ -131,12 +129,6 @@ class Volumes(Containers):
         super().__init__(root, names, settings)
         self._cache.tidy()
         self.notices += self._cache.notices()
-        if labels:
-            self.notices.append(
-                f"{root} leaves out {len(labels):,} volumes that are no scans, such as {min(labels)}; "
-                "data.folder.masks=keep takes them for images"
-            )
-            self.corrections.append("its NIfTI masks and label volumes were taken for scans")
         self.corrections += sorted({correction for volume in self._volumes for correction in volume.corrections()})
 
     def column_names(self) -> list[str]:

@@ -1,0 +1,117 @@
+"""The words by which a folder, a file, an array or a column says that it only accompanies images."""
+
+import re
+from collections.abc import Sequence
+from enum import Enum
+from typing import NamedTuple
+
+
+class Mark(Enum):
+    """Each value matches whole words of a name, joined by spaces."""
+
+    LABELS = (
+        r"[a-z]*mask|label|lbl|label ?(?:map|id)|[ad]?seg|seg ?map|segmentation(?: ?(?:class|object))?(?: ?aug)?|"
+        r"annotation|[a-z]*annot|ann|ann dir|gt|gt ?(?:fine|coarse)|(?:ground ?)?truth|trimap"
+    )
+    DEPTHS = r"depth|depth ?map"
+    THUMBNAILS = r"thumb|thumbnail|preview|quicklook"
+    # Images are often called so too.
+    PERHAPS_LABELS = r"target|roi|atlas|[a-z]*parc|parcellation|semantic|instance|panoptic|superpixel|manual|scl|qa"
+
+
+class Marked(NamedTuple):
+    mark: Mark
+    rest: str  # the other words
+
+
+# Every marked name holds one of these.
+HINTS = (
+    *("mask", "label", "lbl", "seg", "ann", "gt", "truth", "trimap", "depth", "thumb", "preview", "quicklook"),
+    *("target", "roi", "atlas", "parc", "semantic", "instance", "panoptic", "superpixel", "manual", "scl", "qa"),
+)
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_A-Za-z]+")
+_IMAGES = r"(?:image|img|img dir|rgb|colou?r|jpegimage|left ?img 8 bit|photo|frame|volume|raw|input)s?"
+_AFTER = r"(?: ?(?:tr|ts|train|training|val|valid|validation|test|png|tif|tiff|dicom))?"
+_NEGATION = r"(?:with|without|no|non|not|un|wearing)"
+_ANY_MARK = "|".join(mark.value for mark in Mark)
+
+_HINT = re.compile("|".join(HINTS))
+_GAPS = re.compile(r"[\W_]+")
+_IMAGE_HINT = re.compile("im|rgb|colo|photo|frame|volume|raw|input")
+_CLASS_NAME = re.compile(rf"\b{_NEGATION} ?(?:{_ANY_MARK})")
+_ENDS_IN_IMAGES = re.compile(rf"\b{_IMAGES}{_AFTER}$")
+_IMAGE_WORD = re.compile(rf"\b{_IMAGES}\b")
+_ANYWHERE = {mark: re.compile(rf"\b(?:{mark.value})s?\b") for mark in Mark}
+_AT_END = {mark: re.compile(rf"\b(?:{mark.value})s?{_AFTER}$") for mark in Mark}
+_BEFORE_NUMBER = {mark: re.compile(rf"(?<=.)\b(?:{mark.value})s? \d+$") for mark in Mark}
+_AT_START = {mark: re.compile(rf"^(?:sync )?(?:{mark.value})s?\b") for mark in Mark}
+
+
+def words_of(name: str) -> str:
+    """`labelsTr_01` gives `labels tr 01`."""
+    return " ".join(_WORD.findall(name)).lower()
+
+
+def is_class_name(name: str) -> bool:
+    """Such as `with_mask` or `NoMask`."""
+    return _CLASS_NAME.search(words_of(name)) is not None
+
+
+def is_image_folder(name: str) -> bool:
+    return _ENDS_IN_IMAGES.search(words_of(name)) is not None
+
+
+def mark_of_folder(name: str) -> Mark | None:
+    """Such as `lung_masks` or `labelsTr`, but not `label_0`."""
+    found = _search(name, _AT_END)
+    return found.mark if found else None
+
+
+def mark_of_file(stem: str) -> Marked | None:
+    """Such as `1_mask`, `1_mask_2` or `depth_1`."""
+    return _search(stem, _AT_END, _AT_START, _BEFORE_NUMBER)
+
+
+def bare_name(stem: str) -> str:
+    """What `rgb_1` and `1_mask` have in common."""
+    if marked := mark_of_file(stem):
+        stem = marked.rest
+    elif _IMAGE_HINT.search(stem.lower()):
+        stem = _IMAGE_WORD.sub("", words_of(stem))
+    return _GAPS.sub("", stem.lower())
+
+
+def mark_of_path(path: str) -> Mark | None:
+    """Of an array, a column or a volume: by any word of its own name, or else by the nearest folder that tells."""
+    *folders, name = path.split("/")
+    found = _search(name, _ANYWHERE)
+    if _IMAGE_WORD.search(words_of(name)) and not (found and found.mark is not Mark.PERHAPS_LABELS):
+        return None  # target_image
+    if found:
+        return found.mark
+    for folder in reversed(folders):
+        if is_image_folder(folder):
+            return None
+        if mark := mark_of_folder(folder):
+            return mark
+    return None
+
+
+def images_among(names: Sequence[str]) -> list[str]:
+    """Of one file's arrays or columns. One called `depth` or `target` counts only if there is no other."""
+    marks = {name: mark_of_path(name) for name in names}
+    unmarked = [name for name in names if marks[name] is None]
+    return unmarked or [name for name in names if marks[name] in (Mark.DEPTHS, Mark.PERHAPS_LABELS)]
+
+
+def _search(name: str, *places: dict[Mark, re.Pattern[str]]) -> Marked | None:
+    if not _HINT.search(name.lower()):  # which is much quicker to find out
+        return None
+    words = words_of(name)
+    if _CLASS_NAME.search(words):
+        return None
+    for patterns in places:
+        for mark, pattern in patterns.items():
+            if pattern.search(words):
+                return Marked(mark, pattern.sub("", words))
+    return None
