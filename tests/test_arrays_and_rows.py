@@ -148,7 +148,7 @@ def test_images_in_missing_zarr_chunks_are_unreadable(tmp_path, options, lost, w
     zarr.create_array(path := tmp_path / "a.zarr", data=PICTURES, **options)
     assert not unreadable(opened(path)) and not opened(path).corrections
     (path / lost).unlink()
-    assert unreadable(opened(path)) == wanted and opened(path).corrections
+    assert unreadable(opened(path, sparse=False)) == wanted and opened(path, sparse=False).corrections
     assert (pixels(opened(path, sparse=True)) == zarr.open_array(path)[:]).all()
 
 

@@ -85,13 +85,18 @@ def choose_images(files: Sequence[File]) -> tuple[list[Image], dict[str, str]]:
         if _is_target(image.file) and _field(image.file) in unused:
             notices["lone"] = f"a sample with {_field(image.file)} and no other image is left out"
             continue
-        if _is_mask(image.file) and not _field(image.file).endswith((".jpg", ".jpeg")):  # a mask is lossless
+        if is_surely_mask(image.file.key):
             notices["mask"] = f"{_field(image.file)} is a mask, and no image"
             continue
         if _is_target(image.file):
             notices["target"] = f"{_field(image.file)} counts as an image, since its sample has no better one"
         images.append(image)
     return sorted(images, key=lambda image: image.file.place), notices
+
+
+def is_surely_mask(key: str) -> bool:
+    """A mask is lossless."""
+    return _is_mask(File(key, key, 0)) and not key.lower().endswith((".jpg", ".jpeg"))
 
 
 def _sample(key: str) -> str:

@@ -2,10 +2,8 @@
 
 import errno
 import glob
-import os
 import stat
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,30 +17,30 @@ from dinotrain.config.plugins import WithPlugins
 from dinotrain.config.schema import Config
 from dinotrain.config.tools import IndexSettings
 from dinotrain.data.formats import FIRST_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, MissingData, files_below, is_image
-from dinotrain.data.shards.finding import COMPRESSED, Found, find_shards, is_pattern, is_shard, refuse_compressed
-from dinotrain.data.shards.index import INDEX_FOLDER, Indexing, indexed
+from dinotrain.data.shards.finding import COMPRESSED, Found, find_shards, is_pattern, is_shard
+from dinotrain.data.shards.index import Indexing, indexed
 from dinotrain.data.sources import legacy, selection
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.dataset import open_dataset
 from dinotrain.data.sources.described import described
 from dinotrain.data.sources.fields.containers import Containers
-from dinotrain.data.sources.fields.finding import READERS, Chosen, choose_files, is_zarr, matches
+from dinotrain.data.sources.fields.finding import READERS, is_zarr
 from dinotrain.data.sources.fields.geotiffs import check_whole_geotiffs
-from dinotrain.data.sources.fields.kinds import IMAGES, SHARDS, sort_by_kind
+from dinotrain.data.sources.fields.kinds import sort_by_kind
+from dinotrain.data.sources.fields.stacks import refuse_stacks
 from dinotrain.data.sources.files import FileSource
+from dinotrain.data.sources.folders import FolderReader
 from dinotrain.data.sources.lists import LIST_SUFFIXES, read_list
 from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES, Mixture, read_mixture
+from dinotrain.data.sources.old_indexes import refuse_indexed_masks
 from dinotrain.data.sources.outputs import refuse_our_folder
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN, SampleSource
 from dinotrain.data.sources.shards import ShardSource
-from dinotrain.data.sources.splits import splits_among_classes, splits_among_files
 from dinotrain.data.sources.unclear import UnclearData
 from dinotrain.errors import UserError
 from dinotrain.utils.files import read_manifest
 from dinotrain.utils.processes import progress
 from dinotrain.utils.storage import is_url
-
-_NO_IMAGES = (".txt", ".json", ".jsonl", ".csv", ".xml", ".md", ".yaml", ".db", ".ini", ".xmp", ".py", ".log")
 
 
 def open_source(
@@ -145,11 +143,14 @@ class _Opener:
         if mode is None or is_shard(path) or path.lower().endswith(COMPRESSED):
             return self._shards(find_shards(str(local), given), given)
         if local.suffix.lower() in LIST_SUFFIXES:
-            return read_list(local, self.suffixes, self.tolerated)
+            listed = read_list(local, self.suffixes, self.tolerated)
+            if not self.by_first_rules:
+                refuse_stacks(listed, self.settings)
+            return listed
         if local.suffix.lower() in MIXTURE_SUFFIXES:
             return read_mixture(local, replace(self, is_in_mixture=True).open)
         if is_image(local.name):
-            return FileSource(local.parent, [local.name], [""])
+            return self._reader(given).plain_images(local.parent, [local.name])
         kinds = f"a list ({' '.join(LIST_SUFFIXES)}), a shard (.tar) or a mixture (.yaml)"
         raise UserError(f"{given} is not a folder, {kinds}")
 
@@ -158,9 +159,7 @@ class _Opener:
         if mode is None:
             if not glob.has_magic(str(path)) or is_shard(str(path)):
                 return None
-            root, names = matches(path)
-            chosen = self._choose(root, names, given)
-            return None if chosen.kind in (None, SHARDS) else self._read(root, chosen, given)
+            return self._reader(given).pattern(path)
         if not (path / selection.MANIFEST).exists():
             refuse_our_folder(path, given)
         if is_zarr(path):
@@ -171,36 +170,6 @@ class _Opener:
                     return READERS[kind](path.parent, names, self.settings)
         return None
 
-    def _choose(self, root: Path, names: list[str], given: str) -> Chosen:
-        if self.by_first_rules:
-            images = [name for name in names if is_image(name, FIRST_SUFFIXES)]
-            shards = list(filter(is_shard, names))
-            if len(images) > len(shards):
-                return Chosen(IMAGES, images, [])
-            return Chosen(SHARDS if shards else None, shards, [])
-        chosen = choose_files(root, names, self.settings, given)
-        asked = self.settings.folder.kind
-        if asked and chosen.kind not in (asked, None) and self.is_main_input and not self.is_in_mixture:
-            raise UserError(f"data.folder.kind={asked}, but {given} holds only {chosen.kind}")
-        return chosen
-
-    def _read(self, root: Path, chosen: Chosen, given: str) -> Source:
-        source: Source
-        if chosen.kind in READERS:
-            source = READERS[chosen.kind](root, sorted(chosen.names), self.settings)
-        elif chosen.kind == IMAGES:
-            source = FileSource.of_folder(root, chosen.names)
-        else:
-            source = self._shards(Found.in_folder(str(root), chosen.names), given)
-        source.corrections = [*source.corrections, *chosen.corrections]
-        notices = [f"{given} leaves out {one}" for one in chosen.left_out]
-        if splits := splits_among_classes(source.classes):
-            notices.append(f"{given} holds the splits {' and '.join(splits)}; for one alone, name its folder")
-        elif chosen.kind in ("parquet", "arrays", SHARDS) and (splits := splits_among_files(chosen.names)):
-            notices.append(f"{given} holds the splits {' and '.join(splits)}; choose one like '{root}/**/*train*'")
-        source.notices = [*source.notices, *notices]
-        return source
-
     def _folder(self, root: Path, given: str) -> Source:
         if (root / selection.MANIFEST).exists():
             return self._selection(root)
@@ -208,25 +177,11 @@ class _Opener:
         names = list(progress(files_below(root, gaps=gaps), f"listing {root}", " files"))
         if selection.MANIFEST in names:  # the folder was away at the first look
             return self._selection(root)
-        chosen = self._choose(root, names, given)
-        if chosen.kind in (None, SHARDS):
-            refuse_compressed(str(root), names)
-        if chosen.kind is None and not (root / INDEX_FOLDER).exists():
-            raise MissingData(f"{given} holds no images; looked in all its subfolders for .tar, {USUAL_SUFFIXES}")
-        source = self._read(root, chosen, given)
-        if isinstance(source, Containers):
-            return source
-        if isinstance(source, FileSource):
-            dangling = set(gaps).intersection(chosen.names) if gaps else set()
-            source.note_dangling(sorted(dangling), given, self.tolerated)
-        gaps = sorted(name for name in gaps if not is_image(name))
-        others = sorted(set(chosen.others).difference(gaps)) if chosen.kind == IMAGES else []
-        for link in (root / name for name in gaps if self.tolerated is None and not name.endswith("/")):
-            if not link.suffix[1:].isalpha() and _is_dangling(link):  # it may be a folder of images
-                raise MissingData(f"{link} leads nowhere; when its storage is back, run the same command, or delete it")
-        source.gaps = [*source.gaps, *(str(root / name) for name in gaps)]
-        source.notices = [*source.notices, *(f"{given} leaves out {one}" for one in _passed_over(others, gaps))]
-        return source
+        return self._reader(given).folder(root, names, gaps)
+
+    def _reader(self, given: str) -> FolderReader:
+        insists_on_kind = self.is_main_input and not self.is_in_mixture
+        return FolderReader(given, self.settings, self.tolerated, self.by_first_rules, insists_on_kind, self._shards)
 
     def _selection(self, root: Path) -> Source:
         manifest = root / selection.MANIFEST
@@ -249,6 +204,8 @@ class _Opener:
         source = ShardSource(
             found.store, index, shards, int(self.settings.cache_gib * 2**30), knows_synsets=not self.by_first_rules
         )
+        if not self.by_first_rules:
+            refuse_indexed_masks(source, shards, given)
         if not len(source):
             raise UserError(f"{given} holds no images; looked in its shards for {USUAL_SUFFIXES}")
         return source
@@ -269,25 +226,3 @@ def _mode(path: Path) -> int | None:
         if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
             raise
         return None
-
-
-def _is_dangling(link: Path) -> bool:
-    """A link that loops never led anywhere."""
-    try:
-        link.stat()
-    except OSError as error:
-        return error.errno != errno.ELOOP
-    return False
-
-
-def _passed_over(names: list[str], gaps: list[str]) -> Iterator[str]:
-    """What may have been meant as images."""
-    suffixes = Counter(os.path.splitext(name)[1].lower() for name in names)  # noqa: PTH122 (there may be millions)
-    if odd := [
-        f"{count:,} × {suffix or 'no suffix'}" for suffix, count in suffixes.most_common() if suffix not in _NO_IMAGES
-    ]:
-        yield f"files that it does not take for images: {', '.join(odd[:5])}"
-    if dangling := [name for name in gaps if not name.endswith("/")]:
-        yield f"{len(dangling)} links that lead nowhere, such as {dangling[0]}"
-    if empty := [name for name in gaps if name.endswith("/")]:
-        yield f"{len(empty)} empty folders, such as {empty[0]}"

@@ -100,30 +100,39 @@ class Layout(NamedTuple):
         """The numbers, along every axis, of the chunks that an image lies in."""
         sides = self._chunk_sides()
         counts = [math.ceil(length / side) for length, side in zip(self.image_shape, sides, strict=False)]
-        return (self._chunk_numbers(places, numbers) for numbers in np.ndindex(*counts))
+        return (self.chunk_numbers(places, numbers) for numbers in np.ndindex(*counts))
 
     def blank_chunks(self, image: np.ndarray, places: Sequence[int]) -> Iterator[tuple[int, ...]]:
         """Those in which `image` has only the fill value. One pixel of each rules out most."""
         sides = self._chunk_sides()
-        is_candidate = self._is_fill(image[tuple(slice(None, None, side) for side in sides)])
+        is_candidate = self.is_fill(image[tuple(slice(None, None, side) for side in sides)])
         if not is_candidate.any():
             return
         for numbers in np.argwhere(is_candidate).tolist():
-            part = [slice(number * side, (number + 1) * side) for number, side in zip(numbers, sides, strict=True)]
-            if self._is_fill(image[tuple(part)]).all():
-                yield self._chunk_numbers(places, numbers)
+            chunk = self.chunk_numbers(places, numbers)
+            if self.is_fill(image[self.region(chunk)]).all():
+                yield chunk
+
+    def within_image(self, chunk: Sequence[int]) -> list[int]:
+        """Of a value for every axis, those for the height, the width and the channels."""
+        return [chunk[self.axes.index(axis)] for axis in "HWC"[: len(self.order)]]
+
+    def region(self, chunk: Sequence[int]) -> tuple[slice, ...]:
+        """The part of an image that lies in this chunk."""
+        pairs = zip(self.within_image(chunk), self._chunk_sides(), strict=True)
+        return tuple(slice(number * side, (number + 1) * side) for number, side in pairs)
 
     def _chunk_sides(self) -> list[int]:
-        return [self.chunk[self.axes.index(axis)] for axis in "HWC"[: len(self.order)]]
+        return self.within_image(self.chunk)
 
-    def _chunk_numbers(self, places: Sequence[int], within_image: Sequence[int]) -> tuple[int, ...]:
+    def chunk_numbers(self, places: Sequence[int], within_image: Sequence[int]) -> tuple[int, ...]:
         remaining = iter(places)
         return tuple(
             next(remaining) // side if axis in _COUNTED else within_image["HWC".index(axis)]
             for axis, side in zip(self.axes, self.chunk, strict=True)
         )
 
-    def _is_fill(self, values: np.ndarray) -> np.ndarray:
+    def is_fill(self, values: np.ndarray) -> np.ndarray:
         is_nan = self.dtype.kind == "f" and math.isnan(self.fill)
         return np.isnan(values) if is_nan else values == self.fill
 

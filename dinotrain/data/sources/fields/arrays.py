@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,12 +29,14 @@ from dinotrain.data.sources.fields.blocks import in_memory_if_reused
 from dinotrain.data.sources.fields.columns import stored_column, text_of
 from dinotrain.data.sources.fields.containers import Containers
 from dinotrain.data.sources.fields.disk_cache import DiskCache
+from dinotrain.data.sources.fields.missing_chunks import CutOff, check_chunks
+from dinotrain.data.sources.unclear import UnclearData
 from dinotrain.errors import UserError
 
 _STACK, _WELL = "stack", "well"
 _COORDINATES = re.compile(r"band|wave|channel|fwhm|depth|slice|time|frame|^(c|t|x|z|wl|lat|lon)$")
 _NAMES_SHOWN = 20
-_IMAGES_PROBED, _CHUNKS_PROBED = 16, 16
+_IMAGES_PROBED, _CHUNKS_PROBED, _IMAGES_READ = 64, 16, 8
 
 
 class _Found(NamedTuple):
@@ -70,6 +73,9 @@ class ArraySource(Containers):
         self.notices += self._cache.notices()
         if self._masks:
             self.notices.append(f"{root} leaves out {len(self._masks):,} files of masks, such as {self._masks[0]}")
+        if not settings.arrays.sparse:
+            self._probe_chunks()
+            self.close()
         self.corrections += sorted(self._misread)
         self.group_column = self._default_group()
 
@@ -112,21 +118,32 @@ class ArraySource(Containers):
             if not self._parts:
                 raise UserError(f"{where} holds only masks or labels; to take them as images, give data.arrays.name=")
             self._part_starts = np.cumsum([0, *(part.layout.images for part in self._parts)])
-            if not self.settings.arrays.sparse and self._lacks_chunks():
-                self._misread.add("missing chunks were read as blank pixels")
         return count
 
-    def _lacks_chunks(self) -> bool:
-        """As far as a few images tell."""
-        for index in spread(int(self._part_starts[-1]), _IMAGES_PROBED):
-            part, item = part_of(self._part_starts, index)
-            number, layout, *_ = self._parts[part]
-            file = self.handle(number)
-            if file.array(layout.name).chunks:
-                chunks = itertools.islice(layout.chunks_of(layout.places(item)), _CHUNKS_PROBED)
-                if not all(file.has_chunk(layout.name, chunk) for chunk in chunks):
-                    return True
-        return False
+    def _probe_chunks(self) -> None:
+        """Asks before any work is done, as far as a few images tell, whether missing chunks are blank or lost."""
+        lacking = filter(self._lacks_chunks, spread(len(self), _IMAGES_PROBED))
+        for index in itertools.islice(lacking, _IMAGES_READ):
+            try:
+                self.fetch(index)
+            except CutOff as doubt:
+                raise UnclearData(
+                    f"cannot tell whether {self.locate(index)} is whole: {doubt}. "
+                    "With data.arrays.sparse=false, such images count as unreadable",
+                    "arrays",
+                    [replace(self.settings.arrays, sparse=True)],
+                ) from doubt
+            except UnreadableImage:
+                self._misread.add("missing chunks were read as blank pixels")
+
+    def _lacks_chunks(self, index: int) -> bool:
+        part, item = part_of(self._part_starts, index)
+        number, layout, *_ = self._parts[part]
+        file = self.handle(number)
+        if not file.array(layout.name).chunks:
+            return False
+        chunks = itertools.islice(layout.chunks_of(layout.places(item)), _CHUNKS_PROBED)
+        return not all(file.has_chunk(layout.name, chunk) for chunk in chunks)
 
     def _choose(self, number: int, arrays: dict[str, Any], pyramids: list[ome_zarr.Pyramid]) -> list[_Found]:
         """None of a file that holds only masks."""
@@ -163,21 +180,10 @@ class ArraySource(Containers):
         if image is None:
             image = layout.image(self.handle(number).array(layout.name), places)
         if may_lack_chunks:
-            self._check_chunks(number, layout, image, places)
+            check_chunks(self.handle(number), layout, image, places, is_strict=self.settings.arrays.sparse is False)
         if packing is None:
             return image
         return interpret(np.atleast_3d(image), packing, layout.image_shape[2]).values
-
-    def _check_chunks(self, number: int, layout: Layout, image: np.ndarray, places: Sequence[int]) -> None:
-        """Both formats read a chunk that is missing as the fill value, so a partial copy would give black images."""
-        for chunk in layout.blank_chunks(image, places):
-            if self.handle(number).has_chunk(layout.name, chunk):
-                continue
-            self.path(number).stat()  # if the whole file has gone, that is an outage
-            raise UnreadableImage(
-                f"its chunk {list(chunk)} is missing, as in a partial copy; if blank chunks were left out on purpose, "
-                "set data.arrays.sparse=true"
-            )
 
     def _from_block(self, part: int, places: Sequence[int]) -> np.ndarray | None:
         """None if the image's block is kept neither on the disk nor in memory."""

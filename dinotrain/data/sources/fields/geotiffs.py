@@ -17,8 +17,9 @@ from dinotrain.data.sources.base import Source, spread
 from dinotrain.errors import UserError
 
 SCALE_IGNORED = "their GeoTIFF scale and offset were ignored"
+_NO_DIGITS = str.maketrans("", "", "0123456789")
 _TIFFS = (".tif", ".tiff", ".btf", ".tf8")
-_FIRST_LOOK, _FILES_COMPARED = 8, 256
+_FIRST_LOOK, _FILES_COMPARED, _SPREAD_AMONG_MANY = 8, 2048, 256
 
 
 class Header(NamedTuple):
@@ -57,11 +58,12 @@ def refuse_mixed_types(examples: Mapping[str, str]) -> None:
 
 def check_whole_geotiffs(source: Source) -> None:
     """Of a folder, a list or shards. Other TIFFs cost a few headers, and other formats none."""
-    if not any(header.bands.is_geotiff or header.has_mask for _, header in _headers(source, _FIRST_LOOK)):
+    first_look = spread(len(source), _FIRST_LOOK)
+    if not any(header.bands.is_geotiff or header.has_mask for _, header in _headers(source, first_look)):
         return
     examples: dict[str, str] = {}
     corrections: set[str] = set()
-    for index, header in _headers(source, _FILES_COMPARED if source.has_files else _FIRST_LOOK):
+    for index, header in _headers(source, _to_compare(source) if source.has_files else first_look):
         if header.bands.is_geotiff:
             examples.setdefault(header.unit, source.locate(index))
         if path := source.file(index):
@@ -71,10 +73,20 @@ def check_whole_geotiffs(source: Source) -> None:
     source.corrections = [*source.corrections, *sorted(corrections)]
 
 
-def _headers(source: Source, most: int) -> Iterator[tuple[int, Header]]:
+def _to_compare(source: Source) -> list[int]:
+    """All, or of many files some, and one of each sort. Another product has another folder or other letters."""
+    if len(source) <= _FILES_COMPARED:
+        return list(range(len(source)))
+    by_sort = {key.translate(_NO_DIGITS): index for index, key in enumerate(source.keys())}
+    sorts = list(by_sort.values())
+    some = [sorts[place] for place in spread(len(sorts), _FILES_COMPARED)]
+    return sorted({*some, *spread(len(source), _SPREAD_AMONG_MANY)})
+
+
+def _headers(source: Source, indices: list[int]) -> Iterator[tuple[int, Header]]:
     if not source.has_files and not source.key(0).lower().endswith(_TIFFS):  # in shards, each key costs a read
         return
-    for index in spread(len(source), most):
+    for index in indices:
         if not source.key(index).lower().endswith(_TIFFS):
             continue
         try:

@@ -20,7 +20,7 @@ _SUFFIXES = {  # a later kind takes a suffix from an earlier one
     SHARDS: (".tar",),
     "parquet": (".parquet", ".arrow", ".feather"),
     "arrays": (".h5", ".hdf5", ".hdf", ".zarr"),
-    "slides": (".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide"),
+    "slides": (".svs", ".ndpi", ".mrxs", ".scn", ".bif", ".vms", ".vmu", ".svslide", ".qptiff"),
     "dicom": (".dcm", ".dicom", ".ima"),
     "nifti": (".nii",),
 }

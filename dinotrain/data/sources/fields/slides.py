@@ -4,6 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -82,8 +83,11 @@ class Slides(Tiles):
         slide = self.handle(number)
         width, height = slide.dimensions
         scale = _scale_of(slide)
-        self.scanned_microns.append(credible_microns(self.settings.tiles, scale, self.path(number)))
-        zoom = zoom_to(self.settings.tiles, scale, self.path(number))
+        tiles = self.settings.tiles
+        if self.path(number).suffix.lower() == ".mrxs" and not tiles.magnification:  # its 20× names the objective
+            tiles = replace(tiles, trust_microns=True)
+        self.scanned_microns.append(credible_microns(tiles, scale, self.path(number)))
+        zoom = zoom_to(tiles, scale, self.path(number))
         return width, height, max(round(self.size * zoom), 1)
 
     def files(self, number: int) -> list[Path]:
