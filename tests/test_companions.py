@@ -64,6 +64,8 @@ def files_of(path, **folder):
         "control/a.nii mask/a.nii",
         "segmentation/images/a.nii segmentation/images/b.nii",
         "hand/1.dcm thumb/2.dcm",
+        "mask_worn/1.jpg mask_incorrect/1.jpg face/1.jpg",
+        "grey:label_0/1.png flat:label_1/1.png",
     ],
 )
 def test_images_stay(tmp_path, images):
@@ -90,6 +92,11 @@ def test_images_stay(tmp_path, images):
         ("images/a.nii", "soft:masks/a.nii"),
         ("segmentation/images/a.nii", "flat:segmentation/labels/a.nii"),
         ("p/1.dcm", "flat:p/mask.nii"),
+        ("p/1.dcm", "p/1_label.jpg"),
+        ("images/a.png", "masks/a.png"),
+        ("ct/a.png", "flat:mask_liver/a.png flat:Segmentation_Masks_v2/a.png"),
+        ("a.png", "flat:a_mask_liver.png flat:a_gtFine_color.png"),
+        ("a.jpg", "flat:a.jpg.png"),
     ],
 )
 def test_masks_go(tmp_path, images, masks):

@@ -1,5 +1,7 @@
 """The planes of TIFF stacks are images, and a complete Zarr store keeps the images that have blank chunks."""
 
+import io
+
 import numpy as np
 import pytest
 import tifffile
@@ -37,6 +39,18 @@ def test_each_plane_of_a_stack_is_an_image(tmp_path, axes, shape, options):
     assert groups(opened(tmp_path)) == [0] * count + [1] * count
 
 
+def test_each_position_of_an_ome_tiff_is_an_image_and_its_thumbnail_none(tmp_path):
+    positions = noise((3, 2, 8, 8))
+    with tifffile.TiffWriter(tmp_path / "a.ome.tif") as file:
+        for position in positions:
+            file.write(position, photometric="minisblack", metadata={"axes": "CYX"})
+        file.write(noise((4, 4)))
+    source = opened(tmp_path)
+    assert [tifffile.imread(io.BytesIO(source.fetch(index))).tolist() for index in range(len(source))] == (
+        positions.transpose(0, 2, 3, 1).tolist()
+    )
+
+
 def test_channels_and_unnamed_pages_stay_one_image(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", noise((5, 8, 8)), imagej=True, metadata={"axes": "CYX"})
     tifffile.imwrite(tmp_path / "b.tif", noise((5, 8, 8)))
@@ -48,7 +62,7 @@ def test_a_stack_in_a_list_or_among_other_formats_is_asked_about(tmp_path):
     Image.fromarray(noise((8, 8))).save(tmp_path / "b.png")
     (tmp_path / "list.txt").write_text("a.tif\nb.png\n")
     for path in (tmp_path, tmp_path / "list.txt"):
-        with pytest.raises(UserError, match=r"a\.tif is a volume.*data\.folder\.kind=images"):
+        with pytest.raises(UserError, match=r"a\.tif holds several depths.*data\.folder\.kind=images"):
             opened(path)
         assert len(open_source(str(path), "data.path", SourceConfig(folder=FolderConfig(kind="images")))) == 2
 

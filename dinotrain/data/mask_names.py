@@ -45,6 +45,7 @@ _ANYWHERE = {mark: re.compile(rf"\b(?:{mark.value})s?\b") for mark in Mark}
 _AT_END = {mark: re.compile(rf"\b(?:{mark.value})s?{_AFTER}$") for mark in Mark}
 _BEFORE_NUMBER = {mark: re.compile(rf"(?<=.)\b(?:{mark.value})s? \d+$") for mark in Mark}
 _AT_START = {mark: re.compile(rf"^(?:sync )?(?:{mark.value})s?\b") for mark in Mark}
+_BEFORE_WORD = {Mark.PERHAPS_LABELS: re.compile(rf"\b(?:{Mark.LABELS.value})s? [a-z].*")}
 
 
 def words_of(name: str) -> str:
@@ -62,14 +63,14 @@ def is_image_folder(name: str) -> bool:
 
 
 def mark_of_folder(name: str) -> Mark | None:
-    """Such as `lung_masks` or `labelsTr`, but not `label_0`."""
-    found = _search(name, _AT_END)
+    """Such as `lung_masks` or `labelsTr`, and perhaps `mask_liver`, but not `label_0`."""
+    found = _search(name, _AT_END, _BEFORE_WORD)
     return found.mark if found else None
 
 
 def mark_of_file(stem: str) -> Marked | None:
     """Such as `1_mask`, `1_mask_2` or `depth_1`."""
-    return _search(stem, _AT_END, _AT_START, _BEFORE_NUMBER)
+    return _search(stem, _AT_END, _AT_START, _BEFORE_NUMBER, _BEFORE_WORD)
 
 
 def bare_name(stem: str) -> str:

@@ -46,7 +46,8 @@ class _Tie(IntEnum):
 
     NONE = auto()
     LOOSE = auto()  # their names come again, as they also do where each class counts from 1
-    CLOSE = auto()  # a_mask.png beside a.jpg, or masks/ beside images/
+    CLOSE = auto()  # a_mask.png beside a.jpg, or masks/ beside photos/
+    CERTAIN = auto()  # masks/a.png beside images/a.jpg
 
 
 class _Suspects(NamedTuple):
@@ -92,6 +93,7 @@ def find_companions(root: Path, names: Sequence[str]) -> Companions:
 def pictures_of(files: Sequence[str], pictures: Sequence[str]) -> set[str]:
     """The plain images that only show these slides, scenes or scans: by a file's name, or as a viewer's."""
     stems = {_stem(name).lower() for name in files}
+    bare_names = {mask_names.bare_name(_stem(name)) for name in files} if pictures else set()
     own_folders = tuple(name[:-5] + "/" for name in files if name.lower().endswith(".mrxs"))
     has_own_jpegs = any(name.lower().endswith((".vms", ".vmu")) for name in files)
     is_disc = any(name.rpartition("/")[2].upper() == "DICOMDIR" for name in files)
@@ -102,6 +104,9 @@ def pictures_of(files: Sequence[str], pictures: Sequence[str]) -> set[str]:
         stem = _stem(name).lower()
         if stem in stems or _SUFFIX.sub("", stem) in stems:  # a.png, or a.svs.png
             return True
+        marked = mask_names.mark_of_file(_stem(name))
+        if marked and mask_names.bare_name(_stem(name)) in bare_names:  # a_label.jpg
+            return True
         words = mask_names.words_of(name)
         return bool(_VIEWER_WORD.search(words) or _THUMBNAIL_WORD.search(words))
 
@@ -111,7 +116,7 @@ def pictures_of(files: Sequence[str], pictures: Sequence[str]) -> set[str]:
 def _judge(root: Path, suspects: _Suspects) -> _Verdict:
     mark, tie = suspects.mark, suspects.tie
     if mark is Mark.THUMBNAILS:
-        if tie is _Tie.CLOSE or _are_smaller(root, suspects):
+        if tie >= _Tie.CLOSE or _are_smaller(root, suspects):
             return _Verdict.COMPANIONS if tie > _Tie.NONE else _Verdict.UNCLEAR
         return _Verdict.UNCLEAR if tie is _Tie.LOOSE else _Verdict.IMAGES
 
@@ -119,8 +124,8 @@ def _judge(root: Path, suspects: _Suspects) -> _Verdict:
     if not own:
         return _Verdict.IMAGES
     are_pictures = set(own) == {Pixels.COLOUR}
-    if tie is _Tie.CLOSE and mark is not Mark.PERHAPS_LABELS:
-        return _Verdict.UNCLEAR if are_pictures else _Verdict.COMPANIONS
+    if tie >= _Tie.CLOSE and mark is not Mark.PERHAPS_LABELS:
+        return _Verdict.UNCLEAR if are_pictures and tie is _Tie.CLOSE else _Verdict.COMPANIONS
     if 2 * own.count(Pixels.LABELS) >= len(own) and not _have_flat_images(root, suspects):
         is_clear = tie > _Tie.NONE and _are_label_maps(root, suspects)
         return _Verdict.COMPANIONS if is_clear else _Verdict.UNCLEAR
@@ -216,7 +221,8 @@ class _Neighbours:
 
     def suspects(self, folder: str, group: list[str], mark: Mark) -> _Suspects:
         if self._are_image_folders and all(self._are_image_folders):
-            return _Suspects(group, mark, _Tie.CLOSE, self._names, {})
+            tie = _Tie.CERTAIN if self._has_namesake_in_images(folder, group[0]) else _Tie.CLOSE
+            return _Suspects(group, mark, tie, self._names, {})
         if partners := _partners(group, folder, self._by_path):  # masks/a.png beside a.jpg
             return _Suspects(group, mark, _Tie.CLOSE, self._names, partners)
         partners = _partners(group, folder, self._by_inner_path)
@@ -227,6 +233,10 @@ class _Neighbours:
         else:
             tie = _Tie.NONE
         return _Suspects(group, mark, tie, self._names, partners)
+
+    def _has_namesake_in_images(self, folder: str, name: str) -> bool:
+        found = _IMAGES_FOLDER.match(self._names[0])
+        return bool(found and _namesakes(name, folder, found[0], self._names))
 
 
 def _partners(group: list[str], folder: str, by_path: dict[str, str]) -> dict[str, str]:
@@ -263,11 +273,11 @@ def _marked_files(hinted: list[str], ordered: list[str]) -> Iterator[_Suspects]:
 
 
 def _pngs_beside_other_formats(names: list[str]) -> _Suspects:
-    """`1.png` beside `1.jpg` is its mask, or another image."""
+    """`1.png` or `1.jpg.png` beside `1.jpg` is its mask, or another image."""
     pngs = {name[:-4]: name for name in names if name.endswith((".png", ".PNG"))}
     partners = {}
     for name in names:
-        png = pngs.get(name.rpartition(".")[0], name)
+        png = pngs.get(name.rpartition(".")[0]) or pngs.get(name, name)
         if png != name and is_image(name):
             partners[png] = name
     return _Suspects(sorted(partners), Mark.PERHAPS_LABELS, _Tie.CLOSE, sorted(partners.values()), partners)
@@ -285,11 +295,15 @@ def _beside_image_folders(ordered: list[str]) -> Iterator[_Suspects]:
             group = _below(ordered, folder)
             partners = {}
             for name in _some(group):
-                start = image_folder + name.removeprefix(folder).rpartition(".")[0]
-                if namesakes := _below(images, start + "."):
+                if namesakes := _namesakes(name, folder, image_folder, images):
                     partners[name] = namesakes[0]
             if partners:
                 yield _Suspects(group, Mark.PERHAPS_LABELS, _Tie.LOOSE, images, partners)
+
+
+def _namesakes(name: str, folder: str, image_folder: str, images: list[str]) -> list[str]:
+    """The files that lie in `image_folder` as `name` does in `folder`, whatever their suffix."""
+    return _below(images, image_folder + name.removeprefix(folder).rpartition(".")[0] + ".")
 
 
 def _folders_in(names: list[str], parent: str) -> set[str]:

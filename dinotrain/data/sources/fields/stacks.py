@@ -76,7 +76,7 @@ def refuse_stacks(listed: Source, settings: SourceConfig) -> None:
 
 def _unclear(stack: Path, instead: str, settings: SourceConfig) -> UnclearData:
     return UnclearData(
-        f"{stack} is a volume or a time series. For each plane to be an image, give {instead}; "
+        f"{stack} holds several depths, times or positions. For each plane to be an image, give {instead}; "
         "data.folder.kind=images takes the planes for one image's channels",
         "folder",
         [replace(settings.folder, kind=IMAGES)],
@@ -94,7 +94,9 @@ def _is_stack(path: Path) -> bool:
         with _opened(path) as file:
             if not (file.pages.is_multipage or file.is_imagej or file.is_stk):
                 return False
-            series = file.series[0]
+            series, *others = file.series
+            if file.is_ome and _size(series) in map(_size, others):  # several positions
+                return True
             return any(series.sizes.get(name, 1) > 1 for name in ("depth", "time")) and len(_pages(series)) > 1
     except Exception:  # of almost any type; reading the image will name it
         return False
