@@ -15,6 +15,9 @@ from dinotrain.config.tools import PluginSettings
 from dinotrain.errors import UserError
 from dinotrain.launch.folder import LaunchFolder
 from dinotrain.utils.storage import cache_root, is_url
+from dinotrain.utils.url_secrets import VARIABLE as URL_SECRETS
+
+_MAY_HOLD_PASSWORDS = (URL_SECRETS, "DINOTRAIN_DATA")
 
 
 class Interpreter(NamedTuple):
@@ -31,7 +34,7 @@ def interpreter(cluster: ClusterConfig, launch: LaunchFolder, paths: Iterable[Pa
         return Interpreter([os.path.expanduser(cluster.python or sys.executable), "-P"])  # noqa: PTH111
     # -s keeps out the packages in the user's home, which were installed for another Python.
     python = [cluster.python or "python3", "-P", "-s", "-u", str(launch.code / "dinotrain/launch/enter.py")]
-    wrapper = list(cluster.wrapper)
+    wrapper, exports = list(cluster.wrapper), []
     if cluster.container and cluster.container_runtime:
         image = _image(cluster.container)
         mounts, here = _mounts([launch.run.path, *paths], cluster.container_mounts), Path.cwd()
@@ -42,10 +45,14 @@ def interpreter(cluster: ClusterConfig, launch: LaunchFolder, paths: Iterable[Pa
         gpus = ["--nv"] * bool(cluster.gpus_per_node)
         wrapper += [cluster.container_runtime, "exec", "--no-eval", *gpus, f"--pwd={here}"]
         wrapper += [*(f"--bind={mount}" for mount in mounts), *cluster.container_args, image]
+        prefix = f"{cluster.container_runtime.upper()}ENV_"  # which passes even --cleanenv
+        exports = [f'export {prefix}{name}="${name}"' for name in _MAY_HOLD_PASSWORDS]
+    left_out = " ".join(f"-u {name}" for name in _MAY_HOLD_PASSWORDS)
     script = [
         "trap '' TERM USR1 USR2",  # a signal for the rank must not end the wrapper, or unmount its image
         f"handed=$(mktemp {shlex.quote(f'{launch.path}/.environment.XXXXXX')})",  # `ps` would show arguments
-        'env -0 >"$handed"',
+        f'env -0 {left_out} >"$handed"',  # it stays if the wrapper fails
+        *exports,
         f'exec {shlex.join([*wrapper, *python])} "$handed" "$@"',
     ]
     return Interpreter(["bash", "-c", "; ".join(script), "dinotrain"], is_wrapped=True)

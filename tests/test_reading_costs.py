@@ -33,6 +33,7 @@ from dinotrain.data.sources.fields import blocks, volumes
 from dinotrain.data.sources.fields.disk_cache import Block, DiskCache
 from dinotrain.data.sources.fields.scenes import Scenes
 from dinotrain.data.sources.sample import SampleSource
+from dinotrain.utils.cache_room import CacheRoom
 from dinotrain.utils.storage import cache_folder
 from tests import field_files as files
 from tests.field_files import noise
@@ -245,7 +246,7 @@ def test_parquet_that_stores_equal_images_once_stays_within_the_limit(tmp_path, 
 
 def test_keeping_a_block_does_not_list_the_folder(tmp_path, monkeypatch):
     kept = disk_cache(tmp_path, [Block(1, 3)] * 10)
-    listings = results_of(monkeypatch, DiskCache, "_kept_sizes")
+    listings = results_of(monkeypatch, CacheRoom, "_sizes")
     assert all(kept.item(0, block, 0, lambda: [b"one"]) == b"one" for block in range(10))
     assert len(listings) == 1
 

@@ -71,11 +71,11 @@ def test_the_cache_saves_requests_keeps_its_bound_and_heals(server, cache):
 
     (wanted, first), second = read_all(10**6), read_all(10**6)
     assert first == 24 and second == (wanted, 0)
-    for path in cache.glob("shards/*/*/*"):
+    for path in cache.glob("shards/*/*-*"):
         path.write_bytes(b"x" * path.stat().st_size)
     assert read_all(10**6) == (wanted, 24)
     read_all(40_000)
-    assert 0 < sum(path.stat().st_size for path in cache.glob("shards/*/*/*")) <= 40_000
+    assert 0 < sum(path.stat().st_size for path in cache.glob("shards/*/*-*")) <= 40_000
     assert 0 < read_all(40_000)[1] < 24
 
 

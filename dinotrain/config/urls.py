@@ -10,6 +10,7 @@ from dinotrain.utils.url_secrets import holds_credential, take_secret
 # To a plug-in, a shell or SLURM, which need them whole.
 _PASSED_ON = re.compile(r"\+*(students\.[^.=]+\.)?(ext[.=]|cluster=|cluster\.(?!data=))")
 _QUOTED_URL = re.compile(r"""(['"])([\w:+.-]+://.*?)\1""")
+_URL_IN_BRACKETS = re.compile(r"[\w+.-]+://[^\s,\]}]*")
 _URL_TO_THE_END = re.compile(r"(?<![\w:+.-])[\w:+.-]+://.*?(?=,[\w:+.-]+://|\Z)", re.DOTALL)  # or to a sweep's next
 
 
@@ -37,6 +38,8 @@ def _word_without_secrets(word: str) -> str:
         return word
     if _QUOTED_URL.search(word):
         return _QUOTED_URL.sub(lambda url: url[1] + take_secret(url[2]) + url[1], word)
+    if word.partition("=")[2].startswith(("[", "{")):
+        return _URL_IN_BRACKETS.sub(lambda url: take_secret(url[0]), word)
     return _URL_TO_THE_END.sub(lambda url: take_secret(url[0]), word)
 
 

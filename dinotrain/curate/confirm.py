@@ -13,6 +13,8 @@ from dinotrain.errors import UserError
 from dinotrain.eval.views import Viewing
 
 _LEAST_OVERALL, _LEAST_DETAIL, _CERTAIN_DETAIL = 0.96, 0.75, 0.985
+# A test image that stays spoils a score, so a caption on it, or detail lost to a small JPEG, must not save it.
+_LEAST_OVERALL_EXCLUDED, _CERTAIN_COARSE_EXCLUDED = 0.8, 0.99
 _CROWD_WEIGHT = 0.5
 _PAIRS_AT_ONCE, _IMAGES_AT_ONCE = 512, 64
 
@@ -28,18 +30,22 @@ class PixelCheck:
         parts = [candidates[:0]]
         for first in range(0, len(candidates), _PAIRS_AT_ONCE):
             rows = candidates[first : first + _PAIRS_AT_ONCE]
-            parts.append(rows[self._are_copies(self.sets[number], rows).numpy()])
+            parts.append(rows[self._are_copies(number, rows).numpy()])
         return np.concatenate(parts)
 
-    def _are_copies(self, source: Source, rows: np.ndarray) -> Tensor:
-        queries = self._thumbnails(source, rows[:, 0])
+    def _are_copies(self, number: int, rows: np.ndarray) -> Tensor:
+        is_excluded = number > 0
+        queries = self._thumbnails(self.sets[number], rows[:, 0])
         found = self._match(queries, rows[:, 1])
-        are_copies = (found.overall >= _LEAST_OVERALL) & (found.detail >= _LEAST_DETAIL)
+        least_overall = _LEAST_OVERALL_EXCLUDED if is_excluded else _LEAST_OVERALL
+        are_copies = (found.overall >= least_overall) & (found.detail >= _LEAST_DETAIL)
         # Where unrelated images share much detail, as all trousers do, a copy must share more.
         doubtful = are_copies & (found.detail < _CERTAIN_DETAIL) & torch.from_numpy(rows[:, 2] >= 0)
         if doubtful.any():
             crowd = self._match(queries[doubtful], rows[doubtful.numpy(), 2])
             are_copies[doubtful] = found.detail[doubtful] >= _LEAST_DETAIL + _CROWD_WEIGHT * crowd.detail
+        if is_excluded:
+            are_copies |= found.coarse >= _CERTAIN_COARSE_EXCLUDED
         return are_copies
 
     def _match(self, queries: Tensor, in_pool: np.ndarray) -> Match:

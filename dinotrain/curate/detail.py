@@ -11,6 +11,7 @@ _INNER = 0.8  # the share of each side that is compared, which leaves out border
 _ALIGNMENTS = ((12, 4), (24, 4), (SIDE, 2))  # the side, and Gauss-Newton steps at it
 _MOST_DISTORTION = 0.35  # of each entry of the affine map, in which the image's side is 2
 _LOCAL = 9  # pixels; what is smoother than this is layout, and not detail
+_COARSE_SIDE = 12
 _TINY = 1e-12
 
 
@@ -19,6 +20,7 @@ class Match(NamedTuple):
 
     overall: Tensor  # of the brightness
     detail: Tensor
+    coarse: Tensor  # of the brightness at a size that resizing and compression keep, and without aligning
 
 
 def match(first: Tensor, second: Tensor, turns: bool) -> Match:
@@ -28,11 +30,12 @@ def match(first: Tensor, second: Tensor, turns: bool) -> Match:
     second = _standardised(second)
     if turns:
         second = _best_orientation(first, second)
+    coarse = _cosine(_coarse(first), _coarse(second))
     second = _warped(second, _alignment(_brightness(first), _brightness(second)))
     first = _warped(first, _identity(first))
     overall = _cosine(_brightness(first), _brightness(second))
     detail = _cosine(_detail(first), _detail(second))
-    return Match(overall.masked_fill(are_equal, 1), detail.masked_fill(are_equal, 1))
+    return Match(overall.masked_fill(are_equal, 1), detail.masked_fill(are_equal, 1), coarse)
 
 
 def _best_orientation(first: Tensor, second: Tensor) -> Tensor:
@@ -77,6 +80,10 @@ def _standardised(images: Tensor) -> Tensor:
 
 def _brightness(images: Tensor) -> Tensor:
     return _standardised(images.mean(1, keepdim=True))
+
+
+def _coarse(images: Tensor) -> Tensor:
+    return _brightness(F.adaptive_avg_pool2d(images, _COARSE_SIDE))
 
 
 def _layout(images: Tensor) -> Tensor:

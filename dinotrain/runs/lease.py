@@ -32,14 +32,23 @@ def name_for_disk(copy: Path) -> str:
 
 
 @contextmanager
-def lease(run: Store, show: Callable[[str], None], name: str | None = None) -> Iterator[None]:
-    """A job does not wait for an earlier lease of its own `name`."""
+def lease(run: Store, show: Callable[[str], None], name: str | None = None, patience_s: float = 0) -> Iterator[None]:
+    """A job does not wait for an earlier lease of its own `name`.
+
+    For `patience_s` it waits even for a live job, which after a requeue may be its own last attempt.
+    """
     name = name or secrets.token_hex(8)
     leases = run.within(_FOLDER)
     if not leases.is_remote:
         Path(leases.root).mkdir(exist_ok=True)
+    patient_until = time.monotonic() + patience_s
     while True:
-        _outwait(leases, _others(leases, name), run.root, show)
+        if seen := _others(leases, name):
+            show(f"waiting about {EXPIRY_S:g} s to see whether the last job in {run.root} is still running")
+        while holder := _live_holder(leases, seen):
+            if time.monotonic() >= patient_until:
+                raise UserError(f"run.dir={run.root} is in use by {holder}; end that first")
+            seen = _others(leases, name)
         _renew(leases, name)
         if not _others(leases, name):
             break
@@ -77,13 +86,15 @@ def _others(leases: Store, own: str) -> dict[str, bytes]:
     return found
 
 
-def _outwait(leases: Store, seen: dict[str, bytes], run: str, show: Callable[[str], None]) -> None:
-    """Returns when these leases have been given up or have run out."""
-    if seen:
-        show(f"waiting up to {EXPIRY_S:g} s to see whether the last job in {run} is still running")
-    deadline = time.monotonic() + EXPIRY_S
-    while seen and time.monotonic() < deadline:
-        time.sleep(RENEW_S / 5)
+def _live_holder(leases: Store, seen: dict[str, bytes]) -> str | None:
+    """The first job to renew one of these leases. Otherwise it removes those that have run out.
+
+    Only the pauses count towards that. While the storage is slow to answer, their jobs cannot renew them either.
+    """
+    pause_s, waited_s = RENEW_S / 5, 0.0
+    while seen and waited_s < EXPIRY_S:
+        time.sleep(pause_s)
+        waited_s += pause_s
         for name, before in list(seen.items()):
             try:
                 now = leases.read_all(name)
@@ -91,6 +102,6 @@ def _outwait(leases: Store, seen: dict[str, bytes], run: str, show: Callable[[st
                 del seen[name]
                 continue
             if now != before:
-                holder = before.decode(errors="replace").partition("\n")[0] or "another job"
-                raise UserError(f"run.dir={run} is in use by {holder}; end that first")
+                return before.decode(errors="replace").partition("\n")[0] or "another job"
     leases.remove(list(seen))
+    return None

@@ -190,9 +190,10 @@ class Job:
             is_locked = held.enter_context(claim(folder.path, self.claim_patience_s))
         show = partial(print, flush=True)
         if url_of(folder.path):
-            held.enter_context(lease(store_of(folder.path), show, name_for_disk(folder.path) if is_locked else None))
+            name = name_for_disk(folder.path) if is_locked else None
+            held.enter_context(lease(store_of(folder.path), show, name, self.claim_patience_s))
         elif not is_locked:
-            held.enter_context(lease(Store(str(folder.path.absolute())), show))
+            held.enter_context(lease(Store(str(folder.path.absolute())), show, patience_s=self.claim_patience_s))
         self.requests.file = folder.stop_request
         if not attempts_before():  # a request that is left over was meant for an earlier job
             folder.stop_request.unlink(missing_ok=True)

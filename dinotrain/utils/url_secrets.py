@@ -21,7 +21,8 @@ _URL = re.compile(rf"({_SCHEME})({_USERINFO})?(.*)", re.DOTALL)
 _NAMED_QUERY = re.compile(r"\?[\w%~&.-]+=")
 _PATTERN_ENDS = (".tar", "*", "}")  # before these, a `?` is a wildcard
 _FROM_THE_SHARDS_ON = re.compile(r"(?<![:/])/[^/]*(?:[*?\[{]|\.tar$).*")
-_URL_IN_TEXT = re.compile(r"""\b(?:https?|ftps?|s3|gs):/{1,2}[^\s'"<>]+""", re.IGNORECASE)
+# It ends where the next one of a list begins, after a comma or WebDataset's `::`.
+_URL_IN_TEXT = re.compile(r"""\b(?:https?|ftps?|s3|gs):/{1,2}(?:(?!(?:,|::)\w+://)[^\s'"<>])+""", re.IGNORECASE)
 _CREDENTIAL = re.compile(r"://[^/\s]*:[^/\s]*@(?!sha256:)|://\S*[?&][\w-]*(token|sig|signature|key|password)=", re.I)
 
 

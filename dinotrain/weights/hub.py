@@ -10,6 +10,7 @@ from typing import Any
 from dinotrain.distributed import World, on_main_rank
 from dinotrain.errors import UserError
 from dinotrain.utils.stalls import unwatched
+from dinotrain.utils.url_secrets import without_secrets
 from dinotrain.weights.stored import PIXELS_KEY
 
 SETTINGS, PROCESSOR, CARD = "config.json", "preprocessor_config.json", "README.md"
@@ -165,7 +166,7 @@ def _fetch(name: str, folder: Path | None, file: str) -> bool:
 
 
 def _cause(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    return without_secrets(str(error)).strip().partition("\n")[0] or type(error).__name__
 
 
 def _status(error: BaseException | None) -> int | None:

@@ -1,33 +1,41 @@
 """Keeps images from remote shards on the local disk, in sparse copies of those shards.
 
 Only the source's first `cache_bytes` are kept. Every pass reads every image, so evicting one for another would gain
-nothing, and this way no two processes need to agree on anything. An image counts as there if its checksum is right.
+nothing. All patterns within one remote folder share that room. An image counts as there if its checksum is right.
 """
 
 import hashlib
 import os
+import re
+import shutil
 import zlib
 from contextlib import suppress
 
-import numpy as np
-
 from dinotrain.data.shards.index import Record, Shard
+from dinotrain.utils.cache_room import CacheRoom
 from dinotrain.utils.storage import Store, cache_folder, make_private
+
+_COPY = re.compile(r"[0-9a-f]{16}-\w+")  # a hash of the shard's name, and its digest
+_FORMER_FOLDER = re.compile(r"[0-9a-f]{12}")  # there was one for each pattern
 
 
 class Mirror:
     def __init__(self, store: Store, shards: list[Shard], cache_bytes: int) -> None:
-        self._folder = cache_folder("shards", store.root) / hashlib.sha256(os.fsencode(shards[0].name)).hexdigest()[:12]
-        starts = np.cumsum([0, *(shard.size for shard in shards)])[:-1]
-        self._rooms = (cache_bytes - starts)[starts < cache_bytes]
-        self._names = [shard.digest for shard in shards[: len(self._rooms)]]
-        rooms = dict(zip(self._names, self._rooms.tolist(), strict=True))
-        if self._folder.parent.exists():
-            make_private(self._folder.parent)
-        for path in self._folder.glob("*"):
-            with suppress(OSError):
-                if path.stat().st_size > rooms.get(path.name, -1):  # left by other shards, or by a larger limit
-                    path.unlink()
+        self._folder = cache_folder("shards", store.root)
+        self._room = CacheRoom(self._folder, cache_bytes, _COPY)
+        self._names: list[str] = []
+        self._sizes: list[int] = []  # of the part of each shard that is kept
+        spare_bytes = cache_bytes
+        for shard in shards:
+            if spare_bytes <= 0:
+                break
+            self._names.append(f"{hashlib.sha256(os.fsencode(shard.name)).hexdigest()[:16]}-{shard.digest}")
+            self._sizes.append(min(shard.size, spare_bytes))
+            spare_bytes -= self._sizes[-1]
+        if self._folder.exists():
+            with suppress(OSError):  # it is read-only
+                make_private(self._folder)
+                self._make_room(spare_bytes)
 
     def get(self, shard: int, record: Record) -> bytes | None:
         if self._keeps(shard, record):
@@ -38,14 +46,33 @@ class Mirror:
         return None
 
     def put(self, shard: int, record: Record, data: bytes) -> None:
-        if self._keeps(shard, record):
-            with suppress(OSError):  # a full disk only makes the run slower
-                if not self._folder.exists():
-                    make_private(self._folder.parent)
-                    make_private(self._folder)
-                descriptor = os.open(self._folder / self._names[shard], os.O_WRONLY | os.O_CREAT, 0o600)
-                with os.fdopen(descriptor, "wb", buffering=0):
-                    os.pwrite(descriptor, data, record.offset)
+        if not self._keeps(shard, record):
+            return
+        path, size = self._folder / self._names[shard], self._sizes[shard]
+        with suppress(OSError):  # a full disk only makes the run slower
+            if not path.exists() or path.stat().st_size < size:
+                make_private(self._folder)
+                if not self._room.reserve(path, size):
+                    return
+            with path.open("r+b", buffering=0) as file:
+                os.pwrite(file.fileno(), data, record.offset)
 
     def _keeps(self, shard: int, record: Record) -> bool:
-        return shard < len(self._rooms) and record.offset + record.size <= self._rooms[shard]
+        return shard < len(self._sizes) and record.offset + record.size <= self._sizes[shard]
+
+    def _make_room(self, spare_bytes: int) -> None:
+        """Other shards stay as far as they fit beside this source's, but former versions of its own do not."""
+        for path in self._folder.iterdir():
+            if _FORMER_FOLDER.fullmatch(path.name):
+                shutil.rmtree(path, ignore_errors=True)
+        own_sizes = dict(zip(self._names, self._sizes, strict=True))
+        own_shards = {name.partition("-")[0] for name in self._names}
+        for name, size in sorted(self._room.recount().items()):
+            if name.partition("-")[0] in own_shards:
+                stays = size <= own_sizes.get(name, -1)
+            else:
+                stays = size <= spare_bytes
+                if stays:
+                    spare_bytes -= size
+            if not stays:
+                self._room.remove(self._folder / name)

@@ -43,13 +43,18 @@ def is_named_by_file(group: str, key: str) -> bool:
 
 def packs_with_groups(store: Store, names: Sequence[str]) -> dict[int, str]:
     """The folder of each shard's pack, by the shard's position, where that pack has groups."""
-    has_groups: dict[str, bool] = {}
+    return packs_with(store, names, [GROUPS, PACK_MANIFEST])
+
+
+def packs_with(store: Store, names: Sequence[str], files: Sequence[str]) -> dict[int, str]:
+    """The same for the packs that have all these `files`."""
+    has_files: dict[str, bool] = {}
 
     def pack_of(shard: str) -> str | None:
         folder = shard.rpartition("/")[0]
-        if folder not in has_groups:
-            has_groups[folder] = _has_groups(Store(folder))
-        return folder if has_groups[folder] else None
+        if folder not in has_files:
+            has_files[folder] = _has_files(Store(folder), files)
+        return folder if has_files[folder] else None
 
     packs = {}
     for number, name in enumerate(names):
@@ -64,10 +69,10 @@ def packs_with_groups(store: Store, names: Sequence[str]) -> dict[int, str]:
     return packs
 
 
-def _has_groups(folder: Store) -> bool:
+def _has_files(folder: Store, files: Sequence[str]) -> bool:
     try:
-        folder.read(GROUPS, 0, 1)
-        folder.read(PACK_MANIFEST, 0, 1)
+        for file in files:
+            folder.read(file, 0, 1)
     except (FileNotFoundError, PermissionError):  # a bucket that may not be listed denies what it lacks
         return False
     return True

@@ -1,6 +1,9 @@
 """The windows and scales at which an open source's images really are read, whatever wraps its files."""
 
+import json
+
 from dinotrain.config.reading import Reading
+from dinotrain.data.shards.index import PACK_MANIFEST
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.described import Described
 from dinotrain.data.sources.fields.containers import Containers
@@ -8,6 +11,7 @@ from dinotrain.data.sources.fields.slides import Slides
 from dinotrain.data.sources.mixture import Mixture
 from dinotrain.data.sources.selection import Selection
 from dinotrain.data.sources.shards import ShardSource
+from dinotrain.utils.storage import Store
 
 
 def reading_of(source: Source) -> Reading:
@@ -19,10 +23,15 @@ def reading_of(source: Source) -> Reading:
     if isinstance(source, Selection):
         return reading_of(source.pool)
     if isinstance(source, ShardSource):
-        return Reading(**source.packed_reading())
+        return Reading.joined(_of_pack(folder) for folder in source.pack_folders())
     if isinstance(source, Containers):
         return _of_files(source)
     return Reading()
+
+
+def _of_pack(folder: str) -> Reading:
+    manifest = json.loads(Store(folder).read_all(PACK_MANIFEST))
+    return Reading(**manifest.get("windows_and_scales", {}))
 
 
 def _of_files(source: Containers) -> Reading:

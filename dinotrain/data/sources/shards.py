@@ -1,7 +1,6 @@
 """Images in tar shards, local or remote, read by their offsets."""
 
 import hashlib
-import json
 import os
 import re
 import zlib
@@ -10,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -33,7 +31,7 @@ from dinotrain.data.sources.base import (
     spread,
 )
 from dinotrain.data.sources.fields.columns import without_minus_one
-from dinotrain.data.sources.pack_groups import PackGroups, packs_with_groups
+from dinotrain.data.sources.pack_groups import PackGroups, packs_with, packs_with_groups
 from dinotrain.errors import UserError, WarningLine
 from dinotrain.utils.storage import THREADS, Store
 
@@ -135,12 +133,10 @@ class ShardSource(Source):
     def locate(self, index: int) -> str:
         return f"{self._store.locate(self._names[part_of(self._starts, index)[0]])}: {self.key(index)}"
 
-    def packed_reading(self) -> dict[str, Any]:
-        """The fields of the `Reading` at which `pack` read its source, if this is a local pack that records one."""
-        manifest = Path(self._store.root) / "pack.json"
-        if self._store.is_remote or not manifest.is_file():
-            return {}
-        return json.loads(manifest.read_bytes()).get("windows_and_scales", {})
+    def pack_folders(self) -> list[str]:
+        """Of the packs that its shards belong to, however those were named."""
+        names = [self._names[shard] for shard in range(len(self._names))]
+        return sorted(set(packs_with(self._store, names, [PACK_MANIFEST]).values()))
 
     def folders(self) -> list[Path]:
         shards = [self._store.locate(self._names[one]) for one in spread(len(self._starts) - 1, 1000)]

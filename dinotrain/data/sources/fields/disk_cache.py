@@ -1,7 +1,6 @@
 """Keeps decoded blocks of images on the disk. All jobs that read one folder of data share one folder here."""
 
 import decimal
-import fcntl
 import hashlib
 import os
 import re
@@ -10,15 +9,15 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from dinotrain.data.sources.fields.blocks import lock
+from dinotrain.utils.cache_room import CacheRoom, locked
 from dinotrain.utils.storage import cache_folder, make_private
 
 _OFFSET, _TWO_OFFSETS = np.dtype("<i8"), struct.Struct("<2q")
-_TOTAL = "total"  # the file with the bytes of all blocks, so that a writer need not list the folder
 _NAME = re.compile(r"(?P<start>(?P<file>\w{16})-(?P<version>\w{16})-\w{16})-\d+(?P<suffix>\.lock|\.\w+\.partial)?")
 _FORMER_NAME = re.compile(r"\.?[0-9a-f]{24}-\d+(\.lock|\.partial)?")
 _ROUNDING_UP = decimal.Context(prec=2, rounding=decimal.ROUND_CEILING)
@@ -43,6 +42,7 @@ class DiskCache:
         self._root = root
         self._folder = cache_folder(kind, str(root))
         self._limit_bytes = limit_gib * 2**30
+        self._room = CacheRoom(self._folder, self._limit_bytes, _NAME)
         self._needed_bytes = 0
         self._other_bytes = 0  # kept for other files of the root, or for other ways of reading them
         self._versions: dict[str, str] = {}
@@ -70,13 +70,11 @@ class DiskCache:
         own = {start for start, _ in self._files}
         with suppress(OSError):  # there is no folder yet, or it is read-only
             self._folder.chmod(self._folder.stat().st_mode & 0o700)
-            with _locked(self._folder / _TOTAL) as total:
-                for path in self._folder.iterdir():
-                    with suppress(OSError):
-                        self._remove_if_useless(path)
-                sizes = list(self._kept_sizes())
-                self._other_bytes = sum(size for start, size in sizes if start not in own)
-                _write_total(total, sum(size for _, size in sizes))
+            for path in self._folder.iterdir():
+                with suppress(OSError):
+                    self._remove_if_useless(path)
+            sizes = self._room.recount()
+            self._other_bytes = sum(size for name, size in sizes.items() if name.rpartition("-")[0] not in own)
 
     def notices(self) -> list[str]:
         needed_bytes = self._needed_bytes + self._other_bytes
@@ -107,38 +105,33 @@ class DiskCache:
         return data
 
     def _keep(self, path: Path, block: Block, items: Callable[[], Iterable[bytes]]) -> None:
-        with _locked(self._folder / _TOTAL) as total:
-            if path.exists():  # it is damaged
-                path.unlink()
-                total.truncate(0)
-            room = self._limit_bytes - self._read_total(total)
-        if block.file_bytes > room:
-            return
+        if path.exists():  # it is damaged
+            path.unlink()
+            self._room.recount()
         # Deleting the cache deletes the locks too, so two processes may be writing the same block.
         staging = path.with_suffix(f".{uuid.uuid4().hex}.partial")
         try:
-            if not _write_block(staging, block.items, items(), room):
-                return
-            with _locked(self._folder / _TOTAL) as total:
-                total_bytes = self._read_total(total) + staging.stat().st_size
-                if total_bytes <= self._limit_bytes:
-                    _write_total(total, total_bytes)
-                    staging.replace(path)
+            if self._room.reserve(staging, block.file_bytes) and (size := self._write(staging, block, items())):
+                self._room.finish(staging, size, path)
         finally:
-            staging.unlink(missing_ok=True)
+            if staging.exists():
+                self._room.remove(staging)
 
-    def _read_total(self, total: BinaryIO) -> int:
-        if stored := os.pread(total.fileno(), 8, 0):
-            return int.from_bytes(stored)
-        total_bytes = sum(size for _, size in self._kept_sizes())
-        _write_total(total, total_bytes)
-        return total_bytes
-
-    def _kept_sizes(self) -> Iterator[tuple[str, int]]:
-        """For each block in the folder, the start of its name and its bytes."""
-        for path in self._folder.iterdir():
-            if (name := _NAME.fullmatch(path.name)) and not name["suffix"]:
-                yield name["start"], path.stat().st_size
+    def _write(self, path: Path, block: Block, items: Iterable[bytes]) -> int | None:
+        """Its bytes, if it fitted. Parquet stores equal images once, so a block can be far larger than it says."""
+        with path.open("r+b") as file:
+            offsets = [file.seek(_OFFSET.itemsize * (block.items + 1))]
+            for data in items:
+                end = offsets[-1] + len(data)
+                if end > block.file_bytes and not self._room.reserve(path, end):
+                    return None
+                file.write(data)
+                offsets.append(end)
+            file.seek(0)
+            file.write(np.array(offsets, _OFFSET).data)
+            file.flush()
+            os.fsync(file.fileno())
+        return offsets[-1] if len(offsets) == block.items + 1 else None
 
     def _remove_if_useless(self, path: Path) -> None:
         name = _NAME.fullmatch(path.name)
@@ -162,29 +155,9 @@ def version_of(paths: Iterable[Path]) -> str:
 
 
 @contextmanager
-def _locked(path: Path, wait: bool = True) -> Iterator[BinaryIO]:
-    with lock(os.getpid()), os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b", buffering=0) as file:
-        fcntl.lockf(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield file
-
-
-def _write_total(total: BinaryIO, total_bytes: int) -> None:
-    os.pwrite(total.fileno(), total_bytes.to_bytes(8), 0)
-
-
-def _write_block(path: Path, count: int, items: Iterable[bytes], room: float) -> bool:
-    """Whether it fitted. Parquet stores equal images once, so a block can be far larger than its file says."""
-    with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        offsets = [file.seek(_OFFSET.itemsize * (count + 1))]
-        for data in items:
-            if offsets[-1] + len(data) > room:
-                return False
-            offsets.append(offsets[-1] + file.write(data))
-        file.seek(0)
-        file.write(np.array(offsets, _OFFSET).data)
-        file.flush()
-        os.fsync(file.fileno())
-    return len(offsets) == count + 1
+def _locked(path: Path, wait: bool = True) -> Iterator[None]:
+    with lock(os.getpid()), locked(path, wait):
+        yield
 
 
 def _read_item(path: Path, place: int) -> bytes | None:
