@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from dinotrain.cli import main
 from dinotrain.curate.detail import SIDE, match
@@ -22,6 +22,22 @@ def test_copies_match_and_strangers_do_not():
     found = match(thumbnail(first).expand_as(candidates), candidates, turns=True)
     assert found.overall[: len(copies)].min() > 0.96 and found.detail[: len(copies)].min() > 0.75
     assert found.detail[len(copies) :].max() < 0.3
+
+
+def test_a_small_jpeg_or_a_captioned_copy_of_a_test_image_is_removed(model, tmp_path):  # noqa: F811
+    pool, test, out = tmp_path / "pool", tmp_path / "test", tmp_path / "out"
+    pool.mkdir()
+    test.mkdir()
+    tiles = [photo.crop((100, 100, 250, 250)) for photo in photographs()]
+    for number, (tile, photo) in enumerate(zip(tiles, photographs(), strict=True)):
+        tile.save(test / f"{number}.png")
+        tile.resize((32, 32), Image.Resampling.BILINEAR).save(pool / f"small{number}.jpg")
+        photo.crop((230, 0, 380, 150)).save(pool / f"other{number}.png")
+    ImageDraw.Draw(tiles[0]).text((20, 110), "(c) stock", fill="white", font_size=15)
+    tiles[0].save(pool / "captioned.png")
+    words = ["curate", f"model={model}", f"data.path={pool}", f"exclude={test}", f"out={out}", "image_size=32"]
+    assert main([*words, "duplicates.threshold=0.3", "workers=0"]) == 0
+    assert sorted((out / "selected.txt").read_text().split()) == [f"other{number}.png" for number in range(7)]
 
 
 @pytest.mark.parametrize("key", ["duplicates.check_pixels=false", "duplicates.layout_weight=0.1"])

@@ -53,6 +53,35 @@ def test_a_folder_without_locks_has_a_lease(refusal, train, tmp_path, monkeypatc
     train("run", "run.steps=1")
 
 
+def test_a_requeued_job_waits_for_its_last_attempt_to_end(tmp_path):
+    last = lease(Store(str(tmp_path)), print)
+    last.__enter__()
+    ending = threading.Timer(3 * leases.RENEW_S, last.__exit__, (None, None, None))
+    ending.start()
+    with lease(Store(str(tmp_path)), print, "again", patience_s=20):
+        assert [path.name for path in (tmp_path / ".leases").iterdir()] == ["again"]
+    ending.join()
+
+
+def test_a_slow_answer_does_not_run_a_lease_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(leases, "EXPIRY_S", 0.2)
+    (tmp_path / ".leases").mkdir()
+    (held := tmp_path / ".leases/healthy").write_text("the first job\n1")
+    read, reads = Store.read_all, []
+
+    def slowly(store, name):
+        reads.append(name)
+        data = read(store, name)
+        if len(reads) == 2:  # neither job gets through for a while
+            time.sleep(0.3)
+            held.write_text("the first job\n2")
+        return data
+
+    monkeypatch.setattr(Store, "read_all", slowly)
+    with pytest.raises(UserError, match="in use by the first job"), lease(Store(str(tmp_path)), print):
+        pass
+
+
 def test_of_jobs_that_start_at_once_one_gets_in(tmp_path):
     together, refused = threading.Barrier(4), []
 

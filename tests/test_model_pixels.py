@@ -13,9 +13,12 @@ import transformers
 from PIL import Image
 
 import dinotrain
+from benchmarks.range_server import serving
 from dinotrain import UnreadableImage, UserError
 from dinotrain.cli import main
 from dinotrain.config.reading import Reading
+from dinotrain.data.sources import open_source
+from dinotrain.data.sources.readings import reading_of
 from dinotrain.weights.backbone import open_backbone
 from dinotrain.weights.folder import write_folder
 from tests.field_files import noise, write_nifti, write_slide
@@ -116,6 +119,44 @@ def test_a_selection_and_a_pack_bring_their_window(windowed, scans, features, tm
         features(windowed, pack)
     trained(tmp_path / "next", pack, f"init.weights={windowed}", status=2)
     assert f"give {OTHER_WINDOW}" in capsys.readouterr().err
+
+
+def test_a_pack_brings_its_window_however_it_is_named(scans, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    run("pack", f"data.path={scans}", WINDOW, f"out={tmp_path / 'packs/ct'}", "workers=1")
+    with serving(tmp_path) as server:
+        for path in (f"{tmp_path}/packs", f"{tmp_path}/packs/*/*.tar", f"{server.url}/packs/ct"):
+            assert reading_of(open_source(path, "data.path")).windows == [[40, 400]]
+
+
+@pytest.mark.parametrize(("kind", "file"), [("huggingface", "model.safetensors"), ("official", "model.pth")])
+def test_a_file_of_weights_keeps_its_pixels_when_it_is_copied_alone(kind, file, tmp_path):
+    model = model_with(tmp_path / "model", reading=Reading(windows=[[40, 400]]), standardises=True)
+    alone = shutil.copy(export(model, tmp_path / "exported", f"format={kind}") / file, tmp_path)
+    stored = open_backbone(alone, heads=ROPE.heads)
+    assert stored.standardises and stored.reading.windows == [[40, 400]]
+    if kind == "official":
+        assert all(isinstance(value, torch.Tensor) for value in torch.load(alone).values())
+
+
+def test_deep_integers_that_get_no_window_are_refused(windowed, features, tmp_path):
+    for name, kind in (("deep.png", np.uint16), ("shown.png", np.uint8)):
+        Image.fromarray(noise((20, 20), kind)).save(tmp_path / name)
+    with pytest.raises(UserError, match=r"window=\[40,400\], which applies only to DICOM and NIfTI"):
+        features(windowed, tmp_path / "deep.png")
+    assert len(features(windowed, tmp_path / "deep.png", "as_trained=false")) == 1
+    assert len(features(windowed, tmp_path / "shown.png")) == 1
+
+
+def test_a_folder_of_the_hubs_cache_needs_a_processor_in_either_file(tmp_path):
+    folder = tmp_path / "models--lab--vit/snapshots" / ("a" * 40)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 64}
+    transformers.ViTModel(transformers.ViTConfig(**sizes, image_size=32)).save_pretrained(folder)
+    with pytest.raises(UserError, match="lab/vit does not state its normalisation"):
+        open_backbone(folder)
+    processor = transformers.ViTImageProcessor().to_dict()
+    (folder / "processor_config.json").write_text(json.dumps({"image_processor": processor}))
+    assert open_backbone(folder).mean == list(transformers.AutoImageProcessor.from_pretrained(folder).image_mean)
 
 
 def test_later_stages_keep_the_window_and_only_a_learning_network_may_get_another(windowed, scans, tmp_path, capsys):

@@ -244,6 +244,21 @@ def test_parquet_that_stores_equal_images_once_stays_within_the_limit(tmp_path, 
     assert 40_000 < kept_bytes(cache) <= 50_000
 
 
+def test_blocks_that_are_being_written_count_towards_the_limit(tmp_path, cache):
+    first, second = (DiskCache("rows", tmp_path, 1500 / 2**30) for _ in range(2))
+    first.add_file("a", [], "", [Block(1, 1000)])
+    second.add_file("b", [], "", [Block(1, 1000)])
+
+    def while_another_writes():
+        assert second.item(0, 0, 0, lambda: [bytes(1000)]) is None
+        yield bytes(900)
+
+    assert first.item(0, 0, 0, while_another_writes) == bytes(900)
+    assert kept_bytes(cache) == 916
+    third = disk_cache(tmp_path, [Block(1, 3), Block(1, 568)], limit_gib=1500 / 2**30)
+    assert third.item(0, 1, 0, lambda: [bytes(568)]) == bytes(568)  # in the room that the first gave back
+
+
 def test_keeping_a_block_does_not_list_the_folder(tmp_path, monkeypatch):
     kept = disk_cache(tmp_path, [Block(1, 3)] * 10)
     listings = results_of(monkeypatch, CacheRoom, "_sizes")

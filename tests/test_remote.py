@@ -79,6 +79,21 @@ def test_the_cache_saves_requests_keeps_its_bound_and_heals(server, cache):
     assert 0 < read_all(40_000)[1] < 24
 
 
+def test_all_patterns_within_a_folder_share_one_cache(server, cache, tmp_path):
+    limit = sum(path.stat().st_size for path in (tmp_path / "bucket/shards").glob("shard-00000[01].tar"))
+    settings = SourceConfig(cache_gib=limit / 2**30)
+    patterns = [f"{server.url}/bucket/shards/shard-{{00000{first}..000003}}.tar" for first in range(3)]
+    for source in [open_source(pattern, "data.path", settings) for pattern in patterns]:
+        by_key(source)
+    assert 0 < sum(path.stat().st_size for path in cache.glob("shards/*/*-*")) <= limit
+    (folder,) = cache.glob("shards/*")
+    (former := folder / "0123456789ab").mkdir()
+    by_key(latest := open_source(patterns[2], "data.path", settings))
+    shard_requests(server)
+    by_key(latest)
+    assert not shard_requests(server) and not former.exists()
+
+
 def test_s3(server, photos, tmp_path, monkeypatch):
     pytest.importorskip("s3fs", reason="needs the remote extra").S3FileSystem.clear_instance_cache()
     storage._file_system.cache_clear()  # an earlier test's would have that test's endpoint

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import subprocess
 import traceback
 
 import pytest
@@ -9,11 +10,14 @@ import pytest
 from benchmarks import range_server
 from dinotrain import fit, load_config
 from dinotrain.cli import main
+from dinotrain.config.cluster import ClusterConfig
+from dinotrain.config.urls import words_without_secrets
 from dinotrain.data.sources import open_source
+from dinotrain.launch.container import interpreter
 from dinotrain.launch.folder import LaunchFolder
 from dinotrain.runs.folder import RunFolder
 from dinotrain.utils import storage
-from dinotrain.utils.url_secrets import VARIABLE, secret_of, split_secret, take_secret
+from dinotrain.utils.url_secrets import VARIABLE, secret_of, split_secret, take_secret, without_secrets
 from tests.helpers import alerts, losses
 from tests.test_shards import pack
 
@@ -166,6 +170,29 @@ def test_a_launch_hands_them_on_by_the_environment_alone(tmp_path, capsys):
     assert SECRET not in capsys.readouterr().out and os.environ[VARIABLE] == url
     config = load_config("recipe=demo", "cluster.environment.WANDB_API_KEY=k")
     assert not LaunchFolder.create(RunFolder(tmp_path), config).path.stat().st_mode & 0o077
+
+
+def test_a_wrapper_that_fails_leaves_none_in_the_launch(tmp_path, monkeypatch):
+    url = f"https://ann:{SECRET}@127.0.0.1/shards"
+    for name in (VARIABLE, "DINOTRAIN_DATA"):
+        monkeypatch.setenv(name, url)
+    (runtime := tmp_path / "apptainer").write_text(f"#!/bin/sh\nprintenv APPTAINERENV_{VARIABLE}\nexit 1")
+    runtime.chmod(0o700)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    (launch := tmp_path / "run/launches/one").mkdir(parents=True)
+    cluster = ClusterConfig(launcher="slurm", container="image", container_runtime="apptainer")
+    ended = subprocess.run(interpreter(cluster, LaunchFolder(launch)).command, capture_output=True, text=True)
+    assert ended.stdout.strip() == url
+    assert list(launch.iterdir()) and not files_with(SECRET, launch)
+
+
+def test_each_url_of_a_list_loses_its_own():
+    first, second = "http://127.0.0.1/a", "http://127.0.0.1/b"
+    given = f"{first}?sig={SECRET}", f"{second}?sig={SECRET}2"
+    assert words_without_secrets(["data={{path: {}}}".format(*given)]) == [f"data={{path: {first}}}"]
+    assert words_without_secrets(["seeds=[{},{}]".format(*given)]) == [f"seeds=[{first},{second}]"]
+    assert [secret_of(url).added_to(url) for url in (first, second)] == list(given)
+    assert without_secrets(f"{first}::http://ann:{SECRET}@127.0.0.1/b") == f"{first}::{second}"
 
 
 def test_wandb_gets_pictures_when_asked_and_no_images_name(train, offline_wandb, tmp_path, photos):

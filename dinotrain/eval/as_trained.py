@@ -4,6 +4,10 @@ from dinotrain.config.data import SourceConfig
 from dinotrain.config.fields import as_typed, differing
 from dinotrain.config.inference import InferenceSettings
 from dinotrain.config.reading import Reading
+from dinotrain.data.decode import Decoding, read_stored
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.shards import ShardSource
+from dinotrain.errors import UnreadableImage
 from dinotrain.weights.backbone import open_backbone, resolve_on_main_rank
 
 
@@ -24,6 +28,22 @@ def data_beside(settings: InferenceSettings, first: InferenceSettings) -> Source
         resolve_on_main_rank(one.model)
         readings.append(open_backbone(one.model, one.network, one.heads).reading)
     return data_for(settings, readings[0].or_else(readings[1]))
+
+
+def lacks_window(source: Source, reading: Reading, trained: Reading, decoding: Decoding) -> bool:
+    """Whether a model that was `trained` through a window would get deep integers that no window is applied to.
+
+    The first image stands for all. A pack of an older release does not say how it read its scans.
+    """
+    if not trained.windows or None in trained.windows:
+        return False
+    if reading.windows or isinstance(source, ShardSource):
+        return False
+    try:
+        values = read_stored(source.fetch(0), decoding).values
+    except UnreadableImage:
+        return False
+    return values.dtype.kind in "iu" and values.dtype.itemsize > 1
 
 
 def taken_words(asked: SourceConfig, in_effect: SourceConfig) -> str:

@@ -23,7 +23,7 @@ from dinotrain.data.sources.readings import reading_of
 from dinotrain.devices import agreed_gpu, device_for, dtype_for
 from dinotrain.distributed import World, is_main, on_main_rank_patiently, process_group
 from dinotrain.errors import UserError, is_out_of_memory
-from dinotrain.eval.as_trained import data_for, taken_words
+from dinotrain.eval.as_trained import data_for, lacks_window, taken_words
 from dinotrain.eval.encoder import Encoder, Rows
 from dinotrain.eval.inside import last_tokens
 from dinotrain.eval.interim import Interim
@@ -89,6 +89,12 @@ class Inference:
             raise
         reading = reading_of(source)
         self.admit(f"{key}={path}", reading)
+        if self.settings.as_trained and lacks_window(source, reading, self.stored.reading, self.viewing.decoding()):
+            raise UserError(
+                f"{key}={path}: {self.settings.model} was trained with {self.stored.reading.words()[0]}, which "
+                "applies only to DICOM and NIfTI, and these images hold integers of more than 8 bits. Store them "
+                "through that window, in 8 bits or as floats from 0 to 1; if they have had it, add as_trained=false"
+            )
         if taken and reading != Reading():
             say(f"as in the model's training: {taken}")
         say(*source.notices)

@@ -46,7 +46,10 @@ def open_backbone(model: str | PathLike[str], network: str = "teacher", heads: i
         teachers = (path / name for name in ("teacher_checkpoint.pth", "sharded_teacher_checkpoint"))
         path = newest_sharded(path) or next(filter(Path.exists, teachers), path)
     if path.is_file() or (path / foreign.SETTINGS).exists() or is_sharded(path):
-        return foreign.read_foreign(path, str(model), heads, network)
+        stored = foreign.read_foreign(path, str(model), heads, network)
+        if (path / foreign.SETTINGS).exists() and (name := hub.name_of_snapshot(path)):
+            _refuse_assumed_normalisation(stored, name)
+        return stored
     if students := [one.parent for one in sorted(path.glob("*/run.json")) if one.parent != run.teacher_heads]:
         raise UserError(f"{path} holds several runs; name one, such as {students[0]}")
     if path.exists():
@@ -60,12 +63,16 @@ def _from_hub(name: str, network: str, heads: int | None) -> StoredBackbone:
     cached = hub.download(name)
     _refuse_adapter(cached, name)
     stored = foreign.read_foreign(cached, name, heads, network)
+    _refuse_assumed_normalisation(stored, name)
+    return stored
+
+
+def _refuse_assumed_normalisation(stored: StoredBackbone, name: str) -> None:
     if "normalisation" in stored.assumed:
         raise UserError(
             f"{name} does not state its normalisation. Fetch it with `hf download {name} --local-dir FOLDER`, write "
             f"its image_mean and image_std into FOLDER/{hub.PROCESSOR}, and name that folder"
         )
-    return stored
 
 
 def _refuse_adapter(path: Path, name: str) -> None:

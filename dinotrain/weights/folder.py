@@ -121,17 +121,18 @@ def write_folder(folder: Path, stored: StoredBackbone, kind: str, dtype: torch.d
     like = {
         name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in layout.theirs().items()
     }
-    files = [weights_file(kind)]
-    write_tensors(folder / files[0], like, lambda name: layout.writers[name](get))
-    if apart := _set_apart(layout, stored.spec):
-        files.append(TRAINING_FILE)
-        like = {name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in apart.items()}
-        write_tensors(folder / TRAINING_FILE, like, stored.get)
     view, obstacle = (stored.mean, stored.std, stored.image_size), processor_obstacle(stored)
     if kind == "huggingface" and not obstacle:
         _write_json(folder / PROCESSOR, huggingface.processor_settings(stored.spec, *view))
         stored = replace(stored, crop_rounds_down=True)  # as that does
     pixels = stored.pixel_entries()
+    files = [weights_file(kind)]
+    metadata = {PIXELS_KEY: json.dumps(pixels)}  # the file may be passed on alone
+    write_tensors(folder / files[0], like, lambda name: layout.writers[name](get), metadata=metadata)
+    if apart := _set_apart(layout, stored.spec):
+        files.append(TRAINING_FILE)
+        like = {name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in apart.items()}
+        write_tensors(folder / TRAINING_FILE, like, stored.get)
     if kind == "huggingface":
         own = {"dtype": str(dtype).removeprefix("torch."), PIXELS_KEY: pixels}
         _write_json(folder / SETTINGS, layout.settings | own)

@@ -26,6 +26,7 @@ from dinotrain.weights.sharded import is_sharded, read_sharded
 from dinotrain.weights.stored import PIXELS_KEY, StoredBackbone
 from dinotrain.weights.tensor_files import Tensors, read_tensors
 
+_JOINT_PROCESSOR = "processor_config.json"  # transformers prefers the image processor in it
 _INFERENCE_SIZE = 224
 
 
@@ -95,8 +96,10 @@ def _read(every: Tensors, path: Path, name: str, heads: int | None, network: str
     if layout.left_out():
         spec = replace(spec, mask_token="mask_token" in layout.readers, local_norm=False)
     is_about_another = not settings and (folder / SETTINGS).exists()
-    stats, size = _view(settings, None if is_about_another else folder / PROCESSOR, spec.channels)
-    pixels = settings.get(PIXELS_KEY) or json.loads(every.values.get(PIXELS_KEY, "{}"))
+    stats, size = _view(settings, None if is_about_another else folder, spec.channels)
+    pixels = settings.get(PIXELS_KEY) or every.values.get(PIXELS_KEY, {})
+    if isinstance(pixels, str):  # in a .pth
+        pixels = json.loads(pixels)
     stats = stats or {key: pixels[key] for key in ("mean", "std") if key in pixels}
     stats = stats or recorded.normalisation(spec.channels)
     if not stats:
@@ -192,11 +195,16 @@ def _undescribed(tensors: Tensors, name: str, heads: int | None, recorded: Recor
     return layout, assumed
 
 
-def _view(settings: dict[str, Any], processor: Path | None, channels: int) -> tuple[Statistics, int | None]:
-    """As far as the files give them."""
+def _view(settings: dict[str, Any], folder: Path | None, channels: int) -> tuple[Statistics, int | None]:
+    """As far as the settings and the processor in `folder` give them."""
     statistics, size = timm_view(settings, channels)
-    if not statistics and processor and processor.exists():
-        return processor_view(_json(processor), channels, str(processor))
+    if statistics or not folder:
+        return statistics, size
+    joint = folder / _JOINT_PROCESSOR
+    if joint.exists() and (processor := _json(joint).get("image_processor")):
+        return processor_view(processor, channels, str(joint))
+    if (folder / PROCESSOR).exists():
+        return processor_view(_json(folder / PROCESSOR), channels, str(folder / PROCESSOR))
     return statistics, size
 
 

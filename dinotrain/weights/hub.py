@@ -59,6 +59,14 @@ def download(name: str) -> Path:
     return folder
 
 
+def name_of_snapshot(folder: Path) -> str | None:
+    """The model's id, if this is its folder in a cache. That holds only the files that some program has asked for."""
+    snapshots = folder.resolve().parent
+    if snapshots.name != "snapshots" or not snapshots.parent.name.startswith("models--"):
+        return None
+    return snapshots.parent.name.removeprefix("models--").replace("--", "/")
+
+
 def adapter_error(name: str) -> UserError:
     return UserError(
         f"{name} holds a PEFT adapter, which dinotrain does not apply. Merge it into its base with "

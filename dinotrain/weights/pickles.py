@@ -74,7 +74,9 @@ def read_pickle(path: Path) -> dict[str, Any]:
         if is_out_of_memory(error):
             raise
         raise UserError(f"{path} is damaged, or no file of weights ({str(error).partition('.')[0]})") from error
-    return dict(_leaves(content, (), Counter()))
+    attributes = vars(content) if isinstance(content, OrderedDict) else {}
+    texts = {name: value for name, value in attributes.items() if isinstance(value, str)}
+    return texts | dict(_leaves(content, (), Counter()))
 
 
 def _leaves(content: Any, keys: tuple[str, ...], visits: Counter[int]) -> Iterator[tuple[str, Any]]:

@@ -4,6 +4,7 @@ import json
 import mmap
 import os
 import zipfile
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -99,14 +100,16 @@ def write_tensors(
     path: Path,
     like: Mapping[str, Tensor],
     get: Callable[[str], Tensor],
-    wrap: Callable[[dict[str, Tensor]], object] = dict,
+    wrap: Callable[[dict[str, Tensor]], object] | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     """`like` gives the shapes and types. Both libraries' writers want all tensors at once, which 7B cannot afford.
 
-    `wrap` makes what a `.pth` holds from its tensors.
+    `wrap` makes what a `.pth` holds from its tensors. Without it, that is a state dict whose attributes are the
+    `metadata`, so that `load_state_dict` meets no unknown key.
     """
     flat = path.with_suffix(".safetensors")
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     names, end = sorted(like, key=lambda name: -like[name].itemsize), 0  # so that every tensor is aligned
     for name in names:
         offsets = [end, end := end + like[name].numel() * like[name].itemsize]
@@ -127,9 +130,17 @@ def write_tensors(
             offset, one = 8 + len(text) + header[name]["data_offsets"][0], like[name]
             return torch.frombuffer(pages, dtype=one.dtype, count=one.numel(), offset=offset).view(one.shape)
 
+        tensors = {name: mapped(name) for name in like}
+        content = wrap(tensors) if wrap else _state_dict(tensors, metadata or {})
         with _writing(path) as file:  # given a path, torch.save reports no errno
-            torch.save(wrap({name: mapped(name) for name in like}), cast(BinaryIO, _Unmapping(file, pages)))
+            torch.save(content, cast(BinaryIO, _Unmapping(file, pages)))
         flat.unlink()
+
+
+def _state_dict(tensors: dict[str, Tensor], attributes: Mapping[str, str]) -> OrderedDict[str, Tensor]:
+    state = OrderedDict(tensors)
+    vars(state).update(attributes)
+    return state
 
 
 class _Unmapping:
