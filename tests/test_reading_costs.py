@@ -33,6 +33,7 @@ from dinotrain.data.sources.fields import blocks, volumes
 from dinotrain.data.sources.fields.disk_cache import Block, DiskCache
 from dinotrain.data.sources.fields.scenes import Scenes
 from dinotrain.data.sources.sample import SampleSource
+from dinotrain.utils.cache_room import CacheRoom
 from dinotrain.utils.storage import cache_folder
 from tests import field_files as files
 from tests.field_files import noise
@@ -243,9 +244,24 @@ def test_parquet_that_stores_equal_images_once_stays_within_the_limit(tmp_path, 
     assert 40_000 < kept_bytes(cache) <= 50_000
 
 
+def test_blocks_that_are_being_written_count_towards_the_limit(tmp_path, cache):
+    first, second = (DiskCache("rows", tmp_path, 1500 / 2**30) for _ in range(2))
+    first.add_file("a", [], "", [Block(1, 1000)])
+    second.add_file("b", [], "", [Block(1, 1000)])
+
+    def while_another_writes():
+        assert second.item(0, 0, 0, lambda: [bytes(1000)]) is None
+        yield bytes(900)
+
+    assert first.item(0, 0, 0, while_another_writes) == bytes(900)
+    assert kept_bytes(cache) == 916
+    third = disk_cache(tmp_path, [Block(1, 3), Block(1, 568)], limit_gib=1500 / 2**30)
+    assert third.item(0, 1, 0, lambda: [bytes(568)]) == bytes(568)  # in the room that the first gave back
+
+
 def test_keeping_a_block_does_not_list_the_folder(tmp_path, monkeypatch):
     kept = disk_cache(tmp_path, [Block(1, 3)] * 10)
-    listings = results_of(monkeypatch, DiskCache, "_kept_sizes")
+    listings = results_of(monkeypatch, CacheRoom, "_sizes")
     assert all(kept.item(0, block, 0, lambda: [b"one"]) == b"one" for block in range(10))
     assert len(listings) == 1
 

@@ -10,6 +10,7 @@ from typing import Any
 from dinotrain.distributed import World, on_main_rank
 from dinotrain.errors import UserError
 from dinotrain.utils.stalls import unwatched
+from dinotrain.utils.url_secrets import without_secrets
 from dinotrain.weights.stored import PIXELS_KEY
 
 SETTINGS, PROCESSOR, CARD = "config.json", "preprocessor_config.json", "README.md"
@@ -56,6 +57,14 @@ def download(name: str) -> Path:
             )
     _commits[name] = folder.name
     return folder
+
+
+def name_of_snapshot(folder: Path) -> str | None:
+    """The model's id, if this is its folder in a cache. That holds only the files that some program has asked for."""
+    snapshots = folder.resolve().parent
+    if snapshots.name != "snapshots" or not snapshots.parent.name.startswith("models--"):
+        return None
+    return snapshots.parent.name.removeprefix("models--").replace("--", "/")
 
 
 def adapter_error(name: str) -> UserError:
@@ -165,7 +174,7 @@ def _fetch(name: str, folder: Path | None, file: str) -> bool:
 
 
 def _cause(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    return without_secrets(str(error)).strip().partition("\n")[0] or type(error).__name__
 
 
 def _status(error: BaseException | None) -> int | None:
