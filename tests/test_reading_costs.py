@@ -43,6 +43,13 @@ def opened(path, **settings):
     return open_source(str(path), "data.path", from_dict(SourceConfig, settings))
 
 
+def read_whole(path, **settings):
+    source = opened(path, **settings)
+    for index in range(len(source)):
+        source.fetch(index)
+    return source
+
+
 def values(source, index):
     return read_stored(source.fetch(index), Decoding()).values
 
@@ -169,10 +176,10 @@ def test_a_damaged_parquet_page_leaves_the_pages_before_it_readable(tmp_path):
 def test_the_cache_is_private_and_stays_within_its_limit_when_a_file_is_written_again(tmp_path, cache):
     path = tmp_path / "a.parquet"
     other = files.write_parquet(tmp_path / "b.parquet", noise((5, 9, 7, 3)))
-    opened(other)
+    read_whole(other)
     (of_other,) = cache.glob("rows/*/*-0")
     for count in (12, 13, 14):
-        opened(files.write_parquet(path, noise((count, 9, 7, 3))))
+        read_whole(files.write_parquet(path, noise((count, 9, 7, 3))))
         assert len(list(cache.glob("rows/*/*-[0-9]"))) == 1 + 3
     assert "data.cache_gib=" in opened(path, cache_gib=0).notices[0]
     assert len(list(cache.glob("rows/*/*-[0-9]"))) == 1 + 3  # a job with a larger limit may be using them
@@ -228,12 +235,13 @@ def test_all_ways_of_reading_a_folder_share_one_limit(tmp_path, cache):
     (tmp_path / "link").symlink_to("data")
     files.write_nifti(tmp_path / "data/a.nii.gz", noise((20, 20, 20), np.int16))
     for spelling in ("data", "link", "data/../data"):
-        assert not opened(tmp_path / spelling, cache_gib=20_000 / 2**30).notices
+        assert not read_whole(tmp_path / spelling, cache_gib=20_000 / 2**30).notices
     assert 16_000 < (once := kept_bytes(cache)) < 20_000
     coronal = {"scans": {"plane": "coronal"}}
-    (notice,) = opened(tmp_path / "data", cache_gib=20_000 / 2**30, **coronal).notices
+    (notice,) = read_whole(tmp_path / "data", cache_gib=20_000 / 2**30, **coronal).notices
     assert kept_bytes(cache) == once and str(cache) in notice
-    assert not opened(tmp_path / "data", cache_gib=float(re.search(r"gib=([\d.]+)", notice)[1]), **coronal).notices
+    enough = float(re.search(r"gib=([\d.]+)", notice)[1])
+    assert not read_whole(tmp_path / "data", cache_gib=enough, **coronal).notices
     assert kept_bytes(cache) == 2 * once
 
 
@@ -329,7 +337,7 @@ def test_a_compressed_volume_is_read_once_for_each_slab(tmp_path, monkeypatch, n
     reads = results_of(monkeypatch, ArrayProxy, "__getitem__")
     for index in shuffled(24) if cache_gib else range(24):
         assert np.allclose(values(source, index)[..., 0], np.rot90(wanted[..., index // 12].take(index % 12, axis)))
-    assert sum(part.size for part in reads) <= (0 if cache_gib else 2 * wanted.size)
+    assert sum(part.size for part in reads) <= 2 * wanted.size
 
 
 def test_volumes_beyond_the_cache_keep_their_streams_open(tmp_path, monkeypatch, no_memory):

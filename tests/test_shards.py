@@ -240,7 +240,7 @@ def test_a_damaged_index_is_named_and_can_be_made_anew(shards):
 
 def test_read_only_shards_are_indexed_once_in_the_cache(shards, cache, monkeypatch):
     shutil.rmtree(shards / "dinotrain-index")
-    monkeypatch.setattr(os, "access", lambda path, mode: False)  # root could write anyway
+    monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)  # root could write anyway
     wanted = by_key(opened(shards))
     assert not (shards / "dinotrain-index").exists() and any(cache.rglob("index.json"))
     monkeypatch.setattr(index, "scan", None)

@@ -63,9 +63,9 @@ class Reading:
         found: dict[str, Any] = {}
         if len(self.windows) == 1 and self.windows[0]:
             found[WINDOW] = self.windows[0]
-        if len(self._scales()) == 1 and self.magnifications:
+        if len(self.scales()) == 1 and self.magnifications:
             found[MAGNIFICATION] = self.magnifications[0]
-        elif len(self._scales()) == 1 and self.microns[0]:
+        elif len(self.scales()) == 1 and self.microns[0]:
             found[MICRONS] = self.microns[0]
         if len(self.tile_sizes) == 1 and self.tile_sizes[0]:
             found[TILE_SIZE] = self.tile_sizes[0]
@@ -91,9 +91,9 @@ class Reading:
             for window in other.windows:
                 if window not in self.windows:
                     return f"was trained with {self._window_words()}, and these scans have {_shown_window(window)}"
-        scales = self._scales()
+        scales = self.scales()
         if scales and None not in scales:
-            for scale in other._scales():
+            for scale in other.scales():
                 if not _is_among(scale, scales):
                     found = f"are read at {scale:g} µm" if scale else "do not state their scale"
                     return f"was trained with {self._scale_words()}, and these slides {found}"
@@ -111,7 +111,7 @@ class Reading:
         powers = [f"{MAGNIFICATION}={value:g}" for value in self.magnifications]
         return " or ".join(microns + powers)
 
-    def _scales(self) -> list[float | None]:
+    def scales(self) -> list[float | None]:
         return [*self.microns, *(_MICRONS_AT_1X / power for power in self.magnifications)]
 
 
