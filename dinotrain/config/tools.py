@@ -36,6 +36,7 @@ class PackSettings(IndexSettings):
     )
     quality: int = setting(95, "JPEG quality of the JPEG and WebP images that are scaled down.", least=1, most=100)
     seed: int = setting(0, "Seed of the shuffle.", least=0, below=2**63)
+    keep_names: bool = setting(False, "Keep names of files, folders and classes that hold a patient's id.")
 
 
 @dataclass

@@ -2,10 +2,12 @@
 
 import io
 import json
+import math
 import os
 import tarfile
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,22 +21,25 @@ from dinotrain.data.formats import UnreadableImage, check_empty
 from dinotrain.data.identity.files import file_digest
 from dinotrain.data.identity.images import Seen, changed_images, stamps
 from dinotrain.data.identity.record import Identity, digest_columns, digest_groups, digest_labels, identify
-from dinotrain.data.pseudonyms import has_same_groups, holds_plain_ids, write_groups
+from dinotrain.data.named_patients import metadata_id, names_with_ids
+from dinotrain.data.pseudonyms import Pseudonyms, has_same_groups, holds_plain_ids, write_groups
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.shards.index import UNFINISHED, Indexing
 from dinotrain.data.shards.samples import CLASS_FIELD, KEY_FIELD
 from dinotrain.data.sources import legacy, open_data, open_source
 from dinotrain.data.sources.base import UNLABELLED, Source, as_known, naming_image
+from dinotrain.data.sources.patients import patient_columns
 from dinotrain.data.sources.readings import reading_of
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, warning
 from dinotrain.runs.claim import claim
 from dinotrain.utils.files import read_manifest, replacing, write_manifest, write_text
 from dinotrain.utils.processes import in_processes, progress
 from dinotrain.utils.storage import is_url
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, UNREADABLE = "pack.json", "unreadable"
-_SEEN = ".sources"
+_SEEN, _SEEN_FORMAT = ".sources", 1
+_RUN_AGAIN = "Run the same `dinotrain pack` again.\n"
 
 
 def pack(settings: PackSettings) -> str:
@@ -42,37 +47,40 @@ def pack(settings: PackSettings) -> str:
     or that lack an image which can be read by now."""
     out = Path(settings.out).expanduser()
     _check_out(settings, out)
-    source = open_data(settings, Indexing(workers=settings.workers))
+    source = open_data(settings, Indexing(workers=settings.workers), partial(_is_packed_in, out))
     with claim(out, key="out"):
-        was_whole = (out / MANIFEST).exists() and not (out / UNFINISHED).exists()
-        before = read_manifest(out / MANIFEST, FORMAT) if (out / MANIFEST).exists() else {}
+        before = _manifest(out)
+        was_whole = bool(before) and not (out / UNFINISHED).exists()
         earlier = Identity.stored_in(before)
         if before:
             source = _continued(settings, source, out, before)
         identity = _identity(source)
         is_unchanged = earlier is not None and identity.vouches_for_each_image(earlier)
-        packer, shards = _Packer(settings, source, out, is_unchanged), -(-len(source) // settings.images_per_shard)
+        pseudonyms = Pseudonyms() if settings.keep_names else Pseudonyms(*names_with_ids(source))
+        packer = _Packer(settings, source, out, is_unchanged, pseudonyms)
+        shards = math.ceil(len(source) / settings.images_per_shard)
         states = progress(in_processes(packer.is_done, range(shards), settings.workers), "checking", " shards", shards)
         waiting = [number for number, is_done in enumerate(states) if not is_done]
         if earlier and source.plugin_names and len(waiting) < shards:  # comparing images shows no other metadata
             for difference in identity.differences(earlier):
                 raise _packed_with(out, f"other data ({difference.text})")
+        if was_whole and not waiting:
+            open_source(str(out), "out", indexing=Indexing(workers=settings.workers))
+            return "\n".join([*source.notices, *_packed_already(source, out, before, pseudonyms)])
+        if before and before.get("pseudonyms") != pseudonyms.mark():
+            _begin_anew(out)
+            waiting = list(range(shards))
         manifest = {
             "settings": _chosen(settings),
             "identity": identity.as_json(),
-            "classes": source.classes,
+            "classes": list(map(pseudonyms.of_class, source.classes)),
+            "pseudonyms": pseudonyms.mark(),
             "windows_and_scales": asdict(reading_of(source)),
             "gaps": list(map(os.path.realpath, source.gaps)),
         }
-        if was_whole and not waiting:
-            open_source(str(out), "out", indexing=Indexing(workers=settings.workers))
-            if not holds_plain_ids(out):
-                return "\n".join([*source.notices, f"nothing was written: {out} is packed already"])
-            write_groups(source, out)
-            return "\n".join([*source.notices, f"{out} is packed already; its groups have pseudonyms now"])
         write_manifest(out / MANIFEST, FORMAT, manifest)
-        write_text(out / UNFINISHED, "Run the same `dinotrain pack` again.\n")
-        write_groups(source, out)
+        write_text(out / UNFINISHED, _RUN_AGAIN)
+        write_groups(source, out, pseudonyms)
         for _ in progress(in_processes(packer.write, waiting, settings.workers), "packing", " shards", len(waiting)):
             pass
         lists = filter(Path.exists, map(packer.problems_path, range(shards)))
@@ -98,8 +106,21 @@ def _check_out(settings: PackSettings, out: Path) -> None:
         check_empty(out)
 
 
+def _manifest(out: Path) -> dict[str, Any]:
+    return read_manifest(out / MANIFEST, FORMAT) if (out / MANIFEST).exists() else {}
+
+
+def _is_packed_in(out: Path, source: Source) -> bool:
+    """By the images' names."""
+    if not (before := _manifest(out)):
+        return False
+    earlier = Identity.stored_in(before)
+    return legacy.has_fingerprint(source, earlier.images if earlier else before["settings"]["data.path"])
+
+
 def _chosen(settings: PackSettings) -> dict[str, Any]:
-    chosen = {name: getattr(settings, name) for name in ("images_per_shard", "shorter_side", "quality", "seed")}
+    names = "images_per_shard", "shorter_side", "quality", "seed", "keep_names"
+    chosen = {name: getattr(settings, name) for name in names}
     return chosen | {"data.max_pixels": settings.data.max_pixels}
 
 
@@ -112,19 +133,16 @@ def _identity(source: Source) -> Identity:
 def _continued(settings: PackSettings, source: Source, out: Path, before: dict[str, Any]) -> Source:
     """Refuses other settings, images and columns. The images' bytes are compared shard by shard."""
     for name, value in _chosen(settings).items():
-        if value != before["settings"][name]:
+        if value != before["settings"].get(name, value):
             raise _packed_with(out, f"another {name}")
     earlier = Identity.stored_in(before)
     if not earlier and (misread := legacy.misread(source)):
         raise UserError(f"out={out} holds wrong images, since {misread}. Choose a new folder")
 
-    fingerprint = earlier.images if earlier else before["settings"]["data.path"]
-    source = as_known(source, lambda one: legacy.has_fingerprint(one, fingerprint))
-    has_same_images = legacy.has_fingerprint(source, fingerprint)
+    source = as_known(source, partial(_is_packed_in, out))
+    has_same_images = _is_packed_in(out, source)
     if not has_same_images and source.has_filled(before.get("gaps", [])):
-        write_text(out / UNFINISHED, "Run the same `dinotrain pack` again.\n")
-        for shard in out.glob(f"shard-{'[0-9]' * 6}.tar"):  # the shuffle is another
-            shard.unlink()
+        _begin_anew(out)  # the shuffle is another
     elif not has_same_images:
         raise _packed_with(out, "another data.path")
     elif earlier:
@@ -138,6 +156,25 @@ def _continued(settings: PackSettings, source: Source, out: Path, before: dict[s
     return source
 
 
+def _begin_anew(out: Path) -> None:
+    write_text(out / UNFINISHED, _RUN_AGAIN)
+    for shard in out.glob(f"shard-{'[0-9]' * 6}.tar"):
+        shard.unlink()
+
+
+def _packed_already(source: Source, out: Path, before: dict[str, Any], pseudonyms: Pseudonyms) -> list[str]:
+    """An older pack keeps its shards, since a run may be reading them."""
+    lines = []
+    if pseudonyms.mark() and not before.get("pseudonyms"):
+        lines.append(
+            warning(f"the names in {out} hold patients' ids; to share the images, pack them into a new folder")
+        )
+    if not holds_plain_ids(out):
+        return [*lines, f"nothing was written: {out} is packed already"]
+    write_groups(source, out, Pseudonyms())
+    return [*lines, f"{out} is packed already; its groups have pseudonyms now"]
+
+
 def _packed_with(out: Path, what: str) -> UserError:
     return UserError(f"out={out} was packed with {what}; choose a new folder")
 
@@ -148,6 +185,7 @@ class _Packer:
     source: Source
     out: Path
     is_unchanged: bool  # the data, since the shards in `out` were written
+    pseudonyms: Pseudonyms
 
     def path(self, number: int) -> Path:
         return self.out / f"shard-{number:06d}.tar"
@@ -181,7 +219,8 @@ class _Packer:
     def _seen(self, number: int) -> dict[int, Seen]:
         """By position."""
         if self.seen_path(number).exists():
-            return {row[0]: Seen(*row[1:]) for row in read_manifest(self.seen_path(number), FORMAT)["images"]}
+            rows = read_manifest(self.seen_path(number), _SEEN_FORMAT)["images"]
+            return {row[0]: Seen(*row[1:]) for row in rows}
         return _seen_in_shard(self.path(number))
 
     def _scales_to(self, index: int, digest: int) -> bool:
@@ -203,7 +242,7 @@ class _Packer:
                         with naming_image(source, index):
                             fields = self._fields(index, label, data := fetch.result())
                     except UnreadableImage as error:
-                        problems.append(json.dumps({"problem": f"{source.locate(index)}: {error}"}) + "\n")
+                        problems.append(json.dumps({"problem": self._problem(index, error)}) + "\n")
                     else:
                         _add_sample(shard, f"{position:010d}", fields)
                         seen.append((position, file_digest(data), stamp))
@@ -213,7 +252,19 @@ class _Packer:
                 listed.parent.mkdir(exist_ok=True)
                 write_text(listed, "".join(problems))
             self.seen_path(number).parent.mkdir(exist_ok=True)
-            write_manifest(self.seen_path(number), FORMAT, {"images": seen}, indent=None)
+            write_manifest(self.seen_path(number), _SEEN_FORMAT, {"images": seen}, indent=None)
+
+    def _problem(self, index: int, error: UnreadableImage) -> str:
+        place = self.source.locate(index)
+        shown = self.pseudonyms.in_path(place)
+        return f"{shown}: {error}" if shown == place else f"{shown}: unreadable"  # an error may repeat the path
+
+    def _metadata(self, index: int) -> dict[str, Any]:
+        metadata = self.source.metadata(index)
+        found = {name: np.asarray(value).tolist() for name, value in metadata.items() if name != "label"}
+        for name in patient_columns(found):
+            found[name] = self.pseudonyms.of(metadata_id(found[name]))
+        return found
 
     def _decode(self, data: bytes) -> Stored:
         """It is decoded even if its bytes are kept, to leave out what training could not read."""
@@ -226,12 +277,11 @@ class _Packer:
         if side and min(stored.values.shape[:2]) > side:
             suffix, data = _encode(stored._replace(values=_scale_down(stored.values, side)), self.settings.quality)
         about: dict[str, Any] = {
-            KEY_FIELD: self.source.key(index),
-            CLASS_FIELD: "" if label == UNLABELLED else self.source.classes[label],
+            KEY_FIELD: self.pseudonyms.in_path(self.source.key(index)),
+            CLASS_FIELD: "" if label == UNLABELLED else self.pseudonyms.of_class(self.source.classes[label]),
         }
         if self.source.plugin_names:
-            metadata = self.source.metadata(index).items()
-            about["metadata"] = {name: np.asarray(value).tolist() for name, value in metadata if name != "label"}
+            about["metadata"] = self._metadata(index)
         fields = {suffix.removeprefix("."): data, "json": json.dumps(about).encode()}
         return fields if label == UNLABELLED else fields | {"cls": str(label).encode()}
 

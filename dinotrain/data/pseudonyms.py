@@ -1,17 +1,22 @@
-"""A pack's `groups.json`, by which a holdout keeps a slide or a patient whole. It holds pseudonyms, and no ids."""
+"""The pseudonyms that a pack has in place of patients' ids: in its names, and in `groups.json`, by which a holdout
+keeps a slide or a patient whole."""
 
 import hmac
 import os
 import secrets
 import tempfile
+from collections.abc import Set
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from dinotrain.data.identity.record import first_of_group
+from dinotrain.data.named_patients import dataset_patients
 from dinotrain.data.sources.base import UNLABELLED, Column, Source, file_of
-from dinotrain.data.sources.pack_groups import GROUPS
+from dinotrain.data.sources.pack_groups import GROUPS, is_named_by_file
+from dinotrain.data.sources.patients import joined_groups
 from dinotrain.utils.files import read_manifest, write_manifest
 from dinotrain.utils.storage import cache_root
 
@@ -19,18 +24,59 @@ FORMAT = 1
 _KEY_FILE = "pseudonym.key"
 
 
-def write_groups(source: Source, out: Path) -> None:
-    if not (column := source.groups()):
+def _secret() -> bytes:
+    """It stays in the cache, so that a patient has one pseudonym in all of a user's packs, and nobody else can tell
+    whose it is. Where the cache cannot be written, each pack has a secret of its own."""
+    path = cache_root() / _KEY_FILE
+    secret = secrets.token_bytes(32)
+    with suppress(OSError):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent) as file:  # which only its owner can read
+            file.write(secret)
+            file.flush()
+            os.fsync(file.fileno())
+            path.hardlink_to(file.name)  # fails if there is one already
+    with suppress(OSError):
+        return path.read_bytes()
+    return secret
+
+
+@dataclass(frozen=True)
+class Pseudonyms:
+    names: Set[str] = frozenset()  # of the files and folders that get one
+    classes: Set[str] = frozenset()
+    secret: bytes = field(default_factory=_secret, repr=False)
+
+    def of(self, name: str) -> str:
+        return hmac.digest(self.secret, os.fsencode(name), "sha256").hex()[:20]
+
+    def in_path(self, path: str) -> str:
+        """It may be a key that goes on with a place in the file."""
+        if not self.names:
+            return path
+        file = file_of(path)
+        parts = [self.of(name) if name in self.names else name for name in file.split("/")]
+        return "/".join(parts) + path.removeprefix(file)
+
+    def of_class(self, name: str) -> str:
+        return self.of(name) if name in self.classes else name
+
+    def mark(self) -> str | None:
+        """Shards with the same mark give a patient the same name. None if they keep all names."""
+        return self.of("") if self.names or self.classes else None
+
+
+def write_groups(source: Source, out: Path, pseudonyms: Pseudonyms) -> None:
+    if not (column := _groups_to_keep(source)):
         (out / GROUPS).unlink(missing_ok=True)
         return
     groups: dict[str, str] = {}
-    for key, code in zip(source.keys(), column.codes.tolist(), strict=True):
+    for key, code in zip(map(pseudonyms.in_path, source.keys()), column.codes.tolist(), strict=True):
         group = "" if code == UNLABELLED else column.values[code]
         if groups.setdefault(file_of(key), group) != group:
             groups[key] = group
-    secret = _secret()
-    pseudonyms = {name: hmac.digest(secret, os.fsencode(name), "sha256").hex()[:20] for name in _ids_among(groups)}
-    hidden = {key: pseudonyms.get(group, group) for key, group in groups.items()}
+    replacements = {name: pseudonyms.of(name) for name in _ids_among(groups)}
+    hidden = {key: replacements.get(group, group) for key, group in groups.items()}
     write_manifest(out / GROUPS, FORMAT, {"pseudonyms": True, "groups": hidden}, indent=None)
 
 
@@ -50,23 +96,14 @@ def has_same_groups(source: Source, out: Path) -> bool:
     return np.array_equal(first_of_group(packed.codes), first_of_group(wanted.codes))
 
 
+def _groups_to_keep(source: Source) -> Column | None:
+    """Shards give no metadata, so the patients in that of a user's dataset become groups."""
+    if source.group_column == "image":
+        return None
+    columns = [column for column in (source.groups(), dataset_patients(source)) if column]
+    return joined_groups(columns) if columns else None
+
+
 def _ids_among(groups: dict[str, str]) -> set[str]:
-    """A group that is named after one of the files, with or without brackets, tells no more than the keys do."""
-    return {group for group in groups.values() if group and group.strip("()") not in groups}
-
-
-def _secret() -> bytes:
-    """It stays in the cache, so that a patient has one pseudonym in all of a user's packs, and nobody else can tell
-    whose it is. Where the cache cannot be written, each pack has a secret of its own."""
-    path = cache_root() / _KEY_FILE
-    secret = secrets.token_bytes(32)
-    with suppress(OSError):
-        path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent) as file:  # which only its owner can read
-            file.write(secret)
-            file.flush()
-            os.fsync(file.fileno())
-            path.hardlink_to(file.name)  # fails if there is one already
-    with suppress(OSError):
-        return path.read_bytes()
-    return secret
+    """A group that is named after its file tells no more than the keys do."""
+    return {group for key, group in groups.items() if group and not is_named_by_file(group, key)}
