@@ -154,11 +154,11 @@ def test_beyond_the_limit_it_reads_little_and_tells_a_written_file_from_a_copy(t
     pread, lengths = os.pread, []
     monkeypatch.setattr(os, "pread", lambda file, length, start: lengths.append(length) or pread(file, length, start))
     earlier = identify(open_source("data", "data.path"))
-    assert sum(lengths) == min(files, 4) * 48 * 1024
+    assert sum(lengths) == 4 * 48 * 1024
     for copy in (shutil.copyfile, shutil.copy2):
         assert not differences(shutil.copytree("data", copy.__name__, copy_function=copy), earlier)
     with Path(f"data/{files - 1}.npy").open("r+b") as file:
-        file.seek(50_000)
+        file.seek(16_500)
         file.write(b"!")
     assert differences("data", earlier) == ["files"]
 

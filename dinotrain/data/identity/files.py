@@ -23,6 +23,7 @@ MOST_BYTES_READ = 8 << 30
 MOST_FILES_LISTED = 2_000_000
 MOST_FILES_SAMPLED = 4096
 _PIECE_BYTES = 16 << 10
+_LEAST_PIECES = 3  # of a sampled file. Fewer files have more each.
 _TIME_GROUPS = 64
 
 _READ_BYTES = 1 << 20
@@ -71,14 +72,16 @@ def digest_files(files: Iterable[str], on_missing: Callable[[int], object] = lam
     present = np.flatnonzero(status["size"] != _MISSING)
     contents = hashlib.sha256(status["size"].tobytes())
     if len(paths) <= MOST_FILES_READ and status["size"][present].sum() <= MOST_BYTES_READ:
-        contents.update(_digests(paths, status, present, _read_whole).tobytes())
+        contents.update(_digests(paths, status, present, None).tobytes())
         return Digest(contents.hexdigest())
 
-    contents.update(_digests(paths, status, _evenly(present, MOST_FILES_SAMPLED), _read_pieces).tobytes())
+    sampled = _evenly(present, MOST_FILES_SAMPLED)
+    pieces = _LEAST_PIECES * MOST_FILES_SAMPLED // max(len(sampled), 1)
+    contents.update(_digests(paths, status, sampled, pieces).tobytes())
     return Digest(
         contents.hexdigest(),
         is_complete=False,
-        versions=grouped(status["mtime"][present]),
+        versions=grouped(status["mtime"][present] // 10**9),  # tar and many file systems keep only the seconds
         place=str(status["inode"][0]) if len(paths) == 1 else "",
     )
 
@@ -108,28 +111,28 @@ def _status(path: str) -> tuple[int, int, int, int]:
     return found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino
 
 
-def _digests(paths: list[str], status: np.ndarray, places: np.ndarray, read: Callable[[int, int], int]) -> np.ndarray:
-    """Of the files at `places`. Only those are read that the cache does not know."""
+def _digests(paths: list[str], status: np.ndarray, places: np.ndarray, pieces: int | None) -> np.ndarray:
+    """Of so many pieces of each file at `places`, or all of it. Only those are read that the cache does not know."""
     if not len(places):
         return np.zeros(0, np.int64)
     status = status[places]
     stamps = np.array([file_digest(row) for (row,) in struct.iter_unpack("32s", status.tobytes())], np.int64)
-    cache = DigestCache(paths[places[0]], paths[places[-1]], read.__name__.strip("_"))
+    cache = DigestCache(paths[places[0]], paths[places[-1]], f"{pieces or 'all'}-pieces")
     digests, is_known = cache.look_up(stamps)
 
     new = np.flatnonzero(~is_known)
     began_ns = time.time_ns()
     new_paths = [paths[place] for place in places[new].tolist()]
-    digests[new] = _each(functools.partial(_digest, read), new_paths, np.dtype(np.int64), "hashing the data")
+    digests[new] = _each(functools.partial(_digest, pieces), new_paths, np.dtype(np.int64), "hashing the data")
     cache.remember(stamps[new], digests[new], began_ns - status["ctime"][new])
     return digests
 
 
-def _digest(read: Callable[[int, int], int], path: str) -> int:
+def _digest(pieces: int | None, path: str) -> int:
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            return read(descriptor, os.fstat(descriptor).st_size)
+            return _read(descriptor, os.fstat(descriptor).st_size, pieces)
         finally:
             os.close(descriptor)
     except PermissionError:  # one bad image
@@ -138,16 +141,12 @@ def _digest(read: Callable[[int, int], int], path: str) -> int:
         raise DataOutage(f"cannot read {path}: {error.strerror}; when it is back, run the same command") from error
 
 
-def _read_whole(descriptor: int, size: int) -> int:
-    return _read_ranges(descriptor, range(0, size, _READ_BYTES), min(size, _READ_BYTES))
-
-
-def _read_pieces(descriptor: int, size: int) -> int:
-    """The start, the middle and the end."""
-    if size <= 3 * _PIECE_BYTES:
-        return _read_whole(descriptor, size)
+def _read(descriptor: int, size: int, pieces: int | None) -> int:
+    """The pieces lie at even steps, from the start to the end."""
+    if pieces is None or size <= pieces * _PIECE_BYTES:
+        return _read_ranges(descriptor, range(0, size, _READ_BYTES), min(size, _READ_BYTES))
     last = size - _PIECE_BYTES
-    return _read_ranges(descriptor, (0, last // 2, last), _PIECE_BYTES)
+    return _read_ranges(descriptor, (last * piece // (pieces - 1) for piece in range(pieces)), _PIECE_BYTES)
 
 
 def _read_ranges(descriptor: int, starts: Iterable[int], length: int) -> int:

@@ -29,11 +29,11 @@ def check_index(store: Store, tables: Store, shards: Sequence[IndexedShard], cla
     newer = []
     for shard in shards:
         status = Path(store.locate(shard.name)).stat()
-        if status.st_mtime_ns >= indexed_ns[shard.table]:
+        if status.st_ctime_ns >= indexed_ns[shard.table]:  # `mv` and `rsync` bring an old modification time along
             newer.append((status, shard))
     if not newer:
         return
-    newer.sort(key=lambda pair: pair[0].st_mtime_ns, reverse=True)
+    newer.sort(key=lambda pair: pair[0].st_ctime_ns, reverse=True)
 
     cache = DigestCache(store.locate(shards[0].name), store.locate(shards[-1].name), "indexed")
     room = MOST_BYTES_SCANNED

@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -137,7 +138,7 @@ class ShardSource(Source):
 
     def packed_reading(self) -> dict[str, Any]:
         """The fields of the `Reading` at which `pack` read its source, if this is a local pack that records one."""
-        manifest = Path(self._store.root) / "pack.json"
+        manifest = Path(self._store.root) / PACK_MANIFEST
         if self._store.is_remote or not manifest.is_file():
             return {}
         return json.loads(manifest.read_bytes()).get("windows_and_scales", {})
@@ -158,7 +159,8 @@ class ShardSource(Source):
                 check_index(
                     self._store, self._tables, [self._indexed(shard) for shard in shards], self._indexed_classes
                 )
-            return [digest_files(map(self._store.locate, names))]
+            # A shard that was restored has a new time, and a changed image fails its checksum when it is read.
+            return [replace(digest_files(map(self._store.locate, names)), versions=[], place="")]
         etags: dict[str, str] = {}
         if not self._store.protocol.startswith("http"):
             with suppress(PermissionError):  # a bucket that may be read, and not listed

@@ -14,14 +14,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from dinotrain.config.data import READING, SourceConfig
+from dinotrain.config.data import SourceConfig
 from dinotrain.config.fields import leaves
 from dinotrain.data.decode.plain_tiff import as_file
 from dinotrain.data.formats import DataOutage, UnreadableImage
 from dinotrain.data.identity.files import Digest, digest_files, stamp_files
 from dinotrain.data.sources.base import Column, Names, Source, folders_behind, part_of, spread
 from dinotrain.data.sources.fields.blocks import lock
-from dinotrain.data.sources.fields.linked_files import files_behind
+from dinotrain.data.sources.fields.linked_files import files_behind, is_a_viewers
 from dinotrain.errors import UserError
 
 _OPEN_FILES = 128
@@ -108,7 +108,7 @@ class Containers(Source):
             numbers = np.unique(self.starts.searchsorted(indices, "right") - 1).tolist()
         digest = digest_files(itertools.chain.from_iterable(map(self._all_files, numbers)))
         self.close()
-        return [replace(digest, reading=_reading_settings(self.settings))]
+        return [replace(digest, reading=_reading_settings(self.settings, self.SECTION))]
 
     def stamp(self, index: int) -> int:
         number = part_of(self.starts, index)[0]
@@ -161,17 +161,17 @@ class Containers(Source):
         with suppress(UnreadableImage), self._reading(number):  # the file itself comes first, damaged or not
             yield from files_behind(path, self.root)
             with lock(os.getpid()):
-                others = [str(file) for file in self.files(number) if file != path]
+                others = [str(file) for file in self.files(number) if file != path and not is_a_viewers(file)]
             yield from others
 
 
-def _reading_settings(settings: SourceConfig) -> dict[str, Any]:
+def _reading_settings(settings: SourceConfig, section: str) -> dict[str, Any]:
     """Only those that were changed, so that a new setting leaves stored identities as they are."""
     defaults = {key: value for key, value, _ in leaves(SourceConfig())}
     return {
         f"data.{key}": value
         for key, value, rule in leaves(settings)
-        if key.partition(".")[0] in READING and rule.shapes_result and value != defaults[key]
+        if key.partition(".")[0] == section and rule.shapes_result and value != defaults[key]
     }
 
 

@@ -1,9 +1,12 @@
 """The files that a container's images lie in: itself, its chunks, and those that it only points to."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+_ALTERS_PIXELS = re.compile(rb"<(?:NoDataValue|Scale|Offset|ColorInterp|ColorTable)\b|NODATA_VALUES|NBITS")
 
 
 def files_behind(path: Path, root: Path) -> Iterator[str]:
@@ -15,10 +18,19 @@ def files_behind(path: Path, root: Path) -> Iterator[str]:
     suffix = path.suffix.lower()
     if suffix in (".vms", ".vmu"):
         yield from _named_in_index(path)
+    elif suffix == ".mrxs":  # only a preview; the tiles lie in the folder of its name
+        yield from _files_in(path.with_suffix(""))
     elif suffix in (".parquet", ".arrow", ".feather"):
         yield from _named_in_rows(path, root)
     elif suffix in (".h5", ".hdf5", ".hdf"):
         yield from _linked_from_hdf5(path)
+
+
+def is_a_viewers(path: Path) -> bool:
+    """QGIS and `gdalinfo -stats` leave overviews and statistics beside a scene, which alter none of its tiles."""
+    if path.name.endswith(".aux.xml"):
+        return not _ALTERS_PIXELS.search(path.read_bytes())
+    return path.suffix == ".ovr"
 
 
 def _files_in(folder: Path) -> Iterator[str]:
