@@ -26,14 +26,15 @@ def test_a_run_that_read_its_files_rightly_resumes_to_the_same_losses(wanted, ca
     assert found == pytest.approx(wanted["losses"][name], abs=1e-4)
 
 
-def test_what_was_made_of_files_that_were_read_rightly_counts_as_done_until_one_changes(wanted, capsys):
+def test_what_was_made_of_files_that_were_read_rightly_goes_on_until_one_changes(wanted, capsys):
     data = wanted["data"]["table"].split()
     pack = ["pack", *data, "out=packed/table", "workers=1"]
     embed = ["embed", "model=runs/dicom/backbone", *data, "out=features/table"]
-    written = {path: path.stat().st_mtime_ns for path in (*Path().glob("*/table/*.tar"), *Path().glob("*/*/cls-*"))}
+    written = {path: path.stat().st_mtime_ns for path in (*Path().glob("*/table/*.tar"), *Path().glob("*/table/cls-*"))}
     shutil.copytree("features/table", "features/kept")
     assert main(pack) == main(embed) == main(["stats", "data.path=curated", "workers=1"]) == 0
-    assert written == {path: path.stat().st_mtime_ns for path in written}
+    rewritten = [path.name for path, time in written.items() if path.stat().st_mtime_ns != time]
+    assert rewritten == ["cls-000000.npy"]  # that release did not clip the overshoot of scans
     assert "patient" not in Path("packed/table/groups.json").read_text()
     shutil.copyfile("study/scan0.dcm", "study/scan1.dcm")
     assert main(pack) == main([*embed, "out=features/kept"]) == main(["train", "run.dir=runs/table"]) == 2

@@ -24,8 +24,7 @@ from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES
 from dinotrain.distributed import on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
-from dinotrain.eval.embed import MANIFEST as EMBEDDINGS
-from dinotrain.eval.embed import Embeddings, as_embedded, content_id, embed_features, write_embeddings
+from dinotrain.eval.embed import Embeddings, content_id, embed_features, manifest_in, open_for, write_embeddings
 from dinotrain.eval.inference import Inference, inference, say
 from dinotrain.runs.claim import claim
 from dinotrain.utils.files import read_manifest, write_manifest
@@ -44,7 +43,7 @@ def curate(settings: CurateSettings) -> None:
     with inference(settings) as run, ExitStack() as held:
         for message in idle:
             say(f"warning: {message}")
-        pool = as_embedded(run.open(settings.data.path, "data.path"), out / "embeddings")
+        pool = open_for(run, out / "embeddings")
         seeds, excluded, _ = (
             [run.open(path, key) for path in getattr(settings, key)] for key in ("seeds", "exclude", "curated")
         )
@@ -125,7 +124,7 @@ def _with_defaults(settings: CurateSettings, defaults: dict[str, Any]) -> Curate
 
 def _embed_pool(run: Inference, pool: Source, folder: Path) -> Embeddings:
     """In the form that `dinotrain embed` has begun there, if it has."""
-    begun = on_main_rank(lambda: read_manifest(folder / EMBEDDINGS, 1) if (folder / EMBEDDINGS).exists() else {})
+    begun = on_main_rank(lambda: manifest_in(folder))
     form = begun.get("patches", False), begun.get("dtype", "float32"), begun.get("images_per_shard")
     return embed_features(run, pool, folder, *form, begun.get("layers") or (), bool(begun.get("maps")))
 

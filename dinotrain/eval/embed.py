@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from dinotrain.config.inference import EmbedSettings
+from dinotrain.config.reading import Reading
 from dinotrain.data.decode import decode
 from dinotrain.data.formats import check_empty
 from dinotrain.data.identity.images import Seen, changed_images, stamps
@@ -23,19 +24,22 @@ from dinotrain.data.identity.record import Identity, digest_labels, identify
 from dinotrain.data.sources import legacy
 from dinotrain.data.sources.base import Column, Source, as_known
 from dinotrain.data.sources.legacy import content_id as content_id
+from dinotrain.data.sources.readings import reading_of
 from dinotrain.distributed import barrier, on_all_ranks, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.cases import pool_column
 from dinotrain.eval.inference import Inference, inference, say
+from dinotrain.eval.legacy import overshoots
 from dinotrain.eval.passes import overlapped
 from dinotrain.runs.claim import claim
 from dinotrain.utils.files import read_manifest, replacing, write_manifest
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "embeddings.json"
 _MOST_IMAGES, _SHARD_BYTES = 8192, 256 << 20
 _STAMPS = ".stamps"
 _POOLED, _POOLED_KEYS = "pooled.npy", "pooled_keys.npy"
+_REDONE = "redone"  # in the manifest: the features of an older release were replaced
 _OTHER_WEIGHTS = "another model, image_size, crop_share or data.max_pixels"
 
 Extract = Callable[[Tensor], dict[str, Tensor]]  # from normalised images, a row each by kind
@@ -65,7 +69,7 @@ class Embeddings:
 
     def identity(self) -> str:
         """Changes with any image that has a row."""
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(b"redone" if manifest_in(self.folder).get(_REDONE) else b"")
         for shard in range(self.shards):
             digest.update(self.read("index", shard).tobytes() + self.read("files", shard).tobytes())
         return digest.hexdigest()
@@ -75,12 +79,13 @@ class _Progress(NamedTuple):
     identity: Identity
     earlier: Identity | None  # of the data that the shards were made from
     done: list[int]
+    is_unclipped: bool
 
 
 def embed(settings: EmbedSettings) -> None:
     with inference(settings) as run:
         out = Path(settings.out).expanduser()
-        source = as_embedded(run.open(settings.data.path, "data.path"), out)
+        source = open_for(run, out)
         blocks, form = run.stored.spec.blocks, (settings.patches, settings.dtype, settings.images_per_shard)
         if any(not -blocks <= layer < blocks for layer in settings.layers):
             raise UserError(f"layers={settings.layers} must be among this model's blocks, 0 to {blocks - 1}")
@@ -106,18 +111,30 @@ def _write_pooled(embeddings: Embeddings, pools: Column) -> None:
     save_array(embeddings.folder / _POOLED, (sums[counts > 0] / counts[counts > 0, None]).astype(np.float32))
 
 
-def as_embedded(source: Source, out: Path) -> Source:
-    """With the images that an older release has begun to embed in `out`. Every rank calls it."""
+def open_for(run: Inference, out: Path) -> Source:
+    """`data.path`, with the images that an older release has begun to embed in `out`. Every rank calls it."""
+
+    def is_embedded(source: Source) -> bool:
+        before = manifest_in(out)
+        return bool(before) and _is_of(before, source)
 
     def older() -> Source | None:
-        before = read_manifest(out / MANIFEST, FORMAT) if (out / MANIFEST).exists() else None
-        known = as_known(source, lambda one: not before or _is_of(before, one))
+        before = manifest_in(out)
+        if not before or (source.corrections and not Identity.stored_in(before)):  # which is refused later
+            return None
+        known = as_known(source, is_embedded)
         return None if known is source else known
 
+    source = run.open(run.settings.data.path, "data.path", is_embedded)
     if (known := on_main_rank_patiently(older)) is None:
         return source
     say(known.notices[-1])
     return known
+
+
+def manifest_in(out: Path) -> dict[str, Any]:
+    """Empty for a new folder."""
+    return read_manifest(out / MANIFEST, FORMAT) if (out / MANIFEST).exists() else {}
 
 
 def _is_of(manifest: dict[str, Any], source: Source) -> bool:
@@ -173,27 +190,34 @@ def write_embeddings(
                 check_empty(out)
             held.enter_context(claim(out, key="out"))
             identity = identify(source).with_columns(digest_labels(source))
-            before = read_manifest(out / MANIFEST, FORMAT) if (out / MANIFEST).exists() else {}
+            before = manifest_in(out)
             if before:
                 _check_settings(out, before, fixed | chosen, run)
                 _check_images(out, before, source, identity)
             done = [shard for shard in range(embeddings.shards) if embeddings.path("cls", shard).exists()]
-            return _Progress(identity, Identity.stored_in(before), done)
+            earlier = Identity.stored_in(before)
+            is_unclipped = bool(done) and earlier is None and overshoots(run.viewing, source)
+            return _Progress(identity, earlier, done, is_unclipped)
 
         def record() -> None:
             """The manifest comes last, since it vouches for the shards that are left."""
-            for name in (_POOLED, _POOLED_KEYS) if waiting else ():
-                (out / name).unlink(missing_ok=True)
+            if waiting or (earlier and earlier.columns != identity.columns):
+                (out / _POOLED).unlink(missing_ok=True)
+                (out / _POOLED_KEYS).unlink(missing_ok=True)
             for shard in outdated:
                 embeddings.path("cls", shard).unlink()
             if identity != earlier or not is_unchanged or _is_renamed(source, embeddings, done):
                 _update_names(source, embeddings, sorted(set(done).difference(outdated)))
             images = {"identity": identity.as_json(), "gaps": list(map(os.path.realpath, source.gaps))}
-            write_manifest(out / MANIFEST, FORMAT, about | fixed | images | chosen)
+            redone = {_REDONE: True} if is_unclipped or manifest_in(out).get(_REDONE) else {}
+            write_manifest(out / MANIFEST, FORMAT, about | fixed | images | chosen | redone)
 
-        identity, earlier, done = on_main_rank_patiently(begin)
+        identity, earlier, done, is_unclipped = on_main_rank_patiently(begin)
         is_unchanged = earlier is not None and identity.vouches_for_each_image(earlier)
         outdated = _outdated(run, source, embeddings, done, images_per_shard, is_unchanged)
+        if is_unclipped:
+            say(f"an older dinotrain did not clip these images as training does, so {out} is embedded again")
+            outdated = done
         waiting = sorted(set(range(embeddings.shards)).difference(done).union(outdated))
         on_main_rank_patiently(record)
         own = waiting[run.world.rank :: run.world.size]
@@ -232,7 +256,8 @@ def _check_images(out: Path, before: dict[str, Any], source: Source, identity: I
     if _is_of(before, source):
         return
     if not source.has_filled(before.get("gaps", [])):
-        raise _taken(out, before, "other images")
+        is_doubtful = not earlier and reading_of(source) != Reading()  # an older folder does not say how it read them
+        raise _taken(out, before, "other images, or another window or scale" if is_doubtful else "other images")
     for shard in range(before["shards"]):  # every row has moved
         Embeddings(out, 0).path("cls", shard).unlink(missing_ok=True)
 

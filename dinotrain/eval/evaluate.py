@@ -88,7 +88,7 @@ def _evaluate(settings: EvalSettings, reuses: bool) -> dict[str, Any]:
             held.enter_context(claim(out, key="out"))
             check_settings(settings, out)  # again, since another job may have ended meanwhile
             check_inputs(about, sets, out)
-            return reuses and is_done(sets, out)
+            return reuses and is_done(out)
 
         if on_main_rank_patiently(begin):
             return on_main_rank(lambda: read_manifest(out / RESULTS, FORMAT))

@@ -78,11 +78,13 @@ class Inference:
         """Of at most a batch of views. The result is on the device, for which the host does not wait."""
         return self.encoder.apply(extract, self.viewing.on_device(pixels, self.device))
 
-    def open(self, path: str | None, key: str) -> Source:
+    def open(self, path: str | None, key: str, is_known: Callable[[Source], bool] | None = None) -> Source:
         """It refuses scans or slides that are read otherwise than the model's were."""
         taken = taken_words(self.asked, self.settings.data)
         try:
-            source = on_main_rank_patiently(lambda: open_source(path, key, self.settings.data, plugins=self.settings))
+            source = on_main_rank_patiently(
+                lambda: open_source(path, key, self.settings.data, plugins=self.settings, is_known=is_known)
+            )
         except UserError as error:
             if "data.tiles" in str(error) and "data.tiles" in taken:
                 error.args = (f"{error}. The model's training gave {taken}; as_trained=false leaves that out",)

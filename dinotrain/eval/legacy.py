@@ -1,11 +1,14 @@
-"""Checks a `results.json` of a release up to 89fe6a5, which has fingerprints in place of an identity."""
+"""Checks the scores and features of a release up to 89fe6a5, which have fingerprints in place of an identity."""
 
 import hashlib
 from typing import Any
 
 from dinotrain.data.sources import legacy
-from dinotrain.data.sources.mixture import parts_of
+from dinotrain.data.sources.base import Source, spread
 from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.views import Viewing
+
+_VIEWS_CHECKED = 64
 
 
 def difference_from_older(before: dict[str, Any], data: dict[str, Any], sets: tuple[Any, Any]) -> str | None:
@@ -29,11 +32,15 @@ def difference_from_older(before: dict[str, Any], data: dict[str, Any], sets: tu
     return None
 
 
-def older_is_verified(before: dict[str, Any], sets: tuple[Any, Any]) -> bool:
-    """It says too little of masks, and of files that hold many images. Such an evaluation is made again."""
-    if "contents" not in before or not isinstance(sets[0], LabelledImages):
+def overshoots(viewing: Viewing, source: Source) -> bool:
+    """Whether the views of a sample of the images are clipped, which such a release left out."""
+    if not viewing.unit_range:
         return False
-    return all(part.source.has_files for images in sets for part in parts_of(images.source))
+    for index in spread(len(source), _VIEWS_CHECKED):
+        pixels = viewing.read(source, [index]).pixels
+        if pixels.is_floating_point() and (pixels.min() < 0 or pixels.max() > 1):
+            return True
+    return False
 
 
 def _contents(sets: tuple[LabelledImages, LabelledImages]) -> str:

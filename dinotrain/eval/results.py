@@ -12,10 +12,11 @@ from dinotrain.config.inference import EvalSettings
 from dinotrain.data.identity.record import Identity
 from dinotrain.errors import UserError
 from dinotrain.eval import comparison_table
-from dinotrain.eval.legacy import difference_from_older, older_is_verified
+from dinotrain.eval.legacy import difference_from_older
+from dinotrain.runs.folder import RunFolder
 from dinotrain.utils.files import read_manifest
 
-FORMAT = 1
+FORMAT = 2
 RESULTS = "results.json"
 # They leave the scores as they are, or show in another entry.
 _NOT_COMPARED = ("out", "batch", "device", "compile", "workers", "data", "image_size", "model", "plugins")
@@ -40,12 +41,10 @@ def _number(score: float) -> str:
     return np.format_float_positional(score, 4, fractional=False, trim="-")
 
 
-def is_done(sets: tuple[Any, Any], out: Path) -> bool:
-    """After `check_settings` and `check_inputs`."""
+def is_done(out: Path) -> bool:
+    """After `check_settings` and `check_inputs`. An older release scored in other ways, so its results never are."""
     before = _earlier(out)
-    if before is None or before["data"]["unreadable"]:
-        return False
-    return "identity" in before or older_is_verified(before, sets)
+    return before is not None and "identity" in before and not before["data"]["unreadable"]
 
 
 def check_comparison(settings: EvalSettings) -> None:
@@ -60,9 +59,20 @@ def check_comparison(settings: EvalSettings) -> None:
             raise UserError(
                 f"out={out} holds a comparison with {row['name']}; choose another folder, or delete its {path.name}"
             )
+        if row["name"].startswith("step ") and (run := _other_run((out / row["results"]).parent, settings.model)):
+            raise UserError(f"out={out} holds the history of {run}; choose another folder, or delete its {path.name}")
         alone = replace(settings, train=settings.train or settings.data.path, compare=[], history=False)
         if not row["name"].startswith("start ("):  # which has another network
             check_settings(alone, (out / row["results"]).parent)
+
+
+def _other_run(out: Path, run: str) -> Path | None:
+    """The run whose step was scored in `out`, if it is still there and is not `run`. The two may share no step."""
+    before = _earlier(out)
+    theirs = Path(before["model"]).parent.parent if before else None
+    if theirs and RunFolder(theirs).manifest.exists() and theirs.resolve() != Path(run).expanduser().resolve():
+        return theirs
+    return None
 
 
 def check_settings(settings: EvalSettings, out: Path) -> None:

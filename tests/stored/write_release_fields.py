@@ -1,6 +1,8 @@
 """Stores runs, packs, features and scores of each field's files, for tests/test_released_fields.py:
 
 PYTHONPATH=<a release's checkout> python -P tests/stored/write_release_fields.py tests/stored/fields/<its commit>.tar.xz
+
+Into tests/stored/older_rules/ it stores work on data that later releases read otherwise, for test_identity_edges.py.
 """
 
 import json
@@ -15,7 +17,7 @@ import numpy as np
 import rasterio
 
 from dinotrain.cli import main
-from tests.field_files import every_kind, noise, write_dicom, write_nifti, write_scene
+from tests.field_files import every_kind, noise, png, write_dicom, write_hdf5, write_nifti, write_scene
 
 HEAD = "{hidden:4,bottleneck:4,prototypes:6}"
 TOY = (
@@ -75,6 +77,31 @@ def write_outputs():
     run(f"curate model=runs/slides/backbone {DATA['slides']} size=8 duplicates.threshold=1 out=curated")
 
 
+def write_by_older_rules():
+    for folder in ("masked", "mixed"):
+        Path(folder).mkdir()
+    for number in range(8):
+        for name in (f"masked/{number}.png", f"masked/{number}_mask.png", f"mixed/{number}.png"):
+            Path(name).write_bytes(png(noise((16, 16, 3), seed=number + 10 * len(name))))
+    write_dicom(Path("mixed/scan.dcm"), noise((1, 16, 16), np.int16))
+    write_hdf5(Path("planes.h5"), x=noise((8, 16, 16)))
+    write_nifti(Path("thick.nii.gz"), noise((16, 8, 6), np.int16), np.diag([1.0, 1, 3, 1]))
+    sources = {
+        "masked": "data.path=masked",
+        "mixed": "data.path=mixed",
+        "planes": "data.path=planes.h5",
+        "thick": "data.path=thick.nii.gz data.scans.plane=coronal",
+    }
+    Path("wanted.json").write_text(json.dumps(sources))
+    run(f"train {TOY} data.path=mixed run.dir=whole")
+    shutil.move("whole/backbone", "model")
+    shutil.rmtree("whole")
+    for name, data in sources.items():
+        run(f"pack {data} out=packed/{name} workers=1")
+        run(f"curate model=model {data} duplicates.remove=false out=curated/{name}")
+        run(f"train {TOY} data.path=curated/{name} run.dir=runs/{name} run.stop_at=2")
+
+
 def without_owner(entry):
     entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
     return entry
@@ -84,8 +111,11 @@ archive = Path(sys.argv[1]).absolute()
 with tempfile.TemporaryDirectory() as here, tempfile.TemporaryDirectory() as cache:
     os.environ["DINOTRAIN_CACHE"] = cache
     os.chdir(here)
-    write_inputs()
-    write_outputs()
+    if archive.parent.name == "older_rules":
+        write_by_older_rules()
+    else:
+        write_inputs()
+        write_outputs()
     for path in Path().rglob("*"):
         if path.name == ".claim":
             path.write_text("")

@@ -52,6 +52,7 @@ def open_source(
     indexing: Indexing | None = None,
     plugins: WithPlugins | None = None,
     is_known: Callable[[Source], bool] | None = None,
+    resumes: bool = False,
 ) -> Source:
     """`key` is the setting that gave the path. `is_known` recognises the images that stored work began with."""
     if path is None:
@@ -59,6 +60,7 @@ def open_source(
     tolerated = settings.max_unreadable if isinstance(settings, DataConfig) else None
     is_main_input = key in ("data.path", "train")
     opener = _Opener(settings or SourceConfig(), indexing or Indexing(), tolerated, plugins, is_main_input)
+    opener = replace(opener, resumes=resumes)
     return opener.settling_doubts(lambda own: own.open(path, key), is_known)
 
 
@@ -66,9 +68,10 @@ def open_data(
     settings: Config | IndexSettings | InferenceSettings,
     indexing: Indexing | None = None,
     is_known: Callable[[Source], bool] | None = None,
+    resumes: bool = False,
 ) -> Source:
     """The images of a command's `data.path`."""
-    return open_source(settings.data.path, "data.path", settings.data, indexing, settings, is_known)
+    return open_source(settings.data.path, "data.path", settings.data, indexing, settings, is_known, resumes)
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,7 @@ class _Opener:
     is_main_input: bool  # the other settings of `data` are meant for it above all
     by_first_rules: bool = False
     is_in_mixture: bool = False
+    resumes: bool = False  # a run
 
     @property
     def suffixes(self) -> tuple[str, ...]:
@@ -240,7 +244,7 @@ class _Opener:
             opener = replace(self, settings=own, by_first_rules=False)
             return opener.settling_doubts(lambda one: one.undescribed(pool, f"{manifest}: pool"), is_its_pool)
 
-        return selection.read_selection(root, open_pool)
+        return selection.read_selection(root, open_pool, self.resumes)
 
     def _shards(self, found: Found, given: str) -> Source:
         index, shards = indexed(found, self.indexing, given)

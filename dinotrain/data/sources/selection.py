@@ -22,10 +22,10 @@ from dinotrain.data.sources.base import Column, Source, as_known
 from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.selection_groups import GROUPS_FILE, read_selected_groups, write_selected_groups
 from dinotrain.errors import UserError
-from dinotrain.utils.files import parse_manifest, replacing, write_manifest
+from dinotrain.utils.files import parse_manifest, read_manifest, replacing, write_manifest
 from dinotrain.utils.storage import Store, is_url
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, _KEYS = "selection.json", "selected.txt"
 _INDEX = np.dtype("<i8")
 
@@ -38,9 +38,7 @@ class Selection(Source):
         self.group_column = pool.group_column
         self.is_serial = pool.is_serial
         if pool.shard_starts is not None:
-            self.shard_starts = np.array(
-                np.memmap(folder / _indices_file(fingerprint), _INDEX, "r").searchsorted(pool.shard_starts)
-            )
+            self.shard_starts = np.array(self.chosen().searchsorted(pool.shard_starts))
 
     @cached_property
     def corrections(self) -> Sequence[str]:  # type: ignore[override]
@@ -105,7 +103,7 @@ class Selection(Source):
 
     def chosen(self) -> np.ndarray:
         """Its images' indices in the pool."""
-        return np.fromfile(self._store.locate(_indices_file(self.fingerprint)), _INDEX)
+        return np.asarray(np.memmap(self._store.locate(_indices_file(self.fingerprint)), _INDEX, "r"))
 
     def _in_pool(self, index: int) -> int:
         try:
@@ -113,6 +111,23 @@ class Selection(Source):
         except FileNotFoundError as error:
             raise DataOutage(f"the selection in {self._store.root} went away, or was replaced while in use") from error
         return int(np.frombuffer(data, _INDEX)[0])
+
+
+class _Corrected(Selection):
+    """Of a pool that was misread then. It has those of its keys that are still images, whose indices may have moved."""
+
+    def __init__(self, folder: Path, pool: Source, stored: dict) -> None:
+        wanted = set(_selected_keys(folder, stored))
+        self._chosen = np.flatnonzero([key in wanted for key in pool.keys()])  # noqa: SIM118
+        if not len(self._chosen):
+            raise UserError(f"{folder} was selected from {stored['pool']}, which has none of its images; select again")
+        super().__init__(folder, pool, len(self._chosen), stored["fingerprint"])
+
+    def chosen(self) -> np.ndarray:
+        return self._chosen
+
+    def _in_pool(self, index: int) -> int:
+        return int(self._chosen[index])
 
 
 def _indices_file(fingerprint: str) -> str:
@@ -130,11 +145,12 @@ def write_selection(
 ) -> None:
     """`pool` is what `pool_path` opens. The manifest comes last, so a folder that has one is whole."""
     chosen = np.unique(chosen).astype(_INDEX)
+    pool_fingerprint = _pool_fingerprint(folder, pool)
     folder.mkdir(parents=True, exist_ok=True)
     (folder / MANIFEST).unlink(missing_ok=True)
     with replacing(folder / _KEYS) as file:
         file.writelines(_line(pool.key(int(index))) for index in chosen)
-    fingerprint = hashlib.sha256(pool.fingerprint.encode())
+    fingerprint = hashlib.sha256(pool_fingerprint.encode())
     fingerprint.update(chosen.data)
     indices = folder / _indices_file(fingerprint.hexdigest())
     with replacing(indices) as file:
@@ -143,7 +159,7 @@ def write_selection(
         older.unlink()
     content: dict[str, Any] = {
         "pool": portable_path(pool_path),
-        "pool_fingerprint": pool.fingerprint,
+        "pool_fingerprint": pool_fingerprint,
         "images": len(chosen),
     }
     if settings and (settings.table or settings.group):
@@ -152,6 +168,15 @@ def write_selection(
         content["reading"] = {key: asdict(getattr(settings, key)) for key in READING}
     content["identity"] = identify(Selection(folder, pool, len(chosen), fingerprint.hexdigest())).as_json()
     write_manifest(folder / MANIFEST, FORMAT, content | {"quoted": True, "fingerprint": fingerprint.hexdigest()})
+
+
+def _pool_fingerprint(folder: Path, pool: Source) -> str:
+    """That of an older release is kept, so that a run goes on when the same images are selected again."""
+    if (folder / MANIFEST).exists():
+        stored = read_manifest(folder / MANIFEST, FORMAT)["pool_fingerprint"]
+        if legacy.has_fingerprint(pool, stored):
+            return stored
+    return pool.fingerprint
 
 
 def remove_selection(folder: Path) -> None:
@@ -172,12 +197,17 @@ def _line(key: str) -> bytes:
     return os.fsencode(json.dumps(key) if key.startswith('"') or key.splitlines() != [key] else key) + b"\n"
 
 
-def read_selection(folder: Path, open_pool: Callable[[str, dict[str, Any]], Source]) -> Source:
-    """`open_pool` also takes the settings that the pool was read with."""
+def read_selection(folder: Path, open_pool: Callable[[str, dict[str, Any]], Source], resumes: bool = False) -> Source:
+    """`open_pool` also takes the settings that the pool was read with.
+
+    What an older release selected from files that it misread opens only for work that `resumes`.
+    """
     stored = parse_manifest((folder / MANIFEST).read_bytes(), str(folder / MANIFEST), FORMAT)
     pool = open_pool(stored["pool"], stored.get("reading", {}))
     earlier = Identity.stored_in(stored)
     if not earlier and (misread := legacy.misread(pool)):
+        if resumes:
+            return _Corrected(folder, pool, stored)
         raise UserError(f"{folder} was selected from {stored['pool']}, but {misread}. Select again, into a new folder")
 
     def is_the_pool(source: Source) -> bool:
@@ -205,14 +235,19 @@ def read_selection(folder: Path, open_pool: Callable[[str, dict[str, Any]], Sour
     return source
 
 
+def _selected_keys(folder: Path, stored: dict) -> list[str]:
+    keys = os.fsdecode((folder / _KEYS).read_bytes()).split("\n")[:-1]
+    with suppress(ValueError):  # an edited line names no image
+        keys = [json.loads(key) if stored.get("quoted") and key.startswith('"') else key for key in keys]
+    return keys
+
+
 def _by_keys(folder: Path, pool: Source, stored: dict) -> Source:
     """Files keep their names when others join or leave their folder."""
     changed = f"{stored['pool']} has changed since {folder} was selected from it"
     if not isinstance(pool, FileSource):
         raise (MissingData if pool.gaps else UserError)(f"{changed}; restore it, or select again")
-    keys = os.fsdecode((folder / _KEYS).read_bytes()).split("\n")[:-1]
-    with suppress(ValueError):  # an edited line is named below
-        keys = [json.loads(key) if stored.get("quoted") and key.startswith('"') else key for key in keys]
+    keys = _selected_keys(folder, stored)
     labels = {pool.key(index): pool.label(index) for index in range(len(pool))}
     if lost := [key for key in keys if key not in labels]:
         raise MissingData(f"{changed}, and lacks {lost[0]}")

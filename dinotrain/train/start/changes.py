@@ -56,7 +56,7 @@ def _open_as_saved(config: Config, saved: Checkpoint) -> Source:
     def is_known(source: Source) -> bool:
         return is_same(source) or (bool(source.corrections) and len(source) == saved.images)
 
-    source = open_data(config, is_known=is_known)
+    source = open_data(config, is_known=is_known, resumes=True)
     return source if misreading(source, saved) else as_known(source, is_same)
 
 

@@ -48,7 +48,8 @@ def data_change(config: Config, source: Source, saved: Checkpoint) -> str | None
                 return f"{difference.text} {counts}" if difference.kind == "images" else difference.text
         return None
     if legacy.has_fingerprint(source, saved.data_fingerprint, saved.config.data.balance):
-        if saved.data_contents and saved.data_contents != legacy.sampled_contents(source):
+        has_lost_images = source.corrections and len(source) != saved.images  # a selection that held masks
+        if saved.data_contents and not has_lost_images and saved.data_contents != legacy.sampled_contents(source):
             return REPLACED
         return None
     if misreading(source, saved) and _may_differ_only_by_corrections(config, source, saved):
