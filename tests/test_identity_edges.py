@@ -165,3 +165,13 @@ def test_what_was_made_of_unclear_data_counts_as_done_by_the_same_command(older,
     assert main(["curate", "model=model", *data, "duplicates.remove=false", f"out=curated/{name}"]) == 0
     assert contents() == before and len(before) == 2
     assert main(["train", f"run.dir=runs/{name}"]) == 0
+
+
+def test_an_older_pack_gains_the_patients_of_its_table_and_loses_no_group(older):
+    rows = [f"{number}.png,patient{number // 4},ward{number % 2}\n" for number in range(8)]
+    Path("table.csv").write_text("".join(["file,patient,ward\n", *rows]))
+    words = "pack", "data.path=mixed", "data.table=table.csv", "out=packed/mixed", "workers=1"
+    assert main(words) == 0
+    assert len(open_source("packed/mixed", "data.path").groups().values) == 2
+    assert "patient" not in Path("packed/mixed/groups.json").read_text()
+    assert main([*words, "data.group=ward"]) == 2

@@ -22,7 +22,7 @@ from dinotrain.data.identity.files import file_digest
 from dinotrain.data.identity.images import Seen, changed_images, stamps
 from dinotrain.data.identity.record import Identity, digest_columns, digest_groups, digest_labels, identify
 from dinotrain.data.named_patients import metadata_id, names_with_ids
-from dinotrain.data.pseudonyms import Pseudonyms, has_same_groups, holds_plain_ids, write_groups
+from dinotrain.data.pseudonyms import Pseudonyms, has_outdated_groups, parts_a_group, write_groups
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.shards.index import UNFINISHED, Indexing
 from dinotrain.data.shards.samples import CLASS_FIELD, KEY_FIELD
@@ -151,7 +151,7 @@ def _continued(settings: PackSettings, source: Source, out: Path, before: dict[s
                 raise _packed_with(out, f"other data ({difference.text})")
     elif not legacy.has_labelling(source, before["settings"]["labelling"]):
         raise _packed_with(out, "another labelling")
-    elif not (out / UNFINISHED).exists() and not has_same_groups(source, out):
+    elif not (out / UNFINISHED).exists() and parts_a_group(source, out):
         raise _packed_with(out, "another data.group")
     return source
 
@@ -169,10 +169,10 @@ def _packed_already(source: Source, out: Path, before: dict[str, Any], pseudonym
         lines.append(
             warning(f"the names in {out} hold patients' ids; to share the images, pack them into a new folder")
         )
-    if not holds_plain_ids(out):
+    if Identity.stored_in(before) or not has_outdated_groups(source, out):
         return [*lines, f"nothing was written: {out} is packed already"]
     write_groups(source, out, Pseudonyms())
-    return [*lines, f"{out} is packed already; its groups have pseudonyms now"]
+    return [*lines, f"{out} is packed already; its groups were written again, under pseudonyms"]
 
 
 def _packed_with(out: Path, what: str) -> UserError:

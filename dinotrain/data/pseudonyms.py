@@ -9,6 +9,7 @@ from collections.abc import Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -80,20 +81,30 @@ def write_groups(source: Source, out: Path, pseudonyms: Pseudonyms) -> None:
     write_manifest(out / GROUPS, FORMAT, {"pseudonyms": True, "groups": hidden}, indent=None)
 
 
-def holds_plain_ids(out: Path) -> bool:
-    """As the packs of older releases do."""
-    if not (out / GROUPS).exists():
-        return False
-    stored = read_manifest(out / GROUPS, FORMAT)
-    return not stored.get("pseudonyms") and bool(_ids_among(stored["groups"]))
+def parts_a_group(source: Source, out: Path) -> bool:
+    """Whether the source separates images that an older pack keeps together."""
+    packed, wanted = _packed_and_wanted(source, out)
+    return not np.array_equal(wanted, wanted[packed])
 
 
-def has_same_groups(source: Source, out: Path) -> bool:
-    """Whether the pack keeps the same images together as the source does, under whatever names."""
-    groups = read_manifest(out / GROUPS, FORMAT)["groups"] if (out / GROUPS).exists() else {}
+def has_outdated_groups(source: Source, out: Path) -> bool:
+    """Whether an older pack has plain ids, or lacks groups that the source has today."""
+    stored = _stored(out)
+    if not stored.get("pseudonyms") and _ids_among(stored["groups"]):
+        return True
+    return not np.array_equal(*_packed_and_wanted(source, out))
+
+
+def _stored(out: Path) -> dict[str, Any]:
+    return read_manifest(out / GROUPS, FORMAT) if (out / GROUPS).exists() else {"groups": {}}
+
+
+def _packed_and_wanted(source: Source, out: Path) -> tuple[np.ndarray, np.ndarray]:
+    """For each image the first of its group, in a pack that has kept all names and in the source."""
+    groups = _stored(out)["groups"]
     packed = Column.of(groups.get(key, groups.get(file_of(key), "")) for key in source.keys())  # noqa: SIM118
-    wanted = source.groups() or Column.none(len(source))
-    return np.array_equal(first_of_group(packed.codes), first_of_group(wanted.codes))
+    wanted = _groups_to_keep(source) or Column.none(len(source))
+    return first_of_group(packed.codes), first_of_group(wanted.codes)
 
 
 def _groups_to_keep(source: Source) -> Column | None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from dinotrain.data.sources.base import Source
 
 OTHER_IMAGES = "the images or their mixture have changed"
-REPLACED = "the images have changed: files were replaced under the same names"
+REPLACED = "the images have changed: files were replaced under the same names, or deleted"
 
 
 class Difference(NamedTuple):
