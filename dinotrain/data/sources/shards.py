@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -154,7 +155,8 @@ class ShardSource(Source):
                 check_index(
                     self._store, self._tables, [self._indexed(shard) for shard in shards], self._indexed_classes
                 )
-            return [digest_files(map(self._store.locate, names))]
+            # A shard that was restored has a new time, and a changed image fails its checksum when it is read.
+            return [replace(digest_files(map(self._store.locate, names)), versions=[], place="")]
         etags: dict[str, str] = {}
         if not self._store.protocol.startswith("http"):
             with suppress(PermissionError):  # a bucket that may be read, and not listed
