@@ -40,6 +40,7 @@ _ONLY_FOR = {
     "pool": FROZEN_TASKS,
     "bootstrap": ("knn", "logistic", *_BY_TARGETS),
     **{f"data.{key}": tuple(_BY_CLASS) for key, _, _ in leaves(SourceConfig()) if key not in ("path", "max_pixels")},
+    **dict.fromkeys(("data.table", "data.table_key", "data.group"), (*_BY_CLASS, *_DENSE)),
     "crop_share": tuple(_BY_CLASS),
     "compile": tuple(task for task in _BY_CLASS if task != "finetune"),
     "lr": ("finetune", *_DENSE),

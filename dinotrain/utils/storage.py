@@ -23,7 +23,7 @@ RETRY_PAUSES_S = (0.2, 1, 3, 10, 30)
 _PROTOCOLS = ("http", "https", "s3", "gs")
 _OPEN_FILES = 384  # a window of shards and the tables
 _TIMEOUT_S = 60
-_SCAN_BUFFER = 8 << 20
+SCAN_BUFFER = 8 << 20
 
 
 def is_url(path: str) -> bool:
@@ -144,9 +144,9 @@ class Store:
             if not (may_be_missing and isinstance(error, FileNotFoundError)):
                 raise DataOutage(f"cannot write {url}: {str(error) or type(error).__name__}") from error
 
-    def open(self, name: str, size: int) -> IO[bytes]:
+    def open(self, name: str, size: int, ahead: int = SCAN_BUFFER) -> IO[bytes]:
         """For reading from start to end."""
-        return io.BufferedReader(_Ranges(self, name, size), _SCAN_BUFFER)
+        return io.BufferedReader(_Ranges(self, name, size), ahead)
 
     def _ask(self, name: str, request: Callable[[Any, str], T]) -> T:
         """Its errors leave out the client's own, which repeat the secret, or the signed URL of a redirect."""

@@ -81,6 +81,7 @@ class Source(ABC):
     corrections: Sequence[str] = ()  # each says how an earlier release misread these very files
     group_column: str | None = None  # whose values a holdout never splits
     has_chosen_label = False  # whether `data.label` names the column of its classes
+    label_doubt: str | None = None  # why its labels must not be used; only a run goes on with such a source
     selected_groups: Column | None = None  # the column `group` of a selection whose pool had a table
     has_files = False  # whether its images are files of their own
     is_serial = False  # whether it reads one image at a time, so that more threads would only wait

@@ -1,13 +1,15 @@
 """Images in tar shards, local or remote, read by their offsets."""
 
 import hashlib
+import io
 import json
 import os
 import re
+import tarfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,7 +37,7 @@ from dinotrain.data.sources.base import (
 from dinotrain.data.sources.fields.columns import without_minus_one
 from dinotrain.data.sources.pack_groups import PackGroups, packs_with_groups
 from dinotrain.errors import UserError, WarningLine
-from dinotrain.utils.storage import THREADS, Store
+from dinotrain.utils.storage import SCAN_BUFFER, THREADS, Store
 
 _RECORDS_AT_ONCE, _MOST_NOTICES = 4096, 20
 _SYNSET = re.compile(r"n[0-9]{8}")
@@ -127,6 +129,27 @@ class ShardSource(Source):
         records = [Record(*row) for row in RECORD.iter_unpack(self._read_table(shard, 0, count * RECORD.size))]
         block = self._read_table(shard, 0, records[-1].key_start + records[-1].key_length)
         return [os.fsdecode(block[one.key_start : one.key_start + one.key_length]) for one in records]
+
+    @contextmanager
+    def open_shard(self, shard: int, is_read_through: bool) -> Iterator[tarfile.TarFile]:
+        """For the files beside the images. Reading ahead pays only where it spares many requests."""
+        name = self._names[shard]
+        ahead = SCAN_BUFFER if is_read_through and self._store.is_remote else io.DEFAULT_BUFFER_SIZE
+        try:
+            with (
+                self._store.open(name, self._store.size(name), ahead) as file,
+                tarfile.open(fileobj=file, mode="r:") as tar,
+            ):
+                yield tar
+        except (tarfile.TarError, FileNotFoundError) as error:
+            raise stale(self._store, name, "has changed") from error
+
+    def shards_of(self, indices: np.ndarray) -> np.ndarray:
+        return self._starts.searchsorted(indices, "right") - 1
+
+    def offset(self, index: int) -> int:
+        """Of the image's bytes in its shard."""
+        return self._record(index)[1].offset
 
     def size_and_checksum(self, index: int) -> tuple[int, int]:
         record = self._record(index)[1]
