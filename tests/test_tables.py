@@ -96,8 +96,11 @@ def test_a_table_as_people_save_it_means_the_same(data, text):
         (SEMICOLONS.replace("1020,5", "1.020,5"), "thousands mark"),
         (SEMICOLONS.replace("1300", "1.300"), "'1.300', whose '.' may be a thousands mark"),
         (SEMICOLONS.replace("1020,5", "1,020"), "may be a thousands mark"),
+        (CLEAN.replace(",", "\t").replace("1020.5", "1.020").replace("980", "1.980"), "may be a thousands mark"),
+        (CLEAN.replace("1020.5", "1.020").replace("1300", "1.300"), "may be a thousands mark"),
         (CLEAN.replace(".5", " g").replace("980", "980 g").replace("1300", "1300 g"), "a unit"),
         (CLEAN.replace("980", "#DIV/0!"), "'mass' must hold numbers, and holds '#DIV/0!'"),
+        (CLEAN.replace("0111,,", "0111,?,").replace("8,0,", "8,cat,"), "holds the label '\\?'"),
         (CLEAN.replace("0111,,", "0111,?,"), "holds the label '\\?'"),
         (CLEAN.replace("\n000", "\n").replace("\n0", "\n"), "leading zeros"),
         (CLEAN.replace("0007", "7"), "'7' where the data has '0007.png': leading zeros"),
@@ -128,6 +131,7 @@ def test_an_odd_cell_matters_only_where_its_column_is_used(data):
         ("1.png 2.png 3.png", "age,id,label\n1,3.0,z\n1,2.0,y\n2,1.0,x", "xyz"),
         ("1.png 2.png", "cell,label\n2,y\n1,x", "xy"),
         ("a.ome.tif b.ome.tif", "name,label\na,x\nb.ome,y", "xy"),
+        ("p/1.png q/2.png r/n.png", "study,note,label\np,,x\nq,,y\nr,n,z", "xyz"),
         ("p/a.png q/b.png", "patient,file,label\nq,a.png,x\np,b.png,y", "xy"),
     ],
 )
@@ -140,6 +144,8 @@ def test_rows_are_joined_where_there_is_no_doubt(tmp_path, names, text, labels):
     [
         ("1.png 2.png 3.png", "id,weight,label\nA,2,x\nB,3,y", "'weight' fit 2 of 3, which may be chance"),
         ("1.png 2.png 3.png", "id,label\n2,x\n9,y", "data.table_key"),
+        ("01.png 02.png", "bild,label\n1,x\n2,y", "leading zeros"),
+        ("1/2/a.png 2/3/b.png", "study,label\n1,x\n2,y", "a folder within it"),
         ("a/1.png b/1.png", "file,label\n1.png,x", "fits both a/1.png and b/1.png"),
         ("a.png b.png", "file,twin,label\na.png,b.png,x\nb.png,a.png,y", "both 'file' and 'twin'"),
         ("a.png B.PNG", "file,label\na.png,x\nb.png,y", "capitals"),
@@ -176,6 +182,9 @@ def test_missing_labels_and_whole_numbers_are_alike_in_every_format(data, tmp_pa
 def test_a_list_with_a_row_of_units_or_uneven_rows(data):
     (data / "list.csv").write_text("path,label,mass\n,name,g\n0007.png,a,1\n0008.png,b,2\n")
     assert open_source(str(data / "list.csv"), "data.path").classes == ["a", "b"]
+    (data / "list.csv").write_text("path;label;patient;mass\n0007.png;a;p;1.020\n")
+    with pytest.raises(UserError, match="thousands mark"):
+        open_source(str(data / "list.csv"), "data.path").column("mass")
     for text, cause in (("0007.png;a\n0008.png\n", "sep=;"), ("path,mass,label\n0007.png,1,020,a\n", "more cells")):
         (data / "list.csv").write_text(text)
         with pytest.raises(UserError, match=cause):

@@ -14,7 +14,7 @@ _LEAST_TRIED = 100_000  # in a source of which only a part has labels
 
 
 class OneGroup(UserError):
-    """All images belong together, so none can be held out."""
+    """All images, or all of a class, belong together, so none of them can be held out."""
 
 
 @dataclass(frozen=True)
@@ -91,24 +91,49 @@ class LabelledImages:
         codes = self.group_codes(column)
         if (codes == np.arange(len(self))).all():
             return self[count:], self[:count]
-        names, firsts, owners, sizes = np.unique(codes, return_index=True, return_inverse=True, return_counts=True)
-        if len(names) < 2:
-            if not (shared := self.source.group_column or column):
-                raise OneGroup("all labelled images are copies of one, or of one patient, so none can be held out")
-            raise OneGroup(
-                f"all labelled images have the same {shared}, or copies join them, so none can be held out; "
-                "give another column as data.group, or data.group=image"
-            )
-        classes, turns = self.labels[firsts] if self.labels.ndim == 1 else np.zeros(len(names)), np.empty(len(names))
-        for own in (np.flatnonzero(classes == one) for one in np.unique(classes)):
-            turns[own[stream_indices(0, len(own), 0, len(own))]] = np.arange(len(own)) / len(own) + (len(own) == 1)
+        _, firsts, owners, sizes = np.unique(codes, return_index=True, return_inverse=True, return_counts=True)
+        if len(sizes) < 2:
+            raise self._one_group("all labelled images", column)
+        classes = self.labels if self.labels.ndim == 1 else np.zeros(len(self), int)
+        turns = _turns(classes[firsts])
         order = turns.argsort(kind="stable")
         taken = max(int(np.abs(sizes[order].cumsum() - count).argmin()) + 1, int((turns == 0).sum()))
-        is_held = np.isin(owners, order[: min(taken, len(names) - 1)])
+        is_held = np.isin(owners, order[: min(taken, len(sizes) - 1)])
+
+        for lost in np.setdiff1d(classes, classes[~is_held]):  # each class keeps a group to learn from
+            own = classes == lost
+            if is_held[own].all():
+                is_held &= owners != owners[own][turns[owners[own]].argmax()]
+        scored = np.unique(classes[is_held])
+        for unscored in np.setdiff1d(classes, scored) if len(scored) < 2 else ():
+            own = owners[classes == unscored]
+            if not len(scored) or (len(own) > 1 and (own == own[0]).all()):
+                raise self._one_group(f"the images of a class, such as {self.locate(firsts[own[0]])},", column)
         return self[~is_held], self[is_held]
+
+    def _one_group(self, images: str, column: str | None) -> OneGroup:
+        if shared := self.source.group_column or column:
+            return OneGroup(
+                f"{images} have the same {shared}, or copies join them, so none can be held out; "
+                "give another column as data.group, or data.group=image"
+            )
+        return OneGroup(
+            f"{images} are copies of one, or of one patient, so none can be held out; "
+            "data.group=image turns patients off"
+        )
 
     def in_stored_order(self) -> "LabelledImages":
         return self[self.indices.argsort()]
+
+
+def _turns(classes: np.ndarray) -> np.ndarray:
+    """When each group is held out, from 0 to 1. All classes take turns, and the only group of a class comes last."""
+    turns = np.ones(len(classes))
+    for one in np.unique(classes):
+        own = np.flatnonzero(classes == one)
+        if len(own) > 1:
+            turns[own[stream_indices(0, len(own), 0, len(own))]] = np.arange(len(own)) / len(own)
+    return turns
 
 
 def held_out_count(share: float, images: int) -> int:

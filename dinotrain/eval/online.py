@@ -17,7 +17,9 @@ from dinotrain.data.loader import Workers, prefetch
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.described import refuse_shared_rows
+from dinotrain.data.sources.cells import DoubtfulCell
+from dinotrain.data.sources.described import UnusableTable, refuse_shared_rows
+from dinotrain.data.sources.mixture import parts_of
 from dinotrain.data.sources.readings import reading_of
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
 from dinotrain.data.sources.splits import refuse_splits_as_classes, splits_as_classes
@@ -157,7 +159,7 @@ def build_evaluation(config: Config, data: Source, resumes: bool = False) -> Onl
     if config.eval.dense:
         try:
             dense = QuickProbe.of(config.eval.dense, config)
-        except DoubtfulValue as error:
+        except (DoubtfulValue, OneGroup) as error:
             if not resumes:
                 raise
             notices.append(warning(f"no dense score: {error}"))
@@ -166,7 +168,11 @@ def build_evaluation(config: Config, data: Source, resumes: bool = False) -> Onl
     knn = None
     try:
         knn = build_knn(config, data)
-    except TooManyUnreadable as error:
+    except (TooManyUnreadable, OneGroup) as error:
+        notices.append(warning(f"no k-NN: {error}"))
+    except (DoubtfulCell, UnusableTable) as error:
+        if (config.eval.train or config.eval.val) and not resumes:
+            raise
         notices.append(warning(f"no k-NN: {error}"))
     if config.eval.overlap == "drop" and not config.eval.val:
         raise UserError("eval.overlap has no effect without eval.val; leave it out")
@@ -190,6 +196,7 @@ def build_knn(config: Config, data: Source) -> OnlineKnn | None:
         return None
     as_trained = reading_of(data).applied_to(config.data)  # a selection or a pack brings its own window and scale
     voters = open_source(settings.train, "eval.train", as_trained, plugins=config) if settings.train else data
+    _require_sure_labels(voters)
     if not val and not settings.train and (len(voters.classes) < 2 or splits_as_classes(voters)):
         return None
     path = settings.train or config.data.path
@@ -200,6 +207,7 @@ def build_knn(config: Config, data: Source) -> OnlineKnn | None:
     require_readable_labels(bank, "the voters")
     if val:
         scored = open_source(val, "eval.val", as_trained, plugins=config)
+        _require_sure_labels(scored)
         if not set(scored.classes) & set(voters.classes):
             raise UserError(f"eval.val={val} has none of the voters' class folders, such as {voters.classes[0]}")
         if val != (settings.train or config.data.path):
@@ -211,10 +219,13 @@ def build_knn(config: Config, data: Source) -> OnlineKnn | None:
         queries = bank[:0]
     else:
         held_out = min(held_out_count(settings.holdout, len(bank)), settings.max_val)
-        try:
-            bank, queries = bank.hold_out(held_out, config.data, settings.max_train, settings.max_val)
-        except OneGroup:  # such as one slide or patient
-            return None
+        bank, queries = bank.hold_out(held_out, config.data, settings.max_train, settings.max_val)
     if not len(bank) or not len(queries):
         raise UserError("too few of the images for k-NN have labels; give labelled ones as eval.train and eval.val")
     return OnlineKnn(config, bank[: settings.max_train], queries)
+
+
+def _require_sure_labels(source: Source) -> None:
+    for part in parts_of(source):
+        if part.source.label_doubt:
+            raise DoubtfulCell(part.source.label_doubt)

@@ -54,7 +54,7 @@ def find_overlap(
 def _first_crossing(codes: np.ndarray, is_shared: np.ndarray) -> tuple[int, int] | None:
     """An image of train and one of val with the same code. All such images of train are marked in `is_shared`."""
     of_train, of_val = np.split(codes, [len(is_shared)])
-    crosses = np.isin(of_train, of_val)
+    crosses = np.isin(of_train, of_val) & (of_train != UNLABELLED)
     if not crosses.any():
         return None
     is_shared |= crosses

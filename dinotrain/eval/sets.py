@@ -11,7 +11,8 @@ from dinotrain.eval.cases import targets_of
 from dinotrain.eval.inference import Inference, say
 from dinotrain.eval.labelled import LabelledImages, held_out_count
 from dinotrain.eval.overlap import find_overlap
-from dinotrain.eval.probes.pairs import Pair, as_images, find_pairs
+from dinotrain.eval.probes.pair_groups import as_images
+from dinotrain.eval.probes.pairs import Pair, find_pairs
 from dinotrain.eval.unreadable import require_readable_labels
 
 
@@ -67,12 +68,13 @@ def labelled_sets(run: Inference, settings: EvalSettings) -> tuple[LabelledImage
 
 def paired_sets(settings: EvalSettings) -> tuple[list[Pair], list[Pair]]:
     train_pairs = val_pairs = find_pairs(settings.train or "", settings.task, "train")
+    images = as_images(train_pairs, settings.data, "train", for_holdout=not settings.val)
     if settings.val:
         val_pairs = find_pairs(settings.val, settings.task, "val")
-        val = as_images(val_pairs)[: settings.max_val]
-        train = _without_overlap(as_images(train_pairs)[: settings.max_train], val, settings)
+        val = as_images(val_pairs, settings.data, "val", for_holdout=False)[: settings.max_val]
+        train = _without_overlap(images[: settings.max_train], val, settings)
     else:
-        train, val = _hold_out(as_images(train_pairs), settings)
+        train, val = _hold_out(images, settings)
     return [train_pairs[index] for index in train.indices], [val_pairs[index] for index in val.indices]
 
 

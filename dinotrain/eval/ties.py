@@ -9,15 +9,14 @@ from collections.abc import Hashable, Iterator, Sequence
 import numpy as np
 
 from dinotrain.config.data import SourceConfig
-from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.sources.base import UNLABELLED, Source, file_of
 from dinotrain.data.sources.copies import copy_codes, equal_codes, file_codes
 from dinotrain.data.sources.fields.containers import Containers
 from dinotrain.data.sources.mixture import parts_of
 from dinotrain.data.sources.origins import Origin, origins_of
 from dinotrain.data.sources.pack_groups import is_named_by_file
-from dinotrain.data.sources.patients import patient_columns
 from dinotrain.data.sources.shards import ShardSource
+from dinotrain.data.sources.stated_patients import stated_patients
 
 
 def find_ties(sets: Sequence[tuple[Source, np.ndarray]], settings: SourceConfig) -> dict[str, np.ndarray]:
@@ -33,9 +32,11 @@ def find_ties(sets: Sequence[tuple[Source, np.ndarray]], settings: SourceConfig)
         ties["file"] = file_codes(of_files, count)
     marks: list[Hashable | None] = [None] * count
     for origin in origins:
-        for place, mark in _stated_groups(origin, settings):
+        for place, mark in _packed_groups(origin, settings):
             marks[place] = mark
     ties["group"] = equal_codes(marks)
+    if not settings.group and (patients := stated_patients(origins, count)):
+        ties["patient"] = patients.codes
     return ties
 
 
@@ -88,21 +89,11 @@ def _is_grouped_pack(origin: Origin) -> bool:
     return isinstance(origin.source, ShardSource) and origin.source.group_column is not None
 
 
-def _stated_groups(origin: Origin, settings: SourceConfig) -> Iterator[tuple[int, Hashable]]:
-    """Places, with the groups that a pack or a user's dataset states."""
+def _packed_groups(origin: Origin, settings: SourceConfig) -> Iterator[tuple[int, str]]:
+    """Places, with the groups that a pack states."""
     source, indices, places = origin
     if isinstance(source, ShardSource) and source.group_column and settings.group in (None, "group"):
         column = source.scoped_groups
         for place, code in zip(places.tolist(), column.codes[indices].tolist(), strict=True):
             if code != UNLABELLED:
                 yield place, column.values[code]
-    elif source.plugin_names and not settings.group:
-        for place, index in zip(places.tolist(), indices.tolist(), strict=True):
-            try:
-                metadata = source.metadata(index)
-            except UnreadableImage:
-                continue
-            names = patient_columns(metadata)
-            if not names:  # all items have the same keys
-                return
-            yield place, tuple(np.ravel(metadata[names[0]]).tolist())

@@ -21,6 +21,10 @@ _SPREADSHEET_ERROR = re.compile(r"#[A-Z/0]+[!?]|#{3,}|Err:\d+")
 _ROUNDED_ID = re.compile(r"\d(?:[.,]\d+)?[eE]\+\d\d")
 
 
+class DoubtfulCell(UserError):
+    """A cell whose value cannot be told. It stops only what uses its column."""
+
+
 def value_of(cell: str) -> str:
     """Empty for a missing value. `1` and `1.0` are the same value, while `007` and `7` are not."""
     cell = cell.strip()
@@ -94,18 +98,18 @@ def _is_no_name(value: str) -> bool:
 
 
 def check_classes(classes: list[str], where: str) -> None:
-    """`+` and `-` may be classes, but a `?` among numbers is none."""
+    """`+` and `-` may be classes, but a lone `?` is none, and neither is a `-` among numbers."""
     odd = [name for name in classes if _is_no_name(name) or name == "None"]
     are_numbers = len(odd) < len(classes) and all(number_in(name) is not None for name in set(classes) - set(odd))
     for name in odd:
-        if _SPREADSHEET_ERROR.fullmatch(name) or (are_numbers and len(odd) == 1):
-            raise UserError(f"{where} holds the label {name!r}, which is no class; leave such cells empty")
+        if _SPREADSHEET_ERROR.fullmatch(name) or (len(odd) == 1 and (are_numbers or name == "?")):
+            raise DoubtfulCell(f"{where} holds the label {name!r}, which is no class; leave such cells empty")
 
 
 def check_ids(ids: Iterable[str], where: str) -> None:
     for value in ids:
         if "+" in value and _ROUNDED_ID.fullmatch(value):
-            raise UserError(
+            raise DoubtfulCell(
                 f"{where} holds {value!r}: a spreadsheet has turned its ids into scientific notation and dropped "
                 "digits. Save that column as text"
             )

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from dinotrain.data.sources.base import Column
-from dinotrain.data.sources.cells import value_of, with_values
+from dinotrain.data.sources.cells import DoubtfulCell, value_of, with_values
 from dinotrain.errors import UserError
 
 SEPARATORS = ",;\t|"
@@ -57,18 +57,19 @@ class Delimited:
         except csv.Error as error:
             raise UserError(f"{self.given}, line {line}: {error}; check its quotes") from error
 
-    def too_many_cells(self, line: int) -> UserError:
-        return UserError(
-            f"{self.given} has more cells than its header in line {line}; a cell that holds the separator "
-            f"{self.separator!r}, as a thousands mark or a decimal comma may be, needs quotes"
-        )
+
+def too_many_cells(given: str, line: int, separator: str | None) -> UserError:
+    return UserError(
+        f"{given} has more cells than its header in line {line}; a cell that holds the separator "
+        f"{separator!r}, as a thousands mark or a decimal comma may be, needs quotes"
+    )
 
 
 def read_column(cells: Iterable[str], separator: str | None, all_cells: Iterable[str], where: str) -> Column:
     """Beside the separator `;`, a comma is the decimal mark. `all_cells` tell what 1.020 or 1,020 means."""
     column = Column.of(cells)
     values = column.values
-    if separator in (";", "\t"):
+    if separator:
         _check_thousands(values, separator, all_cells, where)
     if separator == ";":
         values = [one.replace(",", ".") if "," in one and _DECIMAL_COMMA.fullmatch(one) else one for one in values]
@@ -80,14 +81,20 @@ def _check_thousands(values: list[str], separator: str, all_cells: Iterable[str]
     if not unclear:
         return
     marks = _decimal_marks(values) or _decimal_marks(all_cells)
-    if separator == "\t" and not marks:
+    if separator == "," and not marks and not _has_larger_whole_number(values, unclear):
         marks = {"."}
     for value in unclear:
         if marks != {value[-4]}:
-            raise UserError(
+            raise DoubtfulCell(
                 f"{where} holds {value!r}, whose {value[-4]!r} may be a thousands mark or a decimal mark; "
-                "save the table without thousands marks, with commas between its cells and with decimal points"
+                "write each without a thousands mark, and give decimals a fourth digit, as in 1.0200"
             )
+
+
+def _has_larger_whole_number(values: list[str], unclear: list[str]) -> bool:
+    """As where 1.020 follows 980."""
+    largest = max(float(value.replace(",", ".")) for value in unclear)
+    return any(len(value) == 3 and value.isdecimal() and int(value) > largest for value in values)
 
 
 def _decimal_marks(cells: Iterable[str]) -> set[str]:

@@ -9,23 +9,46 @@ from typing import Any
 import numpy as np
 
 from dinotrain.config.data import DataConfig, SourceConfig
+from dinotrain.data.formats import MissingData
 from dinotrain.data.identity.files import Digest
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sampling.randomness import Purpose, generator
 from dinotrain.data.sources.base import LABEL_COLUMNS, UNLABELLED, Column, Source, UnusableColumn
 from dinotrain.data.sources.cells import check_classes, check_ids, numbers_of
+from dinotrain.data.sources.delimited import NAME_THE_SEPARATOR
+from dinotrain.data.sources.joining import DoubtfulJoin
 from dinotrain.data.sources.patients import joined_groups, names_patients, patient_columns
 from dinotrain.data.sources.table import Table
+from dinotrain.data.sources.unclear import UnclearData
 from dinotrain.errors import UserError
+
+
+class UnusableTable(UnclearData):
+    """`data.table` cannot be read for sure, or does not fit the images."""
 
 
 def described(source: Source, settings: SourceConfig, given: str, is_main_input: bool) -> Source:
     """Images that are only scored may have classes of their own, and lie outside the table."""
+    try:
+        return _described(source, settings, given, is_main_input)
+    except UserError as error:
+        if not settings.table or isinstance(error, MissingData):
+            raise
+        # The order of a balanced run shows which column it was joined by. Nothing else that is stored does.
+        is_balanced = isinstance(settings, DataConfig) and settings.balance
+        columns = error.columns if isinstance(error, DoubtfulJoin) and is_balanced else ()
+        raise UnusableTable(str(error), "table_key", columns) from error
+
+
+def _described(source: Source, settings: SourceConfig, given: str, is_main_input: bool) -> Source:
     balance = settings.balance if isinstance(settings, DataConfig) and is_main_input else None
     table = Table(Path(settings.table).expanduser(), settings.table_key, source) if settings.table else None
     if table and (table.rows == UNLABELLED).all():
         if is_main_input:
-            raise UserError(f"no column of data.table={table.file} names images of {given}, such as {source.key(0)}")
+            raise UserError(
+                f"no column of data.table={table.file} names images of {given}, such as {source.key(0)}. "
+                f"Its columns are {list(table.cells)}; if they are split wrongly, {NAME_THE_SEPARATOR}"
+            )
         without_table = SourceConfig(group="image" if settings.group == "image" else None)
         return described(source, without_table, given, is_main_input)
     if settings.table_key and not table:
@@ -58,6 +81,9 @@ class Described(Source):
         if label := settings.label or self._usual_label():
             self.classes, self._labels = self.column(label)
             check_classes(self.classes, f"the column {label!r}")
+        self.label_doubt = inner.label_doubt
+        if balance and self.label_doubt:
+            raise UserError(self.label_doubt)
         self._group = settings.group
         if settings.group and settings.group != "image":
             self.column(settings.group)  # so that a wrong name shows at once
@@ -86,7 +112,6 @@ class Described(Source):
             if name in own or name != self.inner.group_column:
                 column = self.column(name)
                 if names_patients(name, column) and not self._is_label(column):
-                    check_ids(column.values, f"the column {name!r}")
                     found[name] = column
         return found
 
@@ -108,6 +133,8 @@ class Described(Source):
         try:
             return self.inner.column(name)
         except UserError:
+            if name in self.inner.column_names():
+                raise
             return super().column(name)  # which names the table's columns too
 
     def groups(self) -> Column | None:
@@ -115,6 +142,8 @@ class Described(Source):
         without a value stay with those."""
         if self._group == "image":
             return None
+        for name, column in self._patients.items():
+            check_ids(column.values, f"the column {name!r}")
         columns = list(self._patients.values())
         if inner := self.inner.groups():
             columns.append(inner)

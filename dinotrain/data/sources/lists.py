@@ -5,12 +5,19 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dinotrain.data.formats import FIRST_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, MissingData, is_image, is_stray
-from dinotrain.data.sources.base import Column, Names
-from dinotrain.data.sources.cells import check_classes
-from dinotrain.data.sources.delimited import NAME_THE_SEPARATOR, Delimited, plain_name, read_column, read_text
+from dinotrain.data.sources.base import Column, Names, UnusableColumn
+from dinotrain.data.sources.cells import DoubtfulCell, check_classes, column_of
+from dinotrain.data.sources.delimited import (
+    NAME_THE_SEPARATOR,
+    Delimited,
+    plain_name,
+    read_column,
+    read_text,
+    too_many_cells,
+)
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import UserError
 from dinotrain.utils.storage import is_url
@@ -33,6 +40,7 @@ class _Layout(NamedTuple):
     label: int | None
     others: Mapping[str, int]
     separator: str | None = None
+    most_cells: int | None = None  # in a row; with more, its label may have moved
 
 
 class ListSource(FileSource):
@@ -49,6 +57,10 @@ class ListSource(FileSource):
     def column_names(self) -> list[str]:
         return [*self._cells, *super().column_names()]
 
+    def metadata(self, index: int) -> dict[str, Any]:
+        name = UnusableColumn.because("label", UserError(self.label_doubt)) if self.label_doubt else "label"
+        return {name: self.label(index)}
+
     def column(self, name: str) -> Column:
         if name not in self._cells:
             return super().column(name)
@@ -57,7 +69,7 @@ class ListSource(FileSource):
 
 
 def read_list(file: Path, suffixes: tuple[str, ...] = SUFFIXES, tolerated: float | None = None) -> FileSource:
-    """Relative paths start at the list's folder. `tolerated` is the share of them whose folders may be missing."""
+    """Relative paths start at the list's folder. In training, `tolerated` is the share whose folders may be missing."""
     if file.suffix.lower() in (".csv", ".tsv"):
         layout, rows = _table_rows(file)
     else:
@@ -66,10 +78,15 @@ def read_list(file: Path, suffixes: tuple[str, ...] = SUFFIXES, tolerated: float
     keys = []
     labels = []
     passed_over = []
+    doubt: UserError | None = None
     others: dict[str, list[str]] = {name: [] for name in layout.others}
     for line, cells in rows:
         if is_url(cells[layout.path]):  # the message leaves it out, since it may hold a token
             raise UserError(f"line {line} of {file} is a URL; a list names local files, so download them first")
+        if layout.most_cells and any(cells[layout.most_cells :]):
+            doubt = doubt or too_many_cells(str(file), line, layout.separator)
+            if not is_image(cells[layout.path], suffixes):
+                raise doubt
         path = _with_slashes(cells[layout.path])
         if not is_image(path, suffixes):
             _check_separator(file, line, path)
@@ -82,9 +99,16 @@ def read_list(file: Path, suffixes: tuple[str, ...] = SUFFIXES, tolerated: float
     if not keys:
         raise UserError(f"{file} lists no images; looked for paths that end in {USUAL_SUFFIXES}")
 
-    classes = read_column(labels, layout.separator, labels, str(file))
-    check_classes(classes.values, str(file))
+    try:
+        classes = read_column(labels, layout.separator, labels, str(file))
+        check_classes(classes.values, str(file))
+    except DoubtfulCell as error:
+        classes = column_of(labels)
+        doubt = doubt or error
+    if doubt and tolerated is None:  # training needs no labels
+        raise doubt
     source = ListSource(file, keys, classes, others, layout.separator)
+    source.label_doubt = str(doubt) if doubt else None
     if len(classes.values) < len(set(labels) - {""}):
         source.corrections = ["its missing labels were a class, or one class was two, such as 1 and 1.0"]
     if passed_over:
@@ -140,15 +164,9 @@ def _table_rows(file: Path) -> tuple[_Layout, Iterator[Row]]:
         return _Layout(0, None, {}), iter(())
     layout = _choose_columns(file, header, cells)._replace(separator=text.separator)
     width = max(layout.path, layout.label or 0, *layout.others.values()) + 1
-    has_shifting_cells = len(header) > 1 and layout.label is not None
-
-    def whole_rows() -> Iterator[Row]:
-        for line, cells in itertools.chain([first], rows):
-            if has_shifting_cells and any(cells[len(header) :]):
-                raise text.too_many_cells(line)
-            yield line, cells + [""] * (width - len(cells))
-
-    return layout, whole_rows()
+    if len(header) > 1 and layout.label is not None:
+        layout = layout._replace(most_cells=len(header))
+    return layout, ((line, cells + [""] * (width - len(cells))) for line, cells in itertools.chain([first], rows))
 
 
 def _is_header(cells: list[str]) -> bool:

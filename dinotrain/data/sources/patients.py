@@ -10,11 +10,14 @@ from dinotrain.data.sources.cells import with_values
 from dinotrain.data.sources.delimited import plain_name
 
 _PEOPLE = "patient|subject|participant|case|donor|volunteer|proband|subj"
-_ONLY_WITH_ID = "person|individual|animal|mouse|pat|pt|sub|lesion|specimen|slide"  # alone, these may be findings
-_ID = "id|uid|uuid|identifier|no|nr|num|number|name|code|key|barcode|submitterid"
+# Alone, these may be findings or measurements.
+_ONLY_WITH_ID = "person|individual|animal|mouse|pat|pt|sub|lesion|specimen|slide|volume|video"
+_ID = "id|uid|uuid|identifier|no|nr|num|number|name|code|key|barcode|submitterid|studyid|hash|pseudonym|idx|index"
+_DISGUISED = "anon|anonymi[sz]ed|deid|hashed|pseudo|bcr|unique|orig|original"
 _PATIENT_COLUMN = re.compile(
-    rf"(?:anon|anonymi[sz]ed|deid|bcr|unique)?(?:(?:{_PEOPLE})s?|(?:{_PEOPLE}|{_ONLY_WITH_ID})(?:{_ID})s?)"
-    rf"|id(?:{_PEOPLE})|pid|mrn|usubjid"
+    rf"(?:{_DISGUISED})?(?:(?:{_PEOPLE})s?|(?:{_PEOPLE}|{_ONLY_WITH_ID})(?:{_ID})s?)(?:{_DISGUISED})?"
+    r"|.*(?:patient|subject|participant|donor)id"
+    rf"|id(?:{_PEOPLE})|pid|mrn|usubjid|(?:study|series)(?:instance)?uid"
 )
 _CASE_OR_CONTROL = {"0", "1", "true", "false", "yes", "no", "case", "control", "upper", "lower"}
 

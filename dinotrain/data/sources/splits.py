@@ -13,11 +13,16 @@ _SPLIT = re.compile(
 _NNUNET_SPLIT = re.compile(r"(?<=images)(tr|ts)$")
 
 
+def is_split(folder: str) -> bool:
+    return _SPLIT.fullmatch(folder.lower()) is not None
+
+
 def splits_among_classes(classes: Iterable[str]) -> list[str]:
     """`seg_train` and `seg_test` are splits, while `bullet_train` and `test_tube` are not."""
     by_rest = defaultdict[str, dict[str, str]](dict)
     for name in classes:
-        found = _SPLIT.search(name.lower()) or _NNUNET_SPLIT.search(name.lower())
+        words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()  # as in TrainImages
+        found = _SPLIT.search(words) or _NNUNET_SPLIT.search(name.lower())
         if found:
             rest = re.sub(r"[\W\d_]", "", found.string[: found.start()] + found.string[found.end() :])
             by_rest[rest].setdefault(found[1], name)

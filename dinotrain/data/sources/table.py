@@ -9,8 +9,16 @@ import numpy as np
 from dinotrain.data.formats import MissingData
 from dinotrain.data.sources.base import LABEL_COLUMNS, UNLABELLED, Column, Source, no_column
 from dinotrain.data.sources.cells import number_in, value_of
-from dinotrain.data.sources.delimited import NAME_THE_SEPARATOR, SEPARATORS, Delimited, plain_name, read_column
+from dinotrain.data.sources.delimited import (
+    NAME_THE_SEPARATOR,
+    SEPARATORS,
+    Delimited,
+    plain_name,
+    read_column,
+    too_many_cells,
+)
 from dinotrain.data.sources.fields.containers import library
+from dinotrain.data.sources.image_names import Kind
 from dinotrain.data.sources.joining import join
 from dinotrain.data.sources.patients import patient_columns
 from dinotrain.errors import UserError
@@ -38,7 +46,7 @@ class Table:
             self._check_header(_ROWS_NEAR_TOP, (plain_name(key),))
             raise no_column(key, f"data.table_key: {file}", list(self.cells))
         elif found := join(self.cells, source, key, self._given):
-            self.key, self.rows, self.names_files = found.column, found.rows, found.names_files
+            self.key, self.rows, self.names_files = found.column, found.rows, found.naming.kind is Kind.FILE
             self._check_header(min(int(self.rows[self.rows != UNLABELLED].min()), _ROWS_NEAR_TOP))
             self._blank_other_rows(found.column)
         else:
@@ -117,7 +125,7 @@ def _columns(text: Delimited) -> dict[str, list[str]]:
         is_shifted = text.separator == "," and len(set(map(len, rows[1:]))) > 1
         for (line, _), cells in zip(text.rows(strict=True), rows, strict=True):
             if len(cells) > len(header) and (is_shifted or "".join(cells[len(header) :]).strip()):
-                raise text.too_many_cells(line)
+                raise too_many_cells(text.given, line, text.separator)
             cells += [""] * (len(header) - len(cells))
     del rows[0]
     for place, name in enumerate(header):

@@ -16,10 +16,7 @@ from dinotrain.data.decode import Decoding, decode, read_stored
 from dinotrain.data.decode.pillow_limits import limits_lifted
 from dinotrain.data.formats import FIRST_SUFFIXES, MissingData, UnreadableImage, files_below, is_image
 from dinotrain.data.reach import read_file
-from dinotrain.data.sampling.order import stream_indices
-from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import UserError
-from dinotrain.eval.labelled import LabelledImages
 
 _IMAGE_FOLDERS = ("images", "imgs", "rgb", "JPEGImages")
 _TARGET_FOLDERS = {
@@ -81,12 +78,6 @@ def find_pairs(path: str, task: str, split: str) -> list[Pair]:
     if lonely := sorted(images.keys() - targets.keys()):
         raise UserError(f"{len(lonely)} images of {split}={path} have no target, such as {images[lonely[0]]}")
     return [Pair(images[stem], targets[stem]) for stem in sorted(images)]
-
-
-def as_images(pairs: list[Pair]) -> LabelledImages:
-    """Shuffled and of one class, to be split and compared like any others. Their indices are places in `pairs`."""
-    source = FileSource(Path("/"), [str(pair.image) for pair in pairs], [""] * len(pairs))
-    return LabelledImages(source, stream_indices(0, len(pairs), 0, len(pairs)), np.zeros(len(pairs), np.int64))
 
 
 def _parallel_folders(root: Path, task: str, split: str) -> Iterator[tuple[Path, Path]]:

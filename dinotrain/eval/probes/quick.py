@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dinotrain.config.data import SourceConfig
 from dinotrain.config.schema import Config
 from dinotrain.data.augment.crops import centre_view, stack_crops
 from dinotrain.data.loader import Workers, prefetch
@@ -16,7 +17,8 @@ from dinotrain.distributed import World, all_reduce_sum
 from dinotrain.errors import UserError
 from dinotrain.eval.probes.dense import NOTHING, class_ious, class_numbering, confusion_matrix
 from dinotrain.eval.probes.mask_values import MaskValues
-from dinotrain.eval.probes.pairs import Pair, as_images, find_pairs, resize_target
+from dinotrain.eval.probes.pair_groups import as_images
+from dinotrain.eval.probes.pairs import Pair, find_pairs, resize_target
 from dinotrain.eval.views import Viewing
 from dinotrain.models.network import Network
 
@@ -34,7 +36,8 @@ class QuickProbe:
         found = find_pairs(path, "segmentation", "eval.dense")
         if len(found) < 2:
             raise UserError(f"eval.dense={path} needs at least two images with masks")
-        images = as_images(found)[:_MOST_IMAGES]
+        grouping = SourceConfig(group="image" if config.data.group == "image" else None)  # the rest is for data.path
+        images = as_images(found, grouping, "eval.dense", for_holdout=True)[:_MOST_IMAGES]
         in_masks = MaskValues.total(
             MaskValues.of(found[index].read_target(config.data.max_pixels)) for index in images.indices
         )

@@ -15,6 +15,7 @@ from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of
 from dinotrain.runs.remote import located
 from dinotrain.train.start.data_changes import data_change, misreading
+from dinotrain.train.start.refused_table import open_despite_table
 from dinotrain.weights.backbone import find_checkpoint
 
 _MAX_LISTED = 5
@@ -56,7 +57,7 @@ def _open_as_saved(config: Config, saved: Checkpoint) -> Source:
     def is_known(source: Source) -> bool:
         return is_same(source) or (bool(source.corrections) and len(source) == saved.images)
 
-    source = open_data(config, is_known=is_known)
+    source = open_despite_table(config, saved.config, is_known)
     return source if misreading(source, saved) else as_known(source, is_same)
 
 
