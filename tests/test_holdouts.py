@@ -21,6 +21,7 @@ from dinotrain.eval.overlap import find_overlap
 from dinotrain.eval.probes.quick import QuickProbe
 from dinotrain.eval.sets import paired_sets
 from dinotrain.train.feature_losses import Metadata
+from dinotrain.train.start.refused_table import open_despite_table
 from tests import field_files as files
 from tests.helpers import records, toy_config
 from tests.shapes import draw_shapes
@@ -177,7 +178,7 @@ def test_a_run_resumes_without_a_table_that_only_its_score_used(train, photos, t
     run = train("run", *words)
     scores = records(run / "eval.jsonl")
     assert "knn" in scores[0] and "knn" not in scores[-1] and scores[-1]["step"] == 2
-    assert "goes on without its table" in (run / "train.log").read_text()
+    assert "its table cannot be trusted" in (run / "train.log").read_text()
 
 
 def test_a_balanced_run_shows_which_column_joined_its_table(tmp_path):
@@ -185,5 +186,8 @@ def test_a_balanced_run_shows_which_column_joined_its_table(tmp_path):
     (tmp_path / "table.csv").write_text("file,twin,site\na.png,b.png,x\nb.png,a.png,y")
     words = f"data.path={tmp_path / 'data'}", f"data.table={tmp_path / 'table.csv'}", "data.balance=site"
     stored = open_data(toy_config("dinov3_vits16", *words, "data.table_key=twin")).fingerprint
-    source = open_data(toy_config("dinov3_vits16", *words), is_known=lambda one: one.fingerprint == stored)
-    assert np.array_equal(source.column("site").codes, [1, 0])
+    config = toy_config("dinov3_vits16", *words)
+    source = open_despite_table(config, config, lambda one: one.fingerprint == stored)
+    assert np.array_equal(source.column("site").codes, [1, 0]) and "could name the images" in source.label_doubt
+    with pytest.raises(UserError, match="could name the images"):
+        open_despite_table(config, config, lambda one: False)

@@ -16,14 +16,12 @@ from dinotrain.data.sampling.randomness import Purpose, generator
 from dinotrain.data.sources.base import LABEL_COLUMNS, UNLABELLED, Column, Source, UnusableColumn
 from dinotrain.data.sources.cells import check_classes, check_ids, numbers_of
 from dinotrain.data.sources.delimited import NAME_THE_SEPARATOR
-from dinotrain.data.sources.joining import DoubtfulJoin
 from dinotrain.data.sources.patients import joined_groups, names_patients, patient_columns
 from dinotrain.data.sources.table import Table
-from dinotrain.data.sources.unclear import UnclearData
 from dinotrain.errors import UserError
 
 
-class UnusableTable(UnclearData):
+class UnusableTable(UserError):
     """`data.table` cannot be read for sure, or does not fit the images."""
 
 
@@ -34,10 +32,7 @@ def described(source: Source, settings: SourceConfig, given: str, is_main_input:
     except UserError as error:
         if not settings.table or isinstance(error, MissingData):
             raise
-        # The order of a balanced run shows which column it was joined by. Nothing else that is stored does.
-        is_balanced = isinstance(settings, DataConfig) and settings.balance
-        columns = error.columns if isinstance(error, DoubtfulJoin) and is_balanced else ()
-        raise UnusableTable(str(error), "table_key", columns) from error
+        raise UnusableTable(str(error)) from error
 
 
 def _described(source: Source, settings: SourceConfig, given: str, is_main_input: bool) -> Source:

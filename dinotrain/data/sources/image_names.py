@@ -1,7 +1,7 @@
 """What a table may call an image: by its file, by its value in one of the source's columns, or by a folder."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from functools import cached_property
@@ -41,28 +41,38 @@ class ImageNames:
         self._file_names = [names, stems]
         if "." in "".join(stems):  # as in a.nii.gz
             self._file_names.append([stem.partition(".")[0] or stem for stem in stems])
-        self._known = {name for folder in set(self._folders) for name in folder.split("/")}.union(*self._file_names)
+        self._folder_names = {name for folder in set(self._folders) for name in folder.split("/")}
 
-    def has_any(self, names: Sequence[str]) -> bool:
-        """Whether one of them ends in the name of a file or folder, or is a key. This is far quicker than matching."""
-        text = "".join(names)
-        ends = [name.rpartition("/")[2] for name in names] if "/" in text else names
-        return "#" in text or not self._known.isdisjoint(filter(None, ends))
+    def kinds_among(self, cells: Sequence[str]) -> set[Kind]:
+        """Whether some end in the name of a file or a folder, which is far quicker than matching them."""
+        text = "".join(cells)
+        ends = {cell.rpartition("/")[2] for cell in cells} if "/" in text else set(cells)
+        ends.discard("")
+        kinds = set()
+        if "#" in text or not all(map(ends.isdisjoint, self._file_names)):
+            kinds.add(Kind.FILE)
+        if not ends.isdisjoint(self._folder_names):
+            kinds.add(Kind.FOLDER)
+        return kinds
 
-    def by_path(self, cells: Sequence[str]) -> Iterator[Naming]:
+    def by_path(self, cells: Sequence[str], kinds: Container[Kind] = (Kind.FILE, Kind.FOLDER)) -> Iterator[Naming]:
         """Paths are cut to as many parts as the cells have."""
         text = "".join(cells)
         lengths = sorted({cell.count("/") + 1 for cell in cells if cell}, reverse=True) if "/" in text else [1]
-        if "#" in text:
-            yield Naming(Kind.FILE, [list(self._source.keys())], np.arange(len(self._source)))
-        ends = [self._with_folders(names, length - 1) for length in lengths for names in self._file_names]
-        yield Naming(Kind.FILE, ends, self._files.codes, self._files.values)
+        if Kind.FILE in kinds:
+            if "#" in text:
+                yield Naming(Kind.FILE, [list(self._source.keys())], np.arange(len(self._source)))
+            ends = [self._with_folders(names, length - 1) for length in lengths for names in self._file_names]
+            yield Naming(Kind.FILE, ends, self._files.codes, self._files.values)
+        if Kind.FOLDER in kinds:
+            yield self._by_folder(lengths)
 
+    def _by_folder(self, lengths: list[int]) -> Naming:
         numbers = {folder: number for number, folder in enumerate(dict.fromkeys(self._folders))}
         paths = [folder.split("/") for folder in numbers]
         starts = range(max(map(len, paths)))
         stretches = [["/".join(path[start:][:length]) for path in paths] for length in lengths for start in starts]
-        yield Naming(Kind.FOLDER, stretches, np.array([numbers[one] for one in self._folders])[self._files.codes])
+        return Naming(Kind.FOLDER, stretches, np.array([numbers[one] for one in self._folders])[self._files.codes])
 
     def by_column(self, name: str) -> Iterator[Naming]:
         """If the source has a column of that name too, such as PatientID."""

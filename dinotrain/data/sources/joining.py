@@ -9,7 +9,7 @@ Whoever chose it, each name must mean one row and one file, and must be spelled 
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from dinotrain.data.sources.base import UNLABELLED, Source
 from dinotrain.data.sources.cells import check_ids, value_of
 from dinotrain.data.sources.delimited import plain_name
 from dinotrain.data.sources.image_names import ImageNames, Kind, Naming
+from dinotrain.data.sources.misspelled import refuse_misspelled
 from dinotrain.data.sources.patients import patient_columns
 from dinotrain.errors import UserError
 
@@ -26,8 +27,6 @@ _ID_COLUMN = re.compile(
     r"frame|folder|accession)s?(?:no|nr|num|number)?"
 )
 _NEARLY_ALL = 0.9
-_LEADING_ZEROS = re.compile(r"(?<!\d)0+(?=\d)")
-_SUFFIX = re.compile(r"\.[a-z]\w*(?:\.gz)?$")
 
 Cells = Mapping[str, Sequence[str]]
 
@@ -54,8 +53,7 @@ def join(cells: Cells, source: Source, key: str | None, given: str) -> Join | No
     ids = {column: _as_ids(own) for column, own in cells.items() if key in (None, column)}
     found = []
     for column, own in ids.items():
-        if names.has_any(own):
-            found += [_match(column, own, naming, cells) for naming in names.by_path(own)]
+        found += [_match(column, own, naming, cells) for naming in names.by_path(own, names.kinds_among(own))]
     shared = {}
     if not any(one.kind is Kind.FILE and one.images for one in found):  # a source's columns are slow to read
         shared = {column: list(names.by_column(column)) for column in ids}
@@ -63,13 +61,13 @@ def join(cells: Cells, source: Source, key: str | None, given: str) -> Join | No
     found = [one for one in found if one.images]
 
     for one in found:
-        if re.search(r"[\d.]", one.column) and "#" not in one.column and names.has_any([one.column]):
+        if re.search(r"[\d.]", one.column) and "#" not in one.column and names.kinds_among([one.column]):
             raise UserError(f"{given} has no header: its first line names {one.column!r}; add one")
     trusted = [one for one in found if key or one.kind is not Kind.NUMBER or _holds_ids(one, ids)]
     chosen = _best(trusted)
     for column, own in ids.items():
         if key or _may_be_the_key(column, own, chosen):
-            _refuse_misspelled(column, own, shared.get(column) or list(names.by_path(own)), chosen, given)
+            _check_spelling(column, own, shared.get(column) or names.by_path(own), chosen, given)
     if chosen and chosen.problem:
         raise UserError(f"the column {chosen.column!r} of {given} {chosen.problem}")
     if not key:
@@ -80,7 +78,7 @@ def join(cells: Cells, source: Source, key: str | None, given: str) -> Join | No
 def _match(column: str, ids: list[str], naming: Naming, cells: Cells) -> Join:
     row_of = dict(zip(ids, itertools.count()))
     row_of.pop("", None)
-    by_spelling = np.array([[row_of.get(name, UNLABELLED) for name in names] for names in naming.spellings])
+    by_spelling = np.stack([_rows_of(names, row_of) for names in naming.spellings])
     of_items = by_spelling[(by_spelling != UNLABELLED).argmax(0), np.arange(by_spelling.shape[1])]
     rows = of_items[naming.codes]
     used = rows[rows != UNLABELLED]
@@ -92,6 +90,10 @@ def _match(column: str, ids: list[str], naming: Naming, cells: Cells) -> Join:
             problem = problem or f"names {ids[of_items[item]]!r} and a folder within it; give each row its whole path"
     kind = Kind.NUMBER if naming.kind is not Kind.COLUMN and len(used) and _are_numbers(ids) else naming.kind
     return Join(column, naming, kind, rows, len(used), int(np.count_nonzero(np.bincount(used))), problem)
+
+
+def _rows_of(names: Sequence[str], row_of: dict[str, int]) -> np.ndarray:
+    return np.fromiter(map(row_of.get, names, itertools.repeat(UNLABELLED)), np.int64)
 
 
 def _differing_rows(ids: list[str], row_of: dict[str, int], cells: Cells) -> str | None:
@@ -161,32 +163,18 @@ def _may_be_the_key(column: str, ids: list[str], chosen: Join | None) -> bool:
     return _is_id_column(column) or not _are_numbers(ids) or (chosen is None and distinct == len(ids))
 
 
-def _refuse_misspelled(column: str, ids: list[str], namings: list[Naming], chosen: Join | None, given: str) -> None:
-    """Rows without an image that would fit images without a row, but for zeros, capitals or the suffix."""
-    rows = chosen.rows if chosen and chosen.column == column else np.full(len(namings[0].codes), UNLABELLED)
-    lacks_row = rows == UNLABELLED
-    if not lacks_row.any():
-        return
-    spare = set(ids) - {ids[row] for row in np.unique(rows[~lacks_row]).tolist()} - {""}
-    if not spare:
-        return
+def _check_spelling(column: str, ids: list[str], namings: Iterable[Naming], chosen: Join | None, given: str) -> None:
+    """A column that was not chosen is the true key only if it would name as many rows as the chosen one."""
     where = f"the column {column!r} of {given}"
-    if _is_id_column(column) or (chosen and chosen.column == column):
+    if chosen is None or chosen.column != column:
+        if _is_id_column(column):
+            check_ids(ids, where)
+        refuse_misspelled(set(ids) - {""}, namings, slice(None), chosen.rows_used if chosen else 1, where)
+    elif chosen.images < len(chosen.rows):
+        lacks_row = chosen.rows == UNLABELLED
+        spare = set(ids) - {ids[row] for row in chosen.rows[~lacks_row].tolist()} - {""}
         check_ids(spare, where)
-    by_loose_form = {_loosely(cell): cell for cell in spare}
-    near: dict[str, str] = {}
-    exact = set()
-    for naming in namings:
-        items = np.unique(naming.codes[lacks_row]).tolist()
-        for name in (names[item] for names in naming.spellings for item in items):
-            if name in spare:
-                exact.add(name)
-            elif name and (cell := by_loose_form.get(_loosely(name))):
-                near.setdefault(cell, name)
-    misspelled = near.keys() - exact
-    if len(misspelled) >= (chosen.rows_used if chosen and chosen.column != column else 1):
-        cell = min(misspelled)
-        raise UserError(f"{where} holds {cell!r} where the data has {near[cell]!r}: {_cause(cell, near[cell])}")
+        refuse_misspelled(spare, [chosen.naming], lacks_row, 1, where)
 
 
 def _as_ids(cells: Sequence[str]) -> list[str]:
@@ -206,13 +194,3 @@ def _are_numbers(ids: list[str]) -> bool:
 
 def _is_id_column(name: str) -> bool:
     return _ID_COLUMN.fullmatch(plain_name(name)) is not None or bool(patient_columns([name]))
-
-
-def _loosely(name: str) -> str:
-    return _LEADING_ZEROS.sub("", _SUFFIX.sub("", name.lower()))
-
-
-def _cause(cell: str, name: str) -> str:
-    if _SUFFIX.sub("", cell.lower()) != _SUFFIX.sub("", name.lower()):
-        return "leading zeros were lost, as a spreadsheet does to ids. Save that column as text, with its zeros"
-    return "they differ in their capitals or their suffix. Write the names as the files have them"

@@ -34,7 +34,7 @@ class _PairImages(FileSource):
 
 
 def _sequence_of(key: str) -> str:
-    """Such as `case7` of case7_12.png, `heart` of heart_slice12.png, or else the image's folder, unless that is a split."""
+    """Such as `case7` of case7_12.png, `heart` of heart_slice12.png, or else a folder that is no split."""
     if person := _PERSON.search(key.lower()):
         return person[0]
     folder, _, name = key.rpartition("/")

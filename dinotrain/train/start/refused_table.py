@@ -1,39 +1,50 @@
 """A run whose `data.table` is refused when it resumes, as one of an older release may be."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
+from dinotrain.config.data import DataConfig
 from dinotrain.config.plugins import active
 from dinotrain.config.schema import Config
 from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.described import UnusableTable
+from dinotrain.data.sources.joining import DoubtfulJoin
 from dinotrain.data.sources.mixture import parts_of
 from dinotrain.errors import warning
 from dinotrain.extensions import Loss, inputs_of
 
 
 def open_despite_table(config: Config, stored: Config, is_known: Callable[[Source], bool]) -> Source:
-    """If only its scores use the table, the run goes on without both."""
+    """The run goes on, without its k-NN, if it can draw the same images and no loss is given the table's columns."""
     try:
         return open_data(config, is_known=is_known)
     except UnusableTable as error:
-        if _trains_on_table(config) or _columns(config) != _columns(stored):
+        feeds_loss = any("meta" in inputs_of(plugin.cls) for plugin in active(config, Loss))
+        if feeds_loss or _columns(config) != _columns(stored):
             raise
-        problem = str(error)
-    plain = replace(config.data, table=None, table_key=None, label=None, group=None)
-    source = open_data(replace(config, data=plain), is_known=is_known)
+        for data in _ways_around(config.data, error):
+            with suppress(UnusableTable):
+                source = open_data(replace(config, data=data), is_known=is_known)
+                if not data.balance or is_known(source):
+                    return _without_labels(source, str(error))
+        raise
+
+
+def _ways_around(data: DataConfig, error: UnusableTable) -> list[DataConfig]:
+    """A balanced run needs its table, and the order of its images shows by which column that was joined."""
+    if not data.balance:
+        return [replace(data, table=None, table_key=None, label=None, group=None)]
+    columns = error.__cause__.columns if isinstance(error.__cause__, DoubtfulJoin) else ()
+    return [replace(data, table_key=column) for column in columns]
+
+
+def _without_labels(source: Source, problem: str) -> Source:
     for part in parts_of(source):
         part.source.label_doubt = problem
-    source.notices = [
-        *source.notices,
-        warning(f"the run goes on without its table, which it does not learn from: {problem}"),
-    ]
+    source.notices = [*source.notices, warning(f"the run goes on, but its table cannot be trusted: {problem}")]
     return source
-
-
-def _trains_on_table(config: Config) -> bool:
-    return bool(config.data.balance) or any("meta" in inputs_of(plugin.cls) for plugin in active(config, Loss))
 
 
 def _columns(config: Config) -> tuple[object, ...]:
