@@ -9,11 +9,10 @@ import numpy as np
 from dinotrain.data.sources.base import UNLABELLED, Column, Source
 from dinotrain.data.sources.mixture import parts_of
 from dinotrain.data.sources.patients import names_patients, patient_columns
-from dinotrain.errors import UnreadableImage
 
 _WORD = re.compile(r"\d+|[^\W\d_]+")
 _BIDS_SUBJECT = re.compile(r"\b(sub-[0-9A-Za-z]+).*\.nii(?:\.gz)?$")
-_NO_PEOPLE = ("lesion", "specimen", "slide")
+_NO_PEOPLE = ("lesion", "specimen", "slide", "video", "volume", "series")
 _LEAST_UNMISTAKABLE = 4  # a shorter id may stand in a name by chance
 
 
@@ -28,32 +27,8 @@ def names_with_ids(source: Source) -> tuple[set[str], set[str]]:
     return names, classes
 
 
-def dataset_patients(source: Source) -> Column | None:
-    """Those in the metadata of a user's dataset. If it has any, every item is read."""
-    if not source.plugin_names:
-        return None
-    ids = [one for part in parts_of(source) for one in _in_metadata(part.source)]
-    return Column.of(ids) if any(ids) else None
-
-
 def metadata_id(value: object) -> str:
     return " ".join(map(str, np.ravel(np.asarray(value)).tolist()))
-
-
-def _in_metadata(source: Source) -> list[str]:
-    ids = [""] * len(source)
-    if not source.plugin_names:
-        return ids
-    for index in range(len(source)):
-        try:
-            metadata = source.metadata(index)
-        except UnreadableImage:
-            continue
-        names = patient_columns(metadata)
-        if not names:  # all items have the same keys
-            break
-        ids[index] = metadata_id(metadata[names[0]])
-    return ids
 
 
 def _patients(source: Source) -> Iterator[Column]:

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from dinotrain.data.identity.record import first_of_group
-from dinotrain.data.named_patients import dataset_patients
 from dinotrain.data.sources.base import UNLABELLED, Column, Source, file_of
+from dinotrain.data.sources.origins import origins_of
 from dinotrain.data.sources.pack_groups import GROUPS, is_named_by_file
 from dinotrain.data.sources.patients import joined_groups
+from dinotrain.data.sources.stated_patients import stated_patients
 from dinotrain.utils.files import read_manifest, write_manifest
 from dinotrain.utils.storage import cache_root
 
@@ -108,10 +109,11 @@ def _packed_and_wanted(source: Source, out: Path) -> tuple[np.ndarray, np.ndarra
 
 
 def _groups_to_keep(source: Source) -> Column | None:
-    """Shards give no metadata, so the patients in that of a user's dataset become groups."""
+    """A pack gives no metadata, so the patients that a dataset or a shard's JSON names become groups."""
     if source.group_column == "image":
         return None
-    columns = [column for column in (source.groups(), dataset_patients(source)) if column]
+    patients = stated_patients(origins_of(source, np.arange(len(source))), len(source))
+    columns = [column for column in (source.groups(), patients) if column]
     return joined_groups(columns) if columns else None
 
 
