@@ -75,6 +75,15 @@ def test_a_few_copies_and_a_class_of_one_image_leave_a_run_its_score(photos, tmp
     assert found.knn and not found.notices
 
 
+def test_one_picture_under_every_label_is_split_like_any_images(tmp_path):
+    for number in range(10):
+        path = tmp_path / "ab"[number % 2] / f"{number}.png"
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(files.png(files.noise((8, 8, 3))))
+    train, val = images_of(tmp_path).hold_out(4, SourceConfig())
+    assert (len(train), len(val)) == (6, 4)
+
+
 def write_shard(path, numbers, about):
     """Eight patients take turns."""
     members = {}

@@ -53,6 +53,8 @@ class LabelledImages:
     def tied(self, settings: SourceConfig) -> "LabelledImages":
         """The same images, whose groups now hold copies together too. It reads from the storage."""
         ties = find_ties([(self.source, self.indices)], settings)
+        if len(np.unique(ties["image"])) == 1:  # where all classes show one picture, it gives no label away
+            del ties["image"]
         return replace(self, ties=join(list(ties.values()), len(self)))
 
     def in_classes_of(self, other: Source) -> "LabelledImages":
