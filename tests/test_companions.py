@@ -51,6 +51,7 @@ def files_of(path, **folder):
     [
         "face/1.jpg mask/1.jpg",
         "ann/1.jpg bob/1.jpg",
+        "face/1.jpg face/2.jpg face/3.jpg mask/1.jpg grey:mask/2.jpg mask/3.jpg",
         "index/1.jpg palm/1.jpg thumb/1.jpg",
         "WithMask/1.png WithoutMask/1.png",
         "cartoon:cat/1.png cartoon:hat/1.png cartoon:mask/1.png",

@@ -132,7 +132,7 @@ def test_many_unreadable_images_or_a_whole_class_give_no_score(model, two_sets, 
     for path in two_sets[side].glob(broken):
         path.write_text("not an image")
     for words in (["task=knn"], ["task=logistic"], ["task=linear", "steps=1", "step_batch=48"]):
-        with pytest.raises(UserError, match=f"{message}.* {side} could not be read"):
+        with pytest.raises(UserError, match=f"{message}.* {side} could not be read.*The fault of one: .*png: "):
             dinotrain.evaluate(*words, model=model, out=tmp_path / "out", **two_sets)
     assert not (tmp_path / "out/results.json").exists()
 

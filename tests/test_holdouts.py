@@ -200,3 +200,43 @@ def test_a_balanced_run_shows_which_column_joined_its_table(tmp_path):
     assert np.array_equal(source.column("site").codes, [1, 0]) and "could name the images" in source.label_doubt
     with pytest.raises(UserError, match="could name the images"):
         open_despite_table(config, config, lambda one: False)
+
+
+@pytest.mark.parametrize("pattern", ["{label}/scan{whole}_slice{part}.png", "{label}/patient{whole}/{part}.png"])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_a_holdout_keeps_whole_what_the_names_of_plain_images_state(tmp_path, pattern, is_packed):
+    wholes = {
+        pattern.format(label="ab"[whole % 2], whole=whole, part=part): whole for whole in range(8) for part in range(4)
+    }
+    path = tmp_path / "images"
+    write_images(path, list(wholes))
+    if is_packed:
+        assert not main(["pack", f"data.path={path}", f"out={tmp_path / 'pack'}", "workers=1"])
+        path = tmp_path / "pack"
+
+    def shared(**settings):
+        sides = images_of(path, **settings).hold_out(8, SourceConfig(**settings))
+        train, val = ({wholes[side.source.key(index)] for index in side.indices.tolist()} for side in sides)
+        return train & val
+
+    assert not shared()
+    assert shared(group="image")
+
+
+def test_a_name_that_a_whole_class_shares_does_not_group(tmp_path):
+    write_images(tmp_path, [f"{name}/{name}_{n}.png" for name in ("pizza_slice", "picture_frame") for n in range(8)])
+    images = images_of(tmp_path).tied(SourceConfig())
+    assert len(set(images.group_codes().tolist())) == 16
+
+
+def test_the_labels_in_a_shards_json_are_read_like_a_tables(tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        for number, label in enumerate(["1", "1.0", "NA", "0"]):
+            fields = {"png": files.png(files.noise((8, 8, 3))), "json": json.dumps({"label": label}).encode()}
+            for suffix, data in fields.items():
+                entry = tarfile.TarInfo(f"{number}.{suffix}")
+                entry.size = len(data)
+                tar.addfile(entry, io.BytesIO(data))
+    source = open_source(str(tmp_path), "train")
+    assert source.classes == ["0", "1"]
+    assert source.labels(range(4)).tolist() == [1, 1, -1, 0]

@@ -22,6 +22,7 @@ from dinotrain.eval.probes.neighbours import knn, retrieval
 from dinotrain.eval.results import FORMAT, RESULTS, check_comparison, check_inputs, check_settings, headlines, is_done
 from dinotrain.eval.set_identity import identify_set
 from dinotrain.eval.sets import is_one_set_of_images, labelled_sets, paired_sets
+from dinotrain.eval.unreadable import TooManyUnreadable
 from dinotrain.runs.claim import claim
 from dinotrain.utils.files import read_manifest, refuse_dangling_link, write_manifest
 from dinotrain.weights.stored import StoredBackbone
@@ -95,7 +96,12 @@ def _evaluate(settings: EvalSettings, reuses: bool) -> dict[str, Any]:
             return on_main_rank(lambda: read_manifest(out / RESULTS, FORMAT))
         run.interim = Interim(out / FOLDER, _interim_name(about, settings))
         task: Any = _DENSE[settings.task][0] if settings.task in _DENSE else _BY_CLASS[settings.task]
-        scores = task(run, settings, *sets)
+        try:
+            scores = task(run, settings, *sets)
+        except TooManyUnreadable as error:
+            if not run.problems:  # other ranks met them
+                raise
+            raise TooManyUnreadable(f"{error}. The fault of one: {min(run.problems)}") from error
         problems = sorted({problem for part in on_all_ranks(lambda: run.problems) for problem in part})
         if is_main():
             about["data"] = data | {"unreadable": problems}

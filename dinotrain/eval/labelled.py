@@ -8,6 +8,7 @@ from dinotrain.config.data import SourceConfig
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources.base import UNLABELLED, Source, match_classes
 from dinotrain.errors import UserError
+from dinotrain.eval.named_wholes import named_wholes
 from dinotrain.eval.ties import find_ties, join
 
 _LEAST_TRIED = 100_000  # in a source of which only a part has labels
@@ -53,6 +54,8 @@ class LabelledImages:
     def tied(self, settings: SourceConfig) -> "LabelledImages":
         """The same images, whose groups now hold copies together too. It reads from the storage."""
         ties = find_ties([(self.source, self.indices)], settings)
+        if not settings.group:
+            ties["name"] = named_wholes(self.source, self.indices, self.labels)
         return replace(self, ties=join(list(ties.values()), len(self)))
 
     def in_classes_of(self, other: Source) -> "LabelledImages":

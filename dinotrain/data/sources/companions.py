@@ -123,7 +123,7 @@ def _judge(root: Path, suspects: _Suspects) -> _Verdict:
     own = [look.pixels for look in _looks(root, suspects.names) if look.pixels is not Pixels.NONE]
     if not own:
         return _Verdict.IMAGES
-    are_pictures = set(own) == {Pixels.COLOUR}
+    are_pictures = 2 * own.count(Pixels.COLOUR) > len(own)  # some photographs are grey
     if tie >= _Tie.CLOSE and mark is not Mark.PERHAPS_LABELS:
         return _Verdict.UNCLEAR if are_pictures and tie is _Tie.CLOSE else _Verdict.COMPANIONS
     if 2 * own.count(Pixels.LABELS) >= len(own) and not _have_flat_images(root, suspects):

@@ -33,6 +33,7 @@ from dinotrain.data.sources.base import (
     part_of,
     spread,
 )
+from dinotrain.data.sources.cells import value_of
 from dinotrain.data.sources.fields.columns import without_minus_one
 from dinotrain.data.sources.pack_groups import PackGroups, packs_with, packs_with_groups
 from dinotrain.errors import UserError, WarningLine
@@ -58,8 +59,12 @@ class ShardSource(Source):
             [*name[1:].split("/")[depth:], ""][0] if name.startswith(FOLDER_MARK) else name
             for name in ("" if name in index.unused else name for name in index.classes)
         ]
-        if "-1" in index.classes and not _is_pack(store):  # a pack has its source's classes
-            names = without_minus_one(names)
+        are_folders = [name.startswith(FOLDER_MARK) for name in index.classes]
+        values = [name if is_folder else value_of(name) for name, is_folder in zip(names, are_folders, strict=True)]
+        if "-1" in index.classes:
+            values = without_minus_one(values)
+        if values != names and not _is_pack(store):  # a pack has its source's classes
+            names = values
         self.classes, self._class_numbers = number_classes(names)
         notices = {notice for own in {shard.notice for shard in shards} for notice in own.splitlines()}
         self.notices = [f"{store.root}: {notice}" for notice in sorted(notices)[-_MOST_NOTICES:]]

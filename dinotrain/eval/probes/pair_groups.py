@@ -1,7 +1,6 @@
 """Which images of a dense task belong together: the frames of a video, the slices of a volume, a table's patients."""
 
 import os
-import re
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +12,10 @@ from dinotrain.data.sources.described import described
 from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.splits import is_split
 from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.named_wholes import whole_named_by
 from dinotrain.eval.probes.pairs import Pair
 
 _SEQUENCE = "sequence"
-_PERSON = re.compile(r"(?<![a-z])(?:patient|subject|sub|case|video)[-_ ]?\d+")
-_PART_OF_WHOLE = re.compile(r"(.*?[^\W_])[-_. ]*(?<![a-z])(?:slice|frame|plane)[-_ ]?\d")
 
 
 class _PairImages(FileSource):
@@ -35,11 +33,9 @@ class _PairImages(FileSource):
 
 def _sequence_of(key: str) -> str:
     """Such as `case7` of case7_12.png, `heart` of heart_slice12.png, or else a folder that is no split."""
-    if person := _PERSON.search(key.lower()):
-        return person[0]
-    folder, _, name = key.rpartition("/")
-    if whole := _PART_OF_WHOLE.match(name.lower()):
-        return f"{folder}/{whole[1]}"
+    if whole := whole_named_by(key):
+        return whole
+    folder = key.rpartition("/")[0]
     return "" if is_split(folder.rpartition("/")[2]) else folder
 
 
