@@ -30,8 +30,8 @@ def test_every_command_has_sound_settings(scale, capsys):
 
 @pytest.mark.slow
 def test_a_pair_runs_for_a_few_steps_and_is_not_run_again(photos, tmp_path, capsys):
-    for split in ("train", "val"):
-        shutil.copytree(photos, tmp_path / split)
+    shutil.copytree(photos, tmp_path / "train", ignore=shutil.ignore_patterns("[0-2].jpg"))
+    shutil.copytree(photos, tmp_path / "val", ignore=shutil.ignore_patterns("[3-7].jpg"))
     places = f"--data={tmp_path}", f"--work={tmp_path / 'work'}", f"--results={tmp_path / 'results'}"
     words = ["curation", "--seeds=1", *places, "--pool=sample:test", "run.steps=3"]
     main(words)

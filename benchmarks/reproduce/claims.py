@@ -53,9 +53,10 @@ CLAIMS = {
 }
 
 
-def scores_of(view: str, high: int, linear: str, midway: int) -> dict[str, tuple[str, str]]:
+def scores_of(view: str, high: int, linear: str, midway: int, overlap: str = "") -> dict[str, tuple[str, str]]:
     """The words of `dinotrain eval`, and the figure to take."""
-    knn = f"task=knn train={{bank}} val={{scored}} k=[20] bootstrap=0 {view}"
+    sets = f"train={{bank}} val={{scored}} {overlap}".strip()
+    knn = f"task=knn {sets} k=[20] bootstrap=0 {view}"
     earlier = f"{knn} model={{out}}/checkpoints/step_{midway:08d}"
     return {
         "knn": (knn, "accuracy"),
@@ -64,7 +65,7 @@ def scores_of(view: str, high: int, linear: str, midway: int) -> dict[str, tuple
         "midway_knn": (earlier, "accuracy"),
         "midway_student_knn": (f"{earlier} network=student", "accuracy"),
         "high_knn": (f"{knn} image_size={high}", "accuracy"),
-        "linear": (f"task=linear train={{bank}} val={{scored}} {linear} {view}", "best.top1"),  # as published
+        "linear": (f"task=linear {sets} {linear} {view}", "best.top1"),  # as published
         "retrieval": (f"task=retrieval val={{scored}} {view}", "mAP"),
     }
 
@@ -160,7 +161,7 @@ SCALES = {
                 "curated": "size=1281167",
             },
         ),
-        scores_of("", 416, "", 50_000),
+        scores_of("", 416, "", 50_000, "overlap=drop"),  # in case its splits share images
         1_281_167,
     ),
 }
