@@ -12,6 +12,7 @@ from dinotrain.train.infra.runtime import configure_torch
 from tests.helpers import relative_error
 
 GROUPS = ((3, 201), (5, 41))  # real lengths, because PyTorch chooses its kernel by them
+SHOULD_USE_CUDNN = varlen._should_use_cudnn  # before any deterministic run in this process has replaced it
 TOKENS = 3 * 201 + 5 * 41
 CPU = torch.device("cpu")
 
@@ -86,7 +87,7 @@ def test_varlen_avoids_cudnn_on_an_h100_when_it_must_be_deterministic(monkeypatc
     """PyTorch chooses inside its operator, so the operator's own code runs here, on fake CUDA tensors."""
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 91900)
-    monkeypatch.setattr(varlen, "_should_use_cudnn", varlen._should_use_cudnn.__wrapped__)  # without its cache
+    monkeypatch.setattr(varlen, "_should_use_cudnn", SHOULD_USE_CUDNN.__wrapped__)  # without its cache
     monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     configure_torch(ComputeConfig(deterministic=True), torch.device("cuda"))

@@ -81,8 +81,9 @@ def write_by_older_rules():
     for folder in ("masked", "mixed"):
         Path(folder).mkdir()
     for number in range(8):
-        for name in (f"masked/{number}.png", f"masked/{number}_mask.png", f"mixed/{number}.png"):
+        for name in (f"masked/{number}.png", f"mixed/{number}.png"):
             Path(name).write_bytes(png(noise((16, 16, 3), seed=number + 10 * len(name))))
+        Path(f"masked/{number}_mask.png").write_bytes(png(255 * np.tri(16, k=number, dtype=np.uint8)))
     write_dicom(Path("mixed/scan.dcm"), noise((1, 16, 16), np.int16))
     write_hdf5(Path("planes.h5"), x=noise((8, 16, 16)))
     write_nifti(Path("thick.nii.gz"), noise((16, 8, 6), np.int16), np.diag([1.0, 1, 3, 1]))
