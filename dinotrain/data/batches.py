@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinotrain.config.plugins import active
 from dinotrain.config.schema import Config
 from dinotrain.data.augment.colour import finish_crops
 from dinotrain.data.augment.colour_draws import ColourDraws, draw_colours, possible_colours
@@ -19,14 +18,14 @@ from dinotrain.data.augment.masks import Masks, draw_masks
 from dinotrain.data.augment.transforms import Transforms
 from dinotrain.data.decode import Decoding
 from dinotrain.data.formats import UnreadableImage
-from dinotrain.data.metadata import gather_metadata
+from dinotrain.data.metadata import gather_metadata, wants_metadata
 from dinotrain.data.reading import ReadAhead, read_image
 from dinotrain.data.sampling.randomness import Purpose, generator
 from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources.base import Slots, Source, naming_image
 from dinotrain.data.transfer import to_device
 from dinotrain.errors import UserError
-from dinotrain.extensions import Loss, View, inputs_of
+from dinotrain.extensions import View
 from dinotrain.kernels.compiled import compiled_if
 from dinotrain.models.noise import Noise, draw_noise
 from dinotrain.utils.torch_internals import tree_map
@@ -84,8 +83,7 @@ def draw_batch(config: Config, source: Source, step: int, micro: int, fetched: I
         draw_views(config, source, step, micro * images, images, fetched),
         (config.init.first_step + step, micro),
     )
-    wants_metadata = any("meta" in inputs_of(plugin.cls) for plugin in active(config, Loss))
-    meta = gather_metadata(source, views.indices) if wants_metadata else None
+    meta = gather_metadata(source, views.indices) if wants_metadata(config) else None
     return RawBatch(*views[:3], *draw_masks_and_noise(config, step, micro), views.unreadable, meta, place)
 
 

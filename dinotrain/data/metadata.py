@@ -6,8 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dinotrain.config.plugins import active
+from dinotrain.config.schema import Config
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
+from dinotrain.extensions import Loss, inputs_of
 
 
 def gather_metadata(source: Source, indices: Sequence[int]) -> dict[str, Tensor]:
@@ -29,3 +32,8 @@ def gather_metadata(source: Source, indices: Sequence[int]) -> dict[str, Tensor]
         column = np.stack(values)
         columns[name] = torch.from_numpy(column.astype({"b": bool, "f": np.float32}.get(column.dtype.kind, np.int64)))
     return columns
+
+
+def wants_metadata(config: Config) -> bool:
+    """Whether any of the run's losses is given it."""
+    return any("meta" in inputs_of(plugin.cls) for plugin in active(config, Loss))

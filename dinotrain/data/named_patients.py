@@ -27,10 +27,6 @@ def names_with_ids(source: Source) -> tuple[set[str], set[str]]:
     return names, classes
 
 
-def metadata_id(value: object) -> str:
-    return " ".join(map(str, np.ravel(np.asarray(value)).tolist()))
-
-
 def _patients(source: Source) -> Iterator[Column]:
     for name in patient_columns(source.column_names()):
         column = source.column(name)

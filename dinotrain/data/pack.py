@@ -21,14 +21,14 @@ from dinotrain.data.formats import UnreadableImage, check_empty
 from dinotrain.data.identity.files import file_digest
 from dinotrain.data.identity.images import Seen, changed_images, stamps
 from dinotrain.data.identity.record import Identity, digest_columns, digest_groups, digest_labels, identify
-from dinotrain.data.named_patients import metadata_id, names_with_ids
+from dinotrain.data.named_patients import names_with_ids
 from dinotrain.data.pseudonyms import Pseudonyms, has_outdated_groups, parts_a_group, write_groups
 from dinotrain.data.reading import ReadAhead
-from dinotrain.data.shards.index import UNFINISHED, Indexing
+from dinotrain.data.shards.index import PACK_MANIFEST, UNFINISHED, Indexing
 from dinotrain.data.shards.samples import CLASS_FIELD, KEY_FIELD
 from dinotrain.data.sources import legacy, open_data, open_source
 from dinotrain.data.sources.base import UNLABELLED, Source, as_known, naming_image
-from dinotrain.data.sources.patients import patient_columns
+from dinotrain.data.sources.patients import metadata_id, patient_columns
 from dinotrain.data.sources.readings import reading_of
 from dinotrain.errors import UserError, warning
 from dinotrain.runs.claim import claim
@@ -37,7 +37,8 @@ from dinotrain.utils.processes import in_processes, progress
 from dinotrain.utils.storage import is_url
 
 FORMAT = 2
-MANIFEST, UNREADABLE = "pack.json", "unreadable"
+MANIFEST = PACK_MANIFEST
+UNREADABLE = "unreadable"
 _SEEN, _SEEN_FORMAT = ".sources", 1
 _RUN_AGAIN = "Run the same `dinotrain pack` again.\n"
 

@@ -61,3 +61,7 @@ def joined_groups(columns: Sequence[Column]) -> Column:
     is_used = np.isin(np.arange(nothing), groups)
     codes = np.where(groups == nothing, UNLABELLED, groups).astype(np.int32)
     return with_values(Column(names, codes), [name if used else "" for name, used in zip(names, is_used, strict=True)])
+
+
+def metadata_id(value: object) -> str:
+    return " ".join(map(str, np.ravel(np.asarray(value)).tolist()))

@@ -16,7 +16,7 @@ from dinotrain.data.sources.base import Column, spread
 from dinotrain.data.sources.cells import value_of
 from dinotrain.data.sources.delimited import plain_name
 from dinotrain.data.sources.origins import Origin
-from dinotrain.data.sources.patients import joined_groups, names_patients, patient_columns
+from dinotrain.data.sources.patients import joined_groups, metadata_id, names_patients, patient_columns
 from dinotrain.data.sources.shards import ShardSource
 from dinotrain.utils.processes import progress
 
@@ -97,5 +97,5 @@ def _ids_in(fields: Mapping[str, Any], prefix: str = "") -> Ids:
         if isinstance(value, Mapping):
             ids |= _ids_in(value, name)
         elif value is not None and (names := patient_columns([name, prefix + name])):
-            ids[plain_name(names[0])] = value_of(" ".join(map(str, np.ravel(value).tolist())))
+            ids[plain_name(names[0])] = value_of(metadata_id(value))
     return ids

@@ -3,7 +3,6 @@
 from contextlib import suppress
 
 from dinotrain.config.changes import is_same_path
-from dinotrain.config.plugins import active
 from dinotrain.config.schema import Config
 from dinotrain.data.identity.record import (
     OTHER_IMAGES,
@@ -14,11 +13,11 @@ from dinotrain.data.identity.record import (
     digest_values,
     identify,
 )
+from dinotrain.data.metadata import wants_metadata
 from dinotrain.data.sources import legacy
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import parts_of
 from dinotrain.errors import UnreadableImage, UserError
-from dinotrain.extensions import Loss, inputs_of
 from dinotrain.runs.checkpoint import Checkpoint
 
 MISREAD = "data.misread"  # the key of that change
@@ -27,7 +26,7 @@ MISREAD = "data.misread"  # the key of that change
 def run_identity(config: Config, source: Source) -> Identity:
     """The column of `data.balance` is part of the images' order. Others count only if a loss is given them."""
     identity = identify(source)
-    if not any("meta" in inputs_of(plugin.cls) for plugin in active(config, Loss)):
+    if not wants_metadata(config):
         return identity
     columns = digest_labels(source)
     for part in parts_of(source):

@@ -5,15 +5,14 @@ from contextlib import suppress
 from dataclasses import replace
 
 from dinotrain.config.data import DataConfig
-from dinotrain.config.plugins import active
 from dinotrain.config.schema import Config
+from dinotrain.data.metadata import wants_metadata
 from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.described import UnusableTable
 from dinotrain.data.sources.joining import DoubtfulJoin
 from dinotrain.data.sources.mixture import parts_of
 from dinotrain.errors import warning
-from dinotrain.extensions import Loss, inputs_of
 
 
 def open_despite_table(config: Config, stored: Config, is_known: Callable[[Source], bool]) -> Source:
@@ -21,8 +20,7 @@ def open_despite_table(config: Config, stored: Config, is_known: Callable[[Sourc
     try:
         return open_data(config, is_known=is_known, resumes=True)
     except UnusableTable as error:
-        feeds_loss = any("meta" in inputs_of(plugin.cls) for plugin in active(config, Loss))
-        if feeds_loss or _columns(config) != _columns(stored):
+        if wants_metadata(config) or _columns(config) != _columns(stored):
             raise
         for data in _ways_around(config.data, error):
             with suppress(UnusableTable):
