@@ -1,4 +1,4 @@
-# For Kubernetes, and for Apptainer and Enroot after converting it: see docs/containers.md.
+# For Kubernetes, and for Apptainer and Enroot after converting it: see docs/guides/containers.md.
 FROM python:3.12-slim
 
 # torch.compile and Triton need a C compiler. PyTorch's wheels bring CUDA and NCCL, and NCCL needs these for InfiniBand.

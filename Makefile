@@ -17,7 +17,7 @@ help:
 	@echo "make test         run the tests; make test-slow runs those that compile, install or need SLURM"
 	@echo "make test-oldest  train, shard, save and resume on the lowest torch allowed, in $(OLDEST_VENV)"
 	@echo "make lint         run ruff and mypy, and check that imports point one way"
-	@echo "make settings     write docs/settings.md anew from the dataclasses"
+	@echo "make settings     write docs/reference/settings.md anew from the dataclasses"
 	@echo "make launch       submit to SLURM: RECIPE=... NODES=... [DATA=... CLUSTER=... CONF=... ARGS=... DRY=1 SMOKE=1 AFTER=<job>]"
 	@echo "make plan         with the same variables, only show batch, memory and time"
 	@echo "make bench        measure speed and memory [RECIPE=... SUITE=... GPUS=... NODES=... ARGS=...]; ARGS=--help lists the suites"
@@ -63,7 +63,7 @@ lint: $(INSTALLED)
 	"$(PY)" -c "from importlinter.cli import lint_imports_command; lint_imports_command()" --no-cache
 
 settings: $(INSTALLED)
-	"$(PY)" -c "from dinotrain.cli import settings_page; print(settings_page(), end='')" > docs/settings.md
+	"$(PY)" -c "from dinotrain.cli import settings_page; print(settings_page(), end='')" > docs/reference/settings.md
 
 # Paths reach the command through the environment and unexpanded, so that neither make nor the shell reads them.
 unexport DATA CONF

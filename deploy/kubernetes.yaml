@@ -1,4 +1,4 @@
-# Four nodes of eight GPUs that share no disk. Set the image, URLs, secret and resources: see docs/without-slurm.md.
+# Four nodes of eight GPUs that share no disk. Set the image, URLs, secret and resources: see docs/guides/without-slurm.md.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,4 +1,4 @@
-"""A multi-node PyTorch trainer for DINO, iBOT, DINOv2 and DINOv3. docs/python.md says what is public."""
+"""A multi-node PyTorch trainer for DINO, iBOT, DINOv2 and DINOv3. docs/reference/python.md says what is public."""
 
 from dinotrain import compat
 from dinotrain.api import embed, evaluate, fit, load_backbone, load_config, preprocessing

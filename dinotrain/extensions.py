@@ -1,4 +1,4 @@
-"""The classes that a plug-in derives from, and `register`. docs/extending.md is their manual.
+"""The classes that a plug-in derives from, and `register`. docs/guides/extending.md is their manual.
 
 A plug-in's dataclass fields are settings, `ext.NAME.FIELD`. It keeps no state that outlives a call and draws only from
 the generator that it is given, so that a run stays a function of its recipe, data, seed and step.

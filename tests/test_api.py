@@ -131,7 +131,7 @@ def test_the_version_and_the_page_of_public_names(capsys):
     with pytest.raises(SystemExit):
         main(["--version"])
     assert capsys.readouterr().out == f"dinotrain {dinotrain.__version__}\n"
-    page = (ROOT / "docs/python.md").read_text()
+    page = (ROOT / "docs/reference/python.md").read_text()
     assert not [name for name in dinotrain.__all__ if f"`{name}" not in page]
 
 

@@ -1,4 +1,4 @@
-"""docs/foundation-model.md at toy size, on a real SLURM: from a raw pool to two scored students."""
+"""docs/tutorials/foundation-model.md at toy size, on a real SLURM: from a raw pool to two scored students."""
 
 import json
 import shutil

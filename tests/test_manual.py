@@ -12,12 +12,12 @@ from dinotrain.config.groups import GROUPS
 from dinotrain.config.schema import Config
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 KINDS = {command.settings for command in (*cli._COMMANDS.values(), cli._BATCH_PICTURE)}
 
 
 def test_the_settings_page_is_that_of_the_dataclasses():
-    assert (ROOT / "docs/settings.md").read_text() == cli.settings_page(), "run `make settings`"
+    assert (ROOT / "docs/reference/settings.md").read_text() == cli.settings_page(), "run `make settings`"
 
 
 def test_every_setting_is_read_somewhere():

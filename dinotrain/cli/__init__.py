@@ -370,7 +370,7 @@ _SWEPT = {
 
 
 def settings_page() -> str:
-    """The text of docs/settings.md."""
+    """The text of docs/reference/settings.md."""
     from dinotrain.config.reference import markdown_reference
 
     commands: dict[type, list[str]] = {}
