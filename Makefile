@@ -79,13 +79,13 @@ plan launch: $(INSTALLED)
 		$(if $(filter launch,$@),$(DRY_FLAG) $(if $(call is_set,$(SMOKE)),--smoke)) $(ARGS)
 
 SUITE ?= throughput
-BENCHMARK = $(if $(NODES),-m benchmarks.scaling $(SITE_WORDS),$(if $(GPUS),-m torch.distributed.run \
+BENCHMARK = $(if $(NODES),-m benchmarks.speed.scaling $(SITE_WORDS),$(if $(GPUS),-m torch.distributed.run \
 	--nproc-per-node $(GPUS)) -m benchmarks --suite $(SUITE))
 bench: $(INSTALLED)
 	@"$(PY)" $(BENCHMARK) $(DRY_FLAG) recipe=$(or $(RECIPE),dinov3_vits16) $(DATA_WORD) $(ARGS)
 
 bench-commands: $(INSTALLED)
-	@"$(PY)" -m benchmarks.commands $(ARGS)
+	@"$(PY)" -m benchmarks.speed.commands $(ARGS)
 
 # The peer is AGPL, so it gets an environment of its own.
 .venv-peer/.installed:
@@ -97,15 +97,15 @@ bench-peer: .venv-peer/.installed
 	$(MAKE) bench SUITE=peer
 
 reproduce: $(INSTALLED)
-	"$(PY)" -m benchmarks.reproduce $(CLAIM) $(if $(SCALE),--scale $(SCALE)) $(ARGS)
+	"$(PY)" -m benchmarks.quality.reproduce $(CLAIM) $(if $(SCALE),--scale $(SCALE)) $(ARGS)
 
 gpu-compile: $(INSTALLED)
-	"$(PY)" -m benchmarks.gpu_compile $(ARGS)
+	"$(PY)" -m benchmarks.gpu.compile $(ARGS)
 
 # Installs nothing, because GPU nodes often have no network: it takes PYTHON, else .venv if that exists, else python3.
 ANY_PYTHON = $(or $(PYTHON),$(wildcard $(VENV)/bin/python),python3)
 gpu-check:
-	"$(ANY_PYTHON)" -m benchmarks.offline --wheels "$(WHEELS)" -- -m benchmarks.gpu_check $(ARGS)
+	"$(ANY_PYTHON)" -m benchmarks.gpu.offline --wheels "$(WHEELS)" -- -m benchmarks.gpu.check $(ARGS)
 
 # What a node with PyTorch usually lacks. Each wheel suits any Python that we allow.
 # The folder may be the user's own; with --find-links, pip keeps a wheel there that it would otherwise build anew.

@@ -16,14 +16,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.images import write_generated_jpegs
-from benchmarks.machine import describe
-from benchmarks.request import ROOT, Request, positive
-from benchmarks.suites import SUITES
-from benchmarks.table import format_table
+from benchmarks.speed.request import ROOT, Request, positive
+from benchmarks.speed.suites import SUITES
+from benchmarks.support.images import write_generated_jpegs
+from benchmarks.support.machine import describe
+from benchmarks.support.table import format_table
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.files import FileSource
-from dinotrain.distributed import World
+from dinotrain.distributed.collectives import World
 from dinotrain.errors import UserError
 
 

@@ -1,11 +1,10 @@
 """A multi-node PyTorch trainer for DINO, iBOT, DINOv2 and DINOv3. docs/reference/python.md says what is public."""
 
-from dinotrain import compat
 from dinotrain.api import embed, evaluate, fit, load_backbone, load_config, preprocessing
 from dinotrain.config.fields import setting
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.errors import UnreadableImage, UserError
-from dinotrain.extensions import Dataset, Logger, Loss, Model, Transform, UpdateRule, View, register
+from dinotrain.plugins.base import Dataset, Logger, Loss, Model, Transform, UpdateRule, View, register
 
 __version__ = "0.2.0"
 __all__ = [
@@ -28,5 +27,3 @@ __all__ = [
     "register",
     "setting",
 ]
-
-compat.keep_old_names()

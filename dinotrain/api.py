@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dinotrain.config.fields import as_typed, flattened
-from dinotrain.config.inference import EmbedSettings, EvalSettings
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.inference import EmbedSettings, EvalSettings
+from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def load_config(*words: str, config_dir: str | PathLike[str] | None = None, **se
 
     It takes what the command takes from starting weights, a teacher, an earlier stage or the run that it resumes.
     """
-    from dinotrain.launch.settings import show_notices, training_settings
+    from dinotrain.resolve.settings import show_notices, training_settings
 
     config, notices = training_settings(_words(words, settings), os.fspath(config_dir) if config_dir else None)
     show_notices(notices)
@@ -40,9 +40,9 @@ def fit(config: Config) -> Path | str:
 
     After Ctrl-C or another stop signal it saves, and then passes the signal on to the caller's own handler.
     """
-    from dinotrain.config.checks import check
-    from dinotrain.config.plugins import check_plugins
-    from dinotrain.train.job import run_training
+    from dinotrain.config.validate import check
+    from dinotrain.plugins.selection import check_plugins
+    from dinotrain.train.setup import run_training
     from dinotrain.utils.process_state import process_restored
     from dinotrain.utils.storage import is_url
 
@@ -64,7 +64,7 @@ def fit(config: Config) -> Path | str:
 
 def embed(*words: str, **settings: Any) -> Path:
     """Write features as `dinotrain embed` does, and return their folder: `embed(model=run, data="photos", out="f")`."""
-    from dinotrain.eval.embed import embed as run
+    from dinotrain.inference.embed import embed as run
     from dinotrain.utils.process_state import process_restored
 
     checked = _settings(EmbedSettings, words, settings)
@@ -109,8 +109,8 @@ def preprocessing(
     It takes a path, a file's bytes, a Pillow image, an [H, W, C] array or a [C, H, W] tensor, and gives [C, S, S].
     Values outside the model's range raise UnreadableImage, as does a scan that has not been through its window.
     """
-    from dinotrain.eval.preprocessing import Preprocessing
-    from dinotrain.eval.views import Viewing
+    from dinotrain.inference.preprocessing import Preprocessing
+    from dinotrain.inference.views import Viewing
 
     if not 0 < crop_share <= 1:
         raise UserError(f"crop_share={crop_share} must be above 0, and at most 1")
@@ -119,7 +119,7 @@ def preprocessing(
 
 
 def _settings(kind: type, words: tuple[str, ...], named: dict[str, Any]) -> Any:
-    from dinotrain.launch.settings import command_settings, show_notices
+    from dinotrain.resolve.settings import command_settings, show_notices
 
     settings, notices = command_settings(kind, _words(words, named))
     show_notices(notices)

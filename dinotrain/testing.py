@@ -14,16 +14,17 @@ import torch
 from torch import Tensor
 
 from dinotrain.config.network import BackboneSpec
-from dinotrain.config.plugin_fields import plain_section
-from dinotrain.config.plugins import call_with_leading, in_plugin, instance
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.transforms import checked_crop
 from dinotrain.data.decode import Decoding, read_stored
 from dinotrain.data.metadata import gather_metadata
 from dinotrain.data.sources.base import spread
 from dinotrain.data.sources.dataset import DatasetSource
 from dinotrain.errors import UnreadableImage, UserError
-from dinotrain.extensions import (
+from dinotrain.models.backbone import named_weights
+from dinotrain.models.modified import build_student, exported_weights, make_real
+from dinotrain.models.network import build_backbone
+from dinotrain.plugins.base import (
     REGISTERED,
     Dataset,
     Logger,
@@ -36,9 +37,8 @@ from dinotrain.extensions import (
     described,
     inputs_of,
 )
-from dinotrain.models.backbone import named_weights
-from dinotrain.models.modified import build_student, exported_weights, make_real
-from dinotrain.models.network import build_backbone
+from dinotrain.plugins.fields import plain_section
+from dinotrain.plugins.selection import call_with_leading, in_plugin, instance
 from dinotrain.train.feature_losses import Metadata, checked_term
 from dinotrain.utils.seeds import seeded
 from dinotrain.utils.torch_internals import tree_leaves

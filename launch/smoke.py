@@ -13,25 +13,25 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from dinotrain.config.plugins import active
-from dinotrain.config.schedule import Duration
-from dinotrain.config.schema import Config, WandbConfig
+from dinotrain.config.schema.operation import WandbConfig
+from dinotrain.config.schema.schedule import Duration
+from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import training_decoding
-from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reading import read_image
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import parts_of
-from dinotrain.distributed import barrier, is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
-from dinotrain.errors import UserError
-from dinotrain.extensions import Logger
-from dinotrain.launch.folder import LaunchFolder
-from dinotrain.launch.memory import Footprint
+from dinotrain.distributed.collectives import barrier, is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
+from dinotrain.errors import UnreadableImage, UserError
+from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.plan.step_time import LINKS
+from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.launch.status import duration
-from dinotrain.launch.step_time import LINKS
-from dinotrain.runs.folder import read_records
+from dinotrain.plugins.base import Logger
+from dinotrain.plugins.selection import active
+from dinotrain.runs.records import read_records
 from dinotrain.train.distill.student_groups import plan_student_groups
-from dinotrain.train.job import Inputs, Job, check_inputs, run_folder
 from dinotrain.train.monitor.stragglers import SLOWER_DEVICE, product_seconds
+from dinotrain.train.setup import Inputs, Job, check_inputs, run_folder
 
 _IMAGES_READ = 32  # by each rank, of each source
 _MOST_SCORED = 2000

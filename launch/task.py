@@ -8,9 +8,9 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from dinotrain.errors import UserError, is_out_of_space
-from dinotrain.launch.folder import COMPILE_CACHE, SMOKE, Ending, LaunchFolder
-from dinotrain.runs.claim import claim
+from dinotrain.launch.slurm.folder import COMPILE_CACHE, SMOKE, Ending, LaunchFolder
 from dinotrain.runs.events import Kind, append_event
+from dinotrain.runs.lock import claim
 from dinotrain.utils.signals import (
     RESUMABLE,
     STOP_SIGNALS,
@@ -71,9 +71,10 @@ def run_rank(launch: LaunchFolder, requests: StopRequests | None = None, claim_p
 
 
 def _report_failure(launch: LaunchFolder, error: Exception) -> None:
-    from dinotrain.data.formats import DataOutage, MissingData
+    from dinotrain.data.file_types import MissingData
     from dinotrain.data.together import LoaderFailure
-    from dinotrain.distributed import host_name
+    from dinotrain.errors import DataOutage
+    from dinotrain.utils.host import host_name
 
     with suppress(OSError):  # a full disk may be the cause
         if isinstance(error, LoaderFailure):
@@ -96,7 +97,7 @@ def _record_local_end(launch: LaunchFolder) -> None:
 
 
 def _run_job(launch: LaunchFolder, requests: StopRequests | None, claim_patience_s: float) -> Ending:
-    from dinotrain.train.job import joined
+    from dinotrain.train.setup import joined
 
     config = launch.config()
     with joined(config, requests, claim_patience_s, lambda stall: launch.note("stall", *stall)) as job:

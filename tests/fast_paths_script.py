@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from dinotrain.cli import main
-from dinotrain.train import job
+from dinotrain.train import setup as job
 
 
 class TrainState(job.TrainState):

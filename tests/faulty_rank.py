@@ -8,13 +8,13 @@ import sys
 import time
 from pathlib import Path
 
-from dinotrain import distributed
 from dinotrain.cli import main
 from dinotrain.data import sources
-from dinotrain.distributed import World
+from dinotrain.distributed import collectives as distributed
+from dinotrain.distributed.collectives import World
 from dinotrain.errors import DataOutage
 from dinotrain.eval.probes.pairs import Pair
-from dinotrain.eval.views import Viewing
+from dinotrain.inference.views import Viewing
 from dinotrain.train.trainer import Trainer
 from tests.helpers import wait_until
 

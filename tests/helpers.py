@@ -18,12 +18,13 @@ from dinotrain.config.lengths import settle
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.decode import Decoding, decode
 from dinotrain.data.sources import open_source
-from dinotrain.distributed import World, fill_from_whole, process_group, whole
-from dinotrain.runs.folder import RunFolder, read_records
+from dinotrain.distributed.collectives import World, fill_from_whole, process_group, whole
+from dinotrain.interop.hub import download
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.records import read_records
 from dinotrain.train.infra.runtime import choose_runtime, find_gpu
 from dinotrain.train.state import TrainState
 from dinotrain.train.step import train_step
-from dinotrain.weights.foreign import download
 
 ROOT = Path(__file__).parent.parent
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}

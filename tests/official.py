@@ -13,8 +13,8 @@ import torch.distributed.checkpoint as dcp
 import yaml
 from safetensors.torch import load_file
 
-from dinotrain.config.official.translation import nested
-from dinotrain.distributed import World, process_group, whole
+from dinotrain.distributed.collectives import World, process_group, whole
+from dinotrain.interop.official.settings.translation import nested
 from dinotrain.optim.schedules import values_at
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from dinotrain.data.augment.masks import index_masks
-from dinotrain.distributed import World, local, process_group, whole
+from dinotrain.distributed.collectives import World, local, process_group, whole
 from dinotrain.models.network import Network
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.infra.parallelize import reshard

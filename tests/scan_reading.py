@@ -1,6 +1,6 @@
 """Opening a field's files without composing a recipe, and looking at what they give."""
 
-from dinotrain.config.data import FolderConfig, ScansConfig, SourceConfig, TilesConfig
+from dinotrain.config.schema.data import FolderConfig, ScansConfig, SourceConfig, TilesConfig
 from dinotrain.data.decode import Decoding, read_stored
 from dinotrain.data.sources import open_source
 

@@ -9,8 +9,8 @@ from torch.distributed.fsdp import FSDPModule
 
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
-from dinotrain.distributed import World, process_group
-from dinotrain.train import job
+from dinotrain.distributed.collectives import World, process_group
+from dinotrain.train import setup as job
 from dinotrain.train.infra.runtime import choose_runtime, find_gpu
 from dinotrain.utils.processes import die_with_parent
 

@@ -2,7 +2,6 @@
 
 import ast
 import importlib.metadata
-import json
 import os
 import re
 import signal
@@ -11,11 +10,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 from hydra import compose, initialize
 
 import dinotrain
-from benchmarks.soak import stored_state
+from benchmarks.quality.soak import stored_state
 from dinotrain.cli import main
 from tests.faulty_rank import Trainer, with_faults
 from tests.helpers import AT_PEAK_LR, ROOT, assert_same, losses, saved_steps, torchrun
@@ -165,37 +163,3 @@ def test_every_package_that_is_imported_is_declared():
         "triton",
     }:  # torch brings Triton
         assert declared & {one.lower().replace("_", "-") for one in packages.get(name, [name])}, name
-
-
-def test_the_released_names_of_modules_still_lead_to_what_they_named():
-    released = json.loads((ROOT / "tests/stored/b1bc6dd-names.json").read_text())
-    missing = [
-        (module, name)
-        for module, names in released.items()
-        for name in names.split()
-        if not hasattr(importlib.import_module(module), name)
-    ]
-    assert not missing
-    from dinotrain.train.learner import Learner
-
-    from dinotrain.train.state import TrainState
-
-    assert Learner is TrainState
-
-
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_the_released_reader_and_writer_of_checkpoints_still_work(tmp_path):
-    from torch.distributed.checkpoint import load, save
-
-    from dinotrain.runs.index import Reader, Writer, data_files, read_index
-
-    saved, loaded = {"weight": torch.randn(5, 3)}, {"weight": torch.zeros(5, 3)}
-    save(saved, storage_writer=Writer(tmp_path), no_dist=True)
-    load(loaded, storage_reader=Reader(tmp_path, index := read_index(tmp_path)), no_dist=True)
-    assert torch.equal(loaded["weight"], saved["weight"])
-    assert data_files(index) == {path.name for path in tmp_path.glob("*.distcp")}
-
-
-def test_a_backbone_takes_the_released_keyword(train):
-    backbone, images, some = dinotrain.load_backbone(train("run")), torch.randn(2, 3, 16, 16), torch.tensor([1, 17])
-    assert_same(backbone(images, picks=some).patches, backbone(images, patch_indices=some).patches)

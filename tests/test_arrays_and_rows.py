@@ -14,7 +14,7 @@ import pytest
 import zarr
 
 from dinotrain import UnreadableImage, UserError
-from dinotrain.config.data import ArraysConfig, SourceConfig
+from dinotrain.config.schema.data import ArraysConfig, SourceConfig
 from dinotrain.data.sources import open_source
 from tests.field_files import noise, png, write_hdf5, write_zarr
 from tests.test_field_sources import classes, pixels

@@ -5,7 +5,7 @@ from torch.nn.attention import varlen
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dinotrain.config.network import BackboneSpec
-from dinotrain.config.schema import ComputeConfig
+from dinotrain.config.schema.operation import ComputeConfig
 from dinotrain.kernels.attention import attend, attend_dense, build_layout
 from dinotrain.models.vit import ViT
 from dinotrain.train.infra.runtime import configure_torch

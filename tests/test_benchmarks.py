@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from benchmarks import gpu_check
-from benchmarks.request import Request, run_python
+from benchmarks.gpu import check as gpu_check
+from benchmarks.speed.request import Request, run_python
 from dinotrain.config.compose import load_config
 from dinotrain.train.infra.flops import flops_per_image, patch_tokens
 from tests.helpers import ROOT, torchrun, toy_words
@@ -96,7 +96,7 @@ def test_gpu_check_caps_each_part_and_has_written_the_earlier_ones_when_it_is_ki
 
 def test_gpu_check_without_a_card_says_so(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    command = [sys.executable, "-m", "benchmarks.gpu_check", "--out", tmp_path / "report.json"]
+    command = [sys.executable, "-m", "benchmarks.gpu.check", "--out", tmp_path / "report.json"]
     assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == 1
     report = json.loads((tmp_path / "report.json").read_text())
     assert report["card"] is None and report["versions"]["torch"]

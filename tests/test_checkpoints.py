@@ -16,16 +16,17 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import dinotrain
-from benchmarks.soak import WAYS, _moment, soak, stored_state
+from benchmarks.quality.soak import WAYS, _moment, soak, stored_state
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
-from dinotrain.config.schema import CheckpointConfig, Config
+from dinotrain.config.schema.operation import CheckpointConfig
+from dinotrain.config.schema.training import Config
 from dinotrain.eval.online import OnlineEvaluation
 from dinotrain.runs import checkpoint, saver
 from dinotrain.runs.checkpoint import Checkpoint, manifest_checksum
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.saver import Saver
-from dinotrain.train.job import run_training
+from dinotrain.train.setup import run_training
 from tests.helpers import AT_PEAK_LR, assert_same, losses, records, saved_steps, torchrun, weights
 
 STORED = Path(__file__).parent / "stored"

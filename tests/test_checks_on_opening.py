@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from dinotrain import UserError
+from dinotrain.data.formats.scenes import geotiffs
 from dinotrain.data.shards import scan
 from dinotrain.data.shards.index import Indexing
 from dinotrain.data.shards.samples import Image
 from dinotrain.data.sources import open_source
-from dinotrain.data.sources.fields import geotiffs
 from tests.field_files import noise, write_scene
 from tests.test_shard_samples import write as write_tar
 

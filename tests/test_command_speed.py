@@ -13,10 +13,10 @@ import torch
 import webdataset
 
 import dinotrain
-from benchmarks import suites
-from benchmarks.commands import cli as command_cases
-from benchmarks.commands import functions as function_cases
-from benchmarks.request import Request
+from benchmarks.speed import suites
+from benchmarks.speed.commands import cli as command_cases
+from benchmarks.speed.commands import functions as function_cases
+from benchmarks.speed.request import Request
 from dinotrain import cli
 from dinotrain.eval.online import OnlineEvaluation
 from dinotrain.weights import tensor_files
@@ -140,7 +140,15 @@ def test_each_command_and_function_has_a_case():
 def test_the_harness_times_the_checkout_that_it_is_given(tmp_path):
     package = shutil.copytree(ROOT / "dinotrain", tmp_path / "checkout/dinotrain")
     (package / "__main__.py").write_text("ballast = b'x' * (200 << 20)")
-    command = [sys.executable, "-m", "benchmarks.commands", "--code", package.parent, "--out", tmp_path / "out.json"]
+    command = [
+        sys.executable,
+        "-m",
+        "benchmarks.speed.commands",
+        "--code",
+        package.parent,
+        "--out",
+        tmp_path / "out.json",
+    ]
     ended = subprocess.run([*command, "index"], cwd=ROOT, capture_output=True, text=True)
     assert ended.returncode == 0, ended.stderr
     assert "| index | tarfile | 1,000 images |" in ended.stdout

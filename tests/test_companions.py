@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from dinotrain import UserError
-from dinotrain.config.data import FolderConfig, SourceConfig
+from dinotrain.config.schema.data import FolderConfig, SourceConfig
 from dinotrain.data.mask_names import images_among
 from dinotrain.data.sources import open_source
 from tests import field_files as files

@@ -5,7 +5,7 @@ from dinotrain.config.changes import result_changes
 from dinotrain.config.compose import load_config
 from dinotrain.config.groups import group_options
 from dinotrain.config.lengths import settle
-from dinotrain.config.schedule import Duration, Schedule
+from dinotrain.config.schema.schedule import Duration, Schedule
 from dinotrain.optim.schedules import scaled_lr, values_at
 
 IMAGENET = 1_281_167

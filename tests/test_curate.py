@@ -11,7 +11,7 @@ from sklearn.cluster import KMeans
 
 from dinotrain import UserError
 from dinotrain.cli import main
-from dinotrain.config.curation import DINOV3_LEVELS, BalanceConfig, RetrievalConfig, SearchConfig
+from dinotrain.config.schema.curation import DINOV3_LEVELS, BalanceConfig, RetrievalConfig, SearchConfig
 from dinotrain.curate import kmeans as kmeans_module
 from dinotrain.curate import search, work
 from dinotrain.curate.balance import balance, build_levels, level_sizes, sample
@@ -22,7 +22,7 @@ from dinotrain.curate.retrieve import retrieve
 from dinotrain.curate.vectors import Vectors, as_rows, partition
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.sample import SampleSource
-from dinotrain.eval import embed
+from dinotrain.inference import embed
 from tests.copies import KINDS, plant_copies
 from tests.helpers import losses, released_model, torchrun
 from tests.test_eval import model  # noqa: F401

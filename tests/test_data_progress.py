@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.soak import stored_state
+from benchmarks.quality.soak import stored_state
 from dinotrain.cli import main
-from dinotrain.config.schema import BatchConfig, Config
+from dinotrain.config.schema.training import BatchConfig, Config
 from dinotrain.data.sampling.progress import DataProgress
 from dinotrain.data.sources.base import Slots
 from dinotrain.data.sources.files import FileSource

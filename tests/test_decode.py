@@ -14,8 +14,8 @@ from dinotrain.data.augment.crops import as_tensor, random_region
 from dinotrain.data.batches import training_decoding
 from dinotrain.data.decode import Decoding
 from dinotrain.data.decode.pillow_limits import limits_lifted
-from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.sources import open_source
+from dinotrain.errors import UnreadableImage
 from tests.helpers import contents, toy_config
 
 RAMP = np.linspace(0, 255, 16 * 24).reshape(16, 24).astype(np.uint8)

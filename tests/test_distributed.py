@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from dinotrain.distributed import World, process_group
+from dinotrain.distributed.collectives import World, process_group
 from tests.helpers import relative_error, torchrun
 from tests.rank_script import SCENARIOS, run_scenario
 

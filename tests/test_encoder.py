@@ -8,15 +8,15 @@ import torch
 
 import dinotrain
 from dinotrain.cli import main
-from dinotrain.config.inference import EvalSettings
 from dinotrain.config.network import BackboneSpec
-from dinotrain.config.operation import ComputeConfig
-from dinotrain.devices import GpuInfo
-from dinotrain.distributed import World, process_group
-from dinotrain.eval import encoder as encoding
-from dinotrain.eval.compiling import compile_encoder, should_compile
-from dinotrain.eval.encoder import Encoder
-from dinotrain.eval.passes import overlapped
+from dinotrain.config.schema.inference import EvalSettings
+from dinotrain.config.schema.operation import ComputeConfig
+from dinotrain.distributed.collectives import World, process_group
+from dinotrain.distributed.devices import GpuInfo
+from dinotrain.inference import encoder as encoding
+from dinotrain.inference.compiling import compile_encoder, should_compile
+from dinotrain.inference.encoder import Encoder
+from dinotrain.inference.passes import overlapped
 from dinotrain.models.network import build_backbone
 from tests.helpers import TOY_CONVNEXT, randomise, relative_error
 

@@ -20,9 +20,9 @@ from dinotrain.config.compose import load_config
 from dinotrain.data import together
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import DataOutage
-from dinotrain.eval.views import Viewing
-from dinotrain.launch.bad_nodes import find_failure_cause
-from dinotrain.launch.folder import SMOKE, Ending, LaunchFolder
+from dinotrain.inference.views import Viewing
+from dinotrain.launch.slurm.bad_nodes import find_failure_cause
+from dinotrain.launch.slurm.folder import SMOKE, Ending, LaunchFolder
 from dinotrain.launch.task import run_rank
 from dinotrain.runs.folder import RunFolder
 from dinotrain.train.trainer import Trainer

@@ -14,9 +14,9 @@ import dinotrain
 from dinotrain.cli import main
 from dinotrain.data.sources.sample import SampleSource
 from dinotrain.eval import knn
-from dinotrain.eval.inside import last_tokens
 from dinotrain.eval.probes.dense import class_ious, confusion_matrix, depth_errors
 from dinotrain.eval.probes.pairs import find_pairs
+from dinotrain.inference.inside import last_tokens
 from tests.helpers import released_model, torchrun, weights
 from tests.shapes import draw_shapes
 from tests.test_weights_in import SMALL

@@ -9,8 +9,8 @@ import pytest
 from PIL import Image
 
 from dinotrain.cli import main
-from dinotrain.eval.curves import MOST_POINTS, Thinned
-from dinotrain.eval.pictures.drawing import GAP, HEADER
+from dinotrain.report.curves import MOST_POINTS, Thinned
+from dinotrain.report.pictures.drawing import GAP, HEADER
 from tests.helpers import ROOT, toy_words
 from tests.shapes import draw_shapes
 from tests.test_export import SPECS, source

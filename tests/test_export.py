@@ -10,16 +10,16 @@ from PIL import Image
 import dinotrain
 from dinotrain.cli import main
 from dinotrain.config.network import BackboneSpec
+from dinotrain.interop import export as exporter
+from dinotrain.interop.export import with_timm, with_transformers
+from dinotrain.interop.foreign import read_foreign
+from dinotrain.interop.layouts.base import convnext_spec, resnet_spec
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.network import build_backbone
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.history import Origin
 from dinotrain.utils.files import remove_folder
-from dinotrain.weights import export as exporter
-from dinotrain.weights.export import with_timm, with_transformers
 from dinotrain.weights.folder import write_folder
-from dinotrain.weights.foreign import read_foreign
-from dinotrain.weights.layouts.base import convnext_spec, resnet_spec
 from dinotrain.weights.stored import StoredBackbone
 from tests.helpers import AT_PEAK_LR, ROOT, assert_same, randomise, relative_error, tokens, weights
 

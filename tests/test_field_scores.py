@@ -11,9 +11,9 @@ from sklearn import linear_model, metrics, multioutput, neighbors, preprocessing
 import dinotrain
 from dinotrain import UserError
 from dinotrain.cli import main
-from dinotrain.eval import interim
 from dinotrain.eval import metrics as ours
-from dinotrain.eval.views import Viewing
+from dinotrain.inference import interim
+from dinotrain.inference.views import Viewing
 from tests import field_files as files
 from tests.field_files import noise
 from tests.helpers import HEAD, ROOT, torchrun, toy_words
@@ -208,7 +208,7 @@ def write_field(page, folder):
 
 @pytest.mark.parametrize("page", ["pathology", "satellite", "microscopy", "radiology"])
 def test_a_fields_page_leads_from_raw_files_to_an_export(model, tmp_path, monkeypatch, capsys, page):
-    text, (table, header, rows) = (ROOT / f"docs/{page}.md").read_text(), write_field(page, tmp_path)
+    text, (table, header, rows) = (ROOT / f"docs/tutorials/{page}.md").read_text(), write_field(page, tmp_path)
     (tmp_path / table).write_text("\n".join([header, *rows]))
     (tmp_path / "facebook").mkdir()
     (tmp_path / "facebook/dinov2-small").symlink_to(model / "backbone")  # a toy under that name

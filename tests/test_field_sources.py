@@ -17,7 +17,7 @@ import zarr
 from PIL import Image
 
 import dinotrain
-from benchmarks.soak import stored_state
+from benchmarks.quality.soak import stored_state
 from dinotrain import UnreadableImage, UserError
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
@@ -202,7 +202,7 @@ def test_a_resume_is_exact_and_every_command_reads_it(kinds, train, tmp_path, ki
 def test_reading_any_source_imports_no_torch(kinds, photos):
     program = """
 import sys
-from dinotrain.config.data import SourceConfig, TilesConfig
+from dinotrain.config.schema.data import SourceConfig, TilesConfig
 from dinotrain.data.decode import Decoding
 from dinotrain.data.reading import read_image
 from dinotrain.data.sources import open_source

@@ -9,7 +9,7 @@ from PIL import Image
 from scipy import ndimage, stats
 
 import dinotrain
-from benchmarks.soak import stored_state
+from benchmarks.quality.soak import stored_state
 from dinotrain.cli import main
 from dinotrain.data.augment.colour import finish_crops
 from dinotrain.data.augment.colour_draws import ColourDraws, draw_colours
@@ -17,14 +17,14 @@ from dinotrain.data.augment.crops import random_window
 from dinotrain.data.augment.field import STAINS, FieldDraws, draw_field, normal_noise, stain_map
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources import open_source
-from dinotrain.distributed import World
-from dinotrain.launch.memory import Footprint
+from dinotrain.distributed.collectives import World
+from dinotrain.interop.export import with_transformers
+from dinotrain.launch.plan.memory import Footprint
 from dinotrain.models.noise import draw_noise
 from dinotrain.models.positions import rope_angles
 from dinotrain.objectives.regularisers import KernelDensity, SIGReg
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.step import train_step
-from dinotrain.weights.export import with_transformers
 from tests.helpers import (
     AT_PEAK_LR,
     assert_same,

@@ -8,10 +8,10 @@ import textwrap
 import pytest
 import torch
 
-from dinotrain.distributed import World
-from dinotrain.train.infra.first_contact import referee
-from dinotrain.train.infra.first_contact.choice import choose_fast_paths
-from dinotrain.train.infra.first_contact.messages import Outcome, Stage
+from dinotrain.distributed.collectives import World
+from dinotrain.train.infra.kernel_selection import referee
+from dinotrain.train.infra.kernel_selection.choice import choose_fast_paths
+from dinotrain.train.infra.kernel_selection.messages import Outcome, Stage
 from dinotrain.train.infra.runtime import choose_runtime
 from dinotrain.utils import heartbeat
 from tests.helpers import AT_PEAK_LR, losses, torchrun, toy_config

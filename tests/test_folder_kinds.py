@@ -11,11 +11,11 @@ from PIL import Image
 
 from dinotrain import UserError
 from dinotrain.cli import main
-from dinotrain.config.data import FolderConfig, SourceConfig, TilesConfig
+from dinotrain.config.schema.data import FolderConfig, SourceConfig, TilesConfig
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.selection import write_selection
 from dinotrain.data.sources.splits import splits_among_classes, splits_among_files
-from dinotrain.eval.pictures.drawing import picture_path, save_picture
+from dinotrain.report.pictures.drawing import picture_path, save_picture
 from tests import field_files as files
 from tests.field_files import noise
 

@@ -11,10 +11,10 @@ from rasterio.enums import ColorInterp
 
 from dinotrain import UnreadableImage, UserError
 from dinotrain.cli import main
-from dinotrain.config.data import SourceConfig, TilesConfig
+from dinotrain.config.schema.data import SourceConfig, TilesConfig
 from dinotrain.data.decode import Decoding, decode
+from dinotrain.data.formats.scenes.source import Scenes
 from dinotrain.data.sources import open_source
-from dinotrain.data.sources.fields.scenes import Scenes
 from dinotrain.eval.probes.pairs import Pair
 from tests.field_files import noise
 

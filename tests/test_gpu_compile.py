@@ -5,14 +5,14 @@ import textwrap
 
 import pytest
 
-from benchmarks.gpu_compile.__main__ import report
-from benchmarks.gpu_compile.cases import BUDGETS, CASES, IN_CI, problems
-from benchmarks.gpu_compile.ledger import Call, total
+from benchmarks.gpu.compile.__main__ import report
+from benchmarks.gpu.compile.cases import BUDGETS, CASES, IN_CI, problems
+from benchmarks.gpu.compile.ledger import Call, total
 from tests.helpers import ROOT
 
 SMALL = "two_blocks/dino/1"
 PLANTER = """
-from benchmarks.gpu_compile import record
+from benchmarks.gpu.compile import record
 from dinotrain.models.vit import ViT
 
 run_blocks = ViT._run_blocks
@@ -45,7 +45,7 @@ def test_two_blocks_keep_to_their_budgets(name):
 
 @pytest.mark.slow
 def test_a_wait_between_the_batches_of_embed_is_found():
-    program = "from benchmarks.gpu_compile import record; record.passes.BATCHES_AHEAD = 0; record.main()"
+    program = "from benchmarks.gpu.compile import record; record.passes.BATCHES_AHEAD = 0; record.main()"
     (problem, *_) = problems("two_blocks/embed", CASES["two_blocks/embed"].run(["-c", program]))
     assert "the host waits for synchronize" in problem
 

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 
-from benchmarks.soak import stored_state
+from benchmarks.quality.soak import stored_state
 from dinotrain.kernels.prototypes import Chunking
 from dinotrain.objectives.diagnostics import feature_rank, target_diagnostics
 from dinotrain.objectives.targets import teacher_rows

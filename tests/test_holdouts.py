@@ -10,8 +10,8 @@ import pytest
 
 from dinotrain import UserError
 from dinotrain.cli import main
-from dinotrain.config.data import SourceConfig
-from dinotrain.config.inference import EvalSettings
+from dinotrain.config.schema.data import SourceConfig
+from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.metadata import gather_metadata
 from dinotrain.data.sources import open_data, open_source
 from dinotrain.data.sources.patients import patient_columns

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 from dinotrain.cli import main
-from dinotrain.config.data import SourceConfig
+from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.identity import cache as digest_cache
 from dinotrain.data.identity import files as identity_files
 from dinotrain.data.identity.record import Identity, identify

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 from dinotrain.cli import main
-from dinotrain.config.data import SourceConfig, TilesConfig
+from dinotrain.config.schema.data import SourceConfig, TilesConfig
+from dinotrain.data.formats.linked_files import files_behind
 from dinotrain.data.identity import files as identity_files
 from dinotrain.data.identity.record import identify
 from dinotrain.data.sources import open_source
-from dinotrain.data.sources.fields.linked_files import files_behind
 from dinotrain.errors import UserError
 from tests import every_source
 from tests.every_source import COUNT, SIDE

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from benchmarks.soak import stored_state
+from benchmarks.quality.soak import stored_state
 from tests.helpers import ONE_THREAD, ROOT, assert_same, losses, records, torchrun_command
 from tests.plugged import write_users_file
 

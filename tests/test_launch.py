@@ -8,24 +8,24 @@ import sys
 
 import pytest
 
-from benchmarks.pretend import pretend_world
-from benchmarks.soak import stored_state
-from benchmarks.traced import trace
+from benchmarks.quality.soak import stored_state
+from benchmarks.speed.pretend import pretend_world
+from benchmarks.speed.traced import trace
 from dinotrain import UserError
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.config.groups import group_options
 from dinotrain.config.network import NetworkSpec
-from dinotrain.config.words import DEFAULTS_EXAMPLE
+from dinotrain.config.overrides import DEFAULTS_EXAMPLE
 from dinotrain.data.loader import usual_workers
 from dinotrain.data.sources import open_source
-from dinotrain.distributed import World
-from dinotrain.launch.folder import Ending, LaunchFolder, launches_of
-from dinotrain.launch.memory import Footprint
-from dinotrain.launch.plan import make_plan
-from dinotrain.launch.requeue import decide
-from dinotrain.launch.script import build_executor
-from dinotrain.launch.slurm import JobState
+from dinotrain.distributed.collectives import World
+from dinotrain.launch.plan.command import make_plan
+from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.slurm.client import JobState
+from dinotrain.launch.slurm.folder import Ending, LaunchFolder, launches_of
+from dinotrain.launch.slurm.requeue import decide
+from dinotrain.launch.slurm.script import build_executor
 from dinotrain.runs.folder import RunFolder
 from tests.helpers import ROOT, losses
 

@@ -8,10 +8,10 @@ import subprocess
 import pytest
 import torch
 
-from benchmarks.request import run_python
-from dinotrain import distributed
-from dinotrain.devices import gpu_for
-from dinotrain.distributed import World
+from benchmarks.speed.request import run_python
+from dinotrain.distributed import collectives as distributed
+from dinotrain.distributed.collectives import World
+from dinotrain.distributed.devices import gpu_for
 from dinotrain.errors import UserError
 from dinotrain.utils import heartbeat
 from tests.helpers import ONE_THREAD, losses
@@ -25,7 +25,7 @@ int nvmlDeviceGetCount_v2(int *count) { *count = 1; return 0; }
 """
 RANKS = """
 import contextlib, io, json, os, sys
-import torch._dynamo, dinotrain.train.job  # once for all ranks
+import torch._dynamo, dinotrain.train.setup  # once for all ranks
 from dinotrain.cli import main
 
 for environment, commands, out in json.loads(sys.argv[1]):

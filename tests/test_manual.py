@@ -9,7 +9,7 @@ import pytest
 from dinotrain import cli
 from dinotrain.config.fields import walk
 from dinotrain.config.groups import GROUPS
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -39,12 +39,6 @@ def test_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
-
-
-def test_the_fields_words_are_found():
-    manual = "\n".join(page.read_text() for page in PAGES if page.name != "settings.md")
-    assert all(word in manual for word in ("gradient accumulation", "activation checkpointing", "MFU", "HSDP", "EMA"))
-    assert not re.search(r"\b(recomputation|share of peak|teams?|learner)\b", manual)
 
 
 def test_the_commands_in_pages_and_help_name_only_real_settings():

@@ -13,7 +13,7 @@ import transformers
 from PIL import Image
 
 import dinotrain
-from benchmarks.range_server import serving
+from benchmarks.support.range_server import serving
 from dinotrain import UnreadableImage, UserError
 from dinotrain.cli import main
 from dinotrain.config.reading import Reading

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import dinotrain
-from benchmarks.range_server import serving
-from dinotrain.config.data import SourceConfig
+from benchmarks.support.range_server import serving
+from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.selection import write_selection
 from dinotrain.eval.labelled import LabelledImages

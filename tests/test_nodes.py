@@ -18,15 +18,15 @@ from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.data.decode import Decoding, decode
 from dinotrain.data.loader import Workers, prefetch
-from dinotrain.train.job import run_training
 from dinotrain.train.monitor.throughput import collecting_in_step
+from dinotrain.train.setup import run_training
 from dinotrain.utils.processes import in_processes
 from tests.helpers import ROOT, losses, torchrun, wait_until
 from tests.slurm_cluster import obstacle
 
 ALL_REDUCE = """
 import torch
-from dinotrain.distributed import World, on_all_ranks, process_group, background_group
+from dinotrain.distributed.collectives import World, on_all_ranks, process_group, background_group
 with process_group(world := World.from_environment(), torch.device("cpu"), timeout_s=0):
     print(on_all_ranks(lambda: world.rank), on_all_ranks(lambda: world.rank, background_group()))
 """

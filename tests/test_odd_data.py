@@ -12,7 +12,7 @@ import dinotrain
 from dinotrain.cli import main
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources import open_source
-from dinotrain.eval.pictures.drawing import GAP, HEADER
+from dinotrain.report.pictures.drawing import GAP, HEADER
 from tests.helpers import losses, records, torchrun, toy_config, toy_words
 
 NO_COLOUR = "colour.jitter=0", "colour.grey=0", "colour.blur=[0,0,0]", "colour.solarise=0"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import gpu_check
+from benchmarks.gpu import check as gpu_check
 from tests.helpers import ROOT
 
 LACKING = ("hydra", "omegaconf", "antlr4", "braceexpand", "submitit", "webdataset", "torchao", "xformers")
@@ -46,7 +46,9 @@ def test_of_several_wheels_of_a_package_only_the_newest_is_unpacked(tmp_path):
     write_wheel(tmp_path, "small", "0.9", "kept", "dropped")
     write_wheel(tmp_path, "small", "0.10", "kept")
     code = "import pkgutil, small.kept; print(small.kept.version, len(list(pkgutil.iter_modules(small.__path__))))"
-    assert run(sys.executable, "-m", "benchmarks.offline", "--wheels", tmp_path, "--", "-c", code).stdout == "0.10 1\n"
+    assert (
+        run(sys.executable, "-m", "benchmarks.gpu.offline", "--wheels", tmp_path, "--", "-c", code).stdout == "0.10 1\n"
+    )
 
 
 def test_without_the_wheels_it_names_what_is_missing_and_the_cure(python, tmp_path):
@@ -70,8 +72,8 @@ def test_with_the_wheels_it_runs_and_installs_nothing(python, tmp_path):
     run("make", "gpu-check", f"PYTHON={python}", f"WHEELS={wheels}", f"ARGS=--out {report}")
     assert json.loads(report.read_text())["versions"]["xformers"] == "0.0.35"
 
-    offline = python, "-m", "benchmarks.offline", "--wheels", wheels, "--"
-    code = "from benchmarks.gpu_check import *; print(uncollected(['-m', 'gpu']), len(collect_tests(['-m', 'gpu'])))"
+    offline = python, "-m", "benchmarks.gpu.offline", "--wheels", wheels, "--"
+    code = "from benchmarks.gpu.check import *; print(uncollected(['-m', 'gpu']), len(collect_tests(['-m', 'gpu'])))"
     assert run(*offline, "-c", code).stdout == f"[] {len(gpu_check.collect_tests(['-m', 'gpu']))}\n"
     files = "tests/test_on_device.py", "tests/test_attention.py"
     done = run(*offline, "-m", "pytest", "-m", "not gpu", "-k", "takes_up_gram or xformers", *files)

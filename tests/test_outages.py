@@ -9,9 +9,9 @@ import pytest
 from dinotrain.cli import main
 from dinotrain.curate.output import _cell
 from dinotrain.data import reading
-from dinotrain.data.formats import DataOutage, UnreadableImage
 from dinotrain.data.sources import files, open_source
 from dinotrain.data.sources.files import FileSource
+from dinotrain.errors import DataOutage, UnreadableImage
 from tests.helpers import ROOT, contents
 
 MODEL = f"model={ROOT / 'tests/stored/run_format_1'}"

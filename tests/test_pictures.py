@@ -8,13 +8,13 @@ import transformers
 from PIL import Image
 
 import dinotrain
-from benchmarks.soak import stored_state
+from benchmarks.quality.soak import stored_state
 from dinotrain.cli import main
-from dinotrain.eval.inside import cls_attention
 from dinotrain.eval.online import dense_diagnostics
-from dinotrain.eval.pictures.drawing import GAP, HEADER
-from dinotrain.eval.pictures.features import foreground, similarity_map, top_mass
+from dinotrain.inference.inside import cls_attention
 from dinotrain.models.backbone import Features
+from dinotrain.report.pictures.drawing import GAP, HEADER
+from dinotrain.report.pictures.features import foreground, similarity_map, top_mass
 from tests.helpers import AT_PEAK_LR, assert_same, records, torchrun
 from tests.shapes import draw_shapes
 from tests.test_weights_in import saved

@@ -6,7 +6,7 @@ import pytest
 
 import dinotrain
 from dinotrain.cli import main
-from dinotrain.config.plugins import active, instance
+from dinotrain.plugins.selection import active, instance
 from tests.plugged import write_plugin
 
 FIELDS = """

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import dinotrain
-from benchmarks.soak import stored_state
+from benchmarks.quality.soak import stored_state
 from dinotrain.cli import main
 from dinotrain.data.batches import draw_batch
 from dinotrain.data.sources import open_data
-from dinotrain.launch.folder import LaunchFolder
+from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.optim.schedules import values_at
 from dinotrain.runs.folder import RunFolder
 from tests.helpers import (

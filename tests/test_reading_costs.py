@@ -22,16 +22,17 @@ import zarr
 from nibabel.arrayproxy import ArrayProxy
 
 from dinotrain import UnreadableImage
-from dinotrain.config.data import SourceConfig
 from dinotrain.config.fields import from_dict
+from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.decode import Decoding, read_stored
 from dinotrain.data.decode.plain_tiff import as_file
+from dinotrain.data.formats import blocks
+from dinotrain.data.formats.disk_cache import Block, DiskCache
+from dinotrain.data.formats.scans import nifti as volumes
+from dinotrain.data.formats.scenes.source import Scenes
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sources import dataset, open_source
 from dinotrain.data.sources.base import Names
-from dinotrain.data.sources.fields import blocks, volumes
-from dinotrain.data.sources.fields.disk_cache import Block, DiskCache
-from dinotrain.data.sources.fields.scenes import Scenes
 from dinotrain.data.sources.sample import SampleSource
 from dinotrain.utils.cache_room import CacheRoom
 from dinotrain.utils.storage import cache_folder

@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from benchmarks.range_server import serving
+from benchmarks.support.range_server import serving
 from dinotrain import UserError
-from dinotrain.config.data import SourceConfig
+from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.sources import open_source
 from dinotrain.errors import DataOutage
 from dinotrain.utils import storage

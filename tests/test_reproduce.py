@@ -7,12 +7,13 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.reproduce.__main__ import main
-from benchmarks.reproduce.claims import SCALES
-from benchmarks.reproduce.running import Experiments
-from dinotrain.config.compose import load_config, load_settings
-from dinotrain.config.curation import CurateSettings
-from dinotrain.config.inference import EvalSettings
+from benchmarks.quality.reproduce.__main__ import main
+from benchmarks.quality.reproduce.claims import SCALES
+from benchmarks.quality.reproduce.running import Experiments
+from dinotrain.config.compose import load_config
+from dinotrain.config.schema.curation import CurateSettings
+from dinotrain.config.schema.inference import EvalSettings
+from dinotrain.config.without_recipe import load_settings
 
 
 @pytest.mark.parametrize("scale", SCALES)

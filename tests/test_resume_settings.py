@@ -11,7 +11,7 @@ from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.config.stored import Stored
 from dinotrain.config.students import student_config
-from dinotrain.launch.folder import LaunchFolder
+from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.runs.folder import RunFolder
 from tests.helpers import AT_PEAK_LR, TOY, assert_same, records, saved_steps, weights
 

@@ -8,13 +8,14 @@ import pytest
 from dinotrain import UserError, cli
 from dinotrain.cli import main
 from dinotrain.config import hints
-from dinotrain.config.checks import check_values
-from dinotrain.config.compose import load_config, load_settings
-from dinotrain.config.curation import CurateSettings
+from dinotrain.config.compose import load_config
 from dinotrain.config.fields import assign, leaves, walk
 from dinotrain.config.lengths import settle
-from dinotrain.config.tools import PackSettings
+from dinotrain.config.schema.curation import CurateSettings
+from dinotrain.config.schema.tools import PackSettings
 from dinotrain.config.unused import without_effect
+from dinotrain.config.validate import check_values
+from dinotrain.config.without_recipe import load_settings
 from dinotrain.config.yaml_limits import check_yaml
 from dinotrain.data.sources import open_source
 

@@ -10,7 +10,7 @@ import shutil
 import pytest
 import torch
 
-from benchmarks.soak import stored_state
+from benchmarks.quality.soak import stored_state
 from dinotrain.runs.folder import RunFolder
 from tests.helpers import AT_PEAK_LR, assert_same, losses, torchrun
 

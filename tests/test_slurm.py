@@ -9,14 +9,14 @@ from pathlib import Path
 import psutil
 import pytest
 
-from benchmarks.soak import stored_state
+from benchmarks.quality.soak import stored_state
 from tests.helpers import AT_PEAK_LR, ROOT, assert_same, losses, saved_steps, torchrun
 from tests.slurm_cluster import TWO_NODES, logs, obstacle, slurm_cluster, submitted
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(obstacle()), reason=obstacle() or "")]
 CANCELLED_AFTER_THE_DECISION = """\
 import sys
-from dinotrain.launch.requeue import FailureCause, _requeue_crashed
+from dinotrain.launch.slurm.requeue import FailureCause, _requeue_crashed
 _requeue_crashed(None, None, sys.argv[1], None, FailureCause("a crash"))
 """
 

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from dinotrain import UserError
-from dinotrain.config.data import DataConfig
+from dinotrain.config.schema.data import DataConfig
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import UNLABELLED
 from dinotrain.data.sources.selection import write_selection

@@ -8,8 +8,9 @@ import pytest
 from PIL import Image
 
 from dinotrain.cli import main
-from dinotrain.config.schedule import Duration
-from dinotrain.config.schema import CheckpointConfig, Config
+from dinotrain.config.schema.operation import CheckpointConfig
+from dinotrain.config.schema.schedule import Duration
+from dinotrain.config.schema.training import Config
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.runs.folder import RunFolder
 from dinotrain.train.monitor.spikes import Spikes

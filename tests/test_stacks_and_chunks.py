@@ -9,7 +9,7 @@ import zarr
 from PIL import Image
 
 from dinotrain import UserError
-from dinotrain.config.data import FolderConfig, SourceConfig
+from dinotrain.config.schema.data import FolderConfig, SourceConfig
 from dinotrain.data.sources import open_source
 from tests.field_files import noise
 from tests.test_arrays_and_rows import groups, opened, unreadable

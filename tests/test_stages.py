@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import dinotrain
-from benchmarks.soak import stored_state
+from benchmarks.quality.soak import stored_state
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.config.lengths import settle
@@ -16,15 +16,15 @@ from dinotrain.config.network import NetworkSpec
 from dinotrain.data.batches import draw_batch
 from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources import open_source
-from dinotrain.devices import GpuInfo
-from dinotrain.distributed import World
-from dinotrain.launch.memory import Footprint, Parameters
+from dinotrain.distributed.collectives import World
+from dinotrain.distributed.devices import GpuInfo
+from dinotrain.interop.export import with_transformers
+from dinotrain.launch.plan.memory import Footprint, Parameters
 from dinotrain.objectives.losses import gram_loss
 from dinotrain.optim.schedules import values_at
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.train.step import train_step
-from dinotrain.weights.export import with_transformers
 from tests.helpers import (
     AT_PEAK_LR,
     assert_same,

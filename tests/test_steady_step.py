@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from benchmarks.pretend import pretend_group, pretend_world
+from benchmarks.speed.pretend import pretend_group, pretend_world
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources import open_source
-from dinotrain.distributed import World
+from dinotrain.distributed.collectives import World
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.infra.runtime import choose_runtime
 from dinotrain.train.state import TrainState

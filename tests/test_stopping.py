@@ -12,7 +12,7 @@ import pytest
 
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
-from dinotrain.launch.folder import LaunchFolder
+from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.runs.folder import RunFolder
 from dinotrain.train.monitor.watchdog import culprits
 from dinotrain.train.trainer import Trainer

@@ -6,8 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from dinotrain import UserError
-from dinotrain.config.data import SourceConfig
-from dinotrain.config.inference import EvalSettings
+from dinotrain.config.schema.data import SourceConfig
+from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.metadata import gather_metadata
 from dinotrain.data.sources import open_source
 from dinotrain.eval.cases import targets_of

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from dinotrain.config.schema import KERNELS
+from dinotrain.config.schema.operation import KERNELS
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
 from dinotrain.kernels.attention import Layout

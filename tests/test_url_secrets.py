@@ -7,14 +7,14 @@ import traceback
 
 import pytest
 
-from benchmarks import range_server
+from benchmarks.support import range_server
 from dinotrain import fit, load_config
 from dinotrain.cli import main
-from dinotrain.config.cluster import ClusterConfig
+from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.config.urls import words_without_secrets
 from dinotrain.data.sources import open_source
-from dinotrain.launch.container import interpreter
-from dinotrain.launch.folder import LaunchFolder
+from dinotrain.launch.slurm.container import interpreter
+from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.runs.folder import RunFolder
 from dinotrain.utils import storage
 from dinotrain.utils.url_secrets import VARIABLE, secret_of, split_secret, take_secret, without_secrets

@@ -7,7 +7,7 @@ import torchvision.transforms.v2.functional as reference
 from PIL import Image, ImageFilter
 from torch.utils._pytree import tree_leaves
 
-from dinotrain.config.schema import MasksConfig
+from dinotrain.config.schema.views import MasksConfig
 from dinotrain.data.augment.colour import finish_crops, recolour
 from dinotrain.data.augment.colour_draws import ColourDraws, blur_taps, jitter_draws
 from dinotrain.data.augment.crops import centre_view, random_region, resize
@@ -16,7 +16,7 @@ from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.loader import Workers, step_batches
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources import open_source
-from dinotrain.distributed import World
+from dinotrain.distributed.collectives import World
 from tests.helpers import toy_config
 
 JITTERS = {

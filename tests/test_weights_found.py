@@ -20,8 +20,8 @@ from safetensors.torch import save_file
 import dinotrain
 from dinotrain import UserError
 from dinotrain.cli import main
+from dinotrain.interop.export import with_transformers
 from dinotrain.weights.backbone import open_backbone
-from dinotrain.weights.export import with_transformers
 from dinotrain.weights.tensor_files import write_tensors
 from tests.helpers import AT_PEAK_LR, assert_same, randomise, relative_error, toy_words, weights
 from tests.test_export import ROPE, SPECS, export, source

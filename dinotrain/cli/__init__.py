@@ -13,14 +13,12 @@ from typing import Any, NamedTuple
 
 from dinotrain import __version__
 from dinotrain.cli import help as cli_help
-from dinotrain.config.checks import check_path
-from dinotrain.config.cluster import is_cluster_word
-from dinotrain.config.curation import CurateSettings
 from dinotrain.config.fields import walk
 from dinotrain.config.groups import group_options
-from dinotrain.config.inference import EmbedSettings, EvalSettings, PictureSettings, ReportSettings
-from dinotrain.config.schema import Config
-from dinotrain.config.tools import (
+from dinotrain.config.schema.cluster import is_cluster_word
+from dinotrain.config.schema.curation import CurateSettings
+from dinotrain.config.schema.inference import EmbedSettings, EvalSettings, PictureSettings, ReportSettings
+from dinotrain.config.schema.tools import (
     BatchPictureSettings,
     ExportSettings,
     ImportSettings,
@@ -29,7 +27,9 @@ from dinotrain.config.tools import (
     PackSettings,
     StatsSettings,
 )
+from dinotrain.config.schema.training import Config
 from dinotrain.config.urls import words_without_secrets
+from dinotrain.config.validate import check_path
 from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.runs.remote import with_urls
 from dinotrain.utils.open_files import raise_open_file_limit
@@ -128,7 +128,7 @@ def _sweep(options: argparse.Namespace) -> int:
 
 def _show_notices(options: argparse.Namespace) -> None:
     if options.notices:
-        from dinotrain.launch.settings import show_notices
+        from dinotrain.resolve.settings import show_notices
 
         # What `stats` prints goes into other commands.
         show_notices(options.notices, sys.stderr if options.name == "stats" else sys.stdout)
@@ -136,8 +136,8 @@ def _show_notices(options: argparse.Namespace) -> None:
 
 
 def _list_settings(options: argparse.Namespace) -> int:
-    from dinotrain.config.plugins import apply_plugin_words
     from dinotrain.config.reference import settings_table
+    from dinotrain.plugins.selection import apply_plugin_words
 
     name, words = options.name, options.overrides
     if name == "launch" and words and words[0] in _COMMANDS:
@@ -171,7 +171,7 @@ def _settings(command: "_Command", options: argparse.Namespace) -> Any:
 
 
 def _load(kind: type, words: Sequence[str], options: argparse.Namespace) -> Any:
-    from dinotrain.launch.settings import command_settings, training_settings
+    from dinotrain.resolve.settings import command_settings, training_settings
 
     if kind is Config:
         is_launched = options.name in ("plan", "launch")
@@ -184,7 +184,7 @@ def _load(kind: type, words: Sequence[str], options: argparse.Namespace) -> Any:
 
 
 def _train(config: Config, options: argparse.Namespace) -> int:
-    from dinotrain.train.job import run_training
+    from dinotrain.train.setup import run_training
 
     if config.cluster.nodes > 1 and "WORLD_SIZE" not in os.environ:
         print("dinotrain: `train` runs here, in one process; cluster.nodes is for `launch`", file=sys.stderr)
@@ -193,13 +193,13 @@ def _train(config: Config, options: argparse.Namespace) -> int:
 
 
 def _plan(config: Config, options: argparse.Namespace) -> None:
-    from dinotrain.launch.plan import make_plan
+    from dinotrain.launch.plan.command import make_plan
 
     print(make_plan(config))
 
 
 def _launch(config: Config, options: argparse.Namespace) -> None:
-    from dinotrain.launch.submit import launch
+    from dinotrain.launch.slurm.submit import launch
 
     folder = ["--config-dir", options.config_dir] if options.config_dir else []
     launch(config, [*folder, *options.overrides], options.dry, options.smoke)
@@ -215,7 +215,7 @@ def _launch_command(options: argparse.Namespace) -> Callable[[], int]:
         raise UserError(f"--smoke tests a training run, not {name}")
     options.overrides = [word for word in words if not is_cluster_word(word)]
     settings = _settings(_command_for(name, words), options)
-    from dinotrain.launch.command import launch_command, site_settings
+    from dinotrain.launch.slurm.command import launch_command, site_settings
 
     options.is_local = site_settings(every, options.config_dir).cluster.launcher == "local"
 
@@ -244,7 +244,7 @@ def _stop(settings: NoSettings, options: argparse.Namespace) -> None:
 def _named_runs(options: argparse.Namespace) -> list[str]:
     if not options.overrides:
         raise UserError(f"name one or more run folders, as in: dinotrain {options.name} runs/demo")
-    from dinotrain.config.words import unquoted
+    from dinotrain.config.overrides import unquoted
 
     runs = [unquoted(re.sub(r"^(run|run\.dir|model)=", "", word)) for word in options.overrides]
     for run in runs:
@@ -277,7 +277,7 @@ def _stats(settings: StatsSettings, options: argparse.Namespace) -> None:
 
 
 def _embed(settings: EmbedSettings, options: argparse.Namespace) -> None:
-    from dinotrain.eval.embed import embed
+    from dinotrain.inference.embed import embed
 
     embed(settings)
 
@@ -295,13 +295,13 @@ def _curate(settings: CurateSettings, options: argparse.Namespace) -> None:
 
 
 def _report(settings: ReportSettings, options: argparse.Namespace) -> None:
-    from dinotrain.eval.report import write_report
+    from dinotrain.report.command import write_report
 
     print(f"wrote {write_report(_named_runs(options), settings.out)}")
 
 
 def _visualize(settings: PictureSettings, options: argparse.Namespace) -> None:
-    from dinotrain.eval.pictures.command import visualize
+    from dinotrain.report.pictures.command import visualize
 
     visualize(settings)
 
@@ -309,20 +309,20 @@ def _visualize(settings: PictureSettings, options: argparse.Namespace) -> None:
 def _draw_batch(settings: BatchPictureSettings, options: argparse.Namespace) -> None:
     config = _load(Config, options.overrides, options)
     _show_notices(options)
-    from dinotrain.eval.pictures.batch import write_batch_picture
+    from dinotrain.report.pictures.batch import write_batch_picture
 
     print(f"wrote {write_batch_picture(config, settings)}")
 
 
 def _export(settings: ExportSettings, options: argparse.Namespace) -> None:
-    from dinotrain.weights.export import export
+    from dinotrain.interop.export import export
 
     print(*export(settings), sep="\n")
 
 
 def _import(settings: ImportSettings, options: argparse.Namespace) -> None:
-    from dinotrain.config.words import unquoted
-    from dinotrain.importing.command import import_official
+    from dinotrain.config.overrides import unquoted
+    from dinotrain.interop.official.importing import import_official
 
     sources = [word for word in options.overrides if not re.match(r"--|\+*[\w.]+=", word) or Path(word).exists()]
     if len(sources) != 1:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from dinotrain.config.words import unquoted
+from dinotrain.config.overrides import unquoted
 from dinotrain.errors import UserError
 from dinotrain.utils.signals import FROM_TERMINAL, StopRequests
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dinotrain.config.fields import Flag, as_typed, flattened, leaves, walk
-from dinotrain.config.schedule import Schedule
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.schedule import Schedule
+from dinotrain.config.schema.training import Config
 
 _NUMERICS = "the precision in use"
 

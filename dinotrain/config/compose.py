@@ -18,14 +18,20 @@ from hydra.errors import HydraException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from dinotrain.config.checks import check, check_values
 from dinotrain.config.fields import Flag, assign, differing, flagged, leaves
 from dinotrain.config.groups import GROUPS, group_options, user_folder
 from dinotrain.config.hints import suggestion
-from dinotrain.config.plugins import apply_plugin_words
-from dinotrain.config.record import Record
-from dinotrain.config.schedule import LENGTH_UNITS as LENGTH_UNITS
-from dinotrain.config.schema import Config
+from dinotrain.config.overrides import (
+    DEFAULTS_EXAMPLE,
+    OPEN_SECTIONS,
+    composition_error,
+    keys_within,
+    parse_words,
+    paths_among,
+)
+from dinotrain.config.schema.record import Record
+from dinotrain.config.schema.schedule import LENGTH_UNITS as LENGTH_UNITS
+from dinotrain.config.schema.training import Config
 from dinotrain.config.stored import (
     FindStored,
     Stored,
@@ -36,17 +42,11 @@ from dinotrain.config.stored import (
 )
 from dinotrain.config.students import differences, is_own
 from dinotrain.config.urls import refuse_credentials, take_secrets
+from dinotrain.config.validate import check, check_values
 from dinotrain.config.without_recipe import load_settings as load_settings
-from dinotrain.config.words import (
-    DEFAULTS_EXAMPLE,
-    OPEN_SECTIONS,
-    composition_error,
-    keys_within,
-    parse_words,
-    paths_among,
-)
 from dinotrain.config.yaml_limits import check_chosen_files
 from dinotrain.errors import UserError
+from dinotrain.plugins.selection import apply_plugin_words
 
 Inherit = Callable[[Config, Collection[str]], dict[str, Any]]  # also takes the keys that the user typed
 

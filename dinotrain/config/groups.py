@@ -5,7 +5,7 @@ from importlib.resources import files
 from importlib.resources.abc import Traversable
 from pathlib import Path
 
-from dinotrain.config.checks import check_path
+from dinotrain.config.validate import check_path
 from dinotrain.errors import UserError
 
 GROUPS = ("recipe", "model", "data", "cluster")

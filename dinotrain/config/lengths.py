@@ -5,8 +5,8 @@ import math
 from dataclasses import asdict
 
 from dinotrain.config.fields import MOST_STEPS, walk
-from dinotrain.config.schedule import Duration, Schedule
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.schedule import Duration, Schedule
+from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
 
 

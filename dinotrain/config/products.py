@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dinotrain.config.network import BackboneSpec
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 
 MOST_PARAMETERS = 10**12
 MOST_TOKENS = 2**18

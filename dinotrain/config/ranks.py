@@ -1,6 +1,7 @@
 """Which numbers of ranks can share a run's batch and weights."""
 
-from dinotrain.config.schema import ComputeConfig, Config
+from dinotrain.config.schema.operation import ComputeConfig
+from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
 
 

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, TypeVar
 
-from dinotrain.config.data import SourceConfig
 from dinotrain.config.fields import as_typed, assign, leaves
+from dinotrain.config.schema.data import SourceConfig
 
 Settings = TypeVar("Settings", bound=SourceConfig)
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 
 from dinotrain.config.fields import MOST_ENTRIES, MOST_REAL, Flag, Rule, as_typed, leaves, walk
 from dinotrain.config.hints import matching_keys
-from dinotrain.config.plugins import plugin_settings
 from dinotrain.config.products import MOST_PARAMETERS, MOST_PIXELS, MOST_STAGES, MOST_TOKENS
-from dinotrain.config.schedule import Duration, Schedule
-from dinotrain.config.schema import Config
-from dinotrain.config.tools import PluginSettings
+from dinotrain.config.schema.schedule import Duration, Schedule
+from dinotrain.config.schema.tools import PluginSettings
+from dinotrain.config.schema.training import Config
 from dinotrain.config.yaml_limits import MOST_DEPTH, MOST_IN_MIXTURE, MOST_VALUES
 from dinotrain.errors import UserError
+from dinotrain.plugins.selection import plugin_settings
 
 _INTRODUCTION = f"""\
 # Settings
@@ -26,7 +26,7 @@ replaces many of these defaults: `dinotrain train recipe=NAME --settings` shows 
 | Case | Rule |
 |---|---|
 | a path | is taken letter for letter, apart from Hydra's quotes around all of it: `"data.path='a b'"` |
-| a URL | can name images, or [a run and its weights](without-slurm.md#a-run-in-object-storage) |
+| a URL | can name images, or [a run and its weights](../guides/without-slurm.md#a-run-in-object-storage) |
 | a key given twice | the later value holds, with a notice; `plugins`, `seeds`, `exclude` and `curated` collect theirs |
 | two values of `model` | are refused, except by `curate`; so are two paths for one input, except beside a recipe |
 | a typed training setting that others leave without effect | gets a notice that names the cause |

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dinotrain.config.data import NAMED_SOURCES
 from dinotrain.config.fields import Flag, assign, flagged, leaves
-from dinotrain.config.schedule import LENGTH_UNITS
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.data import NAMED_SOURCES
+from dinotrain.config.schema.schedule import LENGTH_UNITS
+from dinotrain.config.schema.training import Config
 from dinotrain.config.students import is_own
 from dinotrain.utils.storage import is_url
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from dinotrain.config.fields import Flag, assign, differing, flagged
 from dinotrain.config.ranks import divisors
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
 
 _LEAST_KEPT = 3  # checkpoints; with fewer, a student that saves quickly could prune the last step that all have

@@ -6,8 +6,8 @@ They are not refused, because one list of overrides often serves several recipes
 from collections.abc import Iterator, Sequence
 
 from dinotrain.config.fields import as_typed, leaves, walk
-from dinotrain.config.schedule import Duration, Schedule
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.schedule import Duration, Schedule
+from dinotrain.config.schema.training import Config
 
 _FOR_SLURM = ("partition", "account", "qos", "constraint", "mail", "mail_on", "sbatch", "hours", "memory_gib")
 

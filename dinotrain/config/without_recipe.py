@@ -7,14 +7,14 @@ import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from dinotrain.config.checks import check_values
 from dinotrain.config.fields import assign, flattened, leaves
-from dinotrain.config.inference import InferenceSettings
-from dinotrain.config.plugins import apply_plugin_words
+from dinotrain.config.overrides import composition_error, parse_words, paths_among, unquoted, wrong_type
 from dinotrain.config.reading import KEYS
-from dinotrain.config.tools import PluginSettings
-from dinotrain.config.words import composition_error, parse_words, paths_among, unquoted, wrong_type
+from dinotrain.config.schema.inference import InferenceSettings
+from dinotrain.config.schema.tools import PluginSettings
+from dinotrain.config.validate import check_values
 from dinotrain.errors import UserError
+from dinotrain.plugins.selection import apply_plugin_words
 
 Settings = TypeVar("Settings")
 

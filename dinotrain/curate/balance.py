@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from dinotrain.config.curation import DINOV3_LEVELS, HIERARCHIES, BalanceConfig
+from dinotrain.config.schema.curation import DINOV3_LEVELS, HIERARCHIES, BalanceConfig
 from dinotrain.curate.clusters import Level, cluster, share_out
 from dinotrain.curate.spread import spread
 from dinotrain.curate.vectors import Vectors

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinotrain.config.curation import HIERARCHIES, RECALL, CurateSettings
+from dinotrain.config.schema.curation import HIERARCHIES, RECALL, CurateSettings
 from dinotrain.curate.balance import balance, check_hierarchies, check_sampling
 from dinotrain.curate.confirm import PixelCheck
 from dinotrain.curate.duplicates import EXCLUDED, Removed, descriptor, find_duplicates, views
@@ -19,14 +19,15 @@ from dinotrain.curate.output import Outcome, write_outputs
 from dinotrain.curate.retrieve import retrieve
 from dinotrain.curate.vectors import Vectors
 from dinotrain.curate.work import Work
-from dinotrain.data.formats import check_empty
+from dinotrain.data.file_types import check_empty
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES
-from dinotrain.distributed import on_main_rank, on_main_rank_patiently
+from dinotrain.distributed.collectives import on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
-from dinotrain.eval.embed import Embeddings, content_id, embed_features, manifest_in, open_for, write_embeddings
-from dinotrain.eval.inference import Inference, inference, say
-from dinotrain.runs.claim import claim
+from dinotrain.inference.embed import Embeddings, embed_features, manifest_in, open_for, write_embeddings
+from dinotrain.inference.features import Inference, inference, say
+from dinotrain.legacy.fingerprints import content_id
+from dinotrain.runs.lock import claim
 from dinotrain.utils.files import read_manifest, write_manifest
 from dinotrain.utils.storage import make_private
 from dinotrain.weights.backbone import choosing_by, resolve_on_main_rank

@@ -10,7 +10,7 @@ from torch import Tensor
 from dinotrain.curate.detail import SIDE, Match, match
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
-from dinotrain.eval.views import Viewing
+from dinotrain.inference.views import Viewing
 
 _LEAST_OVERALL, _LEAST_DETAIL, _CERTAIN_DETAIL = 0.96, 0.75, 0.985
 # A test image that stays spoils a score, so a caption on it, or detail lost to a small JPEG, must not save it.

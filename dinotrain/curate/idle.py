@@ -1,7 +1,7 @@
 """Settings of `dinotrain curate` that no stage will read."""
 
-from dinotrain.config.curation import CurateSettings
 from dinotrain.config.fields import differing
+from dinotrain.config.schema.curation import CurateSettings
 from dinotrain.errors import UserError
 
 # Release 0.1 took its own idle keys in silence, so those only get a warning.

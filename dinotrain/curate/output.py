@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from dinotrain.config.curation import CurateSettings
+from dinotrain.config.schema.curation import CurateSettings
 from dinotrain.curate.balance import Balanced
 from dinotrain.curate.duplicates import EXCLUDED, Removed
 from dinotrain.curate.vectors import Vectors
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.selection import portable_path, remove_selection, write_selection
-from dinotrain.eval.embed import Embeddings
-from dinotrain.eval.page import Html, chart, picture, table, tag, write_page
-from dinotrain.eval.pictures.drawing import sheet, tile, visible
-from dinotrain.eval.views import Viewing
+from dinotrain.inference.embed import Embeddings
+from dinotrain.inference.views import Viewing
+from dinotrain.report.page import Html, chart, picture, table, tag, write_page
+from dinotrain.report.pictures.drawing import sheet, tile, visible
 from dinotrain.utils.files import replacing, write_text
 
 HOMOGENEOUS_SHARE = 0.1

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dinotrain.config.curation import RECALL, SearchConfig
+from dinotrain.config.schema.curation import RECALL, SearchConfig
 from dinotrain.curate.vectors import Cells
 from dinotrain.curate.work import Work, loaded
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dinotrain.config.curation import RetrievalConfig, SearchConfig
+from dinotrain.config.schema.curation import RetrievalConfig, SearchConfig
 from dinotrain.curate.clusters import Level, cluster, share_out
 from dinotrain.curate.search import Neighbours, search
 from dinotrain.curate.vectors import Cells, Vectors, partition

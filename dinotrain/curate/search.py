@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dinotrain.config.curation import SearchConfig
+from dinotrain.config.schema.curation import SearchConfig
 from dinotrain.curate.recall import needed_probes
 from dinotrain.curate.vectors import Cells, Vectors, partition
 from dinotrain.curate.work import Work

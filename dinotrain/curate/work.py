@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from dinotrain.data.sampling.randomness import Purpose, generator
-from dinotrain.distributed import (
+from dinotrain.distributed.collectives import (
     group_rank,
     group_world_size,
     is_main,
@@ -18,7 +18,7 @@ from dinotrain.distributed import (
     on_main_rank,
     on_main_rank_patiently,
 )
-from dinotrain.eval.embed import save_array
+from dinotrain.inference.embed import save_array
 from dinotrain.utils.files import remove_folder
 from dinotrain.utils.processes import progress
 

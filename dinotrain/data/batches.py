@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.colour import finish_crops
 from dinotrain.data.augment.colour_draws import ColourDraws, draw_colours, possible_colours
 from dinotrain.data.augment.crop_buffer import CropBuffer
@@ -17,17 +17,16 @@ from dinotrain.data.augment.field import draw_field
 from dinotrain.data.augment.masks import Masks, draw_masks
 from dinotrain.data.augment.transforms import Transforms
 from dinotrain.data.decode import Decoding
-from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.metadata import gather_metadata, wants_metadata
 from dinotrain.data.reading import ReadAhead, read_image
 from dinotrain.data.sampling.randomness import Purpose, generator
 from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources.base import Slots, Source, naming_image
 from dinotrain.data.transfer import to_device
-from dinotrain.errors import UserError
-from dinotrain.extensions import View
+from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.kernels.compiled import compiled_if
 from dinotrain.models.noise import Noise, draw_noise
+from dinotrain.plugins.base import View
 from dinotrain.utils.torch_internals import tree_map
 
 _REPLACEMENT_ATTEMPTS = 50

@@ -14,12 +14,12 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader, Dataset
 
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import RawBatch, draw_batch, micro_batch_indices, training_decoding
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources.base import Source
-from dinotrain.distributed import World
+from dinotrain.distributed.collectives import World
 from dinotrain.errors import UserError
 from dinotrain.utils.host import cores_for_rank
 from dinotrain.utils.processes import collect_own_garbage

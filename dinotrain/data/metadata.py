@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinotrain.config.plugins import active
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
-from dinotrain.extensions import Loss, inputs_of
+from dinotrain.plugins.base import Loss, inputs_of
+from dinotrain.plugins.selection import active
 
 
 def gather_metadata(source: Source, indices: Sequence[int]) -> dict[str, Tensor]:

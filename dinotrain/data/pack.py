@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from dinotrain.config.tools import PackSettings
+from dinotrain.config.schema.tools import PackSettings
 from dinotrain.data.decode import Decoding, read_stored
 from dinotrain.data.decode.pixels import Stored, filled
-from dinotrain.data.formats import UnreadableImage, check_empty
+from dinotrain.data.file_types import check_empty
 from dinotrain.data.identity.files import file_digest
 from dinotrain.data.identity.images import Seen, changed_images, stamps
 from dinotrain.data.identity.record import Identity, digest_columns, digest_groups, digest_labels, identify
@@ -26,12 +26,13 @@ from dinotrain.data.pseudonyms import Pseudonyms, has_outdated_groups, parts_a_g
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.shards.index import PACK_MANIFEST, UNFINISHED, Indexing
 from dinotrain.data.shards.samples import CLASS_FIELD, KEY_FIELD
-from dinotrain.data.sources import legacy, open_data, open_source
+from dinotrain.data.sources import open_data, open_source
 from dinotrain.data.sources.base import UNLABELLED, Source, as_known, naming_image
 from dinotrain.data.sources.patients import metadata_id, patient_columns
 from dinotrain.data.sources.readings import reading_of
-from dinotrain.errors import UserError, warning
-from dinotrain.runs.claim import claim
+from dinotrain.errors import UnreadableImage, UserError, warning
+from dinotrain.legacy import fingerprints as legacy
+from dinotrain.runs.lock import claim
 from dinotrain.utils.files import read_manifest, replacing, write_manifest, write_text
 from dinotrain.utils.processes import in_processes, progress
 from dinotrain.utils.storage import is_url

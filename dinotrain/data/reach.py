@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from dinotrain.data.formats import DataOutage, UnreadableImage, check_file_size, is_image, is_stray
+from dinotrain.data.file_types import check_file_size, is_image, is_stray
+from dinotrain.errors import DataOutage, UnreadableImage
 
 _OF_THE_PATH = (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.EPERM)  # the file's fault, or a folder's
 _OF_THE_FILE = (errno.ELOOP, errno.ENAMETOOLONG, errno.ENXIO)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dinotrain.data.decode import Decoding, decode
-from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.sources.base import Source, naming_image
+from dinotrain.errors import UnreadableImage
 from dinotrain.utils.storage import THREADS
 from dinotrain.utils.threads import DaemonThreads
 

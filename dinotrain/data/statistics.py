@@ -6,15 +6,14 @@ from functools import partial
 
 import numpy as np
 
-from dinotrain.config.tools import StatsSettings
+from dinotrain.config.schema.tools import StatsSettings
 from dinotrain.data.decode import Decoding, read_stored
-from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.shards.index import Indexing
 from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source, naming_image
-from dinotrain.errors import UserError
+from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.utils.processes import in_processes, progress
 
 _IMAGES_AT_ONCE = 64

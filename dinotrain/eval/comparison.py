@@ -10,15 +10,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dinotrain.config.inference import EvalSettings
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.inference import EvalSettings
+from dinotrain.config.schema.training import Config
 from dinotrain.config.stored import seen_from_here
-from dinotrain.distributed import World, on_main_rank_patiently
+from dinotrain.distributed.collectives import World, on_main_rank_patiently
 from dinotrain.errors import UserError
-from dinotrain.eval.as_trained import data_beside
-from dinotrain.eval.comparison_table import COMPARISON, FORMAT, as_lines
-from dinotrain.eval.inference import say
 from dinotrain.eval.results import RESULTS, headlines
+from dinotrain.inference.as_trained import data_beside
+from dinotrain.inference.features import say
+from dinotrain.report.comparison_table import COMPARISON, FORMAT, as_lines
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located, with_urls
 from dinotrain.utils.files import fresh_staging_folder, publish_folder, read_manifest, staging_path, write_manifest

@@ -7,14 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dinotrain.config.data import SourceConfig
 from dinotrain.config.fields import leaves
-from dinotrain.config.inference import FROZEN_TASKS, EvalSettings, refuse_unused
-from dinotrain.distributed import is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
+from dinotrain.config.schema.data import SourceConfig
+from dinotrain.config.schema.inference import FROZEN_TASKS, EvalSettings, refuse_unused
+from dinotrain.distributed.collectives import is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.comparison import compare
-from dinotrain.eval.inference import inference, joined_for_inference, say
-from dinotrain.eval.interim import FOLDER, Interim
 from dinotrain.eval.probes.classifiers import finetune, linear
 from dinotrain.eval.probes.dense import depth, segmentation
 from dinotrain.eval.probes.frozen import frozen_probe
@@ -23,7 +21,9 @@ from dinotrain.eval.results import FORMAT, RESULTS, check_comparison, check_inpu
 from dinotrain.eval.set_identity import identify_set
 from dinotrain.eval.sets import is_one_set_of_images, labelled_sets, paired_sets
 from dinotrain.eval.unreadable import TooManyUnreadable
-from dinotrain.runs.claim import claim
+from dinotrain.inference.features import inference, joined_for_inference, say
+from dinotrain.inference.interim import FOLDER, Interim
+from dinotrain.runs.lock import claim
 from dinotrain.utils.files import read_manifest, refuse_dangling_link, write_manifest
 from dinotrain.weights.stored import StoredBackbone
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from dinotrain.config.data import SourceConfig
+from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources.base import UNLABELLED, Source, match_classes
 from dinotrain.errors import UserError

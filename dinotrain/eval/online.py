@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.data.loader import Workers, prefetch
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources import open_source
@@ -25,20 +25,20 @@ from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
 from dinotrain.data.sources.splits import refuse_splits_as_classes, splits_as_classes
 from dinotrain.data.together import read_together
 from dinotrain.data.transfer import to_device
-from dinotrain.distributed import World, all_gather, all_reduce_sum, is_main
+from dinotrain.distributed.collectives import World, all_gather, all_reduce_sum, is_main
 from dinotrain.errors import UserError, warning
-from dinotrain.eval.inside import cls_attention
 from dinotrain.eval.knn import knn_predict
 from dinotrain.eval.labelled import LabelledImages, OneGroup, held_out_count
 from dinotrain.eval.overlap import find_overlap
-from dinotrain.eval.pictures.drawing import visible
-from dinotrain.eval.pictures.features import Seen, attention_picture, pca_picture, similarity_picture
 from dinotrain.eval.probes.mask_values import DoubtfulValue
 from dinotrain.eval.probes.quick import QuickProbe
 from dinotrain.eval.unreadable import TooManyUnreadable, require_readable, require_readable_labels
-from dinotrain.eval.views import Viewing
+from dinotrain.inference.inside import cls_attention
+from dinotrain.inference.views import Viewing
 from dinotrain.models.backbone import Features
 from dinotrain.models.network import Network
+from dinotrain.report.pictures.drawing import visible
+from dinotrain.report.pictures.features import Seen, attention_picture, pca_picture, similarity_picture
 
 Embed = Callable[[Tensor], Tensor]  # normalised images to [N, D]
 _DIAGNOSED_IMAGES, _PICTURED_IMAGES = 128, 4

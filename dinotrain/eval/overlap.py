@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dinotrain.config.data import SourceConfig
+from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.sources.base import UNLABELLED
 from dinotrain.data.sources.copies import equal_codes
 from dinotrain.errors import UserError

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from dinotrain.config.fields import as_typed
-from dinotrain.config.inference import EvalSettings
+from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.identity.record import Identity
 from dinotrain.errors import UserError
-from dinotrain.eval import comparison_table
-from dinotrain.eval.legacy import difference_from_older
+from dinotrain.legacy.results import difference_from_older
+from dinotrain.report import comparison_table
 from dinotrain.runs.folder import RunFolder
 from dinotrain.utils.files import read_manifest
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dinotrain.config.inference import EvalSettings
+from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.identity.files import digest_files
 from dinotrain.data.identity.record import Identity, digest_values, first_of_group, identify
 from dinotrain.eval.labelled import LabelledImages

@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
-from dinotrain.config.inference import EvalSettings
+from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.sources.described import refuse_shared_rows
 from dinotrain.data.sources.splits import refuse_splits_as_classes
-from dinotrain.distributed import on_main_rank_patiently
+from dinotrain.distributed.collectives import on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.cases import targets_of
-from dinotrain.eval.inference import Inference, say
 from dinotrain.eval.labelled import LabelledImages, held_out_count
 from dinotrain.eval.overlap import find_overlap
 from dinotrain.eval.probes.pair_groups import as_images
 from dinotrain.eval.probes.pairs import Pair, find_pairs
 from dinotrain.eval.unreadable import require_readable_labels
+from dinotrain.inference.features import Inference, say
 
 
 def is_one_set_of_images(settings: EvalSettings) -> bool:

@@ -8,10 +8,10 @@ from collections.abc import Hashable, Iterator, Sequence
 
 import numpy as np
 
-from dinotrain.config.data import SourceConfig
+from dinotrain.config.schema.data import SourceConfig
+from dinotrain.data.formats.containers import Containers
 from dinotrain.data.sources.base import UNLABELLED, Source, file_of
 from dinotrain.data.sources.copies import copy_codes, equal_codes, file_codes
-from dinotrain.data.sources.fields.containers import Containers
 from dinotrain.data.sources.mixture import parts_of
 from dinotrain.data.sources.origins import Origin, origins_of
 from dinotrain.data.sources.pack_groups import is_named_by_file

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from dinotrain.config.data import DataConfig
-from dinotrain.data.formats import UnreadableImage
+from dinotrain.config.schema.data import DataConfig
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.origins import origins_of
-from dinotrain.errors import UserError
+from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.eval.labelled import LabelledImages
 
 _MOST_SHARE = DataConfig().max_unreadable  # as in training

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dinotrain.config.network import AdaptConfig
-from dinotrain.extensions import Model
 from dinotrain.models.backbone import Backbone
+from dinotrain.plugins.base import Model
 
 _LAYERS = {"attention": ("attn.qkv", "attn.proj"), "all": ("attn.qkv", "attn.proj", "ffn.up", "ffn.down")}
 

@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from dinotrain.config.plugins import active, in_plugin, instance
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
-from dinotrain.extensions import Loss, Model
 from dinotrain.models.adapters import Adapt
 from dinotrain.models.backbone import Backbone, named_weights
 from dinotrain.models.network import Network, build_backbone
+from dinotrain.plugins.base import Loss, Model
+from dinotrain.plugins.selection import active, in_plugin, instance
 from dinotrain.utils.seeds import seeded
 
 HEAD_PREFIX = "ext_"  # with a loss's name, the attribute of the network that holds its head

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.special import entr
 
-from dinotrain.distributed import all_reduce_sum
+from dinotrain.distributed.collectives import all_reduce_sum
 from dinotrain.kernels.compiled import compiled_if
 from dinotrain.kernels.prototypes import Chunking, target_probabilities
 from dinotrain.objectives.targets import TeacherRows, logit_chunks

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinotrain.extensions import Loss
 from dinotrain.kernels.prototypes import Chunking, Targets, cross_entropy
 from dinotrain.kernels.similarities import similarities
 from dinotrain.models.resize import resize
+from dinotrain.plugins.base import Loss
 
 TERMS = ("dino", "ibot", "match_cls", "match_patches", "koleo", "kde", "sigreg", "gram")
 

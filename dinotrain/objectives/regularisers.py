@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinotrain.extensions import Loss
+from dinotrain.plugins.base import Loss
 
 SIGREG_DIRECTIONS, SIGREG_POINTS, SIGREG_REACH = 1024, 17, 5.0
 

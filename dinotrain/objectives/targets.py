@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dinotrain.distributed import all_reduce_logsumexp, all_reduce_sum
+from dinotrain.distributed.collectives import all_reduce_logsumexp, all_reduce_sum
 from dinotrain.kernels.compiled import compiled_if
 from dinotrain.kernels.prototypes import Chunking, TeacherLogits, target_probabilities
 

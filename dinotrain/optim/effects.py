@@ -2,7 +2,7 @@
 
 import math
 
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.optim.schedules import values_at
 
 _NAMES = {

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from dinotrain.distributed import local
+from dinotrain.distributed.collectives import local
 from dinotrain.utils.torch_internals import foreach_lerp_
 
 

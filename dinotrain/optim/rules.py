@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from dinotrain.config.plugins import active, in_plugin, instance
-from dinotrain.config.schema import Config
-from dinotrain.distributed import fill_from_whole, local, whole
-from dinotrain.extensions import UpdateRule, inputs_of
+from dinotrain.config.schema.training import Config
+from dinotrain.distributed.collectives import fill_from_whole, local, whole
+from dinotrain.plugins.base import UpdateRule, inputs_of
+from dinotrain.plugins.selection import active, in_plugin, instance
 
 
 class Rule:

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from dinotrain.config.schedule import Schedule
-from dinotrain.config.schema import Config, GramConfig
+from dinotrain.config.schema.schedule import Schedule
+from dinotrain.config.schema.training import Config, GramConfig
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
 
-from dinotrain.compat import events_in_old_log
 from dinotrain.errors import WarningLine
+from dinotrain.legacy.logs import events_in_old_log
 from dinotrain.runs.folder import EVENTS, RunFolder
 from dinotrain.utils.files import naming, write_text
 from dinotrain.utils.url_secrets import without_secrets

@@ -13,10 +13,11 @@ from typing import Any
 import yaml
 
 from dinotrain.config.fields import from_dict
-from dinotrain.config.schema import CheckpointConfig, Config
+from dinotrain.config.schema.operation import CheckpointConfig
+from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
-from dinotrain.runs.claim import CLAIM
 from dinotrain.runs.history import Change, Origin
+from dinotrain.runs.lock import CLAIM
 from dinotrain.runs.records import append_record as append_record
 from dinotrain.runs.records import copy_records
 from dinotrain.runs.records import read_records as read_records

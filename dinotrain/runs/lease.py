@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from dinotrain.errors import UserError
-from dinotrain.runs.claim import this_job
+from dinotrain.runs.lock import this_job
 from dinotrain.utils.files import write_text
 from dinotrain.utils.storage import Store, cache_folder
 

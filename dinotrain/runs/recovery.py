@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from dinotrain.distributed import max_over_students, on_all_ranks, on_main_rank
+from dinotrain.distributed.collectives import max_over_students, on_all_ranks, on_main_rank
 from dinotrain.errors import UserError
 from dinotrain.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from dinotrain.runs.folder import RunFolder

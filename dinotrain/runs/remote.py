@@ -13,7 +13,7 @@ from os import PathLike
 from pathlib import Path
 
 from dinotrain.errors import UserError
-from dinotrain.runs.claim import claim
+from dinotrain.runs.lock import claim
 from dinotrain.utils.files import replacing, write_text
 from dinotrain.utils.processes import in_threads
 from dinotrain.utils.storage import Store, cache_folder, cache_root, is_url, make_private

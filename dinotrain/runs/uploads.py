@@ -17,7 +17,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 
-from dinotrain.distributed import group_rank, is_main, on_all_ranks, on_main_rank
+from dinotrain.distributed.collectives import group_rank, is_main, on_all_ranks, on_main_rank
 from dinotrain.errors import UserError, warning
 from dinotrain.runs.checkpoint import MANIFEST, Checkpoint
 from dinotrain.runs.folder import CHECKPOINT_FILES, RunFolder

@@ -9,7 +9,7 @@ from dinotrain.data.sampling.progress import DataProgress
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.saver import Saver
-from dinotrain.train.start import Start
+from dinotrain.train.start.base import Start
 from dinotrain.train.start.data_changes import run_identity
 from dinotrain.train.start.gram_teacher import find_anchor
 from dinotrain.train.state import TrainState

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import MicroBatch, RawBatch, finish_batch
 from dinotrain.data.sampling.progress import DataProgress
 from dinotrain.models.network import Outputs

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from dinotrain.config.plugins import active, in_plugin, instance
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import MicroBatch
 from dinotrain.data.sources.base import UnusableColumn
-from dinotrain.distributed import all_gather, group_rank
+from dinotrain.distributed.collectives import all_gather, group_rank
 from dinotrain.errors import UserError
-from dinotrain.extensions import Loss, Registered, inputs_of
 from dinotrain.models.modified import HEAD_PREFIX
 from dinotrain.models.network import Outputs
 from dinotrain.objectives.losses import KoLeo
 from dinotrain.objectives.regularisers import KernelDensity, SIGReg
 from dinotrain.optim.schedules import StepValues
+from dinotrain.plugins.base import Loss, Registered, inputs_of
+from dinotrain.plugins.selection import active, in_plugin, instance
 from dinotrain.utils.seeds import keyed_seed
 
 

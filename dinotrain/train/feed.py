@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import RawBatch
 from dinotrain.data.loader import Workers, step_batches
 from dinotrain.data.sources.base import Source
-from dinotrain.distributed import world_size
+from dinotrain.distributed.collectives import world_size
 from dinotrain.errors import UserError
 from dinotrain.train.infra.runtime import Runtime
 from dinotrain.utils.signals import STOP_SIGNALS, StopRequests

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from dinotrain.config.network import NetworkSpec
-from dinotrain.config.schema import Config
-from dinotrain.distributed import build_mesh, fill_from_whole, whole
+from dinotrain.config.schema.training import Config
+from dinotrain.distributed.collectives import build_mesh, fill_from_whole, whole
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.initial import initial_weight
 from dinotrain.models.modified import HEAD_PREFIX, added_weights, build_student, plain_weights

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.masks import Masks
 from dinotrain.data.batches import MicroBatch
-from dinotrain.distributed import all_reduce_sum, group_world_size
+from dinotrain.distributed.collectives import all_reduce_sum, group_world_size
 from dinotrain.kernels.prototypes import Targets
 from dinotrain.models.network import Outputs
 from dinotrain.objectives.diagnostics import feature_rank, target_diagnostics

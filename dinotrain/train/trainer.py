@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dinotrain.data.batches import RawBatch
 from dinotrain.data.together import shared_failure
-from dinotrain.distributed import group_world_size, is_shared, max_over_students, world_size
+from dinotrain.distributed.collectives import group_world_size, is_shared, max_over_students, world_size
 from dinotrain.errors import UserError
 from dinotrain.optim.schedules import StepValues, values_at
 from dinotrain.runs.events import Kind

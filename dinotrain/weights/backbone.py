@@ -9,8 +9,10 @@ from pathlib import Path
 
 import torch
 
-from dinotrain.distributed import on_main_rank_patiently
+from dinotrain.distributed.collectives import on_main_rank_patiently
 from dinotrain.errors import UserError
+from dinotrain.interop import foreign, hub
+from dinotrain.interop.sharded import is_sharded, newest_sharded
 from dinotrain.models.backbone import Backbone
 from dinotrain.models.network import build_backbone
 from dinotrain.runs import checkpoint
@@ -18,8 +20,7 @@ from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located
 from dinotrain.utils.torch_internals import to_empty
-from dinotrain.weights import folder, foreign, hub
-from dinotrain.weights.sharded import is_sharded, newest_sharded
+from dinotrain.weights import folder
 from dinotrain.weights.stored import StoredBackbone, changed_by
 
 

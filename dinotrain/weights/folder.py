@@ -17,9 +17,13 @@ import torch
 
 from dinotrain.config.fields import from_dict
 from dinotrain.config.network import BackboneSpec
-from dinotrain.config.schema import Config
-from dinotrain.distributed import is_main, on_main_rank, whole
+from dinotrain.config.schema.training import Config
+from dinotrain.distributed.collectives import is_main, on_main_rank, whole
 from dinotrain.errors import UserError
+from dinotrain.interop.hub import PROCESSOR, SETTINGS
+from dinotrain.interop.layouts import huggingface, official, timm
+from dinotrain.interop.layouts.base import Inexpressible, Layout, own_layout, shapes_of
+from dinotrain.interop.processors import processor_obstacle
 from dinotrain.models.backbone import Backbone, named_weights
 from dinotrain.models.modified import exported_weights
 from dinotrain.runs.checkpoint import manifest_checksum
@@ -33,11 +37,7 @@ from dinotrain.utils.files import (
     write_manifest,
     write_text,
 )
-from dinotrain.weights.foreign import PROCESSOR, SETTINGS
-from dinotrain.weights.layouts import huggingface, official, timm
-from dinotrain.weights.layouts.base import Inexpressible, Layout, own_layout, shapes_of
 from dinotrain.weights.pixels import pixels_of_run, reading_of_run_around
-from dinotrain.weights.processors import processor_obstacle
 from dinotrain.weights.stored import PIXELS_KEY, StoredBackbone
 from dinotrain.weights.tensor_files import read_tensors, write_tensors
 

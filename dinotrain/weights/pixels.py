@@ -4,10 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from dinotrain.config.data import SourceConfig
 from dinotrain.config.fields import from_dict
 from dinotrain.config.reading import Reading
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.data import SourceConfig
+from dinotrain.config.schema.training import Config
 from dinotrain.config.stored import seen_from_here
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import fetch

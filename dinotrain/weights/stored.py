@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from dinotrain.config.fields import Flag, as_typed, flagged
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.reading import Reading
-from dinotrain.distributed import fill_from_whole
+from dinotrain.distributed.collectives import fill_from_whole
 from dinotrain.errors import UserError
+from dinotrain.interop.layouts.base import Get, Shapes, shapes_of
 from dinotrain.models.adapters import merged
 from dinotrain.models.backbone import Backbone, named_weights
 from dinotrain.models.modified import plain_weights
@@ -21,7 +22,6 @@ from dinotrain.runs.folder import run_of
 from dinotrain.runs.history import Origin
 from dinotrain.utils.processes import return_freed_memory
 from dinotrain.weights.heads import StoredHeads, head_shapes
-from dinotrain.weights.layouts.base import Get, Shapes, shapes_of
 from dinotrain.weights.pixels import pixels_of_run
 
 # In other libraries' files, which keep it when they save the model again: the model's `pixel_entries`.

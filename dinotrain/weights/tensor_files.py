@@ -15,9 +15,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dinotrain.errors import UserError, os_error_behind
+from dinotrain.interop.crc import check_file_once
+from dinotrain.interop.pickles import read_pickle
 from dinotrain.utils.files import naming
-from dinotrain.weights.crc import check_file_once
-from dinotrain.weights.pickles import read_pickle
 
 _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
 _MOST_MAPPED = 256 << 20

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinotrain.config.schema import ColourConfig, Config
-from dinotrain.config.views import BLUR_SIGMA as BLUR_SIGMA
-from dinotrain.config.views import BOXES_RADIUS as BOXES_RADIUS
+from dinotrain.config.schema.training import Config
+from dinotrain.config.schema.views import BLUR_SIGMA as BLUR_SIGMA
+from dinotrain.config.schema.views import BOXES_RADIUS as BOXES_RADIUS
+from dinotrain.config.schema.views import ColourConfig
 from dinotrain.data.augment.field import FieldDraws
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinotrain.config.schema import MasksConfig
+from dinotrain.config.schema.views import MasksConfig
 
 MAX_ASPECT = 1 / 0.3
 _ATTEMPTS = 10

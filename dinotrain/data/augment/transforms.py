@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dinotrain.config.plugins import active, call_with_leading, in_plugin, instance
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.crops import as_float
 from dinotrain.errors import UserError
-from dinotrain.extensions import Registered, Transform, View
+from dinotrain.plugins.base import Registered, Transform, View
+from dinotrain.plugins.selection import active, call_with_leading, in_plugin, instance
 from dinotrain.utils.seeds import keyed_seed
 
 _instances: dict[tuple[type, str], Any] = {}

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from dinotrain.config.data import MAX_PIXELS
+from dinotrain.config.schema.data import MAX_PIXELS
 from dinotrain.data.decode.arrays import jpeg2000_depth, read_deep_jpeg2000, read_deep_png, read_deep_ppm, read_npy
 from dinotrain.data.decode.pillow_limits import limits_lifted
 from dinotrain.data.decode.pixels import Stored, to_channels
 from dinotrain.data.decode.tiff import read_tiff
-from dinotrain.data.formats import UnreadableImage, check_pixels
+from dinotrain.data.file_types import check_pixels
+from dinotrain.errors import UnreadableImage
 
 # Pillow's other readers start programs, hand over to any reader, or only recognise a file. Those that have no
 # signature come last.

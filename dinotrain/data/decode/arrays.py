@@ -9,7 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from dinotrain.data.decode.pixels import Stored
-from dinotrain.data.formats import UnreadableImage, check_pixels
+from dinotrain.data.file_types import check_pixels
+from dinotrain.errors import UnreadableImage
 
 _JPEG2000_START, _DEPTH_BYTE = b"\xff\x4f\xff\x51", 42  # of the first component, in the SIZ segment
 _NPY_LENGTH_START = 8  # of the header's length, after the magic string and the version

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from dinotrain.data.decode.pixels import Stored
-from dinotrain.data.formats import UnreadableImage
+from dinotrain.errors import UnreadableImage
 
 GDAL_METADATA, GDAL_NODATA = 42112, 42113
 KEEP_EMPTY = "DINOTRAIN_KEEP_EMPTY"  # an item of GDAL's metadata, in tiles that were asked for whatever they hold

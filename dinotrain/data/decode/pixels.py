@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dinotrain.data.formats import UnreadableImage
+from dinotrain.errors import UnreadableImage
 
 LUMA = (0.299, 0.587, 0.114)
 

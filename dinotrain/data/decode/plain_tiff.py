@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dinotrain.data.decode.pixels import Stored, interleaved
-from dinotrain.data.formats import check_pixels
+from dinotrain.data.file_types import check_pixels
 
 _LAYOUTS_KEPT = 256
 _START_BYTES = 34  # they end with the width and the height

@@ -11,7 +11,8 @@ from dinotrain.data.decode.arrays import band_axis, bands_last
 from dinotrain.data.decode.bands import as_target, bands_of, interpret, is_grey, is_plain
 from dinotrain.data.decode.pixels import Stored
 from dinotrain.data.decode.plain_tiff import read_remembered, remember_layout
-from dinotrain.data.formats import UnreadableImage, check_pixels
+from dinotrain.data.file_types import check_pixels
+from dinotrain.errors import UnreadableImage
 
 _ORIENTATION = 274
 _OVERVIEW_OR_MASK = 0b101  # of the tag NewSubfileType

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.identity.files import file_digest
 from dinotrain.data.sources.base import NO_STAMP, Source, naming_image
+from dinotrain.errors import UnreadableImage
 from dinotrain.utils.processes import in_threads
 
 

@@ -5,10 +5,10 @@ Positions follow from the step by arithmetic. A change only shifts them, by what
 
 from collections.abc import Sequence
 
-from dinotrain.config.schema import Config
-from dinotrain.data.sources import legacy
+from dinotrain.config.schema.training import Config
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import Cursor, Mixture, Part, part_seed, parts_of
+from dinotrain.legacy import fingerprints as legacy
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.history import Position
 

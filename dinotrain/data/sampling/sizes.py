@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from dinotrain.config.schedule import Schedule
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.schedule import Schedule
+from dinotrain.config.schema.training import Config
 from dinotrain.data.sampling.randomness import Purpose, generator
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from dinotrain.data.formats import MissingData, files_below, is_stray
+from dinotrain.data.file_types import MissingData, files_below, is_stray
 from dinotrain.errors import UserError
 from dinotrain.utils.storage import Store, is_url
 from dinotrain.utils.url_secrets import take_secret

@@ -20,13 +20,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from dinotrain.data.formats import MissingData
+from dinotrain.data.file_types import MissingData
 from dinotrain.data.shards.finding import Found
 from dinotrain.data.shards.samples import FOLDER_MARK
 from dinotrain.data.shards.scan import Member, wrapper
 from dinotrain.data.shards.scan import scan_by_both_rules as scan
 from dinotrain.errors import UserError
-from dinotrain.runs.claim import claim
+from dinotrain.runs.lock import claim
 from dinotrain.utils.files import NewerFormat, naming, parse_manifest, write_manifest
 from dinotrain.utils.processes import in_processes, progress
 from dinotrain.utils.storage import THREADS, Store, cache_folder, make_private

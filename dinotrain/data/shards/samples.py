@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from dinotrain.data.formats import FIRST_SUFFIXES, SUFFIXES, is_image
+from dinotrain.data.file_types import FIRST_SUFFIXES, SUFFIXES, is_image
 
 KEY_FIELD, CLASS_FIELD = "source_key", "class_name"  # in the JSON that `pack` writes
 FOLDER_MARK = "\0"

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterable
 from typing import IO, NamedTuple
 
-from dinotrain.data.formats import FIRST_SUFFIXES, MAX_FILE_BYTES, is_image, is_stray
+from dinotrain.data.file_types import FIRST_SUFFIXES, MAX_FILE_BYTES, is_image, is_stray
 from dinotrain.data.shards.samples import FOLDER_MARK, File, Label, choose_by_first_rules, choose_images, read_label
 from dinotrain.errors import UserError
 from dinotrain.utils.storage import Store

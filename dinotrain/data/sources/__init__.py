@@ -10,34 +10,35 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dinotrain.config.data import DATASET_PREFIX, READING, DataConfig, SourceConfig
 from dinotrain.config.fields import from_dict
-from dinotrain.config.inference import InferenceSettings
-from dinotrain.config.plugins import WithPlugins
-from dinotrain.config.schema import Config
-from dinotrain.config.tools import IndexSettings
-from dinotrain.data.formats import FIRST_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, MissingData, files_below, is_image
+from dinotrain.config.schema.data import DATASET_PREFIX, READING, DataConfig, SourceConfig
+from dinotrain.config.schema.inference import InferenceSettings
+from dinotrain.config.schema.tools import IndexSettings
+from dinotrain.config.schema.training import Config
+from dinotrain.data.file_types import FIRST_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, MissingData, files_below, is_image
+from dinotrain.data.formats.containers import Containers
+from dinotrain.data.formats.finding import READERS, is_zarr
+from dinotrain.data.formats.kinds import sort_by_kind
+from dinotrain.data.formats.scans.stacks import refuse_stacks
+from dinotrain.data.formats.scenes.geotiffs import check_whole_geotiffs
 from dinotrain.data.shards.finding import COMPRESSED, Found, find_shards, is_pattern, is_shard
 from dinotrain.data.shards.index import Indexing, indexed
-from dinotrain.data.sources import legacy, selection
+from dinotrain.data.sources import selection
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.dataset import open_dataset
 from dinotrain.data.sources.described import described
-from dinotrain.data.sources.fields.containers import Containers
-from dinotrain.data.sources.fields.finding import READERS, is_zarr
-from dinotrain.data.sources.fields.geotiffs import check_whole_geotiffs
-from dinotrain.data.sources.fields.kinds import sort_by_kind
-from dinotrain.data.sources.fields.stacks import refuse_stacks
 from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.folders import FolderReader
 from dinotrain.data.sources.lists import LIST_SUFFIXES, read_list
 from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES, Mixture, read_mixture
-from dinotrain.data.sources.old_indexes import refuse_indexed_masks
 from dinotrain.data.sources.outputs import refuse_our_folder
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN, SampleSource
 from dinotrain.data.sources.shards import ShardSource
 from dinotrain.data.sources.unclear import UnclearData
 from dinotrain.errors import UserError
+from dinotrain.legacy import fingerprints as legacy
+from dinotrain.legacy.shard_indexes import refuse_indexed_masks
+from dinotrain.plugins.selection import WithPlugins
 from dinotrain.utils.files import read_manifest
 from dinotrain.utils.processes import progress
 from dinotrain.utils.storage import is_url

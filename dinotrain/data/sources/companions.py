@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dinotrain.data import mask_names
-from dinotrain.data.formats import is_image
+from dinotrain.data.file_types import is_image
 from dinotrain.data.mask_names import Mark
 from dinotrain.data.sources.base import spread
 from dinotrain.data.sources.looks import Look, Pixels, look_at

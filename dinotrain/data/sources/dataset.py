@@ -18,16 +18,16 @@ from typing import Any, cast
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
-from dinotrain.config.data import DATASET_PREFIX
-from dinotrain.config.plugin_fields import Typed, is_path, plain_section, settings_of
-from dinotrain.config.plugins import WithPlugins, find_plugin, in_plugin, instance, plugin_paths
+from dinotrain.config.schema.data import DATASET_PREFIX
 from dinotrain.data.decode.pixels import interleaved
-from dinotrain.data.formats import files_below
+from dinotrain.data.file_types import files_below
 from dinotrain.data.identity.files import Digest, digest_files
 from dinotrain.data.reach import read_file
 from dinotrain.data.sources.base import UNLABELLED, Source, spread
 from dinotrain.errors import UnreadableImage, UserError
-from dinotrain.extensions import Dataset, Registered
+from dinotrain.plugins.base import Dataset, Registered
+from dinotrain.plugins.fields import Typed, is_path, plain_section, settings_of
+from dinotrain.plugins.selection import WithPlugins, find_plugin, in_plugin, instance, plugin_paths
 
 # Stored digests depend on these four.
 MOST_ITEMS_READ = 10_000

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from dinotrain.config.data import DataConfig, SourceConfig
-from dinotrain.data.formats import MissingData
+from dinotrain.config.schema.data import DataConfig, SourceConfig
+from dinotrain.data.file_types import MissingData
 from dinotrain.data.identity.files import Digest
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sampling.randomness import Purpose, generator

@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from dinotrain.config.data import DataConfig
-from dinotrain.data.formats import DataOutage, MissingData, UnreadableImage
+from dinotrain.config.schema.data import DataConfig
+from dinotrain.data.file_types import MissingData
 from dinotrain.data.reach import LostFile, LostFolder, lost_folder, read_file
 from dinotrain.data.sources.base import Names, Source, folders_behind, number_classes, spread
+from dinotrain.errors import DataOutage, UnreadableImage
 from dinotrain.utils.processes import in_threads
 
 _FEW_IMAGES, _LINKS_COMPARED, _WITNESSES = 4, 32, 32

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from dinotrain.config.data import SourceConfig
-from dinotrain.data.formats import FIRST_SUFFIXES, USUAL_SUFFIXES, MissingData, is_image
+from dinotrain.config.schema.data import SourceConfig
+from dinotrain.data.file_types import FIRST_SUFFIXES, USUAL_SUFFIXES, MissingData, is_image
+from dinotrain.data.formats.containers import Containers
+from dinotrain.data.formats.finding import READERS, Chosen, choose_files, matches
+from dinotrain.data.formats.kinds import IMAGES, SHARDS
+from dinotrain.data.formats.scans.stacks import Stacks, are_stacks
 from dinotrain.data.shards.finding import Found, is_shard, refuse_compressed
 from dinotrain.data.shards.index import INDEX_FOLDER
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.fields.containers import Containers
-from dinotrain.data.sources.fields.finding import READERS, Chosen, choose_files, matches
-from dinotrain.data.sources.fields.kinds import IMAGES, SHARDS
-from dinotrain.data.sources.fields.stacks import Stacks, are_stacks
 from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.splits import splits_among_classes, splits_among_files
 from dinotrain.errors import UserError

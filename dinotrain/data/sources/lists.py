@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dinotrain.data.formats import FIRST_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, MissingData, is_image, is_stray
+from dinotrain.data.file_types import FIRST_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, MissingData, is_image, is_stray
 from dinotrain.data.sources.base import Column, Names, UnusableColumn
 from dinotrain.data.sources.cells import DoubtfulCell, check_classes, column_of
 from dinotrain.data.sources.delimited import (

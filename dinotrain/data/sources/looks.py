@@ -7,11 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dinotrain.data.decode import Decoding, read_stored
-from dinotrain.data.formats import UnreadableImage, is_image
+from dinotrain.data.file_types import is_image
+from dinotrain.data.formats.scans.dicom_files import Header, read_dataset
+from dinotrain.data.formats.scans.dicom_studies import other_object
+from dinotrain.data.formats.signatures import is_dicom
 from dinotrain.data.reach import read_file
-from dinotrain.data.sources.fields.dicom_files import Header, read_dataset
-from dinotrain.data.sources.fields.dicom_studies import other_object
-from dinotrain.data.sources.fields.signatures import is_dicom
+from dinotrain.errors import UnreadableImage
 
 _LARGE_FILES = (".tif", ".tiff", ".h5", ".hdf5", ".zarr")
 _MOST_PIXELS = 30_000_000

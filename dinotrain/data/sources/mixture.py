@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import yaml
 
-from dinotrain.config.data import NAMED_SOURCES
+from dinotrain.config.schema.data import NAMED_SOURCES
 from dinotrain.config.yaml_limits import MOST_IN_MIXTURE, check_yaml
 from dinotrain.data.identity.files import Digest
 from dinotrain.data.sampling.randomness import Purpose, generator

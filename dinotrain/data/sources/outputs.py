@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from dinotrain.data.formats import PICTURE_NAMES, is_our_picture, what_we_wrote
+from dinotrain.data.file_types import PICTURE_NAMES, is_our_picture, what_we_wrote
 from dinotrain.errors import UserError
 
 _FEATURES = re.compile(r"(?:^|/)(?:\w+-\d{6}|pooled|pooled_keys)\.npy$")

@@ -3,11 +3,11 @@
 import json
 
 from dinotrain.config.reading import Reading
+from dinotrain.data.formats.containers import Containers
+from dinotrain.data.formats.slides.source import Slides
 from dinotrain.data.shards.index import PACK_MANIFEST
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.described import Described
-from dinotrain.data.sources.fields.containers import Containers
-from dinotrain.data.sources.fields.slides import Slides
 from dinotrain.data.sources.mixture import Mixture
 from dinotrain.data.sources.selection import Selection
 from dinotrain.data.sources.shards import ShardSource

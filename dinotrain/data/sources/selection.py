@@ -13,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from dinotrain.config.data import NAMED_SOURCES, READING, SourceConfig
-from dinotrain.data.formats import DataOutage, MissingData
+from dinotrain.config.schema.data import NAMED_SOURCES, READING, SourceConfig
+from dinotrain.data.file_types import MissingData
 from dinotrain.data.identity.files import Digest
 from dinotrain.data.identity.record import REPLACED, Identity, identify
-from dinotrain.data.sources import legacy
 from dinotrain.data.sources.base import Column, Source, as_known
 from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.selection_groups import GROUPS_FILE, read_selected_groups, write_selected_groups
-from dinotrain.errors import UserError
+from dinotrain.errors import DataOutage, UserError
+from dinotrain.legacy import fingerprints as legacy
 from dinotrain.utils.files import parse_manifest, read_manifest, replacing, write_manifest
 from dinotrain.utils.storage import Store, is_url
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dinotrain.data.formats import MissingData
+from dinotrain.data.file_types import MissingData
 from dinotrain.data.sources.base import Column, Source
 from dinotrain.utils.files import replacing
 

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
-from dinotrain.data.formats import DataOutage, check_file_size
+from dinotrain.data.file_types import check_file_size
+from dinotrain.data.formats.columns import without_minus_one
 from dinotrain.data.identity.files import Digest, digest_files, file_digest, grouped, stamp_files
 from dinotrain.data.identity.shards import IndexedShard, check_index
 from dinotrain.data.shards.index import PACK_MANIFEST, RECORD, WAS_WRONG, Index, Record, Shard, stale
@@ -34,9 +35,8 @@ from dinotrain.data.sources.base import (
     spread,
 )
 from dinotrain.data.sources.cells import value_of
-from dinotrain.data.sources.fields.columns import without_minus_one
 from dinotrain.data.sources.pack_groups import PackGroups, packs_with, packs_with_groups
-from dinotrain.errors import UserError, WarningLine
+from dinotrain.errors import DataOutage, UserError, WarningLine
 from dinotrain.utils.storage import SCAN_BUFFER, THREADS, Store
 
 _RECORDS_AT_ONCE, _MOST_NOTICES = 4096, 20

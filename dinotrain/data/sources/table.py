@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dinotrain.data.formats import MissingData
+from dinotrain.data.file_types import MissingData
+from dinotrain.data.formats.containers import library
 from dinotrain.data.sources.base import LABEL_COLUMNS, UNLABELLED, Column, Source, no_column
 from dinotrain.data.sources.cells import number_in, value_of
 from dinotrain.data.sources.delimited import (
@@ -17,7 +18,6 @@ from dinotrain.data.sources.delimited import (
     read_column,
     too_many_cells,
 )
-from dinotrain.data.sources.fields.containers import library
 from dinotrain.data.sources.image_names import Kind
 from dinotrain.data.sources.joining import join
 from dinotrain.data.sources.patients import patient_columns

@@ -10,17 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinotrain.config.inference import EvalSettings
+from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.augment.crops import as_tensor, random_region, resize, stack_crops
-from dinotrain.data.formats import UnreadableImage
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.transfer import to_device
-from dinotrain.distributed import all_gather_rows, all_reduce_sum, is_main
-from dinotrain.eval.inference import Inference
+from dinotrain.distributed.collectives import all_gather_rows, all_reduce_sum, is_main
+from dinotrain.errors import UnreadableImage
 from dinotrain.eval.labelled import LabelledImages
 from dinotrain.eval.probes.fitting import Fitting, Resumable, require_finite, sum_gradients, take_step
 from dinotrain.eval.probes.neighbours import all_features
 from dinotrain.eval.unreadable import require_readable
+from dinotrain.inference.features import Inference
 from dinotrain.models.backbone import named_weights
 from dinotrain.optim.groups import layer_lr_scales
 from dinotrain.runs.history import Origin

@@ -10,15 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinotrain.config.inference import EvalSettings
+from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.augment.crops import as_float
 from dinotrain.data.transfer import to_device
-from dinotrain.distributed import all_reduce_sum, on_all_ranks
+from dinotrain.distributed.collectives import all_reduce_sum, on_all_ranks
 from dinotrain.errors import UserError
-from dinotrain.eval.inference import Inference
 from dinotrain.eval.probes.fitting import Fitting, Resumable, require_finite, take_step
 from dinotrain.eval.probes.mask_values import MaskValues
 from dinotrain.eval.probes.pairs import Pair, resize_target
+from dinotrain.inference.features import Inference
 from dinotrain.models.resize import resize
 
 NOTHING = -1  # in a target: the pixel does not count

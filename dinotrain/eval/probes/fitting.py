@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinotrain.config.inference import EvalSettings
+from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sampling.randomness import Purpose, generator
-from dinotrain.distributed import World, all_reduce_sum, is_main, on_main_rank
+from dinotrain.distributed.collectives import World, all_reduce_sum, is_main, on_main_rank
 from dinotrain.errors import UserError
-from dinotrain.eval.inference import Inference, say
+from dinotrain.inference.features import Inference, say
 
 WEIGHT_STD = 0.01
 

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from dinotrain.config.inference import EvalSettings
-from dinotrain.distributed import on_main_rank_patiently
+from dinotrain.config.schema.inference import EvalSettings
+from dinotrain.distributed.collectives import on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval import metrics
 from dinotrain.eval.cases import Cases, cases_of
-from dinotrain.eval.inference import Inference
 from dinotrain.eval.labelled import LabelledImages
+from dinotrain.inference.features import Inference
 
 _EPISODES, _MOST_ITERATIONS = 20, 1000
 

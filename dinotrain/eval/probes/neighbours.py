@@ -6,14 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinotrain.config.inference import EvalSettings
-from dinotrain.distributed import all_gather_rows, all_reduce_sum
+from dinotrain.config.schema.inference import EvalSettings
+from dinotrain.distributed.collectives import all_gather_rows, all_reduce_sum
 from dinotrain.errors import UserError
 from dinotrain.eval import metrics
-from dinotrain.eval.inference import Inference, say
 from dinotrain.eval.knn import VOTE_TEMPERATURE, keep_best, nearest, vote
 from dinotrain.eval.labelled import LabelledImages
 from dinotrain.eval.unreadable import require_readable
+from dinotrain.inference.features import Inference, say
 
 _SIMILARITIES_AT_ONCE, _MERGED_AT_ONCE = 1 << 24, 1024
 

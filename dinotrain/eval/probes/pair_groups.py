@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dinotrain.config.data import SourceConfig
+from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources.base import Column
 from dinotrain.data.sources.described import described

@@ -7,19 +7,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinotrain.config.data import SourceConfig
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.data import SourceConfig
+from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.crops import centre_view, stack_crops
 from dinotrain.data.loader import Workers, prefetch
 from dinotrain.data.together import read_together
 from dinotrain.data.transfer import to_device
-from dinotrain.distributed import World, all_reduce_sum
+from dinotrain.distributed.collectives import World, all_reduce_sum
 from dinotrain.errors import UserError
 from dinotrain.eval.probes.dense import NOTHING, class_ious, class_numbering, confusion_matrix
 from dinotrain.eval.probes.mask_values import MaskValues
 from dinotrain.eval.probes.pair_groups import as_images
 from dinotrain.eval.probes.pairs import Pair, find_pairs, resize_target
-from dinotrain.eval.views import Viewing
+from dinotrain.inference.views import Viewing
 from dinotrain.models.network import Network
 
 _MOST_IMAGES, _SCORED_SHARE, _RIDGE = 1000, 0.25, 1e-3

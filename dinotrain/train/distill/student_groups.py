@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 from torch.distributed.device_mesh import DeviceMesh
 
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.config.students import share_out_ranks, student_config
-from dinotrain.devices import GpuInfo
-from dinotrain.distributed import World, build_mesh, in_student_groups
+from dinotrain.distributed.collectives import World, build_mesh, in_student_groups
+from dinotrain.distributed.devices import GpuInfo
 from dinotrain.train.infra.runtime import Runtime, choose_runtime
 
 
@@ -43,7 +43,7 @@ def plan_student_groups(config: Config, world: World, gpu: GpuInfo | None, here:
 
 @contextmanager
 def join_student_group(student_groups: list[StudentGroup], world: World) -> Iterator[StudentGroup]:
-    """Within, the collectives of `dinotrain.distributed` span this rank's student group."""
+    """Within, the collectives of `dinotrain.distributed.collectives` span this rank's student group."""
     if not student_groups[0].sizes:
         yield student_groups[0]
         return

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from dinotrain.config.changes import is_same_path
 from dinotrain.config.compose import load_config
-from dinotrain.config.plugins import active
-from dinotrain.config.schedule import Duration
-from dinotrain.config.schema import Config, DistillConfig, GramConfig, InitConfig, RunConfig, WandbConfig
+from dinotrain.config.schema.operation import WandbConfig
+from dinotrain.config.schema.schedule import Duration
+from dinotrain.config.schema.training import Config, DistillConfig, GramConfig, InitConfig, RunConfig
 from dinotrain.errors import UserError
-from dinotrain.extensions import Dataset, Transform
+from dinotrain.plugins.base import Dataset, Transform
+from dinotrain.plugins.selection import active
 from dinotrain.runs.remote import with_urls
 from dinotrain.weights.backbone import find_checkpoint, open_backbone
 

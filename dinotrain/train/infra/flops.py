@@ -8,7 +8,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.flop_counter import FlopCounterMode
 
 from dinotrain.config.network import BackboneSpec, HeadSpec, NetworkSpec
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.masks import expected_masked
 from dinotrain.models.network import build_backbone
 from dinotrain.models.noise import kept_count

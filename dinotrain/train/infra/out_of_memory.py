@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from dinotrain.config.ranks import shard_size
-from dinotrain.config.schema import Config
-from dinotrain.distributed import World
+from dinotrain.config.schema.training import Config
+from dinotrain.distributed.collectives import World
 from dinotrain.errors import UserError, is_out_of_memory
 
 

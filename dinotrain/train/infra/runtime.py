@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from dinotrain.config.plugins import active
 from dinotrain.config.ranks import check_world_size, shard_size
-from dinotrain.config.schema import KERNELS, ComputeConfig, Config
+from dinotrain.config.schema.operation import KERNELS, ComputeConfig
+from dinotrain.config.schema.training import Config
 from dinotrain.data.loader import Workers, usual_workers
-from dinotrain.devices import (
+from dinotrain.distributed.collectives import World
+from dinotrain.distributed.devices import (
     FLOAT8_CAPABILITY,
     TRITON_CAPABILITY,
     GpuInfo,
@@ -24,11 +25,11 @@ from dinotrain.devices import (
     onednn_suits,
     usual_attention,
 )
-from dinotrain.distributed import World
 from dinotrain.errors import UserError, warning
-from dinotrain.extensions import Model
 from dinotrain.kernels.attention import import_xformers
 from dinotrain.kernels.prototypes import Chunking
+from dinotrain.plugins.base import Model
+from dinotrain.plugins.selection import active
 from dinotrain.utils.torch_internals import keep_varlen_from_cudnn
 
 MIB = 1 << 20

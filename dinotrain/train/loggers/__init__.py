@@ -10,11 +10,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dinotrain.config.cluster import ClusterConfig
-from dinotrain.config.plugins import active, call_with_leading, in_plugin, instance
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.cluster import ClusterConfig
+from dinotrain.config.schema.training import Config
 from dinotrain.errors import warning
-from dinotrain.extensions import Logger
+from dinotrain.plugins.base import Logger
+from dinotrain.plugins.selection import active, call_with_leading, in_plugin, instance
 from dinotrain.runs.folder import RunFolder
 from dinotrain.train.loggers.tensorboard import TensorBoardLogger
 from dinotrain.train.loggers.wandb import WandbLogger

@@ -7,8 +7,8 @@ from types import TracebackType
 
 from tqdm import tqdm
 
-from dinotrain.config.schema import Config
-from dinotrain.distributed import is_main
+from dinotrain.config.schema.training import Config
+from dinotrain.distributed.collectives import is_main
 from dinotrain.errors import warning
 from dinotrain.objectives.losses import TERMS
 from dinotrain.runs.events import Kind, append_event, append_line, kind_of

@@ -1,13 +1,13 @@
 """The lines that a job's log opens with."""
 
-from dinotrain.config.data import DATASET_PREFIX
-from dinotrain.config.plugins import active
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.data import DATASET_PREFIX
+from dinotrain.config.schema.training import Config
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
 from dinotrain.eval.online import OnlineEvaluation
-from dinotrain.extensions import Dataset
 from dinotrain.optim.schedules import peak_lr
+from dinotrain.plugins.base import Dataset
+from dinotrain.plugins.selection import active
 from dinotrain.train.state import TrainState
 
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
-from dinotrain.extensions import Logger
+from dinotrain.plugins.base import Logger
 from dinotrain.runs.folder import RunFolder
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dinotrain.extensions import Logger
+from dinotrain.plugins.base import Logger
 from dinotrain.runs.folder import RunFolder
 from dinotrain.utils.files import write_text
 

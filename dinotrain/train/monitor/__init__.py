@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, nullcontext
 from torch import Tensor
 
 from dinotrain.data.batches import RawBatch
-from dinotrain.distributed import is_main, world_size
+from dinotrain.distributed.collectives import is_main, world_size
 from dinotrain.errors import UserError, warning
-from dinotrain.eval.report import write_report
+from dinotrain.report.command import write_report
 from dinotrain.runs.events import Kind
-from dinotrain.runs.folder import append_record
+from dinotrain.runs.records import append_record
 from dinotrain.runs.saver import Saver
 from dinotrain.train.feed import Feed
 from dinotrain.train.loggers.console import Console
@@ -21,7 +21,7 @@ from dinotrain.train.monitor.bad_images import BadImages
 from dinotrain.train.monitor.health import Health
 from dinotrain.train.monitor.stragglers import Stragglers
 from dinotrain.train.monitor.throughput import Throughput, collecting_in_step, traced
-from dinotrain.train.start import Start
+from dinotrain.train.start.base import Start
 from dinotrain.train.state import TrainState
 from dinotrain.utils.heartbeat import heartbeat
 from dinotrain.utils.signals import StopRequests

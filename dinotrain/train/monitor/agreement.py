@@ -4,7 +4,7 @@ import signal
 from collections import deque
 from collections.abc import Callable
 
-from dinotrain.distributed import PendingSums
+from dinotrain.distributed.collectives import PendingSums
 from dinotrain.runs.saver import Saver
 from dinotrain.utils.signals import STOP_SIGNALS, StopRequests
 

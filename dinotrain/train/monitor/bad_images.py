@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 
-from dinotrain.config.schema import Config
-from dinotrain.distributed import is_main, on_all_ranks
+from dinotrain.config.schema.training import Config
+from dinotrain.distributed.collectives import is_main, on_all_ranks
 from dinotrain.errors import UserError, warning
-from dinotrain.runs.folder import append_record, read_records
+from dinotrain.runs.records import append_record, read_records
 
 _MAX_LOGGED, _MAX_LISTED = 20, 100_000
 _IMAGES_JUDGED = 100_000  # counting begins again after these, so that a late failure is not lost in a long past

@@ -4,11 +4,12 @@ import hashlib
 from dataclasses import dataclass, field
 
 from dinotrain.data.loader import Workers
-from dinotrain.distributed import is_main, local, on_all_ranks, on_main_rank
+from dinotrain.distributed.collectives import is_main, local, on_all_ranks, on_main_rank
 from dinotrain.errors import warning
 from dinotrain.eval.online import Findings, OnlineEvaluation
 from dinotrain.models.backbone import named_weights
-from dinotrain.runs.folder import RunFolder, append_record, read_records
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.records import append_record, read_records
 from dinotrain.train.infra.parallelize import reshard
 from dinotrain.train.loggers.console import Console
 from dinotrain.train.state import TrainState

@@ -6,15 +6,15 @@ import shlex
 import torch
 from torch import Tensor
 
-from dinotrain.config.schema import Config
-from dinotrain.distributed import is_main
+from dinotrain.config.schema.training import Config
+from dinotrain.distributed.collectives import is_main
 from dinotrain.errors import UserError, warning
 from dinotrain.objectives.losses import TERMS
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import last_records
 from dinotrain.train.loggers.console import Console
 from dinotrain.train.monitor.spikes import WINDOW, Spikes
-from dinotrain.train.start import Start
+from dinotrain.train.start.base import Start
 
 _MAX_UNREAD_STEPS = 10
 _COLLAPSED_BELOW = 0.01  # of ln K, the most that a target can say about its image

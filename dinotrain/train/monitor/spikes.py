@@ -5,7 +5,7 @@ import statistics
 from collections import defaultdict, deque
 from collections.abc import Mapping
 
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 
 WINDOW = 100  # steps
 _LEAST_KNOWN = 20

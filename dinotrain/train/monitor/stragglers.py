@@ -12,9 +12,9 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from dinotrain.distributed import is_main, on_all_ranks
+from dinotrain.distributed.collectives import is_main, on_all_ranks
 from dinotrain.errors import warning
-from dinotrain.runs.folder import append_record
+from dinotrain.runs.records import append_record
 from dinotrain.train.infra.runtime import Runtime
 
 Item = TypeVar("Item")

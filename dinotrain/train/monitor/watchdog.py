@@ -14,9 +14,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from dinotrain.distributed import collectives_begun, host_name
+from dinotrain.distributed.collectives import collectives_begun
 from dinotrain.runs.remote import url_of
 from dinotrain.utils.files import write_text
+from dinotrain.utils.host import host_name
 from dinotrain.utils.stalls import POLLS_PER_TIMEOUT, SECONDS_TO_REPORT, OnStall, Stall, watching_alone
 from dinotrain.utils.torch_internals import flight_record
 

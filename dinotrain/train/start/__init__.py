@@ -5,11 +5,11 @@ from dataclasses import replace
 from dinotrain.config.changes import all_changes
 from dinotrain.config.fields import leaves
 from dinotrain.config.lengths import settle
-from dinotrain.config.plugins import recorded
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError, warning
 from dinotrain.optim.effects import schedule_effects, standstill
+from dinotrain.plugins.selection import recorded
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of
 from dinotrain.train.start.base import Start as Start

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from dinotrain.config.network import NetworkSpec
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.data.sampling.progress import DataProgress
 from dinotrain.data.sources.base import Source
 from dinotrain.models.modified import HEAD_PREFIX

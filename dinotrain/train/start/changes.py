@@ -4,12 +4,13 @@ from pathlib import Path
 
 from dinotrain.config.changes import is_same_path, result_changes
 from dinotrain.config.fields import Flag, flagged
-from dinotrain.config.schema import Config
-from dinotrain.data.formats import MissingData
+from dinotrain.config.schema.training import Config
+from dinotrain.data.file_types import MissingData
 from dinotrain.data.identity.record import identify
-from dinotrain.data.sources import legacy, open_data
+from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source, as_known
 from dinotrain.errors import UserError
+from dinotrain.legacy import fingerprints as legacy
 from dinotrain.optim.effects import schedule_effects
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of

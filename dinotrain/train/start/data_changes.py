@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from dinotrain.config.changes import is_same_path
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.data.identity.record import (
     OTHER_IMAGES,
     REPLACED,
@@ -14,10 +14,10 @@ from dinotrain.data.identity.record import (
     identify,
 )
 from dinotrain.data.metadata import wants_metadata
-from dinotrain.data.sources import legacy
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import parts_of
 from dinotrain.errors import UnreadableImage, UserError
+from dinotrain.legacy import fingerprints as legacy
 from dinotrain.runs.checkpoint import Checkpoint
 
 MISREAD = "data.misread"  # the key of that change

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.data.sampling.progress import DataProgress, positions_in
 from dinotrain.data.sources.base import Source
 from dinotrain.models.backbone import named_weights

@@ -1,6 +1,6 @@
 """Which weights the Gram teacher starts as."""
 
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
 from dinotrain.runs.folder import run_of
 from dinotrain.runs.remote import located

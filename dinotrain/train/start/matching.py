@@ -5,10 +5,10 @@ from dataclasses import replace
 
 from dinotrain.config.fields import Flag, Rule, as_typed, leaves
 from dinotrain.config.network import HeadsSpec
-from dinotrain.config.plugins import active
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
-from dinotrain.extensions import Model
+from dinotrain.plugins.base import Model
+from dinotrain.plugins.selection import active
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located

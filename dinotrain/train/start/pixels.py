@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 
 from dinotrain.config.fields import as_typed
 from dinotrain.config.reading import Reading
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.readings import reading_of
 from dinotrain.errors import UserError

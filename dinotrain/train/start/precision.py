@@ -1,6 +1,6 @@
 """Under `compute.precision=auto`, a resume keeps the precision that the run has had."""
 
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed

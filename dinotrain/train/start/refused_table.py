@@ -4,8 +4,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from dinotrain.config.data import DataConfig
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.data import DataConfig
+from dinotrain.config.schema.training import Config
 from dinotrain.data.metadata import wants_metadata
 from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dinotrain.config.network import NetworkSpec
-from dinotrain.config.schema import Config
+from dinotrain.config.schema.training import Config
 from dinotrain.data.sampling.progress import DataProgress, positions_in
 from dinotrain.data.sources.base import Source
 from dinotrain.runs.checkpoint import Checkpoint

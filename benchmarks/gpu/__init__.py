@@ -1,0 +1,1 @@
+"""Checks of the GPU path, on a GPU and without one."""

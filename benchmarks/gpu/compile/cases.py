@@ -1,0 +1,109 @@
+"""What is compiled, and the budgets that it is held to."""
+
+import json
+import math
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.speed.request import run_python
+
+
+@dataclass(frozen=True)
+class Case:
+    words: Sequence[str]  # each rank gets one micro-batch
+    ranks: int = 1
+    sm: int = 90
+    teacher: Sequence[str] = ()  # the words of the run that made a frozen teacher
+    crops: Sequence[int] = ()  # of a mix of sizes, the global and local one; if empty, the commonest
+    embeds: bool = False  # record a batch of `dinotrain embed` with the recipe's backbone, and not a step
+
+    def run(self, program: Sequence[str] = ("-m", "benchmarks.gpu.compile.record")) -> dict[str, Any]:
+        """The ledger, or its `error`."""
+        with tempfile.TemporaryDirectory() as folder:
+            out = Path(folder) / "ledger.json"
+            environment = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+            error = run_python([*program, json.dumps(asdict(self)), str(out)], None, environment=environment)
+            return {"error": error} if error else json.loads(out.read_text())
+
+
+class Budget(NamedTuple):
+    launches: float = math.inf
+    gb_outside_products: float = math.inf
+    modelled_ms: float = math.inf
+    peak_memory_mib: float = math.inf
+
+
+def _two_blocks(recipe: str, *words: str, ranks: int = 1, teacher: Sequence[str] = ()) -> Case:
+    """An inner block and the last one, which are all the graphs that any depth needs."""
+    return Case([f"recipe={recipe}", "model.depth=2", *words], ranks, teacher=teacher)
+
+
+_AS_IF_DEEP = "compute.keep_weights_mib=0"  # the 7B is too large to keep its gathered weights
+_STAGE = _AS_IF_DEEP, "init.weights=unread"
+_HIGHRES = _two_blocks("dinov3_7b_highres", *_STAGE, ranks=256)
+_ON_H100 = {
+    "dinov3_vitl16/1": Case(["recipe=dinov3_vitl16"]),
+    "dinov3_vitl16/8": Case(["recipe=dinov3_vitl16"], 8),
+    "dinov3_vits16/8": Case(["recipe=dinov3_vitl16", "model=vit_s"], 8),
+    "dinov3_7b/256": Case(["recipe=dinov3_7b"], 256),
+    "embed/dinov3_vitl16": Case(["recipe=dinov3_vitl16"], embeds=True),
+    "two_blocks/embed": replace(_two_blocks("dinov3_vitl16"), embeds=True),
+    "two_blocks/dinov3_vitl16/1": _two_blocks("dinov3_vitl16"),
+    "two_blocks/dinov3_7b/256": _two_blocks("dinov3_7b", _AS_IF_DEEP, ranks=256),
+    "two_blocks/tensorwise/256": _two_blocks(
+        "dinov3_7b", _AS_IF_DEEP, "compute.float8=tensorwise", "compute.float8_all_gather=true", ranks=256
+    ),
+    "two_blocks/dino/1": _two_blocks("dino_vits16"),
+    "two_blocks/ibot/1": _two_blocks("ibot_vits16"),
+    "two_blocks/dinov2/8": _two_blocks("dinov2_vitl16", ranks=8),
+    "two_blocks/gram/256": _two_blocks("dinov3_7b_gram", *_STAGE, ranks=256),
+    "two_blocks/highres/256": _HIGHRES,
+    "two_blocks/highres_768/256": replace(_HIGHRES, crops=(768, 336)),
+    "two_blocks/distillation/8": _two_blocks(
+        "dinov3_distill", "distill.teacher=unread", ranks=8, teacher=["recipe=dinov3_7b", "model.depth=2"]
+    ),
+    "two_blocks/varlen/1": _two_blocks("dinov3_vitl16", "compute.attention=varlen"),
+    "two_blocks/xformers/1": _two_blocks("dinov3_vitl16", "compute.attention=xformers"),
+}
+CASES = _ON_H100 | {
+    f"{name}/sm_80": replace(case, sm=80)
+    for name, case in _ON_H100.items()
+    if "tensorwise" not in name  # an A100 has no float8
+}
+
+# The full cases have the project's targets. The others have today's counts, so that any added pass shows in CI.
+BUDGETS = {
+    "dinov3_vitl16/1": Budget(2200, 145, 175, 35712),
+    "dinov3_7b/256": Budget(gb_outside_products=620, modelled_ms=660, peak_memory_mib=35874),
+    "two_blocks/embed": Budget(64, 1.16, peak_memory_mib=290),
+    "two_blocks/dinov3_vitl16/1": Budget(662, 22.36, peak_memory_mib=4720),
+    "two_blocks/dinov3_7b/256": Budget(811, 38.1, peak_memory_mib=3870),
+    "two_blocks/tensorwise/256": Budget(883, 34.36, peak_memory_mib=3870),
+    "two_blocks/dino/1": Budget(427, 11.46, peak_memory_mib=1770),
+    "two_blocks/ibot/1": Budget(488, 12.07, peak_memory_mib=1840),
+    "two_blocks/dinov2/8": Budget(631, 18.8, peak_memory_mib=2910),
+    "two_blocks/gram/256": Budget(938, 62.1, peak_memory_mib=6990),
+    "two_blocks/highres/256": Budget(985, 84.9, peak_memory_mib=6390),
+    "two_blocks/highres_768/256": Budget(1052, 188.3, peak_memory_mib=10350),
+    "two_blocks/distillation/8": Budget(731, 29.6, peak_memory_mib=4730),
+    "two_blocks/varlen/1": Budget(648, 22.35, peak_memory_mib=4720),
+    "two_blocks/xformers/1": Budget(650, 22.6, peak_memory_mib=4720),
+    "two_blocks/dinov3_vitl16/1/sm_80": Budget(662, 22.36, peak_memory_mib=4720),
+    "two_blocks/dinov3_7b/256/sm_80": Budget(739, 31.26, peak_memory_mib=3780),
+}
+IN_CI = [name for name in BUDGETS if name.startswith("two_blocks/") and "tensorwise" not in name]  # which is slow
+
+
+def problems(name: str, ledger: dict[str, Any]) -> list[str]:
+    if "error" in ledger:
+        return [ledger["error"]]
+    limits = BUDGETS.get(name, Budget())._asdict()
+    found = [
+        f"{key} is {ledger[key]:,}, over its budget of {most:,}" for key, most in limits.items() if ledger[key] > most
+    ]
+    found += [f"the host waits for {what}" for what in ledger["waits"]]
+    found += [f"{kernel} spills registers" for kernel in ledger["spills"] if " blocks" in kernel]
+    return found + [f"a step with known shapes compiled {ledger['new_graphs']} new graphs"] * bool(ledger["new_graphs"])

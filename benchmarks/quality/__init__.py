@@ -1,0 +1,1 @@
+"""Measurements of what runs learn, and of whether they survive interruptions."""

@@ -1,0 +1,148 @@
+"""One measurement of the real loader and step, in this process. `Request.run_apart` starts it in a fresh one."""
+
+import itertools
+import json
+import statistics
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.gpu.kernel_times import kernel_times
+from benchmarks.speed.pretend import fill_quickly, pretend_group, pretend_world, stand_in_seconds
+from benchmarks.speed.request import Request
+from benchmarks.support.machine import Stopwatch, product_rates
+from dinotrain.config.lengths import settle
+from dinotrain.config.schema.training import Config
+from dinotrain.data.batches import MicroBatch, RawBatch, finish_batch
+from dinotrain.data.loader import prefetch, step_batches
+from dinotrain.data.sources import open_data
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.files import FileSource
+from dinotrain.data.transfer import to_device
+from dinotrain.distributed.collectives import World, process_group
+from dinotrain.errors import UserError
+from dinotrain.optim.schedules import StepValues, values_at
+from dinotrain.train.infra.flops import flops_per_image, patch_tokens, peak_flops, peak_memory_mib
+from dinotrain.train.infra.kernel_selection.choice import choose_fast_paths
+from dinotrain.train.infra.runtime import Runtime, choose_runtime, configure_torch, find_gpu
+from dinotrain.train.state import TrainState
+from dinotrain.train.step import train_step
+
+Loader = Iterator[Sequence[RawBatch | MicroBatch]]
+_PROFILED_STEPS = 2  # at most: one for the kernels, and one for the stand-in collectives
+
+
+def measure(request: Request) -> dict[str, Any]:
+    """Rates are per rank."""
+    here = World.from_environment()
+    world = pretend_world(request.pretend_ranks) if request.pretend_ranks else here
+    config = request.config(world.size)
+    source = open_data(config)
+    config = settle(config, len(source))
+    if config.distill.teacher or (config.gram_size and request.per_crop_augmentation):
+        raise UserError("the benchmarks have no frozen teacher, and their plain loader makes no Gram crops")
+    runtime = choose_runtime(config, world, find_gpu(config.compute, here))
+    configure_torch(config.compute, runtime.device)
+    on_gpu = runtime.device.type == "cuda"
+    warmup, steps = request.lengths(runtime)
+    if request.pretend_ranks:  # before its group exists, whose other ranks would never answer
+        runtime = _with_fast_paths(config, runtime)
+
+    with (pretend_group if request.pretend_ranks else process_group)(world, runtime.device):
+        runtime = runtime if request.pretend_ranks else _with_fast_paths(config, runtime)
+        state = TrainState(config, runtime)
+        (fill_quickly if request.pretend_ranks else TrainState.initialise)(state)
+        loader = _loader(request, config, runtime, source, warmup + steps + _PROFILED_STEPS)
+        watch, untimed, rates = Stopwatch(runtime.device), Stopwatch(runtime.device), []
+        for step in range(warmup + steps):
+            now = values_at(config, step, len(source))
+            skipped = timed_step(state, loader, now, watch if step >= warmup else untimed)
+            if not on_gpu:  # a shared CPU's speed drifts, so sample it between the steps
+                rates += product_rates(runtime.device, runtime.dtype, 3)
+        phases = watch.seconds()
+        result: dict[str, Any] = {"peak_memory_mib": peak_memory_mib(runtime.device)}
+        if on_gpu:
+            result |= kernel_times(lambda: timed_step(state, loader, now, untimed))
+        if request.pretend_ranks:
+            result["stand_in_s"] = stand_in_seconds(lambda: timed_step(state, loader, now, untimed), on_gpu)
+            result["update_skipped"] = bool(skipped)
+        elif skipped:
+            return {"error": f"the loss or a gradient is not finite after {warmup + steps} steps"}
+        product_rate = statistics.median(rates or product_rates(runtime.device, runtime.dtype, 20))
+    return _figures(config, runtime, phases, product_rate) | result
+
+
+def timed_step(state: TrainState, loader: Loader, now: StepValues, watch: Stopwatch) -> Tensor:
+    """`train_step`, with a mark between its phases. Returns whether the update was skipped."""
+    config, runtime = state.config, state.runtime
+    watch.mark()
+    loaded = next(loader)
+    watch.mark("data")
+    batches = [
+        finish_batch(batch, config, runtime.device, runtime.dtype, runtime.compile)
+        if isinstance(batch, RawBatch)
+        else to_device(batch, runtime.device)
+        for batch in loaded
+    ]
+    watch.mark("colour")
+    results = train_step(state, batches, now, after=watch.mark)
+    watch.mark("update")
+    return results["skipped"]
+
+
+def _with_fast_paths(config: Config, runtime: Runtime) -> Runtime:
+    choice, reasons = choose_fast_paths(config, runtime)
+    return replace(choice.applied_to(runtime) if choice else runtime, notices=(*runtime.notices, *reasons))
+
+
+def _loader(request: Request, config: Config, runtime: Runtime, source: Source, steps: int) -> Loader:
+    if not request.per_crop_augmentation:
+        return step_batches(config, source, range(steps), runtime.world, runtime.workers)
+    from benchmarks.speed.plain_loader import PlainBatches  # torchvision would add to every other row's memory
+
+    assert isinstance(source, FileSource)
+    each = config.micro_batches // runtime.world.size
+    batches = prefetch(PlainBatches(config, source), range(steps * each), runtime.workers, ahead=each)
+    return (list(itertools.islice(batches, each)) for _ in range(steps))
+
+
+def _figures(config: Config, runtime: Runtime, phases: dict[str, list[float]], product_rate: float) -> dict[str, Any]:
+    seconds = [sum(parts) for parts in zip(*phases.values(), strict=True)]
+    images = config.batch.size // runtime.world.size
+    images_per_s = images / statistics.median(seconds)
+    flops, peak = images_per_s * flops_per_image(config), peak_flops(runtime.device, runtime.dtype)
+    return {
+        "ranks": runtime.world.size,
+        "images_per_rank": images,
+        "device": runtime.device.type,
+        "precision": str(runtime.dtype).removeprefix("torch."),
+        "float8": runtime.float8,
+        "attention": runtime.attention,
+        "kernels": runtime.kernels,
+        "notices": runtime.notices,
+        "images_per_s": images_per_s,
+        "patch_tokens_per_s": images_per_s * patch_tokens(config),
+        "model_tflop_per_s": flops / 1e12,
+        "product_tflop_per_s": product_rate / 1e12,
+        "share_of_product_rate": flops / product_rate,
+        "share_of_peak": peak and flops / peak,
+        "step_s": statistics.median(seconds),
+        "step_s_range": [min(seconds), max(seconds)],
+        "timed_steps": len(seconds),
+        "phase_s": {phase: statistics.median(times) for phase, times in phases.items()},
+    }
+
+
+if __name__ == "__main__":
+    try:
+        result = measure(Request(**json.loads(sys.argv[1])))
+    except torch.OutOfMemoryError:
+        result = {"error": "out of memory"}
+    except UserError as error:
+        result = {"error": str(error)}
+    Path(sys.argv[2]).write_text(json.dumps(result))

@@ -1,0 +1,86 @@
+"""The settings of the commands that need no recipe."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from dinotrain.config.fields import MOST_BATCH, MOST_STEPS, MOST_WORKERS, setting
+from dinotrain.config.network import NETWORK_HELP
+from dinotrain.config.schema.data import EXT_HELP, PLUGINS_HELP, SourceConfig
+
+
+@dataclass
+class NoSettings:
+    pass
+
+
+@dataclass(kw_only=True)
+class PluginSettings:
+    """For a command that reads images, which may be those of a user's dataset."""
+
+    plugins: list[str] = setting([], PLUGINS_HELP, is_text=True)
+    ext: dict[str, Any] = setting({}, EXT_HELP)
+
+
+@dataclass
+class IndexSettings(PluginSettings):
+    data: SourceConfig = setting(SourceConfig(), "The images.")
+    workers: int | None = setting(None, "Processes; null: one for each core.", least=1, most=MOST_WORKERS)
+
+
+@dataclass
+class PackSettings(IndexSettings):
+    out: str = setting("", "The folder for the shards.", is_path=True, required=True)
+    images_per_shard: int = setting(5000, "Images in each shard but the last.", least=1, most=10**9)
+    shorter_side: int | None = setting(
+        None, "Scale larger images down to this; null keeps every byte.", least=1, most=10**6
+    )
+    quality: int = setting(95, "JPEG quality of the JPEG and WebP images that are scaled down.", least=1, most=100)
+    seed: int = setting(0, "Seed of the shuffle.", least=0, below=2**63)
+    keep_names: bool = setting(False, "Keep names of files, folders and classes that hold a patient's id.")
+
+
+@dataclass
+class StatsSettings(IndexSettings):
+    images: int = setting(2000, "At most this many images are read.", least=1)
+    channels: int | None = setting(None, "Channels to read; null: as many as the images have.", least=1, most=4096)
+
+
+@dataclass
+class BatchPictureSettings:
+    task: str = setting("batch", "What to draw.", choices=("batch",))
+    out: str = setting("batch.png", "The picture to write.", is_path=True)
+    step: int = setting(1, "The step whose batch is shown, counted from 1.", least=1, most=MOST_STEPS)
+    images: int = setting(8, "Rows of the picture.", least=1, most=256)
+
+
+@dataclass
+class ImportSettings:
+    out: str = setting("", "The run folder to write; for a YAML alone, the recipe's file.", is_path=True, required=True)
+    gpus: int | None = setting(None, "How many GPUs that run had.", least=1, most=MOST_BATCH)
+    accept: list[str] = setting([], "Their settings to go on without, although the result may change.", is_text=True)
+    version: int | None = setting(None, "Whether a short YAML is DINOv2's or DINOv3's.", least=2, most=3)
+
+
+MODEL_HELP = "A run folder, a checkpoint, an exported folder, a file of weights or a Hugging Face id."
+
+
+@dataclass
+class ModelSettings:
+    model: str = setting("", MODEL_HELP, is_path=True, takes_url=True, required=True)
+    network: str = setting("teacher", NETWORK_HELP.format("model"))
+    _: KW_ONLY  # so that the settings of subclasses keep their places
+    heads: int | None = setting(None, "Attention heads, for a file that does not say; null: 64 wide each.", least=1)
+
+
+@dataclass
+class ExportSettings(ModelSettings):
+    out: str = setting("", "The folder to write.", is_path=True, required=True)
+    format: str = setting(
+        "huggingface",
+        "The library to write for; `official_teacher` is a teacher_checkpoint.pth with heads, and its config.",
+        choices=("huggingface", "timm", "official", "official_teacher"),
+    )
+    dtype: str = setting("float32", "The type of the weights.", choices=("float32", "bf16"))
+    image_size: int | None = setting(
+        None, "The side that the export states, and is exact at; null: the model's usual one.", least=1, most=8192
+    )

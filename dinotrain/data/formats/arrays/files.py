@@ -1,0 +1,97 @@
+"""An open HDF5 file or Zarr store."""
+
+import importlib
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dinotrain.data.decode.bands import Bands
+from dinotrain.data.formats.containers import library
+from dinotrain.errors import UserError
+
+_CHUNK_CACHE_BYTES = 1 << 20  # for each open HDF5 array
+_MOST_DEPTH = 8  # links may loop
+
+
+class ArrayFile:
+    """Keeps its arrays open, because looking one up takes longer than reading an image."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.is_zarr = path.is_dir()
+        if self.is_zarr:
+            self.root = library("zarr", "zarr").open(path, mode="r")
+        else:
+            self.root = library("h5py", "hdf5").File(path, rdcc_nbytes=_CHUNK_CACHE_BYTES)
+        self._arrays: dict[str, Any] = {}
+
+    def array(self, name: str) -> Any:
+        """Ready to be read."""
+        if name not in self._arrays:
+            array = self.root[name] if name else self.root
+            if not self.is_zarr:
+                self._load_filters(array)
+            self._arrays[name] = array
+        return self._arrays[name]
+
+    def arrays(self) -> dict[str, Any]:
+        """All of them, by their paths."""
+        return dict(_arrays_in(self.root, ""))
+
+    def files_of(self, name: str) -> list[Path]:
+        """Zarr has a file for each chunk. An HDF5 array may be a link into another file."""
+        if not self.is_zarr:
+            return [Path(self.array(name).file.filename)]
+        walk = os.walk(self.path / name, followlinks=True)
+        return sorted(Path(folder, file) for folder, _, files in walk for file in files)
+
+    def has_chunk(self, name: str, numbers: tuple[int, ...]) -> bool:
+        """`numbers` count chunks along each axis. Ask about an array without chunks only where it reads as blank."""
+        array = self.array(name)
+        if self.is_zarr:
+            return (self.path / name / array.metadata.encode_chunk_key(numbers)).exists()
+        if not array.chunks:  # a virtual array, which reads as blank where its source is missing, has no storage
+            return array.id.get_storage_size() > 0
+        corner = tuple(number * side for number, side in zip(numbers, array.chunks, strict=True))
+        return array.id.get_chunk_info_by_coord(corner).byte_offset is not None
+
+    def _load_filters(self, array: Any) -> None:
+        import h5py
+
+        properties = array.id.get_create_plist()
+        for place in range(properties.get_nfilters()):
+            number, _, _, name = properties.get_filter(place)
+            if h5py.h5z.filter_avail(number):
+                continue
+            with suppress(ImportError):
+                importlib.import_module("hdf5plugin")  # which registers Blosc, LZ4, Zstandard and others
+            if not h5py.h5z.filter_avail(number):
+                known_as = f" ({name.decode(errors='replace')})" if name else ""
+                raise UserError(
+                    f"{array.name} in {self.path} is compressed with the HDF5 filter {number}{known_as}, which is not "
+                    "installed. `pip install hdf5plugin` has the usual ones; for another, set HDF5_PLUGIN_PATH"
+                )
+
+
+def packing_of(array: Any) -> Bands | None:
+    """By the attributes of the CF conventions, which xarray and netCDF write. None if it states nothing of the kind."""
+    numbers = {}
+    for name in ("scale_factor", "add_offset", "missing_value", "_FillValue"):
+        value = np.asarray(array.attrs.get(name, ""))
+        if value.size == 1 and value.dtype.kind in "iuf" and np.isfinite(value).all():
+            numbers[name] = float(value.item())
+    nodata = numbers.get("_FillValue", numbers.get("missing_value"))
+    bands = Bands((numbers.get("scale_factor", 1.0),), (numbers.get("add_offset", 0.0),), nodata)
+    return bands if bands.is_scaled or nodata is not None else None
+
+
+def _arrays_in(node: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    if hasattr(node, "shape"):
+        yield prefix.rstrip("/"), node
+    elif hasattr(node, "keys") and prefix.count("/") < _MOST_DEPTH:
+        for name in sorted(node.keys()):
+            yield from _arrays_in(node[name], f"{prefix}{name}/")

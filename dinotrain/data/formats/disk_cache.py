@@ -1,0 +1,173 @@
+"""Keeps decoded blocks of images on the disk. All jobs that read one folder of data share one folder here."""
+
+import decimal
+import hashlib
+import os
+import re
+import struct
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dinotrain.data.formats.blocks import lock
+from dinotrain.utils.cache_room import CacheRoom, locked
+from dinotrain.utils.storage import cache_folder, make_private
+
+_OFFSET, _TWO_OFFSETS = np.dtype("<i8"), struct.Struct("<2q")
+_NAME = re.compile(r"(?P<start>(?P<file>\w{16})-(?P<version>\w{16})-\w{16})-\d+(?P<suffix>\.lock|\.\w+\.partial)?")
+_FORMER_NAME = re.compile(r"\.?[0-9a-f]{24}-\d+(\.lock|\.partial)?")
+_ROUNDING_UP = decimal.Context(prec=2, rounding=decimal.ROUND_CEILING)
+
+
+class Block(NamedTuple):
+    items: int
+    nbytes: int  # of its items, as far as that is known before decoding them
+
+    @property
+    def file_bytes(self) -> int:
+        return _OFFSET.itemsize * (self.items + 1) + self.nbytes
+
+
+class DiskCache:
+    """A file for each of a source's first blocks, which starts with the offsets of its items.
+
+    Every pass reads every image, so evicting one block for another would gain nothing.
+    """
+
+    def __init__(self, kind: str, root: Path, limit_gib: float) -> None:
+        self._root = root
+        self._folder = cache_folder(kind, str(root))
+        self._limit_bytes = limit_gib * 2**30
+        self._room = CacheRoom(self._folder, self._limit_bytes, _NAME)
+        self._needed_bytes = 0
+        self._other_bytes = 0  # kept for other files of the root, or for other ways of reading them
+        self._versions: dict[str, str] = {}
+        self._files: list[tuple[str, list[Block]]] = []  # for each, the start of its blocks' names, and those to keep
+        self._failed: set[tuple[int, int]] = set()
+
+    def add_file(self, name: str, paths: Sequence[Path], reading: str, blocks: Iterable[Block]) -> None:
+        """Call it for each file in turn, by its name within the root, and then call `tidy`.
+
+        `paths` hold its pixels, and `reading` tells apart the ways in which it can be read.
+        """
+        file = _short_hash(name)
+        version = version_of(paths)
+        if paths:  # without them, nothing tells whether another job's blocks are stale
+            self._versions[file] = version
+        kept = []
+        for block in blocks:
+            self._needed_bytes += block.file_bytes
+            if self._needed_bytes <= self._limit_bytes:
+                kept.append(block)
+        self._files.append((f"{file}-{version}-{_short_hash(reading)}", kept))
+
+    def tidy(self) -> None:
+        """Deletes only what no job can use, and counts the rest."""
+        own = {start for start, _ in self._files}
+        with suppress(OSError):  # there is no folder yet, or it is read-only
+            self._folder.chmod(self._folder.stat().st_mode & 0o700)
+            for path in self._folder.iterdir():
+                with suppress(OSError):
+                    self._remove_if_useless(path)
+            sizes = self._room.recount()
+            self._other_bytes = sum(size for name, size in sizes.items() if name.rpartition("-")[0] not in own)
+
+    def notices(self) -> list[str]:
+        needed_bytes = self._needed_bytes + self._other_bytes
+        if not self._needed_bytes or needed_bytes <= self._limit_bytes:
+            return []
+        needed_gib = _ROUNDING_UP.create_decimal_from_float(needed_bytes / 2**30)
+        notice = f"{self._root} is slow to read at random without data.cache_gib={needed_gib:f}, or `pack`"
+        if self._other_bytes:
+            notice += f"; that includes what other files or settings have left in {self._folder}, which you may delete"
+        return [notice]
+
+    def item(self, number: int, block: int, place: int, items: Callable[[], Iterable[bytes]]) -> bytes | None:
+        """One of a block's items, which `items` decodes. None if the block is not kept."""
+        start, kept = self._files[number]
+        if block >= len(kept):
+            return None
+        path = self._folder / f"{start}-{block}"
+        data = _read_item(path, place)
+        if data is None and (number, block) not in self._failed:
+            with suppress(OSError):  # a full disk only makes the run slower
+                make_private(self._folder)
+                with _locked(path.with_suffix(".lock")):
+                    if _read_item(path, place) is None:
+                        self._keep(path, kept[block], items)
+            data = _read_item(path, place)
+            if data is None:
+                self._failed.add((number, block))
+        return data
+
+    def _keep(self, path: Path, block: Block, items: Callable[[], Iterable[bytes]]) -> None:
+        if path.exists():  # it is damaged
+            path.unlink()
+            self._room.recount()
+        # Deleting the cache deletes the locks too, so two processes may be writing the same block.
+        staging = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+        try:
+            if self._room.reserve(staging, block.file_bytes) and (size := self._write(staging, block, items())):
+                self._room.finish(staging, size, path)
+        finally:
+            if staging.exists():
+                self._room.remove(staging)
+
+    def _write(self, path: Path, block: Block, items: Iterable[bytes]) -> int | None:
+        """Its bytes, if it fitted. Parquet stores equal images once, so a block can be far larger than it says."""
+        with path.open("r+b") as file:
+            offsets = [file.seek(_OFFSET.itemsize * (block.items + 1))]
+            for data in items:
+                end = offsets[-1] + len(data)
+                if end > block.file_bytes and not self._room.reserve(path, end):
+                    return None
+                file.write(data)
+                offsets.append(end)
+            file.seek(0)
+            file.write(np.array(offsets, _OFFSET).data)
+            file.flush()
+            os.fsync(file.fileno())
+        return offsets[-1] if len(offsets) == block.items + 1 else None
+
+    def _remove_if_useless(self, path: Path) -> None:
+        name = _NAME.fullmatch(path.name)
+        if not name:
+            if _FORMER_NAME.fullmatch(path.name):
+                path.unlink()
+        elif name["version"] != self._versions.get(name["file"], name["version"]):
+            path.unlink()
+        elif path.suffix == ".partial":
+            with _locked(path.with_suffix("").with_suffix(".lock"), wait=False):  # only if its writer was killed
+                path.unlink()
+
+
+def version_of(paths: Iterable[Path]) -> str:
+    """Renaming or copying a file can keep its mtime, but not its ctime.
+
+    Inodes are left out, because on some shared file systems each machine numbers them in its own way.
+    """
+    stats = (path.stat() for path in paths)
+    return _short_hash(repr([(found.st_size, found.st_mtime_ns, found.st_ctime_ns) for found in stats]))
+
+
+@contextmanager
+def _locked(path: Path, wait: bool = True) -> Iterator[None]:
+    with lock(os.getpid()), locked(path, wait):
+        yield
+
+
+def _read_item(path: Path, place: int) -> bytes | None:
+    """None if the block is missing, cut short or unfinished. Its offsets are written last, and are 0 until then."""
+    with suppress(OSError, struct.error), path.open("rb", buffering=0) as file:
+        start, end = _TWO_OFFSETS.unpack(os.pread(file.fileno(), _TWO_OFFSETS.size, _OFFSET.itemsize * place))
+        if 0 < start <= end <= os.fstat(file.fileno()).st_size:
+            return os.pread(file.fileno(), end - start, start)
+    return None
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""Importing from the official trainers, and exporting to them."""

@@ -1,0 +1,1 @@
+"""Plug-ins: their base classes, the registry, and loading users' files."""

@@ -1,0 +1,1 @@
+"""The final settings of a command."""

@@ -1,0 +1,1 @@
+"""Submitting and requeuing SLURM jobs."""
