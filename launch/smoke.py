@@ -17,7 +17,7 @@ from dinotrain.config.schema.operation import WandbConfig
 from dinotrain.config.schema.schedule import Duration
 from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import training_decoding
-from dinotrain.data.reading import read_image
+from dinotrain.data.read_ahead import read_image
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import parts_of
 from dinotrain.distributed.collectives import barrier, is_main, on_all_ranks, on_main_rank, on_main_rank_patiently

@@ -7,7 +7,7 @@ from dinotrain.data.augment.crop_buffer import CropBuffer
 from dinotrain.data.augment.crops import as_tensor, random_region, resize, stack_crops
 from dinotrain.data.batches import draw_batch, micro_batch_indices, training_decoding
 from dinotrain.data.loader import Workers, prefetch
-from dinotrain.data.reading import read_image
+from dinotrain.data.read_ahead import read_image
 from dinotrain.data.sampling.randomness import Purpose, generator
 from dinotrain.data.sources import open_source
 from tests.helpers import toy_config

@@ -17,7 +17,7 @@ import pytest
 
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
-from dinotrain.data import together
+from dinotrain.data import loader_failures as together
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import DataOutage
 from dinotrain.inference.views import Viewing

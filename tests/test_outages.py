@@ -8,7 +8,7 @@ import pytest
 
 from dinotrain.cli import main
 from dinotrain.curate.output import _cell
-from dinotrain.data import reading
+from dinotrain.data import read_ahead as reading
 from dinotrain.data.sources import files, open_source
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import DataOutage, UnreadableImage

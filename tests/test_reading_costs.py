@@ -30,7 +30,7 @@ from dinotrain.data.formats import blocks
 from dinotrain.data.formats.disk_cache import Block, DiskCache
 from dinotrain.data.formats.scans import nifti as volumes
 from dinotrain.data.formats.scenes.source import Scenes
-from dinotrain.data.reading import ReadAhead
+from dinotrain.data.read_ahead import ReadAhead
 from dinotrain.data.sources import dataset, open_source
 from dinotrain.data.sources.base import Names
 from dinotrain.data.sources.sample import SampleSource

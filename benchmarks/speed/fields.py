@@ -27,7 +27,7 @@ from benchmarks.support.table import format_table
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.data.decode import Decoding
-from dinotrain.data.reading import ReadAhead
+from dinotrain.data.read_ahead import ReadAhead
 from dinotrain.data.sources import open_data
 from dinotrain.runs.records import read_records
 

@@ -17,7 +17,7 @@ from benchmarks.support.range_server import RangeServer
 from benchmarks.support.synthetic import write_synthetic_shards
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.training import Config
-from dinotrain.data import reading
+from dinotrain.data import read_ahead as reading
 from dinotrain.data.loader import batch_maker
 from dinotrain.data.sources import open_source
 from dinotrain.distributed.collectives import World

@@ -23,7 +23,7 @@ from dinotrain.data.loader import prefetch, step_batches
 from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
-from dinotrain.data.transfer import to_device
+from dinotrain.data.device_transfer import to_device
 from dinotrain.distributed.collectives import World, process_group
 from dinotrain.errors import UserError
 from dinotrain.optim.schedules import StepValues, values_at

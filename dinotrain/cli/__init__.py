@@ -255,7 +255,7 @@ def _named_runs(options: argparse.Namespace) -> list[str]:
 
 
 def _pack(settings: PackSettings, options: argparse.Namespace) -> None:
-    from dinotrain.data.pack import pack
+    from dinotrain.data.packing.command import pack
 
     print(pack(settings))
 

@@ -18,11 +18,11 @@ from dinotrain.data.augment.masks import Masks, draw_masks
 from dinotrain.data.augment.transforms import Transforms
 from dinotrain.data.decode import Decoding
 from dinotrain.data.metadata import gather_metadata, wants_metadata
-from dinotrain.data.reading import ReadAhead, read_image
+from dinotrain.data.read_ahead import ReadAhead, read_image
 from dinotrain.data.sampling.randomness import Purpose, generator
 from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources.base import Slots, Source, naming_image
-from dinotrain.data.transfer import to_device
+from dinotrain.data.device_transfer import to_device
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.kernels.compiled import compiled_if
 from dinotrain.models.noise import Noise, draw_noise

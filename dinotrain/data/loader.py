@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import RawBatch, draw_batch, micro_batch_indices, training_decoding
-from dinotrain.data.reading import ReadAhead
+from dinotrain.data.read_ahead import ReadAhead
 from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed.collectives import World

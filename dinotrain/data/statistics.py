@@ -8,7 +8,7 @@ import numpy as np
 
 from dinotrain.config.schema.tools import StatsSettings
 from dinotrain.data.decode import Decoding, read_stored
-from dinotrain.data.reading import ReadAhead
+from dinotrain.data.read_ahead import ReadAhead
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.shards.index import Indexing
 from dinotrain.data.sources import open_data

@@ -6,7 +6,7 @@ import numpy as np
 
 from dinotrain.data.sources.base import UNLABELLED, Column, Source, spread
 from dinotrain.data.sources.files import FileSource
-from dinotrain.data.sources.origins import origins_of
+from dinotrain.data.sources.unwrapping import origins_of
 from dinotrain.data.sources.shards import ShardSource
 
 _PERSON = re.compile(r"(?<![a-z])(?:patient|subject|sub|case|video)[-_ ]?\d+")

@@ -6,7 +6,7 @@ import numpy as np
 
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.sources.base import UNLABELLED
-from dinotrain.data.sources.copies import equal_codes
+from dinotrain.data.identity.copies import equal_codes
 from dinotrain.errors import UserError
 from dinotrain.eval.labelled import LabelledImages
 from dinotrain.eval.ties import find_ties, named_groups

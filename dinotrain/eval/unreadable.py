@@ -4,7 +4,7 @@ import numpy as np
 
 from dinotrain.config.schema.data import DataConfig
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.origins import origins_of
+from dinotrain.data.sources.unwrapping import origins_of
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.eval.labelled import LabelledImages
 

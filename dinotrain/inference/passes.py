@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import torch
 
-from dinotrain.data.transfer import Download
+from dinotrain.data.device_transfer import Download
 from dinotrain.errors import UserError
 
 Batch = TypeVar("Batch")

@@ -10,7 +10,7 @@ from torch import Tensor
 from dinotrain.config.reading import Reading
 from dinotrain.data.augment.crops import as_tensor
 from dinotrain.data.decode import fitted, read_stored
-from dinotrain.data.reach import read_file
+from dinotrain.data.local_files import read_file
 from dinotrain.data.sources.dataset import as_file
 from dinotrain.errors import UnreadableImage
 from dinotrain.inference.views import Viewing

@@ -11,10 +11,10 @@ from contextlib import suppress
 import numpy as np
 
 from dinotrain.data.formats.containers import Containers
-from dinotrain.data.reach import opened
+from dinotrain.data.local_files import opened
 from dinotrain.data.sources.base import Source, spread
 from dinotrain.data.sources.dataset import DatasetSource
-from dinotrain.data.sources.described import Described
+from dinotrain.data.sources.with_metadata import Described
 from dinotrain.data.sources.mixture import Mixture, parts_of
 from dinotrain.errors import UnreadableImage
 from dinotrain.runs.history import Position

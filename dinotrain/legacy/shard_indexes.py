@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dinotrain.data.shards.index import Shard
 from dinotrain.data.shards.samples import is_surely_mask
 from dinotrain.data.sources.base import Source, spread
-from dinotrain.data.sources.unclear import UnclearData
+from dinotrain.data.errors import UnclearData
 
 _KEYS_READ = 4
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from dinotrain.data.batches import RawBatch
-from dinotrain.data.together import shared_failure
+from dinotrain.data.loader_failures import shared_failure
 from dinotrain.distributed.collectives import group_world_size, is_shared, max_over_students, world_size
 from dinotrain.errors import UserError
 from dinotrain.optim.schedules import StepValues, values_at

@@ -19,7 +19,7 @@ def read_ours(name: str, shuffled: bool, settings: dict[str, Any], workload: Wor
     from dinotrain.config.fields import from_dict
     from dinotrain.config.schema.data import SourceConfig
     from dinotrain.data.decode import Decoding
-    from dinotrain.data.reading import ReadAhead
+    from dinotrain.data.read_ahead import ReadAhead
     from dinotrain.data.sources import open_source
 
     source = open_source(str(workload.inputs / name), "data.path", from_dict(SourceConfig, settings))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dinotrain.data.sources.base import Column
-from dinotrain.data.sources.cells import column_of, with_values
+from dinotrain.data.metadata.cells import column_of, with_values
 
 
 def text_of(cell: Any) -> str:

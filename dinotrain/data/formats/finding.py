@@ -18,9 +18,9 @@ from dinotrain.data.formats.scenes.source import Scenes
 from dinotrain.data.formats.slides.source import Slides
 from dinotrain.data.formats.tables.source import ArrowSource
 from dinotrain.data.shards.index import PACK_MANIFEST
-from dinotrain.data.sources.companions import find_companions, pictures_of
-from dinotrain.data.sources.outputs import our_files, outside_our_folders
-from dinotrain.data.sources.unclear import UnclearData
+from dinotrain.data.folders.companions import find_companions, pictures_of
+from dinotrain.data.folders.dinotrain_outputs import our_files, outside_our_folders
+from dinotrain.data.errors import UnclearData
 from dinotrain.errors import UserError
 
 READERS: dict[str, type[Containers]] = {

@@ -1,1 +1,1 @@
-"""Whether data is the same as when a result was made from it. Every command asks `record.py`."""
+"""Tells whether data has changed since a result was made from it, and which images are copies of each other."""

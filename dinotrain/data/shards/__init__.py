@@ -1,1 +1,1 @@
-"""WebDataset shards: finding, indexing, reading and writing them."""
+"""WebDataset shards: finding, scanning, indexing and caching them."""

@@ -22,7 +22,7 @@ from dinotrain.config.schema.data import DATASET_PREFIX
 from dinotrain.data.decode.pixels import interleaved
 from dinotrain.data.file_types import files_below
 from dinotrain.data.identity.files import Digest, digest_files
-from dinotrain.data.reach import read_file
+from dinotrain.data.local_files import read_file
 from dinotrain.data.sources.base import UNLABELLED, Source, spread
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.plugins.base import Dataset, Registered

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from dinotrain.config.schema.data import DataConfig
 from dinotrain.data.file_types import MissingData
-from dinotrain.data.reach import LostFile, LostFolder, lost_folder, read_file
+from dinotrain.data.local_files import LostFile, LostFolder, lost_folder, read_file
 from dinotrain.data.sources.base import Names, Source, folders_behind, number_classes, spread
 from dinotrain.errors import DataOutage, UnreadableImage
 from dinotrain.utils.processes import in_threads

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from dinotrain.data.file_types import FIRST_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, MissingData, is_image, is_stray
 from dinotrain.data.sources.base import Column, Names, UnusableColumn
-from dinotrain.data.sources.cells import DoubtfulCell, check_classes, column_of
-from dinotrain.data.sources.delimited import (
+from dinotrain.data.metadata.cells import DoubtfulCell, check_classes, column_of
+from dinotrain.data.metadata.csv_files import (
     NAME_THE_SEPARATOR,
     Delimited,
     plain_name,

@@ -34,8 +34,8 @@ from dinotrain.data.sources.base import (
     part_of,
     spread,
 )
-from dinotrain.data.sources.cells import value_of
-from dinotrain.data.sources.pack_groups import PackGroups, packs_with, packs_with_groups
+from dinotrain.data.metadata.cells import value_of
+from dinotrain.data.shards.packs import PackGroups, packs_with, packs_with_groups
 from dinotrain.errors import DataOutage, UserError, WarningLine
 from dinotrain.utils.storage import SCAN_BUFFER, THREADS, Store
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.augment.crops import as_float
-from dinotrain.data.transfer import to_device
+from dinotrain.data.device_transfer import to_device
 from dinotrain.distributed.collectives import all_reduce_sum, on_all_ranks
 from dinotrain.errors import UserError
 from dinotrain.eval.probes.fitting import Fitting, Resumable, require_finite, take_step

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dinotrain.config.schema.inference import PictureSettings, refuse_unused
 from dinotrain.data.augment.crops import as_tensor
-from dinotrain.data.reading import ReadAhead
+from dinotrain.data.read_ahead import ReadAhead
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source

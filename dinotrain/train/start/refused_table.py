@@ -9,8 +9,8 @@ from dinotrain.config.schema.training import Config
 from dinotrain.data.metadata import wants_metadata
 from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.described import UnusableTable
-from dinotrain.data.sources.joining import DoubtfulJoin
+from dinotrain.data.sources.with_metadata import UnusableTable
+from dinotrain.data.metadata.joining import DoubtfulJoin
 from dinotrain.data.sources.mixture import parts_of
 from dinotrain.errors import warning
 

@@ -11,7 +11,7 @@ import numpy as np
 from dinotrain.config.schema.data import ArraysConfig
 from dinotrain.data.formats.blocks import MEMORY_BYTES
 from dinotrain.data.formats.disk_cache import Block
-from dinotrain.data.sources.unclear import UnclearData
+from dinotrain.data.errors import UnclearData
 from dinotrain.errors import UserError
 
 SPECTRAL_NAMES = ("ch", "wavelength", "wavelengths")

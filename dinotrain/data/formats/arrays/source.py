@@ -28,9 +28,9 @@ from dinotrain.data.formats.blocks import in_memory_if_reused
 from dinotrain.data.formats.columns import stored_column, text_of
 from dinotrain.data.formats.containers import Containers
 from dinotrain.data.formats.disk_cache import DiskCache
-from dinotrain.data.mask_names import images_among
+from dinotrain.data.folders.companion_names import images_among
 from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column, part_of, spread
-from dinotrain.data.sources.unclear import UnclearData
+from dinotrain.data.errors import UnclearData
 from dinotrain.errors import UnreadableImage, UserError
 
 _STACK, _WELL = "stack", "well"

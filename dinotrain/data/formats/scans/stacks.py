@@ -13,7 +13,7 @@ from dinotrain.data.file_types import check_pixels
 from dinotrain.data.formats.containers import Containers
 from dinotrain.data.formats.kinds import IMAGES
 from dinotrain.data.sources.base import Source, part_of, spread
-from dinotrain.data.sources.unclear import UnclearData
+from dinotrain.data.errors import UnclearData
 
 _SUFFIXES = (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".stk")
 _PLANE_AXES = "ZT"

@@ -12,7 +12,7 @@ import numpy as np
 
 from dinotrain.data.decode.bands import Bands, bands_of
 from dinotrain.data.decode.tiff import mask_of, needs_conversion
-from dinotrain.data.reach import opened
+from dinotrain.data.local_files import opened
 from dinotrain.data.sources.base import Source, spread
 from dinotrain.errors import UserError
 

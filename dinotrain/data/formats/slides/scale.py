@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from dinotrain.config.schema.data import TilesConfig
-from dinotrain.data.sources.unclear import UnclearData
+from dinotrain.data.errors import UnclearData
 from dinotrain.errors import UserError
 
 _MICRONS_AT_1X = 10  # so 20× is 0.5 µm

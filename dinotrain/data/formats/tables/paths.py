@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from dinotrain.data.reach import read_file
+from dinotrain.data.local_files import read_file
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.utils.storage import is_url
 

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from dinotrain.data.mask_names import images_among
+from dinotrain.data.folders.companion_names import images_among
 from dinotrain.data.sources.base import no_column
 from dinotrain.errors import UserError
 

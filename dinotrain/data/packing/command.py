@@ -22,13 +22,13 @@ from dinotrain.data.identity.files import file_digest
 from dinotrain.data.identity.images import Seen, changed_images, stamps
 from dinotrain.data.identity.record import Identity, digest_columns, digest_groups, digest_labels, identify
 from dinotrain.data.named_patients import names_with_ids
-from dinotrain.data.pseudonyms import Pseudonyms, has_outdated_groups, parts_a_group, write_groups
-from dinotrain.data.reading import ReadAhead
+from dinotrain.data.packing.pseudonyms import Pseudonyms, has_outdated_groups, parts_a_group, write_groups
+from dinotrain.data.read_ahead import ReadAhead
 from dinotrain.data.shards.index import PACK_MANIFEST, UNFINISHED, Indexing
 from dinotrain.data.shards.samples import CLASS_FIELD, KEY_FIELD
 from dinotrain.data.sources import open_data, open_source
 from dinotrain.data.sources.base import UNLABELLED, Source, as_known, naming_image
-from dinotrain.data.sources.patients import metadata_id, patient_columns
+from dinotrain.data.metadata.patients import metadata_id, patient_columns
 from dinotrain.data.sources.readings import reading_of
 from dinotrain.errors import UnreadableImage, UserError, warning
 from dinotrain.legacy import fingerprints as legacy

@@ -12,10 +12,10 @@ from typing import IO, Any
 import numpy as np
 
 from dinotrain.data.sources.base import Column, spread
-from dinotrain.data.sources.cells import value_of
-from dinotrain.data.sources.delimited import plain_name
-from dinotrain.data.sources.origins import Origin
-from dinotrain.data.sources.patients import joined_groups, metadata_id, names_patients, patient_columns
+from dinotrain.data.metadata.cells import value_of
+from dinotrain.data.metadata.csv_files import plain_name
+from dinotrain.data.sources.unwrapping import Origin
+from dinotrain.data.metadata.patients import joined_groups, metadata_id, names_patients, patient_columns
 from dinotrain.data.sources.shards import ShardSource
 from dinotrain.errors import UnreadableImage
 from dinotrain.utils.processes import progress

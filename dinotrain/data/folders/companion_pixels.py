@@ -11,7 +11,7 @@ from dinotrain.data.file_types import is_image
 from dinotrain.data.formats.scans.dicom_files import Header, read_dataset
 from dinotrain.data.formats.scans.dicom_studies import other_object
 from dinotrain.data.formats.signatures import is_dicom
-from dinotrain.data.reach import read_file
+from dinotrain.data.local_files import read_file
 from dinotrain.errors import UnreadableImage
 
 _LARGE_FILES = (".tif", ".tiff", ".h5", ".hdf5", ".zarr")

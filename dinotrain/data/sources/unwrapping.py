@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.described import Described
+from dinotrain.data.sources.with_metadata import Described
 from dinotrain.data.sources.mixture import Mixture
 from dinotrain.data.sources.selection import Selection
 

@@ -15,10 +15,10 @@ import numpy as np
 
 from dinotrain.data.identity.record import first_of_group
 from dinotrain.data.sources.base import UNLABELLED, Column, Source, file_of
-from dinotrain.data.sources.origins import origins_of
-from dinotrain.data.sources.pack_groups import GROUPS, is_named_by_file
-from dinotrain.data.sources.patients import joined_groups
-from dinotrain.data.sources.stated_patients import stated_patients
+from dinotrain.data.sources.unwrapping import origins_of
+from dinotrain.data.shards.packs import GROUPS, is_named_by_file
+from dinotrain.data.metadata.patients import joined_groups
+from dinotrain.data.metadata.sample_patients import stated_patients
 from dinotrain.utils.files import read_manifest, write_manifest
 from dinotrain.utils.storage import cache_root
 

@@ -15,11 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dinotrain.data.sources.base import UNLABELLED, Source
-from dinotrain.data.sources.cells import check_ids, value_of
-from dinotrain.data.sources.delimited import plain_name
-from dinotrain.data.sources.image_names import ImageNames, Kind, Naming
+from dinotrain.data.metadata.cells import check_ids, value_of
+from dinotrain.data.metadata.csv_files import plain_name
+from dinotrain.data.metadata.image_names import ImageNames, Kind, Naming
 from dinotrain.data.sources.misspelled import refuse_misspelled
-from dinotrain.data.sources.patients import patient_columns
+from dinotrain.data.metadata.patients import patient_columns
 from dinotrain.errors import UserError
 
 _ID_COLUMN = re.compile(

@@ -14,10 +14,10 @@ from dinotrain.data.identity.files import Digest
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sampling.randomness import Purpose, generator
 from dinotrain.data.sources.base import LABEL_COLUMNS, UNLABELLED, Column, Source, UnusableColumn
-from dinotrain.data.sources.cells import check_classes, check_ids, numbers_of
-from dinotrain.data.sources.delimited import NAME_THE_SEPARATOR
-from dinotrain.data.sources.patients import joined_groups, names_patients, patient_columns
-from dinotrain.data.sources.table import Table
+from dinotrain.data.metadata.cells import check_classes, check_ids, numbers_of
+from dinotrain.data.metadata.csv_files import NAME_THE_SEPARATOR
+from dinotrain.data.metadata.patients import joined_groups, names_patients, patient_columns
+from dinotrain.data.metadata.table import Table
 from dinotrain.errors import UserError
 
 

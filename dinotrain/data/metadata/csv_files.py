@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from dinotrain.data.sources.base import Column
-from dinotrain.data.sources.cells import DoubtfulCell, value_of, with_values
+from dinotrain.data.metadata.cells import DoubtfulCell, value_of, with_values
 from dinotrain.errors import UserError
 
 SEPARATORS = ",;\t|"

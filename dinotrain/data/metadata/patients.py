@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from dinotrain.data.sources.base import UNLABELLED, Column
-from dinotrain.data.sources.cells import with_values
-from dinotrain.data.sources.delimited import plain_name
+from dinotrain.data.metadata.cells import with_values
+from dinotrain.data.metadata.csv_files import plain_name
 
 _PEOPLE = "patient|subject|participant|case|donor|volunteer|proband|subj"
 # Alone, these may be findings or measurements.

@@ -13,11 +13,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from dinotrain.data import mask_names
+from dinotrain.data.folders import companion_names as mask_names
 from dinotrain.data.file_types import is_image
-from dinotrain.data.mask_names import Mark
+from dinotrain.data.folders.companion_names import Mark
 from dinotrain.data.sources.base import spread
-from dinotrain.data.sources.looks import Look, Pixels, look_at
+from dinotrain.data.folders.companion_pixels import Look, Pixels, look_at
 
 _SUFFIX = re.compile(r"(?:\.ome)?\.[a-z]\w*(?:\.gz)?$", re.IGNORECASE)
 _VIEWER_WORD = re.compile(r"\b(?:ihe pdi|viewer|html?|logo|icons?|screenshots?|macro|overview|browse)\b")

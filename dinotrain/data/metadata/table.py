@@ -9,8 +9,8 @@ import numpy as np
 from dinotrain.data.file_types import MissingData
 from dinotrain.data.formats.containers import library
 from dinotrain.data.sources.base import LABEL_COLUMNS, UNLABELLED, Column, Source, no_column
-from dinotrain.data.sources.cells import number_in, value_of
-from dinotrain.data.sources.delimited import (
+from dinotrain.data.metadata.cells import number_in, value_of
+from dinotrain.data.metadata.csv_files import (
     NAME_THE_SEPARATOR,
     SEPARATORS,
     Delimited,
@@ -18,9 +18,9 @@ from dinotrain.data.sources.delimited import (
     read_column,
     too_many_cells,
 )
-from dinotrain.data.sources.image_names import Kind
-from dinotrain.data.sources.joining import join
-from dinotrain.data.sources.patients import patient_columns
+from dinotrain.data.metadata.image_names import Kind
+from dinotrain.data.metadata.joining import join
+from dinotrain.data.metadata.patients import patient_columns
 from dinotrain.errors import UserError
 
 _USUAL_HEADINGS = (*LABEL_COLUMNS, "file", "filename", "path", "image", "imageid", "id", "slide", "study", "name")

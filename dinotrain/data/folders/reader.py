@@ -17,7 +17,7 @@ from dinotrain.data.shards.finding import Found, is_shard, refuse_compressed
 from dinotrain.data.shards.index import INDEX_FOLDER
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
-from dinotrain.data.sources.splits import splits_among_classes, splits_among_files
+from dinotrain.data.folders.splits import splits_among_classes, splits_among_files
 from dinotrain.errors import UserError
 
 _NO_IMAGES = (".txt", ".json", ".jsonl", ".csv", ".xml", ".md", ".yaml", ".db", ".ini", ".xmp", ".py", ".log")

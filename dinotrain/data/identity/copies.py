@@ -14,10 +14,10 @@ import numpy as np
 
 from dinotrain.data.decode import Decoding, read_stored
 from dinotrain.data.formats.containers import Containers
-from dinotrain.data.reach import opened
+from dinotrain.data.local_files import opened
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
-from dinotrain.data.sources.origins import Origin
+from dinotrain.data.sources.unwrapping import Origin
 from dinotrain.data.sources.shards import ShardSource
 from dinotrain.errors import UnreadableImage
 from dinotrain.utils.processes import in_threads, progress

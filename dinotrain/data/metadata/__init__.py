@@ -1,0 +1,1 @@
+"""Labels, groups and other metadata: reading tables, and matching their rows to images."""

@@ -1,0 +1,1 @@
+"""`dinotrain pack`, which writes any source as shuffled WebDataset shards."""
