@@ -21,8 +21,8 @@ from benchmarks.speed.suites import SUITES
 from benchmarks.support.images import write_generated_jpegs
 from benchmarks.support.machine import describe
 from benchmarks.support.table import format_table
-from dinotrain.data.sources import open_source
 from dinotrain.data.sources.files import FileSource
+from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.collectives import World
 from dinotrain.errors import UserError
 

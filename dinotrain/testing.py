@@ -17,9 +17,9 @@ from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.transforms import checked_crop
 from dinotrain.data.decode import Decoding, read_stored
-from dinotrain.data.metadata import gather_metadata
-from dinotrain.data.sources.base import spread
+from dinotrain.data.metadata.tensors import gather_metadata
 from dinotrain.data.sources.dataset import DatasetSource
+from dinotrain.data.sources.indices import spread
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.modified import build_student, exported_weights, make_real

@@ -71,7 +71,7 @@ def run_rank(launch: LaunchFolder, requests: StopRequests | None = None, claim_p
 
 
 def _report_failure(launch: LaunchFolder, error: Exception) -> None:
-    from dinotrain.data.file_types import MissingData
+    from dinotrain.data.errors import MissingData
     from dinotrain.data.loader_failures import LoaderFailure
     from dinotrain.errors import DataOutage
     from dinotrain.utils.host import host_name

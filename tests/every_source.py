@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dinotrain.data.sources import open_source
-from dinotrain.data.sources.selection import write_selection
+from dinotrain.data.sources.opening import open_source
+from dinotrain.data.sources.selection_folder import write_selection
 from tests import field_files as files
 from tests.plugged import write_plugin
 

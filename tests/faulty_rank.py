@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from dinotrain.cli import main
-from dinotrain.data import sources
+from dinotrain.data.sources import opening
 from dinotrain.distributed import collectives as distributed
 from dinotrain.distributed.collectives import World
 from dinotrain.errors import DataOutage
@@ -117,7 +117,7 @@ def with_lagging_host(lagged_step, is_last_rank):
 
 def slow_down_listing(seconds):
     """On every rank that lists the images, and each such rank says so."""
-    files_below = sources.files_below
+    files_below = opening.files_below
 
     def slowly(root, **options):
         print(f"rank {World.from_environment().rank} lists", flush=True)
@@ -127,7 +127,7 @@ def slow_down_listing(seconds):
             time.sleep(0.1)
         return files_below(root, **options)
 
-    sources.files_below, distributed._TIMEOUT_MARGIN_S = slowly, 0
+    opening.files_below, distributed._TIMEOUT_MARGIN_S = slowly, 0
 
 
 if __name__ == "__main__":

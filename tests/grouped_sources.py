@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import zarr
 
 from dinotrain.cli import main
-from dinotrain.data.sources import open_source
-from dinotrain.data.sources.selection import write_selection
+from dinotrain.data.sources.opening import open_source
+from dinotrain.data.sources.selection_folder import write_selection
 from tests import field_files as files
 from tests.helpers import toy_words
 from tests.plugged import write_plugin

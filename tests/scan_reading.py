@@ -2,7 +2,7 @@
 
 from dinotrain.config.schema.data import FolderConfig, ScansConfig, SourceConfig, TilesConfig
 from dinotrain.data.decode import Decoding, read_stored
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 
 
 def opened(path, scans=None, masks=None, **tiles):

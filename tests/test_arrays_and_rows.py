@@ -15,7 +15,7 @@ import zarr
 
 from dinotrain import UnreadableImage, UserError
 from dinotrain.config.schema.data import ArraysConfig, SourceConfig
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from tests.field_files import noise, png, write_hdf5, write_zarr
 from tests.test_field_sources import classes, pixels
 from tests.test_shard_samples import ours
@@ -172,7 +172,8 @@ def test_an_arrays_scale_and_fill_value_are_applied(tmp_path):
 def test_hdf5_filters_are_loaded_or_named(tmp_path):
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", data=PICTURES // 100, **hdf5plugin.Zstd())
-    program = "import sys; from dinotrain.data.sources import open_source; open_source(sys.argv[1], 'train').fetch(0)"
+    program = "import sys; from dinotrain.data.sources.opening import open_source;"
+    program += "open_source(sys.argv[1], 'train').fetch(0)"
     subprocess.run([sys.executable, "-c", program, path], check=True)
     with h5py.File(path, "w") as file:
         file.create_dataset("x", PICTURES.shape, "u1", compression=40_000, allow_unknown_filter=True)

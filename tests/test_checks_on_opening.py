@@ -1,14 +1,16 @@
 """One odd GeoTIFF among many, and an older index that lists masks, are found when the source is opened."""
 
+import json
+
 import numpy as np
 import pytest
 
 from dinotrain import UserError
 from dinotrain.data.formats.scenes import geotiffs
 from dinotrain.data.shards import scan
-from dinotrain.data.shards.index import Indexing
-from dinotrain.data.shards.samples import Image
-from dinotrain.data.sources import open_source
+from dinotrain.data.shards.indexing import Indexing
+from dinotrain.data.shards.samples import LabelledImage
+from dinotrain.data.sources.opening import open_source
 from tests.field_files import noise, write_scene
 from tests.test_shard_samples import write as write_tar
 
@@ -24,10 +26,18 @@ def test_one_geotiff_of_another_type_among_hundreds_is_found(tmp_path, monkeypat
         open_source(str(tmp_path), "data.path")
 
 
+def test_a_new_index_has_one_row_for_a_shard_that_the_first_release_read_otherwise(tmp_path):
+    write_tar(tmp_path / "0.tar", [(f"{number}.{field}.png", b"1") for number in range(2) for field in ("gt", "s2")])
+    assert len(open_source(str(tmp_path), "data.path")) == 2
+    manifest = json.loads((tmp_path / "dinotrain-index/index.json").read_text())
+    assert [row[2] for row in manifest["shards"]] == [2]
+    assert not manifest["first_release_shards"] and "corrected" not in manifest
+
+
 def test_an_older_index_that_took_masks_is_refused_until_it_is_made_again(tmp_path, monkeypatch):
     def as_before(files):
         notices = {"fields": "of a sample, .gt.png is used and not .sat.png"}
-        return [Image(file, None) for file in files if file.key.endswith(".gt.png")], notices
+        return [LabelledImage(file, None) for file in files if file.key.endswith(".gt.png")], notices
 
     write_tar(tmp_path / "0.tar", [(f"{number}.{field}.png", b"1") for number in range(2) for field in ("gt", "sat")])
     with monkeypatch.context() as older:

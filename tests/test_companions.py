@@ -7,7 +7,7 @@ from PIL import Image
 from dinotrain import UserError
 from dinotrain.config.schema.data import FolderConfig, SourceConfig
 from dinotrain.data.folders.companion_names import images_among
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from tests import field_files as files
 from tests.field_files import noise
 

@@ -12,7 +12,7 @@ import pytest
 from benchmarks.quality.soak import stored_state
 from dinotrain.cli import main
 from dinotrain.data import loader
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.utils import host
 from tests.helpers import AT_PEAK_LR, ROOT, assert_same, losses, torchrun
 from tests.slurm_cluster import logs

@@ -9,7 +9,7 @@ from dinotrain.data.batches import draw_batch, micro_batch_indices, training_dec
 from dinotrain.data.loader import Workers, prefetch
 from dinotrain.data.read_ahead import read_image
 from dinotrain.data.sampling.randomness import Purpose, generator
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from tests.helpers import toy_config
 
 SHAPES = [(1, 1), (1, 40), (40, 1), (16, 16), (16, 33), (33, 16), (7, 9), (90, 70)]  # the crops' side is 16

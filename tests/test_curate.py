@@ -20,7 +20,7 @@ from dinotrain.curate.duplicates import connected_components
 from dinotrain.curate.kmeans import assign, kmeans, resampled_kmeans
 from dinotrain.curate.retrieve import retrieve
 from dinotrain.curate.vectors import Vectors, as_rows, partition
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.sample import SampleSource
 from dinotrain.inference import embed
 from tests.copies import KINDS, plant_copies

@@ -14,7 +14,7 @@ from dinotrain.data.augment.crops import as_tensor, random_region
 from dinotrain.data.batches import training_decoding
 from dinotrain.data.decode import Decoding
 from dinotrain.data.decode.pillow_limits import limits_lifted
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.errors import UnreadableImage
 from tests.helpers import contents, toy_config
 

@@ -169,7 +169,8 @@ def test_a_host_is_blamed_for_an_outage_only_if_others_could_read(monkeypatch, e
 
 
 def test_storage_that_hangs_at_the_start_times_out(words, tmp_path):
-    program = "import time; from dinotrain.data import sources; sources.files_below = lambda *_, gaps: time.sleep(99);"
+    program = "import time; from dinotrain.data.sources import opening;"
+    program += "opening.files_below = lambda *_, gaps: time.sleep(99);"
     command = [sys.executable, "-c", program + "import runpy; runpy.run_module('dinotrain', run_name='__main__')"]
     command += ["train", *words("run", "health.timeout_s=3")]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)

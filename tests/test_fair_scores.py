@@ -11,7 +11,7 @@ import dinotrain
 from dinotrain import UserError
 from dinotrain.cli import main
 from dinotrain.config.schema.data import SourceConfig
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.eval.labelled import LabelledImages
 from dinotrain.eval.online import build_evaluation
 from dinotrain.eval.probes.classifiers import choose_probes

@@ -22,7 +22,7 @@ from dinotrain import UnreadableImage, UserError
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.data.decode import Decoding, read_stored
-from dinotrain.data.sources import open_data
+from dinotrain.data.sources.opening import open_data
 from dinotrain.errors import DataOutage
 from dinotrain.eval.labelled import LabelledImages
 from tests import field_files as files
@@ -205,7 +205,7 @@ import sys
 from dinotrain.config.schema.data import SourceConfig, TilesConfig
 from dinotrain.data.decode import Decoding
 from dinotrain.data.read_ahead import read_image
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 
 for path in sys.argv[1:]:
     source = open_source(path, "data.path", SourceConfig(tiles=TilesConfig(size=32)))

@@ -12,9 +12,9 @@ from PIL import Image
 from dinotrain import UserError
 from dinotrain.cli import main
 from dinotrain.config.schema.data import FolderConfig, SourceConfig, TilesConfig
-from dinotrain.data.sources import open_source
-from dinotrain.data.sources.selection import write_selection
 from dinotrain.data.folders.splits import splits_among_classes, splits_among_files
+from dinotrain.data.sources.opening import open_source
+from dinotrain.data.sources.selection_folder import write_selection
 from dinotrain.report.pictures.drawing import picture_path, save_picture
 from tests import field_files as files
 from tests.field_files import noise

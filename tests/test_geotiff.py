@@ -14,7 +14,7 @@ from dinotrain.cli import main
 from dinotrain.config.schema.data import SourceConfig, TilesConfig
 from dinotrain.data.decode import Decoding, decode
 from dinotrain.data.formats.scenes.source import Scenes
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.eval.probes.pairs import Pair
 from tests.field_files import noise
 
@@ -183,7 +183,7 @@ def test_whole_images_need_no_rasterio(tmp_path):
 import sys
 sys.modules["rasterio"] = None
 from dinotrain.data.decode import Decoding, decode
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 
 source = open_source(sys.argv[1], "data.path")
 assert decode(source.fetch(0), Decoding(2)).max() < 100 < decode(source.fetch(1), Decoding(2)).max()

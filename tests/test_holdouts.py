@@ -12,10 +12,10 @@ from dinotrain import UserError
 from dinotrain.cli import main
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.inference import EvalSettings
-from dinotrain.data.metadata import gather_metadata
-from dinotrain.data.sources import open_data, open_source
-from dinotrain.data.metadata.patients import patient_columns
 from dinotrain.data.folders.splits import splits_among_classes
+from dinotrain.data.metadata.patients import patient_columns
+from dinotrain.data.metadata.tensors import gather_metadata
+from dinotrain.data.sources.opening import open_data, open_source
 from dinotrain.eval.labelled import LabelledImages
 from dinotrain.eval.online import build_evaluation
 from dinotrain.eval.overlap import find_overlap

@@ -14,8 +14,9 @@ from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.identity import cache as digest_cache
 from dinotrain.data.identity import files as identity_files
 from dinotrain.data.identity.record import Identity, identify
-from dinotrain.data.sources import dataset, open_data, open_source
-from dinotrain.data.sources.selection import write_selection
+from dinotrain.data.sources import dataset
+from dinotrain.data.sources.opening import open_data, open_source
+from dinotrain.data.sources.selection_folder import write_selection
 from tests import every_source
 from tests.every_source import COUNT, SIDE, WRITERS
 from tests.field_files import noise, png

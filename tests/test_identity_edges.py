@@ -14,7 +14,7 @@ from dinotrain.config.schema.data import SourceConfig, TilesConfig
 from dinotrain.data.formats.linked_files import files_behind
 from dinotrain.data.identity import files as identity_files
 from dinotrain.data.identity.record import identify
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.errors import UserError
 from tests import every_source
 from tests.every_source import COUNT, SIDE

@@ -5,7 +5,7 @@ import torch
 
 from dinotrain import UserError
 from dinotrain.data.loader import Workers
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.collectives import World
 from dinotrain.eval.knn import knn_predict
 from dinotrain.eval.online import build_knn

@@ -17,8 +17,8 @@ from benchmarks.support.range_server import serving
 from dinotrain import UnreadableImage, UserError
 from dinotrain.cli import main
 from dinotrain.config.reading import Reading
-from dinotrain.data.sources import open_source
-from dinotrain.data.sources.readings import reading_of
+from dinotrain.data.sources.opening import open_source
+from dinotrain.data.sources.unwrapping import reading_of
 from dinotrain.weights.backbone import open_backbone
 from dinotrain.weights.folder import write_folder
 from tests.field_files import noise, write_nifti, write_slide

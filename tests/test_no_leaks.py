@@ -8,8 +8,8 @@ import pytest
 import dinotrain
 from benchmarks.support.range_server import serving
 from dinotrain.config.schema.data import SourceConfig
-from dinotrain.data.sources import open_source
-from dinotrain.data.sources.selection import write_selection
+from dinotrain.data.sources.opening import open_source
+from dinotrain.data.sources.selection_folder import write_selection
 from dinotrain.eval.labelled import LabelledImages
 from tests import grouped_sources as sources
 from tests.grouped_sources import COPIES

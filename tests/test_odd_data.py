@@ -11,7 +11,7 @@ from PIL import Image
 import dinotrain
 from dinotrain.cli import main
 from dinotrain.data.batches import draw_batch, finish_batch
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.report.pictures.drawing import GAP, HEADER
 from tests.helpers import losses, records, torchrun, toy_config, toy_words
 

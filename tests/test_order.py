@@ -5,9 +5,9 @@ import pytest
 
 from dinotrain import UserError
 from dinotrain.data.sampling.order import WINDOW_SHARDS, stream_indices
-from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Slots, Source
 from dinotrain.data.sources.mixture import Mixture, Part
+from dinotrain.data.sources.opening import open_source
 from tests.helpers import losses
 
 

@@ -9,8 +9,8 @@ import pytest
 from dinotrain.cli import main
 from dinotrain.curate.output import _cell
 from dinotrain.data import read_ahead as reading
-from dinotrain.data.sources import files, open_source
 from dinotrain.data.sources.files import FileSource
+from dinotrain.data.sources.opening import open_source
 from dinotrain.errors import DataOutage, UnreadableImage
 from tests.helpers import ROOT, contents
 
@@ -41,7 +41,6 @@ def lose_a_class(data):
 @pytest.fixture
 def data(photos, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(files, "SECOND_LOOK_S", 0)
     return shutil.copytree(photos, tmp_path / "data")
 
 
@@ -96,6 +95,67 @@ def test_a_fifo_a_looping_link_and_a_deleted_file_are_each_one_bad_image(data):
         except UnreadableImage:
             bad.add(source.key(index))
     assert bad == {"red/fifo.jpg", "red/loop.jpg", "red/dangling.jpg", "blue/1.jpg"}
+
+
+def unreadable_keys(source):
+    keys = set()
+    for index in range(len(source)):
+        try:
+            source.fetch(index)
+        except UnreadableImage:
+            keys.add(source.key(index))
+    return keys
+
+
+@pytest.fixture(params=["folder", "list", "list of absolute paths", "links"])
+def thirty_images(request, data, tmp_path):
+    """The path to open, and the files behind it, which share a folder."""
+    (tmp_path / "all").mkdir()
+    files = [shutil.copyfile(data / "red/0.jpg", tmp_path / f"all/{number:02}.jpg") for number in range(30)]
+    os.utime(tmp_path / "all", (0, 0))  # or a deletion could fall within the same tick of the clock
+    if request.param == "folder":
+        return "all", files
+    if request.param == "links":
+        (tmp_path / "links").mkdir()
+        for file in files:
+            (tmp_path / "links" / file.name).symlink_to(file)
+        return "links", files
+    paths = [f"all/{file.name}" for file in files] if request.param == "list" else map(str, files)
+    (tmp_path / "list.txt").write_text("\n".join(paths))
+    return "list.txt", files
+
+
+def test_a_folder_may_lose_a_tenth_of_its_images_and_more_is_an_outage(thirty_images):
+    path, files = thirty_images
+    source = open_source(path, "data.path")
+    for file in files[:3]:
+        file.unlink()
+    assert len(unreadable_keys(source)) == 3
+    image = files[20].read_bytes()
+    files[20].unlink()
+    with pytest.raises(DataOutage, match="3 more of the 30 images in its folder; when they are back"):
+        source.fetch(20)
+    files[20].write_bytes(image)
+    assert source.fetch(20) == image
+
+
+@pytest.mark.parametrize("thirty_images", ["list", "links"], indirect=True)
+def test_files_that_were_missing_at_the_start_are_no_outage(thirty_images):
+    path, files = thirty_images
+    for file in files[:10]:
+        file.unlink()
+    assert len(unreadable_keys(open_source(path, "data.path"))) == 10
+
+
+def test_a_listed_link_into_a_missing_folder_is_an_outage_only_if_other_links_lead_there(data, tmp_path):
+    for name, target in [("a", "lost/a.jpg"), ("b", "share/b.jpg"), ("c", "share/c.jpg")]:
+        (tmp_path / f"{name}.jpg").symlink_to(target)
+    (tmp_path / "list.txt").write_text("\n".join(["a.jpg", "b.jpg", "c.jpg", *map(str, data.glob("*/*"))]))
+    source = open_source("list.txt", "data.path")
+    with pytest.raises(UnreadableImage, match="lost is missing"):
+        source.fetch(0)
+    with pytest.raises(DataOutage, match="share is missing"):
+        source.fetch(1)
 
 
 def test_pack_takes_in_a_mended_image_and_refuses_a_replaced_one(data, photos, capsys):

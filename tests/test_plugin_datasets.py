@@ -11,7 +11,7 @@ from PIL import Image
 import dinotrain
 from dinotrain.cli import main
 from dinotrain.data.batches import draw_batch
-from dinotrain.data.sources import open_data, open_source
+from dinotrain.data.sources.opening import open_data, open_source
 from tests.helpers import contents, losses, records, toy_config
 from tests.plugged import write_plugin, write_users_file
 

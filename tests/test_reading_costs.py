@@ -31,8 +31,9 @@ from dinotrain.data.formats.disk_cache import Block, DiskCache
 from dinotrain.data.formats.scans import nifti as volumes
 from dinotrain.data.formats.scenes.source import Scenes
 from dinotrain.data.read_ahead import ReadAhead
-from dinotrain.data.sources import dataset, open_source
-from dinotrain.data.sources.base import Names
+from dinotrain.data.sources import dataset
+from dinotrain.data.sources.keys import Names
+from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.sample import SampleSource
 from dinotrain.utils.cache_room import CacheRoom
 from dinotrain.utils.storage import cache_folder

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.support.range_server import serving
 from dinotrain import UserError
 from dinotrain.config.schema.data import SourceConfig
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.errors import DataOutage
 from dinotrain.utils import storage
 from tests.helpers import losses

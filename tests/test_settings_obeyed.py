@@ -17,7 +17,7 @@ from dinotrain.config.unused import without_effect
 from dinotrain.config.validate import check_values
 from dinotrain.config.without_recipe import load_settings
 from dinotrain.config.yaml_limits import check_yaml
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 
 KINDS = sorted({command.settings for command in (*cli._COMMANDS.values(), cli._BATCH_PICTURE)}, key=str)
 MULTIPLYING = "[&n0 [0,0]" + "".join(f", &n{n + 1} [{f'*n{n},' * 4}]" for n in range(9)) + "]"

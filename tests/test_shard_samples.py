@@ -7,7 +7,7 @@ import tarfile
 import pytest
 import webdataset
 
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 
 NAMES = ["0", "1", "17", "a", "A", "b c", "ü", "x/0", "x/a", "y/0", "y.z/0", "./q", "n01_2"]
 FIELDS = [

@@ -19,9 +19,9 @@ from PIL import Image
 from dinotrain import UserError
 from dinotrain.cli import main
 from dinotrain.data.loader import Workers, step_batches
-from dinotrain.data.shards import index
-from dinotrain.data.sources import open_source
-from dinotrain.data.sources.selection import write_selection
+from dinotrain.data.shards import indexing
+from dinotrain.data.sources.opening import open_source
+from dinotrain.data.sources.selection_folder import write_selection
 from dinotrain.distributed.collectives import World
 from dinotrain.utils import storage
 from tests.helpers import ROOT, contents, losses, torchrun, toy_config, wait_until
@@ -165,7 +165,7 @@ def test_a_plain_tar_of_class_folders_equals_the_folders(photos, tmp_path):
 
 
 def test_patterns_choose_shards_and_share_one_index(shards, monkeypatch):
-    monkeypatch.setattr(index, "scan", None)
+    monkeypatch.setattr(indexing, "read_tar", None)
     (shards / "preview.png").write_bytes(png(1))
     sizes = {"": 24, "*.tar": 24, "**/*.tar": 24, "shard-{000001..000003}.tar": 17, "shard-00000[01].tar": 14}
     assert {pattern: len(opened(shards / pattern)) for pattern in sizes} == sizes
@@ -243,7 +243,7 @@ def test_read_only_shards_are_indexed_once_in_the_cache(shards, cache, monkeypat
     monkeypatch.setattr(os, "access", lambda path, mode: mode != os.W_OK)  # root could write anyway
     wanted = by_key(opened(shards))
     assert not (shards / "dinotrain-index").exists() and any(cache.rglob("index.json"))
-    monkeypatch.setattr(index, "scan", None)
+    monkeypatch.setattr(indexing, "read_tar", None)
     assert by_key(opened(shards)) == wanted
 
 

@@ -8,9 +8,9 @@ from PIL import Image
 
 from dinotrain import UserError
 from dinotrain.config.schema.data import DataConfig
-from dinotrain.data.sources import open_source
-from dinotrain.data.sources.base import UNLABELLED
-from dinotrain.data.sources.selection import write_selection
+from dinotrain.data.metadata.columns import UNLABELLED
+from dinotrain.data.sources.opening import open_source
+from dinotrain.data.sources.selection_folder import write_selection
 from tests.helpers import contents, losses
 
 

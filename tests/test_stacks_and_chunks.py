@@ -10,7 +10,7 @@ from PIL import Image
 
 from dinotrain import UserError
 from dinotrain.config.schema.data import FolderConfig, SourceConfig
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from tests.field_files import noise
 from tests.test_arrays_and_rows import groups, opened, unreadable
 from tests.test_field_sources import pixels

@@ -15,7 +15,7 @@ from dinotrain.config.lengths import settle
 from dinotrain.config.network import NetworkSpec
 from dinotrain.data.batches import draw_batch
 from dinotrain.data.sampling.sizes import config_at
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.collectives import World
 from dinotrain.distributed.devices import GpuInfo
 from dinotrain.interop.export import with_transformers

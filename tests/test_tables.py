@@ -8,8 +8,8 @@ import pytest
 from dinotrain import UserError
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.inference import EvalSettings
-from dinotrain.data.metadata import gather_metadata
-from dinotrain.data.sources import open_source
+from dinotrain.data.metadata.tensors import gather_metadata
+from dinotrain.data.sources.opening import open_source
 from dinotrain.eval.cases import targets_of
 from dinotrain.eval.labelled import LabelledImages
 from dinotrain.train.feature_losses import Metadata

@@ -3,9 +3,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from dinotrain.data.batches import draw_batch
-from dinotrain.data.loader import Workers, prefetch
-from dinotrain.data.sources import open_source
 from dinotrain.data.device_transfer import Download, _copy_stream, to_device
+from dinotrain.data.loader import Workers, prefetch
+from dinotrain.data.sources.opening import open_source
 from tests.helpers import toy_config
 
 GPU = torch.device("cuda", 0)

@@ -8,7 +8,7 @@ from PIL import Image
 from torch import nn
 
 from dinotrain.config.schema.operation import KERNELS
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
 from dinotrain.kernels.attention import Layout
 from dinotrain.kernels.compiled import compile_static

@@ -12,7 +12,7 @@ from dinotrain import fit, load_config
 from dinotrain.cli import main
 from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.config.urls import words_without_secrets
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.launch.slurm.container import interpreter
 from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.runs.folder import RunFolder

@@ -9,7 +9,7 @@ import sys
 import torch
 
 import dinotrain
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.inference.views import Viewing
 from dinotrain.objectives.losses import gram_loss
 

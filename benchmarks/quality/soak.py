@@ -28,7 +28,7 @@ import torch
 from PIL import Image
 
 from dinotrain.config.compose import load_config
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder

@@ -18,9 +18,9 @@ from typing import Any
 
 from benchmarks.support.synthetic import write_synthetic_shards
 from dinotrain.config.schema.training import BatchConfig, Config
-from dinotrain.data.shards.index import Indexing
-from dinotrain.data.sources import open_source
+from dinotrain.data.shards.indexing import Indexing
 from dinotrain.data.sources.base import Slots, Source
+from dinotrain.data.sources.opening import open_source
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
 _FILES_PER_SHARD = 2000

@@ -28,7 +28,7 @@ from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.data.decode import Decoding
 from dinotrain.data.read_ahead import ReadAhead
-from dinotrain.data.sources import open_data
+from dinotrain.data.sources.opening import open_data
 from dinotrain.runs.records import read_records
 
 Rows = Iterator[tuple[str, dict[str, Any]]]

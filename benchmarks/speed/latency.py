@@ -19,7 +19,7 @@ from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.training import Config
 from dinotrain.data import read_ahead as reading
 from dinotrain.data.loader import batch_maker
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.collectives import World
 from dinotrain.utils.storage import Store
 

@@ -19,11 +19,11 @@ from benchmarks.support.machine import Stopwatch, product_rates
 from dinotrain.config.lengths import settle
 from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import MicroBatch, RawBatch, finish_batch
+from dinotrain.data.device_transfer import to_device
 from dinotrain.data.loader import prefetch, step_batches
-from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
-from dinotrain.data.device_transfer import to_device
+from dinotrain.data.sources.opening import open_data
 from dinotrain.distributed.collectives import World, process_group
 from dinotrain.errors import UserError
 from dinotrain.optim.schedules import StepValues, values_at

@@ -19,8 +19,8 @@ from benchmarks.speed.pretend import pretend_world
 from benchmarks.speed.request import Request
 from benchmarks.speed.saving import measure_saving
 from benchmarks.speed.traced import trace
-from dinotrain.data.sources import open_data
 from dinotrain.data.sources.files import FileSource
+from dinotrain.data.sources.opening import open_data
 from dinotrain.errors import UserError
 
 Rows = Iterator[tuple[str, dict[str, Any]]]

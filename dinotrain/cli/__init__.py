@@ -261,8 +261,8 @@ def _pack(settings: PackSettings, options: argparse.Namespace) -> None:
 
 
 def _index(settings: IndexSettings, options: argparse.Namespace) -> None:
-    from dinotrain.data.shards.index import Indexing
-    from dinotrain.data.sources import open_data
+    from dinotrain.data.shards.indexing import Indexing
+    from dinotrain.data.sources.opening import open_data
 
     source = open_data(settings, Indexing(anew=True, workers=settings.workers))
     print(*source.notices, f"{len(source):,} images in {len(source.classes):,} classes", sep="\n")

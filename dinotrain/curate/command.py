@@ -19,9 +19,9 @@ from dinotrain.curate.output import Outcome, write_outputs
 from dinotrain.curate.retrieve import retrieve
 from dinotrain.curate.vectors import Vectors
 from dinotrain.curate.work import Work
-from dinotrain.data.file_types import check_empty
+from dinotrain.data.folders.dinotrain_outputs import check_empty
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES
+from dinotrain.data.sources.mixture_file import MIXTURE_SUFFIXES
 from dinotrain.distributed.collectives import on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.inference.embed import Embeddings, embed_features, manifest_in, open_for, write_embeddings

@@ -14,7 +14,7 @@ from dinotrain.curate.balance import Balanced
 from dinotrain.curate.duplicates import EXCLUDED, Removed
 from dinotrain.curate.vectors import Vectors
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.selection import portable_path, remove_selection, write_selection
+from dinotrain.data.sources.selection_folder import portable_path, remove_selection, write_selection
 from dinotrain.inference.embed import Embeddings
 from dinotrain.inference.views import Viewing
 from dinotrain.report.page import Html, chart, picture, table, tag, write_page

@@ -1,4 +1,8 @@
-"""Micro-batch j of step t, as a function of (seed, t, j). Crops are view-major: row v · B + b is view v of image b."""
+"""Makes micro-batch j of step t, as a function of (seed, t, j).
+
+A loader worker cuts the crops and makes every random draw (`draw_batch`). The colour augmentations then run on the
+device (`finish_batch`). Crops are view-major: with B images, row v · B + b is view v of image b.
+"""
 
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
@@ -17,12 +21,12 @@ from dinotrain.data.augment.field import draw_field
 from dinotrain.data.augment.masks import Masks, draw_masks
 from dinotrain.data.augment.transforms import Transforms
 from dinotrain.data.decode import Decoding
-from dinotrain.data.metadata import gather_metadata, wants_metadata
-from dinotrain.data.read_ahead import ReadAhead, read_image
+from dinotrain.data.device_transfer import to_device
+from dinotrain.data.metadata.tensors import gather_metadata, wants_metadata
+from dinotrain.data.read_ahead import ReadAhead, naming_image, read_image
 from dinotrain.data.sampling.randomness import Purpose, generator
 from dinotrain.data.sampling.sizes import config_at
-from dinotrain.data.sources.base import Slots, Source, naming_image
-from dinotrain.data.device_transfer import to_device
+from dinotrain.data.sources.base import Slots, Source
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.kernels.compiled import compiled_if
 from dinotrain.models.noise import Noise, draw_noise
@@ -30,7 +34,7 @@ from dinotrain.plugins.base import View
 from dinotrain.utils.torch_internals import tree_map
 
 _REPLACEMENT_ATTEMPTS = 50
-_HUGE_BYTES = 64 << 20  # below this, the batch is more likely what does not fit
+_HUGE_BYTES = 64 << 20  # only an image above this size is blamed when memory runs out
 
 
 class RawCrops(NamedTuple):
@@ -47,13 +51,13 @@ class RawBatch(NamedTuple):
     gram_crops: RawCrops | None
     masks: Masks | None
     noise: Noise
-    unreadable: list[str]
-    meta: dict[str, Tensor] | None = None  # where a loss asks for it
+    unreadable: list[str]  # the problem of each image that was replaced
+    meta: dict[str, Tensor] | None = None  # only if a loss asks for metadata
     place: Sequence[int] = (0, 0)  # the step among all stages, and the micro-batch's number
 
 
 class MicroBatch(NamedTuple):
-    """What the step takes, on its device."""
+    """The input of a training step, on the device."""
 
     global_crops: Tensor
     local_crops: Tensor | None
@@ -64,108 +68,155 @@ class MicroBatch(NamedTuple):
     place: Sequence[int] = (0, 0)
 
 
-class Views(NamedTuple):
+class BatchCrops(NamedTuple):
     global_crops: RawCrops
     local_crops: RawCrops | None
     gram_crops: RawCrops | None
     unreadable: list[str]
-    indices: list[int]  # of the images that were used
+    indices: list[int]  # of the images that were used, after replacements
 
 
 Images = Iterable[np.ndarray | UnreadableImage]
 
 
 def draw_batch(config: Config, source: Source, step: int, micro: int, fetched: Images | None = None) -> RawBatch:
-    """`fetched` are the images of `micro_batch_indices`, where the caller reads ahead."""
-    config, images = config_at(config, step), config.batch.micro
-    views, place = (
-        draw_views(config, source, step, micro * images, images, fetched),
-        (config.init.first_step + step, micro),
+    """A caller that reads ahead passes the images of `micro_batch_indices` as `fetched`."""
+    config = config_at(config, step)
+    crops = draw_views(config, source, step, micro * config.batch.micro, config.batch.micro, fetched)
+    meta = gather_metadata(source, crops.indices) if wants_metadata(config) else None
+    masks, noise = draw_masks_and_noise(config, step, micro)
+    return RawBatch(
+        global_crops=crops.global_crops,
+        local_crops=crops.local_crops,
+        gram_crops=crops.gram_crops,
+        masks=masks,
+        noise=noise,
+        unreadable=crops.unreadable,
+        meta=meta,
+        place=(config.init.first_step + step, micro),
     )
-    meta = gather_metadata(source, views.indices) if wants_metadata(config) else None
-    return RawBatch(*views[:3], *draw_masks_and_noise(config, step, micro), views.unreadable, meta, place)
 
 
 def draw_views(
     config: Config, source: Source, step: int, first: int, length: int, fetched: Images | None = None
-) -> Views:
-    """In distillation each image has draws of its own, so that students with any `batch.micro` can share a teacher."""
+) -> BatchCrops:
+    """The crops of `length` images, from slot `first` of the step's global batch on."""
     step += config.init.first_step
-    indices, decoding = (
-        source.draw(config.seed, Slots(step, config.batch.size, first, length)),
-        training_decoding(config),
-    )
+    indices = source.draw(config.seed, Slots(step, config.batch.size, first, length))
+    decoding = training_decoding(config)
     fetched = fetched or ReadAhead(source).images(indices, decoding)
-    places = range(first, first + length) if config.distill.teacher else [first // length]
-    crop_rngs, replacement_rngs, colour_rngs, field_rngs = (
-        [generator(config.seed, purpose, step, place) for place in places]
-        for purpose in (Purpose.CROPS, Purpose.REPLACEMENTS, Purpose.COLOUR, Purpose.FIELD)
-    )
-    crops, colour, sharing = config.crops, possible_colours(config), length // len(places)  # images to a generator
-    views, unreadable, used = _ViewBuffers(config, step, first, length), [], list(indices)
+    rngs = _Generators(config, step, first, length)
+    buffers = _ViewBuffers(config, step, first, length)
+    unreadable = []
+    used_indices = list(indices)
     for number, (index, pixels) in enumerate(zip(indices, fetched, strict=True)):
+        rng_number = number // rngs.images_per_rng
         if isinstance(pixels, UnreadableImage):
             unreadable.append(str(pixels))
-            used[number], pixels = _stand_in(source, index, decoding, replacement_rngs[number // sharing])
+            used_indices[number], pixels = _read_replacement(source, index, decoding, rngs.replacements[rng_number])
         with naming_image(source, index) if pixels.nbytes > _HUGE_BYTES else nullcontext():
-            views.cut(number, pixels, crop_rngs[number // sharing])
+            buffers.cut(number, pixels, rngs.crops[rng_number])
 
-    def with_draws(buffer: CropBuffer, blur: list[float], solarise: list[float]) -> RawCrops:
-        """`blur` and `solarise` hold each view's probability."""
-        chances, draws = (np.repeat(blur, sharing), np.repeat(solarise, sharing)), []
-        for rng, field_rng in zip(colour_rngs, field_rngs, strict=True):
-            flips = torch.from_numpy(rng.random(len(blur) * sharing) < crops.flip) if crops.flip else None
-            field = draw_field(config, len(blur) * sharing, field_rng)
-            draws.append((flips, draw_colours(colour, *chances, rng)._replace(field=field)))
-        return RawCrops(buffer.pixels, *(draws[0] if len(draws) == 1 else tree_map(_view_major, *draws)))
+    # `colour.blur` holds the probabilities for the first global view, the second, and the local views.
+    colour = possible_colours(config)
+    global_crops = _add_draws(config, buffers.global_crops, rngs, colour.blur[:2], [0, colour.solarise])
+    local_crops = None
+    if local_count := config.crops.local_count:
+        local_crops = _add_draws(config, buffers.local_crops, rngs, colour.blur[2:] * local_count, [0] * local_count)
+    gram_crops = None
+    if buffers.gram_crops:  # the Gram teacher gets the global crops' geometry, and none of their colour changes
+        geometry = ColourDraws(field=global_crops.colours.field.geometry())
+        gram_crops = RawCrops(buffers.gram_crops.pixels, global_crops.flips, geometry)
+    return BatchCrops(global_crops, local_crops, gram_crops, unreadable, used_indices)
 
-    global_crops = with_draws(views.global_crops, colour.blur[:2], [0, colour.solarise])
-    local_crops = gram_crops = None
-    if crops.local_count:
-        local_crops = with_draws(views.local_crops, colour.blur[2:] * crops.local_count, [0] * crops.local_count)
-    if views.gram_crops:
-        gram_crops = RawCrops(
-            views.gram_crops.pixels, global_crops.flips, ColourDraws(field=global_crops.colours.field.geometry())
-        )
-    return Views(global_crops, local_crops, gram_crops, unreadable, used)
+
+class _Generators:
+    """The random generators of a micro-batch: one for each purpose.
+
+    In distillation there is one for each purpose and image, so that students with any `batch.micro` see the same
+    views and can share a teacher.
+    """
+
+    def __init__(self, config: Config, step: int, first: int, length: int) -> None:
+        places = range(first, first + length) if config.distill.teacher else [first // length]
+        self.images_per_rng = length // len(places)
+        self.crops = [generator(config.seed, Purpose.CROPS, step, place) for place in places]
+        self.replacements = [generator(config.seed, Purpose.REPLACEMENTS, step, place) for place in places]
+        self.colour = [generator(config.seed, Purpose.COLOUR, step, place) for place in places]
+        self.field = [generator(config.seed, Purpose.FIELD, step, place) for place in places]
+
+
+def _read_replacement(
+    source: Source, index: int, decoding: Decoding, rng: np.random.Generator
+) -> tuple[int, np.ndarray]:
+    """Draws replacement samples for the unreadable image `index` until one can be read."""
+    for _ in range(_REPLACEMENT_ATTEMPTS):
+        replacement = source.draw_replacement(index, rng)
+        pixels = read_image(source, replacement, decoding)
+        if not isinstance(pixels, UnreadableImage):
+            return replacement, pixels
+    raise UserError(f"{_REPLACEMENT_ATTEMPTS} images in a row could not be read, such as {pixels}")
+
+
+def _add_draws(
+    config: Config, buffer: CropBuffer, rngs: _Generators, blur: list[float], solarise: list[float]
+) -> RawCrops:
+    """Draws the flips and colour changes of a buffer's crops. `blur` and `solarise` hold each view's probability."""
+    colour = possible_colours(config)
+    blur_chances = np.repeat(blur, rngs.images_per_rng)
+    solarise_chances = np.repeat(solarise, rngs.images_per_rng)
+    rows = len(blur_chances)
+    draws = []
+    for rng, field_rng in zip(rngs.colour, rngs.field, strict=True):
+        flips = torch.from_numpy(rng.random(rows) < config.crops.flip) if config.crops.flip else None
+        colours = draw_colours(colour, blur_chances, solarise_chances, rng)
+        draws.append((flips, colours._replace(field=draw_field(config, rows, field_rng))))
+    flips, colours = draws[0] if len(draws) == 1 else tree_map(_stack_view_major, *draws)
+    return RawCrops(buffer.pixels, flips, colours)
+
+
+def _stack_view_major(*per_image: Tensor) -> Tensor | None:
+    """Joins the images' draws, which have a row for each view, in the order of the batch's crops."""
+    if per_image[0] is None:
+        return None
+    return torch.stack(per_image, 1).flatten(0, 1)
 
 
 class _ViewBuffers:
+    """The pixels of a micro-batch's crops, which are filled image by image."""
+
     def __init__(self, config: Config, step: int, first: int, images: int) -> None:
         crops, channels = config.crops, config.model.channels
-        self._transforms, self._first = Transforms(config, step), first
+        self._transforms = Transforms(config, step)
+        self._first = first
+        self._images = images
         self._aspects = crops.aspect
-        self._images, self._areas = images, [crops.global_area] * 2 + [crops.local_area] * crops.local_count
+        self._areas = [crops.global_area] * 2 + [crops.local_area] * crops.local_count
         self.global_crops = CropBuffer(2 * images, crops.global_size, channels)
         self.local_crops = CropBuffer(crops.local_count * images, crops.local_size, channels)
         self.gram_crops = CropBuffer(2 * images, config.gram_size, channels) if config.gram_size else None
 
     def cut(self, number: int, image: np.ndarray, rng: np.random.Generator) -> None:
-        """Fill the rows of the batch's image `number`, which is [H, W, C]."""
+        """Cuts all views from `image`, which is [H, W, C] and is the micro-batch's image `number`."""
         image = np.require(image, requirements=["C", "W"])
-        regions = [
-            image[random_window(image.shape[0], image.shape[1], area, rng, self._aspects)] for area in self._areas
-        ]
+        height, width = image.shape[:2]
+        regions = [image[random_window(height, width, area, rng, self._aspects)] for area in self._areas]
         for view, region in enumerate(regions[:2]):
-            row = view * self._images + number
             # The student's crop is the Gram teacher's scaled down, so the two stay aligned whatever a transform does.
             crop = self._fill(self.gram_crops or self.global_crops, number, View("global", view), region)
             if self.gram_crops:
-                self.global_crops.fill(row, crop[0].permute(1, 2, 0).numpy())
+                self.global_crops.fill(view * self._images + number, crop[0].permute(1, 2, 0).numpy())
         for view, region in enumerate(regions[2:]):
             self._fill(self.local_crops, number, View("local", view), region)
 
     def _fill(self, buffer: CropBuffer, number: int, view: View, region: np.ndarray) -> Tensor:
-        crop = buffer.fill(row := view.number * self._images + number, region)
+        """Resizes `region` into its row, and applies the users' transforms."""
+        row = view.number * self._images + number
+        crop = buffer.fill(row, region)
         if not self._transforms:
             return crop
-        changed = self._transforms.apply(crop[0], self._first + number, view)
-        return buffer.fill(row, changed.permute(1, 2, 0).contiguous().numpy())
-
-
-def _view_major(*images: Tensor) -> Tensor | None:
-    """From each image's draws, with a row for each view, to the batch's."""
-    return None if images[0] is None else torch.stack(images, 1).flatten(0, 1)
+        transformed = self._transforms.apply(crop[0], self._first + number, view)
+        return buffer.fill(row, transformed.permute(1, 2, 0).contiguous().numpy())
 
 
 def micro_batch_indices(config: Config, source: Source, step: int, micro: int) -> list[int]:
@@ -174,42 +225,44 @@ def micro_batch_indices(config: Config, source: Source, step: int, micro: int) -
 
 
 def training_decoding(config: Config) -> Decoding:
-    """Large enough that the smallest and narrowest region still has a crop's pixels along each side."""
+    """Decodes images just large enough that even the smallest and narrowest region need not be scaled up."""
     crops = config.crops
-    views = [(config.gram_size or crops.global_size, crops.global_area[0])]
-    views += [(crops.local_size, crops.local_area[0])] * bool(crops.local_count)
+    sizes_and_areas = [(config.gram_size or crops.global_size, crops.global_area[0])]
+    if crops.local_count:
+        sizes_and_areas.append((crops.local_size, crops.local_area[0]))
     aspect = max(crops.aspect[1], 1 / crops.aspect[0]) if crops.aspect else MAX_ASPECT
-    pixels, side = max(size**2 * aspect / area for size, area in views), max(size for size, _ in views)
-    return Decoding(config.model.channels, config.data.max_pixels, pixels, side, config.unit_range)
+    least_pixels = max(size**2 * aspect / area for size, area in sizes_and_areas)
+    least_side = max(size for size, _ in sizes_and_areas)
+    return Decoding(config.model.channels, config.data.max_pixels, least_pixels, least_side, config.unit_range)
 
 
 def draw_masks_and_noise(config: Config, step: int, micro: int) -> tuple[Masks | None, Noise]:
+    """The iBOT masks, and the model's random draws, such as those for stochastic depth."""
     step += config.init.first_step
-    mask_rng, noise_rng = (generator(config.seed, purpose, step, micro) for purpose in (Purpose.MASKS, Purpose.NOISE))
-    counts = [views * config.batch.micro for views in (2, config.crops.local_count) if views]
-    side = config.crops.global_size // config.model.patch_size
-    masks = draw_masks(config.masks, counts[0], side, mask_rng) if config.heads.for_patches else None
-    return masks, draw_noise(config.model, counts, noise_rng)
+    global_crops = 2 * config.batch.micro
+    masks = None
+    if config.heads.for_patches:
+        patches_per_side = config.crops.global_size // config.model.patch_size
+        mask_rng = generator(config.seed, Purpose.MASKS, step, micro)
+        masks = draw_masks(config.masks, global_crops, patches_per_side, mask_rng)
+    crop_counts = [global_crops]
+    if config.crops.local_count:
+        crop_counts.append(config.crops.local_count * config.batch.micro)
+    return masks, draw_noise(config.model, crop_counts, generator(config.seed, Purpose.NOISE, step, micro))
 
 
 def finish_batch(raw: RawBatch, config: Config, device: torch.device, dtype: torch.dtype, compiled: bool) -> MicroBatch:
-    """Move a worker's batch to the device and do its colour work there."""
+    """Moves a worker's batch to the device, and applies the flips, colour changes and normalisation there."""
     raw = to_device(raw, device)
+    data = config.data
     border = "reflect" if config.colour.blur_kernel == "gaussian" else "replicate"
 
     def finish(crops: RawCrops) -> Tensor:
-        stats = config.data.mean, config.data.std
         return compiled_if(compiled, finish_crops)(
-            *crops, *stats, dtype, border, config.unit_range, config.data.standardise
+            *crops, data.mean, data.std, dtype, border, config.unit_range, data.standardise
         )
 
-    local_crops, gram_crops = (None if crops is None else finish(crops) for crops in (raw.local_crops, raw.gram_crops))
-    return MicroBatch(finish(raw.global_crops), local_crops, gram_crops, raw.masks, raw.noise, raw.meta, raw.place)
-
-
-def _stand_in(source: Source, index: int, decoding: Decoding, rng: np.random.Generator) -> tuple[int, np.ndarray]:
-    for _ in range(_REPLACEMENT_ATTEMPTS):
-        pixels = read_image(source, other := source.stand_in(index, rng), decoding)
-        if not isinstance(pixels, UnreadableImage):
-            return other, pixels
-    raise UserError(f"{_REPLACEMENT_ATTEMPTS} images in a row could not be read, such as {pixels}")
+    local_crops = None if raw.local_crops is None else finish(raw.local_crops)
+    gram_crops = None if raw.gram_crops is None else finish(raw.gram_crops)
+    global_crops = finish(raw.global_crops)
+    return MicroBatch(global_crops, local_crops, gram_crops, raw.masks, raw.noise, raw.meta, raw.place)

@@ -1,4 +1,4 @@
-"""Copies to and from the device. A GPU makes them on side streams, beside the kernels that are still queued."""
+"""Copies batches to and from the device. On a GPU the copies run on side streams, and overlap with queued kernels."""
 
 import functools
 from typing import Generic, TypeVar
@@ -12,31 +12,33 @@ Batch = TypeVar("Batch")
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    """The result is for the current stream. If `batch` is pinned, the host does not wait, and may drop it at once."""
+    """Copies for use on the current stream. If `batch` is pinned, the host does not wait, and may drop it at once."""
     if device.type != "cuda":
-        return _copied(batch, device)
-    compute_stream, copy_stream = torch.cuda.current_stream(device), _copy_stream(device, "up")
+        return _copy_tensors(batch, device)
+    compute_stream = torch.cuda.current_stream(device)
+    copy_stream = _copy_stream(device, "up")
     # The copies are allocated from the side stream's own pool, so it need not wait for the compute stream.
     with torch.cuda.stream(copy_stream):
-        batch = _copied(batch, device)
+        batch = _copy_tensors(batch, device)
     compute_stream.wait_stream(copy_stream)
-    _keep_for(compute_stream, batch)
+    _record_stream(compute_stream, batch)
     return batch
 
 
 class Download(Generic[Batch]):
-    """A copy to the host. It follows the kernels that are queued now, and later ones do not wait for it."""
+    """An asynchronous copy to the host. It waits for the queued kernels, and later kernels do not wait for it."""
 
     def __init__(self, batch: Batch, device: torch.device) -> None:
-        self._batch, self._done = batch, None
+        self._batch = batch
+        self._done = None
         if device.type != "cuda":
             return
         copy_stream = _copy_stream(device, "down")
         copy_stream.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(copy_stream):
-            self._batch = _copied(batch, torch.device("cpu"))  # into pinned memory
+            self._batch = _copy_tensors(batch, torch.device("cpu"))  # into pinned memory
         self._done = copy_stream.record_event()
-        _keep_for(copy_stream, batch)
+        _record_stream(copy_stream, batch)
 
     def result(self) -> Batch:
         """Waits for this copy alone."""
@@ -45,18 +47,18 @@ class Download(Generic[Batch]):
         return self._batch
 
 
-def _keep_for(stream: torch.cuda.Stream, batch: Batch) -> None:
-    """Or the allocator could hand the memory out again before that stream has read it."""
+def _record_stream(stream: torch.cuda.Stream, batch: Batch) -> None:
+    """Keeps the allocator from reusing the batch's memory before `stream` has read it."""
     for leaf in tree_leaves(batch):
         if isinstance(leaf, Tensor) and leaf.untyped_storage().device.type == "cuda":  # a fake tensor has no memory
             leaf.record_stream(stream)
 
 
-def _copied(batch: Batch, device: torch.device) -> Batch:
+def _copy_tensors(batch: Batch, device: torch.device) -> Batch:
     return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), batch)
 
 
 @functools.cache
 def _copy_stream(device: torch.device, direction: str) -> torch.cuda.Stream:
-    """Always the same one for a direction, because the allocator reuses memory only within a stream."""
+    """One stream for each direction, because the allocator reuses memory only within a stream."""
     return torch.cuda.Stream(device)

@@ -1,4 +1,4 @@
-"""Makes one rank's failure to read known to all, so that they can still save together."""
+"""Tells all ranks when one rank's loader has failed, so that they can still save a checkpoint together."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -14,41 +14,49 @@ Batch = TypeVar("Batch")
 
 
 class LoaderFailure(OSError):
-    """Raised on all ranks. `hosts` are those to blame, and none if the storage has failed for most."""
+    """Raised on all ranks. `hosts` are to blame. The list is empty if the storage seems to be at fault."""
 
     def __init__(self, cause: str, hosts: list[str]) -> None:
         super().__init__(cause)
         self.hosts = hosts
 
 
-def shared_failure(own: UserError | OSError | None, comfort: str = "", all_tried: bool = True) -> Exception:
-    """Every rank calls it, once any has failed. Unless all tried the storage, an outage is no host's fault."""
-    outcomes = on_all_ranks(lambda: (host_name(), own))
-    errors = [(host, error) for host, error in outcomes if error]
-    for _, error in errors:
+def shared_failure(local_error: UserError | OSError | None, comfort: str = "", all_tried: bool = True) -> Exception:
+    """The error for every rank to raise. All ranks must call this once any has failed.
+
+    `comfort` is appended to the message. Unless `all_tried` to read, no host is blamed for an outage.
+    """
+    outcomes = on_all_ranks(lambda: (host_name(), local_error))
+    failures = [(host, error) for host, error in outcomes if error]
+    if not failures:
+        return LoaderFailure(f"another student's loader has failed{comfort}", [])
+    for _, error in failures:
         if isinstance(error, UserError):
             return UserError(f"{error}{comfort}")
-    failed, hosts = {host for host, _ in errors}, {host for host, _ in outcomes}
-    cause = str(errors[0][1]) if errors else "another student's loader has failed"
-    place = f"on {errors[0][0]}, " if errors and len(hosts) > 1 else ""
-    is_outage = any(isinstance(error, DataOutage) for _, error in errors)
-    blames = 2 * len(failed) <= len(hosts) and (all_tried or not is_outage)
-    return LoaderFailure(f"{place}{cause}{comfort}", sorted(failed) if blames else [])
+
+    hosts = {host for host, _ in outcomes}
+    first_host, first_error = failures[0]
+    place = f"on {first_host}, " if len(hosts) > 1 else ""
+    failed_hosts = {host for host, _ in failures}
+    is_outage = any(isinstance(error, DataOutage) for _, error in failures)
+    is_storage_at_fault = 2 * len(failed_hosts) > len(hosts) or (is_outage and not all_tried)
+    return LoaderFailure(f"{place}{first_error}{comfort}", [] if is_storage_at_fault else sorted(failed_hosts))
 
 
 def read_together(batches: Generator[Batch, None, None]) -> Iterator[Batch]:
-    """Every rank must have as many. If one cannot read its next, all raise before any enters the model."""
+    """Yields `batches`, of which every rank must have as many. If one rank fails to read, all ranks raise."""
     if group_world_size() == 1:
         yield from batches
         return
     with closing(batches):
         while True:
-            batch, failure = None, None
+            batch = None
+            failure = None
             try:
                 batch = next(batches, None)
             except (UserError, OSError) as error:
                 failure = error
-            # Also a sign of life for the watchdog, which unsharded weights would not give.
+            # This collective also shows the watchdog progress. With unsharded weights there would be no other.
             if all_reduce_sum(torch.tensor([float(failure is not None)])):
                 raise mark_shared(shared_failure(failure, all_tried=False))  # some batches are only padding
             if batch is None:

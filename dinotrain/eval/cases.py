@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from dinotrain.config.schema.inference import EvalSettings
-from dinotrain.data.sources.base import UNLABELLED, Column, Source
 from dinotrain.data.metadata.cells import check_classes, numbers_of, required_numbers, value_of
+from dinotrain.data.metadata.columns import UNLABELLED, Column
+from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
 from dinotrain.eval.labelled import LabelledImages
 from dinotrain.eval.probes.neighbours import all_features

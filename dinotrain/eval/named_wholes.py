@@ -4,10 +4,12 @@ import re
 
 import numpy as np
 
-from dinotrain.data.sources.base import UNLABELLED, Column, Source, spread
+from dinotrain.data.metadata.columns import UNLABELLED, Column
+from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
-from dinotrain.data.sources.unwrapping import origins_of
+from dinotrain.data.sources.indices import spread
 from dinotrain.data.sources.shards import ShardSource
+from dinotrain.data.sources.unwrapping import origins_of
 
 _PERSON = re.compile(r"(?<![a-z])(?:patient|subject|sub|case|video)[-_ ]?\d+")
 _PART_OF_WHOLE = re.compile(r"(.*?[^\W_])[-_. ]*(?<![a-z])(?:slice|frame|plane)[-_ ]?\d")

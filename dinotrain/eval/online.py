@@ -13,18 +13,18 @@ from PIL import Image
 from torch import Tensor
 
 from dinotrain.config.schema.training import Config
-from dinotrain.data.loader import Workers, prefetch
-from dinotrain.data.sampling.order import stream_indices
-from dinotrain.data.sources import open_source
-from dinotrain.data.sources.base import Source
-from dinotrain.data.metadata.cells import DoubtfulCell
-from dinotrain.data.sources.with_metadata import UnusableTable, refuse_shared_rows
-from dinotrain.data.sources.mixture import parts_of
-from dinotrain.data.sources.readings import reading_of
-from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
-from dinotrain.data.folders.splits import refuse_splits_as_classes, splits_as_classes
-from dinotrain.data.loader_failures import read_together
 from dinotrain.data.device_transfer import to_device
+from dinotrain.data.folders.splits import refuse_splits_as_classes, splits_as_classes
+from dinotrain.data.loader import Workers, prefetch
+from dinotrain.data.loader_failures import read_together
+from dinotrain.data.metadata.cells import DoubtfulCell
+from dinotrain.data.sampling.order import stream_indices
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.mixture import parts_of
+from dinotrain.data.sources.opening import open_source
+from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
+from dinotrain.data.sources.unwrapping import reading_of
+from dinotrain.data.sources.with_metadata import UnusableTable, refuse_shared_rows
 from dinotrain.distributed.collectives import World, all_gather, all_reduce_sum, is_main
 from dinotrain.errors import UserError, warning
 from dinotrain.eval.knn import knn_predict

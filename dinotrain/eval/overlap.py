@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dinotrain.config.schema.data import SourceConfig
-from dinotrain.data.sources.base import UNLABELLED
 from dinotrain.data.identity.copies import equal_codes
+from dinotrain.data.metadata.columns import UNLABELLED
 from dinotrain.errors import UserError
 from dinotrain.eval.labelled import LabelledImages
 from dinotrain.eval.ties import find_ties, named_groups

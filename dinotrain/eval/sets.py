@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from dinotrain.config.schema.inference import EvalSettings
-from dinotrain.data.sources.with_metadata import refuse_shared_rows
 from dinotrain.data.folders.splits import refuse_splits_as_classes
+from dinotrain.data.sources.with_metadata import refuse_shared_rows
 from dinotrain.distributed.collectives import on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.cases import targets_of

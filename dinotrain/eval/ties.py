@@ -10,13 +10,15 @@ import numpy as np
 
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.formats.containers import Containers
-from dinotrain.data.sources.base import UNLABELLED, Source, file_of
 from dinotrain.data.identity.copies import copy_codes, equal_codes, file_codes
-from dinotrain.data.sources.mixture import parts_of
-from dinotrain.data.sources.unwrapping import Origin, origins_of
-from dinotrain.data.shards.packs import is_named_by_file
-from dinotrain.data.sources.shards import ShardSource
+from dinotrain.data.metadata.columns import UNLABELLED
 from dinotrain.data.metadata.sample_patients import stated_patients
+from dinotrain.data.shards.packs import is_named_by_file
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.keys import file_of
+from dinotrain.data.sources.mixture import parts_of
+from dinotrain.data.sources.shards import ShardSource
+from dinotrain.data.sources.unwrapping import Origin, origins_of
 
 
 def find_ties(sets: Sequence[tuple[Source, np.ndarray]], settings: SourceConfig) -> dict[str, np.ndarray]:

@@ -18,11 +18,12 @@ from torch import Tensor
 from dinotrain.config.reading import Reading
 from dinotrain.config.schema.inference import EmbedSettings
 from dinotrain.data.decode import decode
-from dinotrain.data.file_types import check_empty
+from dinotrain.data.folders.dinotrain_outputs import check_empty
 from dinotrain.data.identity.images import Seen, changed_images, stamps
 from dinotrain.data.identity.record import Identity, digest_labels, identify
-from dinotrain.data.sources.base import Column, Source, as_known
-from dinotrain.data.sources.readings import reading_of
+from dinotrain.data.metadata.columns import Column
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.unwrapping import reading_of
 from dinotrain.distributed.collectives import barrier, on_all_ranks, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.cases import pool_column
@@ -30,6 +31,7 @@ from dinotrain.inference.features import Inference, inference, say
 from dinotrain.inference.passes import overlapped
 from dinotrain.legacy import fingerprints as legacy
 from dinotrain.legacy.fingerprints import content_id as content_id
+from dinotrain.legacy.first_release import as_known
 from dinotrain.legacy.results import overshoots
 from dinotrain.runs.lock import claim
 from dinotrain.utils.files import read_manifest, replacing, write_manifest

@@ -17,9 +17,9 @@ from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.inference import InferenceSettings
 from dinotrain.config.schema.operation import ComputeConfig
 from dinotrain.data.loader import Workers, check_shared_memory, prefetch, usual_workers
-from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.readings import reading_of
+from dinotrain.data.sources.opening import open_source
+from dinotrain.data.sources.unwrapping import reading_of
 from dinotrain.distributed.collectives import World, is_main, on_main_rank_patiently, process_group
 from dinotrain.distributed.devices import agreed_gpu, device_for, dtype_for
 from dinotrain.errors import UserError, is_out_of_memory

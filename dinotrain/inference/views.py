@@ -15,10 +15,10 @@ from dinotrain.data.augment.colour import finish_crops
 from dinotrain.data.augment.colour_draws import ColourDraws
 from dinotrain.data.augment.crops import as_tensor, centre_view, resize, stack_crops
 from dinotrain.data.decode import Decoding, fitted, read_stored
-from dinotrain.data.identity.files import file_digest
-from dinotrain.data.read_ahead import ReadAhead
-from dinotrain.data.sources.base import Source, naming_image
 from dinotrain.data.device_transfer import to_device
+from dinotrain.data.identity.files import file_digest
+from dinotrain.data.read_ahead import ReadAhead, naming_image
+from dinotrain.data.sources.base import Source
 from dinotrain.errors import UnreadableImage
 from dinotrain.models.backbone import Backbone
 

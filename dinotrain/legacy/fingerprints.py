@@ -1,6 +1,6 @@
 """Reads what releases up to 89fe6a5 stored of their data, when each command had fingerprints of its own.
 
-They are computed as those releases did, and only to check a result that has no `Identity`.
+The fingerprints are computed exactly as those releases did, and only to check a result that has no `Identity`.
 """
 
 import hashlib
@@ -12,10 +12,11 @@ import numpy as np
 
 from dinotrain.data.formats.containers import Containers
 from dinotrain.data.local_files import opened
-from dinotrain.data.sources.base import Source, spread
+from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.dataset import DatasetSource
-from dinotrain.data.sources.with_metadata import Described
+from dinotrain.data.sources.indices import spread
 from dinotrain.data.sources.mixture import Mixture, parts_of
+from dinotrain.data.sources.with_metadata import SourceWithMetadata
 from dinotrain.errors import UnreadableImage
 from dinotrain.runs.history import Position
 from dinotrain.utils.processes import in_threads
@@ -39,21 +40,23 @@ def has_fingerprint(source: Source, stored: str | None, balance: str | None = No
 
 
 def fingerprint(source: Source, balance: str | None = None) -> str:
-    """`balance` is the run's `data.balance`."""
+    """The fingerprint that such a release gave the source. `balance` is the run's `data.balance`."""
     if isinstance(source, Mixture):
         return source.fingerprint_of([fingerprint(part.source, balance) for part in source.parts])
-    if isinstance(source, Described):
+    if isinstance(source, SourceWithMetadata):
         inner = fingerprint(source.inner)
-        return hashlib.sha256(inner.encode() + source.column(balance).codes.tobytes()).hexdigest() if balance else inner
+        if not balance:
+            return inner
+        return hashlib.sha256(inner.encode() + source.column(balance).codes.tobytes()).hexdigest()
     if isinstance(source, Containers):
-        return _of_containers(source)
-    if isinstance(source, DatasetSource) and source.own_fingerprint is None:
-        return _of_dataset(source)
+        return _containers_fingerprint(source)
+    if isinstance(source, DatasetSource) and source.stated_fingerprint is None:
+        return _dataset_fingerprint(source)
     return source.fingerprint
 
 
 def content_id(source: Source) -> str:
-    """What features stored of their images. A curation still names its folders by it."""
+    """The digest that features stored of their images. A curation still names its folders by it."""
     digest = hashlib.sha256(fingerprint(source).encode())
     for index in range(0, len(source), max(len(source) // _IMAGES_COMPARED, 1)):
         with suppress(UnreadableImage):
@@ -62,35 +65,41 @@ def content_id(source: Source) -> str:
 
 
 def has_labelling(source: Source, stored: str) -> bool:
-    """Of a mixture or a selection it covered only the classes."""
+    """Whether `stored` fits the labels. For a mixture or a selection, those releases hashed only the classes."""
     return stored in (source.labelling(), Source.labelling(source))
 
 
 def sampled_contents(source: Source) -> str:
-    """What runs, selections and scores stored of images that are files of their own."""
-    parts = [part.source for part in parts_of(source) if part.source.has_files]
-    looks = [(_looks(part, _SIZES_COMPARED, _size), _looks(part, _FILES_COMPARED, _pieces)) for part in parts]
-    return hashlib.sha256(repr(looks).encode()).hexdigest() if parts else ""
+    """The digest that runs, selections and scores stored of images that are separate files."""
+    samples = []
+    for part in parts_of(source):
+        if part.source.has_files:
+            sizes = _measure_sample(part.source, _SIZES_COMPARED, _size)
+            pieces = _measure_sample(part.source, _FILES_COMPARED, _digest_pieces)
+            samples.append((sizes, pieces))
+    return hashlib.sha256(repr(samples).encode()).hexdigest() if samples else ""
 
 
 def renamed_positions(positions: Sequence[Position], source: Source, balance: str | None) -> list[Position]:
-    """With today's fingerprints."""
+    """The positions, with today's fingerprints in place of the old ones."""
     stored = {position.fingerprint for position in positions}
     today = {
         fingerprint(part.source, balance): part.source.fingerprint
         for part in parts_of(source)
         if part.source.fingerprint not in stored
     }
-    return [one._replace(fingerprint=today.get(one.fingerprint, one.fingerprint)) for one in positions]
+    return [
+        position._replace(fingerprint=today.get(position.fingerprint, position.fingerprint)) for position in positions
+    ]
 
 
 def corrected_positions(positions: Sequence[Position], source: Source) -> list[Position]:
     """The old fingerprint of a source that was misread cannot be computed, so that source is known by its name."""
     today = {part.name: part.source.fingerprint for part in parts_of(source) if part.source.corrections}
-    return [one._replace(fingerprint=today.get(one.name, one.fingerprint)) for one in positions]
+    return [position._replace(fingerprint=today.get(position.name, position.fingerprint)) for position in positions]
 
 
-def _of_containers(source: Containers) -> str:
+def _containers_fingerprint(source: Containers) -> str:
     digest = hashlib.sha256(source.names.joined + source.starts.tobytes())
     for index in spread(len(source), _IMAGES_COMPARED):
         with suppress(UnreadableImage):
@@ -99,37 +108,40 @@ def _of_containers(source: Containers) -> str:
     return digest.hexdigest()
 
 
-def _of_dataset(source: DatasetSource) -> str:
+def _dataset_fingerprint(source: DatasetSource) -> str:
     digest = hashlib.sha256(source.description().encode())
     for index in spread(len(source), _IMAGES_COMPARED):
         with suppress(UnreadableImage):
             digest.update(source.fetch(index))
-            about = sorted((name, np.asarray(value).tolist()) for name, value in source.metadata(index).items())
-            digest.update(ascii(about).encode())
+            metadata = sorted((name, np.asarray(value).tolist()) for name, value in source.metadata(index).items())
+            digest.update(ascii(metadata).encode())
     return digest.hexdigest()
 
 
-def _looks(source: Source, most: int, look: Callable[[str | bytes], object]) -> list[object]:
-    def one(index: int) -> object:
-        if (path := source.file(index)) is None:
+def _measure_sample(source: Source, count: int, measure: Callable[[str | bytes], object]) -> list[object]:
+    """`measure` of up to `count` images, which it gets as a path or as bytes. None for an unreadable image."""
+
+    def measure_image(index: int) -> object:
+        path = source.file(index)
+        if path is None:
             return None
         try:
             try:
-                return look(path)
+                return measure(path)
             except OSError:  # only `fetch` tells a bad image from an outage
-                return look(source.fetch(index))
+                return measure(source.fetch(index))
         except UnreadableImage:
             return None
 
-    return in_threads(one, spread(len(source), most))
+    return in_threads(measure_image, spread(len(source), count))
 
 
 def _size(file: str | bytes) -> int:
     return len(file) if isinstance(file, bytes) else os.stat(file).st_size  # noqa: PTH116
 
 
-def _pieces(file: str | bytes) -> bytes:
-    """The start, the middle and the end, which is all of a small file."""
+def _digest_pieces(file: str | bytes) -> bytes:
+    """Hashes the start, the middle and the end, which is all of a small file."""
 
     def digest(size: int, read: Callable[[int], bytes]) -> bytes:
         starts = range(0, size, _PIECE) if size <= 3 * _PIECE else (0, (size - _PIECE) // 2, size - _PIECE)

@@ -3,7 +3,8 @@
 import hashlib
 from typing import Any
 
-from dinotrain.data.sources.base import Source, spread
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.indices import spread
 from dinotrain.eval.labelled import LabelledImages
 from dinotrain.inference.views import Viewing
 from dinotrain.legacy import fingerprints as legacy

@@ -11,7 +11,7 @@ from torch.func import functional_call
 
 from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import MicroBatch
-from dinotrain.data.sources.base import UnusableColumn
+from dinotrain.data.metadata.columns import UnusableColumn
 from dinotrain.distributed.collectives import all_gather, group_rank
 from dinotrain.errors import UserError
 from dinotrain.models.modified import HEAD_PREFIX

@@ -4,9 +4,9 @@ from dinotrain.config.lengths import overruns, settle
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.ranks import UnevenBatch
 from dinotrain.config.schema.training import Config
-from dinotrain.data.shards.index import Indexing
-from dinotrain.data.sources import open_data
+from dinotrain.data.shards.indexing import Indexing
 from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.opening import open_data
 from dinotrain.distributed.collectives import World
 from dinotrain.errors import UserError
 from dinotrain.launch.plan.advice import USABLE, Adviser, result_depends_on_micro_batch

@@ -10,8 +10,8 @@ from dinotrain.config.overrides import unquoted
 from dinotrain.config.schema.cluster import is_cluster_word
 from dinotrain.config.schema.tools import PluginSettings
 from dinotrain.config.schema.training import Config
-from dinotrain.data.shards.index import Indexing
-from dinotrain.data.sources import open_source
+from dinotrain.data.shards.indexing import Indexing
+from dinotrain.data.sources.opening import open_source
 from dinotrain.errors import UserError
 from dinotrain.launch.plan.hardware import ranks_per_node
 from dinotrain.launch.slurm.container import named_paths

@@ -14,8 +14,8 @@ from submitit.core.utils import FailedJobError
 from dinotrain.config.schema.cluster import is_cluster_word
 from dinotrain.config.schema.training import Config
 from dinotrain.config.urls import refuse_credentials
-from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.opening import open_data
 from dinotrain.distributed.devices import FLOAT8_CAPABILITY
 from dinotrain.errors import UserError
 from dinotrain.launch.plan.command import make_plan, planned_world

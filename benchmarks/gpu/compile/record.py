@@ -28,7 +28,7 @@ from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.loader import Workers
 from dinotrain.data.sampling.sizes import config_at
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
 from dinotrain.distributed.collectives import build_mesh
 from dinotrain.distributed.devices import GpuInfo

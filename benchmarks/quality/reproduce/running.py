@@ -15,8 +15,8 @@ import numpy as np
 from benchmarks.quality.reproduce.claims import Scale
 from benchmarks.support.machine import describe
 from dinotrain.config.fields import flattened
-from dinotrain.data.sources import open_source
-from dinotrain.data.sources.selection import MANIFEST, write_selection
+from dinotrain.data.sources.opening import open_source
+from dinotrain.data.sources.selection_folder import MANIFEST, write_selection
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import read_records
 from dinotrain.runs.recovery import newest_listed

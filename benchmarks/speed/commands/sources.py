@@ -20,7 +20,7 @@ def read_ours(name: str, shuffled: bool, settings: dict[str, Any], workload: Wor
     from dinotrain.config.schema.data import SourceConfig
     from dinotrain.data.decode import Decoding
     from dinotrain.data.read_ahead import ReadAhead
-    from dinotrain.data.sources import open_source
+    from dinotrain.data.sources.opening import open_source
 
     source = open_source(str(workload.inputs / name), "data.path", from_dict(SourceConfig, settings))
     assert len(source) == workload.size
@@ -37,7 +37,7 @@ def read_plain(reader: Reader, name: str, shuffled: bool, workload: Workload) ->
 
 def join_ours(workload: Workload) -> None:
     from dinotrain.config.schema.data import SourceConfig
-    from dinotrain.data.sources import open_source
+    from dinotrain.data.sources.opening import open_source
 
     settings = SourceConfig(table=str(workload.inputs / "table.csv"))
     source = open_source(str(workload.inputs / "images"), "data.path", settings)

@@ -1,4 +1,4 @@
-"""Whether a file's pixels can be those of a mask."""
+"""Inspects a file's pixels, to tell a mask from a photograph."""
 
 from enum import Enum, auto
 from pathlib import Path
@@ -14,44 +14,45 @@ from dinotrain.data.formats.signatures import is_dicom
 from dinotrain.data.local_files import read_file
 from dinotrain.errors import UnreadableImage
 
-_LARGE_FILES = (".tif", ".tiff", ".h5", ".hdf5", ".zarr")
-_MOST_PIXELS = 30_000_000
-_FEW_VALUES, _FLAT_SHARE = 32, 0.9  # of a label map
-_LEAST_PIXELS_PER_VALUE = 4
-_NEARLY_GREY = 8  # as JPEG leaves it
+_LARGE_FORMATS = (".tif", ".tiff", ".h5", ".hdf5", ".zarr")
+_MAX_PIXELS = 30_000_000
+_MAX_LABEL_VALUES = 32
+_MIN_FLAT_SHARE = 0.9  # of a label map's pixels equal their left neighbour
+_MIN_PIXELS_PER_VALUE = 4
+_NEARLY_GREY = 8  # JPEG leaves the channels of a grey pixel this far apart
 
 
-class Pixels(Enum):
+class Content(Enum):
     LABELS = auto()  # flat, or of a few values
     GREY = auto()  # an image, a depth map, or a mask with soft edges
     COLOUR = auto()  # a picture
     UNKNOWN = auto()  # a container, or a scene that is too large to look at
-    NONE = auto()  # it is damaged or says that it is no scan, which its reader reports
+    UNREADABLE = auto()  # damaged, or a DICOM file that is no scan; its reader reports that
 
 
-class Look(NamedTuple):
-    pixels: Pixels
+class Appearance(NamedTuple):
+    content: Content
     size: tuple[int, ...] | None = None
 
 
-def look_at(path: Path) -> Look:
+def inspect_file(path: Path) -> Appearance:
     if path.suffix.lower() in (".svs", ".ndpi", ".mrxs"):
-        return Look(Pixels.COLOUR)
-    values = _values(path)
+        return Appearance(Content.COLOUR)
+    values = _read_values(path)
     if values is None:
-        return Look(Pixels.UNKNOWN if path.suffix.lower() in _LARGE_FILES else Pixels.NONE)
+        return Appearance(Content.UNKNOWN if path.suffix.lower() in _LARGE_FORMATS else Content.UNREADABLE)
     size = values.shape[:2]
     if _is_flat(values) or _has_few_values(values):
-        return Look(Pixels.LABELS, size)
+        return Appearance(Content.LABELS, size)
     is_colour = values.shape[2] in (3, 4) and np.ptp(values[..., :3], axis=2).max() > _NEARLY_GREY
-    return Look(Pixels.COLOUR if is_colour else Pixels.GREY, size)
+    return Appearance(Content.COLOUR if is_colour else Content.GREY, size)
 
 
-def _values(path: Path) -> np.ndarray | None:
-    """[H, W, C], of a plain image or of a scan's first frame."""
+def _read_values(path: Path) -> np.ndarray | None:
+    """The [H, W, C] values of a plain image or of a scan's first frame. None if they cannot be read."""
     if is_image(path.name):
         try:
-            return read_stored(read_file(str(path)), Decoding(max_pixels=_MOST_PIXELS)).values
+            return read_stored(read_file(str(path)), Decoding(max_pixels=_MAX_PIXELS)).values
         except UnreadableImage:
             return None
     if not is_dicom(path):
@@ -62,16 +63,16 @@ def _values(path: Path) -> np.ndarray | None:
         if other_object(Header(read_dataset(path))):
             return None
         return np.atleast_3d(pixel_array(read_dataset(path, with_pixels=True), index=0))
-    except Exception:  # of almost any type; its reader names it
+    except Exception:  # pydicom raises almost any type; the scan reader reports the error
         return None
 
 
 def _is_flat(values: np.ndarray) -> bool:
     is_like_neighbour = (values[:, 1:] == values[:, :-1]).all(axis=-1)
-    return bool(is_like_neighbour.sum() > _FLAT_SHARE * is_like_neighbour.size)
+    return bool(is_like_neighbour.sum() > _MIN_FLAT_SHARE * is_like_neighbour.size)
 
 
 def _has_few_values(values: np.ndarray) -> bool:
-    few = min(_FEW_VALUES, values.size // _LEAST_PIXELS_PER_VALUE)
-    middle_row = values[len(values) // 2]
+    few = min(_MAX_LABEL_VALUES, values.size // _MIN_PIXELS_PER_VALUE)
+    middle_row = values[len(values) // 2]  # this is checked first, because it rules out most images quickly
     return len(np.unique(middle_row)) <= few and len(np.unique(values)) <= few

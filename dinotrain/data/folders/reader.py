@@ -1,4 +1,4 @@
-"""The source that the files of a folder or a pattern make, with notices of what it leaves out."""
+"""Turns the files of a folder or a pattern into a source, with notices of what is left out."""
 
 import errno
 import os
@@ -8,87 +8,80 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dinotrain.config.schema.data import SourceConfig
-from dinotrain.data.file_types import FIRST_SUFFIXES, USUAL_SUFFIXES, MissingData, is_image
+from dinotrain.data.errors import MissingData
+from dinotrain.data.file_types import USUAL_SUFFIXES, is_image
+from dinotrain.data.folders.splits import splits_among_classes, splits_among_files
 from dinotrain.data.formats.containers import Containers
 from dinotrain.data.formats.finding import READERS, Chosen, choose_files, matches
 from dinotrain.data.formats.kinds import IMAGES, SHARDS
 from dinotrain.data.formats.scans.stacks import Stacks, are_stacks
-from dinotrain.data.shards.finding import Found, is_shard, refuse_compressed
+from dinotrain.data.shards.finding import FoundShards, refuse_compressed
 from dinotrain.data.shards.index import INDEX_FOLDER
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
-from dinotrain.data.folders.splits import splits_among_classes, splits_among_files
 from dinotrain.errors import UserError
+from dinotrain.legacy import first_release
 
-_NO_IMAGES = (".txt", ".json", ".jsonl", ".csv", ".xml", ".md", ".yaml", ".db", ".ini", ".xmp", ".py", ".log")
+# Files with these suffixes are left out without a notice.
+_TEXT_SUFFIXES = (".txt", ".json", ".jsonl", ".csv", ".xml", ".md", ".yaml", ".db", ".ini", ".xmp", ".py", ".log")
 
 
 @dataclass(frozen=True)
 class FolderReader:
     given: str  # the setting and its path, for messages
     settings: SourceConfig
-    tolerated: float | None  # in training, the share of the images whose folders may be missing
-    by_first_rules: bool
-    insists_on_kind: bool  # `data.folder.kind` is meant for this very folder
-    open_shards: Callable[[Found, str], Source]
+    max_missing_share: float | None  # in training, the share of the images whose folders may be missing
+    by_first_rules: bool  # whether to find only the images that the first release found
+    insists_on_kind: bool  # whether a folder of another kind than `data.folder.kind` is refused
+    open_shards: Callable[[FoundShards, str], Source]
 
-    def pattern(self, path: Path) -> Source | None:
-        """None if it matches shards, or nothing."""
-        root, names = matches(path)
-        chosen = self._choose(root, names)
-        return None if chosen.kind in (None, SHARDS) else self._read(root, chosen)
+    def open_pattern(self, pattern: Path) -> Source | None:
+        """None if the pattern matches shards, or nothing."""
+        root, names = matches(pattern)
+        chosen = self._choose_files(root, names)
+        if chosen.kind in (None, SHARDS):
+            return None
+        return self._open_chosen(root, chosen)
 
-    def folder(self, root: Path, names: list[str], gaps: list[str]) -> Source:
-        """`gaps` are its empty folders, and its links that lead nowhere."""
-        given = self.given
-        chosen = self._choose(root, names)
+    def open_folder(self, root: Path, names: list[str], gaps: list[str]) -> Source:
+        """`names` are the files below `root`. `gaps` are its dangling links, and its empty folders with a final /."""
+        chosen = self._choose_files(root, names)
         if chosen.kind in (None, SHARDS):
             refuse_compressed(str(root), names)
         if chosen.kind is None and not (root / INDEX_FOLDER).exists():
-            raise MissingData(f"{given} holds no images; looked in all its subfolders for .tar, {USUAL_SUFFIXES}")
-        source = self._read(root, chosen)
-        if isinstance(source, Containers):
-            return source
+            raise MissingData(f"{self.given} holds no images; looked in all its subfolders for .tar, {USUAL_SUFFIXES}")
+        source = self._open_chosen(root, chosen)
         if isinstance(source, FileSource):
-            dangling = set(gaps).intersection(chosen.names) if gaps else set()
-            source.note_dangling(sorted(dangling), given, self.tolerated)
-        gaps = sorted(name for name in gaps if not is_image(name))
-        others = sorted(set(chosen.others).difference(gaps)) if chosen.kind == IMAGES else []
-        for link in (root / name for name in gaps if self.tolerated is None and not name.endswith("/")):
-            if not link.suffix[1:].isalpha() and _is_dangling(link):  # it may be a folder of images
-                raise MissingData(f"{link} leads nowhere; when its storage is back, run the same command, or delete it")
-        source.gaps = [*source.gaps, *(str(root / name) for name in gaps)]
-        source.notices = [*source.notices, *(f"{given} leaves out {one}" for one in _passed_over(others, gaps))]
+            dangling_images = set(gaps).intersection(chosen.names) if gaps else set()
+            source.note_dangling_links(sorted(dangling_images), self.given, self.max_missing_share)
+        if not isinstance(source, Containers):
+            self._note_left_out(source, root, chosen, sorted(name for name in gaps if not is_image(name)))
         return source
 
-    def plain_images(self, root: Path, names: list[str]) -> Source:
+    def open_plain_images(self, root: Path, names: list[str]) -> Source:
         if not self.by_first_rules and are_stacks(root, names, self.settings):
             return Stacks(root, sorted(names), self.settings)
         return FileSource.of_folder(root, names)
 
-    def _choose(self, root: Path, names: list[str]) -> Chosen:
+    def _choose_files(self, root: Path, names: list[str]) -> Chosen:
         if self.by_first_rules:
-            images = [name for name in names if is_image(name, FIRST_SUFFIXES)]
-            shards = list(filter(is_shard, names))
-            if len(images) > len(shards):
-                return Chosen(IMAGES, images, [])
-            return Chosen(SHARDS if shards else None, shards, [])
+            return first_release.choose_folder_files(names)
         chosen = choose_files(root, names, self.settings, self.given)
-        asked = self.settings.folder.kind
-        if asked and chosen.kind not in (asked, None) and self.insists_on_kind:
-            raise UserError(f"data.folder.kind={asked}, but {self.given} holds only {chosen.kind}")
+        wanted_kind = self.settings.folder.kind
+        if wanted_kind and self.insists_on_kind and chosen.kind not in (wanted_kind, None):
+            raise UserError(f"data.folder.kind={wanted_kind}, but {self.given} holds only {chosen.kind}")
         return chosen
 
-    def _read(self, root: Path, chosen: Chosen) -> Source:
+    def _open_chosen(self, root: Path, chosen: Chosen) -> Source:
         source: Source
         if chosen.kind in READERS:
             source = READERS[chosen.kind](root, sorted(chosen.names), self.settings)
         elif chosen.kind == IMAGES:
-            source = self.plain_images(root, chosen.names)
+            source = self.open_plain_images(root, chosen.names)
         else:
-            source = self.open_shards(Found.in_folder(str(root), chosen.names), self.given)
+            source = self.open_shards(FoundShards.in_folder(str(root), chosen.names), self.given)
         source.corrections = [*source.corrections, *chosen.corrections]
-        notices = [f"{self.given} leaves out {one}" for one in chosen.left_out]
+        notices = [f"{self.given} leaves out {files}" for files in chosen.left_out]
         if splits := splits_among_classes(source.classes):
             notices.append(f"{self.given} holds the splits {' and '.join(splits)}; for one alone, name its folder")
         elif chosen.kind in ("parquet", "arrays", SHARDS) and (splits := splits_among_files(chosen.names)):
@@ -96,24 +89,42 @@ class FolderReader:
         source.notices = [*source.notices, *notices]
         return source
 
+    def _note_left_out(self, source: Source, root: Path, chosen: Chosen, gaps: list[str]) -> None:
+        links = [name for name in gaps if not name.endswith("/")]
+        empty_folders = [name for name in gaps if name.endswith("/")]
+        is_training = self.max_missing_share is not None
+        if not is_training:
+            for link in links:
+                _refuse_link_to_missing_folder(root / link)
+        other_files = sorted(set(chosen.others).difference(gaps)) if chosen.kind == IMAGES else []
+        left_out = _describe_left_out(other_files, links, empty_folders)
+        source.notices = [*source.notices, *(f"{self.given} leaves out {files}" for files in left_out)]
+        source.gaps = [*source.gaps, *(str(root / name) for name in gaps)]
 
-def _is_dangling(link: Path) -> bool:
-    """A link that loops never led anywhere."""
+
+def _refuse_link_to_missing_folder(link: Path) -> None:
+    """A dangling link without a file suffix may stand for a folder of images on an unmounted share."""
+    if link.suffix[1:].isalpha():
+        return
     try:
         link.stat()
     except OSError as error:
-        return error.errno != errno.ELOOP
-    return False
+        if error.errno != errno.ELOOP:  # a link that loops never led anywhere
+            raise MissingData(
+                f"{link} leads nowhere; when its storage is back, run the same command, or delete it"
+            ) from error
 
 
-def _passed_over(names: list[str], gaps: list[str]) -> Iterator[str]:
-    """What may have been meant as images."""
-    suffixes = Counter(os.path.splitext(name)[1].lower() for name in names)  # noqa: PTH122 (there may be millions)
-    if odd := [
-        f"{count:,} × {suffix or 'no suffix'}" for suffix, count in suffixes.most_common() if suffix not in _NO_IMAGES
-    ]:
-        yield f"files that it does not take for images: {', '.join(odd[:5])}"
-    if dangling := [name for name in gaps if not name.endswith("/")]:
-        yield f"{len(dangling)} links that lead nowhere, such as {dangling[0]}"
-    if empty := [name for name in gaps if name.endswith("/")]:
-        yield f"{len(empty)} empty folders, such as {empty[0]}"
+def _describe_left_out(other_files: list[str], links: list[str], empty_folders: list[str]) -> Iterator[str]:
+    """Phrases for whatever the user may have meant as images."""
+    suffixes = Counter(os.path.splitext(name)[1].lower() for name in other_files)  # noqa: PTH122 (may be millions)
+    counts = []
+    for suffix, count in suffixes.most_common():
+        if suffix not in _TEXT_SUFFIXES:
+            counts.append(f"{count:,} × {suffix or 'no suffix'}")
+    if counts:
+        yield f"files that it does not take for images: {', '.join(counts[:5])}"
+    if links:
+        yield f"{len(links)} links that lead nowhere, such as {links[0]}"
+    if empty_folders:
+        yield f"{len(empty_folders)} empty folders, such as {empty_folders[0]}"

@@ -1,4 +1,4 @@
-"""Data that is already divided into a training set and a set to score."""
+"""Recognises data that is already divided into splits, such as `train/` and `val/`."""
 
 import re
 from collections import defaultdict
@@ -18,21 +18,29 @@ def is_split(folder: str) -> bool:
 
 
 def splits_among_classes(classes: Iterable[str]) -> list[str]:
-    """`seg_train` and `seg_test` are splits, while `bullet_train` and `test_tube` are not."""
-    by_rest = defaultdict[str, dict[str, str]](dict)
+    """The classes that are really splits: their names differ only in a word for a split.
+
+    `seg_train` and `seg_test` are splits, while `bullet_train` and `test_tube` are not.
+    """
+    by_rest = defaultdict[str, dict[str, str]](dict)  # by the rest of the name, then by the split
     for name in classes:
-        words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()  # as in TrainImages
-        found = _SPLIT.search(words) or _NNUNET_SPLIT.search(name.lower())
-        if found:
-            rest = re.sub(r"[\W\d_]", "", found.string[: found.start()] + found.string[found.end() :])
-            by_rest[rest].setdefault(found[1], name)
-    return sorted(name for splits in by_rest.values() if len(splits) > 1 for name in splits.values())
+        snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()  # as for TrainImages
+        match = _SPLIT.search(snake_case) or _NNUNET_SPLIT.search(name.lower())
+        if match:
+            rest = match.string[: match.start()] + match.string[match.end() :]
+            by_rest[re.sub(r"[\W\d_]", "", rest)].setdefault(match[1], name)
+    names: list[str] = []
+    for splits in by_rest.values():
+        if len(splits) > 1:
+            names += splits.values()
+    return sorted(names)
 
 
 def splits_among_files(names: Iterable[str]) -> list[str]:
-    """The words by which files that each hold many images name their splits."""
-    words = {found[1] for name in names if (found := _SPLIT.search(name.lower()))}
-    return sorted(words) if len(words) > 1 else []
+    """The splits that the names of shards, tables or arrays mention, if there are several."""
+    matches = (_SPLIT.search(name.lower()) for name in names)
+    splits = {match[1] for match in matches if match}
+    return sorted(splits) if len(splits) > 1 else []
 
 
 def splits_as_classes(source: Source) -> list[str]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from dinotrain.data.sources.base import Column
-from dinotrain.data.metadata.cells import column_of, with_values
+from dinotrain.data.metadata.cells import column_of
+from dinotrain.data.metadata.columns import Column, with_values
 
 
 def text_of(cell: Any) -> str:

@@ -20,7 +20,11 @@ from dinotrain.data.decode.plain_tiff import as_file
 from dinotrain.data.formats.blocks import lock
 from dinotrain.data.formats.linked_files import files_behind, is_a_viewers
 from dinotrain.data.identity.files import Digest, digest_files, stamp_files
-from dinotrain.data.sources.base import Column, Names, Source, folders_behind, part_of, spread
+from dinotrain.data.local_files import folders_behind
+from dinotrain.data.metadata.columns import Column
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.indices import part_of, spread
+from dinotrain.data.sources.keys import Names
 from dinotrain.errors import DataOutage, UnreadableImage, UserError
 
 _OPEN_FILES = 128

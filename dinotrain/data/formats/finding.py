@@ -7,7 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dinotrain.config.schema.data import FolderConfig, SourceConfig
-from dinotrain.data.file_types import OUR_MANIFESTS, is_stray
+from dinotrain.data.errors import UnclearData
+from dinotrain.data.file_types import is_stray
+from dinotrain.data.folders.companions import find_companions, pictures_of
+from dinotrain.data.folders.dinotrain_outputs import OUR_MANIFESTS, our_files, outside_our_folders
 from dinotrain.data.formats.arrays.source import ArraySource
 from dinotrain.data.formats.containers import Containers
 from dinotrain.data.formats.kinds import IMAGES, OTHERS, SHARDS, Kinds, may_hold_images, sort_by_kind
@@ -17,10 +20,7 @@ from dinotrain.data.formats.scans.nifti_sets import label_volumes
 from dinotrain.data.formats.scenes.source import Scenes
 from dinotrain.data.formats.slides.source import Slides
 from dinotrain.data.formats.tables.source import ArrowSource
-from dinotrain.data.shards.index import PACK_MANIFEST
-from dinotrain.data.folders.companions import find_companions, pictures_of
-from dinotrain.data.folders.dinotrain_outputs import our_files, outside_our_folders
-from dinotrain.data.errors import UnclearData
+from dinotrain.data.shards.packs import PACK_MANIFEST
 from dinotrain.errors import UserError
 
 READERS: dict[str, type[Containers]] = {

@@ -1,6 +1,6 @@
 """Finds identical images. Cheap tests come first, so that few files are read whole.
 
-The functions give each item a code: the position of the first item that is the same.
+The functions give each item a code, which is the position of the first identical item.
 """
 
 import hashlib
@@ -17,8 +17,8 @@ from dinotrain.data.formats.containers import Containers
 from dinotrain.data.local_files import opened
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
-from dinotrain.data.sources.unwrapping import Origin
 from dinotrain.data.sources.shards import ShardSource
+from dinotrain.data.sources.unwrapping import Origin
 from dinotrain.errors import UnreadableImage
 from dinotrain.utils.processes import in_threads, progress
 
@@ -27,31 +27,34 @@ _PIECE_BYTES = 4096
 _ITEMS_AT_ONCE = 4096  # the watchdog must see the calling thread wake up
 
 
-def equal_codes(marks: Iterable[Hashable | None]) -> np.ndarray:
-    """An item whose mark is None equals no other."""
-    firsts: dict[Hashable, int] = {}
-    codes = (place if mark is None else firsts.setdefault(mark, place) for place, mark in enumerate(marks))
+def equal_codes(keys: Iterable[Hashable | None]) -> np.ndarray:
+    """Gives items with equal keys the same code. An item whose key is None equals no other."""
+    first_positions: dict[Hashable, int] = {}
+    codes = (place if key is None else first_positions.setdefault(key, place) for place, key in enumerate(keys))
     return np.fromiter(codes, np.int64)
 
 
 def copy_codes(origins: Sequence[Origin], max_pixels: int) -> np.ndarray:
-    """By the origins' places. A blank or unreadable image is no copy: every volume has the same black plane."""
+    """A code for each image, at the origins' places.
+
+    Unreadable and blank images are never copies, since every volume has the same black plane.
+    """
     count = sum(len(origin.places) for origin in origins)
     if all(isinstance(origin.source, FileSource) for origin in origins):
         paths = np.empty(count, object)
         for origin in origins:
             paths[origin.places] = [origin.source.file(index) for index in origin.indices.tolist()]
-        codes = _same_files(paths.tolist())
+        codes = _identical_file_codes(paths.tolist())
     elif all(map(_is_cut_from_files, origins)):
         items = np.empty(count, np.int64)
         for origin in origins:
             items[origin.places] = _files_and_items(origin)[1]
         return equal_codes(zip(file_codes(origins, count).tolist(), items.tolist(), strict=True))
     else:
-        codes = equal_codes(_look_at_images(origins, np.ones(count, bool), _checksum))
-        codes = equal_codes(_look_at_images(origins, _is_repeated(codes), _digest))
+        checksum_codes = equal_codes(_measure_images(origins, np.ones(count, bool), _checksum))
+        codes = equal_codes(_measure_images(origins, _is_repeated(checksum_codes), _digest))
     is_first_copy = _is_repeated(codes) & (codes == np.arange(count))
-    is_blank = np.array(_look_at_images(origins, is_first_copy, partial(_is_blank, max_pixels)), bool)
+    is_blank = np.array(_measure_images(origins, is_first_copy, partial(_is_blank, max_pixels)), bool)
     return np.where(is_blank[codes], np.arange(count), codes)
 
 
@@ -61,20 +64,22 @@ def file_codes(origins: Sequence[Origin], count: int) -> np.ndarray:
     file_of_image = np.full(count, -1)
     for origin in origins:
         assert isinstance(origin.source, Containers)
-        files, owners = np.unique(_files_and_items(origin)[0], return_inverse=True)
+        files, file_numbers = np.unique(_files_and_items(origin)[0], return_inverse=True)
         paths = [os.path.realpath(origin.source.path(file)) for file in files.tolist()]
-        file_of_image[origin.places] = np.array([numbers.setdefault(path, len(numbers)) for path in paths])[owners]
-    same = _same_files(list(numbers)).tolist()
+        path_numbers = np.array([numbers.setdefault(path, len(numbers)) for path in paths])
+        file_of_image[origin.places] = path_numbers[file_numbers]
+    same = _identical_file_codes(list(numbers)).tolist()
     return equal_codes(None if file < 0 else same[file] for file in file_of_image.tolist())
 
 
 def _is_cut_from_files(origin: Origin) -> bool:
-    """Tiles and planes are dear to read, so their files are compared instead."""
+    """Tiles and planes are slow to read, so their files are compared instead."""
     source = origin.source
     return isinstance(source, Containers) and source.SECTION in ("tiles", "scans") and source.path(0).is_file()
 
 
 def _files_and_items(origin: Origin) -> tuple[np.ndarray, np.ndarray]:
+    """Each image's file, and its number within that file."""
     assert isinstance(origin.source, Containers)
     files = origin.source.starts.searchsorted(origin.indices, "right") - 1
     return files, origin.indices - origin.source.starts[files]
@@ -84,23 +89,26 @@ def _is_repeated(codes: np.ndarray) -> np.ndarray:
     return np.bincount(codes)[codes] > 1
 
 
-def _same_files(paths: Sequence[str]) -> np.ndarray:
+def _identical_file_codes(paths: Sequence[str]) -> np.ndarray:
+    """Each test is dearer than the one before, and reads only the files that still look alike."""
     codes = np.zeros(len(paths), np.int64)
-    for look in (os.path.getsize, _middle_checksum, _file_digest):
-        suspects = np.flatnonzero(_is_repeated(codes)).tolist()
-        marks: list[Hashable | None] = [None] * len(paths)
-        found = _each(partial(_if_readable, look), [paths[place] for place in suspects], is_serial=False)
-        for place, mark in zip(suspects, found, strict=True):
-            if mark is not None:
-                marks[place] = int(codes[place]), mark
-        codes = equal_codes(marks)
+    for measure in (os.path.getsize, _middle_checksum, _file_digest):
+        repeated = np.flatnonzero(_is_repeated(codes)).tolist()
+        keys: list[Hashable | None] = [None] * len(paths)
+        found = _map_in_batches(
+            partial(_measure_if_readable, measure), [paths[place] for place in repeated], is_serial=False
+        )
+        for place, key in zip(repeated, found, strict=True):
+            if key is not None:
+                keys[place] = int(codes[place]), key
+        codes = equal_codes(keys)
     return codes
 
 
-def _if_readable(look: Callable[[str], Hashable], path: str) -> Hashable | None:
-    """Reading it as an image will tell a bad file from an outage."""
+def _measure_if_readable(measure: Callable[[str], Hashable], path: str) -> Hashable | None:
+    """Errors are ignored here. Reading the file as an image later tells a bad file from an outage."""
     try:
-        return look(path)
+        return measure(path)
     except (OSError, UnreadableImage):
         return None
 
@@ -115,24 +123,24 @@ def _file_digest(path: str) -> bytes:
         return hashlib.file_digest(file, "sha256").digest()
 
 
-def _look_at_images(
-    origins: Sequence[Origin], is_wanted: np.ndarray, look: Callable[[Source, int], Hashable]
+def _measure_images(
+    origins: Sequence[Origin], is_wanted: np.ndarray, measure: Callable[[Source, int], Hashable]
 ) -> list[Hashable | None]:
-    """By place; None where an image is not wanted, or cannot be fetched."""
+    """`measure` of each image, by place. None where an image is not wanted, or cannot be fetched."""
 
     def if_readable(source: Source, index: int) -> Hashable | None:
         try:
-            return look(source, index)
+            return measure(source, index)
         except UnreadableImage:
             return None
 
-    marks: list[Hashable | None] = [None] * len(is_wanted)
+    keys: list[Hashable | None] = [None] * len(is_wanted)
     for source, indices, places in origins:
         wanted = is_wanted[places]
-        found = _each(partial(if_readable, source), indices[wanted].tolist(), source.is_serial)
-        for place, mark in zip(places[wanted].tolist(), found, strict=True):
-            marks[place] = mark
-    return marks
+        found = _map_in_batches(partial(if_readable, source), indices[wanted].tolist(), source.is_serial)
+        for place, key in zip(places[wanted].tolist(), found, strict=True):
+            keys[place] = key
+    return keys
 
 
 def _checksum(source: Source, index: int) -> tuple[int, int]:
@@ -155,9 +163,11 @@ def _is_blank(max_pixels: int, source: Source, index: int) -> bool:
     return bool((values == values.flat[0]).all() or np.isnan(values).all())
 
 
-def _each(look: Callable[[Item], Hashable | None], items: Sequence[Item], is_serial: bool) -> list[Hashable | None]:
+def _map_in_batches(
+    measure: Callable[[Item], Hashable | None], items: Sequence[Item], is_serial: bool
+) -> list[Hashable | None]:
     found: list[Hashable | None] = []
     for first in progress(range(0, len(items), _ITEMS_AT_ONCE), "looking for copies", " batches"):
         batch = items[first : first + _ITEMS_AT_ONCE]
-        found += map(look, batch) if is_serial else in_threads(look, batch)
+        found += map(measure, batch) if is_serial else in_threads(measure, batch)
     return found

@@ -1,26 +1,27 @@
-"""Which images have changed, for results that are made image by image, so that only those are made again."""
+"""Finds which images have changed, so that `pack` and `embed` redo only the shards that hold them."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from dinotrain.data.identity.files import file_digest
-from dinotrain.data.sources.base import NO_STAMP, Source, naming_image
+from dinotrain.data.identity.files import NO_STAMP, file_digest
+from dinotrain.data.read_ahead import naming_image
+from dinotrain.data.sources.base import Source
 from dinotrain.errors import UnreadableImage
 from dinotrain.utils.processes import in_threads
 
 
 class Seen(NamedTuple):
-    """An image as it was when it was read. Older results know less."""
+    """The digest and the stamp that an image had when it was read. Older results have no stamp."""
 
     digest: int
     stamp: int | None = None
 
 
 class ChangedImages(NamedTuple):
-    replaced: list[int]  # readable then, and with other bytes or none now
-    returned: list[int]  # unreadable then, and readable now
+    replaced: list[int]  # readable earlier, but changed or unreadable today
+    returned: list[int]  # unreadable earlier, but readable today
 
 
 def stamps(source: Source, indices: Sequence[int]) -> list[int]:
@@ -30,7 +31,7 @@ def stamps(source: Source, indices: Sequence[int]) -> list[int]:
 def changed_images(
     source: Source, indices: Sequence[int], seen: Mapping[int, Seen], decode: Callable[[bytes], object]
 ) -> ChangedImages:
-    """`seen` has those of `indices` that were readable. Only images with another stamp, or none, are read."""
+    """`seen` has those of `indices` that were readable earlier. An image with an unchanged stamp is not read."""
 
     def is_replaced(index: int) -> bool:
         with suppress(UnreadableImage):
@@ -51,4 +52,5 @@ def changed_images(
     ]
     verdicts = map(is_replaced, touched) if source.is_serial else in_threads(is_replaced, touched)
     replaced = list(itertools.compress(touched, verdicts))
-    return ChangedImages(replaced, [index for index in indices if index not in seen and is_readable(index)])
+    returned = [index for index in indices if index not in seen and is_readable(index)]
+    return ChangedImages(replaced, returned)

@@ -1,4 +1,4 @@
-"""CSV and its relatives, for lists and tables alike. Python's `csv` module finds the separator and splits the rows."""
+"""Reads CSV and TSV files, for lists of images and for tables of metadata."""
 
 import csv
 import io
@@ -6,14 +6,15 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from dinotrain.data.sources.base import Column
-from dinotrain.data.metadata.cells import DoubtfulCell, value_of, with_values
+from dinotrain.data.metadata.cells import DoubtfulCell, value_of
+from dinotrain.data.metadata.columns import Column, with_values
 from dinotrain.errors import UserError
 
 SEPARATORS = ",;\t|"
 NAME_THE_SEPARATOR = "a first line like sep=; names the separator"
 _STATED_SEPARATOR = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)  # as Excel reads it
-_LINES_SNIFFED, _CHARACTERS_SNIFFED = 10, 4096
+_LINES_SNIFFED = 10
+_CHARACTERS_SNIFFED = 4096
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?")
 _DECIMAL_POINT = re.compile(r"[-+]?\d+\.\d+")
 _MAY_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -29,24 +30,20 @@ def read_text(file: Path, given: str) -> str:
     return text
 
 
-class Delimited:
+class CsvFile:
+    """The text of a file and its separator. `given` names the file in messages."""
+
     def __init__(self, file: Path, given: str) -> None:
         self.given = given
         self._text = read_text(file, given)
         if stated := _STATED_SEPARATOR.match(self._text):
             self.separator = stated[1]
-            self._text = self._text[stated.end() - 1 :]  # the lines keep their numbers
-            return
-        lines = [line for line in self._text[:_CHARACTERS_SNIFFED].split("\n") if line.strip(SEPARATORS + " ")]
-        if len(self._text) > _CHARACTERS_SNIFFED and len(lines) > 1:
-            lines.pop()  # it is cut short
-        try:
-            self.separator = csv.Sniffer().sniff("\n".join(lines[:_LINES_SNIFFED]), SEPARATORS).delimiter
-        except csv.Error:  # as for a single column, where the suffix says all that there is to say
-            self.separator = "\t" if file.suffix.lower() == ".tsv" else ","
+            self._text = self._text[stated.end() - 1 :]  # the line break stays, so that lines keep their numbers
+        else:
+            self.separator = _sniff_separator(self._text, file)
 
     def rows(self, strict: bool) -> Iterator[tuple[int, list[str]]]:
-        """Each row that is not blank, after the number of its first line."""
+        """Yields the line number and the cells of each row that is not blank."""
         reader = csv.reader(io.StringIO(self._text), delimiter=self.separator, skipinitialspace=True, strict=strict)
         line = 1
         try:
@@ -58,6 +55,16 @@ class Delimited:
             raise UserError(f"{self.given}, line {line}: {error}; check its quotes") from error
 
 
+def _sniff_separator(text: str, file: Path) -> str:
+    lines = [line for line in text[:_CHARACTERS_SNIFFED].split("\n") if line.strip(SEPARATORS + " ")]
+    if len(text) > _CHARACTERS_SNIFFED and len(lines) > 1:
+        lines.pop()  # the last line is cut short
+    try:
+        return csv.Sniffer().sniff("\n".join(lines[:_LINES_SNIFFED]), SEPARATORS).delimiter
+    except csv.Error:  # for example, the file has a single column
+        return "\t" if file.suffix.lower() == ".tsv" else ","
+
+
 def too_many_cells(given: str, line: int, separator: str | None) -> UserError:
     return UserError(
         f"{given} has more cells than its header in line {line}; a cell that holds the separator "
@@ -66,14 +73,21 @@ def too_many_cells(given: str, line: int, separator: str | None) -> UserError:
 
 
 def read_column(cells: Iterable[str], separator: str | None, all_cells: Iterable[str], where: str) -> Column:
-    """Beside the separator `;`, a comma is the decimal mark. `all_cells` tell what 1.020 or 1,020 means."""
+    """A column of normalised cells. In a file with the separator `;`, a comma is the decimal mark.
+
+    `all_cells` are those of the whole file. They show whether 1.020 or 1,020 has a decimal mark or a thousands mark.
+    """
     column = Column.of(cells)
     values = column.values
     if separator:
         _check_thousands(values, separator, all_cells, where)
     if separator == ";":
-        values = [one.replace(",", ".") if "," in one and _DECIMAL_COMMA.fullmatch(one) else one for one in values]
+        values = list(map(_with_decimal_point, values))
     return with_values(column, list(map(value_of, values)))
+
+
+def _with_decimal_point(value: str) -> str:
+    return value.replace(",", ".") if "," in value and _DECIMAL_COMMA.fullmatch(value) else value
 
 
 def _check_thousands(values: list[str], separator: str, all_cells: Iterable[str], where: str) -> None:
@@ -84,21 +98,22 @@ def _check_thousands(values: list[str], separator: str, all_cells: Iterable[str]
     if separator == "," and not marks and not _has_larger_whole_number(values, unclear):
         marks = {"."}
     for value in unclear:
-        if marks != {value[-4]}:
+        mark = value[-4]
+        if marks != {mark}:
             raise DoubtfulCell(
-                f"{where} holds {value!r}, whose {value[-4]!r} may be a thousands mark or a decimal mark; "
+                f"{where} holds {value!r}, whose {mark!r} may be a thousands mark or a decimal mark; "
                 "write each without a thousands mark, and give decimals a fourth digit, as in 1.0200"
             )
 
 
 def _has_larger_whole_number(values: list[str], unclear: list[str]) -> bool:
-    """As where 1.020 follows 980."""
+    """Whether a column has a value like 980 beside 1.020, which suggests a thousands mark."""
     largest = max(float(value.replace(",", ".")) for value in unclear)
     return any(len(value) == 3 and value.isdecimal() and int(value) > largest for value in values)
 
 
 def _decimal_marks(cells: Iterable[str]) -> set[str]:
-    """Those that cannot be thousands marks."""
+    """The marks that some cell clearly uses for decimals."""
     marks = set()
     for cell in cells:
         if (_DECIMAL_COMMA.fullmatch(cell) or _DECIMAL_POINT.fullmatch(cell)) and not _MAY_BE_THOUSANDS.fullmatch(cell):
@@ -107,5 +122,5 @@ def _decimal_marks(cells: Iterable[str]) -> set[str]:
 
 
 def plain_name(name: str) -> str:
-    """What `Patient ID`, `patient_id` and `PatientID` have in common."""
+    """A heading in lower case and without punctuation, so that `Patient ID` equals `patient_id`."""
     return re.sub(r"[\W_]", "", name.lower())

@@ -1,59 +1,73 @@
-"""The pseudonyms that a pack has in place of patients' ids: in its names, and in `groups.json`, by which a holdout
-keeps a slide or a patient whole."""
+"""Replaces patients' ids with pseudonyms in a pack's keys, classes and groups."""
 
 import hmac
 import os
+import re
 import secrets
 import tempfile
-from collections.abc import Set
+from collections import defaultdict
+from collections.abc import Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from dinotrain.data.identity.record import first_of_group
-from dinotrain.data.sources.base import UNLABELLED, Column, Source, file_of
-from dinotrain.data.sources.unwrapping import origins_of
-from dinotrain.data.shards.packs import GROUPS, is_named_by_file
-from dinotrain.data.metadata.patients import joined_groups
-from dinotrain.data.metadata.sample_patients import stated_patients
-from dinotrain.utils.files import read_manifest, write_manifest
+from dinotrain.data.metadata.columns import UNLABELLED, Column
+from dinotrain.data.metadata.patients import names_patients, patient_columns
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.keys import file_of
+from dinotrain.data.sources.mixture import parts_of
 from dinotrain.utils.storage import cache_root
 
-FORMAT = 1
-_KEY_FILE = "pseudonym.key"
+_SECRET_FILE = "pseudonym.key"
+_TOKEN = re.compile(r"\d+|[^\W\d_]+")
+_BIDS_SUBJECT = re.compile(r"\b(sub-[0-9A-Za-z]+).*\.nii(?:\.gz)?$")
+_NOT_PEOPLE = ("lesion", "specimen", "slide", "video", "volume", "series")
+_MIN_DISTINCTIVE_LENGTH = 4  # a shorter id may occur in a name by chance
 
 
-def _secret() -> bytes:
-    """It stays in the cache, so that a patient has one pseudonym in all of a user's packs, and nobody else can tell
-    whose it is. Where the cache cannot be written, each pack has a secret of its own."""
-    path = cache_root() / _KEY_FILE
-    secret = secrets.token_bytes(32)
+def _load_secret() -> bytes:
+    """The secret stays in the cache, so that a patient has the same pseudonym in all of a user's packs.
+
+    Nobody without it can tell whose pseudonym that is. If the cache cannot be written, each pack gets a new secret.
+    """
+    path = cache_root() / _SECRET_FILE
+    new_secret = secrets.token_bytes(32)
     with suppress(OSError):
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent) as file:  # which only its owner can read
-            file.write(secret)
+        with tempfile.NamedTemporaryFile(dir=path.parent) as file:  # only its owner can read such a file
+            file.write(new_secret)
             file.flush()
             os.fsync(file.fileno())
-            path.hardlink_to(file.name)  # fails if there is one already
-    with suppress(OSError):
+            path.hardlink_to(file.name)  # fails if there is a secret already
+    try:
         return path.read_bytes()
-    return secret
+    except OSError:
+        return new_secret
 
 
 @dataclass(frozen=True)
 class Pseudonyms:
-    names: Set[str] = frozenset()  # of the files and folders that get one
-    classes: Set[str] = frozenset()
-    secret: bytes = field(default_factory=_secret, repr=False)
+    names: Set[str] = frozenset()  # the names of the files and folders that are replaced
+    classes: Set[str] = frozenset()  # the classes that are replaced
+    secret: bytes = field(default_factory=_load_secret, repr=False)
+
+    @classmethod
+    def for_source(cls, source: Source) -> "Pseudonyms":
+        """Replaces the names and classes that hold an id which the source knows to be a patient's."""
+        names: set[str] = set()
+        classes: set[str] = set()
+        for part in parts_of(source):
+            for patients in _patient_columns_of(part.source):
+                names |= _names_with_ids(part.source.column("file"), patients)
+                classes |= _classes_with_ids(part.source.column("label"), patients)
+        return cls(names, classes)
 
     def of(self, name: str) -> str:
         return hmac.digest(self.secret, os.fsencode(name), "sha256").hex()[:20]
 
     def in_path(self, path: str) -> str:
-        """It may be a key that goes on with a place in the file."""
+        """Replaces parts of a path. A slice number or tile position after the file's name is kept."""
         if not self.names:
             return path
         file = file_of(path)
@@ -64,59 +78,64 @@ class Pseudonyms:
         return self.of(name) if name in self.classes else name
 
     def mark(self) -> str | None:
-        """Shards with the same mark give a patient the same name. None if they keep all names."""
+        """Identifies the secret: packs with the same mark give a patient the same name. None if nothing is replaced."""
         return self.of("") if self.names or self.classes else None
 
 
-def write_groups(source: Source, out: Path, pseudonyms: Pseudonyms) -> None:
-    if not (column := _groups_to_keep(source)):
-        (out / GROUPS).unlink(missing_ok=True)
-        return
-    groups: dict[str, str] = {}
-    for key, code in zip(map(pseudonyms.in_path, source.keys()), column.codes.tolist(), strict=True):
-        group = "" if code == UNLABELLED else column.values[code]
-        if groups.setdefault(file_of(key), group) != group:
-            groups[key] = group
-    replacements = {name: pseudonyms.of(name) for name in _ids_among(groups)}
-    hidden = {key: replacements.get(group, group) for key, group in groups.items()}
-    write_manifest(out / GROUPS, FORMAT, {"pseudonyms": True, "groups": hidden}, indent=None)
+def _patient_columns_of(source: Source) -> Iterator[Column]:
+    """The source's columns of people's ids, and the subjects in the paths of a BIDS dataset."""
+    for name in patient_columns(source.column_names()):
+        column = source.column(name)
+        if names_patients(name, column) and not any(word in name.lower() for word in _NOT_PEOPLE):
+            yield column
+    if ".nii" in source.key(0):
+        files = source.column("file")
+        matches = map(_BIDS_SUBJECT.search, files.values)
+        subjects = Column.of(match[1] if match else "" for match in matches)
+        yield Column(subjects.values, subjects.codes[files.codes])
 
 
-def parts_a_group(source: Source, out: Path) -> bool:
-    """Whether the source separates images that an older pack keeps together."""
-    packed, wanted = _packed_and_wanted(source, out)
-    return not np.array_equal(wanted, wanted[packed])
+def _names_with_ids(files: Column, patients: Column) -> set[str]:
+    """The parts of the paths that hold their image's patient. Short ids count only if every path holds its id."""
+    with_long_ids: set[str] = set()
+    with_short_ids: set[str] = set()
+    is_in_every_path = True
+    for path, patient in _distinct_pairs(files, patients):
+        if not patient or patient == path:  # a file without an id is a group by itself
+            continue
+        names = [name for name in path.split("/") if _holds_id(name, patient)]
+        if not names:
+            is_in_every_path = False
+        if len(patient) >= _MIN_DISTINCTIVE_LENGTH:
+            with_long_ids.update(names)
+        else:
+            with_short_ids.update(names)
+    return with_long_ids | with_short_ids if is_in_every_path else with_long_ids
 
 
-def has_outdated_groups(source: Source, out: Path) -> bool:
-    """Whether an older pack has plain ids, or lacks groups that the source has today."""
-    stored = _stored(out)
-    if not stored.get("pseudonyms") and _ids_among(stored["groups"]):
-        return True
-    return not np.array_equal(*_packed_and_wanted(source, out))
+def _classes_with_ids(labels: Column, patients: Column) -> set[str]:
+    """The classes that have only one patient, and are named after that patient."""
+    patients_by_class = defaultdict(list)
+    for label, patient in _distinct_pairs(labels, patients):
+        patients_by_class[label].append(patient)
+    return {label for label, ids in patients_by_class.items() if len(ids) == 1 and _holds_id(label, ids[0])}
 
 
-def _stored(out: Path) -> dict[str, Any]:
-    return read_manifest(out / GROUPS, FORMAT) if (out / GROUPS).exists() else {"groups": {}}
+def _distinct_pairs(first: Column, second: Column) -> Iterator[tuple[str, str]]:
+    """The pairs of values that some image has. The second value may be missing, and is then empty."""
+    second_values = ["", *second.values]
+    has_first = first.codes != UNLABELLED
+    pair_codes = first.codes[has_first].astype(np.int64) * len(second_values) + second.codes[has_first] + 1
+    for pair_code in np.unique(pair_codes).tolist():
+        first_code, second_code = divmod(pair_code, len(second_values))
+        yield first.values[first_code], second_values[second_code]
 
 
-def _packed_and_wanted(source: Source, out: Path) -> tuple[np.ndarray, np.ndarray]:
-    """For each image the first of its group, in a pack that has kept all names and in the source."""
-    groups = _stored(out)["groups"]
-    packed = Column.of(groups.get(key, groups.get(file_of(key), "")) for key in source.keys())  # noqa: SIM118
-    wanted = _groups_to_keep(source) or Column.none(len(source))
-    return first_of_group(packed.codes), first_of_group(wanted.codes)
+def _holds_id(name: str, patient: str) -> bool:
+    """Compares whole words and numbers, so that P-12 is in `p12_left.png` and not in `p123.png`."""
+    wanted = _tokens(patient.rpartition("/")[2])  # an id that comes from file names starts with their folder
+    return bool(wanted) and f" {wanted} " in f" {_tokens(name)} "
 
 
-def _groups_to_keep(source: Source) -> Column | None:
-    """A pack gives no metadata, so the patients that a dataset or a shard's JSON names become groups."""
-    if source.group_column == "image":
-        return None
-    patients = stated_patients(origins_of(source, np.arange(len(source))), len(source))
-    columns = [column for column in (source.groups(), patients) if column]
-    return joined_groups(columns) if columns else None
-
-
-def _ids_among(groups: dict[str, str]) -> set[str]:
-    """A group that is named after its file tells no more than the keys do."""
-    return {group for key, group in groups.items() if group and not is_named_by_file(group, key)}
+def _tokens(text: str) -> str:
+    return " ".join(_TOKEN.findall(text.lower()))

@@ -1,6 +1,6 @@
-"""A run's way through its data. Each source carries on where it was, whatever becomes of mixture and batch size.
+"""Tracks how far a run has come in each source, so that each goes on from there if the mixture or batch size changes.
 
-Positions follow from the step by arithmetic. A change only shifts them, by what the old settings had dealt out.
+Positions follow from the step by arithmetic. A change of settings only adds a constant offset to them.
 """
 
 from collections.abc import Sequence
@@ -23,60 +23,78 @@ class DataProgress:
         skip: Sequence[int] | None = None,
     ) -> None:
         """`earlier` are the positions after `steps_done`. The batches of steps `skip[0]` to `skip[1]` are left out."""
-        self.config, self.source = config, source
-        parts = parts_of(source)
-        self._plain = Mixture(parts)
-        found, self._idle = _match(parts, earlier)
-        self.added = [part.name for part, position in zip(parts, found, strict=True) if earlier and not position]
-        self._begun, self._offsets = list[Position](), list[int]()
-        for number, (part, position, dealt) in enumerate(zip(parts, found, self._dealt(steps_done), strict=True)):
-            is_lone = not earlier and not isinstance(source, Mixture)
-            seed = config.seed if is_lone else part_seed(config.seed, len(earlier) + number)
-            position = position or Position(part.name, part.source.fingerprint, seed, 0 if earlier else dealt)
-            offset, gaps = position.taken - dealt, list(position.gaps)
+        self.config = config
+        self.source = source
+        self._parts = parts_of(source)
+        self._mixture = Mixture(self._parts)
+        matched, self._dropped = _match_positions(self._parts, earlier)
+        self.added: list[str] = []  # the sources that have joined since `earlier`
+        self._starts: list[Position] = []
+        self._offsets: list[int] = []  # a source's position, less the slots that today's settings give it
+        cursors = []
+        for number, (part, slots) in enumerate(zip(self._parts, self._slots_per_part(steps_done), strict=True)):
+            position = matched[number]
+            if position is None and earlier:
+                self.added.append(part.name)
+                position = Position(part.name, part.source.fingerprint, part_seed(config.seed, len(earlier) + number))
+            elif position is None:
+                seed = part_seed(config.seed, number) if isinstance(source, Mixture) else config.seed
+                position = Position(part.name, part.source.fingerprint, seed, taken=slots)
+            offset = position.taken - slots
+            gaps = list(position.gaps)
             if skip:
-                first, end = (self._dealt(step)[number] for step in (skip[0] - 1, skip[1]))
-                gaps.append([offset + first, end - first])
-            self._begun.append(position._replace(name=part.name, gaps=gaps))
+                skip_start = self._slots_per_part(skip[0] - 1)[number]
+                skip_end = self._slots_per_part(skip[1])[number]
+                gaps.append([offset + skip_start, skip_end - skip_start])
+            self._starts.append(position._replace(name=part.name, gaps=gaps))
             self._offsets.append(offset)
-        cursors = [Cursor(one.seed, offset, one.gaps) for one, offset in zip(self._begun, self._offsets, strict=True)]
-        self.feed: Source = Mixture(parts, cursors)  # what the loader draws from
+            cursors.append(Cursor(position.seed, offset, gaps))
+        self.feed: Source = Mixture(self._parts, cursors)  # the source that the loader draws from
 
     def positions(self, steps_done: int) -> list[Position]:
-        """Those of sources that were dropped come last; they are kept in case these return."""
-        moved = zip(self._begun, self._offsets, self._dealt(steps_done), strict=True)
-        return [*(position._replace(taken=offset + dealt) for position, offset, dealt in moved), *self._idle]
+        """Each source's position. Those of dropped sources come last, and are kept in case these return."""
+        positions = []
+        for start, offset, slots in zip(self._starts, self._offsets, self._slots_per_part(steps_done), strict=True):
+            positions.append(start._replace(taken=offset + slots))
+        return positions + self._dropped
 
     def logged(self, steps_done: int) -> dict[str, float]:
-        figures: dict[str, float] = {}
-        for part, position in zip(self._plain.parts, self.positions(steps_done), strict=False):
-            figures[f"images/{part.name}"] = position.taken
-            figures[f"passes/{part.name}"] = position.taken / len(part.source)
-        return figures
+        """The metrics that say how many images and passes each source has given."""
+        metrics: dict[str, float] = {}
+        for part, position in zip(self._parts, self.positions(steps_done), strict=False):
+            metrics[f"images/{part.name}"] = position.taken
+            metrics[f"passes/{part.name}"] = position.taken / len(part.source)
+        return metrics
 
-    def _dealt(self, steps_done: int) -> list[int]:
+    def _slots_per_part(self, steps_done: int) -> list[int]:
         config = self.config
-        return self._plain.dealt(config.seed, config.init.first_step + steps_done, config.batch.size)
+        return self._mixture.slots_per_part(config.seed, config.init.first_step + steps_done, config.batch.size)
 
 
 def positions_in(saved: Checkpoint, source: Source) -> list[Position]:
-    """A checkpoint that lists none never changed its data or batch size, so they follow from its settings."""
-    if not saved.positions:
+    """The positions that a checkpoint has reached in `source`."""
+    if not saved.positions:  # such a run never changed its data or batch size, so they follow from its settings
         return DataProgress(saved.config, source).positions(saved.step)
     positions = legacy.renamed_positions(saved.positions, source, saved.config.data.balance)
     return positions if saved.data_identity else legacy.corrected_positions(positions, source)
 
 
-def _match(parts: Sequence[Part], earlier: Sequence[Position]) -> tuple[list[Position | None], list[Position]]:
-    """Each part's position, and those left over. A source is known by its images, and among twins by its name."""
-    found: list[Position | None] = [None] * len(parts)
-    left = list(earlier)
-    for by_name in (True, False):
-        for number, part in enumerate(parts):
-            twins = (one for one in left if one.fingerprint == part.source.fingerprint)
-            if not found[number] and (
-                one := next((one for one in twins if one.name == part.name or not by_name), None)
-            ):
-                found[number] = one
-                left.remove(one)
-    return found, left
+def _match_positions(
+    parts: Sequence[Part], earlier: Sequence[Position]
+) -> tuple[list[Position | None], list[Position]]:
+    """Each part's earlier position, and the positions that are left over.
+
+    A source is recognised by its fingerprint. If several have the same one, their names decide.
+    """
+    unmatched = list(earlier)
+
+    def take(part: Part, needs_same_name: bool) -> Position | None:
+        for position in unmatched:
+            if position.fingerprint == part.source.fingerprint and (position.name == part.name or not needs_same_name):
+                unmatched.remove(position)
+                return position
+        return None
+
+    by_name = [take(part, needs_same_name=True) for part in parts]
+    matched = [position or take(part, needs_same_name=False) for part, position in zip(parts, by_name, strict=True)]
+    return matched, unmatched

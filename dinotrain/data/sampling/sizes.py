@@ -11,9 +11,8 @@ def config_at(config: Config, step: int) -> Config:
     """`config` with this step's crop sizes, and without the Gram term before its start."""
     if config.crops.sizes:
         configs, shares = zip(*config.by_size(), strict=True)
-        config = configs[
-            generator(config.seed, Purpose.SIZES, config.init.first_step + step).choice(len(shares), p=shares)
-        ]
+        rng = generator(config.seed, Purpose.SIZES, config.init.first_step + step)
+        config = configs[rng.choice(len(shares), p=shares)]
     if step < config.gram.start_step:
         config = replace(config, schedule=replace(config.schedule, gram_weight=Schedule()))
     return config

@@ -1,4 +1,4 @@
-"""From a folder, a file, a glob, a brace pattern or a URL to the shards that it means."""
+"""Finds the shards that a folder, a file, a glob, a brace pattern or a URL names."""
 
 import itertools
 import re
@@ -9,24 +9,26 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from dinotrain.data.file_types import MissingData, files_below, is_stray
+from dinotrain.data.errors import MissingData
+from dinotrain.data.file_types import is_stray
+from dinotrain.data.folders.listing import files_below
 from dinotrain.errors import UserError
 from dinotrain.utils.storage import Store, is_url
 from dinotrain.utils.url_secrets import take_secret
 
 COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 MAX_SHARDS = 2_000_000
-_WILD = re.compile(r"[*?\[]")
+_WILDCARD = re.compile(r"[*?\[]")
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundShards:
     store: Store
-    names: list[str] | None  # None where the server cannot list them, so that the index must
+    names: list[str] | None  # None for a web server, which cannot be listed; the index then gives the names
     covers: Callable[[str], bool]  # whether a shard that the index knows should be among them
 
     @classmethod
-    def in_folder(cls, root: str, names: list[str] | None) -> "Found":
+    def in_folder(cls, root: str, names: list[str] | None) -> "FoundShards":
         return cls(Store(root), names, lambda name: True)
 
 
@@ -35,7 +37,7 @@ def is_shard(name: str) -> bool:
 
 
 def is_pattern(path: str) -> bool:
-    return bool(_WILD.search(path)) or "{" in path
+    return bool(_WILDCARD.search(path)) or "{" in path
 
 
 def refuse_compressed(root: str, names: Iterable[str]) -> None:
@@ -44,15 +46,28 @@ def refuse_compressed(root: str, names: Iterable[str]) -> None:
             raise UserError(f"{root}/{name} is compressed, and so cannot be read by offset; unpack it to a plain .tar")
 
 
-def find_shards(path: str, given: str) -> Found:
-    path = take_secret(path, was_stored=True)  # as the pool of an older selection
-    root, pattern = _split(path)
+def find_shards(path: str, given: str) -> FoundShards:
+    path = take_secret(path, was_stored=True)  # an older selection may have stored its pool's URL with a token
+    root, pattern = _split_at_pattern(path)
     store = Store(root, named_by=path)
     if not pattern:
-        return Found.in_folder(root, _listing(store))
+        return FoundShards.in_folder(root, _list_shards(store))
     if not store.is_remote and Path(path).is_file():
         refuse_compressed(root, [pattern])
-        return Found(store, [pattern], pattern.__eq__)
+        return FoundShards(store, [pattern], lambda name: name == pattern)
+    patterns = _expand_braces(root, pattern, given)
+    if not any(map(_WILDCARD.search, patterns)):
+        return FoundShards(store, patterns, set(patterns).__contains__)
+    split_patterns = [expanded.split("/") for expanded in patterns]
+
+    def covers(name: str) -> bool:
+        return any(_matches(name.split("/"), parts) for parts in split_patterns)
+
+    names = _list_shards(store)
+    return FoundShards(store, None if names is None else list(filter(covers, names)), covers)
+
+
+def _expand_braces(root: str, pattern: str, given: str) -> list[str]:
     try:
         patterns = list(itertools.islice(braceexpand(pattern, escape=False), MAX_SHARDS + 1))
     except ValueError as error:
@@ -60,31 +75,26 @@ def find_shards(path: str, given: str) -> Found:
     if len(patterns) > MAX_SHARDS:
         raise UserError(f"{given} names more than {MAX_SHARDS:,} shards")
     refuse_compressed(root, patterns)
-    if not all(is_shard(one) or one.endswith("*") for one in patterns):
+    if not all(is_shard(expanded) or expanded.endswith("*") for expanded in patterns):
         raise MissingData(f"{given} does not exist, and a pattern must name shards that end in .tar")
-    if not any(map(_WILD.search, patterns)):
-        return Found(store, patterns, set(patterns).__contains__)
-    split = [one.split("/") for one in patterns]
-
-    def covers(name: str) -> bool:
-        return any(_matches(name.split("/"), parts) for parts in split)
-
-    listed = _listing(store)
-    return Found(store, listed and list(filter(covers, listed)), covers)
+    return patterns
 
 
-def _split(path: str) -> tuple[str, str]:
-    """The deepest folder that needs no pattern, and the rest."""
+def _split_at_pattern(path: str) -> tuple[str, str]:
+    """Splits `path` into the deepest folder that needs no pattern, and the rest."""
     parts = path.split("/")
-    first = 3 if is_url(path) else 0
-    for depth in range(first, len(parts)):
-        is_folder = not is_url(path) and Path("/".join(parts[: depth + 1]) or "/").is_dir()
-        if not is_folder and (is_pattern(parts[depth]) or parts[depth].lower().endswith((".tar", *COMPRESSED))):
-            return "/".join(parts[:depth]) or ("/" if depth else "."), "/".join(parts[depth:])
+    first_depth = 3 if is_url(path) else 0  # a URL starts with its scheme, an empty part and its host
+    for depth in range(first_depth, len(parts)):
+        if not is_url(path) and Path("/".join(parts[: depth + 1]) or "/").is_dir():
+            continue
+        if is_pattern(parts[depth]) or parts[depth].lower().endswith((".tar", *COMPRESSED)):
+            if depth == 0:
+                return ".", path
+            return "/".join(parts[:depth]) or "/", "/".join(parts[depth:])
     return path, ""
 
 
-def _listing(store: Store) -> list[str] | None:
+def _list_shards(store: Store) -> list[str] | None:
     if store.protocol.startswith("http"):
         return None
     if store.is_remote:
@@ -94,6 +104,7 @@ def _listing(store: Store) -> list[str] | None:
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:
+    """Matches a path against a glob, part by part. `**` stands for any number of parts."""
     if not pattern or not parts:
         return not pattern and not parts
     if pattern[0] == "**":

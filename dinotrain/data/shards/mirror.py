@@ -1,7 +1,7 @@
 """Keeps images from remote shards on the local disk, in sparse copies of those shards.
 
 Only the source's first `cache_bytes` are kept. Every pass reads every image, so evicting one for another would gain
-nothing. All patterns within one remote folder share that room. An image counts as there if its checksum is right.
+nothing. All patterns within one remote folder share that room. An image is cached if its checksum is right.
 """
 
 import hashlib
@@ -11,18 +11,18 @@ import shutil
 import zlib
 from contextlib import suppress
 
-from dinotrain.data.shards.index import Record, Shard
+from dinotrain.data.shards.index import ImageRecord, Shard
 from dinotrain.utils.cache_room import CacheRoom
 from dinotrain.utils.storage import Store, cache_folder, make_private
 
-_COPY = re.compile(r"[0-9a-f]{16}-\w+")  # a hash of the shard's name, and its digest
-_FORMER_FOLDER = re.compile(r"[0-9a-f]{12}")  # there was one for each pattern
+_COPY_NAME = re.compile(r"[0-9a-f]{16}-\w+")  # a hash of the shard's name, and its digest
+_FORMER_FOLDER = re.compile(r"[0-9a-f]{12}")  # earlier releases kept one folder for each pattern
 
 
 class Mirror:
     def __init__(self, store: Store, shards: list[Shard], cache_bytes: int) -> None:
         self._folder = cache_folder("shards", store.root)
-        self._room = CacheRoom(self._folder, cache_bytes, _COPY)
+        self._room = CacheRoom(self._folder, cache_bytes, _COPY_NAME)
         self._names: list[str] = []
         self._sizes: list[int] = []  # of the part of each shard that is kept
         spare_bytes = cache_bytes
@@ -33,11 +33,11 @@ class Mirror:
             self._sizes.append(min(shard.size, spare_bytes))
             spare_bytes -= self._sizes[-1]
         if self._folder.exists():
-            with suppress(OSError):  # it is read-only
+            with suppress(OSError):  # the cache may be read-only
                 make_private(self._folder)
                 self._make_room(spare_bytes)
 
-    def get(self, shard: int, record: Record) -> bytes | None:
+    def get(self, shard: int, record: ImageRecord) -> bytes | None:
         if self._keeps(shard, record):
             with suppress(OSError), (self._folder / self._names[shard]).open("rb", buffering=0) as file:
                 data = os.pread(file.fileno(), record.size, record.offset)
@@ -45,10 +45,11 @@ class Mirror:
                     return data
         return None
 
-    def put(self, shard: int, record: Record, data: bytes) -> None:
+    def put(self, shard: int, record: ImageRecord, data: bytes) -> None:
         if not self._keeps(shard, record):
             return
-        path, size = self._folder / self._names[shard], self._sizes[shard]
+        path = self._folder / self._names[shard]
+        size = self._sizes[shard]
         with suppress(OSError):  # a full disk only makes the run slower
             if not path.exists() or path.stat().st_size < size:
                 make_private(self._folder)
@@ -57,19 +58,19 @@ class Mirror:
             with path.open("r+b", buffering=0) as file:
                 os.pwrite(file.fileno(), data, record.offset)
 
-    def _keeps(self, shard: int, record: Record) -> bool:
+    def _keeps(self, shard: int, record: ImageRecord) -> bool:
         return shard < len(self._sizes) and record.offset + record.size <= self._sizes[shard]
 
     def _make_room(self, spare_bytes: int) -> None:
-        """Other shards stay as far as they fit beside this source's, but former versions of its own do not."""
+        """Deletes outdated copies of this source's shards, and copies of other shards beyond `spare_bytes`."""
         for path in self._folder.iterdir():
             if _FORMER_FOLDER.fullmatch(path.name):
                 shutil.rmtree(path, ignore_errors=True)
-        own_sizes = dict(zip(self._names, self._sizes, strict=True))
-        own_shards = {name.partition("-")[0] for name in self._names}
+        wanted_sizes = dict(zip(self._names, self._sizes, strict=True))
+        wanted_shards = {name.partition("-")[0] for name in self._names}
         for name, size in sorted(self._room.recount().items()):
-            if name.partition("-")[0] in own_shards:
-                stays = size <= own_sizes.get(name, -1)
+            if name.partition("-")[0] in wanted_shards:
+                stays = size <= wanted_sizes.get(name, -1)
             else:
                 stays = size <= spare_bytes
                 if stays:

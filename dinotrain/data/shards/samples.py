@@ -1,7 +1,8 @@
-"""From a tar's files to its images and their labels.
+"""Groups a tar's files into samples, and chooses each sample's image and label.
 
-A sample is what the webdataset library takes it for: neighbouring files whose names agree up to the first dot. Where
-that would lose photographs or labels, or train on masks, we depart from it, and say so in a notice.
+As in the webdataset library, a sample is a run of neighbouring files whose names agree up to the first dot. The rest
+of a name, such as `.seg.png`, is its field. A `.cls` or `.json` file is a sidecar. Where the library's rule would lose
+photographs or labels, or train on masks, we depart from it and say so in a notice.
 """
 
 import itertools
@@ -9,51 +10,88 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
-from dinotrain.data.file_types import FIRST_SUFFIXES, SUFFIXES, is_image
+from dinotrain.data.file_types import SUFFIXES, is_image
 
-KEY_FIELD, CLASS_FIELD = "source_key", "class_name"  # in the JSON that `pack` writes
-FOLDER_MARK = "\0"
-_PICTURE_FIELDS, _OTHER_FIELDS = re.compile(r"rgb|image|img|colou?r"), re.compile(r"mask|seg|depth|label|normal|npy$")
-_MASK_PARTS = re.compile(r"\D*[._-](masks?|seg|segmentation|labels?|annotation|gt)([._-]\D*)?")
-_NO_LABEL = ("None", "null", "nan", "NaN")
-_NUMBERED = re.compile(r"[\d._-]*\d[\d._-]*\.\w+")
-_META = re.compile(r"__[^/]*__($|/)")  # the library skips these
+# The fields of the JSON that `pack` writes.
+KEY_FIELD = "source_key"
+CLASS_FIELD = "class_name"
+
+_PICTURE_FIELD = re.compile(r"rgb|image|img|colou?r")
+_TARGET_FIELD = re.compile(r"mask|seg|depth|label|normal|npy$")
+_MASK_FIELD = re.compile(r"\D*[._-](masks?|seg|segmentation|labels?|annotation|gt)([._-]\D*)?")
+_NUMBERED_FIELD = re.compile(r"[\d._-]*\d[\d._-]*\.\w+")
+_WHOLE_NUMBER = re.compile(r"([+-]?\d{1,100})(\.0*)?")
+_MISSING_LABELS = ("None", "null", "nan", "NaN")
+_SKIPPED_BY_WEBDATASET = re.compile(r"__[^/]*__($|/)")
+
+Notices = dict[str, str]  # one for each kind of departure from the library
+
+
+class LabelOrigin(IntEnum):
+    """Where a label was found. Of a sample's labels, the one with the lowest origin wins."""
+
+    PACK = 0
+    CLS_FILE = 1
+    JSON_LABEL = 2
 
 
 class Label(NamedTuple):
-    """What a `.cls` or `.json` file says."""
+    """What a sidecar says about its image."""
 
-    rank: int  # the name that `pack` wrote, else the `.cls` file, else the JSON's `label`
+    origin: LabelOrigin
     class_name: str
-    key: str | None = None
+    key: str | None = None  # in a pack, the image's key in its source
 
 
-class File(NamedTuple):
-    key: str
-    name: str  # as the tar spells it
-    place: int
+class TarEntry(NamedTuple):
+    key: str  # the normalised path
+    name: str  # the path as the tar spells it
+    position: int  # among the tar's entries
     offset: int = 0
     size: int = 0
     checksum: int = 0
     is_sidecar: bool = False
     label: Label | None = None
 
+    @property
+    def field(self) -> str:
+        """`.seg.png` for `a/1.seg.png`."""
+        return "." + self.key.rpartition("/")[2].partition(".")[2].lower()
 
-class Image(NamedTuple):
-    file: File
+    @property
+    def stem(self) -> str:
+        """`a/1.seg` for `a/1.seg.png`."""
+        return self.key.rpartition(".")[0]
+
+
+class LabelledImage(NamedTuple):
+    entry: TarEntry
     label: Label | None
 
 
+def sample_key(path: str) -> str:
+    """`a/1` for `a/1.seg.png`."""
+    folder, slash, name = path.rpartition("/")
+    return folder + slash + name.partition(".")[0]
+
+
 def read_label(suffix: str, data: bytes) -> Label | None:
-    if suffix == "cls":
-        text = data.decode("utf-8-sig", "replace").strip()
-        whole = re.fullmatch(r"([+-]?\d{1,100})(\.0*)?", text)
-        if whole:
-            return Label(1, str(int(whole[1])))
-        return Label(1, "" if text in _NO_LABEL else text)
+    """Parses a sidecar, whose `suffix` is `cls` or `json`."""
+    return _read_cls(data) if suffix == "cls" else _read_json(data)
+
+
+def _read_cls(data: bytes) -> Label:
+    text = data.decode("utf-8-sig", "replace").strip()
+    if whole_number := _WHOLE_NUMBER.fullmatch(text):
+        text = str(int(whole_number[1]))
+    return Label(LabelOrigin.CLS_FILE, "" if text in _MISSING_LABELS else text)
+
+
+def _read_json(data: bytes) -> Label | None:
     try:
         fields = json.loads(data)
     except (ValueError, RecursionError):
@@ -61,178 +99,231 @@ def read_label(suffix: str, data: bytes) -> Label | None:
     if not isinstance(fields, dict):
         return None
     if isinstance(fields.get(KEY_FIELD), str) and isinstance(fields.get(CLASS_FIELD), str):
-        return Label(0, fields[CLASS_FIELD], fields[KEY_FIELD])
+        return Label(LabelOrigin.PACK, fields[CLASS_FIELD], fields[KEY_FIELD])
     label = fields.get("label")
-    if isinstance(label, float) and label.is_integer():
-        label = int(label)
-    is_given = isinstance(label, int | str) or (isinstance(label, float) and math.isfinite(label))
-    return Label(2, str(label)) if is_given else None
+    if isinstance(label, float) and math.isfinite(label):
+        label = int(label) if label.is_integer() else str(label)
+    return Label(LabelOrigin.JSON_LABEL, str(label)) if isinstance(label, int | str) else None
 
 
-def choose_images(files: Sequence[File]) -> tuple[list[Image], dict[str, str]]:
-    """In the tar's order, and a notice for each kind of departure."""
-    notices: dict[str, str] = {}
-    files = [file for file in files if "." in file.key.rpartition("/")[2] and not _META.match(file.name)]
-    if len(last := {file.key: file for file in files}) < len(files) and all(map(_is_in_class_folder, files)):
-        notices["again"] = "a file that comes again in a plain tar replaces the earlier one, as on unpacking"
-        files = [file._replace(place=place) for place, file in enumerate(last.values())]
-    samples = [sample for sample in _joined(list(_runs(files, notices)), notices) if _images(sample)]
-    are_alike = len(samples) > 1 and len({frozenset(map(_field, _images(sample))) for sample in samples}) == 1
-    chosen = [_choose(sample, are_alike, notices) for sample in samples]
-    unused = {_field(file) for _, others in chosen for file in others if _is_target(file)}
-    images = []
-    for image in (image for own, _ in chosen for image in own):
-        if _is_target(image.file) and _field(image.file) in unused:
-            notices["lone"] = f"a sample with {_field(image.file)} and no other image is left out"
-            continue
-        if is_surely_mask(image.file.key):
-            notices["mask"] = f"{_field(image.file)} is a mask, and no image"
-            continue
-        if _is_target(image.file):
-            notices["target"] = f"{_field(image.file)} counts as an image, since its sample has no better one"
-        images.append(image)
-    return sorted(images, key=lambda image: image.file.place), notices
+def choose_images(entries: Sequence[TarEntry]) -> tuple[list[LabelledImage], Notices]:
+    """The images to use, in the tar's order."""
+    notices: Notices = {}
+    runs = list(_neighbouring_runs(_usable_entries(entries, notices), notices))
+    samples = [sample for sample in _join_runs(runs, notices) if _images_in(sample)]
+    field_sets = {frozenset(image.field for image in _images_in(sample)) for sample in samples}
+    are_alike = len(samples) > 1 and len(field_sets) == 1
+
+    chosen: list[LabelledImage] = []
+    unused_target_fields: set[str] = set()
+    for sample in samples:
+        used, unused = _choose_in_sample(sample, are_alike, notices)
+        chosen += used
+        unused_target_fields.update(image.field for image in unused if _is_target(image))
+    images = _without_targets(chosen, unused_target_fields, notices)
+    return sorted(images, key=lambda image: image.entry.position), notices
 
 
-def is_surely_mask(key: str) -> bool:
-    """A mask is lossless."""
-    return _is_mask(File(key, key, 0)) and not key.lower().endswith((".jpg", ".jpeg"))
+def _usable_entries(entries: Sequence[TarEntry], notices: Notices) -> list[TarEntry]:
+    with_suffix = [entry for entry in entries if "." in entry.key.rpartition("/")[2]]
+    usable = [entry for entry in with_suffix if not _SKIPPED_BY_WEBDATASET.match(entry.name)]
+    latest = {entry.key: entry for entry in usable}
+    if len(latest) == len(usable) or not all(map(_is_in_class_folder, usable)):
+        return usable
+    notices["again"] = "a file that comes again in a plain tar replaces the earlier one, as on unpacking"
+    return [entry._replace(position=position) for position, entry in enumerate(latest.values())]
 
 
-def _sample(key: str) -> str:
-    folder, slash, name = key.rpartition("/")
-    return folder + slash + name.partition(".")[0]
-
-
-def _field(file: File) -> str:
-    return "." + file.key.rpartition("/")[2].partition(".")[2].lower()
-
-
-def _stem(file: File) -> str:
-    return file.key.rpartition(".")[0]
-
-
-def _images(files: Sequence[File]) -> list[File]:
-    return [file for file in files if is_image(file.key)]
-
-
-def _is_target(file: File) -> bool:
-    return _is_mask(file) or bool(_OTHER_FIELDS.search(_field(file).rpartition(".")[0]))
-
-
-def _is_mask(file: File) -> bool:
-    return bool(_MASK_PARTS.fullmatch(_field(file).rpartition(".")[0]))
-
-
-def _has_picture(files: Sequence[File]) -> bool:
-    return any(not (_is_mask(file) or _OTHER_FIELDS.search(_field(file))) for file in _images(files))
-
-
-def _is_in_class_folder(file: File) -> bool:
-    return "/" in file.key and is_image(file.key)
-
-
-def _rank(field: str) -> tuple[bool, bool, int, int]:
-    suffix = SUFFIXES.index("." + field.rpartition(".")[2])
-    return bool(_OTHER_FIELDS.search(field)), not _PICTURE_FIELDS.search(field), suffix, len(field)
-
-
-def _preference(file: File) -> tuple[bool, bool, tuple[bool, bool, int, int]]:
-    """What a network is given comes before what it should give."""
-    parts = _field(file).split(".")
-    return _is_mask(file), "output" in parts or "target" in parts, _rank(_field(file))
-
-
-def _runs(files: Sequence[File], notices: dict[str, str]) -> Iterator[list[File]]:
-    """The library's samples. It refuses a field that comes twice in one."""
-    for _, neighbours in itertools.groupby(files, lambda file: _sample(file.name)):
-        run: dict[str, File] = {}
-        for file in neighbours:
-            if _field(file) in run:
+def _neighbouring_runs(entries: Sequence[TarEntry], notices: Notices) -> Iterator[list[TarEntry]]:
+    """The library's samples. The library refuses a field that comes twice, and we begin another sample there."""
+    for _, neighbours in itertools.groupby(entries, lambda entry: sample_key(entry.name)):
+        run: dict[str, TarEntry] = {}
+        for entry in neighbours:
+            if entry.field in run:
                 notices["twice"] = "a name comes twice in a row, and begins another sample"
                 yield list(run.values())
                 run = {}
-            run[_field(file)] = file
+            run[entry.field] = entry
         yield list(run.values())
 
 
-def _joined(runs: list[list[File]], notices: dict[str, str]) -> list[list[File]]:
-    """`tar` takes a folder's files in any order. A key that comes again with the same fields is another sample."""
-    fields = defaultdict[str, list[str]](list)
+def _join_runs(runs: list[list[TarEntry]], notices: Notices) -> list[list[TarEntry]]:
+    """Puts together the files of a sample that lie apart, since `tar` takes a folder's files in any order.
+
+    A key that comes again with a field that it already had is another sample.
+    """
+    is_unsorted = _is_one_unsorted_set(runs)
+    samples = []
+    latest_sample: dict[str, list[TarEntry]] = {}
+    latest_fields: dict[str, set[str]] = {}
     for run in runs:
-        fields[_sample(run[0].key)] += map(_field, run)
-    kinds = {tuple(sorted(own)) for own in fields.values() if any(map(is_image, own))}
-    is_unsorted = len(fields) > 1 and len(kinds) == 1 and all(len(set(own)) == len(own) for own in kinds)
-    samples, latest = [], dict[str, tuple[list[File], set[str]]]()
-    for run in runs:
-        key, own = _sample(run[0].key), set(map(_field, run))
-        earlier, taken = latest.get(key, ([], set()))
-        if earlier and taken.isdisjoint(own):
-            if is_unsorted or not (_has_picture(run) and _has_picture(earlier)):
+        key = sample_key(run[0].key)
+        fields = {entry.field for entry in run}
+        if key in latest_sample and latest_fields[key].isdisjoint(fields):
+            if is_unsorted or not (_has_picture(run) and _has_picture(latest_sample[key])):
                 notices["apart"] = "files of one sample lie apart, and are put together; `tar --sort=name` avoids that"
-                earlier += run
-                taken |= own
+                latest_sample[key].extend(run)
+                latest_fields[key] |= fields
                 continue
             notices["namesakes"] = "images that lie apart and differ only after the first dot each count as one"
         samples.append(run)
-        latest[key] = run, own
+        latest_sample[key] = run
+        latest_fields[key] = fields
     return samples
 
 
-def _choose(sample: list[File], are_alike: bool, notices: dict[str, str]) -> tuple[list[Image], list[File]]:
-    """The images that are used, and the others. `a.jpg` and `a.x.png` may be one sample's fields, or two photographs.
+def _is_one_unsorted_set(runs: list[list[TarEntry]]) -> bool:
+    """Whether, across the whole tar, every key with an image has the same fields, and each only once."""
+    fields_by_key = defaultdict[str, list[str]](list)
+    for run in runs:
+        fields_by_key[sample_key(run[0].key)] += [entry.field for entry in run]
+    layouts = {tuple(sorted(fields)) for fields in fields_by_key.values() if any(map(is_image, fields))}
+    if len(fields_by_key) < 2 or len(layouts) != 1:
+        return False
+    layout = layouts.pop()
+    return len(set(layout)) == len(layout)
 
-    They are fields if the sample has one sidecar for all, or if every sample of the shard has the same ones and these
-    are not just numbered, like `cat.1.jpg` and `cat.2.jpg`.
-    """
-    key, images, sidecars = _sample(sample[0].key), _images(sample), defaultdict[str, list[File]](list)
-    keys = {file.key for file in images}  # a.png.json describes a.png, as a.json does
-    for file in sample:
-        if file.is_sidecar:
-            described = _stem(file)
-            sidecars[described.rpartition(".")[0] if described in keys else described].append(file)
-    have_own = sum(_stem(file) in sidecars for file in images if _stem(file) != key and not _is_target(file))
-    is_numbered = all(_NUMBERED.fullmatch(_field(file)) for file in images)
-    if have_own < 2 and (sidecars or (are_alike and not is_numbered)):
+
+def _choose_in_sample(
+    sample: list[TarEntry], are_alike: bool, notices: Notices
+) -> tuple[list[LabelledImage], list[TarEntry]]:
+    """The sample's images that are used, and the others. `are_alike` says that all samples have the same fields."""
+    key = sample_key(sample[0].key)
+    images = _images_in(sample)
+    sidecars = _sidecars_by_stem(sample, images)
+    if _are_fields_of_one_image(key, images, sidecars, are_alike):
         used = [min(images, key=_preference)]
     else:
-        used = [file for file in images if not _is_target(file)] or images
-    if len(used) > 1:
-        notices["several"] = "images whose names differ only after the first dot each count as one, not as one sample"
-    places = {file.place for file in used}
-    if others := [file for file in images if file.place not in places]:
-        unused = ", ".join(sorted(map(_field, others), key=_rank)[:5])
-        notices["fields"] = max(notices.get("fields", ""), f"of a sample, {_field(used[0])} is used and not {unused}")
-    if len(used) > 1:
-        return [Image(file, _best(sidecars.get(_stem(file), [])) or _best(sidecars[key])) for file in used], others
-    label = _best([*sidecars[key], *sidecars[_stem(used[0])]])
-    of_others = {_stem(file) for file in others}
-    further = [  # such as a.output.cls or a.meta.json
-        file.label for stem, own in sidecars.items() if stem not in of_others for file in own if file.label
-    ]
-    if further and (label is None or label.rank > min(one.rank for one in further)):
-        best = [one for one in further if one.rank == min(other.rank for other in further)]
-        if len(set(best)) == 1:
-            label = best[0]
-        elif label is None:
-            notices["classes"] = "a sample whose fields give several labels, none in just .cls or .json, has no label"
-    return [Image(used[0], label)], others
+        used = [image for image in images if not _is_target(image)] or images
+
+    used_positions = {image.position for image in used}
+    unused = [image for image in images if image.position not in used_positions]
+    if unused:
+        fields = sorted((image.field for image in unused), key=field_rank)
+        notice = f"of a sample, {used[0].field} is used and not {', '.join(fields[:5])}"
+        notices["fields"] = max(notices.get("fields", ""), notice)  # the same notice, whatever the samples' order
+    if len(used) == 1:
+        return [LabelledImage(used[0], _label_of_sample(key, used[0], unused, sidecars, notices))], unused
+    notices["several"] = "images whose names differ only after the first dot each count as one, not as one sample"
+    return [LabelledImage(image, _label_of_image(key, image, sidecars)) for image in used], unused
 
 
-def _best(sidecars: Sequence[File]) -> Label | None:
-    return min((file.label for file in sidecars if file.label), key=lambda label: label.rank, default=None)
+def _sidecars_by_stem(sample: list[TarEntry], images: list[TarEntry]) -> dict[str, list[TarEntry]]:
+    image_keys = {image.key for image in images}
+    sidecars: dict[str, list[TarEntry]] = {}
+    for entry in sample:
+        if entry.is_sidecar:
+            stem = entry.stem
+            if stem in image_keys:  # a.png.json describes a.png, as a.json does
+                stem = stem.rpartition(".")[0]
+            sidecars.setdefault(stem, []).append(entry)
+    return sidecars
 
 
-def choose_by_first_rules(files: Sequence[File]) -> list[File]:
-    """The images that the first release took. Runs that began with those go on with them, so this must not change."""
-    images = [file for file in files if is_image(file.key, FIRST_SUFFIXES)]
-    if not (described := {_stem(file) for file in files if file.is_sidecar}):
-        images = list({image.key: image for image in images}.values())
-    groups = [(sample, list(group)) for sample, group in itertools.groupby(images, lambda image: _sample(image.key))]
-    are_alike = len(groups) > 1 and len({frozenset(map(_field, group)) for _, group in groups}) == 1
-    chosen = []
-    for sample, group in groups:
-        is_numbered = any(character.isdigit() for file in group for character in _field(file))
-        is_one = not is_numbered and (are_alike or sample in described)
-        chosen += [min(group, key=lambda file: _rank(_field(file)))] if is_one else group
-    return chosen
+def _are_fields_of_one_image(
+    key: str, images: list[TarEntry], sidecars: dict[str, list[TarEntry]], are_alike: bool
+) -> bool:
+    """`a.jpg` and `a.x.png` may be two fields of one sample, or two photographs.
+
+    They are fields if the sample has one sidecar for all of them. They are also fields if every sample of the shard
+    has the same ones, unless those are just numbered, like `cat.1.jpg` and `cat.2.jpg`.
+    """
+    with_separate_sidecar = sum(
+        image.stem in sidecars for image in images if image.stem != key and not _is_target(image)
+    )
+    if with_separate_sidecar >= 2:
+        return False
+    if sidecars:
+        return True
+    return are_alike and not all(_NUMBERED_FIELD.fullmatch(image.field) for image in images)
+
+
+def _label_of_image(key: str, image: TarEntry, sidecars: dict[str, list[TarEntry]]) -> Label | None:
+    """For one of several images in a sample: the label of its own sidecar, or else that of the sample's."""
+    return _best_label(sidecars.get(image.stem, [])) or _best_label(sidecars.get(key, []))
+
+
+def _label_of_sample(
+    key: str, image: TarEntry, unused: list[TarEntry], sidecars: dict[str, list[TarEntry]], notices: Notices
+) -> Label | None:
+    """For a sample's only image. A sidecar such as `a.output.cls` counts too, if it is better than the plain ones."""
+    label = _best_label([*sidecars.get(key, []), *sidecars.get(image.stem, [])])
+    unused_stems = {other.stem for other in unused}
+    candidates: list[Label] = []
+    for stem, entries in sidecars.items():
+        if stem not in unused_stems:
+            candidates += [entry.label for entry in entries if entry.label]
+    if not candidates:
+        return label
+    best_origin = min(candidate.origin for candidate in candidates)
+    if label and label.origin <= best_origin:
+        return label
+    best = {candidate for candidate in candidates if candidate.origin == best_origin}
+    if len(best) == 1:
+        return best.pop()
+    if label is None:
+        notices["classes"] = "a sample whose fields give several labels, none in just .cls or .json, has no label"
+    return label
+
+
+def _best_label(sidecars: Iterable[TarEntry]) -> Label | None:
+    labels = [sidecar.label for sidecar in sidecars if sidecar.label]
+    return min(labels, key=lambda label: label.origin, default=None)
+
+
+def _without_targets(images: list[LabelledImage], unused_fields: set[str], notices: Notices) -> list[LabelledImage]:
+    """Drops masks, and targets such as depth maps whose field is left unused in other samples."""
+    kept = []
+    for image in images:
+        entry = image.entry
+        if not _is_target(entry):
+            kept.append(image)
+        elif entry.field in unused_fields:
+            notices["lone"] = f"a sample with {entry.field} and no other image is left out"
+        elif is_surely_mask(entry.key):
+            notices["mask"] = f"{entry.field} is a mask, and no image"
+        else:
+            notices["target"] = f"{entry.field} counts as an image, since its sample has no better one"
+            kept.append(image)
+    return kept
+
+
+def is_surely_mask(key: str) -> bool:
+    """Whether a file is named like a mask and stored without loss, as masks are."""
+    return _is_mask(TarEntry(key, key, 0)) and not key.lower().endswith((".jpg", ".jpeg"))
+
+
+def _is_mask(entry: TarEntry) -> bool:
+    return _MASK_FIELD.fullmatch(entry.field.rpartition(".")[0]) is not None
+
+
+def _is_target(entry: TarEntry) -> bool:
+    """Whether the field names something that a network predicts, such as a mask or a depth map."""
+    return _is_mask(entry) or _TARGET_FIELD.search(entry.field.rpartition(".")[0]) is not None
+
+
+def _images_in(entries: Sequence[TarEntry]) -> list[TarEntry]:
+    return [entry for entry in entries if is_image(entry.key)]
+
+
+def _has_picture(entries: Sequence[TarEntry]) -> bool:
+    return any(not _is_mask(image) and not _TARGET_FIELD.search(image.field) for image in _images_in(entries))
+
+
+def _is_in_class_folder(entry: TarEntry) -> bool:
+    return "/" in entry.key and is_image(entry.key)
+
+
+def field_rank(field: str) -> tuple[bool, bool, int, int]:
+    """A sort key that puts the field which is most likely a photograph first."""
+    is_target = _TARGET_FIELD.search(field) is not None
+    is_picture = _PICTURE_FIELD.search(field) is not None
+    suffix_rank = SUFFIXES.index("." + field.rpartition(".")[2])
+    return is_target, not is_picture, suffix_rank, len(field)
+
+
+def _preference(image: TarEntry) -> tuple[bool, bool, tuple[bool, bool, int, int]]:
+    """A sort key that puts a network's inputs before its expected outputs."""
+    parts = image.field.split(".")
+    is_output = "output" in parts or "target" in parts
+    return _is_mask(image), is_output, field_rank(image.field)

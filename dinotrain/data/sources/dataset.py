@@ -1,4 +1,4 @@
-"""A user's `Dataset` as a source."""
+"""A source that wraps a user's `Dataset` plug-in."""
 
 import copy
 import functools
@@ -13,17 +13,19 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from PIL import Image, UnidentifiedImageError
 
 from dinotrain.config.schema.data import DATASET_PREFIX
 from dinotrain.data.decode.pixels import interleaved
-from dinotrain.data.file_types import files_below
+from dinotrain.data.folders.listing import files_below
 from dinotrain.data.identity.files import Digest, digest_files
 from dinotrain.data.local_files import read_file
-from dinotrain.data.sources.base import UNLABELLED, Source, spread
+from dinotrain.data.metadata.columns import UNLABELLED
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.indices import spread
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.plugins.base import Dataset, Registered
 from dinotrain.plugins.fields import Typed, is_path, plain_section, settings_of
@@ -32,17 +34,27 @@ from dinotrain.plugins.selection import WithPlugins, find_plugin, in_plugin, ins
 # Stored digests depend on these four.
 MOST_ITEMS_READ = 10_000
 MOST_ITEM_BYTES_READ = 256 << 20
-_ITEMS_SAMPLED = 16  # of a dataset that has a `fingerprint` of its own
+_ITEMS_SAMPLED = 16  # of a dataset that states its `fingerprint`
 _ROUNDS = 64
-_ITEMS_REMEMBERED = 8192  # their labels and metadata, so that training reads no item twice
+
+_ITEMS_CACHED = 8192  # their labels and metadata are kept, so that training reads no item twice
+
+
+class _Annotation(NamedTuple):
+    """What a dataset's item holds besides the image."""
+
+    label: Any
+    metadata: Mapping[str, Any]
 
 
 def open_dataset(path: str, key: str, settings: WithPlugins | None) -> "DatasetSource":
-    """`path` is `ext:NAME`, and may go on with `:FIELD=VALUE` for this use alone."""
-    name, *words = path.removeprefix(DATASET_PREFIX).split(":")
-    settings = settings or cast(WithPlugins, SimpleNamespace(plugins=[], ext={}))
-    plugin, values = find_plugin(settings, name, f"{key}={path}", Dataset), dict(settings.ext.get(name, {}))
-    for field, equals, value in (word.partition("=") for word in words):
+    """`path` is `ext:NAME`. It may go on with `:FIELD=VALUE`, which overrides a setting for this use alone."""
+    name, *overrides = path.removeprefix(DATASET_PREFIX).split(":")
+    settings = settings or _plugin_settings([], {})
+    plugin = find_plugin(settings, name, f"{key}={path}", Dataset)
+    values = dict(settings.ext.get(name, {}))
+    for override in overrides:
+        field, equals, value = override.partition("=")
         if not equals:
             raise UserError(f"{key}={path} must be ext:NAME or ext:NAME:FIELD=VALUE")
         values[field] = Typed(value)
@@ -53,16 +65,21 @@ class DatasetSource(Source):
     def __init__(
         self, plugin: Registered, values: dict[str, Any], files: list[str], digests: list[Digest] | None = None
     ) -> None:
-        self.plugin, self.plugin_names, self._values, self._files = plugin, (plugin.name,), values, files
-        self._unread: Dataset = instance(plugin, values)
-        self._copies: dict[int, Dataset] = {}
-        self._locks: dict[int, threading.Lock] = {}
-        self._seen: dict[int, tuple[Any, Any]] = {}
+        """`values` are the plug-in's settings, and `files` are the `plugins` setting that loads it."""
+        self.plugin = plugin
+        self.plugin_names = (plugin.name,)
+        self._values = values
+        self._files = files
+        self._template: Dataset = instance(plugin, values)  # never read, only copied
+        self._dataset_by_process: dict[int, Dataset] = {}
+        self._lock_by_process: dict[int, threading.Lock] = {}
+        self._annotations: dict[int, _Annotation] = {}
         with in_plugin(plugin):
-            self._length, self.classes = len(self.dataset), list(map(str, self.dataset.classes))
+            self._length = len(self.dataset)
+            self.classes = list(map(str, self.dataset.classes))
             self.is_serial = not self.dataset.thread_safe
-            own = self.dataset.fingerprint
-            self.own_fingerprint = own() if callable(own) else own
+            stated = self.dataset.fingerprint
+            self.stated_fingerprint = stated() if callable(stated) else stated
         if not self._length:
             raise UserError(f"the dataset {plugin.name!r} is empty")
         if len(set(self.classes)) < len(self.classes):
@@ -71,77 +88,78 @@ class DatasetSource(Source):
         self.known_digests = digests
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Each rank makes its own instance, which may hold open files."""
-        return _opened_again, (self.plugin.name, self._values, self._files, self.known_digests)
+        """A dataset may hold open files, so each rank makes a new instance in place of unpickling one."""
+        return _reopen, (self.plugin.name, self._values, self._files, self.known_digests)
 
     @property
     def dataset(self) -> Dataset:
-        """This process's own, so that a file which it opens on first use is not shared with forked workers."""
-        if (process := os.getpid()) not in self._copies:
-            self._copies.setdefault(process, copy.copy(self._unread))
-        return self._copies[process]
+        """This process's copy, so that a file which the dataset opens lazily is not shared with forked workers."""
+        process = os.getpid()
+        if process not in self._dataset_by_process:
+            self._dataset_by_process.setdefault(process, copy.copy(self._template))  # another thread may be first
+        return self._dataset_by_process[process]
+
+    def _lock(self) -> AbstractContextManager:
+        """A lock does not survive a fork, so there is one for each process."""
+        if self.dataset.thread_safe:
+            return nullcontext()
+        return self._lock_by_process.setdefault(os.getpid(), threading.Lock())
 
     def __len__(self) -> int:
         return self._length
 
     def key(self, index: int) -> str:
-        with in_plugin(self.plugin), self._alone():
+        with in_plugin(self.plugin), self._lock():
             return str(self.dataset.key(int(index)))
 
     def locate(self, index: int) -> str:
         return f"{DATASET_PREFIX}{self.plugin.name}[{self.key(index)}]"
 
     def folders(self) -> list[Any]:
-        return plugin_paths(
-            cast(WithPlugins, SimpleNamespace(plugins=self._files, ext={self.plugin.name: self._values}))
-        )
+        return plugin_paths(_plugin_settings(self._files, {self.plugin.name: self._values}))
 
     def label(self, index: int) -> int:
         if not self.classes:
             return UNLABELLED
-        if seen := self._seen.get(index):
-            return self._position(seen[0], index)
+        if annotation := self._annotations.get(index):
+            return self._class_number(annotation.label, index)
         try:
-            with in_plugin(self.plugin), self._alone():
-                return self._position(self.dataset.label(int(index)), index)
+            with in_plugin(self.plugin), self._lock():
+                return self._class_number(self.dataset.label(int(index)), index)
         except UnreadableImage:
             return UNLABELLED
 
     def metadata(self, index: int) -> dict[str, Any]:
-        label, metadata = self._seen.get(index) or self._item(index)[1:]
-        return {"label": self._position(label, index), **metadata}
+        annotation = self._annotations.get(index)
+        if annotation is None:
+            _, annotation = self._read_item(index)
+        return {"label": self._class_number(annotation.label, index), **annotation.metadata}
 
     def fetch(self, index: int) -> bytes:
-        image, label, _ = self._item(index)
-        self._position(label, index)
-        return read_file(os.fspath(image)) if isinstance(image, str | os.PathLike) else image
+        image, annotation = self._read_item(index)
+        self._class_number(annotation.label, index)  # refuses a wrong label
+        return image if isinstance(image, bytes) else read_file(os.fspath(image))
 
-    def _item(self, index: int) -> tuple[Any, Any, Mapping[str, Any]]:
-        with in_plugin(self.plugin), self._alone():
+    def _read_item(self, index: int) -> tuple[bytes | str | os.PathLike, _Annotation]:
+        """Returns the image as a path or as a file's bytes."""
+        with in_plugin(self.plugin), self._lock():
             try:
                 item = self.dataset[int(index)]
             except UnidentifiedImageError as error:
                 raise UnreadableImage("not an image") from error
-            except OSError as error:  # Pillow's errors for a damaged file have no number
-                if type(error) is OSError and error.errno is None and _raised_by_pillow(error):
+            except OSError as error:
+                if _is_pillow_decoding_error(error):
                     raise UnreadableImage(str(error)) from error
                 raise
-            image, label, metadata, *more = (
-                (*item, None, None)[: max(len(item), 3)] if _is_parts(item) else (item, None, None)
-            )
-            if more or not isinstance(metadata or {}, Mapping):
-                raise UserError(
-                    f"an item of {self.plugin.name!r} must be image, (image, label) or (image, label, dict)"
-                )
-            image = (
-                image if isinstance(image, str | os.PathLike) else as_file(image, f"the dataset {self.plugin.name!r}")
-            )
-        if len(self._seen) >= _ITEMS_REMEMBERED:
-            self._seen = {}
-        self._seen[index] = label, metadata or {}
-        return image, label, metadata or {}
+            image, annotation = _split_item(item, self.plugin.name)
+            if not isinstance(image, str | os.PathLike):
+                image = as_file(image, f"the dataset {self.plugin.name!r}")
+        if len(self._annotations) >= _ITEMS_CACHED:
+            self._annotations = {}
+        self._annotations[index] = annotation
+        return image, annotation
 
-    def _position(self, label: Any, index: int) -> int:
+    def _class_number(self, label: Any, index: int) -> int:
         if label is None or (isinstance(label, int) and label == UNLABELLED):
             return UNLABELLED
         if isinstance(label, str) and label in self.classes:
@@ -153,47 +171,47 @@ class DatasetSource(Source):
             f"{len(self.classes)} names. Set `classes` to the names of all labels, or give None as the label"
         )
 
-    def _alone(self) -> AbstractContextManager:
-        """A lock does not survive a fork, so each process has its own."""
-        return nullcontext() if self.dataset.thread_safe else self._locks.setdefault(os.getpid(), threading.Lock())
-
     def description(self) -> str:
-        free = [name for name, hint, _, rule in settings_of(self.plugin.cls) if is_path(hint) or not rule.shapes_result]
-        inline = sorted(
-            (name, one) for name, one in self._values.items() if isinstance(one, Typed) and name not in free
-        )
-        return ascii((self._length, self.classes, self.own_fingerprint, inline))
+        """The text that the fingerprint is a hash of. It includes the overrides that can change the items."""
+        ignored = [
+            name for name, hint, _, rule in settings_of(self.plugin.cls) if is_path(hint) or not rule.shapes_result
+        ]
+        overrides = [
+            (name, value) for name, value in self._values.items() if isinstance(value, Typed) and name not in ignored
+        ]
+        return ascii((self._length, self.classes, self.stated_fingerprint, sorted(overrides)))
 
     def digests(self, indices: np.ndarray | None) -> list[Digest]:
-        """Of the items with their labels and metadata. Where those are too many, also of the files that it names."""
+        """Hashes the items with their labels and metadata. If they are too many: a sample, and the settings' files."""
         count = self._length if indices is None else len(indices)
-        places = spread(count, MOST_ITEMS_READ if self.own_fingerprint is None else _ITEMS_SAMPLED)
-        items = hashlib.sha256()
-        items_read = bytes_read = 0
-        # In rounds, so that the items lie all over the data when the bytes run out.
-        for place in itertools.chain.from_iterable(places[first::_ROUNDS] for first in range(_ROUNDS)):
+        positions = spread(count, MOST_ITEMS_READ if self.stated_fingerprint is None else _ITEMS_SAMPLED)
+        digest = hashlib.sha256()
+        items_read = 0
+        bytes_read = 0
+        # Reading in rounds leaves the items scattered over the whole dataset when the byte limit is reached.
+        for position in itertools.chain.from_iterable(positions[first::_ROUNDS] for first in range(_ROUNDS)):
             if bytes_read >= MOST_ITEM_BYTES_READ:
                 break
-            item = self._item_bytes(place if indices is None else int(indices[place]))
-            items.update(item)
+            item = self._item_bytes(position if indices is None else int(indices[position]))
+            digest.update(item)
             items_read += 1
             bytes_read += len(item)
         if items_read == count:
-            return [Digest(items.hexdigest())]
-        files = digest_files(self._named_files())
-        items.update(ascii(files.contents).encode())
-        return [replace(files, contents=items.hexdigest(), is_complete=self.own_fingerprint is not None)]
+            return [Digest(digest.hexdigest())]
+        files = digest_files(self._files_in_settings())
+        digest.update(ascii(files.contents).encode())
+        return [replace(files, contents=digest.hexdigest(), is_complete=self.stated_fingerprint is not None)]
 
     def _item_bytes(self, index: int) -> bytes:
         try:
             image = self.fetch(index)
         except UnreadableImage:
             return b"unreadable"
-        about = sorted((name, np.asarray(value).tolist()) for name, value in self.metadata(index).items())
-        return image + ascii(about).encode()
+        metadata = sorted((name, np.asarray(value).tolist()) for name, value in self.metadata(index).items())
+        return image + ascii(metadata).encode()
 
-    def _named_files(self) -> Iterator[str]:
-        """Those of its `Path` settings, and those in such folders."""
+    def _files_in_settings(self) -> Iterator[str]:
+        """The files that the dataset's `Path` settings name, and those below the folders that they name."""
         values = plain_section(f"ext.{self.plugin.name}", self._values, self.plugin.cls)
         for name, hint, _, rule in settings_of(self.plugin.cls):
             if not (is_path(hint) and rule.shapes_result and values[name]):
@@ -205,24 +223,37 @@ class DatasetSource(Source):
                 yield str(path)
 
 
-def _opened_again(name: str, values: dict[str, Any], files: list[str], digests: list[Digest] | None) -> DatasetSource:
-    settings = cast(WithPlugins, SimpleNamespace(plugins=files, ext={}))
-    return DatasetSource(find_plugin(settings, name, f"{DATASET_PREFIX}{name}"), values, files, digests)
+def _plugin_settings(files: list[str], ext: dict[str, Any]) -> WithPlugins:
+    return cast(WithPlugins, SimpleNamespace(plugins=files, ext=ext))
 
 
-def _is_parts(item: Any) -> bool:
-    return isinstance(item, tuple) and len(item) > 0
+def _reopen(name: str, values: dict[str, Any], files: list[str], digests: list[Digest] | None) -> DatasetSource:
+    plugin = find_plugin(_plugin_settings(files, {}), name, f"{DATASET_PREFIX}{name}")
+    return DatasetSource(plugin, values, files, digests)
 
 
-def _raised_by_pillow(error: OSError) -> bool:
-    last = error.__traceback__
-    while last and last.tb_next:
-        last = last.tb_next
-    return bool(last and last.tb_frame.f_globals.get("__package__") == "PIL")
+def _split_item(item: Any, dataset_name: str) -> tuple[Any, _Annotation]:
+    if not isinstance(item, tuple) or not item:
+        return item, _Annotation(None, {})
+    label = item[1] if len(item) > 1 else None
+    metadata = item[2] if len(item) > 2 and item[2] else {}
+    if len(item) > 3 or not isinstance(metadata, Mapping):
+        raise UserError(f"an item of {dataset_name!r} must be image, (image, label) or (image, label, dict)")
+    return item[0], _Annotation(label, metadata)
+
+
+def _is_pillow_decoding_error(error: OSError) -> bool:
+    """For a damaged file, Pillow raises a plain OSError without an error number."""
+    if type(error) is not OSError or error.errno is not None:
+        return False
+    innermost = error.__traceback__
+    while innermost and innermost.tb_next:
+        innermost = innermost.tb_next
+    return bool(innermost and innermost.tb_frame.f_globals.get("__package__") == "PIL")
 
 
 def as_file(image: Any, where: str) -> bytes:
-    """Every source hands out files, so that all images are decoded by the same rules."""
+    """Encodes an in-memory image without loss, so that it is decoded by the same rules as a file."""
     file = io.BytesIO()
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
@@ -232,10 +263,14 @@ def as_file(image: Any, where: str) -> bytes:
         except OSError as error:
             raise UnreadableImage(str(error)) from error
         if image.mode not in ("L", "RGB"):
-            (image.convert("RGBA") if image.mode == "P" else image).save(file, "TIFF")
+            if image.mode == "P":
+                image = image.convert("RGBA")
+            image.save(file, "TIFF")
             return file.getvalue()
     elif hasattr(image, "movedim"):  # a tensor
-        image = (image.movedim(0, -1) if image.ndim == 3 else image).numpy(force=True)
+        if image.ndim == 3:
+            image = image.movedim(0, -1)
+        image = image.numpy(force=True)
     elif not isinstance(image, np.ndarray):
         raise UserError(
             f"{where} has an image of the type {type(image).__name__}; give a path, a file's bytes, "
@@ -244,13 +279,13 @@ def as_file(image: Any, where: str) -> bytes:
     pixels = interleaved(np.asarray(image))
     if pixels.dtype.kind in "buif":
         return b"".join((_npy_header(pixels.shape, pixels.dtype), pixels.data))
-    np.save(file, pixels, allow_pickle=False)  # decoding names what is wrong with it
+    np.save(file, pixels, allow_pickle=False)  # the decoder will refuse this dtype with a clear message
     return file.getvalue()
 
 
 @functools.lru_cache(256)
 def _npy_header(shape: tuple[int, ...], dtype: np.dtype) -> bytes:
-    """As `np.save` writes it."""
+    """The header that `np.save` would write."""
     file = io.BytesIO()
     np.lib.format.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
     return file.getvalue()

@@ -1,34 +1,26 @@
-"""Several sources in set shares: within each batch, and as whole batches of one source.
+"""Several sources in fixed shares: within each batch, and as whole batches of one source.
 
-Slots are dealt out by arithmetic, not by chance. So shares are exact, and each source's position follows from the step.
+Slots are assigned by arithmetic, not by chance. So shares are exact, and each source's position follows from the step.
 """
 
 import hashlib
-import io
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import yaml
 
-from dinotrain.config.schema.data import NAMED_SOURCES
-from dinotrain.config.yaml_limits import MOST_IN_MIXTURE, check_yaml
 from dinotrain.data.identity.files import Digest
+from dinotrain.data.metadata.columns import UNLABELLED, Column, match_classes
 from dinotrain.data.sampling.randomness import Purpose, generator
-from dinotrain.data.sources.base import UNLABELLED, Column, Slots, Source, match_classes, part_of
-from dinotrain.errors import UserError
-from dinotrain.utils.storage import is_url
-from dinotrain.utils.url_secrets import take_secret
+from dinotrain.data.sources.base import Slots, Source
+from dinotrain.data.sources.indices import part_of
 
-MIXTURE_SUFFIXES = (".yaml", ".yml")
-FORMAT = 1
-_STEPS_SHUFFLED = 100  # or a source's own steps would come at a fixed beat, and every logged step might be one
-_GRAIN = 10**12
-_EXAMPLE = "sources: {web: {path: shards, weight: 1}, clean: {path: imagenet, own_steps: 0.1}}"
+# Steps are shuffled in blocks. Otherwise a source's own steps would come at a fixed beat, like the logged steps.
+_STEPS_PER_BLOCK = 100
+_WEIGHT_SCALE = 10**12  # weights are integers, so that no rounding error adds up
 
 
 class Part(NamedTuple):
@@ -39,43 +31,50 @@ class Part(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """Where in its own stream a part's turns fall."""
+    """Maps the n-th slot that a part fills to a position in that part's stream of shuffled passes."""
 
     seed: int
     offset: int = 0
-    gaps: Sequence[Sequence[int]] = ()  # as in `Position`
+    gaps: Sequence[Sequence[int]] = ()  # skipped stretches of the stream, as in `Position`
 
-    def read(self, source: Source, turn: int, count: int) -> np.ndarray:
-        places = self.offset + np.arange(turn, turn + count)
-        for first, length in reversed(self.gaps):
-            places[places >= first] += length
-        runs = np.split(places, np.flatnonzero(np.diff(places) > 1) + 1)
-        return np.concatenate([source.stream(self.seed, int(run[0]), len(run)) for run in runs])
+    def read(self, source: Source, first_slot: int, count: int) -> np.ndarray:
+        positions = self.offset + np.arange(first_slot, first_slot + count)
+        for gap_start, gap_length in reversed(self.gaps):
+            positions[positions >= gap_start] += gap_length
+        stretches = np.split(positions, np.flatnonzero(np.diff(positions) > 1) + 1)
+        return np.concatenate([source.stream(self.seed, int(stretch[0]), len(stretch)) for stretch in stretches])
 
 
 class Mixture(Source):
-    """Its indices run through its parts one after another."""
+    """A mixture's indices run through its parts one after another."""
 
     def __init__(self, parts: Sequence[Part], cursors: Sequence[Cursor] = ()) -> None:
-        self.parts, self._cursors = parts, cursors
-        self._starts = np.cumsum([0, *(len(part.source) for part in parts)])
-        self._slot_weights = _whole_numbers([part.weight for part in parts])
-        own = [round(part.own_steps * _GRAIN) for part in parts]
-        self._step_weights = [*own, max(_GRAIN - sum(own), 0) * any(self._slot_weights)]  # the last is for mixed steps
-        self.classes = sorted({name for part in parts for name in part.source.classes})
-        self._numbers = [match_classes([*part.source.classes, ""], self.classes, UNLABELLED) for part in parts]
-        self.notices = [notice for part in parts for notice in part.source.notices]
-        self.gaps = [gap for part in parts for gap in part.source.gaps]
-        self.plugin_names = [name for part in parts for name in part.source.plugin_names]
-        self.group_column = next(filter(None, (part.source.group_column for part in parts)), None)
-        self.has_files = any(part.source.has_files for part in parts)
-        self.is_serial = all(part.source.is_serial for part in parts)
-        self.by_first_rules = any(part.source.by_first_rules for part in parts)
-        self.fingerprint = self.fingerprint_of([part.source.fingerprint for part in parts])
+        self.parts = parts
+        self._cursors = cursors
+        sources = [part.source for part in parts]
+        self._starts = np.cumsum([0, *map(len, sources)])
+        self._slot_weights = _integer_weights([part.weight for part in parts])
+        self._step_weights = _step_weights(parts, any(self._slot_weights))
+        self.fingerprint = self.fingerprint_of([source.fingerprint for source in sources])
 
-    def fingerprint_of(self, parts: list[str]) -> str:
-        """From those of its parts."""
-        return hashlib.sha256(repr((parts, self._slot_weights, self._step_weights)).encode()).hexdigest()
+        self.notices = []
+        self.gaps = []
+        self.plugin_names = []
+        classes = set()
+        for source in sources:
+            self.notices += source.notices
+            self.gaps += source.gaps
+            self.plugin_names += source.plugin_names
+            self.group_column = self.group_column or source.group_column
+            classes.update(source.classes)
+        self.classes = sorted(classes)
+        self._class_numbers = [_renumbering(source.classes, self.classes) for source in sources]
+        self.has_files = any(source.has_files for source in sources)
+        self.is_serial = all(source.is_serial for source in sources)
+        self.by_first_rules = any(source.by_first_rules for source in sources)
+
+    def fingerprint_of(self, part_fingerprints: list[str]) -> str:
+        return hashlib.sha256(repr((part_fingerprints, self._slot_weights, self._step_weights)).encode()).hexdigest()
 
     @cached_property
     def corrections(self) -> Sequence[str]:  # type: ignore[override]
@@ -84,194 +83,191 @@ class Mixture(Source):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def key(self, index: int) -> str:
-        part, place = part_of(self._starts, index)
-        return f"{self.parts[part].name}/{self.parts[part].source.key(place)}"
+    # Sampling
+
+    def draw(self, seed: int, slots: Slots) -> list[int]:
+        kind, steps_before = self._step_kind(seed, slots.step)
+        *own_steps_before, mixed_steps_before = steps_before
+        first_mixed_slot = mixed_steps_before * slots.batch_size
+        if kind < len(self.parts):  # the whole batch is from one part
+            owners = np.full(slots.length, kind)
+            slots_before = _apportion(self._slot_weights, first_mixed_slot)
+            slots_before[kind] += slots.first
+        else:
+            first_mixed_slot += slots.first
+            owners = np.array([_owner(self._slot_weights, first_mixed_slot + slot) for slot in range(slots.length)])
+            slots_before = _apportion(self._slot_weights, first_mixed_slot)
+
+        indices = np.empty(slots.length, dtype=np.int64)
+        for part in np.unique(owners).tolist():
+            is_of_part = owners == part
+            first_slot = own_steps_before[part] * slots.batch_size + slots_before[part]
+            cursor = self._cursors[part] if self._cursors else Cursor(part_seed(seed, part))
+            in_part = cursor.read(self.parts[part].source, first_slot, int(is_of_part.sum()))
+            indices[is_of_part] = self._starts[part] + in_part
+        return indices.tolist()
+
+    def slots_per_part(self, seed: int, steps: int, batch_size: int) -> list[int]:
+        """How many slots each part fills in the first `steps` steps."""
+        _, steps_before = self._step_kind(seed, steps)
+        *own_steps, mixed_steps = steps_before
+        mixed_slots = _apportion(self._slot_weights, mixed_steps * batch_size)
+        return [count * batch_size + slots for count, slots in zip(own_steps, mixed_slots, strict=True)]
+
+    def _step_kind(self, seed: int, step: int) -> tuple[int, list[int]]:
+        """The step's kind, and how many steps of each kind came before it.
+
+        The kind is the number of the part that fills the whole batch, or `len(self.parts)` for a mixed batch.
+        """
+        block, position = divmod(step, _STEPS_PER_BLOCK)
+        before_block = np.array(_apportion(self._step_weights, block * _STEPS_PER_BLOCK))
+        after_block = np.array(_apportion(self._step_weights, (block + 1) * _STEPS_PER_BLOCK))
+        kinds = np.repeat(range(len(before_block)), after_block - before_block)
+        kinds = generator(seed, Purpose.MIXTURE, 1, block).permutation(kinds)
+        before_step = before_block + np.bincount(kinds[:position], minlength=len(before_block))
+        return int(kinds[position]), before_step.tolist()
+
+    def draw_replacement(self, index: int, rng: np.random.Generator) -> int:
+        """Draws from the same part, which keeps the shares."""
+        part, index_in_part = part_of(self._starts, index)
+        return int(self._starts[part]) + self.parts[part].source.draw_replacement(index_in_part, rng)
+
+    # Labels and other metadata
 
     def label(self, index: int) -> int:
         return int(self.labels([index])[0])
 
     def labels(self, indices: Iterable[int]) -> np.ndarray:
-        found = np.fromiter(indices, np.int64)
-        owners = self._starts.searchsorted(found, "right") - 1
+        wanted = np.fromiter(indices, np.int64)
+        owners = self._starts.searchsorted(wanted, "right") - 1
+        labels = np.empty_like(wanted)
         for part in np.unique(owners):
-            own = self.parts[part].source.labels(found[owners == part] - self._starts[part])
-            found[owners == part] = self._numbers[part][own]
-        return found
+            is_of_part = owners == part
+            part_labels = self.parts[part].source.labels(wanted[is_of_part] - self._starts[part])
+            labels[is_of_part] = self._class_numbers[part][part_labels]
+        return labels
 
     def metadata(self, index: int) -> dict[str, Any]:
-        part, place = part_of(self._starts, index)
-        own = {"source": part} | self.parts[part].source.metadata(place)
-        return own | {"label": self.label(index)} if len(self.parts) > 1 else own
+        part, index_in_part = part_of(self._starts, index)
+        metadata = {"source": part} | self.parts[part].source.metadata(index_in_part)
+        if len(self.parts) > 1:
+            metadata["label"] = self.label(index)
+        return metadata
 
     def column(self, name: str) -> Column:
         if name in ("label", "image"):
             return super().column(name)
-        return self._joined([part.source.column(name) for part in self.parts], [name] * len(self.parts))
+        return _concatenate([_qualify_files(part, name, part.source.column(name)) for part in self.parts])
 
     def groups(self) -> Column | None:
         if not self.group_column:
             return None
-        columns = [part.source.groups() or Column.none(len(part.source)) for part in self.parts]
-        return self._joined(columns, [part.source.group_column for part in self.parts])
+        columns = []
+        for part in self.parts:
+            groups = part.source.groups() or Column.none(len(part.source))
+            columns.append(_qualify_files(part, part.source.group_column, groups))
+        return _concatenate(columns)
 
     def undescribed(self) -> np.ndarray:
         return np.concatenate([part.source.undescribed() for part in self.parts])
 
-    def _joined(self, columns: Sequence[Column], names: Sequence[str | None]) -> Column:
-        """Files of two parts may have the same name."""
-        named = [
-            [f"{part.name}/{one}" for one in own.values] if name == "file" else own.values
-            for part, own, name in zip(self.parts, columns, names, strict=True)
-        ]
-        values = sorted({value for own in named for value in own})
-        codes = [
-            match_classes([*own, ""], values, UNLABELLED)[one.codes] for own, one in zip(named, columns, strict=True)
-        ]
-        return Column(values, np.concatenate(codes))
+    # The rest forwards to the parts.
+
+    def _find(self, index: int) -> tuple[Source, int]:
+        part, index_in_part = part_of(self._starts, index)
+        return self.parts[part].source, index_in_part
+
+    def fetch(self, index: int) -> bytes:
+        source, index_in_part = self._find(index)
+        return source.fetch(index_in_part)
+
+    def key(self, index: int) -> str:
+        part, index_in_part = part_of(self._starts, index)
+        return f"{self.parts[part].name}/{self.parts[part].source.key(index_in_part)}"
 
     def locate(self, index: int) -> str:
-        part, place = part_of(self._starts, index)
-        return self.parts[part].source.locate(place)
+        source, index_in_part = self._find(index)
+        return source.locate(index_in_part)
+
+    def file(self, index: int) -> str | None:
+        source, index_in_part = self._find(index)
+        return source.file(index_in_part)
+
+    def stamp(self, index: int) -> int:
+        source, index_in_part = self._find(index)
+        return source.stamp(index_in_part)
 
     def folders(self) -> list[Path]:
         return [folder for part in self.parts for folder in part.source.folders()]
 
-    def file(self, index: int) -> str | None:
-        part, place = part_of(self._starts, index)
-        return self.parts[part].source.file(place)
-
     def digests(self, indices: np.ndarray | None) -> list[Digest]:
-        found = []
-        for part, first in zip(self.parts, self._starts.tolist(), strict=False):
-            own = (
-                None if indices is None else indices[(indices >= first) & (indices < first + len(part.source))] - first
-            )
-            found += part.source.digests(own)
-        return found
-
-    def stamp(self, index: int) -> int:
-        part, place = part_of(self._starts, index)
-        return self.parts[part].source.stamp(place)
+        digests = []
+        for part, start in zip(self.parts, self._starts.tolist(), strict=False):
+            in_part = None
+            if indices is not None:
+                in_part = indices[(indices >= start) & (indices < start + len(part.source))] - start
+            digests += part.source.digests(in_part)
+        return digests
 
     def labelling(self) -> str:
         return hashlib.sha256("".join(part.source.labelling() for part in self.parts).encode()).hexdigest()
 
-    def fetch(self, index: int) -> bytes:
-        part, place = part_of(self._starts, index)
-        return self.parts[part].source.fetch(place)
-
-    def stand_in(self, index: int, rng: np.random.Generator) -> int:
-        part, place = part_of(self._starts, index)
-        return int(self._starts[part]) + self.parts[part].source.stand_in(place, rng)
-
-    def draw(self, seed: int, slots: Slots) -> list[int]:
-        kind, (*own_steps, mixed_steps) = self._step_kind(seed, slots.step)
-        first_mixed = mixed_steps * slots.batch_size
-        if kind < len(self.parts):
-            owners, taken = np.full(slots.length, kind), _dealt(self._slot_weights, first_mixed)
-            taken[kind] += slots.first
-        else:
-            first_mixed += slots.first
-            owners = np.array([_owner(self._slot_weights, first_mixed + slot) for slot in range(slots.length)])
-            taken = _dealt(self._slot_weights, first_mixed)
-        indices = np.empty(slots.length, dtype=np.int64)
-        for part in np.unique(owners).tolist():
-            position, own = own_steps[part] * slots.batch_size + taken[part], owners == part
-            cursor = self._cursors[part] if self._cursors else Cursor(part_seed(seed, part))
-            indices[own] = self._starts[part] + cursor.read(self.parts[part].source, position, int(own.sum()))
-        return indices.tolist()
-
-    def dealt(self, seed: int, steps: int, batch_size: int) -> list[int]:
-        """How many slots each part gets in so many steps."""
-        *own_steps, mixed_steps = self._step_kind(seed, steps)[1]
-        mixed = _dealt(self._slot_weights, mixed_steps * batch_size)
-        return [own * batch_size + slots for own, slots in zip(own_steps, mixed, strict=True)]
-
-    def _step_kind(self, seed: int, step: int) -> tuple[int, list[int]]:
-        """Whose step it is, and how many steps of each kind came before it."""
-        block, place = divmod(step, _STEPS_SHUFFLED)
-        before, after = (np.array(_dealt(self._step_weights, edge * _STEPS_SHUFFLED)) for edge in (block, block + 1))
-        kinds = generator(seed, Purpose.MIXTURE, 1, block).permutation(np.repeat(range(len(before)), after - before))
-        return int(kinds[place]), (before + np.bincount(kinds[:place], minlength=len(before))).tolist()
-
 
 def parts_of(source: Source) -> Sequence[Part]:
-    return source.parts if isinstance(source, Mixture) else [Part("data", source, 1, 0)]
+    """A mixture's parts. Any other source is a single part."""
+    if isinstance(source, Mixture):
+        return source.parts
+    return [Part("data", source, weight=1, own_steps=0)]
 
 
 def part_seed(seed: int, number: int) -> int:
     return int(generator(seed, Purpose.MIXTURE, 0, number).integers(2**63))
 
 
-def _dealt(weights: Sequence[int], count: int) -> list[int]:
-    """How many of the first `count` turns each gets. Each takes its rounded share of what those before it leave."""
-    counts, total = [], sum(weights)
+def _integer_weights(weights: Sequence[float]) -> list[int]:
+    total = sum(map(Fraction, weights))
+    return [round(Fraction(weight) / total * _WEIGHT_SCALE) if weight else 0 for weight in weights]
+
+
+def _step_weights(parts: Sequence[Part], has_mixed_steps: bool) -> list[int]:
+    """A weight for each kind of step: each part's own steps, then the mixed steps."""
+    own_steps = [round(part.own_steps * _WEIGHT_SCALE) for part in parts]
+    mixed_steps = max(_WEIGHT_SCALE - sum(own_steps), 0) if has_mixed_steps else 0
+    return [*own_steps, mixed_steps]
+
+
+def _apportion(weights: Sequence[int], turns: int) -> list[int]:
+    """Divides the first `turns` turns by weight. Each weight takes its rounded share of what the earlier ones leave."""
+    shares = []
+    weight_left = sum(weights)
     for weight in weights:
-        counts.append((2 * count * weight + total) // (2 * total) if weight else 0)
-        count, total = count - counts[-1], total - weight
-    return counts
+        share = (2 * turns * weight + weight_left) // (2 * weight_left) if weight else 0
+        shares.append(share)
+        turns -= share
+        weight_left -= weight
+    return shares
 
 
 def _owner(weights: Sequence[int], turn: int) -> int:
-    return [after - before for before, after in zip(*(_dealt(weights, turn + n) for n in (0, 1)), strict=True)].index(1)
+    """Which weight gets this turn."""
+    before = _apportion(weights, turn)
+    after = _apportion(weights, turn + 1)
+    return [new - old for old, new in zip(before, after, strict=True)].index(1)
 
 
-def _whole_numbers(weights: Sequence[float]) -> list[int]:
-    total = sum(map(Fraction, weights))
-    return [round(Fraction(weight) / total * _GRAIN) if weight else 0 for weight in weights]
+def _renumbering(part_values: Sequence[str], all_values: Sequence[str]) -> np.ndarray:
+    """Maps a part's codes to the mixture's. The extra last entry maps UNLABELLED, which is -1, to itself."""
+    return match_classes([*part_values, ""], all_values, UNLABELLED)
 
 
-def read_mixture(file: Path, open_part: Callable[[str, str], Source]) -> Mixture:
-    """`open_part` takes a path and the name to call it by in a message."""
-    check_yaml(text := file.read_bytes(), str(file), MOST_IN_MIXTURE)
-    try:
-        content = yaml.load(io.BytesIO(text), _NoRepeats)  # so that an error quotes no line, nor a token in it
-    except yaml.YAMLError as error:
-        raise UserError(f"{file} is not YAML: {' '.join(str(error).split())}") from error
-    entries = content.get("sources") if isinstance(content, dict) else None
-    if not entries or not isinstance(entries, dict) or set(content) - {"sources", "format"}:
-        raise UserError(f"{file} must describe a mixture, and only that, like: {_EXAMPLE}")
-    if content.get("format", "1") != str(FORMAT):
-        raise UserError(f"{file} has format {content['format']}; this dinotrain reads up to {FORMAT}: upgrade it")
-    shares = {name: _shares(f"{file}: sources.{name}", entry) for name, entry in entries.items()}
-    own_steps, weighted = sum(own for _, own in shares.values()), any(weight for weight, _ in shares.values())
-    if own_steps > 1 + 1e-9 or (not weighted and own_steps < 1 - 1e-9):
-        problem = "which is over 1" if own_steps > 1 else "and no source has a weight for the other steps"
-        raise UserError(f"{file}: own_steps add up to {own_steps:g}, {problem}")
-    parts = []
-    for name, entry in entries.items():
-        path = take_secret(entry["path"])
-        if not is_url(path) and not path.startswith(NAMED_SOURCES):
-            path = str(file.parent / Path(path).expanduser())
-        if path.lower().endswith(MIXTURE_SUFFIXES):
-            raise UserError(f"{file}: sources.{name} is a mixture itself; list its sources here")
-        parts.append(Part(name, open_part(path, f"{file}: sources.{name}.path"), *shares[name]))
-    return Mixture(parts)
+def _qualify_files(part: Part, name: str | None, column: Column) -> Column:
+    """Puts the part's name before file names, because files of two parts may have the same name."""
+    if name != "file":
+        return column
+    return Column([f"{part.name}/{file}" for file in column.values], column.codes)
 
 
-def _shares(where: str, entry: Any) -> tuple[float, float]:
-    if not isinstance(entry, dict) or not entry.get("path") or not isinstance(entry["path"], str):
-        raise UserError(f"{where} needs a path, like: {_EXAMPLE}")
-    if unknown := set(entry) - {"path", "weight", "own_steps"}:
-        raise UserError(f"{where} has the unknown key {min(unknown)!r}; there are path, weight and own_steps")
-    numbers = []
-    for key, default in (("weight", "0" if "own_steps" in entry else "1"), ("own_steps", "0")):
-        text = str(entry.get(key, default))
-        try:
-            numbers.append(float(text.removesuffix("%")) / (100 if text.endswith("%") else 1))
-        except ValueError:
-            numbers.append(math.nan)
-        if not 0 <= numbers[-1] < math.inf:
-            raise UserError(f"{where}.{key} is {text!r}, and must be a number from 0 up, like 0.1")
-    return numbers[0], numbers[1]
-
-
-class _NoRepeats(yaml.BaseLoader):
-    """Every value stays text, so that a folder may be called 2024 or no. A repeated name would hide a source."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        mapping = super().construct_mapping(node, deep)
-        if len(mapping) < len(node.value):
-            raise yaml.MarkedYAMLError(problem="a name is repeated", problem_mark=node.start_mark)
-        return mapping
+def _concatenate(columns: Sequence[Column]) -> Column:
+    values = sorted({value for column in columns for value in column.values})
+    codes = [_renumbering(column.values, values)[column.codes] for column in columns]
+    return Column(values, np.concatenate(codes))

@@ -5,9 +5,11 @@ from importlib.resources import files
 
 import numpy as np
 
-from dinotrain.data.sources.base import Source, number_classes
+from dinotrain.data.metadata.columns import number_classes
+from dinotrain.data.sources.base import Source
 
-SAMPLE_TRAIN, SAMPLE_TEST = "sample:train", "sample:test"
+SAMPLE_TRAIN = "sample:train"
+SAMPLE_TEST = "sample:test"
 
 
 class SampleSource(Source):
@@ -15,7 +17,8 @@ class SampleSource(Source):
 
     def __init__(self, split: str) -> None:
         with (files("dinotrain.data") / "sample/fashion_mnist.npz").open("rb") as file, np.load(file) as arrays:
-            self._images, names = arrays[f"{split}_images"], arrays["classes"][arrays[f"{split}_labels"]]
+            self._images = arrays[f"{split}_images"]
+            names = arrays["classes"][arrays[f"{split}_labels"]]
         self.classes, self._labels = number_classes(names.tolist())
         self.fingerprint = hashlib.sha256(self._images.tobytes()).hexdigest()
 
@@ -29,4 +32,4 @@ class SampleSource(Source):
         return int(self._labels[index])
 
     def fetch(self, index: int) -> bytes:
-        return b"P5 28 28 255\n" + self._images[index].tobytes()
+        return b"P5 28 28 255\n" + self._images[index].tobytes()  # a PGM file

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.augment.crops import as_tensor, random_region, resize, stack_crops
-from dinotrain.data.read_ahead import ReadAhead
 from dinotrain.data.device_transfer import to_device
+from dinotrain.data.read_ahead import ReadAhead
 from dinotrain.distributed.collectives import all_gather_rows, all_reduce_sum, is_main
 from dinotrain.errors import UnreadableImage
 from dinotrain.eval.labelled import LabelledImages

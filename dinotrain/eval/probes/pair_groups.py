@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from dinotrain.config.schema.data import SourceConfig
-from dinotrain.data.sampling.order import stream_indices
-from dinotrain.data.sources.base import Column
-from dinotrain.data.sources.with_metadata import described
-from dinotrain.data.sources.files import FileSource
 from dinotrain.data.folders.splits import is_split
+from dinotrain.data.metadata.columns import Column
+from dinotrain.data.sampling.order import stream_indices
+from dinotrain.data.sources.files import FileSource
+from dinotrain.data.sources.with_metadata import described
 from dinotrain.eval.labelled import LabelledImages
 from dinotrain.eval.named_wholes import whole_named_by
 from dinotrain.eval.probes.pairs import Pair

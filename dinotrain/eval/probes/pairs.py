@@ -14,7 +14,9 @@ from torch import Tensor
 from dinotrain.data.augment.crops import as_tensor
 from dinotrain.data.decode import Decoding, decode, read_stored
 from dinotrain.data.decode.pillow_limits import limits_lifted
-from dinotrain.data.file_types import FIRST_SUFFIXES, MissingData, files_below, is_image
+from dinotrain.data.errors import MissingData
+from dinotrain.data.file_types import FIRST_SUFFIXES, is_image
+from dinotrain.data.folders.listing import files_below
 from dinotrain.data.local_files import read_file
 from dinotrain.errors import UnreadableImage, UserError
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.crops import centre_view, stack_crops
+from dinotrain.data.device_transfer import to_device
 from dinotrain.data.loader import Workers, prefetch
 from dinotrain.data.loader_failures import read_together
-from dinotrain.data.device_transfer import to_device
 from dinotrain.distributed.collectives import World, all_reduce_sum
 from dinotrain.errors import UserError
 from dinotrain.eval.probes.dense import NOTHING, class_ious, class_numbering, confusion_matrix

@@ -13,7 +13,7 @@ from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema.tools import ImportSettings
 from dinotrain.config.schema.training import Config
 from dinotrain.config.stored import is_gone
-from dinotrain.data.file_types import check_empty
+from dinotrain.data.folders.dinotrain_outputs import check_empty
 from dinotrain.errors import UserError
 from dinotrain.interop.official.finding import Found, find_official
 from dinotrain.interop.official.run_settings import (

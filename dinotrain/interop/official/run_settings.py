@@ -11,7 +11,7 @@ from dinotrain.config.schema.record import Record
 from dinotrain.config.schema.tools import ImportSettings
 from dinotrain.config.schema.training import Config
 from dinotrain.config.stored import other_units
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.errors import UserError
 from dinotrain.interop.official.finding import Found
 from dinotrain.interop.official.settings import first, later

@@ -13,8 +13,8 @@ from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import MicroBatch, draw_batch, finish_batch
 from dinotrain.data.sampling.progress import DataProgress, positions_in
 from dinotrain.data.sampling.sizes import config_at
-from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.opening import open_data
 from dinotrain.errors import UserError
 from dinotrain.report.pictures.drawing import picture_path, save_picture, sheet, tile, visible
 from dinotrain.runs.checkpoint import Checkpoint

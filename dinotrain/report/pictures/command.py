@@ -14,9 +14,9 @@ from dinotrain.config.schema.inference import PictureSettings, refuse_unused
 from dinotrain.data.augment.crops import as_tensor
 from dinotrain.data.read_ahead import ReadAhead
 from dinotrain.data.sampling.order import stream_indices
-from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.readings import reading_of
+from dinotrain.data.sources.opening import open_source
+from dinotrain.data.sources.unwrapping import reading_of
 from dinotrain.distributed.collectives import is_main
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.eval.probes.neighbours import search

@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from PIL.PngImagePlugin import PngInfo
 from torch import Tensor
 
-from dinotrain.data.file_types import PICTURE_MARK, PICTURE_NAMES, is_our_picture
+from dinotrain.data.folders.dinotrain_outputs import PICTURE_MARK, PICTURE_NAMES, is_our_picture
 from dinotrain.errors import UserError
 from dinotrain.utils.files import naming
 

@@ -5,12 +5,13 @@ from pathlib import Path
 from dinotrain.config.changes import is_same_path, result_changes
 from dinotrain.config.fields import Flag, flagged
 from dinotrain.config.schema.training import Config
-from dinotrain.data.file_types import MissingData
+from dinotrain.data.errors import MissingData
 from dinotrain.data.identity.record import identify
-from dinotrain.data.sources import open_data
-from dinotrain.data.sources.base import Source, as_known
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.opening import open_data
 from dinotrain.errors import UserError
 from dinotrain.legacy import fingerprints as legacy
+from dinotrain.legacy.first_release import as_known
 from dinotrain.optim.effects import schedule_effects
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of

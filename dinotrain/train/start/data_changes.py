@@ -13,7 +13,7 @@ from dinotrain.data.identity.record import (
     digest_values,
     identify,
 )
-from dinotrain.data.metadata import wants_metadata
+from dinotrain.data.metadata.tensors import wants_metadata
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import parts_of
 from dinotrain.errors import UnreadableImage, UserError

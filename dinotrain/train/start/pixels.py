@@ -6,7 +6,7 @@ from dinotrain.config.fields import as_typed
 from dinotrain.config.reading import Reading
 from dinotrain.config.schema.training import Config
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.readings import reading_of
+from dinotrain.data.sources.unwrapping import reading_of
 from dinotrain.errors import UserError
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from dinotrain.config.schema.data import DataConfig
 from dinotrain.config.schema.training import Config
-from dinotrain.data.metadata import wants_metadata
-from dinotrain.data.sources import open_data
-from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.with_metadata import UnusableTable
 from dinotrain.data.metadata.joining import DoubtfulJoin
+from dinotrain.data.metadata.tensors import wants_metadata
+from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import parts_of
+from dinotrain.data.sources.opening import open_data
+from dinotrain.data.sources.with_metadata import UnusableTable
 from dinotrain.errors import warning
 
 

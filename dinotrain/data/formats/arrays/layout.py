@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dinotrain.config.schema.data import ArraysConfig
+from dinotrain.data.errors import UnclearData
 from dinotrain.data.formats.blocks import MEMORY_BYTES
 from dinotrain.data.formats.disk_cache import Block
-from dinotrain.data.errors import UnclearData
 from dinotrain.errors import UserError
 
 SPECTRAL_NAMES = ("ch", "wavelength", "wavelengths")

@@ -6,7 +6,7 @@ import numpy as np
 
 from dinotrain.data.formats.arrays.files import ArrayFile
 from dinotrain.data.formats.arrays.layout import Layout
-from dinotrain.data.sources.base import spread
+from dinotrain.data.sources.indices import spread
 from dinotrain.errors import UnreadableImage
 
 _IMAGES_COMPARED, _LEAST_PADDED = 8, 3

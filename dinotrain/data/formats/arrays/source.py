@@ -12,7 +12,9 @@ import numpy as np
 
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.decode.bands import Bands, interpret
+from dinotrain.data.errors import UnclearData
 from dinotrain.data.file_types import check_pixels
+from dinotrain.data.folders.companion_names import images_among
 from dinotrain.data.formats.arrays import ome_zarr
 from dinotrain.data.formats.arrays.files import ArrayFile, packing_of
 from dinotrain.data.formats.arrays.layout import (
@@ -28,9 +30,8 @@ from dinotrain.data.formats.blocks import in_memory_if_reused
 from dinotrain.data.formats.columns import stored_column, text_of
 from dinotrain.data.formats.containers import Containers
 from dinotrain.data.formats.disk_cache import DiskCache
-from dinotrain.data.folders.companion_names import images_among
-from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column, part_of, spread
-from dinotrain.data.errors import UnclearData
+from dinotrain.data.metadata.columns import LABEL_COLUMNS, Column, no_column
+from dinotrain.data.sources.indices import part_of, spread
 from dinotrain.errors import UnreadableImage, UserError
 
 _STACK, _WELL = "stack", "well"

@@ -16,7 +16,7 @@ from dinotrain.data.formats.scans.dicom_files import Header, check_decoder, dama
 from dinotrain.data.formats.scans.dicom_pixels import Frame
 from dinotrain.data.formats.scans.dicom_studies import Origin
 from dinotrain.data.formats.scans.display import check_window, resized
-from dinotrain.data.sources.base import Column
+from dinotrain.data.metadata.columns import Column
 from dinotrain.errors import DataOutage, UnreadableImage, UserError
 
 _SMALL_FILE_BYTES = 64 << 20

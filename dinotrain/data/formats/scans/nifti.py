@@ -15,7 +15,7 @@ from dinotrain.data.formats.containers import Containers, library
 from dinotrain.data.formats.disk_cache import Block, DiskCache
 from dinotrain.data.formats.scans.display import check_window, resized, square_shape, windowed
 from dinotrain.data.formats.scans.nifti_sets import subjects
-from dinotrain.data.sources.base import Column
+from dinotrain.data.metadata.columns import Column
 from dinotrain.errors import UserError
 
 _PLANES = {"sagittal": 0, "coronal": 1, "axial": 2}

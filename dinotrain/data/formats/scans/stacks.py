@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dinotrain.config.schema.data import SourceConfig
+from dinotrain.data.errors import UnclearData
 from dinotrain.data.file_types import check_pixels
 from dinotrain.data.formats.containers import Containers
 from dinotrain.data.formats.kinds import IMAGES
-from dinotrain.data.sources.base import Source, part_of, spread
-from dinotrain.data.errors import UnclearData
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.indices import part_of, spread
 
 _SUFFIXES = (".tif", ".tiff", ".btf", ".tf8", ".lsm", ".stk")
 _PLANE_AXES = "ZT"

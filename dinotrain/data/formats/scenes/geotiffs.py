@@ -13,7 +13,8 @@ import numpy as np
 from dinotrain.data.decode.bands import Bands, bands_of
 from dinotrain.data.decode.tiff import mask_of, needs_conversion
 from dinotrain.data.local_files import opened
-from dinotrain.data.sources.base import Source, spread
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.indices import spread
 from dinotrain.errors import UserError
 
 SCALE_IGNORED = "their GeoTIFF scale and offset were ignored"

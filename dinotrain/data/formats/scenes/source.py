@@ -17,7 +17,7 @@ from dinotrain.data.formats.containers import library
 from dinotrain.data.formats.disk_cache import Block, DiskCache
 from dinotrain.data.formats.scenes.geotiffs import SCALE_IGNORED, Header, read_header, refuse_mixed_types
 from dinotrain.data.formats.tiles import Tiles
-from dinotrain.data.sources.base import part_of
+from dinotrain.data.sources.indices import part_of
 from dinotrain.errors import UserError
 
 _FORMAT = 2  # of the cached tiles

@@ -20,7 +20,7 @@ from dinotrain.data.formats.slides.dicom import dicom_slides
 from dinotrain.data.formats.slides.scale import Scale, credible_microns, zoom_to
 from dinotrain.data.formats.slides.tiff import TiffSlide, open_tiff_slide
 from dinotrain.data.formats.tiles import Tiles
-from dinotrain.data.sources.base import Column
+from dinotrain.data.metadata.columns import Column
 from dinotrain.errors import UserError
 
 _CELLS = 8  # a tile is judged by 8 × 8 cells

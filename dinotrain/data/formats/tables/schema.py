@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from dinotrain.data.folders.companion_names import images_among
-from dinotrain.data.sources.base import no_column
+from dinotrain.data.metadata.columns import no_column
 from dinotrain.errors import UserError
 
 _OTHER_MEDIA = ("Audio", "Video", "Pdf", "Nifti")  # the datasets library stores them as it does images

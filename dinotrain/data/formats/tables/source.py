@@ -18,7 +18,8 @@ from dinotrain.data.formats.disk_cache import Block, DiskCache
 from dinotrain.data.formats.tables import schema as arrow_schema
 from dinotrain.data.formats.tables.parquet_pages import Pages
 from dinotrain.data.formats.tables.paths import ImagePaths
-from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column, part_of
+from dinotrain.data.metadata.columns import LABEL_COLUMNS, Column, no_column
+from dinotrain.data.sources.indices import part_of
 from dinotrain.errors import UnreadableImage, UserError
 
 _ROWS_AT_ONCE, _VALUES_AT_ONCE = 16, 65_536
