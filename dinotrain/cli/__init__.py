@@ -255,14 +255,14 @@ def _named_runs(options: argparse.Namespace) -> list[str]:
 
 
 def _pack(settings: PackSettings, options: argparse.Namespace) -> None:
-    from dinotrain.data.pack import pack
+    from dinotrain.data.packing.command import pack
 
     print(pack(settings))
 
 
 def _index(settings: IndexSettings, options: argparse.Namespace) -> None:
-    from dinotrain.data.shards.index import Indexing
-    from dinotrain.data.sources import open_data
+    from dinotrain.data.shards.indexing import Indexing
+    from dinotrain.data.sources.opening import open_data
 
     source = open_data(settings, Indexing(anew=True, workers=settings.workers))
     print(*source.notices, f"{len(source):,} images in {len(source.classes):,} classes", sep="\n")
