@@ -15,11 +15,12 @@ from dinotrain.config.schema.curation import DINOV3_LEVELS, BalanceConfig, Retri
 from dinotrain.curate import kmeans as kmeans_module
 from dinotrain.curate import search, work
 from dinotrain.curate.balance import balance, build_levels, level_sizes, sample
+from dinotrain.curate.cells import partition
 from dinotrain.curate.clusters import share_out
 from dinotrain.curate.duplicates import connected_components
 from dinotrain.curate.kmeans import assign, kmeans, resampled_kmeans
 from dinotrain.curate.retrieve import retrieve
-from dinotrain.curate.vectors import Vectors, as_rows, partition
+from dinotrain.curate.vectors import Vectors, as_rows
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.sample import SampleSource
 from dinotrain.inference import embed
@@ -394,7 +395,7 @@ def test_the_search_widens_until_it_has_the_recall(tmp_path):
             SearchConfig(64, 2, recall),
             lambda found: np.stack([found.queries, found.ids[:, 0]]),
         )
-        places, found = np.concatenate(list(work.loaded(parts)), axis=1)
+        places, found = np.concatenate(list(work.load_parts(parts)), axis=1)
         recalls.append((exact.numpy()[places] == found).mean())
     assert recalls[0] < 0.7 and 0.95 <= recalls[1] < 1
 

@@ -6,7 +6,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from dinotrain.cli import main
-from dinotrain.curate.detail import SIDE, match
+from dinotrain.curate.pixel_check import SIDE, match
 from tests.copies import KINDS, photographs
 from tests.test_eval import model  # noqa: F401
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from dinotrain.cli import main
+from dinotrain.curate.herding import kernel_herding
 from dinotrain.curate.kmeans import resampled_kmeans
-from dinotrain.curate.spread import spread
 from tests.helpers import TOY_CONVNEXT, losses, saved_steps
 from tests.shapes import draw_shapes
 
@@ -46,5 +46,5 @@ def test_evaluation_and_kmeans_on_a_gpu_agree_with_the_cpu(train, photos, tmp_pa
     on_cpu, on_gpu = (resampled_kmeans(points.to(name), 20, 2, np.random.default_rng(0)) for name in ("cpu", "cuda"))
     torch.testing.assert_close(on_gpu.cpu(), on_cpu)
     tops = torch.randint(5, (3, 2000))
-    taken = (spread(points.to(name), tops.to(name), 100, np.random.default_rng(0)) for name in ("cpu", "cuda"))
+    taken = (kernel_herding(points.to(name), tops.to(name), 100, np.random.default_rng(0)) for name in ("cpu", "cuda"))
     assert np.array_equal(*taken)

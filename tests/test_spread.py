@@ -3,11 +3,11 @@ import pytest
 import torch
 from sklearn.metrics.pairwise import euclidean_distances
 
-from dinotrain.curate.spread import spread
+from dinotrain.curate.herding import kernel_herding
 
 
 def taken(points, tops, size, seed=0):
-    return spread(torch.tensor(points), torch.tensor(np.array(tops)), size, np.random.default_rng(seed))
+    return kernel_herding(torch.tensor(points), torch.tensor(np.array(tops)), size, np.random.default_rng(seed))
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -1,1 +1,1 @@
-"""From a raw pool of images to a deduplicated, balanced and relevant selection."""
+"""`dinotrain curate`: turns a raw pool of images into a deduplicated, balanced and relevant selection."""

@@ -1,9 +1,12 @@
-"""Hierarchical k-means with resampling, and balanced sampling from the top down."""
+"""Selects images evenly over concepts: hierarchical k-means with resampling, then sampling from the top level down.
+
+Where clusters are few, chance decides which ones form, and that changes the selection much. So several hierarchies
+are built, and they vote.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -11,32 +14,56 @@ import torch
 
 from dinotrain.config.schema.curation import DINOV3_LEVELS, HIERARCHIES, BalanceConfig
 from dinotrain.curate.clusters import Level, cluster, share_out
-from dinotrain.curate.spread import spread
+from dinotrain.curate.herding import kernel_herding
 from dinotrain.curate.vectors import Vectors
-from dinotrain.curate.work import Work, loaded
+from dinotrain.curate.work import Stream, Work, load_parts
 from dinotrain.errors import UserError
 
-_CENTROIDS_PER_IMAGE = 8  # how much more an upper level takes in one piece; only so does it even out across all of it
-_MOST_CENTROIDS_REPEATED = 1024  # chance matters where clusters are few, and there a level is cheap
-_HIERARCHIES_PER_FIRST_LEVEL = 8  # it costs more than all the levels above it
+# An upper level is clustered in pieces this many times as large as the first level's, so that it can even out the
+# density across all of the level below.
+_UPPER_SPLIT_FACTOR = 8
+# Only levels built on at most this many centroids are repeated. Chance matters most there, and they are cheap.
+_MAX_CENTROIDS_REPEATED = 1024
+# This many hierarchies share a first level, which costs more than all the levels above it.
+_HIERARCHIES_PER_FIRST_LEVEL = 8
+
+Hierarchy = list[Level]  # the first level clusters the images, and each further level the centroids below it
 
 
-class Balanced(NamedTuple):
+class BalancedSelection(NamedTuple):
     ids: np.ndarray
-    tops: np.ndarray  # each one's cluster on the top level
-    before: np.ndarray  # images in each of those clusters
-    levels: list[int]
+    tops: np.ndarray  # each selected image's cluster on the top level
+    before: np.ndarray  # the number of the pool's images in each top cluster
+    levels: list[int]  # the number of clusters on each level
+
+
+class _Family(NamedTuple):
+    """Hierarchies that share their lowest levels."""
+
+    work: Work
+    levels: Hierarchy  # the family's first hierarchy
+    other_uppers: list[list[Level]]  # for each further hierarchy, the levels that replace the last of `levels`
+
+
+def balance(work: Work, images: Vectors, settings: BalanceConfig, size: int) -> BalancedSelection:
+    """Select `size` images. The reported clusters are those of the first hierarchy. Every rank must call this."""
+    check_sampling(settings, images.count)
+    families = _build_families(work, images, settings)
+    if images.count <= settings.split_size and settings.sampling != "random":
+        return _sample_by_herding(work, images, families, size)
+    selections = [sample(family.work, family.levels, size, family.other_uppers) for family in families]
+    if len(selections) == 1:
+        return selections[0]
+    return _merge_selections(work, families[0].levels, selections)
 
 
 def level_sizes(settings: BalanceConfig, images: int) -> list[int]:
+    """Return the number of clusters on each level, from the first to the top."""
     if settings.levels and settings.preset:
         raise UserError("give balance.levels or balance.preset, not both")
-    if not (levels := DINOV3_LEVELS if settings.preset else settings.levels):
-        # The paper has 85 images in a cluster. A small pool needs smaller ones to leave room for levels above.
-        levels = [max(images // min(max(images // 2000, 10), 85), 1)]
-        while len(levels) < 5 and levels[-1] >= 40 and (len(levels) < 3 or levels[-1] > 25_000):
-            # Resampling evens out little at five to a cluster, so that is only for the last few.
-            levels.append(levels[-1] // (10 if levels[-1] >= 400 else 5))
+    levels = DINOV3_LEVELS if settings.preset else settings.levels
+    if not levels:
+        levels = _default_level_sizes(images)
     if levels[0] > images or any(np.diff(levels) >= 0):
         raise UserError(
             f"the levels {levels} must fall from one to the next, and start at no more than the {images:,} images"
@@ -44,12 +71,23 @@ def level_sizes(settings: BalanceConfig, images: int) -> list[int]:
     return levels
 
 
+def _default_level_sizes(images: int) -> list[int]:
+    # The paper has 85 images in a cluster. A small pool needs smaller clusters to leave room for the levels above.
+    images_per_cluster = min(max(images // 2000, 10), 85)
+    levels = [max(images // images_per_cluster, 1)]
+    while len(levels) < 5 and levels[-1] >= 40 and (len(levels) < 3 or levels[-1] > 25_000):
+        # Resampling evens out little with five members to a cluster, so only small levels use that.
+        members_per_cluster = 10 if levels[-1] >= 400 else 5
+        levels.append(levels[-1] // members_per_cluster)
+    return levels
+
+
 def check_hierarchies(settings: BalanceConfig, images: int) -> None:
     sizes = level_sizes(settings, images)
-    if (settings.hierarchies or 1) > 1 and _built_once(sizes) == len(sizes):
+    if (settings.hierarchies or 1) > 1 and _count_shared_levels(sizes) == len(sizes):
         raise UserError(
             f"balance.hierarchies={settings.hierarchies} repeats the levels above one of at most "
-            f"{_MOST_CENTROIDS_REPEATED:,} clusters, and {sizes} has none. Add one to balance.levels, or leave it out"
+            f"{_MAX_CENTROIDS_REPEATED:,} clusters, and {sizes} has none. Add one to balance.levels, or leave it out"
         )
 
 
@@ -62,133 +100,162 @@ def check_sampling(settings: BalanceConfig, images: int) -> None:
         )
 
 
-def _built_once(sizes: Sequence[int]) -> int:
-    return 1 + sum(size > _MOST_CENTROIDS_REPEATED for size in sizes[:-1])
-
-
-def balance(work: Work, images: Vectors, settings: BalanceConfig, size: int) -> Balanced:
-    """Which clusters form is luck where they are few, and decides much. So several hierarchies vote."""
-    check_sampling(settings, images.count)
-    hierarchies, sizes = settings.hierarchies or HIERARCHIES, level_sizes(settings, images.count)
-    is_whole = images.count <= settings.split_size
-    is_small = is_whole and len(sizes) > 1 and sizes[0] <= _MOST_CENTROIDS_REPEATED
-    firsts = math.ceil(hierarchies / _HIERARCHIES_PER_FIRST_LEVEL) if is_small else 1
-    stages = [work, *_reseeded(work, "first", firsts - 1, work.rng(5))]
-    built = [build_levels(stage, images, settings) for stage in stages]
-    others = [
-        _other_tops(stage, images, settings, levels, len(share) - 1)
-        for stage, levels, share in zip(stages, built, np.array_split(range(hierarchies), firsts), strict=True)
-    ]
-    if is_whole and settings.sampling != "random":
-        rest = [levels[: -len(upper)] + upper for levels, own in zip(built, others, strict=True) for upper in own]
-        return _spread_out(work, images, built + rest, size)
-    selections = [sample(stage, levels, size, own) for stage, levels, own in zip(stages, built, others, strict=True)]
-    return _merged(work, built[0], selections) if firsts > 1 else selections[0]
-
-
-def _reseeded(work: Work, name: str, count: int, rng: np.random.Generator) -> list[Work]:
-    seeds = rng.integers(2**63, size=count)
-    return [replace(work.within(f"{name}{number}"), seed=int(seed)) for number, seed in enumerate(seeds)]
-
-
-def _other_tops(
-    work: Work, images: Vectors, settings: BalanceConfig, levels: list[Level], count: int
-) -> list[list[Level]]:
-    shared = _built_once([level.size for level in levels])
-    stages = _reseeded(work, "hierarchy", count if shared < len(levels) else 0, work.rng(4))
-    return [build_levels(stage, images, settings, levels[:shared])[shared:] for stage in stages]
-
-
-def _spread_out(work: Work, images: Vectors, hierarchies: Sequence[list[Level]], size: int) -> Balanced:
-    """The first hierarchy's clusters are the ones reported."""
-
-    def tops_by_id(levels: list[Level]) -> np.ndarray:
-        ids, clusters = levels[0].all_members()
-        return _tops(levels)[clusters[ids.argsort()]]
-
-    def draw() -> np.ndarray:
-        rows, tops = np.concatenate(list(images)), np.stack([tops_by_id(levels) for levels in hierarchies])
-        order = rows["id"].argsort()
-        points = torch.from_numpy(rows["vector"][order]).to(work.device)
-        taken = spread(points, torch.from_numpy(tops).to(work.device), size, work.rng(7))
-        return np.stack([rows["id"][order[taken]], tops[0, taken]])
-
-    return _described(work, hierarchies[0], work.once(f"spread{size}", draw))
-
-
-def _merged(work: Work, levels: list[Level], selections: Sequence[Balanced]) -> Balanced:
-    """An image is taken with the share of the selections that hold it, evenly along the clusters of `levels`."""
-
-    def draw() -> np.ndarray:
-        rng, (ids, clusters) = work.rng(6), levels[0].all_members()
-        tops = _tops(levels)[clusters]
-        order = np.lexsort((rng.random(len(ids)), clusters, tops))
-        is_taken = _rounded_mean([np.isin(ids[order], one.ids) for one in selections], rng) > 0
-        return np.stack([ids, tops])[:, np.sort(order[is_taken])]
-
-    ids, tops = work.once(f"merged{len(selections[0].ids)}", draw)
-    return selections[0]._replace(ids=ids, tops=tops)
-
-
-def build_levels(work: Work, images: Vectors, settings: BalanceConfig, lowest: Sequence[Level] = ()) -> list[Level]:
+def build_levels(work: Work, images: Vectors, settings: BalanceConfig, lowest: Sequence[Level] = ()) -> Hierarchy:
+    """Build a hierarchy. `lowest` holds its first levels, if they exist already."""
+    sizes = level_sizes(settings, images.count)
     levels = list(lowest)
-    for number, size in list(enumerate(level_sizes(settings, images.count)))[len(lowest) :]:
-        split_size = settings.split_size * (_CENTROIDS_PER_IMAGE if levels else 1)
-        resamplings = settings.resamplings if levels or images.count <= split_size else 0  # as published
-        points = levels[-1].centroids if levels else images
-        levels.append(cluster(work.within(f"level{number + 1}"), points, size, split_size, resamplings))
+    for depth in range(len(lowest), len(sizes)):
+        level_work = work.within(f"level{depth + 1}")
+        if depth == 0:
+            # As published, a first level that is clustered in several pieces is not resampled.
+            resamplings = settings.resamplings if images.count <= settings.split_size else 0
+            level = cluster(level_work, images, sizes[depth], settings.split_size, resamplings)
+        else:
+            split_size = settings.split_size * _UPPER_SPLIT_FACTOR
+            level = cluster(level_work, levels[-1].centroids, sizes[depth], split_size, settings.resamplings)
+        levels.append(level)
     return levels
 
 
-def sample(work: Work, levels: list[Level], size: int, other_tops: Sequence[Sequence[Level]] = ()) -> Balanced:
-    """`other_tops` are other versions of the last levels."""
+def _build_families(work: Work, images: Vectors, settings: BalanceConfig) -> list[_Family]:
+    hierarchies = settings.hierarchies or HIERARCHIES
+    sizes = level_sizes(settings, images.count)
+    family_count = 1
+    if images.count <= settings.split_size and len(sizes) > 1 and sizes[0] <= _MAX_CENTROIDS_REPEATED:
+        family_count = math.ceil(hierarchies / _HIERARCHIES_PER_FIRST_LEVEL)
+    family_works = [work, *_with_new_seeds(work, "first", family_count - 1, Stream.FIRST_LEVEL_SEEDS)]
+
+    families = []
+    for family_work, members in zip(family_works, np.array_split(range(hierarchies), family_count), strict=True):
+        levels = build_levels(family_work, images, settings)
+        shared = _count_shared_levels([level.size for level in levels])
+        other_uppers = []
+        if shared < len(levels):
+            for other_work in _with_new_seeds(family_work, "hierarchy", len(members) - 1, Stream.UPPER_LEVEL_SEEDS):
+                other_levels = build_levels(other_work, images, settings, lowest=levels[:shared])
+                other_uppers.append(other_levels[shared:])
+        families.append(_Family(family_work, levels, other_uppers))
+    return families
+
+
+def _count_shared_levels(sizes: Sequence[int]) -> int:
+    """Count the lowest levels that are too costly to build again for each hierarchy of a family."""
+    return 1 + sum(size > _MAX_CENTROIDS_REPEATED for size in sizes[:-1])
+
+
+def _with_new_seeds(work: Work, name: str, count: int, stream: Stream) -> list[Work]:
+    seeds = work.rng(stream).integers(2**63, size=count)
+    return [replace(work.within(f"{name}{number}"), seed=int(seed)) for number, seed in enumerate(seeds)]
+
+
+def sample(work: Work, levels: Hierarchy, size: int, other_uppers: Sequence[Sequence[Level]] = ()) -> BalancedSelection:
+    """Share `size` equally among the top clusters, each share among that cluster's children, and so on down.
+
+    `other_uppers` holds other versions of the last levels. Each version votes on the quotas of the level below it.
+    """
+    shared = len(levels)
+    if other_uppers:
+        shared -= len(other_uppers[0])
 
     def draw() -> np.ndarray:
-        rng, counts = work.rng(2), _counts(levels[1:], levels[0].counts())
-        shared = len(levels) - (len(other_tops[0]) if other_tops else 0)
+        rng = work.rng(Stream.QUOTAS)
+        counts = _images_per_cluster(levels[1:], levels[0].counts())
         votes = []
-        for upper in (levels[shared:], *other_tops):
-            own = _counts(upper, counts[shared - 1])
-            votes.append(_handed_down(share_out(size, own[-1], rng), upper, own, rng))
-        quotas = _rounded_mean(votes, rng) if other_tops else votes[0]
-        ids, clusters = levels[0].draw(_handed_down(quotas, levels[1:shared], counts[:shared], rng), rng)
-        return np.stack([ids, _tops(levels)[clusters]])
+        for upper in (levels[shared:], *other_uppers):
+            upper_counts = _images_per_cluster(upper, counts[shared - 1])
+            top_quotas = share_out(size, upper_counts[-1], rng)
+            votes.append(_divide_quotas(top_quotas, upper, upper_counts, rng))
+        quotas = _randomly_rounded_mean(votes, rng) if other_uppers else votes[0]
+        quotas = _divide_quotas(quotas, levels[1:shared], counts[:shared], rng)
+        ids, clusters = levels[0].draw(quotas, rng)
+        return np.stack([ids, _top_ancestors(levels)[clusters]])
 
-    return _described(work, levels, work.once(f"sample{size}", draw))
-
-
-def _described(work: Work, levels: list[Level], drawn: np.ndarray) -> Balanced:
-    ids, tops = drawn
-    before = work.once("before", lambda: _counts(levels[1:], levels[0].counts())[-1])
-    return Balanced(ids, tops, before, [level.size for level in levels])
+    ids, tops = work.compute_once(f"sample{size}", draw)
+    return _make_selection(work, levels, ids, tops)
 
 
-def _tops(levels: Sequence[Level]) -> np.ndarray:
-    """For each cluster of the first level, the one on the last that holds it."""
+def _sample_by_herding(work: Work, images: Vectors, families: Sequence[_Family], size: int) -> BalancedSelection:
+    hierarchies = [family.levels for family in families]
+    for family in families:
+        for upper in family.other_uppers:
+            hierarchies.append(family.levels[: -len(upper)] + upper)
+
+    def tops_by_id(levels: Hierarchy) -> np.ndarray:
+        ids, clusters = levels[0].all_members()
+        return _top_ancestors(levels)[clusters[ids.argsort()]]
+
+    def draw() -> np.ndarray:
+        rows = np.concatenate(list(images))
+        order = rows["id"].argsort()
+        points = torch.from_numpy(rows["vector"][order]).to(work.device)
+        tops = np.stack([tops_by_id(levels) for levels in hierarchies])
+        taken = kernel_herding(points, torch.from_numpy(tops).to(work.device), size, work.rng(Stream.HERDING))
+        return np.stack([rows["id"][order[taken]], tops[0, taken]])
+
+    ids, tops = work.compute_once(f"spread{size}", draw)
+    return _make_selection(work, hierarchies[0], ids, tops)
+
+
+def _merge_selections(work: Work, levels: Hierarchy, selections: Sequence[BalancedSelection]) -> BalancedSelection:
+    """Take each image with a probability equal to the share of the selections that hold it.
+
+    The rounding runs along the clusters of `levels`, so that each cluster gets close to its expected count.
+    """
+
+    def draw() -> np.ndarray:
+        rng = work.rng(Stream.MERGING)
+        ids, clusters = levels[0].all_members()
+        tops = _top_ancestors(levels)[clusters]
+        order = np.lexsort((rng.random(len(ids)), clusters, tops))
+        votes = [np.isin(ids[order], selection.ids) for selection in selections]
+        is_taken = _randomly_rounded_mean(votes, rng) > 0
+        return np.stack([ids, tops])[:, np.sort(order[is_taken])]
+
+    ids, tops = work.compute_once(f"merged{len(selections[0].ids)}", draw)
+    return selections[0]._replace(ids=ids, tops=tops)
+
+
+def _make_selection(work: Work, levels: Hierarchy, ids: np.ndarray, tops: np.ndarray) -> BalancedSelection:
+    before = work.compute_once("before", lambda: _images_per_cluster(levels[1:], levels[0].counts())[-1])
+    return BalancedSelection(ids, tops, before, [level.size for level in levels])
+
+
+def _top_ancestors(levels: Hierarchy) -> np.ndarray:
+    """Return, for each cluster of the first level, the top cluster that holds it."""
     tops = np.arange(levels[-1].size)
-    for level, below in zip(levels[:0:-1], levels[-2::-1], strict=True):
-        tops, above = np.zeros(below.size, np.int64), tops
-        for children, parents in loaded(level.members):
-            tops[children] = above[parents]
+    for depth in reversed(range(1, len(levels))):
+        tops_below = np.zeros(levels[depth - 1].size, np.int64)
+        for children, parents in load_parts(levels[depth].members):
+            tops_below[children] = tops[parents]
+        tops = tops_below
     return tops
 
 
-def _counts(levels: Sequence[Level], below: np.ndarray) -> list[np.ndarray]:
-    """The images in each cluster of the level below these, and of each of them."""
-    return list(accumulate(levels, lambda counts, level: level.counts(counts), initial=below))
+def _images_per_cluster(levels: Sequence[Level], counts_below: np.ndarray) -> list[np.ndarray]:
+    """Count the images in each cluster of each level. The list starts with `counts_below`, for the level below."""
+    counts = [counts_below]
+    for level in levels:
+        counts.append(level.counts(counts[-1]))
+    return counts
 
 
-def _handed_down(
+def _divide_quotas(
     quotas: np.ndarray, levels: Sequence[Level], counts: Sequence[np.ndarray], rng: np.random.Generator
 ) -> np.ndarray:
-    """From the quotas of the last of `levels` to those of the level below the first."""
-    for level, sizes in zip(levels[::-1], counts[-2::-1], strict=True):
-        quotas, above = np.zeros_like(sizes), quotas
-        for parent, children in level.families():
-            quotas[children] = share_out(above[parent], sizes[children], rng)
+    """Turn the quotas of the last of `levels` into those of the level below the first.
+
+    `counts` is the result of `_images_per_cluster` for these levels.
+    """
+    for depth in reversed(range(len(levels))):
+        child_counts = counts[depth]
+        child_quotas = np.zeros_like(child_counts)
+        for parent, children in levels[depth].members_by_cluster():
+            child_quotas[children] = share_out(quotas[parent], child_counts[children], rng)
+        quotas = child_quotas
     return quotas
 
 
-def _rounded_mean(votes: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
-    """Each is rounded up with the probability of its fraction, and the sum stays exact."""
-    return np.diff((np.sum(votes, axis=0).cumsum() + rng.integers(len(votes))) // len(votes), prepend=0)
+def _randomly_rounded_mean(votes: Sequence[np.ndarray], rng: np.random.Generator) -> np.ndarray:
+    """Average the votes. Each entry is rounded up with the probability of its fraction, and the sum stays exact."""
+    running_total = np.sum(votes, axis=0).cumsum() + rng.integers(len(votes))
+    return np.diff(running_total // len(votes), prepend=0)

@@ -1,4 +1,4 @@
-"""One level of k-means over a set of any size, and drawing members from its clusters."""
+"""Clusters a set of vectors of any size by k-means, and draws members from the clusters."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,86 +7,112 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from dinotrain.curate.cells import partition
 from dinotrain.curate.kmeans import assign, ranks_within, resampled_kmeans
-from dinotrain.curate.vectors import Vectors, as_rows, partition
-from dinotrain.curate.work import Work, loaded
+from dinotrain.curate.vectors import Vectors, as_rows
+from dinotrain.curate.work import Stream, Work, load_parts
 
 
 @dataclass(frozen=True)
 class Level:
-    """Its centroids stay on the disk, by coarse cluster, so that no rank holds all of them."""
+    """One level of a hierarchy of clusters. It stays on the disk, in a part for each cell, so no rank holds all of
+    it.
+    """
 
     size: int
     centroids: Vectors
-    members: list[Path]  # [2, points]: ids and their clusters, for each coarse cluster
+    members: list[Path]  # for each cell, an array [2, points] of the members' ids and their clusters
 
     def counts(self, weights: np.ndarray | None = None) -> np.ndarray:
-        """Members in each cluster; or the sum of their `weights`, which are by id."""
+        """Count the members of each cluster. With `weights`, which are indexed by id, sum the members' weights."""
         counts = np.zeros(self.size, np.int64)
-        for ids, clusters in loaded(self.members):
+        for ids, clusters in load_parts(self.members):
             np.add.at(counts, clusters, 1 if weights is None else weights[ids])
         return counts
 
     def all_members(self) -> np.ndarray:
-        """[2, points] in one piece, so only for a level that is small."""
-        return np.concatenate(list(loaded(self.members)), axis=1)
+        """Load all ids and their clusters as one array [2, points]. Use this only for a small level."""
+        return np.concatenate(list(load_parts(self.members)), axis=1)
 
-    def families(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Each cluster that has members, and their ids."""
-        for ids, clusters in loaded(self.members):
+    def members_by_cluster(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield each cluster that has members, with their ids."""
+        for ids, clusters in load_parts(self.members):
             order = clusters.argsort(kind="stable")
-            names, starts = np.unique(clusters[order], return_index=True)
-            yield from zip(names.tolist(), np.split(ids[order], starts[1:]), strict=True)
+            nonempty, starts = np.unique(clusters[order], return_index=True)
+            yield from zip(nonempty.tolist(), np.split(ids[order], starts[1:]), strict=True)
 
     def draw(self, quotas: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """[2, drawn]: so many members of each cluster at random, and their clusters."""
+        """Draw `quotas[cluster]` random members of each cluster. Return their ids and clusters as [2, drawn]."""
         parts = []
-        for ids, clusters in loaded(self.members):
+        for ids, clusters in load_parts(self.members):
             is_drawn = ranks_within(clusters, rng.random(len(ids))) < quotas[clusters]
             parts.append(np.stack([ids[is_drawn], clusters[is_drawn]]))
         return np.concatenate(parts, axis=1)
 
 
 def cluster(work: Work, points: Vectors, size: int, split_size: int, resamplings: int) -> Level:
-    """Every rank calls it. Over `split_size` points are first split into coarse clusters, each then clustered alone."""
+    """Group `points` into `size` clusters. Every rank must call this.
+
+    More than `split_size` points are first partitioned into cells, and each cell is then clustered by itself.
+    """
     cells = partition(work.within("coarse"), points, split_size)
-    shares = _shares(size, np.array(cells.table["count"]))
-    firsts = np.cumsum([0, *shares])
+    cluster_counts = _clusters_per_cell(size, np.array(cells.table["count"]))
+    starts = np.cumsum([0, *cluster_counts])  # the number of each cell's first cluster
 
     def find_centroids(cell: int) -> np.ndarray:
         vectors = torch.from_numpy(cells.read(cell)["vector"].copy()).to(work.device)
-        centroids = resampled_kmeans(vectors, int(shares[cell]), resamplings, work.rng(1, size, cell))
-        return as_rows(np.arange(firsts[cell], firsts[cell + 1]), centroids.cpu().numpy())
+        rng = work.rng(Stream.KMEANS, size, cell)
+        centroids = resampled_kmeans(vectors, int(cluster_counts[cell]), resamplings, rng)
+        return as_rows(np.arange(starts[cell], starts[cell + 1]), centroids.cpu().numpy())
 
-    files = work.units("k-means", len(cells), find_centroids)
+    centroid_files = work.compute_parts("k-means", len(cells), find_centroids)
+    all_centroids = Vectors(len(cells), lambda cell: np.load(centroid_files[cell]), int(starts[-1]))
 
     def find_members(cell: int) -> np.ndarray:
-        rows, centroids = cells.read(cell), torch.from_numpy(np.load(files[cell])["vector"].astype(np.float64))
-        owners, _ = assign(torch.from_numpy(rows["vector"].copy()), centroids.to(work.device))
-        return np.stack([rows["id"], firsts[cell] + owners.cpu().numpy()])
+        rows = cells.read(cell)
+        centroids = torch.from_numpy(all_centroids.read(cell)["vector"].astype(np.float64))
+        labels, _ = assign(torch.from_numpy(rows["vector"].copy()), centroids.to(work.device))
+        return np.stack([rows["id"], starts[cell] + labels.cpu().numpy()])
 
-    centroids = Vectors(len(files), lambda cell: np.load(files[cell]), int(firsts[-1]))
-    return Level(centroids.count, centroids, work.units("members", len(cells), find_members))
+    member_files = work.compute_parts("members", len(cells), find_members)
+    return Level(all_centroids.count, all_centroids, member_files)
 
 
 def share_out(budget: int, sizes: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """The same for each, as far as its size allows, and the remainder one each to some at random."""
-    rising = np.sort(sizes)
-    if budget >= rising.sum():
+    """Divide `budget` equally among clusters, as far as their `sizes` allow. Random clusters get the remainder."""
+    sorted_sizes = np.sort(sizes)
+    if budget >= sorted_sizes.sum():
         return sizes.copy()
-    below, left = np.cumsum(rising) - rising, np.arange(len(sizes), 0, -1)
-    first = np.argmax(below + rising * left > budget)  # the smallest that cannot be taken whole
-    quotas = np.minimum(sizes, (budget - below[first]) // left[first])
-    quotas[rng.choice(np.flatnonzero(sizes > quotas), budget - quotas.sum(), replace=False)] += 1
+    sum_of_smaller = np.cumsum(sorted_sizes) - sorted_sizes
+    clusters_left = np.arange(len(sizes), 0, -1)
+    first_capped = np.argmax(sum_of_smaller + sorted_sizes * clusters_left > budget)  # it cannot be taken whole
+    cap = (budget - sum_of_smaller[first_capped]) // clusters_left[first_capped]
+    quotas = np.minimum(sizes, cap)
+    with_room = np.flatnonzero(sizes > quotas)
+    quotas[rng.choice(with_room, budget - quotas.sum(), replace=False)] += 1
     return quotas
 
 
-def _shares(size: int, counts: np.ndarray) -> np.ndarray:
-    """Clusters for each coarse one: by the root of its count, so that a crowded one does not get all; at least one."""
-    low, high, roots = 0.0, float(counts.max()), np.sqrt(counts)
+def _clusters_per_cell(size: int, counts: np.ndarray) -> np.ndarray:
+    """Divide `size` clusters among cells with `counts` points. Each cell gets at least one.
+
+    A cell's share grows with the square root of its count, so that a crowded cell does not get all clusters.
+    """
+    roots = np.sqrt(counts)
+
+    def shares_at(scale: float) -> np.ndarray:
+        return np.clip(np.floor(scale * roots), 1, counts)
+
+    # Bisect for the largest scale whose shares do not exceed `size`.
+    low = 0.0
+    high = float(counts.max())
     for _ in range(64):
         middle = (low + high) / 2
-        low, high = (middle, high) if np.clip(np.floor(middle * roots), 1, counts).sum() <= size else (low, middle)
-    shares = np.clip(np.floor(low * roots), 1, counts).astype(np.int64)
-    shares[np.flatnonzero(shares < counts)[: max(size - shares.sum(), 0)]] += 1
+        if shares_at(middle).sum() <= size:
+            low = middle
+        else:
+            high = middle
+    shares = shares_at(low).astype(np.int64)
+    remainder = max(size - shares.sum(), 0)
+    shares[np.flatnonzero(shares < counts)[:remainder]] += 1
     return shares

@@ -1,25 +1,31 @@
-"""Nearest neighbours between two sets on the disk: an inverted file, whose cells faiss searches one at a time."""
+"""Finds nearest neighbours between two sets of vectors on the disk.
+
+The pool's cells form an inverted file. Each query probes its nearest cells, which faiss searches one at a time.
+"""
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dinotrain.config.schema.curation import SearchConfig
-from dinotrain.curate.recall import needed_probes
-from dinotrain.curate.vectors import Cells, Vectors, partition
-from dinotrain.curate.work import Work
+from dinotrain.config.schema.curation import RECALL, SearchConfig
+from dinotrain.curate.cells import Cells, partition
+from dinotrain.curate.vectors import Vectors
+from dinotrain.curate.work import Stream, Work, load_parts
 
-_MOST_CELLS_COMPARED = 4096  # beyond, a graph finds a query's cells
+_MOST_CELLS_COMPARED = 4096  # with more cells than this, an HNSW graph finds a query's nearest cells
 _CANDIDATES_AT_ONCE = 1 << 23
+_RECALL_QUERIES = 512  # the size of the sample on which recall is measured
+_RECALL_BLOCKS = 64  # the ranks share out the exact search in this many blocks of cells
 
 
 class Neighbours(NamedTuple):
-    queries: np.ndarray  # [Q] ids
-    ids: np.ndarray  # [Q, k], nearest first; -1 where there are fewer
-    distances: np.ndarray  # squared; between vectors of length 1 that is 2 - 2 · cosine
+    queries: np.ndarray  # [Q]: the queries' ids
+    ids: np.ndarray  # [Q, k], nearest first; -1 where a query has fewer than k neighbours
+    distances: np.ndarray  # [Q, k], squared; between unit vectors that is 2 - 2 · cosine
 
 
 def search(
@@ -28,50 +34,149 @@ def search(
     pool: Cells,
     k: int,
     settings: SearchConfig,
-    keep: Callable[[Neighbours], np.ndarray],
+    summarise: Callable[[Neighbours], np.ndarray],
     within: float = np.inf,
 ) -> list[Path]:
-    """What `keep` makes of each cell of the queries, which are put in cells so that each needs few of the pool's.
+    """Find each query's `k` nearest neighbours. Every rank must call this.
 
-    Only neighbours `within` that distance count for the recall.
+    The queries are put in cells too, because similar queries probe the same few cells of the pool. The result has a
+    file for each cell of queries, which holds what `summarise` makes of their neighbours. Only neighbours `within`
+    that squared distance count towards `search.recall`.
     """
+    if isinstance(queries, Cells):
+        query_cells = queries
+    else:
+        query_cells = partition(work.within("queries"), queries, settings.cell_size)
+    probes = max(settings.probes, _probes_for_recall(work, query_cells, pool, k, settings, within))
+    probes = min(probes, len(pool))
+    queries_at_once = max(_CANDIDATES_AT_ONCE // (probes * k), 1)
+
+    @functools.cache  # a rank that has nothing left to search does not build it
+    def centroid_index() -> Any:
+        return _index_centroids(pool, probes)
+
+    def search_cell(cell: int) -> np.ndarray:
+        rows = query_cells.read(cell)
+        ids = []
+        distances = []
+        for first in range(0, len(rows), queries_at_once):
+            vectors = np.ascontiguousarray(rows["vector"][first : first + queries_at_once])
+            _, probed = centroid_index().search(vectors, probes)
+            part_ids, part_distances = _search_probed_cells(vectors, pool, probed, k)
+            ids.append(part_ids)
+            distances.append(part_distances)
+        return summarise(Neighbours(rows["id"], np.concatenate(ids), np.concatenate(distances)))
+
+    return work.compute_parts("search", len(query_cells), search_cell)
+
+
+def _index_centroids(pool: Cells, probes: int) -> Any:
+    """Return a faiss index that finds the cells nearest to a query."""
     import faiss
 
-    own = queries if isinstance(queries, Cells) else partition(work.within("queries"), queries, settings.cell_size)
-    probes = min(max(settings.probes, needed_probes(work, own, pool, k, settings, within)), len(pool))
+    centroids = np.ascontiguousarray(pool.table["centroid"])
+    if len(pool) <= _MOST_CELLS_COMPARED:
+        index = faiss.IndexFlatL2(centroids.shape[1])
+        index.add(centroids)
+        return index
+    graph = faiss.IndexHNSWFlat(centroids.shape[1], 32)
+    threads = faiss.omp_get_max_threads()
+    faiss.omp_set_num_threads(1)  # with more, the graph would depend on the threads' timing
+    graph.add(centroids)
+    faiss.omp_set_num_threads(threads)
+    graph.hnsw.efSearch = 8 * probes
+    return graph
 
-    @functools.cache
-    def directory() -> Any:
-        centroids = np.ascontiguousarray(pool.table["centroid"])
-        if len(pool) <= _MOST_CELLS_COMPARED:
-            (index := faiss.IndexFlatL2(centroids.shape[1])).add(centroids)
-            return index
-        graph, threads = faiss.IndexHNSWFlat(centroids.shape[1], 32), faiss.omp_get_max_threads()
-        faiss.omp_set_num_threads(1)  # or the graph would depend on the threads' timing
-        graph.add(centroids)
-        faiss.omp_set_num_threads(threads)
-        graph.hnsw.efSearch = 8 * probes
-        return graph
 
-    def answer(cell: int) -> np.ndarray:
-        rows, each = own.read(cell), max(_CANDIDATES_AT_ONCE // (probes * k), 1)
-        parts = [nearest(rows[first : first + each]) for first in range(0, len(rows), each)]
-        return keep(Neighbours(rows["id"], *map(np.concatenate, zip(*parts, strict=True))))
+def _search_probed_cells(vectors: np.ndarray, pool: Cells, probed: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ids and distances [Q, k] of each vector's neighbours within its cells `probed` [Q, probes]."""
+    import faiss
 
-    def nearest(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        vectors = np.ascontiguousarray(rows["vector"])
-        _, probed = directory().search(vectors, probes)
-        distances: np.ndarray = np.full((*probed.shape, k), np.inf, np.float32)
-        ids: np.ndarray = np.full(distances.shape, -1)
-        for other in np.unique(probed[probed >= 0]):
-            places, candidates = np.nonzero(probed == other), pool.read(other)
-            near, found = faiss.knn(vectors[places[0]], np.ascontiguousarray(candidates["vector"]), k)
-            distances[places], ids[places] = (
-                np.where(found < 0, np.inf, near),
-                np.where(found < 0, -1, candidates["id"][found]),
-            )
-        distances, ids = distances.reshape(len(rows), -1), ids.reshape(len(rows), -1)
-        order = distances.argsort(1, kind="stable")[:, :k]
-        return np.take_along_axis(ids, order, 1), np.take_along_axis(distances, order, 1)
+    distances: np.ndarray = np.full((*probed.shape, k), np.inf, np.float32)
+    ids: np.ndarray = np.full(distances.shape, -1)
+    for cell in np.unique(probed[probed >= 0]):
+        queries, slots = np.nonzero(probed == cell)
+        candidates = pool.read(cell)
+        cell_distances, found = faiss.knn(vectors[queries], np.ascontiguousarray(candidates["vector"]), k)
+        distances[queries, slots] = np.where(found < 0, np.inf, cell_distances)
+        ids[queries, slots] = np.where(found < 0, -1, candidates["id"][found])
+    distances = distances.reshape(len(vectors), -1)
+    ids = ids.reshape(len(vectors), -1)
+    order = distances.argsort(1, kind="stable")[:, :k]
+    return np.take_along_axis(ids, order, 1), np.take_along_axis(distances, order, 1)
 
-    return work.units("search", len(own), answer)
+
+def _probes_for_recall(work: Work, queries: Cells, pool: Cells, k: int, settings: SearchConfig, within: float) -> int:
+    """Measure how many cells a query must probe to reach `search.recall`.
+
+    This finds the true neighbours of a sample of the queries, which costs one pass over the pool.
+    """
+    recall = RECALL if settings.recall is None else settings.recall
+    if not recall:
+        return 0
+    if recall == 1 or len(pool) <= settings.probes:
+        return len(pool)
+    sample = work.compute_once("sample", lambda: _sample_queries(queries, work.rng(Stream.RECALL_SAMPLE)))
+    blocks = np.array_split(range(len(pool)), _RECALL_BLOCKS)
+
+    def search_block(block: int) -> np.ndarray:
+        return _search_exactly(sample, pool, blocks[block].tolist(), k, within)
+
+    parts = work.compute_parts("exact", _RECALL_BLOCKS, search_block)
+
+    def choose_probes() -> np.ndarray:
+        needed = _probes_needed(sample, pool, _merge_nearest(list(load_parts(parts)), k))
+        if not needed:
+            return np.array([0])
+        # The target is raised by two standard errors, because it is measured only on a sample.
+        standard_error = math.sqrt(recall * (1 - recall) / min(len(sample), len(needed)))
+        target = min(recall + 2 * standard_error, 1)
+        return np.array([np.quantile(needed, target, method="higher")])
+
+    return int(work.compute_once("probes", choose_probes)[0])
+
+
+def _sample_queries(queries: Cells, rng: np.random.Generator) -> np.ndarray:
+    counts = np.array(queries.table["count"])
+    ends = counts.cumsum()
+    chosen = rng.choice(counts.sum(), min(_RECALL_QUERIES, counts.sum()), replace=False)
+    cells = ends.searchsorted(chosen, "right")
+    rows = chosen - (ends - counts)[cells]
+    return np.concatenate([queries.read(cell)[rows[cells == cell]] for cell in np.unique(cells).tolist()])
+
+
+def _search_exactly(sample: np.ndarray, pool: Cells, cells: list[int], k: int, within: float) -> np.ndarray:
+    """Return [2, Q, k]: the distances of the sample's true neighbours in `cells`, and the cells that hold them."""
+    import faiss
+
+    vectors = np.ascontiguousarray(sample["vector"])
+    nearest = np.full((2, len(vectors), k), np.inf)
+    for cell in cells:
+        rows = pool.read(cell)
+        distances, found = faiss.knn(vectors, np.ascontiguousarray(rows["vector"]), k)
+        is_itself = (rows["id"][found] == sample["id"][:, None]) & (distances < 1e-5)
+        distances = np.where((found < 0) | is_itself | (distances > within), np.inf, distances)
+        in_this_cell = np.stack([distances, np.full_like(distances, cell, np.float64)])
+        nearest = _merge_nearest([nearest, in_this_cell], k)
+    return nearest
+
+
+def _merge_nearest(parts: list[np.ndarray], k: int) -> np.ndarray:
+    """Keep the `k` nearest neighbours from several results of `_search_exactly`."""
+    merged = np.concatenate(parts, axis=2)
+    order = merged[:1].argsort(2, kind="stable")[..., :k]
+    return np.take_along_axis(merged, order, 2)
+
+
+def _probes_needed(sample: np.ndarray, pool: Cells, nearest: np.ndarray) -> list[int]:
+    """Return, for each true neighbour, how many cells its query must probe to find it."""
+    import faiss
+
+    vectors = np.ascontiguousarray(sample["vector"])
+    centroids = np.ascontiguousarray(pool.table["centroid"])
+    needed = []
+    for vector, distances, cells in zip(vectors, nearest[0], nearest[1], strict=True):
+        to_centroids = faiss.pairwise_distances(vector[None], centroids)[0]
+        for cell in cells[np.isfinite(distances)]:
+            needed.append((to_centroids <= to_centroids[int(cell)]).sum())
+    return needed
