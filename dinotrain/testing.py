@@ -16,7 +16,8 @@ from torch import Tensor
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.transforms import checked_crop
-from dinotrain.data.decode import Decoding, read_stored
+from dinotrain.data.decode.images import read_stored
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.metadata import gather_metadata
 from dinotrain.data.sources.base import spread
 from dinotrain.data.sources.dataset import DatasetSource

@@ -16,7 +16,8 @@ import dinotrain
 from dinotrain.config.compose import load_config
 from dinotrain.config.lengths import settle
 from dinotrain.data.batches import draw_batch, finish_batch
-from dinotrain.data.decode import Decoding, decode
+from dinotrain.data.decode.images import decode
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.sources import open_source
 from dinotrain.distributed.collectives import World, fill_from_whole, process_group, whole
 from dinotrain.interop.hub import download

@@ -1,7 +1,8 @@
 """Opening a field's files without composing a recipe, and looking at what they give."""
 
 from dinotrain.config.schema.data import FolderConfig, ScansConfig, SourceConfig, TilesConfig
-from dinotrain.data.decode import Decoding, read_stored
+from dinotrain.data.decode.images import read_stored
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.sources import open_source
 
 

@@ -9,11 +9,12 @@ import tifffile
 import torch
 from PIL import Image, ImageOps
 
-from dinotrain.data import decode as decoder
 from dinotrain.data.augment.crops import as_tensor, random_region
 from dinotrain.data.batches import training_decoding
-from dinotrain.data.decode import Decoding
-from dinotrain.data.decode.pillow_limits import limits_lifted
+from dinotrain.data.decode import images as decoder
+from dinotrain.data.decode import pillow
+from dinotrain.data.decode.pillow import limits_lifted
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.sources import open_source
 from dinotrain.errors import UnreadableImage
 from tests.helpers import contents, toy_config
@@ -128,7 +129,7 @@ def noisy_jpeg(size, **options):
 def test_a_plain_jpeg_goes_past_pillow_and_has_its_pixels(size, options):
     data = noisy_jpeg(size, **options)
     with Image.open(io.BytesIO(data)) as image:
-        assert np.array_equal(decoder._direct_jpeg(image, data), image)
+        assert np.array_equal(pillow._direct_jpeg(image, data), image)
         assert np.array_equal(decoder.decode(data, Decoding()), image)
 
 
@@ -151,8 +152,8 @@ def test_a_damaged_jpeg_is_unreadable_just_where_pillow_fails(progressive):
 
 def test_jpegs_are_read_without_imagecodecs(monkeypatch, request):
     monkeypatch.setitem(sys.modules, "imagecodecs", None)
-    decoder._has_imagecodecs.cache_clear()
-    request.addfinalizer(decoder._has_imagecodecs.cache_clear)
+    pillow._has_imagecodecs.cache_clear()
+    request.addfinalizer(pillow._has_imagecodecs.cache_clear)
     data = noisy_jpeg((9, 17))
     assert np.array_equal(decoder.decode(data, Decoding()), Image.open(io.BytesIO(data)))
 

@@ -21,7 +21,8 @@ from benchmarks.quality.soak import stored_state
 from dinotrain import UnreadableImage, UserError
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
-from dinotrain.data.decode import Decoding, read_stored
+from dinotrain.data.decode.images import read_stored
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.sources import open_data
 from dinotrain.errors import DataOutage
 from dinotrain.eval.labelled import LabelledImages

@@ -14,7 +14,7 @@ from dinotrain.cli import main
 from dinotrain.data.augment.colour import finish_crops
 from dinotrain.data.augment.colour_draws import ColourDraws, draw_colours
 from dinotrain.data.augment.crops import random_window
-from dinotrain.data.augment.field import STAINS, FieldDraws, draw_field, normal_noise, stain_map
+from dinotrain.data.augment.field_specific import STAINS, FieldDraws, draw_field, normal_noise, stain_map
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources import open_source
 from dinotrain.distributed.collectives import World

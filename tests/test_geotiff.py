@@ -12,7 +12,8 @@ from rasterio.enums import ColorInterp
 from dinotrain import UnreadableImage, UserError
 from dinotrain.cli import main
 from dinotrain.config.schema.data import SourceConfig, TilesConfig
-from dinotrain.data.decode import Decoding, decode
+from dinotrain.data.decode.images import decode
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.formats.scenes.source import Scenes
 from dinotrain.data.sources import open_source
 from dinotrain.eval.probes.pairs import Pair

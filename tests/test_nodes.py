@@ -16,7 +16,8 @@ import tifffile
 
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
-from dinotrain.data.decode import Decoding, decode
+from dinotrain.data.decode.images import decode
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.loader import Workers, prefetch
 from dinotrain.train.monitor.throughput import collecting_in_step
 from dinotrain.train.setup import run_training

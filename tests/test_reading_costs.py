@@ -24,7 +24,8 @@ from nibabel.arrayproxy import ArrayProxy
 from dinotrain import UnreadableImage
 from dinotrain.config.fields import from_dict
 from dinotrain.config.schema.data import SourceConfig
-from dinotrain.data.decode import Decoding, read_stored
+from dinotrain.data.decode.images import read_stored
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.decode.plain_tiff import as_file
 from dinotrain.data.formats import blocks
 from dinotrain.data.formats.disk_cache import Block, DiskCache

@@ -26,7 +26,7 @@ from benchmarks.support.machine import describe
 from benchmarks.support.table import format_table
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
-from dinotrain.data.decode import Decoding
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sources import open_data
 from dinotrain.runs.records import read_records

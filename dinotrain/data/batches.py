@@ -13,10 +13,10 @@ from dinotrain.data.augment.colour import finish_crops
 from dinotrain.data.augment.colour_draws import ColourDraws, draw_colours, possible_colours
 from dinotrain.data.augment.crop_buffer import CropBuffer
 from dinotrain.data.augment.crops import MAX_ASPECT, random_window
-from dinotrain.data.augment.field import draw_field
+from dinotrain.data.augment.field_specific import draw_field
 from dinotrain.data.augment.masks import Masks, draw_masks
 from dinotrain.data.augment.transforms import Transforms
-from dinotrain.data.decode import Decoding
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.metadata import gather_metadata, wants_metadata
 from dinotrain.data.reading import ReadAhead, read_image
 from dinotrain.data.sampling.randomness import Purpose, generator

@@ -15,8 +15,8 @@ import numpy as np
 from PIL import Image
 
 from dinotrain.config.schema.tools import PackSettings
-from dinotrain.data.decode import Decoding, read_stored
-from dinotrain.data.decode.pixels import Stored, filled
+from dinotrain.data.decode.images import read_stored
+from dinotrain.data.decode.pixels import Decoding, Stored, filled
 from dinotrain.data.file_types import check_empty
 from dinotrain.data.identity.files import file_digest
 from dinotrain.data.identity.images import Seen, changed_images, stamps

@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dinotrain.data.decode import Decoding, decode
+from dinotrain.data.decode.images import decode
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.sources.base import Source, naming_image
 from dinotrain.errors import UnreadableImage
 from dinotrain.utils.storage import THREADS

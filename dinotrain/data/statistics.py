@@ -7,7 +7,8 @@ from functools import partial
 import numpy as np
 
 from dinotrain.config.schema.tools import StatsSettings
-from dinotrain.data.decode import Decoding, read_stored
+from dinotrain.data.decode.images import read_stored
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.shards.index import Indexing

@@ -4,7 +4,8 @@ from dinotrain.config.fields import as_typed, differing
 from dinotrain.config.reading import Reading
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.inference import InferenceSettings
-from dinotrain.data.decode import Decoding, read_stored
+from dinotrain.data.decode.images import read_stored
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.shards import ShardSource
 from dinotrain.errors import UnreadableImage

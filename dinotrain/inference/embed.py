@@ -17,7 +17,7 @@ from torch import Tensor
 
 from dinotrain.config.reading import Reading
 from dinotrain.config.schema.inference import EmbedSettings
-from dinotrain.data.decode import decode
+from dinotrain.data.decode.images import decode
 from dinotrain.data.file_types import check_empty
 from dinotrain.data.identity.images import Seen, changed_images, stamps
 from dinotrain.data.identity.record import Identity, digest_labels, identify

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from dinotrain.config.reading import Reading
 from dinotrain.data.augment.crops import as_tensor
-from dinotrain.data.decode import fitted, read_stored
+from dinotrain.data.decode.images import read_stored
+from dinotrain.data.decode.pixels import fitted
 from dinotrain.data.reach import read_file
 from dinotrain.data.sources.dataset import as_file
 from dinotrain.errors import UnreadableImage

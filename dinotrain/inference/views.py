@@ -14,7 +14,8 @@ from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.colour import finish_crops
 from dinotrain.data.augment.colour_draws import ColourDraws
 from dinotrain.data.augment.crops import as_tensor, centre_view, resize, stack_crops
-from dinotrain.data.decode import Decoding, fitted, read_stored
+from dinotrain.data.decode.images import read_stored
+from dinotrain.data.decode.pixels import Decoding, fitted
 from dinotrain.data.identity.files import file_digest
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sources.base import Source, naming_image

@@ -18,7 +18,7 @@ Reader = Callable[[Path, bool], plain.Images]
 def read_ours(name: str, shuffled: bool, settings: dict[str, Any], workload: Workload) -> None:
     from dinotrain.config.fields import from_dict
     from dinotrain.config.schema.data import SourceConfig
-    from dinotrain.data.decode import Decoding
+    from dinotrain.data.decode.pixels import Decoding
     from dinotrain.data.reading import ReadAhead
     from dinotrain.data.sources import open_source
 

@@ -1,1 +1,1 @@
-"""Crops, colour distortions and masks."""
+"""Augmentation: crops, colour distortions and masks. Random numbers are drawn on the CPU and applied on the device."""

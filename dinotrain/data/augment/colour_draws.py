@@ -1,30 +1,29 @@
-"""Draws each crop's colour work on the CPU, as numbers that `colour.py` applies to a whole batch."""
+"""Draws each crop's colour distortions on the CPU, as numbers that `colour.py` applies to a whole batch."""
 
 import math
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dinotrain.config.schema.training import Config
-from dinotrain.config.schema.views import BLUR_SIGMA as BLUR_SIGMA
-from dinotrain.config.schema.views import BOXES_RADIUS as BOXES_RADIUS
 from dinotrain.config.schema.views import ColourConfig
-from dinotrain.data.augment.field import FieldDraws
+from dinotrain.data.augment.field_specific import FieldDraws
 
 
 class ColourDraws(NamedTuple):
-    """One row per crop. None stands for an operation that the recipe turns off.
+    """The random numbers for a batch, with one row per crop. None marks an operation that the recipe turns off.
 
-    Brightness, contrast and saturation are all a blend of the pixel, the crop's mean grey and the pixel's grey.
-    A crop's random order is thus some blends, the turn of hue, and the other blends; unused places hold (1, 0, 0).
+    Brightness, contrast and saturation are each a blend: a weighted sum of the pixel, the crop's mean grey and the
+    pixel's grey. Colour jitter in a random order is therefore some blends, the shift of hue, and the other blends.
+    Unused slots hold the identity weights (1, 0, 0).
     """
 
-    blends_before: Tensor | None = None  # [crops, places, 3]
+    blends_before: Tensor | None = None  # [crops, slots, 3]
     hue: Tensor | None = None  # [crops]
-    blends_after: Tensor | None = None  # [crops, places, 3]
+    blends_after: Tensor | None = None  # [crops, slots, 3]
     grey: Tensor | None = None  # bool [crops]
     blur_taps: Tensor | None = None  # [crops, taps]
     solarise: Tensor | None = None  # bool [crops]
@@ -32,68 +31,89 @@ class ColourDraws(NamedTuple):
 
 
 def possible_colours(config: Config) -> ColourConfig:
-    """The recipe's colour work, without what has no meaning for these images."""
-    is_rgb = config.model.channels == 3 and config.unit_range
-    impossible = ["saturation", "hue", "grey"] * (not is_rgb) + ["solarise"] * (not config.unit_range)
-    zeros: dict[str, Any] = dict.fromkeys(impossible, 0.0)
-    return replace(config.colour, **zeros)
+    """Return the recipe's colour settings, without the distortions that have no meaning for these images."""
+    colour = replace(config.colour)
+    if config.model.channels != 3 or not config.unit_range:
+        colour = replace(colour, saturation=0.0, hue=0.0, grey=0.0)
+    if not config.unit_range:
+        colour = replace(colour, solarise=0.0)
+    return colour
 
 
 def colour_notices(config: Config) -> list[str]:
+    """Tell the user which distortions `possible_colours` has turned off."""
     possible = vars(possible_colours(config))
-    off = [f"colour.{name}" for name, value in vars(config.colour).items() if value != possible[name]]
-    return [f"these are off, because the images are not RGB from 0 to 1: {', '.join(off)}"] if off else []
+    turned_off = [f"colour.{name}" for name, value in vars(config.colour).items() if value != possible[name]]
+    if not turned_off:
+        return []
+    return [f"these are off, because the images are not RGB from 0 to 1: {', '.join(turned_off)}"]
 
 
 def draw_colours(config: ColourConfig, blur: np.ndarray, solarise: np.ndarray, rng: np.random.Generator) -> ColourDraws:
-    """`blur` and `solarise` hold each crop's probability."""
+    """Draw the distortions of a batch. `blur` and `solarise` hold each crop's probability of that operation."""
     crops = len(blur)
-    strengths = {name: getattr(config, name) for name in ("brightness", "contrast", "saturation", "hue")}
-    strengths = {name: strength for name, strength in strengths.items() if strength and config.jitter}
-    jitters = rng.random(crops) < config.jitter
-    changes = {name: rng.uniform(-strength, strength, crops) * jitters for name, strength in strengths.items()}
-    turns = dict(zip(changes, rng.random((len(changes), crops)).argsort(0), strict=True))
-    greys, blurs, solarises = (rng.random(crops) < chance for chance in (config.grey, blur, solarise))
+    is_jittered = rng.random(crops) < config.jitter
+    changes = {}
+    for name in ("brightness", "contrast", "saturation", "hue"):
+        strength = getattr(config, name)
+        if strength and config.jitter:
+            changes[name] = rng.uniform(-strength, strength, crops) * is_jittered
+    permutations = rng.random((len(changes), crops)).argsort(0)
+    order = dict(zip(changes, permutations, strict=True))
+    is_grey = rng.random(crops) < config.grey
+    is_blurred = rng.random(crops) < blur
+    is_solarised = rng.random(crops) < solarise
     sigmas = rng.uniform(config.blur_sigma[0], config.blur_sigma[1], crops)
-    return jitter_draws(changes, turns)._replace(
-        grey=torch.from_numpy(greys) if config.grey else None,
-        blur_taps=blur_taps(sigmas, blurs, config.blur_kernel, config.blur_radius) if blur.any() else None,
-        solarise=torch.from_numpy(solarises) if solarise.any() else None,
+    return jitter_draws(changes, order)._replace(
+        grey=torch.from_numpy(is_grey) if config.grey else None,
+        blur_taps=blur_taps(sigmas, is_blurred, config.blur_kernel, config.blur_radius) if blur.any() else None,
+        solarise=torch.from_numpy(is_solarised) if solarise.any() else None,
     )
 
 
-def jitter_draws(changes: dict[str, np.ndarray], turns: dict[str, np.ndarray]) -> ColourDraws:
-    """For each operation and crop, how much it changes (0: not at all) and when its turn comes."""
+def jitter_draws(changes: dict[str, np.ndarray], order: dict[str, np.ndarray]) -> ColourDraws:
+    """Express colour jitter as blends around a shift of hue.
+
+    For each operation and crop, `changes` holds its amount (0 for none), and `order` its position in the sequence.
+    """
     names = [name for name in changes if name != "hue"]
     hue = torch.from_numpy(changes["hue"]).float() if "hue" in changes else None
     if not names:
         return ColourDraws(hue=hue)
     crops = np.arange(len(changes[names[0]]))
-    blends = np.zeros((2, len(crops), len(names), 3), dtype=np.float32)
+    blends = np.zeros((2, len(crops), len(names), 3), dtype=np.float32)  # before and after the shift of hue
     blends[..., 0] = 1
     for name in names:
-        side = (turns[name] > turns.get("hue", math.inf)).astype(int)
-        place = turns[name] - side
-        blends[side, crops, place, 0] = 1 + changes[name]
-        if name != "brightness":
-            blends[side, crops, place, 1 if name == "contrast" else 2] = -changes[name]
-    before, after = (torch.from_numpy(part.copy()) for part in blends)
-    return ColourDraws(before, hue, None if hue is None else after)
+        is_after_hue = (order[name] > order.get("hue", math.inf)).astype(int)
+        slot = order[name] - is_after_hue
+        blends[is_after_hue, crops, slot, 0] = 1 + changes[name]
+        if name == "contrast":
+            blends[is_after_hue, crops, slot, 1] = -changes[name]
+        elif name == "saturation":
+            blends[is_after_hue, crops, slot, 2] = -changes[name]
+    before = torch.from_numpy(blends[0].copy())
+    if hue is None:
+        return ColourDraws(blends_before=before)
+    return ColourDraws(blends_before=before, hue=hue, blends_after=torch.from_numpy(blends[1].copy()))
 
 
-def blur_taps(sigmas: np.ndarray, blurs: np.ndarray, kernel: str, radius: int | None = None) -> Tensor:
-    """A 1-D kernel for each crop; where `blurs` is false, the identity."""
+def blur_taps(sigmas: np.ndarray, is_blurred: np.ndarray, kernel: str, radius: int | None = None) -> Tensor:
+    """Return a 1-D blur kernel for each crop. A crop that is not blurred gets the identity kernel."""
     radius = radius or ColourConfig(blur_kernel=kernel).blur_radius
     offsets = np.arange(-radius, radius + 1)
     if kernel == "gaussian":
         taps = np.exp(-0.5 * (offsets / sigmas[:, None]) ** 2)
     else:
         taps = np.stack([_three_boxes(sigma, offsets) for sigma in sigmas])
-    return torch.from_numpy(np.where(blurs[:, None], taps / taps.sum(1, keepdims=True), offsets == 0)).float()
+    taps = taps / taps.sum(1, keepdims=True)
+    identity = offsets == 0
+    return torch.from_numpy(np.where(is_blurred[:, None], taps, identity)).float()
 
 
 def _three_boxes(sigma: float, offsets: np.ndarray) -> np.ndarray:
-    """Three passes of a box whose fractional end taps give each a third of the variance (an extended box filter)."""
+    """Approximate a Gaussian by three extended box filters, whose fractional end taps give each a third of the
+    variance.
+    """
     variance = sigma**2 / 3
     reach = math.floor((math.sqrt(12 * variance + 1) - 1) / 2)
     end = (2 * reach + 1) * (variance - reach * (reach + 1) / 3) / (2 * ((reach + 1) ** 2 - variance))

@@ -12,7 +12,10 @@ from dinotrain.utils.torch_internals import resize_into, shared_storage
 
 
 class CropBuffer:
-    """Once every row is filled, in any order, `pixels` is what `resize` and `stack_crops` would give, bit for bit."""
+    """A batch of crops whose rows can be filled in any order.
+
+    Once every row is filled, `pixels` is bit for bit what `resize` and `stack_crops` would give.
+    """
 
     def __init__(self, rows: int, size: int, channels: int) -> None:
         self._shape = rows, size, size, channels
@@ -20,9 +23,13 @@ class CropBuffer:
         self.pixels = torch.empty(0, channels, size, size, dtype=torch.uint8)
 
     def fill(self, row: int, region: np.ndarray) -> Tensor:
-        """`region` is [H, W, C], without negative strides. Returns its crop as [1, C, size, size], in the same type."""
+        """Resize `region` into a row, and return the crop as [1, C, size, size] in the region's type.
+
+        `region` is [H, W, C], and must not have negative strides.
+        """
         # Views are taken in NumPy, where they cost far less than in PyTorch.
-        source, size = torch.from_numpy(region.transpose(2, 0, 1)[None]), self._shape[1:3]
+        source = torch.from_numpy(region.transpose(2, 0, 1)[None])
+        size = self._shape[1:3]
         if not self._rows or (source.is_floating_point() and not self.pixels.is_floating_point()):
             self._allocate(source.dtype)
         if source.dtype == self.pixels.dtype:
@@ -32,11 +39,12 @@ class CropBuffer:
         return crop
 
     def _allocate(self, dtype: torch.dtype) -> None:
-        """The first deep image turns the whole batch into floats."""
+        """Allocate the batch. It is allocated again, as floats, when the first float image follows 8-bit ones."""
         pixels = _empty(self._shape, dtype).permute(0, 3, 1, 2)
         if self._rows:
             pixels.copy_(as_float(self.pixels))
-        self.pixels, self._rows = pixels, pixels.split(1)
+        self.pixels = pixels
+        self._rows = pixels.split(1)
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

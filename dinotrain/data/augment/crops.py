@@ -1,4 +1,4 @@
-"""The geometry of views, on uint8 or float32 pixels."""
+"""Cuts and resizes random crops and centre crops. Pixels are uint8 or float32."""
 
 import math
 from collections.abc import Sequence
@@ -15,12 +15,14 @@ Window = tuple[slice, slice]  # rows and columns
 
 
 def as_tensor(pixels: np.ndarray) -> Tensor:
-    """[H, W, C] to [C, H, W], still with its channels last in memory."""
-    return torch.from_numpy(np.require(pixels, requirements=["C", "W"]).reshape(-1)).view(pixels.shape).permute(2, 0, 1)
+    """Turn an array [H, W, C] into a tensor [C, H, W] whose channels are still last in memory."""
+    contiguous = np.require(pixels, requirements=["C", "W"])
+    # Flattening first also normalises the strides of axes of length 1, which may be negative.
+    return torch.from_numpy(contiguous.reshape(-1)).view(pixels.shape).permute(2, 0, 1)
 
 
 def stack_crops(crops: Sequence[Tensor]) -> Tensor:
-    """uint8 if all are, and else float32. Channels stay last in memory, so that it is a plain copy."""
+    """Stack crops as uint8, or as float32 if any is float. Channels stay last in memory, so this is a plain copy."""
     if any(crop.is_floating_point() for crop in crops):
         crops = [as_float(crop) for crop in crops]
     return torch.stack([crop.permute(1, 2, 0) for crop in crops]).permute(0, 3, 1, 2)
@@ -31,7 +33,7 @@ def as_float(pixels: Tensor) -> Tensor:
 
 
 def random_region(image: Tensor, area: Sequence[float], rng: np.random.Generator) -> Tensor:
-    """A view of `image` [C, H, W] through a `random_window`."""
+    """Return the part of `image` [C, H, W] inside a `random_window`, without copying it."""
     rows, columns = random_window(image.shape[1], image.shape[2], area, rng)
     return image[:, rows, columns]
 
@@ -39,19 +41,26 @@ def random_region(image: Tensor, area: Sequence[float], rng: np.random.Generator
 def random_window(
     height: int, width: int, area: Sequence[float], rng: np.random.Generator, aspects: Sequence[float] | None = None
 ) -> Window:
-    """It has a uniform share of the image's area and a log-uniform aspect."""
-    middle, reach = (
-        (math.sqrt(aspects[0] * aspects[1]), math.sqrt(aspects[1] / aspects[0])) if aspects else (1, MAX_ASPECT)
-    )
+    """Draw a crop whose share of the image is uniform within `area`, and whose aspect is log-uniform in `aspects`."""
+    # The aspect ratio lies within a factor of `aspect_range` of `mid_aspect`.
+    mid_aspect = 1.0
+    aspect_range = MAX_ASPECT
+    if aspects:
+        mid_aspect = math.sqrt(aspects[0] * aspects[1])
+        aspect_range = math.sqrt(aspects[1] / aspects[0])
     for _ in range(_ATTEMPTS):
         pixels = height * width * (area[0] + (area[1] - area[0]) * rng.random())
-        aspect = middle * reach ** (2 * rng.random() - 1)
-        rows, columns = round(math.sqrt(pixels / aspect)), round(math.sqrt(pixels * aspect))
+        aspect = mid_aspect * aspect_range ** (2 * rng.random() - 1)
+        rows = round(math.sqrt(pixels / aspect))
+        columns = round(math.sqrt(pixels * aspect))
         if 0 < rows <= height and 0 < columns <= width:
-            top, left = int(rng.random() * (height - rows + 1)), int(rng.random() * (width - columns + 1))
+            top = int(rng.random() * (height - rows + 1))
+            left = int(rng.random() * (width - columns + 1))
             return slice(top, top + rows), slice(left, left + columns)
-    rows, columns = max(round(width * reach / middle), 1), max(round(height * reach * middle), 1)
-    return _centre(height, width, min(height, rows), min(width, columns))
+    # No attempt fitted, so take the largest central window with an allowed aspect ratio.
+    max_rows = max(round(width * aspect_range / mid_aspect), 1)
+    max_columns = max(round(height * aspect_range * mid_aspect), 1)
+    return _centre(height, width, min(height, max_rows), min(width, max_columns))
 
 
 def resize(image: Tensor, size: int) -> Tensor:
@@ -59,7 +68,7 @@ def resize(image: Tensor, size: int) -> Tensor:
 
 
 def centre_view(image: Tensor, size: int, share: float, rounds_down: bool = False) -> Tensor:
-    """The test view: a central square of `share` of the shorter side."""
+    """Return the view for evaluation: a central square of `share` of the shorter side, resized to `size`."""
     exact = min(image.shape[1:]) * share
     side = max(int(exact) if rounds_down else round(exact), 1)
     rows, columns = _centre(image.shape[1], image.shape[2], side, side)
@@ -67,5 +76,6 @@ def centre_view(image: Tensor, size: int, share: float, rounds_down: bool = Fals
 
 
 def _centre(height: int, width: int, rows: int, columns: int) -> Window:
-    top, left = (height - rows) // 2, (width - columns) // 2
+    top = (height - rows) // 2
+    left = (width - columns) // 2
     return slice(top, top + rows), slice(left, left + columns)

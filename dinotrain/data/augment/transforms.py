@@ -1,4 +1,4 @@
-"""Users' `Transform`s, on one crop at a time."""
+"""Applies users' `Transform` plug-ins, to one crop at a time."""
 
 import functools
 import json
@@ -18,17 +18,21 @@ _instances: dict[tuple[type, str], Any] = {}
 
 
 class Transforms:
-    """Those of one step, in the order of their names."""
+    """The active transforms of one step, in the order of their names."""
 
     def __init__(self, config: Config, step: int) -> None:
-        self._plugins = [(one, _instance(one, config.ext[one.name])) for one in active(config, Transform)]
+        self._plugins = [
+            (plugin, _cached_instance(plugin, config.ext[plugin.name])) for plugin in active(config, Transform)
+        ]
         self._seed = functools.partial(keyed_seed, config.seed, step)
 
     def __bool__(self) -> bool:
         return bool(self._plugins)
 
     def apply(self, crop: Tensor, place: int, view: View) -> Tensor:
-        """`crop` is [C, H, W], of the image at `place` in the step's whole batch."""
+        """Transform `crop` [C, H, W]. `place` is the index of its image in the step's whole batch, and seeds the
+        draws.
+        """
         crop = as_float(crop).clone(memory_format=torch.contiguous_format)
         for plugin, transform in self._plugins:
             generator = torch.Generator().manual_seed(self._seed(plugin.name, place, *view))
@@ -39,6 +43,7 @@ class Transforms:
 
 
 def checked_crop(name: str, changed: Any, crop: Tensor) -> Tensor:
+    """Return `changed` as float32, or refuse it if the transform `name` did not return a crop like its input."""
     if not isinstance(changed, Tensor) or changed.shape != crop.shape or not changed.is_floating_point():
         found = f"{changed.dtype} {list(changed.shape)}" if isinstance(changed, Tensor) else type(changed).__name__
         raise UserError(
@@ -47,8 +52,9 @@ def checked_crop(name: str, changed: Any, crop: Tensor) -> Tensor:
     return changed.detach().float()
 
 
-def _instance(plugin: Registered, values: dict[str, Any]) -> Any:
-    """Making one may be costly, and a worker needs it for every batch."""
-    if (key := (plugin.cls, json.dumps(values))) not in _instances:
+def _cached_instance(plugin: Registered, values: dict[str, Any]) -> Any:
+    """Constructing a transform may be costly, and a worker needs it for every batch."""
+    key = (plugin.cls, json.dumps(values))
+    if key not in _instances:
         _instances[key] = instance(plugin, values)
     return _instances[key]

@@ -1,4 +1,7 @@
-"""What a TIFF's numbers mean. Whole images and the tiles of scenes both get their pixels from `interpret`."""
+"""Applies what a TIFF's header says about its values: scale, no-data, alpha, palette and bit depth.
+
+Whole images and the tiles of scenes both get their pixels from `interpret`.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -10,17 +13,25 @@ from PIL import Image
 from dinotrain.data.decode.pixels import Stored
 from dinotrain.errors import UnreadableImage
 
-GDAL_METADATA, GDAL_NODATA = 42112, 42113
-KEEP_EMPTY = "DINOTRAIN_KEEP_EMPTY"  # an item of GDAL's metadata, in tiles that were asked for whatever they hold
+# An item of GDAL's metadata. It marks a tile that must be decoded even if it holds only no-data.
+KEEP_EMPTY = "DINOTRAIN_KEEP_EMPTY"
+
+# Numbers of TIFF tags.
+GDAL_METADATA = 42112
+GDAL_NODATA = 42113
 _GEOTIFF_TAGS = (33550, 33922, 34264, 34735, GDAL_METADATA)  # pixel scale, tie points, transformation, keys
-_WHITE_IS_0, _PALETTE = 0, 3
+
+# Values of the tag PhotometricInterpretation.
+_WHITE_IS_0 = 0
+_PALETTE = 3
 _COLOUR_SPACES = (2, 3, 5, 6, 8)  # RGB, palette, CMYK, YCbCr, CIELAB
-_ASSOCIATED_ALPHA = 1
+
+_ASSOCIATED_ALPHA = 1  # the value of the tag ExtraSamples for premultiplied alpha
 _HUGE = 1e30
 
 
 class Bands(NamedTuple):
-    """What a header states. A band's place counts from 0."""
+    """What a header states about an image's bands."""
 
     scales: tuple[float, ...]  # for each band, or one for all
     offsets: tuple[float, ...]
@@ -30,9 +41,9 @@ class Bands(NamedTuple):
     is_inverted: bool = False
     bits: int = 8
     palette: np.ndarray | None = None  # [values, 4]
-    alpha: int | None = None
+    alpha: int | None = None  # the alpha band's index, from 0
     is_premultiplied: bool = False
-    may_be_empty: bool = False
+    may_be_empty: bool = False  # whether an image with only no-data is still readable
 
     @property
     def is_scaled(self) -> bool:
@@ -44,35 +55,20 @@ def is_grey(page: Any) -> bool:
 
 
 def is_plain(page: Any) -> bool:
-    """Whether its numbers are its pixels, so that there is nothing to interpret."""
+    """Return whether the page's stored values are already its pixels, so that there is nothing to interpret."""
     if page.photometric in (_WHITE_IS_0, _PALETTE) or page.bitspersample not in (8, 16, 32, 64):
         return False
     return not (any(page.extrasamples) or GDAL_METADATA in page.tags or GDAL_NODATA in page.tags)
 
 
 def bands_of(page: Any) -> Bands:
-    """From tifffile's page."""
+    """Read the header of a tifffile page."""
     count = page.samplesperpixel
-    scales = [1.0] * count
-    offsets = [0.0] * count
-    kinds = [0] * (count - len(page.extrasamples)) + list(page.extrasamples)
-    alphas = {band for band, kind in enumerate(kinds) if kind}
-    may_be_empty = False
-    for item in _gdal_items(page):
-        may_be_empty |= item.get("name") == KEEP_EMPTY
-        band = int(item.get("sample", count))
-        if band >= count or not item.text:
-            continue
-        role = item.get("role")
-        if role == "scale":
-            scales[band] = float(item.text)
-        elif role == "offset":
-            offsets[band] = float(item.text)
-        elif role == "colorinterp" and item.text.lower() == "alpha":
-            alphas.add(band)
-        elif role == "colorinterp":
-            alphas.discard(band)
-    alpha = max(alphas) if alphas and count > 1 else None
+    items = _gdal_items(page)
+    sample_kinds = [0] * (count - len(page.extrasamples)) + list(page.extrasamples)
+    alpha = _alpha_band(sample_kinds, _texts_by_band(items, "colorinterp", count))
+    scales = _texts_by_band(items, "scale", count)
+    offsets = _texts_by_band(items, "offset", count)
     return Bands(
         is_geotiff=any(tag in page.tags for tag in _GEOTIFF_TAGS),
         is_grey=is_grey(page),
@@ -80,16 +76,16 @@ def bands_of(page: Any) -> Bands:
         bits=page.bitspersample if isinstance(page.bitspersample, int) else 8,
         palette=_palette(page),
         alpha=alpha,
-        is_premultiplied=alpha is not None and kinds[alpha] == _ASSOCIATED_ALPHA,
+        is_premultiplied=alpha is not None and sample_kinds[alpha] == _ASSOCIATED_ALPHA,
         nodata=_nodata(page),
-        scales=tuple(scales),
-        offsets=tuple(offsets),
-        may_be_empty=may_be_empty,
+        scales=tuple(float(scales.get(band, 1)) for band in range(count)),
+        offsets=tuple(float(offsets.get(band, 0)) for band in range(count)),
+        may_be_empty=any(item.get("name") == KEEP_EMPTY for item in items),
     )
 
 
 def interpret(values: np.ndarray, bands: Bands, channels: int, mask: np.ndarray | None = None) -> Stored:
-    """`values` are [H, W, C] as stored, and the file's `mask` is [H, W] or [H, W, C], with 0 where there is no data.
+    """Turn stored `values` [H, W, C] into pixels. The file's `mask`, [H, W] or [H, W, C], is 0 where data is missing.
 
     GDAL calls the fourth of four 8-bit bands alpha, even if it is near infrared. So for a network that has as many
     `channels` as the file has bands, alpha is a band like any other.
@@ -98,58 +94,70 @@ def interpret(values: np.ndarray, bands: Bands, channels: int, mask: np.ndarray 
     alpha = bands.alpha
     if channels == count and alpha != count - 1:
         alpha = None
-    is_picture = bands.palette is not None or _is_picture(values, bands)
-    is_missing = None
-    if bands.is_geotiff or not is_picture:
-        is_missing = is_nodata(values, bands.nodata)
-    if mask is not None:
-        is_missing = _either(is_missing, np.atleast_3d(mask) == 0)
-    if alpha is not None and channels != count and bands.is_geotiff:
-        is_missing = _either(is_missing, values[..., alpha, None] == 0)
-        is_missing = is_missing & (np.arange(count) != alpha)
+    is_missing = _find_missing(values, bands, mask, hiding_band=None if channels == count else alpha)
     if bands.palette is not None:
         colours = bands.palette[values[..., 0].astype(np.uint16, copy=False)]
         if is_missing is not None:
-            colours[..., :3] = _filled(colours[..., :3], is_missing[..., :1], bands, None)
+            colours[..., :3] = _fill_missing(colours[..., :3], is_missing[..., :1], bands, None)
         return Stored(colours, ".tif", ends_in_alpha=True)
+
     if bands.is_scaled:
-        values = _scaled(values, bands)
+        values = _apply_scale(values, bands)
     elif bands.bits < 8:
         values = (values * (255 / (2**bands.bits - 1))).round().astype(np.uint8)
     if bands.is_premultiplied and alpha == count - 1 and _is_picture(values, bands):
-        values = _unmultiplied(values)
+        values = _unpremultiply(values)
     if is_missing is not None:
-        values = _filled(values, is_missing, bands, alpha)
+        values = _fill_missing(values, is_missing, bands, alpha)
     if bands.is_inverted and values.dtype.kind == "u":
         values = ~values
     if alpha is not None and alpha != count - 1:
-        values = values[..., [*range(alpha), *range(alpha + 1, count), alpha]]
-    return Stored(values, ".tif", alpha is not None, starts_with_rgb=not bands.is_grey)
+        alpha_last = [*range(alpha), *range(alpha + 1, count), alpha]
+        values = values[..., alpha_last]
+    return Stored(values, ".tif", ends_in_alpha=alpha is not None, starts_with_rgb=not bands.is_grey)
 
 
 def as_target(values: np.ndarray, bands: Bands) -> Stored:
-    """Of a map of classes or depths, where a mean or a palette's colour would be a wrong answer."""
+    """Interpret a map of classes or depths. A mean or a palette's colour would be a wrong label, so neither is used."""
     is_missing = is_nodata(values, bands.nodata)
     if bands.is_scaled:
-        values = _scaled(values, bands)
+        values = _apply_scale(values, bands)
     if is_missing is not None and values.dtype.kind == "f":
         values = np.where(is_missing, np.nan, values)
-    return Stored(values, ".tif", bands.alpha == values.shape[2] - 1)
+    return Stored(values, ".tif", ends_in_alpha=bands.alpha == values.shape[2] - 1)
 
 
 def is_nodata(values: np.ndarray, nodata: float | None) -> np.ndarray | None:
+    """Return where `values` equal the no-data value, or None if there is no such value."""
     if nodata is None:
         return None
     if math.isnan(nodata):
         return np.isnan(values)
-    if _HUGE < abs(nodata) < math.inf:  # a type's extreme, which the tag's text has often rounded
+    if _HUGE < abs(nodata) < math.inf:  # this is a type's extreme value, which the tag's text has often rounded
         return np.isclose(values, np.float64(nodata), rtol=1e-5, atol=0)
     if values.dtype.kind in "iu" and nodata.is_integer():
         return values == int(nodata)
     return values == nodata
 
 
+def _find_missing(
+    values: np.ndarray, bands: Bands, mask: np.ndarray | None, hiding_band: int | None
+) -> np.ndarray | None:
+    """Combine no-data, the mask and transparency. `hiding_band` is the alpha band, unless it counts as data."""
+    is_missing = None
+    is_picture = bands.palette is not None or _is_picture(values, bands)
+    if bands.is_geotiff or not is_picture:
+        is_missing = is_nodata(values, bands.nodata)
+    if mask is not None:
+        is_missing = _either(is_missing, np.atleast_3d(mask) == 0)
+    if hiding_band is not None and bands.is_geotiff:
+        is_missing = _either(is_missing, values[..., hiding_band, None] == 0)
+        is_missing = is_missing & (np.arange(values.shape[2]) != hiding_band)
+    return is_missing
+
+
 def _is_picture(values: np.ndarray, bands: Bands) -> bool:
+    """Return whether this is an ordinary 8-bit grey or RGB picture, with or without alpha."""
     colours = values.shape[2] - (bands.alpha is not None)
     return values.dtype in (np.uint8, bool) and colours == (1 if bands.is_grey else 3)
 
@@ -158,23 +166,23 @@ def _either(first: np.ndarray | None, second: np.ndarray) -> np.ndarray:
     return second if first is None else first | second
 
 
-def _scaled(values: np.ndarray, bands: Bands) -> np.ndarray:
-    with np.errstate(over="ignore"):  # of no-data values
+def _apply_scale(values: np.ndarray, bands: Bands) -> np.ndarray:
+    with np.errstate(over="ignore"):  # no-data values may overflow
         scaled = values.astype(np.float32)
         scaled *= np.array(bands.scales, np.float32)
         scaled += np.array(bands.offsets, np.float32)
     return scaled
 
 
-def _unmultiplied(values: np.ndarray) -> np.ndarray:
+def _unpremultiply(values: np.ndarray) -> np.ndarray:
     mode = "La" if values.shape[2] == 2 else "RGBa"
     values = np.array(Image.frombytes(mode, values.shape[1::-1], values.tobytes()).convert(mode.upper()))
     values[values[..., -1] == 0] = 0
     return values
 
 
-def _filled(values: np.ndarray, is_missing: np.ndarray, bands: Bands, alpha: int | None) -> np.ndarray:
-    """With each band's mean, since values such as -9999 would swamp the rest. A band without any value becomes 0."""
+def _fill_missing(values: np.ndarray, is_missing: np.ndarray, bands: Bands, alpha: int | None) -> np.ndarray:
+    """Fill gaps with each band's mean, since values such as -9999 would swamp the rest. An empty band becomes 0."""
     if not is_missing.any():
         return values
     planes = np.ascontiguousarray(values.transpose(2, 0, 1))
@@ -189,21 +197,43 @@ def _filled(values: np.ndarray, is_missing: np.ndarray, bands: Bands, alpha: int
 
 
 def _gdal_items(page: Any) -> list[ElementTree.Element]:
-    """Items of other domains are users' notes."""
+    """Return the items of GDAL's default metadata domain. Other domains hold users' notes."""
     text = page.tags.valueof(GDAL_METADATA)
     if not text or not ("role=" in text or KEEP_EMPTY in text):  # most hold only statistics
         return []
     return [item for item in ElementTree.fromstring(text).iter("Item") if not item.get("domain")]
 
 
+def _texts_by_band(items: list[ElementTree.Element], role: str, count: int) -> dict[int, str]:
+    """Return what GDAL's metadata states in one role, such as "scale", for each of `count` bands that has it."""
+    texts = {}
+    for item in items:
+        band = int(item.get("sample", count))
+        if band < count and item.text and item.get("role") == role:
+            texts[band] = item.text
+    return texts
+
+
+def _alpha_band(sample_kinds: list[int], colour_roles: dict[int, str]) -> int | None:
+    """Return the last alpha band. A band's role in GDAL's metadata overrides its kind in the tag ExtraSamples."""
+    if len(sample_kinds) == 1:
+        return None
+    for band in reversed(range(len(sample_kinds))):
+        is_alpha = colour_roles[band].lower() == "alpha" if band in colour_roles else sample_kinds[band] != 0
+        if is_alpha:
+            return band
+    return None
+
+
 def _palette(page: Any) -> np.ndarray | None:
     if page.photometric != _PALETTE:
         return None
-    return np.pad((page.colormap.T >> 8).astype(np.uint8), ((0, 0), (0, 1)), constant_values=255)
+    rgb = (page.colormap.T >> 8).astype(np.uint8)
+    return np.pad(rgb, ((0, 0), (0, 1)), constant_values=255)  # add an opaque alpha
 
 
 def _nodata(page: Any) -> float | None:
-    """The tag is text, which may be no number at all."""
+    """Parse GDAL's no-data tag, whose text may not be a number at all."""
     try:
         return float(page.tags.valueof(GDAL_NODATA, "").replace(",", "."))
     except (ValueError, AttributeError):

@@ -1,45 +1,89 @@
-"""An image's values as they are stored, and the way from there to the channels and scale that a network takes."""
+"""Converts an image from the values that its file stores to the channels and scale that a network takes."""
 
+import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from dinotrain.config.schema.data import MAX_PIXELS
 from dinotrain.errors import UnreadableImage
 
 LUMA = (0.299, 0.587, 0.114)
 
 
+@dataclass(frozen=True)
+class Decoding:
+    """What the caller needs from a decoded image."""
+
+    channels: int = 3
+    max_pixels: int = MAX_PIXELS
+    # A JPEG is decoded at a half, a quarter or an eighth of its size if that still leaves this area and shorter side.
+    least_pixels: float = math.inf
+    least_side: int = 1
+    unit_range: bool = False  # refuse floats outside 0 to 1
+    needs_large_values: bool = False  # refuse integers that would be scaled to 0 to 1
+    is_target: bool = False  # the image maps classes or depths, so gaps are not filled and a palette is not applied
+
+
 class Stored(NamedTuple):
-    values: np.ndarray  # [H, W, C], upright, in the file's own type
-    suffix: str  # the usual one for what the file really is
+    """A decoded image that still has its file's type and channels."""
+
+    values: np.ndarray  # [H, W, C]
+    suffix: str  # the usual suffix of the file's real format
     ends_in_alpha: bool = False
-    zoom: int = 1  # how many times larger the file is along each side, where it was decoded smaller
-    starts_with_rgb: bool = False  # so that a network for RGB can do without its further bands
+    zoom: int = 1  # if the image was decoded at a reduced size, the factor by which each side shrank
+    starts_with_rgb: bool = False  # if so, a network for RGB may drop the further bands
 
     @property
     def channels(self) -> int:
+        """The number of channels without alpha."""
         return self.values.shape[2] - self.ends_in_alpha
 
 
+def fitted(stored: Stored, decoding: Decoding) -> np.ndarray:
+    """Convert an image to the network's channels, and refuse values on a scale that the network was not made for."""
+    dtype = stored.values.dtype
+    if decoding.needs_large_values and _is_small_integer(dtype):
+        raise UnreadableImage(
+            f"its {dtype} values count from 0 to 1, and the model was trained on larger ones; "
+            "store it as float32 in the model's units"
+        )
+    pixels = to_channels(stored, decoding.channels)
+    if decoding.unit_range and pixels.dtype != np.uint8 and (pixels.min() < -1e-3 or pixels.max() > 1 + 1e-3):
+        raise UnreadableImage(
+            f"its values run from {pixels.min():.4g} to {pixels.max():.4g}, not within 0 to 1; "
+            "`dinotrain stats` gives the settings for such images"
+        )
+    return pixels
+
+
 def to_channels(stored: Stored, channels: int) -> np.ndarray:
-    """[H, W, channels]: uint8 as it is, anything else in float32, with 16-bit values divided by their largest."""
-    values = stored.values if stored.values.shape[2] == channels else stored.values[..., : stored.channels]
+    """Return [H, W, channels]. uint8 stays as it is, and any other type becomes float32."""
+    values = stored.values
+    if values.shape[2] != channels:
+        values = values[..., : stored.channels]  # drop alpha
     if stored.starts_with_rgb and channels in (1, 3):
         values = values[..., :3]
     if values.dtype != np.uint8:
         values = _as_float(values)
-    if values.shape[2] == channels:
+    found = values.shape[2]
+    if found == channels:
         return values
-    if (values.shape[2], channels) == (1, 3):
+    if found == 1 and channels == 3:
         return np.stack([values[..., 0]] * 3, axis=2)  # several times as fast as `repeat`
-    if (values.shape[2], channels) == (3, 1):
+    if found == 3 and channels == 1:
         grey = values @ np.array(LUMA, dtype=np.float32)[:, None]
-        return grey.round().astype(np.uint8) if values.dtype == np.uint8 else grey.clip(values.min(), values.max())
-    raise UnreadableImage(f"it has {values.shape[2]} channels, and model.channels={channels}")
+        if values.dtype == np.uint8:
+            return grey.round().astype(np.uint8)
+        return grey.clip(values.min(), values.max())
+    raise UnreadableImage(f"it has {found} channels, and model.channels={channels}")
 
 
 def interleaved(pixels: np.ndarray) -> np.ndarray:
-    """Contiguous. NumPy's own copy of an array with its channels first would loop over the few channels innermost."""
+    """Make `pixels` contiguous. For channels that lie apart in memory, this is faster than NumPy's copy, whose
+    innermost loop would run over the few channels.
+    """
     if pixels.flags.c_contiguous or pixels.ndim != 3 or not 1 < pixels.shape[2] <= 4:
         return np.ascontiguousarray(pixels)
     copy = np.empty(pixels.shape, pixels.dtype)
@@ -48,19 +92,25 @@ def interleaved(pixels: np.ndarray) -> np.ndarray:
     return copy
 
 
+def _is_small_integer(dtype: np.dtype) -> bool:
+    return dtype.kind in "iu" and dtype.itemsize <= 2
+
+
 def _as_float(values: np.ndarray) -> np.ndarray:
+    """Integers of up to 16 bits are divided by their type's largest value. Other numbers keep their scale."""
     floats = values.astype(np.float32)
-    if values.dtype.kind in "iu" and values.dtype.itemsize <= 2:
+    if _is_small_integer(values.dtype):
         floats /= np.iinfo(values.dtype).max
         return floats
     return filled(floats)
 
 
 def filled(values: np.ndarray) -> np.ndarray:
-    """What is not finite becomes the mean of the rest of its channel."""
-    known = np.isfinite(values)
-    if known.all():
+    """Replace NaN and infinities by the mean of the channel's finite values."""
+    is_finite = np.isfinite(values)
+    if is_finite.all():
         return values
-    if not known.any((0, 1)).all():
+    if not is_finite.any((0, 1)).all():
         raise UnreadableImage("one of its channels holds no value")
-    return np.where(known, values, values.mean((0, 1), where=known, dtype=np.float64).astype(values.dtype))
+    means = values.mean((0, 1), where=is_finite, dtype=np.float64).astype(values.dtype)
+    return np.where(is_finite, values, means)

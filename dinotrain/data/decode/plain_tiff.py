@@ -1,7 +1,7 @@
-"""The file in which a source hands out an array: a TIFF that is a header and then the array's own bytes.
+"""Wraps an array as a plain TIFF, which is a header followed by the array's bytes, and unwraps it again.
 
-tifffile writes the header and parses it once for each shape, so an image costs one copy. Fingerprints, packs and the
-digests beside features depend on these bytes.
+Sources hand out arrays in this form. tifffile writes and parses the header only once for each shape, so an image
+costs one copy. Fingerprints, packs and the digests beside features depend on these exact bytes.
 """
 
 import functools
@@ -13,72 +13,73 @@ import numpy as np
 from dinotrain.data.decode.pixels import Stored, interleaved
 from dinotrain.data.file_types import check_pixels
 
-_LAYOUTS_KEPT = 256
-_START_BYTES = 34  # they end with the width and the height
+_HEADERS_KEPT = 256
+_START_BYTES = 34  # so many bytes reach just past the width and the height
 
 
-class _Layout(NamedTuple):
+class _KnownHeader(NamedTuple):
     header: bytes
     shape: tuple[int, ...]  # height, width, channels
     dtype: np.dtype
 
 
-_parsed: dict[tuple[int, bytes], _Layout] = {}  # by a file's length and start
+_known_headers: dict[tuple[int, bytes], _KnownHeader] = {}  # by a file's length and first bytes
 
 
 def as_file(pixels: np.ndarray) -> bytes:
-    """[H, W, C] or [H, W]. A TIFF names its axes, so that no shape is guessed at later."""
+    """Encode [H, W, C] or [H, W] as a TIFF. A TIFF names its axes, so the decoder never has to guess them."""
     pixels = np.atleast_3d(pixels)
     if pixels.dtype == bool:
         pixels = pixels * np.uint8(255)
     header = _header(pixels.shape, pixels.dtype)
     if header is None:
-        return _written(pixels)
+        return _write_tiff(pixels)
     return b"".join((header, interleaved(pixels).data))
 
 
-def remember_layout(data: bytes, page: Any) -> None:
-    """If tifffile's `page` of `data` is such a file, `read_remembered` will know those of the same shape."""
+def remember_header(data: bytes, page: Any) -> None:
+    """If `data` is a plain TIFF, let `read_remembered` recognise others of its shape. `page` is its tifffile page."""
     if not page.is_contiguous or page.software != "tifffile.py" or page.description or page.dtype is None:
         return
     shape = page.imagelength, page.imagewidth, page.samplesperpixel
     dtype = page.dtype.newbyteorder(page.parent.byteorder)
     header = _header(shape, dtype)
     if header and data.startswith(header) and len(data) == len(header) + page.nbytes:
-        if len(_parsed) >= _LAYOUTS_KEPT:
-            _parsed.clear()
-        _parsed[len(data), data[:_START_BYTES]] = _Layout(header, shape, dtype)
+        if len(_known_headers) >= _HEADERS_KEPT:
+            _known_headers.clear()
+        _known_headers[len(data), data[:_START_BYTES]] = _KnownHeader(header, shape, dtype)
 
 
 def read_remembered(data: bytes, max_pixels: int) -> Stored | None:
-    layout = _parsed.get((len(data), data[:_START_BYTES]))
-    if layout is None or not data.startswith(layout.header):
+    """Read a plain TIFF without parsing it. Return None unless `remember_header` has seen the same header."""
+    known = _known_headers.get((len(data), data[:_START_BYTES]))
+    if known is None or not data.startswith(known.header):
         return None
-    height, width, channels = layout.shape
+    height, width, channels = known.shape
     check_pixels(height, width, channels, max_pixels)
-    values = np.ndarray(layout.shape, layout.dtype, data, len(layout.header))
-    if not layout.dtype.isnative:
-        values = values.astype(layout.dtype.newbyteorder("="))
+    values = np.ndarray(known.shape, known.dtype, data, len(known.header))
+    if not known.dtype.isnative:
+        values = values.astype(known.dtype.newbyteorder("="))
     return Stored(values, ".tif", starts_with_rgb=channels == 3)
 
 
-@functools.lru_cache(_LAYOUTS_KEPT)
+@functools.lru_cache(_HEADERS_KEPT)
 def _header(shape: tuple[int, ...], dtype: np.dtype) -> bytes | None:
-    """None for an array that tifffile does not simply append to one."""
-    if dtype.kind not in "uif" or 0 in shape:
+    """Return the bytes that tifffile writes before such an array, or None if it does not simply append the array."""
+    if dtype.photometric not in "uif" or 0 in shape:
         return None
     ones = np.ones(shape, dtype)
-    file = _written(ones)
+    file = _write_tiff(ones)
     return file[: -ones.nbytes] if file.endswith(ones.tobytes()) else None
 
 
-def _written(pixels: np.ndarray) -> bytes:
+def _write_tiff(pixels: np.ndarray) -> bytes:
     import tifffile
 
     file = io.BytesIO()
     if pixels.shape[2] == 1:
         tifffile.imwrite(file, pixels[..., 0], photometric="minisblack", metadata=None)
     else:
-        kind = "rgb" if pixels.shape[2] == 3 else "minisblack"
-        tifffile.imwrite(file, pixels, photometric=kind, metadata=None, planarconfig="contig")
+        photometric = "rgb" if pixels.shape[2] == 3 else "minisblack"
+        tifffile.imwrite(file, pixels, photometric=photometric, metadata=None, planarconfig="contig")
     return file.getvalue()

@@ -12,7 +12,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from dinotrain.data.decode import Decoding, read_stored
+from dinotrain.data.decode.images import read_stored
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.formats.containers import Containers
 from dinotrain.data.reach import opened
 from dinotrain.data.sources.base import Source

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dinotrain.data.decode import Decoding, read_stored
+from dinotrain.data.decode.images import read_stored
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.file_types import is_image
 from dinotrain.data.formats.scans.dicom_files import Header, read_dataset
 from dinotrain.data.formats.scans.dicom_studies import other_object

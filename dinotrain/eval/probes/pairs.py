@@ -12,8 +12,9 @@ from PIL import Image
 from torch import Tensor
 
 from dinotrain.data.augment.crops import as_tensor
-from dinotrain.data.decode import Decoding, decode, read_stored
-from dinotrain.data.decode.pillow_limits import limits_lifted
+from dinotrain.data.decode.images import decode, read_stored
+from dinotrain.data.decode.pillow import limits_lifted
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.file_types import FIRST_SUFFIXES, MissingData, files_below, is_image
 from dinotrain.data.reach import read_file
 from dinotrain.errors import UnreadableImage, UserError

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from dinotrain.data.decode.bands import Bands, bands_of
-from dinotrain.data.decode.tiff import mask_of, needs_conversion
+from dinotrain.data.decode.tiff import find_mask_page, needs_conversion
 from dinotrain.data.reach import opened
 from dinotrain.data.sources.base import Source, spread
 from dinotrain.errors import UserError
@@ -43,7 +43,7 @@ def read_header(file: Path | BinaryIO) -> Header:
 
     with tifffile.TiffFile(file) as tiff:
         page: Any = tiff.pages.first
-        return Header(bands_of(page), np.dtype(page.dtype), mask_of(tiff) is not None, needs_conversion(page))
+        return Header(bands_of(page), np.dtype(page.dtype), find_mask_page(tiff) is not None, needs_conversion(page))
 
 
 def refuse_mixed_types(examples: Mapping[str, str]) -> None:
