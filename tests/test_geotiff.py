@@ -14,7 +14,7 @@ from dinotrain.cli import main
 from dinotrain.config.schema.data import SourceConfig, TilesConfig
 from dinotrain.data.decode.images import decode
 from dinotrain.data.decode.pixels import Decoding
-from dinotrain.data.formats.scenes.source import Scenes
+from dinotrain.data.formats.scenes.source import SceneSource
 from dinotrain.data.sources import open_source
 from dinotrain.eval.probes.pairs import Pair
 from tests.field_files import noise
@@ -45,7 +45,7 @@ def write(path, bands, alpha=None, scale=None, mask=None, palette=None, overview
 
 
 def tiles(path, **settings):
-    return Scenes(path.parent, [path.name], SourceConfig(tiles=TilesConfig(size=SIDE, **settings)))
+    return SceneSource(path.parent, [path.name], SourceConfig(tiles=TilesConfig(size=SIDE, **settings)))
 
 
 def both_ways(path, channels):

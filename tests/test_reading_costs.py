@@ -27,10 +27,10 @@ from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.decode.images import read_stored
 from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.decode.plain_tiff import as_file
-from dinotrain.data.formats import blocks
-from dinotrain.data.formats.disk_cache import Block, DiskCache
+from dinotrain.data.formats import memory_cache as blocks
+from dinotrain.data.formats.disk_cache import CacheBlock, DiskCache
 from dinotrain.data.formats.scans import nifti as volumes
-from dinotrain.data.formats.scenes.source import Scenes
+from dinotrain.data.formats.scenes.source import SceneSource
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sources import dataset, open_source
 from dinotrain.data.sources.base import Names
@@ -203,7 +203,7 @@ def test_a_former_cache_becomes_private_and_loses_only_what_dinotrain_wrote(tmp_
 
 
 def test_two_writers_of_a_block_publish_no_half_when_the_cache_is_deleted(tmp_path, cache):
-    first, second = (disk_cache(tmp_path, [Block(2, 6)]) for _ in range(2))
+    first, second = (disk_cache(tmp_path, [CacheBlock(2, 6)]) for _ in range(2))
     seen = []
 
     def interrupted():
@@ -225,7 +225,7 @@ def test_two_writers_of_a_block_publish_no_half_when_the_cache_is_deleted(tmp_pa
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: b"", lambda data: bytes(24) + data[24:]])
 def test_a_short_or_unfinished_block_is_written_again(tmp_path, cache, damage):
-    kept = disk_cache(tmp_path, [Block(2, 6)], limit_gib=30 / 2**30)
+    kept = disk_cache(tmp_path, [CacheBlock(2, 6)], limit_gib=30 / 2**30)
     kept.item(0, 0, 0, lambda: [b"one", b"two"])
     (path,) = cache.glob("rows/*/*-0")
     path.write_bytes(damage(path.read_bytes()))
@@ -256,8 +256,8 @@ def test_parquet_that_stores_equal_images_once_stays_within_the_limit(tmp_path, 
 
 def test_blocks_that_are_being_written_count_towards_the_limit(tmp_path, cache):
     first, second = (DiskCache("rows", tmp_path, 1500 / 2**30) for _ in range(2))
-    first.add_file("a", [], "", [Block(1, 1000)])
-    second.add_file("b", [], "", [Block(1, 1000)])
+    first.add_file("a", [], "", [CacheBlock(1, 1000)])
+    second.add_file("b", [], "", [CacheBlock(1, 1000)])
 
     def while_another_writes():
         assert second.item(0, 0, 0, lambda: [bytes(1000)]) is None
@@ -265,12 +265,12 @@ def test_blocks_that_are_being_written_count_towards_the_limit(tmp_path, cache):
 
     assert first.item(0, 0, 0, while_another_writes) == bytes(900)
     assert kept_bytes(cache) == 916
-    third = disk_cache(tmp_path, [Block(1, 3), Block(1, 568)], limit_gib=1500 / 2**30)
+    third = disk_cache(tmp_path, [CacheBlock(1, 3), CacheBlock(1, 568)], limit_gib=1500 / 2**30)
     assert third.item(0, 1, 0, lambda: [bytes(568)]) == bytes(568)  # in the room that the first gave back
 
 
 def test_keeping_a_block_does_not_list_the_folder(tmp_path, monkeypatch):
-    kept = disk_cache(tmp_path, [Block(1, 3)] * 10)
+    kept = disk_cache(tmp_path, [CacheBlock(1, 3)] * 10)
     listings = results_of(monkeypatch, CacheRoom, "_sizes")
     assert all(kept.item(0, block, 0, lambda: [b"one"]) == b"one" for block in range(10))
     assert len(listings) == 1
@@ -278,7 +278,7 @@ def test_keeping_a_block_does_not_list_the_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("gib", "stated"), [(10.4, "11"), (123, "130"), (0.0301, "0.031")])
 def test_the_needed_cache_is_rounded_up(tmp_path, gib, stated):
-    (notice,) = disk_cache(tmp_path, [Block(1, int(gib * 2**30))], limit_gib=0).notices()
+    (notice,) = disk_cache(tmp_path, [CacheBlock(1, int(gib * 2**30))], limit_gib=0).notices()
     assert f"data.cache_gib={stated}," in notice
 
 
@@ -412,7 +412,7 @@ def test_a_tiled_scene_needs_no_cache(tmp_path):
 def test_a_striped_scene_is_decoded_once_and_again_when_its_mask_changes(tmp_path, monkeypatch):
     bands = noise((3, 64, 320))
     path = files.write_scene(tmp_path / "a.tif", bands)
-    reads = results_of(monkeypatch, Scenes, "_tile")
+    reads = results_of(monkeypatch, SceneSource, "_tile")
     source = opened(path, tiles={"size": 32})
     tiles = bands.reshape(3, 2, 32, 10, 32).transpose(1, 3, 2, 4, 0).reshape(20, 32, 32, 3)
     assert all((values(source, index) == tiles[index]).all() for index in shuffled(20) * 2)

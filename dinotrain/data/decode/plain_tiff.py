@@ -66,7 +66,7 @@ def read_remembered(data: bytes, max_pixels: int) -> Stored | None:
 @functools.lru_cache(_HEADERS_KEPT)
 def _header(shape: tuple[int, ...], dtype: np.dtype) -> bytes | None:
     """Return the bytes that tifffile writes before such an array, or None if it does not simply append the array."""
-    if dtype.photometric not in "uif" or 0 in shape:
+    if dtype.kind not in "uif" or 0 in shape:
         return None
     ones = np.ones(shape, dtype)
     file = _write_tiff(ones)

@@ -1,1 +1,1 @@
-"""File formats that hold many images each."""
+"""Sources for formats that hold many images in one file. `containers.py` has their base class."""

@@ -1,4 +1,4 @@
-"""What the arrays of HDF5 and Zarr and the columns of Parquet and Arrow have in common."""
+"""Turns the values stored in HDF5, Zarr, Parquet and Arrow files into columns of text."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,11 +15,16 @@ def text_of(cell: Any) -> str:
 
 def stored_column(cells: Iterable[str], are_classes: bool) -> Column:
     column = column_of(cells)
-    return with_values(column, without_minus_one(column.values)) if are_classes else column
+    if are_classes:
+        return with_values(column, without_minus_one(column.values))
+    return column
 
 
 def without_minus_one(classes: Sequence[str]) -> list[str]:
-    """An integer cannot be blank, so -1 stands for no label; but not on a scale from -2, or where 1 is its opposite."""
+    """Blank out the class -1, which marks "no label" in a column of integers.
+
+    -1 stays a class if the only other class is 1, or if there are other negative classes.
+    """
     names = set(classes) - {""}
     if names == {"-1", "1"} or any(name.startswith("-") for name in names - {"-1"}):
         return list(classes)

@@ -1,5 +1,9 @@
-"""What all such files share: numbering their images, keeping a few open, and telling damage from an outage."""
+"""The base class of sources whose files hold many images each.
 
+It numbers the images, keeps a few files open, and tells a damaged file from a storage outage.
+"""
+
+import errno
 import functools
 import hashlib
 import importlib
@@ -17,8 +21,8 @@ import numpy as np
 from dinotrain.config.fields import leaves
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.decode.plain_tiff import as_file
-from dinotrain.data.formats.blocks import lock
-from dinotrain.data.formats.linked_files import files_behind, is_a_viewers
+from dinotrain.data.formats.linked_files import files_behind, is_viewer_sidecar
+from dinotrain.data.formats.memory_cache import process_lock
 from dinotrain.data.identity.files import Digest, digest_files, stamp_files
 from dinotrain.data.sources.base import Column, Names, Source, folders_behind, part_of, spread
 from dinotrain.errors import DataOutage, UnreadableImage, UserError
@@ -27,6 +31,7 @@ _OPEN_FILES = 128
 
 
 def library(name: str, extra: str) -> Any:
+    """Import an optional dependency, or tell the user which extra installs it."""
     try:
         return importlib.import_module(name)
     except ImportError as error:
@@ -34,93 +39,103 @@ def library(name: str, extra: str) -> Any:
 
 
 class Containers(Source):
-    """A subclass sets what `survey`, `open` and `read` need, and then calls `__init__`."""
+    """The images of several container files, numbered file by file.
 
-    SECTION: ClassVar[str]  # of the settings that say how they are read
+    An image is addressed by `file_index`, which is its file's position in `names`, and by `item`, which is its
+    position in that file. A subclass sets up what `inspect_file`, `open` and `read` need, and then calls `__init__`.
+    """
+
+    SECTION: ClassVar[str]  # the section of `data` whose settings say how these files are read
     notices: list[str]
     corrections: list[str]
     is_serial = True
 
     def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
-        self.root, self.names, self.settings, self.notices = root, Names(names), settings, list[str]()
+        self.root = root
+        self.names = Names(names)
+        self.settings = settings
+        self.notices = []
         self.corrections = []
         counts = []
-        for number in range(len(names)):
+        for file_index in range(len(names)):
             try:
-                with self._reading(number):
-                    counts.append(self.survey(number))
+                with self._translating_errors(file_index):
+                    counts.append(self.inspect_file(file_index))
             except UnreadableImage as error:
-                raise UserError(f"cannot read {self.path(number)}: {error}") from error
-        self.starts = np.cumsum([0, *counts])
+                raise UserError(f"cannot read {self.path(file_index)}: {error}") from error
+        self.starts = np.cumsum([0, *counts])  # the index of each file's first image, and then the total
         if not len(self):
             raise UserError(f"{self.path(0) if len(names) == 1 else root} holds no images")
         self.classes, self._labels = self.label_column()
-        # The copy of a lone file may have another name.
-        self.fingerprint = hashlib.sha256(
-            (self.names.joined if len(names) > 1 else b"") + self.starts.tobytes()
-        ).hexdigest()
+        # A single file's name is left out of the fingerprint, because its copy may have another name.
+        hashed_names = self.names.joined if len(names) > 1 else b""
+        self.fingerprint = hashlib.sha256(hashed_names + self.starts.tobytes()).hexdigest()
         self._stamps: dict[int, int] = {}  # by file
         self.close()
 
     @abstractmethod
-    def survey(self, number: int) -> int:
-        """How many images a file holds."""
+    def inspect_file(self, file_index: int) -> int:
+        """Read what is needed of a file's header, and return its number of images. Files are inspected in order."""
 
     @abstractmethod
-    def open(self, path: Path) -> Any: ...
+    def open(self, path: Path) -> Any:
+        """Open a file. `handle` caches the result."""
 
     @abstractmethod
-    def read(self, number: int, item: int) -> np.ndarray | bytes: ...
+    def read(self, file_index: int, item: int) -> np.ndarray | bytes:
+        """Return an image as pixels, or as the bytes of an image file."""
 
-    def place(self, number: int, item: int) -> str:
+    def item_name(self, file_index: int, item: int) -> str:
+        """Return the part of an image's key that follows the `#`."""
         return str(item)
 
     def label_column(self) -> Column:
-        """The first folder of a file's path, as for plain images."""
+        """Return the labels. By default, as for plain images, a label is the first folder in a file's path."""
         return self.by_file(name.partition("/")[0] if "/" in name else "" for name in self.names)
 
     def column(self, name: str) -> Column:
         return self.by_file(self.names) if name == "file" else super().column(name)
 
     def by_file(self, values: Iterable[str]) -> Column:
-        """From a value for each file."""
-        own = Column.of(values)
-        return own._replace(codes=own.codes.repeat(np.diff(self.starts)))
+        """Build a column from one value for each file."""
+        column = Column.of(values)
+        return column._replace(codes=column.codes.repeat(np.diff(self.starts)))
 
-    def path(self, number: int) -> Path:
-        return self.root / self.names[number]
+    def path(self, file_index: int) -> Path:
+        return self.root / self.names[file_index]
 
-    def handle(self, number: int) -> Any:
-        return _handle(self, number, os.getpid())
+    def handle(self, file_index: int) -> Any:
+        """Return the file as `open` gave it. Each process keeps the most recently used files open."""
+        return _open_cached(self, file_index, os.getpid())
 
     def close(self) -> None:
-        """A forked worker must not share the open files."""
-        _handle.cache_clear()
+        """Close the open files, which a forked worker must not share."""
+        _open_cached.cache_clear()
 
-    def files(self, number: int) -> Iterable[Path]:
-        """Those that the reader opens for a file's images, where it knows more than `files_behind`."""
-        return [self.path(number)]
+    def files(self, file_index: int) -> Iterable[Path]:
+        """Return the files that a container's images depend on. Override this if `files_behind` misses some."""
+        return [self.path(file_index)]
 
     def digests(self, indices: np.ndarray | None) -> list[Digest]:
-        numbers: Iterable[int] = range(len(self.names))
+        file_indices: Iterable[int] = range(len(self.names))
         if indices is not None:
-            numbers = np.unique(self.starts.searchsorted(indices, "right") - 1).tolist()
-        digest = digest_files(itertools.chain.from_iterable(map(self._all_files, numbers)))
+            file_indices = np.unique(self.starts.searchsorted(indices, "right") - 1).tolist()
+        digest = digest_files(itertools.chain.from_iterable(map(self._all_files, file_indices)))
         self.close()
         return [replace(digest, reading=_reading_settings(self.settings, self.SECTION))]
 
     def stamp(self, index: int) -> int:
-        number = part_of(self.starts, index)[0]
-        if number not in self._stamps:
-            self._stamps[number] = stamp_files(self._all_files(number))
-        return self._stamps[number]
+        file_index = part_of(self.starts, index)[0]
+        if file_index not in self._stamps:
+            self._stamps[file_index] = stamp_files(self._all_files(file_index))
+        return self._stamps[file_index]
 
     def __len__(self) -> int:
         return int(self.starts[-1])
 
     def key(self, index: int) -> str:
-        number, item = part_of(self.starts, index)
-        return f"{self.names[number]}#{self.place(number, item)}"
+        file_index, item = part_of(self.starts, index)
+        return f"{self.names[file_index]}#{self.item_name(file_index, item)}"
 
     def label(self, index: int) -> int:
         return int(self._labels[index])
@@ -135,37 +150,46 @@ class Containers(Source):
         return str(self.root / self.key(index))
 
     def folders(self) -> list[Path]:
-        return folders_behind(self.root, [str(self.path(number)) for number in spread(len(self.names), 1000)])
+        return folders_behind(self.root, [str(self.path(file_index)) for file_index in spread(len(self.names), 1000)])
 
     def fetch(self, index: int) -> bytes:
-        number, item = part_of(self.starts, index)
-        with self._reading(number), lock(os.getpid()) if self.is_serial else nullcontext():
-            found = self.read(number, item)
-        return found if isinstance(found, bytes) else as_file(found)
+        file_index, item = part_of(self.starts, index)
+        lock = process_lock() if self.is_serial else nullcontext()
+        with self._translating_errors(file_index), lock:
+            image = self.read(file_index, item)
+        return image if isinstance(image, bytes) else as_file(image)
 
     @contextmanager
-    def _reading(self, number: int) -> Iterator[None]:
+    def _translating_errors(self, file_index: int) -> Iterator[None]:
+        """Turn a library's errors into `DataOutage` if the storage has failed, and otherwise into `UnreadableImage`."""
         try:
             yield
         except (UserError, UnreadableImage, DataOutage, MemoryError):
             raise
         except Exception as error:  # on a damaged file, these libraries raise almost any type
-            _handle.cache_clear()  # after an error, some never read from that handle again
-            if not self.path(number).exists() or (isinstance(error, OSError) and error.errno not in (None, 22)):
-                raise DataOutage(f"cannot read {self.path(number)}; when it is back, run the same command") from error
+            _open_cached.cache_clear()  # after an error, some libraries never read from that handle again
+            is_system_error = isinstance(error, OSError) and error.errno not in (None, errno.EINVAL)
+            if not self.path(file_index).exists() or is_system_error:
+                raise DataOutage(
+                    f"cannot read {self.path(file_index)}; when it is back, run the same command"
+                ) from error
             raise UnreadableImage(" ".join(str(error).split()) or type(error).__name__) from error
 
-    def _all_files(self, number: int) -> Iterator[str]:
-        path = self.path(number)
-        with suppress(UnreadableImage), self._reading(number):  # the file itself comes first, damaged or not
+    def _all_files(self, file_index: int) -> Iterator[str]:
+        path = self.path(file_index)
+        # The container itself is yielded first, so it is listed even if it is damaged.
+        with suppress(UnreadableImage), self._translating_errors(file_index):
             yield from files_behind(path, self.root)
-            with lock(os.getpid()):
-                others = [str(file) for file in self.files(number) if file != path and not is_a_viewers(file)]
-            yield from others
+            with process_lock():
+                others = [file for file in self.files(file_index) if file != path and not is_viewer_sidecar(file)]
+            yield from map(str, others)
 
 
 def _reading_settings(settings: SourceConfig, section: str) -> dict[str, Any]:
-    """Only those that were changed, so that a new setting leaves stored identities as they are."""
+    """Return the section's settings that affect the images.
+
+    Settings at their defaults are left out, so that adding a setting does not change stored identities.
+    """
     defaults = {key: value for key, value, _ in leaves(SourceConfig())}
     return {
         f"data.{key}": value
@@ -175,5 +199,5 @@ def _reading_settings(settings: SourceConfig, section: str) -> dict[str, Any]:
 
 
 @functools.lru_cache(_OPEN_FILES)
-def _handle(source: Containers, number: int, process: int) -> Any:
-    return source.open(source.path(number))
+def _open_cached(source: Containers, file_index: int, pid: int) -> Any:
+    return source.open(source.path(file_index))

@@ -1,4 +1,4 @@
-"""Keeps decoded blocks of images on the disk. All jobs that read one folder of data share one folder here."""
+"""Keeps decoded blocks of images on the disk. All jobs that read the same data folder share one cache folder."""
 
 import decimal
 import hashlib
@@ -13,19 +13,23 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dinotrain.data.formats.blocks import lock
+from dinotrain.data.formats.memory_cache import process_lock
 from dinotrain.utils.cache_room import CacheRoom, locked
 from dinotrain.utils.storage import cache_folder, make_private
 
-_OFFSET, _TWO_OFFSETS = np.dtype("<i8"), struct.Struct("<2q")
+_OFFSET = np.dtype("<i8")
+_TWO_OFFSETS = struct.Struct("<2q")
+# A block's name has hashes of its file's name, its version and the way it is read, and then the block's number.
 _NAME = re.compile(r"(?P<start>(?P<file>\w{16})-(?P<version>\w{16})-\w{16})-\d+(?P<suffix>\.lock|\.\w+\.partial)?")
-_FORMER_NAME = re.compile(r"\.?[0-9a-f]{24}-\d+(\.lock|\.partial)?")
+_FORMER_NAME = re.compile(r"\.?[0-9a-f]{24}-\d+(\.lock|\.partial)?")  # as earlier releases named blocks
 _ROUNDING_UP = decimal.Context(prec=2, rounding=decimal.ROUND_CEILING)
 
 
-class Block(NamedTuple):
+class CacheBlock(NamedTuple):
+    """Images that are decoded together, and cached in one file."""
+
     items: int
-    nbytes: int  # of its items, as far as that is known before decoding them
+    nbytes: int  # the size of all its items, as far as that is known before decoding them
 
     @property
     def file_bytes(self) -> int:
@@ -33,9 +37,9 @@ class Block(NamedTuple):
 
 
 class DiskCache:
-    """A file for each of a source's first blocks, which starts with the offsets of its items.
+    """Caches a source's first blocks, as many as fit the limit. A block's file starts with the offsets of its items.
 
-    Every pass reads every image, so evicting one block for another would gain nothing.
+    Nothing is evicted. Every epoch reads every image, so replacing one block by another would gain nothing.
     """
 
     def __init__(self, kind: str, root: Path, limit_gib: float) -> None:
@@ -44,15 +48,16 @@ class DiskCache:
         self._limit_bytes = limit_gib * 2**30
         self._room = CacheRoom(self._folder, self._limit_bytes, _NAME)
         self._needed_bytes = 0
-        self._other_bytes = 0  # kept for other files of the root, or for other ways of reading them
+        self._other_bytes = 0  # cached for other files of the root, or for other ways of reading them
         self._versions: dict[str, str] = {}
-        self._files: list[tuple[str, list[Block]]] = []  # for each, the start of its blocks' names, and those to keep
-        self._failed: set[tuple[int, int]] = set()
+        # For each file, the prefix of its blocks' names, and the blocks that fit the limit.
+        self._files: list[tuple[str, list[CacheBlock]]] = []
+        self._failed: set[tuple[int, int]] = set()  # the blocks that could not be cached
 
-    def add_file(self, name: str, paths: Sequence[Path], reading: str, blocks: Iterable[Block]) -> None:
-        """Call it for each file in turn, by its name within the root, and then call `tidy`.
+    def add_file(self, name: str, paths: Sequence[Path], reading: str, blocks: Iterable[CacheBlock]) -> None:
+        """Register a file by its name within the root. Call this for each file in order, and then call `tidy`.
 
-        `paths` hold its pixels, and `reading` tells apart the ways in which it can be read.
+        `paths` are the files that hold its pixels. `reading` tells apart the ways in which it can be read.
         """
         file = _short_hash(name)
         version = version_of(paths)
@@ -66,15 +71,15 @@ class DiskCache:
         self._files.append((f"{file}-{version}-{_short_hash(reading)}", kept))
 
     def tidy(self) -> None:
-        """Deletes only what no job can use, and counts the rest."""
-        own = {start for start, _ in self._files}
+        """Delete the cached files that no job can use any more, and count the size of the rest."""
+        prefixes = {prefix for prefix, _ in self._files}
         with suppress(OSError):  # there is no folder yet, or it is read-only
             self._folder.chmod(self._folder.stat().st_mode & 0o700)
             for path in self._folder.iterdir():
                 with suppress(OSError):
                     self._remove_if_useless(path)
             sizes = self._room.recount()
-            self._other_bytes = sum(size for name, size in sizes.items() if name.rpartition("-")[0] not in own)
+            self._other_bytes = sum(size for name, size in sizes.items() if name.rpartition("-")[0] not in prefixes)
 
     def notices(self) -> list[str]:
         needed_bytes = self._needed_bytes + self._other_bytes
@@ -86,39 +91,46 @@ class DiskCache:
             notice += f"; that includes what other files or settings have left in {self._folder}, which you may delete"
         return [notice]
 
-    def item(self, number: int, block: int, place: int, items: Callable[[], Iterable[bytes]]) -> bytes | None:
-        """One of a block's items, which `items` decodes. None if the block is not kept."""
-        start, kept = self._files[number]
+    def item(self, file_index: int, block: int, position: int, decode: Callable[[], Iterable[bytes]]) -> bytes | None:
+        """Return one item of a block, or None if the block cannot be cached. `decode` yields all its items."""
+        prefix, kept = self._files[file_index]
         if block >= len(kept):
             return None
-        path = self._folder / f"{start}-{block}"
-        data = _read_item(path, place)
-        if data is None and (number, block) not in self._failed:
-            with suppress(OSError):  # a full disk only makes the run slower
-                make_private(self._folder)
-                with _locked(path.with_suffix(".lock")):
-                    if _read_item(path, place) is None:
-                        self._keep(path, kept[block], items)
-            data = _read_item(path, place)
-            if data is None:
-                self._failed.add((number, block))
+        path = self._folder / f"{prefix}-{block}"
+        data = _read_item(path, position)
+        if data is not None or (file_index, block) in self._failed:
+            return data
+        with suppress(OSError):  # a full disk only makes the run slower
+            make_private(self._folder)
+            with _locked(path.with_suffix(".lock")):
+                if _read_item(path, position) is None:  # another process may have written it meanwhile
+                    self._store_block(path, kept[block], decode)
+        data = _read_item(path, position)
+        if data is None:
+            self._failed.add((file_index, block))
         return data
 
-    def _keep(self, path: Path, block: Block, items: Callable[[], Iterable[bytes]]) -> None:
-        if path.exists():  # it is damaged
+    def _store_block(self, path: Path, block: CacheBlock, decode: Callable[[], Iterable[bytes]]) -> None:
+        if path.exists():  # the block exists but could not be read, so it is damaged
             path.unlink()
             self._room.recount()
         # Deleting the cache deletes the locks too, so two processes may be writing the same block.
         staging = path.with_suffix(f".{uuid.uuid4().hex}.partial")
         try:
-            if self._room.reserve(staging, block.file_bytes) and (size := self._write(staging, block, items())):
+            if not self._room.reserve(staging, block.file_bytes):
+                return
+            size = self._write(staging, block, decode())
+            if size:
                 self._room.finish(staging, size, path)
         finally:
             if staging.exists():
                 self._room.remove(staging)
 
-    def _write(self, path: Path, block: Block, items: Iterable[bytes]) -> int | None:
-        """Its bytes, if it fitted. Parquet stores equal images once, so a block can be far larger than it says."""
+    def _write(self, path: Path, block: CacheBlock, items: Iterable[bytes]) -> int | None:
+        """Write a block, and return the file's size, or None if it did not fit.
+
+        Parquet stores equal images only once, so a block can be far larger than its stated size.
+        """
         with path.open("r+b") as file:
             offsets = [file.seek(_OFFSET.itemsize * (block.items + 1))]
             for data in items:
@@ -141,29 +153,29 @@ class DiskCache:
         elif name["version"] != self._versions.get(name["file"], name["version"]):
             path.unlink()
         elif path.suffix == ".partial":
-            with _locked(path.with_suffix("").with_suffix(".lock"), wait=False):  # only if its writer was killed
+            with _locked(path.with_suffix("").with_suffix(".lock"), wait=False):  # fails while its writer lives
                 path.unlink()
 
 
 def version_of(paths: Iterable[Path]) -> str:
-    """Renaming or copying a file can keep its mtime, but not its ctime.
+    """Hash the files' sizes and times. The ctime is included, because renaming or copying a file can keep its mtime.
 
     Inodes are left out, because on some shared file systems each machine numbers them in its own way.
     """
     stats = (path.stat() for path in paths)
-    return _short_hash(repr([(found.st_size, found.st_mtime_ns, found.st_ctime_ns) for found in stats]))
+    return _short_hash(repr([(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]))
 
 
 @contextmanager
 def _locked(path: Path, wait: bool = True) -> Iterator[None]:
-    with lock(os.getpid()), locked(path, wait):
+    with process_lock(), locked(path, wait):
         yield
 
 
-def _read_item(path: Path, place: int) -> bytes | None:
-    """None if the block is missing, cut short or unfinished. Its offsets are written last, and are 0 until then."""
+def _read_item(path: Path, position: int) -> bytes | None:
+    """Return None if the block is missing, truncated or unfinished. Offsets are written last, and are 0 until then."""
     with suppress(OSError, struct.error), path.open("rb", buffering=0) as file:
-        start, end = _TWO_OFFSETS.unpack(os.pread(file.fileno(), _TWO_OFFSETS.size, _OFFSET.itemsize * place))
+        start, end = _TWO_OFFSETS.unpack(os.pread(file.fileno(), _TWO_OFFSETS.size, _OFFSET.itemsize * position))
         if 0 < start <= end <= os.fstat(file.fileno()).st_size:
             return os.pread(file.fileno(), end - start, start)
     return None

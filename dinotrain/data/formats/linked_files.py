@@ -1,4 +1,4 @@
-"""The files that a container's images lie in: itself, its chunks, and those that it only points to."""
+"""Lists the files that hold a container's images: the container, its chunks, and the files that it links to."""
 
 import os
 import re
@@ -6,11 +6,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from dinotrain.data.formats.tables.schema import open_arrow
+
 _ALTERS_PIXELS = re.compile(rb"<(?:NoDataValue|Scale|Offset|ColorInterp|ColorTable)\b|NODATA_VALUES|NBITS")
 
 
 def files_behind(path: Path, root: Path) -> Iterator[str]:
-    """In an order that a copy shares. `root` is the folder of the whole source."""
+    """Yield the files in an order that is the same for a copy of the data. `root` is the folder of the whole source."""
     if path.is_dir():
         yield from _files_in(path)
         return
@@ -18,7 +20,7 @@ def files_behind(path: Path, root: Path) -> Iterator[str]:
     suffix = path.suffix.lower()
     if suffix in (".vms", ".vmu"):
         yield from _named_in_index(path)
-    elif suffix == ".mrxs":  # only a preview; the tiles lie in the folder of its name
+    elif suffix == ".mrxs":  # this file is only a preview, and the tiles lie in a folder of the same name
         yield from _files_in(path.with_suffix(""))
     elif suffix in (".parquet", ".arrow", ".feather"):
         yield from _named_in_rows(path, root)
@@ -26,15 +28,22 @@ def files_behind(path: Path, root: Path) -> Iterator[str]:
         yield from _linked_from_hdf5(path)
 
 
-def is_a_viewers(path: Path) -> bool:
-    """QGIS and `gdalinfo -stats` leave overviews and statistics beside a scene, which alter none of its tiles."""
+def is_viewer_sidecar(path: Path) -> bool:
+    """Recognise the overviews and statistics that QGIS and `gdalinfo -stats` leave beside a scene. They alter no
+    tile.
+    """
     if path.name.endswith(".aux.xml"):
         return not _ALTERS_PIXELS.search(path.read_bytes())
     return path.suffix == ".ovr"
 
 
+def labels_file_name(name: str) -> str:
+    """PatchCamelyon keeps the labels of NAME_x.h5 in NAME_y.h5."""
+    return name.removesuffix("_x.h5") + "_y.h5"
+
+
 def _files_in(folder: Path) -> Iterator[str]:
-    """With the hidden files that Zarr describes its arrays in, and no other hidden ones."""
+    """Yield a folder's files. Hidden ones are left out, except for Zarr's metadata, such as `.zarray`."""
     for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         for name in sorted(names):
@@ -51,47 +60,52 @@ def _named_in_index(path: Path) -> Iterator[str]:
 
 
 def _named_in_rows(path: Path, root: Path) -> Iterator[str]:
-    """An image's cell may hold a path and no bytes. It starts at the table, the data's folder or the working folder."""
+    """Yield the image files that a table names in place of their bytes.
+
+    Such a path is relative to the table's folder, the data's folder or the working directory.
+    """
     folders = list(dict.fromkeys(map(str, [path.parent.absolute(), root.absolute(), Path.cwd()])))
     columns = _parquet_columns(path) if path.suffix.lower() == ".parquet" else _arrow_columns(path)
     for column in columns:
         for name in _paths_in(column):
-            places = (os.path.join(folder, name) for folder in folders)  # noqa: PTH118 (there may be millions)
-            if found := next(filter(os.path.exists, places), None):
-                yield found
+            for folder in folders:
+                candidate = os.path.join(folder, name)  # noqa: PTH118 (there may be millions)
+                if os.path.exists(candidate):  # noqa: PTH110
+                    yield candidate
+                    break
 
 
 def _parquet_columns(path: Path) -> Iterator[Any]:
-    """Only the paths, and only of the row groups whose statistics allow an image without bytes."""
+    """Yield the columns of image paths, but only for row groups whose statistics allow an image without bytes."""
     import pyarrow.parquet as pq
 
     with pq.ParquetFile(path) as table:
         leaves = [table.schema.column(leaf).path for leaf in range(table.metadata.num_columns)]
         for leaf, name in enumerate(leaves):
-            paths = name.removesuffix(".bytes") + ".path"
-            if not name.endswith(".bytes") or paths not in leaves:
+            path_column = name.removesuffix(".bytes") + ".path"
+            if not name.endswith(".bytes") or path_column not in leaves:
                 continue
             for group in range(table.num_row_groups):
-                counts = table.metadata.row_group(group).column(leaf).statistics
-                if counts is None or not counts.has_null_count or counts.null_count or counts.min == b"":
-                    yield table.read_row_group(group, [paths]).column(0).combine_chunks()
+                stats = table.metadata.row_group(group).column(leaf).statistics
+                if stats is None or not stats.has_null_count or stats.null_count or stats.min == b"":
+                    yield table.read_row_group(group, [path_column]).column(0).combine_chunks()
 
 
 def _arrow_columns(path: Path) -> Iterator[Any]:
     import pyarrow as pa
 
     with pa.memory_map(str(path)) as file:
-        if file.read_at(6, 0) == b"ARROW1":
-            reader = pa.ipc.open_file(file)
+        reader = open_arrow(file)
+        if isinstance(reader, pa.ipc.RecordBatchFileReader):
             batches = map(reader.get_batch, range(reader.num_record_batches))
         else:
-            batches = pa.ipc.open_stream(file)
+            batches = reader
         for batch in batches:
             yield from batch.columns
 
 
 def _paths_in(cells: Any) -> list[str]:
-    """Where the column has the images' bytes too, only of those that lack them."""
+    """Return the paths of the column's images whose bytes are not in the column."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -108,22 +122,24 @@ def _paths_in(cells: Any) -> list[str]:
 
 
 def _linked_from_hdf5(path: Path) -> Iterator[str]:
-    """External links, virtual and external data sets, and the labels that PatchCamelyon keeps in NAME_y.h5."""
+    """Yield the files behind external links and behind virtual and external datasets, and PatchCamelyon's labels."""
     import h5py
 
-    names = set[str]()
+    names: set[str] = set()
     with h5py.File(path) as file:
 
         def note(name: str, link: Any) -> None:
             if isinstance(link, h5py.ExternalLink):
                 names.add(link.filename)
-            elif isinstance(node := file.get(name), h5py.Dataset):
+                return
+            node = file.get(name)
+            if isinstance(node, h5py.Dataset):
                 names.update(entry[0] for entry in node.external or ())
                 if node.is_virtual:
                     names.update(source.file_name for source in node.virtual_sources())
 
         file.visititems_links(note)
     if path.name.endswith("_x.h5"):
-        names.add(path.name.removesuffix("_x.h5") + "_y.h5")
+        names.add(labels_file_name(path.name))
     for name in sorted(names - {"."}):
         yield str(path.parent / name)

@@ -1,4 +1,4 @@
-"""Whole slides and satellite scenes as grids of tiles. Only a window is ever read."""
+"""The base class of sources that cut whole slides or satellite scenes into grids of tiles."""
 
 import io
 from abc import abstractmethod
@@ -17,62 +17,78 @@ from dinotrain.utils.files import replacing
 from dinotrain.utils.storage import cache_folder
 
 USUAL_SIZE = 256
-_FORMAT = 2  # of the cached choices of tiles
+_CACHE_FORMAT = 2  # the version of the cached shares of foreground
 
 
-class Grid(NamedTuple):
-    span: int  # a tile's side in the file's own pixels
+class TileGrid(NamedTuple):
+    span: int  # a tile's side, in pixels of the file
     columns: int
-    kept: np.ndarray  # positions in row-major order
+    kept: np.ndarray  # the row-major positions of the tiles that have enough foreground
 
 
-class Tiles(Containers):
-    SECTION, group_column = "tiles", "file"
+class TileSource(Containers):
+    """Each tile with enough foreground is an image. No file is ever loaded whole."""
+
+    SECTION = "tiles"
+    group_column = "file"
 
     def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
-        self.size, self._grids = settings.tiles.size or USUAL_SIZE, list[Grid]()
+        self.size = settings.tiles.size or USUAL_SIZE
+        self._grids: list[TileGrid] = []
         super().__init__(root, names, settings)
-        if empty := [name for name, grid in zip(names, self._grids, strict=True) if not len(grid.kept)]:
+        empty = [name for name, grid in zip(names, self._grids, strict=True) if not len(grid.kept)]
+        if empty:
             self.notices.append(f"{len(empty)} files of {root} have no tile with enough foreground, such as {empty[0]}")
 
     @abstractmethod
-    def measure(self, number: int) -> tuple[int, int, int]:
-        """Width, height, and a tile's span."""
+    def measure(self, file_index: int) -> tuple[int, int, int]:
+        """Return the width, the height and a tile's side, in pixels of the file."""
 
     @abstractmethod
-    def foreground(self, number: int, span: int, rows: int, columns: int) -> np.ndarray:
-        """Each tile's share of it."""
+    def foreground(self, file_index: int, span: int, rows: int, columns: int) -> np.ndarray:
+        """Return each tile's share of foreground, as [rows, columns]."""
 
-    def survey(self, number: int) -> int:
-        width, height, span = self.measure(number)
-        rows, columns, least = height // span, width // span, self.settings.tiles.min_foreground
-        shares = self._remembered(number, span, rows, columns) if least and rows * columns else np.ones(rows * columns)
-        self._grids.append(Grid(span, columns, np.flatnonzero(shares >= least).astype(np.int32)))
-        if number == len(self.names) - 1 and not any(len(grid.kept) for grid in self._grids):
+    def inspect_file(self, file_index: int) -> int:
+        width, height, span = self.measure(file_index)
+        rows = height // span
+        columns = width // span
+        min_foreground = self.settings.tiles.min_foreground
+        if min_foreground and rows and columns:
+            kept = np.flatnonzero(self._cached_foreground(file_index, span, rows, columns) >= min_foreground)
+        else:
+            kept = np.arange(rows * columns)
+        self._grids.append(TileGrid(span, columns, kept.astype(np.int32)))
+        is_last = file_index == len(self.names) - 1
+        if is_last and not any(len(grid.kept) for grid in self._grids):
             raise UserError(
-                f"no tile of data.tiles.size={self.size} in {self.root} has data.tiles.min_foreground={least:g}"
+                f"no tile of data.tiles.size={self.size} in {self.root} has "
+                f"data.tiles.min_foreground={min_foreground:g}"
             )
-        return len(self._grids[-1].kept)
+        return len(kept)
 
-    def corner(self, number: int, item: int) -> tuple[int, int, int]:
-        """Left, top and span."""
-        span, columns, kept = self._grids[number]
-        return int(kept[item]) % columns * span, int(kept[item]) // columns * span, span
+    def tile_box(self, file_index: int, item: int) -> tuple[int, int, int]:
+        """Return a tile's left edge, top edge and side, in pixels of the file."""
+        grid = self._grids[file_index]
+        row, column = divmod(int(grid.kept[item]), grid.columns)
+        return column * grid.span, row * grid.span, grid.span
 
-    def place(self, number: int, item: int) -> str:
-        return "x{}_y{}".format(*self.corner(number, item))
+    def item_name(self, file_index: int, item: int) -> str:
+        left, top, _ = self.tile_box(file_index, item)
+        return f"x{left}_y{top}"
 
-    def files(self, number: int) -> list[Path]:
-        """Those on which its pixels and its foreground depend."""
-        return [self.path(number)]
+    def files(self, file_index: int) -> list[Path]:
+        """Return the files on which the pixels and the foreground depend."""
+        return [self.path(file_index)]
 
-    def _remembered(self, number: int, span: int, rows: int, columns: int) -> np.ndarray:
-        version = version_of(self.files(number))
-        path = cache_folder("tiles", str(self.path(number))) / f"{_FORMAT}-{version}-{span}.npy"
+    def _cached_foreground(self, file_index: int, span: int, rows: int, columns: int) -> np.ndarray:
+        version = version_of(self.files(file_index))
+        path = cache_folder("tiles", str(self.path(file_index))) / f"{_CACHE_FORMAT}-{version}-{span}.npy"
         with suppress(OSError, ValueError, EOFError):
             return np.load(path)
-        np.save(content := io.BytesIO(), shares := self.foreground(number, span, rows, columns).astype(np.float32))
-        with suppress(OSError):  # it only saves time
+        shares = self.foreground(file_index, span, rows, columns).astype(np.float32)
+        content = io.BytesIO()
+        np.save(content, shares)
+        with suppress(OSError):  # the cache only saves time
             path.parent.mkdir(0o700, parents=True, exist_ok=True)
             with replacing(path) as file:
                 file.write(content.getvalue())

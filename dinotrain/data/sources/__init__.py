@@ -17,9 +17,9 @@ from dinotrain.config.schema.tools import IndexSettings
 from dinotrain.config.schema.training import Config
 from dinotrain.data.file_types import FIRST_SUFFIXES, SUFFIXES, USUAL_SUFFIXES, MissingData, files_below, is_image
 from dinotrain.data.formats.containers import Containers
-from dinotrain.data.formats.finding import READERS, is_zarr
+from dinotrain.data.formats.discovery import READERS, is_zarr
 from dinotrain.data.formats.kinds import sort_by_kind
-from dinotrain.data.formats.scans.stacks import refuse_stacks
+from dinotrain.data.formats.scans.tiff_stacks import refuse_stacks
 from dinotrain.data.formats.scenes.geotiffs import check_whole_geotiffs
 from dinotrain.data.shards.finding import COMPRESSED, Found, find_shards, is_pattern, is_shard
 from dinotrain.data.shards.index import Indexing, indexed

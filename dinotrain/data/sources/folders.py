@@ -10,9 +10,9 @@ from pathlib import Path
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.file_types import FIRST_SUFFIXES, USUAL_SUFFIXES, MissingData, is_image
 from dinotrain.data.formats.containers import Containers
-from dinotrain.data.formats.finding import READERS, Chosen, choose_files, matches
+from dinotrain.data.formats.discovery import READERS, Chosen, choose_files, matches
 from dinotrain.data.formats.kinds import IMAGES, SHARDS
-from dinotrain.data.formats.scans.stacks import Stacks, are_stacks
+from dinotrain.data.formats.scans.tiff_stacks import Stacks, are_stacks
 from dinotrain.data.shards.finding import Found, is_shard, refuse_compressed
 from dinotrain.data.shards.index import INDEX_FOLDER
 from dinotrain.data.sources.base import Source

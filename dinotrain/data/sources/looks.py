@@ -9,9 +9,9 @@ import numpy as np
 from dinotrain.data.decode.images import read_stored
 from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.file_types import is_image
+from dinotrain.data.formats.kinds import is_dicom
 from dinotrain.data.formats.scans.dicom_files import Header, read_dataset
 from dinotrain.data.formats.scans.dicom_studies import other_object
-from dinotrain.data.formats.signatures import is_dicom
 from dinotrain.data.reach import read_file
 from dinotrain.errors import UnreadableImage
 

@@ -1,1 +1,1 @@
-"""HDF5 and Zarr."""
+"""Reads images from HDF5 files and Zarr stores."""

@@ -1,4 +1,4 @@
-"""An open HDF5 file or Zarr store."""
+"""Gives HDF5 files and Zarr stores one interface."""
 
 import importlib
 import os
@@ -14,11 +14,11 @@ from dinotrain.data.formats.containers import library
 from dinotrain.errors import UserError
 
 _CHUNK_CACHE_BYTES = 1 << 20  # for each open HDF5 array
-_MOST_DEPTH = 8  # links may loop
+_MAX_DEPTH = 8  # links may loop
 
 
 class ArrayFile:
-    """Keeps its arrays open, because looking one up takes longer than reading an image."""
+    """An open file or store. It keeps its arrays open, because looking one up takes longer than reading an image."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -30,7 +30,7 @@ class ArrayFile:
         self._arrays: dict[str, Any] = {}
 
     def array(self, name: str) -> Any:
-        """Ready to be read."""
+        """Return an array by its path, with the plug-ins loaded that its compression needs."""
         if name not in self._arrays:
             array = self.root[name] if name else self.root
             if not self.is_zarr:
@@ -39,18 +39,23 @@ class ArrayFile:
         return self._arrays[name]
 
     def arrays(self) -> dict[str, Any]:
-        """All of them, by their paths."""
+        """Return all arrays by their paths."""
         return dict(_arrays_in(self.root, ""))
 
     def files_of(self, name: str) -> list[Path]:
-        """Zarr has a file for each chunk. An HDF5 array may be a link into another file."""
+        """Return an array's files. Zarr has one for each chunk, and an HDF5 array may be a link into another file."""
         if not self.is_zarr:
             return [Path(self.array(name).file.filename)]
-        walk = os.walk(self.path / name, followlinks=True)
-        return sorted(Path(folder, file) for folder, _, files in walk for file in files)
+        paths: list[Path] = []
+        for folder, _, files in os.walk(self.path / name, followlinks=True):
+            paths += [Path(folder, file) for file in files]
+        return sorted(paths)
 
     def has_chunk(self, name: str, numbers: tuple[int, ...]) -> bool:
-        """`numbers` count chunks along each axis. Ask about an array without chunks only where it reads as blank."""
+        """Return whether the chunk with these `numbers` along each axis is stored.
+
+        For an array without chunks, the answer is meaningful only where the array reads as blank.
+        """
         array = self.array(name)
         if self.is_zarr:
             return (self.path / name / array.metadata.encode_chunk_key(numbers)).exists()
@@ -63,8 +68,8 @@ class ArrayFile:
         import h5py
 
         properties = array.id.get_create_plist()
-        for place in range(properties.get_nfilters()):
-            number, _, _, name = properties.get_filter(place)
+        for position in range(properties.get_nfilters()):
+            number, _, _, name = properties.get_filter(position)
             if h5py.h5z.filter_avail(number):
                 continue
             with suppress(ImportError):
@@ -78,7 +83,10 @@ class ArrayFile:
 
 
 def packing_of(array: Any) -> Bands | None:
-    """By the attributes of the CF conventions, which xarray and netCDF write. None if it states nothing of the kind."""
+    """Return the scale, offset and no-data value that an array's CF attributes state, or None if it has none.
+
+    xarray and netCDF write these attributes.
+    """
     numbers = {}
     for name in ("scale_factor", "add_offset", "missing_value", "_FillValue"):
         value = np.asarray(array.attrs.get(name, ""))
@@ -92,6 +100,6 @@ def packing_of(array: Any) -> Bands | None:
 def _arrays_in(node: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     if hasattr(node, "shape"):
         yield prefix.rstrip("/"), node
-    elif hasattr(node, "keys") and prefix.count("/") < _MOST_DEPTH:
+    elif hasattr(node, "keys") and prefix.count("/") < _MAX_DEPTH:
         for name in sorted(node.keys()):
             yield from _arrays_in(node[name], f"{prefix}{name}/")

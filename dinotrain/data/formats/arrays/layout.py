@@ -1,4 +1,8 @@
-"""How the images lie in an HDF5 or Zarr array: its axes, and its chunks."""
+"""Describes how images lie in an HDF5 or Zarr array: which axes they span, and how they are chunked.
+
+An axis is named by a letter. H, W and C lie within an image. N, Z and T are the counted axes, which run over
+separate images, a volume's planes and time. An image's `position` is its index along each counted axis.
+"""
 
 import itertools
 import math
@@ -9,37 +13,41 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dinotrain.config.schema.data import ArraysConfig
-from dinotrain.data.formats.blocks import MEMORY_BYTES
-from dinotrain.data.formats.disk_cache import Block
+from dinotrain.data.formats.disk_cache import CacheBlock
+from dinotrain.data.formats.memory_cache import MEMORY_BYTES
 from dinotrain.data.sources.unclear import UnclearData
 from dinotrain.errors import UserError
 
 SPECTRAL_NAMES = ("ch", "wavelength", "wavelengths")
-_NAMES = {
+_AXIS_NAMES = {
     "C": ("c", "channel", "channels", "band", "bands", *SPECTRAL_NAMES),
     "H": ("y", "height", "lat", "latitude"),
     "W": ("x", "width", "lon", "longitude"),
     "Z": ("z", "depth", "slice", "slices", "plane", "planes"),
     "T": ("t", "time", "frame", "frames"),
 }
-_LETTERS = {name: letter for letter, names in _NAMES.items() for name in names}
-_COUNTED = "NZT"  # separate images, and the planes of a volume or of a time series
-_USUAL_AXES = {3: ("NHW", "HWC", "CHW"), 4: ("NHWC", "NCHW")}  # by their number
-_MOST_PLAIN_CHANNELS, _MOST_BANDS = 4, 1024
-_LEAST_KEPT_IMAGES, _LEAST_KEPT_BYTES = 4, 256 << 10  # a smaller block is not worth a file on the disk
+_LETTERS = {name: letter for letter, names in _AXIS_NAMES.items() for name in names}
+_COUNTED = "NZT"
+_USUAL_AXES = {3: ("NHW", "HWC", "CHW"), 4: ("NHWC", "NCHW")}  # by the number of axes
+_AXES_HINTS = {3: "NHW for separate images, ZHW for a volume, or CHW or HWC for bands", 4: "NCHW or NHWC"}
+_MAX_PLAIN_CHANNELS = 4
+_MAX_BANDS = 1024
+# A smaller block than this is not worth a file in the disk cache.
+_MIN_CACHED_IMAGES = 4
+_MIN_CACHED_BYTES = 256 << 10
 
 
-class Layout(NamedTuple):
-    """Of an array of images."""
+class ArrayLayout(NamedTuple):
+    """The axes and chunks of one array of images."""
 
     name: str
     axes: str
     image_shape: tuple[int, int, int]  # height, width, channels
-    counts: list[int]  # along each counted axis
-    block: list[int]  # how many images are decoded together along each of those
-    order: list[int]  # of an image's axes, to put its channels last
+    counts: list[int]  # the length of each counted axis
+    block: list[int]  # how many images are decoded together along each counted axis
+    order: list[int]  # the permutation that turns an image's axes into H, W, C
     dtype: np.dtype
-    chunk: tuple[int, ...]  # what is stored or missing as a whole, along every axis
+    chunk: tuple[int, ...]  # the shape of the unit that is either stored or missing
     fill: Any  # the value that a missing chunk reads as
 
     @property
@@ -50,83 +58,88 @@ class Layout(NamedTuple):
     def stack_count(self) -> int:
         return math.prod(self._stack_shape())
 
-    def places(self, item: int) -> list[int]:
-        """Of an image, along each counted axis."""
-        places: list[int] = []
+    def position(self, item: int) -> list[int]:
+        """Return the position of the array's image number `item`."""
+        position: list[int] = []
         for count in reversed(self.counts):
-            item, place = divmod(item, count)
-            places.insert(0, place)
-        return places
+            item, index = divmod(item, count)
+            position.insert(0, index)
+        return position
 
-    def selection(self, places: Sequence[int | slice]) -> tuple[int | slice, ...]:
-        """From a place along each counted axis."""
-        remaining = iter(places)
+    def selection(self, position: Sequence[int | slice]) -> tuple[int | slice, ...]:
+        """Return the array index that selects the image at `position`. Slices in `position` select several images."""
+        remaining = iter(position)
         return tuple(next(remaining) if axis in _COUNTED else slice(None) for axis in self.axes.rstrip("HWC"))
 
-    def image(self, array: Any, places: Sequence[int]) -> np.ndarray:
-        return array[self.selection(places)].transpose(self.order)
+    def image(self, array: Any, position: Sequence[int]) -> np.ndarray:
+        return array[self.selection(position)].transpose(self.order)
 
-    def block_number(self, places: Sequence[int]) -> int:
+    def block_number(self, position: Sequence[int]) -> int:
         number = 0
-        for place, side, count in zip(places, self.block, self.counts, strict=True):
-            number = number * math.ceil(count / side) + place // side
+        for index, side, count in zip(position, self.block, self.counts, strict=True):
+            number = number * math.ceil(count / side) + index // side
         return number
 
-    def block_sides(self, firsts: Sequence[int]) -> list[int]:
-        """Of the block that starts at these places. The last along an axis may be shorter."""
-        return [min(side, count - first) for side, count, first in zip(self.block, self.counts, firsts, strict=True)]
+    def block_sides(self, block_start: Sequence[int]) -> list[int]:
+        """Return the shape of the block at `block_start`. The last block along an axis may be shorter."""
+        return [
+            min(side, count - first) for side, count, first in zip(self.block, self.counts, block_start, strict=True)
+        ]
 
-    def blocks_to_keep(self) -> list[Block]:
-        """In row-major order."""
+    def blocks_to_cache(self) -> list[CacheBlock]:
+        """Return the array's blocks in row-major order, or none if they are not worth caching on the disk."""
         image_bytes = math.prod(self.image_shape) * self.dtype.itemsize
         images = math.prod(self.block)
-        if images < _LEAST_KEPT_IMAGES or images * image_bytes < _LEAST_KEPT_BYTES or self.dtype.hasobject:
+        if images < _MIN_CACHED_IMAGES or images * image_bytes < _MIN_CACHED_BYTES or self.dtype.hasobject:
             return []
         starts = (range(0, count, side) for count, side in zip(self.counts, self.block, strict=True))
-        counts = (math.prod(self.block_sides(firsts)) for firsts in itertools.product(*starts))
-        return [Block(count, count * image_bytes) for count in counts]
+        counts = (math.prod(self.block_sides(block_start)) for block_start in itertools.product(*starts))
+        return [CacheBlock(count, count * image_bytes) for count in counts]
 
     def stacks(self) -> np.ndarray:
-        """For each image, the number of its volume or time series."""
+        """Return, for each image, the number of the volume or time series that it belongs to."""
         numbers = np.arange(self.stack_count).reshape(self._stack_shape())
         return np.broadcast_to(numbers, self.counts).ravel()
 
     def _stack_shape(self) -> list[int]:
         """The first axis N counts the stacks."""
-        apart = "".join(axis for axis in self.axes if axis in _COUNTED).find("N")
-        return [count if place == apart else 1 for place, count in enumerate(self.counts)]
+        stack_axis = "".join(axis for axis in self.axes if axis in _COUNTED).find("N")
+        return [count if index == stack_axis else 1 for index, count in enumerate(self.counts)]
 
-    def chunks_of(self, places: Sequence[int]) -> Iterator[tuple[int, ...]]:
-        """The numbers, along every axis, of the chunks that an image lies in."""
+    def chunks_of(self, position: Sequence[int]) -> Iterator[tuple[int, ...]]:
+        """Yield the chunks that an image lies in. A chunk is given by its number along every axis."""
         sides = self._chunk_sides()
         counts = [math.ceil(length / side) for length, side in zip(self.image_shape, sides, strict=False)]
-        return (self.chunk_numbers(places, numbers) for numbers in np.ndindex(*counts))
+        return (self.chunk_numbers(position, numbers) for numbers in np.ndindex(*counts))
 
-    def blank_chunks(self, image: np.ndarray, places: Sequence[int]) -> Iterator[tuple[int, ...]]:
-        """Those in which `image` has only the fill value. One pixel of each rules out most."""
+    def blank_chunks(self, image: np.ndarray, position: Sequence[int]) -> Iterator[tuple[int, ...]]:
+        """Yield the chunks in which `image` has only the fill value. Testing one pixel of each rules out most
+        chunks.
+        """
         sides = self._chunk_sides()
         is_candidate = self.is_fill(image[tuple(slice(None, None, side) for side in sides)])
         if not is_candidate.any():
             return
         for numbers in np.argwhere(is_candidate).tolist():
-            chunk = self.chunk_numbers(places, numbers)
+            chunk = self.chunk_numbers(position, numbers)
             if self.is_fill(image[self.region(chunk)]).all():
                 yield chunk
 
     def within_image(self, chunk: Sequence[int]) -> list[int]:
-        """Of a value for every axis, those for the height, the width and the channels."""
+        """From one value for every axis, pick those for the height, the width and the channels."""
         return [chunk[self.axes.index(axis)] for axis in "HWC"[: len(self.order)]]
 
     def region(self, chunk: Sequence[int]) -> tuple[slice, ...]:
-        """The part of an image that lies in this chunk."""
+        """Return the part of an image that lies in `chunk`."""
         pairs = zip(self.within_image(chunk), self._chunk_sides(), strict=True)
         return tuple(slice(number * side, (number + 1) * side) for number, side in pairs)
 
     def _chunk_sides(self) -> list[int]:
         return self.within_image(self.chunk)
 
-    def chunk_numbers(self, places: Sequence[int], within_image: Sequence[int]) -> tuple[int, ...]:
-        remaining = iter(places)
+    def chunk_numbers(self, position: Sequence[int], within_image: Sequence[int]) -> tuple[int, ...]:
+        """Combine an image's position with a chunk's numbers within that image into its numbers along every axis."""
+        remaining = iter(position)
         return tuple(
             next(remaining) // side if axis in _COUNTED else within_image["HWC".index(axis)]
             for axis, side in zip(self.axes, self.chunk, strict=True)
@@ -137,27 +150,42 @@ class Layout(NamedTuple):
         return np.isnan(values) if is_nan else values == self.fill
 
 
-def layout_of(array: Any, name: str, axes: str) -> Layout:
+def layout_of(array: Any, name: str, axes: str) -> ArrayLayout:
     sizes = dict(zip(axes, array.shape, strict=True))
     image_shape = sizes["H"], sizes["W"], sizes.get("C", 1)
-    counted = [place for place, axis in enumerate(axes) if axis in _COUNTED]
-    # HDF5 reads a part of an uncompressed chunk by itself. Zarr always reads whole chunks.
-    reads_whole_chunks = array.chunks and getattr(array, "compression", True)
-    room = MEMORY_BYTES // 2 // max(math.prod(image_shape) * array.dtype.itemsize, 1)
-    block: list[int] = []
-    for place in reversed(counted):
-        block.insert(0, max(min(array.chunks[place], room), 1) if reads_whole_chunks else 1)
-        room //= block[0]
+    counted_axes = [index for index, axis in enumerate(axes) if axis in _COUNTED]
     image_axes = [axis for axis in axes if axis not in _COUNTED]
-    order = [image_axes.index(axis) for axis in "HWC" if axis in axes]
-    chunk = getattr(array, "shards", None) or array.chunks or array.shape
     fill = array.fillvalue if hasattr(array, "fillvalue") else array.fill_value
-    counts = [array.shape[place] for place in counted]
-    return Layout(name, axes, image_shape, counts, block, order, array.dtype, chunk, 0 if fill is None else fill)
+    return ArrayLayout(
+        name=name,
+        axes=axes,
+        image_shape=image_shape,
+        counts=[array.shape[axis] for axis in counted_axes],
+        block=_block_shape(array, counted_axes, image_bytes=math.prod(image_shape) * array.dtype.itemsize),
+        order=[image_axes.index(axis) for axis in "HWC" if axis in axes],
+        dtype=array.dtype,
+        chunk=getattr(array, "shards", None) or array.chunks or array.shape,
+        fill=0 if fill is None else fill,
+    )
+
+
+def _block_shape(array: Any, counted_axes: list[int], image_bytes: int) -> list[int]:
+    """A block spans the images of one chunk, as far as they fit into half of the memory cache."""
+    # HDF5 can read a part of an uncompressed chunk. Zarr always reads whole chunks.
+    reads_whole_chunks = array.chunks and getattr(array, "compression", True)
+    if not reads_whole_chunks:
+        return [1] * len(counted_axes)
+    max_images = MEMORY_BYTES // 2 // max(image_bytes, 1)
+    block: list[int] = []
+    for axis in reversed(counted_axes):
+        side = max(min(array.chunks[axis], max_images), 1)
+        block.insert(0, side)
+        max_images //= side
+    return block
 
 
 def axis_names(array: Any) -> list[str]:
-    """As xarray, HDF5 and Zarr 3 store them. Empty if the array has none."""
+    """Return the names of an array's axes as xarray, HDF5 or Zarr 3 store them, or an empty list."""
     names = array.attrs.get("_ARRAY_DIMENSIONS", array.attrs.get("DIMENSION_LABELS"))
     if names is None:
         names = getattr(getattr(array, "metadata", None), "dimension_names", None)
@@ -165,6 +193,7 @@ def axis_names(array: Any) -> list[str]:
 
 
 def given_axes(given: str, shape: Sequence[int], where: str) -> str:
+    """Check the setting `data.arrays.axes` against an array's shape, and return its letters in upper case."""
     axes = given.upper()
     image_axes = sorted(axis for axis in axes if axis not in _COUNTED)
     if len(axes) != len(shape) or image_axes not in (list("HW"), list("CHW")):
@@ -176,38 +205,52 @@ def given_axes(given: str, shape: Sequence[int], where: str) -> str:
 
 
 def stated_axes(shape: Sequence[int], names: Sequence[str], has_rows: bool, where: str, settings: ArraysConfig) -> str:
-    """As the file names them, or else if the shape leaves no doubt.
+    """Return the axes' letters, from their names or from a shape that leaves no doubt. Otherwise ask the user.
 
-    `has_rows` says that the file has a label or the like for each place along the first axis.
+    `has_rows` says that the file has a label or a similar value for each index along the first axis.
     """
-    stated = [_LETTERS.get(name, "N") for name in names] if len(names) == len(shape) else ["N"] * len(shape)
-    if {"H", "W"} <= set(stated):
-        return "".join(stated)
-    counted = stated[0] if stated[0] in ("Z", "T") else "N"
-    fitting = []
-    if "C" in stated:
-        orders = {3: ["CHW", "HWC"], 4: [f"{counted}CHW", f"{counted}HWC"]}.get(len(shape), [])
-        fitting = [axes for axes in orders if axes.index("C") == stated.index("C")]
-    elif len(shape) == 3:
-        first, height, width = shape
-        cannot_be_bands = first == 1 or (first > _MOST_BANDS and height == width)
-        if (counted != "N" or has_rows or cannot_be_bands) and width > _MOST_PLAIN_CHANNELS:
-            fitting = [f"{counted}HW"]
-    elif len(shape) == 4 and stated[1] in ("Z", "T"):
-        fitting = [f"{counted}{stated[1]}HW"]
+    letters = ["N"] * len(shape)
+    if len(names) == len(shape):
+        letters = [_LETTERS.get(name, "N") for name in names]
+    if "H" in letters and "W" in letters:
+        return "".join(letters)
+
+    first_axis = letters[0] if letters[0] in ("Z", "T") else "N"
+    candidates = []
+    if len(shape) == 3:
+        candidates = _possible_axes_of_3(shape, letters, first_axis, has_rows)
     elif len(shape) == 4:
-        _, first, middle, last = shape
-        channels_first = f"{counted}CHW"
-        channels_last = f"{counted}HWC"
-        ends = ((channels_first, first), (channels_last, last))
-        fitting = [axes for axes, end in ends if end <= _MOST_PLAIN_CHANNELS]
-        fitting = fitting or [axes for axes, end in ((channels_first, last), (channels_last, first)) if end == middle]
-    if len(fitting) != 1:
-        examples = {3: "NHW for separate images, ZHW for a volume, or CHW or HWC for bands", 4: "NCHW or NHWC"}
-        example = examples.get(len(shape), "NCZHW, TCZHW or the like")
+        candidates = [first_axis + rest for rest in _possible_last_3_of_4(shape, letters)]
+    if len(candidates) != 1:
+        hint = _AXES_HINTS.get(len(shape), "NCZHW, TCZHW or the like")
         raise UnclearData(
-            f"the axis order of {where}, {list(shape)}, is ambiguous; give data.arrays.axes={example}",
+            f"the axis order of {where}, {list(shape)}, is ambiguous; give data.arrays.axes={hint}",
             "arrays",
             [replace(settings, axes=axes) for axes in _USUAL_AXES.get(len(shape), ())],
         )
-    return fitting[0]
+    return candidates[0]
+
+
+def _possible_axes_of_3(shape: Sequence[int], letters: list[str], first_axis: str, has_rows: bool) -> list[str]:
+    """Three axes are one image with bands, or a series of grey images."""
+    if "C" in letters:
+        return [axes for axes in ("CHW", "HWC") if axes.index("C") == letters.index("C")]
+    length, height, width = shape
+    cannot_be_bands = length == 1 or (length > _MAX_BANDS and height == width)
+    is_series = first_axis != "N" or has_rows or cannot_be_bands
+    if is_series and width > _MAX_PLAIN_CHANNELS:
+        return [first_axis + "HW"]
+    return []
+
+
+def _possible_last_3_of_4(shape: Sequence[int], letters: list[str]) -> list[str]:
+    """Four axes are a series of images with channels, unless the second is named as depth or time."""
+    if "C" in letters:
+        return [axes for axes in ("CHW", "HWC") if 1 + axes.index("C") == letters.index("C")]
+    if letters[1] in ("Z", "T"):
+        return [letters[1] + "HW"]
+    _, first, middle, last = shape
+    # The channels are an end that is short. If neither end is short, they are the end beside a square.
+    short_ends = [axes for axes, channels in (("CHW", first), ("HWC", last)) if channels <= _MAX_PLAIN_CHANNELS]
+    beside_square = [axes for axes, side in (("CHW", last), ("HWC", first)) if side == middle]
+    return short_ends or beside_square

@@ -1,27 +1,36 @@
-"""Tells the chunks that Zarr left out as blank from those that a partial copy lacks. Both read as the fill value."""
+"""Tells chunks that Zarr left out because they were blank from chunks that a partial copy lacks.
+
+Both read as the array's fill value.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from dinotrain.data.formats.arrays.files import ArrayFile
-from dinotrain.data.formats.arrays.layout import Layout
+from dinotrain.data.formats.arrays.layout import ArrayLayout
 from dinotrain.data.sources.base import spread
 from dinotrain.errors import UnreadableImage
 
-_IMAGES_COMPARED, _LEAST_PADDED = 8, 3
-_LEAST_BLANK_BORDER = 0.5
+_IMAGES_COMPARED = 8
+_MIN_PADDED = 3  # so many images must lack the same part for it to count as padding
+_MIN_BLANK_BORDER = 0.5
 
-Chunk = tuple[int, ...]  # its number along every axis
+Chunk = tuple[int, ...]  # a chunk's number along every axis
 
 
-class CutOff(UnreadableImage):
+class DoubtfulChunk(UnreadableImage):
     """A Zarr image ends abruptly at a missing chunk, which may be blank or lost."""
 
 
-def check_chunks(file: ArrayFile, layout: Layout, image: np.ndarray, places: Sequence[int], is_strict: bool) -> None:
-    """HDF5 stores every chunk that was written, so none of its missing ones passes."""
-    missing = [chunk for chunk in layout.blank_chunks(image, places) if not file.has_chunk(layout.name, chunk)]
+def check_chunks(
+    file: ArrayFile, layout: ArrayLayout, image: np.ndarray, position: Sequence[int], is_strict: bool
+) -> None:
+    """Raise `UnreadableImage` if `image` lacks a chunk, unless that chunk is evidently background or padding.
+
+    HDF5 stores every chunk that was written, so a missing HDF5 chunk is always an error.
+    """
+    missing = [chunk for chunk in layout.blank_chunks(image, position) if not file.has_chunk(layout.name, chunk)]
     if not missing:
         return
     file.path.stat()  # if the whole file has gone, that is an outage
@@ -34,25 +43,25 @@ def check_chunks(file: ArrayFile, layout: Layout, image: np.ndarray, places: Seq
         raise UnreadableImage(f"{problem}; {remedy}")
     lacks_channel = is_missing.all((0, 1)).any()
     if lacks_channel or not (_is_background(layout, image, is_missing) or _is_padding(file, layout, missing)):
-        raise CutOff(f"{problem}; {remedy}")
+        raise DoubtfulChunk(f"{problem}; {remedy}")
 
 
-def _is_background(layout: Layout, image: np.ndarray, is_missing: np.ndarray) -> bool:
-    """Whether the fill value goes on in the stored pixels next to the missing ones."""
+def _is_background(layout: ArrayLayout, image: np.ndarray, is_missing: np.ndarray) -> bool:
+    """Return whether the stored pixels that border on the missing ones mostly have the fill value too."""
     is_beside = np.zeros_like(is_missing)
     is_beside[1:] |= is_missing[:-1]
     is_beside[:-1] |= is_missing[1:]
     is_beside[:, 1:] |= is_missing[:, :-1]
     is_beside[:, :-1] |= is_missing[:, 1:]
     border = image[is_beside & ~is_missing]
-    return bool(layout.is_fill(border).mean() >= _LEAST_BLANK_BORDER)
+    return bool(layout.is_fill(border).mean() >= _MIN_BLANK_BORDER)
 
 
-def _is_padding(file: ArrayFile, layout: Layout, missing: list[Chunk]) -> bool:
-    """Whether the other images lack the same parts, each in chunks of its own."""
-    others = [layout.places(item) for item in spread(layout.images, _IMAGES_COMPARED)]
+def _is_padding(file: ArrayFile, layout: ArrayLayout, missing: list[Chunk]) -> bool:
+    """Return whether other images, which lie in other chunks, lack the same parts."""
+    others = [layout.position(item) for item in spread(layout.images, _IMAGES_COMPARED)]
     for chunk in missing:
-        alike = {layout.chunk_numbers(places, layout.within_image(chunk)) for places in others}
-        if len(alike) < _LEAST_PADDED or any(file.has_chunk(layout.name, one) for one in alike):
+        same_chunks = {layout.chunk_numbers(position, layout.within_image(chunk)) for position in others}
+        if len(same_chunks) < _MIN_PADDED or any(file.has_chunk(layout.name, other) for other in same_chunks):
             return False
     return True

@@ -1,9 +1,9 @@
-"""Arrays of images in HDF5 and Zarr. Vectors of the same length beside them are columns."""
+"""The source for arrays of images in HDF5 and Zarr. Vectors of the same length beside them become columns."""
 
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,29 +17,36 @@ from dinotrain.data.formats.arrays import ome_zarr
 from dinotrain.data.formats.arrays.files import ArrayFile, packing_of
 from dinotrain.data.formats.arrays.layout import (
     SPECTRAL_NAMES,
-    Layout,
+    ArrayLayout,
     axis_names,
     given_axes,
     layout_of,
     stated_axes,
 )
-from dinotrain.data.formats.arrays.missing_chunks import CutOff, check_chunks
-from dinotrain.data.formats.blocks import in_memory_if_reused
+from dinotrain.data.formats.arrays.missing_chunks import DoubtfulChunk, check_chunks
 from dinotrain.data.formats.columns import stored_column, text_of
 from dinotrain.data.formats.containers import Containers
 from dinotrain.data.formats.disk_cache import DiskCache
+from dinotrain.data.formats.linked_files import labels_file_name
+from dinotrain.data.formats.memory_cache import in_memory_if_reused
 from dinotrain.data.mask_names import images_among
 from dinotrain.data.sources.base import LABEL_COLUMNS, Column, no_column, part_of, spread
 from dinotrain.data.sources.unclear import UnclearData
 from dinotrain.errors import UnreadableImage, UserError
 
-_STACK, _WELL = "stack", "well"
+# The names of two columns that this source adds.
+_STACK = "stack"
+_WELL = "well"
+# A vector with such a name holds the coordinates along an axis, and does not describe separate images.
 _COORDINATES = re.compile(r"band|wave|channel|fwhm|depth|slice|time|frame|^(c|t|x|z|wl|lat|lon)$")
 _NAMES_SHOWN = 20
-_IMAGES_PROBED, _CHUNKS_PROBED, _IMAGES_READ = 64, 16, 8
+# On opening, so many images are probed for missing chunks. Of those that lack some, `_IMAGES_READ` are read.
+_IMAGES_PROBED = 64
+_CHUNKS_PROBED = 16  # of each image
+_IMAGES_READ = 8
 
 
-class _Found(NamedTuple):
+class _ImageArray(NamedTuple):
     """An array of images, as its file describes it."""
 
     name: str
@@ -48,170 +55,192 @@ class _Found(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """One of the arrays that are read. Only an OME-Zarr store has several."""
+    """An array that the source reads. Only an OME-Zarr store has more than one."""
 
     file: int
-    layout: Layout
+    layout: ArrayLayout
     well: str
     packing: Bands | None
     may_lack_chunks: bool
 
 
 class ArraySource(Containers):
-    """Where a chunk spans many images, one costs as much as all of them, so they are kept on the disk once read."""
+    """If a chunk spans many images, reading one costs as much as reading all, so such chunks are cached on the disk."""
 
     SECTION = "arrays"
 
     def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
         self._parts: list[_Part] = []
-        self._columns: list[str] | None = None  # those that every file has
-        self._masks: list[str] = []  # files that hold nothing else
-        self._misread: set[str] = set()
+        self._columns: list[str] | None = None  # the columns that every file has
+        self._mask_files: list[str] = []  # the files that hold only masks
+        self._corrections: set[str] = set()
         self._cache = DiskCache("chunks", root, settings.cache_gib)
         super().__init__(root, names, settings)
         self._cache.tidy()
         self.notices += self._cache.notices()
-        if self._masks:
-            self.notices.append(f"{root} leaves out {len(self._masks):,} files of masks, such as {self._masks[0]}")
+        if self._mask_files:
+            self.notices.append(
+                f"{root} leaves out {len(self._mask_files):,} files of masks, such as {self._mask_files[0]}"
+            )
         if not settings.arrays.sparse:
             self._probe_chunks()
             self.close()
-        self.corrections += sorted(self._misread)
+        self.corrections += sorted(self._corrections)
         self.group_column = self._default_group()
 
     def open(self, path: Path) -> ArrayFile:
         return ArrayFile(path)
 
-    def survey(self, number: int) -> int:
-        file = self.handle(number)
-        where = str(self.path(number))
+    def inspect_file(self, file_index: int) -> int:
+        file = self.handle(file_index)
         pyramids = ome_zarr.pyramids(file.root, file.path) if file.is_zarr else []
-        arrays = {} if len(pyramids) > 1 and not self.settings.arrays.name else self._arrays_of(number)
-        vectors = {name: array for name, array in arrays.items() if array.ndim and _is_vector(array.shape)}
-        columns = _without_coordinates(vectors)
+        arrays = {}
+        if len(pyramids) <= 1 or self.settings.arrays.name:  # listing all arrays of a plate would be slow
+            arrays = self._list_arrays(file_index)
+        vectors = _column_vectors(arrays)
         count = 0
-        for found in self._choose(number, arrays, pyramids):
-            array = file.array(found.name)
-            if given := self.settings.arrays.axes:
-                axes = given_axes(given, array.shape, where)
-            else:
-                axes = stated_axes(
-                    array.shape, found.axis_names, _has_rows(array, columns), where, self.settings.arrays
-                )
-                if set(found.axis_names) & set(SPECTRAL_NAMES):
-                    self._misread.add("their bands were taken for separate images")
-            layout = layout_of(array, found.name, axes)
-            blocks = layout.blocks_to_keep()
-            paths = file.files_of(found.name) if blocks else []
-            self._cache.add_file(f"{self.names[number]}/{found.name}", paths, f"{axes} {layout.block}", blocks)
-            packing = packing_of(array)
-            if packing is not None:
-                self._misread.add("their arrays' scale_factor, add_offset and _FillValue were ignored")
-            is_whole = not array.chunks and array.id.get_storage_size() > 0  # HDF5 without chunks
-            may_lack_chunks = not (is_whole or self.settings.arrays.sparse)
-            self._parts.append(_Part(number, layout, found.well, packing, may_lack_chunks))
+        for image_array in self._choose_arrays(file_index, arrays, pyramids):
+            layout = self._add_part(file_index, image_array, vectors)
+            self._keep_shared_columns(vectors, layout)
             count += layout.images
-            lengths = layout.images, layout.stack_count
-            own = [name for name, vector in columns.items() if vector.shape[0] in lengths]
-            self._columns = [name for name in own if self._columns is None or name in self._columns]
-        if number == len(self.names) - 1:
+        if file_index == len(self.names) - 1:
             if not self._parts:
-                raise UserError(f"{where} holds only masks or labels; to take them as images, give data.arrays.name=")
+                raise UserError(
+                    f"{file.path} holds only masks or labels; to take them as images, give data.arrays.name="
+                )
             self._part_starts = np.cumsum([0, *(part.layout.images for part in self._parts)])
         return count
 
+    def _add_part(self, file_index: int, image_array: _ImageArray, vectors: dict[str, Any]) -> ArrayLayout:
+        file = self.handle(file_index)
+        settings = self.settings.arrays
+        name = image_array.name
+        array = file.array(name)
+        if settings.axes:
+            axes = given_axes(settings.axes, array.shape, str(file.path))
+        else:
+            has_rows = _has_rows(array, vectors)
+            axes = stated_axes(array.shape, image_array.axis_names, has_rows, str(file.path), settings)
+            if set(image_array.axis_names) & set(SPECTRAL_NAMES):
+                self._corrections.add("their bands were taken for separate images")
+        layout = layout_of(array, name, axes)
+
+        blocks = layout.blocks_to_cache()
+        paths = file.files_of(name) if blocks else []
+        self._cache.add_file(f"{self.names[file_index]}/{name}", paths, f"{axes} {layout.block}", blocks)
+
+        packing = packing_of(array)
+        if packing is not None:
+            self._corrections.add("their arrays' scale_factor, add_offset and _FillValue were ignored")
+        is_contiguous = not array.chunks and array.id.get_storage_size() > 0  # only HDF5 has arrays without chunks
+        may_lack_chunks = not (is_contiguous or settings.sparse)
+        self._parts.append(_Part(file_index, layout, image_array.well, packing, may_lack_chunks))
+        return layout
+
+    def _keep_shared_columns(self, vectors: dict[str, Any], layout: ArrayLayout) -> None:
+        """A vector is a column if, for every array, it has a value for each image or for each stack."""
+        names = [name for name, vector in vectors.items() if vector.shape[0] in (layout.images, layout.stack_count)]
+        if self._columns is not None:
+            names = [name for name in names if name in self._columns]
+        self._columns = names
+
     def _probe_chunks(self) -> None:
-        """Asks before any work is done, as far as a few images tell, whether missing chunks are blank or lost."""
+        """Read a few images that lack chunks, so that any doubt about them stops the command before work is done."""
         lacking = filter(self._lacks_chunks, spread(len(self), _IMAGES_PROBED))
         for index in itertools.islice(lacking, _IMAGES_READ):
             try:
                 self.fetch(index)
-            except CutOff as doubt:
+            except DoubtfulChunk as error:
                 raise UnclearData(
-                    f"cannot tell whether {self.locate(index)} is whole: {doubt}. "
+                    f"cannot tell whether {self.locate(index)} is whole: {error}. "
                     "With data.arrays.sparse=false, such images count as unreadable",
                     "arrays",
                     [replace(self.settings.arrays, sparse=True)],
-                ) from doubt
+                ) from error
             except UnreadableImage:
-                self._misread.add("missing chunks were read as blank pixels")
+                self._corrections.add("missing chunks were read as blank pixels")
 
     def _lacks_chunks(self, index: int) -> bool:
-        part, item = part_of(self._part_starts, index)
-        number, layout, *_ = self._parts[part]
-        file = self.handle(number)
+        part_index, item = part_of(self._part_starts, index)
+        part = self._parts[part_index]
+        layout = part.layout
+        file = self.handle(part.file)
         if not file.array(layout.name).chunks:
             return False
-        chunks = itertools.islice(layout.chunks_of(layout.places(item)), _CHUNKS_PROBED)
+        chunks = itertools.islice(layout.chunks_of(layout.position(item)), _CHUNKS_PROBED)
         return not all(file.has_chunk(layout.name, chunk) for chunk in chunks)
 
-    def _choose(self, number: int, arrays: dict[str, Any], pyramids: list[ome_zarr.Pyramid]) -> list[_Found]:
-        """None of a file that holds only masks."""
-        file = self.handle(number)
-        where = str(self.path(number))
-        levels = {level: pyramid for pyramid in pyramids for level in pyramid.levels}
-        images = [name for name, array in arrays.items() if array.ndim in (3, 4, 5) and not _is_vector(array.shape)]
+    def _choose_arrays(
+        self, file_index: int, arrays: dict[str, Any], pyramids: list[ome_zarr.Pyramid]
+    ) -> list[_ImageArray]:
+        """Return the file's arrays of images. A file that holds only masks has none."""
+        file = self.handle(file_index)
+        candidates = [name for name, array in arrays.items() if _may_hold_images(array)]
         if self.settings.arrays.name:
             name = self.settings.arrays.name.strip("/")
-            if name in levels:
-                return [_Found(name, levels[name].axes, levels[name].well)]
-            if name not in images:
-                raise no_column(name, f"data.arrays.name: {where}", images[:_NAMES_SHOWN], " of images")
-            return [_Found(name, axis_names(arrays[name]))]
-        chosen = images_among(images)
+            for pyramid in pyramids:
+                if name in pyramid.levels:
+                    return [_ImageArray(name, pyramid.axes, pyramid.well)]
+            if name not in candidates:
+                raise no_column(name, f"data.arrays.name: {file.path}", candidates[:_NAMES_SHOWN], " of images")
+            return [_ImageArray(name, axis_names(arrays[name]))]
+
         if pyramids and not ome_zarr.is_label_image(file.root):
-            return [_Found(pyramid.levels[0], pyramid.axes, pyramid.well) for pyramid in pyramids]
-        if pyramids or (images and not chosen):
-            self._masks.append(self.names[number])
-            self._misread.add("masks were taken for images")
+            return [_ImageArray(pyramid.levels[0], pyramid.axes, pyramid.well) for pyramid in pyramids]
+        names = images_among(candidates)
+        if pyramids or (candidates and not names):
+            self._mask_files.append(self.names[file_index])
+            self._corrections.add("masks were taken for images")
             return []
-        if len(chosen) != 1:
-            listed = ", ".join(chosen[:_NAMES_SHOWN])
-            remedy = f"choose one of {listed} with data.arrays.name=" if chosen else "one needs 3 to 5 axes"
-            raise UserError(f"{where} has {len(chosen)} arrays of images; {remedy}")
-        return [_Found(chosen[0], axis_names(arrays[chosen[0]]))]
+        name = _only_name(names, file.path)
+        return [_ImageArray(name, axis_names(arrays[name]))]
 
-    def read(self, number: int, item: int) -> np.ndarray:
-        part, item = part_of(self._part_starts, int(self.starts[number]) + item)
-        _, layout, _, packing, may_lack_chunks = self._parts[part]
+    def read(self, file_index: int, item: int) -> np.ndarray:
+        part_index, item = part_of(self._part_starts, int(self.starts[file_index]) + item)
+        part = self._parts[part_index]
+        layout = part.layout
         check_pixels(*layout.image_shape, self.settings.max_pixels)
-        places = layout.places(item)
-        image = self._from_block(part, places) if math.prod(layout.block) > 1 else None
+        position = layout.position(item)
+        image = None
+        if math.prod(layout.block) > 1:
+            image = self._read_from_cache(part_index, position)
         if image is None:
-            image = layout.image(self.handle(number).array(layout.name), places)
-        if may_lack_chunks:
-            check_chunks(self.handle(number), layout, image, places, is_strict=self.settings.arrays.sparse is False)
-        if packing is None:
+            image = layout.image(self.handle(file_index).array(layout.name), position)
+        if part.may_lack_chunks:
+            is_strict = self.settings.arrays.sparse is False
+            check_chunks(self.handle(file_index), layout, image, position, is_strict)
+        if part.packing is None:
             return image
-        return interpret(np.atleast_3d(image), packing, layout.image_shape[2]).values
+        return interpret(np.atleast_3d(image), part.packing, layout.image_shape[2]).values
 
-    def _from_block(self, part: int, places: Sequence[int]) -> np.ndarray | None:
-        """None if the image's block is kept neither on the disk nor in memory."""
-        number, layout, *_ = self._parts[part]
-        within = [place % side for place, side in zip(places, layout.block, strict=True)]
-        firsts = [place - offset for place, offset in zip(places, within, strict=True)]
-        sides = layout.block_sides(firsts)
+    def _read_from_cache(self, part_index: int, position: Sequence[int]) -> np.ndarray | None:
+        """Return the image from its block, or None if that block is cached neither on the disk nor in memory."""
+        part = self._parts[part_index]
+        layout = part.layout
+        in_block = [index % side for index, side in zip(position, layout.block, strict=True)]
+        block_start = [index - offset for index, offset in zip(position, in_block, strict=True)]
+        sides = layout.block_sides(block_start)
 
-        def decode() -> np.ndarray:
-            spans = [slice(first, first + side) for first, side in zip(firsts, sides, strict=True)]
-            return self.handle(number).array(layout.name)[layout.selection(spans)]
+        def decode_block() -> np.ndarray:
+            spans = [slice(start, start + side) for start, side in zip(block_start, sides, strict=True)]
+            return self.handle(part.file).array(layout.name)[layout.selection(spans)]
 
-        def images() -> Iterator[bytes]:
-            block = np.asarray(decode(), layout.dtype)
-            return (layout.image(block, one).tobytes() for one in np.ndindex(*sides))
+        def decode_images() -> Iterator[bytes]:
+            block = np.asarray(decode_block(), layout.dtype)
+            return (layout.image(block, offsets).tobytes() for offsets in np.ndindex(*sides))
 
-        place = int(np.ravel_multi_index(within, sides))
-        if data := self._cache.item(part, layout.block_number(places), place, images):
+        item = int(np.ravel_multi_index(in_block, sides))
+        if data := self._cache.item(part_index, layout.block_number(position), item, decode_images):
             return np.frombuffer(data, layout.dtype).reshape(layout.image_shape[: len(layout.order)])
-        block = in_memory_if_reused((self, part, *firsts), decode)
-        return None if block is None else layout.image(block, within)
+        block = in_memory_if_reused((self, part_index, *block_start), decode_block)
+        return None if block is None else layout.image(block, in_block)
 
     def label_column(self) -> Column:
         name = self._label_name()
         return super().label_column() if name is None else self.column(name)
 
     def _label_name(self) -> str | None:
-        """Where `train/x` has `train/y` and `test/y` of its length, the former."""
+        """Return the only vector that is named like a label. For `train/x`, `train/y` is preferred to `test/y`."""
         named = [name for name in self._columns or () if _is_label(name)]
         group = self._parts[0].layout.name.rpartition("/")[0]
         named = [name for name in named if name.rpartition("/")[0] == group] or named
@@ -223,17 +252,21 @@ class ArraySource(Containers):
         return [*(self._columns or ()), *wells, *stacks, *super().column_names()]
 
     def column(self, name: str) -> Column:
-        if name == self.group_column == _STACK:
-            return Column.of(stack for part in self._parts for stack in self._stacks(part))
+        if name == _STACK and self.group_column == _STACK:
+            return Column.of(self._for_all_parts(self._stack_names))
         if name in (self._columns or ()):
-            cells = (cell for part in self._parts for cell in self._cells(part, name))
+            cells = self._for_all_parts(lambda part: self._cells(part, name))
             return stored_column(cells, are_classes=name in (self._label_name(), self.settings.label))
         if name == _WELL and _WELL in self.column_names():
-            return Column.of(part.well for part in self._parts for _ in range(part.layout.images))
+            return Column.of(self._for_all_parts(lambda part: [part.well] * part.layout.images))
         return super().column(name)
 
+    def _for_all_parts(self, cells_of: Callable[[_Part], Iterable[str]]) -> Iterator[str]:
+        for part in self._parts:
+            yield from cells_of(part)
+
     def _cells(self, part: _Part, name: str) -> Iterator[str]:
-        """A vector has a value for each image, or for each volume."""
+        """Read a vector as one cell for each image. A vector with a value for each stack is repeated for its planes."""
         file = self.handle(part.file)
         if name not in file.root:
             file = ArrayFile(self._labels_path(part.file))
@@ -242,13 +275,18 @@ class ArraySource(Containers):
             values = values[part.layout.stacks()]
         return map(text_of, values.tolist())
 
-    def _stacks(self, part: _Part) -> list[str]:
-        """The fields of a well show one specimen, as the planes of a volume do."""
-        start = f"{self.names[part.file]}#{part.well or part.layout.name}"
-        return [start if part.well else f"{start}[{stack}]" for stack in part.layout.stacks().tolist()]
+    def _stack_names(self, part: _Part) -> list[str]:
+        """Name each image's stack. A well counts as one stack, because its fields show the same specimen."""
+        file_name = self.names[part.file]
+        if part.well:
+            return [f"{file_name}#{part.well}"] * part.layout.images
+        return [f"{file_name}#{part.layout.name}[{stack}]" for stack in part.layout.stacks().tolist()]
 
     def _default_group(self) -> str | None:
-        """Among several files each may be one volume, plate or patient, unless they are shards of labelled pictures."""
+        """Return the column that a holdout must not split.
+
+        Each of several files may be one volume, plate or patient, unless the files are shards of labelled pictures.
+        """
         if self._parts[0].file != self._parts[-1].file:
             are_pictures = all(sorted(part.layout.axes) == sorted("NCHW") for part in self._parts)
             labels_by_file = np.split(self._labels, self.starts[1:-1])
@@ -257,35 +295,51 @@ class ArraySource(Containers):
         has_planes = any(part.well or set(part.layout.axes) & set("ZT") for part in self._parts)
         return _STACK if has_planes or len(self._parts[0].layout.counts) > 1 else None
 
-    def _arrays_of(self, number: int) -> dict[str, Any]:
-        labels = self._labels_path(number)
+    def _list_arrays(self, file_index: int) -> dict[str, Any]:
+        """Return the file's arrays, and the vectors of the labels file beside it."""
+        labels = self._labels_path(file_index)
         beside = ArrayFile(labels).arrays() if labels.exists() else {}
         vectors = {name: array for name, array in beside.items() if _is_vector(array.shape)}
-        return vectors | self.handle(number).arrays()
+        return vectors | self.handle(file_index).arrays()
 
-    def _labels_path(self, number: int) -> Path:
-        """PatchCamelyon keeps the labels of NAME_x.h5 in NAME_y.h5."""
-        path = self.path(number)
-        return path.with_name(path.name.removesuffix("_x.h5") + "_y.h5")
+    def _labels_path(self, file_index: int) -> Path:
+        path = self.path(file_index)
+        return path.with_name(labels_file_name(path.name))
 
 
 def _is_vector(shape: Sequence[int]) -> bool:
     return all(side == 1 for side in shape[1:])
 
 
+def _may_hold_images(array: Any) -> bool:
+    return array.ndim in (3, 4, 5) and not _is_vector(array.shape)
+
+
+def _only_name(names: list[str], path: Path) -> str:
+    if len(names) == 1:
+        return names[0]
+    listed = ", ".join(names[:_NAMES_SHOWN])
+    remedy = f"choose one of {listed} with data.arrays.name=" if names else "one needs 3 to 5 axes"
+    raise UserError(f"{path} has {len(names)} arrays of images; {remedy}")
+
+
 def _is_label(name: str) -> bool:
     return name.rpartition("/")[2].lower() in (*LABEL_COLUMNS, "y")
 
 
-def _without_coordinates(vectors: dict[str, Any]) -> dict[str, Any]:
-    """xarray names a vector of coordinates as its own axis. Such a `y` is no label."""
-    return {name: vector for name, vector in vectors.items() if not (name == "y" and axis_names(vector) == ["y"])}
+def _column_vectors(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Return the arrays that could be columns."""
+    vectors = {name: array for name, array in arrays.items() if array.ndim and _is_vector(array.shape)}
+    # xarray names a vector of coordinates after its axis. Such a `y` is not a label.
+    if "y" in vectors and axis_names(vectors["y"]) == ["y"]:
+        del vectors["y"]
+    return vectors
 
 
 def _has_rows(array: Any, vectors: dict[str, Any]) -> bool:
-    """Whether a vector describes separate images along the first axis, unlike a cube's wavelengths."""
+    """Return whether some vector describes separate images along the first axis, as a cube's wavelengths would not."""
     for name, vector in vectors.items():
-        if name == "y" and "x" in vectors:
+        if name == "y" and "x" in vectors:  # these are coordinates
             continue
         is_category = vector.dtype.kind != "f" and not _COORDINATES.search(name.rpartition("/")[2].lower())
         if vector.shape[0] == array.shape[0] and (is_category or _is_label(name)):

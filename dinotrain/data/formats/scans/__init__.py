@@ -1,1 +1,1 @@
-"""DICOM, NIfTI and TIFF stacks."""
+"""Reads the planes of DICOM files, NIfTI volumes and TIFF stacks as images."""

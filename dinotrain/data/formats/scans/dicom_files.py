@@ -1,18 +1,21 @@
-"""Parsing a DICOM file, and what its header says about its frames: their number, and the decoder that they need."""
+"""Parses DICOM files, and checks that their frames are complete and can be decoded."""
 
 import struct
 from pathlib import Path
 from typing import Any
 
 from dinotrain.data.formats.containers import library
-from dinotrain.data.formats.signatures import is_dicom
+from dinotrain.data.formats.kinds import is_dicom
 from dinotrain.errors import UserError
 
 _PIXEL_ELEMENT_BYTES = 12  # its tag, VR and length, in explicit VR
 
 
 class Header:
-    """A file's elements by keyword. pydicom takes longer to find that one is absent than to read a small image."""
+    """Looks up a dataset's elements by keyword.
+
+    This is faster than pydicom, which takes longer to find that an element is absent than to read a small image.
+    """
 
     def __init__(self, dataset: Any) -> None:
         from pydicom.datadict import keyword_dict
@@ -31,24 +34,30 @@ class Header:
         return str(self.get(keyword) or "")
 
     def of_frame(self, frame: int, sequence: str) -> "Header":
-        """An enhanced file keeps rescale, window and spacing for each frame, or once for all."""
-        own = (self.get("PerFrameFunctionalGroupsSequence") or [])[frame : frame + 1]
+        """Return the header that holds a frame's rescale, window or spacing.
+
+        An enhanced file keeps those in `sequence`, for each frame or once for all. Other files keep them at the top.
+        """
+        per_frame = (self.get("PerFrameFunctionalGroupsSequence") or [])[frame : frame + 1]
         shared = self.get("SharedFunctionalGroupsSequence") or []
-        for group in (*own, *shared):
+        for group in (*per_frame, *shared):
             if items := group.get(sequence):
                 return Header(items[0])
         return self
 
 
-def damage() -> tuple[type[Exception], ...]:
-    """What pydicom raises on a damaged header."""
+def damage_errors() -> tuple[type[Exception], ...]:
+    """Return the exceptions that pydicom raises on a damaged header."""
     errors = library("pydicom.errors", "dicom")
-    own = errors.InvalidDicomError, errors.BytesLengthException
-    return *own, EOFError, ValueError, TypeError, struct.error, AttributeError, NotImplementedError
+    pydicom_errors = errors.InvalidDicomError, errors.BytesLengthException
+    return *pydicom_errors, EOFError, ValueError, TypeError, struct.error, AttributeError, NotImplementedError
 
 
 def read_dataset(path: Path, with_pixels: bool = False) -> Any:
-    """Also of a file without the preamble. Without pixels, `pixels_start` says where they are."""
+    """Parse a file, even one without the preamble or the transfer syntax, which is marked by `is_bare`.
+
+    If the pixels are not read, `pixels_start` is their offset in the file.
+    """
     from pydicom import dcmread, uid
     from pydicom.errors import InvalidDicomError
 
@@ -71,7 +80,10 @@ def read_dataset(path: Path, with_pixels: bool = False) -> Any:
 
 
 def check_decoder(header: Header, path: Path) -> None:
-    """Pillow is always installed, and pydicom offers it also for depths that it cannot decode."""
+    """Refuse a compressed file for which no decoder is installed.
+
+    Pillow is always installed, and pydicom offers it even for bit depths that it cannot decode.
+    """
     from pydicom import uid
     from pydicom.pixels import get_decoder
 
@@ -83,8 +95,10 @@ def check_decoder(header: Header, path: Path) -> None:
     bits = header.get("BitsStored")
     if syntax in uid.JPEG2000TransferSyntaxes:
         pillow_bits = 16 if header.get("SamplesPerPixel") == 1 else 8
+    elif syntax == uid.JPEGExtended12Bit:
+        pillow_bits = 8
     else:
-        pillow_bits = 8 if syntax == uid.JPEGExtended12Bit else bits
+        pillow_bits = bits
     if bits > pillow_bits:
         plugins.discard("pillow")
     if not plugins:
@@ -92,7 +106,7 @@ def check_decoder(header: Header, path: Path) -> None:
 
 
 def holds_frames(header: Header, path: Path, count: int) -> bool:
-    """Whether the file has room for the frames that it claims."""
+    """Return whether the file is large enough for `count` frames."""
     from pydicom.encaps import parse_fragments
 
     syntax = header.dataset.file_meta.TransferSyntaxUID
@@ -100,7 +114,7 @@ def holds_frames(header: Header, path: Path, count: int) -> bool:
         with path.open("rb") as file:
             file.seek(header.dataset.pixels_start + _PIXEL_ELEMENT_BYTES)
             items, _ = parse_fragments(file)
-        return count < items  # the first is the table of offsets
+        return count < items  # the first item is the table of offsets
     samples = 2 if header.get("PhotometricInterpretation") == "YBR_FULL_422" else header.get("SamplesPerPixel")
     frame_bits = header.get("Rows") * header.get("Columns") * samples * header.get("BitsAllocated")
     room = len(read_dataset(path, with_pixels=True).PixelData) if syntax.is_deflated else path.stat().st_size

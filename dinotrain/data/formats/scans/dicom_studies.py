@@ -1,4 +1,4 @@
-"""Which of a study's DICOM objects are scans, and which files show the same patient."""
+"""Decides which of a study's DICOM objects are scans, and which files show the same patient."""
 
 import posixpath
 import re
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dinotrain.data.formats.scans.dicom_files import Header
 
-_STORAGE = "1.2.840.10008.5.1.4.1.1."  # how the UID of a storage class starts
+_STORAGE = "1.2.840.10008.5.1.4.1.1."  # the prefix of every storage class's UID
 SLIDE_CLASS = _STORAGE + "77.1.6"
 _CAPTURE_CLASSES = {_STORAGE + end for end in ("7", "7.1", "7.2", "7.3", "7.4")}
 _OTHER_CLASSES = {
@@ -29,22 +29,22 @@ _SCREEN = re.compile(
     r"screen[ _-]?(save|shot|capture)|dose[ _-]?(report|info|record|summary|screen|sheet)|patient protocol|SOM\d+ PROT",
     re.IGNORECASE,
 )
-_NO_PATIENT = re.compile(  # what anonymisers write in its place
+_NO_PATIENT = re.compile(  # what anonymisers write in place of a patient id
     r"anon|anonym(ous|i[sz]ed)?|unknown|none|null|n/?a|removed|redacted|de-?identified|patient[ _]?id|xxx+|[\W_]*",
     re.IGNORECASE,
 )
 
 
-class Origin(NamedTuple):
-    """Where a file comes from, as its header states. What it does not state is empty."""
+class DicomOrigin(NamedTuple):
+    """Where a file comes from, as its header states. Whatever the header does not state is empty."""
 
     name: str
     patient: str = ""
     study: str = ""
     series: str = ""
     frame_of_reference: str = ""
-    is_plane: bool = False  # of a volume
-    is_capture: bool = False
+    is_plane: bool = False  # whether the image is a plane of a volume
+    is_capture: bool = False  # whether its class is Secondary Capture
     is_derived: bool = False  # a capture that says it was made from other images, or has text in its pixels
 
     @property
@@ -52,11 +52,11 @@ class Origin(NamedTuple):
         return posixpath.dirname(self.name) + "/"
 
 
-def origin_of(header: Header, name: str) -> Origin:
+def origin_of(header: Header, name: str) -> DicomOrigin:
     patient = header.text("PatientID")
     has_position = header.has("ImagePositionPatient") or header.has("SliceLocation")
     is_capture = header.get("SOPClassUID") in _CAPTURE_CLASSES
-    return Origin(
+    return DicomOrigin(
         name,
         patient,
         study=header.text("StudyInstanceUID"),
@@ -64,16 +64,19 @@ def origin_of(header: Header, name: str) -> Origin:
         frame_of_reference="" if _is_named(patient) else header.text("FrameOfReferenceUID"),
         is_plane=has_position or header.get("Modality") in _TOMOGRAPHY,
         is_capture=is_capture,
-        is_derived=is_capture
-        and ("SECONDARY" in header.text("ImageType") or header.get("BurnedInAnnotation") == "YES"),
+        is_derived=is_capture and _is_derived(header),
     )
 
 
+def _is_derived(header: Header) -> bool:
+    return "SECONDARY" in header.text("ImageType") or header.get("BurnedInAnnotation") == "YES"
+
+
 def other_object(header: Header) -> str | None:
-    """What a file with rows and columns is, if it says that it is no scan."""
+    """Describe a file that has pixels but declares that it is not a scan. Return None for a scan."""
     storage_class = header.text("SOPClassUID")
-    if found := _OTHER_CLASSES.get(storage_class) or _OTHER_MODALITIES.get(header.text("Modality")):
-        return found
+    if other := _OTHER_CLASSES.get(storage_class) or _OTHER_MODALITIES.get(header.text("Modality")):
+        return other
     if header.get("ConversionType") == "SD":
         return "a document"
     description = header.text("ImageType")
@@ -84,35 +87,40 @@ def other_object(header: Header) -> str | None:
     return "a screen capture" if _SCREEN.search(description) else None
 
 
-def captures_beside_scans(origins: Sequence[Origin]) -> set[str]:
-    """Beside the scanner's own images, a secondary capture is a viewer's picture. Alone it is all that there is."""
+def captures_beside_scans(origins: Sequence[DicomOrigin]) -> set[str]:
+    """Return the secondary captures that lie beside a scanner's images, and so are a viewer's screenshots.
+
+    In a study with nothing else, the captures are the scans.
+    """
     scanned = {origin.study or origin.folder for origin in origins if not origin.is_capture}
     captures = [origin for origin in origins if origin.is_capture and (origin.study or origin.is_derived)]
     return {origin.name for origin in captures if (origin.study or origin.folder) in scanned}
 
 
-def patients(origins: Sequence[Origin]) -> list[str]:
-    """For each file its patient, or where that was anonymised away, its study. A series is never split."""
-    owners = {origin.study: origin.patient for origin in origins if origin.study and _is_named(origin.patient)}
+def patients(origins: Sequence[DicomOrigin]) -> list[str]:
+    """Return each file's patient. If the id was anonymised, its study takes that place. A series is never split."""
+    patient_by_study = {
+        origin.study: origin.patient for origin in origins if origin.study and _is_named(origin.patient)
+    }
     names = []
     for origin in origins:
         if _is_named(origin.patient):
             names.append(origin.patient)
         elif uid := origin.study or origin.series or origin.frame_of_reference:
-            names.append(owners.get(uid, uid))
+            names.append(patient_by_study.get(uid, uid))
         elif origin.is_plane or origin.patient:
             names.append(origin.folder)
         else:
             names.append(origin.name)
-    return _merged(names, origins)
+    return _merge_linked(names, origins)
 
 
 def _is_named(patient: str) -> bool:
     return not _NO_PATIENT.fullmatch(patient)
 
 
-def _merged(names: list[str], origins: Sequence[Origin]) -> list[str]:
-    """Names whose files share a series or a frame of reference become one of them."""
+def _merge_linked(names: list[str], origins: Sequence[DicomOrigin]) -> list[str]:
+    """Give one name to all files that are linked by a series or a frame of reference. This is a union-find."""
     parents = {name: name for name in names}
 
     def root(name: str) -> str:

@@ -1,4 +1,4 @@
-"""What DICOM frames and NIfTI slices share on the way to a picture: the window, and square pixels."""
+"""Applies a window to a DICOM frame or NIfTI slice, and resamples it to square pixels."""
 
 import math
 from collections.abc import Sequence
@@ -12,12 +12,15 @@ from dinotrain.errors import UserError
 _NEARLY_SQUARE = 1.02
 
 
-def windowed(values: np.ndarray, window: Sequence[float] | None, function: str = "LINEAR") -> np.ndarray:
-    """`window` is a centre and a width, as in DICOM's part 3, C.11.2.1. None takes the image's own range."""
+def apply_window(values: np.ndarray, window: Sequence[float] | None, function: str = "LINEAR") -> np.ndarray:
+    """Map `values` to grey levels from 0 to 1.
+
+    `window` is a centre and a width, as in DICOM's part 3, C.11.2.1. If it is None, the image's range is used.
+    """
     may_be_infinite = values.dtype.kind not in "iub"
     values = values.astype(np.float64)  # a copy, which the rest changes in place
-    if may_be_infinite and not (is_finite := np.isfinite(values)).all():
-        values[~is_finite] = 0
+    if may_be_infinite:
+        values[~np.isfinite(values)] = 0
     if window is None:
         lowest = values.min()
         highest = values.max()
@@ -42,7 +45,7 @@ def check_window(settings: SourceConfig) -> None:
 
 
 def square_shape(shape: tuple[int, int], spacing: Sequence[float]) -> tuple[int, int]:
-    """Height and width once the coarser axis has the finer one's spacing. `spacing` is down, then across."""
+    """Return the height and width that give both axes the finer spacing. `spacing` is vertical, then horizontal."""
     if not all(0 < step < math.inf for step in spacing):
         return shape
     finest = min(spacing)
@@ -51,14 +54,14 @@ def square_shape(shape: tuple[int, int], spacing: Sequence[float]) -> tuple[int,
     return round(shape[0] * spacing[0] / finest), round(shape[1] * spacing[1] / finest)
 
 
-def resized(pixels: np.ndarray, shape: tuple[int, int], how: Image.Resampling) -> np.ndarray:
-    """[H, W] or [H, W, C] of any type, which it keeps."""
+def resize_array(pixels: np.ndarray, shape: tuple[int, int], resampling: Image.Resampling) -> np.ndarray:
+    """Resize [H, W] or [H, W, C] to the height and width `shape`. The type stays the same."""
     if pixels.shape[:2] == shape:
         return pixels
     if pixels.ndim == 3:
-        channels = [resized(channel, shape, how) for channel in np.moveaxis(pixels, 2, 0)]
+        channels = [resize_array(channel, shape, resampling) for channel in np.moveaxis(pixels, 2, 0)]
         return np.stack(channels, axis=2)
-    floats = np.asarray(Image.fromarray(pixels.astype(np.float32)).resize(shape[::-1], how))
+    floats = np.asarray(Image.fromarray(pixels.astype(np.float32)).resize(shape[::-1], resampling))
     if pixels.dtype.kind in "iu":
         limits = np.iinfo(pixels.dtype)
         floats = floats.astype(np.float64).round().clip(limits.min, limits.max)

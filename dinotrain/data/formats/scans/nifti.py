@@ -1,4 +1,4 @@
-"""The slices of NIfTI volumes, as grey values from 0 to 1 or as colour."""
+"""The source for NIfTI volumes, in which each slice is an image: grey from 0 to 1, or colour."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,11 +10,11 @@ from PIL import Image
 
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.file_types import check_pixels
-from dinotrain.data.formats.blocks import MEMORY_BYTES, in_memory
 from dinotrain.data.formats.containers import Containers, library
-from dinotrain.data.formats.disk_cache import Block, DiskCache
-from dinotrain.data.formats.scans.display import check_window, resized, square_shape, windowed
-from dinotrain.data.formats.scans.nifti_sets import subjects
+from dinotrain.data.formats.disk_cache import CacheBlock, DiskCache
+from dinotrain.data.formats.memory_cache import MEMORY_BYTES, in_memory
+from dinotrain.data.formats.scans.display import apply_window, check_window, resize_array, square_shape
+from dinotrain.data.formats.scans.nifti_datasets import subjects
 from dinotrain.data.sources.base import Column
 from dinotrain.errors import UserError
 
@@ -24,45 +24,49 @@ _COLOUR_INTENTS = (2003, 2004)  # RGB and RGBA, with the channels along the fift
 
 
 class _Volume:
-    """A file's slices along one of its axes, unscaled and in its own order. Its first axis varies fastest."""
+    """Reads a file's slices along one axis, unscaled and in the file's order. In the file, the first axis varies
+    fastest.
+    """
 
     def __init__(self, path: Path, plane: str | None) -> None:
-        nibabel = library("nibabel", "nifti")
-        image = nibabel.load(path, mmap=False)
-        if not isinstance(image, nibabel.Nifti1Pair):
-            raise UserError(f"{path} is a CIFTI matrix, and no volume; leave it out")
-        if len(image.shape) < 2:
-            raise UserError(f"{path} has the shape {list(image.shape)}; it needs at least 2 axes")
+        image = _load_volume(path)
         self.path = path
-        self.shape = (*(*image.shape, 1)[:3], math.prod(image.shape[3:]))  # all further axes count as time
+        spatial_shape = (*image.shape, 1)[:3]
+        self.shape = (*spatial_shape, math.prod(image.shape[3:]))  # all further axes count as time
         self.has_colour_axis = image.header["intent_code"] in _COLOUR_INTENTS and image.shape[4:] in ((3,), (4,))
         self.times = image.shape[3] if self.has_colour_axis else self.shape[3]
-        self.dtype, self.offset = image.dataobj.dtype, image.dataobj.offset
+        self.dtype = image.dataobj.dtype
+        self.offset = image.dataobj.offset
         self.scaling: tuple[Any, Any] = np.asarray(image.dataobj.slope), np.asarray(image.dataobj.inter)
-        self.orientation = nibabel.io_orientation(image.affine).astype(int).tolist()
+
+        # For each axis of the file, its anatomical axis as in `_PLANES`, and its direction, which is 1 or -1.
+        self.orientation = library("nibabel", "nifti").io_orientation(image.affine).astype(int).tolist()
         self._asked_axis = [direction for direction, _ in self.orientation].index(_PLANES[plane or "axial"])
         self.axis = self._axis_of_slices(plane)
         self.slices = self.shape[self.axis]  # at each time
         self.slice_shape = [side for axis, side in enumerate(self.shape[:3]) if axis != self.axis][::-1]
         spacing = [step for axis, step in enumerate(_voxel_size(image)) if axis != self.axis][::-1]
-        self.shown_shape = square_shape((self.slice_shape[0], self.slice_shape[1]), spacing)
+        self.display_shape = square_shape((self.slice_shape[0], self.slice_shape[1]), spacing)
+
         self.slice_bytes = math.prod(self.slice_shape) * self.dtype.itemsize
         self.is_direct = self.axis > 0 and path.suffix.lower() != ".gz"  # whether a slice is cheap to read alone
-        slab_bytes = _READ_BYTES if self.axis == 2 else MEMORY_BYTES  # along another axis, a slab reads the volume
+        # A slab is a run of slices. Along the first two axes, any slab costs a read of the whole volume.
+        slab_bytes = _READ_BYTES if self.axis == 2 else MEMORY_BYTES
         self.slab_slices = max(slab_bytes // max(self.slice_bytes, 1), 1)
 
     def _axis_of_slices(self, plane: str | None) -> int:
-        """A file of one slice has one plane, and across it there are only lines."""
+        """A file with a single slice is read in that plane, because the other planes would give only lines."""
         if self.shape[:3].count(1) != 1:
             return self._asked_axis
         axis = self.shape.index(1)
         if plane and axis != self._asked_axis:
-            own = list(_PLANES)[self.orientation[axis][0]]
-            raise UserError(f"{self.path} is one {own} slice; set data.scans.plane to {own} or null")
+            actual = list(_PLANES)[self.orientation[axis][0]]
+            raise UserError(f"{self.path} is one {actual} slice; set data.scans.plane to {actual} or null")
         return axis
 
     def corrections(self) -> Iterator[str]:
-        if list(self.shown_shape) != self.slice_shape:
+        """Say how earlier releases misread this volume."""
+        if list(self.display_shape) != self.slice_shape:
             yield "its NIfTI voxel size was ignored"
         if self.axis != self._asked_axis:
             yield "its single NIfTI slices were cut into lines"
@@ -72,34 +76,55 @@ class _Volume:
             yield "the real part of its complex NIfTI values stood for their magnitude"
 
     def voxels(self, keep_open: bool) -> Any:
+        """Return a proxy that reads unscaled voxels from the file when it is indexed."""
         from nibabel.arrayproxy import ArrayProxy
 
         spec = self.shape, self.dtype, self.offset
         return ArrayProxy(str(self.path), spec, mmap=False, keep_file_open=keep_open)
 
-    def one_slice(self, time: int, place: int) -> np.ndarray:
+    def read_slice(self, time: int, index: int) -> np.ndarray:
         selection: list[int | slice] = [slice(None), slice(None), slice(None), time]
-        selection[self.axis] = place
+        selection[self.axis] = index
         return self.voxels(keep_open=False)[tuple(selection)].T
 
-    def slab(self, voxels: Any, time: int, first: int) -> np.ndarray:
-        """[slices, *slice_shape], from the slice `first` on."""
+    def read_slab(self, voxels: Any, time: int, first: int) -> np.ndarray:
+        """Read up to `slab_slices` slices from the slice `first` on, as [slices, *slice_shape]."""
         stop = min(first + self.slab_slices, self.slices)
         if self.axis == 2:
             return voxels[:, :, first:stop, time].T
-        slab = np.empty((stop - first, *self.slice_shape), self.dtype)
+        read_slab = np.empty((stop - first, *self.slice_shape), self.dtype)
         step = max(_READ_BYTES // (self.slices * self.slice_shape[1] * self.dtype.itemsize), 1)
         for depth in range(0, self.shape[2], step):
             layers = voxels[:, :, depth : depth + step, time].T
-            slab[:, depth : depth + step] = np.moveaxis(layers, 2 - self.axis, 0)[first:stop]
-        return slab
+            read_slab[:, depth : depth + step] = np.moveaxis(layers, 2 - self.axis, 0)[first:stop]
+        return read_slab
 
-    def every_slice(self) -> Iterator[bytes]:
+    def turn_upright(self, values: np.ndarray) -> np.ndarray:
+        """Flip and transpose a slice so that the front or the top is above, and the patient's right on the right."""
+        across, down = (entry for axis, entry in enumerate(self.orientation) if axis != self.axis)
+        across_axis, across_direction = across
+        down_axis, down_direction = down
+        values = values[::down_direction, ::across_direction]
+        if across_axis > down_axis:
+            values = values.swapaxes(0, 1)
+        return values[::-1]
+
+    def all_slices(self) -> Iterator[bytes]:
         voxels = self.voxels(keep_open=True)
         for time in range(self.shape[3]):
             for first in range(0, self.slices, self.slab_slices):
-                for values in self.slab(voxels, time, first):
+                for values in self.read_slab(voxels, time, first):
                     yield values.tobytes()
+
+
+def _load_volume(path: Path) -> Any:
+    nibabel = library("nibabel", "nifti")
+    image = nibabel.load(path, mmap=False)
+    if not isinstance(image, nibabel.Nifti1Pair):
+        raise UserError(f"{path} is a CIFTI matrix, and no volume; leave it out")
+    if len(image.shape) < 2:
+        raise UserError(f"{path} has the shape {list(image.shape)}; it needs at least 2 axes")
+    return image
 
 
 def _voxel_size(image: Any) -> list[float]:
@@ -110,13 +135,13 @@ def _voxel_size(image: Any) -> list[float]:
     return steps.tolist()
 
 
-class Volumes(Containers):
-    """However a volume is stored, its slices have the front or the top above, and the patient's right on the right.
-
-    One slice of a compressed volume costs as much as most of it, so its slices are kept on the disk once read.
+class NiftiSource(Containers):
+    """One slice of a compressed volume costs as much as most of the volume, so slices are cached on the disk once
+    read.
     """
 
-    SECTION, group_column = "scans", "file"
+    SECTION = "scans"
+    group_column = "file"
 
     def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
         check_window(settings)
@@ -129,49 +154,49 @@ class Volumes(Containers):
         super().__init__(root, names, settings)
         self._cache.tidy()
         self.notices += self._cache.notices()
-        self.corrections += sorted({correction for volume in self._volumes for correction in volume.corrections()})
+        self.corrections += sorted(set().union(*(volume.corrections() for volume in self._volumes)))
 
     def column_names(self) -> list[str]:
         return ["subject", *super().column_names()] if self.group_column == "subject" else super().column_names()
 
     def column(self, name: str) -> Column:
-        return self.by_file(self._subjects) if name == self.group_column == "subject" else super().column(name)
+        if name == "subject" and self.group_column == "subject":
+            return self.by_file(self._subjects)
+        return super().column(name)
 
     def open(self, path: Path) -> Any:
-        """For a volume beyond the cache. An open stream has an index, so a slab is not decompressed from the start."""
+        """Open a volume that the disk cache has no room for. The open stream keeps an index, which makes seeking
+        cheap.
+        """
         return _Volume(path, self.settings.scans.plane).voxels(keep_open=True)
 
-    def survey(self, number: int) -> int:
-        volume = _Volume(self.path(number), self.settings.scans.plane)
+    def inspect_file(self, file_index: int) -> int:
+        volume = _Volume(self.path(file_index), self.settings.scans.plane)
         self._volumes.append(volume)
         count = volume.slices * volume.shape[3]
-        blocks = [] if volume.is_direct else [Block(count, count * volume.slice_bytes)]
+        blocks = [] if volume.is_direct else [CacheBlock(count, count * volume.slice_bytes)]
         plane = volume.orientation[volume.axis][0]
-        self._cache.add_file(self.names[number], [volume.path], str(plane), blocks)
+        self._cache.add_file(self.names[file_index], [volume.path], str(plane), blocks)
         return volume.slices * volume.times
 
-    def read(self, number: int, item: int) -> np.ndarray:
-        volume = self._volumes[number]
-        check_pixels(volume.shown_shape[1], volume.shown_shape[0], 1, self.settings.max_pixels)
-        time, place = divmod(item, volume.slices)
+    def read(self, file_index: int, item: int) -> np.ndarray:
+        volume = self._volumes[file_index]
+        check_pixels(volume.display_shape[1], volume.display_shape[0], 1, self.settings.max_pixels)
+        time, index = divmod(item, volume.slices)
         if volume.orientation[volume.axis][1] < 0:
-            place = volume.slices - 1 - place
-        values = resized(self._shown(number, time, place), volume.shown_shape, Image.Resampling.BILINEAR)
-        across, down = (turn for axis, turn in enumerate(volume.orientation) if axis != volume.axis)
-        values = values[:: down[1], :: across[1]]
-        if across[0] > down[0]:
-            values = values.swapaxes(0, 1)
-        return values[::-1]
+            index = volume.slices - 1 - index
+        values = resize_array(self._render(file_index, time, index), volume.display_shape, Image.Resampling.BILINEAR)
+        return volume.turn_upright(values)
 
-    def _shown(self, number: int, time: int, place: int) -> np.ndarray:
+    def _render(self, file_index: int, time: int, index: int) -> np.ndarray:
         from nibabel.volumeutils import apply_read_scaling
 
-        volume = self._volumes[number]
+        volume = self._volumes[file_index]
         if volume.has_colour_axis:
-            channels = [self._slice(number, time + channel * volume.times, place) for channel in range(3)]
+            channels = [self._slice(file_index, time + channel * volume.times, index) for channel in range(3)]
             values = np.stack(channels, axis=2)
         else:
-            values = self._slice(number, time, place)
+            values = self._slice(file_index, time, index)
         if values.dtype.names:
             return np.stack([values[channel] for channel in "RGB"], axis=2)
         values = apply_read_scaling(values, *volume.scaling)
@@ -179,23 +204,25 @@ class Volumes(Containers):
             return values
         if values.dtype.kind == "c":
             values = np.abs(values)
-        return windowed(values, self.settings.scans.window, "LINEAR_EXACT").astype(np.float32)
+        return apply_window(values, self.settings.scans.window, "LINEAR_EXACT").astype(np.float32)
 
-    def _slice(self, number: int, time: int, place: int) -> np.ndarray:
-        volume = self._volumes[number]
-        if not volume.is_direct and number not in self._damaged:
+    def _slice(self, file_index: int, time: int, index: int) -> np.ndarray:
+        volume = self._volumes[file_index]
+        if not volume.is_direct and file_index not in self._damaged:
             try:
-                return self._kept_slice(number, time, place)
+                return self._cached_slice(file_index, time, index)
             except MemoryError:
                 raise
-            except Exception:  # the slices before the damage can still be read, and the others name it
-                self._damaged.add(number)
-        return volume.one_slice(time, place)
+            except Exception:  # slices before the damage can still be read one by one, and the others will report it
+                self._damaged.add(file_index)
+        return volume.read_slice(time, index)
 
-    def _kept_slice(self, number: int, time: int, place: int) -> np.ndarray:
-        volume = self._volumes[number]
-        if data := self._cache.item(number, 0, time * volume.slices + place, volume.every_slice):
+    def _cached_slice(self, file_index: int, time: int, index: int) -> np.ndarray:
+        volume = self._volumes[file_index]
+        if data := self._cache.item(file_index, 0, time * volume.slices + index, volume.all_slices):
             return np.frombuffer(data, volume.dtype).reshape(volume.slice_shape)
-        first = place - place % volume.slab_slices
-        slab = in_memory((self, number, time, first), lambda: volume.slab(self.handle(number), time, first))
-        return slab[place - first]
+        first = index - index % volume.slab_slices
+        read_slab = in_memory(
+            (self, file_index, time, first), lambda: volume.read_slab(self.handle(file_index), time, first)
+        )
+        return read_slab[index - first]

@@ -1,1 +1,1 @@
-"""Satellite scenes."""
+"""Reads satellite scenes and other GeoTIFFs."""

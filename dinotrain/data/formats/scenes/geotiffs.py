@@ -1,4 +1,4 @@
-"""Checks the headers of a source's GeoTIFFs against each other, for whole images and for scenes alike."""
+"""Checks that a source's GeoTIFFs, whether whole images or scenes, can be read together."""
 
 import io
 import math
@@ -12,17 +12,19 @@ import numpy as np
 
 from dinotrain.data.decode.bands import Bands, bands_of
 from dinotrain.data.decode.tiff import find_mask_page, needs_conversion
+from dinotrain.data.formats.kinds import TIFF_SUFFIXES
 from dinotrain.data.reach import opened
 from dinotrain.data.sources.base import Source, spread
 from dinotrain.errors import UserError
 
 SCALE_IGNORED = "their GeoTIFF scale and offset were ignored"
 _NO_DIGITS = str.maketrans("", "", "0123456789")
-_TIFFS = (".tif", ".tiff", ".btf", ".tf8")
-_FIRST_LOOK, _FILES_COMPARED, _SPREAD_AMONG_MANY = 8, 2048, 256
+_FILES_SAMPLED = 8  # to find out whether a source has GeoTIFFs at all
+_FILES_COMPARED = 2048
+_FILES_SAMPLED_OF_MANY = 256
 
 
-class Header(NamedTuple):
+class GeoTiffHeader(NamedTuple):
     bands: Bands
     dtype: np.dtype
     has_mask: bool
@@ -30,7 +32,9 @@ class Header(NamedTuple):
 
     @property
     def unit(self) -> str:
-        """Small integers are divided by their type's largest value. All other numbers stay as they are."""
+        """Name the scale of the decoded values. Small integers are divided by their type's maximum, and others are
+        not.
+        """
         if self.bands.palette is not None or self.needs_conversion or self.bands.bits < 8:
             return "uint8"
         if self.bands.is_scaled or self.dtype.kind == "f" or self.dtype.itemsize > 2:
@@ -38,16 +42,18 @@ class Header(NamedTuple):
         return self.dtype.name
 
 
-def read_header(file: Path | BinaryIO) -> Header:
+def read_header(file: Path | BinaryIO) -> GeoTiffHeader:
     import tifffile
 
     with tifffile.TiffFile(file) as tiff:
         page: Any = tiff.pages.first
-        return Header(bands_of(page), np.dtype(page.dtype), find_mask_page(tiff) is not None, needs_conversion(page))
+        return GeoTiffHeader(
+            bands_of(page), np.dtype(page.dtype), find_mask_page(tiff) is not None, needs_conversion(page)
+        )
 
 
 def refuse_mixed_types(examples: Mapping[str, str]) -> None:
-    """`examples` has a file for each `Header.unit`."""
+    """Refuse files whose values are on different scales. `examples` has one file for each `GeoTiffHeader.unit`."""
     if len(examples) > 1:
         (first_unit, first), (second_unit, second), *_ = examples.items()
         raise UserError(
@@ -57,13 +63,16 @@ def refuse_mixed_types(examples: Mapping[str, str]) -> None:
 
 
 def check_whole_geotiffs(source: Source) -> None:
-    """Of a folder, a list or shards. Other TIFFs cost a few headers, and other formats none."""
-    first_look = spread(len(source), _FIRST_LOOK)
-    if not any(header.bands.is_geotiff or header.has_mask for _, header in _headers(source, first_look)):
+    """Check a folder, a list or shards whose images are read whole.
+
+    For TIFFs that are not GeoTIFFs this costs a few headers, and for other formats nothing.
+    """
+    sample = spread(len(source), _FILES_SAMPLED)
+    if not any(header.bands.is_geotiff or header.has_mask for _, header in _headers(source, sample)):
         return
     examples: dict[str, str] = {}
     corrections: set[str] = set()
-    for index, header in _headers(source, _to_compare(source) if source.has_files else first_look):
+    for index, header in _headers(source, _files_to_compare(source) if source.has_files else sample):
         if header.bands.is_geotiff:
             examples.setdefault(header.unit, source.locate(index))
         if path := source.file(index):
@@ -73,41 +82,46 @@ def check_whole_geotiffs(source: Source) -> None:
     source.corrections = [*source.corrections, *sorted(corrections)]
 
 
-def _to_compare(source: Source) -> list[int]:
-    """All, or of many files some, and one of each sort. Another product has another folder or other letters."""
+def _files_to_compare(source: Source) -> list[int]:
+    """Return all files, or if there are many, an even sample plus one file of each naming pattern.
+
+    Files of another product lie in another folder or have other letters in their names.
+    """
     if len(source) <= _FILES_COMPARED:
         return list(range(len(source)))
-    by_sort = {key.translate(_NO_DIGITS): index for index, key in enumerate(source.keys())}
-    sorts = list(by_sort.values())
-    some = [sorts[place] for place in spread(len(sorts), _FILES_COMPARED)]
-    return sorted({*some, *spread(len(source), _SPREAD_AMONG_MANY)})
+    by_pattern = {key.translate(_NO_DIGITS): index for index, key in enumerate(source.keys())}
+    examples = list(by_pattern.values())
+    chosen = {examples[index] for index in spread(len(examples), _FILES_COMPARED)}
+    chosen.update(spread(len(source), _FILES_SAMPLED_OF_MANY))
+    return sorted(chosen)
 
 
-def _headers(source: Source, indices: list[int]) -> Iterator[tuple[int, Header]]:
-    if not source.has_files and not source.key(0).lower().endswith(_TIFFS):  # in shards, each key costs a read
+def _headers(source: Source, indices: list[int]) -> Iterator[tuple[int, GeoTiffHeader]]:
+    if not source.has_files and not source.key(0).lower().endswith(TIFF_SUFFIXES):  # in shards, each key costs a read
         return
     for index in indices:
-        if not source.key(index).lower().endswith(_TIFFS):
+        if not source.key(index).lower().endswith(TIFF_SUFFIXES):
             continue
         try:
-            with _file_of(source, index) as file:
+            with _open_image(source, index) as file:
                 header = read_header(file)
-        except Exception:  # of almost any type; reading the image will name it
+        except Exception:  # damage raises almost any type, and is reported when the image is read
             continue
         yield index, header
 
 
 @contextmanager
-def _file_of(source: Source, index: int) -> Iterator[BinaryIO]:
+def _open_image(source: Source, index: int) -> Iterator[BinaryIO]:
     path = source.file(index)
     if path is None:
         yield io.BytesIO(source.fetch(index))
         return
-    with opened(path), Path(path).open("rb") as file:  # the first refuses a FIFO
+    with opened(path), Path(path).open("rb") as file:  # `opened` refuses a FIFO, on which `open` would block
         yield file
 
 
-def _corrections(header: Header) -> Iterator[str]:
+def _corrections(header: GeoTiffHeader) -> Iterator[str]:
+    """Say how earlier releases misread a file with this header."""
     bands = header.bands
     if bands.is_scaled:
         yield SCALE_IGNORED
@@ -121,13 +135,15 @@ def _corrections(header: Header) -> Iterator[str]:
 
 
 def _refuse_sidecars(path: str, bands: Bands) -> None:
-    """A whole image is the bytes of one file, in a pack too."""
+    """Refuse a GeoTIFF whose pixels depend on a file beside it, because a whole image is decoded from one file's
+    bytes.
+    """
     mask = Path(f"{path}.msk")
-    notes = Path(f"{path}.aux.xml")
+    sidecar = Path(f"{path}.aux.xml")
     if mask.exists():
         problem = f"{mask} holds the mask"
-    elif notes.exists() and _states_more(notes, bands):
-        problem = f"{notes} holds the scale, offset or no-data value"
+    elif sidecar.exists() and _states_more(sidecar, bands):
+        problem = f"{sidecar} holds the scale, offset or no-data value"
     else:
         return
     raise UserError(
@@ -136,15 +152,15 @@ def _refuse_sidecars(path: str, bands: Bands) -> None:
     )
 
 
-def _states_more(notes: Path, bands: Bands) -> bool:
-    """Most of GDAL's sidecars hold only statistics."""
+def _states_more(sidecar: Path, bands: Bands) -> bool:
+    """Return whether a GDAL sidecar changes the scale, offset or no-data value. Most hold only statistics."""
     try:
-        elements = ElementTree.parse(notes).iter("PAMRasterBand")
+        elements = ElementTree.parse(sidecar).iter("PAMRasterBand")
         for element, scale, offset in zip(elements, bands.scales, bands.offsets, strict=False):
-            for name, own in (("Scale", scale), ("Offset", offset), ("NoDataValue", bands.nodata)):
+            for name, in_tiff in (("Scale", scale), ("Offset", offset), ("NoDataValue", bands.nodata)):
                 stated = float(element.findtext(name, "nan"))
-                if not math.isnan(stated) and (own is None or not math.isclose(stated, own, rel_tol=1e-5)):
+                if not math.isnan(stated) and (in_tiff is None or not math.isclose(stated, in_tiff, rel_tol=1e-5)):
                     return True
     except (ElementTree.ParseError, ValueError) as error:
-        raise UserError(f"cannot read {notes}: {error}") from error
+        raise UserError(f"cannot read {sidecar}: {error}") from error
     return False

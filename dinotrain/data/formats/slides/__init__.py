@@ -1,1 +1,1 @@
-"""Whole-slide images."""
+"""Reads tiles of whole-slide images."""

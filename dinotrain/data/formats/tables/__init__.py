@@ -1,1 +1,1 @@
-"""Parquet and Arrow."""
+"""Reads images from Parquet and Arrow files."""
