@@ -1,22 +1,24 @@
 """A GeoTIFF gives what its tags state, the same whole, in tiles and in a pack."""
 
-import subprocess
-import sys
-
-import numpy as np
-import pytest
-import rasterio
-import tifffile
-from rasterio.enums import ColorInterp
-
-from dinotrain import UnreadableImage, UserError
+from dinotrain import UnreadableImage
+from dinotrain import UserError
 from dinotrain.cli import main
-from dinotrain.config.schema.data import SourceConfig, TilesConfig
-from dinotrain.data.decode import Decoding, decode
+from dinotrain.config.schema.data import SourceConfig
+from dinotrain.config.schema.data import TilesConfig
+from dinotrain.data.decode.images import decode
+from dinotrain.data.decode.pixels import Decoding
+from dinotrain.data.formats.scenes.source import SceneSource
 from dinotrain.data.formats.scenes.source import Scenes
 from dinotrain.data.sources.opening import open_source
 from dinotrain.eval.probes.pairs import Pair
+from rasterio.enums import ColorInterp
 from tests.field_files import noise
+import numpy as np
+import pytest
+import rasterio
+import subprocess
+import sys
+import tifffile
 
 SIDE = 32
 VISIBLE = np.tile(np.arange(SIDE) >= 8, (SIDE, 1))
@@ -44,7 +46,7 @@ def write(path, bands, alpha=None, scale=None, mask=None, palette=None, overview
 
 
 def tiles(path, **settings):
-    return Scenes(path.parent, [path.name], SourceConfig(tiles=TilesConfig(size=SIDE, **settings)))
+    return SceneSource(path.parent, [path.name], SourceConfig(tiles=TilesConfig(size=SIDE, **settings)))
 
 
 def both_ways(path, channels):

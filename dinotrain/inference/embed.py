@@ -1,40 +1,50 @@
 """`dinotrain embed`: features in `.npy` shards. A shard's `cls-` file comes last, so a shard that has one is whole."""
 
-import hashlib
-import itertools
-import math
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, NamedTuple
-
-import numpy as np
-import torch
-from torch import Tensor
-
 from dinotrain.config.reading import Reading
 from dinotrain.config.schema.inference import EmbedSettings
-from dinotrain.data.decode import decode
+from dinotrain.data.decode.images import decode
 from dinotrain.data.folders.dinotrain_outputs import check_empty
-from dinotrain.data.identity.images import Seen, changed_images, stamps
-from dinotrain.data.identity.record import Identity, digest_labels, identify
+from dinotrain.data.identity.images import Seen
+from dinotrain.data.identity.images import changed_images
+from dinotrain.data.identity.images import stamps
+from dinotrain.data.identity.record import Identity
+from dinotrain.data.identity.record import digest_labels
+from dinotrain.data.identity.record import identify
 from dinotrain.data.metadata.columns import Column
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.unwrapping import reading_of
-from dinotrain.distributed.collectives import barrier, on_all_ranks, on_main_rank_patiently
+from dinotrain.distributed.collectives import barrier
+from dinotrain.distributed.collectives import on_all_ranks
+from dinotrain.distributed.collectives import on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.cases import pool_column
-from dinotrain.inference.features import Inference, inference, say
+from dinotrain.inference.features import Inference
+from dinotrain.inference.features import inference
+from dinotrain.inference.features import say
 from dinotrain.inference.passes import overlapped
 from dinotrain.legacy import fingerprints as legacy
 from dinotrain.legacy.fingerprints import content_id as content_id
 from dinotrain.legacy.first_release import as_known
 from dinotrain.legacy.results import overshoots
 from dinotrain.runs.lock import claim
-from dinotrain.utils.files import read_manifest, replacing, write_manifest
+from dinotrain.utils.files import read_manifest
+from dinotrain.utils.files import replacing
+from dinotrain.utils.files import write_manifest
+from pathlib import Path
+from torch import Tensor
+from types import SimpleNamespace
+from typing import Any
+from typing import NamedTuple
+import hashlib
+import itertools
+import math
+import numpy as np
+import os
+import torch
 
 FORMAT = 2
 MANIFEST = "embeddings.json"

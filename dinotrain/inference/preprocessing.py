@@ -1,19 +1,19 @@
 """A model's test view as a transform for users' own loaders."""
 
-import os
-from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
-from torch import Tensor
-
+from dataclasses import dataclass
+from dataclasses import field
 from dinotrain.config.reading import Reading
 from dinotrain.data.augment.crops import as_tensor
-from dinotrain.data.decode import fitted, read_stored
+from dinotrain.data.decode.images import read_stored
+from dinotrain.data.decode.pixels import fitted
 from dinotrain.data.local_files import read_file
 from dinotrain.data.sources.dataset import as_file
 from dinotrain.errors import UnreadableImage
 from dinotrain.inference.views import Viewing
+from torch import Tensor
+from typing import Any
+import numpy as np
+import os
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,26 @@
 """Images with a mask or a depth map each, as data sets lay them out."""
 
-import io
-import re
+from PIL import Image
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-
-import numpy as np
-import torch
-from PIL import Image
-from torch import Tensor
-
 from dinotrain.data.augment.crops import as_tensor
-from dinotrain.data.decode import Decoding, decode, read_stored
-from dinotrain.data.decode.pillow_limits import limits_lifted
+from dinotrain.data.decode.images import decode
+from dinotrain.data.decode.images import read_stored
+from dinotrain.data.decode.pillow import limits_lifted
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.errors import MissingData
-from dinotrain.data.file_types import FIRST_SUFFIXES, is_image
+from dinotrain.data.file_types import FIRST_SUFFIXES
+from dinotrain.data.file_types import is_image
 from dinotrain.data.folders.listing import files_below
 from dinotrain.data.local_files import read_file
-from dinotrain.errors import UnreadableImage, UserError
+from dinotrain.errors import UnreadableImage
+from dinotrain.errors import UserError
+from pathlib import Path
+from torch import Tensor
+import io
+import numpy as np
+import re
+import torch
 
 _IMAGE_FOLDERS = ("images", "imgs", "rgb", "JPEGImages")
 _TARGET_FOLDERS = {
