@@ -13,7 +13,7 @@ from dinotrain.data import sources
 from dinotrain.distributed import collectives as distributed
 from dinotrain.distributed.collectives import World
 from dinotrain.errors import DataOutage
-from dinotrain.eval.probes.pairs import Pair
+from dinotrain.eval.datasets.pairs import Pair
 from dinotrain.inference.views import Viewing
 from dinotrain.train.trainer import Trainer
 from tests.helpers import wait_until

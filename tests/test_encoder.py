@@ -16,7 +16,7 @@ from dinotrain.distributed.devices import GpuInfo
 from dinotrain.inference import encoder as encoding
 from dinotrain.inference.compiling import compile_encoder, should_compile
 from dinotrain.inference.encoder import Encoder
-from dinotrain.inference.passes import overlapped
+from dinotrain.inference.pipeline import overlapped
 from dinotrain.models.network import build_backbone
 from tests.helpers import TOY_CONVNEXT, randomise, relative_error
 

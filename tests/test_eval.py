@@ -15,7 +15,7 @@ from dinotrain.cli import main
 from dinotrain.data.sources.sample import SampleSource
 from dinotrain.eval import knn
 from dinotrain.eval.probes.dense import class_ious, confusion_matrix, depth_errors
-from dinotrain.eval.probes.pairs import find_pairs
+from dinotrain.eval.datasets.pairs import find_pairs
 from dinotrain.inference.inside import last_tokens
 from tests.helpers import released_model, torchrun, weights
 from tests.shapes import draw_shapes

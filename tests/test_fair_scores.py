@@ -12,11 +12,11 @@ from dinotrain import UserError
 from dinotrain.cli import main
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.sources import open_source
-from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.online import build_evaluation
 from dinotrain.eval.probes.classifiers import choose_probes
-from dinotrain.eval.probes.mask_values import MaskValues
-from dinotrain.eval.probes.quick import QuickProbe
+from dinotrain.eval.datasets.masks import MaskValues
+from dinotrain.eval.probes.online_segmentation import QuickProbe
 from dinotrain.report.comparison_table import as_lines
 from tests import field_files as files
 from tests import grouped_sources as sources

@@ -12,7 +12,7 @@ import dinotrain
 from dinotrain import UserError
 from dinotrain.cli import main
 from dinotrain.eval import metrics as ours
-from dinotrain.inference import interim
+from dinotrain.inference import saved_progress as interim
 from dinotrain.inference.views import Viewing
 from tests import field_files as files
 from tests.field_files import noise

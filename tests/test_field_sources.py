@@ -24,7 +24,7 @@ from dinotrain.config.compose import load_config
 from dinotrain.data.decode import Decoding, read_stored
 from dinotrain.data.sources import open_data
 from dinotrain.errors import DataOutage
-from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.datasets.labelled import LabelledImages
 from tests import field_files as files
 from tests.field_files import noise
 from tests.helpers import AT_PEAK_LR, assert_same, losses, torchrun

@@ -15,7 +15,7 @@ from dinotrain.config.schema.data import SourceConfig, TilesConfig
 from dinotrain.data.decode import Decoding, decode
 from dinotrain.data.formats.scenes.source import Scenes
 from dinotrain.data.sources import open_source
-from dinotrain.eval.probes.pairs import Pair
+from dinotrain.eval.datasets.pairs import Pair
 from tests.field_files import noise
 
 SIDE = 32

@@ -16,11 +16,11 @@ from dinotrain.data.metadata import gather_metadata
 from dinotrain.data.sources import open_data, open_source
 from dinotrain.data.sources.patients import patient_columns
 from dinotrain.data.sources.splits import splits_among_classes
-from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.online import build_evaluation
-from dinotrain.eval.overlap import find_overlap
-from dinotrain.eval.probes.quick import QuickProbe
-from dinotrain.eval.sets import paired_sets
+from dinotrain.eval.datasets.leakage import find_overlap
+from dinotrain.eval.probes.online_segmentation import QuickProbe
+from dinotrain.eval.datasets.splits import paired_sets
 from dinotrain.train.feature_losses import Metadata
 from dinotrain.train.start.refused_table import open_despite_table
 from tests import field_files as files

@@ -10,7 +10,7 @@ from benchmarks.support.range_server import serving
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.selection import write_selection
-from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.datasets.labelled import LabelledImages
 from tests import grouped_sources as sources
 from tests.grouped_sources import COPIES
 

@@ -16,7 +16,7 @@ from dinotrain.config.stored import seen_from_here
 from dinotrain.distributed.collectives import World, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.results import RESULTS, headlines
-from dinotrain.inference.as_trained import data_beside
+from dinotrain.inference.reader_settings import data_beside
 from dinotrain.inference.features import say
 from dinotrain.report.comparison_table import COMPARISON, FORMAT, as_lines
 from dinotrain.runs.folder import RunFolder

@@ -19,10 +19,10 @@ from dinotrain.eval.probes.frozen import frozen_probe
 from dinotrain.eval.probes.neighbours import knn, retrieval
 from dinotrain.eval.results import FORMAT, RESULTS, check_comparison, check_inputs, check_settings, headlines, is_done
 from dinotrain.eval.set_identity import identify_set
-from dinotrain.eval.sets import is_one_set_of_images, labelled_sets, paired_sets
-from dinotrain.eval.unreadable import TooManyUnreadable
+from dinotrain.eval.datasets.splits import is_one_set_of_images, labelled_sets, paired_sets
+from dinotrain.eval.datasets.unreadable import TooManyUnreadable
 from dinotrain.inference.features import inference, joined_for_inference, say
-from dinotrain.inference.interim import FOLDER, Interim
+from dinotrain.inference.saved_progress import FOLDER, Interim
 from dinotrain.runs.lock import claim
 from dinotrain.utils.files import read_manifest, refuse_dangling_link, write_manifest
 from dinotrain.weights.stored import StoredBackbone

@@ -28,11 +28,11 @@ from dinotrain.data.transfer import to_device
 from dinotrain.distributed.collectives import World, all_gather, all_reduce_sum, is_main
 from dinotrain.errors import UserError, warning
 from dinotrain.eval.knn import knn_predict
-from dinotrain.eval.labelled import LabelledImages, OneGroup, held_out_count
-from dinotrain.eval.overlap import find_overlap
-from dinotrain.eval.probes.mask_values import DoubtfulValue
-from dinotrain.eval.probes.quick import QuickProbe
-from dinotrain.eval.unreadable import TooManyUnreadable, require_readable, require_readable_labels
+from dinotrain.eval.datasets.labelled import LabelledImages, OneGroup, held_out_count
+from dinotrain.eval.datasets.leakage import find_overlap
+from dinotrain.eval.datasets.masks import DoubtfulValue
+from dinotrain.eval.probes.online_segmentation import QuickProbe
+from dinotrain.eval.datasets.unreadable import TooManyUnreadable, require_readable, require_readable_labels
 from dinotrain.inference.inside import cls_attention
 from dinotrain.inference.views import Viewing
 from dinotrain.models.backbone import Features

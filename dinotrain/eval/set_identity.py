@@ -5,8 +5,8 @@ import numpy as np
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.identity.files import digest_files
 from dinotrain.data.identity.record import Identity, digest_values, first_of_group, identify
-from dinotrain.eval.labelled import LabelledImages
-from dinotrain.eval.probes.pairs import Pair
+from dinotrain.eval.datasets.labelled import LabelledImages
+from dinotrain.eval.datasets.pairs import Pair
 
 
 def identify_set(images: LabelledImages | list[Pair], settings: EvalSettings) -> Identity:

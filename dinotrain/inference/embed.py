@@ -25,9 +25,9 @@ from dinotrain.data.sources.base import Column, Source, as_known
 from dinotrain.data.sources.readings import reading_of
 from dinotrain.distributed.collectives import barrier, on_all_ranks, on_main_rank_patiently
 from dinotrain.errors import UserError
-from dinotrain.eval.cases import pool_column
+from dinotrain.eval.datasets.targets import pool_column
 from dinotrain.inference.features import Inference, inference, say
-from dinotrain.inference.passes import overlapped
+from dinotrain.inference.pipeline import overlapped
 from dinotrain.legacy import fingerprints as legacy
 from dinotrain.legacy.fingerprints import content_id as content_id
 from dinotrain.legacy.results import overshoots

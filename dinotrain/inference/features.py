@@ -23,11 +23,11 @@ from dinotrain.data.sources.readings import reading_of
 from dinotrain.distributed.collectives import World, is_main, on_main_rank_patiently, process_group
 from dinotrain.distributed.devices import agreed_gpu, device_for, dtype_for
 from dinotrain.errors import UserError, is_out_of_memory
-from dinotrain.inference.as_trained import data_for, lacks_window, taken_words
+from dinotrain.inference.reader_settings import data_for, lacks_window, taken_words
 from dinotrain.inference.encoder import Encoder, Rows
 from dinotrain.inference.inside import last_tokens
-from dinotrain.inference.interim import Interim
-from dinotrain.inference.passes import overlapped
+from dinotrain.inference.saved_progress import Interim
+from dinotrain.inference.pipeline import overlapped
 from dinotrain.inference.views import Viewing
 from dinotrain.models.backbone import Backbone
 from dinotrain.utils.processes import progress

@@ -4,7 +4,7 @@ import hashlib
 from typing import Any
 
 from dinotrain.data.sources.base import Source, spread
-from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.inference.views import Viewing
 from dinotrain.legacy import fingerprints as legacy
 

@@ -32,7 +32,7 @@ from dinotrain.data.sources import open_source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
 from dinotrain.distributed.collectives import build_mesh
 from dinotrain.distributed.devices import GpuInfo
-from dinotrain.inference import passes
+from dinotrain.inference import pipeline as passes
 from dinotrain.inference.compiling import compile_encoder
 from dinotrain.inference.encoder import Encoder
 from dinotrain.inference.features import Inference

@@ -16,10 +16,10 @@ from dinotrain.data.reading import ReadAhead
 from dinotrain.data.transfer import to_device
 from dinotrain.distributed.collectives import all_gather_rows, all_reduce_sum, is_main
 from dinotrain.errors import UnreadableImage
-from dinotrain.eval.labelled import LabelledImages
-from dinotrain.eval.probes.fitting import Fitting, Resumable, require_finite, sum_gradients, take_step
+from dinotrain.eval.datasets.labelled import LabelledImages
+from dinotrain.eval.probes.training import Fitting, Resumable, require_finite, sum_gradients, take_step
 from dinotrain.eval.probes.neighbours import all_features
-from dinotrain.eval.unreadable import require_readable
+from dinotrain.eval.datasets.unreadable import require_readable
 from dinotrain.inference.features import Inference
 from dinotrain.models.backbone import named_weights
 from dinotrain.optim.groups import layer_lr_scales

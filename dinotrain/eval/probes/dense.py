@@ -15,9 +15,9 @@ from dinotrain.data.augment.crops import as_float
 from dinotrain.data.transfer import to_device
 from dinotrain.distributed.collectives import all_reduce_sum, on_all_ranks
 from dinotrain.errors import UserError
-from dinotrain.eval.probes.fitting import Fitting, Resumable, require_finite, take_step
-from dinotrain.eval.probes.mask_values import MaskValues
-from dinotrain.eval.probes.pairs import Pair, resize_target
+from dinotrain.eval.probes.training import Fitting, Resumable, require_finite, take_step
+from dinotrain.eval.datasets.masks import MaskValues
+from dinotrain.eval.datasets.pairs import Pair, resize_target
 from dinotrain.inference.features import Inference
 from dinotrain.models.resize import resize
 

@@ -10,8 +10,8 @@ from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.distributed.collectives import on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval import metrics
-from dinotrain.eval.cases import Cases, cases_of
-from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.datasets.targets import Cases, cases_of
+from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.inference.features import Inference
 
 _EPISODES, _MOST_ITERATIONS = 20, 1000

@@ -11,8 +11,8 @@ from dinotrain.distributed.collectives import all_gather_rows, all_reduce_sum
 from dinotrain.errors import UserError
 from dinotrain.eval import metrics
 from dinotrain.eval.knn import VOTE_TEMPERATURE, keep_best, nearest, vote
-from dinotrain.eval.labelled import LabelledImages
-from dinotrain.eval.unreadable import require_readable
+from dinotrain.eval.datasets.labelled import LabelledImages
+from dinotrain.eval.datasets.unreadable import require_readable
 from dinotrain.inference.features import Inference, say
 
 _SIMILARITIES_AT_ONCE, _MERGED_AT_ONCE = 1 << 24, 1024

@@ -11,9 +11,9 @@ from dinotrain.data.sources.base import Column
 from dinotrain.data.sources.described import described
 from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.splits import is_split
-from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.named_wholes import whole_named_by
-from dinotrain.eval.probes.pairs import Pair
+from dinotrain.eval.datasets.pairs import Pair
 
 _SEQUENCE = "sequence"
 

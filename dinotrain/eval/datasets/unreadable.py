@@ -6,7 +6,7 @@ from dinotrain.config.schema.data import DataConfig
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.origins import origins_of
 from dinotrain.errors import UnreadableImage, UserError
-from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.datasets.labelled import LabelledImages
 
 _MOST_SHARE = DataConfig().max_unreadable  # as in training
 

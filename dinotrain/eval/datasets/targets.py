@@ -9,7 +9,7 @@ from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.sources.base import UNLABELLED, Column, Source
 from dinotrain.data.sources.cells import check_classes, numbers_of, required_numbers, value_of
 from dinotrain.errors import UserError
-from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.probes.neighbours import all_features
 from dinotrain.inference.features import Inference
 

@@ -16,9 +16,9 @@ from dinotrain.data.transfer import to_device
 from dinotrain.distributed.collectives import World, all_reduce_sum
 from dinotrain.errors import UserError
 from dinotrain.eval.probes.dense import NOTHING, class_ious, class_numbering, confusion_matrix
-from dinotrain.eval.probes.mask_values import MaskValues
+from dinotrain.eval.datasets.masks import MaskValues
 from dinotrain.eval.probes.pair_groups import as_images
-from dinotrain.eval.probes.pairs import Pair, find_pairs, resize_target
+from dinotrain.eval.datasets.pairs import Pair, find_pairs, resize_target
 from dinotrain.inference.views import Viewing
 from dinotrain.models.network import Network
 

@@ -8,8 +8,8 @@ from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.sources.base import UNLABELLED
 from dinotrain.data.sources.copies import equal_codes
 from dinotrain.errors import UserError
-from dinotrain.eval.labelled import LabelledImages
-from dinotrain.eval.ties import find_ties, named_groups
+from dinotrain.eval.datasets.labelled import LabelledImages
+from dinotrain.eval.datasets.groups import find_ties, named_groups
 
 
 class Overlap(NamedTuple):

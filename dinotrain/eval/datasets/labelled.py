@@ -9,7 +9,7 @@ from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources.base import UNLABELLED, Source, match_classes
 from dinotrain.errors import UserError
 from dinotrain.eval.named_wholes import named_wholes
-from dinotrain.eval.ties import find_ties, join
+from dinotrain.eval.datasets.groups import find_ties, join
 
 _LEAST_TRIED = 100_000  # in a source of which only a part has labels
 

@@ -7,12 +7,12 @@ from dinotrain.data.sources.described import refuse_shared_rows
 from dinotrain.data.sources.splits import refuse_splits_as_classes
 from dinotrain.distributed.collectives import on_main_rank_patiently
 from dinotrain.errors import UserError
-from dinotrain.eval.cases import targets_of
-from dinotrain.eval.labelled import LabelledImages, held_out_count
-from dinotrain.eval.overlap import find_overlap
+from dinotrain.eval.datasets.targets import targets_of
+from dinotrain.eval.datasets.labelled import LabelledImages, held_out_count
+from dinotrain.eval.datasets.leakage import find_overlap
 from dinotrain.eval.probes.pair_groups import as_images
-from dinotrain.eval.probes.pairs import Pair, find_pairs
-from dinotrain.eval.unreadable import require_readable_labels
+from dinotrain.eval.datasets.pairs import Pair, find_pairs
+from dinotrain.eval.datasets.unreadable import require_readable_labels
 from dinotrain.inference.features import Inference, say
 
 
