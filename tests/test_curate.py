@@ -22,7 +22,7 @@ from dinotrain.curate.retrieve import retrieve
 from dinotrain.curate.vectors import Vectors, as_rows, partition
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.sample import SampleSource
-from dinotrain.inference import embed
+from dinotrain.inference.embeddings import writing
 from tests.copies import KINDS, plant_copies
 from tests.helpers import losses, released_model, torchrun
 from tests.test_eval import model  # noqa: F401
@@ -295,14 +295,14 @@ def test_stopped_after_any_few_writes_or_run_by_stages_it_selects_the_same(comma
     for stage in ("embed", "duplicates", "retrieve", "balance", "all"):
         assert main(command("stages", f"stage={stage}")) == 0
         assert (tmp_path / "stages/selected.txt").exists() == (stage == "all")
-    save, writes = embed.save_array, itertools.count(1)
+    save, writes = writing.save_array, itertools.count(1)
 
     def dying(path, array):
         if next(writes) % 9 == 0:
             raise KeyboardInterrupt
         save(path, array)
 
-    for module in (embed, work):
+    for module in (writing, work):
         monkeypatch.setattr(module, "save_array", dying)
     assert next(attempt for attempt in range(200) if main(command("broken")) == 0) > 8
     assert selected(tmp_path / "broken") == selected(tmp_path / "stages") == selected(tmp_path / "whole")

@@ -13,9 +13,9 @@ from sklearn.neighbors import KNeighborsClassifier
 import dinotrain
 from dinotrain.cli import main
 from dinotrain.data.sources.sample import SampleSource
-from dinotrain.eval import knn
-from dinotrain.eval.probes.dense import class_ious, confusion_matrix, depth_errors
 from dinotrain.eval.datasets.pairs import find_pairs
+from dinotrain.eval.metrics import class_ious, confusion_matrix, depth_errors
+from dinotrain.inference import search
 from dinotrain.inference.inside import last_tokens
 from tests.helpers import released_model, torchrun, weights
 from tests.shapes import draw_shapes
@@ -71,7 +71,7 @@ def features_and_classes(model, data, out):
 
 
 def test_knn_and_retrieval_equal_scikit_learns(model, clothes, tmp_path, monkeypatch):
-    monkeypatch.setattr(knn, "_ROWS_AT_ONCE", 37)
+    monkeypatch.setattr(search, "_ROWS_AT_ONCE", 37)
     (bank, names), (queries, truth) = (
         features_and_classes(model, clothes / one, tmp_path / one) for one in ("train", "val")
     )

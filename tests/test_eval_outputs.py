@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from dinotrain.cli import main
-from dinotrain.report.curves import MOST_POINTS, Thinned
+from dinotrain.report.curves import MAX_CURVE_POINTS, ThinnedCurve
 from dinotrain.report.pictures.drawing import GAP, HEADER
 from tests.helpers import ROOT, toy_words
 from tests.shapes import draw_shapes
@@ -160,14 +160,14 @@ def test_a_reports_memory_does_not_grow_with_the_run(run):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_thinning_keeps_the_ends_and_every_lone_spike(seed):
-    rng, curve = np.random.default_rng(seed), Thinned()
+    rng, curve = np.random.default_rng(seed), ThinnedCurve()
     steps = np.cumsum(rng.integers(1, 9, 50_000))
     values, spikes = rng.random(len(steps)), np.arange(500, len(steps) - 500, 1500) + rng.integers(100)
     values[spikes] = rng.uniform(2, 9, len(spikes)) * rng.choice([-1, 1], len(spikes))
     for first in range(0, len(steps), 2000):
         curve.extend(steps[first : first + 2000], values[first : first + 2000])
     kept = curve.points()
-    assert MOST_POINTS / 3 < len(kept) <= MOST_POINTS and (np.diff(kept[:, 0]) > 0).all()
+    assert MAX_CURVE_POINTS / 3 < len(kept) <= MAX_CURVE_POINTS and (np.diff(kept[:, 0]) > 0).all()
     assert {(steps[n], values[n]) for n in (0, *spikes, -1)} <= set(map(tuple, kept))
 
 

@@ -13,10 +13,10 @@ from dinotrain.cli import main
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.sources import open_source
 from dinotrain.eval.datasets.labelled import LabelledImages
-from dinotrain.eval.online import build_evaluation
-from dinotrain.eval.probes.classifiers import choose_probes
 from dinotrain.eval.datasets.masks import MaskValues
-from dinotrain.eval.probes.online_segmentation import QuickProbe
+from dinotrain.eval.online import build_evaluation
+from dinotrain.eval.probes.linear import choose_probes
+from dinotrain.eval.probes.online_segmentation import OnlineSegmentation
 from dinotrain.report.comparison_table import as_lines
 from tests import field_files as files
 from tests import grouped_sources as sources
@@ -102,7 +102,7 @@ def test_files_that_differ_in_one_byte_are_no_copies(tmp_path):
         pixels[0, 0, 0] = name.startswith("b")
         Image.fromarray(pixels).save(tmp_path / name)
     images = LabelledImages.some_of(open_source(str(tmp_path), "train")).in_stored_order()
-    assert images.tied(SourceConfig()).group_codes().tolist() == [0, 0, 2]
+    assert images.with_detected_groups(SourceConfig()).group_codes().tolist() == [0, 0, 2]
 
 
 def test_a_query_does_not_retrieve_its_own_group_or_copies(score, tmp_path):
@@ -132,7 +132,7 @@ def test_many_unreadable_images_or_a_whole_class_give_no_score(model, two_sets, 
     for path in two_sets[side].glob(broken):
         path.write_text("not an image")
     for words in (["task=knn"], ["task=logistic"], ["task=linear", "steps=1", "step_batch=48"]):
-        with pytest.raises(UserError, match=f"{message}.* {side} could not be read.*The fault of one: .*png: "):
+        with pytest.raises(UserError, match=f"{message}.* {side} could not be read.*One of the errors: .*png: "):
             dinotrain.evaluate(*words, model=model, out=tmp_path / "out", **two_sets)
     assert not (tmp_path / "out/results.json").exists()
 
@@ -175,8 +175,8 @@ def test_dense_tasks_keep_copies_on_one_side(score, tmp_path):
         score(task="depth", train=shapes, val=shutil.copytree(shapes, tmp_path / "copy"))
     for path in list(shapes.glob("*/*.png")):
         shutil.copyfile(path, path.with_stem(f"{path.stem}b"))
-    probe = QuickProbe.of(str(shapes), toy_config("dinov3_vits16"))
-    fitted, scored = ({pair.image.stem[0] for pair in side} for side in (probe.fitted, probe.scored))
+    probe = OnlineSegmentation.of(str(shapes), toy_config("dinov3_vits16"))
+    fitted, scored = ({pair.image.stem[0] for pair in side} for side in (probe.train, probe.val))
     assert (len(fitted), len(scored)) == (6, 2)
     found = score(task="segmentation", train=shapes, holdout=0.2, steps=1, step_batch=2, image_size=16)
     assert (found["scored"], found["ignored"]) == (2, [])  # 3 of 16 would part a pair

@@ -6,13 +6,15 @@ import shlex
 
 import numpy as np
 import pytest
+import torch
 from sklearn import linear_model, metrics, multioutput, neighbors, preprocessing
 
 import dinotrain
 from dinotrain import UserError
 from dinotrain.cli import main
 from dinotrain.eval import metrics as ours
-from dinotrain.inference import saved_progress as interim
+from dinotrain.eval.probes import logistic
+from dinotrain.inference import saved_progress
 from dinotrain.inference.views import Viewing
 from tests import field_files as files
 from tests.field_files import noise
@@ -81,6 +83,20 @@ def test_logistic_regression(score, sets, label):
     assert all(low < found[name] < high for name, (low, high) in found["intervals"].items())
 
 
+@pytest.mark.parametrize("label", ["label", "a"])
+def test_the_solver_for_gpus_agrees_with_scikit_learn(sets, label):
+    (x, others), labels, cpu = scaled(sets), sets[0][label].astype(int), torch.device("cpu")
+    wanted = logistic.class_probabilities(x, labels, others, 2, cpu)
+    assert logistic.lbfgs_class_probabilities(x, labels, others, 2, cpu) == pytest.approx(wanted, abs=1e-3)
+
+
+def test_a_label_that_never_varies_is_predicted_as_it_is(sets):
+    x, others = scaled(sets)
+    labels = np.stack([np.zeros(len(x)), np.ones(len(x)), sets[0]["a"]], 1)
+    found = logistic.label_probabilities(x, labels, others, 1, torch.device("cpu"))
+    assert (found[:, :2] == [0, 1]).all() and found[:, 2].std() > 0.1
+
+
 def test_knn_has_the_same_scores(score, sets):
     weights = lambda distances: np.exp((1 - distances) / 0.07)  # noqa: E731
     fitted = neighbors.KNeighborsClassifier(20, metric="cosine", weights=weights).fit(sets[0]["x"], sets[0]["label"])
@@ -116,7 +132,7 @@ def test_few_shots_take_the_nearest_class_mean(score, sets):
 def test_intervals_resample_whole_groups_with_tied_scores():
     rng = np.random.default_rng(0)
     truth, groups, chances = rng.integers(3, size=200), np.arange(200) // 10, rng.multinomial(8, [1 / 3] * 3, 200) / 8
-    found = ours.with_intervals(ours.of_classes(truth, chances.argmax(1), chances), groups, 30, 7)
+    found = ours.with_intervals(ours.classification_scorer(truth, chances.argmax(1), chances), groups, 30, 7)
     rng, draws = np.random.default_rng(7), []
     for _ in range(30):
         rows = (rng.integers(20, size=20)[:, None] * 10 + np.arange(10)).ravel()
@@ -164,8 +180,8 @@ def test_an_interrupted_evaluation_goes_on_to_the_same_result(model, photos, tmp
     images = draw_shapes(tmp_path / "shapes", 8, 32) if task in ("segmentation", "depth") else photos
     words = [f"task={task}", f"model={model}", f"train={images}", "holdout=0.3", "image_size=16", "batch=2"]
     words += ["steps=6", "step_batch=4"] * (task != "knn")
-    monkeypatch.setattr(interim, "SAVE_EVERY_S", 0)
-    write, written = interim.Interim.write, []
+    monkeypatch.setattr(saved_progress, "SAVE_EVERY_S", 0)
+    write, written = saved_progress.SavedProgress.write, []
 
     def counted(*arguments):
         write(*arguments)
@@ -173,14 +189,14 @@ def test_an_interrupted_evaluation_goes_on_to_the_same_result(model, photos, tmp
         if len(written) == breaks_at:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(interim.Interim, "write", counted)
+    monkeypatch.setattr(saved_progress.SavedProgress, "write", counted)
     breaks_at = 0
     whole = dinotrain.evaluate(*words, out=tmp_path / "whole")
     needed, breaks_at = len(written), len(written) + 5
     assert main(["eval", *words, f"out={tmp_path / 'parts'}"]) == 130
     parts = dinotrain.evaluate(*words, out=tmp_path / "parts")
     assert parts | {"settings": None} == whole | {"settings": None} and len(written) == 2 * needed
-    assert not (tmp_path / "parts" / interim.FOLDER).exists()
+    assert not (tmp_path / "parts" / saved_progress.PROGRESS_FOLDER).exists()
 
 
 def write_field(page, folder):

@@ -17,10 +17,10 @@ from dinotrain.data.sources import open_data, open_source
 from dinotrain.data.sources.patients import patient_columns
 from dinotrain.data.sources.splits import splits_among_classes
 from dinotrain.eval.datasets.labelled import LabelledImages
-from dinotrain.eval.online import build_evaluation
 from dinotrain.eval.datasets.leakage import find_overlap
-from dinotrain.eval.probes.online_segmentation import QuickProbe
 from dinotrain.eval.datasets.splits import paired_sets
+from dinotrain.eval.online import build_evaluation
+from dinotrain.eval.probes.online_segmentation import OnlineSegmentation
 from dinotrain.train.feature_losses import Metadata
 from dinotrain.train.start.refused_table import open_despite_table
 from tests import field_files as files
@@ -158,7 +158,7 @@ def test_the_folders_of_splits_are_no_groups_of_a_runs_dense_score(tmp_path):
             moved = tmp_path / "set" / folder / ("training" if number else "validation") / image.name
             moved.parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / "all" / folder / image.name).rename(moved)
-    assert len(QuickProbe.of(str(tmp_path / "set"), toy_config("dinov3_vits16")).scored) == 2
+    assert len(OnlineSegmentation.of(str(tmp_path / "set"), toy_config("dinov3_vits16")).val) == 2
 
 
 def test_the_names_of_patients_and_splits():
@@ -234,7 +234,7 @@ def test_a_holdout_keeps_whole_what_the_names_of_plain_images_state(tmp_path, pa
 
 def test_a_name_that_a_whole_class_shares_does_not_group(tmp_path):
     write_images(tmp_path, [f"{name}/{name}_{n}.png" for name in ("pizza_slice", "picture_frame") for n in range(8)])
-    images = images_of(tmp_path).tied(SourceConfig())
+    images = images_of(tmp_path).with_detected_groups(SourceConfig())
     assert len(set(images.group_codes().tolist())) == 16
 
 

@@ -10,8 +10,8 @@ from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.metadata import gather_metadata
 from dinotrain.data.sources import open_source
-from dinotrain.eval.datasets.targets import targets_of
 from dinotrain.eval.datasets.labelled import LabelledImages
+from dinotrain.eval.datasets.targets import targets_of
 from dinotrain.train.feature_losses import Metadata
 from tests import field_files as files
 from tests.field_files import noise

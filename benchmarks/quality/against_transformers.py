@@ -13,7 +13,7 @@ from torch import Tensor
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.config.without_recipe import load_settings
 from dinotrain.eval.datasets.labelled import LabelledImages
-from dinotrain.eval.probes.classifiers import linear
+from dinotrain.eval.probes.linear import linear
 from dinotrain.eval.probes.neighbours import knn
 from dinotrain.inference.features import Inference, inference
 

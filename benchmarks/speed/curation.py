@@ -27,8 +27,8 @@ from dinotrain.curate.duplicates import find_duplicates
 from dinotrain.curate.retrieve import retrieve
 from dinotrain.curate.vectors import Vectors
 from dinotrain.curate.work import Work
-from dinotrain.eval.knn import keep_best, nearest
-from dinotrain.inference.embed import Embeddings
+from dinotrain.inference.embeddings.folder import Embeddings
+from dinotrain.inference.search import keep_best, nearest
 
 DIM, TOPICS, SEEDS, PER_SHARD = 64, 1000, 1000, 8192
 

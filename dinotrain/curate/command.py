@@ -24,7 +24,10 @@ from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES
 from dinotrain.distributed.collectives import on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
-from dinotrain.inference.embed import Embeddings, embed_features, manifest_in, open_for, write_embeddings
+from dinotrain.inference.embed import embed_features
+from dinotrain.inference.embeddings.folder import Embeddings, manifest_in
+from dinotrain.inference.embeddings.resume import open_for
+from dinotrain.inference.embeddings.writing import write_embeddings
 from dinotrain.inference.features import Inference, inference, say
 from dinotrain.legacy.fingerprints import content_id
 from dinotrain.runs.lock import claim

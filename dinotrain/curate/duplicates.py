@@ -17,7 +17,7 @@ from dinotrain.curate.confirm import PixelCheck
 from dinotrain.curate.search import Neighbours, search
 from dinotrain.curate.vectors import Vectors, among, append_by_owner, partition
 from dinotrain.curate.work import Work, loaded
-from dinotrain.inference.embed import Embeddings
+from dinotrain.inference.embeddings.folder import Embeddings
 
 NEIGHBOURS = 32
 EXCLUDED = -1  # in place of the image that stays, for a group that is near an evaluation set

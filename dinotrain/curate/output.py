@@ -15,9 +15,10 @@ from dinotrain.curate.duplicates import EXCLUDED, Removed
 from dinotrain.curate.vectors import Vectors
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.selection import portable_path, remove_selection, write_selection
-from dinotrain.inference.embed import Embeddings
+from dinotrain.inference.embeddings.folder import Embeddings
 from dinotrain.inference.views import Viewing
-from dinotrain.report.page import Html, chart, picture, table, tag, write_page
+from dinotrain.report.charts import chart
+from dinotrain.report.page import Html, picture, table, tag, write_page
 from dinotrain.report.pictures.drawing import sheet, tile, visible
 from dinotrain.utils.files import replacing, write_text
 

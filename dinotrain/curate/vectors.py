@@ -11,7 +11,7 @@ import torch
 from dinotrain.curate.kmeans import assign, kmeans
 from dinotrain.curate.work import Work, loaded
 from dinotrain.errors import UserError
-from dinotrain.inference.embed import Embeddings
+from dinotrain.inference.embeddings.folder import Embeddings
 from dinotrain.utils.files import naming
 
 _MOST_CHILDREN, _MOST_BLOCKS, _SAMPLE_PER_CHILD, _ROWS_AT_ONCE = 64, 256, 128, 16_384

@@ -18,7 +18,7 @@ from dinotrain.distributed.collectives import (
     on_main_rank,
     on_main_rank_patiently,
 )
-from dinotrain.inference.embed import save_array
+from dinotrain.inference.embeddings.folder import save_array
 from dinotrain.utils.files import remove_folder
 from dinotrain.utils.processes import progress
 

@@ -1,1 +1,1 @@
-"""Scores for a frozen backbone."""
+"""Probes and scores for a trained backbone, both as `dinotrain eval` and during a training run."""

@@ -1,6 +1,8 @@
-"""`dinotrain eval`: finds the two sets of images, runs a task, and writes `results.json`."""
+"""`dinotrain eval`: finds the training and validation images, runs a task, and writes `results.json`."""
 
+import math
 import shutil
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
@@ -12,25 +14,38 @@ from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.inference import FROZEN_TASKS, EvalSettings, refuse_unused
 from dinotrain.distributed.collectives import is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
-from dinotrain.eval.comparison import compare
-from dinotrain.eval.probes.classifiers import finetune, linear
-from dinotrain.eval.probes.dense import depth, segmentation
-from dinotrain.eval.probes.frozen import frozen_probe
-from dinotrain.eval.probes.neighbours import knn, retrieval
-from dinotrain.eval.results import FORMAT, RESULTS, check_comparison, check_inputs, check_settings, headlines, is_done
-from dinotrain.eval.set_identity import identify_set
+from dinotrain.eval.comparison import check_comparison, compare
 from dinotrain.eval.datasets.splits import is_one_set_of_images, labelled_sets, paired_sets
 from dinotrain.eval.datasets.unreadable import TooManyUnreadable
-from dinotrain.inference.features import inference, joined_for_inference, say
-from dinotrain.inference.saved_progress import FOLDER, Interim
+from dinotrain.eval.probes.depth import depth
+from dinotrain.eval.probes.finetune import finetune
+from dinotrain.eval.probes.frozen import frozen_probe
+from dinotrain.eval.probes.linear import linear
+from dinotrain.eval.probes.neighbours import knn, retrieval
+from dinotrain.eval.probes.segmentation import segmentation
+from dinotrain.eval.results import (
+    FORMAT,
+    RESULTS,
+    ImageSet,
+    check_inputs,
+    check_settings,
+    format_main_scores,
+    has_reusable_results,
+    identify_set,
+)
+from dinotrain.inference.features import Inference, inference, say, shared_process_group
+from dinotrain.inference.saved_progress import PROGRESS_FOLDER, SavedProgress
 from dinotrain.runs.lock import claim
 from dinotrain.utils.files import read_manifest, refuse_dangling_link, write_manifest
 from dinotrain.weights.stored import StoredBackbone
 
-_BY_CLASS = {"knn": knn, "linear": linear, "finetune": finetune, "retrieval": retrieval}
+# A task takes the loaded model, the settings, and the training and validation sets. It returns its scores.
+Task = Callable[[Inference, EvalSettings, Any, Any], dict[str, Any]]
+
+_BY_CLASS: dict[str, Task] = {"knn": knn, "linear": linear, "finetune": finetune, "retrieval": retrieval}
 _BY_CLASS |= dict.fromkeys(FROZEN_TASKS, frozen_probe)
 _BY_TARGETS = ("multilabel", "regression")
-_DENSE = {"segmentation": (segmentation, 512), "depth": (depth, 480)}  # with the protocol's size
+_DENSE: dict[str, Task] = {"segmentation": segmentation, "depth": depth}
 _ONLY_FOR = {
     "k": ("knn", "retrieval"),
     **dict.fromkeys(("steps", "step_batch", "augment"), ("linear", "finetune", *_DENSE)),
@@ -49,71 +64,46 @@ _ONLY_FOR = {
     "ignore": ("segmentation",),
     **dict.fromkeys(("depth_unit", "max_depth"), ("depth",)),
 }
-_DENSE_STRIDE = 16
+_PROTOCOL_IMAGE_SIZES = {"segmentation": 512, "depth": 480}
+_DENSE_STRIDE = 16  # Dense tasks resize a convolutional network's features to at most this stride.
 
 
 def evaluate(settings: EvalSettings) -> dict[str, Any]:
-    """Returns what it has written."""
+    """Evaluates one model or compares several, and returns the contents of the file that it has written."""
     if not (settings.compare or settings.history):
-        return _evaluate(settings, reuses=False)
+        return _evaluate_model(settings, reuses_results=False)
     check_comparison(settings)
-    with joined_for_inference(settings):
-        protocol_size = _DENSE[settings.task][1] if settings.task in _DENSE else None
-        return compare(settings, partial(_evaluate, reuses=settings.task != "finetune"), protocol_size)
+    with shared_process_group(settings):
+        evaluate_model = partial(_evaluate_model, reuses_results=settings.task != "finetune")
+        return compare(settings, evaluate_model, _PROTOCOL_IMAGE_SIZES.get(settings.task))
 
 
-def _evaluate(settings: EvalSettings, reuses: bool) -> dict[str, Any]:
+def _evaluate_model(settings: EvalSettings, reuses_results: bool) -> dict[str, Any]:
     if settings.train and settings.data.path not in (None, settings.train):
         raise UserError("train= and data.path= both name the images to learn from; give one of them")
-    settings, out = replace(settings, train=settings.train or settings.data.path), Path(settings.out).expanduser()
+    settings = replace(settings, train=settings.train or settings.data.path)
+    out = Path(settings.out).expanduser()
     _check(settings, out)
 
-    def usual_size(stored: StoredBackbone) -> int:
-        patch = stored.spec.least_side
-        return -(-_DENSE[settings.task][1] // patch) * patch if settings.task in _DENSE else stored.image_size
+    default_size = partial(_default_image_size, settings.task)
+    with inference(settings, default_size, trains=settings.task == "finetune") as run, ExitStack() as locks:
+        spec = run.backbone.spec
+        if settings.task in _DENSE and not spec.embeds_patches:
+            run.backbone.spec = replace(spec, patch_size=min(_DENSE_STRIDE, spec.stride))
+        train, val = _open_sets(run, settings)
+        header = _describe_inputs(run, settings, train, val)
 
-    with inference(settings, usual_size, trains=settings.task == "finetune") as run, ExitStack() as held:
-        sets: tuple[Any, Any]
-        data: dict[str, Any] = {"train": settings.train, "val": settings.val}
-        if settings.task in _DENSE:
-            if not run.backbone.spec.embeds_patches:
-                run.backbone.spec = replace(run.backbone.spec, patch_size=min(_DENSE_STRIDE, run.backbone.spec.stride))
-            sets = on_main_rank_patiently(lambda: paired_sets(settings))
-        else:
-            sets = labelled_sets(run, settings)
-        data |= {"train_images": len(sets[0]), "val_images": len(sets[1])}
-        about = {"task": settings.task, **run.describe(), "weights": run.identity(), "data": data}
-        identities = on_main_rank_patiently(lambda: [identify_set(one, settings).as_json() for one in sets])
-        about["identity"] = {"train": identities[0], "val": identities[1]}
+        def lock_and_check_folder() -> bool:
+            locks.enter_context(claim(out, key="out"))
+            check_settings(settings, out)  # Another job may have written its results since the first check.
+            check_inputs(header, (train, val), out)
+            return reuses_results and has_reusable_results(out)
 
-        def begin() -> bool:
-            held.enter_context(claim(out, key="out"))
-            check_settings(settings, out)  # again, since another job may have ended meanwhile
-            check_inputs(about, sets, out)
-            return reuses and is_done(out)
-
-        if on_main_rank_patiently(begin):
-            return on_main_rank(lambda: read_manifest(out / RESULTS, FORMAT))
-        run.interim = Interim(out / FOLDER, _interim_name(about, settings))
-        task: Any = _DENSE[settings.task][0] if settings.task in _DENSE else _BY_CLASS[settings.task]
-        try:
-            scores = task(run, settings, *sets)
-        except TooManyUnreadable as error:
-            if not run.problems:  # other ranks met them
-                raise
-            raise TooManyUnreadable(f"{error}. The fault of one: {min(run.problems)}") from error
-        problems = sorted({problem for part in on_all_ranks(lambda: run.problems) for problem in part})
-        if is_main():
-            about["data"] = data | {"unreadable": problems}
-            write_manifest(out / RESULTS, FORMAT, about | scores | {"settings": asdict(settings)})
-            shutil.rmtree(out / FOLDER, ignore_errors=True)
-        say(
-            *[
-                f"warning: {len(problems)} unreadable images were left out, such as {problem}"
-                for problem in problems[:1]
-            ]
-        )
-        say(*(f"{name}: {score}" for name, score in headlines(about | scores).items()), f"wrote {out / RESULTS}")
+        is_done = on_main_rank_patiently(lock_and_check_folder)
+        if not is_done:
+            run.saved_progress = SavedProgress(out / PROGRESS_FOLDER, _progress_identity(header, settings))
+            scores = _run_task(run, settings, train, val)
+            _write_results(run, settings, header | scores, out)
         return on_main_rank(lambda: read_manifest(out / RESULTS, FORMAT))
 
 
@@ -147,7 +137,62 @@ def _check(settings: EvalSettings, out: Path) -> None:
     check_settings(settings, out)
 
 
-def _interim_name(about: dict[str, Any], settings: EvalSettings) -> str:
-    """The identity stands for the data's paths, so that an evaluation goes on with a copy."""
-    placeless = replace(settings, train=None, val=None, data=SourceConfig(), ext={}, out="", workers=None)
-    return ascii((about | {"data": None}, placeless))
+def _default_image_size(task: str, stored: StoredBackbone) -> int:
+    if task not in _PROTOCOL_IMAGE_SIZES:
+        return stored.image_size
+    patch = stored.spec.least_side
+    return math.ceil(_PROTOCOL_IMAGE_SIZES[task] / patch) * patch
+
+
+def _open_sets(run: Inference, settings: EvalSettings) -> tuple[ImageSet, ImageSet]:
+    if settings.task in _DENSE:
+        return on_main_rank_patiently(lambda: paired_sets(settings))
+    return labelled_sets(run, settings)
+
+
+def _describe_inputs(run: Inference, settings: EvalSettings, train: ImageSet, val: ImageSet) -> dict[str, Any]:
+    """Returns the entries of `results.json` that identify the model and the images."""
+
+    def identify_sets() -> dict[str, Any]:
+        return {"train": identify_set(train, settings).as_json(), "val": identify_set(val, settings).as_json()}
+
+    return {
+        "task": settings.task,
+        **run.describe(),
+        "weights": run.identity(),
+        "data": {"train": settings.train, "val": settings.val, "train_images": len(train), "val_images": len(val)},
+        "identity": on_main_rank_patiently(identify_sets),
+    }
+
+
+def _progress_identity(header: dict[str, Any], settings: EvalSettings) -> str:
+    """Leaves out the data's paths, so that an interrupted evaluation can resume on a copy of the data."""
+    without_paths = replace(settings, train=None, val=None, data=SourceConfig(), ext={}, out="", workers=None)
+    return ascii((header | {"data": None}, without_paths))
+
+
+def _run_task(run: Inference, settings: EvalSettings, train: ImageSet, val: ImageSet) -> dict[str, Any]:
+    task = (_BY_CLASS | _DENSE)[settings.task]
+    try:
+        return task(run, settings, train, val)
+    except TooManyUnreadable as error:
+        if not run.read_errors:  # Only other ranks met the unreadable images.
+            raise
+        raise TooManyUnreadable(f"{error}. One of the errors: {min(run.read_errors)}") from error
+
+
+def _write_results(run: Inference, settings: EvalSettings, results: dict[str, Any], out: Path) -> None:
+    """Every rank must call this, because the file lists the unreadable images of all ranks."""
+    errors_by_rank = on_all_ranks(lambda: run.read_errors)
+    if not is_main():
+        return
+    read_errors = sorted(set().union(*errors_by_rank))
+    data = results["data"] | {"unreadable": read_errors}
+    write_manifest(out / RESULTS, FORMAT, results | {"data": data, "settings": asdict(settings)})
+    shutil.rmtree(out / PROGRESS_FOLDER, ignore_errors=True)
+
+    if read_errors:
+        say(f"warning: {len(read_errors)} unreadable images were left out, such as {read_errors[0]}")
+    for name, score in format_main_scores(results).items():
+        say(f"{name}: {score}")
+    say(f"wrote {out / RESULTS}")

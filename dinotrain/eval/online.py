@@ -1,4 +1,4 @@
-"""Scores and pictures during a run, from bounded sets of images that all ranks share out."""
+"""Scores and pictures during a training run. They use small sets of images, which the ranks share."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,7 +14,6 @@ from torch import Tensor
 
 from dinotrain.config.schema.training import Config
 from dinotrain.data.loader import Workers, prefetch
-from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.cells import DoubtfulCell
@@ -27,139 +26,176 @@ from dinotrain.data.together import read_together
 from dinotrain.data.transfer import to_device
 from dinotrain.distributed.collectives import World, all_gather, all_reduce_sum, is_main
 from dinotrain.errors import UserError, warning
-from dinotrain.eval.knn import knn_predict
-from dinotrain.eval.datasets.labelled import LabelledImages, OneGroup, held_out_count
+from dinotrain.eval.datasets.labelled import CannotHoldOut, LabelledImages, fixed_shuffle, held_out_count
 from dinotrain.eval.datasets.leakage import find_overlap
-from dinotrain.eval.datasets.masks import DoubtfulValue
-from dinotrain.eval.probes.online_segmentation import QuickProbe
+from dinotrain.eval.datasets.masks import AmbiguousMaskValue
 from dinotrain.eval.datasets.unreadable import TooManyUnreadable, require_readable, require_readable_labels
+from dinotrain.eval.knn import knn_predict
+from dinotrain.eval.probes.online_segmentation import OnlineSegmentation
 from dinotrain.inference.inside import cls_attention
 from dinotrain.inference.views import Viewing
 from dinotrain.models.backbone import Features
 from dinotrain.models.network import Network
 from dinotrain.report.pictures.drawing import visible
-from dinotrain.report.pictures.features import Seen, attention_picture, pca_picture, similarity_picture
+from dinotrain.report.pictures.features import ImageFeatures, training_pictures
 
-Embed = Callable[[Tensor], Tensor]  # normalised images to [N, D]
-_DIAGNOSED_IMAGES, _PICTURED_IMAGES = 128, 4
+_DIAGNOSED_IMAGES = 128
+_PICTURED_IMAGES = 4
+_DIAGNOSTICS = ("cls_patch_similarity", "patch_locality")
+
+
+class Findings(NamedTuple):
+    """The results of one evaluation during a run."""
+
+    scores: dict[str, float]
+    pictures: dict[str, Image.Image]  # Only the main rank has them.
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
 class OnlineKnn:
+    """k-NN classification of the `queries` by the labels of the `bank`."""
+
     config: Config
     bank: LabelledImages
     queries: LabelledImages
 
-    def score(self, embed: Embed, world: World, device: torch.device, workers: Workers) -> float:
-        """Top-1 accuracy in percent. Every rank must call it."""
-        bank, bank_labels = self._features(self.bank, "the voters", embed, world, device, workers)
-        queries, truth = self._features(self.queries, "the scored set", embed, world, device, workers)
-        return 100 * int((knn_predict(bank, bank_labels, queries, self.config.eval.k) == truth).sum()) / len(truth)
+    def score(self, embed: Callable[[Tensor], Tensor], world: World, device: torch.device, workers: Workers) -> float:
+        """Returns the top-1 accuracy in percent. `embed` maps normalised images to [N, D]. All ranks must call this."""
+        config = self.config
 
-    def _features(
-        self, images: LabelledImages, what: str, embed: Embed, world: World, device: torch.device, workers: Workers
-    ) -> tuple[Tensor, Tensor]:
-        batches = _padded_batches(self.config, images.source, images.indices, world, device, workers)
-        found = [(embed(views).float(), readable) for views, readable in batches]
-        features, readable = (all_gather(torch.cat(parts)) for parts in zip(*found, strict=True))
-        require_readable(images, readable.nonzero()[:, 0].numpy(force=True), what)
-        return features[readable], torch.from_numpy(images.labels).to(device)[readable[: len(images)]].long()
+        def features_and_labels(images: LabelledImages, set_name: str) -> tuple[Tensor, Tensor]:
+            rank_features = []
+            rank_readable = []
+            for views, readable in _padded_batches(config, images.source, images.indices, world, device, workers):
+                rank_features.append(embed(views).float())
+                rank_readable.append(readable)
+            features = all_gather(torch.cat(rank_features))
+            positions = all_gather(torch.cat(rank_readable)).nonzero()[:, 0]
+            require_readable(images, positions.numpy(force=True), set_name)
+            labels = torch.from_numpy(images.labels).to(device).long()
+            return features[positions], labels[positions]
 
-
-class Findings(NamedTuple):
-    scores: dict[str, float]
-    pictures: dict[str, Image.Image]  # on the main rank
-    warnings: list[str]
+        bank, bank_labels = features_and_labels(self.bank, "the voters")
+        queries, truth = features_and_labels(self.queries, "the scored set")
+        predicted = knn_predict(bank, bank_labels, queries, config.eval.k)
+        return 100 * int((predicted == truth).sum()) / len(truth)
 
 
 @dataclass(frozen=True)
 class OnlineEvaluation:
     config: Config
-    data: Source
+    data: Source  # The diagnostics and the pictures use these training images.
     knn: OnlineKnn | None
-    dense: QuickProbe | None
+    dense: OnlineSegmentation | None
     notices: list[str] = field(default_factory=list)
 
     @torch.no_grad()
     def look(self, network: Network, world: World, device: torch.device, workers: Workers) -> Findings:
-        """Every rank must call it."""
-        scores, warnings = {}, []
+        """Scores `network`, and draws its features. Every rank must call this."""
+        scores = {}
+        warnings = []
         if self.knn:
-            knn = OnlineKnn(self.config, self.knn.bank, self.knn.queries)
+            knn = replace(self.knn, config=self.config)  # Several students share the images, but not their settings.
             try:
                 scores["knn"] = knn.score(lambda images: network.features(images).cls, world, device, workers)
-            except TooManyUnreadable as error:  # on every rank
+            except TooManyUnreadable as error:  # Every rank raises it.
                 warnings.append(warning(f"no k-NN: {error}"))
         if self.dense:
             scores["dense_miou"] = self.dense.score(self.config, network, world, device, workers)
-        indices = stream_indices(0, len(self.data), 0, min(_DIAGNOSED_IMAGES, len(self.data)))
-        totals, seen, viewing = torch.zeros(3, device=device), list[Seen](), Viewing.of_run(self.config)
-        for views, readable in _padded_batches(self.config, self.data, indices, world, device, workers):
-            eagerly = (
-                torch.compiler.set_stance("force_eager")
-                if self.config.compute.wants_compiling(device.type == "cuda")
-                else nullcontext()
-            )
-            with eagerly, cls_attention(network.backbone, self.config.model.has_attention) as maps:
-                cls, patches = (part.float() for part in network.features(views))
-            totals += torch.cat([readable[:, None], dense_diagnostics(Features(cls, patches))], 1)[readable].sum(0)
-            grid = [math.isqrt(patches.shape[1])] * 2
-            for row in readable.nonzero()[: _PICTURED_IMAGES - len(seen), 0].tolist():
-                attention = maps[0][row].unflatten(1, grid).cpu() if maps else None
-                seen.append(
-                    Seen(
-                        visible(views[row].cpu(), viewing.mean, viewing.std),
-                        patches[row].unflatten(0, grid).cpu(),
-                        attention,
-                    )
-                )
+
+        diagnostics, examples = self._diagnose(network, world, device, workers)
+        can_draw = is_main() and examples and all(example.patches.isfinite().all() for example in examples)
+        pictures = training_pictures(examples) if can_draw else {}
+        return Findings(scores | diagnostics, pictures, warnings)
+
+    def _diagnose(
+        self, network: Network, world: World, device: torch.device, workers: Workers
+    ) -> tuple[dict[str, float], list[ImageFeatures]]:
+        """Returns the means of `dense_diagnostics`, and the features of this rank's first few images."""
+        config = self.config
+        indices = fixed_shuffle(len(self.data), _DIAGNOSED_IMAGES)
+        totals = torch.zeros(1 + len(_DIAGNOSTICS), device=device)  # The first entry counts the images.
+        examples: list[ImageFeatures] = []
+        for views, readable in _padded_batches(config, self.data, indices, world, device, workers):
+            features, attention = self._features_and_attention(network, views)
+            rows = torch.cat([readable[:, None], dense_diagnostics(features)], 1)
+            totals += rows[readable].sum(0)
+
+            side = math.isqrt(features.patches.shape[1])
+            for row in readable.nonzero()[: _PICTURED_IMAGES - len(examples), 0].tolist():
+                rgb = visible(views[row].cpu(), config.data.mean, config.data.std)
+                image_attention = None if attention is None else attention[row]
+                examples.append(ImageFeatures.from_tokens(rgb, features.patches[row], image_attention, (side, side)))
+
         count, *sums = all_reduce_sum(totals).tolist()
-        diagnostics = zip(("cls_patch_similarity", "patch_locality"), sums, strict=True)
-        scores |= {name: total / count for name, total in diagnostics if count and math.isfinite(total)}
-        is_drawable = is_main() and seen and all(one.patches.isfinite().all() for one in seen)
-        return Findings(scores, _pictures(seen) if is_drawable else {}, warnings)
+        means = {}
+        for name, total in zip(_DIAGNOSTICS, sums, strict=True):
+            if count and math.isfinite(total):
+                means[name] = total / count
+        return means, examples
+
+    def _features_and_attention(self, network: Network, views: Tensor) -> tuple[Features, Tensor | None]:
+        # A hook records the attention, so this pass bypasses the compiled blocks.
+        is_compiled = self.config.compute.wants_compiling(views.is_cuda)
+        eager_mode = torch.compiler.set_stance("force_eager") if is_compiled else nullcontext()
+        with eager_mode, cls_attention(network.backbone, self.config.model.has_attention) as attention_maps:
+            cls, patches = network.features(views)
+        attention = attention_maps[0] if attention_maps else None
+        return Features(cls.float(), patches.float()), attention
 
 
 def dense_diagnostics(features: Features) -> Tensor:
-    """[images, 2]: the patches' mean cosine with CLS, which rises as dense features decay; and how much more alike
-    neighbouring patches are than those half the image apart, which falls."""
-    patches, side = F.normalize(features.patches, dim=-1), math.isqrt(features.patches.shape[1])
+    """Returns [images, 2] with two signs of decaying patch features.
+
+    The first is the patches' mean cosine with CLS, which rises as they decay. The second is how much more similar
+    neighbouring patches are than patches half the image apart, which falls.
+    """
+    patches = F.normalize(features.patches, dim=-1)
+    side = math.isqrt(patches.shape[1])
     grid = patches.unflatten(1, (side, side))
 
-    def alike(gap: int) -> Tensor:
-        return sum((one[:, gap:] * one[:, :-gap]).sum(-1).mean((1, 2)) for one in (grid, grid.transpose(1, 2))) / 2  # type: ignore[return-value]
+    def similarity_at(distance: int) -> Tensor:
+        vertical = (grid[:, distance:] * grid[:, :-distance]).sum(-1).mean((1, 2))
+        horizontal = (grid[:, :, distance:] * grid[:, :, :-distance]).sum(-1).mean((1, 2))
+        return (vertical + horizontal) / 2
 
-    to_cls = (patches @ F.normalize(features.cls, dim=-1)[..., None]).mean((1, 2))
-    return torch.stack([to_cls, alike(1) - alike(max(side // 2, 2))], 1)
-
-
-def _pictures(seen: list[Seen]) -> dict[str, Image.Image]:
-    pictures = {"pca": pca_picture(seen), "similarity": similarity_picture({"similarity": seen})}
-    return pictures | ({"attention": attention_picture(seen[:2])} if seen[0].attention is not None else {})
+    cls_similarity = (patches @ F.normalize(features.cls, dim=-1)[..., None]).mean((1, 2))
+    locality = similarity_at(1) - similarity_at(max(side // 2, 2))
+    return torch.stack([cls_similarity, locality], 1)
 
 
 def _padded_batches(
     config: Config, source: Source, indices: np.ndarray, world: World, device: torch.device, workers: Workers
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """Sharded weights need as many passes on every rank, and compiled ones the same shape."""
-    size, viewing = 2 * config.batch.micro, Viewing.of_run(config)
-    each = -(-len(indices) // (size * world.size))
-    starts = range(world.rank * each * size, (world.rank + 1) * each * size, size)
+    """Yields this rank's normalised views, and which of them are readable images.
+
+    The batches are padded, because sharded weights need the same number of forward passes on every rank, and
+    compiled blocks need the same shape.
+    """
+    viewing = Viewing.of_run(config)
+    batch_size = 2 * config.batch.micro
+    images_per_rank = math.ceil(len(indices) / (batch_size * world.size)) * batch_size
+    starts = range(world.rank * images_per_rank, (world.rank + 1) * images_per_rank, batch_size)
     batches = prefetch(
-        lambda start: viewing.read(source, indices[start : start + size].tolist(), size), starts, workers
+        lambda start: viewing.read(source, indices[start : start + batch_size].tolist(), batch_size), starts, workers
     )
-    for pixels, readable, *_ in read_together(batches):
-        yield viewing.on_device(pixels, device), to_device(readable, device)
+    for views in read_together(batches):
+        yield viewing.on_device(views.pixels, device), to_device(views.readable, device)
 
 
 def build_evaluation(config: Config, data: Source, resumes: bool = False) -> OnlineEvaluation:
-    """A run that `resumes` may have begun before these checks. It goes on without the scores that would mislead."""
+    """Finds the images for the scores that the `eval.*` settings ask for.
+
+    A run that `resumes` may have begun before these checks existed. It continues without a score that would mislead,
+    where a new run would be refused.
+    """
     notices: list[str] = []
     dense = None
     if config.eval.dense:
         try:
-            dense = QuickProbe.of(config.eval.dense, config)
-        except (DoubtfulValue, OneGroup) as error:
+            dense = OnlineSegmentation.of(config.eval.dense, config)
+        except (AmbiguousMaskValue, CannotHoldOut) as error:
             if not resumes:
                 raise
             notices.append(warning(f"no dense score: {error}"))
@@ -168,7 +204,7 @@ def build_evaluation(config: Config, data: Source, resumes: bool = False) -> Onl
     knn = None
     try:
         knn = build_knn(config, data)
-    except (TooManyUnreadable, OneGroup) as error:
+    except (TooManyUnreadable, CannotHoldOut) as error:
         notices.append(warning(f"no k-NN: {error}"))
     except (DoubtfulCell, UnusableTable) as error:
         if (config.eval.train or config.eval.val) and not resumes:
@@ -176,56 +212,93 @@ def build_evaluation(config: Config, data: Source, resumes: bool = False) -> Onl
         notices.append(warning(f"no k-NN: {error}"))
     if config.eval.overlap == "drop" and not config.eval.val:
         raise UserError("eval.overlap has no effect without eval.val; leave it out")
-    if knn and config.eval.val and (overlap := find_overlap(knn.bank, knn.queries, config.data)):
-        voters = "eval.train" if config.eval.train else "data.path"
-        if not resumes and (config.eval.overlap == "refuse" or overlap.is_shared.all()):
-            raise overlap.refusal("eval.", voters)
-        knn = None if overlap.is_shared.all() else replace(knn, bank=knn.bank[~overlap.is_shared])
-        line = f"{overlap.describe(voters, 'eval.val')}; {'those do not vote' if knn else 'there is no k-NN'}"
-        notices.append(line if config.eval.overlap == "drop" else warning(f"{line}, and earlier scores were too high"))
+    if knn and config.eval.val:
+        knn, overlap_notices = _without_overlap(knn, config, resumes)
+        notices += overlap_notices
     return OnlineEvaluation(config, data, knn, dense, notices)
 
 
+def _without_overlap(knn: OnlineKnn, config: Config, resumes: bool) -> tuple[OnlineKnn | None, list[str]]:
+    """Takes the queries' images and groups out of the bank. Returns what is left, and notices for the user."""
+    overlap = find_overlap(knn.bank, knn.queries, config.data)
+    if not overlap:
+        return knn, []
+    bank_key = "eval.train" if config.eval.train else "data.path"
+    leaves_nothing = overlap.is_shared.all()
+    if not resumes and (config.eval.overlap == "refuse" or leaves_nothing):
+        raise overlap.refusal("eval.", bank_key)
+
+    consequence = "there is no k-NN" if leaves_nothing else "those do not vote"
+    notice = f"{overlap.describe(bank_key, 'eval.val')}; {consequence}"
+    if config.eval.overlap != "drop":
+        notice = warning(f"{notice}, and earlier scores were too high")
+    remaining = None if leaves_nothing else replace(knn, bank=knn.bank[~overlap.is_shared])
+    return remaining, [notice]
+
+
 def build_knn(config: Config, data: Source) -> OnlineKnn | None:
-    """None where the settings ask for no score, or only for a hold-out of images that have no classes."""
+    """Returns None if the settings ask for no score, or only for a hold-out of training images without classes."""
     settings = config.eval
-    val = settings.val or (SAMPLE_TEST if (settings.train or config.data.path) == SAMPLE_TRAIN else None)
+    bank_path = settings.train or config.data.path
+    val = settings.val
+    if not val and bank_path == SAMPLE_TRAIN:
+        val = SAMPLE_TEST
     if not val and not settings.holdout:
         if settings.train:
             raise UserError("eval.train needs eval.val=FOLDER or eval.holdout=SHARE to say what is scored")
         return None
-    as_trained = reading_of(data).applied_to(config.data)  # a selection or a pack brings its own window and scale
-    voters = open_source(settings.train, "eval.train", as_trained, plugins=config) if settings.train else data
-    _require_sure_labels(voters)
-    if not val and not settings.train and (len(voters.classes) < 2 or splits_as_classes(voters)):
+
+    source = _open_like_training_data(settings.train, "eval.train", config, data) if settings.train else data
+    _require_certain_labels(source)
+    if not val and not settings.train and (len(source.classes) < 2 or splits_as_classes(source)):
         return None
-    path = settings.train or config.data.path
-    refuse_splits_as_classes(voters, str(path), "eval.train", "eval.val")
-    if len(voters.classes) < 2:
-        raise UserError(f"k-NN needs voters in two or more class folders, which {path} lacks; give eval.train=FOLDER")
-    bank = LabelledImages.some_of(voters, settings.max_train + settings.max_val)
-    require_readable_labels(bank, "the voters")
+    bank = _choose_bank(config, source, str(bank_path))
     if val:
-        scored = open_source(val, "eval.val", as_trained, plugins=config)
-        _require_sure_labels(scored)
-        if not set(scored.classes) & set(voters.classes):
-            raise UserError(f"eval.val={val} has none of the voters' class folders, such as {voters.classes[0]}")
-        if val != (settings.train or config.data.path):
-            refuse_shared_rows(voters, scored)
-        queries = LabelledImages.some_of(scored, settings.max_val)
-        require_readable_labels(queries, "eval.val")
-        queries = queries.in_classes_of(voters)
-    elif len(bank) < 2:
-        queries = bank[:0]
+        val_source = _open_like_training_data(val, "eval.val", config, data)
+        queries = _choose_queries(config, val_source, val, source)
     else:
-        held_out = min(held_out_count(settings.holdout, len(bank)), settings.max_val)
-        bank, queries = bank.hold_out(held_out, config.data, settings.max_train, settings.max_val)
+        bank, queries = _hold_out_queries(config, bank)
     if not len(bank) or not len(queries):
         raise UserError("too few of the images for k-NN have labels; give labelled ones as eval.train and eval.val")
     return OnlineKnn(config, bank[: settings.max_train], queries)
 
 
-def _require_sure_labels(source: Source) -> None:
+def _open_like_training_data(path: str, key: str, config: Config, data: Source) -> Source:
+    # A selection or a pack stores its window and scale, which `config.data` then lacks.
+    reader_settings = reading_of(data).applied_to(config.data)
+    return open_source(path, key, reader_settings, plugins=config)
+
+
+def _choose_bank(config: Config, source: Source, path: str) -> LabelledImages:
+    """Takes enough images for the queries too, because those may be held out from them."""
+    refuse_splits_as_classes(source, path, "eval.train", "eval.val")
+    if len(source.classes) < 2:
+        raise UserError(f"k-NN needs voters in two or more class folders, which {path} lacks; give eval.train=FOLDER")
+    bank = LabelledImages.some_of(source, config.eval.max_train + config.eval.max_val)
+    require_readable_labels(bank, "the voters")
+    return bank
+
+
+def _choose_queries(config: Config, source: Source, path: str, bank_source: Source) -> LabelledImages:
+    _require_certain_labels(source)
+    if not set(source.classes) & set(bank_source.classes):
+        raise UserError(f"eval.val={path} has none of the voters' class folders, such as {bank_source.classes[0]}")
+    if path != (config.eval.train or config.data.path):
+        refuse_shared_rows(bank_source, source)
+    queries = LabelledImages.some_of(source, config.eval.max_val)
+    require_readable_labels(queries, "eval.val")
+    return queries.in_classes_of(bank_source)
+
+
+def _hold_out_queries(config: Config, images: LabelledImages) -> tuple[LabelledImages, LabelledImages]:
+    if len(images) < 2:
+        return images, images[:0]
+    settings = config.eval
+    count = min(held_out_count(settings.holdout, len(images)), settings.max_val)
+    return images.hold_out(count, config.data, settings.max_train, settings.max_val)
+
+
+def _require_certain_labels(source: Source) -> None:
     for part in parts_of(source):
         if part.source.label_doubt:
             raise DoubtfulCell(part.source.label_doubt)

@@ -1,7 +1,8 @@
-"""`results.json`, which only the same evaluation may write again."""
+"""Describes an evaluation for `results.json`, and refuses to overwrite the results of a different evaluation."""
 
 import json
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,120 +10,136 @@ import numpy as np
 
 from dinotrain.config.fields import as_typed
 from dinotrain.config.schema.inference import EvalSettings
-from dinotrain.data.identity.record import Identity
+from dinotrain.data.identity.files import digest_files
+from dinotrain.data.identity.record import Identity, digest_values, first_of_group, identify
 from dinotrain.errors import UserError
-from dinotrain.legacy.results import difference_from_older
-from dinotrain.report import comparison_table
-from dinotrain.runs.folder import RunFolder
+from dinotrain.eval.datasets.labelled import LabelledImages
+from dinotrain.eval.datasets.pairs import Pair
+from dinotrain.legacy.results import difference_from_old_results
 from dinotrain.utils.files import read_manifest
 
 FORMAT = 2
 RESULTS = "results.json"
-# They leave the scores as they are, or show in another entry.
-_NOT_COMPARED = ("out", "batch", "device", "compile", "workers", "data", "image_size", "model", "plugins")
-_OF_THE_DATA = ("train", "val", "ext")  # the identity stands for them, so that a copy is the same data
-_HEADLINES = ("top1", "accuracy", "balanced_accuracy", "F1", "AUROC", "mAP", "recall", "mIoU", "R2", "MAE", "RMSE")
+ImageSet = LabelledImages | list[Pair]
+
+# These settings do not change the scores, or another entry of the file records their effect.
+_IGNORED_SETTINGS = {"out", "batch", "device", "compile", "workers", "data", "image_size", "model", "plugins"}
+# The data's identity is compared instead of these, so that a copy counts as the same data.
+_DATA_LOCATIONS = {"train", "val", "ext"}
+_REQUIRED_ENTRIES = {"format", "task", "model", "step", "data", "settings"}
+_MAIN_SCORES = ("top1", "accuracy", "balanced_accuracy", "F1", "AUROC", "mAP", "recall", "mIoU", "R2", "MAE", "RMSE")
 
 
-def headlines(results: dict[str, Any]) -> dict[str, str]:
-    """The main scores as text, each with its interval."""
-    shown = {}
-    for name in (name for name in _HEADLINES if name in results):
-        if isinstance(score := results[name], dict):
+def format_main_scores(results: dict[str, Any]) -> dict[str, str]:
+    """Returns the main scores as text, each with its interval if it has one."""
+    texts = {}
+    for name in _MAIN_SCORES:
+        if name not in results:
+            continue
+        score = results[name]
+        if isinstance(score, dict):
             unit = "shots" if results["task"] == "fewshot" else "k"
-            shown[name] = ", ".join(f"{value:.2f} ({unit}={count})" for count, value in score.items())
-        else:
-            ends = " to ".join(map(_number, results.get("intervals", {}).get(name, ())))
-            shown[name] = _number(score) + f" ({ends})" * bool(ends)
-    return shown
+            texts[name] = ", ".join(f"{value:.2f} ({unit}={count})" for count, value in score.items())
+            continue
+        texts[name] = _format_score(score)
+        if name in results.get("intervals", {}):
+            low, high = results["intervals"][name]
+            texts[name] += f" ({_format_score(low)} to {_format_score(high)})"
+    return texts
 
 
-def _number(score: float) -> str:
-    return np.format_float_positional(score, 4, fractional=False, trim="-")
+def _format_score(score: float) -> str:
+    return np.format_float_positional(score, precision=4, fractional=False, trim="-")
 
 
-def is_done(out: Path) -> bool:
-    """After `check_settings` and `check_inputs`. An older release scored in other ways, so its results never are."""
-    before = _earlier(out)
-    return before is not None and "identity" in before and not before["data"]["unreadable"]
+def identify_set(images: ImageSet, settings: EvalSettings) -> Identity:
+    """Returns the identity of a training or validation set: its images, their labels and their groups."""
+    if not isinstance(images, LabelledImages):
+        files = []
+        for pair in images:
+            files += [str(pair.image), str(pair.target)]
+        return Identity(digest_values(len(images)), [digest_files(files)])
+
+    source = images.source
+    columns = {}
+    if settings.targets:
+        columns[", ".join(settings.targets)] = digest_values(images.indices, images.labels)
+    else:
+        columns["label"] = digest_values(source.classes, images.indices, images.labels.astype(np.int64))
+    columns["group"] = digest_values(first_of_group(images.group_codes()))
+    if settings.pool:
+        columns[f"pool={settings.pool}"] = digest_values(first_of_group(source.column(settings.pool).codes))
+    return identify(source).with_columns(columns)
 
 
-def check_comparison(settings: EvalSettings) -> None:
-    """A table may gain models and steps. Each model's own results are checked when its turn comes."""
-    out = Path(settings.out).expanduser()
-    path = out / comparison_table.COMPARISON
+def read_results(out: Path) -> dict[str, Any] | None:
+    """Returns the results in the folder `out`, or None if it has none."""
+    path = out / RESULTS
     if not path.exists():
-        return
-    for row in read_manifest(path, comparison_table.FORMAT).get("models", []):
-        is_of_history = settings.history and row["name"].startswith(("step ", "start ("))
-        if not is_of_history and row["name"] not in (settings.model, *settings.compare):
-            raise UserError(
-                f"out={out} holds a comparison with {row['name']}; choose another folder, or delete its {path.name}"
-            )
-        if row["name"].startswith("step ") and (run := _other_run((out / row["results"]).parent, settings.model)):
-            raise UserError(f"out={out} holds the history of {run}; choose another folder, or delete its {path.name}")
-        alone = replace(settings, train=settings.train or settings.data.path, compare=[], history=False)
-        if not row["name"].startswith("start ("):  # which has another network
-            check_settings(alone, (out / row["results"]).parent)
+        return None
+    if not _is_results_file(path):
+        raise UserError(f"out={out} holds a {RESULTS} that `dinotrain eval` did not write; choose another folder")
+    return read_manifest(path, FORMAT)
 
 
-def _other_run(out: Path, run: str) -> Path | None:
-    """The run whose step was scored in `out`, if it is still there and is not `run`. The two may share no step."""
-    before = _earlier(out)
-    theirs = Path(before["model"]).parent.parent if before else None
-    if theirs and RunFolder(theirs).manifest.exists() and theirs.resolve() != Path(run).expanduser().resolve():
-        return theirs
-    return None
+def has_reusable_results(out: Path) -> bool:
+    """Call this after `check_settings` and `check_inputs`.
+
+    Results without an identity are never reused, because the releases that wrote them scored in other ways.
+    """
+    stored = read_results(out)
+    return stored is not None and "identity" in stored and not stored["data"]["unreadable"]
 
 
 def check_settings(settings: EvalSettings, out: Path) -> None:
-    """It needs neither the model nor the images."""
+    """Refuses a folder with the results of other settings. This check needs neither the model nor the images."""
     if out.exists() and not out.is_dir():
         raise UserError(f"out={out} is a file; it must name a folder for {RESULTS}")
-    if before := _earlier(out):
-        now = json.loads(json.dumps(asdict(settings)))
-        compared = now.keys() & before["settings"].keys() - {*_NOT_COMPARED, *_OF_THE_DATA}
-        for key in sorted(sorted(compared), key="task".__ne__):
-            if now[key] != before["settings"][key]:
-                raise _taken(out, f"{key}={as_typed(before['settings'][key])}")
-        for key in ("label", "group"):
-            if now["data"][key] != (value := before["settings"]["data"].get(key)):
-                raise _taken(out, f"data.{key}={as_typed(value)}")
-
-
-def check_inputs(about: dict[str, Any], sets: tuple[Any, Any], out: Path) -> None:
-    """`about` is what the file will say of the model and the images. An older file says less."""
-    if not (before := _earlier(out)):
+    stored = read_results(out)
+    if not stored:
         return
-    keys = "weights" if "weights" in before else "model", "step", "image_size"
-    if any(before.get(key) != about[key] for key in keys):
-        theirs = f"model={before['model']} at step {before['step']}, image_size={before['image_size']}"
-        raise _taken(out, f"other weights or views ({theirs})")
-    if "identity" not in before:
-        if difference := difference_from_older(before, about["data"], sets):
-            raise _taken(out, difference)
+    previous = stored["settings"]
+    current = json.loads(json.dumps(asdict(settings)))  # The round trip gives the values their stored types.
+    keys = (current.keys() & previous.keys()) - _IGNORED_SETTINGS - _DATA_LOCATIONS
+    # Another task is named first, because it explains the other differences.
+    for key in sorted(keys, key=lambda key: (key != "task", key)):
+        if current[key] != previous[key]:
+            raise _conflict(out, f"{key}={as_typed(previous[key])}")
+    for key in ("label", "group"):
+        value = previous["data"].get(key)
+        if current["data"][key] != value:
+            raise _conflict(out, f"data.{key}={as_typed(value)}")
+
+
+def check_inputs(header: dict[str, Any], sets: Sequence[ImageSet], out: Path) -> None:
+    """Refuses a folder with the results of another model or other images. `header` describes the current ones."""
+    stored = read_results(out)
+    if not stored:
         return
-    for side in ("train", "val"):
-        now, then = (Identity.from_json(one["identity"][side]) for one in (about, before))
-        if differences := now.differences(then):
-            raise _taken(out, f"other images or labels ({differences[0].text})")
+    model_key = "weights" if "weights" in stored else "model"  # An older file has only the model's path.
+    if any(stored.get(key) != header[key] for key in (model_key, "step", "image_size")):
+        model = f"model={stored['model']} at step {stored['step']}, image_size={stored['image_size']}"
+        raise _conflict(out, f"other weights or views ({model})")
+
+    if "identity" not in stored:
+        labelled_sets = [images for images in sets if isinstance(images, LabelledImages)]
+        if difference := difference_from_old_results(stored, header["data"], labelled_sets):
+            raise _conflict(out, difference)
+        return
+    for split in ("train", "val"):
+        current = Identity.from_json(header["identity"][split])
+        previous = Identity.from_json(stored["identity"][split])
+        if differences := current.differences(previous):
+            raise _conflict(out, f"other images or labels ({differences[0].text})")
 
 
-def _earlier(out: Path) -> dict[str, Any] | None:
-    if not (out / RESULTS).exists():
-        return None
-    if not _is_ours(out / RESULTS):
-        raise UserError(f"out={out} holds a {RESULTS} that `dinotrain eval` did not write; choose another folder")
-    return read_manifest(out / RESULTS, FORMAT)
-
-
-def _is_ours(path: Path) -> bool:
+def _is_results_file(path: Path) -> bool:
     try:
         content = json.loads(path.read_bytes())
     except ValueError:
         return False
-    return isinstance(content, dict) and {"format", "task", "model", "step", "data", "settings"} <= content.keys()
+    return isinstance(content, dict) and content.keys() >= _REQUIRED_ENTRIES
 
 
-def _taken(out: Path, what: str) -> UserError:
+def _conflict(out: Path, what: str) -> UserError:
     return UserError(f"out={out} holds the results of {what}; choose another folder, or delete its {RESULTS}")

@@ -1,4 +1,4 @@
-"""A backbone on this rank's device, and passes of it over images. Every rank holds a whole copy."""
+"""Loads a backbone onto this rank's device, and computes the features of images. Every rank holds a whole copy."""
 
 import hashlib
 import os
@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -23,24 +24,26 @@ from dinotrain.data.sources.readings import reading_of
 from dinotrain.distributed.collectives import World, is_main, on_main_rank_patiently, process_group
 from dinotrain.distributed.devices import agreed_gpu, device_for, dtype_for
 from dinotrain.errors import UserError, is_out_of_memory
-from dinotrain.inference.reader_settings import data_for, lacks_window, taken_words
 from dinotrain.inference.encoder import Encoder, Rows
 from dinotrain.inference.inside import last_tokens
-from dinotrain.inference.saved_progress import Interim
 from dinotrain.inference.pipeline import overlapped
-from dinotrain.inference.views import Viewing
+from dinotrain.inference.reader_settings import data_settings_for_model, inherited_overrides, lacks_window
+from dinotrain.inference.saved_progress import FeatureBuffer, SavedProgress
+from dinotrain.inference.views import Viewing, Views
 from dinotrain.models.backbone import Backbone
+from dinotrain.runs.folder import RunFolder
 from dinotrain.utils.processes import progress
 from dinotrain.weights.backbone import open_as_asked, read_backbone, resolve_on_main_rank
 from dinotrain.weights.stored import StoredBackbone
 
 Item = TypeVar("Item")
-_TIMEOUT_S = 6 * 3600  # ranks work alone for a whole pass, and one may finish long before another
-_COUNT_IF_SET = ("standardises", "rounds_down", "any_range")
+_TIMEOUT_S = 6 * 3600  # Each rank works alone for a whole pass over the data, and may finish long before the others.
 
 
 @dataclass
 class Inference:
+    """A loaded backbone, with the transform, the device and the loader workers that feed it."""
+
     settings: InferenceSettings
     stored: StoredBackbone
     encoder: Encoder
@@ -48,162 +51,178 @@ class Inference:
     world: World
     device: torch.device
     workers: Workers
-    problems: set[str] = field(default_factory=set)  # the unreadable images that this rank has met
-    interim: Interim | None = None
-    asked: SourceConfig = field(default_factory=SourceConfig)  # `settings.data`, before the model's reading joined it
-    opened: dict[str, Reading] = field(default_factory=dict)  # of the sources so far, by the words that named them
+    read_errors: set[str] = field(default_factory=set)  # One for each unreadable image that this rank has met.
+    saved_progress: SavedProgress | None = None
+    # `settings.data` as the user gave it, without the reader settings of the model's training.
+    requested_data: SourceConfig = field(default_factory=SourceConfig)
+    # How each open source is read, by the override that named it, such as `train=PATH`.
+    source_readings: dict[str, Reading] = field(default_factory=dict)
 
     @property
     def backbone(self) -> Backbone:
         return self.encoder.backbone
 
-    def expect(self, images: int, batch: int) -> None:
-        """Every rank calls it before they pass so many `images` in all, mostly a `batch` at a time.
-
-        It compiles the blocks, if that pays.
-        """
-        encoder, asked = self.encoder, self.settings.compile
-        if encoder.compiled_batch:
-            encoder.compiled_batch = batch
-            return
-        if encoder.trains or not (asked or (asked is None and encoder.gpu)):
-            return
-        from dinotrain.inference.compiling import compile_encoder, should_compile  # it imports FSDP and the compiler
-
-        if should_compile(encoder, asked, images, self.viewing.size):
-            compute = ComputeConfig(device=self.device.type, compile=True)
-            compile_encoder(encoder, self.world, batch, self.viewing.size, say, compute)
-
-    def encode(self, extract: Callable[[Tensor], Rows], pixels: Tensor) -> Rows:
-        """Of at most a batch of views. The result is on the device, for which the host does not wait."""
-        return self.encoder.apply(extract, self.viewing.on_device(pixels, self.device))
-
     def open(self, path: str | None, key: str, is_known: Callable[[Source], bool] | None = None) -> Source:
-        """It refuses scans or slides that are read otherwise than the model's were."""
-        taken = taken_words(self.asked, self.settings.data)
+        """Opens the source that the setting `key` names. Scans and slides must be read as in the model's training."""
+        override = f"{key}={path}"
+        inherited = inherited_overrides(self.requested_data, self.settings.data)
         try:
             source = on_main_rank_patiently(
                 lambda: open_source(path, key, self.settings.data, plugins=self.settings, is_known=is_known)
             )
         except UserError as error:
-            if "data.tiles" in str(error) and "data.tiles" in taken:
-                error.args = (f"{error}. The model's training gave {taken}; as_trained=false leaves that out",)
+            if "data.tiles" in str(error) and "data.tiles" in inherited:
+                error.args = (f"{error}. The model's training gave {inherited}; as_trained=false leaves that out",)
             raise
+
         reading = reading_of(source)
-        self.admit(f"{key}={path}", reading)
+        self.register_source(override, reading)
         if self.settings.as_trained and lacks_window(source, reading, self.stored.reading, self.viewing.decoding()):
             raise UserError(
-                f"{key}={path}: {self.settings.model} was trained with {self.stored.reading.words()[0]}, which "
+                f"{override}: {self.settings.model} was trained with {self.stored.reading.words()[0]}, which "
                 "applies only to DICOM and NIfTI, and these images hold integers of more than 8 bits. Store them "
                 "through that window, in 8 bits or as floats from 0 to 1; if they have had it, add as_trained=false"
             )
-        if taken and reading != Reading():
-            say(f"as in the model's training: {taken}")
+        if inherited and reading != Reading():
+            say(f"as in the model's training: {inherited}")
         say(*source.notices)
         return source
 
-    def reading(self) -> Reading:
-        """Of the sources that it has opened."""
-        return Reading.joined(self.opened.values())
-
-    def admit(self, given: str, reading: Reading) -> None:
-        """`given` are the words that named a source, and `reading` is how it is read."""
+    def register_source(self, override: str, reading: Reading) -> None:
+        """Records how the source that `override` names is read. It refuses a conflict with the model's training."""
         if self.settings.as_trained and (conflict := self.stored.reading.conflict(reading)):
             raise UserError(
-                f"{given}: {self.settings.model} {conflict}. Read them as the model's were (a selection or a pack "
+                f"{override}: {self.settings.model} {conflict}. Read them as the model's were (a selection or a pack "
                 "must be made anew for that), or add as_trained=false to give it other pixels on purpose"
             )
-        self.opened[given] = reading
+        self.source_readings[override] = reading
 
-    def each(
-        self, make: Callable[[int], Item], numbers: Sequence[int], what: str, unit: str = " batches"
+    def reading(self) -> Reading:
+        """Returns the reader settings of all open sources together."""
+        return Reading.joined(self.source_readings.values())
+
+    def compile_if_worthwhile(self, images: int, batch_size: int) -> None:
+        """Every rank must call this before the job encodes `images` images in all, mostly `batch_size` at a time."""
+        encoder = self.encoder
+        if encoder.compiled_batch:
+            encoder.compiled_batch = batch_size
+            return
+        requested = self.settings.compile
+        may_compile = encoder.gpu is not None if requested is None else requested
+        if encoder.trains or not may_compile:
+            return
+        # This import is slow, because it brings in FSDP and the compiler.
+        from dinotrain.inference.compiling import compile_encoder, should_compile
+
+        if should_compile(encoder, requested, images, self.viewing.size):
+            compute = ComputeConfig(device=self.device.type, compile=True)
+            compile_encoder(encoder, self.world, batch_size, self.viewing.size, say, compute)
+
+    def load_each(
+        self, load: Callable[[int], Item], numbers: Sequence[int], description: str, unit: str = " batches"
     ) -> Iterator[Item]:
-        return progress(prefetch(make, numbers, self.workers), what, unit, len(numbers), show=is_main())
+        """Yields `load(number)` for each number, computed ahead by the loader workers, and shows a progress bar."""
+        return progress(prefetch(load, numbers, self.workers), description, unit, len(numbers), show=is_main())
+
+    def encode(self, extract: Callable[[Tensor], Rows], pixels: Tensor) -> Rows:
+        """Applies `extract` to at most one batch of views. The result stays on the device, so the host never waits."""
+        return self.encoder.apply(extract, self.viewing.on_device(pixels, self.device))
 
     def cls(self, images: Tensor) -> Tensor:
-        return self.backbone(images, patch_indices=images.new_empty(0, dtype=torch.long)).cls.float()
+        no_patches = images.new_empty(0, dtype=torch.long)
+        return self.backbone(images, patch_indices=no_patches).cls.float()
 
     def last_tokens(self, images: Tensor, blocks: int) -> Tensor:
         return last_tokens(self.backbone, images, blocks)
 
     @torch.no_grad()
     def features(
-        self, source: Source, indices: np.ndarray, what: str, extract: Callable[[Tensor], Tensor] | None = None
+        self, source: Source, indices: np.ndarray, description: str, extract: Callable[[Tensor], Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """This rank's share, on the CPU: places in `indices`, and their features.
+        """Returns this rank's share of the readable images, on the CPU: their positions in `indices`, and features.
 
-        Ranks take whole batches in turn, so that an image's features do not depend on their number.
+        The ranks take whole batches in turn, so an image's features do not depend on the number of ranks.
         """
-        size = self.settings.batch
-        starts = range(self.world.rank * size, len(indices), self.world.size * size)
-        places, features, count = torch.empty(len(starts) * size, dtype=torch.long), torch.empty(0, 0), 0
-        name, done, saved = (what, self.world.rank, self.world.size), 0, (0, 0)
+        batch_size = self.settings.batch
+        starts = range(self.world.rank * batch_size, len(indices), self.world.size * batch_size)
+        name = (description, self.world.rank, self.world.size)
+        buffer = FeatureBuffer(len(starts), batch_size, self.saved_progress, name)
+        buffer.restore()
 
-        def add(own: Tensor, found: Tensor) -> None:
-            nonlocal features, count
-            features = features if features.numel() else torch.empty(len(places), found.shape[1])
-            rows = slice(count, count := count + len(found))
-            places[rows], features[rows] = own, found
+        # A restored batch has no rows for its unreadable images, and their errors were not saved.
+        missing: set[int] = set()
+        for start in starts[: buffer.batches_done]:
+            missing.update(range(start, min(start + batch_size, len(indices))))
+        for position in missing.difference(buffer.positions.tolist()):
+            self.read_errors.add(f"{source.locate(int(indices[position]))}: unreadable before the restart")
 
-        while self.interim and (part := self.interim.read(*name, done)):
-            add(part["places"], part["features"])
-            done, saved = int(part["done"]), (int(part["done"]), count)
-        self.expect(len(indices), size)
-        batches = self.each(
-            lambda start: self.viewing.read(source, indices[start : start + size].tolist()), starts[done:], what
-        )
-        results = overlapped(lambda views: self.encode(extract or self.cls, views.pixels), batches, self.device)
-        for number, (views, found) in enumerate(results, done):
-            self.problems.update(views.problems)
-            add(starts[number] + views.readable.nonzero()[:, 0], found[views.readable])
-            if self.interim and (self.interim.is_due or number + 1 == len(starts)):
-                new = {"places": places[saved[1] : count], "features": features[saved[1] : count]}
-                self.interim.write(new | {"done": torch.tensor(number + 1)}, *name, saved[0])
-                saved = number + 1, count
-        wanted = (place for start in starts[:done] for place in range(start, min(start + size, len(indices))))
-        lost = set(wanted).difference(places[:count].tolist())
-        self.problems.update(f"{source.locate(int(indices[place]))}: unreadable before the restart" for place in lost)
-        return places[:count], features[:count]
+        def read_batch(start: int) -> Views:
+            return self.viewing.read(source, indices[start : start + batch_size].tolist())
+
+        def encode_batch(views: Views) -> Tensor:
+            return self.encode(extract or self.cls, views.pixels)
+
+        self.compile_if_worthwhile(len(indices), batch_size)
+        batches = self.load_each(read_batch, starts[buffer.batches_done :], description)
+        for views, features in overlapped(encode_batch, batches, self.device):
+            self.read_errors.update(views.problems)
+            positions = starts[buffer.batches_done] + views.readable.nonzero()[:, 0]
+            buffer.add_batch(positions, features[views.readable])
+        return buffer.positions, buffer.features
 
     def resized(self, size: int) -> "Inference":
-        return replace(self, viewing=_viewing(self.settings, self.backbone, size))
+        return replace(self, viewing=_build_viewing(self.settings, self.backbone, size))
 
     def with_model(
         self, model: str, size: int | None, network: str = "teacher", heads: int | None = None, reopens: bool = False
     ) -> "Inference":
-        """The sources that are open must suit that model too, unless the caller `reopens` them with the result."""
-        stored, remarks = open_as_asked(model, network, heads)
-        say(*remarks)
+        """Loads another model onto the same device.
+
+        The open sources must suit that model too, unless the caller `reopens` them with the result's settings.
+        """
+        stored, notices = open_as_asked(model, network, heads)
+        say(*notices)
         if stored.spec.channels != self.stored.spec.channels:
             raise UserError(f"{model} takes {stored.spec.channels} channels, and {self.settings.model} another number")
+
         settings = replace(self.settings, model=model, network=network)
         if reopens:
-            settings.data = data_for(replace(settings, data=self.asked), stored.reading.or_else(self.stored.reading))
+            requested = replace(settings, data=self.requested_data)
+            settings.data = data_settings_for_model(requested, stored.reading.or_else(self.stored.reading))
         backbone = read_backbone(stored)
         other = replace(
             self,
             settings=settings,
             stored=stored,
-            viewing=_viewing(settings, backbone, size),
+            viewing=_build_viewing(settings, backbone, size),
             encoder=Encoder(backbone, self.device, self.encoder.dtype, self.encoder.gpu),
-            opened={},
+            source_readings={},
         )
         if not reopens:
-            for given, reading in self.opened.items():
-                other.admit(given, reading)
+            for override, reading in self.source_readings.items():
+                other.register_source(override, reading)
         return other
 
     def describe(self) -> dict[str, Any]:
-        about = {"model": self.settings.model, "network": self.settings.network, "step": self.stored.step}
-        return about | {"image_size": self.viewing.size}
+        """Returns the entries that name the model in stored features and scores."""
+        return {
+            "model": self.settings.model,
+            "network": self.settings.network,
+            "step": self.stored.step,
+            "image_size": self.viewing.size,
+        }
 
     def identity(self) -> str:
-        """Changes with the weights and with the view, wherever the model lies."""
-        # Stored features carry this digest, so an entry counts only where it is not the usual one.
-        view = asdict(self.viewing) | {"unit_range": False}
+        """Returns a digest of the weights and the view. It does not depend on the model's path."""
+        # Stored features carry this digest, so it must not change for the options that were added later.
+        view = asdict(self.viewing)
+        view["unit_range"] = False
         view["any_range"] = not self.settings.as_trained
         del view["needs_large_values"]
-        view = {key: value for key, value in view.items() if value or key not in _COUNT_IF_SET}
+        for key in ("standardises", "rounds_down", "any_range"):
+            if not view[key]:
+                del view[key]
+
         digest = hashlib.sha256(repr(view).encode())
         if self.settings.heads and "heads" in self.stored.assumed:
             digest.update(b"%d heads" % self.settings.heads)
@@ -212,8 +231,8 @@ class Inference:
         return digest.hexdigest()
 
 
-def joined_for_inference(settings: InferenceSettings) -> AbstractContextManager:
-    """One process group for several models."""
+def shared_process_group(settings: InferenceSettings) -> AbstractContextManager:
+    """Starts a process group that outlives several `inference` contexts, one for each model."""
     world = World.from_environment()
     gpu = agreed_gpu(settings.device, world, "device", _TIMEOUT_S)
     return process_group(world, device_for(gpu, world), _TIMEOUT_S)
@@ -221,26 +240,34 @@ def joined_for_inference(settings: InferenceSettings) -> AbstractContextManager:
 
 @contextmanager
 def inference(
-    settings: InferenceSettings, usual_size: Callable[[StoredBackbone], int] | None = None, trains: bool = False
+    settings: InferenceSettings, default_size: Callable[[StoredBackbone], int] | None = None, trains: bool = False
 ) -> Iterator[Inference]:
-    """It replaces `settings.data` by the settings in effect, so that whoever records them records the model's too."""
+    """Starts the process group and loads the model.
+
+    This fills `settings.data` in place from the model's training, so that callers record the settings in effect.
+    """
     world = World.from_environment()
     gpu = agreed_gpu(settings.device, world, "device", _TIMEOUT_S)
-    device, (dtype, notices) = device_for(gpu, world), dtype_for(settings.precision, gpu)
+    device = device_for(gpu, world)
+    dtype, precision_notices = dtype_for(settings.precision, gpu)
     workers = usual_workers(settings.workers, world, on_gpu=gpu is not None)
     with process_group(world, device, _TIMEOUT_S):
         resolve_on_main_rank(settings.model)
-        stored, remarks = open_as_asked(settings.model, settings.network, settings.heads)
-        say(*notices, *remarks)
-        asked = settings.data
-        settings.data = data_for(settings, stored.reading)
+        stored, model_notices = open_as_asked(settings.model, settings.network, settings.heads)
+        say(*precision_notices, *model_notices)
+        requested_data = settings.data
+        settings.data = data_settings_for_model(settings, stored.reading)
+
         backbone = read_backbone(stored)
-        viewing = _viewing(settings, backbone, settings.image_size or (usual_size(stored) if usual_size else None))
-        size = settings.batch * stored.spec.channels * viewing.size**2
-        check_shared_memory(size, workers.count, world.local_size, "workers")
+        size = settings.image_size
+        if size is None and default_size:
+            size = default_size(stored)
+        viewing = _build_viewing(settings, backbone, size)
+        batch_bytes = settings.batch * stored.spec.channels * viewing.size**2
+        check_shared_memory(batch_bytes, workers.count, world.local_size, "workers")
         encoder = Encoder(backbone, device, dtype, gpu, trains)
         try:
-            yield Inference(settings, stored, encoder, viewing, world, device, workers, asked=asked)
+            yield Inference(settings, stored, encoder, viewing, world, device, workers, requested_data=requested_data)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -249,18 +276,31 @@ def inference(
             ) from error
 
 
-def _viewing(settings: InferenceSettings, backbone: Backbone, size: int | None) -> Viewing:
+def _build_viewing(settings: InferenceSettings, backbone: Backbone, size: int | None) -> Viewing:
     spec = backbone.spec
-    size, patch = size or backbone.image_size, spec.patch_size
+    size = size or backbone.image_size
+    patch = spec.patch_size
     if size < spec.least_side or (spec.embeds_patches and size % patch):
-        fitting = max(round(size / patch) * patch, spec.least_side)
-        raise UserError(f"image_size={size} must be a multiple of this model's {patch} px patch, such as {fitting}")
-    viewing = replace(Viewing.of_backbone(backbone, size, settings.crop_share), max_pixels=settings.data.max_pixels)
+        valid_size = max(round(size / patch) * patch, spec.least_side)
+        raise UserError(f"image_size={size} must be a multiple of this model's {patch} px patch, such as {valid_size}")
+    viewing = Viewing.of_backbone(backbone, size, settings.crop_share)
+    viewing = replace(viewing, max_pixels=settings.data.max_pixels)
     if settings.as_trained:
         return viewing
     return replace(viewing, unit_range=False, needs_large_values=False)
 
 
+def stored_steps(run: RunFolder, network: str) -> dict[int, Path]:
+    """Returns the snapshots and checkpoints of a run that hold `network`, in the order of their steps."""
+    paths = {step: run.checkpoint_path(step) for step in run.checkpoint_steps()}
+    if network == "teacher":  # A snapshot holds no other network.
+        paths |= {step: run.snapshot_path(step) for step in run.snapshot_steps()}
+    return dict(sorted(paths.items()))
+
+
 def say(*lines: str) -> None:
-    for line in lines if is_main() else ():
+    """Prints on the main rank. Bytes of a file name that are not valid text are escaped."""
+    if not is_main():
+        return
+    for line in lines:
         print(os.fsencode(line).decode(errors="backslashreplace"), file=sys.stdout, flush=True)

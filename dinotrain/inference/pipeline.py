@@ -1,4 +1,4 @@
-"""Forward passes over a stream of batches, with the copies to and from a GPU beside its work."""
+"""Runs forward passes over a stream of batches, while the results of earlier batches are copied from the GPU."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -11,26 +11,27 @@ from dinotrain.errors import UserError
 
 Batch = TypeVar("Batch")
 Result = TypeVar("Result")
-BATCHES_AHEAD = 2  # that are queued on a GPU while the host takes an earlier one's result
+BATCHES_AHEAD = 2  # The GPU has this many batches queued while the host takes the result of an earlier one.
 
 
 def overlapped(
     compute: Callable[[Batch], Result], batches: Iterable[Batch], device: torch.device
 ) -> Iterator[tuple[Batch, Result]]:
-    """Each batch in turn, with its result on the host. `compute` must not wait for the device."""
-    ahead = BATCHES_AHEAD if device.type == "cuda" else 0
-    queued: deque[tuple[Batch, Download[Result]]] = deque()
+    """Yields each batch in order, with its result on the host. `compute` must not wait for the device."""
+    batches_ahead = BATCHES_AHEAD if device.type == "cuda" else 0
+    queue: deque[tuple[Batch, Download[Result]]] = deque()
 
-    def finished(keep: int) -> Iterator[tuple[Batch, Result]]:
-        while len(queued) > keep:
-            batch, download = queued.popleft()
+    def drain(keep: int) -> Iterator[tuple[Batch, Result]]:
+        while len(queue) > keep:
+            batch, download = queue.popleft()
             yield batch, download.result()
 
     try:
         for batch in batches:
-            queued.append((batch, Download(compute(batch), device)))
-            yield from finished(keep=ahead)
-    except (UserError, OSError):  # the batches before one that cannot be read may complete a shard
-        yield from finished(keep=0)
+            queue.append((batch, Download(compute(batch), device)))
+            yield from drain(keep=batches_ahead)
+    except (UserError, OSError):
+        # The batches that were read before the error may still complete a shard.
+        yield from drain(keep=0)
         raise
-    yield from finished(keep=0)
+    yield from drain(keep=0)

@@ -1,4 +1,4 @@
-"""A model's test view as a transform for users' own loaders."""
+"""A model's evaluation transform, as a callable that users can put into their data loaders."""
 
 import os
 from dataclasses import dataclass, field
@@ -18,11 +18,14 @@ from dinotrain.inference.views import Viewing
 
 @dataclass(frozen=True)
 class Preprocessing:
+    """Turns a path or an image in memory into a normalised tensor [C, size, size]."""
+
     viewing: Viewing
     reading: Reading = field(default_factory=Reading)
 
     def __call__(self, image: Any) -> Tensor:
-        data = read_file(os.fspath(image)) if isinstance(image, str | os.PathLike) else as_file(image, "preprocessing")
+        is_path = isinstance(image, str | os.PathLike)
+        data = read_file(os.fspath(image)) if is_path else as_file(image, "preprocessing")
         decoding = self.viewing.decoding()
         stored = read_stored(data, decoding)
         if any(self.reading.windows):

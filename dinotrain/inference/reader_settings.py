@@ -1,4 +1,4 @@
-"""The `data.*` settings with which a command reads scans and slides for a model."""
+"""Chooses the `data.*` settings that read scans and slides in the way that a model's training did."""
 
 from dinotrain.config.fields import as_typed, differing
 from dinotrain.config.reading import Reading
@@ -11,33 +11,36 @@ from dinotrain.errors import UnreadableImage
 from dinotrain.weights.backbone import open_backbone, resolve_on_main_rank
 
 
-def data_for(settings: InferenceSettings, reading: Reading) -> SourceConfig:
-    """The model's `reading` fills what the user has left out."""
+def data_settings_for_model(settings: InferenceSettings, model_reading: Reading) -> SourceConfig:
+    """Fills the `data.*` settings that the user has left out with those of the model's training."""
     if not settings.as_trained:
         return settings.data
-    return reading.applied_to(settings.data, but=settings.typed_null)
+    return model_reading.applied_to(settings.data, but=settings.typed_null)
 
 
-def data_beside(settings: InferenceSettings, first: InferenceSettings) -> SourceConfig:
-    """For a model that is compared with `first`'s. One that never saw such files is given the same images as that.
+def data_settings_for_comparison(settings: InferenceSettings, reference: InferenceSettings) -> SourceConfig:
+    """Returns the `data.*` settings for a model that is compared with the model of `reference`.
 
-    Every rank calls it.
+    A model that was never trained on scans or slides gets the same images as the reference. Every rank must call this.
     """
-    readings = []
-    for one in (settings, first):
-        resolve_on_main_rank(one.model)
-        readings.append(open_backbone(one.model, one.network, one.heads).reading)
-    return data_for(settings, readings[0].or_else(readings[1]))
+    model_reading = _training_reading(settings)
+    reference_reading = _training_reading(reference)
+    return data_settings_for_model(settings, model_reading.or_else(reference_reading))
 
 
-def lacks_window(source: Source, reading: Reading, trained: Reading, decoding: Decoding) -> bool:
-    """Whether a model that was `trained` through a window would get deep integers that no window is applied to.
+def _training_reading(settings: InferenceSettings) -> Reading:
+    resolve_on_main_rank(settings.model)
+    return open_backbone(settings.model, settings.network, settings.heads).reading
 
-    The first image stands for all. A pack of an older release does not say how it read its scans.
+
+def lacks_window(source: Source, source_reading: Reading, model_reading: Reading, decoding: Decoding) -> bool:
+    """Whether a model that was trained with an intensity window would get raw integers of more than 8 bits.
+
+    Only the first image is checked. Packs are not checked, because those of older releases do not record a window.
     """
-    if not trained.windows or None in trained.windows:
+    if not model_reading.windows or None in model_reading.windows:
         return False
-    if reading.windows or isinstance(source, ShardSource):
+    if source_reading.windows or isinstance(source, ShardSource):
         return False
     try:
         values = read_stored(source.fetch(0), decoding).values
@@ -46,5 +49,7 @@ def lacks_window(source: Source, reading: Reading, trained: Reading, decoding: D
     return values.dtype.kind in "iu" and values.dtype.itemsize > 1
 
 
-def taken_words(asked: SourceConfig, in_effect: SourceConfig) -> str:
-    return " ".join(f"data.{key}={as_typed(value)}" for key, value in differing(in_effect, asked).items())
+def inherited_overrides(requested: SourceConfig, in_effect: SourceConfig) -> str:
+    """Spells the settings that came from the model's training as command-line overrides."""
+    inherited = differing(in_effect, requested)
+    return " ".join(f"data.{key}={as_typed(value)}" for key, value in inherited.items())

@@ -1,4 +1,4 @@
-"""Batches of test views."""
+"""The evaluation transform: decodes images, resizes and crops them to views, and normalises those."""
 
 import math
 from collections.abc import Sequence
@@ -24,29 +24,32 @@ from dinotrain.models.backbone import Backbone
 
 
 class Views(NamedTuple):
+    """A batch of views that are not yet normalised."""
+
     pixels: Tensor  # [images, C, H, W]; black where the image is unreadable
     readable: Tensor  # bool [images]
-    problems: list[str]
-    files: Tensor  # int64 [images, 3]: a digest of the bytes, and the numbers of pixels and of bytes
+    problems: list[str]  # an error message for each unreadable image
+    files: Tensor  # int64 [images, 3]: the digest of the file's bytes, its number of pixels, and its size in bytes
 
 
 @dataclass(frozen=True)
 class Viewing:
-    """How a backbone wants its images."""
+    """The transform that a backbone expects. Stored features carry a digest of these fields and their names."""
 
     size: int
-    share: float
+    share: float  # the share of the shorter side that the centre crop shows
     mean: Sequence[float]
     std: Sequence[float]
     max_pixels: int = MAX_PIXELS
-    unit_range: bool = False
-    stretches: bool = False  # the whole image, whatever its aspect
-    standardises: bool = False
-    rounds_down: bool = False  # the crop's side
+    unit_range: bool = False  # the model was trained on values from 0 to 1
+    stretches: bool = False  # resize the whole image to a square, instead of cropping it
+    standardises: bool = False  # as `data.standardise` does in training
+    rounds_down: bool = False  # round the crop's side down
     needs_large_values: bool = False  # as in `Decoding`
 
     @classmethod
     def of_run(cls, config: Config) -> "Viewing":
+        """Returns the transform for scores during a training run."""
         data = config.data
         return cls(
             config.crops.global_size,
@@ -56,12 +59,12 @@ class Viewing:
             data.max_pixels,
             config.unit_range,
             standardises=data.standardise,
-            rounds_down=True,  # as the run records it
+            rounds_down=True,  # The run's stored backbone records the same.
         )
 
     @classmethod
     def of_backbone(cls, backbone: Backbone, size: int, share: float) -> "Viewing":
-        """For one from `read_backbone`. It refuses values of another range than the training's."""
+        """Returns the transform for a backbone from `read_backbone`. It refuses values outside the trained range."""
         viewing = cls(size, share, list(backbone.mean), list(backbone.std), unit_range=backbone.unit_range)
         has_large_values = not backbone.unit_range and max(map(abs, backbone.mean)) > 1
         return replace(
@@ -72,35 +75,43 @@ class Viewing:
         )
 
     def decoding(self, zoom: float = 1) -> Decoding:
-        """For views that show at least 1 / `zoom` of the shorter side."""
+        """Returns how to decode images for views that show at least 1 / `zoom` of the shorter side."""
         side = math.ceil(2 * zoom * self.size / self.share)
         return Decoding(len(self.mean), self.max_pixels, 1, side, self.unit_range, self.needs_large_values)
 
     def view(self, image: Tensor) -> Tensor:
-        """[C, H, W] to [C, size, size]."""
+        """Turns an image [C, H, W] into a view [C, size, size]."""
         if self.stretches:
             return resize(image, self.size)
         return centre_view(image, self.size, self.share, self.rounds_down)
 
     def read(self, source: Source, indices: Sequence[int], pad_to: int = 0) -> Views:
+        """Reads one batch. Rows that pad it to `pad_to` images count as unreadable."""
         rows = max(len(indices), pad_to)
-        views = [torch.zeros(len(self.mean), self.size, self.size, dtype=torch.uint8)] * rows
-        readable, files, problems = torch.zeros(rows, dtype=torch.bool), torch.zeros(rows, 3, dtype=torch.long), []
-        for row, (index, fetch) in enumerate(ReadAhead(source).fetches(np.asarray(indices).tolist())):
+        black = torch.zeros(len(self.mean), self.size, self.size, dtype=torch.uint8)
+        views = [black] * rows
+        readable = torch.zeros(rows, dtype=torch.bool)
+        files = torch.zeros(rows, 3, dtype=torch.long)
+        problems = []
+        decoding = self.decoding()
+        fetches = ReadAhead(source).fetches(np.asarray(indices).tolist())
+        for row, (index, fetch) in enumerate(fetches):
             try:
                 with naming_image(source, index):
-                    stored = read_stored(data := fetch.result(), self.decoding())
-                    image = as_tensor(fitted(stored, self.decoding()))
-                    view = self.view(image)
+                    data = fetch.result()
+                    stored = read_stored(data, decoding)
+                    image = as_tensor(fitted(stored, decoding))
+                    views[row] = self.view(image)
             except UnreadableImage as error:
                 problems.append(f"{source.locate(index)}: {error}")
                 continue
-            views[row], digest = view, file_digest(data)
-            readable[row], files[row] = True, torch.tensor([digest, image[0].numel() * stored.zoom**2, len(data)])
+            readable[row] = True
+            pixel_count = image[0].numel() * stored.zoom**2
+            files[row] = torch.tensor([file_digest(data), pixel_count, len(data)])
         return Views(stack_crops(views), readable, problems, files)
 
     def on_device(self, pixels: Tensor, device: torch.device) -> Tensor:
-        """Normalised. The copy runs beside the kernels that are still queued."""
+        """Copies views to the device and normalises them. The copy overlaps with the kernels that are queued."""
         return self.normalise(to_device(pixels, device))
 
     def normalise(self, pixels: Tensor) -> Tensor:

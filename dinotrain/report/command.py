@@ -1,7 +1,8 @@
-"""`dinotrain report`: one page for a run, or for several. It only reads their folders, so they may still be going."""
+"""`dinotrain report`: writes one page for one or more runs. It only reads their folders, so they may be running."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +10,10 @@ from PIL import Image
 
 from dinotrain.config.fields import as_typed, flattened
 from dinotrain.errors import UserError
+from dinotrain.report.charts import chart
 from dinotrain.report.comparison_table import COMPARISON, as_html
 from dinotrain.report.curves import read_curves
-from dinotrain.report.page import Html, chart, is_own_page, picture, swatch, table, tag, write_page
+from dinotrain.report.page import Html, is_dinotrain_page, picture, swatch, table, tag, write_page
 from dinotrain.runs.events import Event, notable_events, restart_steps
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import fetch, fetch_folder, located, with_urls
@@ -22,30 +24,39 @@ SECTIONS = {
     "Scores": ("knn", "dense_miou", "cls_patch_similarity", "patch_locality"),
     "Loss": ("loss", "dino", "ibot", "match_cls", "match_patches", "koleo", "kde", "sigreg", "gram"),
     "Health": (
-        *(
-            f"{sign}_{head}"
-            for sign in ("teacher_entropy", "target_information", "prototype_use")
-            for head in ("cls", "patch")
-        ),
-        *("feature_rank", "grad_norm_backbone", "grad_norm_cls_head", "grad_norm_patch_head", "unreadable"),
+        "teacher_entropy_cls",
+        "teacher_entropy_patch",
+        "target_information_cls",
+        "target_information_patch",
+        "prototype_use_cls",
+        "prototype_use_patch",
+        "feature_rank",
+        "grad_norm_backbone",
+        "grad_norm_cls_head",
+        "grad_norm_patch_head",
+        "unreadable",
     ),
     "Throughput": ("images_per_s", "share_of_peak", "data_wait_s", "peak_memory_mib"),
     "Schedules": ("lr", "weight_decay", "momentum", "temperature"),
 }
-_NOTES = {
+# These sections show every metric whose name begins with one of the prefixes.
+_SECTIONS_BY_PREFIX = {"Plug-ins": ("ext/", "ext_weight/", "grad_norm_ext_"), "Data": ("passes/",)}
+_SECTION_NOTES = {
     "Scores": "Dense features decay when cls_patch_similarity rises and patch_locality falls. "
     "Anchor the Gram term to a snapshot from before that.",
     "Loss": "Steps run along the bottom. A dashed line marks a restart.",
 }
-_METRICS = {name for title, names in SECTIONS.items() if title != "Scores" for name in names}
-_OF_PLUGINS = ("ext/", "ext_weight/", "grad_norm_ext_")
-_MOST_WARNINGS = 50
-_OF_SCORES = "Compared models"
-_SUMMARY = ("run", "recipe", "step", "loss", "k-NN %", "images/s", "restarts")
+_TRAINING_METRICS = set(chain.from_iterable(SECTIONS.values())) - set(SECTIONS["Scores"])
+_METRIC_PREFIXES = tuple(chain.from_iterable(_SECTIONS_BY_PREFIX.values()))
+_MAX_EVENTS = 50
+_COMPARISON_TITLE = "Compared models"
+_SUMMARY_HEADER = ("run", "recipe", "step", "loss", "k-NN %", "images/s", "restarts")
 
 
 @dataclass(frozen=True)
 class _Run:
+    """What the page shows of one run."""
+
     name: str
     folder: RunFolder
     settings: dict[str, str]
@@ -63,11 +74,12 @@ class _Run:
         scores, _ = read_curves(folder.scores, lambda name: name in SECTIONS["Scores"])
         return cls(with_urls(str(path)), folder, settings, step, metrics | scores, notable_events(folder))
 
-    def points(self, name: str) -> np.ndarray:
-        return self.curves.get(name, np.empty((0, 2)))
+    def points(self, metric: str) -> np.ndarray:
+        return self.curves.get(metric, np.empty((0, 2)))
 
-    def last(self, name: str) -> str:
-        return next((f"{value:.4g}" for _, value in self.points(name)[-1:]), "")
+    def last_value(self, metric: str) -> str:
+        points = self.points(metric)
+        return f"{points[-1, 1]:.4g}" if len(points) else ""
 
     @property
     def restarts(self) -> list[int]:
@@ -75,111 +87,186 @@ class _Run:
 
 
 def _is_charted(metric: str) -> bool:
-    return metric in _METRICS or metric.startswith(("passes/", *_OF_PLUGINS))
+    return metric in _TRAINING_METRICS or metric.startswith(_METRIC_PREFIXES)
 
 
 def write_report(paths: Sequence[str], out: str | None = None) -> Path:
+    """Writes the page and returns its path. Each of `paths` holds a run, several runs, or a comparison of models."""
     if is_url(paths[0]) and not out:
         raise UserError(f"{paths[0]} is a URL, so name a local page with out=")
-    compared = [file for path in paths if (file := located(path) / COMPARISON).is_file()]
-    folders = [folder for path in paths if located(path) / COMPARISON not in compared for folder in _run_folders(path)]
-    compared += [file for folder in folders for file in sorted(folder.glob(f"*/{COMPARISON}")) if file not in compared]
-    scores = [part for file in compared for part in as_html(file)]
-    page, runs = _page_path(out or paths[0], is_folder=not out), list(map(_Run.read, folders))
+    run_folders, comparisons = _find_inputs(paths)
+    comparison_tables = []
+    for comparison in comparisons:
+        comparison_tables += as_html(comparison)
+    page = _page_path(out or paths[0], is_folder=not out)
+    runs = [_Run.read(folder) for folder in run_folders]
     if not runs:
-        write_page(page, _OF_SCORES, *scores)
+        write_page(page, _COMPARISON_TITLE, *comparison_tables)
         return page
-    restarts = [(number, step) for number, run in enumerate(runs) for step in run.restarts]
-    body = [_summary(runs), *scores, *_lineage(runs)]
-    sources = dict.fromkeys(key for run in runs for key in run.curves if key.startswith("passes/"))
-    of_plugins = dict.fromkeys(key for run in runs for key in run.curves if key.startswith(_OF_PLUGINS))
-    legend = [run.name for run in runs]
-    for title, names in (SECTIONS | {"Plug-ins": tuple(of_plugins), "Data": tuple(sources)}).items():
-        charts = [chart(name, dict(enumerate(run.points(name) for run in runs)), restarts, legend) for name in names]
-        body += (
-            [tag("h2", title), *(tag("p", note) for note in [_NOTES.get(title)] if note), *charts]
-            if any(charts)
-            else []
-        )
-    body += [tag("h2", "Pictures"), *(one for number, run in enumerate(runs) for one in _pictures(number, run))]
-    body += [tag("h2", "Restarts and warnings"), _events(runs), tag("h2", "Settings"), *_settings(runs)]
-    write_page(page, runs[0].name if len(runs) == 1 else f"{len(runs)} runs", *body)
+
+    body = [
+        _summary_table(runs),
+        *comparison_tables,
+        *_lineage_section(runs),
+        *_chart_sections(runs),
+        *_picture_section(runs),
+        *_event_section(runs),
+        *_settings_section(runs),
+    ]
+    title = runs[0].name if len(runs) == 1 else f"{len(runs)} runs"
+    write_page(page, title, *body)
     return page
+
+
+def _find_inputs(paths: Sequence[str]) -> tuple[list[Path], list[Path]]:
+    """Returns the run folders, and the comparison files that `paths` name or that lie within those runs."""
+    run_folders = []
+    comparisons = []
+    for path in paths:
+        comparison = located(path) / COMPARISON
+        if comparison.is_file():
+            comparisons.append(comparison)
+        else:
+            run_folders += _run_folders(path)
+    for folder in run_folders:
+        comparisons += [file for file in sorted(folder.glob(f"*/{COMPARISON}")) if file not in comparisons]
+    return run_folders, comparisons
+
+
+def _run_folders(path: str) -> list[Path]:
+    """Returns the folder itself if it is a run, and otherwise the runs directly within it."""
+    folder = located(path)
+    if (folder / "run.json").exists():
+        candidates = [folder]
+    else:
+        candidates = sorted(manifest.parent for manifest in folder.glob("*/run.json"))
+    started = [candidate for candidate in candidates if RunFolder(candidate).config.exists()]
+    if not started:
+        problem = "is not a run folder, or its run has not begun" if folder.exists() else "does not exist"
+        raise UserError(f"{path} {problem}")
+    return started
 
 
 def _page_path(out: str, is_folder: bool) -> Path:
     page = Path(out).expanduser()
-    if is_folder or page.is_dir() or not page.suffix[1:].isalpha():
+    has_file_suffix = page.suffix[1:].isalpha()  # The suffix of a folder such as `lr0.5` is not one.
+    if is_folder or page.is_dir() or not has_file_suffix:
         page /= "report.html"
     elif page.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"out={out} must end in .html, or name a folder")
-    if page.exists() and page.stat().st_size:
-        with page.open("rb") as file:
-            start = file.read(1 << 16)
-        marks = "".join(tag("th", cell) for cell in _SUMMARY[:3]), tag("h1", _OF_SCORES)
-        if not is_own_page(start) or not any(mark.encode() in start for mark in marks):
-            raise UserError(f"{page} is not a page that `dinotrain report` wrote; name another with out=")
+    if page.exists() and page.stat().st_size and not _is_report(page):
+        raise UserError(f"{page} is not a page that `dinotrain report` wrote; name another with out=")
     return page
 
 
-def _run_folders(path: str) -> list[Path]:
-    folder = located(path)
-    found = [folder] if (folder / "run.json").exists() else sorted(one.parent for one in folder.glob("*/run.json"))
-    if not (found := [one for one in found if RunFolder(one).config.exists()]):
-        raise UserError(
-            f"{path} {'is not a run folder, or its run has not begun' if folder.exists() else 'does not exist'}"
-        )
-    return found
+def _is_report(page: Path) -> bool:
+    """Tells a report from other files, including the pages that other dinotrain commands write."""
+    with page.open("rb") as file:
+        start = file.read(1 << 16)
+    summary_header = "".join(tag("th", cell) for cell in _SUMMARY_HEADER[:3])
+    comparison_title = tag("h1", _COMPARISON_TITLE)
+    return is_dinotrain_page(start) and (summary_header.encode() in start or comparison_title.encode() in start)
 
 
-def _summary(runs: list[_Run]) -> Html:
+def _summary_table(runs: list[_Run]) -> Html:
     rows = []
     for number, run in enumerate(runs):
         progress = f"{run.step} of {run.settings['run.steps']}"
-        figures = map(run.last, ("loss", "knn", "images_per_s"))
-        rows.append([swatch(number, run.name), run.settings["name"], progress, *figures, len(run.restarts)])
-    return table(_SUMMARY, rows)
+        values = [run.last_value(metric) for metric in ("loss", "knn", "images_per_s")]
+        rows.append([swatch(number, run.name), run.settings["name"], progress, *values, len(run.restarts)])
+    return table(_SUMMARY_HEADER, rows)
 
 
-def _lineage(runs: list[_Run]) -> Iterator[Html]:
+def _lineage_section(runs: list[_Run]) -> list[Html]:
     rows = []
     for number, run in enumerate(runs):
         lineage, changes = run.folder.past()
         name = swatch(number, run.name)
-        rows += [
-            [name, "", f"{one.role or 'ancestor'}: {one.name}" + f" at step {one.step:,}" * bool(one.step)]
-            for one in lineage
-        ]
-        rows += [[name, f"{change.step:,}", without_secrets(change.what)] for change in changes]
-    if rows:
-        yield from (tag("h2", "Lineage and changes"), table(["run", "after step", "what"], rows))
+        for origin in lineage:
+            description = f"{origin.role or 'ancestor'}: {origin.name}"
+            if origin.step:
+                description += f" at step {origin.step:,}"
+            rows.append([name, "", description])
+        for change in changes:
+            rows.append([name, f"{change.step:,}", without_secrets(change.what)])
+    if not rows:
+        return []
+    return [tag("h2", "Lineage and changes"), table(["run", "after step", "what"], rows)]
 
 
-def _pictures(number: int, run: _Run) -> Iterator[Html]:
-    steps = sorted(run.folder.pictures.glob("step_" + "[0-9]" * 8))
-    for kind in ("pca", "similarity", "attention"):
-        for step in dict.fromkeys(
-            [steps[0], steps[len(steps) // 2], steps[-1]] if steps and kind != "attention" else steps[-1:]
-        ):
-            if (path := step / f"{kind}.png").exists():
-                with Image.open(path) as image:
-                    yield picture(swatch(number, f"{kind}, step {int(step.name.removeprefix('step_')):,}"), image)
-        yield Html("<br>")
+def _chart_sections(runs: list[_Run]) -> list[Html]:
+    recorded = dict.fromkeys(chain.from_iterable(run.curves for run in runs))
+    sections = dict(SECTIONS)
+    for title, prefixes in _SECTIONS_BY_PREFIX.items():
+        sections[title] = tuple(metric for metric in recorded if metric.startswith(prefixes))
+    legend = [run.name for run in runs]
+    restarts = []
+    for number, run in enumerate(runs):
+        restarts += [(number, step) for step in run.restarts]
+
+    parts = []
+    for title, metrics in sections.items():
+        charts = []
+        for metric in metrics:
+            lines = {number: run.points(metric) for number, run in enumerate(runs)}
+            charts.append(chart(metric, lines, restarts, legend))
+        if not any(charts):
+            continue
+        parts.append(tag("h2", title))
+        if title in _SECTION_NOTES:
+            parts.append(tag("p", _SECTION_NOTES[title]))
+        parts += charts
+    return parts
 
 
-def _events(runs: list[_Run]) -> Html:
-    rows = [
-        [swatch(number, when), line]
-        for number, run in enumerate(runs)
-        for when, line, *_ in run.events[-_MOST_WARNINGS:]
-    ]
-    return table(["when", "what"], rows) if rows else tag("p", "None.")
+def _picture_section(runs: list[_Run]) -> list[Html]:
+    """Shows each run's first, middle and last pictures. Attention pictures are large, so only the last is shown."""
+    parts = [tag("h2", "Pictures")]
+    for number, run in enumerate(runs):
+        folders = sorted(run.folder.pictures.glob("step_" + "[0-9]" * 8))
+        if not folders:
+            continue
+        first_middle_last = sorted({folders[0], folders[len(folders) // 2], folders[-1]})
+        parts += _picture_row(number, "pca", first_middle_last)
+        parts += _picture_row(number, "similarity", first_middle_last)
+        parts += _picture_row(number, "attention", folders[-1:])
+    return parts
 
 
-def _settings(runs: list[_Run]) -> Iterator[Html]:
+def _picture_row(run_number: int, kind: str, step_folders: list[Path]) -> list[Html]:
+    parts = []
+    for folder in step_folders:
+        path = folder / f"{kind}.png"
+        if path.exists():
+            step = int(folder.name.removeprefix("step_"))
+            with Image.open(path) as image:
+                parts.append(picture(swatch(run_number, f"{kind}, step {step:,}"), image))
+    return [*parts, Html("<br>")]
+
+
+def _event_section(runs: list[_Run]) -> list[Html]:
+    rows = []
+    for number, run in enumerate(runs):
+        rows += [[swatch(number, event.when), event.what] for event in run.events[-_MAX_EVENTS:]]
+    content = table(["when", "what"], rows) if rows else tag("p", "None.")
+    return [tag("h2", "Restarts and warnings"), content]
+
+
+def _settings_section(runs: list[_Run]) -> list[Html]:
+    """Shows the settings that differ between the runs, and all settings in a collapsed table."""
     header = ["setting", *(swatch(number, run.name) for number, run in enumerate(runs))]
-    keys = dict.fromkeys(key for run in runs for key in run.settings if not key.startswith("cluster."))
-    rows = [[key, *(run.settings.get(key, "") for run in runs)] for key in keys]
-    if different := [row for row in rows if len(set(row[1:])) > 1]:
-        yield table(header, different)
-    yield tag("details", tag("summary", "All settings"), table(header, rows))
+    rows = []
+    differing_rows = []
+    for key in dict.fromkeys(chain.from_iterable(run.settings for run in runs)):
+        if key.startswith("cluster."):
+            continue
+        values = [run.settings.get(key, "") for run in runs]
+        rows.append([key, *values])
+        if len(set(values)) > 1:
+            differing_rows.append([key, *values])
+
+    parts = [tag("h2", "Settings")]
+    if differing_rows:
+        parts.append(table(header, differing_rows))
+    parts.append(tag("details", tag("summary", "All settings"), table(header, rows)))
+    return parts

@@ -1,4 +1,4 @@
-"""`comparison.json` as a table. It imports no PyTorch, because `report` needs none."""
+"""Formats the `comparison.json` of `dinotrain eval` as a table, for the console or for a page."""
 
 from pathlib import Path
 from typing import Any
@@ -10,22 +10,31 @@ FORMAT = 1
 COMPARISON = "comparison.json"
 
 
-def as_lines(content: dict[str, Any]) -> list[str]:
-    cells = _cells(content)
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+def as_lines(comparison: dict[str, Any]) -> list[str]:
+    rows = _cells(comparison)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
+        lines.append("  ".join(padded).rstrip())
+    return lines
 
 
 def as_html(path: Path) -> list[Html]:
-    content = read_manifest(path, FORMAT)
-    header, *rows = _cells(content)
-    return [tag("h2", f"{content['task']} on {content['val'] or content['train']}"), table(header, rows)]
+    comparison = read_manifest(path, FORMAT)
+    header, *rows = _cells(comparison)
+    heading = f"{comparison['task']} on {comparison['val'] or comparison['train']}"
+    return [tag("h2", heading), table(header, rows)]
 
 
-def _cells(content: dict[str, Any]) -> list[list[str]]:
-    names = list(dict.fromkeys(name for row in content["models"] for name in row["scores"]))
-    rows = [["model", "image_size", *names]]
-    for model in content["models"]:
+def _cells(comparison: dict[str, Any]) -> list[list[str]]:
+    """Returns the header, and then a row for each model."""
+    score_names: list[str] = []
+    for model in comparison["models"]:
+        score_names += [name for name in model["scores"] if name not in score_names]
+    rows = [["model", "image_size", *score_names]]
+    for model in comparison["models"]:
         size = f"{model['image_size']} px" if "image_size" in model else "not recorded"
-        rows.append([model["name"], size, *(model["scores"].get(name, "") for name in names)])
+        scores = [model["scores"].get(name, "") for name in score_names]
+        rows.append([model["name"], size, *scores])
     return rows

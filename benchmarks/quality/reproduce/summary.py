@@ -7,7 +7,8 @@ from typing import Any
 
 from benchmarks.quality.reproduce.claims import CLAIMS
 from benchmarks.quality.reproduce.running import Experiments
-from dinotrain.report.page import chart, table, tag, write_page
+from dinotrain.report.charts import chart
+from dinotrain.report.page import table, tag, write_page
 from dinotrain.utils.files import write_text
 
 

@@ -1,4 +1,4 @@
-"""Whether the images to score are among those to learn from."""
+"""Finds training images that are also in the validation set, or that share a group with a validation image."""
 
 from typing import NamedTuple
 
@@ -8,20 +8,22 @@ from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.sources.base import UNLABELLED
 from dinotrain.data.sources.copies import equal_codes
 from dinotrain.errors import UserError
+from dinotrain.eval.datasets.groups import find_groupings, group_names
 from dinotrain.eval.datasets.labelled import LabelledImages
-from dinotrain.eval.datasets.groups import find_ties, named_groups
 
 
 class Overlap(NamedTuple):
-    is_shared: np.ndarray  # for each image of train
+    """What a training set and a validation set have in common."""
+
+    is_shared: np.ndarray  # bool, for each training image
     example: str
-    is_of_groups: bool  # and not of the images themselves
+    is_of_groups: bool  # The sets share only groups, and no image.
 
     def describe(self, train: str, val: str) -> str:
         return f"{train} and {val} share {self.example} ({self.is_shared.sum():,} of the images to learn from overlap)"
 
     def refusal(self, prefix: str, train: str = "train") -> UserError:
-        """`prefix` is that of the settings."""
+        """Returns the error. `prefix` goes before the settings' names, and is `eval.` during a training run."""
         remedies = f"use {prefix}holdout=0.2 in place of {prefix}val"
         if not self.is_shared.all():
             remedies += f", or {prefix}overlap=drop to learn without those"
@@ -33,35 +35,43 @@ class Overlap(NamedTuple):
 def find_overlap(
     train: LabelledImages, val: LabelledImages, settings: SourceConfig, pool: str | None = None
 ) -> Overlap | None:
-    """By path, link or copy, by group, or by a value of the column `pool`."""
-    ties = find_ties([(train.source, train.indices), (val.source, val.indices)], settings)
-    names = {"group": named_groups(train.source, train.indices) + named_groups(val.source, val.indices)}
-    if pool and pool not in ("file", "image", "label") and settings.group != "image":
-        names[pool] = _values(train, pool) + _values(val, pool)
+    """Compares the sets by path, link and content, by group, and by the values of the column `pool`."""
     is_shared = np.zeros(len(train), bool)
-    has_copies = _first_crossing(ties["image"], is_shared) is not None
     examples = []
-    for kind, codes in ties.items():
-        if pair := _first_crossing(codes, is_shared):
-            examples.append(f"{kind}s, as with {train.locate(pair[0])} and {val.locate(pair[1])}")
-    for kind, values in names.items():
-        if pair := _first_crossing(equal_codes(values), is_shared):
-            column = (train.source.group_column or kind) if kind == "group" else kind
-            examples.append(f"the {column} {values[pair[0]]!r}")
-    return Overlap(is_shared, examples[0], not has_copies) if examples else None
+    has_copies = False
 
+    groupings = find_groupings([(train.source, train.indices), (val.source, val.indices)], settings)
+    for kind, codes in groupings.items():
+        leaks = _leaking_images(codes, len(train))
+        if leaks.any():
+            is_shared |= leaks
+            has_copies |= kind == "image"
+            in_train = int(leaks.argmax())
+            in_val = int((codes[len(train) :] == codes[in_train]).argmax())
+            examples.append(f"{kind}s, as with {train.locate(in_train)} and {val.locate(in_val)}")
 
-def _first_crossing(codes: np.ndarray, is_shared: np.ndarray) -> tuple[int, int] | None:
-    """An image of train and one of val with the same code. All such images of train are marked in `is_shared`."""
-    of_train, of_val = np.split(codes, [len(is_shared)])
-    crosses = np.isin(of_train, of_val) & (of_train != UNLABELLED)
-    if not crosses.any():
+    groups = group_names(train.source, train.indices) + group_names(val.source, val.indices)
+    columns = [(train.source.group_column or "group", groups)]
+    if pool and pool not in ("file", "image", "label") and settings.group != "image":
+        columns.append((pool, _column_values(train, pool) + _column_values(val, pool)))
+    for column, values in columns:
+        leaks = _leaking_images(equal_codes(values), len(train))
+        if leaks.any():
+            is_shared |= leaks
+            examples.append(f"the {column} {values[int(leaks.argmax())]!r}")
+
+    if not examples:
         return None
-    is_shared |= crosses
-    first = int(crosses.argmax())
-    return first, int((of_val == of_train[first]).argmax())
+    return Overlap(is_shared, examples[0], is_of_groups=not has_copies)
 
 
-def _values(images: LabelledImages, name: str) -> list[str | None]:
+def _leaking_images(codes: np.ndarray, train_count: int) -> np.ndarray:
+    """Marks each training image that has the code of a validation image. `codes` lists the training images first."""
+    train_codes, val_codes = np.split(codes, [train_count])
+    return np.isin(train_codes, val_codes) & (train_codes != UNLABELLED)
+
+
+def _column_values(images: LabelledImages, name: str) -> list[str | None]:
     column = images.source.column(name)
-    return [None if code == UNLABELLED else column.values[code] for code in column.codes[images.indices].tolist()]
+    codes = column.codes[images.indices].tolist()
+    return [None if code == UNLABELLED else column.values[code] for code in codes]

@@ -1,32 +1,43 @@
-"""Images with a mask or a depth map each, as data sets lay them out."""
+"""Finds and reads pairs of an image and its mask or depth map, in the layouts that public data sets use."""
 
 import io
+import os
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.augment.crops import as_tensor
 from dinotrain.data.decode import Decoding, decode, read_stored
 from dinotrain.data.decode.pillow_limits import limits_lifted
 from dinotrain.data.file_types import FIRST_SUFFIXES, MissingData, files_below, is_image
 from dinotrain.data.reach import read_file
+from dinotrain.data.sources.base import Column
+from dinotrain.data.sources.described import described
+from dinotrain.data.sources.files import FileSource
+from dinotrain.data.sources.splits import is_split
 from dinotrain.errors import UnreadableImage, UserError
+from dinotrain.eval.datasets.groups import subject_in_path
+from dinotrain.eval.datasets.labelled import LabelledImages, fixed_shuffle
+
+IGNORED_PIXEL = -1  # In a prepared target, this value marks a pixel that counts for neither the loss nor the score.
 
 _IMAGE_FOLDERS = ("images", "imgs", "rgb", "JPEGImages")
 _TARGET_FOLDERS = {
     "segmentation": ("annotations", "masks", "labels", "SegmentationClass"),
     "depth": ("depth", "depths", "depth_maps"),
 }
-_SPLITS = {"train": ("training", "train"), "val": ("validation", "val", "test")}
-# Within one folder: NYUv2's rgb_1.jpg and sync_depth_1.png, and 1_colors.png and 1_depth.png.
-_MARK = re.compile(r"^(sync_)?(depth|mask)_|_(depth|mask|seg)$")
-_IMAGE_MARK = re.compile(r"^rgb_|_(colors|rgb)$")
+_SPLIT_FOLDERS = {"train": ("training", "train"), "val": ("validation", "val", "test")}
+# These tell the two apart within one folder: NYUv2's rgb_1.jpg and sync_depth_1.png, or 1_colors.png and 1_depth.png.
+_TARGET_AFFIX = re.compile(r"^(sync_)?(depth|mask)_|_(depth|mask|seg)$")
+_IMAGE_AFFIX = re.compile(r"^rgb_|_(colors|rgb)$")
+_ASPECT_TOLERANCE = 0.05
+_SEQUENCE_COLUMN = "sequence"
 
 
 @dataclass(frozen=True)
@@ -35,83 +46,139 @@ class Pair:
     target: Path
 
     def read(self, decoding: Decoding) -> tuple[Tensor, np.ndarray]:
-        """A probe's score must cover the whole set, so a bad file is an error."""
+        """Returns the image and the target. A bad file is an error, because a dense score must cover the whole set."""
         try:
             image = as_tensor(decode(read_file(str(self.image)), decoding))
         except UnreadableImage as error:
             raise UserError(f"cannot read {self.image}: {error}") from error
         target = self.read_target(decoding.max_pixels)
-        if abs(image.shape[1] * target.shape[1] / (image.shape[2] * target.shape[0]) - 1) > 0.05:
+        image_aspect = image.shape[1] / image.shape[2]
+        target_aspect = target.shape[0] / target.shape[1]
+        if abs(image_aspect / target_aspect - 1) > _ASPECT_TOLERANCE:
             raise UserError(f"{self.target} does not have the shape of {self.image}")
         return image, target
 
     def read_target(self, max_pixels: int) -> np.ndarray:
-        """[H, W]. Of a PNG with a palette, the numbers and not the colours."""
+        """Returns [H, W]. A file with a palette gives its palette indices, and not its colours."""
         try:
             data = read_file(str(self.target))
             stored = read_stored(data, Decoding(max_pixels=max_pixels, is_target=True))
         except UnreadableImage as error:
             raise UserError(f"cannot read {self.target}: {error}") from error
-        with limits_lifted():
-            if stored.suffix in (".png", ".gif", ".bmp") and (image := Image.open(io.BytesIO(data))).mode == "P":
-                return np.array(image)
+        if stored.suffix in (".png", ".gif", ".bmp"):
+            with limits_lifted():
+                image = Image.open(io.BytesIO(data))
+                if image.mode == "P":
+                    return np.array(image)
         values = stored.values[..., : stored.channels]
-        if stored.suffix == ".jpg" or not np.array_equal(values, np.broadcast_to(values[..., :1], values.shape), True):
+        is_grey = np.array_equal(values, np.broadcast_to(values[..., :1], values.shape), equal_nan=True)
+        if stored.suffix == ".jpg" or not is_grey:
             raise UserError(f"{self.target} must be a lossless file with one number for each pixel, not colours")
         return values[..., 0]
 
 
+def resize_target(target: Tensor, size: tuple[int, ...]) -> Tensor:
+    return F.interpolate(target[None, None].float(), size, mode="nearest-exact")[0, 0]
+
+
 def find_pairs(path: str, task: str, split: str) -> list[Pair]:
-    """`split` is the setting that gave the path: `train` or `val`."""
+    """Lists the pairs below `path`. `split` is the setting that gave the path, such as `train` or `val`."""
     root = Path(path).expanduser().absolute()
     if not root.is_dir():
         raise MissingData(f"{split}={path} {'is not a folder' if root.exists() else 'does not exist'}")
-    if folders := next(_parallel_folders(root, task, split), None):
-        images, targets = (_by_stem(folder) for folder in folders)
-    else:
-        images, targets = _side_by_side(root)
+    images, targets = _in_parallel_folders(root, task, split) or _in_one_folder(root)
     if not images or not targets:
         raise MissingData(
             f"{split}={path} holds no pairs; looked for images/ beside {'/, '.join(_TARGET_FOLDERS[task])}/, and for "
             "files such as rgb_1.jpg with sync_depth_1.png, or 1.jpg with 1.png"
         )
-    if lonely := sorted(images.keys() - targets.keys()):
-        raise UserError(f"{len(lonely)} images of {split}={path} have no target, such as {images[lonely[0]]}")
+    unpaired = sorted(images.keys() - targets.keys())
+    if unpaired:
+        raise UserError(f"{len(unpaired)} images of {split}={path} have no target, such as {images[unpaired[0]]}")
     return [Pair(images[stem], targets[stem]) for stem in sorted(images)]
 
 
-def _parallel_folders(root: Path, task: str, split: str) -> Iterator[tuple[Path, Path]]:
-    inner = (root / name / part for name in _IMAGE_FOLDERS for part in (*_SPLITS.get(split, ()), ""))
-    for images in (*inner, root):
-        places = [place for place, name in enumerate(images.parts) if name in _IMAGE_FOLDERS]
-        for name in _TARGET_FOLDERS[task] if places and images.is_dir() else ():
-            if (targets := Path(*images.parts[: places[-1]], name, *images.parts[places[-1] + 1 :])).is_dir():
-                yield images, targets
+def _in_parallel_folders(root: Path, task: str, split: str) -> tuple[dict[str, Path], dict[str, Path]] | None:
+    """Returns images and targets by stem, for a layout such as images/val/ beside masks/val/."""
+    candidates = []
+    for name in _IMAGE_FOLDERS:
+        candidates += [root / name / split_name for split_name in _SPLIT_FOLDERS.get(split, ())]
+        candidates.append(root / name)
+    candidates.append(root)
+
+    for images in candidates:
+        depths = [depth for depth, name in enumerate(images.parts) if name in _IMAGE_FOLDERS]
+        if not depths or not images.is_dir():
+            continue
+        for name in _TARGET_FOLDERS[task]:
+            parts = list(images.parts)
+            parts[depths[-1]] = name
+            targets = Path(*parts)
+            if targets.is_dir():
+                return _by_stem(images, _image_names(images)), _by_stem(targets, _image_names(targets))
+    return None
 
 
-def _images_below(folder: Path) -> list[str]:
-    """Of two with one stem the later counts, which should be a.jpg and not a.psd."""
-    return sorted(filter(is_image, files_below(folder)), key=lambda name: (is_image(name, FIRST_SUFFIXES), name))
+def _in_one_folder(root: Path) -> tuple[dict[str, Path], dict[str, Path]]:
+    """Returns images and targets by stem. The targets have an affix, or else they are the files that are lossless."""
+    names = _image_names(root)
+    target_names = [name for name in names if _TARGET_AFFIX.search(Path(name).stem)]
+    if not target_names:
+        target_names = [name for name in names if not name.lower().endswith((".jpg", ".jpeg", ".avif"))]
+    targets = set(target_names)
+    image_names = [name for name in names if name not in targets]
+    return _by_stem(root, image_names), _by_stem(root, target_names)
 
 
-def _by_stem(folder: Path) -> dict[str, Path]:
-    return {_stem(name): folder / name for name in _images_below(folder)}
+def _image_names(folder: Path) -> list[str]:
+    """Lists the common formats last, so that `_by_stem` prefers a.jpg to a.psd."""
+    names = [name for name in files_below(folder) if is_image(name)]
+    return sorted(names, key=lambda name: (is_image(name, FIRST_SUFFIXES), name))
 
 
-def _side_by_side(root: Path) -> tuple[dict[str, Path], dict[str, Path]]:
-    names = _images_below(root)
-    marked = {name for name in names if _MARK.search(Path(name).stem)}
-    marked = marked or {name for name in names if not name.lower().endswith((".jpg", ".jpeg", ".avif"))}
-    images, targets = (
-        {_stem(name): root / name for name in names if (name in marked) == side} for side in (False, True)
-    )
-    return images, targets
+def _by_stem(folder: Path, names: list[str]) -> dict[str, Path]:
+    return {_shared_stem(name): folder / name for name in names}
 
 
-def _stem(name: str) -> str:
-    folder, _, stem = name.rpartition(".")[0].rpartition("/")
-    return f"{folder}/{_IMAGE_MARK.sub('', _MARK.sub('', stem))}"
+def _shared_stem(name: str) -> str:
+    """Returns the part of a relative path that an image and its target have in common."""
+    without_suffix = name.rpartition(".")[0]
+    folder, _, stem = without_suffix.rpartition("/")
+    stem = _TARGET_AFFIX.sub("", stem)
+    stem = _IMAGE_AFFIX.sub("", stem)
+    return f"{folder}/{stem}"
 
 
-def resize_target(target: Tensor, size: tuple[int, ...]) -> Tensor:
-    return torch.nn.functional.interpolate(target[None, None].float(), size, mode="nearest-exact")[0, 0]
+def grouped_images(pairs: list[Pair], settings: SourceConfig, key: str, for_holdout: bool) -> LabelledImages:
+    """Presents the pairs' images as a shuffled set of one class, so that they are split and checked like any other.
+
+    Its indices are positions in `pairs`, and `key` is the setting that gave those. File and folder names make groups
+    only `for_holdout`, because two separate sets may share such names by chance.
+    """
+    source = described(_PairSource(pairs, for_holdout), settings, key, is_main_input=key == "train")
+    return LabelledImages(source, fixed_shuffle(len(pairs)), np.zeros(len(pairs), np.int64))
+
+
+class _PairSource(FileSource):
+    """The pairs' images, with a column that names the video or volume of each."""
+
+    def __init__(self, pairs: list[Pair], groups_by_sequence: bool) -> None:
+        root = Path(os.path.commonpath({pair.image.parent for pair in pairs}))
+        super().__init__(root, [str(pair.image.relative_to(root)) for pair in pairs], [""] * len(pairs))
+        self.group_column = _SEQUENCE_COLUMN if groups_by_sequence else None
+
+    def column_names(self) -> list[str]:
+        return [_SEQUENCE_COLUMN, *super().column_names()]
+
+    def column(self, name: str) -> Column:
+        if name == _SEQUENCE_COLUMN:
+            return Column.of(map(_sequence_name, self.keys()))
+        return super().column(name)
+
+
+def _sequence_name(key: str) -> str:
+    """Returns `case7` for case7_12.png, `heart` for heart_slice12.png, or else the folder, unless that is a split."""
+    if subject := subject_in_path(key):
+        return subject
+    folder = key.rpartition("/")[0]
+    return "" if is_split(folder.rpartition("/")[2]) else folder

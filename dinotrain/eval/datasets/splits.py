@@ -1,4 +1,4 @@
-"""The images that `eval` learns from, and those that it scores."""
+"""Turns the settings `train`, `val` and `holdout` of `dinotrain eval` into a training set and a validation set."""
 
 from pathlib import Path
 
@@ -7,75 +7,97 @@ from dinotrain.data.sources.described import refuse_shared_rows
 from dinotrain.data.sources.splits import refuse_splits_as_classes
 from dinotrain.distributed.collectives import on_main_rank_patiently
 from dinotrain.errors import UserError
-from dinotrain.eval.datasets.targets import targets_of
 from dinotrain.eval.datasets.labelled import LabelledImages, held_out_count
 from dinotrain.eval.datasets.leakage import find_overlap
-from dinotrain.eval.probes.pair_groups import as_images
-from dinotrain.eval.datasets.pairs import Pair, find_pairs
+from dinotrain.eval.datasets.pairs import Pair, find_pairs, grouped_images
+from dinotrain.eval.datasets.targets import targets_of
 from dinotrain.eval.datasets.unreadable import require_readable_labels
 from dinotrain.inference.features import Inference, say
 
 
 def is_one_set_of_images(settings: EvalSettings) -> bool:
-    train, val = (path and Path(path).expanduser().resolve() for path in (settings.train, settings.val))
-    return train == val
+    """Whether `train` and `val` name the same path."""
+    if not settings.train or not settings.val:
+        return settings.train == settings.val
+    return Path(settings.train).expanduser().resolve() == Path(settings.val).expanduser().resolve()
 
 
 def labelled_sets(run: Inference, settings: EvalSettings) -> tuple[LabelledImages, LabelledImages]:
-    """The main rank alone looks for copies and shared groups."""
-    names: list[str] = []  # of the targets
-
-    def of(path: str | None, key: str, most: int | None) -> LabelledImages:
-        source = run.open(path, key)
-        if settings.targets:
-            targets, names[:] = targets_of(source, settings, names or None)
-            if not len(images := LabelledImages.with_targets(source, targets)):
-                raise UserError(f"no image of {key}={path} has a value for {' and '.join(settings.targets)}")
-            return images[:most]
-        refuse_splits_as_classes(source, f"{key}={path}")
-        if len(source.classes) < (1 if key == "val" and settings.train else 2):
-            raise UserError(
-                f"{key}={path} has {len(source.classes)} classes; put its images in class folders, list labels, "
-                f"or give data.label= one of its columns ({', '.join(source.column_names())})"
-            )
-        images = LabelledImages.some_of(source, most)
-        require_readable_labels(images, key)
-        return images
-
-    has_two_sets = settings.train and settings.val and not is_one_set_of_images(settings)
-    if not settings.holdout and not has_two_sets:  # retrieval
-        key = "val" if settings.val else "train"
-        only = of(settings.val or settings.train, key, settings.max_val or settings.max_train).in_stored_order()
-        tied = on_main_rank_patiently(lambda: only.tied(settings.data))
-        return tied, tied
+    """Returns train and val for a task with labels. Only the main rank searches for copies and shared groups."""
+    opener = _SetOpener(run, settings)
     if settings.holdout:
-        images = of(settings.train, "train", None)
+        images = opener.open(settings.train, "train", None)
         train, val = on_main_rank_patiently(lambda: _hold_out(images, settings))
-    else:
-        given = of(settings.train, "train", settings.max_train)
-        val = of(settings.val, "val", settings.max_val)
-        refuse_shared_rows(given.source, val.source)
-        train = on_main_rank_patiently(lambda: _without_overlap(given, val, settings))
-    if not settings.holdout and not settings.targets:
-        fate = "they are left out" if settings.task == "retrieval" else "they count as wrong"
-        unknown = sorted(set(val.source.classes) - set(train.source.classes))
-        if len(unknown) == len(val.source.classes):
-            raise UserError(f"val={settings.val} has none of the classes of train, such as {train.source.classes[0]}")
-        say(*[f"warning: train lacks {len(unknown)} classes of val, such as {name}; {fate}" for name in unknown[:1]])
+        return train.in_stored_order(), val.in_stored_order()
+
+    if not settings.train or not settings.val or is_one_set_of_images(settings):
+        # Retrieval searches a single set for its own images, and recognises that case by `train is val`.
+        key = "val" if settings.val else "train"
+        images = opener.open(settings.val or settings.train, key, settings.max_val or settings.max_train)
+        grouped = on_main_rank_patiently(lambda: images.in_stored_order().with_detected_groups(settings.data))
+        return grouped, grouped
+
+    images = opener.open(settings.train, "train", settings.max_train)
+    val = opener.open(settings.val, "val", settings.max_val)
+    refuse_shared_rows(images.source, val.source)
+    train = on_main_rank_patiently(lambda: _without_overlap(images, val, settings))
+    if not settings.targets:
+        _check_shared_classes(train, val, settings)
         val = val.in_classes_of(train.source)
     return train.in_stored_order(), val.in_stored_order()
 
 
 def paired_sets(settings: EvalSettings) -> tuple[list[Pair], list[Pair]]:
-    train_pairs = val_pairs = find_pairs(settings.train or "", settings.task, "train")
-    images = as_images(train_pairs, settings.data, "train", for_holdout=not settings.val)
+    """Returns train and val for segmentation or depth."""
+    train_pairs = find_pairs(settings.train or "", settings.task, "train")
+    images = grouped_images(train_pairs, settings.data, "train", for_holdout=not settings.val)
     if settings.val:
         val_pairs = find_pairs(settings.val, settings.task, "val")
-        val = as_images(val_pairs, settings.data, "val", for_holdout=False)[: settings.max_val]
+        val = grouped_images(val_pairs, settings.data, "val", for_holdout=False)[: settings.max_val]
         train = _without_overlap(images[: settings.max_train], val, settings)
     else:
+        val_pairs = train_pairs
         train, val = _hold_out(images, settings)
     return [train_pairs[index] for index in train.indices], [val_pairs[index] for index in val.indices]
+
+
+class _SetOpener:
+    """Opens labelled sets. A later set gets the same targets, in the same order, as the first."""
+
+    def __init__(self, run: Inference, settings: EvalSettings) -> None:
+        self._run = run
+        self._settings = settings
+        self._target_names: list[str] = []
+
+    def open(self, path: str | None, key: str, limit: int | None) -> LabelledImages:
+        settings = self._settings
+        source = self._run.open(path, key)
+        if settings.targets:
+            targets, self._target_names = targets_of(source, settings, self._target_names or None)
+            images = LabelledImages.with_targets(source, targets)
+            if not len(images):
+                raise UserError(f"no image of {key}={path} has a value for {' and '.join(settings.targets)}")
+            return images[:limit]
+
+        refuse_splits_as_classes(source, f"{key}={path}")
+        min_classes = 1 if key == "val" and settings.train else 2
+        if len(source.classes) < min_classes:
+            raise UserError(
+                f"{key}={path} has {len(source.classes)} classes; put its images in class folders, list labels, "
+                f"or give data.label= one of its columns ({', '.join(source.column_names())})"
+            )
+        images = LabelledImages.some_of(source, limit)
+        require_readable_labels(images, key)
+        return images
+
+
+def _check_shared_classes(train: LabelledImages, val: LabelledImages, settings: EvalSettings) -> None:
+    unknown = sorted(set(val.source.classes) - set(train.source.classes))
+    if len(unknown) == len(val.source.classes):
+        raise UserError(f"val={settings.val} has none of the classes of train, such as {train.source.classes[0]}")
+    if unknown:
+        consequence = "they are left out" if settings.task == "retrieval" else "they count as wrong"
+        say(f"warning: train lacks {len(unknown)} classes of val, such as {unknown[0]}; {consequence}")
 
 
 def _hold_out(images: LabelledImages, settings: EvalSettings) -> tuple[LabelledImages, LabelledImages]:
@@ -90,6 +112,6 @@ def _without_overlap(train: LabelledImages, val: LabelledImages, settings: EvalS
     if not overlap:
         return train
     if settings.overlap == "refuse" or overlap.is_shared.all():
-        raise overlap.refusal("")
+        raise overlap.refusal(prefix="")
     say(f"{overlap.describe('train', 'val')}; those are left out")
     return train[~overlap.is_shared]

@@ -1,283 +1,192 @@
-"""Linear probes on patch features: BatchNorm and a 1×1 convolution, for segmentation and for depth."""
+"""What the tasks `segmentation` and `depth` share: a linear head on frozen patch features, and its batches."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.augment.crops import as_float
 from dinotrain.data.transfer import to_device
-from dinotrain.distributed.collectives import all_reduce_sum, on_all_ranks
-from dinotrain.errors import UserError
-from dinotrain.eval.probes.training import Fitting, Resumable, require_finite, take_step
-from dinotrain.eval.datasets.masks import MaskValues
-from dinotrain.eval.datasets.pairs import Pair, resize_target
+from dinotrain.distributed.collectives import all_reduce_sum
+from dinotrain.eval.datasets.pairs import IGNORED_PIXEL, Pair, resize_target
+from dinotrain.eval.probes.training import ProbeSchedule, initial_weight
 from dinotrain.inference.features import Inference
-from dinotrain.models.resize import resize
+from dinotrain.inference.views import Viewing
 
-NOTHING = -1  # in a target: the pixel does not count
-MIN_DEPTH, BINS = 0.001, 256
-NYU_FRAME, NYU_WINDOW = (480, 640), (slice(45, 471), slice(41, 601))
-
-Prepare = Callable[[np.ndarray], Tensor]  # from a file's values to a target
+PrepareTarget = Callable[[np.ndarray], Tensor]  # Maps the values in a file to class numbers or to metres.
+_BATCH_NORM_MOMENTUM = 0.1
 
 
-class Head:
-    def __init__(self, fit: Fitting, dim: int, outputs: int, device: torch.device) -> None:
-        self.weight = fit.weights(outputs, dim, 1, 1, device=device)
-        self.bias, self.shift = (torch.zeros(width, device=device, requires_grad=True) for width in (outputs, dim))
-        self.gain = torch.ones(dim, device=device, requires_grad=True)
-        self.running = torch.full((2, dim), torch.nan, device=device)  # mean and variance, once there are any
-
-    def parameters(self) -> list[Tensor]:
-        return [self.weight, self.bias, self.shift, self.gain]
-
-    def observe(self, maps: Tensor) -> Tensor:
-        """The statistics of all ranks' `maps`. The features are frozen, so no gradient runs through them."""
-        sums = torch.stack(
-            [part.sum((0, 2, 3), dtype=torch.float64) for part in (torch.ones_like(maps), maps, maps**2)]
-        )
-        count, total, squares = all_reduce_sum(sums)
-        now = torch.stack([total / count, (squares / count - (total / count) ** 2).clamp_min(0)]).float()
-        self.running.copy_(now.where(self.running.isnan(), self.running.lerp(now, 0.1)))
-        return now
-
-    def __call__(self, maps: Tensor, statistics: Tensor | None = None) -> Tensor:
-        mean, variance = self.running if statistics is None else statistics
-        return F.conv2d(F.batch_norm(maps, mean, variance, self.gain, self.shift), self.weight, self.bias)
+class DenseBatch(NamedTuple):
+    feature_maps: Tensor  # [images, D, rows, columns]
+    targets: Tensor  # [images, H, W]
 
 
 @dataclass(frozen=True)
-class Augmentation:
-    crop: tuple[int, int]
+class DenseAugmentation:
+    """A task's random views. Brightness, contrast and a horizontal flip are drawn too."""
+
     scales: tuple[float, float] = (1, 1)
-    degrees: float = 0
-    dropout: float = 0
+    max_degrees: float = 0
+    channel_dropout: float = 0  # of the features
 
 
-def segmentation(run: Inference, settings: EvalSettings, train: list[Pair], val: list[Pair]) -> dict[str, Any]:
-    size, scanned = run.viewing.size, [*train, *val][run.world.rank :: run.world.size]
-    found = run.each(
-        lambda n: MaskValues.of(scanned[n].read_target(run.viewing.max_pixels)), range(len(scanned)), "masks", " files"
-    )
-    own = MaskValues.total(found)
-    in_masks = MaskValues.total(on_all_ranks(lambda: own))
-    values = in_masks.classes(settings.ignore, train[0].target, "ignore")
-    prepare = class_numbering(values)
-    fit = Fitting.of(settings, run.world, len(train), 16, 32, 200)
-    head, peak = Head(fit, run.stored.spec.dim, len(values), run.device), settings.lr or 1e-3
-    optimizer = torch.optim.AdamW(head.parameters(), peak, weight_decay=1e-3)
-    resumable = Resumable(run, [*head.parameters(), head.running], optimizer)
-    for step, maps, targets in _steps(
-        run, settings, fit, resumable, train, prepare, Augmentation((size, size), (0.5, 2), dropout=0.1)
-    ):
-        logits, pixels = head(maps, head.observe(maps)), all_reduce_sum((targets != NOTHING).sum()).clamp_min(1)
-        for own_logits, target in zip(logits, targets.long(), strict=True):  # one at a time, because they are large
-            scores = resize(own_logits.movedim(0, -1), target.shape, "bilinear")
-            losses = F.cross_entropy(scores.flatten(0, 1), target.flatten(), ignore_index=NOTHING, reduction="none")
-            (losses.sum() / pixels).backward(retain_graph=True)
-        take_step(optimizer, fit.rate(step, 1500 / 40_000))
-    require_finite(optimizer)
-    confusion = torch.zeros(len(values), len(values), dtype=torch.long)
-    with torch.no_grad():
-        for image, target in _whole_images(run, val, prepare):
-            logits = F.interpolate(_in_windows(run, head, image), target.shape, mode="bilinear")
-            confusion += confusion_matrix(target.long(), logits[0].argmax(0).cpu(), len(values))
-    ious = class_ious(all_reduce_sum(confusion))
-    by_class = {
-        f"{value:g}": 100 * iou for value, iou in zip(values, ious.tolist(), strict=True) if not math.isnan(iou)
-    }
-    accuracy = 100 * int(confusion.trace()) / max(int(confusion.sum()), 1)
-    figures = {"mIoU": 100 * float(ious.nanmean()), "pixel_accuracy": accuracy, "scored": len(val)}
-    ignored = sorted(in_masks.pixels.keys() - set(values))
-    return {**figures, **fit.describe(), "lr": peak, "IoU": by_class, "ignored": ignored}
+class DenseHead:
+    """BatchNorm over the images of all ranks, followed by a 1×1 convolution."""
 
+    def __init__(self, dim: int, outputs: int, seed: int, device: torch.device) -> None:
+        self.outputs = outputs
+        self.weight = initial_weight((outputs, dim, 1, 1), seed, device)
+        self.bias = torch.zeros(outputs, device=device, requires_grad=True)
+        self.norm_bias = torch.zeros(dim, device=device, requires_grad=True)
+        self.norm_weight = torch.ones(dim, device=device, requires_grad=True)
+        # The running mean and variance. They are NaN until the first batch sets them.
+        self.running_statistics = torch.full((2, dim), torch.nan, device=device)
 
-def class_numbering(values: list[float]) -> Prepare:
-    """The way from a mask to positions among the sorted `values` that are classes."""
-    classes = np.array(values)
-    return lambda mask: torch.from_numpy(np.where(np.isin(mask, classes), classes.searchsorted(mask), NOTHING))
+    def parameters(self) -> list[Tensor]:
+        return [self.weight, self.bias, self.norm_bias, self.norm_weight]
 
+    def __call__(self, maps: Tensor, training: bool = False) -> Tensor:
+        """Returns [images, outputs, rows, columns]. With `training`, every rank must call this."""
+        mean, variance = self._update_statistics(maps) if training else self.running_statistics
+        normalised = F.batch_norm(maps, mean, variance, self.norm_weight, self.norm_bias)
+        return F.conv2d(normalised, self.weight, self.bias)
 
-def confusion_matrix(truth: Tensor, predicted: Tensor, classes: int) -> Tensor:
-    return (truth * classes + predicted)[truth != NOTHING].bincount(minlength=classes**2).view(classes, classes)
-
-
-def class_ious(confusion: Tensor) -> Tensor:
-    """NaN for a class that is neither present nor predicted."""
-    return confusion.diag().double() / (confusion.sum(0) + confusion.sum(1) - confusion.diag())
-
-
-def depth(run: Inference, settings: EvalSettings, train: list[Pair], val: list[Pair]) -> dict[str, Any]:
-    def prepare(values: np.ndarray) -> Tensor:
-        unit = (
-            1 if values.dtype.kind == "f" else settings.max_depth / 255 if values.itemsize == 1 else settings.depth_unit
-        )
-        metres = torch.from_numpy((values * np.float64(unit)).astype(np.float32))
-        return metres.where((metres > MIN_DEPTH) & (metres <= settings.max_depth), NOTHING)
-
-    has_units = False
-    for pairs in (train, val):
-        examples = [pair.read_target(run.viewing.max_pixels) for pair in pairs[:: max(len(pairs) // 16, 1)]]
-        has_units |= any(one.dtype.kind != "f" and one.itemsize > 1 for one in examples)
-        if 2 * sum(int((prepare(one) > 0).sum()) for one in examples) <= sum(int((one > 0).sum()) for one in examples):
-            raise UserError(f"most depths in {pairs[0].target.parent} are out of range; set depth_unit= or max_depth=")
-    if not has_units and settings.depth_unit != EvalSettings().depth_unit:
-        raise UserError("depth_unit has no effect on these maps: floats are metres, and 8 bits span max_depth")
-    fit, patch = Fitting.of(settings, run.world, len(train), 16, 25, 600), run.stored.spec.least_side
-    head, peak = Head(fit, run.stored.spec.dim, BINS, run.device), settings.lr or 3e-4
-    optimizer = torch.optim.AdamW(head.parameters(), peak, betas=(0.9, 0.99), weight_decay=1e-4)
-    bins = torch.linspace(MIN_DEPTH, settings.max_depth, BINS, device=run.device)
-
-    def predict(maps: Tensor, size: torch.Size, statistics: Tensor | None = None) -> Tensor:
-        weights = head(maps, statistics).relu() + 0.1
-        depths = torch.einsum("nbhw,b->nhw", weights, bins) / weights.sum(1)
-        return resize(depths.movedim(0, -1), size, "bilinear").movedim(-1, 0)
-
-    rows, columns = (max(round(run.viewing.size * side / NYU_FRAME[0] / patch), 1) * patch for side in (416, 544))
-    resumable = Resumable(run, [*head.parameters(), head.running], optimizer)
-    for step, maps, targets in _steps(
-        run, settings, fit, resumable, train, prepare, Augmentation((rows, columns), degrees=2.5)
-    ):
-        valid = targets != NOTHING
-        errors = (predict(maps, targets.shape[1:], head.observe(maps))[valid] + 0.001).log() - (
-            targets[valid] + 0.001
-        ).log()
-        sums = torch.stack([errors.new_full((), len(errors)), errors.sum(), errors.square().sum()])
-        count, total, squares = sums - sums.detach() + all_reduce_sum(sums.detach().clone())
-        mean = total / count.clamp_min(1)
-        variance = (squares / count.clamp_min(1) - mean**2) * (step >= min(100, fit.steps // 10))
-        (variance + 0.15 * mean**2).clamp_min(1e-12).sqrt().backward()
-        take_step(optimizer, fit.rate(step, 1 / 3), clip=35)
-    require_finite(optimizer)
-    totals = torch.zeros(4, dtype=torch.float64)
-    with torch.no_grad():
-        for image, target in _whole_images(run, val, prepare):
-            both = predict(feature_maps(run, torch.stack([image, image.flip(-1)])), target.shape).cpu()
-            totals += depth_errors((both[0] + both[1].flip(-1)) / 2, target)
-    scored, *summed = all_reduce_sum(totals).tolist()
-    if not scored:
-        raise UserError("no depth map of val has a depth in range; set depth_unit= or max_depth=")
-    scores = {name: total / scored for name, total in zip(("RMSE", "abs_rel", "delta1"), summed, strict=True)}
-    return {**scores, "scored": int(scored), **fit.describe(), "lr": peak}
-
-
-def depth_errors(predicted: Tensor, truth: Tensor) -> Tensor:
-    """1, and one image's RMSE, relative error and share within 25%; or zeros. Of NYUv2's frame, its usual window."""
-    if truth.shape == NYU_FRAME:
-        predicted, truth = predicted[NYU_WINDOW], truth[NYU_WINDOW]
-    predicted, truth = predicted[truth != NOTHING].double(), truth[truth != NOTHING].double()
-    near = torch.maximum(predicted / truth, truth / predicted) < 1.25
-    figures = (
-        (predicted - truth).square().mean().sqrt(),
-        ((predicted - truth).abs() / truth).mean(),
-        near.double().mean(),
-    )
-    return truth.new_tensor([1, *figures] if len(truth) else [0] * 4)
+    def _update_statistics(self, maps: Tensor) -> Tensor:
+        """Returns the batch's mean and variance. The features are frozen, so those need no gradient."""
+        sums = [values.sum((0, 2, 3), dtype=torch.float64) for values in (torch.ones_like(maps), maps, maps**2)]
+        count, total, squares = all_reduce_sum(torch.stack(sums))
+        mean = total / count
+        variance = (squares / count - mean**2).clamp_min(0)
+        statistics = torch.stack([mean, variance]).float()
+        running = self.running_statistics
+        running.copy_(torch.where(running.isnan(), statistics, running.lerp(statistics, _BATCH_NORM_MOMENTUM)))
+        return statistics
 
 
 @torch.no_grad()
 def feature_maps(run: Inference, images: Tensor) -> Tensor:
-    """[images, D, rows, columns]"""
-    grid, maps = [side // run.backbone.spec.patch_size for side in images.shape[2:]], []
-    for part in images.split(run.settings.batch) if len(images) else ():
-        patches = run.encoder.apply(lambda images: run.backbone(images).patches, part)
+    """Returns the patch features of normalised images, as [images, D, rows, columns]."""
+    spec = run.backbone.spec
+    grid = [side // spec.patch_size for side in images.shape[2:]]
+    if not len(images):
+        return images.new_empty(0, spec.dim, *grid)
+    maps = []
+    for batch in images.split(run.settings.batch):
+        patches = run.encoder.apply(lambda images: run.backbone(images).patches, batch)
         maps.append(patches.float().mT.unflatten(2, grid))
-    return torch.cat(maps) if maps else images.new_empty(0, run.backbone.spec.dim, *grid)
+    return torch.cat(maps)
 
 
-def _steps(
+def training_batches(
     run: Inference,
-    settings: EvalSettings,
-    fit: Fitting,
-    resumable: Resumable,
+    schedule: ProbeSchedule,
     pairs: list[Pair],
-    prepare: Prepare,
-    how: Augmentation,
-) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """Each step's number, and this rank's feature maps and targets."""
-    how = how if settings.augment else Augmentation(how.crop)
+    prepare: PrepareTarget,
+    crop: tuple[int, int],
+    augmentation: DenseAugmentation | None,
+    steps: range,
+) -> Iterator[DenseBatch]:
+    """Yields this rank's share of each step's batch. Without `augmentation`, the views are centre crops."""
+    viewing = run.viewing
+    dim = run.backbone.spec.dim
 
-    def read(step: int) -> list[Tensor]:
-        own = fit.own(step)
-        shapes = (len(run.viewing.mean), *how.crop), how.crop, (run.backbone.spec.dim, 1, 1)
-        images, targets, kept = (torch.empty(len(own), *shape) for shape in shapes)
-        for row, (place, rng) in enumerate(own):
-            image, target = pairs[place].read(run.viewing.decoding())
-            images[row], targets[row] = training_view(
-                run, image, prepare(target), how, rng if settings.augment else None
-            )
-            kept[row] = torch.from_numpy(rng.random(shapes[2]) >= how.dropout) / (1 - how.dropout)
-        return [images, targets, kept]
+    def read_step(step: int) -> list[Tensor]:
+        drawn = schedule.rank_images(step)
+        images = torch.empty(len(drawn), len(viewing.mean), *crop)
+        targets = torch.empty(len(drawn), *crop)
+        dropout_scales = torch.ones(len(drawn), dim, 1, 1)
+        for row, (position, rng) in enumerate(drawn):
+            image, values = pairs[position].read(viewing.decoding())
+            if augmentation is None:
+                images[row], targets[row] = _centre_view(viewing, image, prepare(values), crop)
+                continue
+            images[row], targets[row] = _random_view(viewing, image, prepare(values), crop, augmentation, rng)
+            is_kept = torch.from_numpy(rng.random((dim, 1, 1)) >= augmentation.channel_dropout)
+            dropout_scales[row] = is_kept / (1 - augmentation.channel_dropout)
+        return [images, targets, dropout_scales]
 
-    first = resumable.restore()
-    for step, batch in enumerate(run.each(read, range(first, fit.steps), "training", " steps"), first):
-        images, targets, kept = to_device(batch, run.device)
-        yield step, feature_maps(run, images) * kept, targets
-        resumable.after(step)
-
-
-def training_view(
-    run: Inference, image: Tensor, target: Tensor, how: Augmentation, rng: np.random.Generator | None
-) -> tuple[Tensor, Tensor]:
-    """Normalised. Without `rng`, the centre."""
-    image = as_float(_scaled(image, run.viewing.size * (rng.uniform(*how.scales) if rng else 1), 1))
-    if rng:
-        brightness, contrast = 1 + rng.uniform(-0.2, 0.2, 2) * (rng.random(2) < 0.5)
-        image = brightness * torch.lerp(image.mean(), image, contrast)
-    image = run.viewing.normalise(image[None])
-    target = (
-        resize_target(target, image.shape[2:])[None, None] - NOTHING
-    )  # so that padding with zeros counts as nothing
-    (height, width), (rows, columns) = image.shape[2:], how.crop
-    top, left = (
-        round((side - crop) * (rng.random() if rng else 0.5)) for side, crop in ((height, rows), (width, columns))
-    )
-    image, target = (F.pad(one, (-left, left + columns - width, -top, top + rows - height)) for one in (image, target))
-    if rng and how.degrees:
-        angle = math.radians(rng.uniform(-how.degrees, how.degrees))
-        cos, sin = math.cos(angle), math.sin(angle)
-        turn = torch.tensor([[[cos, -sin * rows / columns, 0], [sin * columns / rows, cos, 0]]])
-        grid = F.affine_grid(turn, [1, 1, rows, columns], align_corners=False)
-        image, target = (
-            F.grid_sample(one, grid, mode, align_corners=False)
-            for one, mode in ((image, "bilinear"), (target, "nearest"))
-        )
-    if rng and rng.random() < 0.5:
-        image, target = image.flip(-1), target.flip(-1)
-    return image[0], target[0, 0] + NOTHING
+    for batch in run.load_each(read_step, steps, "training", " steps"):
+        images, targets, dropout_scales = to_device(batch, run.device)
+        yield DenseBatch(feature_maps(run, images) * dropout_scales, targets)
 
 
-def _scaled(image: Tensor, shorter_side: float, multiple: int) -> Tensor:
-    sides = [
-        max(round(side * shorter_side / min(image.shape[1:]) / multiple), 1) * multiple for side in image.shape[1:]
-    ]
-    return F.interpolate(image[None], sides, mode="bilinear", antialias=True)[0]
-
-
-def _whole_images(run: Inference, pairs: list[Pair], prepare: Prepare) -> Iterator[tuple[Tensor, Tensor]]:
-    """This rank's share. Targets keep their own size."""
+def validation_images(run: Inference, pairs: list[Pair], prepare: PrepareTarget) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields this rank's whole images, resized and normalised. The targets keep their size and stay on the CPU."""
 
     def read(number: int) -> tuple[Tensor, Tensor]:
-        image, target = pairs[number].read(run.viewing.decoding())
-        return _scaled(image, run.viewing.size, run.backbone.spec.patch_size), prepare(target)
+        image, values = pairs[number].read(run.viewing.decoding())
+        return _resize_shorter_side(image, run.viewing.size, run.backbone.spec.patch_size), prepare(values)
 
-    for image, target in run.each(read, range(run.world.rank, len(pairs), run.world.size), "val", " images"):
+    numbers = range(run.world.rank, len(pairs), run.world.size)
+    for image, target in run.load_each(read, numbers, "val", " images"):
         yield run.viewing.on_device(image[None], run.device)[0], target
 
 
-def _in_windows(run: Inference, head: Head, image: Tensor) -> Tensor:
-    """Logits at the image's size, averaged over square windows that overlap by a third."""
-    size = min(image.shape[1:])
-    tops, lefts = ([*range(0, side - size, max(2 * size // 3, 1)), side - size] for side in image.shape[1:])
-    total, count = image.new_zeros(1, len(head.bias), *image.shape[1:]), image.new_zeros(image.shape[1:])
-    for window in ((..., slice(top, top + size), slice(left, left + size)) for top in tops for left in lefts):
-        total[window] += F.interpolate(head(feature_maps(run, image[None][window])), size, mode="bilinear")
-        count[window] += 1
-    return total / count
+def _centre_view(viewing: Viewing, image: Tensor, target: Tensor, crop: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    image = as_float(_resize_shorter_side(image, viewing.size))
+    image = viewing.normalise(image[None])[0]
+    return _crop_pair(image, target, crop, down=0.5, across=0.5)
+
+
+def _random_view(
+    viewing: Viewing,
+    image: Tensor,
+    target: Tensor,
+    crop: tuple[int, int],
+    augmentation: DenseAugmentation,
+    rng: np.random.Generator,
+) -> tuple[Tensor, Tensor]:
+    scale = rng.uniform(*augmentation.scales)
+    image = as_float(_resize_shorter_side(image, viewing.size * scale))
+
+    # Brightness and contrast each change by up to 20%, in half of the views.
+    changes = rng.uniform(-0.2, 0.2, 2)
+    is_applied = rng.random(2) < 0.5
+    brightness, contrast = 1 + changes * is_applied
+    image = brightness * torch.lerp(image.mean(), image, contrast)
+    image = viewing.normalise(image[None])[0]
+
+    image, target = _crop_pair(image, target, crop, down=rng.random(), across=rng.random())
+    if augmentation.max_degrees:
+        degrees = rng.uniform(-augmentation.max_degrees, augmentation.max_degrees)
+        image, target = _rotate_pair(image, target, degrees)
+    if rng.random() < 0.5:
+        return image.flip(-1), target.flip(-1)
+    return image, target
+
+
+def _resize_shorter_side(image: Tensor, shorter_side: float, multiple: int = 1) -> Tensor:
+    """Keeps the aspect, except that each side is rounded to a `multiple`."""
+    exact_sides = [side * shorter_side / min(image.shape[1:]) for side in image.shape[1:]]
+    sides = [max(round(side / multiple), 1) * multiple for side in exact_sides]
+    return F.interpolate(image[None], sides, mode="bilinear", antialias=True)[0]
+
+
+def _crop_pair(
+    image: Tensor, target: Tensor, crop: tuple[int, int], down: float, across: float
+) -> tuple[Tensor, Tensor]:
+    """Resizes the target to the image, and crops or pads both. `down` and `across` place the crop, from 0 to 1."""
+    height, width = image.shape[1:]
+    target = resize_target(target, (height, width))
+    top = round((height - crop[0]) * down)
+    left = round((width - crop[1]) * across)
+    padding = (-left, left + crop[1] - width, -top, top + crop[0] - height)  # Negative padding crops.
+    return F.pad(image, padding), F.pad(target, padding, value=IGNORED_PIXEL)
+
+
+def _rotate_pair(image: Tensor, target: Tensor, degrees: float) -> tuple[Tensor, Tensor]:
+    height, width = target.shape
+    cos = math.cos(math.radians(degrees))
+    sin = math.sin(math.radians(degrees))
+    rotation = torch.tensor([[[cos, -sin * height / width, 0], [sin * width / height, cos, 0]]])
+    grid = F.affine_grid(rotation, [1, 1, height, width], align_corners=False)
+    image = F.grid_sample(image[None], grid, "bilinear", align_corners=False)[0]
+    # `grid_sample` fills the corners with zeros, which this shift turns into ignored pixels.
+    shifted = F.grid_sample(target[None, None] - IGNORED_PIXEL, grid, "nearest", align_corners=False)
+    return image, shifted[0, 0] + IGNORED_PIXEL

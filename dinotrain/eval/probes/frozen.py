@@ -1,6 +1,9 @@
-"""Probes that are solved on frozen CLS features, with no learning rate to choose."""
+"""The tasks `logistic`, `multilabel`, `regression` and `fewshot`.
 
-from typing import Any
+They are solved on frozen CLS features, so they have no learning rate to choose.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,82 +13,114 @@ from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.distributed.collectives import on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval import metrics
-from dinotrain.eval.datasets.targets import Cases, cases_of
 from dinotrain.eval.datasets.labelled import LabelledImages
+from dinotrain.eval.probes.features import all_features
+from dinotrain.eval.probes.logistic import class_probabilities, label_probabilities
 from dinotrain.inference.features import Inference
+from dinotrain.inference.pooling import mean_by_pool, pool_column
 
-_EPISODES, _MOST_ITERATIONS = 20, 1000
+_FEW_SHOT_EPISODES = 20
+
+
+class _Samples(NamedTuple):
+    """A row for each image or, with the setting `pool`, for each slide or patient."""
+
+    features: np.ndarray  # float64 [samples, D]
+    targets: np.ndarray  # [samples] of class numbers, or [samples, targets]
+    groups: np.ndarray
 
 
 def frozen_probe(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:
-    learnt, scored = cases_of(run, settings, train, "train"), cases_of(run, settings, val, "val")
-    solve = _few_shot if settings.task == "fewshot" else _solved
-    return on_main_rank_patiently(lambda: solve(settings, learnt, scored, run.device)) | {"scored": len(scored.targets)}
+    train_samples = _compute_samples(run, settings, train, "train")
+    val_samples = _compute_samples(run, settings, val, "val")
+
+    def solve() -> dict[str, Any]:
+        if settings.task == "fewshot":
+            return _few_shot(settings, train_samples, val_samples)
+        scorer = _fit_linear_model(settings, train_samples, val_samples, run.device)
+        return metrics.with_intervals(scorer, val_samples.groups, settings.bootstrap, settings.seed)
+
+    return on_main_rank_patiently(solve) | {"scored": len(val_samples.targets)}
 
 
-def logistic_logits(
-    x: np.ndarray, targets: np.ndarray, others: np.ndarray, l2: float, device: torch.device
-) -> np.ndarray:
-    """Of `others`. `targets` are classes from 0, or [cases, labels] of 0 and 1. `l2` is scikit-learn's 1 / C."""
-    inputs, truth = torch.from_numpy(x).to(device), torch.from_numpy(targets).to(device)
-    outputs = targets.shape[1] if targets.ndim == 2 else int(targets.max()) + 1
-    weight, bias = (inputs.new_zeros(shape, requires_grad=True) for shape in ((outputs, x.shape[1]), outputs))
-    optimizer = torch.optim.LBFGS(
-        [weight, bias], 1, _MOST_ITERATIONS, None, 1e-8, 1e-13, history_size=20, line_search_fn="strong_wolfe"
-    )
-    error = F.binary_cross_entropy_with_logits if targets.ndim == 2 else F.cross_entropy
+def _compute_samples(run: Inference, settings: EvalSettings, images: LabelledImages, set_name: str) -> _Samples:
+    images, features = all_features(run, images, set_name)
+    samples = _Samples(features.double().numpy(), images.labels, images.group_codes(settings.pool))
+    if not settings.pool:
+        return samples
 
-    def objective() -> torch.Tensor:
-        optimizer.zero_grad()
-        loss = (error(F.linear(inputs, weight, bias), truth, reduction="sum") + l2 / 2 * weight.square().sum()) / len(x)
-        loss.backward()
-        return loss.detach()
-
-    optimizer.step(objective)
-    return others @ weight.numpy(force=True).T + bias.numpy(force=True)
+    column = pool_column(images.source, settings.pool, images.indices)
+    _, first_images, pools = np.unique(column.codes, return_index=True, return_inverse=True)
+    pool_targets = samples.targets[first_images]
+    differs = (samples.targets != pool_targets[pools]).reshape(len(images), -1).any(1)
+    if differs.any():
+        name = column.values[column.codes[differs.argmax()]]
+        raise UserError(f"pool={settings.pool} joins images with different labels, as in {name!r}")
+    _, means = mean_by_pool([(pools, samples.features)], len(first_images), features.shape[1])
+    return _Samples(means, pool_targets, samples.groups[first_images])
 
 
-def _solved(settings: EvalSettings, train: Cases, val: Cases, device: torch.device) -> dict[str, Any]:
-    mean, deviation = train.features.mean(0), train.features.std(0)
-    x, others = ((cases.features - mean) / np.where(deviation > 0, deviation, 1) for cases in (train, val))
+def _fit_linear_model(settings: EvalSettings, train: _Samples, val: _Samples, device: torch.device) -> metrics.Scorer:
+    """Fits the task's model to standardised features, and returns the scorer of its predictions for `val`."""
+    mean = train.features.mean(0)
+    deviation = train.features.std(0)
+    deviation[deviation == 0] = 1
+    train_features = (train.features - mean) / deviation
+    val_features = (val.features - mean) / deviation
+
     if settings.task == "regression":
-        offset = train.targets.mean(0)
-        weight = np.linalg.solve(x.T @ x + settings.l2 * np.eye(x.shape[1]), x.T @ (train.targets - offset))
-        score = metrics.of_numbers(val.targets, others @ weight + offset)
-    elif settings.task == "multilabel":
-        logits = logistic_logits(x, train.targets, others, settings.l2, device)
-        score = metrics.of_labels(val.targets > 0, torch.from_numpy(logits).sigmoid().numpy())
-    else:
-        classes, numbers = _classes(train)
-        is_binary = len(classes) == 2  # one logit, as in scikit-learn
-        logits = logistic_logits(x, numbers[:, None] * 1.0 if is_binary else numbers, others, settings.l2, device)
-        chances = np.zeros((len(others), classes[-1] + 1))
-        chances[:, classes] = F.pad(torch.from_numpy(logits), (int(is_binary), 0)).softmax(1).numpy()
-        ranks = chances.shape[1] <= metrics.MOST_CLASSES_RANKED
-        score = metrics.of_classes(val.targets, chances.argmax(1), chances if ranks else None)
-    return metrics.with_intervals(score, val.groups, settings.bootstrap, settings.seed)
+        predicted = _ridge_predictions(train_features, train.targets, val_features, settings.l2)
+        return metrics.regression_scorer(val.targets, predicted)
+    if settings.task == "multilabel":
+        probabilities = label_probabilities(train_features, train.targets, val_features, settings.l2, device)
+        return metrics.multilabel_scorer(val.targets > 0, probabilities)
+
+    classes, labels = _renumber_classes(train)
+    probabilities = np.zeros((len(val_features), classes[-1] + 1))  # A class that `train` lacks stays at 0.
+    probabilities[:, classes] = class_probabilities(train_features, labels, val_features, settings.l2, device)
+    has_auroc = probabilities.shape[1] <= metrics.MAX_CLASSES_FOR_AUROC
+    return metrics.classification_scorer(val.targets, probabilities.argmax(1), probabilities if has_auroc else None)
 
 
-def _few_shot(settings: EvalSettings, train: Cases, val: Cases, device: torch.device) -> dict[str, Any]:
-    """The nearest class mean, among features that are centred on train and of length 1."""
-    (classes, numbers), mean = _classes(train), train.features.mean(0)
-    x, others = (F.normalize(torch.from_numpy(cases.features - mean)).numpy() for cases in (train, val))
-    members = [np.flatnonzero(numbers == number) for number in range(len(classes))]
-    if max(settings.shots) > (fewest := min(map(len, members))):
-        raise UserError(f"a class of train has only {fewest} cases; give shots=[...] of at most that")
-    found: dict[str, Any] = {"balanced_accuracy": {}, "deviation": {}, "episodes": _EPISODES}
+def _ridge_predictions(train: np.ndarray, targets: np.ndarray, val: np.ndarray, l2: float) -> np.ndarray:
+    """Equals scikit-learn's `Ridge` for centred features. Importing that takes far longer than this solution."""
+    intercept = targets.mean(0)
+    weight = np.linalg.solve(train.T @ train + l2 * np.eye(train.shape[1]), train.T @ (targets - intercept))
+    return val @ weight + intercept
+
+
+def _few_shot(settings: EvalSettings, train: _Samples, val: _Samples) -> dict[str, Any]:
+    """Predicts the class with the nearest mean. The features are centred on `train`, and scaled to length 1."""
+    classes, labels = _renumber_classes(train)
+    class_members = [np.flatnonzero(labels == label) for label in range(len(classes))]
+    smallest_class = min(len(members) for members in class_members)
+    if max(settings.shots) > smallest_class:
+        raise UserError(f"a class of train has only {smallest_class} cases; give shots=[...] of at most that")
+    centre = train.features.mean(0)
+    train_features = F.normalize(torch.from_numpy(train.features - centre)).numpy()
+    val_features = F.normalize(torch.from_numpy(val.features - centre)).numpy()
+
+    def run_episode(shots: int, rng: np.random.Generator) -> float:
+        chosen = [rng.choice(members, shots, replace=False) for members in class_members]
+        class_means = np.stack([train_features[rows].mean(0) for rows in chosen])
+        # This is minus the squared distance, up to a term that is the same for all classes.
+        closeness = 2 * val_features @ class_means.T - (class_means**2).sum(1)
+        score = metrics.classification_scorer(val.targets, classes[closeness.argmax(1)])
+        return score(np.ones(len(val_features)))["balanced_accuracy"]
+
+    means = {}
+    deviations = {}
     for shots in settings.shots:
-        rng, scores = np.random.default_rng([settings.seed, shots]), []
-        for _ in range(_EPISODES):
-            means = np.stack([x[rng.choice(own, shots, replace=False)].mean(0) for own in members])
-            predicted = classes[(2 * others @ means.T - (means**2).sum(1)).argmax(1)]
-            scores.append(metrics.of_classes(val.targets, predicted)(np.ones(len(others)))["balanced_accuracy"])
-        found["balanced_accuracy"][str(shots)], found["deviation"][str(shots)] = np.mean(scores), np.std(scores)
-    return found
+        rng = np.random.default_rng([settings.seed, shots])
+        accuracies = [run_episode(shots, rng) for _ in range(_FEW_SHOT_EPISODES)]
+        means[str(shots)] = np.mean(accuracies)
+        deviations[str(shots)] = np.std(accuracies)
+    return {"balanced_accuracy": means, "deviation": deviations, "episodes": _FEW_SHOT_EPISODES}
 
 
-def _classes(train: Cases) -> tuple[np.ndarray, np.ndarray]:
-    classes, numbers = np.unique(train.targets, return_inverse=True)
+def _renumber_classes(train: _Samples) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the classes that occur in `train`, and each sample's position among them."""
+    classes, labels = np.unique(train.targets, return_inverse=True)
     if len(classes) < 2:
         raise UserError("the images to learn from are all of one class; hold fewer out, or give more")
-    return classes, numbers
+    return classes, labels

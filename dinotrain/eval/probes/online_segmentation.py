@@ -1,6 +1,7 @@
-"""A segmentation probe that is quick enough for a run: ridge regression from each patch to its pixels' classes."""
+"""A segmentation probe that is fast enough for a training run: ridge regression from each patch to its classes."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -15,78 +16,107 @@ from dinotrain.data.together import read_together
 from dinotrain.data.transfer import to_device
 from dinotrain.distributed.collectives import World, all_reduce_sum
 from dinotrain.errors import UserError
-from dinotrain.eval.probes.dense import NOTHING, class_ious, class_numbering, confusion_matrix
-from dinotrain.eval.datasets.masks import MaskValues
-from dinotrain.eval.probes.pair_groups import as_images
-from dinotrain.eval.datasets.pairs import Pair, find_pairs, resize_target
+from dinotrain.eval.datasets.masks import MaskValues, number_mask_classes
+from dinotrain.eval.datasets.pairs import IGNORED_PIXEL, Pair, find_pairs, grouped_images, resize_target
+from dinotrain.eval.metrics import class_ious, confusion_matrix
 from dinotrain.inference.views import Viewing
 from dinotrain.models.network import Network
 
-_MOST_IMAGES, _SCORED_SHARE, _RIDGE = 1000, 0.25, 1e-3
+_MAX_IMAGES = 1000
+_VAL_SHARE = 0.25
+_RIDGE_PENALTY = 1e-3  # relative to the mean of the normal equations' diagonal
 
 
 @dataclass(frozen=True)
-class QuickProbe:
-    fitted: list[Pair]
-    scored: list[Pair]
+class OnlineSegmentation:
+    train: list[Pair]
+    val: list[Pair]
     classes: list[float]  # their values in the masks
 
     @classmethod
-    def of(cls, path: str, config: Config) -> "QuickProbe":
-        found = find_pairs(path, "segmentation", "eval.dense")
-        if len(found) < 2:
+    def of(cls, path: str, config: Config) -> "OnlineSegmentation":
+        pairs = find_pairs(path, "segmentation", "eval.dense")
+        if len(pairs) < 2:
             raise UserError(f"eval.dense={path} needs at least two images with masks")
-        grouping = SourceConfig(group="image" if config.data.group == "image" else None)  # the rest is for data.path
-        images = as_images(found, grouping, "eval.dense", for_holdout=True)[:_MOST_IMAGES]
-        in_masks = MaskValues.total(
-            MaskValues.of(found[index].read_target(config.data.max_pixels)) for index in images.indices
-        )
-        classes = in_masks.classes(config.eval.ignore, found[images.indices[0]].target, "eval.ignore")
-        fitted, scored = images.hold_out(max(int(_SCORED_SHARE * len(images)), 1), config.data)
-        return cls([found[index] for index in fitted.indices], [found[index] for index in scored.indices], classes)
+        # The other `data.*` settings describe `data.path`, and not these images.
+        grouping = SourceConfig(group="image" if config.data.group == "image" else None)
+        images = grouped_images(pairs, grouping, "eval.dense", for_holdout=True)[:_MAX_IMAGES]
+
+        masks = (pairs[index].read_target(config.data.max_pixels) for index in images.indices)
+        mask_values = MaskValues.total(MaskValues.of(mask) for mask in masks)
+        classes = mask_values.classes(config.eval.ignore, pairs[images.indices[0]].target, "eval.ignore")
+        train, val = images.hold_out(max(int(_VAL_SHARE * len(images)), 1), config.data)
+        return cls([pairs[index] for index in train.indices], [pairs[index] for index in val.indices], classes)
 
     def score(self, config: Config, network: Network, world: World, device: torch.device, workers: Workers) -> float:
-        """mIoU in percent, at the size of a global crop. Every rank must call it."""
-        classes, prepare = self.classes, class_numbering(self.classes)
-        viewing, size = Viewing.of_run(config), 2 * config.batch.micro
-        side, grid = viewing.size, viewing.size // config.model.patch_size
+        """Returns the mIoU in percent, at the size of a global crop. Every rank must call this."""
+        viewing = Viewing.of_run(config)
+        batch_size = 2 * config.batch.micro
+        grid = viewing.size // config.model.patch_size
 
-        def passes(pairs: list[Pair]) -> Iterator[tuple[Tensor, Tensor]]:
-            """Padded, so that all ranks make as many. Yields [images, P, D + 1] and the masks."""
+        def encode(pairs: list[Pair]) -> Iterator[tuple[Tensor, Tensor]]:
+            """Yields patch features [images, patches, D + 1], whose last entry is 1 for the bias, and the masks."""
 
             def read(start: int) -> tuple[Tensor, Tensor]:
-                views = [torch.zeros(config.model.channels, side, side, dtype=torch.uint8)] * size
-                masks = torch.full((size, side, side), NOTHING)
-                for row, pair in enumerate(pairs[start : start + size]):
-                    image, values = pair.read(viewing.decoding())
-                    short, target = min(values.shape), prepare(values)
-                    top, left = ((length - short) // 2 for length in values.shape)
-                    views[row] = centre_view(image, side, 1)
-                    masks[row] = resize_target(target[top : top + short, left : left + short], (side, side))
-                return stack_crops(views), masks
+                return self._read_batch(pairs[start : start + batch_size], viewing, batch_size)
 
-            rounds = -(-len(pairs) // (size * world.size))
-            starts = range(world.rank * size, rounds * size * world.size, size * world.size)
+            # Sharded weights need the same number of forward passes on every rank.
+            stride = batch_size * world.size
+            starts = range(world.rank * batch_size, math.ceil(len(pairs) / stride) * stride, stride)
             for pixels, masks in read_together(prefetch(read, starts, workers)):
                 patches = network.features(viewing.on_device(pixels, device)).patches
                 yield F.pad(patches.double(), (0, 1), value=1), to_device(masks, device)
 
-        width = config.model.dim + 1
-        sums = torch.zeros(width, width + len(classes), dtype=torch.float64, device=device)
-        for patches, masks in passes(self.fitted):
-            cells = masks.unflatten(1, (grid, -1)).unflatten(3, (grid, -1)).transpose(2, 3).reshape(size * grid**2, -1)
-            counts = patches.new_zeros(len(cells), 1 + len(classes)).scatter_add_(
-                1, cells + 1, torch.ones_like(cells).double()
-            )
-            rows, shares = patches.flatten(0, 1), counts[:, 1:] / cells.shape[1]
-            sums += rows.T @ torch.cat([rows * shares.sum(1, keepdim=True), shares], 1)
-        squares, products = all_reduce_sum(sums).split([width, len(classes)], 1)
-        weights = torch.linalg.solve(
-            squares + (_RIDGE * squares.diag().mean() + 1e-9) * torch.eye(width, device=device), products
-        )
-        confusion = torch.zeros(len(classes), len(classes), dtype=torch.long, device=device)
-        for patches, masks in passes(self.scored):
-            for own, mask in zip(patches @ weights, masks, strict=True):
-                scores = F.interpolate(own.T.reshape(1, -1, grid, grid).float(), side, mode="bilinear")
-                confusion += confusion_matrix(mask, scores[0].argmax(0), len(classes))
+        classes = len(self.classes)
+        weights = _fit_ridge(encode(self.train), config.model.dim + 1, classes, grid, device)
+        confusion = torch.zeros(classes, classes, dtype=torch.long, device=device)
+        for patches, masks in encode(self.val):
+            for patch_scores, mask in zip(patches @ weights, masks, strict=True):
+                score_maps = patch_scores.T.reshape(1, classes, grid, grid).float()
+                predicted = F.interpolate(score_maps, viewing.size, mode="bilinear")[0].argmax(0)
+                confusion += confusion_matrix(mask, predicted, classes)
         return 100 * float(class_ious(all_reduce_sum(confusion)).nanmean().nan_to_num())
+
+    def _read_batch(self, pairs: list[Pair], viewing: Viewing, batch_size: int) -> tuple[Tensor, Tensor]:
+        """Returns the central squares of images and masks. Black images with ignored masks pad the batch."""
+        side = viewing.size
+        black = torch.zeros(len(viewing.mean), side, side, dtype=torch.uint8)
+        views = [black] * batch_size
+        masks = torch.full((batch_size, side, side), IGNORED_PIXEL)
+        for row, pair in enumerate(pairs):
+            image, values = pair.read(viewing.decoding())
+            views[row] = centre_view(image, side, 1)
+            height, width = values.shape
+            square = min(height, width)
+            top = (height - square) // 2
+            left = (width - square) // 2
+            mask = number_mask_classes(values[top : top + square, left : left + square], self.classes)
+            masks[row] = resize_target(mask, (side, side))
+        return stack_crops(views), masks
+
+
+def _fit_ridge(
+    batches: Iterable[tuple[Tensor, Tensor]], width: int, classes: int, grid: int, device: torch.device
+) -> Tensor:
+    """Returns weights [width, classes]. Each patch counts by its share of labelled pixels.
+
+    The normal equations are summed over batches and ranks, so no rank holds all features, as scikit-learn would need.
+    """
+    sums = torch.zeros(width, width + classes, dtype=torch.float64, device=device)
+    for patches, masks in batches:
+        features = patches.flatten(0, 1)
+        class_shares = _class_shares_by_patch(masks, classes, grid)
+        labelled_shares = class_shares.sum(1, keepdim=True)
+        sums += features.T @ torch.cat([features * labelled_shares, class_shares], 1)
+    gram, products = all_reduce_sum(sums).split([width, classes], 1)
+    penalty = _RIDGE_PENALTY * gram.diag().mean() + 1e-9
+    return torch.linalg.solve(gram + penalty * torch.eye(width, device=device), products)
+
+
+def _class_shares_by_patch(masks: Tensor, classes: int, grid: int) -> Tensor:
+    """Returns [images × patches, classes]: the share of each patch's pixels that belongs to each class."""
+    by_patch = masks.unflatten(1, (grid, -1)).unflatten(3, (grid, -1)).transpose(2, 3)  # [images, grid, grid, h, w]
+    pixels = by_patch.reshape(len(masks) * grid**2, -1)
+    counts = torch.zeros(len(pixels), 1 + classes, dtype=torch.float64, device=masks.device)
+    counts.scatter_add_(1, pixels - IGNORED_PIXEL, torch.ones_like(pixels).double())  # Column 0 takes the ignored.
+    return counts[:, 1:] / pixels.shape[1]

@@ -1,8 +1,7 @@
-"""`dinotrain visualize` of a model."""
+"""`dinotrain visualize` for a model: draws its attention, its patch features or its nearest neighbours."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import compress
 
 import numpy as np
 import torch
@@ -19,17 +18,26 @@ from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.readings import reading_of
 from dinotrain.distributed.collectives import is_main
 from dinotrain.errors import UnreadableImage, UserError
-from dinotrain.eval.probes.neighbours import search
-from dinotrain.inference.features import Inference, inference, say
+from dinotrain.inference.features import Inference, inference, say, stored_steps
 from dinotrain.inference.inside import cls_attention
+from dinotrain.inference.search import nearest_across_ranks
+from dinotrain.inference.views import Viewing
 from dinotrain.report.pictures.drawing import picture_path, save_picture, sheet, tile, visible
-from dinotrain.report.pictures.features import Seen, attention_picture, pca_comparison, pca_picture, similarity_picture
+from dinotrain.report.pictures.features import (
+    ImageFeatures,
+    attention_picture,
+    pca_comparison,
+    pca_picture,
+    similarity_picture,
+)
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located
 from dinotrain.weights.backbone import choosing_by
 from dinotrain.weights.stored import StoredBackbone
 
-_MAX_ASPECT, _MOST_COLUMNS, _NEIGHBOUR_SIDE = 4, 8, 112
+_MAX_ASPECT = 4
+_MAX_HISTORY_COLUMNS = 8
+_NEIGHBOUR_TILE_SIZE = (112, 112)
 _ONLY_FOR = {
     "mass": ("attention",),
     "foreground": ("pca",),
@@ -47,43 +55,31 @@ def visualize(settings: PictureSettings) -> None:
         raise UserError("compare_network has no effect without compare=")
     out = picture_path(settings.out or f"{settings.task}.png", settings.data.path)
 
-    def usual_size(stored: StoredBackbone) -> int:
-        return stored.image_size * (1 if settings.task == "neighbours" else 2)
+    def default_size(stored: StoredBackbone) -> int:
+        """Pictures of patches use twice the trained size, which gives a finer grid."""
+        return stored.image_size if settings.task == "neighbours" else 2 * stored.image_size
 
-    with inference(settings, usual_size) as run, torch.no_grad():
+    with inference(settings, default_size) as run, torch.no_grad():
         source = run.open(settings.data.path, "data.path")
-        images = _some_images(run, source, settings.images)
-        if settings.task == "neighbours":
-            picture = _neighbours(run, settings, source, list(images))
-        elif not is_main():
-            return
-        elif settings.task == "attention":
-            picture = attention_picture([_look(run, image, True) for image in images.values()], settings.mass)
-        else:
-            columns = {}
-            for name, own in _columns(run, settings):
-                columns[name] = [_look(own, image) for image in _as_read_for(own, source, images, run)]
-            if settings.task == "similarity":
-                picture = similarity_picture(columns, settings.point)
-            elif settings.history or settings.compare:
-                picture = pca_comparison(columns, settings.foreground)
-            else:
-                picture = pca_picture(columns["model"], settings.foreground)
+        images = _sample_images(run, source, settings.images)
+        if settings.task == "neighbours":  # Only this task uses all ranks.
+            picture = _neighbours_picture(run, settings, source, list(images))
+        elif is_main():
+            picture = _features_picture(run, settings, source, images)
         if is_main():
             save_picture(picture, out)
-        say(f"wrote {out}")
+            say(f"wrote {out}")
 
 
-def _some_images(run: Inference, source: Source, count: int) -> dict[int, Tensor]:
-    tried = (
-        np.arange(len(source))
-        if len(source) <= count
-        else stream_indices(0, len(source), 0, min(4 * count, len(source)))
-    )
+def _sample_images(run: Inference, source: Source, count: int) -> dict[int, Tensor]:
+    """Returns up to `count` readable images by their index. A larger source gives a fixed random sample."""
+    if len(source) <= count:
+        candidates = list(range(len(source)))
+    else:
+        candidates = stream_indices(0, len(source), 0, min(4 * count, len(source))).tolist()
     images: dict[int, Tensor] = {}
-    for index, pixels in zip(
-        tried.tolist(), ReadAhead(source).images(tried.tolist(), run.viewing.decoding()), strict=True
-    ):
+    decoded = ReadAhead(source).images(candidates, run.viewing.decoding())
+    for index, pixels in zip(candidates, decoded, strict=True):
         if isinstance(pixels, UnreadableImage):
             say(f"warning: left out {pixels}")
         elif len(images) < count:
@@ -95,84 +91,122 @@ def _some_images(run: Inference, source: Source, count: int) -> dict[int, Tensor
     return images
 
 
-def _as_read_for(own: Inference, source: Source, images: dict[int, Tensor], first: Inference) -> list[Tensor]:
-    """The images that the `first` model is shown, through the window of this one."""
-    if own.stored is first.stored:
+def _features_picture(
+    run: Inference, settings: PictureSettings, source: Source, images: dict[int, Tensor]
+) -> Image.Image:
+    if settings.task == "attention":
+        features = [_compute_features(run, image, with_attention=True) for image in images.values()]
+        return attention_picture(features, settings.mass)
+
+    columns = {}
+    for caption, model in _load_models(run, settings):
+        model_images = _images_for_model(model, run, source, images)
+        columns[caption] = [_compute_features(model, image) for image in model_images]
+    if settings.task == "similarity":
+        return similarity_picture(columns, settings.point)
+    if settings.history or settings.compare:
+        return pca_comparison(columns, settings.foreground)
+    return pca_picture(columns["model"], settings.foreground)
+
+
+def _compute_features(run: Inference, image: Tensor, with_attention: bool = False) -> ImageFeatures:
+    """Encodes the whole image, with `image_size` as its shorter side. A panorama is made smaller than that."""
+    spec = run.backbone.spec
+    viewing = run.viewing
+    height, width = image.shape[1:]
+    zoom = viewing.size / max(min(height, width), max(height, width) / _MAX_ASPECT)
+    sides = [max(round(side * zoom / spec.patch_size) * spec.patch_size, spec.least_side) for side in (height, width)]
+    resized = F.interpolate(image[None], sides, mode="bicubic", antialias=True)
+    pixels = viewing.normalise(resized.to(run.device))
+
+    with cls_attention(run.backbone, with_attention) as attention_maps:
+        patches = run.backbone(pixels).patches[0]
+    attention = attention_maps[0][0] if attention_maps else None
+    rgb = visible(pixels[0].cpu(), viewing.mean, viewing.std)
+    grid = [side // spec.patch_size for side in sides]
+    return ImageFeatures.from_tokens(rgb, patches, attention, grid)
+
+
+def _load_models(run: Inference, settings: PictureSettings) -> Iterator[tuple[str, Inference]]:
+    """Yields each column's caption and model. The models are loaded one at a time, and share the image size."""
+
+    def at_common_size(model: Inference) -> Inference:
+        return replace(model, viewing=replace(model.viewing, size=run.viewing.size))
+
+    if settings.history:
+        for caption, path in _history_models(settings).items():
+            yield caption, at_common_size(run.with_model(path, None, settings.network, reopens=True))
+    else:
+        yield "model", run
+    if settings.compare:
+        with choosing_by("compare_network"):
+            other = run.with_model(settings.compare, None, settings.compare_network or settings.network, reopens=True)
+        yield "compare", at_common_size(other)
+
+
+def _history_models(settings: PictureSettings) -> dict[str, str]:
+    """Returns evenly spaced snapshots and checkpoints of the run, by caption."""
+    paths = stored_steps(RunFolder(located(settings.model)), settings.network)
+    if not paths:
+        raise UserError(f"history=true needs a run folder with snapshots or checkpoints, and {settings.model} is none")
+    steps = list(paths)
+    positions = np.linspace(0, len(steps) - 1, min(len(steps), _MAX_HISTORY_COLUMNS))
+    chosen = [steps[round(position)] for position in positions]
+    return {f"step {step:,}": str(paths[step]) for step in chosen}
+
+
+def _images_for_model(model: Inference, first: Inference, source: Source, images: dict[int, Tensor]) -> list[Tensor]:
+    """Reads the `first` model's images again with the reader settings of `model`, such as its intensity window."""
+    if model is first:
         return list(images.values())
-    data = own.settings.data
-    theirs = source if data == first.settings.data else open_source(data.path, "data.path", data, plugins=own.settings)
-    own.admit(f"data.path={data.path}", reading_of(theirs))
-    if len(theirs) != len(source) or any(theirs.key(index) != source.key(index) for index in images):
+    data = model.settings.data
+    model_source = source
+    if data != first.settings.data:
+        model_source = open_source(data.path, "data.path", data, plugins=model.settings)
+    model.register_source(f"data.path={data.path}", reading_of(model_source))
+    if len(model_source) != len(source) or any(model_source.key(index) != source.key(index) for index in images):
         raise UserError(
-            f"{own.settings.model} was trained on other tiles than {first.settings.model}, so they have none in "
+            f"{model.settings.model} was trained on other tiles than {first.settings.model}, so they have none in "
             "common to show; give data.tiles.* for both, with as_trained=false"
         )
-    pixels = list(ReadAhead(theirs).images(list(images), own.viewing.decoding()))
-    for one in pixels:
-        if isinstance(one, UnreadableImage):
-            raise UserError(f"{own.settings.model} cannot take {one}")
-    return [as_tensor(one) for one in pixels if not isinstance(one, UnreadableImage)]
+
+    model_images = []
+    for pixels in ReadAhead(model_source).images(list(images), model.viewing.decoding()):
+        if isinstance(pixels, UnreadableImage):
+            raise UserError(f"{model.settings.model} cannot take {pixels}")
+        model_images.append(as_tensor(pixels))
+    return model_images
 
 
-def _look(run: Inference, image: Tensor, with_attention: bool = False) -> Seen:
-    """The whole image, with `image_size` as its shorter side. A panorama gets smaller."""
-    spec, viewing = run.backbone.spec, run.viewing
-    zoom = viewing.size / max(min(image.shape[1:]), max(image.shape[1:]) / _MAX_ASPECT)
-    sides = [max(round(side * zoom / spec.patch_size) * spec.patch_size, spec.least_side) for side in image.shape[1:]]
-    pixels = viewing.normalise(F.interpolate(image[None], sides, mode="bicubic", antialias=True).to(run.device))
-    grid = [side // spec.patch_size for side in sides]
-    with cls_attention(run.backbone, with_attention) as maps:
-        patches = run.backbone(pixels).patches[0].float().unflatten(0, grid).cpu()
-    attention = maps[0][0].unflatten(1, grid).cpu() if maps else None
-    return Seen(visible(pixels[0].cpu(), viewing.mean, viewing.std), patches, attention)
-
-
-def _columns(run: Inference, settings: PictureSettings) -> Iterator[tuple[str, Inference]]:
-    """One model at a time, with its caption."""
-    for caption, model in _models(settings).items():
-        if caption == "compare":
-            with choosing_by("compare_network"):
-                own = run.with_model(model, None, settings.compare_network or settings.network, reopens=True)
-        else:
-            own = run if model == settings.model else run.with_model(model, None, settings.network, reopens=True)
-        yield caption, replace(own, viewing=replace(own.viewing, size=run.viewing.size))
-
-
-def _models(settings: PictureSettings) -> dict[str, str]:
-    """By caption."""
-    models = {"model": settings.model}
-    if settings.history:
-        run = RunFolder(located(settings.model))
-        kept = {step: run.checkpoint_path(step) for step in run.checkpoint_steps()}
-        kept |= {step: run.snapshot_path(step) for step in run.snapshot_steps() if settings.network == "teacher"}
-        if not kept:
-            raise UserError(
-                f"history=true needs a run folder with snapshots or checkpoints, and {settings.model} is none"
-            )
-        steps = np.array(sorted(kept))[np.linspace(0, len(kept) - 1, min(len(kept), _MOST_COLUMNS)).round().astype(int)]
-        models = {f"step {step:,}": str(kept[step]) for step in steps}
-    return models | ({"compare": settings.compare} if settings.compare else {})
-
-
-def _neighbours(run: Inference, settings: PictureSettings, source: Source, chosen: list[int]) -> Image.Image:
-    pool, viewing = run.open(settings.pool, "pool") if settings.pool else source, run.viewing
-    asked = viewing.read(source, chosen)
-    queries = torch.cat([run.encode(run.cls, part) for part in asked.pixels.split(settings.batch)])
-    _, found = search(run, *run.features(pool, np.arange(len(pool)), "pool"), queries, settings.neighbours + 1)
-
-    def tiles(owner: Source, indices: list[int]) -> list[Image.Image]:
-        if not indices:
-            return []
-        views = visible(viewing.normalise(viewing.read(owner, indices).pixels), viewing.mean, viewing.std)
-        return [tile(view, (_NEIGHBOUR_SIDE, _NEIGHBOUR_SIDE), smooth=True) for view in views]
+def _neighbours_picture(run: Inference, settings: PictureSettings, source: Source, queries: list[int]) -> Image.Image:
+    """Draws a row for each query, followed by its nearest neighbours in the pool. Every rank must call this."""
+    viewing = run.viewing
+    pool = run.open(settings.pool, "pool") if settings.pool else source
+    query_views = viewing.read(source, queries)
+    query_features = torch.cat([run.encode(run.cls, batch) for batch in query_views.pixels.split(settings.batch)])
+    pool_indices, pool_features = run.features(pool, np.arange(len(pool)), "pool")
+    # One more neighbour is needed, because a query may find itself.
+    _, nearest = nearest_across_ranks(pool_features, pool_indices, query_features, settings.neighbours + 1)
 
     rows = []
-    for query, file, near in zip(chosen, asked.files.tolist(), found.tolist(), strict=True):
-        # In another pool, the query has another index, but the same bytes.
-        is_same = [other == file for other in viewing.read(pool, near).files.tolist()]
-        itself = query if pool is source else next(compress(near, is_same), None)
-        others = [index for index in near if index != itself][: settings.neighbours]
-        rows.append(
-            [("query", *tiles(source, [query])), *((str(n), one) for n, one in enumerate(tiles(pool, others), 1))]
-        )
-    return sheet(rows)  # type: ignore[arg-type]
+    for query, query_file, candidates in zip(queries, query_views.files, nearest.tolist(), strict=True):
+        itself = query if pool is source else _find_same_file(viewing, pool, candidates, query_file)
+        neighbours = [index for index in candidates if index != itself][: settings.neighbours]
+        row = [("query", _view_tile(viewing, source, query))]
+        for rank, index in enumerate(neighbours, 1):
+            row.append((str(rank), _view_tile(viewing, pool, index)))
+        rows.append(row)
+    return sheet(rows)
+
+
+def _find_same_file(viewing: Viewing, pool: Source, candidates: list[int], file: Tensor) -> int | None:
+    """Returns the first candidate with the same bytes as `file`, which is a row of `Views.files`."""
+    for index, candidate_file in zip(candidates, viewing.read(pool, candidates).files, strict=True):
+        if torch.equal(candidate_file, file):
+            return index
+    return None
+
+
+def _view_tile(viewing: Viewing, source: Source, index: int) -> Image.Image:
+    view = viewing.normalise(viewing.read(source, [index]).pixels)[0]
+    return tile(visible(view, viewing.mean, viewing.std), _NEIGHBOUR_TILE_SIZE, smooth=True)
