@@ -11,7 +11,7 @@ from dinotrain.data.decode.images import read_stored
 from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.sources.opening import open_data
 from dinotrain.errors import DataOutage
-from dinotrain.eval.labelled import LabelledImages
+from dinotrain.eval.datasets.labelled import LabelledImages
 from tests import field_files as files
 from tests.field_files import noise
 from tests.helpers import AT_PEAK_LR

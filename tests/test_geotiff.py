@@ -10,7 +10,7 @@ from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.formats.scenes.source import SceneSource
 from dinotrain.data.formats.scenes.source import Scenes
 from dinotrain.data.sources.opening import open_source
-from dinotrain.eval.probes.pairs import Pair
+from dinotrain.eval.datasets.pairs import Pair
 from rasterio.enums import ColorInterp
 from tests.field_files import noise
 import numpy as np

@@ -1,13 +1,5 @@
 """What a holdout keeps whole, where it stops, and that a doubt about a run's score does not stop the run."""
 
-import io
-import json
-import shutil
-import tarfile
-
-import numpy as np
-import pytest
-
 from dinotrain import UserError
 from dinotrain.cli import main
 from dinotrain.config.schema.data import SourceConfig
@@ -15,17 +7,26 @@ from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.folders.splits import splits_among_classes
 from dinotrain.data.metadata.patients import patient_columns
 from dinotrain.data.metadata.tensors import gather_metadata
-from dinotrain.data.sources.opening import open_data, open_source
-from dinotrain.eval.labelled import LabelledImages
+from dinotrain.data.sources.opening import open_data
+from dinotrain.data.sources.opening import open_source
+from dinotrain.eval.datasets.labelled import LabelledImages
+from dinotrain.eval.datasets.leakage import find_overlap
+from dinotrain.eval.datasets.splits import paired_sets
 from dinotrain.eval.online import build_evaluation
-from dinotrain.eval.overlap import find_overlap
+from dinotrain.eval.probes.online_segmentation import OnlineSegmentation
 from dinotrain.eval.probes.quick import QuickProbe
-from dinotrain.eval.sets import paired_sets
 from dinotrain.train.feature_losses import Metadata
 from dinotrain.train.start.refused_table import open_despite_table
 from tests import field_files as files
-from tests.helpers import records, toy_config
+from tests.helpers import records
+from tests.helpers import toy_config
 from tests.shapes import draw_shapes
+import io
+import json
+import numpy as np
+import pytest
+import shutil
+import tarfile
 
 
 def write_images(root, names):
@@ -158,7 +159,7 @@ def test_the_folders_of_splits_are_no_groups_of_a_runs_dense_score(tmp_path):
             moved = tmp_path / "set" / folder / ("training" if number else "validation") / image.name
             moved.parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / "all" / folder / image.name).rename(moved)
-    assert len(QuickProbe.of(str(tmp_path / "set"), toy_config("dinov3_vits16")).scored) == 2
+    assert len(OnlineSegmentation.of(str(tmp_path / "set"), toy_config("dinov3_vits16")).val) == 2
 
 
 def test_the_names_of_patients_and_splits():
@@ -234,7 +235,7 @@ def test_a_holdout_keeps_whole_what_the_names_of_plain_images_state(tmp_path, pa
 
 def test_a_name_that_a_whole_class_shares_does_not_group(tmp_path):
     write_images(tmp_path, [f"{name}/{name}_{n}.png" for name in ("pizza_slice", "picture_frame") for n in range(8)])
-    images = images_of(tmp_path).tied(SourceConfig())
+    images = images_of(tmp_path).with_detected_groups(SourceConfig())
     assert len(set(images.group_codes().tolist())) == 16
 
 
