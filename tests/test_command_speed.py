@@ -19,7 +19,7 @@ from benchmarks.speed.commands import functions as function_cases
 from benchmarks.speed.request import Request
 from dinotrain import cli
 from dinotrain.eval.online import OnlineEvaluation
-from dinotrain.weights import tensor_files
+from dinotrain.interop.files import tensor_files
 from tests.helpers import ROOT, records, toy_words
 
 SLOW_PARTS = ["torch._dynamo", "torch.distributed.tensor", "sympy", "torchvision", "wandb", "transformers", "hydra"]

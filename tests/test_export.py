@@ -10,17 +10,17 @@ from PIL import Image
 import dinotrain
 from dinotrain.cli import main
 from dinotrain.config.network import BackboneSpec
-from dinotrain.interop import export as exporter
-from dinotrain.interop.export import with_timm, with_transformers
-from dinotrain.interop.foreign import read_foreign
-from dinotrain.interop.layouts.base import convnext_spec, resnet_spec
+from dinotrain.interop.export import command as exporter
+from dinotrain.interop.export.command import with_timm, with_transformers
+from dinotrain.interop.layouts.tensor_layout import convnext_spec, resnet_spec
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.network import build_backbone
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.history import Origin
 from dinotrain.utils.files import remove_folder
 from dinotrain.weights.folder import write_folder
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
+from dinotrain.weights.third_party import read_foreign
 from tests.helpers import AT_PEAK_LR, ROOT, assert_same, randomise, relative_error, tokens, weights
 
 ROPE = BackboneSpec(32, 2, 2, 8, layer_scale=1.0, qkv_bias="masked_key")

@@ -10,9 +10,9 @@ import transformers
 from PIL import Image
 
 import dinotrain
-from dinotrain.interop.export import with_timm, with_transformers
-from dinotrain.interop.foreign import read_foreign
+from dinotrain.interop.export.command import with_timm, with_transformers
 from dinotrain.weights.backbone import read_backbone
+from dinotrain.weights.third_party import read_foreign
 from tests.helpers import AT_PEAK_LR, relative_error, tokens
 from tests.test_export import SPECS, export, source
 from tests.test_weights_in import saved

@@ -20,9 +20,9 @@ from safetensors.torch import save_file
 import dinotrain
 from dinotrain import UserError
 from dinotrain.cli import main
-from dinotrain.interop.export import with_transformers
+from dinotrain.interop.export.command import with_transformers
+from dinotrain.interop.files.tensor_files import write_tensors
 from dinotrain.weights.backbone import open_backbone
-from dinotrain.weights.tensor_files import write_tensors
 from tests.helpers import AT_PEAK_LR, assert_same, randomise, relative_error, toy_words, weights
 from tests.test_export import ROPE, SPECS, export, source
 from tests.test_weights_in import TINY, TRANSFORMERS, assert_matches, saved

@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 
 import dinotrain
 from dinotrain import UserError
-from dinotrain.interop.export import with_timm, with_transformers
-from dinotrain.interop.foreign import read_foreign
+from dinotrain.interop.export.command import with_timm, with_transformers
 from dinotrain.weights.backbone import open_backbone, read_backbone
+from dinotrain.weights.third_party import read_foreign
 from tests.helpers import ROOT, randomise, relative_error, tokens
 from tests.reference_case import Case
 

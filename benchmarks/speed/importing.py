@@ -29,7 +29,7 @@ from benchmarks.support.machine import describe
 from benchmarks.support.table import format_table
 from dinotrain.config.network import BackboneSpec, HeadSpec, HeadsSpec
 from dinotrain.interop.layouts import official
-from dinotrain.interop.official.settings.tables import VITS
+from dinotrain.interop.official.settings.equivalents import VITS
 from dinotrain.weights.heads import head_shapes, official_names
 
 

@@ -315,14 +315,14 @@ def _draw_batch(settings: BatchPictureSettings, options: argparse.Namespace) -> 
 
 
 def _export(settings: ExportSettings, options: argparse.Namespace) -> None:
-    from dinotrain.interop.export import export
+    from dinotrain.interop.export.command import export
 
     print(*export(settings), sep="\n")
 
 
 def _import(settings: ImportSettings, options: argparse.Namespace) -> None:
     from dinotrain.config.overrides import unquoted
-    from dinotrain.interop.official.importing import import_official
+    from dinotrain.interop.official.import_command import import_official
 
     sources = [word for word in options.overrides if not re.match(r"--|\+*[\w.]+=", word) or Path(word).exists()]
     if len(sources) != 1:

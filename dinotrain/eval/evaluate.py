@@ -25,7 +25,7 @@ from dinotrain.inference.features import inference, joined_for_inference, say
 from dinotrain.inference.interim import FOLDER, Interim
 from dinotrain.runs.lock import claim
 from dinotrain.utils.files import read_manifest, refuse_dangling_link, write_manifest
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 _BY_CLASS = {"knn": knn, "linear": linear, "finetune": finetune, "retrieval": retrieval}
 _BY_CLASS |= dict.fromkeys(FROZEN_TASKS, frozen_probe)

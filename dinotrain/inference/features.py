@@ -32,7 +32,7 @@ from dinotrain.inference.views import Viewing
 from dinotrain.models.backbone import Backbone
 from dinotrain.utils.processes import progress
 from dinotrain.weights.backbone import open_as_asked, read_backbone, resolve_on_main_rank
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 Item = TypeVar("Item")
 _TIMEOUT_S = 6 * 3600  # ranks work alone for a whole pass, and one may finish long before another

@@ -11,7 +11,7 @@ from dinotrain.distributed.collectives import World, on_main_rank
 from dinotrain.errors import UserError
 from dinotrain.utils.stalls import unwatched
 from dinotrain.utils.url_secrets import without_secrets
-from dinotrain.weights.stored import PIXELS_KEY
+from dinotrain.weights.stored_backbone import PIXELS_KEY
 
 SETTINGS, PROCESSOR, CARD = "config.json", "preprocessor_config.json", "README.md"
 ADAPTER = "adapter_config.json"  # of PEFT

@@ -3,7 +3,7 @@
 from typing import Any
 
 from dinotrain.errors import UserError
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 Statistics = dict[str, list[float]]  # `mean` and `std`, for pixels from 0 to 1
 

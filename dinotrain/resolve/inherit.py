@@ -17,7 +17,7 @@ from dinotrain.train.start.changes import fork_parent
 from dinotrain.train.start.matching import heads_settings, matching_heads
 from dinotrain.weights.backbone import choosing_by, find_checkpoint, open_backbone
 from dinotrain.weights.pixels import reading_of_run
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 
 def inherited_settings(config: Config, typed: Collection[str]) -> dict[str, Any]:

@@ -61,7 +61,7 @@ from dinotrain.utils.signals import StopRequests, attempts_before
 from dinotrain.utils.stalls import OnStall, Stall, watching_alone
 from dinotrain.utils.storage import Store, make_private
 from dinotrain.weights.backbone import find_checkpoint
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 _TIME_TO_HEAR_S = 5  # for the other ranks, which would otherwise end in a broken connection's traceback
 

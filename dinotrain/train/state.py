@@ -20,7 +20,7 @@ from dinotrain.train.feature_losses import feature_losses
 from dinotrain.train.infra.parallelize import keeps_weights, parallelize
 from dinotrain.train.infra.runtime import Runtime
 from dinotrain.utils.torch_internals import allow_graphs
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 # Graphs that one function may need: a block runs as student, teacher, Gram teacher and in evaluation, each with a last
 # block of its own, and unpacked twice over. The rest is room for a mask list that outgrows its padding.

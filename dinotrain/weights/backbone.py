@@ -11,8 +11,8 @@ import torch
 
 from dinotrain.distributed.collectives import on_main_rank_patiently
 from dinotrain.errors import UserError
-from dinotrain.interop import foreign, hub
-from dinotrain.interop.sharded import is_sharded, newest_sharded
+from dinotrain.interop import hub
+from dinotrain.interop.files.sharded import is_sharded, newest_sharded
 from dinotrain.models.backbone import Backbone
 from dinotrain.models.network import build_backbone
 from dinotrain.runs import checkpoint
@@ -21,7 +21,8 @@ from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located
 from dinotrain.utils.torch_internals import to_empty
 from dinotrain.weights import folder
-from dinotrain.weights.stored import StoredBackbone, changed_by
+from dinotrain.weights import third_party as foreign
+from dinotrain.weights.stored_backbone import StoredBackbone, changed_by
 
 
 def open_backbone(model: str | PathLike[str], network: str = "teacher", heads: int | None = None) -> StoredBackbone:

@@ -20,9 +20,10 @@ from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.distributed.collectives import is_main, on_main_rank, whole
 from dinotrain.errors import UserError
+from dinotrain.interop.files.tensor_files import read_tensors, write_tensors
 from dinotrain.interop.hub import PROCESSOR, SETTINGS
 from dinotrain.interop.layouts import huggingface, official, timm
-from dinotrain.interop.layouts.base import Inexpressible, Layout, own_layout, shapes_of
+from dinotrain.interop.layouts.tensor_layout import Inexpressible, Layout, own_layout, shapes_of
 from dinotrain.interop.processors import processor_obstacle
 from dinotrain.models.backbone import Backbone, named_weights
 from dinotrain.models.modified import exported_weights
@@ -38,8 +39,7 @@ from dinotrain.utils.files import (
     write_text,
 )
 from dinotrain.weights.pixels import pixels_of_run, reading_of_run_around
-from dinotrain.weights.stored import PIXELS_KEY, StoredBackbone
-from dinotrain.weights.tensor_files import read_tensors, write_tensors
+from dinotrain.weights.stored_backbone import PIXELS_KEY, StoredBackbone
 
 FORMAT = 4  # 1 had our own names, and no lineage; 2 had no checksums, and no resized table; 3 had no reading
 MANIFEST, TRAINING_FILE = "backbone.json", "training_only.safetensors"

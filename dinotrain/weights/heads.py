@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from dinotrain.config.network import HeadSpec, HeadsSpec
+from dinotrain.interop.files.tensor_files import Tensors
 from dinotrain.models.head import build_head
-from dinotrain.weights.tensor_files import Tensors
 
 _ALIASES = {
     r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|module)\.": "",

@@ -21,13 +21,13 @@ from dinotrain.eval.probes.fitting import Fitting, Resumable, require_finite, su
 from dinotrain.eval.probes.neighbours import all_features
 from dinotrain.eval.unreadable import require_readable
 from dinotrain.inference.features import Inference
+from dinotrain.interop.files.tensor_files import write_tensors
 from dinotrain.models.backbone import named_weights
 from dinotrain.optim.groups import layer_lr_scales
 from dinotrain.runs.history import Origin
 from dinotrain.utils.files import fresh_staging_folder, publish_folder, staging_path
 from dinotrain.utils.processes import progress
 from dinotrain.weights.folder import usual_layout, write_folder
-from dinotrain.weights.tensor_files import write_tensors
 
 RATES = [factor * 10.0**power for power in range(-5, -1) for factor in (1, 2, 5)] + [0.1]
 _AREA, _MOMENTUM = (0.08, 1.0), 0.9

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from dinotrain.interop.layouts.base import Shapes
+from dinotrain.interop.files.tensor_files import Tensors
 from dinotrain.interop.layouts.official import count_of
-from dinotrain.weights.tensor_files import Tensors
+from dinotrain.interop.layouts.tensor_layout import Shapes
 
 _PROJECTIONS = {"q": "attention.query", "k": "attention.key", "v": "attention.value", "o": "output.dense"}
 _RESNET, _CONVNEXT = "embedder.embedder.convolution.weight", "stages.0.downsample_layers.0.weight"

@@ -8,7 +8,7 @@ import torch
 
 from dinotrain.config.network import BackboneSpec
 from dinotrain.errors import UserError
-from dinotrain.interop.layouts.base import (
+from dinotrain.interop.layouts.tensor_layout import (
     Get,
     Inexpressible,
     Layout,

@@ -10,7 +10,7 @@ import torch
 from dinotrain.config.network import BackboneSpec
 from dinotrain.errors import UserError
 from dinotrain.interop.layouts import official
-from dinotrain.interop.layouts.base import Get, Inexpressible, Layout, Shapes, stage_blocks
+from dinotrain.interop.layouts.tensor_layout import Get, Inexpressible, Layout, Shapes, stage_blocks
 
 # Others have tensors of the same names and shapes, but compute something else with them.
 _KNOWN = (

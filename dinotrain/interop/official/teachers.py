@@ -7,12 +7,12 @@ from pathlib import Path
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
-from dinotrain.interop.foreign import read_network
-from dinotrain.interop.official.finding import Found
-from dinotrain.interop.official.settings import tables
+from dinotrain.interop.official.checkpoint import Found
+from dinotrain.interop.official.settings import equivalents as tables
 from dinotrain.interop.official.settings.translation import Translation, read_settings
 from dinotrain.weights.backbone import open_backbone
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
+from dinotrain.weights.third_party import read_network
 
 TEACHER_SETTINGS = "distillation.full_cfg_path"
 

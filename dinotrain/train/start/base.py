@@ -16,7 +16,7 @@ from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.history import Change, Origin
 from dinotrain.train.state import TrainState
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from dinotrain.runs.history import Origin
 from dinotrain.train.start.base import Start, without_new_heads
 from dinotrain.train.start.gram_teacher import describe_anchor
 from dinotrain.train.state import TrainState
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dinotrain.errors import UserError
 from dinotrain.runs.folder import run_of
 from dinotrain.runs.remote import located
 from dinotrain.weights.backbone import choosing_by, find_checkpoint, open_backbone
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 _EARLY = 0.2  # of the earlier stage, as 200,000 of the 7B run's million steps
 

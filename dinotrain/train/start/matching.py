@@ -14,7 +14,7 @@ from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located
 from dinotrain.weights.backbone import choosing_by, find_checkpoint, in_checkpoint, open_backbone
 from dinotrain.weights.heads import identity_heads
-from dinotrain.weights.stored import StoredBackbone, changed_by
+from dinotrain.weights.stored_backbone import StoredBackbone, changed_by
 
 
 def matching_start(config: Config) -> tuple[StoredBackbone, Checkpoint | None]:

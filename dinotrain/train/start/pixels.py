@@ -11,7 +11,7 @@ from dinotrain.errors import UserError
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of
 from dinotrain.weights.pixels import reading_of_run
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 
 def record_going_on(config: Config, source: Source | None, saved: Checkpoint) -> None:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from dinotrain.errors import UserError
-from dinotrain.interop.foreign import settings_near
-from dinotrain.interop.official.export import SETTINGS_FILE, TEACHER_FILE
+from dinotrain.interop.files.sharded import is_sharded, newest_sharded, read_sharded
+from dinotrain.interop.files.tensor_files import Tensors, read_tensors
 from dinotrain.interop.official.settings.translation import read_settings
-from dinotrain.interop.sharded import is_sharded, newest_sharded, read_sharded
-from dinotrain.weights.tensor_files import Tensors, read_tensors
+from dinotrain.interop.official.teacher_export import SETTINGS_FILE, TEACHER_FILE
+from dinotrain.weights.third_party import settings_near
 
 
 @dataclass(frozen=True)

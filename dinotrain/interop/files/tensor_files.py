@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from dinotrain.errors import UserError, os_error_behind
-from dinotrain.interop.crc import check_file_once
-from dinotrain.interop.pickles import read_pickle
+from dinotrain.interop.files.crc import check_file_once
+from dinotrain.interop.files.pickles import read_pickle
 from dinotrain.utils.files import naming
 
 _TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from dinotrain.errors import UserError, is_out_of_memory
-from dinotrain.interop.crc import check_crcs
+from dinotrain.interop.files.crc import check_crcs
+from dinotrain.interop.files.tensor_files import Tensors
 from dinotrain.runs.index import INDEX, load_metadata
-from dinotrain.weights.tensor_files import Tensors
 
 # DINOv3's EMA is its teacher, unless the run distils; a folder for evaluation holds only that.
 _ROLES = {

@@ -6,7 +6,7 @@ from typing import Any
 from dinotrain.config.fields import leaves
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.training import Config
-from dinotrain.interop.official.settings import tables
+from dinotrain.interop.official.settings import equivalents as tables
 from dinotrain.interop.official.settings.schedules import FORM_B, V3_LR_FACTOR
 from dinotrain.interop.official.settings.translation import nested
 

@@ -13,10 +13,11 @@ from dinotrain.config.schema.training import Config
 from dinotrain.config.stored import other_units
 from dinotrain.data.sources import open_source
 from dinotrain.errors import UserError
-from dinotrain.interop.official.finding import Found
-from dinotrain.interop.official.settings import first, later
+from dinotrain.interop.official.checkpoint import Found
+from dinotrain.interop.official.settings import from_dino_ibot as first
+from dinotrain.interop.official.settings import from_dinov2_v3 as later
 from dinotrain.interop.official.settings.translation import Translation
-from dinotrain.weights.stored import PIXELS_KEY, StoredBackbone
+from dinotrain.weights.stored_backbone import PIXELS_KEY, StoredBackbone
 
 _SIZES = (
     "kind",

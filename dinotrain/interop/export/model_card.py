@@ -7,12 +7,12 @@ from pathlib import Path
 
 import yaml
 
-from dinotrain.interop.layouts.base import shapes_of
+from dinotrain.interop.layouts.tensor_layout import shapes_of
 from dinotrain.interop.processors import processor_obstacle
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import iter_records
 from dinotrain.runs.remote import fetch
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 _USE = {
     "huggingface": "model = transformers.AutoModel.from_pretrained(FOLDER)",

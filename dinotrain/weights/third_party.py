@@ -11,20 +11,20 @@ from typing import Any
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.data import DataConfig
 from dinotrain.errors import UserError
+from dinotrain.interop.backbone_search import find_network, has_word, listed
+from dinotrain.interop.files.sharded import is_sharded, read_sharded
+from dinotrain.interop.files.tensor_files import Tensors, read_tensors
 from dinotrain.interop.hub import CARD, PROCESSOR, SETTINGS, WEIGHT_FILES, shard_names
 from dinotrain.interop.hub import download as download
 from dinotrain.interop.layouts import huggingface, huggingface_state, official, timm
-from dinotrain.interop.layouts.base import Layout
-from dinotrain.interop.networks import find_network, has_word, listed
-from dinotrain.interop.official.settings.tables import NORM_EPS
+from dinotrain.interop.layouts.tensor_layout import Layout
+from dinotrain.interop.official.settings.equivalents import NORM_EPS
 from dinotrain.interop.official.settings.translation import read_settings
 from dinotrain.interop.processors import Statistics, processor_view, timm_view
-from dinotrain.interop.recorded import Recorded
-from dinotrain.interop.sharded import is_sharded, read_sharded
+from dinotrain.interop.training_arguments import Recorded
 from dinotrain.runs.history import Origin
 from dinotrain.weights.heads import read_heads
-from dinotrain.weights.stored import PIXELS_KEY, StoredBackbone
-from dinotrain.weights.tensor_files import Tensors, read_tensors
+from dinotrain.weights.stored_backbone import PIXELS_KEY, StoredBackbone
 
 _JOINT_PROCESSOR = "processor_config.json"  # transformers prefers the image processor in it
 _INFERENCE_SIZE = 224

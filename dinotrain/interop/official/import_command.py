@@ -15,8 +15,9 @@ from dinotrain.config.schema.training import Config
 from dinotrain.config.stored import is_gone
 from dinotrain.data.file_types import check_empty
 from dinotrain.errors import UserError
-from dinotrain.interop.official.finding import Found, find_official
-from dinotrain.interop.official.run_settings import (
+from dinotrain.interop.files.sharded import ranks_that_wrote
+from dinotrain.interop.official.checkpoint import Found, find_official
+from dinotrain.interop.official.import_config import (
     composed,
     take_pixels,
     take_sizes,
@@ -24,11 +25,10 @@ from dinotrain.interop.official.run_settings import (
     translate_file,
     typed_keys,
 )
-from dinotrain.interop.official.settings import later
+from dinotrain.interop.official.settings import from_dinov2_v3 as later
 from dinotrain.interop.official.settings.translation import Translation, nested, read_settings
 from dinotrain.interop.official.teachers import TEACHER_SETTINGS, frozen_teacher, network_in, other_teachers
-from dinotrain.interop.official.tensors import Conversion, with_canonical_names
-from dinotrain.interop.sharded import ranks_that_wrote
+from dinotrain.interop.official.tensor_conversion import Conversion, with_canonical_names
 from dinotrain.optim.schedules import peak_lr
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dinotrain.interop.official.settings.tables import VITS
+from dinotrain.interop.official.settings.equivalents import VITS
 from dinotrain.interop.official.settings.translation import Translation
 
 _SAME = {

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from dinotrain.errors import UserError
-from dinotrain.weights.tensor_files import Tensors
+from dinotrain.interop.files.tensor_files import Tensors
 
 # For each architecture and library, a tensor that only the top of a backbone has.
 _MARKS = (

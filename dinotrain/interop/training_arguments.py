@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from dinotrain.interop.backbone_search import has_word
 from dinotrain.interop.layouts import timm
-from dinotrain.interop.networks import has_word
 
 _OTHER_PARTS = re.compile(r"decoder|predictor|projector|text|optimizer|callbacks|loops")
 _ROLES = ("teacher", "student")

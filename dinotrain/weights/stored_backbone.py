@@ -12,7 +12,7 @@ from dinotrain.config.network import BackboneSpec
 from dinotrain.config.reading import Reading
 from dinotrain.distributed.collectives import fill_from_whole
 from dinotrain.errors import UserError
-from dinotrain.interop.layouts.base import Get, Shapes, shapes_of
+from dinotrain.interop.layouts.tensor_layout import Get, Shapes, shapes_of
 from dinotrain.models.adapters import merged
 from dinotrain.models.backbone import Backbone, named_weights
 from dinotrain.models.modified import plain_weights

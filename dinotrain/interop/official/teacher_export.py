@@ -9,12 +9,12 @@ import yaml
 
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
+from dinotrain.interop.files.tensor_files import write_tensors
 from dinotrain.interop.layouts import official
-from dinotrain.interop.official.settings.writing import official_settings
+from dinotrain.interop.official.settings.to_dinov2_v3 import official_settings
 from dinotrain.utils.files import write_text
 from dinotrain.weights.heads import head_shapes, official_names
-from dinotrain.weights.stored import PIXELS_KEY, StoredBackbone
-from dinotrain.weights.tensor_files import write_tensors
+from dinotrain.weights.stored_backbone import PIXELS_KEY, StoredBackbone
 
 TEACHER_FILE, SETTINGS_FILE = "teacher_checkpoint.pth", "config.yaml"
 

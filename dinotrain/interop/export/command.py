@@ -15,11 +15,10 @@ from torch import Tensor
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.tools import ExportSettings
 from dinotrain.errors import UserError, warning
-from dinotrain.interop.foreign import read_foreign
+from dinotrain.interop.export.model_card import model_card, recorded_scores
 from dinotrain.interop.hub import CARD
-from dinotrain.interop.layouts.base import shapes_of
-from dinotrain.interop.model_card import model_card, recorded_scores
-from dinotrain.interop.official.export import SETTINGS_FILE, TEACHER_FILE, write_teacher
+from dinotrain.interop.layouts.tensor_layout import shapes_of
+from dinotrain.interop.official.teacher_export import SETTINGS_FILE, TEACHER_FILE, write_teacher
 from dinotrain.interop.processors import processor_obstacle
 from dinotrain.models.network import build_backbone
 from dinotrain.runs.remote import located
@@ -27,7 +26,8 @@ from dinotrain.utils.files import STAGING, fresh_staging_folder, publish_folder,
 from dinotrain.weights.backbone import open_as_asked
 from dinotrain.weights.folder import LAYOUTS, MANIFEST, TRAINING_FILE, as_written, weights_file, write_folder
 from dinotrain.weights.heads import head_shapes
-from dinotrain.weights.stored import StoredBackbone, streaming
+from dinotrain.weights.stored_backbone import StoredBackbone, streaming
+from dinotrain.weights.third_party import read_foreign
 
 _TOLERANCE = 1e-4
 _TEACHER = "official_teacher"

@@ -5,7 +5,7 @@ from typing import Any
 
 from dinotrain.config.fields import MOST_STEPS
 from dinotrain.errors import UserError
-from dinotrain.interop.official.settings import tables
+from dinotrain.interop.official.settings import equivalents as tables
 from dinotrain.interop.official.settings.schedules import carry_form_b, carry_schedules, steps_of
 from dinotrain.interop.official.settings.translation import Translation
 

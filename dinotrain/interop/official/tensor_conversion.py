@@ -11,11 +11,11 @@ from torch import Tensor
 from dinotrain.config.network import BackboneSpec, HeadsSpec, NetworkSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
+from dinotrain.interop.files.tensor_files import Tensors
 from dinotrain.interop.layouts import official
-from dinotrain.interop.layouts.base import Get, shapes_of
+from dinotrain.interop.layouts.tensor_layout import Get, shapes_of
 from dinotrain.weights.heads import canonical, head_shapes, official_names
-from dinotrain.weights.stored import StoredBackbone
-from dinotrain.weights.tensor_files import Tensors
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 Reader = Callable[[Get], Tensor]
 _MOMENTS = {"adamw": {"mean": "exp_avg", "square": "exp_avg_sq"}, "sgd": {"mean": "momentum_buffer"}}
