@@ -14,7 +14,7 @@ import yaml
 from safetensors.torch import load_file
 
 from dinotrain.distributed.collectives import World, process_group, whole
-from dinotrain.interop.official.settings.translation import nested
+from dinotrain.interop.official.settings.translation import nest_by_dots
 from dinotrain.optim.schedules import values_at
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
@@ -103,7 +103,7 @@ def settings_of(case, version):
 
 def write_settings(folder, settings):
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.yaml").write_text(yaml.safe_dump(nested(settings)))
+    (folder / "config.yaml").write_text(yaml.safe_dump(nest_by_dots(settings)))
     return folder
 
 

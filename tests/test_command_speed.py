@@ -87,7 +87,7 @@ def test_a_file_of_weights_is_not_opened_again_for_each_tensor(run, monkeypatch)
     monkeypatch.setattr(tensor_files, "safe_open", lambda path, **how: opened.append(path) or safe_open(path, **how))
     wanted = dinotrain.load_backbone(run / "backbone").state_dict()
     assert opened.count(run / "backbone/model.safetensors") == 2  # for its header, and for its tensors
-    monkeypatch.setattr(tensor_files, "_MOST_MAPPED_SAFETENSORS", 0)
+    monkeypatch.setattr(tensor_files, "_REOPEN_SAFETENSORS_BYTES", 0)
     torch.testing.assert_close(dinotrain.load_backbone(run / "backbone").state_dict(), wanted, rtol=0, atol=0)
     assert len(opened) > len(wanted)
 

@@ -11,8 +11,8 @@ import dinotrain
 from dinotrain.cli import main
 from dinotrain.config.network import BackboneSpec
 from dinotrain.interop.export import command as exporter
-from dinotrain.interop.export.command import with_timm, with_transformers
-from dinotrain.interop.layouts.tensor_layout import convnext_spec, resnet_spec
+from dinotrain.interop.export.runners import with_timm, with_transformers
+from dinotrain.interop.layouts.specs import convnext_spec, resnet_spec
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.network import build_backbone
 from dinotrain.runs.checkpoint import Checkpoint
@@ -20,7 +20,7 @@ from dinotrain.runs.history import Origin
 from dinotrain.utils.files import remove_folder
 from dinotrain.weights.folder import write_folder
 from dinotrain.weights.stored_backbone import StoredBackbone
-from dinotrain.weights.third_party import read_foreign
+from dinotrain.weights.third_party import open_third_party
 from tests.helpers import AT_PEAK_LR, ROOT, assert_same, randomise, relative_error, tokens, weights
 
 ROPE = BackboneSpec(32, 2, 2, 8, layer_scale=1.0, qkv_bias="masked_key")
@@ -62,7 +62,7 @@ def test_an_export_gives_the_sources_features_in_its_library(name, kind, tmp_pat
     assert relative_error(tokens(dinotrain.load_backbone(out), images), tokens(ours, images)) < 1e-5
     if kind == "official":
         assert {tensor.dtype for tensor in torch.load(out / "model.pth").values()} <= {torch.float32, torch.int64}
-        read = read_foreign(out / "model.pth", "", spec.heads)
+        read = open_third_party(out / "model.pth", "", spec.heads)
         assert read.misfits(spec) == ["model.qkv_bias=full"] * (name == "v2")
         assert read.spec.norm_eps == spec.norm_eps or read.assumed["norm_eps"].endswith("1e-05")
     else:

@@ -10,9 +10,9 @@ import transformers
 from PIL import Image
 
 import dinotrain
-from dinotrain.interop.export.command import with_timm, with_transformers
+from dinotrain.interop.export.runners import with_timm, with_transformers
 from dinotrain.weights.backbone import read_backbone
-from dinotrain.weights.third_party import read_foreign
+from dinotrain.weights.third_party import open_third_party
 from tests.helpers import AT_PEAK_LR, relative_error, tokens
 from tests.test_export import SPECS, export, source
 from tests.test_weights_in import saved
@@ -36,7 +36,7 @@ def test_an_export_is_exact_at_the_size_that_it_states(name, size, kind, tmp_pat
     ours, size = dinotrain.load_backbone(model), size or 32
     images = torch.randn(2, ours.spec.channels, size, size)
     if kind == "official":
-        found = tokens(read_backbone(read_foreign(out / "model.pth", "", 2)), images)
+        found = tokens(read_backbone(open_third_party(out / "model.pth", "", 2)), images)
     elif kind == "timm":
         assert json.loads((out / "config.json").read_text())["pretrained_cfg"]["input_size"] == list(images.shape[1:])
         found = with_timm(out)(images)

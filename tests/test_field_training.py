@@ -18,7 +18,7 @@ from dinotrain.data.augment.field import STAINS, FieldDraws, draw_field, normal_
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources import open_source
 from dinotrain.distributed.collectives import World
-from dinotrain.interop.export.command import with_transformers
+from dinotrain.interop.export.runners import with_transformers
 from dinotrain.launch.plan.memory import Footprint
 from dinotrain.models.noise import draw_noise
 from dinotrain.models.positions import rope_angles

@@ -8,13 +8,14 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, file_download, hf_hub_download
 from safetensors.torch import load_file
 
 import dinotrain
@@ -31,6 +32,10 @@ class Mirror(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.requests.append((self.command, self.path))
+        if self.server.throttled_requests:
+            self.server.throttled_requests -= 1
+            self.send_error(429)
+            return
         revision, _, name = self.path.partition("/resolve/")[2].partition("/")
         commit = self.server.main if revision == "main" else revision
         found = (path := self.server.root / commit / name).is_file()
@@ -69,6 +74,7 @@ def mirror(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
         server.root, server.main, server.requests = tmp_path / "hub", OLD, []
+        server.throttled_requests = 0
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         point_at(f"http://127.0.0.1:{server.server_port}", monkeypatch)
         yield server
@@ -141,13 +147,13 @@ def test_a_cached_model_does_not_knock_at_the_firewall(mirror, name, monkeypatch
     assert not callers
 
 
-def test_behind_a_firewall_a_partly_cached_model_is_asked_for_once(mirror, name, monkeypatch, capsys):
+def test_a_model_cached_without_its_card_warns_once_and_is_not_asked_for(mirror, name, monkeypatch, capsys):
     put_in_cache(name, "config.json", "model.safetensors", "preprocessor_config.json")
     with firewall(monkeypatch) as callers:
         for _ in range(2):
             assert_same(weights(name), weights(mirror.root / OLD))
     (warning,) = [line for line in capsys.readouterr().err.splitlines() if "README.md" in line]
-    assert len(callers) == 1 and "licence" in warning and "timed out" in warning
+    assert not callers and "licence" in warning and f"hf download {name}" in warning
 
 
 def test_the_next_command_warns_again_without_asking(mirror, name, monkeypatch):
@@ -156,13 +162,29 @@ def test_the_next_command_warns_again_without_asking(mirror, name, monkeypatch):
     with firewall(monkeypatch) as callers:
         dinotrain.load_backbone(name)
         shown = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stderr
-    assert len(callers) == 1 and "without the README.md" in shown and "timed out" in shown
+    assert not callers and "without the README.md" in shown
 
 
 def test_behind_a_firewall_an_uncached_model_is_one_error(mirror, name, monkeypatch):
-    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 1)
+    # The library's retries would take over six minutes.
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
+    monkeypatch.setattr(file_download, "_ETAG_RETRY_TIMEOUT", 0.2)
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
     with firewall(monkeypatch), pytest.raises(dinotrain.UserError, match=r"did not give it: .*timed out"):
         dinotrain.load_backbone(name)
+
+
+def test_offline_an_uncached_model_is_an_error_without_a_request(mirror, name, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(dinotrain.UserError, match=r"did not give it: .*offline mode"):
+        dinotrain.load_backbone(name)
+    assert not mirror.requests
+
+
+def test_a_throttled_request_is_tried_again(mirror, name):
+    mirror.throttled_requests = 2
+    assert dinotrain.load_backbone(name).mean == MEAN
+    assert mirror.throttled_requests == 0
 
 
 def on_two_ranks(*command):

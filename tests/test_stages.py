@@ -18,7 +18,7 @@ from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources import open_source
 from dinotrain.distributed.collectives import World
 from dinotrain.distributed.devices import GpuInfo
-from dinotrain.interop.export.command import with_transformers
+from dinotrain.interop.export.runners import with_transformers
 from dinotrain.launch.plan.memory import Footprint, Parameters
 from dinotrain.objectives.losses import gram_loss
 from dinotrain.optim.schedules import values_at

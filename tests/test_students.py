@@ -14,7 +14,7 @@ from dinotrain import UserError
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.config.students import share_out_ranks, student_config
-from dinotrain.interop.layouts.tensor_layout import convnext_spec, resnet_spec
+from dinotrain.interop.layouts.specs import convnext_spec, resnet_spec
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.network import build_backbone
 from dinotrain.optim.schedules import values_at

@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 import dinotrain
 from dinotrain import UserError
 from dinotrain.cli import main
-from dinotrain.interop.export.command import with_transformers
+from dinotrain.interop.export.runners import with_transformers
 from dinotrain.interop.files.tensor_files import write_tensors
 from dinotrain.weights.backbone import open_backbone
 from tests.helpers import AT_PEAK_LR, assert_same, randomise, relative_error, toy_words, weights
@@ -126,6 +126,30 @@ def test_what_is_assumed_is_printed_and_can_be_given(tmp_path, capsys):
         dinotrain.load_backbone(tmp_path / "out", heads=2)
     save_file(model.state_dict(), tmp_path / "vit.safetensors", {"num_heads": "4"})
     assert is_same(tmp_path / "vit.safetensors", model)
+
+
+def test_heads_under_an_unknown_key_are_asked_for(tmp_path):
+    model = vit(heads=4)
+    path = file_of({"model": model.state_dict(), "args": argparse.Namespace(encoder_n_heads=4)}, tmp_path)
+    with pytest.raises(UserError, match=r"has args\.encoder_n_heads=4, .* give heads=$"):
+        dinotrain.load_backbone(path)
+    assert is_same(path, model, heads=4)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "arguments", "heads", "is_assumed"),
+    [
+        ("", {"arch": "vit_small"}, 6, False),
+        ("", {"model": "vit_small_patch16_224"}, 6, False),
+        ("momentum_encoder.", {"arch": "vit_small"}, 12, False),
+        ("", {"arch": "vit_base"}, 6, True),  # the tensors have another width
+        ("", {"name": "vit_small"}, 6, True),
+    ],
+)
+def test_only_known_keys_name_an_architecture(prefix, arguments, heads, is_assumed, tmp_path):
+    content = {"state_dict": under(prefix, vit(dim=384)), "args": argparse.Namespace(**arguments)}
+    stored = open_backbone(file_of(content, tmp_path))
+    assert (stored.spec.heads, "heads" in stored.assumed) == (heads, is_assumed)
 
 
 def test_the_settings_beside_a_file_are_used_if_they_describe_it(tmp_path, capsys):

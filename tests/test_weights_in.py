@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 
 import dinotrain
 from dinotrain import UserError
-from dinotrain.interop.export.command import with_timm, with_transformers
+from dinotrain.interop.export.runners import with_timm, with_transformers
 from dinotrain.weights.backbone import open_backbone, read_backbone
-from dinotrain.weights.third_party import read_foreign
+from dinotrain.weights.third_party import open_third_party
 from tests.helpers import ROOT, randomise, relative_error, tokens
 from tests.reference_case import Case
 
@@ -113,7 +113,7 @@ def test_official_files_give_the_official_features(path, tmp_path):
     }
     for name, content in {"released.pth": state, "checkpoint.pth": whole}.items():
         torch.save(content, tmp_path / name, _use_new_zipfile_serialization=content is whole)
-        stored = read_foreign(tmp_path / name, name, spec.heads)
+        stored = open_third_party(tmp_path / name, name, spec.heads)
         stored.spec.norm_eps = spec.norm_eps  # the file cannot say it, and these are not the releases' values
         found = read_backbone(stored)(case.tensors["step1.global_crops"]).cls
         assert relative_error(found, case.tensors["step1.teacher_cls"]) < 1e-4

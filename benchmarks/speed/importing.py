@@ -29,8 +29,8 @@ from benchmarks.support.machine import describe
 from benchmarks.support.table import format_table
 from dinotrain.config.network import BackboneSpec, HeadSpec, HeadsSpec
 from dinotrain.interop.layouts import official
+from dinotrain.interop.layouts.official_heads import head_shapes, official_names
 from dinotrain.interop.official.settings.equivalents import VITS
-from dinotrain.weights.heads import head_shapes, official_names
 
 
 def write_output_folder(folder: Path, arch: str, blocks: int | None = None, prototypes: int = 65536) -> int:
@@ -41,7 +41,7 @@ def write_output_folder(folder: Path, arch: str, blocks: int | None = None, prot
     head = HeadSpec(2048, 256, prototypes, "plain")
     layout, both = official.layout_for(spec), HeadsSpec(head, head, "separate")
     layout.link("mask_token", "mask_token")
-    shapes = {f"backbone.{name}": tuple(one.shape) for name, one in layout.theirs().items()}
+    shapes = {f"backbone.{name}": tuple(one.shape) for name, one in layout.their_templates().items()}
     shapes |= {official_names(both)[name]: shape for name, shape in head_shapes(dim, both).items()}
     network = {name: torch.rand(shape) / 100 for name, shape in shapes.items()}
     network["backbone.rope_embed.periods"] = 100 ** torch.arange(0, 1, 4 * heads / dim)

@@ -1,81 +1,129 @@
-"""Finds the backbones among a file's tensors, under whatever wrappers, and chooses one of them."""
+"""Finds the backbones among a file's tensors, under any prefix, and chooses the one that `network=` names."""
 
 import re
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from dinotrain.errors import UserError
 from dinotrain.interop.files.tensor_files import Tensors
+from dinotrain.interop.wrappers import strip_compute_wrappers, strip_wrappers
 
-# For each architecture and library, a tensor that only the top of a backbone has.
-_MARKS = (
-    *(r"(embeddings\.)?cls_token", r"embedder\.embedder\.convolution\.weight", r"(layer1|4)\.0\.conv1\.weight"),
-    *(r"downsample_layers\.0\.0\.weight", r"stages\.0\.blocks\.0\.conv_dw\.weight"),
-    r"(model\.)?stages\.0\.downsample_layers\.0\.weight",
+# For each architecture and library, a tensor that occurs once in a backbone. What precedes its name is the prefix.
+_MARKER_TENSORS = (
+    r"(embeddings\.)?cls_token",  # any ViT
+    r"embedder\.embedder\.convolution\.weight",  # the ResNet of transformers
+    r"(layer1|4)\.0\.conv1\.weight",  # the ResNet of torchvision, whole or as an nn.Sequential
+    r"downsample_layers\.0\.0\.weight",  # the official ConvNeXt
+    r"stages\.0\.blocks\.0\.conv_dw\.weight",  # the ConvNeXt of timm
+    r"(model\.)?stages\.0\.downsample_layers\.0\.weight",  # the ConvNeXt of transformers
 )
-_MARKED = re.compile(rf"(|.*?\.)({'|'.join(_MARKS)})")
-_TRANSPARENT = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-_HEADS = re.compile(r"(head\.(?!norm)|(dino_|ibot_)head\.|fc\.|classifier\.|pooler\.|projectors\.|linear_head\.)")
-# A ResNet without its head is often nn.Sequential(*children[:-1]).
-_SEQUENTIAL = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "layer3", "7": "layer4"}
-_MOST_LISTED = 12
+_PREFIXED_MARKER = re.compile(rf"(?P<prefix>|.*?\.)({'|'.join(_MARKER_TENSORS)})")
+_HEAD_TENSOR = re.compile(r"head\.(?!norm)|(dino_head|ibot_head|fc|classifier|pooler|projectors|linear_head)\.")
+# A ResNet without its head is often saved as nn.Sequential(*children[:-1]), which numbers its modules.
+_RESNET_MODULES = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "layer3", "7": "layer4"}
+_MAX_LISTED = 12
 
 
-def find_network(tensors: Tensors, name: str, network: str) -> tuple[Tensors, str, list[str]]:
-    """The chosen backbone's tensors without wrappers and heads, its prefix, and the prefixes of the others."""
-    tensors = tensors.renamed(lambda key: _TRANSPARENT.sub("", key))
-    prefixes = list(dict.fromkeys(found[1] for key in tensors.shapes if (found := _MARKED.fullmatch(key))))
+@dataclass(frozen=True)
+class FoundBackbone:
+    tensors: Tensors  # without the prefix, wrappers and heads
+    prefix: str
+    other_prefixes: list[str]  # of the file's other backbones
+
+
+def find_backbone(tensors: Tensors, source: str, network: str) -> FoundBackbone:
+    """`source` names the file in messages."""
+    tensors = tensors.rename(strip_compute_wrappers)
+    prefixes = _backbone_prefixes(tensors.shapes)
     if not prefixes:
         raise UserError(
-            f"{name} holds no backbone that dinotrain knows (a ViT, ConvNeXt or ResNet, with the official names or "
-            f"those of timm or transformers); {_contents(tensors.shapes)}"
+            f"{source} holds no backbone that dinotrain knows (a ViT, ConvNeXt or ResNet, with the official names or "
+            f"those of timm or transformers); {_describe_contents(tensors.shapes)}"
         )
-    prefix = _choose(prefixes, name, network)
-    others = [other for other in prefixes if other != prefix]
-    within = tuple(other for other in others if other.startswith(prefix))
+    prefix = _choose_prefix(prefixes, source, network)
+    other_prefixes = [other for other in prefixes if other != prefix]
+    nested_prefixes = tuple(other for other in other_prefixes if other.startswith(prefix))
     is_sequential = f"{prefix}4.0.conv1.weight" in tensors.shapes
 
-    def plain(key: str) -> str | None:
-        if not key.startswith(prefix) or key.startswith(within):
+    def name_in_backbone(name: str) -> str | None:
+        if not name.startswith(prefix) or name.startswith(nested_prefixes):
             return None
-        key = re.sub(r"\bmodule\.|^model\.", "", key.removeprefix(prefix))
-        key = re.sub(r"^blocks\.\d+\.(?=\d)", "blocks.", key)  # DINOv2 shards its blocks in chunks
-        first, dot, rest = key.partition(".")
-        key = _SEQUENTIAL.get(first, first) + dot + rest if is_sequential else key
-        return None if _HEADS.match(key) or key == "masked_embed" else key
+        name = strip_wrappers(name.removeprefix(prefix).removeprefix("model."))
+        if is_sequential:
+            module, dot, rest = name.partition(".")
+            name = _RESNET_MODULES.get(module, module) + dot + rest
+        if _HEAD_TENSOR.match(name) or name == "masked_embed":
+            return None
+        return name
 
-    return tensors.renamed(plain), prefix, others
+    return FoundBackbone(tensors.rename(name_in_backbone), prefix, other_prefixes)
 
 
-def listed(prefixes: Collection[str]) -> str:
-    shown = [prefix or "." for prefix in prefixes][:_MOST_LISTED]
-    return ", ".join(shown) + f" and {len(prefixes) - len(shown)} more" * (len(prefixes) > len(shown))
+def format_prefixes(prefixes: Collection[str]) -> str:
+    """The empty prefix is shown as a dot, which is also how `network=` names it."""
+    shown = [prefix or "." for prefix in prefixes][:_MAX_LISTED]
+    text = ", ".join(shown)
+    if len(prefixes) > len(shown):
+        text += f" and {len(prefixes) - len(shown)} more"
+    return text
 
 
 def has_word(prefix: str, word: str) -> bool:
+    """Whether `word` is in the prefix, set off by dots or underscores."""
     return bool(re.search(rf"(^|[._]){re.escape(word)}[._]", prefix))
 
 
-def _choose(prefixes: list[str], name: str, network: str) -> str:
-    """By the whole prefix, or else by some of its parts, or else by a word in one."""
-    wanted = _TRANSPARENT.sub("", f"{network.strip('.')}.")[:-1]
-    fitting = (
-        [prefix for prefix in prefixes if prefix[:-1] == wanted]
-        or [prefix for prefix in prefixes if f".{wanted}." in f".{prefix}"]
-        or [prefix for prefix in prefixes if wanted and has_word(prefix, wanted)]
+def _backbone_prefixes(names: Collection[str]) -> list[str]:
+    prefixes = []
+    for name in names:
+        match = _PREFIXED_MARKER.fullmatch(name)
+        if match and match["prefix"] not in prefixes:
+            prefixes.append(match["prefix"])
+    return prefixes
+
+
+def _choose_prefix(prefixes: list[str], source: str, network: str) -> str:
+    matching = _matching_prefixes(prefixes, network)
+    if len(matching) == 1:
+        return matching[0]
+    if network == "teacher" and len(prefixes) == 1:  # "teacher" is the default, so it also means the only network
+        if not has_word(prefixes[0], "student"):
+            return prefixes[0]
+        problem = "holds no teacher"
+    elif matching or network == "teacher":
+        problem = "holds several networks"
+    else:
+        problem = f"has no network {network!r}"
+    raise UserError(
+        f"{source} {problem}; give network= one of the prefixes of its backbones: {format_prefixes(prefixes)}"
     )
-    if len(fitting) == 1:
-        return fitting[0]
-    if network == "teacher" and len(prefixes) == 1 and not has_word(prefixes[0], "student"):  # the default
-        return prefixes[0]
-    problem = f"has no network {network!r}" if not fitting and network != "teacher" else "holds several networks"
-    problem = "holds no teacher" if network == "teacher" and len(prefixes) == 1 else problem
-    raise UserError(f"{name} {problem}; give network= one of the prefixes of its backbones: {listed(prefixes)}")
 
 
-def _contents(names: Collection[str]) -> str:
-    """The prefixes, down to the level at which the names first fan out."""
+def _matching_prefixes(prefixes: list[str], network: str) -> list[str]:
+    """`network` is a whole prefix, or else some of its dotted parts, or else a word within a part."""
+    wanted = strip_compute_wrappers(network.strip(".") + ".").removesuffix(".")
+    if whole := [prefix for prefix in prefixes if prefix.removesuffix(".") == wanted]:
+        return whole
+    if by_parts := [prefix for prefix in prefixes if f".{wanted}." in f".{prefix}"]:
+        return by_parts
+    return [prefix for prefix in prefixes if wanted and has_word(prefix, wanted)]
+
+
+def _describe_contents(names: Collection[str]) -> str:
+    """Lists the longest prefixes, of up to five parts, that are still few enough to list."""
     if not names:
         return "it has no tensors"
-    levels = [dict.fromkeys("".join(re.findall(r"[^.]*\.?", name)[:depth]) for name in names) for depth in range(1, 6)]
-    few = [level for level in levels if len(level) <= _MOST_LISTED]
-    return f"the names of its {len(names)} tensors begin with {listed((few or levels[:1])[-1])}"
+    prefixes = _prefixes_of_depth(names, 1)
+    for depth in range(2, 6):
+        longer = _prefixes_of_depth(names, depth)
+        if len(longer) <= _MAX_LISTED:
+            prefixes = longer
+    return f"the names of its {len(names)} tensors begin with {format_prefixes(prefixes)}"
+
+
+def _prefixes_of_depth(names: Collection[str], depth: int) -> list[str]:
+    prefixes = []
+    for name in names:
+        parts_with_dots = re.findall(r"[^.]*\.?", name)
+        prefixes.append("".join(parts_with_dots[:depth]))
+    return list(dict.fromkeys(prefixes))

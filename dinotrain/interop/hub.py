@@ -1,181 +1,185 @@
-"""Models from the Hugging Face hub. Its cache comes first, and files are fetched by name, as mirrors may list none."""
+"""Downloads models from the Hugging Face hub.
 
-import json
+`hf_hub_download` does the caching, obeys `HF_HUB_OFFLINE`, and retries after a timeout or a 429. This module adds
+three rules. A cached model is used without a request, because a cluster's nodes often cannot reach the hub. Files are
+fetched by name, because a mirror may have no listings. All ranks of a job use the same commit.
+"""
+
+import re
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from dinotrain.distributed.collectives import World, on_main_rank
 from dinotrain.errors import UserError
+from dinotrain.interop.model_folder import (
+    ADAPTER_FILE,
+    CARD_FILE,
+    CONFIG_FILE,
+    PIXELS_KEY,
+    PROCESSOR_FILE,
+    WEIGHT_FILES,
+    read_json,
+    refuse_adapter,
+    shard_index_name,
+    shard_names,
+)
 from dinotrain.utils.stalls import unwatched
 from dinotrain.utils.url_secrets import without_secrets
-from dinotrain.weights.stored_backbone import PIXELS_KEY
 
-SETTINGS, PROCESSOR, CARD = "config.json", "preprocessor_config.json", "README.md"
-ADAPTER = "adapter_config.json"  # of PEFT
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_EXTRAS = (PROCESSOR, CARD)  # a model need not have them, and other libraries may cache it without them
-_EXTRAS_TIMEOUT_S = 5
-_EXTRAS_PAUSE_S = 600  # between two requests for them, so that the ranks of a job make one in all
-_commits: dict[str, str] = {}  # by model: those that this job uses
+# With any of these keys, a config.json of timm or of ours states the normalisation itself.
+_NORMALISATION_KEYS = {"pretrained_cfg", "mean", PIXELS_KEY}
+_commits: dict[str, str] = {}  # the commit that this job uses, by model id
+
+
+def is_hub_id(model: str) -> bool:
+    """Whether `model` looks like `owner/name`. A mistyped local path is not sent to the hub."""
+    path = Path(model)
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) or path.parent.exists():
+        return False
+    return path.parent.name != "runs" and path.suffix not in (".pth", ".pt", ".bin", ".safetensors")
 
 
 def download(name: str) -> Path:
-    """The model's folder in the cache. Of the processes that share that, one asks the hub and the rest wait."""
-    from huggingface_hub import constants
-    from huggingface_hub.utils import WeakFileLock, disable_progress_bars
-
-    asked = Path(constants.HF_HUB_CACHE).expanduser() / ".locks" / f"dinotrain--{name.replace('/', '--')}"
-    folder = None
+    """Returns the model's folder in the cache, which is named after its commit."""
+    cached = None
     try:
-        if not (folder := _cached(name)) or _unknown_extras(name, folder):
-            asked.parent.mkdir(parents=True, exist_ok=True)
-            with WeakFileLock(f"{asked}.lock"), disable_progress_bars(), unwatched():
-                if not (folder := _cached(name)):
-                    folder = _fetch_model(name)
-                    asked.write_text("")
-                else:
-                    _fetch_extras(name, folder, asked)
+        cached = _cached_folder(name)
+        folder = cached if cached and not _needs_processor(name, cached) else _download_under_lock(name)
     except UserError:
         raise
-    except Exception as error:  # its error types come from several libraries
-        cause = _cause(error)
-        if not folder:
-            raise UserError(f"{name} does not exist here, and the Hugging Face hub did not give it: {cause}") from error
-        if _lacks_processor(name, folder):
+    except Exception as error:  # huggingface_hub raises the types of several libraries
+        if cached:
             raise UserError(
-                f"{name} is cached without its {PROCESSOR}, which states its normalisation, and the hub did not give "
-                f"it: {cause}. Run `hf download {name}` where the hub answers"
+                f"{name} is cached without its {PROCESSOR_FILE}, which states its normalisation, and the hub did not "
+                f"give it: {_cause(error)}. Run `hf download {name}` where the hub answers"
             ) from error
-        if CARD in _unknown_extras(name, folder):
-            print(
-                f"dinotrain: warning: {name} comes from the cache, without the {CARD} that may name its licence: "
-                f"{cause}",
-                file=sys.stderr,
-            )
+        raise UserError(
+            f"{name} does not exist here, and the Hugging Face hub did not give it: {_cause(error)}"
+        ) from error
+    if cached and name not in _commits:
+        _warn_of_missing_card(name, folder)
     _commits[name] = folder.name
     return folder
 
 
-def name_of_snapshot(folder: Path) -> str | None:
-    """The model's id, if this is its folder in a cache. That holds only the files that some program has asked for."""
+def follow_main_rank() -> None:
+    """Makes nodes with separate caches load the main rank's commits. Every rank must call this."""
+    _commits.update(on_main_rank(lambda: _commits))
+
+
+def id_of_cached_folder(folder: Path) -> str | None:
+    """The model's id, if `folder` is its snapshot in a Hugging Face cache."""
     snapshots = folder.resolve().parent
     if snapshots.name != "snapshots" or not snapshots.parent.name.startswith("models--"):
         return None
     return snapshots.parent.name.removeprefix("models--").replace("--", "/")
 
 
-def adapter_error(name: str) -> UserError:
-    return UserError(
-        f"{name} holds a PEFT adapter, which dinotrain does not apply. Merge it into its base with "
-        "peft's merge_and_unload().save_pretrained(NEW_FOLDER), or for the base alone name its file of weights"
-    )
-
-
-def follow_main_rank() -> None:
-    """Nodes with caches of their own then load the commits that the main rank has. Every rank calls it."""
-    _commits.update(on_main_rank(lambda: _commits))
-
-
-def shard_names(index: dict[str, Any]) -> list[str]:
-    return [Path(part).name for part in sorted(set(index["weight_map"].values()))]
-
-
-def _cached(name: str) -> Path | None:
+def _cached_folder(name: str) -> Path | None:
+    """The model's folder in the cache, if that has the config.json and all weights."""
     from huggingface_hub import try_to_load_from_cache
 
-    if not isinstance(settings := try_to_load_from_cache(name, SETTINGS, revision=_commits.get(name)), str):
+    config_file = try_to_load_from_cache(name, CONFIG_FILE, revision=_commits.get(name))
+    if not isinstance(config_file, str):
         return None
-    folder = Path(settings).parent
+    folder = Path(config_file).parent
     return folder if _has_weights(folder, lambda file: (folder / file).exists()) else None
 
 
-def _unknown_extras(name: str, folder: Path) -> list[str]:
-    """The cache also records which files the hub does not have."""
-    from huggingface_hub import try_to_load_from_cache
-
-    return [file for file in _EXTRAS if try_to_load_from_cache(name, file, revision=folder.name) is None]
-
-
-def _lacks_processor(name: str, folder: Path) -> bool:
-    """Whether it needs that file, and the hub may have it. timm's and our own config.json describe the input too."""
-    if PROCESSOR not in _unknown_extras(name, folder):
-        return False
-    return not json.loads((folder / SETTINGS).read_bytes()).keys() & {"pretrained_cfg", "mean", PIXELS_KEY}
-
-
-def _has_weights(folder: Path, has: Callable[[str], bool]) -> bool:
+def _has_weights(folder: Path, has_file: Callable[[str], bool]) -> bool:
     for file in WEIGHT_FILES:
-        if has(file):
+        if has_file(file):
             return True
-        if has(index := f"{file}.index.json"):
-            return all(map(has, shard_names(json.loads((folder / index).read_bytes()))))
+        index = shard_index_name(file)
+        if has_file(index):
+            return all(has_file(shard) for shard in shard_names(folder / index))
     return False
 
 
-def _fetch_model(name: str) -> Path:
-    from huggingface_hub import constants, hf_hub_download
+def _is_unknown_to_cache(name: str, folder: Path, file: str) -> bool:
+    """True if the cache has neither the file nor a record that the hub lacks it."""
+    from huggingface_hub import try_to_load_from_cache
 
-    try:
-        _require_answer(name, constants.HF_HUB_ETAG_TIMEOUT)
-    except Exception as error:
-        if _status(error) == 404 and _fetch(name, None, ADAPTER):
-            raise adapter_error(name) from error
-        raise
-    folder = Path(hf_hub_download(name, SETTINGS, revision=_commits.get(name))).parent
-    for file in (*_EXTRAS, ADAPTER):  # first, because the weights make the model count as cached
-        _fetch(name, folder, file)
-    if not _has_weights(folder, lambda file: _fetch(name, folder, file)):
+    return try_to_load_from_cache(name, file, revision=folder.name) is None
+
+
+def _needs_processor(name: str, folder: Path) -> bool:
+    """Other libraries cache only the files that they read, so the one that states the normalisation may be missing."""
+    if not _is_unknown_to_cache(name, folder, PROCESSOR_FILE):
+        return False
+    return _NORMALISATION_KEYS.isdisjoint(read_json(folder / CONFIG_FILE))
+
+
+def _warn_of_missing_card(name: str, folder: Path) -> None:
+    if World.from_environment().rank == 0 and _is_unknown_to_cache(name, folder, CARD_FILE):
+        print(
+            f"dinotrain: warning: {name} comes from the cache, without the {CARD_FILE} that may name its licence. "
+            f"`hf download {name}` fetches it",
+            file=sys.stderr,
+        )
+
+
+def _download_under_lock(name: str) -> Path:
+    """Of the processes that share a cache, one asks the hub. The others wait, and then find the model in the cache."""
+    from huggingface_hub import constants
+    from huggingface_hub.utils import WeakFileLock, disable_progress_bars
+
+    locks = Path(constants.HF_HUB_CACHE).expanduser() / ".locks"
+    locks.mkdir(parents=True, exist_ok=True)
+    with WeakFileLock(locks / f"dinotrain--{name.replace('/', '--')}.lock"), disable_progress_bars(), unwatched():
+        folder = _cached_folder(name)
+        if folder is None:
+            return _download_model(name)
+        if _needs_processor(name, folder):
+            _download_small_files(name, folder.name)
+        return folder
+
+
+def _download_model(name: str) -> Path:
+    config_file = _download_file(name, CONFIG_FILE, _commits.get(name))
+    if config_file is None:
+        if adapter_file := _download_file(name, ADAPTER_FILE, _commits.get(name)):
+            refuse_adapter(adapter_file.parent, name)
+        raise FileNotFoundError(f"it has no {CONFIG_FILE}")
+    folder = config_file.parent
+    commit = folder.name
+    _download_small_files(name, commit)  # first, because the weights make the model count as cached
+    if not _has_weights(folder, lambda file: _download_file(name, file, commit) is not None):
         raise FileNotFoundError(f"it has neither {' nor '.join(WEIGHT_FILES)}, whole or in shards")
     return folder
 
 
-def _fetch_extras(name: str, folder: Path, asked: Path) -> None:
-    """`asked` dates the last request and holds its failure, of which each later command must hear too."""
-    is_recent = asked.exists() and time.time() - asked.stat().st_mtime < _EXTRAS_PAUSE_S
-    if is_recent and not _lacks_processor(name, folder):
-        if (cause := asked.read_text()) and name not in _commits and World.from_environment().rank == 0:
-            raise ConnectionError(f"{cause} (it is asked at most once in {_EXTRAS_PAUSE_S // 60} minutes)")
-        return
-    asked.write_text("")
+def _download_small_files(name: str, commit: str) -> None:
+    # The processor comes last, because it makes cached weights count as complete.
+    for file in (ADAPTER_FILE, CARD_FILE, PROCESSOR_FILE):
+        _download_file(name, file, commit)
+
+
+def _download_file(name: str, file: str, commit: str | None) -> Path | None:
+    """Returns None if the model has no such file."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
     try:
-        _require_answer(name, _EXTRAS_TIMEOUT_S)
-        for file in (*_unknown_extras(name, folder), ADAPTER):
-            _fetch(name, folder, file)
-    except Exception as error:
-        asked.write_text(_cause(error))
+        return Path(hf_hub_download(name, file, revision=commit))
+    except EntryNotFoundError as error:  # also raised when the hub does not answer
+        if 404 in (_http_status(error), _http_status(error.__cause__)):  # a mirror's plain 404 is only the cause
+            return None
         raise
 
 
-def _require_answer(name: str, timeout_s: float) -> None:
-    """Behind a firewall that drops packets, a download would go on trying for minutes."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-    try:
-        get_hf_file_metadata(hf_hub_url(name, SETTINGS), timeout=timeout_s)
-    except Exception as error:
-        if _status(error) in (None, 401, 403, 404):  # a download tries again after the others, such as 429
-            raise
-
-
-def _fetch(name: str, folder: Path | None, file: str) -> bool:
-    """False if the model has no such file. `folder` is named after its commit."""
-    from huggingface_hub import hf_hub_download
-
-    try:
-        hf_hub_download(name, file, revision=folder.name if folder else None)
-    except Exception as error:
-        if 404 not in (_status(error), _status(error.__cause__)):  # the client wraps a mirror's plain 404
-            raise
-        return False
-    return True
+def _http_status(error: BaseException | None) -> int | None:
+    response = getattr(error, "response", None)
+    return getattr(response, "status_code", None)
 
 
 def _cause(error: Exception) -> str:
-    return without_secrets(str(error)).strip().partition("\n")[0] or type(error).__name__
+    """huggingface_hub gives a failed request a general message, and chains the actual failure as its cause."""
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
-
-def _status(error: BaseException | None) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
+    failure: BaseException = error
+    if isinstance(error, LocalEntryNotFoundError) and error.__cause__:
+        failure = error.__cause__
+    first_line = without_secrets(str(failure)).strip().partition("\n")[0]
+    return first_line or type(failure).__name__

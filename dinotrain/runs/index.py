@@ -1,8 +1,8 @@
-"""Where in a checkpoint's files each shard of each tensor lies.
+"""The index of a checkpoint: where in its files each chunk of each tensor lies.
 
-It is stored twice. `.metadata` is the pickle that torch.distributed.checkpoint reads; for the 7B on 256 ranks it takes
-seconds to build or to open, so we keep the last one that we built, and read only `chunks.npz`.
-That package is slow to import too, so only the functions that handle the pickle import it.
+The index is stored twice. `.metadata` is the pickle that torch.distributed.checkpoint (DCP) reads, and `chunks.npz`
+is a table that we read. For the 7B on 256 ranks, the pickle takes seconds to build or to open. So we cache the last
+one that we built, and open it only if the table is missing. DCP is slow to import, so it is imported on demand.
 """
 
 import functools
@@ -11,30 +11,27 @@ import io
 import json
 import pickle
 from dataclasses import dataclass
-from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
 
+from dinotrain.runs.dcp_metadata import DcpMetadata
 from dinotrain.utils.torch_internals import storage_info_class
 
-INDEX, TABLE = ".metadata", "chunks.npz"
-# Tensors are sharded along their first axis only. `offset` and `length` are bytes of what `torch.save` wrote.
+INDEX = ".metadata"
+TABLE = "chunks.npz"
+# One row of the table. Tensors are sharded along their first axis only, so a chunk is a range of rows.
 CHUNK = np.dtype(
-    [(name, "<u4") for name in ("tensor", "file", "first", "rows")] + [("offset", "<u8"), ("length", "<u8")]
+    [
+        ("tensor", "<u4"),  # the tensor's position in `shapes`
+        ("file", "<u4"),  # the file's position in `files`
+        ("first", "<u4"),  # the first row
+        ("rows", "<u4"),  # the number of rows
+        ("offset", "<u8"),  # where the bytes that `torch.save` wrote begin in the file
+        ("length", "<u8"),  # the number of those bytes
+    ]
 )
-_RECORDS = (
-    *("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "BytesStorageMetadata"),
-    *("ChunkStorageMetadata", "TensorProperties", "_MEM_FORMAT_ENCODING"),
-)
-_HARMLESS = {
-    *(("torch.distributed.checkpoint.metadata", name) for name in _RECORDS),
-    ("torch.distributed.checkpoint.filesystem", "_StorageInfo"),
-    ("torch.serialization", "_get_layout"),
-    ("torch", "Size"),
-    *(("torch", name) for name, value in vars(torch).items() if isinstance(value, torch.dtype)),
-}
 
 
 @dataclass(frozen=True)
@@ -45,16 +42,19 @@ class Index:
 
     @functools.cached_property
     def bounds(self) -> dict[str, slice]:
+        """Each tensor's part of `chunks`."""
         starts = self.chunks["tensor"].searchsorted(np.arange(len(self.shapes) + 1)).tolist()
-        return dict(zip(self.shapes, map(slice, starts, starts[1:]), strict=True))
+        return {name: slice(starts[number], starts[number + 1]) for number, name in enumerate(self.shapes)}
 
     def overlapping(self, name: str, rows: range) -> np.ndarray:
-        own = self.chunks[self.bounds[name]]
-        return own[(own["first"] < rows.stop) & (own["first"] + own["rows"] > rows.start)]
+        """The chunks of a tensor that hold any of `rows`."""
+        chunks = self.chunks[self.bounds[name]]
+        ends = chunks["first"] + chunks["rows"]
+        return chunks[(chunks["first"] < rows.stop) & (ends > rows.start)]
 
     def serialised(self) -> dict[str, bytes]:
-        """The two files."""
-        return _serialised(json.dumps([self.shapes, self.files]), self.chunks.tobytes())
+        """The content of the pickle and of the table, by file name."""
+        return _serialise(json.dumps([self.shapes, self.files]), self.chunks.tobytes())
 
     @classmethod
     def from_table(cls, data: bytes) -> "Index":
@@ -64,65 +64,60 @@ class Index:
 
     @classmethod
     def from_pickle(cls, data: bytes) -> "Index":
-        """For a checkpoint without the table."""
-        from torch.distributed.checkpoint import metadata
-
-        stored = load_metadata(io.BytesIO(data))
-        entries, files, chunks = stored.state_dict_metadata, dict[str, int](), []
-        for number, (name, entry) in enumerate(entries.items()):
-            for chunk in (chunk for chunk in entry.chunks if chunk.sizes.numel()):
-                place = stored.storage_data[metadata.MetadataIndex(name, chunk.offsets)]
-                rows = (chunk.offsets[0], chunk.sizes[0]) if chunk.sizes else (0, 1)
-                chunks.append(
-                    (number, files.setdefault(place.relative_path, len(files)), *rows, place.offset, place.length)
-                )
-        return cls({name: list(entry.size) for name, entry in entries.items()}, list(files), np.array(chunks, CHUNK))
+        """Reads the index of a checkpoint that has no table."""
+        metadata = DcpMetadata(io.BytesIO(data))
+        if metadata.object_names:
+            raise ValueError(f"{min(metadata.object_names)} is not a tensor")
+        file_numbers: dict[str, int] = {}
+        table = []
+        for tensor_number, name in enumerate(metadata.shapes):
+            for offsets, sizes, location in metadata.chunks(name):
+                file_number = file_numbers.setdefault(location.file, len(file_numbers))
+                first_row = offsets[0] if sizes else 0  # a scalar counts as one row
+                rows = sizes[0] if sizes else 1
+                table.append((tensor_number, file_number, first_row, rows, location.offset, location.length))
+        shapes = {name: list(shape) for name, shape in metadata.shapes.items()}
+        return cls(shapes, list(file_numbers), np.array(table, CHUNK))
 
 
 @functools.lru_cache(1)
-def _serialised(names: str, chunks: bytes) -> dict[str, bytes]:
-    shapes, files = json.loads(names)
-    index, table = Index(shapes, files, np.frombuffer(chunks, CHUNK)), io.BytesIO()
-    np.savez_compressed(table, names=np.frombuffer(names.encode(), np.uint8), chunks=index.chunks)
+def _serialise(names_json: str, chunk_bytes: bytes) -> dict[str, bytes]:
+    """Takes the index as a string and as bytes, because the cache needs hashable arguments."""
+    shapes, files = json.loads(names_json)
+    index = Index(shapes, files, np.frombuffer(chunk_bytes, CHUNK))
+    table = io.BytesIO()
+    np.savez_compressed(table, names=np.frombuffer(names_json.encode(), np.uint8), chunks=index.chunks)
     was_collecting = gc.isenabled()
-    gc.disable()  # it would go through the million new objects again and again
+    gc.disable()  # the collector would go through the million new objects again and again
     try:
-        return {INDEX: pickle.dumps(_as_metadata(index)), TABLE: table.getvalue()}
+        return {INDEX: pickle.dumps(_to_dcp_metadata(index)), TABLE: table.getvalue()}
     finally:
         if was_collecting:
             gc.enable()
 
 
-def _as_metadata(index: Index) -> Any:
+def _to_dcp_metadata(index: Index) -> Any:
     from torch.distributed.checkpoint import metadata
 
     storage_info = storage_info_class()
 
-    @functools.cache
-    def extent(shape: torch.Size, first: int, rows: int) -> metadata.ChunkStorageMetadata:
-        offsets, sizes = [first, *[0] * len(shape)], [rows, *shape[1:]]
-        return metadata.ChunkStorageMetadata(torch.Size(offsets[: len(shape)]), torch.Size(sizes[: len(shape)]))
+    @functools.cache  # tensors of one shape share these objects, which keeps the pickle small
+    def chunk_metadata(shape: torch.Size, first_row: int, rows: int) -> metadata.ChunkStorageMetadata:
+        if not shape:
+            return metadata.ChunkStorageMetadata(torch.Size(), torch.Size())
+        offsets = [first_row] + [0] * (len(shape) - 1)
+        return metadata.ChunkStorageMetadata(torch.Size(offsets), torch.Size([rows, *shape[1:]]))
 
-    entries, places, float32 = dict[str, Any](), {}, metadata.TensorProperties(torch.float32)
-    for name, own in index.bounds.items():
-        shape, extents = torch.Size(index.shapes[name]), []
-        for _, file, first, rows, offset, length in index.chunks[own].tolist():
-            extents.append(extent(shape, first, rows))
-            key = metadata.MetadataIndex(name, extents[-1].offsets)
-            places[key] = storage_info(index.files[file], offset, length)
-        entries[name] = metadata.TensorStorageMetadata(float32, shape, extents)
-    return metadata.Metadata(entries, storage_data=places)
-
-
-def load_metadata(file: IO[bytes]) -> Any:
-    """It runs nothing that the pickle names."""
-    return _RecordsOnly(file).load()
-
-
-class _RecordsOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module in ("pathlib", "pathlib._local") and name.endswith("Path"):  # where another trainer wrote it
-            return PurePosixPath
-        if (module, name) not in _HARMLESS:
-            raise pickle.UnpicklingError(f"it asks for {module}.{name}, and no checkpoint may run code")
-        return super().find_class(module, name)
+    float32 = metadata.TensorProperties(torch.float32)
+    entries: dict[str, Any] = {}
+    storage = {}
+    for name, bounds in index.bounds.items():
+        shape = torch.Size(index.shapes[name])
+        chunks = []
+        for _, file_number, first_row, rows, offset, length in index.chunks[bounds].tolist():
+            chunk = chunk_metadata(shape, first_row, rows)
+            chunks.append(chunk)
+            key = metadata.MetadataIndex(name, chunk.offsets)
+            storage[key] = storage_info(index.files[file_number], offset, length)
+        entries[name] = metadata.TensorStorageMetadata(float32, shape, chunks)
+    return metadata.Metadata(entries, storage_data=storage)

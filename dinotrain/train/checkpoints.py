@@ -13,7 +13,7 @@ from dinotrain.train.start.base import Start
 from dinotrain.train.start.data_changes import run_identity
 from dinotrain.train.start.gram_teacher import find_anchor
 from dinotrain.train.state import TrainState
-from dinotrain.weights.folder import write_backbone
+from dinotrain.weights.gather import write_backbone
 from dinotrain.weights.stored_backbone import StoredBackbone
 
 

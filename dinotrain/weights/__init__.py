@@ -1,1 +1,1 @@
-"""Reading and writing trained networks."""
+"""Opens any `model=` as a `StoredBackbone`, and reads and writes dinotrain's own folders of weights."""

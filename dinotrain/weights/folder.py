@@ -1,8 +1,8 @@
-"""A folder of weights: a run's `backbone/`, a snapshot or an export.
+"""Reads and writes a folder of weights: a run's `backbone/`, a snapshot or an export.
 
-Its tensors have another library's names, so that library opens it as it is. `backbone.json` adds what that library
-cannot say, and a second file holds the tensors that only training needs, and the position table as it was trained
-where the library gets a resized one.
+The tensors have another library's names, so that library can open the folder as it is. `backbone.json` adds what
+that library's files cannot say. A second file holds the tensors that only training needs. That file also holds the
+position table as it was trained, if the library gets a resized one.
 """
 
 import functools
@@ -17,177 +17,204 @@ import torch
 
 from dinotrain.config.fields import from_dict
 from dinotrain.config.network import BackboneSpec
-from dinotrain.config.schema.training import Config
-from dinotrain.distributed.collectives import is_main, on_main_rank, whole
 from dinotrain.errors import UserError
 from dinotrain.interop.files.tensor_files import read_tensors, write_tensors
-from dinotrain.interop.hub import PROCESSOR, SETTINGS
 from dinotrain.interop.layouts import huggingface, official, timm
-from dinotrain.interop.layouts.tensor_layout import Inexpressible, Layout, own_layout, shapes_of
-from dinotrain.interop.processors import processor_obstacle
-from dinotrain.models.backbone import Backbone, named_weights
-from dinotrain.models.modified import exported_weights
+from dinotrain.interop.layouts.specs import shapes_of
+from dinotrain.interop.layouts.tensor_layout import (
+    TableResizing,
+    TensorLayout,
+    UnsupportedArchitecture,
+    native_layout,
+)
+from dinotrain.interop.model_folder import CONFIG_FILE, PIXELS_KEY, PROCESSOR_FILE
+from dinotrain.legacy.backbone_folders import reading_of_enclosing_run
 from dinotrain.runs.checkpoint import manifest_checksum
 from dinotrain.runs.history import Origin
 from dinotrain.runs.remote import fetch
-from dinotrain.utils.files import (
-    fresh_staging_folder,
-    publish_folder,
-    read_manifest,
-    staging_path,
-    write_manifest,
-    write_text,
-)
-from dinotrain.weights.pixels import pixels_of_run, reading_of_run_around
-from dinotrain.weights.stored_backbone import PIXELS_KEY, StoredBackbone
+from dinotrain.utils.files import read_manifest, write_manifest, write_text
+from dinotrain.weights.stored_backbone import StoredBackbone
 
-FORMAT = 4  # 1 had our own names, and no lineage; 2 had no checksums, and no resized table; 3 had no reading
-MANIFEST, TRAINING_FILE = "backbone.json", "training_only.safetensors"
-LAYOUTS: dict[str, Callable[[BackboneSpec], Layout]] = {
+# Format 1 had our own tensor names and no lineage. Format 2 had no checksums and no resized table.
+# Format 3 had no reader settings.
+FORMAT = 4
+MANIFEST = "backbone.json"
+TRAINING_FILE = "training_only.safetensors"
+LAYOUTS: dict[str, Callable[[BackboneSpec], TensorLayout]] = {  # by the name that the manifest stores
     "huggingface": huggingface.layout_for,
     "timm": timm.layout_for,
     "official": official.layout_for,
-    "own": own_layout,
+    "own": native_layout,
 }
 
 
-def weights_file(layout: str) -> str:
-    return "model.pth" if layout == "official" else "model.safetensors"
+def weights_file(layout_name: str) -> str:
+    return "model.pth" if layout_name == "official" else "model.safetensors"
 
 
 def usual_layout(spec: BackboneSpec) -> tuple[str, str | None]:
-    """That of transformers; or else our own, and why."""
+    """The layout of transformers if that has the architecture. Otherwise our own layout, with the reason."""
     try:
         huggingface.layout_for(spec)
-    except Inexpressible as error:
+    except UnsupportedArchitecture as error:
         return "own", str(error)
     return "huggingface", None
 
 
 def read_folder(folder: Path) -> StoredBackbone:
-    """Its files are checked against their checksums when the first tensor is read."""
-    stored = read_manifest(folder / MANIFEST, FORMAT)
-    is_checked = stored["format"] >= 3 or "checksum" in stored
-    if is_checked and stored.get("checksum") != manifest_checksum(stored):
+    """The files' checksums are verified only when the first tensor is read."""
+    manifest = read_manifest(folder / MANIFEST, FORMAT)
+    needs_checksum = manifest["format"] >= 3 or "checksum" in manifest
+    if needs_checksum and manifest.get("checksum") != manifest_checksum(manifest):
         raise UserError(f"{folder} is damaged: {MANIFEST} is altered")
     try:
-        return _described(folder, stored)
+        return _backbone_from_manifest(folder, manifest)
     except (KeyError, TypeError) as error:
         raise UserError(f"{folder} is damaged: {MANIFEST} lacks an entry or has an odd one ({error})") from error
 
 
-def _described(folder: Path, stored: dict[str, Any]) -> StoredBackbone:
-    spec = from_dict(BackboneSpec, stored["model"])
-    layout = LAYOUTS[stored.get("layout", "own")](replace(spec, table_grid=stored.get("table_grid", spec.table_grid)))
-    apart = _set_apart(layout, spec)
-    fetch(files := [folder / Path(name).name for name in stored["files"]])
-    tensors = read_tensors(files)
-    if missing := [name for name, shape in apart.items() if tensors.shapes.get(name) != shape]:
-        raise UserError(f"{folder} is damaged: {TRAINING_FILE} lacks {', '.join(missing)}")
-    layout.check({name: shape for name, shape in tensors.shapes.items() if name not in apart}, str(folder))
+def _backbone_from_manifest(folder: Path, manifest: dict[str, Any]) -> StoredBackbone:
+    spec = from_dict(BackboneSpec, manifest["model"])
+    lineage = manifest.get("lineage", [("dinotrain", manifest["step"])])
+    stored = StoredBackbone(
+        spec,
+        mean=manifest["mean"],
+        std=manifest["std"],
+        image_size=manifest["image_size"],
+        step=manifest["step"],
+        get=_FolderTensors(folder, manifest, spec).get,
+        lineage=[Origin(*origin) for origin in lineage],
+    ).with_pixel_entries(manifest)
+    if "reading" not in manifest:
+        return replace(stored, reading=reading_of_enclosing_run(folder))
+    return stored
 
-    @functools.cache
-    def verify() -> None:
-        for name, checksum in stored.get("checksums", {}).items():
-            if _checksum(folder / Path(name).name) != checksum:
+
+class _FolderTensors:
+    """Reads a folder's tensors by our names."""
+
+    def __init__(self, folder: Path, manifest: dict[str, Any], spec: BackboneSpec) -> None:
+        self._folder = folder
+        self._checksums = manifest.get("checksums", {})
+        self._is_verified = False
+        library_spec = replace(spec, table_grid=manifest.get("table_grid", spec.table_grid))
+        self._layout = LAYOUTS[manifest.get("layout", "own")](library_spec)
+        self._training_shapes = _training_file_shapes(self._layout, spec)
+        files = [folder / Path(name).name for name in manifest["files"]]
+        fetch(files)
+        self._tensors = read_tensors(files)
+        self._check_shapes()
+
+    def get(self, name: str) -> torch.Tensor:
+        if not self._is_verified:
+            self._verify_checksums()
+        if name not in self._training_shapes:
+            return self._layout.readers[name](self._tensors.get)
+        if name == "position_table":
+            # The library may have the row for CLS added to the CLS token, so that row must come from its table.
+            library_table = self._layout.readers[name](self._tensors.get)
+            return torch.cat([library_table[:1], self._tensors.get(name)[1:]])
+        return self._tensors.get(name)
+
+    def _check_shapes(self) -> None:
+        shapes = self._tensors.shapes
+        missing = [name for name, shape in self._training_shapes.items() if shapes.get(name) != shape]
+        if missing:
+            raise UserError(f"{self._folder} is damaged: {TRAINING_FILE} lacks {', '.join(missing)}")
+        library_shapes = {name: shape for name, shape in shapes.items() if name not in self._training_shapes}
+        self._layout.check(library_shapes, str(self._folder))
+
+    def _verify_checksums(self) -> None:
+        for name, checksum in self._checksums.items():
+            if _file_checksum(self._folder / Path(name).name) != checksum:
                 raise UserError(
-                    f"{folder} is damaged: {name} is altered. Use a checkpoint or another copy; "
+                    f"{self._folder} is damaged: {name} is altered. Use a checkpoint or another copy; "
                     f"if you changed that file on purpose, delete {MANIFEST}"
                 )
-
-    def get(name: str) -> torch.Tensor:
-        verify()
-        if name == "position_table" and name in apart:  # a library may keep the row for CLS in the token instead
-            return torch.cat([layout.readers[name](tensors.get)[:1], tensors.get(name)[1:]])
-        return tensors.get(name) if name in apart else layout.readers[name](tensors.get)
-
-    lineage = [Origin(*origin) for origin in stored.get("lineage", [("dinotrain", stored["step"])])]
-    described = stored["mean"], stored["std"], stored["image_size"], stored["step"]
-    backbone = StoredBackbone(spec, *described, get, lineage).with_pixel_entries(stored)
-    return backbone if "reading" in stored else replace(backbone, reading=reading_of_run_around(folder))
+        self._is_verified = True
 
 
-def as_written(stored: StoredBackbone, kind: str) -> StoredBackbone:
-    """Where the library would resize the position table by another rule, it gets the table for `image_size`."""
-    spec, grid = stored.spec, max(stored.image_size // stored.spec.patch_size, 1)
-    if not spec.has_table or LAYOUTS[kind](spec).table_rule == (spec.table_offset, spec.table_antialias):
+def with_table_for_library(stored: StoredBackbone, layout_name: str) -> StoredBackbone:
+    """If the library would resize the position table differently, resizes it to `image_size` beforehand."""
+    spec = stored.spec
+    if not spec.has_table:
         return stored
-    return stored.with_table_grid(grid)
+    if LAYOUTS[layout_name](spec).table_resizing == TableResizing(spec.table_offset, spec.table_antialias):
+        return stored
+    return stored.with_table_grid(max(stored.image_size // spec.patch_size, 1))
 
 
-def write_folder(folder: Path, stored: StoredBackbone, kind: str, dtype: torch.dtype = torch.float32) -> Layout:
-    written = as_written(stored, kind)
-    layout, get = LAYOUTS[kind](written.spec), functools.lru_cache(2)(written.get)
-    like = {
-        name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in layout.theirs().items()
-    }
-    view, obstacle = (stored.mean, stored.std, stored.image_size), processor_obstacle(stored)
-    if kind == "huggingface" and not obstacle:
-        _write_json(folder / PROCESSOR, huggingface.processor_settings(stored.spec, *view))
-        stored = replace(stored, crop_rounds_down=True)  # as that does
+def write_folder(
+    folder: Path, stored: StoredBackbone, layout_name: str, dtype: torch.dtype = torch.float32
+) -> TensorLayout:
+    for_library = with_table_for_library(stored, layout_name)
+    layout = LAYOUTS[layout_name](for_library.spec)
+    if layout_name == "huggingface" and not stored.why_no_standard_processor():
+        processor = huggingface.processor_config(stored.spec, stored.mean, stored.std, stored.image_size)
+        _write_json(folder / PROCESSOR_FILE, processor)
+        stored = replace(stored, crop_rounds_down=True)  # so that our test view is the same as that processor's
     pixels = stored.pixel_entries()
-    files = [weights_file(kind)]
-    metadata = {PIXELS_KEY: json.dumps(pixels)}  # the file may be passed on alone
-    write_tensors(folder / files[0], like, lambda name: layout.writers[name](get), metadata=metadata)
-    if apart := _set_apart(layout, stored.spec):
+
+    files = [weights_file(layout_name)]
+    _write_library_tensors(folder / files[0], for_library, layout, dtype, pixels)
+    if training_shapes := _training_file_shapes(layout, stored.spec):
+        templates = {name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in training_shapes.items()}
+        write_tensors(folder / TRAINING_FILE, templates, stored.get)
         files.append(TRAINING_FILE)
-        like = {name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in apart.items()}
-        write_tensors(folder / TRAINING_FILE, like, stored.get)
-    if kind == "huggingface":
-        own = {"dtype": str(dtype).removeprefix("torch."), PIXELS_KEY: pixels}
-        _write_json(folder / SETTINGS, layout.settings | own)
-    elif kind == "timm":
-        transform = timm.preprocessing(stored.spec, *view)
-        if obstacle:
-            transform = timm.without_transform(transform, keeps_statistics=not stored.standardises)
-        _write_json(folder / SETTINGS, layout.settings | {"pretrained_cfg": transform, PIXELS_KEY: pixels})
-    content: dict[str, Any] = {"layout": kind, "model": asdict(stored.spec), "files": files, "lineage": stored.lineage}
-    content |= pixels | {"step": stored.step, "table_grid": written.spec.table_grid}
-    content["checksums"] = {name: _checksum(folder / name) for name in files}
-    write_manifest(folder / MANIFEST, FORMAT, content | {"checksum": manifest_checksum({"format": FORMAT, **content})})
+
+    if layout_name == "huggingface":
+        dtype_name = str(dtype).removeprefix("torch.")
+        _write_json(folder / CONFIG_FILE, layout.config | {"dtype": dtype_name, PIXELS_KEY: pixels})
+    elif layout_name == "timm":
+        pretrained = _timm_pretrained_config(stored)
+        _write_json(folder / CONFIG_FILE, layout.config | {"pretrained_cfg": pretrained, PIXELS_KEY: pixels})
+
+    manifest = {
+        "layout": layout_name,
+        "model": asdict(stored.spec),
+        "files": files,
+        "lineage": stored.lineage,
+        **pixels,
+        "step": stored.step,
+        "table_grid": for_library.spec.table_grid,
+        "checksums": {name: _file_checksum(folder / name) for name in files},
+    }
+    manifest["checksum"] = manifest_checksum({"format": FORMAT, **manifest})
+    write_manifest(folder / MANIFEST, FORMAT, manifest)
     return layout
 
 
-def _set_apart(layout: Layout, spec: BackboneSpec) -> dict[str, tuple[int, ...]]:
-    """The shapes of what the second file holds."""
-    names, shapes = layout.left_out() + ["position_table"] * (layout.spec != spec), shapes_of(spec)
+def _write_library_tensors(
+    path: Path, stored: StoredBackbone, layout: TensorLayout, dtype: torch.dtype, pixels: dict[str, Any]
+) -> None:
+    templates = {
+        name: template.to(dtype) if template.is_floating_point() else template
+        for name, template in layout.their_templates().items()
+    }
+    get_ours = functools.lru_cache(2)(stored.get)  # consecutive tensors of theirs are often parts of one of ours
+    metadata = {PIXELS_KEY: json.dumps(pixels)}  # in case the file is passed on without its folder
+    write_tensors(path, templates, lambda name: layout.writers[name](get_ours), metadata=metadata)
+
+
+def _timm_pretrained_config(stored: StoredBackbone) -> dict[str, Any]:
+    pretrained = timm.pretrained_config(stored.spec, stored.mean, stored.std, stored.image_size)
+    if stored.why_no_standard_processor():
+        return timm.disable_transform(pretrained, keep_normalisation=not stored.standardises)
+    return pretrained
+
+
+def _training_file_shapes(layout: TensorLayout, spec: BackboneSpec) -> dict[str, tuple[int, ...]]:
+    """The tensors in `TRAINING_FILE`. `spec` is the trained one, and differs from the layout's after a resize."""
+    names = layout.left_out()
+    if layout.spec != spec:
+        names.append("position_table")
+    shapes = shapes_of(spec)
     return {name: shapes[name] for name in names}
 
 
-def _checksum(path: Path) -> str:
+def _file_checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def write_backbone(folder: Path, backbone: Backbone, config: Config, step: int, lineage: list[Origin]) -> str | None:
-    """Every rank calls it, to gather one tensor after another. Returns why transformers cannot open it, if so."""
-    weights, (kind, obstacle) = named_weights(backbone), usual_layout(config.model)
-    if not is_main():
-        while name := on_main_rank(str):
-            whole(weights[name])
-        return obstacle
-
-    def gathered(name: str) -> torch.Tensor:
-        return whole(weights[on_main_rank(lambda: name)]).cpu()
-
-    @functools.cache
-    def exported() -> dict[str, torch.Tensor]:
-        return exported_weights(config, {name: gathered(name) for name in weights})
-
-    def get(name: str) -> torch.Tensor:
-        return gathered(name) if backbone.plain_names is None else exported()[name]
-
-    lineage = [*lineage, Origin(f"dinotrain's {config.name}", step)]
-    stored = StoredBackbone(config.model, step=step, get=get, lineage=lineage, **pixels_of_run(config, folder.parent))
-
-    def write() -> str:
-        fresh_staging_folder(folder)
-        write_folder(staging_path(folder), stored, kind)
-        publish_folder(folder, outdated=[PROCESSOR])
-        return ""
-
-    on_main_rank(write)  # its end, or its error, is the others' last message
-    return obstacle
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""What a run's settings say about the pixels that its backbone was trained on."""
+"""Reads from a run's settings how the images that its backbone was trained on were read and normalised."""
 
 import json
 from pathlib import Path
@@ -9,14 +9,13 @@ from dinotrain.config.reading import Reading
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.training import Config
 from dinotrain.config.stored import seen_from_here
-from dinotrain.runs.folder import RunFolder
-from dinotrain.runs.remote import fetch
 
-_SELECTION, _CURATED_MIXTURE = "selection.json", "mixture.yaml"
+_SELECTION_FILE = "selection.json"
+_CURATED_MIXTURE_FILE = "mixture.yaml"
 
 
 def pixels_of_run(config: Config, run: Path) -> dict[str, Any]:
-    """These fields of a `StoredBackbone`."""
+    """The fields of a `StoredBackbone` that describe its input."""
     return {
         "mean": config.data.mean,
         "std": config.data.std,
@@ -29,27 +28,13 @@ def pixels_of_run(config: Config, run: Path) -> dict[str, Any]:
 
 
 def reading_of_run(config: Config, run: Path) -> Reading:
-    """A run that has recorded none read its files by its settings, or by those of its selection."""
+    """The reader settings that the run recorded, or else those of its curated selection, or else those of `data`."""
     if config.record.reading:
         return Reading(**config.record.reading)
-    data = Path(seen_from_here(config, run).data.path or run).expanduser()
-    selection = (data.parent if data.name == _CURATED_MIXTURE else data) / _SELECTION
+    data_path = Path(seen_from_here(config, run).data.path or run).expanduser()
+    data_folder = data_path.parent if data_path.name == _CURATED_MIXTURE_FILE else data_path
+    selection = data_folder / _SELECTION_FILE
     if selection.is_file():
-        stored = json.loads(selection.read_bytes()).get("reading", {})
-        return Reading.of_settings(from_dict(SourceConfig, stored))
+        reader_settings = json.loads(selection.read_bytes()).get("reading", {})
+        return Reading.of_settings(from_dict(SourceConfig, reader_settings))
     return Reading.of_settings(config.data)
-
-
-def reading_of_run_around(folder: Path) -> Reading:
-    """For a run's `backbone/` or snapshot of a format that holds no reading."""
-    folder = folder.absolute()
-    if folder.name == "backbone":
-        run = RunFolder(folder.parent)
-    elif folder.parent.name == "snapshots":
-        run = RunFolder(folder.parent.parent)
-    else:
-        return Reading()
-    fetch([run.manifest, run.config])
-    if not (run.manifest.exists() and run.config.exists()):
-        return Reading()
-    return reading_of_run(from_dict(Config, run.settings()), run.path)

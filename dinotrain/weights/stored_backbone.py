@@ -1,6 +1,6 @@
-"""A trained backbone, wherever it lies, and filling a module from it."""
+"""`StoredBackbone`: a trained backbone from any source, whose tensors are read on demand."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
@@ -12,7 +12,9 @@ from dinotrain.config.network import BackboneSpec
 from dinotrain.config.reading import Reading
 from dinotrain.distributed.collectives import fill_from_whole
 from dinotrain.errors import UserError
-from dinotrain.interop.layouts.tensor_layout import Get, Shapes, shapes_of
+from dinotrain.interop.files.tensor_files import GetTensor
+from dinotrain.interop.layouts.official_heads import head_shapes
+from dinotrain.interop.layouts.specs import shapes_of
 from dinotrain.models.adapters import merged
 from dinotrain.models.backbone import Backbone, named_weights
 from dinotrain.models.modified import plain_weights
@@ -20,12 +22,9 @@ from dinotrain.models.positions import resize_table
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of
 from dinotrain.runs.history import Origin
-from dinotrain.utils.processes import return_freed_memory
-from dinotrain.weights.heads import StoredHeads, head_shapes
+from dinotrain.weights.heads import StoredHeads
 from dinotrain.weights.pixels import pixels_of_run
 
-# In other libraries' files, which keep it when they save the model again: the model's `pixel_entries`.
-PIXELS_KEY = "dinotrain_pixels"
 _PIXEL_FIELDS = ("mean", "std", "image_size", "unit_range", "standardises", "crop_rounds_down")
 
 
@@ -36,127 +35,158 @@ class StoredBackbone:
     std: list[float]
     image_size: int
     step: int
-    get: Get  # a whole tensor, by our name
-    lineage: Sequence[Origin]  # what it came from, and last itself
-    checkpoint: Checkpoint | None = None  # where it lies in one; verify that before loading
+    get: GetTensor  # by our name
+    lineage: Sequence[Origin]  # the models that it came from; the last entry is this model
+    checkpoint: Checkpoint | None = None  # set if the tensors lie in one, which must be verified before loading
     unit_range: bool | None = None  # as `data.unit_range`
-    network: str = "ema"  # its name in `checkpoint`
-    notes: Sequence[str] = ()  # how it was found
-    assumed: Mapping[str, str] = field(default_factory=dict)  # what its files do not say, by topic
+    network: str = "ema"  # the network's name in `checkpoint`
+    notes: Sequence[str] = ()  # tell the user which files and entries were used
+    assumed: Mapping[str, str] = field(default_factory=dict)  # a phrase for each fact that no file states, by topic
     heads: StoredHeads | None = None
     standardises: bool = False  # as `data.standardise`
-    has_lora: bool = False  # its checkpoint's tensors are not the backbone's until `get` has merged them
-    reading: Reading = field(default_factory=Reading)  # how its training read scans, slides and scenes
-    crop_rounds_down: bool = False  # the side of its test view's crop, as in the processor that we write
+    has_lora: bool = False  # if so, only `get` gives the merged weights, and `checkpoint` holds the unmerged ones
+    reading: Reading = field(default_factory=Reading)  # the reader settings for scans, slides and scenes in training
+    crop_rounds_down: bool = False  # the test view's crop size is rounded down, as by the processor that we write
 
     @classmethod
-    def in_checkpoint(cls, saved: Checkpoint, network: str = "ema") -> "StoredBackbone":
-        config, shapes = saved.config, shapes_of(saved.config.model)
-        if names := changed_by(saved):
+    def in_checkpoint(cls, checkpoint: Checkpoint, network: str = "ema") -> "StoredBackbone":
+        """`network` is the name in the checkpoint: `ema` or `student`."""
+        if plugins := changed_by(checkpoint):
             raise UserError(
-                f"the plug-in {names[0]!r} has changed the backbone in {saved.path}, so only a resume or a fork can "
-                "use that checkpoint; name the run's backbone/ or one of its snapshots/ instead"
+                f"the plug-in {plugins[0]!r} has changed the backbone in {checkpoint.path}, so only a resume or a fork "
+                "can use that checkpoint; name the run's backbone/ or one of its snapshots/ instead"
             )
+        config = checkpoint.config
+        shapes = shapes_of(config.model)
 
-        def get(name: str, within: str = "backbone.", shapes: Shapes = shapes) -> Tensor:
-            saved.load_into({f"{network}.{within}{name}": (tensor := torch.empty(shapes[name]))})
-            return tensor
+        def get_backbone_tensor(name: str) -> Tensor:
+            return _load_with_lora_merged(checkpoint, f"{network}.backbone.{name}", shapes[name])
 
-        def get_merged(name: str) -> Tensor:
-            parts = [name.removesuffix("weight") + part for part in ("lora_down", "lora_up")]
-            stored = {part: saved.index.shapes.get(f"{network}.backbone.{part}", ()) for part in parts}
-            if not all(stored.values()):
-                return get(name)
-            down, up = (get(part, shapes={part: tuple(stored[part])}) for part in parts)
-            return merged(get(name), down, up, config.adapt.lora_scale)
+        def get_head_tensor(name: str) -> Tensor:
+            shape = head_shapes(config.model.dim, config.heads)[name]
+            return _load_tensor(checkpoint, f"{network}.{name}", shape)
 
-        lineage = [*saved.lineage, Origin(f"dinotrain's {config.name}" + " (student)" * (network != "ema"), saved.step)]
-        heads = StoredHeads(config.heads, lambda name: get(name, "", head_shapes(config.model.dim, config.heads)))
-        own = heads if config.heads.cls.has_prototypes else None  # maps to a teacher's features serve no other run
+        # A head without prototypes maps to one teacher's features, and so serves no other run.
+        heads = StoredHeads(config.heads, get_head_tensor) if config.heads.cls.has_prototypes else None
+        origin = f"dinotrain's {config.name}"
+        if network != "ema":
+            origin += " (student)"
         return cls(
             config.model,
-            step=saved.step,
-            get=get_merged,
-            lineage=lineage,
-            checkpoint=saved,
+            step=checkpoint.step,
+            get=get_backbone_tensor,
+            lineage=[*checkpoint.lineage, Origin(origin, checkpoint.step)],
+            checkpoint=checkpoint,
             network=network,
-            heads=own,
+            heads=heads,
             has_lora=bool(config.adapt.lora_rank),
-            **pixels_of_run(config, run_of(saved.path).path),
+            **pixels_of_run(config, run_of(checkpoint.path).path),
         )
 
     @property
     def has_unit_range(self) -> bool:
-        return self.spec.channels in (1, 3) if self.unit_range is None else self.unit_range
+        """Whether pixel values must lie from 0 to 1. By default they must in grey and RGB images."""
+        if self.unit_range is None:
+            return self.spec.channels in (1, 3)
+        return self.unit_range
 
     def pixel_entries(self) -> dict[str, Any]:
-        """What its files must say about its input."""
+        """The description of this model's input, as it is stored in files."""
         entries = {name: getattr(self, name) for name in _PIXEL_FIELDS}
         return entries | {"reading": asdict(self.reading)}
 
     def with_pixel_entries(self, entries: Mapping[str, Any]) -> "StoredBackbone":
-        """Those that `entries` lacks stay as they are."""
-        known = {name: entries[name] for name in _PIXEL_FIELDS if name in entries}
+        """The fields that `entries` lacks keep their values."""
+        changes = {name: entries[name] for name in _PIXEL_FIELDS if name in entries}
         if "reading" in entries:
-            known["reading"] = Reading(**entries["reading"])
-        return replace(self, **known)
+            changes["reading"] = Reading(**entries["reading"])
+        return replace(self, **changes)
 
-    def remarks(self, name: str, *known: str) -> list[str]:
-        """Lines for the user, who has settled the topics in `known`."""
+    def why_no_standard_processor(self) -> str | None:
+        """Why the preprocessing of transformers or timm would give this model wrong pixels. None if it would not."""
+        if self.standardises:
+            return "it wants each channel of each image normalised by its own mean and deviation"
+        if any(self.reading.windows):
+            return f"it wants scans through {self.reading.words()[0]}"
+        if self.spec.channels != 3:
+            return "its images are not RGB"
+        if not self.has_unit_range:
+            return "its values do not lie from 0 to 1"
+        return None
+
+    def remarks(self, name: str, *given_topics: str) -> list[str]:
+        """The notes and assumptions as lines for the user, without the topics on which the user gave a value."""
         lines = [f"{name}: {note}" for note in self.notes]
-        assumed = "; ".join(what for topic, what in self.assumed.items() if topic not in known)
-        return lines + [f"{name} does not describe itself fully, so dinotrain assumes {assumed}"] * bool(assumed)
+        assumptions = [phrase for topic, phrase in self.assumed.items() if topic not in given_topics]
+        if assumptions:
+            lines.append(f"{name} does not describe itself fully, so dinotrain assumes {'; '.join(assumptions)}")
+        return lines
 
     def with_table_grid(self, grid: int) -> "StoredBackbone":
-        """The same model for images of that many patches a side, with nothing left to resize there."""
+        """The same model with its position table resized to `grid` patches a side."""
         spec = replace(self.spec, table_grid=grid)
 
         def get(name: str) -> Tensor:
-            return self._adapted(name, spec) if name == "position_table" else self.get(name)
+            return self._adapt_tensor(name, spec) if name == "position_table" else self.get(name)
 
         return replace(self, spec=spec, get=get, checkpoint=None)
 
     def tensor_for(self, name: str, spec: BackboneSpec) -> Tensor:
-        """Whole, for a backbone that may differ from the stored one in the adaptable settings."""
-        return self.get(name) if shapes_of(self.spec).get(name) == shapes_of(spec)[name] else self._adapted(name, spec)
+        """A whole tensor for a backbone whose `spec` may differ from the stored one in the adaptable settings."""
+        if shapes_of(self.spec).get(name) == shapes_of(spec)[name]:
+            return self.get(name)
+        return self._adapt_tensor(name, spec)
 
     def load_into(self, backbone: Backbone) -> None:
-        """It may be sharded, and may differ from the stored one in the adaptable settings."""
-        shapes, weights = shapes_of(self.spec), plain_weights(backbone)
-        same = {name: weight for name, weight in weights.items() if shapes.get(name) == weight.shape}
-        if by_rows := None if self.has_lora else self.checkpoint:  # each rank reads only its own
-            load_network(by_rows, f"{self.network}.backbone.", same)
-        for name, weight in weights.items():
-            if name not in same:
-                fill_from_whole(weight, self._adapted(name, backbone.spec))
-            elif not by_rows:
+        """`backbone` may be sharded, and may differ from the stored one in the adaptable settings."""
+        shapes = shapes_of(self.spec)
+        weights = plain_weights(backbone)
+        same_shape = {name: weight for name, weight in weights.items() if shapes.get(name) == weight.shape}
+        if self.checkpoint and not self.has_lora:  # each rank can then read only its rows
+            _load_shards(self.checkpoint, f"{self.network}.backbone.", same_shape)
+        else:
+            for name, weight in same_shape.items():
                 fill_from_whole(weight, self.get(name))
+        for name, weight in weights.items():
+            if name not in same_shape:
+                fill_from_whole(weight, self._adapt_tensor(name, backbone.spec))
 
     def load_heads_into(self, network: nn.Module) -> None:
-        """Those of its heads that are stored. The network may be sharded."""
+        """Loads those heads of `network` that are stored. `network` may be sharded."""
         assert self.heads
-        weights = named_weights(network)
-        weights = {name: weights[name] for name in head_shapes(self.spec.dim, self.heads.spec) if name in weights}
+        all_weights = named_weights(network)
+        stored_names = head_shapes(self.spec.dim, self.heads.spec)
+        weights = {name: all_weights[name] for name in stored_names if name in all_weights}
         if self.checkpoint and self.heads.spec.cls.has_prototypes:
-            load_network(self.checkpoint, f"{self.network}.", weights)
+            _load_shards(self.checkpoint, f"{self.network}.", weights)
             return
         for name, weight in weights.items():
             fill_from_whole(weight, self.heads.get(name))
 
     def misfits(self, spec: BackboneSpec) -> list[str]:
-        """The overrides that `spec` needs to start from these weights."""
-        free = {
-            *flagged(BackboneSpec, Flag.TRAINING_ONLY | Flag.ADAPTABLE),
-            *["patch_size"] * (not spec.embeds_patches),
-        }
-        free |= {"layer_scale"} if (spec.layer_scale is None) == (self.spec.layer_scale is None) else set()
-        free |= {"ffn_ratio", "ffn_align"} if spec.ffn_hidden == self.spec.ffn_hidden else set()
-        free |= self.assumed.keys()
-        names = [one.name for one in fields(spec) if one.name not in free and self.spec.uses(one.name)]
-        needed = {name: getattr(self.spec, name) for name in names}
-        return [f"model.{name}={as_typed(value)}" for name, value in needed.items() if value != getattr(spec, name)]
+        """The overrides that `spec` needs before it can start from these weights."""
+        free_settings = self._settings_that_may_differ(spec)
+        overrides = []
+        for setting in fields(spec):
+            name = setting.name
+            needed = getattr(self.spec, name)
+            if name not in free_settings and self.spec.uses(name) and needed != getattr(spec, name):
+                overrides.append(f"model.{name}={as_typed(needed)}")
+        return overrides
 
-    def _adapted(self, name: str, spec: BackboneSpec) -> Tensor:
+    def _settings_that_may_differ(self, spec: BackboneSpec) -> set[str]:
+        names = set(flagged(BackboneSpec, Flag.TRAINING_ONLY | Flag.ADAPTABLE))
+        names.update(self.assumed)
+        if not spec.embeds_patches:
+            names.add("patch_size")
+        if (spec.layer_scale is None) == (self.spec.layer_scale is None):  # its value only initialises a tensor
+            names.add("layer_scale")
+        if spec.ffn_hidden == self.spec.ffn_hidden:
+            names.update(("ffn_ratio", "ffn_align"))
+        return names
+
+    def _adapt_tensor(self, name: str, spec: BackboneSpec) -> Tensor:
+        """Makes a tensor that `spec` needs, and that the stored backbone lacks or has in another shape."""
         if name == "mask_token":
             return torch.zeros(1, spec.dim)
         if name.startswith("local_norm."):
@@ -164,41 +194,44 @@ class StoredBackbone:
         if name == "position_table":
             assert spec.table_grid is not None
             return resize_table(self.get(name).float(), (spec.table_grid, spec.table_grid), self.spec)
-        return _with_channels(self.get(name).float(), spec.channels)
+        return _adapt_channels(self.get(name).float(), spec.channels)  # only the first convolution is left
 
 
-def changed_by(saved: Checkpoint) -> list[str]:
-    """The `Model` plug-ins whose `export` its backbone has to go through."""
-    return [name for name, about in saved.config.record.plugins.items() if about.get("exports")]
+def changed_by(checkpoint: Checkpoint) -> list[str]:
+    """The `Model` plug-ins whose `export` is needed to turn the checkpoint's backbone into a plain one."""
+    return [name for name, record in checkpoint.config.record.plugins.items() if record.get("exports")]
 
 
-def load_network(saved: Checkpoint, prefix: str, weights: dict[str, Tensor]) -> None:
-    saved.load_into({prefix + name: weight.detach() for name, weight in weights.items()})
+def _load_tensor(checkpoint: Checkpoint, key: str, shape: Sequence[int]) -> Tensor:
+    tensor = torch.empty(shape)
+    checkpoint.load_into({key: tensor})
+    return tensor
 
 
-def _with_channels(kernel: Tensor, channels: int) -> Tensor:
-    """Each old channel's weights are shared out among new ones in turn, so a grey image gets the same response."""
-    old, new = torch.arange(kernel.shape[1])[:, None], torch.arange(channels)
-    shares = (new % len(old) == old if channels > len(old) else old % channels == new).float()
-    return torch.einsum("dchw,cn->dnhw", kernel, shares / shares.sum(1, keepdim=True))
+def _load_with_lora_merged(checkpoint: Checkpoint, key: str, shape: Sequence[int]) -> Tensor:
+    weight = _load_tensor(checkpoint, key, shape)
+    stored_shapes = checkpoint.index.shapes
+    down_key = key.removesuffix("weight") + "lora_down"
+    up_key = key.removesuffix("weight") + "lora_up"
+    if down_key not in stored_shapes or up_key not in stored_shapes:
+        return weight
+    down = _load_tensor(checkpoint, down_key, stored_shapes[down_key])
+    up = _load_tensor(checkpoint, up_key, stored_shapes[up_key])
+    return merged(weight, down, up, checkpoint.config.adapt.lora_scale)
 
 
-def streaming(stored: StoredBackbone, backbone: Backbone) -> Backbone:
-    """`backbone`, from the meta device. A block holds its weights only while it runs, so 7B needs little memory."""
-    names = {module: name for name, module in backbone.named_modules()}
+def _load_shards(checkpoint: Checkpoint, prefix: str, weights: dict[str, Tensor]) -> None:
+    checkpoint.load_into({prefix + name: weight.detach() for name, weight in weights.items()})
 
-    def fill(module: nn.Module, wanted: Callable[[str], bool], *unused: object) -> None:
-        prefix = f"{names[module]}." * bool(names[module])
-        own = [name for name in named_weights(module) if wanted(name)]
-        module.load_state_dict({name: stored.get(prefix + name).float() for name in own}, strict=False, assign=True)
 
-    def empty(module: nn.Module, *unused: object) -> None:
-        module.to_empty(device="meta")
-        return_freed_memory()
+def _adapt_channels(kernel: Tensor, channels: int) -> Tensor:
+    """Pairs old and new input channels cyclically, so that a grey image gets the same response as before.
 
-    inside = tuple(names[unit] + "." for unit in backbone.units())
-    fill(backbone, lambda name: not name.startswith(inside))
-    for unit in backbone.units():
-        unit.register_forward_pre_hook(lambda module, inputs: fill(module, lambda name: True))
-        unit.register_forward_hook(empty)
-    return backbone.eval()
+    An old channel's weights are divided evenly among the new channels that it is paired with.
+    """
+    old_count = kernel.shape[1]
+    old = torch.arange(old_count)[:, None]
+    new = torch.arange(channels)
+    is_paired = new % old_count == old if channels > old_count else old % channels == new  # [old, new]
+    shares = is_paired.float() / is_paired.float().sum(1, keepdim=True)
+    return torch.einsum("dchw,cn->dnhw", kernel, shares)

@@ -1,4 +1,4 @@
-"""The model card of an export."""
+"""Writes the text of an export's model card."""
 
 import html
 import math
@@ -7,80 +7,115 @@ from pathlib import Path
 
 import yaml
 
-from dinotrain.interop.layouts.tensor_layout import shapes_of
-from dinotrain.interop.processors import processor_obstacle
+from dinotrain.interop.layouts.specs import shapes_of
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.history import Origin
 from dinotrain.runs.records import iter_records
 from dinotrain.runs.remote import fetch
 from dinotrain.weights.stored_backbone import StoredBackbone
 
-_USE = {
+_LIBRARY_NAMES = {"huggingface": "transformers", "timm": "timm", "official": "pytorch"}
+_LOADING_CODE = {
     "huggingface": "model = transformers.AutoModel.from_pretrained(FOLDER)",
     "timm": 'model = timm.create_model(f"local-dir:{FOLDER}", pretrained=True)',
     "official": 'model.load_state_dict(torch.load(f"{FOLDER}/model.pth"))  # a model built as backbone.json says',
 }
-_THEIR_PROCESSOR = "processor = transformers.AutoImageProcessor.from_pretrained(FOLDER)  # for image.convert('RGB')"
-_OUR_TRANSFORM = "transform = dinotrain.preprocessing(dinotrain.load_backbone(FOLDER))"
+_PROCESSOR_CODE = "processor = transformers.AutoImageProcessor.from_pretrained(FOLDER)  # for image.convert('RGB')"
+_TRANSFORM_CODE = "transform = dinotrain.preprocessing(dinotrain.load_backbone(FOLDER))"
 
 
 def recorded_scores(model: Path, step: int) -> dict[str, float]:
-    """What the run that `model` is part of scored at that step."""
-    for folder in (model, *model.absolute().parents[:2]):
-        if (run := RunFolder(folder)).manifest.exists():
-            fetch([run.scores])
-            found = [record for record in iter_records(run.scores) if record["step"] == step]
-            return {
-                name: value
-                for record in found
-                for name, value in record.items()
-                if name != "step" and isinstance(value, int | float)
-            }
-    return {}
+    """The scores at `step` of the run that `model` is, or lies in."""
+    runs = (RunFolder(folder) for folder in (model, *model.absolute().parents[:2]))
+    run = next((run for run in runs if run.manifest.exists()), None)
+    if run is None:
+        return {}
+    fetch([run.scores])
+    scores: dict[str, float] = {}
+    for record in iter_records(run.scores):
+        if record["step"] == step:
+            scores |= {name: value for name, value in record.items() if isinstance(value, int | float)}
+    scores.pop("step", None)
+    return scores
 
 
-def model_card(stored: StoredBackbone, kind: str, dtype: str, scores: dict[str, float], checks: list[str]) -> str:
-    spec, licences = stored.spec, list(dict.fromkeys(origin.licence for origin in stored.lineage if origin.licence))
-    front: dict[str, object] = {"pipeline_tag": "image-feature-extraction", "tags": ["dino", "dinotrain"]}
-    front |= {"library_name": {"huggingface": "transformers", "timm": "timm", "official": "pytorch"}[kind]}
-    if licences:
-        is_standard = len(licences) == 1 and "dino" not in licences[0]
-        front |= {"license": licences[0]} if is_standard else {"license": "other", "license_name": licences[0]}
-    parameters = sum(map(math.prod, shapes_of(spec).values()))
-    lineage = [
-        f"1. {_text(origin.name)}"
-        + f", step {origin.step:,}" * bool(origin.step)
-        + f", as the {origin.role}" * bool(origin.role)
-        + f" (licence: {_text(origin.licence or '')})" * bool(origin.licence)
-        for origin in stored.lineage
-    ]
-    inherited = f"It inherits the terms of {_text(', '.join(licences))}." if licences else "Its sources name none."
-    has_processor = kind == "huggingface" and not processor_obstacle(stored)
+def model_card(
+    stored: StoredBackbone, layout_name: str, dtype: str, scores: dict[str, float], checks: list[str]
+) -> str:
+    licences = list(dict.fromkeys(origin.licence for origin in stored.lineage if origin.licence))
     sections = {
-        "Use": f"```python\n{_USE[kind]}\n{_THEIR_PROCESSOR if has_processor else _OUR_TRANSFORM}\n```",
-        "Input": _input(stored),
-        "Lineage": "\n".join(lineage),
+        "Use": _usage(stored, layout_name),
+        "Input": _input_description(stored),
+        "Lineage": "\n".join(_lineage_item(origin) for origin in stored.lineage),
         "Scores": "\n".join(f"- {name}: {value:.2f}" for name, value in scores.items()) or "None were recorded.",
-        "Licence": inherited,
-        "Checks": "\n".join(f"- {_text(line)}" for line in checks),
+        "Licence": _licence_description(licences),
+        "Checks": "\n".join(f"- {_escape(line)}" for line in checks),
     }
-    title = {"vit": f"ViT with {spec.patch_size} px patches", "convnext": "ConvNeXt", "resnet": "ResNet"}[spec.kind]
-    head = f"---\n{yaml.safe_dump(front)}---\n\n# {title}\n\n{parameters:,} values in {dtype}; width {spec.dim}."
-    return "\n\n".join([head, *(f"## {name}\n\n{text}" for name, text in sections.items())]) + "\n"
+    parts = [_front_matter(layout_name, licences), _heading(stored, dtype)]
+    parts += [f"## {title}\n\n{text}" for title, text in sections.items()]
+    return "\n\n".join(parts) + "\n"
 
 
-def _input(stored: StoredBackbone) -> str:
-    statistics = f"mean {stored.mean} and deviation {stored.std}"
+def _front_matter(layout_name: str, licences: list[str]) -> str:
+    entries = {
+        "pipeline_tag": "image-feature-extraction",
+        "tags": ["dino", "dinotrain"],
+        "library_name": _LIBRARY_NAMES[layout_name],
+    }
+    if len(licences) == 1 and "dino" not in licences[0]:
+        entries["license"] = licences[0]
+    elif licences:  # the hub has no identifier for DINOv3's licence, or for a combination
+        entries["license"] = "other"
+        entries["license_name"] = licences[0]
+    return f"---\n{yaml.safe_dump(entries)}---"
+
+
+def _heading(stored: StoredBackbone, dtype: str) -> str:
+    spec = stored.spec
+    titles = {"vit": f"ViT with {spec.patch_size} px patches", "convnext": "ConvNeXt", "resnet": "ResNet"}
+    value_count = sum(math.prod(shape) for shape in shapes_of(spec).values())
+    return f"# {titles[spec.kind]}\n\n{value_count:,} values in {dtype}; width {spec.dim}."
+
+
+def _usage(stored: StoredBackbone, layout_name: str) -> str:
+    has_processor = layout_name == "huggingface" and not stored.why_no_standard_processor()
+    preprocessing = _PROCESSOR_CODE if has_processor else _TRANSFORM_CODE
+    return f"```python\n{_LOADING_CODE[layout_name]}\n{preprocessing}\n```"
+
+
+def _input_description(stored: StoredBackbone) -> str:
     if stored.standardises:
         statistics = "each image's own mean and deviation, by channel"
+    else:
+        statistics = f"mean {stored.mean} and deviation {stored.std}"
     sentences = [
         f"{stored.spec.channels} channels, with integer pixels scaled to 0 to 1, normalised with {statistics}.",
         f"Its usual size is {stored.image_size} px.",
     ]
     if stored.has_unit_range:
         sentences.append("Floats must lie from 0 to 1.")
-    sentences += [f"It was trained with `{words}`." for words in stored.reading.words()]
+    sentences += [f"It was trained with `{override}`." for override in stored.reading.words()]
     return " ".join(sentences)
 
 
-def _text(name: str) -> str:
-    return re.sub(r"([\\`*\[\]])", r"\\\1", html.escape(" ".join(name.split()), quote=False))
+def _lineage_item(origin: Origin) -> str:
+    item = f"1. {_escape(origin.name)}"
+    if origin.step:
+        item += f", step {origin.step:,}"
+    if origin.role:
+        item += f", as the {origin.role}"
+    if origin.licence:
+        item += f" (licence: {_escape(origin.licence)})"
+    return item
+
+
+def _licence_description(licences: list[str]) -> str:
+    if not licences:
+        return "Its sources name none."
+    return f"It inherits the terms of {_escape(', '.join(licences))}."
+
+
+def _escape(text: str) -> str:
+    """Makes a single line in which neither HTML nor Markdown takes effect."""
+    line = html.escape(" ".join(text.split()), quote=False)
+    return re.sub(r"([\\`*\[\]])", r"\\\1", line)

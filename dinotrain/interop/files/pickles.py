@@ -1,4 +1,4 @@
-"""Reads what `torch.save` wrote, without running code from it."""
+"""Reads a file that `torch.save` wrote, without running code from it."""
 
 import argparse
 import pickle
@@ -15,18 +15,64 @@ import torch
 
 from dinotrain.errors import UserError, is_out_of_memory
 
-_DEEPEST, _MOST_ALIASES = 32, 8  # a pickle may hold one container under any number of names, even within itself
+# A pickle may hold one container under any number of names, and even within itself.
+_MAX_DEPTH = 32
+_MAX_VISITS = 8
+
+# These classes hold settings or tensors. They are loaded as plain dictionaries, so they are never imported.
+_CONTAINER_CLASSES = (
+    "builtins.dict",
+    "collections.defaultdict",
+    "types.SimpleNamespace",
+    "easydict.EasyDict",
+    "omegaconf.dictconfig.DictConfig",
+    "omegaconf.listconfig.ListConfig",
+    "omegaconf.nodes.AnyNode",
+    "omegaconf.nodes.StringNode",
+    "omegaconf.nodes.IntegerNode",
+    "omegaconf.nodes.FloatNode",
+    "omegaconf.nodes.BooleanNode",
+    "omegaconf.nodes.PathNode",
+    "lightning.fabric.utilities.data.AttributeDict",
+    "lightning_fabric.utilities.data.AttributeDict",
+    "lightning.pytorch.utilities.parsing.AttributeDict",
+    "pytorch_lightning.utilities.parsing.AttributeDict",
+)
+# Values of these classes say nothing about the weights, so their content is dropped.
+_IGNORED_CLASSES = (
+    "pathlib.PosixPath",
+    "pathlib.WindowsPath",
+    "pathlib.PurePosixPath",
+    "pathlib._local.PosixPath",
+    "pathlib._local.WindowsPath",
+    "pathlib._local.PurePosixPath",
+    "omegaconf.base.ContainerMetadata",
+    "omegaconf.base.Metadata",
+    "typing.Any",
+    "builtins.list",
+    "builtins.int",
+    "builtins.float",
+    "builtins.bool",
+    "builtins.str",
+    "datetime.datetime",
+    "datetime.date",
+    "datetime.timedelta",
+    "numpy.ndarray",
+    "numpy.core.multiarray._reconstruct",
+    "numpy._core.multiarray._reconstruct",
+)
+_NUMPY_TYPE_CODES = "?bBhHiIlLefd"  # booleans, integers and floats
 
 
-class _Mapping:
-    """Stands in for a container of settings or tensors, whose own class is never imported."""
+class _PlainContainer:
+    """Replaces each of the `_CONTAINER_CLASSES`."""
 
     def __new__(cls, *unused: object) -> Any:
         return OrderedDict()
 
 
-class _Unread:
-    """Stands in for a value that says nothing about the weights."""
+class _IgnoredValue:
+    """Replaces each of the `_IGNORED_CLASSES`."""
 
     def __init__(self, *unused: object) -> None:
         pass
@@ -35,67 +81,75 @@ class _Unread:
         pass
 
 
-_MAPPINGS = (
-    *("builtins.dict", "collections.defaultdict", "types.SimpleNamespace", "easydict.EasyDict"),
-    *("omegaconf.dictconfig.DictConfig", "omegaconf.listconfig.ListConfig"),
-    *(f"omegaconf.nodes.{kind}Node" for kind in ("Any", "String", "Integer", "Float", "Boolean", "Path")),
-    *(f"{package}.utilities.data.AttributeDict" for package in ("lightning.fabric", "lightning_fabric")),
-    *(f"{package}.utilities.parsing.AttributeDict" for package in ("lightning.pytorch", "pytorch_lightning")),
-)
-_UNREAD = (
-    *(f"pathlib{part}.{kind}Path" for part in ("", "._local") for kind in ("Posix", "Windows", "PurePosix")),
-    *("omegaconf.base.ContainerMetadata", "omegaconf.base.Metadata", "typing.Any", "numpy.ndarray"),
-    *(f"builtins.{kind}" for kind in ("list", "int", "float", "bool", "str")),
-    *(f"datetime.{kind}" for kind in ("datetime", "date", "timedelta")),
-    *(f"numpy.{core}.multiarray._reconstruct" for core in ("core", "_core")),
-)
-_SCALAR = np.float64(0).__reduce__()[0]
-# Plain data that whole training checkpoints hold beside their tensors.
-_ALLOWED: list[Any] = [argparse.Namespace, np.dtype, _SCALAR, (_SCALAR, "numpy.core.multiarray.scalar")]
-_ALLOWED += {type(np.dtype(code)) for code in "?bBhHiIlLefd"}
-_ALLOWED += [*((_Mapping, name) for name in _MAPPINGS), *((_Unread, name) for name in _UNREAD)]
-
-
 def read_pickle(path: Path) -> dict[str, Any]:
-    """Its tensors and plain values. The names of nested containers are joined by dots."""
+    """Returns the file's tensors and plain values. The keys of nested containers are joined by dots."""
+    content = _load(path)
+    entries = {}
+    if isinstance(content, OrderedDict):  # `write_tensors` stores a state dict's metadata as its attributes
+        entries = {name: value for name, value in vars(content).items() if isinstance(value, str)}
+    entries.update(_leaves(content, (), Counter()))
+    return entries
+
+
+def _load(path: Path) -> Any:
     try:
-        with torch.serialization.safe_globals(_ALLOWED), warnings.catch_warnings(action="ignore"):
-            content = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        with torch.serialization.safe_globals(_safe_globals()), warnings.catch_warnings(action="ignore"):
+            return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except pickle.UnpicklingError as error:
-        if refused := re.search(r"(?:GLOBAL |but got <class ')([\w.]+)", str(error)):
+        refused_class = re.search(r"(?:GLOBAL |but got <class ')([\w.]+)", str(error))
+        if refused_class:
             raise UserError(
-                f"{path} holds a {refused[1]}, which only running code could load. If you trust the file, load it "
-                "with torch.load(..., weights_only=False) and save its state_dict alone"
+                f"{path} holds a {refused_class[1]}, which only running code could load. If you trust the file, "
+                "load it with torch.load(..., weights_only=False) and save its state_dict alone"
             ) from error
         raise UserError(
             f"{path} is no file of weights, or was saved with a pickle_protocol that only running code could load"
         ) from error
-    except Exception as error:  # on a damaged file, it raises almost any type
+    except Exception as error:  # on a damaged file, torch.load raises almost any type
         if is_out_of_memory(error):
             raise
-        raise UserError(f"{path} is damaged, or no file of weights ({str(error).partition('.')[0]})") from error
-    attributes = vars(content) if isinstance(content, OrderedDict) else {}
-    texts = {name: value for name, value in attributes.items() if isinstance(value, str)}
-    return texts | dict(_leaves(content, (), Counter()))
+        first_sentence = str(error).partition(".")[0]
+        raise UserError(f"{path} is damaged, or no file of weights ({first_sentence})") from error
+
+
+def _safe_globals() -> list[Any]:
+    """The plain data that training checkpoints hold beside their tensors. A pair is an object and its pickled name."""
+    numpy_scalar = np.float64(0).__reduce__()[0]
+    allowed: list[Any] = [argparse.Namespace, np.dtype, numpy_scalar]
+    allowed.append((numpy_scalar, "numpy.core.multiarray.scalar"))  # its name before NumPy 2
+    allowed += [type(np.dtype(code)) for code in _NUMPY_TYPE_CODES]
+    allowed += [(_PlainContainer, name) for name in _CONTAINER_CLASSES]
+    allowed += [(_IgnoredValue, name) for name in _IGNORED_CLASSES]
+    return allowed
 
 
 def _leaves(content: Any, keys: tuple[str, ...], visits: Counter[int]) -> Iterator[tuple[str, Any]]:
-    if isinstance(content := _unwrapped(content), dict | list | tuple):
-        visits[id(content)] += 1
-        if len(keys) > _DEEPEST or visits[id(content)] > _MOST_ALIASES:
-            return
-        if not isinstance(content, dict) and all(type(_unwrapped(one)) in (int, float) for one in content):
-            yield ".".join(keys), list(map(_unwrapped, content))
-        else:
-            parts: Iterable[tuple[Any, Any]] = content.items() if isinstance(content, dict) else enumerate(content)
-            for key, part in parts:
-                yield from _leaves(part, (*keys, str(key)), visits)
-    elif isinstance(content, torch.Tensor | str | int | float):
+    """Yields each tensor, string, number and list of numbers in `content`, with its dotted key."""
+    content = _unwrap(content)
+    if isinstance(content, torch.Tensor | str | int | float):
         yield ".".join(keys), content
+        return
+    if not isinstance(content, dict | list | tuple):
+        return
+
+    visits[id(content)] += 1
+    if len(keys) > _MAX_DEPTH or visits[id(content)] > _MAX_VISITS:
+        return
+    if not isinstance(content, dict) and all(type(_unwrap(item)) in (int, float) for item in content):
+        yield ".".join(keys), [_unwrap(item) for item in content]
+        return
+    children: Iterable[tuple[Any, Any]] = content.items() if isinstance(content, dict) else enumerate(content)
+    for key, child in children:
+        yield from _leaves(child, (*keys, str(key)), visits)
 
 
-def _unwrapped(content: Any) -> Any:
-    if isinstance(content, argparse.Namespace) or (isinstance(content, OrderedDict) and not content):
-        state = vars(content)
-        return state.get("_content", state.get("_val", state))  # where OmegaConf keeps them
-    return content
+def _unwrap(content: Any) -> Any:
+    """Returns the data of an object that keeps its data in attributes. Any other value is returned as it is."""
+    is_replaced_object = isinstance(content, OrderedDict) and not content
+    if not (is_replaced_object or isinstance(content, argparse.Namespace)):
+        return content
+    attributes = vars(content)
+    for name in ("_content", "_val"):  # where OmegaConf's containers and nodes keep their data
+        if name in attributes:
+            return attributes[name]
+    return attributes

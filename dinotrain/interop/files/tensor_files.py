@@ -1,4 +1,4 @@
-"""Files of named tensors, read and written one tensor at a time. Reading them runs no code."""
+"""Reads and writes `.safetensors` and `.pth` files one tensor at a time, so that a 7B model needs little memory."""
 
 import json
 import mmap
@@ -7,8 +7,9 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, cast
+from typing import Any, BinaryIO, cast
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,77 +20,96 @@ from dinotrain.interop.files.crc import check_file_once
 from dinotrain.interop.files.pickles import read_pickle
 from dinotrain.utils.files import naming
 
-_TYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
-_MOST_MAPPED = 256 << 20
-_MOST_MAPPED_SAFETENSORS = 16 << 20
+GetTensor = Callable[[str], Tensor]  # reads a whole tensor, given its name
+Shapes = Mapping[str, tuple[int, ...]]  # by tensor name
+
+_SAFETENSORS_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
+# Pages that were read stay mapped until their file is opened again, so a reader reopens it after this many bytes.
+# Reopening for each tensor would be slow, because it parses the whole header.
+_REOPEN_PICKLE_BYTES = 256 << 20
+_REOPEN_SAFETENSORS_BYTES = 16 << 20
 
 
-class Tensors(NamedTuple):
+@dataclass(frozen=True)
+class Tensors:
+    """Named tensors whose shapes are known, and whose values are read on demand."""
+
     shapes: dict[str, tuple[int, ...]]
-    get: Callable[[str], Tensor]
-    values: Mapping[str, Any] = {}  # what else the file holds, such as a training run's arguments
+    get: GetTensor
+    values: Mapping[str, Any] = field(default_factory=dict)  # the file's other entries, such as a run's arguments
 
-    def renamed(self, rename: Callable[[str], str | None]) -> "Tensors":
-        """Without those that get no name."""
-        old = {new: name for name in self.shapes if (new := rename(name))}
-        return Tensors({new: self.shapes[name] for new, name in old.items()}, lambda name: self.get(old[name]))
+    def rename(self, new_name: Callable[[str], str | None]) -> "Tensors":
+        """Returns the same tensors under new names. A tensor is dropped if its new name is None."""
+        old_names = {}
+        for old in self.shapes:
+            if new := new_name(old):
+                old_names[new] = old
+        shapes = {new: self.shapes[old] for new, old in old_names.items()}
+        return Tensors(shapes, lambda name: self.get(old_names[name]), self.values)
+
+    def has_prefix(self, prefix: str) -> bool:
+        return any(name.startswith(prefix) for name in self.shapes)
 
 
 def read_tensors(paths: Iterable[Path]) -> Tensors:
-    """In a `.pth`, the names of nested dictionaries are joined by dots."""
+    """Opens the files as one set of tensors. In a `.pth`, the keys of nested dictionaries are joined by dots."""
     shapes: dict[str, tuple[int, ...]] = {}
-    getters: dict[str, Callable[[str], Tensor]] = {}
+    getters: dict[str, GetTensor] = {}
     values: dict[str, Any] = {}
     for path in paths:
-        part = _read_safetensors(path) if path.suffix == ".safetensors" else _read_pickle(path)
+        part = _open_safetensors(path) if path.suffix == ".safetensors" else _open_pickle(path)
         shapes |= part.shapes
         values |= part.values
         getters |= dict.fromkeys(part.shapes, part.get)
     return Tensors(shapes, lambda name: getters[name](name), values)
 
 
-def _read_safetensors(path: Path) -> Tensors:
-    mapped: Any = None
+def _open_safetensors(path: Path) -> Tensors:
+    mapped_file: Any = None
     bytes_read = 0
 
-    @contextmanager
-    def naming_damage() -> Iterator[None]:
-        try:
-            yield
-        except (OSError, SafetensorError) as error:
-            raise UserError(f"{path} is missing or damaged: {error}") from error
-
     def get(name: str) -> Tensor:
-        nonlocal mapped, bytes_read
-        with naming_damage():
-            # Anew, so that what was read does not stay mapped; but not for each tensor, as it parses the whole header.
-            if mapped is None or bytes_read > _MOST_MAPPED_SAFETENSORS:
-                mapped, bytes_read = safe_open(path, framework="pt"), 0
-            tensor = mapped.get_tensor(name)
+        nonlocal mapped_file, bytes_read
+        with _report_damage(path):
+            if mapped_file is None or bytes_read > _REOPEN_SAFETENSORS_BYTES:
+                mapped_file = safe_open(path, framework="pt")
+                bytes_read = 0
+            tensor = mapped_file.get_tensor(name)
         bytes_read += tensor.nbytes
         return tensor
 
-    with naming_damage(), safe_open(path, framework="pt") as file:
-        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-        values = file.metadata() or {}
-    for name, text in values.items():
-        with suppress(ValueError, RecursionError):
-            values[name] = json.loads(text)
-    return Tensors(shapes, get, values)
+    with _report_damage(path), safe_open(path, framework="pt") as file:
+        names = file.keys()
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+        metadata = file.metadata() or {}
+    for name, text in metadata.items():
+        with suppress(ValueError, RecursionError):  # a value that is not JSON stays a string
+            metadata[name] = json.loads(text)
+    return Tensors(shapes, get, metadata)
 
 
-def _read_pickle(path: Path) -> Tensors:
+@contextmanager
+def _report_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{path} is missing or damaged: {error}") from error
+
+
+def _open_pickle(path: Path) -> Tensors:
     content = read_pickle(path)
     shapes = {name: tuple(value.shape) for name, value in content.items() if isinstance(value, Tensor)}
     values = {name: value for name, value in content.items() if name not in shapes}
-    is_mapped, bytes_read = zipfile.is_zipfile(path), 0
+    is_mapped = zipfile.is_zipfile(path)  # PyTorch's older format cannot be mapped
+    bytes_read = 0
 
     def get(name: str) -> Tensor:
         nonlocal content, bytes_read
         if not bytes_read:
             check_file_once(path)
-        if is_mapped and bytes_read > _MOST_MAPPED:  # anew, so that what was read does not stay mapped
-            content, bytes_read = read_pickle(path), 0
+        if is_mapped and bytes_read > _REOPEN_PICKLE_BYTES:
+            content = read_pickle(path)
+            bytes_read = 0
         bytes_read += content[name].nbytes
         return content[name].detach()
 
@@ -98,43 +118,58 @@ def _read_pickle(path: Path) -> Tensors:
 
 def write_tensors(
     path: Path,
-    like: Mapping[str, Tensor],
-    get: Callable[[str], Tensor],
+    templates: Mapping[str, Tensor],
+    get: GetTensor,
     wrap: Callable[[dict[str, Tensor]], object] | None = None,
     metadata: Mapping[str, str] | None = None,
 ) -> None:
-    """`like` gives the shapes and types. Both libraries' writers want all tensors at once, which 7B cannot afford.
+    """Writes a `.safetensors` or a `.pth`. `templates` give the names, shapes and dtypes, and `get` gives the values.
 
-    `wrap` makes what a `.pth` holds from its tensors. Without it, that is a state dict whose attributes are the
-    `metadata`, so that `load_state_dict` meets no unknown key.
+    `wrap` builds the content of a `.pth` from its tensors. Without `wrap`, the content is a state dict that has the
+    `metadata` as attributes, so that `load_state_dict` meets no unknown key.
     """
-    flat = path.with_suffix(".safetensors")
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
-    names, end = sorted(like, key=lambda name: -like[name].itemsize), 0  # so that every tensor is aligned
+    safetensors_path = path.with_suffix(".safetensors")
+    offsets = _write_safetensors(safetensors_path, templates, get, metadata or {})
+    if path == safetensors_path:
+        return
+
+    # torch.save wants all tensors at once, so it gets views of the file that was just written.
+    with safetensors_path.open("rb") as source:
+        pages = mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_COPY)
+    tensors = {}
+    for name, template in templates.items():
+        flat = torch.frombuffer(pages, dtype=template.dtype, count=template.numel(), offset=offsets[name])
+        tensors[name] = flat.view(template.shape)
+    content = wrap(tensors) if wrap else _state_dict(tensors, metadata or {})
+    with _open_for_writing(path) as file:  # given a path, torch.save reports no errno
+        torch.save(content, cast(BinaryIO, _PageReleasingFile(file, pages)))
+    safetensors_path.unlink()
+
+
+def _write_safetensors(
+    path: Path, templates: Mapping[str, Tensor], get: GetTensor, metadata: Mapping[str, str]
+) -> dict[str, int]:
+    """Returns each tensor's offset in the file. The library's own writer wants all tensors in memory at once."""
+    names = sorted(templates, key=lambda name: -templates[name].itemsize)  # so that every tensor is aligned
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
+    start = 0
     for name in names:
-        offsets = [end, end := end + like[name].numel() * like[name].itemsize]
-        header[name] = {"dtype": _TYPE_NAMES[like[name].dtype], "shape": like[name].shape, "data_offsets": offsets}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with _writing(flat) as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        template = templates[name]
+        end = start + template.numel() * template.itemsize
+        dtype = _SAFETENSORS_DTYPES[template.dtype]
+        header[name] = {"dtype": dtype, "shape": template.shape, "data_offsets": [start, end]}
+        start = end
+    header_bytes = json.dumps(header).encode()
+    header_bytes += b" " * (-len(header_bytes) % 8)
+    preamble = len(header_bytes).to_bytes(8, "little") + header_bytes
+
+    with _open_for_writing(path) as file:
+        file.write(preamble)
         for name in names:
-            tensor = get(name).to("cpu", like[name].dtype).reshape(-1).contiguous()
+            tensor = get(name).to("cpu", templates[name].dtype).reshape(-1).contiguous()
             if tensor.numel():
                 file.write(tensor.view(torch.uint8).numpy().data)
-    if path != flat:  # from the disk, through the page cache
-        with flat.open("rb") as source:
-            pages = mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_COPY)
-
-        def mapped(name: str) -> Tensor:
-            offset, one = 8 + len(text) + header[name]["data_offsets"][0], like[name]
-            return torch.frombuffer(pages, dtype=one.dtype, count=one.numel(), offset=offset).view(one.shape)
-
-        tensors = {name: mapped(name) for name in like}
-        content = wrap(tensors) if wrap else _state_dict(tensors, metadata or {})
-        with _writing(path) as file:  # given a path, torch.save reports no errno
-            torch.save(content, cast(BinaryIO, _Unmapping(file, pages)))
-        flat.unlink()
+    return {name: len(preamble) + header[name]["data_offsets"][0] for name in names}
 
 
 def _state_dict(tensors: dict[str, Tensor], attributes: Mapping[str, str]) -> OrderedDict[str, Tensor]:
@@ -143,21 +178,25 @@ def _state_dict(tensors: dict[str, Tensor], attributes: Mapping[str, str]) -> Or
     return state
 
 
-class _Unmapping:
-    """A file that lets go of the pages which `torch.save` has read, or they would all count as this process's."""
+class _PageReleasingFile:
+    """Releases the mapped pages after each write. Otherwise all of them would count as this process's memory."""
 
     def __init__(self, file: BinaryIO, pages: mmap.mmap) -> None:
-        self._file, self._pages, self.flush = file, pages, file.flush
+        self._file = file
+        self._pages = pages
 
     def write(self, data: bytes) -> int:
         written = self._file.write(data)
         self._pages.madvise(mmap.MADV_DONTNEED)
         return written
 
+    def flush(self) -> None:
+        self._file.flush()
+
 
 @contextmanager
-def _writing(path: Path) -> Iterator[BinaryIO]:
-    """A failure keeps its errno, by which a job decides whether to requeue, and names the file."""
+def _open_for_writing(path: Path) -> Iterator[BinaryIO]:
+    """A failed write names the file and keeps its errno, by which a job decides whether to requeue."""
     with naming(path), path.open("wb") as file:
         try:
             yield file

@@ -1,4 +1,4 @@
-"""The files of the transformers library."""
+"""The layout, the config.json and the image processor of the transformers library."""
 
 import math
 from dataclasses import replace
@@ -8,18 +8,13 @@ import torch
 
 from dinotrain.config.network import BackboneSpec
 from dinotrain.errors import UserError
-from dinotrain.interop.layouts.tensor_layout import (
-    Inexpressible,
-    Layout,
-    Shapes,
-    convnext_spec,
-    resnet_spec,
-    stage_blocks,
-    with_hidden_width,
-)
+from dinotrain.interop.files.tensor_files import Shapes
+from dinotrain.interop.layouts.specs import convnext_spec, resnet_spec, stage_blocks, with_hidden_width
+from dinotrain.interop.layouts.tensor_layout import TableResizing, TensorLayout, UnsupportedArchitecture
 
-_CROP_SHARE = 0.875
-CLASSES = {
+_CROP_FRACTION = 0.875  # of an image's shorter side, in the test view
+_BICUBIC = 3  # Pillow's number for it
+_MODEL_CLASSES = {
     "vit": "ViTModel",
     "dinov2": "Dinov2Model",
     "dinov2_with_registers": "Dinov2WithRegistersModel",
@@ -27,19 +22,138 @@ CLASSES = {
     "dinov3_convnext": "DINOv3ConvNextModel",
     "resnet": "ResNetModel",
 }
-_SIZES = {"dim": "hidden_size", "depth": "num_hidden_layers", "heads": "num_attention_heads"}
-_SIZES |= {"patch_size": "patch_size", "channels": "num_channels", "norm_eps": "layer_norm_eps"}
-_RESNET = {"layer_type": "bottleneck", "hidden_act": "relu", "embedding_size": 64}
-_RESNET |= {
+_VIT_CONFIG_KEYS = {  # by field of `BackboneSpec`
+    "dim": "hidden_size",
+    "depth": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "patch_size": "patch_size",
+    "channels": "num_channels",
+    "norm_eps": "layer_norm_eps",
+}
+_DEFAULT_NORM_EPS = {"vit": 1e-12, "dinov2": 1e-6, "dinov2_with_registers": 1e-6, "dinov3_vit": 1e-5}
+_RESNET_CONFIG = {  # our ResNet has no settings for these
+    "layer_type": "bottleneck",
+    "hidden_act": "relu",
+    "embedding_size": 64,
     "hidden_sizes": [256, 512, 1024, 2048],
     "downsample_in_first_stage": False,
     "downsample_in_bottleneck": False,
 }
+# The library's names for the modules of a block, by our name.
+_VIT_BLOCK = {
+    "norm1": "layernorm_before",
+    "norm2": "layernorm_after",
+    "ffn.up": "intermediate.dense",
+    "ffn.down": "output.dense",
+}
+_DINOV2_MLP_BLOCK = {"norm1": "norm1", "norm2": "norm2", "ffn.up": "mlp.fc1", "ffn.down": "mlp.fc2"}
+_DINOV2_SWIGLU_BLOCK = {"norm1": "norm1", "norm2": "norm2", "ffn.up": "mlp.weights_in", "ffn.down": "mlp.weights_out"}
+_DINOV3_BLOCK = {"norm1": "norm1", "norm2": "norm2", "attn.proj": "attention.o_proj", "ffn.down": "mlp.down_proj"}
+_CONVNEXT_BLOCK = {
+    "depthwise": "depthwise_conv",
+    "norm": "layer_norm",
+    "up": "pointwise_conv1",
+    "down": "pointwise_conv2",
+}
 
 
-def model_type_for(spec: BackboneSpec) -> str:
-    if spec.kind != "vit":
-        return {"convnext": "dinov3_convnext", "resnet": "resnet"}[spec.kind]
+def check_model_type(model_type: str, source: str) -> None:
+    if model_type not in _MODEL_CLASSES:
+        raise UserError(f"{source} is a {model_type} model; dinotrain reads {', '.join(_MODEL_CLASSES)}")
+
+
+def read_spec(config: dict[str, Any], shapes: Shapes, source: str) -> BackboneSpec:
+    """Where the config.json leaves a key out, the library's default applies."""
+    model_type = config["model_type"]
+    check_model_type(model_type, source)
+    _check_fixed_entries(config, source)
+    config = {"num_channels": 3} | config
+    if model_type == "resnet":
+        return resnet_spec(config["num_channels"], config["depths"])
+    if model_type == "dinov3_convnext":
+        eps = config.get("layer_norm_eps", 1e-6)
+        return convnext_spec(config["num_channels"], config["depths"], config["hidden_sizes"], eps)
+
+    config = {"layer_norm_eps": _DEFAULT_NORM_EPS[model_type]} | config
+    is_gated = config.get("use_gated_mlp") or config.get("use_swiglu_ffn")
+    default_registers = 4 if model_type == "dinov2_with_registers" else 0
+    spec = BackboneSpec(
+        **{ours: config[theirs] for ours, theirs in _VIT_CONFIG_KEYS.items()},
+        ffn="swiglu" if is_gated else "mlp",
+        layer_scale=None if model_type == "vit" else config.get("layerscale_value", 1.0),
+        registers=config.get("num_register_tokens", default_registers),
+        mask_token="embeddings.mask_token" in shapes,
+    )
+    if model_type == "dinov3_vit":
+        return _with_rope(spec, config)
+    return _with_position_table(spec, config)
+
+
+def _check_fixed_entries(config: dict[str, Any], source: str) -> None:
+    """Refuses values for which our backbones have no setting."""
+    required: dict[str, Any]
+    if config["model_type"] == "resnet":
+        required = dict(_RESNET_CONFIG)
+    else:
+        required = {"hidden_act": "silu" if config.get("use_gated_mlp") else "gelu"}
+    required |= {"proj_bias": True, "mlp_bias": True, "value_bias": config.get("query_bias", True)}
+    for key, value in required.items():
+        if config.get(key, value) != value:
+            raise UserError(f"{source} has {key}={config[key]}, and dinotrain's backbones need {value}")
+
+
+def _with_rope(spec: BackboneSpec, config: dict[str, Any]) -> BackboneSpec:
+    if config.get("key_bias"):
+        qkv_bias = "full"
+    elif config.get("query_bias", True):
+        qkv_bias = "masked_key"
+    else:
+        qkv_bias = "none"
+    spec = replace(spec, qkv_bias=qkv_bias, rope_base=config.get("rope_theta", 100.0))
+    return with_hidden_width(spec, config["intermediate_size"])
+
+
+def _with_position_table(spec: BackboneSpec, config: dict[str, Any]) -> BackboneSpec:
+    spec = replace(
+        spec,
+        position="table",
+        table_grid=config.get("image_size", 224) // spec.patch_size,
+        table_offset=0.0,
+        table_antialias=config["model_type"] == "dinov2_with_registers",
+        qkv_bias="full" if config.get("qkv_bias", True) else "none",
+    )
+    if config["model_type"] == "vit":
+        return with_hidden_width(spec, config["intermediate_size"])
+    return replace(spec, ffn_ratio=float(config.get("mlp_ratio", 4)))
+
+
+def layout_for(spec: BackboneSpec, model_type: str | None = None) -> TensorLayout:
+    """`model_type` is that of the file, if the layout is for reading one."""
+    model_type = model_type or _model_type_for(spec)
+    layout = TensorLayout(spec, {"model_type": model_type, "architectures": [_MODEL_CLASSES[model_type]]})
+    if spec.kind == "vit":
+        layout.config |= {theirs: getattr(spec, ours) for ours, theirs in _VIT_CONFIG_KEYS.items()}
+        layout.link("cls_token", "embeddings.cls_token", leading_axis=True)
+        layout.link("registers", "embeddings.register_tokens", leading_axis=True)
+    match model_type:
+        case "vit":
+            _link_vit(layout)
+        case "dinov2" | "dinov2_with_registers":
+            _link_dinov2(layout)
+        case "dinov3_vit":
+            _link_dinov3(layout)
+        case "dinov3_convnext":
+            _link_convnext(layout)
+        case "resnet":
+            _link_resnet(layout)
+    return layout
+
+
+def _model_type_for(spec: BackboneSpec) -> str:
+    if spec.kind == "resnet":
+        return "resnet"
+    if spec.kind == "convnext":
+        return "dinov3_convnext"
     if spec.position == "rope":
         return "dinov3_vit"
     if spec.registers:
@@ -47,118 +161,64 @@ def model_type_for(spec: BackboneSpec) -> str:
     return "vit" if spec.layer_scale is None and spec.ffn == "mlp" else "dinov2"
 
 
-def layout_for(spec: BackboneSpec, model_type: str | None = None) -> Layout:
-    model_type = model_type or model_type_for(spec)
-    layout = Layout(spec, {"model_type": model_type, "architectures": [CLASSES[model_type]]})
-    if spec.kind == "vit":
-        layout.settings |= {theirs: getattr(spec, ours) for ours, theirs in _SIZES.items()}
-        layout.link("cls_token", "embeddings.cls_token", lead=True)
-        layout.link("registers", "embeddings.register_tokens", lead=True)
-    {"dinov3_vit": _dinov3, "dinov3_convnext": _convnext, "resnet": _resnet}.get(model_type, _with_table)(layout)
-    return layout
-
-
-def require_known(model_type: str, source: str) -> None:
-    if model_type not in CLASSES:
-        raise UserError(f"{source} is a {model_type} model; dinotrain reads {', '.join(CLASSES)}")
-
-
-def read_spec(settings: dict[str, Any], shapes: Shapes, source: str) -> BackboneSpec:
-    """The defaults are the library's, for a config.json that leaves them out."""
-    kind, channels = settings["model_type"], settings.get("num_channels", 3)
-    require_known(kind, source)
-    is_gated = settings.get("use_gated_mlp", False)
-    fixed = _RESNET if kind == "resnet" else {"hidden_act": "silu" if is_gated else "gelu"}
-    fixed = fixed | {"proj_bias": True, "mlp_bias": True, "value_bias": settings.get("query_bias", True)}
-    for name, value in fixed.items():
-        if settings.get(name, value) != value:
-            raise UserError(f"{source} has {name}={settings[name]}, and dinotrain's backbones need {value}")
-    if kind == "resnet":
-        return resnet_spec(channels, settings["depths"])
-    if kind == "dinov3_convnext":
-        return convnext_spec(
-            channels, settings["depths"], settings["hidden_sizes"], settings.get("layer_norm_eps", 1e-6)
-        )
-    settings = {"num_channels": 3, "layer_norm_eps": {"vit": 1e-12, "dinov3_vit": 1e-5}.get(kind, 1e-6)} | settings
-    spec = BackboneSpec(
-        **{ours: settings[theirs] for ours, theirs in _SIZES.items()},
-        ffn="swiglu" if is_gated or settings.get("use_swiglu_ffn") else "mlp",
-        layer_scale=None if kind == "vit" else settings.get("layerscale_value", 1.0),
-        registers=settings.get("num_register_tokens", 4 * (kind == "dinov2_with_registers")),
-        mask_token="embeddings.mask_token" in shapes,
-    )
-    if kind == "dinov3_vit":
-        bias = "full" if settings.get("key_bias") else "masked_key" if settings.get("query_bias", True) else "none"
-        spec = replace(spec, qkv_bias=bias, rope_base=settings.get("rope_theta", 100.0))
-        return with_hidden_width(spec, settings["intermediate_size"])
-    spec.position, spec.table_grid = "table", settings.get("image_size", 224) // spec.patch_size
-    spec.table_offset, spec.table_antialias = 0.0, kind == "dinov2_with_registers"
-    spec.qkv_bias = "full" if settings.get("qkv_bias", True) else "none"
-    if kind == "vit":
-        return with_hidden_width(spec, settings["intermediate_size"])
-    return replace(spec, ffn_ratio=float(settings.get("mlp_ratio", 4)))
-
-
-def processor_settings(spec: BackboneSpec, mean: list[float], std: list[float], image_size: int) -> dict[str, Any]:
-    """The test view. Of the library's processors, only Perceiver's crops before it resizes, as we do.
-
-    It crops `size` / `crop_size` of the shorter side, rounded down.
-    """
-    whole = image_size / _CROP_SHARE
-    if image_size / whole < _CROP_SHARE:  # by a rounding error, which would cost the crop a whole pixel
-        whole = math.nextafter(whole, 0)
-    steps = dict.fromkeys(("do_resize", "do_center_crop", "do_rescale", "do_normalize"), True)
-    sizes = {
-        "size": {"height": image_size, "width": image_size},
-        "crop_size": {"height": whole, "width": whole},
-        "resample": 3,
-    }
-    values = {"rescale_factor": 1 / 255, "image_mean": mean, "image_std": std, "do_convert_rgb": spec.channels == 3}
-    return {"image_processor_type": "PerceiverImageProcessor", **steps, **sizes, **values}
-
-
-def _with_table(layout: Layout) -> None:
-    spec, is_first = layout.spec, layout.settings["model_type"] == "vit"
-    layout.settings |= {"image_size": (spec.table_grid or 0) * spec.patch_size, "hidden_act": "gelu"}
-    layout.settings["qkv_bias"] = spec.qkv_bias != "none"
-    layout.link("position_table", "embeddings.position_embeddings", lead=True)
-    layout.module("patch_embed", "embeddings.patch_embeddings.projection")
-    layout.module("norm", "layernorm")
-    if is_first:
-        layout.settings["intermediate_size"] = spec.ffn_hidden
-        layout.constant("pooler.dense.weight", torch.eye(spec.dim))  # which would otherwise be random
-        layout.constant("pooler.dense.bias", torch.zeros(spec.dim))
-        names = "layernorm_before", "layernorm_after", "intermediate.dense", "output.dense"
-    else:
-        layout.table_rule = 0.0, layout.settings["model_type"] == "dinov2_with_registers"
-        if replace(spec, ffn_ratio=round(spec.ffn_ratio), ffn_align=8).ffn_hidden != spec.ffn_hidden:
-            key = "ffn_align" if spec.ffn_ratio == round(spec.ffn_ratio) else "ffn_ratio"
-            raise Inexpressible(f"transformers has no DINOv2 with model.{key}={getattr(spec, key)}")
-        layout.settings |= {"mlp_ratio": round(spec.ffn_ratio), "use_swiglu_ffn": spec.ffn == "swiglu"}
-        layout.settings |= {"num_register_tokens": spec.registers} if spec.registers else {}
-        layout.link("mask_token", "embeddings.mask_token")
-        layout.constant("embeddings.mask_token", torch.zeros(1, spec.dim))
-        names = (
-            "norm1",
-            "norm2",
-            *(("mlp.fc1", "mlp.fc2") if spec.ffn == "mlp" else ("mlp.weights_in", "mlp.weights_out")),
-        )
+def _link_vit(layout: TensorLayout) -> None:
+    spec = layout.spec
+    _link_table_embeddings(layout)
+    layout.config["intermediate_size"] = spec.ffn_hidden
+    # The library would give a missing pooler random weights.
+    layout.add_constant("pooler.dense.weight", torch.eye(spec.dim))
+    layout.add_constant("pooler.dense.bias", torch.zeros(spec.dim))
     for block in range(spec.depth):
-        ours, theirs = f"blocks.{block}", f"encoder.layer.{block}"
-        for own, name in zip(("norm1", "norm2", "ffn.up", "ffn.down"), names, strict=True):
-            layout.module(f"{ours}.{own}", f"{theirs}.{name}")
-        layout.module(
-            f"{ours}.attn.qkv", *(f"{theirs}.attention.attention.{part}" for part in ("query", "key", "value"))
-        )
-        layout.module(f"{ours}.attn.proj", f"{theirs}.attention.output.dense")
-        if not is_first:
-            layout.layer_scales(block, f"{theirs}.layer_scale1.lambda1", f"{theirs}.layer_scale2.lambda1")
-    layout.mask_key_biases(lambda block: f"encoder.layer.{block}.attention.attention.key.bias")
+        _link_encoder_layer(layout, block, _VIT_BLOCK)
 
 
-def _dinov3(layout: Layout) -> None:
-    spec, is_gated = layout.spec, layout.spec.ffn == "swiglu"
-    layout.settings |= {
+def _link_dinov2(layout: TensorLayout) -> None:
+    spec = layout.spec
+    mlp_ratio = round(spec.ffn_ratio)  # the library takes only an integer, and aligns SwiGLU to 8
+    if replace(spec, ffn_ratio=mlp_ratio, ffn_align=8).ffn_hidden != spec.ffn_hidden:
+        key = "ffn_align" if spec.ffn_ratio == mlp_ratio else "ffn_ratio"
+        raise UnsupportedArchitecture(f"transformers has no DINOv2 with model.{key}={getattr(spec, key)}")
+    _link_table_embeddings(layout)
+    layout.table_resizing = TableResizing(offset=0.0, antialias=layout.config["model_type"] == "dinov2_with_registers")
+    layout.config |= {"mlp_ratio": mlp_ratio, "use_swiglu_ffn": spec.ffn == "swiglu"}
+    if spec.registers:
+        layout.config["num_register_tokens"] = spec.registers
+    layout.link("mask_token", "embeddings.mask_token")
+    layout.add_constant("embeddings.mask_token", torch.zeros(1, spec.dim))
+    for block in range(spec.depth):
+        _link_encoder_layer(layout, block, _DINOV2_MLP_BLOCK if spec.ffn == "mlp" else _DINOV2_SWIGLU_BLOCK)
+        layer = f"encoder.layer.{block}"
+        layout.link_layer_scales(block, f"{layer}.layer_scale1.lambda1", f"{layer}.layer_scale2.lambda1")
+
+
+def _link_table_embeddings(layout: TensorLayout) -> None:
+    """Links what ViTModel and Dinov2Model have in common outside their blocks."""
+    spec = layout.spec
+    layout.config |= {
+        "image_size": (spec.table_grid or 0) * spec.patch_size,
+        "hidden_act": "gelu",
+        "qkv_bias": spec.qkv_bias != "none",
+    }
+    layout.link("position_table", "embeddings.position_embeddings", leading_axis=True)
+    layout.link_module("patch_embed", "embeddings.patch_embeddings.projection")
+    layout.link_module("norm", "layernorm")
+
+
+def _link_encoder_layer(layout: TensorLayout, block: int, module_names: dict[str, str]) -> None:
+    """Links a block of ViTModel or Dinov2Model."""
+    layer = f"encoder.layer.{block}"
+    for ours, theirs in module_names.items():
+        layout.link_module(f"blocks.{block}.{ours}", f"{layer}.{theirs}")
+    attention = f"{layer}.attention.attention"
+    layout.link_module(f"blocks.{block}.attn.qkv", f"{attention}.query", f"{attention}.key", f"{attention}.value")
+    layout.zero_key_bias(f"{attention}.key.bias")
+    layout.link_module(f"blocks.{block}.attn.proj", f"{layer}.attention.output.dense")
+
+
+def _link_dinov3(layout: TensorLayout) -> None:
+    spec = layout.spec
+    is_gated = spec.ffn == "swiglu"
+    layout.config |= {
         "intermediate_size": spec.ffn_hidden,
         "use_gated_mlp": is_gated,
         "hidden_act": "silu" if is_gated else "gelu",
@@ -169,45 +229,88 @@ def _dinov3(layout: Layout) -> None:
         "key_bias": spec.qkv_bias == "full",
         "value_bias": spec.qkv_bias != "none",
     }
-    layout.link("mask_token", "embeddings.mask_token", lead=True)
-    layout.constant("embeddings.mask_token", torch.zeros(1, 1, spec.dim))
-    layout.constant("embeddings.register_tokens", torch.zeros(1, 0, spec.dim))
-    layout.module("patch_embed", "embeddings.patch_embeddings")
-    layout.module("norm", "norm")
+    layout.link("mask_token", "embeddings.mask_token", leading_axis=True)
+    layout.add_constant("embeddings.mask_token", torch.zeros(1, 1, spec.dim))
+    layout.add_constant("embeddings.register_tokens", torch.zeros(1, 0, spec.dim))
+    layout.link_module("patch_embed", "embeddings.patch_embeddings")
+    layout.link_module("norm", "norm")
     for block in range(spec.depth):
-        ours, theirs = f"blocks.{block}", f"layer.{block}"
-        query, key, value = (f"{theirs}.attention.{part}_proj" for part in "qkv")
-        layout.link(f"{ours}.attn.qkv.weight", f"{query}.weight", f"{key}.weight", f"{value}.weight")
-        key_bias = f"{key}.bias" if spec.qkv_bias == "full" else None
-        layout.link(f"{ours}.attn.qkv.bias", f"{query}.bias", key_bias, f"{value}.bias")
-        layout.module(f"{ours}.ffn.up", *[f"{theirs}.mlp.gate_proj"] * is_gated, f"{theirs}.mlp.up_proj")
-        names = {"norm1": "norm1", "norm2": "norm2", "attn.proj": "attention.o_proj", "ffn.down": "mlp.down_proj"}
-        for own, name in names.items():
-            layout.module(f"{ours}.{own}", f"{theirs}.{name}")
-        layout.layer_scales(block, f"{theirs}.layer_scale1.lambda1", f"{theirs}.layer_scale2.lambda1")
+        _link_dinov3_layer(layout, block)
 
 
-def _convnext(layout: Layout) -> None:
+def _link_dinov3_layer(layout: TensorLayout, number: int) -> None:
+    block = f"blocks.{number}"
+    layer = f"layer.{number}"
+    query = f"{layer}.attention.q_proj"
+    key = f"{layer}.attention.k_proj"
+    value = f"{layer}.attention.v_proj"
+    layout.link(f"{block}.attn.qkv.weight", f"{query}.weight", f"{key}.weight", f"{value}.weight")
+    key_bias = f"{key}.bias" if layout.spec.qkv_bias == "full" else None
+    layout.link(f"{block}.attn.qkv.bias", f"{query}.bias", key_bias, f"{value}.bias")
+    if layout.spec.ffn == "swiglu":
+        layout.link_module(f"{block}.ffn.up", f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj")
+    else:
+        layout.link_module(f"{block}.ffn.up", f"{layer}.mlp.up_proj")
+    for ours, theirs in _DINOV3_BLOCK.items():
+        layout.link_module(f"{block}.{ours}", f"{layer}.{theirs}")
+    layout.link_layer_scales(number, f"{layer}.layer_scale1.lambda1", f"{layer}.layer_scale2.lambda1")
+
+
+def _link_convnext(layout: TensorLayout) -> None:
     spec = layout.spec
-    layout.settings |= {"num_channels": spec.channels, "hidden_sizes": spec.widths, "depths": spec.stages}
-    layout.settings |= {"layer_norm_eps": spec.norm_eps, "hidden_act": "gelu"}
-    layout.module("norm", "layer_norm")
-    names = {"depthwise": "depthwise_conv", "norm": "layer_norm", "up": "pointwise_conv1", "down": "pointwise_conv2"}
-    for block, stage, place in stage_blocks(spec):
-        layout.link(f"blocks.{block}.gamma", f"stages.{stage}.layers.{place}.gamma")
-        for own, name in names.items():
-            layout.module(f"blocks.{block}.{own}", f"stages.{stage}.layers.{place}.{name}")
+    layout.config |= {
+        "num_channels": spec.channels,
+        "hidden_sizes": spec.widths,
+        "depths": spec.stages,
+        "layer_norm_eps": spec.norm_eps,
+        "hidden_act": "gelu",
+    }
+    layout.link_module("norm", "layer_norm")
+    for block, stage, position in stage_blocks(spec):
+        layer = f"stages.{stage}.layers.{position}"
+        layout.link(f"blocks.{block}.gamma", f"{layer}.gamma")
+        for ours, theirs in _CONVNEXT_BLOCK.items():
+            layout.link_module(f"blocks.{block}.{ours}", f"{layer}.{theirs}")
         for part in (0, 1):
-            layout.module(f"entries.{stage}.{part}", f"stages.{stage}.downsample_layers.{part}")
+            layout.link_module(f"entries.{stage}.{part}", f"stages.{stage}.downsample_layers.{part}")
 
 
-def _resnet(layout: Layout) -> None:
-    layout.settings |= {"num_channels": layout.spec.channels, "depths": layout.spec.stages, **_RESNET}
-    pairs = {"embedder.embedder": ("conv1", "bn1")}
-    for _, stage, place in stage_blocks(layout.spec):
-        ours, theirs = f"layer{stage + 1}.{place}", f"encoder.stages.{stage}.layers.{place}"
-        pairs |= {f"{theirs}.layer.{n}": (f"{ours}.conv{n + 1}", f"{ours}.bn{n + 1}") for n in range(3)}
-        pairs[f"{theirs}.shortcut"] = f"{ours}.downsample.0", f"{ours}.downsample.1"
-    for theirs, (convolution, norm) in pairs.items():
-        layout.module(convolution, f"{theirs}.convolution")
-        layout.module(norm, f"{theirs}.normalization")
+def _link_resnet(layout: TensorLayout) -> None:
+    layout.config |= {"num_channels": layout.spec.channels, "depths": layout.spec.stages, **_RESNET_CONFIG}
+
+    def link_convolution_and_norm(convolution: str, norm: str, theirs: str) -> None:
+        layout.link_module(convolution, f"{theirs}.convolution")
+        layout.link_module(norm, f"{theirs}.normalization")
+
+    link_convolution_and_norm("conv1", "bn1", "embedder.embedder")
+    for _, stage, position in stage_blocks(layout.spec):
+        block = f"layer{stage + 1}.{position}"
+        layer = f"encoder.stages.{stage}.layers.{position}"
+        for number in (1, 2, 3):
+            link_convolution_and_norm(f"{block}.conv{number}", f"{block}.bn{number}", f"{layer}.layer.{number - 1}")
+        link_convolution_and_norm(f"{block}.downsample.0", f"{block}.downsample.1", f"{layer}.shortcut")
+
+
+def processor_config(spec: BackboneSpec, mean: list[float], std: list[float], image_size: int) -> dict[str, Any]:
+    """The preprocessor_config.json that gives our test view.
+
+    Of the library's processors, only Perceiver's crops before it resizes, as we do. Its crop is the fraction
+    `size / crop_size` of the shorter side, rounded down.
+    """
+    crop_size = image_size / _CROP_FRACTION
+    if image_size / crop_size < _CROP_FRACTION:  # a rounding error would cost the crop a whole pixel
+        crop_size = math.nextafter(crop_size, 0)
+    return {
+        "image_processor_type": "PerceiverImageProcessor",
+        "do_resize": True,
+        "do_center_crop": True,
+        "do_rescale": True,
+        "do_normalize": True,
+        "size": {"height": image_size, "width": image_size},
+        "crop_size": {"height": crop_size, "width": crop_size},
+        "resample": _BICUBIC,
+        "rescale_factor": 1 / 255,
+        "image_mean": mean,
+        "image_std": std,
+        "do_convert_rgb": spec.channels == 3,
+    }

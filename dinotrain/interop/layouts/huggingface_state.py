@@ -1,23 +1,35 @@
-"""A transformers model's `state_dict()`, as a training loop saves it: with its names in memory, and no settings."""
+"""Reads the `state_dict()` of a transformers model, as a training loop saves it.
+
+Such a file has no config.json, and its tensors may have other names than `save_pretrained` would give them.
+"""
 
 import math
-import re
 from typing import Any
 
 import torch
 
-from dinotrain.interop.files.tensor_files import Tensors
-from dinotrain.interop.layouts.official import count_of
-from dinotrain.interop.layouts.tensor_layout import Shapes
+from dinotrain.interop.files.tensor_files import Shapes, Tensors
+from dinotrain.interop.layouts.specs import count_modules, count_registers
 
-_PROJECTIONS = {"q": "attention.query", "k": "attention.key", "v": "attention.value", "o": "output.dense"}
-_RESNET, _CONVNEXT = "embedder.embedder.convolution.weight", "stages.0.downsample_layers.0.weight"
+_RESNET_STEM = "embedder.embedder.convolution.weight"
+_CONVNEXT_STEM = "stages.0.downsample_layers.0.weight"
+# The names of modules in a saved file, by their names in memory.
+_SAVED_NAMES = {
+    "q_proj": "attention.query",
+    "k_proj": "attention.key",
+    "v_proj": "attention.value",
+    "o_proj": "output.dense",
+    "down_proj": "weights_out",
+    "gate_proj": "weights_in",
+}
 
 
 def model_type_of(shapes: Shapes) -> str | None:
-    """None if the names are not those of transformers."""
+    """Returns None if the names are not those of transformers."""
     if "embeddings.cls_token" not in shapes:
-        return "resnet" if _RESNET in shapes else "dinov3_convnext" if _CONVNEXT in shapes else None
+        if _RESNET_STEM in shapes:
+            return "resnet"
+        return "dinov3_convnext" if _CONVNEXT_STEM in shapes else None
     if "embeddings.position_embeddings" not in shapes:
         return "dinov3_vit"
     if "embeddings.register_tokens" in shapes:
@@ -25,54 +37,96 @@ def model_type_of(shapes: Shapes) -> str | None:
     return "dinov2" if "encoder.layer.0.layer_scale1.lambda1" in shapes else "vit"
 
 
-def as_in_files(tensors: Tensors) -> Tensors:
-    """Since version 5, the library renames the tensors of a ViT with a position table when it loads them."""
+def with_saved_names(tensors: Tensors) -> Tensors:
+    """Undoes the renaming that the library, since version 5, applies when it loads a ViT with a position table."""
     if "embeddings.position_embeddings" not in tensors.shapes:
         return tensors
-
-    def saved(key: str) -> str:
-        if key.startswith("layers."):
-            key = key.replace("layers.", "encoder.layer.", 1)
-            key = key.replace("mlp.fc1", "intermediate.dense").replace("mlp.fc2", "output.dense")
-        key = re.sub(r"\b([qkvo])_proj", lambda found: _PROJECTIONS[found[1]], key)
-        return key.replace("down_proj", "weights_out").replace("gate_proj", "weights_in")
-
-    named = tensors.renamed(saved)
-    halves = {key.replace("up_proj", "weights_in"): key for key in named.shapes if "up_proj" in key}
-    shapes = {key: shape for key, shape in named.shapes.items() if "up_proj" not in key}
-    shapes |= {key: (2 * shapes[key][0], *shapes[key][1:]) for key in halves}
-    return named._replace(
-        shapes=shapes,
-        get=lambda key: torch.cat([named.get(key), named.get(halves[key])]) if key in halves else named.get(key),
-    )
+    return _join_swiglu_halves(tensors.rename(_saved_name))
 
 
-def settings_of(shapes: Shapes, heads: int) -> dict[str, Any]:
-    """As much of a config.json as the shapes tell."""
-    kind = model_type_of(shapes)
-    if kind in ("resnet", "dinov3_convnext"):
-        stage = r"encoder\.stages\." if kind == "resnet" else r"stages\."
-        stages = range(count_of(shapes, stage + r"(\d+)\."))
-        settings = {"model_type": kind, "depths": [count_of(shapes, rf"{stage}{n}\.layers\.(\d+)\.") for n in stages]}
-        if kind == "resnet":
-            return settings | {"num_channels": shapes[_RESNET][1]}
-        widths = [shapes[f"stages.{n}.layers.0.gamma"][0] for n in stages]
-        return settings | {"num_channels": shapes[_CONVNEXT][1], "hidden_sizes": widths}
-    has_rope = kind == "dinov3_vit"
-    dim, channels, patch, _ = shapes[f"embeddings.patch_embeddings.{'projection.' * (not has_rope)}weight"]
-    block = "layer.0." if has_rope else "encoder.layer.0."
-    downs = (block + name for name in ("mlp.down_proj", "mlp.weights_out", "mlp.fc2", "output.dense"))
-    hidden = shapes[next((name for name in downs if f"{name}.weight" in shapes), block + "mlp.fc2") + ".weight"][1]
-    sizes = {"hidden_size": dim, "num_channels": channels, "patch_size": patch, "intermediate_size": hidden}
-    sizes |= {"num_hidden_layers": count_of(shapes, r"(?:encoder\.)?layer\.(\d+)\."), "num_attention_heads": heads}
-    sizes["num_register_tokens"] = shapes.get("embeddings.register_tokens", (0, 0))[1]
-    if has_rope:
-        biases = {f"{part}_bias": f"{block}attention.{part[0]}_proj.bias" in shapes for part in ("query", "key")}
-        return {"model_type": kind, **sizes, **biases, "use_gated_mlp": f"{block}mlp.gate_proj.weight" in shapes}
-    is_gated = f"{block}mlp.weights_in.weight" in shapes
-    return {"model_type": kind, **sizes} | {
-        "image_size": math.isqrt(shapes["embeddings.position_embeddings"][1] - 1) * patch,
-        "qkv_bias": f"{block}attention.attention.query.bias" in shapes,
-        "use_swiglu_ffn": is_gated,
-        "mlp_ratio": round(hidden * (1.5 if is_gated else 1) / dim),
+def _saved_name(name: str) -> str:
+    if name.startswith("layers."):  # ViTModel
+        name = "encoder.layer." + name.removeprefix("layers.")
+        name = name.replace("mlp.fc1", "intermediate.dense").replace("mlp.fc2", "output.dense")
+    return ".".join(_SAVED_NAMES.get(part, part) for part in name.split("."))
+
+
+def _join_swiglu_halves(tensors: Tensors) -> Tensors:
+    """A saved `weights_in` holds the gate, followed by what is `up_proj` in memory."""
+    second_halves = {name.replace("up_proj", "weights_in"): name for name in tensors.shapes if "up_proj" in name}
+    shapes = {name: shape for name, shape in tensors.shapes.items() if "up_proj" not in name}
+    for name in second_halves:
+        rows, *other_sizes = shapes[name]
+        shapes[name] = (2 * rows, *other_sizes)
+
+    def get(name: str) -> torch.Tensor:
+        if name in second_halves:
+            return torch.cat([tensors.get(name), tensors.get(second_halves[name])])
+        return tensors.get(name)
+
+    return Tensors(shapes, get, tensors.values)
+
+
+def infer_config(shapes: Shapes, heads: int) -> dict[str, Any]:
+    """Returns as much of a config.json as the shapes tell."""
+    model_type = model_type_of(shapes)
+    if model_type == "resnet":
+        config = {"num_channels": shapes[_RESNET_STEM][1], "depths": _stage_depths(shapes, r"encoder\.stages")}
+    elif model_type == "dinov3_convnext":
+        depths = _stage_depths(shapes, "stages")
+        widths = [shapes[f"stages.{stage}.layers.0.gamma"][0] for stage in range(len(depths))]
+        config = {"num_channels": shapes[_CONVNEXT_STEM][1], "depths": depths, "hidden_sizes": widths}
+    elif model_type == "dinov3_vit":
+        config = _rope_vit_config(shapes, heads)
+    else:
+        config = _table_vit_config(shapes, heads)
+    return {"model_type": model_type, **config}
+
+
+def _stage_depths(shapes: Shapes, stages_pattern: str) -> list[int]:
+    stages = range(count_modules(shapes, rf"{stages_pattern}\.(\d+)\."))
+    return [count_modules(shapes, rf"{stages_pattern}\.{stage}\.layers\.(\d+)\.") for stage in stages]
+
+
+def _rope_vit_config(shapes: Shapes, heads: int) -> dict[str, Any]:
+    config = _vit_sizes(shapes, heads, kernel="embeddings.patch_embeddings.weight", block="layer.0")
+    return config | {
+        "query_bias": "layer.0.attention.q_proj.bias" in shapes,
+        "key_bias": "layer.0.attention.k_proj.bias" in shapes,
+        "use_gated_mlp": "layer.0.mlp.gate_proj.weight" in shapes,
     }
+
+
+def _table_vit_config(shapes: Shapes, heads: int) -> dict[str, Any]:
+    config = _vit_sizes(shapes, heads, kernel="embeddings.patch_embeddings.projection.weight", block="encoder.layer.0")
+    grid = math.isqrt(shapes["embeddings.position_embeddings"][1] - 1)
+    is_gated = "encoder.layer.0.mlp.weights_in.weight" in shapes
+    hidden = config["intermediate_size"]
+    mlp_width = 1.5 * hidden if is_gated else hidden  # SwiGLU takes two thirds
+    return config | {
+        "image_size": grid * config["patch_size"],
+        "qkv_bias": "encoder.layer.0.attention.attention.query.bias" in shapes,
+        "use_swiglu_ffn": is_gated,
+        "mlp_ratio": round(mlp_width / config["hidden_size"]),
+    }
+
+
+def _vit_sizes(shapes: Shapes, heads: int, kernel: str, block: str) -> dict[str, Any]:
+    dim, channels, patch_size, _ = shapes[kernel]
+    return {
+        "hidden_size": dim,
+        "num_channels": channels,
+        "patch_size": patch_size,
+        "intermediate_size": _hidden_width(shapes, block),
+        "num_hidden_layers": count_modules(shapes, r"(?:encoder\.)?layer\.(\d+)\."),
+        "num_attention_heads": heads,
+        "num_register_tokens": count_registers(shapes, "embeddings.register_tokens"),
+    }
+
+
+def _hidden_width(shapes: Shapes, block: str) -> int:
+    """Each model type has another name for the feed-forward branch's last layer."""
+    for layer in ("mlp.down_proj", "mlp.weights_out", "mlp.fc2", "output.dense"):
+        if f"{block}.{layer}.weight" in shapes:
+            return shapes[f"{block}.{layer}.weight"][1]
+    raise KeyError(f"{block}.mlp.fc2.weight")

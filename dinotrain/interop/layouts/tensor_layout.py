@@ -1,141 +1,140 @@
-"""A two-way map between our tensors and those of another library."""
+"""A two-way map between the tensors of our backbone and those of another library."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from dinotrain.config.network import BackboneSpec
 from dinotrain.errors import UserError
-from dinotrain.models.backbone import named_weights
-from dinotrain.models.network import build_backbone
+from dinotrain.interop.files.tensor_files import GetTensor, Shapes
+from dinotrain.interop.layouts.specs import shapes_of
 
-Get = Callable[[str], Tensor]
-Shapes = Mapping[str, tuple[int, ...]]
-TRAINING_ONLY = ("mask_token", "local_norm.weight", "local_norm.bias")
+Converter = Callable[[GetTensor], Tensor]  # makes a tensor of one side from the tensors of the other side
+_TRAINING_ONLY = {"mask_token", "local_norm.weight", "local_norm.bias"}
 
 
-class Inexpressible(UserError):
+class UnsupportedArchitecture(UserError):
     """The library has no architecture for these settings."""
 
 
-def shapes_of(spec: BackboneSpec) -> dict[str, tuple[int, ...]]:
-    with torch.device("meta"):
-        return {name: tuple(weight.shape) for name, weight in named_weights(build_backbone(spec)).items()}
+class TableResizing(NamedTuple):
+    """How a position table is resized, as in `model.table_offset` and `model.table_antialias`."""
+
+    offset: float
+    antialias: bool
 
 
 @dataclass
-class Layout:
+class TensorLayout:
     spec: BackboneSpec
-    settings: dict[str, Any] = field(default_factory=dict)  # the library's config.json
-    readers: dict[str, Callable[[Get], Tensor]] = field(default_factory=dict)  # by our name, from their tensors
-    writers: dict[str, Callable[[Get], Tensor]] = field(default_factory=dict)  # by their name, from ours
-    optional: set[str] = field(default_factory=set)  # theirs that no reader needs
-    table_rule: tuple[float, bool] | None = None  # their `table_offset` and `table_antialias`; None: they resize none
+    config: dict[str, Any] = field(default_factory=dict)  # the library's config.json
+    readers: dict[str, Converter] = field(default_factory=dict)  # by our name; each takes their tensors
+    writers: dict[str, Converter] = field(default_factory=dict)  # by their name; each takes our tensors
+    optional: set[str] = field(default_factory=set)  # their tensors that no reader needs
+    table_resizing: TableResizing | None = None  # None if the library does not resize a position table
 
     @functools.cached_property
-    def ours(self) -> dict[str, tuple[int, ...]]:
+    def our_shapes(self) -> dict[str, tuple[int, ...]]:
         return shapes_of(self.spec)
 
-    def link(self, ours: str, *theirs: str | None, lead: bool = False) -> None:
-        """Our tensor is theirs, one on top of the other; None stands for zeros. With `lead`, theirs start [1, ...]."""
-        if ours not in self.ours:
+    def link(self, ours: str, *theirs: str | None, leading_axis: bool = False) -> None:
+        """Declares that our tensor is their tensors, concatenated along the first axis. None stands for zeros.
+
+        With `leading_axis`, their tensors have an extra first axis of length 1. If this backbone has no tensor named
+        `ours`, nothing is declared.
+        """
+        if ours not in self.our_shapes:
             return
 
-        def read(get: Get) -> Tensor:
-            parts = [None if name is None else get(name)[0] if lead else get(name) for name in theirs]
-            like = next(part for part in parts if part is not None)
-            return like if len(parts) == 1 else torch.cat([like * 0 if part is None else part for part in parts])
+        def read(get: GetTensor) -> Tensor:
+            parts = {name: get(name) for name in theirs if name is not None}
+            if leading_axis:
+                parts = {name: part[0] for name, part in parts.items()}
+            first_part = next(iter(parts.values()))
+            if len(theirs) == 1:
+                return first_part
+            return torch.cat([first_part * 0 if name is None else parts[name] for name in theirs])
 
-        def write(place: int, get: Get) -> Tensor:
-            part = get(ours).chunk(len(theirs))[place]
-            return part[None] if lead else part
+        def write(position: int, get: GetTensor) -> Tensor:
+            part = get(ours).chunk(len(theirs))[position]
+            return part[None] if leading_axis else part
 
         self.readers[ours] = read
-        self.writers |= {name: functools.partial(write, place) for place, name in enumerate(theirs) if name}
+        for position, name in enumerate(theirs):
+            if name is not None:
+                self.writers[name] = functools.partial(write, position)
 
-    def module(self, ours: str, *theirs: str) -> None:
+    def link_module(self, ours: str, *theirs: str) -> None:
+        """Links the weight, the bias and BatchNorm's statistics, as far as our module has them."""
         for leaf in ("weight", "bias", "running_mean", "running_var"):
             self.link(f"{ours}.{leaf}", *(f"{name}.{leaf}" for name in theirs))
-        if f"{ours}.running_mean" in self.ours:
-            self.constant(f"{theirs[0]}.num_batches_tracked", torch.tensor(0))
+        if f"{ours}.running_mean" in self.our_shapes:
+            self.add_constant(f"{theirs[0]}.num_batches_tracked", torch.tensor(0))
 
-    def constant(self, theirs: str, value: Tensor) -> None:
-        """Something that they need and we do not have."""
+    def add_constant(self, theirs: str, value: Tensor) -> None:
+        """Declares the value of a tensor that the library needs, unless one of ours is linked to it."""
         if theirs not in self.writers:
             self.writers[theirs] = lambda get: value
             self.optional.add(theirs)
 
-    def layer_scales(self, block: int, *theirs: str) -> None:
-        for side, name in enumerate(theirs, 1):
-            self.link(f"blocks.{block}.gamma{side}", name)
-            self.constant(name, torch.ones(self.spec.dim))
+    def link_layer_scales(self, block: int, attention_scale: str, ffn_scale: str) -> None:
+        """For a library whose blocks always have LayerScale. It gets ones if our backbone has none."""
+        for ours, theirs in (("gamma1", attention_scale), ("gamma2", ffn_scale)):
+            self.link(f"blocks.{block}.{ours}", theirs)
+            self.add_constant(theirs, torch.ones(self.spec.dim))
 
-    def mask_key_biases(self, theirs: Callable[[int], str], part: slice = slice(None)) -> None:
-        """For a library that would apply them."""
+    def zero_key_bias(self, theirs: str, key_part: slice = slice(None)) -> None:
+        """If our backbone masks its key bias, writes zeros for it, because the library would apply it."""
+        if self.spec.qkv_bias != "masked_key":
+            return
+        write_bias = self.writers[theirs]
 
-        def without_key(write: Callable[[Get], Tensor], get: Get) -> Tensor:
-            bias = write(get).clone()
-            bias[part] = 0
+        def write(get: GetTensor) -> Tensor:
+            bias = write_bias(get).clone()
+            bias[key_part] = 0
             return bias
 
-        for name in map(theirs, range(self.spec.depth * (self.spec.qkv_bias == "masked_key"))):
-            self.writers[name] = functools.partial(without_key, self.writers[name])
+        self.writers[theirs] = write
 
-    def theirs(self) -> dict[str, Tensor]:
-        """For their shapes and types; most have no values."""
-        return {
-            name: write(lambda ours: torch.empty(self.ours[ours], device="meta"))
-            for name, write in self.writers.items()
-        }
+    def their_templates(self) -> dict[str, Tensor]:
+        """Tensors with the shapes and dtypes of theirs. All but the constants are on the meta device."""
+
+        def our_template(name: str) -> Tensor:
+            return torch.empty(self.our_shapes[name], device="meta")
+
+        return {name: write(our_template) for name, write in self.writers.items()}
 
     def left_out(self) -> list[str]:
-        assert self.ours.keys() - self.readers.keys() <= set(TRAINING_ONLY)
-        return [name for name in self.ours if name not in self.readers]
+        """Our tensors for which the library has no place. Only training needs them."""
+        names = [name for name in self.our_shapes if name not in self.readers]
+        assert _TRAINING_ONLY.issuperset(names)
+        return names
 
     def check(self, found: Shapes, source: str) -> None:
-        wanted = {name: tuple(tensor.shape) for name, tensor in self.theirs().items()}
-        needed = wanted.keys() - self.optional
-        problems = {
-            "lacks": sorted(needed - found.keys()),
-            "has no place for": sorted(found.keys() - wanted.keys()),
-            "has other shapes than its settings give for": sorted(
-                n for n in needed & found.keys() if found[n] != wanted[n]
-            ),
-        }
-        if listed := [f"{problem} {', '.join(names)}" for problem, names in problems.items() if names]:
-            raise UserError(f"{source} does not fit its architecture: it {'; and '.join(listed)}")
+        """Refuses a file with missing, unknown or misshapen tensors."""
+        expected = {name: tuple(tensor.shape) for name, tensor in self.their_templates().items()}
+        required = expected.keys() - self.optional
+        missing = required - found.keys()
+        unknown = found.keys() - expected.keys()
+        misshapen = {name for name in required & found.keys() if found[name] != expected[name]}
+        problems = []
+        if missing:
+            problems.append(f"lacks {', '.join(sorted(missing))}")
+        if unknown:
+            problems.append(f"has no place for {', '.join(sorted(unknown))}")
+        if misshapen:
+            problems.append(f"has other shapes than its settings give for {', '.join(sorted(misshapen))}")
+        if problems:
+            raise UserError(f"{source} does not fit its architecture: it {'; and '.join(problems)}")
 
 
-def own_layout(spec: BackboneSpec) -> Layout:
-    layout = Layout(spec, table_rule=(spec.table_offset, spec.table_antialias))
-    for name in layout.ours:
+def native_layout(spec: BackboneSpec) -> TensorLayout:
+    """The layout in which every tensor keeps our name."""
+    layout = TensorLayout(spec, table_resizing=TableResizing(spec.table_offset, spec.table_antialias))
+    for name in layout.our_shapes:
         layout.link(name, name)
     return layout
-
-
-def stage_blocks(spec: BackboneSpec) -> Iterator[tuple[int, int, int]]:
-    """Each block's number, its stage, and its number there."""
-    places = ((stage, place) for stage, depth in enumerate(spec.stages) for place in range(depth))
-    return ((block, *place) for block, place in enumerate(places))
-
-
-def with_hidden_width(spec: BackboneSpec, hidden: int) -> BackboneSpec:
-    """With the published ratio where one gives that width."""
-    exact = (hidden * (1.5 if spec.ffn == "swiglu" else 1) + 0.75) / spec.dim
-    choices = [*((ratio, align) for align in (8, 64) for ratio in (4.0, 6.0, 3.0, 2.0)), (exact, 1)]
-    specs = (replace(spec, ffn_ratio=ratio, ffn_align=align) for ratio, align in choices)
-    return next(one for one in specs if one.ffn_hidden == hidden)
-
-
-def convnext_spec(channels: int, stages: list[int], widths: list[int], eps: float = 1e-6) -> BackboneSpec:
-    spec = BackboneSpec(kind="convnext", dim=widths[-1], channels=channels, stages=stages, mask_token=False)
-    own_widths = None if spec.widths == widths else widths
-    return replace(spec, stage_widths=own_widths, patch_size=spec.stride, norm_eps=eps, layer_scale=1e-6)
-
-
-def resnet_spec(channels: int, stages: list[int]) -> BackboneSpec:
-    return BackboneSpec(kind="resnet", dim=2048, patch_size=32, channels=channels, stages=stages, mask_token=False)

@@ -1,13 +1,10 @@
-"""Writes the run folder or the recipe. Either gets its name only when it is whole."""
+"""`dinotrain import`: turns an official checkpoint into a run folder, or an official config file into a recipe."""
 
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-import yaml
-
-from dinotrain.config.fields import Flag, as_typed, leaves
-from dinotrain.config.groups import group_options
+from dinotrain.config.fields import as_typed, leaves
 from dinotrain.config.lengths import settle
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema.tools import ImportSettings
@@ -15,179 +12,170 @@ from dinotrain.config.schema.training import Config
 from dinotrain.config.stored import is_gone
 from dinotrain.data.file_types import check_empty
 from dinotrain.errors import UserError
-from dinotrain.interop.files.sharded import ranks_that_wrote
-from dinotrain.interop.official.checkpoint import Found, find_official
+from dinotrain.interop.files.sharded import count_writing_ranks
+from dinotrain.interop.official.checkpoint import OfficialCheckpoint, open_official_checkpoint
 from dinotrain.interop.official.import_config import (
-    composed,
-    take_pixels,
-    take_sizes,
-    translate_arguments,
-    translate_file,
-    typed_keys,
+    compose_config,
+    data_path_reminder,
+    keys_of_overrides,
+    summarise_import,
+    take_pixel_settings,
+    take_sizes_from_tensors,
+    translate_checkpoint_settings,
 )
-from dinotrain.interop.official.settings import from_dinov2_v3 as later
-from dinotrain.interop.official.settings.translation import Translation, nested, read_settings
-from dinotrain.interop.official.teachers import TEACHER_SETTINGS, frozen_teacher, network_in, other_teachers
-from dinotrain.interop.official.tensor_conversion import Conversion, with_canonical_names
-from dinotrain.optim.schedules import peak_lr
+from dinotrain.interop.official.import_recipe import write_recipe
+from dinotrain.interop.official.settings.translation import Translation
+from dinotrain.interop.official.teachers import (
+    TEACHER_SETTINGS_KEY,
+    frozen_teacher_spec,
+    open_external_teachers,
+    open_network,
+)
+from dinotrain.interop.official.tensor_conversion import TensorConversion
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.history import Change, Origin
 from dinotrain.utils.files import fresh_staging_folder, publish_folder, staging_path, write_text
+from dinotrain.weights.stored_backbone import StoredBackbone
 
-_NOT_CARRIED = (
-    "Their order of the images and their random draws cannot carry over: from here on the run has other batches, "
-    "crops and masks than it would have had there, from the same distributions."
+_RANDOMNESS_NOTICE = (
+    "The order of the images and the random draws cannot carry over: from here on the run has other batches, "
+    "crops and masks than it would have had in the official trainer, from the same distributions."
 )
-# With these, their networks or optimizer have tensors that ours have not, so consent would not help.
-_OTHER_TENSORS = (
-    *(
-        "student.untie_cls_and_patch_norms",
-        "student.proj_bias",
-        "student.ffn_bias",
-        "student.pos_embed_rope_min_period",
-    ),
-    *("dino.head_nlayers", "ibot.head_nlayers", "use_bn_in_head", "norm_in_head", "optimizer"),
+# An unsupported value of these settings gives the networks or the optimizer other tensors than ours have,
+# so `accept=` could not help.
+_SETTINGS_THAT_CHANGE_TENSORS = (
+    "student.untie_cls_and_patch_norms",
+    "student.proj_bias",
+    "student.ffn_bias",
+    "student.pos_embed_rope_min_period",
+    "dino.head_nlayers",
+    "ibot.head_nlayers",
+    "use_bn_in_head",
+    "norm_in_head",
+    "optimizer",
 )
-_OWN_CONSENTS = ("gpus", TEACHER_SETTINGS)  # in `accept`, beside their unsupported settings
-_IN_NO_TENSOR = ("model.norm_eps=", "model.rope_base=")
-_MODEL_GROUPS = {
-    "vit_small": "vit_s",
-    "vit_base": "vit_b",
-    "vit_large": "vit_l",
-    "vit_giant2": "vit_g",
-    "vit_7b": "vit_7b",
-}
+_OTHER_ACCEPT_KEYS = ("gpus", TEACHER_SETTINGS_KEY)  # `accept=` takes these besides the unsupported settings
+_OVERRIDES_THAT_NO_TENSOR_TELLS = ("model.norm_eps=", "model.rope_base=")
 
 
-def import_official(source: str, settings: ImportSettings, words: Sequence[str]) -> list[str]:
-    """`words` are training settings. Returns the lines to show."""
-    path, out = Path(source).expanduser(), Path(settings.out).expanduser()
+def import_official(source: str, settings: ImportSettings, overrides: Sequence[str]) -> list[str]:
+    """`overrides` are the user's training settings. Returns the lines to show the user."""
+    path = Path(source).expanduser()
+    out = Path(settings.out).expanduser()
     if path.suffix.lower() in (".yaml", ".yml") and not path.is_dir():
-        return _write_recipe(path, out, settings, words)
+        return write_recipe(path, out, settings, overrides)
+    return _import_run(path, out, settings, overrides)
+
+
+def _import_run(source: Path, out: Path, settings: ImportSettings, overrides: Sequence[str]) -> list[str]:
     check_empty(out)
-    found = find_official(path)
-    for read in (
-        path if path.is_dir() else found.path,
-        *(found.settings_path.parent / one for one in ("ckpt", "eval")),
-    ):
-        if read.exists() and out.resolve().is_relative_to(read.resolve()):
-            raise UserError(f"out={out} lies within {read}, which an import never changes; choose a folder beside it")
-    if found.is_first_generation:
-        theirs, steps_done = translate_arguments(found, settings, words)
-    else:
-        steps_done = found.steps_done()
-        theirs = translate_file(found.settings, settings, steps_done, str(found.settings_path))
-    for key in (key for key in _OTHER_TENSORS if key in theirs.rows and theirs.rows[key].changes_result):
-        raise UserError(f"a run with {key}={as_typed(theirs[key])} cannot be imported: {theirs.rows[key].note}")
-    _check_gpus(found, settings)
-    theirs.require_consent([key for key in settings.accept if key not in _OWN_CONSENTS], str(found.settings_path))
-    take_sizes(theirs, teacher := network_in(found, "teacher", _typed_heads(words)), typed_keys(words), str(found.path))
-    take_pixels(theirs, found, teacher)
-    config = _checked(composed(theirs, words, out.absolute().name), words, steps_done)
+    checkpoint = open_official_checkpoint(source)
+    _check_out_is_outside(out, source, checkpoint)
+    translation, steps_done = translate_checkpoint_settings(checkpoint, settings, overrides)
+    _check_consent(checkpoint, translation, settings)
+
+    overridden_keys = keys_of_overrides(overrides)
+    teacher = open_network(checkpoint, "teacher", _overridden_heads(overrides))
+    take_sizes_from_tensors(translation, teacher, overridden_keys, str(checkpoint.path))
+    take_pixel_settings(translation, checkpoint, teacher)
+    config = compose_config(translation, overrides, out.absolute().name)
+    _check_config(config, overridden_keys, steps_done)
+    config = settle(config, 1)
     config.run.dir = settings.out
-    if needs := [one for one in teacher.misfits(config.model) if not one.startswith(_IN_NO_TENSOR)]:
-        raise UserError(f"the tensors of {found.path} do not fit the settings; they need {' '.join(needs)}")
-    others = other_teachers(found, theirs, config, steps_done, typed_keys(words))
-    frozen = None
+    _check_tensors_fit(teacher, config, checkpoint.path)
+
+    external_teachers = open_external_teachers(checkpoint, translation, config, steps_done, overridden_keys)
+    frozen_teacher = None
     if config.distill.teacher:
-        frozen = frozen_teacher(found, theirs, others.get("frozen_teacher"), settings.accept)
-    fixed_gain = config.heads.cls.last_layer == "unit"
-    conversion = Conversion(with_canonical_names(found.tensors, fixed_gain, str(found.path)), str(found.path))
-    conversion.add_run(config, steps_done, frozen, others)
-    lines = [*_summary(theirs, config, words), f"read {found.path}, after {steps_done:,} steps.", *conversion.notes]
-    _write_run(out, config, steps_done, frozen, conversion, theirs.trainer, [*lines, _NOT_CARRIED])
-    data = " data.path=IMAGES" * is_gone(config.data.path)
-    return [*lines, _NOT_CARRIED, f"wrote {out}; resume it with: dinotrain train run.dir={settings.out}{data}"]
+        external = external_teachers.get("frozen_teacher")
+        frozen_teacher = frozen_teacher_spec(checkpoint, translation, external, settings.accept)
+    conversion = TensorConversion(checkpoint, config)
+    conversion.add_run(steps_done, frozen_teacher, external_teachers)
+
+    lines = summarise_import(translation, config, overrides)
+    lines += [f"read {checkpoint.path}, after {steps_done:,} steps.", *conversion.notes, _RANDOMNESS_NOTICE]
+    _write_run(out, config, steps_done, frozen_teacher, conversion, translation.trainer, lines)
+    command = f"dinotrain train run.dir={settings.out}{data_path_reminder(config)}"
+    return [*lines, f"wrote {out}; resume it with: {command}"]
 
 
-def _check_gpus(found: Found, settings: ImportSettings) -> None:
-    ranks = ranks_that_wrote(found.path)
+def _check_out_is_outside(out: Path, source: Path, checkpoint: OfficialCheckpoint) -> None:
+    output_folder = checkpoint.settings_path.parent
+    inputs = [source if source.is_dir() else checkpoint.path, output_folder / "ckpt", output_folder / "eval"]
+    for path in inputs:
+        if path.exists() and out.resolve().is_relative_to(path.resolve()):
+            raise UserError(f"out={out} lies within {path}, which an import never changes; choose a folder beside it")
+
+
+def _check_consent(checkpoint: OfficialCheckpoint, translation: Translation, settings: ImportSettings) -> None:
+    """Refuses whatever would change the run's result, unless the user can accept it and has done so."""
+    unsupported = translation.keys_that_change_result()
+    for key in _SETTINGS_THAT_CHANGE_TENSORS:
+        if key in unsupported:
+            reason = translation.outcomes[key].note
+            raise UserError(f"a run with {key}={as_typed(translation[key])} cannot be imported: {reason}")
+
+    ranks = count_writing_ranks(checkpoint.path)
     if ranks and ranks != settings.gpus and "gpus" not in settings.accept:
+        noun = "rank" if ranks == 1 else "ranks"
         raise UserError(
-            f"{found.path} was written by {ranks} {'rank' if ranks == 1 else 'ranks'}, and gpus={settings.gpus} would "
-            f"give the run another batch and learning rate. Give gpus={ranks}; or, if the checkpoint was saved again "
-            "on another number, add accept=[gpus]"
+            f"{checkpoint.path} was written by {ranks} {noun}, and gpus={settings.gpus} would give the run another "
+            f"batch and learning rate. Give gpus={ranks}; or, if the checkpoint was saved again on another number, "
+            "add accept=[gpus]"
         )
 
-
-def _typed_heads(words: Sequence[str]) -> int | None:
-    values = (word.partition("=")[2] for word in reversed(words) if typed_keys([word]) == ["model.heads"])
-    return next((int(value) for value in values if value.isdecimal()), None)
+    accepted = [key for key in settings.accept if key not in _OTHER_ACCEPT_KEYS]
+    translation.require_consent(accepted, str(checkpoint.settings_path))
 
 
-def _checked(config: Config, words: Sequence[str], steps_done: int) -> Config:
+def _overridden_heads(overrides: Sequence[str]) -> int | None:
+    for override in reversed(overrides):  # the last one wins
+        key, _, value = override.lstrip("+").partition("=")
+        if key == "model.heads" and value.isdecimal():
+            return int(value)
+    return None
+
+
+def _check_config(config: Config, overridden_keys: Sequence[str], steps_done: int) -> None:
     if any(value is not None for key, value, _ in leaves(config) if key.endswith(".epochs")):
         raise UserError("give lengths in steps here, since an import does not count the images")
-    if "data.path" in typed_keys(words) and is_gone(config.data.path):
+    if "data.path" in overridden_keys and is_gone(config.data.path):
         raise UserError(f"data.path={config.data.path} does not exist")
     if (config.run.steps or 0) < steps_done:
         raise UserError(
             f"the checkpoint is at step {steps_done:,}, past the run's {config.run.steps:,}; give run.steps="
         )
-    return settle(config, 1)
 
 
-def _summary(theirs: Translation, config: Config, words: Sequence[str]) -> list[str]:
-    return [
-        *theirs.table(),
-        *[f"yours, on top of those: {' '.join(words)}"] * bool(words),
-        f"{theirs.trainer} with a batch of {config.batch.size:,} and a peak learning rate of {peak_lr(config):.3g}.",
-    ]
+def _check_tensors_fit(teacher: StoredBackbone, config: Config, path: Path) -> None:
+    misfits = teacher.misfits(config.model)
+    needed = [override for override in misfits if not override.startswith(_OVERRIDES_THAT_NO_TENSOR_TELLS)]
+    if needed:
+        raise UserError(f"the tensors of {path} do not fit the settings; they need {' '.join(needed)}")
 
 
 def _write_run(
     out: Path,
     config: Config,
     step: int,
-    frozen: NetworkSpec | None,
-    conversion: Conversion,
+    frozen_teacher: NetworkSpec | None,
+    conversion: TensorConversion,
     trainer: str,
     lines: Sequence[str],
 ) -> None:
+    """The run folder gets its name only when it is complete."""
     lineage = [Origin(f"a run of the official {trainer} trainer", step, "parent")]
-    changes = [Change(step, f"imported from {Path(conversion.source).absolute()}")]
+    changes = [Change(step, f"imported from {conversion.source.absolute()}")]
+    report = "\n".join(lines).encode(errors="backslashreplace").decode()  # a path in it may not be valid UTF-8
     fresh_staging_folder(out)
     run = RunFolder(staging_path(out))
     try:
-        saved = Checkpoint(run.checkpoint_path(step), step, config, 0, "", frozen, lineage=lineage, changes=changes)
-        saved.save_one_by_one(conversion.shapes, lambda name: conversion.getters[name]())
-        write_text(run.path / "import.txt", "\n".join(lines).encode(errors="backslashreplace").decode() + "\n")
+        path = run.checkpoint_path(step)
+        checkpoint = Checkpoint(path, step, config, 0, "", frozen_teacher, lineage=lineage, changes=changes)
+        checkpoint.save_one_by_one(conversion.shapes, conversion.get)
+        write_text(run.path / "import.txt", report + "\n")
         run.begin(config, step, lineage, changes)
         publish_folder(out)
     finally:
         shutil.rmtree(run.path, ignore_errors=True)
-
-
-def _write_recipe(path: Path, out: Path, settings: ImportSettings, words: Sequence[str]) -> list[str]:
-    if not path.is_file():
-        raise UserError(f"{path} does not exist")
-    if out.suffix != ".yaml" or out.absolute().parent.name != "recipe" or out.stem in group_options("recipe"):
-        raise UserError(
-            f"out={out} must be a new recipe's file, like conf/recipe/mine.yaml, and no built-in one's name"
-        )
-    if out.exists() or out.is_symlink():
-        raise UserError(f"out={out} exists; choose another name, or delete it")
-    theirs = translate_file(read_settings(path), settings, None, str(path))
-    theirs.require_consent(settings.accept, str(path))
-    later.require_sizes(theirs, typed_keys(words), str(path))
-    config, usual = composed(theirs, words, out.stem), {key: value for key, value, _ in leaves(Config())}
-    group = _MODEL_GROUPS.get(theirs["student.arch"]) if "model.dim" not in typed_keys(words) else None
-    values = {
-        key: value
-        for key, value, rule in leaves(config)
-        if value != usual[key]
-        and not rule.flags & (Flag.INTERNAL | Flag.ONE_START)
-        and key not in ("name", "model.table_grid")
-        if not key.startswith("cluster.") and not (group and key in ("model.dim", "model.depth", "model.heads"))
-    }
-    values |= {"model.ffn": config.model.ffn} if group in ("vit_g", "vit_7b") else {}
-    content = ({"defaults": ["_self_", {"override /model": group}]} if group else {}) | nested(values)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    comment = f"# Translated from {as_typed([path.name])[1:-1]} of {theirs.trainer}, for {settings.gpus} GPUs.\n"
-    write_text(out, comment + yaml.safe_dump(content, sort_keys=False, default_flow_style=None).replace("${", "\\${"))
-    command = f"dinotrain train --config-dir {out.parent.parent} recipe={out.stem}"
-    return [
-        *_summary(theirs, config, words),
-        f"wrote {out}; train it with: {command}{' data.path=IMAGES' * is_gone(config.data.path)}",
-    ]

@@ -1,5 +1,6 @@
-"""From the official settings, the sizes of the tensors and the user's own words to our settings."""
+"""Builds an import's `Config` from the official settings, then the tensors' sizes, then the user's overrides."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,19 +8,22 @@ from typing import Any
 
 from dinotrain.config.compose import load_config
 from dinotrain.config.fields import as_typed, leaves
+from dinotrain.config.network import HeadsSpec
 from dinotrain.config.schema.record import Record
 from dinotrain.config.schema.tools import ImportSettings
 from dinotrain.config.schema.training import Config
-from dinotrain.config.stored import other_units
+from dinotrain.config.stored import is_gone, other_units
 from dinotrain.data.sources import open_source
 from dinotrain.errors import UserError
-from dinotrain.interop.official.checkpoint import Found
-from dinotrain.interop.official.settings import from_dino_ibot as first
-from dinotrain.interop.official.settings import from_dinov2_v3 as later
+from dinotrain.interop.layouts.official import HEAD_WIDTH
+from dinotrain.interop.model_folder import PIXELS_KEY
+from dinotrain.interop.official.checkpoint import OfficialCheckpoint
+from dinotrain.interop.official.settings import from_dino_ibot, from_dinov2_v3
 from dinotrain.interop.official.settings.translation import Translation
-from dinotrain.weights.stored_backbone import PIXELS_KEY, StoredBackbone
+from dinotrain.optim.schedules import peak_lr
+from dinotrain.weights.stored_backbone import StoredBackbone
 
-_SIZES = (
+_FIELDS_THAT_TENSORS_TELL = (
     "kind",
     "dim",
     "depth",
@@ -36,89 +40,163 @@ _SIZES = (
 _NOT_FOR_IMPORT = re.compile(r"recipe|model|run\.(dir|from|stop_at|skip)|(init|students|plugins|ext|cluster)(\..*)?")
 
 
-def typed_keys(words: Sequence[str]) -> list[str]:
-    return [word.lstrip("+").partition("=")[0] for word in words]
+def keys_of_overrides(overrides: Sequence[str]) -> list[str]:
+    return [override.lstrip("+").partition("=")[0] for override in overrides]
 
 
-def translate_file(
+def translate_checkpoint_settings(
+    checkpoint: OfficialCheckpoint, settings: ImportSettings, overrides: Sequence[str]
+) -> tuple[Translation, int]:
+    """Also returns the number of steps that the run has done."""
+    if checkpoint.is_dino_or_ibot:
+        return _translate_arguments(checkpoint, settings, overrides)
+    steps_done = checkpoint.steps_done()
+    translation = translate_yaml_settings(checkpoint.settings, settings, steps_done, str(checkpoint.settings_path))
+    return translation, steps_done
+
+
+def translate_yaml_settings(
     given: Mapping[str, Any], settings: ImportSettings, steps_done: int | None, source: str
 ) -> Translation:
-    version = later.version_of(given)
-    if version and settings.version not in (None, version):
-        raise UserError(f"{source} has the settings of DINOv{version}; leave out version={settings.version}")
-    if not (version := version or settings.version):
+    """Translates the settings of DINOv2 or DINOv3. `steps_done` is None for a run that has not started."""
+    detected = from_dinov2_v3.detect_version(given)
+    if detected and settings.version not in (None, detected):
+        raise UserError(f"{source} has the settings of DINOv{detected}; leave out version={settings.version}")
+    version = detected or settings.version
+    if not version:
         raise UserError(f"{source} could be DINOv2's or DINOv3's, whose defaults differ; give version=2 or version=3")
-    return later.translate(given, version, _gpus(settings, None, source), steps_done, source)
+    gpus = _gpu_count(settings, None, source)
+    return from_dinov2_v3.translate(given, version, gpus, steps_done, source)
 
 
-def translate_arguments(found: Found, settings: ImportSettings, words: Sequence[str]) -> tuple[Translation, int]:
-    """Of DINO or iBOT. Also returns the steps done, which follow from the epoch and the number of images."""
-    given, source = found.settings, str(found.path)
-    if settings.version or not all(
-        isinstance(one, int) for one in (given.get("batch_size_per_gpu"), found.tensors.values.get("epoch"))
-    ):
-        problem = "takes no version=" if settings.version else "is no training checkpoint of DINO or iBOT"
-        raise UserError(f"{source} {problem}; its weights alone can be used as init.weights=")
-    gpus = _gpus(settings, given.get("world_size"), source)
-    typed = load_config(["recipe=dino_vits16", *(word for word in words if word.lstrip("+").startswith("data"))]).data
+def _translate_arguments(
+    checkpoint: OfficialCheckpoint, settings: ImportSettings, overrides: Sequence[str]
+) -> tuple[Translation, int]:
+    """DINO and iBOT count in epochs, so their steps follow from the number of images."""
+    arguments = checkpoint.settings
+    source = str(checkpoint.path)
+    batch_per_gpu = arguments.get("batch_size_per_gpu")
+    epochs_done = checkpoint.tensors.values.get("epoch")
+    advice = "its weights alone can be used as init.weights="
+    if settings.version:
+        raise UserError(f"{source} takes no version=; {advice}")
+    if not isinstance(batch_per_gpu, int) or not isinstance(epochs_done, int):
+        raise UserError(f"{source} is no training checkpoint of DINO or iBOT; {advice}")
+
+    gpus = _gpu_count(settings, arguments.get("world_size"), source)
+    images_per_gpu = math.ceil(_count_images(checkpoint, overrides) / gpus)
+    steps_per_epoch = max(images_per_gpu // batch_per_gpu, 1)  # those trainers drop the last, partial batch
+    translation = from_dino_ibot.translate(arguments, gpus, steps_per_epoch, source)
+    return translation, epochs_done * steps_per_epoch
+
+
+def _count_images(checkpoint: OfficialCheckpoint, overrides: Sequence[str]) -> int:
+    data_overrides = [override for override in overrides if override.lstrip("+").startswith("data")]
+    data = load_config(["recipe=dino_vits16", *data_overrides]).data
     try:
-        images = len(open_source(typed.path or given.get("data_path"), "data.path", typed))
+        return len(open_source(data.path or checkpoint.settings.get("data_path"), "data.path", data))
     except UserError as error:
         raise UserError(
-            f"{source} counts in epochs, so give its images as data.path=, to count them ({error})"
+            f"{checkpoint.path} counts in epochs, so give its images as data.path=, to count them ({error})"
         ) from error
-    steps_per_epoch = max(-(-images // gpus) // given["batch_size_per_gpu"], 1)  # they drop the last, partial batch
-    return first.translate(given, gpus, steps_per_epoch, source), found.tensors.values["epoch"] * steps_per_epoch
 
 
-def take_sizes(theirs: Translation, teacher: StoredBackbone, typed: Sequence[str], source: str) -> None:
-    """The tensors know better than the name of an architecture, which a fork may have redefined."""
-    spec, ours = teacher.spec, theirs.ours
-    assert teacher.heads
-    if spec.has_attention:
-        if "heads" in teacher.assumed and "model.heads" not in (*ours, *typed) and spec.dim % 64:
-            raise UserError(f"{source} does not say how many attention heads it has; give model.heads=")
-        ours["model.heads"] = ours.get("model.heads", spec.heads) if "heads" in teacher.assumed else spec.heads
-        ours["model.patch_size"] = spec.patch_size
-    ours |= {f"model.{name}": getattr(spec, name) for name in _SIZES if spec.uses(name)}
-    heads = teacher.heads.spec
-    for name, head in {"cls": heads.cls, **({"patch": heads.patch} if heads.patch_mode == "separate" else {})}.items():
-        ours |= {f"heads.{name}.{size}": getattr(head, size) for size in ("hidden", "bottleneck", "prototypes")}
-        ours.setdefault(f"heads.{name}.last_layer", head.last_layer)
-    if ours.get("heads.patch_mode") == "separate" != heads.patch_mode:  # as in an export of such a run of ours
-        ours["heads.patch_mode"] = "shared" if ours["loss.ibot_weight"] else "none"
-    if ours.get("heads.patch_mode") == "none" and spec.has_attention:
-        ours["model.mask_token"] = spec.mask_token
-    if spec.has_table and "crops.global_size" not in ours:
-        ours["crops.global_size"] = (spec.table_grid or 0) * spec.patch_size
-
-
-def take_pixels(theirs: Translation, found: Found, teacher: StoredBackbone) -> None:
-    """An export of ours keeps what the official settings have no place for."""
-    if PIXELS_KEY in found.tensors.values:
-        theirs.ours |= {"data.mean": teacher.mean, "data.std": teacher.std, "data.unit_range": teacher.unit_range}
-        theirs.ours |= teacher.reading.settings()
-
-
-def composed(theirs: Translation, words: Sequence[str], name: str) -> Config:
-    """What the user types wins."""
-    typed, keys = typed_keys(words), {key for key, _, _ in leaves(Config())}
-    for key in filter(_NOT_FOR_IMPORT.fullmatch, typed):
-        raise UserError(f"{key} has no place in an import; give it to `train` or `launch` afterwards if you need it")
-    replaced = {*typed, *(other for key in typed for other in other_units(key, keys))}
-    own = [f"{key}={as_typed(value)}" for key, value in theirs.ours.items() if key not in replaced]
-    config = load_config([f"recipe={theirs.base}", *own, *words])
-    config.name, config.run.recipe = config.name if "name" in typed else name, None
-    config.record = Record(cwd=str(Path.cwd()))
-    return config
-
-
-def _gpus(settings: ImportSettings, recorded: int | None, source: str) -> int:
+def _gpu_count(settings: ImportSettings, recorded: int | None, source: str) -> int:
     if recorded and settings.gpus not in (None, recorded):
         raise UserError(f"{source} says that its run had {recorded} GPUs; leave out gpus={settings.gpus}")
-    if not (gpus := settings.gpus or recorded):
+    gpus = settings.gpus or recorded
+    if not gpus:
         raise UserError(
             f"how many GPUs did that run have? Give gpus=N: {source} holds only one GPU's batch, and the whole batch "
             "and the learning rate follow from their number"
         )
     return gpus
+
+
+def take_sizes_from_tensors(
+    translation: Translation, teacher: StoredBackbone, overridden_keys: Sequence[str], source: str
+) -> None:
+    """The tensors' sizes replace those of the named architecture, because a fork may have redefined that name."""
+    assert teacher.heads
+    spec = teacher.spec
+    ours = translation.ours
+    if spec.has_attention:
+        _take_attention_heads(ours, teacher, overridden_keys, source)
+        ours["model.patch_size"] = spec.patch_size
+    for name in _FIELDS_THAT_TENSORS_TELL:
+        if spec.uses(name):
+            ours[f"model.{name}"] = getattr(spec, name)
+    _take_projection_heads(ours, teacher.heads.spec)
+    if ours.get("heads.patch_mode") == "none" and spec.has_attention:
+        ours["model.mask_token"] = spec.mask_token
+    if spec.has_table:
+        ours.setdefault("crops.global_size", (spec.table_grid or 0) * spec.patch_size)
+
+
+def _take_attention_heads(
+    ours: dict[str, Any], teacher: StoredBackbone, overridden_keys: Sequence[str], source: str
+) -> None:
+    if "heads" not in teacher.assumed:
+        ours["model.heads"] = teacher.spec.heads
+    elif "model.heads" not in ours:
+        if "model.heads" not in overridden_keys and teacher.spec.dim % HEAD_WIDTH:
+            raise UserError(f"{source} does not say how many attention heads it has; give model.heads=")
+        ours["model.heads"] = teacher.spec.heads
+
+
+def _take_projection_heads(ours: dict[str, Any], stored: HeadsSpec) -> None:
+    heads = {"heads.cls": stored.cls}
+    if stored.patch_mode == "separate":
+        heads["heads.patch"] = stored.patch
+    elif ours.get("heads.patch_mode") == "separate":
+        # DINOv3's settings always state a patch head, even in our export of a run that had none.
+        ours["heads.patch_mode"] = "shared" if ours["loss.ibot_weight"] else "none"
+    for section, head in heads.items():
+        ours[f"{section}.hidden"] = head.hidden
+        ours[f"{section}.bottleneck"] = head.bottleneck
+        ours[f"{section}.prototypes"] = head.prototypes
+        ours.setdefault(f"{section}.last_layer", head.last_layer)
+
+
+def take_pixel_settings(translation: Translation, checkpoint: OfficialCheckpoint, teacher: StoredBackbone) -> None:
+    """If dinotrain exported the checkpoint, restores the input settings for which the official ones have no place."""
+    if PIXELS_KEY in checkpoint.tensors.values:
+        translation.ours |= {"data.mean": teacher.mean, "data.std": teacher.std, "data.unit_range": teacher.unit_range}
+        translation.ours |= teacher.reading.settings()
+
+
+def compose_config(translation: Translation, overrides: Sequence[str], default_name: str) -> Config:
+    """Applies the translated settings to the base recipe, and the user's overrides on top."""
+    overridden_keys = keys_of_overrides(overrides)
+    all_keys = {key for key, _, _ in leaves(Config())}
+    replaced_keys = set(overridden_keys)
+    for key in overridden_keys:
+        if _NOT_FOR_IMPORT.fullmatch(key):
+            raise UserError(
+                f"{key} has no place in an import; give it to `train` or `launch` afterwards if you need it"
+            )
+        replaced_keys.update(other_units(key, all_keys))
+    translated = [f"{key}={as_typed(value)}" for key, value in translation.ours.items() if key not in replaced_keys]
+
+    config = load_config([f"recipe={translation.base_recipe}", *translated, *overrides])
+    if "name" not in overridden_keys:
+        config.name = default_name
+    config.run.recipe = None
+    config.record = Record(cwd=str(Path.cwd()))
+    return config
+
+
+def summarise_import(translation: Translation, config: Config, overrides: Sequence[str]) -> list[str]:
+    lines = translation.report()
+    if overrides:
+        lines.append(f"yours, on top of those: {' '.join(overrides)}")
+    lines.append(
+        f"{translation.trainer} with a batch of {config.batch.size:,} "
+        f"and a peak learning rate of {peak_lr(config):.3g}."
+    )
+    return lines
+
+
+def data_path_reminder(config: Config) -> str:
+    """What a suggested `train` command needs at its end if the images are not where the settings say."""
+    return " data.path=IMAGES" if is_gone(config.data.path) else ""

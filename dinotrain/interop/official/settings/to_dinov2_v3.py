@@ -1,115 +1,208 @@
-"""Our settings as a config.yaml of DINOv3, or of DINOv2 for a backbone with a position table."""
+"""Translates our settings to a config.yaml of DINOv3, or of DINOv2 if the backbone has a position table."""
 
 import math
 from typing import Any
 
 from dinotrain.config.fields import leaves
 from dinotrain.config.network import BackboneSpec
+from dinotrain.config.schema.schedule import Schedule
 from dinotrain.config.schema.training import Config
-from dinotrain.interop.official.settings import equivalents as tables
-from dinotrain.interop.official.settings.schedules import FORM_B, V3_LR_FACTOR
-from dinotrain.interop.official.settings.translation import nested
+from dinotrain.interop.official.settings.equivalents import (
+    CONVNEXTS,
+    CURVES,
+    PATCH_HEAD,
+    SAME_IN_BOTH,
+    SAME_IN_V2,
+    SAME_IN_V3,
+    V3_LR_FACTOR,
+    VITS,
+    ConvNextSize,
+    VitSize,
+)
+from dinotrain.interop.official.settings.translation import nest_by_dots
+from dinotrain.interop.trainer_folder import NORM_EPS
 
-UNOFFICIAL_ARCH = "vit_custom"
+# Our keys that start like this describe the networks and their input. The others describe the training.
+_NETWORK_KEYS = ("model.", "heads.", "data.", "crops.global_size", "crops.local_size")
+_SCALING_RULES = {"sqrt": "sqrt_wrt_1024", "linear": "linear_wrt_256", "none": "none"}
 
 
 def official_settings(config: Config, with_training: bool) -> tuple[dict[str, Any], list[str]]:
-    """`config` is settled. Also returns what the official code cannot build as it is."""
-    model, ours = config.model, {key: value for key, value, _ in leaves(config)}
-    version = 2 if model.has_table else 3
-    same = tables.SAME | tables.PATCH_HEAD | (tables.SAME_IN_V2 if version == 2 else tables.SAME_IN_V3)
-    of_networks = ("model.", "heads.", "data.", "crops.global_size", "crops.local_size")
-    theirs = {key: ours[own] for key, own in same.items() if with_training or own.startswith(of_networks)}
-    backbone, caveats = _backbone(model, version)
-    theirs |= backbone | {"ibot.separate_head": version == 3 or config.heads.patch_mode == "separate"}
+    """Returns the nested settings, and a caveat for each thing that the official code cannot do unchanged.
+
+    The lengths in `config` must be in steps.
+    """
+    version = 2 if config.model.has_table else 3
+    caveats: list[str] = []
+    settings = _equivalent_settings(config, version, with_training)
+    if config.model.has_attention:
+        settings |= _vit_settings(config.model, version, caveats)
+    else:
+        settings["student.arch"] = _convnext_name(config.model, caveats)
+    settings["ibot.separate_head"] = version == 3 or config.heads.patch_mode == "separate"
     if not config.heads.for_patches:
-        theirs["ibot.loss_weight"] = 0.0
-    if version == 2 and (config.data.mean, config.data.std) != (Config().data.mean, Config().data.std):
+        settings["ibot.loss_weight"] = 0.0
+    if with_training:
+        settings |= _training_settings(config, version)
+    caveats += _omissions(config, version, with_training)
+    return nest_by_dots(dict(sorted(settings.items()))), caveats
+
+
+def _equivalent_settings(config: Config, version: int, with_training: bool) -> dict[str, Any]:
+    values = {key: value for key, value, _ in leaves(config)}
+    our_keys = SAME_IN_BOTH | PATCH_HEAD | (SAME_IN_V2 if version == 2 else SAME_IN_V3)
+    return {
+        theirs: values[ours] for theirs, ours in our_keys.items() if with_training or ours.startswith(_NETWORK_KEYS)
+    }
+
+
+def _omissions(config: Config, version: int, with_training: bool) -> list[str]:
+    caveats = []
+    data = config.data
+    default_data = Config().data
+    if version == 2 and (data.mean != default_data.mean or data.std != default_data.std):
+        caveats.append(f"DINOv2 has no setting for the normalisation, which is {data.mean} and {data.std}")
+    if not with_training:
+        caveats.append("the config says nothing of how it was trained, which evaluation does not need")
+    elif config.gram_size or config.crops.sizes or config.distill.teacher:
         caveats.append(
-            f"DINOv2 has no setting for the normalisation, which is {config.data.mean} and {config.data.std}"
+            "the config says nothing of Gram anchoring, mixed crop sizes or distillation, "
+            "which evaluation does not need"
         )
-    if not with_training or config.gram_size or config.crops.sizes or config.distill.teacher:
-        lacks = "Gram anchoring, mixed crop sizes or distillation" if with_training else "how it was trained"
-        caveats.append(f"the config says nothing of {lacks}, which evaluation does not need")
-    return nested(dict(sorted((theirs | _training(config, version) if with_training else theirs).items()))), caveats
+    return caveats
 
 
-def _backbone(model: BackboneSpec, version: int) -> tuple[dict[str, Any], list[str]]:
-    if not model.has_attention:
-        names = (name for name, sizes in tables.CONVNEXTS.items() if sizes == (model.dim, model.stages))
-        arch = next(names, "convnext_custom")
-        return {"student.arch": arch}, [f"the official code has no ConvNeXt with the stages {model.stages}"] * (
-            "custom" in arch
-        )
-    arch = next((name for name, sizes in tables.VITS.items() if _has_sizes(model, sizes)), UNOFFICIAL_ARCH)
-    sizes = (
-        f"width {model.dim}, {model.depth} blocks, {model.heads} heads and a feed-forward ratio of {model.ffn_ratio:g}"
+def _convnext_name(model: BackboneSpec, caveats: list[str]) -> str:
+    for name, size in CONVNEXTS.items():
+        if size == ConvNextSize(model.dim, model.stages):
+            return name
+    caveats.append(f"the official code has no ConvNeXt with the stages {model.stages}")
+    return "convnext_custom"
+
+
+def _vit_name(model: BackboneSpec, caveats: list[str]) -> str:
+    for name, size in VITS.items():
+        if size == VitSize(model.dim, model.depth, model.heads, model.ffn_ratio):
+            return name
+    caveats.append(
+        f"the official code has no size with width {model.dim}, {model.depth} blocks, {model.heads} heads and a "
+        f"feed-forward ratio of {model.ffn_ratio:g}; add one there as vit_custom"
     )
-    caveats = [f"the official code has no size with {sizes}; add one there as {arch}"] * (arch == UNOFFICIAL_ARCH)
-    gated = "swiglufused" if version == 2 else f"swiglu{model.ffn_align if model.ffn_align in (32, 64, 128) else ''}"
-    theirs = {"arch": arch, "ffn_layer": "mlp" if model.ffn == "mlp" else gated, "layerscale": model.layer_scale}
-    theirs["qkv_bias"] = model.qkv_bias != "none"
-    norms = {eps: name for name, eps in tables.NORM_EPS.items() if version == 3 or name == "layernorm"}
-    if model.norm_eps not in norms:
+    return "vit_custom"
+
+
+def _vit_settings(model: BackboneSpec, version: int, caveats: list[str]) -> dict[str, Any]:
+    settings = {
+        "student.arch": _vit_name(model, caveats),
+        "student.ffn_layer": _ffn_layer(model, version),
+        "student.layerscale": model.layer_scale,
+        "student.qkv_bias": model.qkv_bias != "none",
+    }
+    norm_layers = {eps: name for name, eps in NORM_EPS.items() if version == 3 or name == "layernorm"}
+    if model.norm_eps not in norm_layers:
         caveats.append(f"DINOv{version} has no setting for model.norm_eps={model.norm_eps:g}, and takes 1e-6")
     if version == 2:
-        theirs["block_chunks"] = 0
-    else:
-        theirs |= {"norm_layer": norms.get(model.norm_eps, "layernorm"), "mask_k_bias": model.qkv_bias == "masked_key"}
-        theirs |= {"ffn_ratio": model.ffn_ratio, "pos_embed_rope_dtype": "fp32"}
-        theirs["pos_embed_rope_rescale_coords"] = model.rope_rescale if model.rope_rescale != 1 else None
-        theirs["pos_embed_rope_jitter_coords"] = model.rope_jitter if model.rope_jitter != 1 else None
-        theirs["pos_embed_rope_shift_coords"] = model.rope_shift or None
-    return {f"student.{key}": value for key, value in theirs.items()}, caveats
+        return settings | {"student.block_chunks": 0}
+    return settings | {
+        "student.norm_layer": norm_layers.get(model.norm_eps, "layernorm"),
+        "student.mask_k_bias": model.qkv_bias == "masked_key",
+        "student.ffn_ratio": model.ffn_ratio,
+        "student.pos_embed_rope_dtype": "fp32",
+        "student.pos_embed_rope_rescale_coords": model.rope_rescale if model.rope_rescale != 1 else None,
+        "student.pos_embed_rope_jitter_coords": model.rope_jitter if model.rope_jitter != 1 else None,
+        "student.pos_embed_rope_shift_coords": model.rope_shift or None,
+    }
 
 
-def _has_sizes(model: BackboneSpec, sizes: tuple[int, int, int, float]) -> bool:
-    return (model.dim, model.depth, model.heads, model.ffn_ratio) == sizes
+def _ffn_layer(model: BackboneSpec, version: int) -> str:
+    if model.ffn == "mlp":
+        return "mlp"
+    if version == 2:
+        return "swiglufused"
+    return f"swiglu{model.ffn_align}" if model.ffn_align in (32, 64, 128) else "swiglu"
 
 
-def _training(config: Config, version: int) -> dict[str, Any]:
-    """As near as their settings come. Evaluation reads none of these."""
-    schedule, lr = config.schedule, config.schedule.lr
-    curves = {name: getattr(schedule, ours) for name, ours in FORM_B.items()}
-    lengths = [one.steps or 0 for curve in curves.values() for one in (curve.warmup, curve.decay)]
-    epoch = math.gcd(config.run.steps or 1, schedule.freeze.steps or 0, *lengths)
-    rule = {"sqrt": "sqrt_wrt_1024", "linear": "linear_wrt_256", "none": "none"}[schedule.lr_scaling]
-    factor: float = V3_LR_FACTOR if (version, schedule.lr_scaling) == (3, "sqrt") else 1
-    if version == 2 and schedule.lr_scaling != "sqrt":  # it has no other rule
-        own = config.batch.size / 256 if schedule.lr_scaling == "linear" else 1
-        rule, factor = "sqrt_wrt_1024", math.sqrt(config.batch.size / 1024) / own
-    theirs: dict[str, Any] = {
+def _training_settings(config: Config, version: int) -> dict[str, Any]:
+    """These come as close to our run as the official settings allow. Evaluation reads none of them."""
+    epoch_length = _epoch_length(config)
+    scaling_rule, lr_factor = _lr_scaling(config, version)
+    settings: dict[str, Any] = {
         "train.batch_size_per_gpu": config.batch.micro,
-        "train.OFFICIAL_EPOCH_LENGTH": epoch,
-        "optim.epochs": (config.run.steps or 1) // epoch,
-        "optim.scaling_rule": rule,
+        "train.OFFICIAL_EPOCH_LENGTH": epoch_length,
+        "optim.epochs": (config.run.steps or 1) // epoch_length,
+        "optim.scaling_rule": scaling_rule,
         "optim.clip_grad": config.optim.clip or 0.0,
         "optim.adamw_beta1": config.optim.betas[0],
         "optim.adamw_beta2": config.optim.betas[1],
     }
     if version == 2:
-        theirs["train.centering"] = "centering" if config.loss.targets == "centering" else "sinkhorn_knopp"
+        settings["train.centering"] = "centering" if config.loss.targets == "centering" else "sinkhorn_knopp"
     else:
-        theirs["crops.horizontal_flips"] = config.crops.flip > 0
-    ends = {name: curve.peak if curve.end is None else curve.end for name, curve in curves.items()}
-    if version == 3 and schedule.exact_end:
-        for name, curve in curves.items():
-            by = factor if name == "lr" else 1
-            parts = {"start": curve.start, "peak": curve.peak / by, "end": ends[name] / by}
-            parts["warmup_epochs"] = (curve.warmup.steps or 0) // epoch
-            parts |= {} if curve.decay.steps is None else {"cosine_epochs": curve.decay.steps // epoch}
-            theirs |= {f"schedules.{name}.{part}": value for part, value in parts.items()}
-        return theirs | {"schedules.lr.freeze_last_layer_epochs": (schedule.freeze.steps or 0) // epoch}
-    return theirs | {
-        "optim.lr" if version == 3 else "optim.base_lr": lr.peak / factor,
-        "optim.min_lr": ends["lr"],
-        "optim.warmup_epochs": (lr.warmup.steps or 0) // epoch,
-        "optim.freeze_last_layer_epochs": (schedule.freeze.steps or 0) // epoch,
+        settings["crops.horizontal_flips"] = config.crops.flip > 0
+    if version == 3 and config.schedule.exact_end:
+        return settings | _schedules_section(config, epoch_length, lr_factor)
+    return settings | _flat_schedule_keys(config, version, epoch_length, lr_factor)
+
+
+def _epoch_length(config: Config) -> int:
+    """The longest official epoch in which every length of the run is a whole number."""
+    lengths = [config.run.steps or 1, config.schedule.freeze.steps or 0]
+    for name in CURVES.values():
+        curve = getattr(config.schedule, name)
+        lengths += [curve.warmup.steps or 0, curve.decay.steps or 0]
+    return math.gcd(*lengths)
+
+
+def _lr_scaling(config: Config, version: int) -> tuple[str, float]:
+    """Returns the official scaling rule, and the factor by which it scales the learning rate more than we do."""
+    scaling = config.schedule.lr_scaling
+    if version == 3:
+        return _SCALING_RULES[scaling], V3_LR_FACTOR if scaling == "sqrt" else 1
+    # DINOv2 has only the square-root rule.
+    if scaling == "sqrt":
+        return _SCALING_RULES["sqrt"], 1
+    our_scale = config.batch.size / 256 if scaling == "linear" else 1
+    return _SCALING_RULES["sqrt"], math.sqrt(config.batch.size / 1024) / our_scale
+
+
+def _schedules_section(config: Config, epoch_length: int, lr_factor: float) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "schedules.lr.freeze_last_layer_epochs": _in_epochs(config.schedule.freeze.steps, epoch_length)
+    }
+    for theirs, ours in CURVES.items():
+        curve = getattr(config.schedule, ours)
+        factor = lr_factor if theirs == "lr" else 1
+        section = f"schedules.{theirs}"
+        settings[f"{section}.start"] = curve.start
+        settings[f"{section}.peak"] = curve.peak / factor
+        settings[f"{section}.end"] = _end_value(curve) / factor
+        settings[f"{section}.warmup_epochs"] = _in_epochs(curve.warmup.steps, epoch_length)
+        if curve.decay.steps is not None:
+            settings[f"{section}.cosine_epochs"] = _in_epochs(curve.decay.steps, epoch_length)
+    return settings
+
+
+def _flat_schedule_keys(config: Config, version: int, epoch_length: int, lr_factor: float) -> dict[str, Any]:
+    schedule = config.schedule
+    lr_key = "optim.lr" if version == 3 else "optim.base_lr"
+    return {
+        lr_key: schedule.lr.peak / lr_factor,
+        "optim.min_lr": _end_value(schedule.lr),
+        "optim.warmup_epochs": _in_epochs(schedule.lr.warmup.steps, epoch_length),
+        "optim.freeze_last_layer_epochs": _in_epochs(schedule.freeze.steps, epoch_length),
         "optim.weight_decay": schedule.weight_decay.peak,
-        "optim.weight_decay_end": ends["weight_decay"],
+        "optim.weight_decay_end": _end_value(schedule.weight_decay),
         "teacher.momentum_teacher": schedule.momentum.peak,
-        "teacher.final_momentum_teacher": ends["momentum"],
+        "teacher.final_momentum_teacher": _end_value(schedule.momentum),
         "teacher.warmup_teacher_temp": schedule.temperature.start,
         "teacher.teacher_temp": schedule.temperature.peak,
-        "teacher.warmup_teacher_temp_epochs": (schedule.temperature.warmup.steps or 0) // epoch,
+        "teacher.warmup_teacher_temp_epochs": _in_epochs(schedule.temperature.warmup.steps, epoch_length),
     }
+
+
+def _in_epochs(steps: int | None, epoch_length: int) -> int:
+    return (steps or 0) // epoch_length
+
+
+def _end_value(curve: Schedule) -> float:
+    return curve.peak if curve.end is None else curve.end

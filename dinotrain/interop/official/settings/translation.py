@@ -1,139 +1,150 @@
-"""Keeps account of another trainer's settings while they are translated, so that none is passed over in silence."""
+"""`Translation` records what becomes of each official setting, so that none is dropped without notice."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from enum import StrEnum
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import yaml
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-
-from dinotrain.config.fields import as_typed, flattened
+from dinotrain.config.fields import as_typed
 from dinotrain.config.hints import suggestion
-from dinotrain.config.yaml_limits import check_yaml
 from dinotrain.errors import UserError
 
-_MOST_BYTES = 1 << 20
 
+class OutcomeKind(StrEnum):
+    """The values are the headings of the report."""
 
-class Fate(StrEnum):
     CARRIED = "carried over"
-    IDLE = "has no effect there"
+    UNUSED = "has no effect there"
     UNSUPPORTED = "not supported here"
 
 
-class Row(NamedTuple):
-    fate: Fate
+@dataclass(frozen=True)
+class SettingOutcome:
+    kind: OutcomeKind
     note: str
     changes_result: bool = False
 
 
 class Translation:
-    """`given` and `defaults` are by dotted key. `ours` fills up with our settings, on top of the recipe `base`."""
+    """Indexing gives an official setting's value, or its default. All keys are dotted."""
 
-    def __init__(self, trainer: str, base: str, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-        self.trainer, self.base, self.given, self.defaults = trainer, base, given, defaults
-        self.ours: dict[str, Any] = {}
-        self.rows: dict[str, Row] = {}
-        self._last_read = ""
+    def __init__(self, trainer: str, base_recipe: str, given: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+        self.trainer = trainer
+        self.base_recipe = base_recipe
+        self.given = given  # the official settings that the file states
+        self.defaults = defaults  # the official trainer's
+        self.ours: dict[str, Any] = {}  # the result, which applies on top of `base_recipe`
+        self.outcomes: dict[str, SettingOutcome] = {}  # by official key
+        self._last_read_key = ""
 
     def __getitem__(self, key: str) -> Any:
-        self._last_read = key
-        value, usual = self.given.get(key, self.defaults.get(key)), self.defaults.get(key)
-        if isinstance(value, str) and isinstance(usual, bool | int | float):
-            raise TypeError
+        self._last_read_key = key
+        default = self.defaults.get(key)
+        value = self.given.get(key, default)
+        if isinstance(value, str) and isinstance(default, bool | int | float):
+            raise TypeError(f"{key} must not be a string")
         return value
 
-    def carry(self, theirs: str, ours: Mapping[str, Any]) -> None:
-        """`theirs` are one or more keys, with spaces between."""
+    def carry(self, keys: str | Sequence[str], ours: Mapping[str, Any]) -> None:
+        """Records that one or more official settings become the settings `ours`."""
         self.ours |= ours
         note = " ".join(f"{key}={as_typed(value)}" for key, value in ours.items())
-        self.rows |= dict.fromkeys(theirs.split(), Row(Fate.CARRIED, note))
+        official_keys = [keys] if isinstance(keys, str) else keys
+        for key in official_keys:
+            self.outcomes[key] = SettingOutcome(OutcomeKind.CARRIED, note)
 
-    def copy(self, pairs: Mapping[str, str]) -> None:
-        for theirs, ours in pairs.items():
+    def copy(self, our_keys: Mapping[str, str]) -> None:
+        """Carries values over unchanged. `our_keys` gives our key for each official key."""
+        for theirs, ours in our_keys.items():
             self.carry(theirs, {ours: self[theirs]})
 
-    def idle(self, theirs: str, why: str = "") -> None:
-        """A key that ends in a dot stands for all below it that have no row yet."""
-        self._mark(theirs, Row(Fate.IDLE, why))
-
-    def harmless(self, theirs: str, why: str) -> None:
-        self._mark(theirs, Row(Fate.UNSUPPORTED, f"the result is the same; {why}"))
-
-    def unsupported(self, theirs: str, instead: str) -> None:
-        self.rows[theirs] = Row(Fate.UNSUPPORTED, instead, changes_result=True)
-
-    def only(self, values: Mapping[str, Any]) -> None:
-        """We have no setting for these, and always behave as with the given values."""
+    def expect(self, values: Mapping[str, Any]) -> None:
+        """For settings that we lack. We always behave as with `values`, so any other value is unsupported."""
         for key, value in values.items():
             if self[key] == value:
-                self.rows[key] = Row(Fate.CARRIED, "it is always so here")
+                self.outcomes[key] = SettingOutcome(OutcomeKind.CARRIED, "it is always so here")
             else:
-                self.unsupported(key, f"here it is always {as_typed(value)}")
+                self.mark_unsupported(key, f"here it is always {as_typed(value)}")
+
+    def mark_unsupported(self, key: str, instead: str) -> None:
+        """The setting changes the result, so the user must accept its loss. `instead` says what happens here."""
+        self.outcomes[key] = SettingOutcome(OutcomeKind.UNSUPPORTED, instead, changes_result=True)
+
+    def mark_harmless(self, *keys: str, why: str) -> None:
+        """We do not support these settings, but they do not change the result."""
+        self._mark_remaining(keys, SettingOutcome(OutcomeKind.UNSUPPORTED, f"the result is the same; {why}"))
+
+    def mark_unused(self, *keys: str, why: str = "") -> None:
+        """These settings have no effect in the official trainer either."""
+        self._mark_remaining(keys, SettingOutcome(OutcomeKind.UNUSED, why))
+
+    def _mark_remaining(self, keys: Sequence[str], outcome: SettingOutcome) -> None:
+        """A key that has an outcome keeps it. A key that ends in a dot stands for its whole section."""
+        for key in keys:
+            members = [key]
+            if key.endswith("."):
+                members = [member for member in (*self.defaults, *self.given) if member.startswith(key)]
+            for member in members:
+                self.outcomes.setdefault(member, outcome)
+
+    def set_note(self, key: str, note: str) -> None:
+        self.outcomes[key] = replace(self.outcomes[key], note=note)
 
     @contextmanager
-    def reading(self, source: str) -> Iterator[None]:
-        """Around the translation. Whatever that has not dealt with is unknown."""
+    def translating(self, source: str) -> Iterator[None]:
+        """Surrounds the translation. It blames an error on the last key read, and finally marks the unknown keys."""
         try:
             yield
         except (TypeError, ValueError, KeyError, AttributeError, OverflowError) as error:
-            key = self._last_read
-            problem = f"has an odd value of {key}, {self.given[key]!r:.60}" if key in self.given else f"lacks {key}"
-            raise UserError(f"{source} {problem}") from error
-        for key in (key for key in self.given if key not in self.rows):
-            self.unsupported(key, "it is unknown to dinotrain")
+            key = self._last_read_key
+            if key in self.given:
+                raise UserError(f"{source} has an odd value of {key}, {self.given[key]!r:.60}") from error
+            raise UserError(f"{source} lacks {key}") from error
+        for key in self.given:
+            if key not in self.outcomes:
+                self.mark_unsupported(key, "it is unknown to dinotrain")
+
+    def keys_that_change_result(self) -> list[str]:
+        return [key for key, outcome in self.outcomes.items() if outcome.changes_result]
 
     def require_consent(self, accepted: list[str], source: str) -> None:
-        blocking = [key for key, row in self.rows.items() if row.changes_result]
-        for key in (key for key in accepted if key not in blocking):
-            raise UserError(f"accept names {key}, which needs no consent{suggestion(key, blocking)}")
-        if refused := [key for key in blocking if key not in accepted]:
-            listed = "; ".join(f"{key}={as_typed(self[key])} ({self.rows[key].note})" for key in refused)
+        """`accepted` must name exactly the unsupported settings that change the result."""
+        needed = self.keys_that_change_result()
+        for key in accepted:
+            if key not in needed:
+                raise UserError(f"accept names {key}, which needs no consent{suggestion(key, needed)}")
+        missing = [key for key in needed if key not in accepted]
+        if missing:
+            details = "; ".join(f"{key}={as_typed(self[key])} ({self.outcomes[key].note})" for key in missing)
             raise UserError(
-                f"{source} has settings that are not supported here and may change the result: {listed}. "
-                f"To go on without them, add accept=[{','.join(blocking)}]"
+                f"{source} has settings that are not supported here and may change the result: {details}. "
+                f"To go on without them, add accept=[{','.join(needed)}]"
             )
 
-    def table(self) -> list[str]:
-        """Of the settings that their file gives, and of any default that needed consent."""
+    def report(self) -> list[str]:
+        """Lists the outcome of each setting that the file states, and of each default that needed consent."""
+        keys = sorted(key for key, outcome in self.outcomes.items() if key in self.given or outcome.changes_result)
         lines = []
-        for fate in Fate:
-            keys = [
-                key for key, row in self.rows.items() if row.fate == fate and (key in self.given or row.changes_result)
-            ]
-            lines += [f"{fate}:"] * bool(keys)
-            for key, row in ((key, self.rows[key]) for key in sorted(keys)):
-                theirs = f"{key}={as_typed(self.given.get(key, self.defaults.get(key)))}"
-                lines.append(f"  {theirs:<58} {'accepted: ' * row.changes_result}{row.note}".rstrip())
+        for kind in OutcomeKind:
+            rows = [self._report_row(key) for key in keys if self.outcomes[key].kind == kind]
+            if rows:
+                lines += [f"{kind}:", *rows]
         return lines
 
-    def _mark(self, theirs: str, row: Row) -> None:
-        for name in theirs.split():
-            keys = [key for key in (*self.defaults, *self.given) if key.startswith(name)] if name[-1] == "." else [name]
-            self.rows |= {key: row for key in keys if key not in self.rows}
+    def _report_row(self, key: str) -> str:
+        outcome = self.outcomes[key]
+        setting = f"{key}={as_typed(self.given.get(key, self.defaults.get(key)))}"
+        note = f"accepted: {outcome.note}" if outcome.changes_result else outcome.note
+        return f"  {setting:<58} {note}".rstrip()
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """By dotted key. Nothing in the file is resolved or run."""
-    if path.stat().st_size > _MOST_BYTES:
-        raise UserError(f"{path} is larger than {_MOST_BYTES >> 20} MiB, so it is no trainer's settings")
-    check_yaml(text := path.read_bytes(), str(path))
-    try:
-        content = OmegaConf.to_container(OmegaConf.create(text.decode("utf-8-sig")))  # PyYAML takes 1e-5 for text
-    except (yaml.YAMLError, OmegaConfBaseException, UnicodeError, AssertionError) as error:
-        raise UserError(f"{path} is not YAML in UTF-8: {' '.join(str(error).split())}") from error
-    if not isinstance(content, dict) or not content:
-        raise UserError(f"{path} holds no settings")
-    return dict(flattened(content))
-
-
-def nested(values: Mapping[str, Any]) -> dict[str, Any]:
+def nest_by_dots(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Turns `{"a.b": 1}` into `{"a": {"b": 1}}`."""
     tree: dict[str, Any] = {}
     for key, value in values.items():
-        section, (*parents, name) = tree, key.split(".")
+        *parents, name = key.split(".")
+        section = tree
         for parent in parents:
             section = section.setdefault(parent, {})
         section[name] = value
