@@ -10,6 +10,7 @@ from PIL import Image
 import dinotrain
 from dinotrain.cli import main
 from dinotrain.config.network import BackboneSpec
+from dinotrain.interop.export import check
 from dinotrain.interop.export import command as exporter
 from dinotrain.interop.export.runners import with_timm, with_transformers
 from dinotrain.interop.layouts.specs import convnext_spec, resnet_spec
@@ -91,7 +92,7 @@ def test_an_export_that_fails_its_check_is_not_kept_and_none_overwrites(tmp_path
 
     def with_a_wrong_setting(folder, *arguments):
         layout = write_folder(folder, *arguments)
-        (folder / "config.json").write_text(json.dumps(layout.settings | {"rope_theta": 2.0}))
+        (folder / "config.json").write_text(json.dumps(layout.config | {"rope_theta": 2.0}))
         return layout
 
     monkeypatch.setattr(exporter, "write_folder", with_a_wrong_setting)
@@ -106,7 +107,7 @@ def test_bf16_from_a_checkpoint_that_is_pruned_meanwhile_with_its_card(train, tm
     wanted, verify = weights(saved := run / "checkpoints/step_00000003"), Checkpoint.verify
     with monkeypatch.context() as patch:
         patch.setattr(Checkpoint, "verify", lambda checkpoint: remove_folder(saved) or verify(checkpoint))
-        patch.setattr(exporter, "_MOST_BYTES_LOADED", 0)
+        patch.setattr(check, "_MAX_LIBRARY_BYTES", 0)
         out = export(saved, tmp_path / "out", "dtype=bf16")
     assert_same(weights(out), {name: weight.bfloat16().float() for name, weight in wanted.items()})
     _, front, card = (out / "README.md").read_text().split("---\n")
