@@ -10,17 +10,18 @@ from PIL import Image
 import dinotrain
 from dinotrain.cli import main
 from dinotrain.config.network import BackboneSpec
-from dinotrain.interop import export as exporter
-from dinotrain.interop.export import with_timm, with_transformers
-from dinotrain.interop.foreign import read_foreign
-from dinotrain.interop.layouts.base import convnext_spec, resnet_spec
+from dinotrain.interop.export import check
+from dinotrain.interop.export import command as exporter
+from dinotrain.interop.export.runners import with_timm, with_transformers
+from dinotrain.interop.layouts.specs import convnext_spec, resnet_spec
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.network import build_backbone
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.history import Origin
 from dinotrain.utils.files import remove_folder
 from dinotrain.weights.folder import write_folder
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
+from dinotrain.weights.third_party import open_third_party
 from tests.helpers import AT_PEAK_LR, ROOT, assert_same, randomise, relative_error, tokens, weights
 
 ROPE = BackboneSpec(32, 2, 2, 8, layer_scale=1.0, qkv_bias="masked_key")
@@ -62,7 +63,7 @@ def test_an_export_gives_the_sources_features_in_its_library(name, kind, tmp_pat
     assert relative_error(tokens(dinotrain.load_backbone(out), images), tokens(ours, images)) < 1e-5
     if kind == "official":
         assert {tensor.dtype for tensor in torch.load(out / "model.pth").values()} <= {torch.float32, torch.int64}
-        read = read_foreign(out / "model.pth", "", spec.heads)
+        read = open_third_party(out / "model.pth", "", spec.heads)
         assert read.misfits(spec) == ["model.qkv_bias=full"] * (name == "v2")
         assert read.spec.norm_eps == spec.norm_eps or read.assumed["norm_eps"].endswith("1e-05")
     else:
@@ -91,7 +92,7 @@ def test_an_export_that_fails_its_check_is_not_kept_and_none_overwrites(tmp_path
 
     def with_a_wrong_setting(folder, *arguments):
         layout = write_folder(folder, *arguments)
-        (folder / "config.json").write_text(json.dumps(layout.settings | {"rope_theta": 2.0}))
+        (folder / "config.json").write_text(json.dumps(layout.config | {"rope_theta": 2.0}))
         return layout
 
     monkeypatch.setattr(exporter, "write_folder", with_a_wrong_setting)
@@ -106,7 +107,7 @@ def test_bf16_from_a_checkpoint_that_is_pruned_meanwhile_with_its_card(train, tm
     wanted, verify = weights(saved := run / "checkpoints/step_00000003"), Checkpoint.verify
     with monkeypatch.context() as patch:
         patch.setattr(Checkpoint, "verify", lambda checkpoint: remove_folder(saved) or verify(checkpoint))
-        patch.setattr(exporter, "_MOST_BYTES_LOADED", 0)
+        patch.setattr(check, "_MAX_LIBRARY_BYTES", 0)
         out = export(saved, tmp_path / "out", "dtype=bf16")
     assert_same(weights(out), {name: weight.bfloat16().float() for name, weight in wanted.items()})
     _, front, card = (out / "README.md").read_text().split("---\n")

@@ -37,7 +37,7 @@ from dinotrain.inference.features import Inference, inference, say, shared_proce
 from dinotrain.inference.saved_progress import PROGRESS_FOLDER, SavedProgress
 from dinotrain.runs.lock import claim
 from dinotrain.utils.files import read_manifest, refuse_dangling_link, write_manifest
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 # A task takes the loaded model, the settings, and the training and validation sets. It returns its scores.
 Task = Callable[[Inference, EvalSettings, Any, Any], dict[str, Any]]

@@ -34,7 +34,7 @@ from dinotrain.models.backbone import Backbone
 from dinotrain.runs.folder import RunFolder
 from dinotrain.utils.processes import progress
 from dinotrain.weights.backbone import open_as_asked, read_backbone, resolve_on_main_rank
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 Item = TypeVar("Item")
 _TIMEOUT_S = 6 * 3600  # Each rank works alone for a whole pass over the data, and may finish long before the others.

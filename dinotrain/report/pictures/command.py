@@ -33,7 +33,7 @@ from dinotrain.report.pictures.features import (
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located
 from dinotrain.weights.backbone import choosing_by
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 _MAX_ASPECT = 4
 _MAX_HISTORY_COLUMNS = 8

@@ -1,63 +1,8 @@
-"""Facts about DINOv2's and DINOv3's settings: their defaults, which a short file leaves out, and their sizes."""
+"""The default settings of DINOv2 and DINOv3, by dotted key. A short config file leaves them out."""
 
 from typing import Any
 
 from dinotrain.config.schema.data import DataConfig
-
-# Width, blocks, attention heads, and the feed-forward ratio.
-VITS = {
-    "vit_tiny": (192, 12, 3, 4.0),
-    "vit_small": (384, 12, 6, 4.0),
-    "vit_base": (768, 12, 12, 4.0),
-    "vit_large": (1024, 24, 16, 4.0),
-    "vit_huge2": (1280, 32, 20, 4.0),
-    "vit_giant2": (1536, 40, 24, 4.0),
-    "vit_7b": (4096, 40, 32, 3.0),
-}
-# The last stage's width, and the blocks in each stage.
-CONVNEXTS = {
-    "convnext_tiny": (768, [3, 3, 9, 3]),
-    "convnext_small": (768, [3, 3, 27, 3]),
-    "convnext_base": (1024, [3, 3, 27, 3]),
-    "convnext_large": (1536, [3, 3, 27, 3]),
-}
-NORM_EPS = {"layernorm": 1e-6, "layernormbf16": 1e-5}
-SWIGLU_ALIGN = {"swiglu": 8, "swiglufused": 8, "swiglu32": 32, "swiglu64": 64, "swiglu128": 128}
-
-_HEAD = {"head_n_prototypes": "prototypes", "head_bottleneck_dim": "bottleneck", "head_hidden_dim": "hidden"}
-CLS_HEAD = {f"dino.{theirs}": f"heads.cls.{ours}" for theirs, ours in _HEAD.items()}
-PATCH_HEAD = {f"ibot.{theirs}": f"heads.patch.{ours}" for theirs, ours in _HEAD.items()}
-# Their key and ours, where the value means the same.
-SAME = CLS_HEAD | {
-    "dino.loss_weight": "loss.dino_weight",
-    "dino.koleo_loss_weight": "loss.koleo_weight",
-    "ibot.loss_weight": "loss.ibot_weight",
-    "ibot.mask_sample_probability": "masks.share",
-    "ibot.mask_ratio_min_max": "masks.ratio",
-    "train.seed": "seed",
-    "student.patch_size": "model.patch_size",
-    "student.drop_path_rate": "model.drop_path",
-    "student.in_chans": "model.channels",
-    "optim.patch_embed_lr_mult": "optim.patch_embed_lr",
-    "optim.layerwise_decay": "optim.layer_decay",
-    "crops.global_crops_scale": "crops.global_area",
-    "crops.local_crops_scale": "crops.local_area",
-    "crops.local_crops_number": "crops.local_count",
-    "crops.global_crops_size": "crops.global_size",
-    "crops.local_crops_size": "crops.local_size",
-}
-SAME_IN_V2 = {
-    "student.num_register_tokens": "model.registers",
-    "student.interpolate_offset": "model.table_offset",
-    "student.interpolate_antialias": "model.table_antialias",
-}
-SAME_IN_V3 = {
-    "student.n_storage_tokens": "model.registers",
-    "student.untie_global_and_local_cls_norm": "model.local_norm",
-    "student.pos_embed_rope_base": "model.rope_base",
-    "crops.rgb_mean": "data.mean",
-    "crops.rgb_std": "data.std",
-}
 
 
 def _section(name: str, **values: Any) -> dict[str, Any]:
@@ -89,7 +34,7 @@ V2_DEFAULTS = _COMMON | {
     "optim.base_lr": 0.004,
     "compute_precision.grad_scaler": True,
 }
-# What DINOv3 can vary and we cannot, with the value that we compute, which is also its default.
+# DINOv3 has these settings and we do not. We always behave as with these values, which are also its defaults.
 V3_FIXED = {
     **_section("dino", global_ignore_diagonal=True, koleo_topk=1),
     **_section("ibot", separate_head=True, mask_random_circular_shift=False),
