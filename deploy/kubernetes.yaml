@@ -1,4 +1,5 @@
-# Four nodes of eight GPUs that share no disk. Set the image, URLs, secret and resources: see docs/guides/without-slurm.md.
+# Trains on four nodes of eight GPUs that share no disk.
+# Set the image, the URLs, the secret and the resources for your cluster; see docs/guides/without-slurm.md.
 apiVersion: v1
 kind: Service
 metadata:
@@ -18,7 +19,7 @@ spec:
   completions: 4
   parallelism: 4
   backoffLimit: 20
-  podReplacementPolicy: Failed # a pod finishes its upload before another takes its place
+  podReplacementPolicy: Failed # lets a pod finish its upload before it is replaced
   podFailurePolicy:
     rules:
       - action: Ignore # a preemption does not count as a failure
@@ -51,13 +52,13 @@ spec:
                 name: object-storage # AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, and perhaps AWS_ENDPOINT_URL
           resources:
             requests:
-              cpu: 96 # for each GPU, a rank and its loader workers; a limit would throttle them
-              memory: 512Gi # /dev/shm counts towards it
+              cpu: 96 # for the eight ranks and their loader workers; a CPU limit would throttle them
+              memory: 512Gi # this includes /dev/shm
               ephemeral-storage: 100Gi # /scratch, where checkpoints wait for their upload
             limits:
               memory: 512Gi
               nvidia.com/gpu: 8
-              rdma/rdma_shared_device_a: 1 # your cluster's name for it; without it NCCL falls back to TCP
+              rdma/rdma_shared_device_a: 1 # use your cluster's name for the RDMA device, or NCCL falls back to TCP
           securityContext:
             capabilities:
               add: [IPC_LOCK] # RDMA pins memory

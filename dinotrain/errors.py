@@ -1,3 +1,5 @@
+"""The package's exceptions and warnings, and functions that classify the exceptions of other libraries."""
+
 import errno
 
 
@@ -6,40 +8,42 @@ class UserError(Exception):
 
 
 class UnreadableImage(Exception):
-    """One image is bad, and the others may be used without it."""
+    """A single image is corrupt. The rest of the dataset can still be used."""
+
+
+class DataOutage(OSError):
+    """The storage has stopped answering since the data was opened. The images are not corrupt, and a retry may work."""
 
 
 class WarningLine(str):
-    """A line for the log that `status` and `report` count as a warning."""
+    """A log line that `status` and `report` count as a warning."""
 
 
 def warning(text: object) -> str:
     return WarningLine(f"warning: {text}")
 
 
-class DataOutage(OSError):
-    """Data that was there when it was opened cannot be reached. No image is to blame, and trying again may help."""
-
-
 def is_out_of_space(error: BaseException) -> bool:
-    """Neither another attempt nor another host would cure it."""
+    """Whether a disk or a quota is full, which neither a retry nor another host would cure."""
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def os_error_behind(error: BaseException) -> OSError | None:
-    """`torch.save` reports a failed write as a RuntimeError, while it handles the OSError."""
-    link: BaseException | None = error
-    while link is not None:
-        if isinstance(link, OSError):
-            return link
-        link = link.__cause__ or link.__context__
+    """The first OSError in the chain of causes. `torch.save` wraps the OSError of a failed write in a RuntimeError."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, OSError):
+            return cause
+        cause = cause.__cause__ or cause.__context__
     return None
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, PyTorch raises a plain RuntimeError. This module must not import it."""
-    return (
-        isinstance(error, MemoryError)
-        or type(error).__name__ == "OutOfMemoryError"
-        or "t allocate memory" in str(error)
-    )
+    """Whether Python or PyTorch ran out of memory, on the host or on a GPU."""
+    if isinstance(error, MemoryError):
+        return True
+    # The class is compared by name, because this module must not import PyTorch.
+    if type(error).__name__ == "OutOfMemoryError":
+        return True
+    # On a CPU, PyTorch raises a plain RuntimeError, with "can't" or "Cannot allocate memory".
+    return "t allocate memory" in str(error)

@@ -1,4 +1,4 @@
-"""Tells the author of a plug-in whether it keeps the rules on which exact resumes and equal results rest."""
+"""`check_plugin`, which tests whether a plug-in keeps the rules that make runs reproducible and resumes exact."""
 
 import copy
 import dataclasses
@@ -6,12 +6,13 @@ import random
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.training import Config
@@ -46,194 +47,314 @@ from dinotrain.utils.torch_internals import tree_leaves
 __all__ = ["PluginError", "check_plugin"]
 
 Result = TypeVar("Result")
-_IMAGES, _DIM, _SIDE, _PATCH, _ITEMS = 8, 32, 32, 8, 8
+
+# The sizes of the made-up inputs.
+_BATCH_SIZE = 8
+_FEATURE_DIM = 32
+_CROP_SIZE = 32
+_PATCH_SIZE = 8
+_DATASET_ITEMS = 8
+_BIAS_SHAPE = (6,)
+_MATRIX_SHAPE = (6, 4)
 
 
 class PluginError(UserError, AssertionError):
-    """A rule that a plug-in breaks."""
+    """A plug-in breaks one of the rules."""
 
 
 def check_plugin(plugin: Any, *, meta: Mapping[str, Any] | None = None, channels: int = 3) -> None:
     """Runs a plug-in on small made-up inputs, and raises PluginError if it breaks a rule.
 
     `plugin` is an instance, or a class whose settings all have defaults. A loss that reads metadata needs `meta`, an
-    example of one image's, like `{"site": 0}`. `channels` is that of the crops for a transform or a loss.
+    example of one image's metadata such as `{"site": 0}`. `channels` is the number of channels in the images.
     """
-    cls = plugin if isinstance(plugin, type) else type(plugin)
     try:
-        known = next((one for one in REGISTERED.values() if one.cls is cls), None) or described(cls.__name__, cls)
-        fields = [field.name for field in dataclasses.fields(cls) if field.init and plugin is not cls]
-        values = plain_section(f"ext.{known.name}", {name: getattr(plugin, name) for name in fields}, cls)
+        registered = _registration_of(plugin)
+        case = _Case(registered, _settings_of(plugin, registered), meta or {}, channels)
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            _CHECKS[known.kind](_Case(known, values, meta or {}, channels))
+            _CHECKS[registered.kind](case)
     except PluginError:
         raise
     except (UserError, OSError) as error:
         raise PluginError(str(error)) from error
 
 
+def _registration_of(plugin: Any) -> Registered:
+    """A plug-in that is not registered is checked under the name of its class."""
+    cls = plugin if isinstance(plugin, type) else type(plugin)
+    for registered in REGISTERED.values():
+        if registered.cls is cls:
+            return registered
+    return described(cls.__name__, cls)
+
+
+def _settings_of(plugin: Any, registered: Registered) -> dict[str, Any]:
+    """The settings of an instance, as a config would hold them. A class has only its defaults."""
+    values = {}
+    if not isinstance(plugin, type):
+        values = {field.name: getattr(plugin, field.name) for field in dataclasses.fields(plugin) if field.init}
+    return plain_section(f"ext.{registered.name}", values, registered.cls)
+
+
 @dataclasses.dataclass
 class _Case:
+    """The plug-in under test, and the checks that all kinds of plug-in share."""
+
     plugin: Registered
-    values: dict[str, Any]
+    settings: dict[str, Any]
     meta: Mapping[str, Any]
     channels: int
 
-    def new(self) -> Any:
-        with self.without_global_draws():
-            return instance(self.plugin, self.values)
+    def new_instance(self) -> Any:
+        with self.forbid_global_generators():
+            return instance(self.plugin, self.settings)
 
-    def require(self, holds: object, otherwise: str) -> None:
-        if not holds:
-            raise PluginError(f"{self.plugin.cls.__name__} {otherwise}")
+    def call_with_inputs(self, plugin_instance: Any, available: Mapping[str, Any]) -> Any:
+        """Calls a loss or an update rule with those inputs that its `__call__` names."""
+        return plugin_instance(**{name: available[name] for name in inputs_of(self.plugin.cls)})
+
+    def require(self, condition: object, problem: str) -> None:
+        if not condition:
+            raise PluginError(f"{self.plugin.cls.__name__} {problem}")
 
     @contextmanager
-    def without_global_draws(self) -> Iterator[None]:
-        before = _global_states()
+    def forbid_global_generators(self) -> Iterator[None]:
+        before = _global_generator_states()
         with in_plugin(self.plugin):
             yield
         remedy = "pass it `generator=generator`" if self.plugin.kind in (Transform, Loss) else "seed one of its own"
-        for name, state in _global_states().items():
+        for name, state in _global_generator_states().items():
             self.require(state == before[name], f"draws from {name}, which differs by rank and restart; {remedy}")
 
-    def repeatable(self, make: Callable[[], Any], call: Callable[[Any, int], Result], count: int) -> list[Result]:
-        """The results of so many calls, which a second instance must give too, in the opposite order."""
-        first, second = make(), make()
-        with self.without_global_draws():
+    def check_repeatable(self, make: Callable[[], Any], call: Callable[[Any, int], Result], count: int) -> list[Result]:
+        """Makes `count` numbered calls to an instance, and returns their results.
+
+        A second instance gets the same calls in reverse order, and must give the same results.
+        """
+        first = make()
+        second = make()
+        with self.forbid_global_generators():
             results = [call(first, number) for number in range(count)]
-            again = [call(second, number) for number in reversed(range(count))][::-1]
-        problem = "gives another result for the same input; it must keep no state and use no unseeded generator"
-        self.require(_is_same(results, again), problem)
+            reversed_results = [call(second, number) for number in reversed(range(count))]
+        self.require(
+            _are_identical(results, reversed_results[::-1]),
+            "gives another result for the same input; it must keep no state and use no unseeded generator",
+        )
         return results
 
 
-def _check_dataset(case: _Case) -> None:
-    def opened() -> DatasetSource:
-        with case.without_global_draws():
-            return DatasetSource(case.plugin, case.values, [])
+class _DatasetItem(NamedTuple):
+    data: bytes
+    label: Any
+    key: str
 
-    def read(own: DatasetSource, number: int) -> Any:
+
+def _check_dataset(case: _Case) -> None:
+    def open_dataset() -> DatasetSource:
+        with case.forbid_global_generators():
+            return DatasetSource(case.plugin, case.settings, [])
+
+    source = open_dataset()
+    indices = sorted({*spread(len(source), _DATASET_ITEMS), len(source) - 1})
+
+    def read_item(reader: DatasetSource, number: int) -> _DatasetItem | None:
+        index = indices[number]
         try:
-            return own.fetch(indices[number]), own.label(indices[number]), own.key(indices[number])
+            return _DatasetItem(reader.fetch(index), reader.label(index), reader.key(index))
         except UnreadableImage:
             return None
 
-    source = opened()
-    indices = sorted({*spread(len(source), _ITEMS), len(source) - 1})
-    items = dict(zip(indices, case.repeatable(opened, read, len(indices)), strict=True))
-    case.require(opened().fingerprint == source.fingerprint, "has another fingerprint or other items each time")
-    readable = [index for index, item in items.items() if item and _is_image(item[0], case.channels)]
+    items = case.check_repeatable(open_dataset, read_item, len(indices))
+    case.require(open_dataset().fingerprint == source.fingerprint, "has another fingerprint or other items each time")
+
+    readable = []
+    for index, item in zip(indices, items, strict=True):
+        if item and _is_image(item.data, case.channels):
+            readable.append(index)
     case.require(readable, f"has no readable image among the {len(items)} that were tried")
-    gather_metadata(source, readable)
+    gather_metadata(source, readable)  # this raises an error for metadata that cannot be batched
+
+    # A dataset may override `label` to avoid loading the item. The base class takes the label from the item.
     for index in readable:
         with in_plugin(case.plugin):
-            quick, whole = source.dataset.label(index), Dataset.label(source.dataset, index)
-        case.require(quick == whole, f"gives item {index} the label {whole}, but label({index}) says {quick}")
+            label = source.dataset.label(index)
+            item_label = Dataset.label(source.dataset, index)
+        case.require(label == item_label, f"gives item {index} the label {item_label}, but label({index}) says {label}")
 
 
 def _check_transform(case: _Case) -> None:
-    def apply(transform: Any, number: int) -> Tensor:
-        view = View("global" if number % 4 < 2 else "local", number % 2)
-        crop = torch.rand(case.channels, *[_SIDE // (1 + (view.kind == "local"))] * 2, generator=_generator(number))
-        changed = call_with_leading(transform, crop.clone(), view, _generator(100 + number))
-        return checked_crop(case.plugin.name, changed, crop)
+    views = [View("global", 0), View("global", 1), View("local", 0), View("local", 1)]
 
-    crops = case.repeatable(case.new, apply, 32)  # so many that a rare branch is taken too
-    case.require(all(crop.isfinite().all() for crop in crops), "returns values that are not finite")
+    def transform_crop(transform: Any, number: int) -> Tensor:
+        view = views[number % len(views)]
+        size = _CROP_SIZE if view.kind == "global" else _CROP_SIZE // 2
+        crop = torch.rand(case.channels, size, size, generator=_generator(number))
+        result = call_with_leading(transform, crop.clone(), view, _generator(100 + number))
+        return checked_crop(case.plugin.name, result, crop)
+
+    crops = case.check_repeatable(case.new_instance, transform_crop, 32)  # enough calls to take a rare branch too
+    case.require(_are_finite(crops), "returns values that are not finite")
+
+
+class _LossWithHead(NamedTuple):
+    loss: Any
+    head: nn.Module | None
 
 
 def _check_loss(case: _Case) -> None:
-    def with_head() -> tuple[Any, Any]:
-        loss = case.new()
-        with seeded(0), in_plugin(case.plugin):
-            if (head := loss.build_head(_DIM)) is not None:
-                make_real(head, case.plugin.name, [])
-        return loss, head
+    results = case.check_repeatable(partial(_build_loss, case), partial(_loss_and_gradients, case), 4)
+    case.require(_are_finite(results), "has a value or gradient that is not finite")
+    for attribute in vars(case.new_instance()).values():
+        if isinstance(attribute, nn.Module):
+            case.require(
+                not _trainable_parameters(attribute),
+                "holds a module that would be neither trained nor saved; return it from build_head",
+            )
 
-    def apply(made: tuple[Any, Any], number: int) -> list[Tensor]:
-        (loss, head), rng, patches = made, _generator(number), (_SIDE // _PATCH) ** 2
-        images = loss.group_size or _IMAGES
-        shapes = {"cls": (2, images, _DIM), "local_cls": (4, images, _DIM), "patches": (2, images, patches, _DIM)}
-        shapes["bottleneck"] = (2, images, _DIM // 2)
-        live = {name: torch.randn(shape, generator=rng).requires_grad_() for name, shape in shapes.items()}
-        meta = {name: torch.as_tensor(one) for name, one in {"label": 0, "source": 0, **case.meta}.items()}
-        offered = {name: one.clone() for name, one in live.items()} | {
-            "mask": torch.rand(2, images, patches, generator=rng) < 0.3,
-            "teacher_cls": torch.randn(shapes["cls"], generator=rng),
-            "images": torch.randn(2, images, case.channels, _SIDE, _SIDE, generator=rng),
-            "meta": Metadata({name: torch.stack([one] * images) for name, one in meta.items()}),
-            "head": head,
-            "generator": _generator(100 + number),
-        }
-        buffers = [one.clone() for one in head.buffers()] if head is not None else []
-        try:
-            term = checked_term(case.plugin.name, loss(**{name: offered[name] for name in inputs_of(case.plugin.cls)}))
-        except KeyError as error:
-            raise KeyError(f"{error.args[0]}; give check_plugin an example with meta={{...}}") from error
-        is_stateless = head is None or _is_same(buffers, list(head.buffers()))
-        case.require(is_stateless, "changes its head's buffers, which would then differ by rank")
-        case.require(term.requires_grad, "returns a value without a gradient; look for .item(), .detach() or NumPy")
-        weights = [one for one in head.parameters() if one.requires_grad] if head is not None else []
-        return [term.detach(), *torch.autograd.grad(term, [*live.values(), *weights], materialize_grads=True)]
 
-    results = case.repeatable(with_head, apply, 4)
-    case.require(
-        all(one.isfinite().all() for one in tree_leaves(results)), "has a value or gradient that is not finite"
-    )
-    held = [one for one in vars(case.new()).values() if isinstance(one, torch.nn.Module) and list(one.parameters())]
-    is_lost = any(weight.requires_grad for module in held for weight in module.parameters())
-    case.require(not is_lost, "holds a module that would be neither trained nor saved; return it from build_head")
+def _build_loss(case: _Case) -> _LossWithHead:
+    loss = case.new_instance()
+    with seeded(0), in_plugin(case.plugin):
+        head = loss.build_head(_FEATURE_DIM)
+        if head is not None:
+            make_real(head, case.plugin.name, [])
+    return _LossWithHead(loss, head)
+
+
+def _loss_and_gradients(case: _Case, built: _LossWithHead, number: int) -> list[Tensor]:
+    """The loss of the made-up batch with this number, followed by its gradients for the features and the head."""
+    loss, head = built
+    features, inputs = _make_loss_inputs(case, loss.group_size or _BATCH_SIZE, number)
+    buffers_before = [buffer.clone() for buffer in _buffers(head)]
+    try:
+        term = checked_term(case.plugin.name, case.call_with_inputs(loss, {**inputs, "head": head}))
+    except KeyError as error:
+        raise KeyError(f"{error.args[0]}; give check_plugin an example with meta={{...}}") from error
+    has_same_buffers = _are_identical(buffers_before, _buffers(head))
+    case.require(has_same_buffers, "changes its head's buffers, which would then differ by rank")
+    case.require(term.requires_grad, "returns a value without a gradient; look for .item(), .detach() or NumPy")
+    gradients = torch.autograd.grad(term, [*features, *_trainable_parameters(head)], materialize_grads=True)
+    return [term.detach(), *gradients]
+
+
+def _make_loss_inputs(case: _Case, batch_size: int, number: int) -> tuple[list[Tensor], dict[str, Any]]:
+    """Returns the student's features as leaf tensors, and by name the inputs that a loss may ask for."""
+    generator = _generator(number)
+    patches = (_CROP_SIZE // _PATCH_SIZE) ** 2
+    shapes = {  # [crops, images, ...]
+        "cls": (2, batch_size, _FEATURE_DIM),
+        "local_cls": (4, batch_size, _FEATURE_DIM),
+        "patches": (2, batch_size, patches, _FEATURE_DIM),
+        "bottleneck": (2, batch_size, _FEATURE_DIM // 2),
+    }
+    features = {name: torch.randn(shape, generator=generator).requires_grad_() for name, shape in shapes.items()}
+    example = {"label": 0, "source": 0, **case.meta}
+    meta = {name: torch.stack([torch.as_tensor(value)] * batch_size) for name, value in example.items()}
+    # The loss gets copies of the features, because it may change them in place, which a leaf tensor does not allow.
+    inputs: dict[str, Any] = {name: tensor.clone() for name, tensor in features.items()}
+    inputs["mask"] = torch.rand(2, batch_size, patches, generator=generator) < 0.3
+    inputs["teacher_cls"] = torch.randn(shapes["cls"], generator=generator)
+    inputs["images"] = torch.randn(2, batch_size, case.channels, _CROP_SIZE, _CROP_SIZE, generator=generator)
+    inputs["meta"] = Metadata(meta)
+    inputs["generator"] = _generator(100 + number)
+    return list(features.values()), inputs
+
+
+def _buffers(module: nn.Module | None) -> list[Tensor]:
+    return [] if module is None else list(module.buffers())
+
+
+def _trainable_parameters(module: nn.Module | None) -> list[nn.Parameter]:
+    if module is None:
+        return []
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+class _Update(NamedTuple):
+    """A parameter and its optimizer state after some steps."""
+
+    weight: Tensor
+    state: list[Tensor]
 
 
 def _check_update_rule(case: _Case) -> None:
-    def apply(rule: Any, number: int, rows: slice = slice(None)) -> list[Tensor]:
-        weight, *grads = (torch.randn((6, 4)[: 1 + number], generator=_generator(seed))[rows] for seed in range(4))
-        state = {name: torch.zeros_like(weight) for name in rule.state_names}
-        for step, grad in enumerate(grads, start=1):
-            offered = {"weight": weight, "grad": grad, "state": state, "lr": 0.1, "weight_decay": 0.04}
-            offered |= {"step": torch.tensor(float(step)), "name": f"backbone.norm.{('bias', 'weight')[number]}"}
-            returned = rule(**{name: offered[name] for name in inputs_of(case.plugin.cls)})
-            weight = weight if returned is None else returned
-            case.require(set(state) == set(rule.state_names), "has state that `state_names` does not list")
-        return [weight, *state.values()]
+    shapes = [_BIAS_SHAPE, _MATRIX_SHAPE]
 
-    results = case.repeatable(case.new, apply, 2)
-    case.require(all(one.isfinite().all() for one in tree_leaves(results)), "makes weights that are not finite")
-    start = torch.randn(6, 4, generator=_generator(0))
-    case.require(not torch.equal(results[1][0], start), "leaves the weight as it is; change it in place, as by `-=`")
-    if (rule := case.new()).elementwise:
+    def update_parameter(rule: Any, number: int) -> _Update:
+        return _run_update_rule(case, rule, shapes[number])
+
+    bias, matrix = case.check_repeatable(case.new_instance, update_parameter, len(shapes))
+    case.require(_are_finite([bias, matrix]), "makes weights that are not finite")
+    has_changed = not torch.equal(matrix.weight, _random_tensor(_MATRIX_SHAPE, seed=0))
+    case.require(has_changed, "leaves the weight as it is; change it in place, as by `-=`")
+
+    rule = case.new_instance()
+    if rule.elementwise:
+        row_ranges = [slice(0, 2), slice(2, 6), slice(6, 6)]  # a rank's shard may be empty
         with in_plugin(case.plugin):
-            shards = [apply(rule, 1, rows)[0] for rows in (slice(2), slice(2, 6), slice(6, 6))]
-        is_same = torch.allclose(torch.cat(shards), results[1][0], atol=1e-6)
+            shards = [_run_update_rule(case, rule, _MATRIX_SHAPE, rows).weight for rows in row_ranges]
+        is_same = torch.allclose(torch.cat(shards), matrix.weight, atol=1e-6)
         case.require(is_same, "gives other results on a shard than on the whole tensor; set elementwise = False")
 
 
+def _run_update_rule(case: _Case, rule: Any, shape: tuple[int, ...], rows: slice = slice(None)) -> _Update:
+    """Applies three steps to some rows of a random parameter."""
+    weight = _random_tensor(shape, seed=0)[rows]
+    state = {name: torch.zeros_like(weight) for name in rule.state_names}
+    for step in (1, 2, 3):
+        inputs = {
+            "weight": weight,
+            "grad": _random_tensor(shape, seed=step)[rows],
+            "state": state,
+            "lr": 0.1,
+            "weight_decay": 0.04,
+            "step": torch.tensor(float(step)),
+            "name": "backbone.norm.bias" if shape == _BIAS_SHAPE else "backbone.norm.weight",
+        }
+        new_weight = case.call_with_inputs(rule, inputs)
+        if new_weight is not None:
+            weight = new_weight
+        case.require(set(state) == set(rule.state_names), "has state that `state_names` does not list")
+    return _Update(weight, list(state.values()))
+
+
 def _check_model(case: _Case) -> None:
-    config = Config(model=BackboneSpec(_DIM, 2, 2, _PATCH, case.channels), ext={case.plugin.name: case.values})
-    before, REGISTERED[case.plugin.name] = dict(REGISTERED), case.plugin
-    try:
-        changed = build_student(config, with_heads=False).backbone.to_empty(device="cpu")
-        weights = {name: weight.detach() for name, weight in named_weights(changed).items()}
+    spec = BackboneSpec(_FEATURE_DIM, 2, 2, _PATCH_SIZE, case.channels)
+    config = Config(model=spec, ext={case.plugin.name: case.settings})
+    with _register_temporarily(case.plugin):
+        modified = build_student(config, with_heads=False).backbone.to_empty(device="cpu")
+        # All weights are random, because an adapter that starts at zero would hide a wrong export.
+        weights = {name: weight.detach() for name, weight in named_weights(modified).items()}
         for number, weight in enumerate(weights.values()):
-            weight.copy_(0.2 * torch.randn(weight.shape, generator=_generator(number)))
-        (plain := build_backbone(config.model)).load_state_dict(exported_weights(config, weights))
+            weight.copy_(0.2 * _random_tensor(weight.shape, seed=number))
+        exported = build_backbone(config.model)
+        exported.load_state_dict(exported_weights(config, weights))
+
+    images = _random_tensor((2, case.channels, _CROP_SIZE, _CROP_SIZE), seed=0)
+    case.check_repeatable(lambda: copy.copy(modified), lambda backbone, number: backbone(images).cls.detach(), 2)
+    is_same = torch.allclose(modified.eval()(images).cls, exported.eval()(images).cls, atol=1e-4)
+    case.require(is_same, "computes other features after export(); the saved backbone would not be the trained one")
+
+
+@contextmanager
+def _register_temporarily(plugin: Registered) -> Iterator[None]:
+    before = dict(REGISTERED)
+    REGISTERED[plugin.name] = plugin
+    try:
+        yield
     finally:
         REGISTERED.clear()
         REGISTERED.update(before)
-    images = torch.randn(2, case.channels, _SIDE, _SIDE, generator=_generator(0))
-    case.repeatable(lambda: copy.copy(changed), lambda backbone, number: backbone(images).cls.detach(), 2)
-    is_same = torch.allclose(changed.eval()(images).cls, plain.eval()(images).cls, atol=1e-4)
-    case.require(is_same, "computes other features after export(); the saved backbone would not be the trained one")
 
 
 def _check_logger(case: _Case) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        for done in (0, 10):  # a start and a resume
-            logger = instance(case.plugin, case.values)
+        for step in (0, 10):  # a fresh start, and then a resume
+            logger = instance(case.plugin, case.settings)
             with in_plugin(case.plugin):
-                call_with_leading(logger.start, Path(folder), dataclasses.asdict(Config()), done)
-                call_with_leading(logger.log, done, {"knn": 50.0})
-                call_with_leading(logger.log, done + 10, {"loss": 1.0, "lr": 1e-3, "grad_norm_backbone": float("nan")})
+                call_with_leading(logger.start, Path(folder), dataclasses.asdict(Config()), step)
+                call_with_leading(logger.log, step, {"knn": 50.0})
+                call_with_leading(logger.log, step + 10, {"loss": 1.0, "lr": 1e-3, "grad_norm_backbone": float("nan")})
                 call_with_leading(logger.alert, "Test", "check_plugin is trying this logger")
                 call_with_leading(logger.close, False)
 
@@ -248,17 +369,23 @@ _CHECKS: dict[type, Callable[[_Case], None]] = {
 }
 
 
-def _global_states() -> dict[str, object]:
+def _global_generator_states() -> dict[str, object]:
+    """The state of each global random generator, in a form that `==` can compare."""
     numpy_state: Any = np.random.get_state()
+    _, numpy_keys, *numpy_position = numpy_state
     return {
         "PyTorch's global generator": torch.get_rng_state().numpy().tobytes(),
-        "NumPy's global generator": (numpy_state[1].tobytes(), numpy_state[2:]),
+        "NumPy's global generator": (numpy_keys.tobytes(), numpy_position),
         "Python's `random`": random.getstate(),
     }
 
 
 def _generator(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(seed)
+
+
+def _random_tensor(shape: tuple[int, ...], seed: int) -> Tensor:
+    return torch.randn(shape, generator=_generator(seed))
 
 
 def _is_image(data: bytes, channels: int) -> bool:
@@ -269,8 +396,15 @@ def _is_image(data: bytes, channels: int) -> bool:
     return True
 
 
-def _is_same(one: Any, other: Any) -> bool:
-    return all(
-        torch.allclose(a, b, 0, 0, equal_nan=True) if isinstance(a, Tensor) else a == b
-        for a, b in zip(tree_leaves(one), tree_leaves(other), strict=True)
-    )
+def _are_finite(tensors: Any) -> bool:
+    """`tensors` may be nested in lists and tuples."""
+    return all(tensor.isfinite().all() for tensor in tree_leaves(tensors))
+
+
+def _are_identical(first: Any, second: Any) -> bool:
+    """Compares two nested structures exactly. A NaN equals a NaN."""
+    for a, b in zip(tree_leaves(first), tree_leaves(second), strict=True):
+        is_equal = torch.allclose(a, b, rtol=0, atol=0, equal_nan=True) if isinstance(a, Tensor) else a == b
+        if not is_equal:
+            return False
+    return True

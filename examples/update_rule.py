@@ -14,10 +14,11 @@ import dinotrain
 @dataclass
 class Lion(dinotrain.UpdateRule):
     betas: tuple[float, float] = (0.9, 0.99)
-    state_names = ("momentum",)
-    elementwise = True
+    state_names = ("momentum",)  # one tensor for each name, shaped like the weight and saved in checkpoints
+    elementwise = True  # the rule gives the same result on a rank's shard as on the whole weight
 
     def __call__(self, weight: Tensor, grad: Tensor, state: dict[str, Tensor], lr: float, weight_decay: float) -> None:
-        direction = state["momentum"].lerp(grad, 1 - self.betas[0]).sign()
+        beta1, beta2 = self.betas
+        direction = state["momentum"].lerp(grad, 1 - beta1).sign()
         weight -= lr * (direction + weight_decay * weight)
-        state["momentum"].lerp_(grad, 1 - self.betas[1])
+        state["momentum"].lerp_(grad, 1 - beta2)

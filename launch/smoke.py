@@ -1,13 +1,17 @@
-"""A short job on the real nodes: devices, collectives and data; then steps, a save, a reload and the run's days."""
+"""The smoke test: a short job on the real nodes that checks whether the real run would work.
+
+It checks the devices, the collectives and the data. Then it trains a few steps, saves, reloads and trains again, and
+estimates the real run's duration from the measured speed.
+"""
 
 import copy
 import gc
 import shutil
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -33,120 +37,146 @@ from dinotrain.train.distill.student_groups import plan_student_groups
 from dinotrain.train.monitor.stragglers import SLOWER_DEVICE, product_seconds
 from dinotrain.train.setup import Inputs, Job, check_inputs, run_folder
 
-_IMAGES_READ = 32  # by each rank, of each source
-_MOST_SCORED = 2000
-_PAYLOAD_BYTES = {"cuda": 1 << 28, "cpu": 1 << 22}
-_REDUCTIONS = 5
-_HIDDEN_SHARE = 0.5  # of a step, that communication may take and still hide behind compute
+_IMAGES_READ = 32  # by each rank, from each source
+_MAX_EVAL_IMAGES = 2000
+_PAYLOAD_FLOATS = {"cuda": 1 << 26, "cpu": 1 << 20}  # in each timed collective: 256 MiB and 4 MiB
+_TIMED_REPEATS = 5
+_MAX_COMMUNICATION_SHARE = 0.5  # up to this share of a step, communication still overlaps with compute
+_DAY_S = 86400
 
 
 def run_smoke_test(job: Job, real: Config, launch: LaunchFolder) -> None:
-    """Every rank calls it. It trains in the launch's folder, so the real run stays as it is."""
+    """Every rank must call this. The test trains in the launch's folder, so the real run stays untouched."""
 
-    def say(*lines: str) -> None:
-        for line in lines if is_main() else ():
+    def say(line: str) -> None:
+        if is_main():
             launch.say(f"smoke test: {line}")
 
-    say(*_check_devices(job))
-    say(*_check_collectives(job))
-    gather_rate = _gather_rate(job) if job.world.size > job.world.local_size else None
-    if gather_rate:
-        per_gpu = 8 * gather_rate / LINKS / job.world.local_size
-        say(f"all-gather between nodes: {gather_rate:.3g} GB/s, as with cluster.network_gbit={per_gpu:.3g}")
+    def say_all(lines: Iterable[str]) -> None:
+        for line in lines:
+            say(line)
+
+    say_all(_check_devices(job))
+    say_all(_check_all_reduce(job))
+    gather_gb_s = None
+    if job.world.size > job.world.local_size:
+        gather_gb_s = _measure_all_gather(job)
+        gbit_per_gpu = 8 * gather_gb_s / LINKS / job.world.local_size
+        say(f"all-gather between nodes: {gather_gb_s:.3g} GB/s, as with cluster.network_gbit={gbit_per_gpu:.3g}")
     inputs = on_main_rank_patiently(lambda: check_inputs(real))
     say(_check_data(job, real, inputs.source))
-    steps_left = len(inputs.steps)
+
     scratch = launch.smoke_run.path
     try:
         on_main_rank(lambda: shutil.rmtree(scratch, ignore_errors=True))
-        rate = _train_save_reload(job, _shortened(real, inputs, str(scratch)), launch.config().cluster.smoke_steps, say)
+        config = _smoke_config(real, inputs, scratch)
+        images_per_s = _train_save_reload(job, config, launch.config().cluster.smoke_steps, say)
     finally:
-        for name in ("checkpoints", "backbone", "snapshots") if is_main() else ():  # those of a 7B take 100 GiB each
-            for folder in list(scratch.rglob(name)):
-                shutil.rmtree(folder, ignore_errors=True)
-    if gather_rate:
-        student_groups = plan_student_groups(real, job.world, job.gpu)
-        sent = max(
-            Footprint(student_group.config, student_group.runtime.world, job.gpu, None).sent_by_node()
-            for student_group in student_groups
-        )
-        say(*judge_network(sent, gather_rate, real.batch.size / rate))
-    seconds = steps_left * real.batch.size / rate
+        if is_main():
+            _remove_weights(scratch)
+
+    step_s = real.batch.size / images_per_s
+    if gather_gb_s:
+        say_all(judge_network(_bytes_sent_by_node(job, real), gather_gb_s, step_s))
+    steps_left = len(inputs.steps)
     say(
-        f"passed. At the measured {rate:,.1f} images/s, the {steps_left:,} steps take {seconds / 86400:.2f} days"
-        + f" ({duration(seconds)})" * (seconds < 2 * 86400)
-        + ", without queueing, scores and restarts"
+        f"passed. At the measured {images_per_s:,.1f} images/s, the {steps_left:,} steps take "
+        f"{_format_days(steps_left * step_s)}, without queueing, scores and restarts"
     )
 
 
-def _check_devices(job: Job) -> Iterator[str]:
-    def check() -> float:
-        # Small whole numbers multiply exactly, in any order and in TF32 too.
+def _check_devices(job: Job) -> list[str]:
+    """Raises an error if a device computes wrongly, and warns about slow devices."""
+
+    def check_and_time() -> float:
+        # Small integers multiply exactly, in any order and in TF32 too.
         matrix = torch.randint(-8, 8, (512, 512), generator=torch.Generator().manual_seed(0)).float()
         try:
-            is_right = torch.equal((matrix.to(job.device) @ matrix.to(job.device)).cpu(), matrix @ matrix)
+            on_device = matrix.to(job.device)
+            product = (on_device @ on_device).cpu()
         except RuntimeError as error:
-            raise UserError(f"the device of {_me(job)} fails: {str(error).splitlines()[0]}") from error
-        if not is_right:
-            raise UserError(f"the device of {_me(job)} gives a wrong matrix product")
+            raise UserError(f"the device of {_describe_rank(job)} fails: {str(error).splitlines()[0]}") from error
+        if not torch.equal(product, matrix @ matrix):
+            raise UserError(f"the device of {_describe_rank(job)} gives a wrong matrix product")
         return product_seconds(job.device)
 
-    times = on_all_ranks(check)
-    usual = statistics.median_low(times)
-    yield f"{len(times)} × {job.gpu.name if job.gpu else 'CPU'} on {len(set(job.hosts))} hosts compute correctly"
+    times = on_all_ranks(check_and_time)
+    median = statistics.median_low(times)
+    device_name = job.gpu.name if job.gpu else "CPU"
+    lines = [f"{len(times)} × {device_name} on {len(set(job.hosts))} hosts compute correctly"]
     for rank, seconds in enumerate(times):
-        if seconds > SLOWER_DEVICE[job.device.type] * usual:
-            yield f"warning: rank {rank} on {job.hosts[rank]} takes {seconds / usual:.1f} times as long as the others"
+        if seconds > SLOWER_DEVICE[job.device.type] * median:
+            slowdown = seconds / median
+            lines.append(f"warning: rank {rank} on {job.hosts[rank]} takes {slowdown:.1f} times as long as the others")
+    return lines
 
 
-def _check_collectives(job: Job) -> Iterator[str]:
+def _check_all_reduce(job: Job) -> list[str]:
+    """Measures an all-reduce over all ranks, and within each node."""
     world = job.world
+    lines = []
     if world.size > 1:
-        yield f"all-reduce over {world.size} ranks: {min(_bus_rates(job, None)):.3g} GB/s of bus bandwidth"
+        rates = _measure_all_reduce(job, None)
+        lines.append(f"all-reduce over {world.size} ranks: {min(rates):.3g} GB/s of bus bandwidth")
     if 1 < world.local_size < world.size:
-        rates = _bus_rates(job, dist.new_subgroups(world.local_size)[0])
+        node_group, _ = dist.new_subgroups(world.local_size)
+        rates = _measure_all_reduce(job, node_group)
         slowest = job.hosts[rates.index(min(rates))]
-        yield f"within a node: {statistics.median(rates):.3g} GB/s; the least is {min(rates):.3g} on {slowest}"
+        lines.append(f"within a node: {statistics.median(rates):.3g} GB/s; the least is {min(rates):.3g} on {slowest}")
+    return lines
 
 
-def _bus_rates(job: Job, group: Any) -> list[float]:
-    """By rank, in GB/s, counted as nccl-tests does."""
-    ranks, times = dist.get_world_size(group), []
-    values = torch.empty(_PAYLOAD_BYTES[job.device.type] // 4, device=job.device)
-    for _ in range(_REDUCTIONS):
-        values.fill_(1)[0].item()
-        barrier()
-        started = time.perf_counter()
-        dist.all_reduce(values, group=group)
-        values[0].item()
-        times.append(time.perf_counter() - started)
+def _measure_all_reduce(job: Job, group: dist.ProcessGroup | None) -> list[float]:
+    """Each rank's bus bandwidth in GB/s, as nccl-tests defines it."""
+    ranks = dist.get_world_size(group)
+    values = torch.empty(_PAYLOAD_FLOATS[job.device.type], device=job.device)
+    times = []
+    for _ in range(_TIMED_REPEATS):
+        values.fill_(1)
+        times.append(_time_collective(lambda: dist.all_reduce(values, group=group), values))
 
-    def rate() -> float:
+    def check_and_rate() -> float:
         if not (values == ranks).all():
-            raise UserError(f"an all-reduce gave {_me(job)} a wrong sum")
+            raise UserError(f"an all-reduce gave {_describe_rank(job)} a wrong sum")
         return 2 * (ranks - 1) / ranks * values.nbytes / min(times) / 1e9
 
-    return on_all_ranks(rate)
+    return on_all_ranks(check_and_rate)
 
 
-def _gather_rate(job: Job) -> float:
-    """In GB/s over all ranks, as FSDP gathers weights. It is the rate at which one node sends."""
-    ranks, times = job.world.size, []
-    part = torch.ones(_PAYLOAD_BYTES[job.device.type] // 4 // ranks, device=job.device)
-    values = part.new_empty(ranks * len(part))
-    for _ in range(_REDUCTIONS):
-        barrier()
-        started = time.perf_counter()
-        dist.all_gather_into_tensor(values, part)
-        values[0].item()
-        times.append(time.perf_counter() - started)
-    return min(on_all_ranks(lambda: (ranks - 1) * part.nbytes / min(times) / 1e9))
+def _measure_all_gather(job: Job) -> float:
+    """The GB/s that one node sends during an all-gather over all ranks, which is how FSDP gathers weights."""
+    ranks = job.world.size
+    shard = torch.ones(_PAYLOAD_FLOATS[job.device.type] // ranks, device=job.device)
+    gathered = shard.new_empty(ranks * len(shard))
+    times = []
+    for _ in range(_TIMED_REPEATS):
+        times.append(_time_collective(lambda: dist.all_gather_into_tensor(gathered, shard), gathered))
+    return min(on_all_ranks(lambda: (ranks - 1) * shard.nbytes / min(times) / 1e9))
+
+
+def _time_collective(collective: Callable[[], object], output: torch.Tensor) -> float:
+    """The seconds that a collective takes. Reading a value of `output` makes the host wait for the device."""
+    output[0].item()
+    barrier()
+    started = time.perf_counter()
+    collective()
+    output[0].item()
+    return time.perf_counter() - started
+
+
+def _bytes_sent_by_node(job: Job, config: Config) -> float:
+    """The planned traffic of one node in one step. With several students, that of the student that sends most."""
+    return max(
+        Footprint(student_group.config, student_group.runtime.world, job.gpu, None).sent_by_node()
+        for student_group in plan_student_groups(config, job.world, job.gpu)
+    )
 
 
 def judge_network(sent_by_node: float, gb_s: float, step_s: float) -> Iterator[str]:
+    """Says whether a node can send a step's bytes in the time that the step's compute hides."""
     seconds = sent_by_node / gb_s / 1e9
     need = f"a node sends {sent_by_node / 1e9:.3g} GB a step, which takes {seconds:.3g} of the step's {step_s:.3g} s"
-    if seconds <= _HIDDEN_SHARE * step_s:
+    if seconds <= _MAX_COMMUNICATION_SHARE * step_s:
         yield f"the network is fast enough: {need}"
         return
     yield (
@@ -157,57 +187,94 @@ def judge_network(sent_by_node: float, gb_s: float, step_s: float) -> Iterator[s
 
 
 def _check_data(job: Job, config: Config, source: Source) -> str:
-    def read() -> float:
-        started, rng, parts = time.perf_counter(), np.random.default_rng(job.world.rank), parts_of(source)
+    """Has every rank read a few random images of each source."""
+
+    def seconds_per_image() -> float:
+        rng = np.random.default_rng(job.world.rank)
+        parts = parts_of(source)
+        started = time.perf_counter()
         for part in parts:
             indices = rng.integers(len(part.source), size=_IMAGES_READ).tolist()
-            images = (read_image(part.source, index, training_decoding(config)) for index in indices)
-            problems = [image for image in images if isinstance(image, UnreadableImage)]
-            if len(problems) > _IMAGES_READ * max(config.data.max_unreadable, 0.5):  # training judges more finely
-                raise UserError(
-                    f"{_me(job)} cannot read {len(problems)} of {_IMAGES_READ} images of "
-                    f"data.path={config.data.path}, such as {problems[0]}"
-                )
+            _check_readable(job, config, part.source, indices)
         return (time.perf_counter() - started) / _IMAGES_READ / len(parts)
 
-    times = on_all_ranks(read)
+    times = on_all_ranks(seconds_per_image)
     slowest = f"{1000 * max(times):.1f} on {job.hosts[times.index(max(times))]}"
     return f"every rank reads the data: {1000 * statistics.median(times):.1f} ms an image, and at most {slowest}"
 
 
-def _shortened(real: Config, inputs: Inputs, folder: str) -> Config:
-    """The real run's costliest steps, with nothing before them that would take long."""
-    config = copy.deepcopy(real)
-    config.run.dir, config.run.skip, config.wandb, config.log.report = folder, None, WandbConfig(), False
-    loggers, config.log.tensorboard = [plugin.name for plugin in active(config, Logger)], False
-    config.ext = {name: values for name, values in config.ext.items() if name not in loggers}
-    config.run.steps, config.run.epochs = inputs.steps.stop, None
-    config.schedule.backbone_freeze, config.distill.head_training = Duration(), Duration(1)
-    if not config.run.from_ and config.gram.start_step:
-        config.gram = replace(
-            config.gram, start_step=0, anchor_step=config.gram.anchor_step if config.gram.weights else None
+def _check_readable(job: Job, config: Config, source: Source, indices: list[int]) -> None:
+    problems = []
+    for index in indices:
+        image = read_image(source, index, training_decoding(config))
+        if isinstance(image, UnreadableImage):
+            problems.append(image)
+    # So few images can show only a gross failure. Training applies the exact limit.
+    if len(problems) > len(indices) * max(config.data.max_unreadable, 0.5):
+        raise UserError(
+            f"{_describe_rank(job)} cannot read {len(problems)} of {len(indices)} images of "
+            f"data.path={config.data.path}, such as {problems[0]}"
         )
-    config.eval.max_train, config.eval.max_val = (
-        min(n, _MOST_SCORED) for n in (real.eval.max_train, real.eval.max_val)
-    )
+
+
+def _smoke_config(real: Config, inputs: Inputs, folder: Path) -> Config:
+    """Settings under which the real run's costliest steps come first, and nothing is sent to the run's loggers."""
+    config = copy.deepcopy(real)
+    config.run.dir = str(folder)
+    config.run.skip = None
+    config.run.steps = inputs.steps.stop
+    config.run.epochs = None
+
+    config.wandb = WandbConfig()
+    config.log.report = False
+    loggers = [plugin.name for plugin in active(config, Logger)]
+    config.log.tensorboard = False
+    config.ext = {name: values for name, values in config.ext.items() if name not in loggers}
+
+    config.schedule.backbone_freeze = Duration()
+    config.distill.head_training = Duration(1)
+    if not config.run.from_ and config.gram.start_step:
+        anchor_step = config.gram.anchor_step if config.gram.weights else None
+        config.gram = replace(config.gram, start_step=0, anchor_step=anchor_step)
+
+    config.eval.max_train = min(real.eval.max_train, _MAX_EVAL_IMAGES)
+    config.eval.max_val = min(real.eval.max_val, _MAX_EVAL_IMAGES)
     return config
 
 
 def _train_save_reload(job: Job, config: Config, steps: int, say: Callable[[str], None]) -> float:
-    """Returns images/s after the reload, without the first steps, which compile."""
+    """Trains for `steps` steps twice, with a save and a reload in between. Returns the images/s after the reload."""
     inputs = on_main_rank_patiently(lambda: check_inputs(config))
-    first = inputs.steps.start
-    config.run.steps, config.log.every = max(config.run.steps or 0, first + 2 * steps), max(steps // 4, 1)
-    for done, what in ((steps, "trained"), (2 * steps, "reloaded, trained")):
-        config.run.stop_at, started = first + done, time.perf_counter()
-        if job.run(config, inputs):
+    reload_step = inputs.steps.start + steps
+    last_step = reload_step + steps
+    config.run.steps = max(config.run.steps or 0, last_step)
+    config.log.every = max(steps // 4, 1)
+    for stop_at, action in ((reload_step, "trained"), (last_step, "reloaded, trained")):
+        config.run.stop_at = stop_at
+        started = time.perf_counter()
+        stop_signal = job.run(config, inputs)
+        if stop_signal:
             raise UserError("the smoke test was stopped before its end")
-        say(f"{what} to step {first + done} and saved, in {duration(time.perf_counter() - started)}")
-        gc.collect()  # the networks' cycles would keep their memory from the reload
+        say(f"{action} to step {stop_at} and saved, in {duration(time.perf_counter() - started)}")
+        gc.collect()  # the networks have reference cycles, and the reload needs their memory
     metrics = run_folder(config).leading(config).metrics
-    records = on_main_rank(lambda: [record for record in read_records(metrics) if record["step"] > first + steps])
-    return statistics.median(record["images_per_s"] for record in records[1:] or records)
+    records = on_main_rank(lambda: [record for record in read_records(metrics) if record["step"] > reload_step])
+    if len(records) > 1:
+        records = records[1:]  # the first record includes the time of compilation
+    return statistics.median(record["images_per_s"] for record in records)
 
 
-def _me(job: Job) -> str:
+def _remove_weights(scratch: Path) -> None:
+    """Keeps only the test's logs. Each set of weights of a 7B model takes 100 GiB."""
+    for name in ("checkpoints", "backbone", "snapshots"):
+        for folder in list(scratch.rglob(name)):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _format_days(seconds: float) -> str:
+    days = f"{seconds / _DAY_S:.2f} days"
+    return f"{days} ({duration(seconds)})" if seconds < 2 * _DAY_S else days
+
+
+def _describe_rank(job: Job) -> str:
     return f"rank {job.world.rank} on {job.hosts[job.world.rank]}"

@@ -1,5 +1,8 @@
-"""torchrun, made to pass on every stop signal, and to obey TORCH_ELASTIC_SHUTDOWN_TIMEOUT on torch 2.11, which kills
-ranks 30 s after Ctrl-C."""
+"""torchrun with two changes, so that the ranks can save before they stop.
+
+It passes every stop signal on to the ranks. It also obeys TORCH_ELASTIC_SHUTDOWN_TIMEOUT on torch 2.11, which would
+otherwise kill the ranks 30 s after a Ctrl-C.
+"""
 
 import os
 import signal
@@ -7,18 +10,18 @@ import signal
 from torch.distributed.elastic.multiprocessing.api import PContext
 from torch.distributed.run import main
 
-from dinotrain.utils.signals import heeded_signals
+from dinotrain.utils.signals import handled_signals
 
-_close = PContext.close
+_original_close = PContext.close
 
 
-def _close_patiently(self: PContext, death_sig: signal.Signals | None = None, timeout: int = 30) -> None:
-    if death_sig:  # otherwise a rank has failed, and the others cannot save
+def _close_with_long_timeout(self: PContext, death_sig: signal.Signals | None = None, timeout: int = 30) -> None:
+    if death_sig:  # without a signal, a rank has failed, and the other ranks cannot save anyway
         timeout = int(os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", timeout))
-    _close(self, death_sig, timeout)
+    _original_close(self, death_sig, timeout)
 
 
 if __name__ == "__main__":
-    PContext.close = _close_patiently  # type: ignore[method-assign]
-    os.environ.setdefault("PET_SIGNALS_TO_HANDLE", ",".join(number.name for number in heeded_signals()))
+    PContext.close = _close_with_long_timeout  # type: ignore[method-assign]
+    os.environ.setdefault("PET_SIGNALS_TO_HANDLE", ",".join(number.name for number in handled_signals()))
     main()

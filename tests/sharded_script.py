@@ -12,7 +12,7 @@ from dinotrain.config.compose import load_config
 from dinotrain.distributed.collectives import World, process_group
 from dinotrain.train import setup as job
 from dinotrain.train.infra.runtime import choose_runtime, find_gpu
-from dinotrain.utils.processes import die_with_parent
+from dinotrain.utils.parallel import die_with_parent
 
 
 class ShardedState(job.TrainState):

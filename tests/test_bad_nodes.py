@@ -55,11 +55,11 @@ EXITS = "srun: error: a: task 0: Exited with exit code 1\nsrun: error: b: tasks 
 )
 def test_who_is_blamed_for_a_crash(tmp_path, monkeypatch, notes, hosts, cause):
     launch = LaunchFolder(tmp_path)
-    launch.note("error", "of the attempt before", ["z"])
+    launch.record_failure("error", "of the attempt before", ["z"])
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     for kind, rank, text, host in notes:
         monkeypatch.setenv("RANK", str(rank))
-        launch.note(kind, text, [host])
+        launch.record_failure(kind, text, [host])
     failure = find_failure_cause(launch, f"{ATTEMPT_BEGINS}\nsrun: error: z: task 3: Killed\n{ATTEMPT_BEGINS}\n{EXITS}")
     assert list(failure.hosts) == hosts and cause in failure.cause
 

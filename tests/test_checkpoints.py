@@ -83,7 +83,7 @@ def test_without_a_sound_checkpoint_the_run_stops_every_time(train, refusal):
     for saved in (run / "checkpoints").iterdir():
         flip_a_bit(saved / DATA)
     for _ in range(2):
-        assert "no sound checkpoint" in refusal("run")
+        assert "no valid checkpoint" in refusal("run")
     assert saved_steps(run) == [3, 6] and len(losses(run)) == 6
 
 

@@ -23,7 +23,7 @@ from dinotrain.errors import DataOutage
 from dinotrain.inference.views import Viewing
 from dinotrain.launch.slurm.bad_nodes import find_failure_cause
 from dinotrain.launch.slurm.folder import SMOKE, Ending, LaunchFolder
-from dinotrain.launch.task import run_rank
+from dinotrain.launch.slurm.task import run_rank
 from dinotrain.runs.folder import RunFolder
 from dinotrain.train.trainer import Trainer
 from dinotrain.utils.signals import FROM_TERMINAL, STOP_SIGNALS
@@ -180,7 +180,7 @@ def test_storage_that_hangs_at_the_start_times_out(words, tmp_path):
 def test_a_write_that_finds_no_room_is_named_and_not_requeued(launched, largest_file, at_step_2, size):
     at_step_2(lambda: largest_file(size))
     launch = launched("model.dim=128")
-    ((cause, _),) = launch.notes("refusal").values()
+    ((cause, _),) = launch.failures("refusal").values()
     assert launch.ending() == Ending.REFUSED and os.strerror(errno.EFBIG) in cause and str(launch.run.path) in cause
 
 

@@ -13,7 +13,7 @@ from dinotrain.train.infra.kernel_selection import referee
 from dinotrain.train.infra.kernel_selection.choice import choose_fast_paths
 from dinotrain.train.infra.kernel_selection.messages import Outcome, Stage
 from dinotrain.train.infra.runtime import choose_runtime
-from dinotrain.utils import heartbeat
+from dinotrain.utils import stalls
 from tests.helpers import AT_PEAK_LR, losses, torchrun, toy_config
 
 on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off where there is a GPU")
@@ -130,7 +130,7 @@ def test_what_could_not_be_tried_is_not_cached_and_is_tried_on_resume(train, pla
 def test_a_timeout_comes_before_the_watchdogs_and_is_no_verdict(plant, tmp_path, cache, monkeypatch, compiles, limit_s):
     (tmp_path / "site/sitecustomize.py").write_text(HANGING_CHILD.format(pickle.dumps(Stage(compiles))))
     monkeypatch.setattr(referee, "STAGE_S", 1)
-    monkeypatch.setattr(heartbeat, "BEAT_S", 0.1)
+    monkeypatch.setattr(stalls, "BEAT_S", 0.1)
     config, shown = toy_config("dinov3_vits16", *CONTACT, "compute.kernels=[]", "health.timeout_s=3"), []
     found, _ = choose_fast_paths(config, choose_runtime(config, World(), None), announce=shown.append)
     assert found.reasons == {"sdpa": f"used unchecked, because it gave no answer in {limit_s} s"}
@@ -184,7 +184,7 @@ def test_a_timeout_that_an_earlier_release_stored_as_a_verdict_is_tried_again(tr
 
 
 def test_the_first_step_says_that_it_compiles(train, monkeypatch):
-    monkeypatch.setattr(heartbeat, "BEAT_S", 0.001)
+    monkeypatch.setattr(stalls, "BEAT_S", 0.001)
     with torch.compiler.set_stance("force_eager"):
         shown = log(train("run", "compute.compile=true", "run.steps=2"))
     assert shown.count("compiling step 1, which takes minutes") == 1 and "still compiling step 1" in shown

@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dinotrain import UserError
-from dinotrain.runs import lease as leases
-from dinotrain.runs.lease import lease, name_for_disk
+from dinotrain.runs import lock
+from dinotrain.runs.lock import lease, name_for_disk
 from dinotrain.runs.remote import located, working_copy
 from dinotrain.utils.storage import Store
 from tests.test_remote_runs import NAME, URL, needs_server, remote, server  # noqa: F401
@@ -18,7 +18,7 @@ from tests.test_remote_runs import NAME, URL, needs_server, remote, server  # no
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    monkeypatch.setattr(leases, "RENEW_S", 0.2)
+    monkeypatch.setattr(lock, "RENEW_S", 0.2)
 
 
 @needs_server
@@ -36,7 +36,7 @@ def test_a_url_is_refused_while_its_job_lives_and_taken_after_a_crash(server, re
     remote("run.stop_at=2", wiped=False)
     assert "waiting" not in capsys.readouterr().out
     store.write(".leases/elsewhere", b"a job that crashed on another")
-    monkeypatch.setattr(leases, "EXPIRY_S", 0.5)
+    monkeypatch.setattr(lock, "EXPIRY_S", 0.5)
     remote("run.stop_at=3")
     assert "resuming from step 2" in capsys.readouterr().out
     assert ".leases/elsewhere" not in server.names(NAME)
@@ -56,7 +56,7 @@ def test_a_folder_without_locks_has_a_lease(refusal, train, tmp_path, monkeypatc
 def test_a_requeued_job_waits_for_its_last_attempt_to_end(tmp_path):
     last = lease(Store(str(tmp_path)), print)
     last.__enter__()
-    ending = threading.Timer(3 * leases.RENEW_S, last.__exit__, (None, None, None))
+    ending = threading.Timer(3 * lock.RENEW_S, last.__exit__, (None, None, None))
     ending.start()
     with lease(Store(str(tmp_path)), print, "again", patience_s=20):
         assert [path.name for path in (tmp_path / ".leases").iterdir()] == ["again"]
@@ -64,7 +64,7 @@ def test_a_requeued_job_waits_for_its_last_attempt_to_end(tmp_path):
 
 
 def test_a_slow_answer_does_not_run_a_lease_out(tmp_path, monkeypatch):
-    monkeypatch.setattr(leases, "EXPIRY_S", 0.2)
+    monkeypatch.setattr(lock, "EXPIRY_S", 0.2)
     (tmp_path / ".leases").mkdir()
     (held := tmp_path / ".leases/healthy").write_text("the first job\n1")
     read, reads = Store.read_all, []

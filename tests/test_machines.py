@@ -13,7 +13,7 @@ from dinotrain.distributed import collectives as distributed
 from dinotrain.distributed.collectives import World
 from dinotrain.distributed.devices import gpu_for
 from dinotrain.errors import UserError
-from dinotrain.utils import heartbeat
+from dinotrain.utils import stalls
 from tests.helpers import ONE_THREAD, losses
 
 # Stands in for libcuda and NVML of a driver for CUDA 11.4 with one GPU. PyTorch and its CUDA runtime are the real ones.
@@ -142,7 +142,7 @@ def test_a_machine_that_waits_for_the_others_says_so(monkeypatch, capsys):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("MASTER_PORT", "0")
     monkeypatch.setattr(distributed, "_TIMEOUT_MARGIN_S", 0)
-    monkeypatch.setattr(heartbeat, "BEAT_S", 0.1)
+    monkeypatch.setattr(stalls, "BEAT_S", 0.1)
     with pytest.raises(torch.distributed.DistError), distributed.process_group(World(size=2), torch.device("cpu"), 1):
         pass
     assert "dinotrain: still waiting for all 2 ranks to join, after" in capsys.readouterr().err

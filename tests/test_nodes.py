@@ -20,7 +20,7 @@ from dinotrain.data.decode import Decoding, decode
 from dinotrain.data.loader import Workers, prefetch
 from dinotrain.train.monitor.throughput import collecting_in_step
 from dinotrain.train.setup import run_training
-from dinotrain.utils.processes import in_processes
+from dinotrain.utils.parallel import in_processes
 from tests.helpers import ROOT, losses, torchrun, wait_until
 from tests.slurm_cluster import obstacle
 

@@ -34,8 +34,7 @@ from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sources import dataset, open_source
 from dinotrain.data.sources.base import Names
 from dinotrain.data.sources.sample import SampleSource
-from dinotrain.utils.cache_room import CacheRoom
-from dinotrain.utils.storage import cache_folder
+from dinotrain.utils.cache import CacheRoom, cache_folder
 from tests import field_files as files
 from tests.field_files import noise
 

@@ -16,10 +16,11 @@ import yaml
 
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
-from dinotrain.runs import lease, uploads
+from dinotrain.runs import lock, uploads
 from dinotrain.runs.remote import fetch, located, working_copy
 from dinotrain.train.trainer import Trainer
 from dinotrain.utils import storage
+from dinotrain.utils.cache import cache_root
 from tests import faulty_rank
 from tests.helpers import AT_PEAK_LR, ONE_THREAD, ROOT, assert_same, losses, status_rows, wait_until, weights
 from tests.object_storage import MISSING, Server, free_port
@@ -32,6 +33,7 @@ HALTING = """
 import sys, time
 from dinotrain import cli
 from dinotrain.utils import storage
+from dinotrain.utils.cache import cache_root
 put = storage.Store.put
 def halting(store, file, name, *more, **named):
     if name.endswith("00000006/__1_0.distcp"):
@@ -90,7 +92,7 @@ def test_a_run_resumes_on_an_empty_machine_and_every_command_reads_it(server, re
     settings = [*AT_PEAK_LR, "checkpoint.every=1", "checkpoint.keep=2", "schedule.gram_weight.peak=1"]
     settings += ["gram.start_step=4", "gram.anchor_step=2"]
     remote(*settings, "run.stop_at=3")
-    shutil.rmtree(storage.cache_root())
+    shutil.rmtree(cache_root())
     assert main(["train", f"run.dir={URL}"]) == 0
     assert f"the backbone is in {URL}/backbone" in capsys.readouterr().out
     local = train("local", *settings)
@@ -189,7 +191,7 @@ def test_two_machines_vanish_in_mid_upload_and_one_resumes(server, remote, train
         wait_until(lambda: server.whole_steps(NAME) == [3], "the earlier checkpoint")
     for rank in range(2):
         shutil.rmtree(tmp_path / f"disk{rank}")
-    monkeypatch.setattr(lease, "EXPIRY_S", 1)
+    monkeypatch.setattr(lock, "EXPIRY_S", 1)
     remote(*settings)
     assert "resuming from step 3" in capsys.readouterr().out
     torch.testing.assert_close(remote_losses(), losses(train("local", *settings)), atol=1e-4, rtol=0)

@@ -19,7 +19,7 @@ from dinotrain.config.schema.training import Config
 from dinotrain.distributed.collectives import World
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.index import INDEX, TABLE
-from dinotrain.runs.shards import Written, plan_reading, write_shard
+from dinotrain.runs.tensor_shards import Written, plan_reading, write_shard
 from dinotrain.train.infra.runtime import choose_runtime
 from dinotrain.train.state import TrainState
 

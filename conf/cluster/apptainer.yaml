@@ -1,3 +1,3 @@
-# Nodes like those of `h100`, with each rank in an Apptainer container: give cluster.container=IMAGE.sif.
+# Like `h100`, but each rank runs in an Apptainer container. Name the image with cluster.container=IMAGE.sif.
 defaults: [h100, _self_]
 container_runtime: apptainer

@@ -1,3 +1,3 @@
-# This machine, without SLURM: a process for each of its GPUs, or one on its CPU.
+# Runs on this machine without SLURM, with one process for each GPU, or a single process on the CPU.
 launcher: local
 gpus_per_node: null

@@ -1,3 +1,3 @@
-# Nodes like those of `h100`, with each rank in an Enroot container through Pyxis: give cluster.container=IMAGE.sqsh.
+# Like `h100`, but Pyxis runs each rank in an Enroot container. Name the image with cluster.container=IMAGE.sqsh.
 defaults: [h100, _self_]
 container_runtime: pyxis

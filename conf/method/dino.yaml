@@ -1,5 +1,5 @@
 # @package _global_
-# What the DINO recipes share.
+# The settings that all DINO recipes share.
 model:
   position: table
   mask_token: false

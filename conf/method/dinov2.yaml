@@ -1,5 +1,5 @@
 # @package _global_
-# What the DINOv2 recipes share.
+# The settings that all DINOv2 recipes share.
 model:
   position: table
   layer_scale: 1.0e-5
@@ -9,7 +9,7 @@ heads:
   cls: {last_layer: gain}
   patch: {last_layer: gain}
 crops: {global_area: [0.32, 1.0], local_area: [0.05, 0.32]}
-# The official configuration says 1.0, 0.1, 0.5, but its code blurs with probability 1 - p.
+# The official settings give p = 1.0, 0.1 and 0.5, but the official code blurs with probability 1 - p.
 colour: {blur: [0.0, 0.9, 0.5], blur_kernel: gaussian}
 masks: {kind: stratified}
 loss: {targets: sinkhorn, koleo_weight: 0.1}

@@ -1,6 +1,6 @@
 # @package _global_
-# DINOv3 changes DINOv2's positions, prototypes and masks.
-# Its official learning-rate rule has an extra factor of 4, which the recipes fold into schedule.lr.peak.
+# DINOv3 changes DINOv2's position encoding, prototypes and masks.
+# The official code multiplies the learning rate by an extra 4. The recipes include that factor in schedule.lr.peak.
 defaults:
   - dinov2
   - _self_

@@ -1,6 +1,6 @@
 # @package _global_
-# Our own: adapts released weights to other images. New heads would wreck them, so those first learn on a frozen
-# backbone, which then moves at a low learning rate.
+# Our recipe for adapting released weights to other images. Gradients from untrained heads would damage those weights,
+# so the heads first learn on a frozen backbone. The backbone then trains at a low learning rate.
 defaults:
   - /method: dinov3
   - _self_

@@ -1,6 +1,7 @@
 # @package _global_
-# `continue` for fluorescence images. The kinds of change follow work on cell images with DINO (Doron et al., 2023):
-# each channel is a dye with an exposure of its own. The amounts are ours.
+# `continue` for fluorescence images, in which each channel is a dye with a separate exposure.
+# From DINO4Cells (Doron et al., 2023): flips, changes of intensity, dropped channels, and normalising
+# each image by itself. The amounts, the blur and the noise are our choice.
 defaults:
   - continue
   - _self_
@@ -15,4 +16,4 @@ colour:
   channel_dropout: 0.1
   noise: 0.1
 loss: {koleo_weight: 0.0, kde_weight: 0.05}
-adapt: {patch_embed: true}  # other channels need another one
+adapt: {patch_embed: true}  # different channels need a different patch embedding

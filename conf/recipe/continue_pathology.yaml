@@ -1,7 +1,8 @@
 # @package _global_
-# `continue` for H&E slides. Vertical flips, no solarisation, and kernel density in place of KoLeo follow Virchow2
-# (Zimmermann et al., 2024). The stain jitter is the light one of Tellez et al. (2019). Tiles of 256 px at 20× are the
-# field's usual ones. The crops' areas are ours: near one scale, since a cell's size has a meaning.
+# `continue` for H&E slides, in tiles of 256 px at 20×.
+# From Virchow2 (Zimmermann et al., 2024): vertical flips, the aspect range, no solarisation, and a kernel density
+# regulariser in place of KoLeo. The stain jitter is the light setting of Tellez et al. (2019).
+# The crop areas are our choice. They stay near one scale, because the size of a cell carries meaning.
 defaults:
   - continue
   - _self_

@@ -1,6 +1,7 @@
 # @package _global_
-# `continue` for radiographs and slices. Larger crops, less blur and no solarisation follow RAD-DINO (Pérez-García et
-# al., 2024), since findings are small and faint. The noise, and no flips since left is not right, are ours.
+# `continue` for radiographs and slices of scans, in which findings are small and faint.
+# From RAD-DINO (Pérez-García et al., 2024): larger crops and less blur.
+# Our choices are the exact ranges, the noise, no solarisation, and no flips, because left and right differ in anatomy.
 defaults:
   - continue
   - _self_

@@ -1,5 +1,5 @@
 # @package _global_
-# A tiny DINOv3 that learns in minutes on a CPU: on the shipped sample, or on any folder given as data.path.
+# A tiny DINOv3 that learns in minutes on a CPU. It trains on the shipped sample, or on the folder in data.path.
 defaults:
   - /method: dinov3
   - _self_
@@ -8,7 +8,7 @@ defaults:
 run: {steps: 1250}
 batch: {size: 64, micro: 64}
 model:
-  # Large patches keep the image's layout, which small ones take thousands of steps to learn.
+  # Large patches preserve the image's layout. With small patches, learning the layout takes thousands of steps.
   patch_size: ${dinotrain.divisor:[14,7],${crops.global_size},${crops.local_size}}
   layer_scale: 0.1
   qkv_bias: masked_key
@@ -24,7 +24,7 @@ schedule:
   weight_decay: {peak: 0.04}
   momentum: {peak: 0.95, end: 1.0}
   temperature: {peak: 0.04}
-compute: {compile: false, first_contact: false}  # each would take longer than the run
+compute: {compile: false, first_contact: false}  # compiling and kernel selection would outlast the run
 checkpoint: {every: 250}
 log: {every: 50, report: true}
 eval: {every: 250, holdout: 0.2, crop_share: 1.0}

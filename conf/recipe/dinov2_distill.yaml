@@ -1,5 +1,5 @@
 # @package _global_
-# DINOv2's distillation. The paper gives length, batch and learning rate; the rest is from dinov2_vitg14.
+# DINOv2's distillation. The paper gives the length, batch size and learning rate. The rest is from dinov2_vitg14.
 defaults:
   - dinov2_vitg14
   - _self_
@@ -8,4 +8,4 @@ run: {needs: [distill.teacher]}
 batch: {size: 2048, micro: 64}
 model: {drop_path: 0.0}
 schedule:
-  lr: {peak: 7.0711e-4}  # 1e-3 at this batch
+  lr: {peak: 7.0711e-4}  # scaled to 1e-3 at this batch size

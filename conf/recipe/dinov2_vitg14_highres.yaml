@@ -1,6 +1,6 @@
 # @package _global_
-# DINOv2's finish at 518 px, with every schedule squeezed into its length.
-# Its learning rate is not published; ours is a tenth.
+# DINOv2's final stage at 518 px. Every schedule is compressed to the stage's length.
+# The learning rate of this stage is not published. We use a tenth of the pretraining's rate.
 defaults:
   - dinov2_vitg14
   - _self_

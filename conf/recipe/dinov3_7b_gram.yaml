@@ -1,5 +1,5 @@
 # @package _global_
-# DINOv3's Gram stage, as published. Its steps count from the end of the pretraining that it carries on.
+# DINOv3's Gram stage, as published. It continues the pretraining, and counts its steps from the end of that.
 defaults:
   - dinov3_7b
   - _self_

@@ -7,8 +7,8 @@ run: {steps: 30000, needs: [init.weights]}
 batch: {size: 2048, micro: 8}
 init: {carry: teacher}
 crops:
-  global_size: 512  # for k-NN and the stored backbone
-  sizes:  # global, local, Gram, share of the steps
+  global_size: 512  # the size for k-NN scores and for the saved backbone
+  sizes:  # each row: the global, local and Gram crop sizes, and their share of the steps
     - [512, 112, 768, 0.3]
     - [768, 112, 1152, 0.3]
     - [768, 168, 1152, 0.3]

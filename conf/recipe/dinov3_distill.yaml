@@ -1,6 +1,6 @@
 # @package _global_
-# DINOv3's distillation into one student: the published late stage. For a student that starts from random weights,
-# the paper trains for 1,000,000 steps.
+# DINOv3's distillation into one student. These are the published settings of the late stage.
+# For a student that starts from random weights, the paper trains for 1,000,000 steps.
 defaults:
   - dinov3_7b
   - _self_

@@ -1,10 +1,11 @@
 # @package _global_
-# Our own: linear maps of the student's CLS and patch tokens predict the teacher's, so the teacher needs no heads.
+# Our recipe for distilling from a teacher that has no heads.
+# Linear layers on the student's CLS and patch tokens predict the teacher's tokens.
 defaults:
   - distill
   - _self_
 run: {steps: 25000}
 distill: {loss: features}
 crops: {local_count: 0}
-masks: {share: 1.0, ratio: [1.0, 1.0]}  # in distillation they only choose the patches that count
+masks: {share: 1.0, ratio: [1.0, 1.0]}  # in distillation, masks only select the patches for the loss
 loss: {koleo_weight: 0.0}

@@ -1,5 +1,6 @@
 # @package _global_
-# Our own: dinov3_7b_gram for a model of any size. Networks, crops, batch and optimizer state are the earlier stage's.
+# Our version of dinov3_7b_gram for a model of any size.
+# The networks, crops, batch size and optimizer state are taken from the earlier stage.
 defaults:
   - /method: dinov3
   - _self_

@@ -1,5 +1,6 @@
 # @package _global_
-# Our own: a short finish at twice the usual side for a model of any size, whose start is also its Gram teacher.
+# Our recipe for a short final stage at twice the usual crop size, for a model of any size.
+# The initial weights also serve as the Gram teacher.
 defaults:
   - /method: dinov3
   - _self_

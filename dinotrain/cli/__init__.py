@@ -32,7 +32,7 @@ from dinotrain.config.urls import words_without_secrets
 from dinotrain.config.validate import check_path
 from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.runs.remote import with_urls
-from dinotrain.utils.open_files import raise_open_file_limit
+from dinotrain.utils.host import raise_open_file_limit
 from dinotrain.utils.signals import RESUMABLE
 from dinotrain.utils.terminal import forgiving_output
 
@@ -234,7 +234,7 @@ def _status(settings: NoSettings, options: argparse.Namespace) -> None:
 
 
 def _stop(settings: NoSettings, options: argparse.Namespace) -> None:
-    from dinotrain.launch.status import stop
+    from dinotrain.launch.stop import stop
 
     for run in _named_runs(options):
         for line in stop(run):

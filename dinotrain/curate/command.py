@@ -28,8 +28,8 @@ from dinotrain.inference.embed import Embeddings, embed_features, manifest_in, o
 from dinotrain.inference.features import Inference, inference, say
 from dinotrain.legacy.fingerprints import content_id
 from dinotrain.runs.lock import claim
+from dinotrain.utils.cache import make_private
 from dinotrain.utils.files import read_manifest, write_manifest
-from dinotrain.utils.storage import make_private
 from dinotrain.weights.backbone import choosing_by, resolve_on_main_rank
 
 FORMAT = 1

@@ -20,7 +20,7 @@ from dinotrain.distributed.collectives import (
 )
 from dinotrain.inference.embed import save_array
 from dinotrain.utils.files import remove_folder
-from dinotrain.utils.processes import progress
+from dinotrain.utils.terminal import progress
 
 # Settings that came later stay out of a folder's name at these values, so that they discard no finished work.
 _AS_AT_FIRST = r", (hierarchies=1|sampling=None|recall=0\.0)(?=[,)])"

@@ -22,9 +22,8 @@ from dinotrain.data.sources.base import Source
 from dinotrain.distributed.collectives import World
 from dinotrain.errors import UserError
 from dinotrain.utils.host import cores_for_rank
-from dinotrain.utils.processes import collect_own_garbage
+from dinotrain.utils.parallel import DaemonThreads, collect_own_garbage
 from dinotrain.utils.signals import deaf_children
-from dinotrain.utils.threads import DaemonThreads
 from dinotrain.utils.torch_internals import shut_down_workers, take_over_workers
 
 Item = TypeVar("Item")

@@ -34,8 +34,9 @@ from dinotrain.errors import UnreadableImage, UserError, warning
 from dinotrain.legacy import fingerprints as legacy
 from dinotrain.runs.lock import claim
 from dinotrain.utils.files import read_manifest, replacing, write_manifest, write_text
-from dinotrain.utils.processes import in_processes, progress
+from dinotrain.utils.parallel import in_processes
 from dinotrain.utils.storage import is_url
+from dinotrain.utils.terminal import progress
 
 FORMAT = 2
 MANIFEST = PACK_MANIFEST

@@ -19,8 +19,8 @@ from dinotrain.data.sources.origins import origins_of
 from dinotrain.data.sources.pack_groups import GROUPS, is_named_by_file
 from dinotrain.data.sources.patients import joined_groups
 from dinotrain.data.sources.stated_patients import stated_patients
+from dinotrain.utils.cache import cache_root
 from dinotrain.utils.files import read_manifest, write_manifest
-from dinotrain.utils.storage import cache_root
 
 FORMAT = 1
 _KEY_FILE = "pseudonym.key"

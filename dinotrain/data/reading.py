@@ -13,8 +13,8 @@ import numpy as np
 from dinotrain.data.decode import Decoding, decode
 from dinotrain.data.sources.base import Source, naming_image
 from dinotrain.errors import UnreadableImage
+from dinotrain.utils.parallel import DaemonThreads
 from dinotrain.utils.storage import THREADS
-from dinotrain.utils.threads import DaemonThreads
 
 _SERIAL_RUN = 8  # handing a thread a task takes longer than reading a small array
 

@@ -14,7 +14,8 @@ from dinotrain.data.shards.index import Indexing
 from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source, naming_image
 from dinotrain.errors import UnreadableImage, UserError
-from dinotrain.utils.processes import in_processes, progress
+from dinotrain.utils.parallel import in_processes
+from dinotrain.utils.terminal import progress
 
 _IMAGES_AT_ONCE = 64
 

@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from dinotrain.errors import UserError
-from dinotrain.utils.heartbeat import heartbeat
 from dinotrain.utils.host import host_name as host_name
-from dinotrain.utils.interfaces import address_for_peers, interface_with
-from dinotrain.utils.open_files import raise_open_file_limit
+from dinotrain.utils.host import raise_open_file_limit
+from dinotrain.utils.network_interfaces import address_for_peers, interface_with
+from dinotrain.utils.stalls import heartbeat
 from dinotrain.utils.torch_internals import (
     collectives_begun_in,
     default_timeout,

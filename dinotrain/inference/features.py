@@ -30,7 +30,7 @@ from dinotrain.inference.interim import Interim
 from dinotrain.inference.passes import overlapped
 from dinotrain.inference.views import Viewing
 from dinotrain.models.backbone import Backbone
-from dinotrain.utils.processes import progress
+from dinotrain.utils.terminal import progress
 from dinotrain.weights.backbone import open_as_asked, read_backbone, resolve_on_main_rank
 from dinotrain.weights.stored import StoredBackbone
 

@@ -18,7 +18,7 @@ from dinotrain.data.sources.described import Described
 from dinotrain.data.sources.mixture import Mixture, parts_of
 from dinotrain.errors import UnreadableImage
 from dinotrain.runs.history import Position
-from dinotrain.utils.processes import in_threads
+from dinotrain.utils.parallel import in_threads
 
 _IMAGES_COMPARED = 16
 _SIZES_COMPARED = 100_000

@@ -1,1 +1,1 @@
-"""What a run stores: its folder and its checkpoints."""
+"""What a run stores: its folder, logs and checkpoints, on a disk or in a bucket."""

@@ -1,4 +1,4 @@
-"""A checkpoint: named tensors in torch.distributed.checkpoint's format, and a manifest that says what they are."""
+"""A checkpoint: named tensors in the format of torch.distributed.checkpoint, and a manifest that describes the run."""
 
 import errno
 import functools
@@ -26,7 +26,7 @@ from dinotrain.runs.folder import CHECKPOINT_FILES
 from dinotrain.runs.history import Change, Origin, Position
 from dinotrain.runs.index import INDEX, TABLE, Index
 from dinotrain.runs.remote import store_of, url_of
-from dinotrain.runs.shards import Written, index_of, read_shards, write_pieces, write_shard
+from dinotrain.runs.tensor_shards import Written, index_of, read_shards, write_all_shards, write_shard
 from dinotrain.utils.files import (
     fresh_staging_folder,
     publish_folder,
@@ -39,165 +39,202 @@ from dinotrain.utils.files import (
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
-_REMOTE_READS = 8  # under way at once
-_LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT)
+_CONCURRENT_REMOTE_READS = 8
+_PERMANENT_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOENT)
 
 
 class DamagedCheckpoint(UserError):
-    """Its bytes are not those that were written. A file that cannot be read just now is an OSError instead."""
+    """A checkpoint's bytes differ from those that were written. A storage outage raises an OSError instead."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The manifest of a checkpoint, with the methods that save and load its tensors."""
+
     path: Path
-    step: int  # steps done
+    step: int  # the number of steps done
     config: Config
     images: int
-    data_fingerprint: str  # empty for an imported run, which takes the images that it is first resumed with
+    data_fingerprint: str  # empty for an imported run, which adopts the dataset of its first resume
     frozen_teacher: NetworkSpec | None = None
-    checksums: dict[str, str] = field(default_factory=dict)  # SHA-256 by file; known once it is saved
+    checksums: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each file; empty until it is saved
     lineage: list[Origin] = field(default_factory=list)
     changes: list[Change] = field(default_factory=list)
     positions: list[Position] = field(default_factory=list)
-    data_contents: str | None = None  # what older releases stored in place of the next
-    data_identity: dict[str, Any] | None = None  # see `data/identity/record.py`
+    data_contents: str | None = None  # older releases stored this in place of `data_identity`
+    data_identity: dict[str, Any] | None = None  # see `dinotrain.data.identity`
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        """Checks only the manifest; `verify` checks the rest."""
+        """Reads and checks the manifest. `verify` checks the other files."""
         _check_manifest(path)
         stored = read_manifest(path / MANIFEST, FORMAT)
-        frozen = stored["frozen_teacher"] and from_dict(NetworkSpec, stored["frozen_teacher"])
-        data = stored["images"], stored["data_fingerprint"]
-        kinds = {"lineage": Origin, "changes": Change, "positions": Position}
-        past: Any = ([kind(*one) for one in stored.get(name, [])] for name, kind in kinds.items())
-        saved = cls(
-            path, stored["step"], from_dict(Config, stored["config"]), *data, frozen, stored["checksums"], *past
+        frozen_teacher = stored["frozen_teacher"]
+        return cls(
+            path=path,
+            step=stored["step"],
+            config=from_dict(Config, stored["config"]),
+            images=stored["images"],
+            data_fingerprint=stored["data_fingerprint"],
+            frozen_teacher=from_dict(NetworkSpec, frozen_teacher) if frozen_teacher else None,
+            checksums=stored["checksums"],
+            lineage=[Origin(*fields) for fields in stored.get("lineage", [])],
+            changes=[Change(*fields) for fields in stored.get("changes", [])],
+            positions=[Position(*fields) for fields in stored.get("positions", [])],
+            data_contents=stored.get("data_contents"),
+            data_identity=stored.get("data_identity"),
         )
-        return replace(saved, data_contents=stored.get("data_contents"), data_identity=stored.get("data_identity"))
 
     @contextmanager
     def pinned(self) -> Iterator["Checkpoint"]:
-        """The same checkpoint with its files held open, so that a live run may prune it meanwhile."""
+        """Yields this checkpoint with its files held open, so that it stays readable if a live run prunes it."""
         if url_of(self.path):
             yield self
             return
-        with ExitStack() as held:
-            links = Path(held.enter_context(tempfile.TemporaryDirectory()))
-            for name in (name for name in self.checksums if Path(name).name == name and (self.path / name).exists()):
-                file = held.enter_context((self.path / name).open("rb"))
-                (links / name).symlink_to(f"/proc/self/fd/{file.fileno()}")
+        with ExitStack() as stack:
+            links = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            for name in self.checksums:
+                if _is_plain_name(name) and (self.path / name).exists():
+                    file = stack.enter_context((self.path / name).open("rb"))
+                    (links / name).symlink_to(f"/proc/self/fd/{file.fileno()}")
             try:
                 yield replace(self, path=links)
             except UserError as error:
+                # The message must name the real checkpoint, and not the temporary folder of links.
                 raise UserError(str(error).replace(str(links), str(self.path))) from error
 
     def save(self, tensors: dict[str, Tensor], group: dist.ProcessGroup | None = None) -> None:
-        """Every rank calls it. The folder gets its name only once it is whole; at a URL, `Uploads` sees to that."""
-        folder = self.path if url_of(self.path) else on_main_rank(self._make_room, group)
+        """Writes the checkpoint. Every rank must call this.
+
+        A local checkpoint is written to a staging folder, which is renamed when it is complete. The checkpoint of a
+        remote run is written in place, and `Uploads` makes it appear in the bucket only when it is complete.
+        """
+        is_remote = url_of(self.path) is not None
+        folder = self.path if is_remote else on_main_rank(self._remove_existing, group)
 
         def write() -> Written:
-            if folder == self.path:  # each rank may have a disk of its own
+            if is_remote:  # the ranks need not share a disk
                 folder.mkdir(parents=True, exist_ok=True)
             return write_shard(folder, tensors, group_rank())
 
         try:
-            if folder != self.path:
+            if not is_remote:
                 on_main_rank(lambda: fresh_staging_folder(self.path), group)
             parts = on_all_ranks(write, group)
             on_main_rank(lambda: self.publish(folder, tensors, parts), group)
-        except OSError as error:  # all ranks get it
+        except OSError as error:  # the error of any rank is raised on all ranks
             if group_rank() == 0:
                 shutil.rmtree(folder, ignore_errors=True)
-            raise _failure(f"cannot write {self.path}", error, ". Earlier checkpoints are intact") from error
+            raise _storage_error(f"cannot write {self.path}", error, ". Earlier checkpoints are intact") from error
 
     def save_one_by_one(self, shapes: Mapping[str, Sequence[int]], get: Callable[[str], Tensor]) -> None:
-        """In one process, which never holds more than a tensor."""
+        """Writes the checkpoint from a single process, which holds only one tensor at a time."""
         fresh_staging_folder(self.path)
-        parts = write_pieces(folder := staging_path(self.path), shapes, get)
-        self.publish(folder, {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}, parts)
-
-    def verify(self, together: bool = False) -> None:
-        """Raises DamagedCheckpoint. With `together`, every rank calls it and they share out the files."""
-
-        def check(names: list[str]) -> None:
-            for name in names:
-                try:
-                    with self._open(name) as file:
-                        checksum = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
-                except (FileNotFoundError, IsADirectoryError) as error:
-                    raise DamagedCheckpoint(f"{self.path} is damaged: {name} is missing") from error
-                if checksum != self.checksums[name]:
-                    raise DamagedCheckpoint(f"{self.path} is damaged: {name} is cut short or altered")
-
-        if together:
-            on_all_ranks(lambda: check(sorted(self.checksums)[group_rank() :: group_world_size()]))
-        else:
-            check(sorted(self.checksums))
-
-    def load_into(
-        self, tensors: dict[str, Tensor], exactly: bool = False, but: Callable[[str], bool] = lambda name: False
-    ) -> None:
-        """Fill `tensors`, sharded in any way or not at all. With `exactly`, it must hold no others `but` some."""
-        stored = self.index.shapes.keys()
-        if missing := tensors.keys() - stored:
-            raise UserError(f"{self.path} lacks {_some(missing)}, which these settings need")
-        if exactly and (unused := {name for name in stored - tensors.keys() if not but(name)}):
-            raise UserError(f"{self.path} holds {_some(unused)}, for which these settings have no place")
-        try:
-            read_shards(self.index, tensors, self._read, _REMOTE_READS if url_of(self.path) else 1)
-        except Exception as error:  # a stranger's tensor can fail in any way
-            if is_out_of_memory(error):
-                raise
-            raise _failure(f"cannot load {self.path}", error) from error
-
-    @functools.cached_property
-    def index(self) -> Index:
-        name, parse = (TABLE, Index.from_table) if TABLE in self.checksums else (INDEX, Index.from_pickle)
-        try:
-            with self._open(name) as file:
-                index = parse(file.read())
-            if unlisted := set(index.files) - set(self.checksums):
-                raise ValueError(f"it points to {min(unlisted)}, which is not part of the checkpoint")
-        except Exception as error:  # a pickle can fail in any way
-            raise _failure(f"cannot load {self.path / name}", error) from error
-        return index
-
-    def _open(self, name: str) -> IO[bytes]:
-        if Path(name).name != name:
-            raise FileNotFoundError(name)
-        if not url_of(self.path):
-            return (self.path / name).open("rb")
-        return (store := store_of(self.path)).open(name, store.size(name))
-
-    def _read(self, name: str, offset: int, length: int) -> bytes:
-        if url_of(self.path):
-            return store_of(self.path).read(name, offset, length)
-        with self._open(name) as file:
-            file.seek(offset)
-            return file.read(length)
-
-    def _make_room(self) -> Path:
-        """Its name is taken where a student had saved a step that the others had not."""
-        if os.path.lexists(self.path):
-            remove_folder(self.path, CHECKPOINT_FILES)
-        return staging_path(self.path)
+        folder = staging_path(self.path)
+        parts = write_all_shards(folder, shapes, get)
+        placeholders = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+        self.publish(folder, placeholders, parts)
 
     def publish(self, folder: Path, tensors: dict[str, Tensor], parts: list[Written]) -> None:
+        """Adds the index and the manifest to the shard files in `folder`, and gives the folder its final name."""
         checksums = {part.file: part.checksum for part in parts}
         for name, data in index_of(tensors, parts).serialised().items():
             checksums[name] = hashlib.sha256(data).hexdigest()
             with replacing(folder / name) as file:
                 file.write(data)
-        content = {key: value for key, value in asdict(self).items() if key != "path"} | {"checksums": checksums}
-        own_checksum = manifest_checksum({"format": FORMAT, **content})
-        write_manifest(folder / MANIFEST, FORMAT, content | {"checksum": own_checksum})
+        content = asdict(self)
+        del content["path"]
+        content["checksums"] = checksums
+        content["checksum"] = manifest_checksum({"format": FORMAT, **content})
+        write_manifest(folder / MANIFEST, FORMAT, content)
         if folder != self.path:
             publish_folder(self.path)
 
+    def verify(self, together: bool = False) -> None:
+        """Raises DamagedCheckpoint unless each file matches its checksum.
+
+        With `together`, every rank must call this, and the ranks divide the files among themselves.
+        """
+        names = sorted(self.checksums)
+        if together:
+            on_all_ranks(lambda: self._verify_files(names[group_rank() :: group_world_size()]))
+        else:
+            self._verify_files(names)
+
+    def load_into(
+        self, tensors: dict[str, Tensor], exactly: bool = False, but: Callable[[str], bool] = lambda name: False
+    ) -> None:
+        """Fills `tensors` in place. They may be sharded differently from the stored tensors, or not at all.
+
+        With `exactly`, a stored tensor that is not in `tensors` is an error, unless `but` is true for its name.
+        """
+        stored = self.index.shapes.keys()
+        if missing := tensors.keys() - stored:
+            raise UserError(f"{self.path} lacks {_summarise(missing)}, which these settings need")
+        if exactly:
+            unused = {name for name in stored - tensors.keys() if not but(name)}
+            if unused:
+                raise UserError(f"{self.path} holds {_summarise(unused)}, for which these settings have no place")
+        concurrent_reads = _CONCURRENT_REMOTE_READS if url_of(self.path) else 1
+        try:
+            read_shards(self.index, tensors, self._read_range, concurrent_reads)
+        except Exception as error:  # a file from elsewhere can make `torch.load` fail in any way
+            if is_out_of_memory(error):
+                raise
+            raise _storage_error(f"cannot load {self.path}", error) from error
+
+    @functools.cached_property
+    def index(self) -> Index:
+        """Says where each tensor is stored. Older checkpoints lack the fast table, and have only the pickle."""
+        has_table = TABLE in self.checksums
+        name = TABLE if has_table else INDEX
+        try:
+            with self._open_file(name) as file:
+                data = file.read()
+            index = Index.from_table(data) if has_table else Index.from_pickle(data)
+            if unlisted := set(index.files) - set(self.checksums):
+                raise ValueError(f"it points to {min(unlisted)}, which is not part of the checkpoint")
+        except Exception as error:  # a pickle can fail in any way
+            raise _storage_error(f"cannot load {self.path / name}", error) from error
+        return index
+
+    def _verify_files(self, names: list[str]) -> None:
+        for name in names:
+            try:
+                with self._open_file(name) as file:
+                    checksum = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+            except (FileNotFoundError, IsADirectoryError) as error:
+                raise DamagedCheckpoint(f"{self.path} is damaged: {name} is missing") from error
+            if checksum != self.checksums[name]:
+                raise DamagedCheckpoint(f"{self.path} is damaged: {name} is cut short or altered")
+
+    def _open_file(self, name: str) -> IO[bytes]:
+        if not _is_plain_name(name):
+            raise FileNotFoundError(name)
+        if url_of(self.path):
+            store = store_of(self.path)
+            return store.open(name, store.size(name))
+        return (self.path / name).open("rb")
+
+    def _read_range(self, name: str, offset: int, length: int) -> bytes:
+        if url_of(self.path):
+            return store_of(self.path).read(name, offset, length)
+        with self._open_file(name) as file:
+            file.seek(offset)
+            return file.read(length)
+
+    def _remove_existing(self) -> Path:
+        """Frees the checkpoint's name, and returns its staging path.
+
+        The name is taken if this student saved a step that the other students did not, and has now repeated that step.
+        """
+        if os.path.lexists(self.path):
+            remove_folder(self.path, CHECKPOINT_FILES)
+        return staging_path(self.path)
+
 
 def manifest_checksum(manifest: dict[str, Any]) -> str:
-    """Later formats must keep this rule, or older code would take them for damaged and set them aside."""
+    """Later formats must keep this formula. Otherwise older releases would set their checkpoints aside as damaged."""
     covered = {key: value for key, value in manifest.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()
 
@@ -205,19 +242,29 @@ def manifest_checksum(manifest: dict[str, Any]) -> str:
 def _check_manifest(folder: Path) -> None:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        is_sound = manifest["checksum"] == manifest_checksum(manifest)
+        is_valid = manifest["checksum"] == manifest_checksum(manifest)
     except (FileNotFoundError, ValueError, KeyError, TypeError):
-        is_sound = False
-    if not is_sound:
+        is_valid = False
+    if not is_valid:
         raise DamagedCheckpoint(f"{folder} is damaged: {MANIFEST} is missing, cut short or altered")
 
 
-def _some(names: set[str]) -> str:
-    return min(names) + (f" and {len(names) - 1} more tensors" if len(names) > 1 else "")
+def _is_plain_name(name: str) -> bool:
+    """A manifest must not point to files outside its folder."""
+    return Path(name).name == name
 
 
-def _failure(what: str, error: BaseException, comfort: str = "") -> Exception:
-    """An OSError where the storage may recover, so that the job is requeued."""
-    kind = OSError if isinstance(error, OSError) and error.errno not in _LASTING else UserError
+def _summarise(tensor_names: set[str]) -> str:
+    first = min(tensor_names)
+    if len(tensor_names) == 1:
+        return first
+    return f"{first} and {len(tensor_names) - 1} more tensors"
+
+
+def _storage_error(what: str, error: BaseException, remark: str = "") -> Exception:
+    """An OSError if the storage may recover, so that the job is requeued. Otherwise a UserError, which ends the job."""
     cause = str(error).partition("\n")[0] or type(error).__name__
-    return kind(f"{what}: {cause}{comfort}")
+    message = f"{what}: {cause}{remark}"
+    if isinstance(error, OSError) and error.errno not in _PERMANENT_ERRORS:
+        return OSError(message)
+    return UserError(message)

@@ -1,11 +1,11 @@
-"""The run folder. Only the main rank writes to it, apart from a checkpoint's shards."""
+"""The layout of a run folder. Only the main rank writes to the folder, apart from a checkpoint's shard files."""
 
 import errno
 import json
 import re
 import shutil
+import stat
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,8 @@ from dinotrain.config.schema.operation import CheckpointConfig
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
 from dinotrain.runs.history import Change, Origin
-from dinotrain.runs.lock import CLAIM
-from dinotrain.runs.records import append_record as append_record
+from dinotrain.runs.lock import LOCK_FILE
 from dinotrain.runs.records import copy_records
-from dinotrain.runs.records import read_records as read_records
 from dinotrain.runs.remote import fetch, fetch_folder, store_of, url_of
 from dinotrain.utils.files import (
     free_name,
@@ -34,12 +32,16 @@ from dinotrain.utils.files import (
 
 FORMAT = 1
 EVENTS = "events.jsonl"
+# Patterns for the files that we write. Any other file in such a folder belongs to the user, and is never deleted.
 CHECKPOINT_FILES = ("checkpoint.json", ".metadata", "chunks.npz", "__*.distcp", ".nfs*")
 _PICTURE_FILES = ("pca.png", "similarity.png", "attention.png")
-_SPIKE_MARK = ".before_spike"
+# The suffix of an empty file that marks the last checkpoint before a loss spike.
+SPIKE_MARK = ".before_spike"
 
 
 class RunFolder:
+    """The paths within a run folder, and the operations that change more than one of them."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = path / "run.json"
@@ -61,67 +63,11 @@ class RunFolder:
         self.launches = path / "launches"
         self.stalls = path / "stalls"
         self.wandb_id = path / "wandb_id.txt"
-        self.claim = path / CLAIM
+        self.lock_file = path / LOCK_FILE
         self.stop_request = path / ".stop"
-
-    def check(self) -> None:
-        """Refuse a folder in which a run would overwrite what is not its own."""
-        for folder in (self.path, self.checkpoints, self.backbone, self.snapshots, self.pictures):
-            refuse_dangling_link(folder)
-        if self.manifest.exists():
-            read_manifest(self.manifest, FORMAT)
-            if self.checkpoint_paths():
-                return
-            if any(self.checkpoints.glob("damaged_*")):
-                raise UserError(f"run.dir={self.path} holds only damaged checkpoints; choose a new run.dir")
-            if self.has_backbone():
-                raise UserError(
-                    f"run.dir={self.path} holds a trained backbone but no checkpoint to resume from; choose another, "
-                    f"with init.weights={self.path} to start from that backbone"
-                )
-            return
-        if self.path.exists() and not self.path.is_dir():
-            raise UserError(f"run.dir={self.path} is not a folder")
-        files = self.config, self.metrics, self.scores, self.unreadable, self.rank_times, self.fast_paths, self.log
-        taken = [file for file in (*files, self.events, self.wandb_id) if file.exists()]
-        # These may be there beforehand, as links to other storage or as mount points.
-        for folder in (self.checkpoints, self.backbone, self.snapshots, self.pictures):
-            if folder.is_file() or _steps(folder) or any(folder.glob("*.json")) or any(folder.glob("*.safetensors")):
-                taken.append(folder)
-        if taken:
-            raise UserError(f"run.dir={self.path} is not a run folder but holds {taken[0].name}; choose another")
-
-    def records(self) -> list[Path]:
-        """Its small files."""
-        logs = self.metrics, self.scores, self.unreadable, self.rank_times, self.log, self.events
-        return [self.manifest, self.config, self.fast_paths, *logs, self.wandb_id, self.path / "report.html"]
-
-    def has_backbone(self) -> bool:
-        return any(self.backbone.glob("*.safetensors")) or bool(url_of(self.path) and self.backbone_step())
-
-    def backbone_step(self) -> int | None:
-        """None unless it is whole."""
-        with suppress(OSError, ValueError, KeyError):
-            return json.loads((self.backbone / "backbone.json").read_bytes())["step"]
-        return None
-
-    def leading(self, config: Config) -> "RunFolder":
-        """Itself, or the folder of the first of several students."""
-        return RunFolder(self.path / next(iter(config.students), ""))
 
     def checkpoint_path(self, step: int) -> Path:
         return self.checkpoints / f"step_{step:08d}"
-
-    def trace_path(self, step: int) -> Path:
-        return self.path / "traces" / f"step_{step:08d}.json"
-
-    def checkpoint_steps(self) -> list[int]:
-        return _steps(self.checkpoints)
-
-    def unsent_steps(self) -> list[int]:
-        """Of a working copy: the checkpoints that are saved, and not yet whole at its URL."""
-        paths = {step: self.checkpoint_path(step) for step in self.checkpoint_steps() if url_of(self.path)}
-        return [step for step, path in paths.items() if all((path / name).exists() for name in CHECKPOINT_FILES[:2])]
 
     def snapshot_path(self, step: int) -> Path:
         return self.snapshots / f"step_{step:08d}"
@@ -129,102 +75,209 @@ class RunFolder:
     def picture_path(self, step: int) -> Path:
         return self.pictures / f"step_{step:08d}"
 
-    def snapshot_steps(self) -> list[int]:
-        return _steps(self.snapshots)
+    def trace_path(self, step: int) -> Path:
+        return self.path / "traces" / f"step_{step:08d}.json"
+
+    def checkpoint_steps(self) -> list[int]:
+        return _steps_in(self.checkpoints)
 
     def checkpoint_paths(self) -> list[Path]:
         return [self.checkpoint_path(step) for step in self.checkpoint_steps()]
 
-    def set_aside(self, checkpoint: Path) -> Path:
-        """Out of reach of resuming and pruning."""
-        aside = free_name(checkpoint.with_name(f"damaged_{checkpoint.name}"))
-        if url_of(checkpoint):
-            store_of(self.checkpoints).move(checkpoint.name, aside.name)
-        return checkpoint.rename(aside)
+    def snapshot_steps(self) -> list[int]:
+        return _steps_in(self.snapshots)
 
-    def take_past(self, parent: "RunFolder", step: int) -> None:
-        """What a fork shares with its parent: the curves, and the snapshots that a Gram teacher may come from."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        write_manifest(self.manifest, FORMAT, {})
-        fetch([parent.metrics, parent.scores])
-        for own, theirs in ((self.metrics, parent.metrics), (self.scores, parent.scores)):
-            copy_records(theirs, own, step)
-        for taken in (one for one in parent.snapshot_steps() if one <= step and one not in self.snapshot_steps()):
-            fetch_folder(parent.snapshot_path(taken))
-            link_folder(parent.snapshot_path(taken), self.snapshot_path(taken))
+    def unsent_steps(self) -> list[int]:
+        """The checkpoints that are saved in a working copy, but not yet complete in the bucket."""
+        if not url_of(self.path):
+            return []
+        steps = []
+        for step in self.checkpoint_steps():
+            path = self.checkpoint_path(step)
+            # The local `.metadata` is deleted when the upload is complete.
+            if (path / "checkpoint.json").exists() and (path / ".metadata").exists():
+                steps.append(step)
+        return steps
+
+    def records(self) -> list[Path]:
+        """The run's small files: its settings, logs and report."""
+        settings = [self.manifest, self.config, self.fast_paths]
+        return [*settings, *self._step_logs(), self.log, self.events, self.wandb_id, self.path / "report.html"]
+
+    def _step_logs(self) -> list[Path]:
+        return [self.metrics, self.scores, self.unreadable, self.rank_times]
+
+    def _output_folders(self) -> list[Path]:
+        return [self.checkpoints, self.backbone, self.snapshots, self.pictures]
+
+    def has_backbone(self) -> bool:
+        if any(self.backbone.glob("*.safetensors")):
+            return True
+        # The copy of a remote run may hold only the backbone's manifest.
+        return bool(url_of(self.path) and self.backbone_step())
+
+    def backbone_step(self) -> int | None:
+        """The step at which the backbone was saved, or None if there is no complete backbone."""
+        try:
+            return json.loads((self.backbone / "backbone.json").read_bytes())["step"]
+        except (OSError, ValueError, KeyError):
+            return None
+
+    def leading(self, config: Config) -> "RunFolder":
+        """The folder of the first student if the job trains several students, and otherwise this folder."""
+        first_student = next(iter(config.students), "")
+        return RunFolder(self.path / first_student)
+
+    def check(self) -> None:
+        """Refuses a folder in which training would overwrite other files, or an earlier result."""
+        for folder in (self.path, *self._output_folders()):
+            refuse_dangling_link(folder)
+        if self.manifest.exists():
+            self._check_existing_run()
+        else:
+            self._check_new_run()
+
+    def _check_existing_run(self) -> None:
+        read_manifest(self.manifest, FORMAT)
+        if self.checkpoint_paths():
+            return
+        if any(self.checkpoints.glob("damaged_*")):
+            raise UserError(f"run.dir={self.path} holds only damaged checkpoints; choose a new run.dir")
+        if self.has_backbone():
+            raise UserError(
+                f"run.dir={self.path} holds a trained backbone but no checkpoint to resume from; choose another, "
+                f"with init.weights={self.path} to start from that backbone"
+            )
+
+    def _check_new_run(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"run.dir={self.path} is not a folder")
+        files = [self.config, *self._step_logs(), self.fast_paths, self.log, self.events, self.wandb_id]
+        in_the_way = [file for file in files if file.exists()]
+        # The output folders themselves may exist beforehand, as links to other storage or as mount points.
+        in_the_way += [folder for folder in self._output_folders() if _is_occupied(folder)]
+        if in_the_way:
+            raise UserError(f"run.dir={self.path} is not a run folder but holds {in_the_way[0].name}; choose another")
 
     def begin(
         self, config: Config, steps_done: int, lineage: Sequence[Origin] = (), changes: Sequence[Change] = ()
     ) -> None:
-        """Record settings and past, and forget what was logged after the step that the run goes on from."""
+        """Records the settings and the history, and discards everything that was logged after `steps_done`."""
         self.path.mkdir(parents=True, exist_ok=True)
-        past = {"lineage": [one._asdict() for one in lineage], "changes": [one._asdict() for one in changes]}
-        write_manifest(self.manifest, FORMAT, past)
+        history = {
+            "lineage": [origin._asdict() for origin in lineage],
+            "changes": [change._asdict() for change in changes],
+        }
+        write_manifest(self.manifest, FORMAT, history)
         write_text(self.config, yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True))
-        for path in (self.metrics, self.scores, self.unreadable, self.rank_times):
+        last_kept_step = steps_done if steps_done else -1  # a fresh start logs step 0 again
+        for path in self._step_logs():
             if path.exists():
-                copy_records(path, path, steps_done or -1)
-        for step in (step for step in _steps(self.pictures) if step > steps_done):
-            _remove_unless_archived(self.picture_path(step), _PICTURE_FILES)
+                copy_records(path, path, last_kept_step)
+        for step in _steps_in(self.pictures):
+            if step > steps_done:
+                _remove_unless_archived(self.picture_path(step), _PICTURE_FILES)
         for unfinished in self.checkpoints.glob(".step_*.partial"):
             shutil.rmtree(unfinished, ignore_errors=True)
 
+    def take_past(self, parent: "RunFolder", step: int) -> None:
+        """Gives a fork its parent's curves up to `step`, and the snapshots from which a Gram teacher may be taken."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        write_manifest(self.manifest, FORMAT, {})
+        fetch([parent.metrics, parent.scores])
+        copy_records(parent.metrics, self.metrics, step)
+        copy_records(parent.scores, self.scores, step)
+        for snapshot_step in parent.snapshot_steps():
+            if snapshot_step <= step and snapshot_step not in self.snapshot_steps():
+                fetch_folder(parent.snapshot_path(snapshot_step))
+                link_folder(parent.snapshot_path(snapshot_step), self.snapshot_path(snapshot_step))
+
+    def past(self) -> tuple[list[Origin], list[Change]]:
+        """The lineage and the changes that `begin` recorded."""
+        stored = read_manifest(self.manifest, FORMAT)
+        lineage = [Origin(**fields) for fields in stored.get("lineage", [])]
+        changes = [Change(**fields) for fields in stored.get("changes", [])]
+        return lineage, changes
+
     def settings(self) -> dict[str, Any]:
-        with suppress(yaml.YAMLError):
-            if isinstance(stored := yaml.safe_load(self.config.read_bytes()), dict) and "cluster" in stored:
-                return stored
-        raise UserError(f"{self.config} is damaged; the run writes it anew when it is resumed")
+        """The contents of `config.yaml`."""
+        try:
+            stored = yaml.safe_load(self.config.read_bytes())
+        except yaml.YAMLError:
+            stored = None
+        if not isinstance(stored, dict) or "cluster" not in stored:
+            raise UserError(f"{self.config} is damaged; the run writes it anew when it is resumed")
+        return stored
 
     def keep_job_settings(self, config: Config) -> None:
-        """For a job that trains in folders below this one: several students, or first a teacher's heads."""
+        """Stores the settings of a job that trains in subfolders: several students, or a teacher's heads first."""
         write_manifest(self.job, FORMAT, {"config": asdict(config)})
         if url_of(self.path):
             store_of(self.path).put(self.job, self.job.name)
 
     def job_settings(self) -> Config | None:
-        return from_dict(Config, read_manifest(self.job, FORMAT)["config"]) if self.job.exists() else None
+        if not self.job.exists():
+            return None
+        return from_dict(Config, read_manifest(self.job, FORMAT)["config"])
 
-    def past(self) -> tuple[list[Origin], list[Change]]:
-        stored = read_manifest(self.manifest, FORMAT)
-        return [Origin(**one) for one in stored.get("lineage", [])], [
-            Change(**one) for one in stored.get("changes", [])
-        ]
+    def set_aside(self, checkpoint: Path) -> Path:
+        """Renames a damaged checkpoint, so that it is neither resumed nor pruned. Returns its new path."""
+        new_path = free_name(checkpoint.with_name(f"damaged_{checkpoint.name}"))
+        if url_of(checkpoint):
+            store_of(self.checkpoints).move(checkpoint.name, new_path.name)
+        return checkpoint.rename(new_path)
 
     def mark_before_spike(self, step: int) -> None:
-        """The mark lies beside the checkpoint, which may still be under way."""
+        """Protects a checkpoint from pruning. The mark lies beside it, because its save may still be under way."""
         self.checkpoints.mkdir(exist_ok=True)
-        self.checkpoint_path(step).with_suffix(_SPIKE_MARK).touch()
+        self.checkpoint_path(step).with_suffix(SPIKE_MARK).touch()
 
     def prune(self, settings: CheckpointConfig) -> list[int]:
-        """Returns the steps that went. The oldest unsent one stays, so that even a slow upload completes some."""
-        spared = [*_steps(self.checkpoints, _SPIKE_MARK)[::-1][: settings.keep_spikes], *self.unsent_steps()[:1]]
-        older = self.checkpoint_steps()[: -settings.keep] if settings.keep else []
-        steps = [
-            step for step in older if step not in spared and (not settings.keep_every or step % settings.keep_every)
-        ]
-        for step in steps:
+        """Removes the checkpoints that the settings do not keep, and returns their steps."""
+        if not settings.keep:
+            return []
+        newest_marks_first = _steps_in(self.checkpoints, SPIKE_MARK)[::-1]
+        protected = newest_marks_first[: settings.keep_spikes]
+        # The oldest unsent checkpoint stays too, so that even a slow upload completes some checkpoints.
+        protected += self.unsent_steps()[:1]
+        pruned = []
+        for step in self.checkpoint_steps()[: -settings.keep]:
+            is_milestone = settings.keep_every and step % settings.keep_every == 0
+            if is_milestone or step in protected:
+                continue
             _remove_unless_archived(self.checkpoint_path(step), CHECKPOINT_FILES)
-            self.checkpoint_path(step).with_suffix(_SPIKE_MARK).unlink(missing_ok=True)
-        return steps
+            self.checkpoint_path(step).with_suffix(SPIKE_MARK).unlink(missing_ok=True)
+            pruned.append(step)
+        return pruned
 
 
 def run_of(checkpoint: Path) -> RunFolder:
-    """The run folder that a checkpoint lies in; any other path is taken for a run folder itself."""
-    whole = checkpoint.absolute()
-    return RunFolder(whole.parent.parent if whole.parent.name == "checkpoints" else checkpoint)
+    """The run folder that holds a checkpoint. Any other path is taken to be a run folder itself."""
+    parent = checkpoint.absolute().parent
+    return RunFolder(parent.parent if parent.name == "checkpoints" else checkpoint)
 
 
-def _remove_unless_archived(folder: Path, own: Sequence[str]) -> None:
-    """We make no links or mount points, and write-protect nothing: such a folder is one that the user wants to keep."""
+def _is_occupied(folder: Path) -> bool:
+    """Whether writing a run's output to this folder could overwrite something."""
+    if folder.is_file() or _steps_in(folder):
+        return True
+    return any(folder.glob("*.json")) or any(folder.glob("*.safetensors"))
+
+
+def _remove_unless_archived(folder: Path, patterns: Sequence[str]) -> None:
+    """Spares a link, a mount point and a write-protected folder. We create none of those, so a user wants it kept."""
     try:
-        if not folder.is_symlink() and folder.stat().st_mode & 0o200:
-            remove_folder(folder, own)
+        if not folder.is_symlink() and folder.stat().st_mode & stat.S_IWUSR:
+            remove_folder(folder, patterns)
     except OSError as error:
-        if error.errno != errno.EBUSY:
+        if error.errno != errno.EBUSY:  # EBUSY means a mount point
             raise
 
 
-def _steps(folder: Path, suffix: str = "") -> list[int]:
-    """Oldest first."""
-    names = (re.fullmatch(r"step_([0-9]{8})" + suffix, path.name) for path in folder.glob("step_*"))
-    return sorted(int(name[1]) for name in names if name)
+def _steps_in(folder: Path, suffix: str = "") -> list[int]:
+    """The steps of the entries named `step_<8 digits><suffix>`, oldest first."""
+    steps = []
+    for path in folder.glob("step_*"):
+        if match := re.fullmatch(r"step_([0-9]{8})" + re.escape(suffix), path.name):
+            steps.append(int(match[1]))
+    return sorted(steps)

@@ -1,4 +1,4 @@
-"""A run's `.jsonl` files: a record on each line, in the order of their steps. They may have millions of lines."""
+"""Reads and writes a run's `.jsonl` files. They hold one record per line, in step order, and may have millions."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from dinotrain.utils.files import naming, replacing
 
-_TAIL_BYTES = 1 << 20  # holds many hundreds of records
+_TAIL_BYTES = 1 << 20  # enough for many hundreds of records
 
 
 def append_record(path: Path, record: dict[str, Any]) -> None:
@@ -19,10 +19,10 @@ def append_record(path: Path, record: dict[str, Any]) -> None:
 
 
 def iter_records(path: Path) -> Iterator[dict[str, Any]]:
-    """Without the lines that a kill or a crashed node has damaged, and those that a user has added."""
+    """Skips lines that a kill or a crashed node has damaged, and lines that a user has added."""
     if path.exists():
         with path.open("rb") as file:
-            yield from _records(file)
+            yield from _records_in(file)
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
@@ -30,31 +30,40 @@ def read_records(path: Path) -> list[dict[str, Any]]:
 
 
 def last_records(path: Path, count: int) -> list[dict[str, Any]]:
+    """Reads only the end of the file."""
     if not path.exists():
         return []
     with path.open("rb") as file:
-        file.seek(max(file.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
-        return list(deque(_records(file), count))
+        size = file.seek(0, os.SEEK_END)
+        file.seek(max(size - _TAIL_BYTES, 0))
+        return list(deque(_records_in(file), maxlen=count))
 
 
 def copy_records(source: Path, target: Path, last_step: int) -> None:
-    """Leaves out later steps and damaged lines. A user's own lines stay."""
-    with replacing(target.resolve()) as out, suppress(FileNotFoundError), source.open("rb") as file:
-        for line in (line.strip(b"\0\r\n") for line in file):
-            record = _parsed(line)
-            is_damaged = record is None and (not line or line.startswith(b"{") or b"\0" in line)
-            if not is_damaged and not (_is_record(record) and record["step"] > last_step):
-                out.write(line + b"\n")
+    """Copies the records up to `last_step`. Damaged lines are dropped, and lines that a user has added are kept."""
+    with replacing(target.resolve()) as copy, suppress(FileNotFoundError), source.open("rb") as file:
+        for raw_line in file:
+            line = raw_line.strip(b"\0\r\n")
+            value = _parse(line)
+            is_damaged = value is None and (not line or line.startswith(b"{") or b"\0" in line)
+            is_later = _is_record(value) and value["step"] > last_step
+            if not is_damaged and not is_later:
+                copy.write(line + b"\n")
 
 
-def _records(file: BinaryIO) -> Iterator[dict[str, Any]]:
-    return filter(_is_record, map(_parsed, file))
+def _records_in(file: BinaryIO) -> Iterator[dict[str, Any]]:
+    for line in file:
+        value = _parse(line)
+        if _is_record(value):
+            yield value
 
 
-def _parsed(line: bytes) -> Any:
-    with suppress(ValueError, RecursionError):
-        return json.loads(line.lstrip(b"\0"))
-    return None
+def _parse(line: bytes) -> Any:
+    """Returns None for a line that is not JSON."""
+    try:
+        return json.loads(line.lstrip(b"\0"))  # a crashed node can leave zero bytes before the next line
+    except (ValueError, RecursionError):
+        return None
 
 
 def _is_record(value: Any) -> bool:

@@ -1,6 +1,6 @@
-"""Finds the checkpoint that a run goes on from."""
+"""Finds the checkpoint from which a run resumes, and skips damaged checkpoints."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from dinotrain.distributed.collectives import max_over_students, on_all_ranks, on_main_rank
@@ -8,49 +8,61 @@ from dinotrain.errors import UserError
 from dinotrain.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from dinotrain.runs.folder import RunFolder
 
-Damage = dict[Path, str]
+Damage = dict[Path, str]  # what is wrong with each damaged checkpoint
 
 
 def newest_listed(folder: RunFolder) -> Checkpoint | None:
-    """The newest checkpoint with a sound manifest. It is quick, and enough for checking settings."""
-    return _newest(folder, folder.checkpoint_paths(), verify=False)[0]
+    """The newest checkpoint with a valid manifest. Its tensors are not read, which is enough for checking settings."""
+    checkpoint, _ = _open_newest(folder, folder.checkpoint_steps(), Checkpoint.open)
+    return checkpoint
 
 
 def newest_sound(folder: RunFolder) -> tuple[Checkpoint | None, Damage]:
-    """The newest checkpoint whose every byte is right, and what is wrong with each newer one. Every rank calls it.
+    """The newest checkpoint that matches its checksums, and the damage of newer checkpoints. Every rank must call this.
 
-    Students who share a teacher must go on from the same step, so theirs is the newest that all of them have.
+    Students that share a teacher must resume from the same step, so they take the newest step that all of them have.
     """
-    listed = steps = on_main_rank(folder.checkpoint_steps)
+    stored_steps = on_main_rank(folder.checkpoint_steps)
+    candidates = stored_steps
     while True:
-        saved, damage = _newest(folder, [folder.checkpoint_path(step) for step in steps], verify=True)
-        own = saved.step if saved else 0
-        newest, negated_oldest = max_over_students([own, -own])
-        if newest == -negated_oldest:
+        checkpoint, damage = _open_newest(folder, candidates, _open_and_verify)
+        oldest, newest = _range_over_students(checkpoint.step if checkpoint else 0)
+        if oldest == newest:
             break
-        steps = [step for step in steps if step <= -negated_oldest]
-    if not saved and listed and (len(listed) > 1 or folder.has_backbone()):
+        candidates = [step for step in candidates if step <= oldest]
+    # A student with a single checkpoint may start again, since the job may have died during the first save.
+    if not checkpoint and stored_steps and (len(stored_steps) > 1 or folder.has_backbone()):
         raise UserError(f"{folder.path} shares no checkpoint with the other students; leave those out, or start anew")
-    return saved, damage
+    return checkpoint, damage
 
 
-def _newest(folder: RunFolder, paths: Sequence[Path], verify: bool) -> tuple[Checkpoint | None, Damage]:
+def _range_over_students(step: int) -> tuple[int, int]:
+    """The least and the greatest `step` of all students, from one all-reduce."""
+    greatest, negated_least = max_over_students([step, -step])
+    return -negated_least, greatest
+
+
+def _open_newest(
+    folder: RunFolder, steps: Sequence[int], open_checkpoint: Callable[[Path], Checkpoint]
+) -> tuple[Checkpoint | None, Damage]:
     damage: Damage = {}
-    for path in reversed(paths):
+    for step in reversed(steps):
+        path = folder.checkpoint_path(step)
         try:
-            return _verified(path) if verify else Checkpoint.open(path), damage
+            return open_checkpoint(path), damage
         except DamagedCheckpoint as error:
             damage[path] = str(error)
-    if damage:  # they stay where they are, so that the next attempt stops here too
+    if damage:
+        # The damaged checkpoints stay in place, so that the next attempt stops here too and does not start from step 0.
         raise UserError(
-            f"run.dir={folder.path} has no sound checkpoint: {'; '.join(damage.values())}. "
+            f"run.dir={folder.path} has no valid checkpoint: {'; '.join(damage.values())}. "
             "Restore one from a backup, or choose a new run.dir"
         )
     return None, damage
 
 
-def _verified(path: Path) -> Checkpoint:
-    on_all_ranks(lambda: Checkpoint.open(path).step)  # if one rank cannot open it, all pass it over
-    saved = Checkpoint.open(path)
-    saved.verify(together=True)
-    return saved
+def _open_and_verify(path: Path) -> Checkpoint:
+    on_all_ranks(lambda: Checkpoint.open(path).step)  # if any rank cannot open the checkpoint, all ranks skip it
+    checkpoint = Checkpoint.open(path)
+    checkpoint.verify(together=True)
+    return checkpoint

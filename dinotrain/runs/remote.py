@@ -1,12 +1,13 @@
-"""Runs in object storage. Each URL has a folder in the cache, so that all other code sees only paths.
+"""Local copies of runs that live in a bucket. Each URL has a folder in the cache, so all other code sees only paths.
 
-Such a copy holds the manifests, and other files once they are asked for. A job writes to a copy of its own
-(`working_copy`), which `uploads.py` sends; everything else reads through `located`.
+A copy always holds the run's manifests. Other files are fetched on request. There are two kinds of copy: a training
+job writes to a working copy, which `uploads.py` sends to the bucket, and all other commands use a read copy.
 """
 
 import json
 import math
 import re
+import shutil
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from os import PathLike
@@ -14,81 +15,102 @@ from pathlib import Path
 
 from dinotrain.errors import UserError
 from dinotrain.runs.lock import claim
+from dinotrain.utils.cache import cache_folder, cache_root, make_private
 from dinotrain.utils.files import replacing, write_text
-from dinotrain.utils.processes import in_threads
-from dinotrain.utils.storage import Store, cache_folder, cache_root, is_url, make_private
+from dinotrain.utils.parallel import in_threads
+from dinotrain.utils.storage import Store, is_url
 from dinotrain.utils.url_secrets import take_secret, without_secrets
 
 _PROTOCOLS = ("s3", "gs")
-_READ, _WORK = "remote/read", "remote/work"
-_VERSIONS = ".versions.json"
+_READ_COPIES = "remote/read"
+_WORKING_COPIES = "remote/work"
+_VERSIONS_FILE = ".versions.json"  # the ETag of each file at the time of the last pull
+_DOWNLOAD_BYTES = 1 << 24  # per request
 _MANIFESTS = re.compile(
     r"(.*/)?((run|job_settings|fast_paths|checkpoint|backbone)\.json|config\.yaml|step_\d{8}\.before_spike)"
 )
-_PART_OF_A_RUN = re.compile(r"/((checkpoints|snapshots)/step_\d{8}|backbone)$")
+_SUBFOLDER_OF_RUN = re.compile(r"/((checkpoints|snapshots)/step_\d{8}|backbone)$")
 
 
 def working_copy(given: str) -> Path:
-    return _copy(given, _WORK) if is_url(given) else Path(given).expanduser()
+    """The folder to which a training job writes: a local path itself, or the working copy of a URL."""
+    if is_url(given):
+        return _copy_path(given, _WORKING_COPIES)
+    return Path(given).expanduser()
 
 
 def located(given: str | PathLike[str]) -> Path:
-    """The path of a run or of weights. For a URL, a copy with the manifests as they are now."""
+    """The local path of a run or of weights. For a URL this is the read copy, with its manifests brought up to date."""
     if not (isinstance(given, str) and is_url(given)):
         return Path(given).expanduser()
-    given = take_secret(given)
-    pull(_copy(_PART_OF_A_RUN.sub("", given.rstrip("/")), _READ))
-    return _copy(given, _READ)
+    url = take_secret(given)
+    run_url = _SUBFOLDER_OF_RUN.sub("", url.rstrip("/"))
+    pull(_copy_path(run_url, _READ_COPIES))
+    return _copy_path(url, _READ_COPIES)
 
 
 def url_of(path: Path) -> str | None:
-    for root in (cache_root() / tree for tree in (_READ, _WORK)):
+    """The URL of which `path` is a copy, or None for an ordinary path."""
+    for copies in (_READ_COPIES, _WORKING_COPIES):
+        root = cache_root() / copies
         if path.is_relative_to(root):
-            return "{}://{}".format(*str(path.relative_to(root)).split("/", 1))
+            protocol, location = str(path.relative_to(root)).split("/", 1)
+            return f"{protocol}://{location}"
     return None
 
 
 def with_urls(text: str) -> str:
-    """For a message, which should name what the user named, but no secret of it."""
-    return without_secrets(re.sub(rf"{re.escape(str(cache_root()))}/(?:{_READ}|{_WORK})/(\w+)/", r"\1://", text))
+    """Replaces the paths of copies in a message by the URLs that the user gave, without their secrets."""
+    copy_prefix = rf"{re.escape(str(cache_root()))}/(?:{_READ_COPIES}|{_WORKING_COPIES})/(\w+)/"
+    return without_secrets(re.sub(copy_prefix, r"\1://", text))
 
 
 def store_of(folder: Path) -> Store:
+    """The remote storage of which `folder` is a copy."""
     url = url_of(folder)
     assert url is not None
     return Store(url)
 
 
-def alone_with(folder: Path) -> AbstractContextManager[object]:
-    """Several ranks may share one disk."""
-    return claim(cache_folder("locks", str(folder)), patience_s=math.inf)
+def lock_copy(path: Path) -> AbstractContextManager[object]:
+    """Waits for exclusive use of a copied file or folder, because several ranks may share one disk."""
+    return claim(cache_folder("locks", str(path)), patience_s=math.inf)
 
 
 def pull(copy: Path) -> None:
-    """Drops the files that have changed since they were fetched, and fetches the manifests."""
-    with alone_with(copy):
-        versions = {name: tag for name, tag in store_of(copy).versions().items() if ".." not in name.split("/")}
-        before = json.loads((copy / _VERSIONS).read_bytes()) if (copy / _VERSIONS).exists() else {}
-        for name in (name for name, tag in before.items() if versions.get(name) != tag):
-            (copy / name).unlink(missing_ok=True)
-            with suppress(OSError):  # or a pruned checkpoint would still be listed
-                (copy / name).parent.rmdir()
-        if versions or before:
-            make_private(copy)  # a run has pictures of its images
-            write_text(copy / _VERSIONS, json.dumps(versions))
-        in_threads(_download, [copy / name for name in filter(_MANIFESTS.fullmatch, versions)])
+    """Brings a copy up to date: deletes the files that have changed in the bucket, and fetches the manifests."""
+    with lock_copy(copy):
+        versions = _remote_versions(copy)
+        versions_file = copy / _VERSIONS_FILE
+        earlier_versions = json.loads(versions_file.read_bytes()) if versions_file.exists() else {}
+        for name, version in earlier_versions.items():
+            if versions.get(name) != version:
+                (copy / name).unlink(missing_ok=True)
+                with suppress(OSError):  # the empty folder of a pruned checkpoint must not be listed any more
+                    (copy / name).parent.rmdir()
+        if versions or earlier_versions:
+            make_private(copy)  # a run holds pictures of its training images
+            write_text(versions_file, json.dumps(versions))
+        in_threads(_download, [copy / name for name in versions if _MANIFESTS.fullmatch(name)])
 
 
 def fetch(paths: Iterable[Path]) -> None:
-    """Makes sure that these files, where they belong to a URL and exist there, are on the disk."""
-    for path in (path for path in paths if url_of(path) and not path.exists()):
-        with alone_with(path):
-            _download(path)
+    """Downloads the missing files among `paths`. Ordinary paths, and files that the bucket lacks, are skipped."""
+    for path in paths:
+        if url_of(path) and not path.exists():
+            with lock_copy(path):
+                _download(path)
 
 
 def fetch_folder(folder: Path) -> None:
     if url_of(folder):
-        fetch(folder / name for name in store_of(folder).versions() if ".." not in name.split("/"))
+        fetch(folder / name for name in _remote_versions(folder))
+
+
+def _remote_versions(folder: Path) -> dict[str, str]:
+    """Names with `..` are left out, because they would be written outside the copy."""
+    versions = store_of(folder).versions()
+    return {name: version for name, version in versions.items() if ".." not in name.split("/")}
 
 
 def _download(path: Path) -> None:
@@ -101,11 +123,13 @@ def _download(path: Path) -> None:
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file, store.open(path.name, size) as remote:
-        file.writelines(iter(lambda: remote.read(1 << 24), b""))
+        shutil.copyfileobj(remote, file, _DOWNLOAD_BYTES)
 
 
-def _copy(url: str, tree: str) -> Path:
-    protocol, _, rest = url.rstrip("/").partition("://")
-    if protocol not in _PROTOCOLS or {"", ".", ".."} & set(rest.split("/")) or "/" not in rest or "::" in rest:
+def _copy_path(url: str, copies: str) -> Path:
+    protocol, _, location = url.rstrip("/").partition("://")
+    parts = location.split("/")
+    is_plain_folder = len(parts) > 1 and "::" not in location and not any(part in ("", ".", "..") for part in parts)
+    if protocol not in _PROTOCOLS or not is_plain_folder:
         raise UserError(f"{url} cannot hold a run; write s3://BUCKET/FOLDER or gs://BUCKET/FOLDER")
-    return cache_root() / tree / protocol / rest
+    return cache_root() / copies / protocol / location

@@ -1,4 +1,4 @@
-"""Writes checkpoints while training goes on. Training pauses only for a copy to the host's memory."""
+"""Writes checkpoints in the background. Training pauses only while the tensors are copied to the host's memory."""
 
 import shutil
 import threading
@@ -17,14 +17,20 @@ from dinotrain.runs.uploads import Uploads
 
 
 class Saver:
-    """Every rank makes one. At most one save is under way, and leaving the `with` block waits for it."""
+    """Saves and prunes checkpoints. Every rank has a saver.
+
+    At most one save is under way at a time, and leaving the `with` block waits for it.
+    """
 
     def __init__(
         self, folder: RunFolder, settings: CheckpointConfig, device: torch.device, uploads: Uploads | None = None
     ) -> None:
-        self.folder, self.settings, self._uploads = folder, settings, uploads
+        self.folder = folder
+        self.settings = settings
+        self._uploads = uploads
         self._group = background_group()
-        self._stager = BlockingAsyncStager(cache_staged_state_dict=device.type == "cuda")  # pinned, and made once
+        # On a GPU the stager allocates pinned buffers once, and reuses them for each save.
+        self._stager = BlockingAsyncStager(cache_staged_state_dict=device.type == "cuda")
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
@@ -34,7 +40,7 @@ class Saver:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         if error is None:
             self.wait()
-        elif isinstance(error, Exception) and self._thread:  # but not after a second Ctrl-C
+        elif isinstance(error, Exception) and self._thread:  # a second Ctrl-C is no Exception, and does not wait
             self._thread.join()
 
     @property
@@ -46,32 +52,35 @@ class Saver:
         if blocking or not self.settings.background:
             self._write(checkpoint, tensors)
             return
-        if (self._stager.state_dict_cache or tensors).keys() != tensors.keys():  # a Gram teacher has joined
+        buffers = self._stager.state_dict_cache
+        if buffers and buffers.keys() != tensors.keys():  # a Gram teacher has been added since the last save
             self._stager.state_dict_cache = None
         copies = self._stager.stage(tensors)
-        self._thread = threading.Thread(target=self._write_or_keep_error, args=(checkpoint, copies), daemon=True)
+        self._thread = threading.Thread(target=self._write_in_background, args=(checkpoint, copies), daemon=True)
         self._thread.start()
 
     def wait(self) -> None:
-        """Raises what the last save raised."""
+        """Waits for the save that is under way, and raises its error if it failed."""
         if self._thread:
             self._thread.join()
         if self._error:
             raise self._error
 
     def share(self) -> None:
-        """Every rank calls it, and can then read whatever any has saved."""
+        """Waits until every rank can read what any rank has saved or is uploading. Every rank must call this."""
         self.wait()
         if self._uploads and url_of(self.folder.path):
             on_main_rank_patiently(self._uploads.wait)
 
     def _write(self, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
         checkpoint.save(tensors, self._group)
-        pruned = on_main_rank(lambda: self.folder.prune(self.settings), self._group)
-        for step in pruned if url_of(self.folder.path) else ():  # from the other disks too
-            shutil.rmtree(self.folder.checkpoint_path(step), ignore_errors=True)
+        pruned_steps = on_main_rank(lambda: self.folder.prune(self.settings), self._group)
+        if url_of(self.folder.path):
+            # Each machine has a working copy, and the main rank could prune only the copy on its disk.
+            for step in pruned_steps:
+                shutil.rmtree(self.folder.checkpoint_path(step), ignore_errors=True)
 
-    def _write_or_keep_error(self, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
+    def _write_in_background(self, checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
         try:
             self._write(checkpoint, tensors)
         except Exception as error:

@@ -1,12 +1,11 @@
-"""Sends a job's working copy to its URL, while training goes on. The machines need share no disk.
+"""Uploads a job's working copy to its bucket while training goes on. The machines need not share a disk.
 
-The disk is the queue: each rank sends its own shard of a checkpoint and deletes it. The main rank sends the manifest
-last, once it sees every shard there, so a checkpoint counts only when it is whole. No collective is involved.
+The disk serves as the queue. Each rank uploads its shard file of a checkpoint and then deletes it. The main rank
+uploads the manifest last, when it sees every shard file in the bucket, so a checkpoint counts only once it is
+complete. No collective is involved.
 """
 
-import os
 import re
-import secrets
 import shutil
 import sys
 import tempfile
@@ -17,187 +16,46 @@ from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 
-from dinotrain.distributed.collectives import group_rank, is_main, on_all_ranks, on_main_rank
+from dinotrain.distributed.collectives import group_rank, is_main, on_main_rank
 from dinotrain.errors import UserError, warning
 from dinotrain.runs.checkpoint import MANIFEST, Checkpoint
-from dinotrain.runs.folder import CHECKPOINT_FILES, RunFolder
+from dinotrain.runs.folder import CHECKPOINT_FILES, SPIKE_MARK, RunFolder
 from dinotrain.runs.index import INDEX, TABLE
-from dinotrain.runs.remote import alone_with, pull, store_of, url_of
+from dinotrain.runs.remote import store_of, url_of
+from dinotrain.utils.files import matches_any
 
-POLL_S, RECORDS_EVERY_S, LONGEST_PAUSE_S = 0.5, 60, 10
-_PATIENCE_AFTER_ERROR_S = 30  # a rank that has died will never send its shard
-_START = ".start"  # holds a token of the job that began last; its copy shows whose files a disk has
-_IS_RESTART = "DINOTRAIN_IS_RESTART"  # deploy/node.sh sets it
+POLL_S = 0.5
+RECORDS_EVERY_S = 60
+LONGEST_PAUSE_S = 10  # between retries during an outage
+START_TOKEN = ".start"  # the file that identifies the latest job; see `takeover.py`
+_PATIENCE_AFTER_ERROR_S = 30  # short, because a rank that has died will never upload its shard
+_IN_CHECKPOINT = re.compile(rf"checkpoints/step_\d{{8}}(/[^/]+|{re.escape(SPIKE_MARK)})")
 
 
 class Superseded(UserError):
-    pass
-
-
-def catch_up(root: RunFolder) -> None:
-    """Every rank calls it. Sends what the last job had to leave on these disks, and starts them afresh from the URL.
-
-    The job holds the lease by then.
-    """
-    store = store_of(root.path)
-
-    def begin() -> bytes | None:
-        names = store.versions()
-        visible = [name for name in names if not name.startswith(".")]  # some consoles mark a folder by a hidden file
-        if visible and not {_START, root.manifest.name, root.job.name} & names.keys():
-            raise UserError(f"run.dir={store.root} is not a run folder but holds {min(visible)}; choose another")
-        newest = store.read_all(_START) if _START in names else None
-        if os.environ.get(_IS_RESTART) and own_token() not in (None, newest):  # or the two would evict each other
-            raise Superseded(f"another job has begun in run.dir={store.root}, so this one does not restart")
-        return newest
-
-    def own_token() -> bytes | None:
-        return (root.path / _START).read_bytes() if (root.path / _START).exists() else None
-
-    def each_left(send: Callable[[_Sender], object]) -> None:
-        with alone_with(root.path):
-            if token and own_token() == token:
-                for folder in (root.path, *(one.parent for one in root.path.glob("*/checkpoints"))):
-                    send(_Sender(RunFolder(folder)))
-
-    def clear() -> None:
-        with alone_with(root.path):
-            if own_token() not in (None, token) and (steps := root.unsent_steps()):
-                print(
-                    f"dinotrain: warning: a later job went on without this disk's unsent step {steps[-1]}, "
-                    "which is dropped",
-                    file=sys.stderr,
-                )
-            for entry in set(root.path.glob("*")) - {root.claim}:
-                shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
-
-    def restore() -> None:
-        root.path.mkdir(parents=True, exist_ok=True)
-        pull(root.path)
-
-    token = on_main_rank(begin)
-    on_all_ranks(lambda: each_left(lambda sender: sender.send_shards("*")))
-    on_all_ranks(lambda: each_left(lambda sender: sender.send_the_rest() if sender.folder.log.exists() else None))
-    on_all_ranks(clear)
-    on_all_ranks(restore)
-
-
-def take_over(root: RunFolder) -> None:
-    """Every rank calls it, after `catch_up` and once the job is known to be able to train.
-
-    An older job that was cut off until its lease ran out then stops.
-    """
-    token = on_main_rank(lambda: secrets.token_hex(8).encode())
-
-    def restore() -> None:
-        pull(root.path)  # that job may have sent more meanwhile
-        with alone_with(root.path):
-            (root.path / _START).write_bytes(token)
-
-    on_main_rank(lambda: store_of(root.path).write(_START, token))
-    on_all_ranks(restore)
-
-
-class _Sender:
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.store = folder, store_of(folder.path)
-        self.progress = 0  # rises with each part that is sent, and each file that arrives from anyone
-        self._stamps: dict[Path, tuple[int, int]] = {}
-        self._seen: set[str] = set()
-        self._kept = folder.checkpoint_steps()
-
-    def shards(self, rank: int | str) -> list[Path]:
-        return sorted(self.folder.checkpoints.glob(f"step_*/__{rank}_*.distcp"))
-
-    def weights(self) -> list[Path]:
-        folders = *map(self.folder.snapshot_path, self.folder.snapshot_steps()), self.folder.backbone
-        return [
-            folder for folder in folders if (folder / "backbone.json").exists() and any(folder.glob("*.safetensors"))
-        ]
-
-    def has_news(self) -> bool:
-        return bool(self.folder.unsent_steps() or self.weights()) or self._kept != self.folder.checkpoint_steps()
-
-    def send_shards(self, rank: int | str) -> None:
-        for file in self.shards(rank):
-            self._put(file)
-            file.unlink(missing_ok=True)
-
-    def send_the_rest(self) -> None:
-        """What a checkpoint's step has logged, and its snapshot, arrive before the checkpoint."""
-        folder, steps, unsent = self.folder, self.folder.checkpoint_steps(), self.folder.unsent_steps()
-        for file in (
-            *folder.records(),
-            *folder.checkpoints.glob("*.before_spike"),
-            *folder.pictures.glob("step_*/*.png"),
-            *folder.tensorboard.glob("events.out.tfevents.*"),
-        ):
-            self._send_if_changed(file)
-        for weights in self.weights():
-            self.store.remove([self._name(manifest := weights / "backbone.json")])
-            files = sorted((file for file in weights.iterdir() if file.is_file()), key=manifest.__eq__)
-            for file in files:
-                self._put(file)
-            for file in files[:-1]:
-                file.unlink()
-        if unsent or steps != self._kept:
-            names = self.checkpoint_files()
-            self.progress, self._seen = self.progress + len(names - self._seen), names
-            for path in map(folder.checkpoint_path, unsent):
-                names |= self._complete(path, names)
-            newest = max((_step(name) for name in names if name.endswith(MANIFEST)), default=0)
-            self.remove_checkpoints(names, lambda step: step < newest and step not in steps)
-            self._kept = steps
-
-    def checkpoint_files(self) -> set[str]:
-        """Ours, at the URL."""
-        names = (f"checkpoints/{name}" for name in store_of(self.folder.checkpoints).versions())
-        ours = (
-            name for name in names if name.endswith(".before_spike") or any(map(Path(name).match, CHECKPOINT_FILES))
-        )
-        return {name for name in ours if re.fullmatch(r"checkpoints/step_\d{8}(/[^/]+|\.before_spike)", name)}
-
-    def remove_checkpoints(self, names: set[str], is_unwanted: Callable[[int], bool]) -> None:
-        unwanted = [name for name in names if is_unwanted(_step(name))]
-        self.store.remove([name for name in unwanted if name.endswith(MANIFEST)])
-        self.store.remove([name for name in unwanted if not name.endswith(MANIFEST)])
-
-    def _complete(self, path: Path, names: set[str]) -> set[str]:
-        if not {self._name(path / name) for name in Checkpoint.open(path).checksums.keys() - {INDEX, TABLE}} <= names:
-            return set()
-        for name in (TABLE, INDEX, MANIFEST):
-            self._put(path / name)
-        for name in (INDEX, TABLE):
-            (path / name).unlink()
-        return {self._name(path / MANIFEST)}
-
-    def _send_if_changed(self, file: Path) -> None:
-        if file.exists() and (stamp := (file.stat().st_mtime_ns, file.stat().st_size)) != self._stamps.get(file):
-            with tempfile.NamedTemporaryFile(dir=self.folder.path, prefix=".") as copy:  # a log grows meanwhile
-                self.store.put(Path(shutil.copyfile(file, copy.name)), self._name(file))
-            self._stamps[file] = stamp
-
-    def _put(self, file: Path) -> None:
-        def note_progress() -> None:
-            self.progress += 1
-
-        self.store.put(file, self._name(file), note_progress)
-        note_progress()
-
-    def _name(self, file: Path) -> str:
-        return str(file.relative_to(self.folder.path))
+    """A later job has taken over the run."""
 
 
 class Uploads:
-    """Every rank makes one; for a local run it does nothing. Leaving the `with` block waits for what is under way."""
+    """Runs a rank's uploads in a background thread. For a local run it does nothing.
+
+    Leaving the `with` block waits for the uploads that are under way.
+    """
 
     def __init__(self, folder: RunFolder, root: RunFolder, say: Callable[[str], None], timeout_s: float) -> None:
-        """`root` is the job's folder, of which `folder` may be a part."""
-        self._sender = _Sender(folder) if url_of(folder.path) else None
-        self._root, self._timeout_s, self._rank, self._is_main = root, timeout_s, group_rank(), is_main()
-        self._say = say if self._is_main else lambda line: print(f"rank {self._rank}: {line}", file=sys.stderr)
-        self._thread = threading.Thread(target=self._work, daemon=True)
-        self._ended, self._asked, self._answered = threading.Event(), 0, 0
+        """`root` is the job's folder. `folder` is the same, or the subfolder of a student or of a teacher's heads."""
+        self._sender = Sender(folder) if url_of(folder.path) else None
+        self._root = root
+        self._timeout_s = timeout_s
+        self._rank = group_rank()
+        self._is_main = is_main()
+        self._say = say if self._is_main else self._print_with_rank
+        self._thread = threading.Thread(target=self._upload_until_ended, daemon=True)
+        self._ended = threading.Event()
+        # `wait` requests a flush by raising the first count. The thread raises the second when nothing is left to send.
+        self._flushes_requested = 0
+        self._flushes_done = 0
+        self._records_due_at = 0.0
         self._error: Exception | None = None
 
     def __enter__(self) -> "Uploads":
@@ -207,83 +65,235 @@ class Uploads:
         try:
             if error is None:
                 self.wait()
-            elif isinstance(error, Exception):  # but not after a second Ctrl-C
+            elif isinstance(error, Exception):  # a second Ctrl-C is no Exception, and does not wait
                 with suppress(UserError, OSError):
                     self.wait(min(self._timeout_s, _PATIENCE_AFTER_ERROR_S))
         finally:
             self._ended.set()
 
     def begin(self, steps_done: int) -> None:
-        """Every rank calls it. A new shard must not meet what an earlier job left of the same step."""
-
-        def clear(sender: _Sender) -> None:
-            names = sender.checkpoint_files()
-            whole = {_step(name) for name in names if name.endswith(MANIFEST) and _step(name) <= steps_done}
-            sender.remove_checkpoints(names, lambda step: step not in whole)
-
-        if sender := self._sender:
-            on_main_rank(lambda: clear(sender))
-            self._thread.start()
+        """Starts the thread. Every rank must call this."""
+        sender = self._sender
+        if sender is None:
+            return
+        on_main_rank(lambda: sender.remove_stale_checkpoints(steps_done))
+        self._thread.start()
 
     def wait(self, patience_s: float | None = None) -> None:
-        """Until all that this rank has written is at the URL. It gives up when nothing has arrived for that long."""
-        if not (self._sender and self._thread.ident):
+        """Waits until all that this rank has written is in the bucket, or until nothing arrives for `patience_s`."""
+        has_begun = self._thread.ident is not None
+        if self._sender is None or not has_begun:
             return
-        self._asked += 1
-        progress, since = self._sender.progress, time.monotonic()
-        while self._answered < self._asked:
+        patience_s = patience_s or self._timeout_s
+        self._flushes_requested += 1
+        last_progress = self._sender.progress
+        last_progress_at = time.monotonic()
+        while self._flushes_done < self._flushes_requested:
             if isinstance(self._error, Superseded):
                 raise self._error
-            if progress != self._sender.progress:
-                progress, since = self._sender.progress, time.monotonic()
-            if time.monotonic() - since > (patience_s or self._timeout_s):
+            if self._sender.progress != last_progress:
+                last_progress = self._sender.progress
+                last_progress_at = time.monotonic()
+            if time.monotonic() - last_progress_at > patience_s:
                 raise OSError(
-                    f"the upload to {self._sender.store.root} has stalled for {patience_s or self._timeout_s:g} s "
+                    f"the upload to {self._sender.store.root} has stalled for {patience_s:g} s "
                     f"(health.timeout_s): {self._error or 'some rank has not sent its shard'}. What is left stays on "
                     "these machines, and the same command sends it"
                 )
             time.sleep(POLL_S / 5)
 
-    def _work(self) -> None:
+    def _upload_until_ended(self) -> None:
         assert self._sender
-        sender, pause_s, records_due = self._sender, POLL_S, 0.0
+        pause_s = POLL_S
         while not self._ended.wait(pause_s):
-            asked = self._asked
             try:
-                is_due = asked > self._answered or time.monotonic() > records_due
-                sends_the_rest = self._is_main and (is_due or sender.has_news())
-                if sender.shards(self._rank) or sends_the_rest:
-                    self._check_token()
-                    sender.send_shards(self._rank)
-                if sends_the_rest:
-                    sender.send_the_rest()
-                    records_due = time.monotonic() + RECORDS_EVERY_S
-                if self._error:
-                    self._error = None
-                    self._say(f"uploads to {sender.store.root} work again")
-                    records_due = 0  # so that this line gets there too
-                elif not (self._is_main and sender.has_news()):
-                    self._answered = asked
+                self._upload_pending(self._sender)
                 pause_s = POLL_S
             except Superseded as error:
                 self._error = error
                 self._root.stop_request.touch()
                 return
-            except Exception as error:  # each client has error types of its own
-                was_pruned = (isinstance(error, FileNotFoundError) and error.filename) or isinstance(error, UserError)
-                if not (self._error or was_pruned):
-                    with suppress(OSError):
-                        self._say(warning(f"{error}. Training goes on, and the upload is tried again"))
-                self._error, pause_s = self._error if was_pruned else error, min(2 * pause_s, LONGEST_PAUSE_S)
+            except Exception as error:  # each client library has different error types
+                self._record_failure(error)
+                pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
 
-    def _check_token(self) -> None:
+    def _upload_pending(self, sender: "Sender") -> None:
+        flushes_requested = self._flushes_requested
+        is_due = flushes_requested > self._flushes_done or time.monotonic() > self._records_due_at
+        sends_main_files = self._is_main and (is_due or sender.has_pending_work())
+        if sender.shard_files(self._rank) or sends_main_files:
+            self._check_start_token()
+            sender.send_shards(self._rank)
+        if sends_main_files:
+            sender.send_main_files()
+            self._records_due_at = time.monotonic() + RECORDS_EVERY_S
+        if self._error:
+            self._error = None
+            self._say(f"uploads to {sender.store.root} work again")
+            self._records_due_at = 0  # so that the log is uploaded with this line
+        elif not (self._is_main and sender.has_pending_work()):
+            self._flushes_done = flushes_requested
+
+    def _record_failure(self, error: Exception) -> None:
+        """Warns once for each outage. A checkpoint that was pruned during its upload is not a failure."""
+        is_local_file_gone = isinstance(error, FileNotFoundError) and error.filename
+        is_manifest_gone = isinstance(error, UserError)
+        if is_local_file_gone or is_manifest_gone:
+            return
+        if self._error is None:
+            with suppress(OSError):
+                self._say(warning(f"{error}. Training goes on, and the upload is tried again"))
+        self._error = error
+
+    def _check_start_token(self) -> None:
         store = store_of(self._root.path)
-        store.retry_pauses_s = ()
-        if store.read_all(_START) != (self._root.path / _START).read_bytes():
+        store.retry_pauses_s = ()  # the upload loop does the retrying
+        if store.read_all(START_TOKEN) != (self._root.path / START_TOKEN).read_bytes():
             raise Superseded(
                 f"another job has begun in run.dir={store.root}, so this one has stopped and sends no more"
             )
 
+    def _print_with_rank(self, line: str) -> None:
+        print(f"rank {self._rank}: {line}", file=sys.stderr)
 
-def _step(name: str) -> int:
-    return int(name.removeprefix("checkpoints/step_")[:8])
+
+class Sender:
+    """Sends the files of one working copy to its bucket, in an order that keeps the remote run consistent."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self.folder = folder
+        self.store = store_of(folder.path)
+        self.progress = 0  # rises with each part that is sent, and with each file that any rank adds to the bucket
+        self._sent_versions: dict[Path, tuple[int, int]] = {}  # the modification time and size of each sent record
+        self._last_listing: set[str] = set()
+        self._synced_steps = folder.checkpoint_steps()  # the local checkpoints when the bucket was last pruned
+
+    def shard_files(self, rank: int | str) -> list[Path]:
+        """The unsent shard files of a rank, or of all ranks if `rank` is "*"."""
+        return sorted(self.folder.checkpoints.glob(f"step_*/__{rank}_*.distcp"))
+
+    def has_pending_work(self) -> bool:
+        """Whether the main rank has checkpoints or backbones to send, or checkpoints to prune in the bucket."""
+        if self.folder.unsent_steps() or self._unsent_backbones():
+            return True
+        return self._synced_steps != self.folder.checkpoint_steps()
+
+    def send_shards(self, rank: int | str) -> None:
+        for file in self.shard_files(rank):
+            self._send(file)
+            file.unlink(missing_ok=True)
+
+    def send_main_files(self) -> None:
+        """Sends the files that only the main rank writes. A step's logs and snapshot arrive before its checkpoint."""
+        # Checkpoints that are saved after this point wait for the next call, since their logs may not be sent yet.
+        local_steps = self.folder.checkpoint_steps()
+        unsent_steps = self.folder.unsent_steps()
+        self._send_records()
+        for backbone in self._unsent_backbones():
+            self._send_backbone(backbone)
+        if unsent_steps or local_steps != self._synced_steps:
+            self._sync_checkpoints(local_steps, unsent_steps)
+
+    def remove_stale_checkpoints(self, steps_done: int) -> None:
+        """Removes incomplete and later checkpoints from the bucket, so that new shard files never mix with theirs."""
+        names = self._list_checkpoint_files()
+        kept_steps = {step for step in _complete_steps(names) if step <= steps_done}
+        self._remove_checkpoint_files([name for name in names if _step_of(name) not in kept_steps])
+
+    def _send_records(self) -> None:
+        folder = self.folder
+        files = [
+            *folder.records(),
+            *folder.checkpoints.glob(f"*{SPIKE_MARK}"),
+            *folder.pictures.glob("step_*/*.png"),
+            *folder.tensorboard.glob("events.out.tfevents.*"),
+        ]
+        for file in files:
+            if file.exists():
+                self._send_if_changed(file)
+
+    def _send_if_changed(self, file: Path) -> None:
+        stat = file.stat()
+        version = (stat.st_mtime_ns, stat.st_size)
+        if version == self._sent_versions.get(file):
+            return
+        # A copy is sent, because a log may grow during the upload.
+        with tempfile.NamedTemporaryFile(dir=self.folder.path, prefix=".") as copy:
+            shutil.copyfile(file, copy.name)
+            self.store.put(Path(copy.name), self._remote_name(file))
+        self._sent_versions[file] = version
+
+    def _unsent_backbones(self) -> list[Path]:
+        """The complete snapshots and the final backbone, as long as their tensors are still on the disk."""
+        folders = [self.folder.snapshot_path(step) for step in self.folder.snapshot_steps()]
+        folders.append(self.folder.backbone)
+        return [path for path in folders if (path / "backbone.json").exists() and any(path.glob("*.safetensors"))]
+
+    def _send_backbone(self, folder: Path) -> None:
+        """The remote folder has no manifest while its files change. Only the manifest stays on the disk."""
+        manifest = folder / "backbone.json"
+        self.store.remove([self._remote_name(manifest)])
+        other_files = [file for file in folder.iterdir() if file.is_file() and file != manifest]
+        for file in (*other_files, manifest):
+            self._send(file)
+        for file in other_files:
+            file.unlink()
+
+    def _sync_checkpoints(self, local_steps: list[int], unsent_steps: list[int]) -> None:
+        """Completes the checkpoints whose shard files have all arrived, and prunes the bucket to match the disk."""
+        names = self._list_checkpoint_files()
+        self.progress += len(names - self._last_listing)
+        self._last_listing = names
+        for step in unsent_steps:
+            path = self.folder.checkpoint_path(step)
+            if self._has_all_shards(path, names):
+                self._send_index_and_manifest(path)
+                names.add(self._remote_name(path / MANIFEST))
+        # The newest complete checkpoint in the bucket stays, even if the disk has pruned it.
+        newest = max(_complete_steps(names), default=0)
+        pruned = [name for name in names if _step_of(name) < newest and _step_of(name) not in local_steps]
+        self._remove_checkpoint_files(pruned)
+        self._synced_steps = local_steps
+
+    def _has_all_shards(self, checkpoint: Path, remote_names: set[str]) -> bool:
+        shard_files = Checkpoint.open(checkpoint).checksums.keys() - {INDEX, TABLE}
+        return all(self._remote_name(checkpoint / name) in remote_names for name in shard_files)
+
+    def _send_index_and_manifest(self, checkpoint: Path) -> None:
+        for name in (TABLE, INDEX, MANIFEST):
+            self._send(checkpoint / name)
+        for name in (INDEX, TABLE):
+            (checkpoint / name).unlink()
+
+    def _list_checkpoint_files(self) -> set[str]:
+        """The checkpoints' files in the bucket, without any files that a user has put among them."""
+        names = set()
+        for relative_name in store_of(self.folder.checkpoints).listing():
+            name = f"checkpoints/{relative_name}"
+            is_ours = name.endswith(SPIKE_MARK) or matches_any(Path(name), CHECKPOINT_FILES)
+            if is_ours and _IN_CHECKPOINT.fullmatch(name):
+                names.add(name)
+        return names
+
+    def _remove_checkpoint_files(self, names: list[str]) -> None:
+        """The manifests go first, so that a half-removed checkpoint never counts as complete."""
+        self.store.remove([name for name in names if name.endswith(MANIFEST)])
+        self.store.remove([name for name in names if not name.endswith(MANIFEST)])
+
+    def _send(self, file: Path) -> None:
+        self.store.put(file, self._remote_name(file), self._count_progress)
+        self._count_progress()
+
+    def _count_progress(self) -> None:
+        self.progress += 1
+
+    def _remote_name(self, file: Path) -> str:
+        return str(file.relative_to(self.folder.path))
+
+
+def _complete_steps(remote_names: set[str]) -> set[int]:
+    return {_step_of(name) for name in remote_names if name.endswith(MANIFEST)}
+
+
+def _step_of(remote_name: str) -> int:
+    return int(remote_name.removeprefix("checkpoints/step_")[:8])

@@ -30,12 +30,12 @@ from dinotrain.plugins.base import Model, Transform
 from dinotrain.plugins.selection import active
 from dinotrain.runs.events import Kind
 from dinotrain.runs.folder import RunFolder
-from dinotrain.runs.lease import lease, name_for_disk
-from dinotrain.runs.lock import claim
+from dinotrain.runs.lock import claim, lease, name_for_disk
 from dinotrain.runs.recovery import Damage, newest_listed, newest_sound
 from dinotrain.runs.remote import fetch, located, store_of, url_of, with_urls, working_copy
 from dinotrain.runs.saver import Saver
-from dinotrain.runs.uploads import Uploads, catch_up, take_over
+from dinotrain.runs.takeover import catch_up, take_over
+from dinotrain.runs.uploads import Uploads
 from dinotrain.train.checkpoints import Checkpoints
 from dinotrain.train.data import TrainData
 from dinotrain.train.distill.shared_teacher import SharedTeacher
@@ -56,10 +56,11 @@ from dinotrain.train.start.changes import open_run_data
 from dinotrain.train.start.precision import numerics_so_far
 from dinotrain.train.state import TrainState
 from dinotrain.train.trainer import Trainer
+from dinotrain.utils.cache import make_private
 from dinotrain.utils.host import bound_near_gpu, host_name
 from dinotrain.utils.signals import StopRequests, attempts_before
 from dinotrain.utils.stalls import OnStall, Stall, watching_alone
-from dinotrain.utils.storage import Store, make_private
+from dinotrain.utils.storage import Store
 from dinotrain.weights.backbone import find_checkpoint
 from dinotrain.weights.stored import StoredBackbone
 

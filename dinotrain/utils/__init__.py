@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of DINO: signals, processes, files and the host."""
+"""Plumbing that knows nothing of DINO: files, storage, signals, processes and the host."""

@@ -1,6 +1,9 @@
-"""Writing so that a kill at any moment leaves the old or the new, and reading versioned manifests."""
+"""Atomic writes of files and folders, and the JSON manifests that carry a format version.
 
-import itertools
+Everything is written under a hidden staging name and renamed when it is complete. A kill at any moment therefore
+leaves either the old version or the new version.
+"""
+
 import json
 import os
 import shutil
@@ -16,17 +19,20 @@ _MANIFESTS = {"backbone.json", "checkpoint.json", "run.json"}
 
 
 class NewerFormat(UserError):
-    pass
+    """A manifest was written by a later release, in a format that this release cannot read."""
 
 
 def staging_path(path: Path) -> Path:
-    """A folder that exists may be a link or a mount point, so its new files are gathered within it."""
-    return path / STAGING if path.is_dir() else path.with_name(f".{path.name}.partial")
+    """The hidden path at which `path` is written until it is complete."""
+    if path.is_dir():
+        # An existing folder may be a link or a mount point, which a rename cannot replace.
+        return path / STAGING
+    return path.with_name(f".{path.name}.partial")
 
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """The error of a failed write names no file by itself."""
+    """Adds `path` to an OSError that names no file, such as that of a failed write."""
     try:
         yield
     except OSError as error:
@@ -37,6 +43,7 @@ def naming(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Yields a file to write to. The file replaces `path` only if the block ends without an error."""
     staging = staging_path(path)
     try:
         with naming(path), staging.open("wb") as file:
@@ -56,72 +63,93 @@ def write_text(path: Path, text: str) -> None:
 
 
 def fresh_staging_folder(folder: Path) -> None:
+    """Creates the empty staging folder of `folder`, and discards what an interrupted write left there."""
     refuse_dangling_link(folder)
     shutil.rmtree(staging_path(folder), ignore_errors=True)
     staging_path(folder).mkdir(parents=True)
 
 
 def refuse_dangling_link(path: Path) -> None:
-    """An OSError, since its target may be on storage that comes back."""
+    """Raises an OSError and not a UserError, because the link's target may only be suffering an outage."""
     if path.is_symlink() and not path.exists():
         raise OSError(f"{path} is a link to {path.readlink()}, which does not exist")
 
 
 def publish_folder(folder: Path, outdated: Iterable[str] = ()) -> None:
-    """Give a finished staging folder its name. Of the files that `folder` has already, only those go that it
-    replaces or that are `outdated`; it has no manifest until all are in place."""
+    """Turns the finished staging folder into `folder`.
+
+    If `folder` exists already, it keeps its files, except those that are replaced or listed in `outdated`. Its manifest
+    is removed first and written last, so a reader never accepts a mixture of old and new files.
+    """
     staging = staging_path(folder)
-    _flush(staging)
+    _sync_folder(staging)
     if staging.parent != folder:
         staging.rename(folder)
-        _flush(folder.parent)  # or a power cut could undo the renaming, and not the pruning that follows it
+        # Without this, a power cut could undo the rename but keep the pruning of older folders that follows.
+        _sync_folder(folder.parent)
         return
-    names = sorted((file.name for file in staging.iterdir()), key=_MANIFESTS.__contains__)
-    for name in (*_MANIFESTS.intersection(names), *outdated):
+    names = {file.name for file in staging.iterdir()}
+    manifests = names & _MANIFESTS
+    for name in (*manifests, *outdated):
         (folder / name).unlink(missing_ok=True)
-    for name in names:
+    for name in (*(names - manifests), *manifests):
         (staging / name).replace(folder / name)
     staging.rmdir()
-    _flush(folder)
+    _sync_folder(folder)
 
 
 def link_folder(source: Path, folder: Path) -> None:
-    """A copy of a folder of files that takes no room. On the same file system it outlives its source."""
+    """Fills `folder` with links to the files of `source`. Hard links are tried first, as they outlive the source."""
     fresh_staging_folder(folder)
     for file in source.iterdir():
+        link = staging_path(folder) / file.name
         try:
-            (staging_path(folder) / file.name).hardlink_to(file.resolve())
+            link.hardlink_to(file.resolve())
         except OSError:
-            (staging_path(folder) / file.name).symlink_to(file.resolve())
+            link.symlink_to(file.resolve())
     publish_folder(folder)
 
 
-def _flush(folder: Path) -> None:
+def _sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
-    with suppress(OSError):  # some network file systems refuse it for folders
+    with suppress(OSError):  # some network file systems refuse to sync a folder
         os.fsync(descriptor)
     os.close(descriptor)
 
 
-def remove_folder(folder: Path, own: Sequence[str] = ("*",)) -> None:
-    """It loses its name first, so that nobody finds half of it. Files that match no pattern of `own` are a user's,
-    and stay in `removed_<name>`. Of a link, only the link goes."""
+def remove_folder(folder: Path, patterns: Sequence[str] = ("*",)) -> None:
+    """Removes a folder. It is renamed first, so that no reader finds half of it.
+
+    Files that match none of `patterns` belong to the user, and are left in `removed_<name>`. If `folder` is a link,
+    only the link is removed.
+    """
     if folder.is_symlink():
         folder.unlink()
         return
-    doomed = folder.with_name(".removed")
-    shutil.rmtree(doomed, ignore_errors=True)
-    if all(any(map(entry.match, own)) for entry in folder.iterdir()):
-        shutil.rmtree(folder.rename(doomed), ignore_errors=True)  # NFS keeps a file that is still open somewhere
+    trash = folder.with_name(".removed")
+    shutil.rmtree(trash, ignore_errors=True)
+    if all(matches_any(entry, patterns) for entry in folder.iterdir()):
+        folder.rename(trash)
+        shutil.rmtree(trash, ignore_errors=True)  # NFS keeps a file that is still open somewhere
         return
-    for entry in list(folder.rename(free_name(folder.with_name(f"removed_{folder.name}"))).iterdir()):
-        if any(map(entry.match, own)):
+    leftovers = folder.rename(free_name(folder.with_name(f"removed_{folder.name}")))
+    for entry in list(leftovers.iterdir()):
+        if matches_any(entry, patterns):
             entry.unlink()
 
 
+def matches_any(path: Path, patterns: Iterable[str]) -> bool:
+    return any(path.match(pattern) for pattern in patterns)
+
+
 def free_name(path: Path) -> Path:
-    names = (path.with_name(path.name + f"_{number}" * (number > 1)) for number in itertools.count(1))
-    return next(name for name in names if not os.path.lexists(name))
+    """The first of `path`, `path_2`, `path_3` and so on that does not exist."""
+    candidate = path
+    number = 1
+    while os.path.lexists(candidate):
+        number += 1
+        candidate = path.with_name(f"{path.name}_{number}")
+    return candidate
 
 
 def write_manifest(path: Path, version: int, content: dict[str, Any], indent: int | None = 1) -> None:
@@ -136,6 +164,7 @@ def read_manifest(path: Path, newest_version: int) -> dict[str, Any]:
 
 
 def parse_manifest(data: bytes, path: str, newest_version: int) -> dict[str, Any]:
+    """Refuses a format later than `newest_version`. `path` is only used in error messages."""
     try:
         manifest = json.loads(data)
         is_newer = manifest["format"] > newest_version

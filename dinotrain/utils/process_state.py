@@ -1,4 +1,4 @@
-"""Puts back the process-wide switches that training and inference set, for a caller whose program goes on."""
+"""Restores the process-wide settings that training and inference change, for callers whose program goes on."""
 
 import os
 import resource
@@ -8,35 +8,52 @@ from contextlib import contextmanager
 
 import torch
 
-from dinotrain.utils.torch_internals import child_handler_restored, switches_restored
+from dinotrain.utils.torch_internals import restoring_patches, restoring_sigchld_handler
 
 
 @contextmanager
 def process_restored() -> Iterator[None]:
-    """The caller's gradient mode and autocast have no effect within."""
-    environment, open_files = dict(os.environ), resource.getrlimit(resource.RLIMIT_NOFILE)
-    strict, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    gpu, dtype = torch.cuda.current_device() if torch.cuda.is_initialized() else None, torch.get_default_dtype()
+    """Runs a block with PyTorch's default dtype, gradient mode and autocast, and then restores the caller's state."""
+    with (
+        _restoring_python_state(),
+        _restoring_torch_state(),
+        restoring_patches(),
+        restoring_sigchld_handler(),
+        torch.random.fork_rng(devices=[]),  # a DataLoader draws a seed, although nothing here uses it
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cuda" if torch.cuda.is_initialized() else "cpu", enabled=False),
+    ):
+        torch.set_default_dtype(torch.float32)
+        yield
+
+
+@contextmanager
+def _restoring_python_state() -> Iterator[None]:
+    environment = dict(os.environ)
+    open_file_limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     excepthook = sys.excepthook  # a new process group wraps it
-    torch.set_default_dtype(torch.float32)
     try:
-        with (
-            switches_restored(),
-            child_handler_restored(),
-            torch.random.fork_rng(devices=[]),  # a DataLoader draws a seed, which nothing here uses
-            torch.inference_mode(False),
-            torch.enable_grad(),
-            torch.autocast("cuda" if gpu is not None else "cpu", enabled=False),
-        ):
-            yield
+        yield
     finally:
         sys.excepthook = excepthook
-        torch.set_default_dtype(dtype)
-        if gpu is not None:
-            torch.cuda.set_device(gpu)
-        if torch.are_deterministic_algorithms_enabled() != strict or warns:
-            torch.use_deterministic_algorithms(strict, warn_only=warns)
-        resource.setrlimit(resource.RLIMIT_NOFILE, open_files)
+        resource.setrlimit(resource.RLIMIT_NOFILE, open_file_limits)
         for name in os.environ.keys() - environment.keys():
             del os.environ[name]
         os.environ.update(environment)
+
+
+@contextmanager
+def _restoring_torch_state() -> Iterator[None]:
+    dtype = torch.get_default_dtype()
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(dtype)
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
+        if torch.are_deterministic_algorithms_enabled() != deterministic or warn_only:
+            torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)

@@ -1,4 +1,4 @@
-"""The signals that ask a run to stop. They only leave a note, so that all ranks can finish the step and save."""
+"""The signals that ask a run to stop. Handlers only record them, so that all ranks can finish the step and save."""
 
 import os
 import signal
@@ -10,12 +10,16 @@ from types import FrameType
 
 from dinotrain.utils.terminal import pipe_is_closed
 
-TIME_LIMIT = signal.SIGUSR2  # what a launched job asks SLURM to send shortly before its limit
-TIME_LIMITS = (TIME_LIMIT, signal.SIGUSR1, signal.SIGXCPU)  # and what other scripts and schedulers send
-FROM_TERMINAL = (signal.SIGPIPE, signal.SIGHUP, signal.SIGQUIT, signal.SIGINT)  # no SIGKILL follows these
-# If ranks got different ones, the later in this list counts: a wish to end beats a wish to be requeued.
+# A launched job asks SLURM to send this signal shortly before its time limit.
+TIME_LIMIT = signal.SIGUSR2
+# Other scripts and schedulers announce a time limit with SIGUSR1 or SIGXCPU.
+TIME_LIMITS = (TIME_LIMIT, signal.SIGUSR1, signal.SIGXCPU)
+# No SIGKILL follows these signals, so the save has no deadline.
+FROM_TERMINAL = (signal.SIGPIPE, signal.SIGHUP, signal.SIGQUIT, signal.SIGINT)
+# If ranks receive different signals, the last in this list counts: a request to end beats a request to requeue.
 STOP_SIGNALS = (*TIME_LIMITS, signal.SIGTERM, *FROM_TERMINAL)
-RESUMABLE = ("train", "pack", "embed", "curate")  # the commands that go on from what they had saved
+# The commands that resume from their saved work after a stop.
+RESUMABLE = ("train", "pack", "embed", "curate")
 
 
 def attempts_before() -> int:
@@ -23,52 +27,67 @@ def attempts_before() -> int:
     return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
-def heeded_signals() -> list[signal.Signals]:
-    """Not SIGHUP under `nohup`; and not SIGPIPE, which any closed socket may cause too."""
-    is_detached = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [number for number in STOP_SIGNALS if number not in [signal.SIGPIPE, *[signal.SIGHUP] * is_detached]]
+def handled_signals() -> list[signal.Signals]:
+    """The stop signals that get a handler."""
+    unhandled = [signal.SIGPIPE]  # any closed socket may cause it, so a closed output is detected by its write error
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # the process runs under `nohup`
+        unhandled.append(signal.SIGHUP)
+    return [number for number in STOP_SIGNALS if number not in unhandled]
 
 
 class StopRequests:
+    """Records the stop signals that this process has received."""
+
     def __init__(self) -> None:
         self.received: set[int] = set()
-        self.file: Path | None = None  # `dinotrain stop` makes it, from any host; it counts as a Ctrl-C
+        # `dinotrain stop` creates this file, from any host. Its existence counts as a Ctrl-C.
+        self.file: Path | None = None
 
     def has(self, number: int) -> bool:
+        """Whether this signal, or a request that counts as this signal, has arrived."""
         if number == signal.SIGPIPE:
             return pipe_is_closed()
-        return number in self.received or (number == signal.SIGINT and self.file is not None and self.file.exists())
-
-    def note(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in self.received:
-            raise KeyboardInterrupt  # a second Ctrl-C does not wait
-        self.received.add(number)
+        if number in self.received:
+            return True
+        return number == signal.SIGINT and self.file is not None and self.file.exists()
 
     def listen(self) -> None:
-        for number in heeded_signals():
-            signal.signal(number, self.note)
+        """Installs the signal handlers for the rest of the process's life."""
+        for number in handled_signals():
+            signal.signal(number, self._handle)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        before, done = {}, threading.Event()
-        # Within `deaf_children` a signal needs another thread to arrive in, or a second Ctrl-C would have to wait.
+        """Installs the signal handlers within the block."""
+        # While the main thread blocks the stop signals to start a child, Linux delivers them to this idle thread.
+        # Without it, a second Ctrl-C would have to wait.
+        done = threading.Event()
         threading.Thread(target=done.wait, daemon=True).start()
-        if threading.current_thread() is threading.main_thread():  # no other may handle signals
-            before = {number: signal.getsignal(number) for number in heeded_signals()}
+        earlier_handlers = {}
+        if threading.current_thread() is threading.main_thread():  # only the main thread may install handlers
+            earlier_handlers = {number: signal.getsignal(number) for number in handled_signals()}
             self.listen()
         try:
             yield
         finally:
             done.set()
-            for number, handler in before.items():
+            for number, handler in earlier_handlers.items():
                 signal.signal(number, handler)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and number in self.received:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait for the save
+        self.received.add(number)
 
 
 @contextmanager
 def deaf_children() -> Iterator[None]:
-    """Processes started within never get a stop signal, which a terminal or SLURM sends to a rank's helpers too."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    """Blocks the stop signals for all processes that are started within the block.
+
+    A terminal or SLURM sends a signal to a rank's child processes too, and the rank needs them to finish its step.
+    """
+    earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)

@@ -1,7 +1,7 @@
 """Keeps a URL's password and query string apart from the URL, so that they are never stored or shown.
 
-They are taken off where a URL comes in, and wait in an environment variable. Workers and launched jobs inherit that,
-and only a request to the server gets them back.
+The secret is removed where a URL enters the program, and is kept in an environment variable, which workers and
+launched jobs inherit. It is added back only to requests to the server.
 """
 
 import os
@@ -15,18 +15,21 @@ VARIABLE = "DINOTRAIN_URL_SECRETS"  # whole URLs, one on each line
 HOW_TO_GIVE = f"A URL's password or token is never stored, so give the whole URL again, or put it in {VARIABLE}"
 
 _SCHEME = r"[\w:+.-]+://"
-# The second form is a password with a bare `/` or `?`, which a port cannot be mistaken for.
+# `user:password@`. The second alternative allows an unescaped `/` or `?` in the password, but does not match a port.
 _USERINFO = r"(?:[^/?]*|[^/?:@\[]*:(?![0-9]*(?:[/?]|$))[^@]*)@"
 _URL = re.compile(rf"({_SCHEME})({_USERINFO})?(.*)", re.DOTALL)
 _NAMED_QUERY = re.compile(r"\?[\w%~&.-]+=")
-_PATTERN_ENDS = (".tar", "*", "}")  # before these, a `?` is a wildcard
-_FROM_THE_SHARDS_ON = re.compile(r"(?<![:/])/[^/]*(?:[*?\[{]|\.tar$).*")
-# It ends where the next one of a list begins, after a comma or WebDataset's `::`.
+_PATTERN_ENDS = (".tar", "*", "}")  # in a URL with such an ending, a `?` is a wildcard
+# The end of a URL that names shards: from the first part with a wildcard or with the suffix `.tar`.
+_SHARD_PATTERN = re.compile(r"(?<![:/])/[^/]*(?:[*?\[{]|\.tar$).*")
+# In a list of URLs, each ends at the comma or at WebDataset's `::` before the next.
 _URL_IN_TEXT = re.compile(r"""\b(?:https?|ftps?|s3|gs):/{1,2}(?:(?!(?:,|::)\w+://)[^\s'"<>])+""", re.IGNORECASE)
 _CREDENTIAL = re.compile(r"://[^/\s]*:[^/\s]*@(?!sha256:)|://\S*[?&][\w-]*(token|sig|signature|key|password)=", re.I)
 
 
 class Secret(NamedTuple):
+    """The parts of a URL that may hold a password or a token."""
+
     userinfo: str = ""  # with its `@`
     query: str = ""  # with its `?`
 
@@ -34,16 +37,21 @@ class Secret(NamedTuple):
         if not (self.userinfo or self.query):
             return url
         scheme, _, rest = url.partition("://")
-        parts = self.userinfo.removesuffix("@").split(":", 1)
-        userinfo = ":".join(quote(unquote(part), safe="") for part in parts) + "@" if self.userinfo else ""
-        return f"{scheme}://{userinfo}{rest}{self.query}"
+        return f"{scheme}://{self._escaped_userinfo()}{rest}{self.query}"
+
+    def _escaped_userinfo(self) -> str:
+        if not self.userinfo:
+            return ""
+        name_and_password = self.userinfo.removesuffix("@").split(":", 1)
+        # Unquoting first keeps what the user has already escaped from being escaped twice.
+        return ":".join(quote(unquote(part), safe="") for part in name_and_password) + "@"
 
     def __repr__(self) -> str:
         return "Secret(...)"
 
 
 def split_secret(path: str) -> tuple[str, Secret]:
-    """A path that is no URL has none."""
+    """Returns the URL without its secret, and the secret. A local path has an empty secret."""
     match = _URL.fullmatch(path)
     if not match:
         return path, Secret()
@@ -58,42 +66,52 @@ def split_secret(path: str) -> tuple[str, Secret]:
 
 
 def take_secret(path: str, was_stored: bool = False) -> str:
-    """Returns the path without its secret. One that an older release `was_stored` with yields to any other."""
+    """Moves a URL's secret to the environment variable, and returns the URL without it.
+
+    `was_stored` marks a URL that an older release stored with its secret. That secret may be out of date, so it is used
+    only if no other is known.
+    """
     plain, secret = split_secret(path)
     if plain == path:
         return path
     if plain.startswith(("s3://", "gs://")):
         raise UserError(f"{plain} takes its keys from the environment, such as AWS_ACCESS_KEY_ID, and not from the URL")
-    if not (was_stored and secret_of(plain) != Secret()):
-        others = [url for url in _known_urls() if split_secret(url)[0] != plain]
-        os.environ[VARIABLE] = "\n".join([*others, secret.added_to(plain)])
+    if was_stored and secret_of(plain) != Secret():
+        return plain
+    others = [url for url in _known_urls() if split_secret(url)[0] != plain]
+    os.environ[VARIABLE] = "\n".join([*others, secret.added_to(plain)])
     return plain
 
 
 def secret_of(url: str) -> Secret:
-    """That of the URL itself, or else of the nearest folder above it. That of some shards serves for their folder."""
+    """The secret of this URL or of the nearest folder above it. The secret of a shard pattern covers its folder."""
     secrets = {}
     for known in _known_urls():
         plain, secret = split_secret(known)
-        for scope in (plain.rstrip("/"), _FROM_THE_SHARDS_ON.sub("", plain).rstrip("/")):
+        for scope in (plain.rstrip("/"), _SHARD_PATTERN.sub("", plain).rstrip("/")):
             if f"{url}/".startswith(f"{scope}/"):
                 secrets[scope] = secret
-    return secrets[max(secrets, key=len)] if secrets else Secret()
+    if not secrets:
+        return Secret()
+    nearest_scope = max(secrets, key=len)
+    return secrets[nearest_scope]
 
 
 def without_secrets(text: str) -> str:
-    """For text that others wrote: a library's error, a line of a user's file, or what an older release stored."""
+    """Removes the secret from each URL in a text, such as a library's error message or an older release's log."""
 
-    def plain(match: re.Match[str]) -> str:
+    def remove_secret(match: re.Match[str]) -> str:
         url = match[0].rstrip(".,:;)")
+        punctuation = match[0].removeprefix(url)
         scheme, _, rest = url.partition(":")
-        return split_secret(f"{scheme}://{rest.lstrip('/')}")[0] + match[0][len(url) :]
+        plain, _ = split_secret(f"{scheme}://{rest.lstrip('/')}")  # pathlib may have turned `//` into `/`
+        return plain + punctuation
 
-    return _URL_IN_TEXT.sub(plain, text)
+    return _URL_IN_TEXT.sub(remove_secret, text)
 
 
 def holds_credential(text: str) -> bool:
-    """For a value that must stay whole, and in which a user's name or a query may be harmless."""
+    """Whether a text has a URL with a password or a token. A bare user name or an ordinary query does not count."""
     return _CREDENTIAL.search(text) is not None
 
 

@@ -20,7 +20,7 @@ from dinotrain.models.positions import resize_table
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of
 from dinotrain.runs.history import Origin
-from dinotrain.utils.processes import return_freed_memory
+from dinotrain.utils.host import return_freed_memory
 from dinotrain.weights.heads import StoredHeads, head_shapes
 from dinotrain.weights.pixels import pixels_of_run
 

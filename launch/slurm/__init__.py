@@ -1,1 +1,1 @@
-"""Submitting and requeuing SLURM jobs."""
+"""Runs a job under SLURM: its batch script, its ranks and its requeues. `cluster=local` runs the same ranks here."""

@@ -1,5 +1,9 @@
-"""A container has none of SLURM's commands. So the batch script asks before the decision about a requeue, and obeys
-after it."""
+"""Lets `requeue.py` work inside a container, which has none of SLURM's commands.
+
+The batch script runs outside the container. It runs SLURM's queries beforehand and saves their output in files. Inside
+the container, `requeue.py` reads those files, and writes the commands that it wants run to a file of orders. The batch
+script then runs the orders.
+"""
 
 import hashlib
 import shlex
@@ -12,56 +16,82 @@ from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.runs.events import Event, Kind, event_line
 from dinotrain.runs.folder import EVENTS
 
-_JOB, _PARTITION = "@JOB@", "@PARTITION@"
+# Placeholders for values that the shell fills in. They pass through quoting unchanged, and are replaced afterwards.
+_JOB_ID = "@JOB@"
+_PARTITION = "@PARTITION@"
+_TIME = "@TIME@"
 
 
-def script_lines(launch: LaunchFolder, cluster: ClusterConfig, decide: Sequence[str]) -> list[str]:
-    """The end of the batch script. `decide` runs `dinotrain.launch.slurm.requeue` in the container."""
-    hosts = filter(None, (cluster.sbatch.get(name) for name in ("exclude", "nodelist")))
-    questions = [slurm.job_question(_JOB), slurm.hosts_question(_PARTITION), *map(slurm.names_question, hosts)]
-    job, orders = (shlex.quote(str(path)) for path in (_answer(launch, questions[0]), _orders(launch)))
-    failure = "error: job @JOB@: the container did not start; see @JOB@_0_log.out"
-    lines = {
-        launch.events: f"@NOW@ {failure}",
-        launch.events.with_name(EVENTS): event_line(Event("@NOW@", failure, Kind.ERROR)),
-    }
-    telling = "; ".join(f"echo {shlex.quote(line.strip())} >>{shlex.quote(str(path))}" for path, line in lines.items())
-    telling = telling.replace(_JOB, "'\"$SLURM_JOB_ID\"'").replace("@NOW@", "'\"$(date '+%F %T')\"'")
-    asking = (f"patiently {shlex.join(one)} >{shlex.quote(str(_answer(launch, one)))}" for one in questions)
+def script_lines(launch: LaunchFolder, cluster: ClusterConfig, requeue_command: Sequence[str]) -> list[str]:
+    """The end of the batch script. `requeue_command` runs `requeue.py` in the container."""
+    job_output = shlex.quote(str(_output_file(launch, slurm.job_query(_JOB_ID))))
+    orders = shlex.quote(str(_orders_file(launch)))
+    pauses = " ".join(str(pause_s) for pause_s in (*slurm.RETRY_PAUSES_S, 0))
     return [
-        "trap '' TERM  # a requeue sends it, and the exclusion can only follow that",
-        f'patiently() {{ for pause in {" ".join(map(str, slurm.PATIENT))} 0; do "$@" && return; sleep $pause; done; }}',
-        *(line.replace(_JOB, '"$SLURM_JOB_ID"').replace(_PARTITION, '"$SLURM_JOB_PARTITION"') for line in asking),
+        "trap '' TERM  # a requeue sends SIGTERM, and bad nodes can only be excluded after the requeue",
+        f'retry() {{ for pause in {pauses}; do "$@" && return; sleep $pause; done; }}',
+        *_query_lines(launch, cluster),
         f"rm -f {orders}",
-        shlex.join(decide),
+        shlex.join(requeue_command),
         "status=$?",
         f"if [ -e {orders} ]; then source {orders}",
-        # SLURM starts no step in a job that has ended.
-        f"elif grep -q '|TimeLimit *|' {job}; then patiently scontrol requeue \"$SLURM_JOB_ID\"",
-        f"elif grep -Eq '^({'|'.join(slurm.ALLOCATED)})' {job}; then {telling}",
+        # Without a file of orders, the container did not start. That is expected after the time limit, because SLURM
+        # starts no step in a job that has ended. In a job that still has its nodes, it is an error.
+        f"elif grep -q '|TimeLimit *|' {job_output}; then retry scontrol requeue \"$SLURM_JOB_ID\"",
+        f"elif grep -Eq '^({'|'.join(slurm.ALLOCATED)})' {job_output}; then {_log_container_failure(launch)}",
         "fi",
         "exit $status",
     ]
 
 
-def listen(launch: LaunchFolder) -> None:
-    """From now on, `slurm.ask` takes the script's answers, and leaves its orders for the script."""
+def install_relay(launch: LaunchFolder) -> None:
+    """Makes `client.py` answer queries from the batch script's files, and leave all other commands as orders."""
 
     def relay(command: Sequence[str]) -> str:
-        if (answer := _answer(launch, command)).exists():
-            return answer.read_text(errors="surrogateescape")
-        with _orders(launch).open("a") as file:
-            file.write(f"patiently {shlex.join(command)}\n")
+        output = _output_file(launch, command)
+        if output.exists():
+            return output.read_text(errors="surrogateescape")
+        with _orders_file(launch).open("a") as file:
+            file.write(f"retry {shlex.join(command)}\n")
         return ""
 
-    _orders(launch).write_text("")
+    _orders_file(launch).write_text("")
     slurm.relay = relay
 
 
-def _answer(launch: LaunchFolder, command: Sequence[str]) -> Path:
-    about = hashlib.sha256(" ".join(command).encode()).hexdigest()[:8] if command[0] == "scontrol" else "now"
-    return launch.path / f".{command[0]}.{about}"
+def _query_lines(launch: LaunchFolder, cluster: ClusterConfig) -> list[str]:
+    """Shell lines that run each query that `requeue.py` may need, and save its output."""
+    queries = [slurm.job_query(_JOB_ID), slurm.partition_query(_PARTITION)]
+    for option in ("exclude", "nodelist"):
+        if hosts := cluster.sbatch.get(option):
+            queries.append(slurm.hostnames_query(hosts))
+    lines = []
+    for query in queries:
+        line = f"retry {shlex.join(query)} >{shlex.quote(str(_output_file(launch, query)))}"
+        lines.append(line.replace(_JOB_ID, '"$SLURM_JOB_ID"').replace(_PARTITION, '"$SLURM_JOB_PARTITION"'))
+    return lines
 
 
-def _orders(launch: LaunchFolder) -> Path:
+def _log_container_failure(launch: LaunchFolder) -> str:
+    """Shell commands that write an error to the launch's log and events, as `LaunchFolder.say` would."""
+    message = f"error: job {_JOB_ID}: the container did not start; see {_JOB_ID}_0_log.out"
+    line_by_file = {
+        launch.events: f"{_TIME} {message}",
+        launch.events.with_name(EVENTS): event_line(Event(_TIME, message, Kind.ERROR)).strip(),
+    }
+    commands = "; ".join(f"echo {shlex.quote(line)} >>{shlex.quote(str(file))}" for file, line in line_by_file.items())
+    # The placeholders stand within single quotes, so each replacement closes and reopens those.
+    return commands.replace(_JOB_ID, "'\"$SLURM_JOB_ID\"'").replace(_TIME, "'\"$(date '+%F %T')\"'")
+
+
+def _output_file(launch: LaunchFolder, command: Sequence[str]) -> Path:
+    """The file with a query's output. Only scontrol has several uses, so only its files depend on the arguments."""
+    program = command[0]
+    if program != "scontrol":
+        return launch.path / f".{program}.output"
+    digest = hashlib.sha256(" ".join(command).encode()).hexdigest()[:8]
+    return launch.path / f".{program}.{digest}"
+
+
+def _orders_file(launch: LaunchFolder) -> Path:
     return launch.path / ".orders"

@@ -1,4 +1,4 @@
-"""`dinotrain launch`: check, show the plan, and hand a copy of the code and settings to SLURM or to this machine."""
+"""`dinotrain launch`: checks the settings, shows the plan, and starts a job from a copy of the code and settings."""
 
 import io
 import os
@@ -8,10 +8,11 @@ import sys
 from collections.abc import Sequence
 from contextlib import redirect_stderr
 from pathlib import Path
+from typing import NoReturn
 
 from submitit.core.utils import FailedJobError
 
-from dinotrain.config.schema.cluster import is_cluster_word
+from dinotrain.config.schema.cluster import ClusterConfig, is_cluster_word
 from dinotrain.config.schema.training import Config
 from dinotrain.config.urls import refuse_credentials
 from dinotrain.data.sources import open_data
@@ -24,10 +25,10 @@ from dinotrain.launch.slurm.container import interpreter, named_paths
 from dinotrain.launch.slurm.dependencies import awaited_paths
 from dinotrain.launch.slurm.folder import COMPILE_CACHE, SMOKE, LaunchFolder
 from dinotrain.launch.slurm.script import build_executor
+from dinotrain.launch.slurm.task import run_slurm_rank
 from dinotrain.launch.status import live_jobs
-from dinotrain.launch.task import run_slurm_rank
 from dinotrain.runs.folder import RunFolder
-from dinotrain.runs.lock import holder
+from dinotrain.runs.lock import lock_holder
 from dinotrain.train.infra.runtime import require_extras
 from dinotrain.train.setup import check_inputs, run_folder
 from dinotrain.utils.storage import is_url
@@ -35,63 +36,56 @@ from dinotrain.utils.storage import is_url
 _SMOKE_HOURS = 1
 
 
-def launch(config: Config, words: Sequence[str], dry: bool, smoke: bool = False) -> None:
-    """`words` are the arguments as the user gave them."""
+def launch(config: Config, overrides: Sequence[str], dry: bool, smoke: bool = False) -> None:
+    """Launches a training run or its smoke test. `overrides` is the user's command line, for error messages."""
     if is_url(config.run.dir or ""):
         raise UserError(
             "`launch` keeps the job's code and logs in run.dir, which must be a folder; for a URL use `train`"
         )
-    each, run = planned_world(config).local_size, run_folder(config)
+    ranks_per_node = planned_world(config).local_size
+    run = run_folder(config)
     if smoke:
-        config.cluster.hours, config.cluster.max_crashes = min(config.cluster.hours, _SMOKE_HOURS), 0
+        config.cluster.hours = min(config.cluster.hours, _SMOKE_HOURS)
+        config.cluster.max_crashes = 0
     if dry:
-        print(make_plan(config), preview(config, each, named_paths(config)), sep="\n\n")
+        print(make_plan(config), preview(config, ranks_per_node, named_paths(config)), sep="\n\n")
         return
-    require_launcher(config, words)
-    cluster, gpu = config.cluster, planned_gpu(config)
-    if not (cluster.python or cluster.container or cluster.wrapper):  # otherwise the job has packages of its own
-        require_extras(config.compute, gpu is not None and gpu[0].capability >= FLOAT8_CAPABILITY)
-    if not (smoke or config.cluster.after):
+
+    require_launcher(config, overrides)
+    _check_packages(config)
+    if not smoke and not config.cluster.after:
         _refuse_second_job(run)
-    print(make_plan(config, source := _checked_data(config)), end="\n\n")
-    if config.compute.device == "auto" and gpus_per_node(config):  # so that a node without its GPUs does not use CPUs
-        config.compute.device = "cuda"
+    source = _check_and_open_data(config)
+    print(make_plan(config, source), end="\n\n")
+
+    if config.compute.device == "auto" and gpus_per_node(config):
+        config.compute.device = "cuda"  # a node that has lost its GPUs must fail, and not train on its CPUs
+    paths = named_paths(config)
+    if source:
+        paths += source.folders()
     print(f"progress: {shlex.join(['dinotrain', 'status', str(run.path)])}", flush=True)
-    hand_over(config, each, SMOKE * smoke, paths=[*named_paths(config), *(source.folders() if source else ())])
+    hand_over(config, ranks_per_node, SMOKE if smoke else [], paths=paths)
 
 
-def _refuse_second_job(run: RunFolder) -> None:
-    queued = [f"SLURM job {launch.job_id}" for launch, _ in live_jobs(run) if launch.command() != SMOKE]
-    if user := holder(run.path) or next(iter(queued), None):
-        raise UserError(f"run.dir={run.path} is in use by {user}; end that first with `dinotrain stop`")
-
-
-def _checked_data(config: Config) -> Source | None:
-    """New shards get their index here, before any GPU is held. What an earlier job has yet to write is left out."""
-    if not (awaited := awaited_paths(config)):
-        cluster = config.cluster
-        return check_inputs(config, not (cluster.python or cluster.container or cluster.wrapper)).source
-    run_folder(config).check()
-    return None if "data.path" in awaited else open_data(config)
+def require_launcher(config: Config, overrides: Sequence[str]) -> None:
+    """Refuses a launch that this machine cannot carry out."""
+    if config.cluster.launcher == "local" and config.cluster.after:
+        raise UserError("cluster.after needs SLURM; on this machine, join the two commands with &&")
+    if config.cluster.launcher == "slurm" and not shutil.which("sbatch"):
+        kept = [override for override in overrides if not is_cluster_word(override)]
+        local_command = shlex.join(["dinotrain", "launch", *kept, "cluster=local"])
+        raise UserError(
+            f"there is no sbatch here, so this is not a SLURM login node. To run on this machine: {local_command}"
+        )
 
 
 def preview(config: Config, ranks_per_node: int, paths: Sequence[Path] = ()) -> str:
+    """The batch script, or the command of a local launch. Nothing is written."""
     refuse_credentials(config, "cluster")
     folder = LaunchFolder(run_folder(config).launches.absolute() / "DATE")
     if config.cluster.launcher == "local":
         return shlex.join(_local_command(config, folder, ranks_per_node))
     return build_executor(config, folder, ranks_per_node, paths).script()
-
-
-def require_launcher(config: Config, words: Sequence[str]) -> None:
-    if config.cluster.launcher == "local" and config.cluster.after:
-        raise UserError("cluster.after needs SLURM; on this machine, join the two commands with &&")
-    if config.cluster.launcher == "slurm" and not shutil.which("sbatch"):
-        kept = [word for word in words if not is_cluster_word(word)]
-        raise UserError(
-            "there is no sbatch here, so this is not a SLURM login node. To run on this machine: "
-            + shlex.join(["dinotrain", "launch", *kept, "cluster=local"])
-        )
 
 
 def hand_over(
@@ -101,13 +95,17 @@ def hand_over(
     packages: Sequence[Path] = (),
     paths: Sequence[Path] = (),
 ) -> str:
-    """The job runs `command`, or else trains. Returns its id."""
-    preview(config, ranks_per_node, paths)  # what it refuses leaves no launch behind
+    """Submits a job and returns its id. With the local launcher, this process becomes the job and never returns.
+
+    The job runs `command`, or trains if that is empty. `packages` are copied along with dinotrain, and `paths` are
+    mounted in a container.
+    """
+    preview(config, ranks_per_node, paths)  # this raises any refusal before a launch folder exists
     folder = LaunchFolder.create(run_folder(config), config, command, packages)
     if config.cluster.launcher == "local":
-        _run_here(config, folder, ranks_per_node)
+        _exec_local_job(config, folder, ranks_per_node)
     try:
-        with redirect_stderr(io.StringIO()):  # submitit would print what the error below holds
+        with redirect_stderr(io.StringIO()):  # submitit would print the error that is raised below
             job = build_executor(config, folder, ranks_per_node, paths).submit(run_slurm_rank, str(folder.path))
     except FailedJobError as error:
         shutil.rmtree(folder.path)
@@ -117,23 +115,56 @@ def hand_over(
     return job.job_id
 
 
+def _uses_this_python(cluster: ClusterConfig) -> bool:
+    """Otherwise the job has other packages than this process, and they cannot be checked from here."""
+    return not (cluster.python or cluster.container or cluster.wrapper)
+
+
+def _check_packages(config: Config) -> None:
+    gpu = planned_gpu(config)
+    if _uses_this_python(config.cluster):
+        require_extras(config.compute, gpu is not None and gpu[0].capability >= FLOAT8_CAPABILITY)
+
+
+def _refuse_second_job(run: RunFolder) -> None:
+    users = [f"SLURM job {launch.job_id}" for launch, _ in live_jobs(run) if not launch.is_smoke_test]
+    if process := lock_holder(run.path):
+        users.insert(0, process)
+    if users:
+        raise UserError(f"run.dir={run.path} is in use by {users[0]}; end that first with `dinotrain stop`")
+
+
+def _check_and_open_data(config: Config) -> Source | None:
+    """Checks the inputs and indexes new shards, before any GPU is held.
+
+    Inputs that an earlier job has yet to write cannot be checked. If the data is among those, this returns None.
+    """
+    awaited = awaited_paths(config)
+    if not awaited:
+        return check_inputs(config, _uses_this_python(config.cluster)).source
+    run_folder(config).check()
+    return None if "data.path" in awaited else open_data(config)
+
+
 def _local_command(config: Config, folder: LaunchFolder, ranks: int) -> list[str]:
     python = interpreter(config.cluster, folder).command
-    rank = [*python, "-m", "dinotrain.launch.task", str(folder.path)]
+    rank_command = [*python, "-m", "dinotrain.launch.slurm.task", str(folder.path)]
     if ranks == 1:
-        return rank
+        return rank_command
     loopback = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    options = [f"--nproc-per-node={ranks}", *loopback]
-    return [*python, "-m", "dinotrain.launch.torchrun", *options, "--no-python", *rank]
+    torchrun = [*python, "-m", "dinotrain.launch.torchrun", f"--nproc-per-node={ranks}", *loopback]
+    return [*torchrun, "--no-python", *rank_command]
 
 
-def _run_here(config: Config, folder: LaunchFolder, ranks: int) -> None:
-    """Becomes the job, so that Ctrl-C reaches it."""
+def _exec_local_job(config: Config, folder: LaunchFolder, ranks: int) -> NoReturn:
+    """Replaces this process with the job, so that Ctrl-C reaches the job."""
     print(f"starting {ranks} × this machine", flush=True)
-    patience = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(config.cluster.signal_delay_s)}  # for two steps and a save
     os.environ.pop(COMPILE_CACHE, None)  # importing PyTorch set it
-    environment = patience | os.environ | config.cluster.environment
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder.code), environment.get("PYTHONPATH")]))
+    environment = dict(os.environ) | config.cluster.environment
+    # After a stop signal, the ranks need time for two steps and a save.
+    environment.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(config.cluster.signal_delay_s))
+    earlier_path = environment.get("PYTHONPATH")
+    environment["PYTHONPATH"] = f"{folder.code}{os.pathsep}{earlier_path}" if earlier_path else str(folder.code)
     script = "\n".join([*config.cluster.setup, 'exec "$@"'])
     sys.stderr.flush()
     os.execvpe("bash", ["bash", "-c", script, "dinotrain", *_local_command(config, folder, ranks)], environment)

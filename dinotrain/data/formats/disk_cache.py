@@ -14,8 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dinotrain.data.formats.blocks import lock
-from dinotrain.utils.cache_room import CacheRoom, locked
-from dinotrain.utils.storage import cache_folder, make_private
+from dinotrain.utils.cache import CacheRoom, cache_folder, locked, make_private
 
 _OFFSET, _TWO_OFFSETS = np.dtype("<i8"), struct.Struct("<2q")
 _NAME = re.compile(r"(?P<start>(?P<file>\w{16})-(?P<version>\w{16})-\w{16})-\d+(?P<suffix>\.lock|\.\w+\.partial)?")

@@ -13,8 +13,8 @@ from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.formats.containers import Containers
 from dinotrain.data.formats.disk_cache import version_of
 from dinotrain.errors import UserError
+from dinotrain.utils.cache import cache_folder
 from dinotrain.utils.files import replacing
-from dinotrain.utils.storage import cache_folder
 
 USUAL_SIZE = 256
 _FORMAT = 2  # of the cached choices of tiles

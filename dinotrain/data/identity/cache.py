@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dinotrain.utils.storage import cache_folder
+from dinotrain.utils.cache import cache_folder
 
 # A file that is written twice within one tick of its file system's clock keeps its stamp, so new ones are left out.
 LEAST_AGE_NS = 2 * 10**9

@@ -15,7 +15,8 @@ import numpy as np
 
 from dinotrain.data.identity.cache import DigestCache
 from dinotrain.errors import DataOutage
-from dinotrain.utils.processes import in_threads, progress
+from dinotrain.utils.parallel import in_threads
+from dinotrain.utils.terminal import progress
 
 # Stored digests depend on these limits.
 MOST_FILES_READ = 200_000

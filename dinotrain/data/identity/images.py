@@ -8,7 +8,7 @@ from typing import NamedTuple
 from dinotrain.data.identity.files import file_digest
 from dinotrain.data.sources.base import NO_STAMP, Source, naming_image
 from dinotrain.errors import UnreadableImage
-from dinotrain.utils.processes import in_threads
+from dinotrain.utils.parallel import in_threads
 
 
 class Seen(NamedTuple):

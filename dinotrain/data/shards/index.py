@@ -27,9 +27,11 @@ from dinotrain.data.shards.scan import Member, wrapper
 from dinotrain.data.shards.scan import scan_by_both_rules as scan
 from dinotrain.errors import UserError
 from dinotrain.runs.lock import claim
+from dinotrain.utils.cache import cache_folder, make_private
 from dinotrain.utils.files import NewerFormat, naming, parse_manifest, write_manifest
-from dinotrain.utils.processes import in_processes, progress
-from dinotrain.utils.storage import THREADS, Store, cache_folder, make_private
+from dinotrain.utils.parallel import in_processes
+from dinotrain.utils.storage import THREADS, Store
+from dinotrain.utils.terminal import progress
 
 FORMAT = 1
 INDEX_FOLDER, MANIFEST = "dinotrain-index", "index.json"

@@ -12,8 +12,8 @@ import zlib
 from contextlib import suppress
 
 from dinotrain.data.shards.index import Record, Shard
-from dinotrain.utils.cache_room import CacheRoom
-from dinotrain.utils.storage import Store, cache_folder, make_private
+from dinotrain.utils.cache import CacheRoom, cache_folder, make_private
+from dinotrain.utils.storage import Store
 
 _COPY = re.compile(r"[0-9a-f]{16}-\w+")  # a hash of the shard's name, and its digest
 _FORMER_FOLDER = re.compile(r"[0-9a-f]{12}")  # there was one for each pattern

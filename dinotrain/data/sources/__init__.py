@@ -40,8 +40,8 @@ from dinotrain.legacy import fingerprints as legacy
 from dinotrain.legacy.shard_indexes import refuse_indexed_masks
 from dinotrain.plugins.selection import WithPlugins
 from dinotrain.utils.files import read_manifest
-from dinotrain.utils.processes import progress
 from dinotrain.utils.storage import is_url
+from dinotrain.utils.terminal import progress
 
 
 def open_source(

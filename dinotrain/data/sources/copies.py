@@ -20,7 +20,8 @@ from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.origins import Origin
 from dinotrain.data.sources.shards import ShardSource
 from dinotrain.errors import UnreadableImage
-from dinotrain.utils.processes import in_threads, progress
+from dinotrain.utils.parallel import in_threads
+from dinotrain.utils.terminal import progress
 
 Item = TypeVar("Item")
 _PIECE_BYTES = 4096

@@ -12,7 +12,7 @@ from dinotrain.data.file_types import MissingData
 from dinotrain.data.reach import LostFile, LostFolder, lost_folder, read_file
 from dinotrain.data.sources.base import Names, Source, folders_behind, number_classes, spread
 from dinotrain.errors import DataOutage, UnreadableImage
-from dinotrain.utils.processes import in_threads
+from dinotrain.utils.parallel import in_threads
 
 _FEW_IMAGES, _LINKS_COMPARED, _WITNESSES = 4, 32, 32
 _LINKS_FOLLOWED = 1000

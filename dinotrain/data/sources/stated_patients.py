@@ -18,7 +18,7 @@ from dinotrain.data.sources.origins import Origin
 from dinotrain.data.sources.patients import joined_groups, metadata_id, names_patients, patient_columns
 from dinotrain.data.sources.shards import ShardSource
 from dinotrain.errors import UnreadableImage
-from dinotrain.utils.processes import progress
+from dinotrain.utils.terminal import progress
 
 _SHARDS_SAMPLED = 4
 _FILES_SAMPLED = 16  # at the start of such a shard

@@ -25,7 +25,7 @@ from dinotrain.models.backbone import named_weights
 from dinotrain.optim.groups import layer_lr_scales
 from dinotrain.runs.history import Origin
 from dinotrain.utils.files import fresh_staging_folder, publish_folder, staging_path
-from dinotrain.utils.processes import progress
+from dinotrain.utils.terminal import progress
 from dinotrain.weights.folder import usual_layout, write_folder
 from dinotrain.weights.tensor_files import write_tensors
 

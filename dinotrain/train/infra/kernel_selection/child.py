@@ -12,7 +12,7 @@ from dinotrain.train.infra.float8 import FLOAT8_KERNELS
 from dinotrain.train.infra.kernel_selection.messages import Outcome, Question, Stage
 from dinotrain.train.infra.kernel_selection.trials import Trial, block_trial, update_trial
 from dinotrain.train.infra.runtime import Runtime, check_attention, configure_torch
-from dinotrain.utils.processes import die_with_parent
+from dinotrain.utils.parallel import die_with_parent
 from dinotrain.utils.torch_internals import allow_graphs
 
 # Relative to the norm. On a CPU, rounding alone parts two attention back ends by 2% in bf16 and by 7% in float8.

@@ -24,9 +24,9 @@ from dinotrain.train.infra.kernel_selection.messages import Outcome, Question
 from dinotrain.train.infra.kernel_selection.referee import TIMED_OUT, Referee
 from dinotrain.train.infra.kernel_selection.trials import Shapes
 from dinotrain.train.infra.runtime import Runtime, find_gpu, triton_obstacle, useful_kernels
+from dinotrain.utils.cache import cache_root
 from dinotrain.utils.files import read_manifest, write_manifest
-from dinotrain.utils.heartbeat import heartbeat
-from dinotrain.utils.storage import cache_root
+from dinotrain.utils.stalls import heartbeat
 
 FORMAT = 1
 _PACKAGES = ("torch", "triton", "xformers", "torchao")
