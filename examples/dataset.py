@@ -25,11 +25,7 @@ class Slides(dinotrain.Dataset):
 
     def __getitem__(self, index: int) -> tuple[Path, int, dict[str, int]]:
         row = self.rows[index]
-        image = self.table.parent / row["file"]
-        label = self.classes.index(row["diagnosis"])
-        metadata = {"site": int(row["site"])}
-        return image, label, metadata
+        return self.table.parent / row["file"], self.classes.index(row["diagnosis"]), {"site": int(row["site"])}
 
     def fingerprint(self) -> str:
-        """Changes when the table does, so that a resumed run notices that its data has changed."""
         return repr(self.rows)

@@ -21,7 +21,5 @@ class CsvLogger(dinotrain.Logger):
         self.path = run_dir / self.name
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        with self.path.open("a", encoding="utf-8", newline="") as file:  # a resumed run appends to the same file
-            writer = csv.writer(file)
-            for name, value in metrics.items():
-                writer.writerow([step, name, value])
+        with self.path.open("a", encoding="utf-8", newline="") as file:  # a resumed run adds to it
+            csv.writer(file).writerows([step, name, value] for name, value in metrics.items())

@@ -23,5 +23,4 @@ class PredictSite(dinotrain.Loss):
 
     def __call__(self, cls: Tensor, meta: Mapping[str, Tensor], head: nn.Module) -> Tensor:
         logits = head(cls)  # [2 global crops, images, sites]
-        targets = meta["site"].repeat(2)  # both crops of an image have the same site
-        return F.cross_entropy(logits.flatten(0, 1), targets)
+        return F.cross_entropy(logits.flatten(0, 1), meta["site"].repeat(2))

@@ -12,14 +12,11 @@ from torch import Tensor, nn
 import dinotrain
 
 
-class LoRALinear(nn.Module):
-    """A linear layer plus a low-rank update, which starts at zero."""
-
+class Adapted(nn.Module):
     def __init__(self, base: nn.Linear, rank: int) -> None:
         super().__init__()
         self.base = base
-        self.down = nn.Linear(base.in_features, rank, bias=False)
-        self.up = nn.Linear(rank, base.out_features, bias=False)
+        self.down, self.up = nn.Linear(base.in_features, rank, False), nn.Linear(rank, base.out_features, False)
         nn.init.zeros_(self.up.weight)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -34,10 +31,10 @@ class LoRA(dinotrain.Model):
     def modify(self, backbone: Any) -> None:
         backbone.requires_grad_(False)
         for block in backbone.blocks:
-            block.attn.qkv = LoRALinear(block.attn.qkv, self.rank)
+            block.attn.qkv = Adapted(block.attn.qkv, self.rank)
 
     def export(self, backbone: Any) -> None:
         for block in backbone.blocks:
-            lora = block.attn.qkv
-            lora.base.weight += lora.up.weight @ lora.down.weight
-            block.attn.qkv = lora.base
+            adapted = block.attn.qkv
+            adapted.base.weight += adapted.up.weight @ adapted.down.weight
+            block.attn.qkv = adapted.base

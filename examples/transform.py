@@ -19,5 +19,4 @@ class QuarterTurn(dinotrain.Transform):
     def __call__(self, crop: Tensor, view: dinotrain.View, generator: torch.Generator) -> Tensor:
         if torch.rand((), generator=generator) >= self.probability:
             return crop
-        turns = int(torch.randint(1, 4, (), generator=generator))
-        return crop.rot90(turns, dims=(1, 2))  # a crop is [channels, height, width]
+        return crop.rot90(int(torch.randint(1, 4, (), generator=generator)), (1, 2))

@@ -14,11 +14,10 @@ import dinotrain
 @dataclass
 class Lion(dinotrain.UpdateRule):
     betas: tuple[float, float] = (0.9, 0.99)
-    state_names = ("momentum",)  # one tensor for each name, shaped like the weight and saved in checkpoints
-    elementwise = True  # the rule gives the same result on a rank's shard as on the whole weight
+    state_names = ("momentum",)
+    elementwise = True
 
     def __call__(self, weight: Tensor, grad: Tensor, state: dict[str, Tensor], lr: float, weight_decay: float) -> None:
-        beta1, beta2 = self.betas
-        direction = state["momentum"].lerp(grad, 1 - beta1).sign()
+        direction = state["momentum"].lerp(grad, 1 - self.betas[0]).sign()
         weight -= lr * (direction + weight_decay * weight)
-        state["momentum"].lerp_(grad, 1 - beta2)
+        state["momentum"].lerp_(grad, 1 - self.betas[1])
