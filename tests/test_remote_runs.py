@@ -33,7 +33,6 @@ HALTING = """
 import sys, time
 from dinotrain import cli
 from dinotrain.utils import storage
-from dinotrain.utils.cache import cache_root
 put = storage.Store.put
 def halting(store, file, name, *more, **named):
     if name.endswith("00000006/__1_0.distcp"):
