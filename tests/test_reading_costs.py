@@ -18,8 +18,8 @@ from dinotrain.data.sources import dataset
 from dinotrain.data.sources.keys import Names
 from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.sample import SampleSource
-from dinotrain.utils.cache_room import CacheRoom
-from dinotrain.utils.storage import cache_folder
+from dinotrain.utils.cache import CacheRoom
+from dinotrain.utils.cache import cache_folder
 from nibabel.arrayproxy import ArrayProxy
 from tests import field_files as files
 from tests.field_files import noise

@@ -21,7 +21,7 @@ from dinotrain.distributed.collectives import (
 )
 from dinotrain.inference.embeddings.folder import save_array
 from dinotrain.utils.files import remove_folder
-from dinotrain.utils.processes import progress
+from dinotrain.utils.terminal import progress
 
 # These settings were added after the first release. At the values that give its behaviour they are left out of a
 # stage's hash, so that work which that release finished is still found.

@@ -12,8 +12,8 @@ from dinotrain.data.sources.base import naming_image
 from dinotrain.errors import UnreadableImage
 from dinotrain.errors import UserError
 from dinotrain.errors import is_out_of_memory
+from dinotrain.utils.parallel import DaemonThreads
 from dinotrain.utils.storage import THREADS
-from dinotrain.utils.threads import DaemonThreads
 from typing import NamedTuple
 import functools
 import numpy as np

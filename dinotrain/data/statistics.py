@@ -13,8 +13,8 @@ from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.opening import open_data
 from dinotrain.errors import UnreadableImage
 from dinotrain.errors import UserError
-from dinotrain.utils.processes import in_processes
-from dinotrain.utils.processes import progress
+from dinotrain.utils.parallel import in_processes
+from dinotrain.utils.terminal import progress
 from functools import partial
 import numpy as np
 

@@ -19,7 +19,7 @@ from dinotrain.data.sources.mixture import Mixture, parts_of
 from dinotrain.data.sources.with_metadata import SourceWithMetadata
 from dinotrain.errors import UnreadableImage
 from dinotrain.runs.history import Position
-from dinotrain.utils.processes import in_threads
+from dinotrain.utils.parallel import in_threads
 
 _IMAGES_COMPARED = 16
 _SIZES_COMPARED = 100_000

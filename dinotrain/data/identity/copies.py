@@ -21,7 +21,8 @@ from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.shards import ShardSource
 from dinotrain.data.sources.unwrapping import Origin
 from dinotrain.errors import UnreadableImage
-from dinotrain.utils.processes import in_threads, progress
+from dinotrain.utils.parallel import in_threads
+from dinotrain.utils.terminal import progress
 
 Item = TypeVar("Item")
 _PIECE_BYTES = 4096

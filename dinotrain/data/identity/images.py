@@ -9,7 +9,7 @@ from dinotrain.data.identity.files import NO_STAMP, file_digest
 from dinotrain.data.read_ahead import naming_image
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UnreadableImage
-from dinotrain.utils.processes import in_threads
+from dinotrain.utils.parallel import in_threads
 
 
 class Seen(NamedTuple):

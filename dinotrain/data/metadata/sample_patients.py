@@ -20,7 +20,7 @@ from dinotrain.data.sources.indices import spread
 from dinotrain.data.sources.shards import ShardSource
 from dinotrain.data.sources.unwrapping import Origin
 from dinotrain.errors import UnreadableImage
-from dinotrain.utils.processes import progress
+from dinotrain.utils.terminal import progress
 
 _SHARDS_SAMPLED = 4
 _FILES_SAMPLED = 16  # at the start of each sampled shard
