@@ -12,7 +12,7 @@ from dinotrain.config.schema.training import BatchConfig, Config, GramConfig, Lo
 from dinotrain.config.schema.views import CropsConfig
 from dinotrain.data.augment.masks import index_masks
 from dinotrain.data.batches import MicroBatch
-from dinotrain.models.noise import Noise
+from dinotrain.models.randomness import Noise
 
 RENAMES = {
     r"^(dino_)?head\.": "cls_head.",

@@ -6,7 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.operation import ComputeConfig
-from dinotrain.kernels.attention import attend, attend_dense, build_layout
+from dinotrain.kernels.attention import attend_dense, build_packing
+from dinotrain.kernels.fuse import fuse_backbone
 from dinotrain.models.vit import ViT
 from dinotrain.train.infra.runtime import configure_torch
 from tests.helpers import relative_error
@@ -15,6 +16,10 @@ GROUPS = ((3, 201), (5, 41))  # real lengths, because PyTorch chooses its kernel
 SHOULD_USE_CUDNN = varlen._should_use_cudnn  # before any deterministic run in this process has replaced it
 TOKENS = 3 * 201 + 5 * 41
 CPU = torch.device("cpu")
+
+
+def attend(q, k, v, packing):
+    return packing.attend(q, k, v)
 
 
 def outputs_and_gradients(function, qkv, layout):
@@ -40,7 +45,7 @@ def outputs_and_gradients(function, qkv, layout):
 )
 def test_back_end_equals_dense_attention_under_a_block_diagonal_mask(backend, device, dtype, limit):
     qkv = torch.randn(TOKENS, 3, 2, 64, device=device).to(dtype)
-    layout = build_layout(GROUPS, backend, qkv.device)
+    layout = build_packing(GROUPS, backend, qkv.device)
     found = outputs_and_gradients(attend, qkv, layout)
     wanted = outputs_and_gradients(attend_dense, qkv.float(), layout)
     assert max(map(relative_error, found, wanted)) < limit
@@ -49,13 +54,13 @@ def test_back_end_equals_dense_attention_under_a_block_diagonal_mask(backend, de
 def test_bmm_keeps_its_precision_where_keys_share_a_large_offset():
     qkv = torch.randn(TOKENS, 3, 2, 64)
     qkv[:, :2] += 4  # scores near 128, between which bf16 has steps of 1
-    qkv, layout = qkv.bfloat16(), build_layout(GROUPS, "bmm", CPU)
+    qkv, layout = qkv.bfloat16(), build_packing(GROUPS, "bmm", CPU)
     found, wanted = attend(*qkv.unbind(1), layout), attend_dense(*qkv.float().unbind(1), layout)
     assert (found - wanted).norm() / wanted.norm() < 0.03
 
 
 def test_dense_attention_keeps_crops_apart():
-    qkv, layout = torch.randn(TOKENS, 3, 2, 8), build_layout(GROUPS, "sdpa", CPU)
+    qkv, layout = torch.randn(TOKENS, 3, 2, 8), build_packing(GROUPS, "sdpa", CPU)
     before = attend_dense(*qkv.unbind(1), layout)
     qkv[201:402] += 1
     changed = (attend_dense(*qkv.unbind(1), layout) != before).flatten(1).any(1)
@@ -63,19 +68,20 @@ def test_dense_attention_keeps_crops_apart():
 
 
 def test_varlen_boundaries():
-    boundaries = build_layout(((2, 5), (3, 2)), "varlen", CPU).boundaries
+    boundaries = build_packing(((2, 5), (3, 2)), "varlen", CPU).boundaries
     assert boundaries.dtype == torch.int32
     assert boundaries.tolist() == [0, 5, 10, 12, 14, 16]
 
 
 def test_xformers_mask_is_the_block_diagonal():
-    mask = build_layout(((2, 3), (1, 2)), "xformers", CPU).boundaries.materialize((8, 8))
+    mask = build_packing(((2, 3), (1, 2)), "xformers", CPU).boundaries.materialize((8, 8))
     assert torch.equal(mask == 0, torch.block_diag(torch.ones(3, 3), torch.ones(3, 3), torch.ones(2, 2)).bool())
 
 
 def test_varlen_runs_forward_and_backward_on_fake_tensors():
     with torch.device("meta"):
-        model = ViT(BackboneSpec(dim=128, depth=1, heads=2, patch_size=4), "varlen").to(torch.bfloat16)
+        model = ViT(BackboneSpec(dim=128, depth=1, heads=2, patch_size=4)).to(torch.bfloat16)
+    fuse_backbone(model, "varlen")
     with FakeTensorMode(allow_non_fake_inputs=True), torch.device("meta"):
         features = model(torch.empty(2, 3, 16, 16), torch.empty(6, 3, 8, 8))
         features.cls.sum().backward()

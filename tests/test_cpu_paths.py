@@ -10,6 +10,7 @@ from dinotrain.config.network import BackboneSpec
 from dinotrain.distributed.collectives import World
 from dinotrain.kernels import cpu_cache, onednn
 from dinotrain.kernels.bmm_attention import bmm_attention
+from dinotrain.kernels.fuse import fuse_backbone
 from dinotrain.models.vit import ViT
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
@@ -147,9 +148,7 @@ def test_a_vit_with_paired_channels_equals_the_plain_one(as_if_large, qkv_bias):
         return cls, patches, *torch.autograd.grad(loss, list(model.blocks.parameters()))
 
     wanted = results()
-    model.use_attention("bmm")
-    for block in model.blocks:
-        block.use_cpu_paths(True)
+    fuse_backbone(model, "bmm", cpu_paths=True)
     assert max(map(relative_error, results(), wanted)) < 1e-4
 
 

@@ -20,8 +20,8 @@ from dinotrain.data.sources import open_source
 from dinotrain.distributed.collectives import World
 from dinotrain.interop.export import with_transformers
 from dinotrain.launch.plan.memory import Footprint
-from dinotrain.models.noise import draw_noise
 from dinotrain.models.positions import rope_angles
+from dinotrain.models.randomness import draw_noise
 from dinotrain.objectives.regularisers import KernelDensity, SIGReg
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.step import train_step

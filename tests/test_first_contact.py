@@ -1,4 +1,4 @@
-"""First contact, on the CPU with Triton's interpreter. Faults are planted in the child process as it starts."""
+"""The start-up check, on the CPU with Triton's interpreter. Faults are planted in the child process as it starts."""
 
 import json
 import os
@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from dinotrain.distributed.collectives import World
-from dinotrain.train.infra.kernel_selection import referee
+from dinotrain.train.infra.kernel_selection import check_process
 from dinotrain.train.infra.kernel_selection.choice import choose_fast_paths
-from dinotrain.train.infra.kernel_selection.messages import Outcome, Stage
+from dinotrain.train.infra.kernel_selection.messages import CheckResult, Stage
 from dinotrain.train.infra.runtime import choose_runtime
 from dinotrain.utils import heartbeat
 from tests.helpers import AT_PEAK_LR, losses, torchrun, toy_config
@@ -22,13 +22,13 @@ CONTACT = [*SETTINGS, "compute.first_contact=true"]
 ONLY_NORM = ["model.position=table", "model.ffn=swiglu", "optim.name=sgd", "compute.attention=sdpa"]
 PRELUDE = """
 import ctypes, os, sys, time
-if any("first_contact.child" in word for word in sys.orig_argv):
+if any("kernel_selection.child" in word for word in sys.orig_argv):
     from dinotrain.kernels import norm_triton
-    from dinotrain.models import block
-    backward, forward = norm_triton.backward, block.Block.forward
+    from dinotrain.kernels.fused_block import FusedBlock, TritonNormBlock
+    backward, forward = norm_triton.backward, FusedBlock.forward
 
     def slow_unless_fused(self, *arguments):
-        time.sleep(0 if self.fused else 1)
+        time.sleep(0 if isinstance(self, TritonNormBlock) else 1)
         return forward(self, *arguments)
 """
 HANGING_CHILD = """
@@ -38,7 +38,7 @@ connection = Connection(int(sys.orig_argv[-1]))
 connection.send_bytes({!r})
 time.sleep(3600)
 """
-SLOW_REFERENCE = "block.Block.forward = slow_unless_fused"
+SLOW_REFERENCE = "FusedBlock.forward = slow_unless_fused"
 PLANTED = {
     "wrong": ("backward(*arguments)[0] * 1.01, backward(*arguments)[1]", "differs from the reference by"),
     "crashing": ("ctypes.string_at(0)", "it crashed with SIGSEGV"),
@@ -73,7 +73,7 @@ def test_training_goes_on_by_the_reference_and_says_why(train, plant, fault):
     body, reason = PLANTED[fault]
     plant(SLOW_REFERENCE, f"norm_triton.backward = lambda *arguments: ({body})")  # without its fault it would win
     run = train("run", *CONTACT, *ONLY_NORM)
-    (line,) = [line for line in log(run).splitlines() if "norm, on first contact: not used, because" in line]
+    (line,) = [line for line in log(run).splitlines() if "norm, in the start-up check: not used, because" in line]
     assert reason in line and choice(run)["kernels"] == []
     assert losses(run) == losses(train("plain", *SETTINGS, *ONLY_NORM))
 
@@ -97,11 +97,11 @@ def test_a_winner_is_the_same_on_all_ranks_cached_kept_on_resume_and_overridden(
     plant(SLOW_REFERENCE, *meeting)
     torchrun(2, "-m", "tests.fast_paths_script", tmp_path, "train", *words("run", *settings, "run.stop_at=1"))
     assert [(tmp_path / f"rank_{rank}").read_text() for rank in range(2)] == ["sdpa norm"] * 2
-    assert "norm, on first contact: used; it agrees with the reference and is faster" in log(run)
+    assert "norm, in the start-up check: used; it agrees with the reference and is faster" in log(run)
 
     plant()  # from here on it would lose a race
     train("run", *settings, "run.stop_at=2")
-    assert log(run).count("norm, on first contact: used; it agrees with the reference\n") == 1  # on fewer ranks
+    assert log(run).count("norm, in the start-up check: used; it agrees with the reference\n") == 1  # on fewer ranks
     plant("os._exit(1)")  # and from here on any trial would fail
     train("run", *settings)
     assert "norm, as stored with the run: used" in log(run) and log(run).count("kernels: norm") == 3
@@ -114,13 +114,13 @@ def test_a_winner_is_the_same_on_all_ranks_cached_kept_on_resume_and_overridden(
 @on_the_cpu
 def test_what_could_not_be_tried_is_not_cached_and_is_tried_on_resume(train, plant, cache, monkeypatch):
     plant("time.sleep(3600)")
-    monkeypatch.setattr(referee, "TOTAL_S", 1)
+    monkeypatch.setattr(check_process, "TOTAL_S", 1)
     found = choice(train("run", *CONTACT))
     assert (found["attention"], found["kernels"]) == ("sdpa", []) and not list(cache.glob("first_contact/*"))
     assert found["reasons"]["sdpa"] == "used unchecked, because the reference gave no answer in 1 s"
-    assert found["reasons"]["adamw"] == "not used, because the 1 s for trials were spent"
+    assert found["reasons"]["adamw"] == "not used, because the 1 s for the start-up check were spent"
     plant()
-    monkeypatch.setattr(referee, "TOTAL_S", 120)
+    monkeypatch.setattr(check_process, "TOTAL_S", 120)
     found = choice(train("run", *CONTACT))
     assert not found["untried"] and "it is slower" in found["reasons"]["adamw"]
 
@@ -129,7 +129,7 @@ def test_what_could_not_be_tried_is_not_cached_and_is_tried_on_resume(train, pla
 @pytest.mark.parametrize(("compiles", "limit_s"), [(False, 1), (True, 2)], ids=["running", "compiling"])
 def test_a_timeout_comes_before_the_watchdogs_and_is_no_verdict(plant, tmp_path, cache, monkeypatch, compiles, limit_s):
     (tmp_path / "site/sitecustomize.py").write_text(HANGING_CHILD.format(pickle.dumps(Stage(compiles))))
-    monkeypatch.setattr(referee, "STAGE_S", 1)
+    monkeypatch.setattr(check_process, "STAGE_S", 1)
     monkeypatch.setattr(heartbeat, "BEAT_S", 0.1)
     config, shown = toy_config("dinov3_vits16", *CONTACT, "compute.kernels=[]", "health.timeout_s=3"), []
     found, _ = choose_fast_paths(config, choose_runtime(config, World(), None), announce=shown.append)
@@ -145,14 +145,14 @@ def trials(monkeypatch):
 
     def ask(self, question):
         seconds = times.get(question.name, (2.0,))
-        return Outcome(None, seconds, (1.0,) * len(seconds)) if question.is_timed else Outcome()
+        return CheckResult(None, seconds, (1.0,) * len(seconds)) if question.is_timed else CheckResult()
 
     def choose(*words, stored=None, **given):
         times.update(given)
         config = toy_config("dinov3_vits16", "compute.first_contact=true", *words)
         return choose_fast_paths(config, choose_runtime(config, World(), None), stored=stored)[0]
 
-    monkeypatch.setattr(referee.Referee, "ask", ask)
+    monkeypatch.setattr(check_process.CheckProcess, "check", ask)
     return choose
 
 

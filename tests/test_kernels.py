@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from dinotrain.kernels import float8
-from dinotrain.kernels.attention import Layout
+from dinotrain.kernels.attention import BackendPacking
 from dinotrain.kernels.gelu import linear_gelu
-from dinotrain.kernels.norm import branch_off
+from dinotrain.kernels.norm import select_and_norm
 from dinotrain.kernels.rope import fused_split_and_rotate, plain_split_and_rotate
-from dinotrain.kernels.rows import Subset, add_scaled, spread
+from dinotrain.kernels.rows import add_update
+from dinotrain.models.drop_path import DropPath, KeptRows
 from dinotrain.models.network import Network
 from dinotrain.optim.mixed_precision import WorkingCopy
 from dinotrain.optim.optimizer import Optimizer
@@ -56,7 +57,7 @@ def random_subset(tokens, device):
     inside = torch.rand(tokens) < 0.6
     inside[tokens // 2] = True
     places = (inside.cumsum(0, dtype=torch.int32) - 1).clamp_min(0)
-    return Subset(inside.nonzero()[:, 0].to(device), places.to(device), inside[:, None].to(device))
+    return KeptRows(inside.nonzero()[:, 0].to(device), places.to(device), inside[:, None].to(device))
 
 
 @each_dtype
@@ -67,7 +68,7 @@ def test_norm(device, dtype, drops, tokens, width):
     inputs = [(torch.randn(shape) + 1).to(device, dtype) for shape in ((tokens, width), (width,), (width,))]
 
     def fast(x, weight, bias):
-        return branch_off(x, holding(nn.LayerNorm(width, 1e-3), weight, bias), subset, fused=True)
+        return select_and_norm(x, holding(nn.LayerNorm(width, 1e-3), weight, bias), subset)
 
     def plain(x, weight, bias):
         return x, F.layer_norm(x[subset.rows] if drops else x, (width,), weight, bias, 1e-3)
@@ -78,10 +79,10 @@ def test_norm(device, dtype, drops, tokens, width):
 @each_dtype
 def test_the_residual_add(device, dtype):
     subset = random_subset(50, device)
-    scale = subset.inside * 1.7
+    scale = subset.is_kept * 1.7
     inputs = [torch.randn(rows, 12).to(device, dtype) for rows in (50, len(subset.rows))]
     assert_agree(
-        lambda x, update: [add_scaled(x, spread(update, subset), scale)],
+        lambda x, update: [add_update(x, update, DropPath(subset, scale))],
         lambda x, update: [x.index_add(0, subset.rows, update, alpha=1.7)],
         inputs,
     )
@@ -104,7 +105,7 @@ def test_gelu(device, dtype, tokens, width):
     ("groups", "heads", "width"), [(((2, 17), (5, 5)), 3, 12), (((3, 7),), 5, 64), (((5, 41), (1, 1)), 1, 4)]
 )
 def test_rope(device, dtype, backend, groups, heads, width):
-    layout = Layout(groups, backend)
+    layout = BackendPacking(groups, backend)
     angles = [torch.randn(length, width // 2, device=device) for _, length in groups]
     tables = [torch.stack([one.cos(), one.sin()], dim=1) for one in angles]
     tokens = sum(crops * length for crops, length in groups)
@@ -115,8 +116,8 @@ def test_rope(device, dtype, backend, groups, heads, width):
         return [one for call in calls for one in call]
 
     def plain(qkv, bias):
-        parts = plain_split_and_rotate(qkv + bias.view(3, heads, width), *layout.per_token(tables).unbind(1))
-        return [one for call in zip(*map(layout.calls, parts), strict=True) for one in call]
+        parts = plain_split_and_rotate(qkv + bias.view(3, heads, width), *layout.repeat_for_crops(tables).unbind(1))
+        return [one for call in layout.split_into_calls(*parts) for one in call]
 
     assert_agree(fast, plain, inputs)
 

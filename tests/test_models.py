@@ -10,8 +10,8 @@ from dinotrain.config.compose import load_config
 from dinotrain.config.network import BackboneSpec, HeadSpec, HeadsSpec
 from dinotrain.models.initial import initial_weight
 from dinotrain.models.network import Network, build_backbone
-from dinotrain.models.noise import Noise, draw_noise
 from dinotrain.models.positions import resize_table, rope_angles
+from dinotrain.models.randomness import Noise, draw_noise
 from dinotrain.models.resize import resize
 from dinotrain.models.vit import ViT
 from tests.helpers import TOY_CONVNEXT, randomise, relative_error, toy_config

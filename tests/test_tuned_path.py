@@ -10,10 +10,11 @@ from torch import nn
 from dinotrain.config.schema.operation import KERNELS
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
-from dinotrain.kernels.attention import Layout
 from dinotrain.kernels.compiled import compile_static
+from dinotrain.kernels.fuse import fuse_block
 from dinotrain.models.block import Block
-from dinotrain.models.noise import Branch
+from dinotrain.models.drop_path import DropPath
+from dinotrain.models.packing import Packing
 from dinotrain.optim.mixed_precision import WorkingCopy
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.step import train_step
@@ -117,14 +118,14 @@ def doubled_by(how, block, name):
 def tuned_block(device):
     torch.manual_seed(0)
     block = randomise(Block(toy_config("dinov3_vits16", "model.qkv_bias=full").model)).to(device)
-    block.use_kernels(KERNELS)
+    fuse_block(block, KERNELS)
     return block
 
 
 def output_and_gradient(block, device):
     torch.manual_seed(1)
     x, angles = torch.randn(10, 32).to(device).requires_grad_(), torch.randn(5, 8).to(device)
-    y = block(x, Layout(((2, 5),)), [torch.stack([angles.cos(), angles.sin()], 1)], (Branch(), Branch()), None)
+    y = block(x, Packing(((2, 5),)), [torch.stack([angles.cos(), angles.sin()], 1)], (DropPath(), DropPath()), None)
     return y, torch.autograd.grad(y.square().sum(), x)
 
 

@@ -25,7 +25,7 @@ from dinotrain.data.sources.base import Slots, Source, naming_image
 from dinotrain.data.transfer import to_device
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.kernels.compiled import compiled_if
-from dinotrain.models.noise import Noise, draw_noise
+from dinotrain.models.randomness import Noise, draw_noise
 from dinotrain.plugins.base import View
 from dinotrain.utils.torch_internals import tree_map
 

@@ -1,11 +1,11 @@
-"""What a ViT computes on the way, and does not return."""
+"""Reads a ViT's inner values through hooks: the CLS tokens of earlier blocks, and attention maps."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dinotrain.errors import UserError
 from dinotrain.models.backbone import Backbone
@@ -14,20 +14,26 @@ from dinotrain.models.vit import ViT
 
 
 def last_tokens(backbone: Backbone, images: Tensor, blocks: int) -> Tensor:
-    """[images, blocks + 1, D]: the last blocks' CLS tokens after the final norm, and then the mean patch feature."""
-    earlier: list[Tensor] = []
+    """Return [images, blocks + 1, dim]: the last blocks' CLS tokens after the final norm, then the mean patch."""
+    earlier_cls: list[Tensor] = []
+
+    def keep_cls(block: nn.Module, inputs: Any, output: Tensor) -> None:
+        earlier_cls.append(output.unflatten(0, (len(images), -1))[:, 0])
+
     with ExitStack() as hooks:
-        for block in list(backbone.units())[-blocks:-1]:
-            keep = block.register_forward_hook(lambda _, __, x: earlier.append(x.unflatten(0, (len(images), -1))[:, 0]))
-            hooks.enter_context(keep)
+        for block in backbone.list_blocks()[-blocks:-1]:
+            hooks.enter_context(block.register_forward_hook(keep_cls))
         cls, patches = backbone(images)
     norm: Any = backbone.norm
-    return torch.stack([*map(norm, earlier), cls, patches.mean(1)], 1)
+    return torch.stack([*map(norm, earlier_cls), cls, patches.mean(1)], 1)
 
 
 @contextmanager
 def cls_attention(backbone: Backbone, wanted: bool = True) -> Iterator[list[Tensor]]:
-    """Each pass within adds [images, heads, P] to the list: how much the last block's CLS token attends to a patch."""
+    """Collect how much the CLS token attends to each patch in the last block.
+
+    Each forward pass within the context appends one [images, heads, patches] tensor to the yielded list.
+    """
     if not wanted:
         yield []
         return
@@ -35,11 +41,14 @@ def cls_attention(backbone: Backbone, wanted: bool = True) -> Iterator[list[Tens
         raise UserError(f"a {backbone.spec.kind} has no attention; try task=pca")
     maps: list[Tensor] = []
 
-    def note(attention: Attention, arguments: tuple[Any, ...]) -> None:
-        x, layout, rope = arguments[:3]
-        q, k = (layout.split(part)[0].float() for part in attention.project(x, layout, rope)[:2])
-        scores = torch.einsum("nhw,nthw->nht", q[:, 0], k) / q.shape[-1] ** 0.5
+    def keep_map(attention: Attention, arguments: tuple[Any, ...]) -> None:
+        x, packing, rope = arguments[:3]
+        queries, keys, _ = attention.queries_keys_values(x, packing, rope)
+        cls_queries = packing.split(queries)[0][:, 0].float()
+        keys = packing.split(keys)[0].float()
+        scores = torch.einsum("nhw,nthw->nht", cls_queries, keys) / keys.shape[-1] ** 0.5
         maps.append(scores.softmax(-1)[..., backbone.spec.prefix_tokens :])
 
-    with backbone.get_submodule(f"blocks.{backbone.spec.depth - 1}.attn").register_forward_pre_hook(note):
+    last_attention = backbone.get_submodule(f"blocks.{backbone.spec.depth - 1}.attn")
+    with last_attention.register_forward_pre_hook(keep_map):
         yield maps

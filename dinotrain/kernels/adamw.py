@@ -1,4 +1,4 @@
-"""Clipping, AdamW, the EMA and the casts to bf16 in one pass. Its reference is `optim/optimizer.py` and `ema.py`."""
+"""Clipping, AdamW, the EMA and the casts to bf16 in one Triton kernel. The reference is in `optim/`."""
 
 import torch
 from torch import Tensor
@@ -9,20 +9,20 @@ from torch import Tensor
 )
 def adamw_ema(
     weights: list[Tensor],
-    means: list[Tensor],
-    squares: list[Tensor],
-    averages: list[Tensor],
+    means: list[Tensor],  # Adam's first moments
+    squares: list[Tensor],  # Adam's second moments
+    averages: list[Tensor],  # the EMA model's weights
     weight_copies: list[Tensor],  # in bf16; both lists may be empty
     ema_copies: list[Tensor],
-    grads: list[Tensor],  # of the first weights; the others are frozen, and only their averages move
-    steps: list[Tensor],  # this one included
+    grads: list[Tensor],  # of the first weights; the other weights are frozen, and only their EMA moves
+    steps: list[Tensor],  # each weight's count of updates, including this one
     rates: list[float],
     decays: list[float],
-    divisors: Tensor,  # [len(grads)]: they clip
+    divisors: Tensor,  # [len(grads)]: clipping divides each gradient by its entry
     updates: Tensor,  # bool; if it is false, nothing moves
     betas: list[float],
     eps: float,
-    ema_share: float,
+    ema_share: float,  # 1 - the EMA's momentum
 ) -> None:
     from dinotrain.kernels import adamw_triton
 

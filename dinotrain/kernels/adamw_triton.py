@@ -1,4 +1,4 @@
-"""The kernel behind `adamw.py`. It finds the tensors through a table of their addresses, so one launch serves all."""
+"""The Triton kernel of `adamw.py`. It finds the tensors in a table of addresses, so one launch updates them all."""
 
 import functools
 import math
@@ -10,7 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_TILE, _STEPS = 1024, 8
+_TILE = 1024  # the elements that a program takes offsets once
+_STEPS = 8  # the tiles that one program loops over
+_BF16_COLUMNS = (4, 5)  # of the table of addresses: the bf16 copies of the weights and of the EMA
+_STEP_COLUMN = 7
 
 
 def update(
@@ -23,26 +26,36 @@ def update(
     eps: float,
     ema_share: float,
 ) -> None:
-    weights, device = columns[0], updates.device
+    """`columns` are the eight lists of tensors that `adamw.adamw_ema` takes, in its order."""
+    device = updates.device
+    chunks = _chunks(tuple(weight.numel() for weight in columns[0]), device)
+    addresses = _upload(_address_table(columns), device)
+    schedule = _upload(np.array([rates, decays], np.float32).T.copy(), device)
+    log_betas = [math.log(max(beta, 1e-300)) for beta in betas]
+    has_copies = bool(columns[_BF16_COLUMNS[0]])
+    constants = *betas, *log_betas, eps, has_copies, _TILE, _STEPS
+    _adamw_ema[(len(chunks),)](addresses, schedule, chunks, divisors, updates, len(rates), ema_share, *constants)
+
+
+def _address_table(columns: Sequence[list[Tensor]]) -> np.ndarray:
+    """Return a row of addresses for each weight. The kernel sees only those, so types and sizes are checked here."""
+    weights = columns[0]
     addresses = np.zeros((len(weights), len(columns)), np.int64)
-    for number, tensors in enumerate(columns):
-        dtype = torch.bfloat16 if number in (4, 5) else torch.float32  # the kernel gets only addresses
+    for column, tensors in enumerate(columns):
+        dtype = torch.bfloat16 if column in _BF16_COLUMNS else torch.float32
         for tensor, weight in zip(tensors, weights, strict=False):
-            size = 1 if number == 7 else weight.numel()  # the last column counts steps
+            size = 1 if column == _STEP_COLUMN else weight.numel()
             assert tensor.is_contiguous() and (tensor.dtype, tensor.numel()) == (dtype, size)
-        addresses[: len(tensors), number] = [tensor.data_ptr() for tensor in tensors]
-    chunks = _chunks(tuple(weight.numel() for weight in weights), device)
-    tables = _upload(addresses, device), _upload(np.array([rates, decays], np.float32).T.copy(), device), chunks
-    log_betas = (math.log(max(beta, 1e-300)) for beta in betas)
-    _adamw_ema[(len(chunks),)](
-        *tables, divisors, updates, len(rates), ema_share, *betas, *log_betas, eps, bool(columns[4]), _TILE, _STEPS
-    )
+        addresses[: len(tensors), column] = [tensor.data_ptr() for tensor in tensors]
+    return addresses
 
 
 @functools.lru_cache(maxsize=4)
 def _chunks(sizes: tuple[int, ...], device: torch.device) -> Tensor:
-    """For each program: its tensor, where in it to start, and the tensor's size."""
-    rows = [(number, first, size) for number, size in enumerate(sizes) for first in range(0, size, _TILE * _STEPS)]
+    """Return a row for each program: the index of its tensor, its first element there, and the tensor's size."""
+    rows = []
+    for index, size in enumerate(sizes):
+        rows += [(index, first, size) for first in range(0, size, _TILE * _STEPS)]
     return _upload(np.array(rows, np.int64), device)
 
 
@@ -75,34 +88,46 @@ def _adamw_ema(
     STEPS: tl.constexpr,
 ) -> None:
     chunk = chunks + 3 * tl.program_id(0)
-    tensor, first, size = tl.load(chunk), tl.load(chunk + 1), tl.load(chunk + 2)
-    row, is_updated = table + 8 * tensor, tl.load(updates) != 0
-    weights, means, squares = _pointer(row, 0, tl.float32), _pointer(row, 1, tl.float32), _pointer(row, 2, tl.float32)
-    averages, grads = _pointer(row, 3, tl.float32), _pointer(row, 6, tl.float32)
+    tensor = tl.load(chunk)
+    first = tl.load(chunk + 1)
+    size = tl.load(chunk + 2)
+    row = table + 8 * tensor
+    is_updated = tl.load(updates) != 0
+    weights = _pointer(row, 0, tl.float32)
+    means = _pointer(row, 1, tl.float32)
+    squares = _pointer(row, 2, tl.float32)
+    averages = _pointer(row, 3, tl.float32)
+    grads = _pointer(row, 6, tl.float32)
     learns = is_updated & (tensor < trained)
-    rate, decay = tl.load(schedule + 2 * tensor, learns, 0.0), tl.load(schedule + 2 * tensor + 1, learns, 0.0)
+    rate = tl.load(schedule + 2 * tensor, learns, 0.0)
+    decay = tl.load(schedule + 2 * tensor + 1, learns, 0.0)
     divisor = tl.load(divisors + tensor, learns, 1.0)
     step = tl.load(_pointer(row, 7, tl.float32), learns, 1.0).to(tl.float64)  # 1 - 0.999 loses digits in float32
     step_size = rate / (1 - tl.exp(step * LOG_BETA1)).to(tl.float32)
     correction = tl.sqrt((1 - tl.exp(step * LOG_BETA2)).to(tl.float32))
     end = tl.minimum(first + STEPS * TILE, size)
     while first < end:
-        at = first + tl.arange(0, TILE)
+        offsets = first + tl.arange(0, TILE)
         first += TILE
-        exists, moves = at < size, (at < size) & learns
-        weight, ema = tl.load(weights + at, exists, 0.0), tl.load(averages + at, exists, 0.0)
-        grad = tl.load(grads + at, moves, 0.0) / divisor
-        mean = BETA1 * tl.load(means + at, moves, 0.0) + (1 - BETA1) * grad
-        square = BETA2 * tl.load(squares + at, moves, 0.0) + (1 - BETA2) * grad * grad
+        exists = offsets < size
+        moves = (offsets < size) & learns
+        weight = tl.load(weights + offsets, exists, 0.0)
+        ema = tl.load(averages + offsets, exists, 0.0)
+        grad = tl.load(grads + offsets, moves, 0.0) / divisor
+        mean = BETA1 * tl.load(means + offsets, moves, 0.0) + (1 - BETA1) * grad
+        square = BETA2 * tl.load(squares + offsets, moves, 0.0) + (1 - BETA2) * grad * grad
         stepped = weight - rate * decay * weight - step_size * mean / (tl.sqrt(square) / correction + EPS)
         weight = tl.where(moves, stepped, weight)
+
         gap = weight - ema
-        moved = tl.where(ema_share < 0.5, ema + ema_share * gap, weight - (1 - ema_share) * gap)  # exact at both ends
+        moved = tl.where(
+            ema_share < 0.5, ema + ema_share * gap, weight - (1 - ema_share) * gap
+        )  # exact offsets both ends
         ema = tl.where(is_updated, moved, ema)
-        tl.store(weights + at, weight, moves)
-        tl.store(means + at, mean, moves)
-        tl.store(squares + at, square, moves)
-        tl.store(averages + at, ema, exists)
+        tl.store(weights + offsets, weight, moves)
+        tl.store(means + offsets, mean, moves)
+        tl.store(squares + offsets, square, moves)
+        tl.store(averages + offsets, ema, exists)
         if HAS_COPIES:
-            tl.store(_pointer(row, 4, tl.bfloat16) + at, weight, exists)
-            tl.store(_pointer(row, 5, tl.bfloat16) + at, ema, exists)
+            tl.store(_pointer(row, 4, tl.bfloat16) + offsets, weight, exists)
+            tl.store(_pointer(row, 5, tl.bfloat16) + offsets, ema, exists)

@@ -1,108 +1,83 @@
-"""Block-diagonal attention over one packed token buffer, through four back ends and their reference."""
+"""The attention back ends for packed crops, and their reference.
+
+sdpa      PyTorch's `scaled_dot_product_attention`, called once for each crop size
+math      the formula in float32, called once for each crop size
+bmm       batched matrix products, for bf16 on a CPU
+varlen    PyTorch's variable-length FlashAttention, called once for all crops
+xformers  xFormers with a block-diagonal mask, called once for all crops
+"""
 
 import ctypes
 import functools
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from dinotrain.kernels.bmm_attention import MOST_TOKENS, bmm_attention
-
-Groups = tuple[tuple[int, int], ...]  # (crops, tokens in each) for every crop size, in the buffer's order
+from dinotrain.kernels.bmm_attention import MAX_BMM_TOKENS, bmm_attention
+from dinotrain.models.packing import Groups, Packing
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
-    """Where the crops lie in a [tokens, ...] buffer."""
+class BackendPacking(Packing):
+    """A packing that computes attention with the named back end."""
 
-    groups: Groups
     backend: str = "sdpa"
-    boundaries: Any = None  # the same, in the form that the back end wants
-
-    def split(self, packed: Tensor) -> list[Tensor]:
-        """[tokens, ...] as one [crops, tokens in each, ...] view per group."""
-        if len(self.groups) == 1:
-            return [packed.unflatten(0, self.groups[0])]
-        parts = packed.split([crops * tokens for crops, tokens in self.groups])
-        return [part.unflatten(0, group) for part, group in zip(parts, self.groups, strict=True)]
+    boundaries: Any = None  # where the crops begin, in the form that varlen or xFormers takes
 
     @property
-    def is_one_call(self) -> bool:
+    def attends_in_one_call(self) -> bool:
         return self.backend in ("varlen", "xformers")
 
-    def calls(self, packed: Tensor) -> list[Tensor]:
-        """The part of it that each call of the back end takes."""
-        return [packed] if self.is_one_call else self.split(packed)
+    def attend_call(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if self.backend == "varlen":
+            from torch.nn.attention.varlen import varlen_attn  # imported late, because it imports the whole compiler
 
-    def per_token(self, tables: Sequence[Tensor]) -> Tensor:
-        """One [tokens in each, ...] table per group, repeated for all its crops."""
-        return pack([table.expand(crops, *table.shape) for table, (crops, _) in zip(tables, self.groups, strict=True)])
+            longest = max(tokens for _, tokens in self.groups)
+            attended = varlen_attn(q, k, v, self.boundaries, self.boundaries, longest, longest)
+            assert isinstance(attended, Tensor)
+            return attended
+        if self.backend == "xformers":
+            from xformers.ops import memory_efficient_attention
+
+            return memory_efficient_attention(q[None], k[None], v[None], attn_bias=self.boundaries)[0]
+        if self.backend == "bmm" and q.shape[1] <= MAX_BMM_TOKENS:
+            return bmm_attention(q, k, v).flatten(0, 1)
+        if self.backend == "math":
+            return _math_attention(q, k, v).flatten(0, 1)
+        return super().attend_call(q, k, v)
 
 
-def pack(parts: Sequence[Tensor]) -> Tensor:
-    """The inverse of `Layout.split`."""
-    return join([part.flatten(0, 1) for part in parts])
+Layout = BackendPacking  # Backbones that were pickled by earlier releases hold instances under this name.
 
 
-def join(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
-
-
-def build_layout(groups: Groups, backend: str, device: torch.device) -> Layout:
+def build_packing(groups: Groups, backend: str, device: torch.device) -> BackendPacking:
     boundaries = None
     if backend == "varlen":
-        import_module("torch.nn.attention.varlen")  # it registers operators, so not while a block is traced
-        boundaries = torch.tensor([0, *itertools.accumulate(_lengths(groups))], dtype=torch.int32, device=device)
+        import_module("torch.nn.attention.varlen")  # This registers operators, which must not happen during tracing.
+        boundaries = torch.tensor([0, *itertools.accumulate(_crop_lengths(groups))], dtype=torch.int32, device=device)
     elif backend == "xformers":
-        boundaries = import_xformers().fmha.attn_bias.BlockDiagonalMask.from_seqlens(_lengths(groups), device=device)
-    return Layout(groups, backend, boundaries)
+        mask_class = import_xformers().fmha.attn_bias.BlockDiagonalMask
+        boundaries = mask_class.from_seqlens(_crop_lengths(groups), device=device)
+    return BackendPacking(groups, backend, boundaries)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-    """Each token attends to those of its own crop. All four tensors are [tokens, heads, head width]."""
-    calls = zip(layout.calls(q), layout.calls(k), layout.calls(v), strict=True)
-    return join([attend_part(queries, keys, values, layout) for queries, keys, values in calls])
-
-
-def attend_part(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-    """[tokens, heads, head width] for one of `layout.calls`."""
-    if layout.backend == "varlen":
-        from torch.nn.attention.varlen import varlen_attn  # late, because it imports the whole compiler
-
-        longest = max(tokens for _, tokens in layout.groups)
-        attended = varlen_attn(q, k, v, layout.boundaries, layout.boundaries, longest, longest)
-        assert isinstance(attended, Tensor)
-        return attended
-    if layout.backend == "xformers":
-        from xformers.ops import memory_efficient_attention
-
-        return memory_efficient_attention(q[None], k[None], v[None], attn_bias=layout.boundaries)[0]
-    if layout.backend == "bmm" and q.shape[1] <= MOST_TOKENS:
-        return bmm_attention(q, k, v).flatten(0, 1)
-    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
-    if layout.backend == "math":  # crop by crop, so unlike `attend_dense` it fits at a recipe's size
-        attended = ((q.float() @ k.float().mT / q.shape[-1] ** 0.5).softmax(-1) @ v.float()).to(v.dtype)
-    else:
-        attended = F.scaled_dot_product_attention(q, k, v)
-    return attended.transpose(1, 2).flatten(0, 1)
-
-
-def attend_dense(q: Tensor, k: Tensor, v: Tensor, layout: Layout) -> Tensor:
-    """The reference for `attend`: all scores, under a materialised block-diagonal mask."""
-    same_crop = torch.block_diag(*(q.new_ones(length, length) for length in _lengths(layout.groups))).bool()
+def attend_dense(q: Tensor, k: Tensor, v: Tensor, packing: Packing) -> Tensor:
+    """The reference for `Packing.attend`. It computes the scores of all tokens, under a block-diagonal mask."""
+    same_crop = torch.block_diag(*(q.new_ones(length, length) for length in _crop_lengths(packing.groups))).bool()
     scores = torch.einsum("qhw,khw->hqk", q, k) / q.shape[-1] ** 0.5
     return torch.einsum("hqk,khw->qhw", scores.masked_fill(~same_crop, -torch.inf).softmax(-1), v)
 
 
 @functools.cache
 def import_xformers() -> Any:
-    """`xformers.ops`, or ImportError. Its kernels need the CUDA 12 runtime, which a CUDA 13 torch does not load."""
+    """Return `xformers.ops`, or raise ImportError.
+
+    Its kernels need the CUDA 12 runtime, which a torch built for CUDA 13 does not load.
+    """
     runtime = metadata.distribution("nvidia-cuda-runtime-cu12")
     ctypes.CDLL(str(runtime.locate_file("nvidia/cuda_runtime/lib/libcudart.so.12")))
     from xformers import ops
@@ -112,5 +87,15 @@ def import_xformers() -> Any:
     return ops
 
 
-def _lengths(groups: Groups) -> list[int]:
-    return [tokens for crops, tokens in groups for _ in range(crops)]
+def _math_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """All four tensors are [crops, tokens, heads, head width]. Unlike `attend_dense`, this fits at a recipe's size."""
+    q, k, v = (part.transpose(1, 2) for part in (q, k, v))
+    scores = q.float() @ k.float().mT / q.shape[-1] ** 0.5
+    return (scores.softmax(-1) @ v.float()).to(v.dtype).transpose(1, 2)
+
+
+def _crop_lengths(groups: Groups) -> list[int]:
+    lengths = []
+    for crops, tokens in groups:
+        lengths += [tokens] * crops
+    return lengths

@@ -1,3 +1,5 @@
+"""The one way in which the project calls `torch.compile`."""
+
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -10,9 +12,10 @@ Function = TypeVar("Function", bound=Callable)
 
 
 def compile_static(function: Function, tunes_products: bool = False) -> Function:
-    """One graph for each set of shapes: a run's shapes never change, so dynamic ones would only cost speed.
+    """Compile one graph for each set of shapes. A run's shapes never change, so dynamic ones would only cost speed.
 
-    With `tunes_products`, Inductor times its own templates against cuBLAS, with what follows fused into their epilogue.
+    With `tunes_products`, Inductor times its own templates against cuBLAS. A template can fuse the operators that
+    follow a product into its epilogue.
     """
     guard_hooks()
     options: Any = {"max_autotune_gemm": True} if tunes_products else None
@@ -23,4 +26,5 @@ _compile_once = functools.cache(compile_static)
 
 
 def compiled_if(wanted: bool, function: Function) -> Function:
+    """Return the compiled function if `wanted`. Repeated calls return the same one."""
     return cast(Function, _compile_once(function)) if wanted else function

@@ -15,37 +15,45 @@ from torch import Tensor, nn
 
 from dinotrain.utils.torch_internals import scaled_mm
 
-FLOAT8, LARGEST, TINY = torch.float8_e4m3fn, 448.0, 1e-12
-ALIGNMENT = 16  # of a product's inner size
-Scaled = tuple[Tensor, Tensor]  # float8 [rows, inner], and the float32 [rows, 1] that it stands multiplied by
+FLOAT8 = torch.float8_e4m3fn
+LARGEST = 448.0  # the largest value of that type
+TINY = 1e-12  # keeps the scale of an all-zero row finite
+ALIGNMENT = 16  # A product's inner size must be a multiple of this.
+Scaled = tuple[Tensor, Tensor]  # float8 values [rows, inner], and the float32 factors [rows, 1] that restore them
 
 
 class RowwiseLinear(nn.Linear):
-    scales_afterwards = False  # the products of the backward pass
+    scales_afterwards = False  # whether the backward pass uses cuBLAS, and applies the scales after each product
 
     def forward(self, input: Tensor) -> Tensor:
         return _RowwiseLinear.apply(input, self.weight, self.bias, self.scales_afterwards)
 
 
 def scale_rows(x: Tensor) -> Scaled:
-    """Left to the compiler, which fuses it with whatever makes `x`."""
+    """Scale each row and cast it. This needs no kernel, since the compiler fuses it with whatever computes `x`."""
     ratio = LARGEST / x.abs().amax(1, keepdim=True).double().clamp_min(TINY)
     scale = ratio.float().log2().floor().exp2()
     return (x.float() * scale).clamp(-LARGEST, LARGEST).to(FLOAT8), 1 / scale
 
 
 def _product(left: Scaled, right: Scaled, dtype: torch.dtype, fast_accumulation: bool = False) -> Tensor:
-    """`left @ right.T`."""
-    if not left[0].is_cuda:
-        return ((left[0].float() * left[1]) @ (right[0].float() * right[1]).T).to(dtype)
-    return scaled_mm(left[0], right[0].T, left[1], right[1].t(), out_dtype=dtype, use_fast_accum=fast_accumulation)
+    """Compute `left @ right.T`. A CPU emulates it in float32."""
+    left_values, left_scales = left
+    right_values, right_scales = right
+    if not left_values.is_cuda:
+        return ((left_values.float() * left_scales) @ (right_values.float() * right_scales).T).to(dtype)
+    return scaled_mm(
+        left_values, right_values.T, left_scales, right_scales.t(), out_dtype=dtype, use_fast_accum=fast_accumulation
+    )
 
 
 def _product_scaled_afterwards(left: Scaled, right: Scaled, dtype: torch.dtype) -> Tensor:
     """The scales are powers of two, so rounding before them loses nothing."""
-    one = left[1].new_ones(())
-    unscaled = _product((left[0], one), (right[0], one), dtype)
-    return (unscaled * left[1] * right[1].T).to(dtype)
+    left_values, left_scales = left
+    right_values, right_scales = right
+    unit_scale = left_scales.new_ones(())
+    unscaled = _product((left_values, unit_scale), (right_values, unit_scale), dtype)
+    return (unscaled * left_scales * right_scales.T).to(dtype)
 
 
 class _RowwiseLinear(torch.autograd.Function):
@@ -60,16 +68,16 @@ class _RowwiseLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor | None, None]:
         x, weight = ctx.saved_tensors
-        columns, column_scales, rows, row_scales, total = _scale(grads[0], True)
+        columns, column_scales, rows, row_scales, bias_grad = _scale(grads[0], True)
         product = _product_scaled_afterwards if ctx.scales_afterwards else _product
         x_grad = product((rows, row_scales), _scale(weight, False)[:2], x.dtype)
         weight_grad = product((columns, column_scales), _scale(x, False)[:2], weight.dtype)
-        return x_grad, weight_grad, total if ctx.has_bias else None, None
+        return x_grad, weight_grad, bias_grad if ctx.has_bias else None, None
 
 
 @torch.library.custom_op("dinotrain::float8_scale", mutates_args=())
 def _scale(x: Tensor, is_gradient: bool) -> list[Tensor]:
-    """`scale_rows(x.T)`, padded with zeros; for a gradient also `scale_rows(x)` and `x.sum(0)`."""
+    """Return `scale_rows(x.T)`, padded with zeros. For a gradient, `scale_rows(x)` and `x.sum(0)` follow."""
     from dinotrain.kernels import float8_triton
 
     return float8_triton.scale(x, *_allocate(x, is_gradient))
@@ -78,6 +86,10 @@ def _scale(x: Tensor, is_gradient: bool) -> list[Tensor]:
 @_scale.register_fake
 def _allocate(x: Tensor, is_gradient: bool) -> list[Tensor]:
     rows, width = x.shape
-    shapes = [(width, rows + -rows % ALIGNMENT), (rows, width)][: 1 + is_gradient]
-    scaled = [(x.new_empty(shape, dtype=FLOAT8), x.new_empty(shape[0], 1, dtype=torch.float32)) for shape in shapes]
-    return [tensor for pair in scaled for tensor in pair] + [x.new_empty(width)] * is_gradient
+    padded_rows = rows + -rows % ALIGNMENT
+    outputs = [x.new_empty(width, padded_rows, dtype=FLOAT8), x.new_empty(width, 1, dtype=torch.float32)]
+    if is_gradient:
+        outputs.append(x.new_empty(rows, width, dtype=FLOAT8))
+        outputs.append(x.new_empty(rows, 1, dtype=torch.float32))
+        outputs.append(x.new_empty(width))
+    return outputs

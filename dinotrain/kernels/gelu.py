@@ -1,4 +1,4 @@
-"""GELU after a linear layer."""
+"""GELU after a linear layer, with a Triton kernel for its backward pass."""
 
 from typing import Any
 
@@ -6,18 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dinotrain.kernels.fusing import is_plain
 
-
-def linear_gelu(linear: nn.Module, x: Tensor) -> Tensor:
-    """The pass that takes GELU's gradient also sums it for the bias."""
-    if torch.is_grad_enabled() and is_plain(linear, nn.Linear) and linear.bias is not None:
-        return _Gelu.apply(F.linear(x, linear.weight, linear.bias.detach()), linear.bias)
-    return F.gelu(linear(x))
+def linear_gelu(linear: nn.Linear, x: Tensor) -> Tensor:
+    """Compute `gelu(linear(x))`. The kernel that takes GELU's gradient also sums it for the layer's bias."""
+    return _Gelu.apply(F.linear(x, linear.weight, linear.bias.detach()), linear.bias)
 
 
 class _Gelu(torch.autograd.Function):
-    """`x` holds the bias already, which is here only to be given its gradient."""
+    """`x` already includes the bias. `bias` is an argument only so that it receives its gradient."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Where a residual branch begins: LayerNorm of the rows that stochastic depth keeps."""
+"""The LayerNorm that begins a residual branch, with a Triton kernel for its backward pass."""
 
 from typing import Any
 
@@ -6,21 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dinotrain.kernels.fusing import is_plain
-from dinotrain.kernels.rows import Subset, take
+from dinotrain.models.drop_path import KeptRows
 
 
-def branch_off(x: Tensor, norm: nn.Module, subset: Subset | None, fused: bool = False) -> tuple[Tensor, Tensor]:
-    """The residual stream, and the branch's input.
+def select_and_norm(x: Tensor, norm: nn.LayerNorm, kept: KeptRows | None) -> tuple[Tensor, Tensor]:
+    """Return the residual stream `x` unchanged, and the norm of its kept rows.
 
-    The stream passes through so that one kernel can take LayerNorm's gradient and add the stream's to it.
+    The stream passes through so that one kernel can take LayerNorm's gradient and add the stream's gradient to it.
     """
-    if fused and torch.is_grad_enabled() and is_plain(norm, nn.LayerNorm) and norm.bias is not None:
-        return _BranchOff.apply(x, norm.weight, norm.bias, norm.eps, *(subset or (None, None, None)))
-    return x, norm(x if subset is None else take(x, subset))
+    rows, positions, is_kept = kept or (None, None, None)
+    return _SelectAndNorm.apply(x, norm.weight, norm.bias, norm.eps, rows, positions, is_kept)
 
 
-class _BranchOff(torch.autograd.Function):
+class _SelectAndNorm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -29,18 +27,19 @@ class _BranchOff(torch.autograd.Function):
         bias: Tensor,
         eps: float,
         rows: Tensor | None,
-        places: Tensor | None,
-        inside: Tensor | None,
+        positions: Tensor | None,
+        is_kept: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         kept = x if rows is None else x.index_select(0, rows)
-        ctx.save_for_backward(kept, weight, places, inside)
+        ctx.save_for_backward(kept, weight, positions, is_kept)
         ctx.eps = eps
         return x.view_as(x), F.layer_norm(kept, weight.shape, weight, bias, eps)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        kept, weight, places, inside = ctx.saved_tensors
-        x_grad, affine_grads = _backward(grads[0], grads[1], kept, weight, places, inside, ctx.eps)
+        stream_grad, normed_grad = grads
+        kept, weight, positions, is_kept = ctx.saved_tensors
+        x_grad, affine_grads = _backward(stream_grad, normed_grad, kept, weight, positions, is_kept, ctx.eps)
         return x_grad, affine_grads[0], affine_grads[1], None, None, None, None
 
 
@@ -50,13 +49,13 @@ def _backward(
     grad: Tensor,
     kept: Tensor,
     weight: Tensor,
-    places: Tensor | None,
-    inside: Tensor | None,
+    positions: Tensor | None,
+    is_kept: Tensor | None,
     eps: float,
 ) -> tuple[Tensor, Tensor]:
     from dinotrain.kernels import norm_triton
 
-    return norm_triton.backward(stream_grad, grad, kept, weight, places, inside, eps)
+    return norm_triton.backward(stream_grad, grad, kept, weight, positions, is_kept, eps)
 
 
 @_backward.register_fake

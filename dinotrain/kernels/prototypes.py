@@ -17,30 +17,33 @@ from dinotrain.kernels.compiled import compiled_if
 
 @dataclass(frozen=True)
 class Chunking:
-    chunk_bytes: int = 32 << 20  # of float32 logits worked on at once
-    keep_bytes: int = 0  # of teacher logits kept between passes
+    """How the losses and the targets divide the logits into chunks of rows."""
+
+    chunk_bytes: int = 32 << 20  # the size of one chunk's logits in float32
+    keep_bytes: int = 0  # how much of the teacher's logits may be kept between passes
     compiled: bool = False
-    enabled: bool = True  # False: the plain path
-    tiled: bool = False  # for a CPU without the compiler: the work between products takes a few rows at a time
+    enabled: bool = True  # If False, the plain reference computes all logits at once.
+    tiled: bool = False  # whether to split each chunk further, so that it fits the cache of a CPU in eager mode
 
     def slices(self, views: int, rows: int, prototypes: int) -> list[slice]:
         if not self.enabled:
             return [slice(0, rows)]
-        most = max(self.chunk_bytes // (4 * views * prototypes), 1)
-        if most > 8:
-            most -= most % 8  # tensor cores want aligned sizes
-        return [slice(first, min(first + most, rows)) for first in range(0, rows, most)]
+        chunk_rows = max(self.chunk_bytes // (4 * views * prototypes), 1)
+        if chunk_rows > 8:
+            chunk_rows -= chunk_rows % 8  # tensor cores want aligned sizes
+        return [slice(first, min(first + chunk_rows, rows)) for first in range(0, rows, chunk_rows)]
 
     def tiles(self, views: int, rows: int, prototypes: int) -> list[slice]:
-        """Of one chunk's rows."""
+        """Split the rows of one chunk into tiles."""
         return cpu_cache.tiles(rows, 4 * views * prototypes) if self.tiled and self.enabled else [slice(0, rows)]
 
 
 class TeacherLogits:
-    """`bottleneck @ prototypes.T` [A, R, K]: computed again for each pass, unless `keep` was called."""
+    """The logits `bottleneck @ prototypes.T` [A, R, K]. They are computed for each pass, unless `keep` was called."""
 
     def __init__(self, bottleneck: Tensor, prototypes: Tensor) -> None:
-        self.bottleneck, self.prototypes = bottleneck, prototypes
+        self.bottleneck = bottleneck
+        self.prototypes = prototypes
         self._kept: Tensor | None = None
 
     @property
@@ -56,11 +59,13 @@ class TeacherLogits:
         self._kept = self.rows(slice(None))
 
     def rows(self, rows: slice) -> Tensor:
-        return self.bottleneck[:, rows] @ self.prototypes.T if self._kept is None else self._kept[:, rows]
+        if self._kept is not None:
+            return self._kept[:, rows]
+        return self.bottleneck[:, rows] @ self.prototypes.T
 
 
 class Targets(NamedTuple):
-    """Stands for softmax(logits / temperature + bias), which never exists whole."""
+    """The teacher's targets softmax(logits / temperature + bias), which are only ever computed a chunk at a time."""
 
     logits: TeacherLogits
     temperature: Tensor  # a scalar; as a float, each new value would compile anew
@@ -80,7 +85,7 @@ def cross_entropy(
     weights: Tensor,  # [V, R]
     chunking: Chunking,
 ) -> tuple[Tensor, Tensor]:
-    """The weighted sum of the rows' cross-entropies, and those [V, R] themselves without gradient."""
+    """Return the weighted sum of the rows' cross-entropies, and the [V, R] cross-entropies without gradient."""
     if not chunking.enabled:
         return plain_cross_entropy(bottleneck, prototypes, temperature, targets, pairing, weights)
     return _FusedCrossEntropy.apply(bottleneck, prototypes, temperature, targets, pairing, weights, chunking)
@@ -95,30 +100,31 @@ def plain_cross_entropy(
     weights: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """The reference for `cross_entropy`: whole logits, differentiated by autograd."""
-    wanted = target_probabilities(targets.logits.rows(slice(None)), targets.temperature, targets.bias)
+    teacher_probabilities = target_probabilities(targets.logits.rows(slice(None)), targets.temperature, targets.bias)
     if pairing is not None:
-        wanted = torch.einsum("va,ark->vrk", pairing, wanted)
-    entropies = -(wanted * ((bottleneck @ prototypes.T).float() / temperature).log_softmax(-1)).sum(-1)
+        teacher_probabilities = torch.einsum("va,ark->vrk", pairing, teacher_probabilities)
+    log_student = ((bottleneck @ prototypes.T).float() / temperature).log_softmax(-1)
+    entropies = -(teacher_probabilities * log_student).sum(-1)
     return (weights * entropies).sum(), entropies.detach()
 
 
-def _entropies_and_slope(
+def _entropies_and_grad(
     logits: Tensor, teacher_logits: Tensor, temperature: Tensor, bias: Tensor, pairing: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """For one chunk: the cross-entropies, and their gradient with respect to `logits * scale`."""
-    wanted = target_probabilities(teacher_logits, temperature, bias)
+    """Return one chunk's cross-entropies, and their gradient with respect to `logits * scale`."""
+    teacher_probabilities = target_probabilities(teacher_logits, temperature, bias)
     if pairing is not None:
-        wanted = (pairing[:, :, None, None] * wanted).sum(1)
+        teacher_probabilities = (pairing[:, :, None, None] * teacher_probabilities).sum(1)
     log_student = (logits.float() * scale).log_softmax(-1)
-    entropies = -(wanted * log_student).sum(-1)
-    return entropies, log_student.exp_().sub_(wanted).to(logits.dtype)
+    entropies = -(teacher_probabilities * log_student).sum(-1)
+    return entropies, log_student.exp_().sub_(teacher_probabilities).to(logits.dtype)
 
 
 def _in_tiles(chunking: Chunking, logits: Tensor, teacher_logits: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    """`_entropies_and_slope`, a few rows at a time. The slope takes the place of the logits."""
+    """Call `_entropies_and_grad` on a few rows at a time. The gradient overwrites `logits`."""
     entropies = logits.new_empty(logits.shape[:2], dtype=torch.float32)
     for tile in chunking.tiles(*logits.shape):
-        entropies[:, tile], logits[:, tile] = _entropies_and_slope(logits[:, tile], teacher_logits[:, tile], *others)
+        entropies[:, tile], logits[:, tile] = _entropies_and_grad(logits[:, tile], teacher_logits[:, tile], *others)
     return entropies, logits
 
 
@@ -136,9 +142,9 @@ class _FusedCrossEntropy(torch.autograd.Function):
         weights: Tensor,
         chunking: Chunking,
     ) -> tuple[Tensor, Tensor]:
-        entropies_and_slope: Callable[..., tuple[Tensor, Tensor]] = compiled_if(chunking.compiled, _entropies_and_slope)
+        entropies_and_grad: Callable[..., tuple[Tensor, Tensor]] = compiled_if(chunking.compiled, _entropies_and_grad)
         if chunking.tiled:
-            entropies_and_slope = partial(_in_tiles, chunking)
+            entropies_and_grad = partial(_in_tiles, chunking)
         entropies = torch.empty_like(weights, memory_format=torch.contiguous_format)
         bottleneck_grad = torch.empty_like(bottleneck)
         prototypes_grad = None
@@ -147,12 +153,12 @@ class _FusedCrossEntropy(torch.autograd.Function):
         scaled_bottleneck = (bottleneck * row_scale).to(bottleneck.dtype)
         for rows in chunking.slices(bottleneck.shape[0], bottleneck.shape[1], len(prototypes)):
             logits = bottleneck[:, rows].contiguous() @ prototypes.T
-            entropies[:, rows], slope = entropies_and_slope(
+            entropies[:, rows], logits_grad = entropies_and_grad(
                 logits, targets.logits.rows(rows), targets.temperature, targets.bias, pairing, 1 / temperature
             )
-            bottleneck_grad[:, rows] = (slope @ prototypes) * row_scale[:, rows]
+            bottleneck_grad[:, rows] = (logits_grad @ prototypes) * row_scale[:, rows]
             prototypes_grad = _add_product(
-                prototypes_grad, slope.flatten(0, 1).T, scaled_bottleneck[:, rows].flatten(0, 1)
+                prototypes_grad, logits_grad.flatten(0, 1).T, scaled_bottleneck[:, rows].flatten(0, 1)
             )
         if prototypes_grad is None:  # there were no rows
             prototypes_grad = torch.zeros_like(prototypes)
@@ -167,7 +173,9 @@ class _FusedCrossEntropy(torch.autograd.Function):
 
 
 def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """Sums in float32, which a lone chunk is spared."""
+    """Return `total + left @ right`, summed in float32. A single chunk has no `total`, and so needs no cast."""
     if total is None:
         return left @ right
-    return total.addmm_(left, right) if left.dtype == torch.float32 else total.float().add_(left @ right)
+    if left.dtype == torch.float32:
+        return total.addmm_(left, right)
+    return total.float().add_(left @ right)

@@ -1,4 +1,8 @@
-"""Rotating the queries and keys of a packed [tokens, (q, k, v), heads, width] tensor."""
+"""Splits a [tokens, (q, k, v), heads, width] tensor and applies RoPE to its queries and keys.
+
+The reference is `models.positions.apply_rope`. `split_and_rotate` uses PyTorch's operators, and
+`fused_split_and_rotate` uses Triton kernels.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,59 +10,63 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dinotrain.kernels.attention import Layout
+from dinotrain.models.packing import Groups, Packing
+from dinotrain.models.positions import apply_rope
 
 
 def split_and_rotate(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    """q, k and v, with channel m of q and k turned with channel m + width/2. `cos` and `sin` are [tokens, width/2]."""
+    """Return the rotated q, the rotated k, and v. `cos` and `sin` are [tokens, width / 2]."""
     if torch.compiler.is_compiling() or qkv.dtype != cos.dtype:
         return plain_split_and_rotate(qkv, cos, sin)
     return _SplitAndRotate.apply(qkv, cos, sin)
 
 
 def plain_split_and_rotate(qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    """The reference, and what the compiler fuses best. It computes in the tables' float32."""
+    """The form that the compiler fuses best. It computes in the tables' float32."""
     q, k, v = qkv.unbind(1)
-    cos, sin = cos[:, None], sin[:, None]
-
-    def rotate(x: Tensor) -> Tensor:
-        first, second = x.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
-
-    return rotate(q), rotate(k), v
+    return apply_rope(q, cos, sin), apply_rope(k, cos, sin), v
 
 
 def fused_split_and_rotate(
-    qkv: Tensor, bias: Tensor | None, layout: Layout, tables: Sequence[Tensor]
+    qkv: Tensor, bias: Tensor | None, packing: Packing, tables: Sequence[Tensor]
 ) -> list[tuple[Tensor, ...]]:
-    """q, k and v for each of `layout.calls`. `tables` are [tokens in a crop, (cos, sin), width/2] for each crop size.
+    """Return q, k and v for each `packing.attend_call`. `tables` are the `RopeTables`.
 
-    The backward pass turns attention's gradients back, packs them and sums them for `bias`, all in one kernel. So
-    `qkv` must hold the bias already, but detached.
+    In the backward pass, one kernel rotates attention's gradients back, packs them and sums them for `bias`. So `qkv`
+    must already include the bias, but detached.
     """
-    parts = _FusedSplitAndRotate.apply(qkv, bias, layout.groups, layout.is_one_call, *tables)
+    parts = _FusedSplitAndRotate.apply(qkv, bias, packing.groups, packing.attends_in_one_call, *tables)
     return [parts[first : first + 3] for first in range(0, len(parts), 3)]
 
 
 class _FusedSplitAndRotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, bias: Tensor | None, groups: Any, packed: bool, *tables: Tensor) -> Any:
+    def forward(ctx: Any, qkv: Tensor, bias: Tensor | None, groups: Groups, in_one_call: bool, *tables: Tensor) -> Any:
         ctx.save_for_backward(*tables)
-        ctx.groups, ctx.packed, ctx.has_bias = groups, packed, bias is not None
+        ctx.groups = groups
+        ctx.in_one_call = in_one_call
+        ctx.has_bias = bias is not None
         rotated = _forward(qkv, list(tables), [crops for crops, _ in groups])
-        whole = rotated[:, 0], rotated[:, 1], qkv[:, 2]
-        return whole if packed else _by_group(whole, groups)
+        packed = rotated[:, 0], rotated[:, 1], qkv[:, 2]
+        return packed if in_one_call else _split_by_crop_size(packed, groups)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         tables = list(ctx.saved_tensors)
-        grad, total = _backward(list(_by_group(grads, ctx.groups) if ctx.packed else grads), tables)
-        return grad, total.flatten() if ctx.has_bias else None, None, None, *[None] * len(tables)
+        if ctx.in_one_call:
+            grads = _split_by_crop_size(grads, ctx.groups)
+        qkv_grad, summed_grad = _backward(list(grads), tables)
+        bias_grad = summed_grad.flatten() if ctx.has_bias else None
+        table_grads = [None] * len(tables)
+        return qkv_grad, bias_grad, None, None, *table_grads
 
 
-def _by_group(qkv: Sequence[Tensor], groups: Any) -> tuple[Tensor, ...]:
-    q, k, v = (Layout(groups).split(one) for one in qkv)
-    return tuple(part for group in zip(q, k, v, strict=True) for part in group)
+def _split_by_crop_size(qkv: Sequence[Tensor], groups: Groups) -> tuple[Tensor, ...]:
+    """Return q, k and v of the first crop size, then those of the second, as one flat tuple."""
+    parts: list[Tensor] = []
+    for call in Packing(groups).split_into_calls(*qkv):
+        parts.extend(call)
+    return tuple(parts)
 
 
 @torch.library.custom_op("dinotrain::rope_forward", mutates_args=())
@@ -82,32 +90,37 @@ def _backward(grads: list[Tensor], tables: list[Tensor]) -> tuple[Tensor, Tensor
 
 @_backward.register_fake
 def _(grads: list[Tensor], tables: list[Tensor]) -> tuple[Tensor, Tensor]:
-    tokens, head = sum(grad.shape[0] * grad.shape[1] for grad in grads[::3]), grads[0].shape[2:]
-    return grads[0].new_empty(tokens, 3, *head), grads[0].new_empty(3, *head)
+    tokens = sum(grad.shape[0] * grad.shape[1] for grad in grads[::3])
+    head_shape = grads[0].shape[2:]
+    return grads[0].new_empty(tokens, 3, *head_shape), grads[0].new_empty(3, *head_shape)
 
 
 class _SplitAndRotate(torch.autograd.Function):
-    """For eager mode: no temporaries, and v is copied so that attention does not keep all of `qkv` alive."""
+    """The form for eager mode. It makes no temporaries, and copies v so that attention does not keep `qkv` alive."""
 
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(cos, sin)
         q, k, v = qkv.unbind(1)
-        return *(_rotate_into(x.new_empty(x.shape), x, cos, sin) for x in (q, k)), v.contiguous()
+        rotated_q = _rotate_into(q.new_empty(q.shape), q, cos, sin)
+        rotated_k = _rotate_into(k.new_empty(k.shape), k, cos, sin)
+        return rotated_q, rotated_k, v.contiguous()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
         grad = grads[0].new_empty(len(cos), 3, *grads[0].shape[1:])
-        for part in range(2):
+        for part in range(2):  # The gradients of q and k are rotated back.
             _rotate_into(grad[:, part], grads[part], cos, -sin)
         grad[:, 2] = grads[2]
         return grad, None, None
 
 
 def _rotate_into(out: Tensor, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    (first, second), (out_first, out_second) = x.chunk(2, dim=-1), out.chunk(2, dim=-1)
-    cos, sin = cos[:, None], sin[:, None]
+    first, second = x.chunk(2, dim=-1)
+    out_first, out_second = out.chunk(2, dim=-1)
+    cos = cos[:, None]
+    sin = sin[:, None]
     torch.mul(first, cos, out=out_first).addcmul_(second, sin, value=-1)
     torch.mul(second, cos, out=out_second).addcmul_(first, sin)
     return out

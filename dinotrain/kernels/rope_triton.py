@@ -1,4 +1,4 @@
-"""The kernels behind `rope.py`. A program takes some channels of a head's first half, and their partners."""
+"""The Triton kernels of `rope.py`. Each program takes some channels of the heads' first halves, and their partners."""
 
 import torch
 import triton
@@ -7,14 +7,17 @@ from torch import Tensor
 
 from dinotrain.kernels.sums_triton import plan_rows, sum_partials
 
-_ROWS, _PAIRS = 16, 128
+_ROWS = 16  # of a tile
+_PAIRS = 128  # of channels in a tile
 
 
 def forward(qkv: Tensor, tables: list[Tensor], crops: list[int]) -> Tensor:
-    """The rotated [tokens, (q, k), heads, width]."""
+    """Return the rotated [tokens, (q, k), heads, width]. There is one launch for each crop size."""
     tokens, _, heads, width = qkv.shape
-    out, sizes = qkv.new_empty(tokens, 2, heads, width), [n * len(t) for n, t in zip(crops, tables, strict=True)]
-    for source, target, table in zip(qkv.contiguous()[:, :2].split(sizes), out.split(sizes), tables, strict=True):
+    out = qkv.new_empty(tokens, 2, heads, width)
+    row_counts = [count * len(table) for count, table in zip(crops, tables, strict=True)]
+    sources = qkv.contiguous()[:, :2].split(row_counts)
+    for source, target, table in zip(sources, out.split(row_counts), tables, strict=True):
         grid = triton.cdiv(len(source), _ROWS), triton.cdiv(heads * width, _PAIRS)
         _rope_forward[grid](
             source, target, table.contiguous(), len(source), len(table), heads, width // 2, _ROWS, _PAIRS, num_warps=8
@@ -23,28 +26,36 @@ def forward(qkv: Tensor, tables: list[Tensor], crops: list[int]) -> Tensor:
 
 
 def backward(grads: list[Tensor], tables: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """From those of q, k and v for each crop size, the gradient of `qkv` and its sum over the tokens."""
+    """Return the gradient of `qkv` and its sum over the tokens. `grads` has those of q, k and v for each crop size."""
     grads = [grad if grad.stride(-1) == 1 else grad.contiguous() for grad in grads]
-    (heads, width), sizes = grads[0].shape[2:], [grad.shape[0] * grad.shape[1] for grad in grads[::3]]
-    programs, steps = zip(*(plan_rows(size, _ROWS, 4) for size in sizes), strict=True)
-    out = grads[0].new_empty(sum(sizes), 3, heads, width)
+    heads, width = grads[0].shape[2:]
+    row_counts = [grad.shape[0] * grad.shape[1] for grad in grads[::3]]
+    programs, steps = zip(*(plan_rows(count, _ROWS, 4) for count in row_counts), strict=True)
+    out = grads[0].new_empty(sum(row_counts), 3, heads, width)
     partials = out.new_empty(sum(programs), 3, heads, width, dtype=torch.float32)
-    for n, (target, sums, table) in enumerate(zip(out.split(sizes), partials.split(programs), tables, strict=True)):
-        sources = [argument for grad in grads[3 * n : 3 * n + 3] for argument in (grad, grad.stride()[:3])]
-        shape = len(target), len(table), heads, width // 2, _ROWS, _PAIRS, steps[n]
-        grid = programs[n], triton.cdiv(heads * width // 2, _PAIRS), 3
+    by_crop_size = zip(out.split(row_counts), partials.split(programs), tables, strict=True)
+    for size, (target, sums, table) in enumerate(by_crop_size):
+        q, k, v = grads[3 * size : 3 * size + 3]
+        sources = q, q.stride()[:3], k, k.stride()[:3], v, v.stride()[:3]
+        shape = len(target), len(table), heads, width // 2, _ROWS, _PAIRS, steps[size]
+        grid = programs[size], triton.cdiv(heads * width // 2, _PAIRS), 3
         _rope_backward[grid](*sources, target, sums, table.contiguous(), *shape, num_warps=8)
     return out, sum_partials(partials, out.dtype)
 
 
 @triton.jit
-def _turn(
+def _load_rotated(
     source: tl.tensor, angles: tl.tensor, exists: tl.tensor, HALF: tl.constexpr, SIGN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    first, second = tl.load(source, exists, 0.0).to(tl.float32), tl.load(source + HALF, exists, 0.0).to(tl.float32)
+    """Load pairs of channels and rotate them: forward for SIGN 1, back for -1, and not offsets all for 0."""
+    first = tl.load(source, exists, 0.0).to(tl.float32)
+    second = tl.load(source + HALF, exists, 0.0).to(tl.float32)
     if SIGN != 0:
-        cos, sin = tl.load(angles, exists, 0.0), SIGN * tl.load(angles + HALF, exists, 0.0)
-        first, second = first * cos - second * sin, second * cos + first * sin
+        cos = tl.load(angles, exists, 0.0)
+        sin = SIGN * tl.load(angles + HALF, exists, 0.0)
+        rotated_first = first * cos - second * sin
+        second = second * cos + first * sin
+        first = rotated_first
     return first, second
 
 
@@ -60,12 +71,14 @@ def _rope_forward(
     ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    """The heads of k follow those of q, so it takes them as twice as many."""
+    """The heads of k follow those of q, so the kernel treats both as one tensor with twice as many heads."""
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     pair = tl.program_id(1) * PAIRS + tl.arange(0, PAIRS)[None, :]
-    column, exists = pair // HALF * (2 * HALF) + pair % HALF, (row < rows) & (pair < 2 * HEADS * HALF)
-    start, angles = row.to(tl.int64) * (2 * HEADS * HALF), table + row % length * (2 * HALF) + pair % HALF
-    first, second = _turn(source + 3 * start + column, angles, exists, HALF, 1)
+    column = pair // HALF * (2 * HALF) + pair % HALF
+    exists = (row < rows) & (pair < 2 * HEADS * HALF)
+    start = row.to(tl.int64) * (2 * HEADS * HALF)
+    angles = table + row % length * (2 * HALF) + pair % HALF
+    first, second = _load_rotated(source + 3 * start + column, angles, exists, HALF, 1)
     tl.store(target + 2 * start + column, first, exists)
     tl.store(target + 2 * start + column + HALF, second, exists)
 
@@ -90,17 +103,18 @@ def _rope_backward(
     STEPS: tl.constexpr,
 ) -> None:
     part = tl.program_id(2)
-    out, sums = out + part * (2 * HEADS * HALF), sums + part * (2 * HEADS * HALF)
+    out = out + part * (2 * HEADS * HALF)
+    sums = sums + part * (2 * HEADS * HALF)
     if part == 0:
-        _turn_back(q, q_strides, out, sums, table, rows, length, HEADS, HALF, ROWS, PAIRS, STEPS, -1)
+        _rotate_back(q, q_strides, out, sums, table, rows, length, HEADS, HALF, ROWS, PAIRS, STEPS, -1)
     elif part == 1:
-        _turn_back(k, k_strides, out, sums, table, rows, length, HEADS, HALF, ROWS, PAIRS, STEPS, -1)
+        _rotate_back(k, k_strides, out, sums, table, rows, length, HEADS, HALF, ROWS, PAIRS, STEPS, -1)
     else:
-        _turn_back(v, v_strides, out, sums, table, rows, length, HEADS, HALF, ROWS, PAIRS, STEPS, 0)
+        _rotate_back(v, v_strides, out, sums, table, rows, length, HEADS, HALF, ROWS, PAIRS, STEPS, 0)
 
 
 @triton.jit
-def _turn_back(
+def _rotate_back(
     source: tl.tensor,
     strides: tl.tuple,
     out: tl.tensor,
@@ -115,20 +129,26 @@ def _turn_back(
     STEPS: tl.constexpr,
     SIGN: tl.constexpr,
 ) -> None:
-    program, pair = tl.program_id(0), tl.program_id(1) * PAIRS + tl.arange(0, PAIRS)[None, :]
-    head, channel, has_pair = pair // HALF, pair % HALF, pair < HEADS * HALF
+    program = tl.program_id(0)
+    pair = tl.program_id(1) * PAIRS + tl.arange(0, PAIRS)[None, :]
+    head = pair // HALF
+    channel = pair % HALF
+    has_pair = pair < HEADS * HALF
     column = head * (2 * HALF) + channel
-    first_sum, second_sum = tl.zeros((ROWS, PAIRS), tl.float32), tl.zeros((ROWS, PAIRS), tl.float32)
+    first_sum = tl.zeros((ROWS, PAIRS), tl.float32)
+    second_sum = tl.zeros((ROWS, PAIRS), tl.float32)
     for step in range(STEPS):
         row = (program * STEPS + step) * ROWS + tl.arange(0, ROWS)[:, None]
-        crop, token, exists = (row // length).to(tl.int64), row % length, (row < rows) & has_pair
-        at = crop * strides[0] + token * strides[1] + head * strides[2] + channel
-        first, second = _turn(source + at, table + token * (2 * HALF) + channel, exists, HALF, SIGN)
+        crop = (row // length).to(tl.int64)
+        token = row % length
+        exists = (row < rows) & has_pair
+        offsets = crop * strides[0] + token * strides[1] + head * strides[2] + channel
+        first, second = _load_rotated(source + offsets, table + token * (2 * HALF) + channel, exists, HALF, SIGN)
         target = out + row.to(tl.int64) * (6 * HEADS * HALF) + column
         tl.store(target, first, exists)
         tl.store(target + HALF, second, exists)
         first_sum += first
         second_sum += second
-    own = sums + program * (6 * HEADS * HALF) + column
-    tl.store(own, tl.sum(first_sum, 0)[None, :], has_pair)
-    tl.store(own + HALF, tl.sum(second_sum, 0)[None, :], has_pair)
+    partial_sums = sums + program * (6 * HEADS * HALF) + column
+    tl.store(partial_sums, tl.sum(first_sum, 0)[None, :], has_pair)
+    tl.store(partial_sums + HALF, tl.sum(second_sum, 0)[None, :], has_pair)

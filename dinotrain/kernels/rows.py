@@ -1,66 +1,72 @@
-"""Moving rows between the token buffer and a subset of it, by gathers alone.
+"""`DropPath.select` and `DropPath.add`, computed by gathers alone.
 
-The plain forms are `index_select` and `index_add`. One or the other's gradient is then a scatter with atomic adds
-into a zeroed buffer, whereas a gather is deterministic and the compiler fuses it with its neighbours.
+The plain forms are `index_select` and `index_add`. The gradient of the first, and the second itself, scatter with
+atomic adds. A gather is deterministic, and the compiler fuses it with its neighbours.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-
-class Subset(NamedTuple):
-    rows: Tensor  # [rows in the subset]: where each lies in the buffer, none twice
-    places: Tensor  # [tokens]: where each lies in the subset; any valid place for those outside it
-    inside: Tensor  # bool [tokens, 1]
+from dinotrain.models.drop_path import DropPath
 
 
-def take(buffer: Tensor, subset: Subset) -> Tensor:
-    return _Take.apply(buffer, *subset)
+def select_rows(x: Tensor, drop_path: DropPath) -> Tensor:
+    """Compute `drop_path.select(x)`."""
+    if drop_path.kept is None:
+        return x
+    return _SelectRows.apply(x, *drop_path.kept)
 
 
-def spread(values: Tensor, subset: Subset) -> Tensor:
-    """`values` in the buffer's order. Rows outside the subset hold other rows' values: multiply them by 0."""
-    return _Spread.apply(values, subset.rows, subset.places)
+def add_update(x: Tensor, update: Tensor, drop_path: DropPath) -> Tensor:
+    """Compute `drop_path.add(x, update)`, rounding only once."""
+    if drop_path.scale is None:
+        return x + update
+    if drop_path.kept is not None:
+        update = _ExpandRows.apply(update, drop_path.kept.rows, drop_path.kept.positions)
+    return _AddScaled.apply(x, update, drop_path.scale)
 
 
-def add_scaled(buffer: Tensor, values: Tensor, scale: Tensor) -> Tensor:
-    """`buffer + scale * values`, rounded once. `scale` is float32 [tokens, 1]."""
-    return _AddScaled.apply(buffer, values, scale)
-
-
-class _AddScaled(torch.autograd.Function):
-    """Autograd would take the buffer's gradient to float32 and back, which costs a pass before a kernel of ours."""
-
+class _SelectRows(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, buffer: Tensor, values: Tensor, scale: Tensor) -> Tensor:
-        ctx.save_for_backward(scale)
-        return torch.addcmul(buffer, values, scale).to(buffer.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        return grad, (grad * ctx.saved_tensors[0]).to(grad.dtype), None
-
-
-class _Take(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, buffer: Tensor, rows: Tensor, places: Tensor, inside: Tensor) -> Tensor:
-        ctx.save_for_backward(places, inside)
-        return buffer.index_select(0, rows)
+    def forward(ctx: Any, x: Tensor, rows: Tensor, positions: Tensor, is_kept: Tensor) -> Tensor:
+        ctx.save_for_backward(positions, is_kept)
+        return x.index_select(0, rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        places, inside = ctx.saved_tensors
-        return grad.index_select(0, places).mul_(inside), None, None, None
+        positions, is_kept = ctx.saved_tensors
+        return grad.index_select(0, positions).mul_(is_kept), None, None, None
 
 
-class _Spread(torch.autograd.Function):
+class _ExpandRows(torch.autograd.Function):
+    """Gives every token a row of `update`. A dropped token gets another token's row, which its scale of 0 removes."""
+
     @staticmethod
-    def forward(ctx: Any, values: Tensor, rows: Tensor, places: Tensor) -> Tensor:
+    def forward(ctx: Any, update: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
         ctx.save_for_backward(rows)
-        return values.index_select(0, places)
+        return update.index_select(0, positions)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.index_select(0, *ctx.saved_tensors), None, None
+        rows = ctx.saved_tensors[0]
+        return grad.index_select(0, rows), None, None
+
+
+class _AddScaled(torch.autograd.Function):
+    """Computes `x + scale * update`.
+
+    `scale` is float32, so autograd would cast the gradient of `x` to float32 and back. Before a Triton kernel of ours,
+    which the compiler cannot fuse with, that costs a pass over the tokens.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, update: Tensor, scale: Tensor) -> Tensor:
+        ctx.save_for_backward(scale)
+        return torch.addcmul(x, update, scale).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        scale = ctx.saved_tensors[0]
+        return grad, (grad * scale).to(grad.dtype), None

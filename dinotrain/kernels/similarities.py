@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def similarities(features: Tensor, allow_tf32: bool) -> Tensor:
-    """`features @ features.mT`. TF32 holds for this product and its gradient's, and for no other."""
+    """Compute `features @ features.mT`. `allow_tf32` applies only to this product and to that of its gradient."""
     return _InTf32.apply(features) if allow_tf32 else features @ features.mT
 
 
@@ -24,7 +24,7 @@ def _tf32_products() -> Iterator[None]:
 
 
 class _InTf32(torch.autograd.Function):
-    """The switch is global and is read at each launch, so the backward pass must set it again."""
+    """PyTorch's TF32 switch is global and is read at each launch, so the backward pass must set it again."""
 
     @staticmethod
     def forward(ctx: Any, features: Tensor) -> Tensor:
@@ -34,6 +34,6 @@ class _InTf32(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        (features,) = ctx.saved_tensors
+        features = ctx.saved_tensors[0]
         with _tf32_products():
             return (grads[0] + grads[0].mT) @ features

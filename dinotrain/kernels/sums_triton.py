@@ -1,4 +1,4 @@
-"""Sums over tokens. A kernel leaves one row for each of its programs, so that no atomic adds shuffle the rounding."""
+"""Sums over tokens. Each program of a kernel writes one row of partial sums, because atomic adds round unrepeatably."""
 
 import torch
 import triton
@@ -9,14 +9,14 @@ _PROGRAMS = 512  # enough to fill a GPU, and few enough that their partial sums 
 
 
 def plan_rows(rows: int, tile_rows: int, column_tiles: int = 1) -> tuple[int, int]:
-    """How many programs share the rows, and how many tiles each one loops over."""
+    """Return how many programs share the rows, and how many tiles each one loops over."""
     tiles = triton.cdiv(rows, tile_rows)
     steps = max(tiles * column_tiles // _PROGRAMS, 1)
     return triton.cdiv(tiles, steps), steps
 
 
 def sum_partials(partials: Tensor, dtype: torch.dtype) -> Tensor:
-    """float32 [programs, ...] to [...], with the cast in the same launch."""
+    """Sum float32 [programs, ...] over the programs, and cast the result in the same launch."""
     total = partials.new_empty(partials.shape[1:], dtype=dtype)
     _sum_partials[(triton.cdiv(total.numel(), 32),)](partials, total, len(partials), total.numel(), 128, 32)
     return total

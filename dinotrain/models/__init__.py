@@ -1,1 +1,1 @@
-"""Plain modules that know nothing of ranks or files."""
+"""The networks as plain PyTorch modules. Their faster replacements are in `dinotrain.kernels`."""

@@ -1,4 +1,4 @@
-"""Training less of a backbone: only its last blocks, or low-rank updates of their linear maps (Hu et al., 2021)."""
+"""The `adapt.*` settings: train only the last blocks, or only low-rank updates of them (LoRA; Hu et al., 2021)."""
 
 import torch
 import torch.nn.functional as F
@@ -8,7 +8,7 @@ from dinotrain.config.network import AdaptConfig
 from dinotrain.models.backbone import Backbone
 from dinotrain.plugins.base import Model
 
-_LAYERS = {"attention": ("attn.qkv", "attn.proj"), "all": ("attn.qkv", "attn.proj", "ffn.up", "ffn.down")}
+_LORA_LAYERS = {"attention": ("attn.qkv", "attn.proj"), "all": ("attn.qkv", "attn.proj", "ffn.up", "ffn.down")}
 
 
 class LoRALinear(nn.Linear):
@@ -23,30 +23,42 @@ class LoRALinear(nn.Linear):
 
 
 class Adapt(Model):
+    """Freezes the backbone except for the parts that the settings name. It is a built-in `Model` plug-in."""
+
     def __init__(self, settings: AdaptConfig) -> None:
         self.settings = settings
 
     def modify(self, backbone: Backbone) -> None:
         settings = self.settings
         backbone.requires_grad_(False)
-        for block in list(backbone.units())[-(settings.last_blocks or backbone.spec.blocks) :]:
-            block.requires_grad_(not settings.lora_rank)
-            for name in _LAYERS[settings.lora_layers] if settings.lora_rank else ():
-                layer, rank = block.get_submodule(name), settings.lora_rank or 0
-                assert isinstance(layer, nn.Linear)
-                layer.__class__, bound = LoRALinear, layer.in_features**-0.5
-                layer.lora_down = nn.Parameter(torch.empty(rank, layer.in_features).uniform_(-bound, bound))
-                layer.lora_up = nn.Parameter(torch.zeros(layer.out_features, rank))
-                vars(layer)["lora_scale"] = settings.lora_scale
+        adapted_blocks = settings.last_blocks or backbone.spec.blocks
+        for block in backbone.list_blocks()[-adapted_blocks:]:
+            if settings.lora_rank:
+                for name in _LORA_LAYERS[settings.lora_layers]:
+                    _add_lora(block.get_submodule(name), settings.lora_rank, settings.lora_scale)
+            else:
+                block.requires_grad_(True)
         backbone.get_submodule("norm").requires_grad_(not settings.lora_rank)
         backbone.stem().requires_grad_(settings.patch_embed)
 
     def export(self, backbone: Backbone) -> None:
-        for layer in (layer for layer in backbone.modules() if isinstance(layer, LoRALinear)):
-            layer.weight.copy_(merged(layer.weight, layer.lora_down, layer.lora_up, layer.lora_scale))
-            del layer.lora_down, layer.lora_up
-            layer.__class__ = nn.Linear  # type: ignore[assignment]
+        for layer in backbone.modules():
+            if isinstance(layer, LoRALinear):
+                layer.weight.copy_(merge_lora(layer.weight, layer.lora_down, layer.lora_up, layer.lora_scale))
+                del layer.lora_down, layer.lora_up
+                layer.__class__ = nn.Linear  # type: ignore[assignment]
 
 
-def merged(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+def merge_lora(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    """Return the weight of the plain layer that computes the same as a `LoRALinear`."""
     return torch.addmm(weight, up, down, alpha=scale)
+
+
+def _add_lora(layer: nn.Module, rank: int, scale: float) -> None:
+    """Turn a linear layer into a `LoRALinear` in place. Its low-rank update starts at zero."""
+    assert isinstance(layer, nn.Linear)
+    layer.__class__ = LoRALinear
+    bound = layer.in_features**-0.5
+    layer.lora_down = nn.Parameter(torch.empty(rank, layer.in_features).uniform_(-bound, bound))
+    layer.lora_up = nn.Parameter(torch.zeros(layer.out_features, rank))
+    vars(layer)["lora_scale"] = scale

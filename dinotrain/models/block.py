@@ -1,6 +1,15 @@
-"""One transformer block over a packed [tokens, D] buffer. `fused` turns on a Triton kernel; see `Block.use_kernels`."""
+"""The pre-norm transformer block of a Vision Transformer.
 
-from collections.abc import Callable, Collection
+    x = x + drop_path(gamma1 * attention(norm1(x)))
+    x = x + drop_path(gamma2 * feed_forward(norm2(x)))
+
+Training cuts each image into several crops of different sizes. To run them as one batch, the tokens of all crops are
+concatenated into a single [tokens, dim] matrix, with no batch axis. A `Packing` records which rows belong to which
+crop, so that a token attends only to the tokens of its own crop.
+
+These modules are the plain reference. `dinotrain/kernels/fused_block.py` has subclasses that compute the same faster.
+"""
+
 from typing import Any
 
 import torch
@@ -8,89 +17,100 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dinotrain.config.network import BackboneSpec
-from dinotrain.kernels import onednn
-from dinotrain.kernels.attention import Layout, attend_part, join
-from dinotrain.kernels.fusing import is_plain
-from dinotrain.kernels.gelu import linear_gelu
-from dinotrain.kernels.norm import branch_off
-from dinotrain.kernels.rope import fused_split_and_rotate, split_and_rotate
-from dinotrain.kernels.rope_cpu import pair_channels, split_and_rotate_pairs
-from dinotrain.kernels.rows import add_scaled, spread
-from dinotrain.models.noise import Branch
-
-Rope = list[Tensor] | None  # per crop size, [tokens in a crop, (cos, sin), head width / 2]
+from dinotrain.models.drop_path import DropPath
+from dinotrain.models.packing import Packing
+from dinotrain.models.positions import RopeTables, apply_rope
 
 
-class _Sublayer(nn.Module):
-    product: Callable[..., Tensor] = staticmethod(F.linear)
+class Block(nn.Module):
+    """Self-attention and then a feed-forward network, each as a residual branch. `spec` is the model's settings."""
 
-    def linear(self, layer: nn.Linear, x: Tensor, gamma: Tensor | None = None) -> Tensor:
-        """`layer(x) * gamma`. Scaling the weights, not the tokens, spares a pass and a tensor kept for backward."""
-        if not is_plain(layer, nn.Linear):
-            return layer(x) if gamma is None else layer(x) * gamma
-        if gamma is None:
-            return self.product(x, layer.weight, layer.bias)
-        return self.product(x, layer.weight * gamma[:, None], layer.bias * gamma)
+    def __init__(self, spec: BackboneSpec) -> None:
+        super().__init__()
+        self.norm1 = nn.LayerNorm(spec.dim, spec.norm_eps)
+        self.attn = Attention(spec)
+        self.norm2 = nn.LayerNorm(spec.dim, spec.norm_eps)
+        ffn_class = MLP if spec.ffn == "mlp" else SwiGLU
+        self.ffn = ffn_class(spec.dim, spec.ffn_hidden)
+
+        # LayerScale multiplies each channel of a branch's output by a learned factor. `spec.layer_scale` is the
+        # factors' initial value, which `models/initial.py` fills in, or None for a model without LayerScale.
+        self.gamma1: nn.Parameter | None = None
+        self.gamma2: nn.Parameter | None = None
+        if spec.layer_scale is not None:
+            self.gamma1 = nn.Parameter(torch.empty(spec.dim))
+            self.gamma2 = nn.Parameter(torch.empty(spec.dim))
+
+    def forward(
+        self,
+        x: Tensor,
+        packing: Packing,
+        rope: RopeTables | None,
+        drop_paths: tuple[DropPath, DropPath],
+        output_rows: Tensor | None,
+    ) -> Tensor:
+        """Transform the tokens `x`, of shape [tokens, dim].
+
+        Args:
+            packing: How the rows that enter attention divide into crops. Crops that drop path skips are not in it.
+            rope: The cosines and sines of the rotary position embedding (RoPE), or None if the model does not use it.
+            drop_paths: The stochastic depth of the attention branch and of the feed-forward branch. The caller has
+                already drawn which crops skip each branch. `select` returns the rows of the other crops, and `add`
+                rescales the branch's output and adds it to those rows. In evaluation no crop is skipped.
+            output_rows: The indices of the rows to return, or None for all. The last block uses it to skip the
+                feed-forward network for tokens whose features the caller does not need.
+        """
+        attn_drop_path, ffn_drop_path = drop_paths
+
+        normed = self.norm1(attn_drop_path.select(x))
+        x = attn_drop_path.add(x, self.attn(normed, packing, rope, self.gamma1))
+
+        if output_rows is not None:  # Tokens interact only in attention, so the other rows are no longer needed.
+            x = x.index_select(0, output_rows)
+            ffn_drop_path = ffn_drop_path.restrict_to_rows(output_rows)
+
+        normed = self.norm2(ffn_drop_path.select(x))
+        return ffn_drop_path.add(x, self.ffn(normed, self.gamma2))
 
 
-class Attention(_Sublayer):
-    fused = False
-    pairs_channels = False
+class Attention(nn.Module):
+    """Multi-head self-attention within each crop."""
 
     def __init__(self, spec: BackboneSpec) -> None:
         super().__init__()
         self.heads = spec.heads
-        self.masks_key_bias = spec.qkv_bias == "masked_key"
         self.qkv = nn.Linear(spec.dim, 3 * spec.dim, bias=spec.qkv_bias != "none")
-        vars(self.qkv)["holds_key_bias"] = True  # by which it is found within a user's wrapper
         self.proj = nn.Linear(spec.dim, spec.dim)
 
-    def forward(self, x: Tensor, layout: Layout, rope: Rope, gamma: Tensor | None = None) -> Tensor:
-        if self.fused and rope is not None:
-            qkv, bias = self._qkv(x, leaves_bias_gradient=True)
-            calls = fused_split_and_rotate(qkv, bias, layout, rope)
-        elif self.pairs_channels and rope is not None and is_plain(self.qkv, nn.Linear):
-            calls = split_and_rotate_pairs(self._paired_qkv(x), layout, rope)
-        else:
-            calls = list(zip(*map(layout.calls, self.project(x, layout, rope)), strict=True))
-        attended = [attend_part(q, k, v, layout).flatten(1) for q, k, v in calls]
-        if torch.compiler.is_compiling() and is_plain(self.proj, nn.Linear):
-            return join([self.linear(self.proj, part, gamma) for part in attended])  # each product writes its own rows
-        return self.linear(self.proj, join(attended), gamma)
+        # DINOv3 stores a bias for the queries, the keys and the values, but treats the keys' third of it as zero.
+        self.masks_key_bias = spec.qkv_bias == "masked_key"
+        # A user may wrap `self.qkv` in an adapter with biases of its own. This tag marks the original layer.
+        vars(self.qkv)["holds_key_bias"] = True
 
-    def project(self, x: Tensor, layout: Layout, rope: Rope) -> tuple[Tensor, Tensor, Tensor]:
-        """Queries, keys and values."""
-        qkv, _ = self._qkv(x)
-        q, k, v = qkv.unbind(1) if rope is None else split_and_rotate(qkv, *layout.per_token(rope).unbind(1))
-        return q, k, v
+    def forward(self, x: Tensor, packing: Packing, rope: RopeTables | None, gamma: Tensor | None = None) -> Tensor:
+        queries, keys, values = self.queries_keys_values(x, packing, rope)
+        attended = packing.attend(queries, keys, values)  # scaled dot-product attention, crop by crop
+        return apply_layer_scale(self.proj(attended.flatten(1)), gamma)
 
-    def _qkv(self, x: Tensor, leaves_bias_gradient: bool = False) -> tuple[Tensor, Tensor | None]:
-        """[tokens, (q, k, v), heads, width], and the bias if its gradient is left to the caller."""
-        left = None
-        if is_plain(self.qkv, nn.Linear):
-            bias = self._qkv_bias()
-            if leaves_bias_gradient and bias is not None:
-                left, bias = bias, bias.detach()
-            qkv = self.product(x, self.qkv.weight, bias)
-        elif self.masks_key_bias:
-            layers: list[Any] = [one for one in self.qkv.modules() if getattr(one, "bias", None) is not None]
-            bias = next((one for one in layers if hasattr(one, "holds_key_bias")), layers[0]).bias
-            qkv = self.qkv(x) + (_without_keys(bias) - bias)
-        else:
-            qkv = self.qkv(x)
-        return qkv.unflatten(1, (3, self.heads, -1)), left
+    def queries_keys_values(self, x: Tensor, packing: Packing, rope: RopeTables | None) -> tuple[Tensor, ...]:
+        """Each of the three has the shape [tokens, heads, dim / heads]."""
+        queries, keys, values = self._apply_qkv(x).unflatten(1, (3, self.heads, -1)).unbind(1)
+        if rope is not None:
+            cos, sin = packing.repeat_for_crops(rope).unbind(1)  # one row for each token
+            queries = apply_rope(queries, cos, sin)
+            keys = apply_rope(keys, cos, sin)
+        return queries, keys, values
 
-    def _paired_qkv(self, x: Tensor) -> Tensor:
-        weight, bias = pair_channels(self.qkv.weight, self.heads), self._qkv_bias()
-        bias = None if bias is None else pair_channels(bias, self.heads)
-        return self.product(x, weight, bias).unflatten(1, (3, self.heads, -1))
-
-    def _qkv_bias(self) -> Tensor | None:
-        return _without_keys(self.qkv.bias) if self.masks_key_bias else self.qkv.bias
+    def _apply_qkv(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(x)
+        if self.masks_key_bias:  # The layer has added its whole bias, so subtract the keys' part again.
+            bias = _find_original_bias(self.qkv)
+            qkv = qkv + (zero_key_bias(bias) - bias)
+        return qkv
 
 
-class MLP(_Sublayer):
-    fused = False
+class MLP(nn.Module):
+    """The standard feed-forward network: linear, GELU, linear."""
 
     def __init__(self, dim: int, hidden: int) -> None:
         super().__init__()
@@ -98,78 +118,37 @@ class MLP(_Sublayer):
         self.down = nn.Linear(hidden, dim)
 
     def forward(self, x: Tensor, gamma: Tensor | None = None) -> Tensor:
-        if self.fused:
-            hidden = linear_gelu(self.up, x)
-        elif self.product is onednn.linear and is_plain(self.up, nn.Linear):
-            hidden = onednn.linear_gelu(x, self.up.weight, self.up.bias)
-        else:
-            hidden = F.gelu(self.up(x))
-        return self.linear(self.down, hidden, gamma)
+        return apply_layer_scale(self.down(F.gelu(self.up(x))), gamma)
 
 
-class SwiGLU(_Sublayer):
+class SwiGLU(nn.Module):
+    """The gated feed-forward network of Shazeer (2020). One linear layer computes both the gate and the value."""
+
     def __init__(self, dim: int, hidden: int) -> None:
         super().__init__()
-        self.up = nn.Linear(dim, 2 * hidden)  # the gate's rows, then the value's
+        self.up = nn.Linear(dim, 2 * hidden)
         self.down = nn.Linear(hidden, dim)
 
     def forward(self, x: Tensor, gamma: Tensor | None = None) -> Tensor:
-        gate, value = self.linear(self.up, x).chunk(2, dim=-1)
-        return self.linear(self.down, F.silu(gate) * value, gamma)
+        gate, value = self.up(x).chunk(2, dim=-1)
+        return apply_layer_scale(self.down(F.silu(gate) * value), gamma)
 
 
-class Block(nn.Module):
-    fused = False  # on the class, since a module that a user has pickled may lack it
-
-    def __init__(self, spec: BackboneSpec) -> None:
-        super().__init__()
-        self.norm1 = nn.LayerNorm(spec.dim, spec.norm_eps)
-        self.attn = Attention(spec)
-        self.norm2 = nn.LayerNorm(spec.dim, spec.norm_eps)
-        self.ffn = (MLP if spec.ffn == "mlp" else SwiGLU)(spec.dim, spec.ffn_hidden)
-        self.gamma1, self.gamma2 = (
-            None if spec.layer_scale is None else nn.Parameter(torch.empty(spec.dim)) for _ in range(2)
-        )
-
-    def forward(
-        self, x: Tensor, layout: Layout, rope: Rope, branches: tuple[Branch, Branch], wanted: Tensor | None
-    ) -> Tensor:
-        """Returns the `wanted` rows, or all. `layout` describes the crops that run a branch, which may be fewer."""
-        first, second = branches
-        x, normed = branch_off(x, self.norm1, first.subset, self.fused)
-        x = _add(x, self.attn(normed, layout, rope, self.gamma1), first)
-        if wanted is not None:  # tokens meet only in attention, so the others can stop here
-            x = x.index_select(0, wanted)
-            second = Branch(scale=None if second.scale is None else second.scale.index_select(0, wanted))
-        x, normed = branch_off(x, self.norm2, second.subset, self.fused)
-        return _add(x, self.ffn(normed, self.gamma2), second)
-
-    def use_kernels(self, names: Collection[str]) -> None:
-        self.fused, self.attn.fused = "norm" in names, "rope" in names
-        if isinstance(self.ffn, MLP):
-            self.ffn.fused = "gelu" in names
-
-    def use_cpu_paths(self, wanted: bool) -> None:
-        """They are for eager mode, on a CPU that oneDNN suits."""
-        self.attn.pairs_channels = wanted
-        self.attn.product = self.ffn.product = onednn.linear if wanted else F.linear
-
-    @torch.no_grad()
-    def fold_layer_scale(self) -> None:
-        """For plain layers whose weights will not change again."""
-        for layer, gamma in ((self.attn.proj, self.gamma1), (self.ffn.down, self.gamma2)):
-            if gamma is not None:
-                layer.weight.mul_(gamma[:, None])
-                layer.bias.mul_(gamma)
-        self.gamma1 = self.gamma2 = None
+def apply_layer_scale(output: Tensor, gamma: Tensor | None) -> Tensor:
+    """Each branch calls this itself, so that its faster subclass can scale the last layer's weights instead."""
+    return output if gamma is None else output * gamma
 
 
-def _without_keys(bias: Tensor) -> Tensor:
-    query_bias, key_bias, value_bias = bias.chunk(3)
+def zero_key_bias(qkv_bias: Tensor) -> Tensor:
+    """Return a copy of the bias in which the keys' third is zero."""
+    query_bias, key_bias, value_bias = qkv_bias.chunk(3)
     return torch.cat([query_bias, torch.zeros_like(key_bias), value_bias])
 
 
-def _add(x: Tensor, update: Tensor, branch: Branch) -> Tensor:
-    if branch.scale is None:
-        return x + update
-    return add_scaled(x, update if branch.subset is None else spread(update, branch.subset), branch.scale)
+def _find_original_bias(qkv: nn.Module) -> Tensor:
+    """Return the bias of the layer that `Attention.__init__` tagged, even if a user has wrapped that layer."""
+    layers_with_bias: list[Any] = [layer for layer in qkv.modules() if getattr(layer, "bias", None) is not None]
+    for layer in layers_with_bias:
+        if hasattr(layer, "holds_key_bias"):
+            return layer.bias
+    return layers_with_bias[0].bias  # No layer has the tag if the user replaced the original instead of wrapping it.

@@ -1,4 +1,4 @@
-"""The projection head."""
+"""The projection heads, which turn a backbone's features into the input of a loss."""
 
 from typing import NamedTuple
 
@@ -10,14 +10,16 @@ from dinotrain.config.network import HeadSpec
 
 
 class Projection(NamedTuple):
-    """Stands for the logits `bottleneck @ prototypes.T`, which the loss takes a chunk at a time."""
+    """The two factors of the logits `bottleneck @ prototypes.T`. The loss multiplies them a chunk at a time."""
 
-    bottleneck: Tensor  # [rows, bottleneck], of length 1
+    bottleneck: Tensor  # [rows, bottleneck], L2-normalised
     prototypes: Tensor  # [K, bottleneck]
-    raw: Tensor | None = None  # `bottleneck` before its norm
+    raw: Tensor | None = None  # `bottleneck` before it is normalised
 
 
 class Head(nn.Module):
+    """DINO's head: an MLP, an L2-normalised bottleneck, and prototypes that may be weight-normalised."""
+
     def __init__(self, dim: int, spec: HeadSpec) -> None:
         super().__init__()
         self.spec = spec
@@ -37,12 +39,13 @@ class Head(nn.Module):
         if self.spec.last_layer == "plain":
             return Projection(bottleneck, self.prototypes.clone(), raw)  # FSDP frees the parameter when it reshards
         lengths = torch.linalg.vector_norm(self.prototypes, dim=1, keepdim=True, dtype=torch.float32)
-        scale = (1 if self.gain is None else self.gain) / lengths
+        gain = 1 if self.gain is None else self.gain
+        scale = gain / lengths
         return Projection(bottleneck, (self.prototypes * scale).to(features.dtype), raw)
 
 
 class LinearHead(nn.Linear):
-    """To another network's features, which take the bottleneck's place. It has no prototypes."""
+    """The head for feature matching. It predicts a teacher's features as its `bottleneck`, and has no prototypes."""
 
     def forward(self, features: Tensor) -> Projection:  # type: ignore[override]
         return Projection(super().forward(features), features.new_empty(0))

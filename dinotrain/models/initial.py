@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dinotrain.errors import UserError
-from dinotrain.kernels.batch_norm import SyncedBatchNorm
+from dinotrain.models.batch_norm import SyncedBatchNorm
 from dinotrain.models.block import Block
 from dinotrain.models.convolutional import ConvNeXtBlock
 from dinotrain.models.head import Head
@@ -16,15 +16,16 @@ from dinotrain.utils.seeds import keyed_seed, seeded
 
 WEIGHT_STD = 0.02
 CONVNEXT_LAYER_SCALE = 1e-6
-_OURS = (nn.Linear, nn.Conv2d, nn.LayerNorm, SyncedBatchNorm, ViT, Block, ConvNeXtBlock, Head)
+_KNOWN_LAYERS = (nn.Linear, nn.Conv2d, nn.LayerNorm, SyncedBatchNorm, ViT, Block, ConvNeXtBlock, Head)
 
 
 def initial_weight(network: Network, name: str, seed: int) -> Tensor:
+    """Return the initial value of the parameter or buffer `name`, on the CPU."""
     spec = network.backbone.spec
     owner_name, _, leaf = name.rpartition(".")
     owner = network.get_submodule(owner_name)
-    if not isinstance(owner, _OURS):
-        return _by_its_own_rule(owner, owner_name, leaf, seed)
+    if not isinstance(owner, _KNOWN_LAYERS):
+        return _reset_and_read(owner, owner_name, leaf, seed)
     generator = torch.Generator().manual_seed(keyed_seed(seed, name))
     weight = torch.empty(getattr(owner, leaf).shape, device="cpu")
 
@@ -51,7 +52,8 @@ def initial_weight(network: Network, name: str, seed: int) -> Tensor:
     return weight.normal_(0, WEIGHT_STD, generator=generator)
 
 
-def _by_its_own_rule(layer: nn.Module, name: str, leaf: str, seed: int) -> Tensor:
+def _reset_and_read(layer: nn.Module, name: str, leaf: str, seed: int) -> Tensor:
+    """Initialise a copy of a layer of another type with its `reset_parameters`, and return its tensor `leaf`."""
     if not hasattr(layer, "reset_parameters"):
         raise UserError(f"cannot initialise {name}.{leaf}: a {type(layer).__name__} has no reset_parameters()")
     layer = copy.deepcopy(layer).to_empty(device="cpu")

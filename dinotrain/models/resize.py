@@ -14,7 +14,7 @@ from torch import Tensor
 def resize(maps: Tensor, size: Sequence[int], mode: str, antialias: bool = False, offset: float = 0) -> Tensor:
     """`F.interpolate` for [..., rows, columns, D], in float32.
 
-    With an `offset`, it samples as for the scale factor (size + offset) / side, as DINO does for its position table.
+    An `offset` makes it sample as for the scale factor (size + offset) / side, as DINO does for its position table.
     """
     rows, columns, channels = maps.shape[-3:]
     down = _resampling_matrix(rows, size[0], mode, antialias, offset, maps.device)
@@ -26,7 +26,7 @@ def resize(maps: Tensor, size: Sequence[int], mode: str, antialias: bool = False
 def _resampling_matrix(
     side: int, cells: int, mode: str, antialias: bool, offset: float, device: torch.device
 ) -> Tensor:
-    """[cells, side]. Resizing is linear, so its matrix is the resized identity."""
+    """Return the [cells, side] matrix that resizes one axis. Resizing is linear, so this is the resized identity."""
     identity = torch.eye(side, device=device)[None, None]
     if offset:
         return F.interpolate(identity, None, ((cells + offset) / side, 1.0), mode=mode, antialias=antialias)[0, 0]

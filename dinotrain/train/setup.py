@@ -41,7 +41,8 @@ from dinotrain.train.data import TrainData
 from dinotrain.train.distill.shared_teacher import SharedTeacher
 from dinotrain.train.distill.student_groups import StudentGroup, join_student_group, plan_student_groups
 from dinotrain.train.distill.teacher_heads import heads_are_done, heads_config
-from dinotrain.train.infra.kernel_selection.choice import Choice, choose_fast_paths
+from dinotrain.train.infra.kernel_selection.choice import choose_fast_paths
+from dinotrain.train.infra.kernel_selection.selection import Choice
 from dinotrain.train.infra.out_of_memory import advising
 from dinotrain.train.infra.runtime import choose_runtime, configure_torch, pci_addresses
 from dinotrain.train.loggers.console import Console

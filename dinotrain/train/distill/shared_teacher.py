@@ -16,7 +16,7 @@ from dinotrain.data.sources.base import Source
 from dinotrain.models.backbone import Features
 from dinotrain.models.head import Projection
 from dinotrain.models.network import Outputs
-from dinotrain.models.noise import Noise
+from dinotrain.models.randomness import Noise
 from dinotrain.train.infra.parallelize import reshard
 from dinotrain.train.state import TrainState
 from dinotrain.train.step import teacher_patch_indices

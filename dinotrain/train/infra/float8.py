@@ -1,4 +1,4 @@
-"""Turns a block's linear layers to float8, and gathers their weights in it."""
+"""Converts a block's linear layers to float8, and lets FSDP all-gather their weights in float8."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -11,18 +11,22 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from dinotrain.kernels.float8 import ALIGNMENT, FLOAT8, LARGEST, TINY, RowwiseLinear
-from dinotrain.kernels.fusing import is_plain
+from dinotrain.kernels.plain_layers import is_plain
 from dinotrain.utils.torch_internals import foreach_norm, set_float8_scale, stored_shard
 
-FLOAT8_KERNELS = ("float8", "float8_cublas")  # both use our casts; the second changes the backward products
+FLOAT8_KERNELS = ("float8", "float8_cublas")  # Both use our casts. The second also changes the backward products.
 
 
 def convert_to_float8(block: nn.Module, scaling: str, emulate: bool, kernels: Collection[str] = ()) -> None:
-    def is_aligned(layer: Any, name: str = "") -> bool:
-        return is_plain(layer, nn.Linear) and layer.in_features % ALIGNMENT == layer.out_features % ALIGNMENT == 0
+    """Use our own layer if `kernels` names a float8 kernel, and torchao's otherwise."""
+
+    def is_convertible(layer: Any, name: str = "") -> bool:
+        if not is_plain(layer, nn.Linear):
+            return False
+        return layer.in_features % ALIGNMENT == 0 and layer.out_features % ALIGNMENT == 0
 
     if any(name in kernels for name in FLOAT8_KERNELS):
-        for layer in filter(is_aligned, block.modules()):
+        for layer in filter(is_convertible, block.modules()):
             layer.__class__ = RowwiseLinear
             vars(layer)["scales_afterwards"] = "float8_cublas" in kernels
         return
@@ -30,11 +34,11 @@ def convert_to_float8(block: nn.Module, scaling: str, emulate: bool, kernels: Co
 
     # The number of tokens is the inner size of a weight's gradient, and is rarely the multiple of 16 it must be.
     config = replace(Float8LinearConfig.from_recipe_name(scaling), pad_inner_dim=True, emulate=emulate)
-    convert_to_float8_training(block, module_filter_fn=is_aligned, config=config)
+    convert_to_float8_training(block, module_filter_fn=is_convertible, config=config)
 
 
 class Float8Gather:
-    """With one scale for a whole weight, each rank can cast its shard before the all-gather, which halves it.
+    """Casts each rank's shard before the all-gather, which halves the traffic. It needs one scale for each weight.
 
     FSDP looks for its two hooks on the shard. torchao would wrap the shard in a subclass for that, which the
     optimizer, the EMA and the checkpoints would all have to unwrap.
@@ -45,7 +49,8 @@ class Float8Gather:
 
         self._group = mesh.get_group("shard")
         layers = [layer for layer in network.modules() if isinstance(layer, Float8Linear)]
-        layers = [layer for layer in layers if layer.out_features % self._group.size() == 0]  # padded shards stay bf16
+        # A weight that FSDP must pad to shard it is gathered in bf16.
+        layers = [layer for layer in layers if layer.out_features % self._group.size() == 0]
         self._shards = [stored_shard(layer.weight) for layer in layers]
         self._scales: tuple[Tensor, ...] = ()
         for number, (layer, shard) in enumerate(zip(layers, self._shards, strict=True)):
@@ -54,19 +59,22 @@ class Float8Gather:
 
     @torch.no_grad()
     def find_scales(self) -> None:
-        """Of all weights, with one all-reduce."""
+        """Compute the scales of all weights, with one all-reduce."""
         if self._shards:
             largest = torch.stack(foreach_norm(self._shards, torch.inf))
             dist.all_reduce(largest, dist.ReduceOp.MAX, self._group)
-            # Four times each, since compiled code wants its inputs aligned to 16 bytes.
+            # The scales are spaced four floats apart, because compiled code wants its inputs aligned to 16 bytes.
             self._scales = (LARGEST / largest.clamp_min(TINY)).repeat_interleave(4)[::4].unbind()
 
     @torch.no_grad()
     def _cast(self, number: int, mesh: DeviceMesh) -> tuple[tuple[Tensor], Tensor]:
-        return ((self._shards[number] * self._scales[number]).to(FLOAT8),), self._scales[number]
+        """FSDP's hook before the all-gather. It returns the tensors to gather, and a value for the other hook."""
+        scale = self._scales[number]
+        return ((self._shards[number] * scale).to(FLOAT8),), scale
 
 
 def _as_weight(config: Any, gathered: tuple[Tensor], scale: Tensor, dtype: torch.dtype, *, out: Any = None) -> Any:
+    """FSDP's hook after the all-gather. It wraps the gathered values the first time, and later updates the scale."""
     from torchao.float8.float8_training_tensor import Float8TrainingTensor, GemmInputRole
 
     if out is None:

@@ -1,18 +1,34 @@
-"""The common GPUs, by NVIDIA's data sheets. Rates are dense, without sparsity."""
+"""The speed of the common GPUs: their peak rates from NVIDIA's data sheets, and the rates that an H100 sustains."""
 
 import re
 from typing import NamedTuple
 
 
 class GpuSpec(NamedTuple):
+    """A GPU's data sheet. The rates are for dense products, without sparsity."""
+
     gib: float  # as PyTorch reports it
     capability: tuple[int, int]
-    bf16_tflops: float  # 0 where it has no bf16; float8, where it is used, has twice this rate
+    bf16_tflops: float  # 0 if the GPU has no bf16; float8, where it is used, has twice this rate
     float32_tflops: float
     memory_gb_s: float
     link_gb_s: float  # to the other GPUs of its node, one way
     network_gbit: float  # for each GPU, in the nodes that usually hold it
 
+
+class SustainedRates(NamedTuple):
+    """What large operators reach in practice, in FLOP/s and bytes/s."""
+
+    bf16: float
+    float8: float
+    attention: float
+    attention_backward: float
+    memory: float
+
+
+# The cost model of `make gpu-compile` uses these rates. `dinotrain plan` assumes that other GPUs reach the same
+# fractions of their data sheets.
+H100_SUSTAINED = SustainedRates(bf16=650e12, float8=1200e12, attention=300e12, attention_backward=200e12, memory=2.6e12)
 
 GPUS = {
     "H100 PCIe": GpuSpec(79.2, (9, 0), 756, 51, 2000, 64, 100),
@@ -31,7 +47,11 @@ GPUS = {
 
 
 def known_gpu(name: str) -> str | None:
-    """The entry for a name as the driver or a user gives it, such as `NVIDIA A100-SXM4-40GB` or `rtx4090`."""
-    words = set(re.split(r"[^a-z0-9]+", name.lower().replace("rtx", "rtx ")))
-    fitting = [known for known in GPUS if set(known.lower().split()) - {"rtx"} <= words]
-    return max(fitting, key=len, default=None)
+    """Return the key of `GPUS` for a name that a driver or a user gives, like `NVIDIA A100-SXM4-40GB` or `rtx4090`."""
+    name_parts = set(re.split(r"[^a-z0-9]+", name.lower().replace("rtx", "rtx ")))
+    matches = []
+    for key in GPUS:
+        required_parts = set(key.lower().split()) - {"rtx"}
+        if required_parts <= name_parts:
+            matches.append(key)
+    return max(matches, key=len, default=None)  # `A100 40GB` is more specific than `A100`.

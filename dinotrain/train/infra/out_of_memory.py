@@ -1,4 +1,4 @@
-"""What to try when a step does not fit."""
+"""The advice that a user gets when a step runs out of memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,38 +9,49 @@ from dinotrain.distributed.collectives import World
 from dinotrain.errors import UserError, is_out_of_memory
 
 
-def savings(config: Config, world: World) -> list[str]:
-    """Overrides that save memory and keep the result, the cheapest in time first."""
+def memory_saving_overrides(config: Config, world: World) -> list[str]:
+    """Return the overrides that save memory without changing the result, those that cost the least time first."""
     compute = config.compute
-    can_spread = shard_size(compute, world.size, world.local_size) < world.size
-    options = {
-        "compute.chunked_loss=true": not compute.chunked_loss,
-        "compute.recompute=selective": compute.recompute == "none" and not config.model.has_batch_norm,
-        "compute.recompute=full": compute.recompute != "full" and not config.model.has_batch_norm,
-        "compute.sharding=full": can_spread and not compute.shard_size,
-        f"compute.shard_size={world.size}": can_spread and compute.shard_size,
-        "compute.keep_weights_mib=0": compute.keep_weights_mib and world.size > 1,
-        "compute.keep_logits_mib=0": compute.keep_logits_mib and config.loss.targets == "sinkhorn",
-    }
-    return [word for word, helps in options.items() if helps]
-
-
-def smaller_micro_batches(config: Config) -> list[int]:
-    """Largest first. Each divides the present one, so any number of ranks that worked still does."""
-    micro, least = config.batch.micro, 2 if config.loss.koleo_weight else 1
-    return [size for size in range(micro - 1, least - 1, -1) if micro % size == 0]
+    overrides = []
+    if not compute.chunked_loss:
+        overrides.append("compute.chunked_loss=true")
+    if not config.model.has_batch_norm:
+        if compute.recompute == "none":
+            overrides.append("compute.recompute=selective")
+        if compute.recompute != "full":
+            overrides.append("compute.recompute=full")
+    if shard_size(compute, world.size, world.local_size) < world.size:
+        overrides.append(f"compute.shard_size={world.size}" if compute.shard_size else "compute.sharding=full")
+    if compute.keep_weights_mib and world.size > 1:
+        overrides.append("compute.keep_weights_mib=0")
+    if compute.keep_logits_mib and config.loss.targets == "sinkhorn":
+        overrides.append("compute.keep_logits_mib=0")
+    return overrides
 
 
 @contextmanager
 def advising(config: Config, world: World) -> Iterator[None]:
+    """Turn an out-of-memory error into a `UserError` that lists the settings to try."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        keeping = [*savings(config, world), "more GPUs"]
-        altering = [*(f"batch.micro={size}" for size in smaller_micro_batches(config)[:1]), "a smaller model="]
+        same_result = [*memory_saving_overrides(config, world), "more GPUs"]
+        other_result = ["a smaller model="]
+        micro = _next_smaller_micro_batch(config)
+        if micro is not None:
+            other_result.insert(0, f"batch.micro={micro}")
         raise UserError(
-            f"rank {world.rank} ran out of memory. These keep the result: {', '.join(keeping)}. "
-            f"These alter it: {', '.join(altering)}. `dinotrain plan` estimates what fits"
+            f"rank {world.rank} ran out of memory. These keep the result: {', '.join(same_result)}. "
+            f"These alter it: {', '.join(other_result)}. `dinotrain plan` estimates what fits"
         ) from error
+
+
+def _next_smaller_micro_batch(config: Config) -> int | None:
+    """The result divides the present micro-batch, so any number of ranks that worked still does."""
+    smallest = 2 if config.loss.koleo_weight else 1  # KoLeo compares images with each other.
+    for size in range(config.batch.micro - 1, smallest - 1, -1):
+        if config.batch.micro % size == 0:
+            return size
+    return None

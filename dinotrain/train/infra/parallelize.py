@@ -1,7 +1,8 @@
-"""From the meta device to the ranks: float8, kernels, activation checkpointing, compilation, then FSDP."""
+"""Applies float8, fused modules, activation checkpointing, compilation and FSDP to a plain network, in that order."""
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,28 +13,31 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from dinotrain.kernels.compiled import compile_static
-from dinotrain.models.block import Block
+from dinotrain.kernels.fuse import fuse_block, fuse_vit
+from dinotrain.models.backbone import Backbone
 from dinotrain.models.network import Network
+from dinotrain.models.vit import ViT
 from dinotrain.optim.mixed_precision import WorkingCopy
 from dinotrain.train.infra.float8 import Float8Gather, convert_to_float8
 from dinotrain.train.infra.runtime import Runtime
 
-# Parts of the names of the operators whose results `selective` keeps. Attention's differ by back end.
+# Selective checkpointing keeps the results of operators whose names contain one of these. Each attention back end
+# has its own operator.
 _PRODUCTS = ("aten::mm", "aten::addmm", "aten::_scaled_mm", "mkldnn::_linear")
 _COSTLY_OPERATORS = (*_PRODUCTS, "attention", "varlen_attn", "flash_fwd")
 
 
 def parallelize(network: Network, runtime: Runtime, mesh: DeviceMesh | None, trains: bool) -> Network:
-    """Allocates only this rank's shards, and leaves their values unset."""
+    """Prepare a network that is on the meta device. Only this rank's shards are allocated, with their values unset."""
     network.train(trains)
-    if not trains:  # a student keeps what a plug-in has frozen
+    if not trains:  # A student keeps its flags, because a plug-in may have frozen some weights.
         network.requires_grad_(False)
-    for block in network.backbone.units():
-        prepare_block(block, runtime, trains, compiles=not network.backbone.spec.has_batch_norm)
+    prepare_backbone(network.backbone, runtime, trains)
     if mesh is None:
         return network.to_empty(device=runtime.device)
     if mesh.size() == 1 and keeps_weights(network, runtime):
-        _before_each_pass(network, WorkingCopy(network.to_empty(device=runtime.device), runtime.dtype).use)
+        network.to_empty(device=runtime.device)
+        _before_each_pass(network, WorkingCopy(network, runtime.dtype).use)
         return network
     _shard(network, runtime, mesh)
     network.to_empty(device=runtime.device)
@@ -42,16 +46,27 @@ def parallelize(network: Network, runtime: Runtime, mesh: DeviceMesh | None, tra
     return network
 
 
-def prepare_block(block: nn.Module, runtime: Runtime, trains: bool, compiles: bool = True) -> None:
+def prepare_backbone(backbone: Backbone, runtime: Runtime, trains: bool) -> None:
+    """Apply everything but sharding."""
+    if isinstance(backbone, ViT):
+        backbone.packed = runtime.packed
+        fuse_vit(backbone, runtime.attention)
+    if backbone.spec.has_batch_norm:  # Its blocks hold collectives, and are never compiled.
+        runtime = replace(runtime, compile=False)
+    for block in backbone.list_blocks():
+        prepare_block(block, runtime, trains)
+
+
+def prepare_block(block: nn.Module, runtime: Runtime, trains: bool) -> None:
     if runtime.float8:
-        convert_to_float8(block, runtime.float8, runtime.device.type == "cpu", runtime.kernels if trains else ())
-    if isinstance(block, Block):
-        block.use_kernels(runtime.kernels)
-        block.use_cpu_paths(runtime.cpu_paths)
-    # Replacing `forward` keeps parameter names as they are, and FSDP's hooks outside the compiled graph.
+        # Our float8 kernels speed up only the backward pass.
+        kernels = runtime.kernels if trains else ()
+        convert_to_float8(block, runtime.float8, emulate=runtime.device.type == "cpu", kernels=kernels)
+    fuse_block(block, runtime.kernels, runtime.cpu_paths)
+    # Replacing `forward` keeps the parameters' names as they are, and keeps FSDP's hooks outside the compiled graph.
     if trains and runtime.activation_checkpointing != "none":
-        block.forward = _checkpointed(block.forward, selective=runtime.activation_checkpointing == "selective")
-    if runtime.compile and compiles:
+        block.forward = _with_checkpointing(block.forward, selective=runtime.activation_checkpointing == "selective")
+    if runtime.compile:
         block.forward = compile_static(block.forward, tunes_products="templates" in runtime.kernels)
 
 
@@ -62,13 +77,14 @@ def reshard(network: nn.Module) -> None:
             module.reshard()
     if copy := WorkingCopy.of(network):
         copy.put_away()
-    # Where PyTorch offers it: FSDP lists each forward pass for a backward pass, and here that list would only grow.
-    if reset := getattr(network, "reset_iter_state", None):
+    # FSDP records each forward pass for a backward pass that never comes here. Newer versions can clear that record.
+    reset = getattr(network, "reset_iter_state", None)
+    if reset is not None:
         reset()
 
 
 def keeps_weights(network: Network, runtime: Runtime) -> bool:
-    """Whether its blocks stay gathered from a step's first pass to its last."""
+    """Whether the network's blocks stay gathered from a step's first pass to its last."""
     size = sum(weight.numel() for weight in network.backbone.parameters()) * runtime.dtype.itemsize
     return size <= runtime.keep_weights_bytes
 
@@ -83,20 +99,23 @@ def prepare_micro_batch(network: nn.Module, keeps_weights: bool, is_last: bool) 
 
 
 def _shard(network: Network, runtime: Runtime, mesh: DeviceMesh) -> None:
-    # Inputs keep their types: RoPE tables and branch scales must stay in float32.
+    # Inputs keep their types: RoPE's tables and drop path's scales must stay in float32.
     policy = MixedPrecisionPolicy(runtime.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    shard, keeps = partial(fully_shard, mesh=mesh, mp_policy=policy), keeps_weights(network, runtime)
-    blocks = [shard(block, reshard_after_forward=not keeps) for block in network.backbone.units()]
+    shard = partial(fully_shard, mesh=mesh, mp_policy=policy)
+    reshards_blocks = not keeps_weights(network, runtime)
+    blocks = [shard(block, reshard_after_forward=reshards_blocks) for block in network.backbone.list_blocks()]
     for head in (network.cls_head, network.patch_head):
         if head is not None:
-            shard(head, reshard_after_forward=False)  # the backward pass starts with them
-    # Left to itself, FSDP gathers ahead only in the backward pass, and in the forward pass while the host leads.
-    for unit, following in itertools.pairwise([shard(network, reshard_after_forward=False), *blocks]):
-        unit.set_modules_to_forward_prefetch([following])
+            shard(head, reshard_after_forward=False)  # The backward pass starts with the heads.
+    root = shard(network, reshard_after_forward=False)
+    # By default, FSDP prefetches in the forward pass only while the host runs ahead of the GPU.
+    for module, following in itertools.pairwise([root, *blocks]):
+        module.set_modules_to_forward_prefetch([following])
     register_fsdp_forward_method(network, "features")
 
 
 def _before_each_pass(network: Network, action: Callable[[], None]) -> None:
+    """Call `action` before both of the network's entry points, `forward` and `features`."""
     features = network.features
 
     def prepared_features(images: Tensor) -> Any:
@@ -107,7 +126,7 @@ def _before_each_pass(network: Network, action: Callable[[], None]) -> None:
     vars(network)["features"] = prepared_features
 
 
-def _checkpointed(forward: Callable[..., Tensor], selective: bool) -> Callable[..., Tensor]:
+def _with_checkpointing(forward: Callable[..., Tensor], selective: bool) -> Callable[..., Tensor]:
     options: dict[str, Any] = {"context_fn": _selective_contexts} if selective else {}
 
     def checkpointed_forward(*arguments: Any) -> Tensor:

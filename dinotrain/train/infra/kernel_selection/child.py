@@ -1,4 +1,7 @@
-"""The program that runs the trials. It names each stage as it begins, since it may not live to name a failure."""
+"""The child process of the start-up check, which compares a fast path with its reference and times both.
+
+It reports each stage before it begins, because after a crash it could not say what it was doing.
+"""
 
 import sys
 import time
@@ -9,84 +12,113 @@ import torch
 from torch import Tensor
 
 from dinotrain.train.infra.float8 import FLOAT8_KERNELS
-from dinotrain.train.infra.kernel_selection.messages import Outcome, Question, Stage
-from dinotrain.train.infra.kernel_selection.trials import Trial, block_trial, update_trial
+from dinotrain.train.infra.kernel_selection.messages import CheckRequest, CheckResult, Stage
+from dinotrain.train.infra.kernel_selection.workloads import Workload, block_workload, update_workload
 from dinotrain.train.infra.runtime import Runtime, check_attention, configure_torch
 from dinotrain.utils.processes import die_with_parent
 from dinotrain.utils.torch_internals import allow_graphs
 
-# Relative to the norm. On a CPU, rounding alone parts two attention back ends by 2% in bf16 and by 7% in float8.
-_TOLERANCES, _FLOAT8_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.06}, 0.2
-_WORST_VALUE = 2.5  # times as much, relative to the largest value
-_ROUNDS, _PASSES = 16, 4  # passes follow one another unawaited, as blocks do
-_ENOUGH_S = 3  # of timing
+# The allowed error, relative to the reference's norm. On a CPU, rounding alone makes two attention back ends differ by
+# 2% in bf16 and by 7% in float8.
+_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.06}
+_FLOAT8_TOLERANCE = 0.2
+_WORST_VALUE_FACTOR = 2.5  # A single value may be off by this many tolerances, relative to the largest value.
+_MAX_ROUNDS = 16
+_PASSES = 4  # in one round on a GPU. They are queued without waiting in between, as a network's blocks are.
+_ENOUGH_TIMING_S = 3
 
 
-def answer(question: Question, connection: Connection) -> Outcome:
-    build = update_trial if question.name == "adamw" else block_trial
-    reference, fast = question.reference, question.fast
+def run_check(request: CheckRequest, connection: Connection) -> CheckResult:
     connection.send(Stage())
-    check_attention(fast.attention, fast.device.type == "cuda", fast.dtype == torch.bfloat16)
-    # Eagerly first, where a hang cannot pass for compilation, and without float8's noise unless that is on trial.
-    eager = [
-        replace(one, compile=False, float8=one.float8 if question.name in FLOAT8_KERNELS else None)
-        for one in (reference, fast)
-    ]
-    for pair in [eager] if eager[1] == fast or build is update_trial else [eager, [reference, fast]]:
-        trials, results = [], []
-        for runtime in pair:
-            connection.send(Stage(compiles=runtime.compile, runs_reference=runtime is pair[0]))
-            trials.append(build(question.shapes, runtime))
-            results.append(trials[-1]())
-            _wait(runtime)
+    check_attention(request.fast.attention, request.fast.device.type == "cuda", request.fast.dtype == torch.bfloat16)
+    build = update_workload if request.name == "adamw" else block_workload
+
+    for reference, fast in _comparisons(request):
+        connection.send(Stage(compiles=reference.compile, runs_reference=True))
+        run_reference = build(request.shapes, reference)
+        expected = run_reference()
+        _synchronize(reference)
+
+        connection.send(Stage(compiles=fast.compile))
+        run_fast = build(request.shapes, fast)
+        actual = run_fast()
+        _synchronize(fast)
+
         connection.send(Stage())
-        if difference := _difference(results[1], results[0], has_float8=bool(pair[1].float8)):
-            return Outcome(difference)
-    if not question.is_timed:
-        return Outcome()
-    del results
-    times: list[list[float]] = []
-    while len(times) < _ROUNDS and _PASSES * sum(map(sum, times)) < _ENOUGH_S:  # in turn, as clock rates drift
-        times.append([_seconds(trial, fast) for trial in trials])
-    reference_s, fast_s = zip(*times, strict=True)
-    return Outcome(None, fast_s, reference_s)
+        difference = _describe_difference(actual, expected, has_float8=bool(fast.float8))
+        if difference:
+            return CheckResult(difference)
+        del actual, expected  # The next comparison, or the timing, needs their memory.
+
+    if not request.is_timed:
+        return CheckResult()
+    return _time_both(run_fast, run_reference, request.fast)
+
+
+def _comparisons(request: CheckRequest) -> list[tuple[Runtime, Runtime]]:
+    """Return the pairs of (reference, fast) runtimes to compare. The last pair is the one that is timed.
+
+    The first pair is eager, so that a hang cannot be mistaken for compilation. It also leaves out float8 and its
+    rounding errors, unless a float8 kernel is being checked.
+    """
+
+    def simplify(runtime: Runtime) -> Runtime:
+        return replace(runtime, compile=False, float8=runtime.float8 if request.name in FLOAT8_KERNELS else None)
+
+    pairs = [(simplify(request.reference), simplify(request.fast))]
+    # Compilation and float8 change only the blocks, and not the optimizer's update.
+    if request.name != "adamw" and simplify(request.fast) != request.fast:
+        pairs.append((request.reference, request.fast))
+    return pairs
 
 
 @torch.no_grad()
-def _difference(found: dict[str, Tensor], wanted: dict[str, Tensor], has_float8: bool) -> str | None:
-    """The norm shows a small error everywhere, and the largest value a few wrong rows."""
-    for name, tensor in wanted.items():
-        tolerance = _FLOAT8_TOLERANCE if has_float8 else _TOLERANCES[tensor.dtype]
-        for order, limit in ((2, tolerance), (torch.inf, _WORST_VALUE * tolerance)):
-            gap, size = (torch.linalg.vector_norm(one, order) for one in (found[name].float() - tensor, tensor.float()))
-            if not gap <= limit * size:
-                return f"{name} differs from the reference by {gap / size:.1%}, and {limit:.1%} is allowed"
+def _describe_difference(actual: dict[str, Tensor], expected: dict[str, Tensor], has_float8: bool) -> str | None:
+    """The 2-norm reveals a small error everywhere, and the maximum norm reveals a few wrong rows."""
+    for name, reference in expected.items():
+        tolerance = _FLOAT8_TOLERANCE if has_float8 else _TOLERANCES[reference.dtype]
+        for order, limit in ((2, tolerance), (torch.inf, _WORST_VALUE_FACTOR * tolerance)):
+            error = torch.linalg.vector_norm(actual[name].float() - reference, order)
+            size = torch.linalg.vector_norm(reference.float(), order)
+            if not error <= limit * size:  # This form also catches NaN.
+                return f"{name} differs from the reference by {error / size:.1%}, and {limit:.1%} is allowed"
     return None
 
 
-def _seconds(trial: Trial, runtime: Runtime) -> float:
-    started, passes = time.perf_counter(), _PASSES if runtime.device.type == "cuda" else 1
+def _time_both(run_fast: Workload, run_reference: Workload, runtime: Runtime) -> CheckResult:
+    """The two take turns, because a GPU's clock rate drifts."""
+    fast_s: list[float] = []
+    reference_s: list[float] = []
+    while len(fast_s) < _MAX_ROUNDS and _PASSES * (sum(fast_s) + sum(reference_s)) < _ENOUGH_TIMING_S:
+        reference_s.append(_seconds_per_pass(run_reference, runtime))
+        fast_s.append(_seconds_per_pass(run_fast, runtime))
+    return CheckResult(seconds=tuple(fast_s), reference_seconds=tuple(reference_s))
+
+
+def _seconds_per_pass(workload: Workload, runtime: Runtime) -> float:
+    passes = _PASSES if runtime.device.type == "cuda" else 1
+    started = time.perf_counter()
     for _ in range(passes):
-        trial()
-    _wait(runtime)
+        workload()
+    _synchronize(runtime)
     return (time.perf_counter() - started) / passes
 
 
-def _wait(runtime: Runtime) -> None:
+def _synchronize(runtime: Runtime) -> None:
     if runtime.device.type == "cuda":
         torch.cuda.synchronize()
 
 
 def main() -> None:
     die_with_parent()
-    allow_graphs(64)  # every trial has graphs of its own
+    allow_graphs(64)  # Every check compiles new graphs.
     connection = Connection(int(sys.argv[1]))
     while True:
-        question: Question = connection.recv()
-        configure_torch(question.settings, question.fast.device)
-        if question.fast.device.type == "cuda":
-            torch.cuda.set_device(question.fast.device)
-        connection.send(answer(question, connection))
+        request: CheckRequest = connection.recv()
+        configure_torch(request.settings, request.fast.device)
+        if request.fast.device.type == "cuda":
+            torch.cuda.set_device(request.fast.device)
+        connection.send(run_check(request, connection))
 
 
 if __name__ == "__main__":

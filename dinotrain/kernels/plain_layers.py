@@ -1,0 +1,14 @@
+"""Tells whether a layer may be fused with its neighbours."""
+
+from typing import TypeGuard, TypeVar
+
+from torch import nn
+
+from dinotrain.utils.torch_internals import has_hooks
+
+Layer = TypeVar("Layer", bound=nn.Module)
+
+
+def is_plain(layer: nn.Module, layer_type: type[Layer]) -> TypeGuard[Layer]:
+    """Whether nobody has hooked, wrapped or replaced the layer, so that its weights may be used without calling it."""
+    return type(layer) is layer_type and not has_hooks(layer) and "forward" not in layer.__dict__
