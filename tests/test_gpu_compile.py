@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.gpu.compile.__main__ import report
 from benchmarks.gpu.compile.cases import BUDGETS, CASES, IN_CI, problems
-from benchmarks.gpu.compile.ledger import Call, total
+from benchmarks.gpu.compile.cost_model import Call, total
 from tests.helpers import ROOT
 
 SMALL = "two_blocks/dino/1"

@@ -19,7 +19,8 @@ from dinotrain.data.sources import open_source
 from dinotrain.distributed.collectives import World
 from dinotrain.distributed.devices import GpuInfo
 from dinotrain.interop.export import with_transformers
-from dinotrain.launch.plan.memory import Footprint, Parameters
+from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.plan.parameters import Parameters
 from dinotrain.objectives.losses import gram_loss
 from dinotrain.optim.schedules import values_at
 from dinotrain.runs.folder import RunFolder

@@ -1,199 +1,224 @@
-"""The bytes that a job holds, sends and stores, by rule. `benchmarks/speed/traced.py` checks them against the real step."""
+"""Estimates the bytes that one rank holds, sends and stores.
+
+`benchmarks/speed/traced.py` checks these formulas against the real step.
+"""
 
 from typing import NamedTuple
 
-import torch
-from torch import nn
-
-from dinotrain.config.network import BackboneSpec, NetworkSpec
+from dinotrain.config.block_cost import block_cost, crops_after_drop_path, ffn_up_width, tokens_per_crop
+from dinotrain.config.network import BackboneSpec, HeadSpec, NetworkSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.masks import mask_capacity
 from dinotrain.distributed.collectives import World
 from dinotrain.distributed.devices import GpuInfo
-from dinotrain.models.modified import build_student
-from dinotrain.models.network import Network
-from dinotrain.models.noise import kept_count
+from dinotrain.launch.plan.parameters import Parameters
 from dinotrain.optim.optimizer import moment_names
 from dinotrain.optim.rules import Rule
-from dinotrain.plugins.base import Loss, Model
-from dinotrain.plugins.selection import active
-from dinotrain.train.infra.flops import convolutional_cost, patch_tokens
+from dinotrain.train.infra.flops import convolutional_cost, global_crop_patches, patch_tokens, student_crops
 from dinotrain.train.infra.runtime import choose_runtime
 
-_COUNTED: dict[str, "Parameters"] = {}  # advice plans one network many times
-FLOAT32 = 4
+FLOAT32 = 4  # bytes
 
 
-class Parameters(NamedTuple):
-    block: int
-    backbone: int
-    heads: int
-    frozen: int = 0
+class _Activations(NamedTuple):
+    """The bytes of one micro-batch's activations in one part of the network."""
 
-    @classmethod
-    def of(cls, spec: NetworkSpec) -> "Parameters":
-        if (key := repr(spec)) not in _COUNTED:
-            with torch.device("meta"):
-                network = Network(spec.backbone, spec.heads)
-            _COUNTED[key] = cls._in(network)
-        return _COUNTED[key]
+    saved: float  # until the backward pass
+    temporary: float  # only while that part runs
 
-    @classmethod
-    def of_student(cls, config: Config) -> "Parameters":
-        """With what plug-ins add."""
-        if not ((plugins := active(config, Loss, Model)) or config.adapt.freezes):
-            return cls.of(NetworkSpec(config.model, config.heads))
-        if (key := repr((config.model, config.heads, config.ext, config.adapt, plugins))) not in _COUNTED:
-            _COUNTED[key] = cls._in(build_student(config))
-        return _COUNTED[key]
 
-    @classmethod
-    def _in(cls, network: Network) -> "Parameters":
-        backbone = _count(network.backbone)
-        frozen = sum(weight.numel() for weight in network.parameters() if not weight.requires_grad)
-        return cls(max(map(_count, network.backbone.units())), backbone, _count(network) - backbone, frozen)
-
-    @property
-    def total(self) -> int:
-        return self.backbone + self.heads
-
-    @property
-    def trained(self) -> int:
-        return self.total - self.frozen
+class _HeadRows(NamedTuple):
+    head: HeadSpec
+    teacher_rows: int
+    student_rows: int
 
 
 class Footprint:
-    """Of one rank, run eagerly and without float8. The compiler's fusions are expected to lower the activations."""
+    """The memory and the traffic of one rank, in eager mode and without float8.
+
+    The compiler's fusions are expected to lower the activations. If a run mixes crop sizes, the largest counts.
+    """
 
     def __init__(self, config: Config, world: World, gpu: GpuInfo | None, frozen_teacher: NetworkSpec | None) -> None:
-        """With a mix of crop sizes, it is that of the largest."""
-        self.recipe, self.frozen_teacher = config, frozen_teacher
-        config = max((sized for sized, _ in config.by_size()), key=patch_tokens)
-        self.config, self.runtime = config, choose_runtime(config, world, gpu, here=False)
-        self.teacher_spec = frozen_teacher.backbone if frozen_teacher else config.model
-        self.student, self._moments = Parameters.of_student(config), len(moment_names(config.optim, Rule.of(config)))
+        self.recipe = config  # with all its crop sizes
+        self.config = max((sized for sized, _ in config.by_size()), key=patch_tokens)  # at the largest crop size
+        self.frozen_teacher = frozen_teacher
+        self.runtime = choose_runtime(self.config, world, gpu, here=False)
+        self.teacher_spec = frozen_teacher.backbone if frozen_teacher else self.config.model
+        self.student = Parameters.of_student(self.config)
         self.teacher = Parameters.of(frozen_teacher) if frozen_teacher else self.student
-        self.micro_batches = config.micro_batches // world.size
-        self._value = self.runtime.dtype.itemsize
-        self._frozen = (self.teacher.total if frozen_teacher else 0) + self.student.backbone * bool(config.gram_size)
+        self.micro_batches = self.config.micro_batches // world.size  # on this rank
+        self._moments = len(moment_names(self.config.optim, Rule.of(self.config)))
+        self._value_bytes = self.runtime.dtype.itemsize
 
     def checkpoint_bytes(self) -> int:
-        """Student, EMA and the optimizer's moments, and any frozen networks."""
-        return FLOAT32 * (2 * self.student.total + self._moments * self.student.trained + self._frozen)
+        """The size of the student, the EMA model, the optimizer's moments, and any frozen teacher or Gram teacher."""
+        values = 2 * self.student.total + self._moments * self.student.trained
+        if self.frozen_teacher:
+            values += self.teacher.total
+        if self.config.gram_size:
+            values += self.student.backbone
+        return FLOAT32 * values
 
     def memory(self) -> dict[str, float]:
-        """At the step's peak: in the last loss, early in its backward pass, or at the end, with all gradients."""
-        shards, student = self.runtime.shard_size, self.student
-        gradients = FLOAT32 * student.trained / shards
-        (kept, block_at_work), (kept_by_loss, loss_at_work) = self._activations(), self._loss()
-        gathered = 0.0
-        if self.runtime.uses_fsdp:
-            gathered = self._value * (self._gathered(student) + student.heads)
-            gathered += self._value * self._gathered(student, 0) * bool(self.config.gram_size)
-            block_at_work += (self._value + 2 * FLOAT32) * student.block  # its gradients, as they are reduced
-        together = self.config.passes_together(self.micro_batches)
-        gram = self._inference(self.config.model, self.config.gram_size or 0)
-        activations = together * kept + max(together * kept_by_loss + max(loss_at_work, gram), block_at_work)
-        teaching = self._inference(self.teacher_spec, self.config.crops.global_size)
-        teaching += self._value * (self._gathered(self.teacher, 3) + 2 * self.teacher.heads) * self.runtime.uses_fsdp
-        if self.runtime.uses_fsdp and self.runtime.world.size == 1:  # the teachers' bf16 copies stay
-            followers = [student, *[self.teacher] * bool(self.config.distill.teacher)]
-            copies = self._value * sum(network.total for network in followers if self._keeps(network))
-            gathered, teaching = gathered + copies, teaching + self._value * student.total * self._keeps(student)
-        if self.micro_batches == together:  # the gradients grow as the activations go
-            activations = max(activations - gradients, block_at_work)
-        activations = max(activations, teaching - gathered - gradients)
+        """Return the bytes at the step's peak, by kind."""
+        gradients = FLOAT32 * self.student.trained / self.runtime.shard_size
+        gathered = self._gathered_weight_bytes()
+        # While the teacher runs, neither the gradients nor the student's gathered weights take up their room.
+        activations = max(self._student_peak(gradients), self._teacher_peak() - gathered - gradients)
         return {
-            "state": self.checkpoint_bytes() / shards + gradients,
+            "state": self.checkpoint_bytes() / self.runtime.shard_size + gradients,
             "gathered weights": gathered,
-            "activations": activations + self._crops(),
+            "activations": activations + self._crop_bytes(),
         }
 
     def traffic(self) -> tuple[float, float]:
-        """Bytes that a rank sends in a step, within its group of shards and to its replicas, by ring collectives."""
-        shards, passes = self.runtime.shard_size, self.micro_batches
+        """Return the bytes that a rank sends in a step by ring collectives: among its shards, and to its replicas."""
+        shards = self.runtime.shard_size
         replicas = self.runtime.world.size // shards
-
-        def gathers(network: Parameters, trains: bool) -> float:
-            if self._keeps(network):
-                return network.total
-            return network.backbone * passes * (1 + trains) + network.heads * (passes if trains else 1)
-
-        gathered = gathers(self.student, True) + gathers(self.teacher, False)
-        gathered += gathers(self.student._replace(heads=0), False) * bool(self.config.gram_size)
+        gathered = self._gathered_in_a_step(self.student, trains=True)
+        gathered += self._gathered_in_a_step(self.teacher, trains=False)
+        if self.config.gram_size:
+            gathered += self._gathered_in_a_step(self.student._replace(heads=0), trains=False)
         gradients = FLOAT32 * self.student.trained
-        within = (self._value * gathered + gradients * passes) * (shards - 1) / shards
-        return within, 2 * gradients / shards * (replicas - 1) / replicas
+        among_shards = (self._value_bytes * gathered + gradients * self.micro_batches) * (shards - 1) / shards
+        among_replicas = 2 * gradients / shards * (replicas - 1) / replicas
+        return among_shards, among_replicas
 
     def sent_by_node(self) -> float:
-        """Bytes that leave a node in a step. A ring among shards leaves it once, and each shard's replicas have one."""
-        world, shards, (within, between) = self.runtime.world, self.runtime.shard_size, self.traffic()
+        """Return the bytes that leave a node in a step."""
+        world = self.runtime.world
+        shards = self.runtime.shard_size
         if world.size <= world.local_size:
             return 0
-        return within * (shards > world.local_size) + between * min(shards, world.local_size)
+        among_shards, among_replicas = self.traffic()
+        sent = among_replicas * min(shards, world.local_size)  # Each shard's replicas form a ring of their own.
+        if shards > world.local_size:
+            sent += among_shards  # The ring among the shards leaves the node once.
+        return sent
 
-    def _keeps(self, network: Parameters) -> bool:
-        return self._value * network.backbone <= self.runtime.keep_weights_bytes
+    def _keeps_weights(self, network: Parameters) -> bool:
+        """Whether the network stays gathered for a whole step."""
+        return self._value_bytes * network.backbone <= self.runtime.keep_weights_bytes
 
-    def _gathered(self, network: Parameters, blocks_in_flight: int = 2) -> int:
-        return network.backbone if self._keeps(network) else blocks_in_flight * network.block
+    def _gathered_at_once(self, network: Parameters, blocks_in_flight: int) -> int:
+        """Return how many of the backbone's parameters FSDP holds gathered at one time."""
+        return network.backbone if self._keeps_weights(network) else blocks_in_flight * network.block
 
-    def _activations(self) -> tuple[float, float]:
-        """What the blocks keep for the backward pass, and what one needs on top while it takes its turn."""
-        model, crops, images = self.config.model, self.config.crops, self.config.batch.micro
-        if not model.has_attention:
-            views = (2, crops.global_size), (crops.local_count, crops.local_size)
-            return self._value * images * sum(
-                count and count * convolutional_cost(model, size)[1] for count, size in views
-            ), 0
-        tokens = running = 0
-        for count, size in ((2 * images, crops.global_size), (crops.local_count * images, crops.local_size)):
-            length = model.prefix_tokens + (size // model.patch_size) ** 2
-            tokens += count * length
-            kept = kept_count(count, model.drop_path) if count and model.drop_path_kind == "subset" else count
-            running += kept * length
-        dim, up = model.dim, model.ffn_hidden * (2 if model.ffn == "swiglu" else 1)
-        # Two norms' inputs and outputs; queries, keys and values; attention's output, also packed; the hidden layer.
-        everything = running * ((8 + bool(crops.local_count)) * dim + 2 * up)
-        if self.config.adapt.lora_rank and self.config.adapt.lora_layers == "attention":
-            everything -= running * (dim + model.ffn_hidden)  # a frozen map needs no inputs for its backward pass
-        products = tokens * dim + running * (6 * dim + up)
-        kept_by_block = {"none": everything, "selective": products, "full": tokens * dim}[
-            self.runtime.activation_checkpointing
-        ]
-        at_work = 2 * tokens * dim + running * up + everything * (self.runtime.activation_checkpointing != "none")
-        return self._value * self.config.adapt.backward_blocks(model.depth) * kept_by_block, self._value * at_work
+    def _gathered_in_a_step(self, network: Parameters, trains: bool) -> int:
+        """Return how many parameters FSDP all-gathers during one step."""
+        if self._keeps_weights(network):
+            return network.total
+        if trains:  # The blocks are gathered again for each backward pass.
+            return (2 * network.backbone + network.heads) * self.micro_batches
+        return network.backbone * self.micro_batches + network.heads
 
-    def _inference(self, spec: BackboneSpec, size: int) -> float:
-        """What a pass without gradients over a micro-batch's global crops needs at once."""
-        if not spec.has_attention or not size:
+    def _gathered_weight_bytes(self) -> float:
+        """Return the size of the weights that are held in the compute precision while the student runs."""
+        if not self.runtime.uses_fsdp:
             return 0
-        tokens = 2 * self.config.batch.micro * (spec.prefix_tokens + (size // spec.patch_size) ** 2)
-        return self._value * tokens * (4 * spec.dim + spec.ffn_hidden * (4 if spec.ffn == "swiglu" else 2))
+        values = self._gathered_at_once(self.student, blocks_in_flight=2) + self.student.heads
+        if self.config.gram_size:
+            values += self._gathered_at_once(self.student, blocks_in_flight=0)
+        if self.runtime.world.size == 1:  # A single rank also keeps the bf16 copies of the EMA model and the teacher.
+            if self._keeps_weights(self.student):
+                values += self.student.total
+            if self.config.distill.teacher and self._keeps_weights(self.teacher):
+                values += self.teacher.total
+        return self._value_bytes * values
 
-    def _loss(self) -> tuple[float, float]:
-        config, chunking, images = self.config, self.runtime.chunking, self.config.batch.micro
-        heads = [(config.heads.cls, 2 * images, (2 + config.crops.local_count) * images)]
-        if config.heads.for_patches:
-            masked = mask_capacity(config.masks, 2 * images, (config.crops.global_size // config.model.patch_size) ** 2)
-            heads.append((config.heads.for_patches, masked, masked))
-        kept, chunks = 0.0, []
-        if config.distill.loss == "features":  # the teacher's rows of every micro-batch wait for the student
-            values = sum(rows * head.bottleneck for head, _, rows in heads)
-            return (2 * self._value * self.micro_batches + FLOAT32) * values, 2 * FLOAT32 * values
-        for head, teacher_rows, rows in heads:
-            kept += self._value * (rows * (config.model.dim + 4 * head.hidden) + 3 * head.prototypes * head.bottleneck)
+    def _teacher_peak(self) -> float:
+        """Return the bytes of activations and gathered weights during the teacher's forward pass."""
+        peak = self._inference_bytes(self.teacher_spec, self.config.crops.global_size)
+        if self.runtime.uses_fsdp:
+            values = self._gathered_at_once(self.teacher, blocks_in_flight=3) + 2 * self.teacher.heads
+            if self.runtime.world.size == 1 and self._keeps_weights(self.student):
+                values += self.student.total
+            peak += self._value_bytes * values
+        return peak
+
+    def _student_peak(self, gradients: float) -> float:
+        """Return the student's activations at the peak: in the last loss, or early in the backward pass."""
+        backbone = self._backbone_activations()
+        loss = self._loss_activations()
+        one_block = backbone.temporary
+        if self.runtime.uses_fsdp:  # The block's gradients exist in three copies while they are reduced.
+            one_block += (self._value_bytes + 2 * FLOAT32) * self.student.block
+        gram_teacher = self._inference_bytes(self.config.model, self.config.gram_size or 0)
+
+        group_size = self.config.passes_together(self.micro_batches)  # the micro-batches that share a backward pass
+        in_the_loss = group_size * loss.saved + max(loss.temporary, gram_teacher)
+        peak = group_size * backbone.saved + max(in_the_loss, one_block)
+        if group_size == self.micro_batches:
+            # With a single backward pass, the gradients grow only as the activations are freed.
+            return max(peak - gradients, one_block)
+        return peak
+
+    def _backbone_activations(self) -> _Activations:
+        model = self.config.model
+        crops = student_crops(self.config, self.config.batch.micro)
+        if not model.has_attention:
+            values = sum(count * convolutional_cost(model, side).saved_values for count, side in crops)
+            return _Activations(self._value_bytes * values, 0)
+
+        block_input = block_cost(model, crops).tokens * model.dim
+        kept_tokens = block_cost(model, crops_after_drop_path(model, crops)).tokens
+        up_width = ffn_up_width(model)
+        # A block saves the inputs and outputs of both norms, q, k, v, attention's output, and the hidden layer.
+        saved_width = 8 * model.dim + 2 * up_width
+        if self.config.crops.local_count:  # Attention's outputs for the two crop sizes are also concatenated.
+            saved_width += model.dim
+        if self.config.adapt.lora_rank and self.config.adapt.lora_layers == "attention":
+            saved_width -= model.dim + model.ffn_hidden  # A frozen layer needs no input for its backward pass.
+        all_activations = kept_tokens * saved_width
+
+        temporary = 2 * block_input + kept_tokens * up_width
+        if self.runtime.activation_checkpointing == "none":
+            saved = all_activations
+        else:
+            saved = block_input
+            temporary += all_activations  # They are computed again, for one block at a time.
+            if self.runtime.activation_checkpointing == "selective":  # It keeps the results of the products.
+                saved += kept_tokens * (6 * model.dim + up_width)
+        blocks = self.config.adapt.backward_blocks(model.depth)
+        return _Activations(self._value_bytes * blocks * saved, self._value_bytes * temporary)
+
+    def _inference_bytes(self, spec: BackboneSpec, side: int) -> float:
+        """Return the peak of a forward pass without gradients over one micro-batch's global crops."""
+        if not spec.has_attention or not side:
+            return 0
+        tokens = 2 * self.config.batch.micro * tokens_per_crop(spec, side)
+        return self._value_bytes * tokens * (4 * spec.dim + 2 * ffn_up_width(spec))
+
+    def _loss_activations(self) -> _Activations:
+        config = self.config
+        chunking = self.runtime.chunking
+        if config.distill.loss == "features":  # The teacher's outputs for all micro-batches wait for the student.
+            values = sum(rows * head.bottleneck for head, _, rows in self._head_rows())
+            return _Activations((2 * self._value_bytes * self.micro_batches + FLOAT32) * values, 2 * FLOAT32 * values)
+
+        saved = 0
+        logit_bytes = []
+        for head, teacher_rows, student_rows in self._head_rows():
+            mlp_values = student_rows * (config.model.dim + 4 * head.hidden)
+            saved += self._value_bytes * (mlp_values + 3 * head.prototypes * head.bottleneck)
             if config.loss.targets == "sinkhorn":
-                kept += min(self._value * teacher_rows * head.prototypes, chunking.keep_bytes)
-            logits = FLOAT32 * rows * head.prototypes
-            chunks.append(min(logits, chunking.chunk_bytes) if chunking.enabled else logits)
-        return kept, 4 * (max if chunking.enabled else sum)(chunks)
+                saved += min(self._value_bytes * teacher_rows * head.prototypes, chunking.keep_bytes)
+            logit_bytes.append(FLOAT32 * student_rows * head.prototypes)
+        logits_at_once = min(max(logit_bytes), chunking.chunk_bytes) if chunking.enabled else sum(logit_bytes)
+        return _Activations(saved, 4 * logits_at_once)  # The cross-entropy holds about four tensors of that size.
 
-    def _crops(self) -> int:
-        """Of all this rank's micro-batches, which the teacher sees before the student does."""
-        pixels = self.config.pixels_per_image
-        return self._value * self.micro_batches * self.config.batch.micro * self.config.model.channels * pixels
+    def _head_rows(self) -> list[_HeadRows]:
+        config = self.config
+        global_crops = 2 * config.batch.micro
+        all_crops = global_crops + config.crops.local_count * config.batch.micro
+        heads = [_HeadRows(config.heads.cls, global_crops, all_crops)]
+        if config.heads.for_patches:
+            masked = mask_capacity(config.masks, global_crops, global_crop_patches(config))
+            heads.append(_HeadRows(config.heads.for_patches, masked, masked))
+        return heads
 
-
-def _count(module: nn.Module) -> int:
-    return sum(weight.numel() for weight in module.parameters())
+    def _crop_bytes(self) -> int:
+        """All of the rank's micro-batches are held at once, because the teacher sees them before the student does."""
+        images = self.micro_batches * self.config.batch.micro
+        return self._value_bytes * images * self.config.model.channels * self.config.pixels_per_image

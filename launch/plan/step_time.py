@@ -1,10 +1,6 @@
-"""An estimate of a step's time: the GPU's work, the collectives and the loader, of which the slowest binds."""
+"""Estimates a step's time from its three parts, which overlap: computation, communication and loading."""
 
-import json
-import re
-import shlex
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -15,107 +11,138 @@ from dinotrain.data.loader import MAX_WORKERS
 from dinotrain.distributed.collectives import World
 from dinotrain.errors import UserError
 from dinotrain.launch.plan.hardware import cores_per_rank, planned_gpu
+from dinotrain.launch.plan.measurement import read_measurement
 from dinotrain.launch.plan.memory import Footprint
 from dinotrain.launch.plan.step_work import step_work
 from dinotrain.train.infra.flops import flops_per_image
-from dinotrain.train.infra.gpus import GpuSpec, known_gpu
+from dinotrain.train.infra.gpus import GPUS, H100_SUSTAINED, GpuSpec
 
-# Shares of the data sheet's rates. The first four are the ledger's, for an H100; the others are assumed.
-_BF16, _FLOAT8, _ATTENTION, _MEMORY, _FLOAT32 = 650 / 989, 1200 / 989, 0.19, 2.6 / 3.35, 0.75
-LINKS = 0.8
-_DECODING_S, _CROPPING_S = 1.63e-3, 16e-9  # for an image and for a crop's pixel, as the `loader` benchmark measures
-_SLOWER_THAN_MODELLED, _SLOWER_THAN_MEASURED, _SLOWER_LOADER = 1.4, 1.1, 2
-_WAITS_FOR_DATA = 0.1  # of a benchmark's step
+# The fractions of its data sheet's rates that a GPU is taken to reach. The float8 rate is relative to that of bf16.
+_BF16_EFFICIENCY = H100_SUSTAINED.bf16 / (GPUS["H100"].bf16_tflops * 1e12)
+_FLOAT8_EFFICIENCY = H100_SUSTAINED.float8 / (GPUS["H100"].bf16_tflops * 1e12)
+_MEMORY_EFFICIENCY = H100_SUSTAINED.memory / (GPUS["H100"].memory_gb_s * 1e9)
+_ATTENTION_EFFICIENCY = 0.19  # of both passes together, fitted to the operator traces of `make gpu-compile`
+_FLOAT32_EFFICIENCY = 0.75  # assumed
+LINKS = 0.8  # assumed
+
+# The loader's costs, as the `loader` benchmark measures them.
+_DECODING_S = 1.63e-3  # for one image
+_CROPPING_S = 16e-9  # for one pixel of a crop
+
+# The upper end of the estimated range allows each part to take this many times as long.
+_MODELLED_MARGIN = 1.4
+_MEASURED_MARGIN = 1.1
+_LOADER_MARGIN = 2
+_LOADER_BOUND_SHARE = 0.1  # A benchmark that waited for data for more of its step than this was limited by the loader.
 
 
 class StepTime(NamedTuple):
+    """The seconds that each part of a step takes."""
+
     compute: float
     communication: float
     loader: float
-    basis: str
-    margin: float = _SLOWER_THAN_MODELLED
+    basis: str  # tells the user where the estimate comes from
+    margin: float = _MODELLED_MARGIN  # on `compute`
 
     @property
     def limit(self) -> str:
-        return max(self._fields[:3], key=lambda name: getattr(self, name))
+        """The name of the slowest part."""
+        seconds = {"compute": self.compute, "communication": self.communication, "loader": self.loader}
+        return max(seconds, key=lambda part: seconds[part])
 
     @property
     def range(self) -> tuple[float, float]:
-        """With all communication hidden behind compute, and with none."""
-        return max(self[:3]), max(self.margin * self.compute + self.communication, _SLOWER_LOADER * self.loader)
+        """The step's time if all communication overlaps with computation, and if none does."""
+        best = max(self.compute, self.communication, self.loader)
+        worst = max(self.margin * self.compute + self.communication, _LOADER_MARGIN * self.loader)
+        return best, worst
 
 
-def step_time(need: Footprint, teacher_share: float = 1) -> StepTime | None:
-    """None where nothing tells the hardware's speed."""
-    config, world = need.recipe, need.runtime.world
-    cluster, images, gpu = config.cluster, config.batch.size // world.size, planned_gpu(config)
-    spec = gpu[1] if gpu and gpu[1].float32_tflops and gpu[1].memory_gb_s else None
-    if not (spec or cluster.benchmark):
+def step_time(estimate: Footprint, teacher_share: float = 1) -> StepTime | None:
+    """Return None if neither a data sheet nor a benchmark gives the hardware's speed."""
+    config = estimate.recipe
+    cluster = config.cluster
+    spec = _data_sheet(config)
+    if spec is None and not cluster.benchmark:
         return None
-    time = StepTime(
-        _compute_s(need, spec, teacher_share),
-        communication_s(need, spec) if spec else 0,
-        _loader_s(config, world) * images,
-        "modelled from data sheets; cluster.benchmark takes a measurement",
-    )
     if cluster.benchmark and cluster.share_of_peak:
         raise UserError("cluster.benchmark and cluster.share_of_peak both give the speed; set one of them to null")
+
+    images = config.batch.size // estimate.runtime.world.size
+    time = StepTime(
+        compute=_compute_s(estimate, spec, teacher_share),
+        communication=_communication_s(estimate, spec) if spec else 0,
+        loader=images * _loader_s_per_image(config, estimate.runtime.world),
+        basis="modelled from data sheets; cluster.benchmark takes a measurement",
+    )
     if cluster.benchmark:
-        return _as_measured(time, config, spec)
+        return _scale_to_benchmark(time, config, cluster.benchmark)
     if spec and cluster.share_of_peak:
-        flops = images * flops_per_image(config, need.frozen_teacher, teacher_share)
-        peak = spec.bf16_tflops if need.runtime.dtype == torch.bfloat16 else spec.float32_tflops
-        basis = f"at an MFU of {cluster.share_of_peak:.0%} of {peak:.0f} TFLOP/s (cluster.share_of_peak)"
-        return time._replace(compute=flops / (cluster.share_of_peak * peak * 1e12), basis=basis, margin=1)
+        flops = images * flops_per_image(config, estimate.frozen_teacher, teacher_share)
+        peak_tflops = spec.bf16_tflops if estimate.runtime.dtype == torch.bfloat16 else spec.float32_tflops
+        basis = f"at an MFU of {cluster.share_of_peak:.0%} of {peak_tflops:.0f} TFLOP/s (cluster.share_of_peak)"
+        return time._replace(compute=flops / (cluster.share_of_peak * peak_tflops * 1e12), basis=basis, margin=1)
     return time
 
 
-def communication_s(need: Footprint, spec: GpuSpec) -> float:
-    """A ring across nodes goes no faster than the links within them."""
-    link, network = (LINKS * 1e9 * rate for rate in (spec.link_gb_s, spec.network_gbit / 8))
-    return max(sum(need.traffic()) / link, need.sent_by_node() / need.runtime.world.local_size / network)
+def _data_sheet(config: Config) -> GpuSpec | None:
+    """Return the planned GPU's rates, or None for a CPU or a GPU whose rates are unknown."""
+    gpu = planned_gpu(config)
+    if gpu and gpu.spec.float32_tflops and gpu.spec.memory_gb_s:
+        return gpu.spec
+    return None
 
 
-def _compute_s(need: Footprint, spec: GpuSpec | None, teacher_share: float = 1) -> float:
-    """Without a data sheet it is the FLOPs, which a benchmark then scales."""
-    work, compute = step_work(need, teacher_share), need.runtime
-    if not spec:
-        return work["blocks"] + work["attention"] + work["other"]
-    shares = {"blocks": _FLOAT8 if compute.float8 else _BF16, "attention": _ATTENTION, "other": _BF16}
-    rates = {kind: share * spec.bf16_tflops * 1e12 for kind, share in shares.items()}
-    if compute.dtype == torch.float32:
-        rates = dict.fromkeys(shares, _FLOAT32 * spec.float32_tflops * 1e12)
-    return sum(work[kind] / rates[kind] for kind in rates) + work["bytes"] / (_MEMORY * spec.memory_gb_s * 1e9)
+def _compute_s(estimate: Footprint, spec: GpuSpec | None, teacher_share: float = 1) -> float:
+    """Without a data sheet this returns the FLOPs, which a benchmark then scales to seconds."""
+    work = step_work(estimate, teacher_share)
+    if spec is None:
+        return work.flops
+    memory_s = work.bytes_moved / (_MEMORY_EFFICIENCY * spec.memory_gb_s * 1e9)
+    if estimate.runtime.dtype == torch.float32:
+        return work.flops / (_FLOAT32_EFFICIENCY * spec.float32_tflops * 1e12) + memory_s
+    peak = spec.bf16_tflops * 1e12
+    block_efficiency = _FLOAT8_EFFICIENCY if estimate.runtime.float8 else _BF16_EFFICIENCY
+    return (
+        work.block_flops / (block_efficiency * peak)
+        + work.attention_flops / (_ATTENTION_EFFICIENCY * peak)
+        + work.other_flops / (_BF16_EFFICIENCY * peak)
+        + memory_s
+    )
 
 
-def _loader_s(config: Config, world: World) -> float:
-    """For each image."""
+def _communication_s(estimate: Footprint, spec: GpuSpec) -> float:
+    """A ring across nodes is limited by the network and also by the links within each node."""
+    link_rate = LINKS * 1e9 * spec.link_gb_s
+    network_rate = LINKS * 1e9 * spec.network_gbit / 8
+    network_bytes_per_gpu = estimate.sent_by_node() / estimate.runtime.world.local_size
+    return max(sum(estimate.traffic()) / link_rate, network_bytes_per_gpu / network_rate)
+
+
+def _loader_s_per_image(config: Config, world: World) -> float:
     cores = cores_per_rank(config, world)
     workers = min(cores - 1, MAX_WORKERS) if config.data.workers is None else min(config.data.workers, cores)
     pixels = sum(share * sized.pixels_per_image for sized, share in config.by_size())
-    return (_DECODING_S + _CROPPING_S * pixels) * max(config.model.channels / 3, 1) / max(workers, 1)
+    rgb_image_s = _DECODING_S + _CROPPING_S * pixels
+    return rgb_image_s * max(config.model.channels / 3, 1) / max(workers, 1)
 
 
-def _as_measured(time: StepTime, config: Config, spec: GpuSpec | None) -> StepTime:
-    """The model only carries the measurement over to this job's settings."""
-    given, gpu = f"cluster.benchmark={config.cluster.benchmark}", planned_gpu(config)
-    try:
-        report = json.loads(Path(config.cluster.benchmark or "").expanduser().read_bytes())
-        row = report["rows"].get("default") or next(one for one in report["rows"].values() if "phase_s" in one)
-        words = [word for word in shlex.split(report["command"]) if "=" in word and not word.startswith("-")]
-        ranks, images, step_s, waiting_s = row["ranks"], row["images_per_rank"], row["step_s"], row["phase_s"]["data"]
-        theirs = report["card"] if row["device"] == "cuda" else "a CPU"
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, StopIteration) as error:
-        raise UserError(f"{given} is not the JSON of `make bench`: {error or 'it has no timed step'}") from error
-    ours = gpu[0].name if gpu else "a CPU"
-    plain_ours, plain_theirs = (re.sub(r"[\W_]", "", name.lower()) for name in (ours, theirs))
-    is_same = known_gpu(theirs) == known_gpu(ours) and (known_gpu(ours) or plain_ours in plain_theirs)
-    if not is_same or (row["device"] == "cuda") != bool(gpu):
-        raise UserError(f"{given} was measured on {theirs}, and this job is planned for {ours}")
-    measured = replace(load_config([*words, f"batch.size={ranks * images}"]), cluster=config.cluster)
-    world = World(size=ranks, local_size=min(ranks, config.cluster.gpus_per_node or ranks))
-    factor = (step_s - waiting_s) / _compute_s(Footprint(measured, world, gpu and gpu[0], None), spec)
-    loader = step_s / (images * _loader_s(measured, world))  # it was at least so fast
-    loader = loader if waiting_s > _WAITS_FOR_DATA * step_s else min(loader, 1)
-    basis = f"scaled from the {step_s:.3g} s a step that {measured.name} took in {config.cluster.benchmark}"
-    return StepTime(factor * time.compute, time.communication, loader * time.loader, basis, _SLOWER_THAN_MEASURED)
+def _scale_to_benchmark(time: StepTime, config: Config, path: str) -> StepTime:
+    """Model the benchmark's own step, and correct `time` by the ratio of its measured to its modelled time."""
+    gpu = planned_gpu(config)
+    measured = read_measurement(path, gpu)
+    batch_size = measured.ranks * measured.images_per_rank
+    measured_config = replace(load_config([*measured.overrides, f"batch.size={batch_size}"]), cluster=config.cluster)
+    world = World(size=measured.ranks, local_size=min(measured.ranks, config.cluster.gpus_per_node or measured.ranks))
+
+    estimate = Footprint(measured_config, world, gpu.info if gpu else None, None)
+    compute_factor = (measured.step_s - measured.data_wait_s) / _compute_s(estimate, _data_sheet(config))
+    loader_factor = measured.step_s / (measured.images_per_rank * _loader_s_per_image(measured_config, world))
+    if measured.data_wait_s <= _LOADER_BOUND_SHARE * measured.step_s:
+        loader_factor = min(loader_factor, 1)  # The loader kept up, so the measurement is only an upper bound.
+
+    basis = f"scaled from the {measured.step_s:.3g} s a step that {measured_config.name} took in {path}"
+    return StepTime(
+        compute_factor * time.compute, time.communication, loader_factor * time.loader, basis, _MEASURED_MARGIN
+    )

@@ -1,83 +1,186 @@
-"""What one rank's step gives its GPU, by formula. The constants are fitted to the ledger of `make gpu-compile`."""
+"""Estimates the FLOPs and the memory traffic of one rank's step.
 
-from collections import defaultdict
+The constants are fitted to the operator traces of `make gpu-compile`.
+"""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from dinotrain.config.block_cost import block_cost, block_weights, crops_after_drop_path, ffn_up_width
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.masks import expected_masked
 from dinotrain.launch.plan.memory import Footprint
-from dinotrain.models.noise import kept_count
-from dinotrain.train.infra.flops import backward_passes, convolutional_cost, flops_per_image
-
-# Values that a compiled block moves outside its products: for each token and unit of width, and for each weight.
-_TEACHER, _FORWARD, _BACKWARD = (12.6, 0.6), (15.3, 0.85), (22.0, 0.0)
-_UNFUSED = 2  # times as many without compilation; a guess, since the ledger has only the compiled step
-# Bytes:
-_FLOAT8_FORWARD, _FLOAT8_BACKWARD = 1.2, 4.7  # to scale and cast each factor's value
-_FSDP_COPIES, _LONE_COPIES, _UPDATE = 18, 6, 44  # for each weight
-_PER_PIXEL, _PER_LOGIT = 130, 16
-_CONVOLUTIONAL_PASSES = 8  # over each value that is kept for the backward pass
+from dinotrain.train.infra.flops import (
+    backward_passes,
+    convolutional_cost,
+    flops_per_image,
+    global_crop_patches,
+    student_crops,
+)
+from dinotrain.train.infra.runtime import Runtime
 
 
-def step_work(need: Footprint, teacher_share: float = 1) -> dict[str, float]:
-    """FLOPs of `blocks`, `attention` and `other` products, and `bytes` moved beside them, averaged over crop sizes."""
-    work, runtime = defaultdict[str, float](float), need.runtime
-    for sized, share in need.recipe.by_size():
-        for kind, amount in _micro_batch(need, sized, teacher_share).items():
-            work[kind] += need.micro_batches * share * amount
-    copies = _FSDP_COPIES * need.micro_batches if runtime.world.size > 1 else _LONE_COPIES * runtime.uses_fsdp
-    work["bytes"] += need.student.total * (copies + _UPDATE / runtime.shard_size)
+class _BlockTraffic(NamedTuple):
+    """How many values one pass of a compiled block moves outside its products."""
+
+    per_channel: float  # of each token's `dim` channels
+    per_up_channel: float  # of the channels that the feed-forward network's first layer gives each token
+    per_weight: float
+
+    def values(self, spec: BackboneSpec, tokens: float) -> float:
+        per_token = self.per_channel * spec.dim + self.per_up_channel * ffn_up_width(spec) + spec.ffn_hidden
+        return tokens * per_token + self.per_weight * block_weights(spec)
+
+
+_FORWARD_WITHOUT_GRADIENTS = _BlockTraffic(12.6, 1, 0.6)
+_FORWARD = _BlockTraffic(15.3, 1, 0.85)
+_BACKWARD = _BlockTraffic(22.0, 2, 0)
+_EAGER_TRAFFIC_FACTOR = 2  # assumed, because only the compiled step is traced
+_ATTENTION_BACKWARD_FACTOR = 2.5  # the FLOPs of attention's backward pass, as a multiple of its forward pass
+_CONVOLUTIONAL_PASSES = 8  # over each value that a ConvNeXt or a ResNet keeps for the backward pass
+
+# The following are bytes.
+_FLOAT8_FORWARD = 1.2  # to scale and cast one value of a product's factor
+_FLOAT8_BACKWARD = 4.7
+_FSDP_COPIES = 18  # for each weight and micro-batch
+_SINGLE_RANK_COPIES = 6  # for each weight, in mixed precision
+_UPDATE = 44  # for each weight, in the optimizer and the EMA
+_PER_PIXEL = 130  # in the augmentation
+_PER_LOGIT = 16  # in the targets and the loss
+
+
+@dataclass
+class StepWork:
+    block_flops: float = 0  # in the blocks' linear layers
+    attention_flops: float = 0
+    other_flops: float = 0  # in the patch embedding, the heads and any convolutions
+    bytes_moved: float = 0  # outside those products
+
+    @property
+    def flops(self) -> float:
+        return self.block_flops + self.attention_flops + self.other_flops
+
+    def add(self, other: "StepWork", times: float = 1) -> None:
+        self.block_flops += times * other.block_flops
+        self.attention_flops += times * other.attention_flops
+        self.other_flops += times * other.other_flops
+        self.bytes_moved += times * other.bytes_moved
+
+
+class _Passes(NamedTuple):
+    """What a backbone does beyond one forward pass. The default is a teacher, which does nothing more."""
+
+    trains: bool = False
+    backward_cost: float = 0  # as a multiple of the forward pass
+    backward_share: float = 0  # the share of the blocks that the backward pass reaches
+    repeated_products: int = 0  # 1 if activation checkpointing computes the products again
+    repeated_elementwise: int = 0  # 1 if it computes the other operators again
+
+
+def step_work(estimate: Footprint, teacher_share: float = 1) -> StepWork:
+    """Return the work of one step, averaged over the run's crop sizes."""
+    runtime = estimate.runtime
+    work = StepWork()
+    for sized, share in estimate.recipe.by_size():
+        work.add(_micro_batch_work(estimate, sized, teacher_share), times=estimate.micro_batches * share)
+
+    bytes_per_weight = _UPDATE / runtime.shard_size
+    if runtime.world.size > 1:
+        bytes_per_weight += _FSDP_COPIES * estimate.micro_batches
+    elif runtime.uses_fsdp:
+        bytes_per_weight += _SINGLE_RANK_COPIES
+    work.bytes_moved += estimate.student.total * bytes_per_weight
     return work
 
 
-def _micro_batch(need: Footprint, config: Config, teacher_share: float) -> dict[str, float]:
-    runtime, crops, images, model = need.runtime, config.crops, config.batch.micro, config.model
-    value = runtime.dtype.itemsize * (1 if runtime.compile else _UNFUSED)
-    work = dict.fromkeys(("blocks", "attention", "bytes"), 0.0)
-    counted = 0.0  # of the model FLOPs
+def _micro_batch_work(estimate: Footprint, config: Config, teacher_share: float) -> StepWork:
+    images = config.batch.micro
+    model = config.model
+    runtime = estimate.runtime
+    student_passes = _Passes(
+        trains=True,
+        backward_cost=backward_passes(config),
+        backward_share=config.adapt.backward_blocks(model.depth) / model.depth,
+        repeated_products=int(runtime.activation_checkpointing == "full"),
+        repeated_elementwise=int(runtime.activation_checkpointing != "none"),
+    )
 
-    def add(spec: BackboneSpec, views: list[tuple[float, int]], trains: bool) -> None:
-        """`views` are (crops, side)."""
-        nonlocal counted
-        again = {"none": (0, 0), "selective": (0, 1), "full": (1, 1)}[
-            runtime.activation_checkpointing if trains else "none"
-        ]
-        if not spec.has_attention:
-            for count, (flops, values) in ((count, convolutional_cost(spec, side)) for count, side in views if count):
-                work["blocks"] += count * flops * again[0]
-                work["bytes"] += value * count * values * (_CONVOLUTIONAL_PASSES + again[1] if trains else 1)
-            return
-        lengths = [(count, spec.prefix_tokens + (side // spec.patch_size) ** 2) for count, side in views]
-        tokens, pairs = (sum(count * length**power for count, length in lengths) for power in (1, 2))
-        dim, hidden, up = spec.dim, spec.ffn_hidden, spec.ffn_hidden * (2 if spec.ffn == "swiglu" else 1)
-        weights = dim * (4 * dim + up + hidden)
-        products, attention = 2 * spec.depth * tokens * weights, 4 * spec.depth * pairs * dim
-        backward, reached = (
-            backward_passes(config) * trains,
-            config.adapt.backward_blocks(spec.depth) / spec.depth * trains,
-        )
-        counted += (products + attention) * (1 + backward)
-        work["blocks"] += products * (1 + backward + again[0] * reached)
-        work["attention"] += attention * (1 + (2.5 + again[0]) * reached)
-        passes = [(_FORWARD, up, reached * (1 + again[1])), (_BACKWARD, 2 * up, reached), (_TEACHER, up, 1 - reached)]
-        moved = sum(n * value * (tokens * (a * dim + own + hidden) + b * weights) for (a, b), own, n in passes)
-        if runtime.float8:
-            inputs, outputs = tokens * (3 * dim + hidden), tokens * (5 * dim + up)
-            moved += _FLOAT8_FORWARD * (inputs + weights) * (1 + again[1])
-            moved += _FLOAT8_BACKWARD * (inputs + outputs + weights) * trains
-        work["bytes"] += spec.depth * moved
-
-    def running(count: int) -> int:
-        return kept_count(count, model.drop_path) if count and model.drop_path_kind == "subset" else count
-
-    views = (2 * images, crops.global_size), (crops.local_count * images, crops.local_size)
-    add(model, [(running(count), side) for count, side in views], trains=True)
-    add(need.teacher_spec, [(2 * images * teacher_share, crops.global_size)], trains=False)
+    # All model FLOPs start as `other_flops`. Each transformer then moves those of its blocks to their own kinds.
+    work = StepWork(other_flops=images * flops_per_image(config, estimate.frozen_teacher, teacher_share))
+    kept_crops = crops_after_drop_path(model, student_crops(config, images))
+    work.add(_backbone_work(model, kept_crops, student_passes, runtime))
+    teacher_crops = [(2 * images * teacher_share, config.crops.global_size)]
+    work.add(_backbone_work(estimate.teacher_spec, teacher_crops, _Passes(), runtime))
     if config.gram_size:
-        add(model, [(2 * images, config.gram_size)], trains=False)
-    logits = (4 + crops.local_count) * images * config.heads.cls.prototypes * config.heads.cls.has_prototypes
-    if (head := config.heads.for_patches) and head.has_prototypes:
-        patches = (crops.global_size // model.patch_size) ** 2
-        logits += round(2 * expected_masked(config.masks, 2 * images, patches) * head.prototypes)
-    work["bytes"] += _PER_LOGIT * logits + _PER_PIXEL * images * model.channels * config.pixels_per_image
-    return work | {"other": images * flops_per_image(config, need.frozen_teacher, teacher_share) - counted}
+        work.add(_backbone_work(model, [(2 * images, config.gram_size)], _Passes(), runtime))
+    work.bytes_moved += _PER_LOGIT * _count_logits(config)
+    work.bytes_moved += _PER_PIXEL * images * model.channels * config.pixels_per_image
+    return work
+
+
+def _backbone_work(
+    spec: BackboneSpec, crops: Sequence[tuple[float, int]], passes: _Passes, runtime: Runtime
+) -> StepWork:
+    """`crops` has one (number of crops, side in pixels) for each crop size."""
+    if not spec.has_attention:
+        return _convolutional_work(spec, crops, passes, runtime)
+    cost = block_cost(spec, crops)
+    linear_passes = 1 + passes.backward_cost + passes.repeated_products * passes.backward_share
+    attention_passes = 1 + (_ATTENTION_BACKWARD_FACTOR + passes.repeated_products) * passes.backward_share
+    return StepWork(
+        block_flops=spec.depth * cost.linear_flops * linear_passes,
+        attention_flops=spec.depth * cost.attention_flops * attention_passes,
+        other_flops=-spec.depth * cost.flops * (1 + passes.backward_cost),
+        bytes_moved=spec.depth * _block_bytes(spec, cost.tokens, passes, runtime),
+    )
+
+
+def _block_bytes(spec: BackboneSpec, tokens: float, passes: _Passes, runtime: Runtime) -> float:
+    """Return the bytes that an average block moves outside its products."""
+    forward_passes = 1 + passes.repeated_elementwise
+    with_backward = forward_passes * _FORWARD.values(spec, tokens) + _BACKWARD.values(spec, tokens)
+    without_backward = _FORWARD_WITHOUT_GRADIENTS.values(spec, tokens)
+    values = passes.backward_share * with_backward + (1 - passes.backward_share) * without_backward
+    moved = _bytes_per_value(runtime) * values
+    if runtime.float8:
+        # These are the inputs, the outputs and the weights of the four linear layers.
+        inputs = tokens * (3 * spec.dim + spec.ffn_hidden)
+        outputs = tokens * (5 * spec.dim + ffn_up_width(spec))
+        weights = block_weights(spec)
+        moved += _FLOAT8_FORWARD * (inputs + weights) * forward_passes
+        if passes.trains:
+            moved += _FLOAT8_BACKWARD * (inputs + outputs + weights)
+    return moved
+
+
+def _convolutional_work(
+    spec: BackboneSpec, crops: Sequence[tuple[float, int]], passes: _Passes, runtime: Runtime
+) -> StepWork:
+    """The convolutions stay in `other_flops`, so only those that activation checkpointing repeats are added."""
+    memory_passes = _CONVOLUTIONAL_PASSES + passes.repeated_elementwise if passes.trains else 1
+    work = StepWork()
+    for count, side in crops:
+        cost = convolutional_cost(spec, side)
+        work.block_flops += count * cost.flops * passes.repeated_products
+        work.bytes_moved += _bytes_per_value(runtime) * count * cost.saved_values * memory_passes
+    return work
+
+
+def _bytes_per_value(runtime: Runtime) -> int:
+    return runtime.dtype.itemsize if runtime.compile else _EAGER_TRAFFIC_FACTOR * runtime.dtype.itemsize
+
+
+def _count_logits(config: Config) -> int:
+    """Count the teacher's and the student's logits in one micro-batch."""
+    images = config.batch.micro
+    logits = 0
+    if config.heads.cls.has_prototypes:
+        # Both networks see the two global crops, and only the student sees the local ones.
+        logits += (4 + config.crops.local_count) * images * config.heads.cls.prototypes
+    patch_head = config.heads.for_patches
+    if patch_head and patch_head.has_prototypes:
+        masked_patches = expected_masked(config.masks, 2 * images, global_crop_patches(config))
+        logits += round(2 * masked_patches * patch_head.prototypes)
+    return logits

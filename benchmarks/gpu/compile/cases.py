@@ -1,4 +1,4 @@
-"""What is compiled, and the budgets that it is held to."""
+"""The cases that `make gpu-compile` compiles, and the budgets that they are held to."""
 
 import json
 import math
@@ -13,17 +13,17 @@ from benchmarks.speed.request import run_python
 
 @dataclass(frozen=True)
 class Case:
-    words: Sequence[str]  # each rank gets one micro-batch
+    overrides: Sequence[str]  # the run's settings, in which each rank gets one micro-batch
     ranks: int = 1
-    sm: int = 90
-    teacher: Sequence[str] = ()  # the words of the run that made a frozen teacher
-    crops: Sequence[int] = ()  # of a mix of sizes, the global and local one; if empty, the commonest
+    sm: int = 90  # the GPU's compute capability: 90 for an H100, 80 for an A100
+    teacher: Sequence[str] = ()  # the overrides of the run that made a frozen teacher
+    crops: Sequence[int] = ()  # the global and local size to record out of a mix of sizes; by default the commonest
     embeds: bool = False  # record a batch of `dinotrain embed` with the recipe's backbone, and not a step
 
     def run(self, program: Sequence[str] = ("-m", "benchmarks.gpu.compile.record")) -> dict[str, Any]:
-        """The ledger, or its `error`."""
+        """Record the case in a new process. Return the summary of its operator trace, or an `error`."""
         with tempfile.TemporaryDirectory() as folder:
-            out = Path(folder) / "ledger.json"
+            out = Path(folder) / "trace.json"
             environment = {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
             error = run_python([*program, json.dumps(asdict(self)), str(out)], None, environment=environment)
             return {"error": error} if error else json.loads(out.read_text())
@@ -36,14 +36,14 @@ class Budget(NamedTuple):
     peak_memory_mib: float = math.inf
 
 
-def _two_blocks(recipe: str, *words: str, ranks: int = 1, teacher: Sequence[str] = ()) -> Case:
-    """An inner block and the last one, which are all the graphs that any depth needs."""
-    return Case([f"recipe={recipe}", "model.depth=2", *words], ranks, teacher=teacher)
+def _two_blocks(recipe: str, *overrides: str, ranks: int = 1, teacher: Sequence[str] = ()) -> Case:
+    """A case with one inner block and the last one, which compiles the same graphs as any greater depth."""
+    return Case([f"recipe={recipe}", "model.depth=2", *overrides], ranks, teacher=teacher)
 
 
-_AS_IF_DEEP = "compute.keep_weights_mib=0"  # the 7B is too large to keep its gathered weights
-_STAGE = _AS_IF_DEEP, "init.weights=unread"
-_HIGHRES = _two_blocks("dinov3_7b_highres", *_STAGE, ranks=256)
+_AS_IF_DEEP = "compute.keep_weights_mib=0"  # The whole 7B is too large to keep its gathered weights.
+_LATER_STAGE = _AS_IF_DEEP, "init.weights=unread"  # Such a recipe requires weights, but recording never opens them.
+_HIGHRES = _two_blocks("dinov3_7b_highres", *_LATER_STAGE, ranks=256)
 _ON_H100 = {
     "dinov3_vitl16/1": Case(["recipe=dinov3_vitl16"]),
     "dinov3_vitl16/8": Case(["recipe=dinov3_vitl16"], 8),
@@ -59,7 +59,7 @@ _ON_H100 = {
     "two_blocks/dino/1": _two_blocks("dino_vits16"),
     "two_blocks/ibot/1": _two_blocks("ibot_vits16"),
     "two_blocks/dinov2/8": _two_blocks("dinov2_vitl16", ranks=8),
-    "two_blocks/gram/256": _two_blocks("dinov3_7b_gram", *_STAGE, ranks=256),
+    "two_blocks/gram/256": _two_blocks("dinov3_7b_gram", *_LATER_STAGE, ranks=256),
     "two_blocks/highres/256": _HIGHRES,
     "two_blocks/highres_768/256": replace(_HIGHRES, crops=(768, 336)),
     "two_blocks/distillation/8": _two_blocks(
@@ -94,16 +94,20 @@ BUDGETS = {
     "two_blocks/dinov3_vitl16/1/sm_80": Budget(662, 22.36, peak_memory_mib=4720),
     "two_blocks/dinov3_7b/256/sm_80": Budget(739, 31.26, peak_memory_mib=3780),
 }
-IN_CI = [name for name in BUDGETS if name.startswith("two_blocks/") and "tensorwise" not in name]  # which is slow
+# The tensorwise case is too slow to compile in CI.
+IN_CI = [name for name in BUDGETS if name.startswith("two_blocks/") and "tensorwise" not in name]
 
 
-def problems(name: str, ledger: dict[str, Any]) -> list[str]:
-    if "error" in ledger:
-        return [ledger["error"]]
-    limits = BUDGETS.get(name, Budget())._asdict()
-    found = [
-        f"{key} is {ledger[key]:,}, over its budget of {most:,}" for key, most in limits.items() if ledger[key] > most
-    ]
-    found += [f"the host waits for {what}" for what in ledger["waits"]]
-    found += [f"{kernel} spills registers" for kernel in ledger["spills"] if " blocks" in kernel]
-    return found + [f"a step with known shapes compiled {ledger['new_graphs']} new graphs"] * bool(ledger["new_graphs"])
+def problems(name: str, trace: dict[str, Any]) -> list[str]:
+    """List what is wrong with the trace of the case `name`."""
+    if "error" in trace:
+        return [trace["error"]]
+    found = []
+    for key, limit in BUDGETS.get(name, Budget())._asdict().items():
+        if trace[key] > limit:
+            found.append(f"{key} is {trace[key]:,}, over its budget of {limit:,}")
+    found += [f"the host waits for {what}" for what in trace["waits"]]
+    found += [f"{kernel} spills registers" for kernel in trace["spills"] if " blocks" in kernel]
+    if trace["new_graphs"]:
+        found.append(f"a step with known shapes compiled {trace['new_graphs']} new graphs")
+    return found

@@ -1,7 +1,7 @@
-"""Makes PyTorch and Triton believe in a GPU, and shows an observer what they would give it.
+"""Patches PyTorch and Triton to run as if there were a GPU, and reports to an observer what they would launch.
 
 Tensors are fake `cuda:0` ones. FSDP, torch.compile and Inductor's wrappers run unchanged. The patches rest on private
-names of torch 2.14 and cannot be undone, so only a process of its own may apply them.
+names of torch 2.14 and cannot be undone, so apply them only in a separate process.
 """
 
 import contextlib
@@ -54,17 +54,17 @@ Compile = Callable[[], list[bytes]]  # a cubin for each configuration among whic
 
 
 class Observer(Protocol):
-    products: int  # that have been launched
+    products: int  # how many matrix products have been launched
 
     def operator(self, operator: Any, arguments: Sequence[Any], keywords: dict[str, Any], result: Any) -> None: ...
-    def own_operator(self, name: str, arguments: Sequence[Any]) -> None: ...
+    def custom_operator(self, name: str, arguments: Sequence[Any]) -> None: ...
     def kernel(self, name: str, tensors: list[Tensor], most_bytes: float | None, compile: Compile) -> None: ...
     def storage(self, storage: UntypedStorage) -> None: ...
     def synchronize(self, mark: int | None) -> None: ...
 
 
 def pretend_gpu(sm: int, observer: Observer) -> FakeTensorMode:
-    """The mode in which to build and run the step."""
+    """Apply the patches, and return the mode in which to build and run the step."""
     _patch_device(GPUS[sm], observer)
     _patch_autograd()
     _patch_inductor(observer)
@@ -74,7 +74,7 @@ def pretend_gpu(sm: int, observer: Observer) -> FakeTensorMode:
 
 
 def patch_xformers() -> None:
-    """It would pin the boundaries of its mask."""
+    """Keep xFormers from pinning the boundaries of its mask, which needs a driver."""
     masks = import_xformers().fmha.attn_bias
     _replace(masks, _to_device_tensor=lambda values, dtype, device: torch.tensor(values, dtype=dtype).to(device))
 
@@ -84,17 +84,18 @@ def graph_count() -> int:
 
 
 class _ObservedMode(FakeTensorMode):
-    """Shows the outermost operators, but looks inside our own for their Triton launches."""
+    """Reports the outermost operators. It runs the code of our custom operators, to see their Triton launches."""
 
     def __init__(self, observer: Observer) -> None:
         super().__init__(allow_non_fake_inputs=True)
-        self._observer, self._depth = observer, 0
+        self._observer = observer
+        self._depth = 0
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         is_outermost = not self._depth and not torch._guards.CompileContext.try_get()
         if is_outermost and func.namespace == "dinotrain":
-            self._observer.own_operator(func.name(), args)
+            self._observer.custom_operator(func.name(), args)
             with self:
                 return OPDEFS[func.name()]._init_fn(*args, **kwargs)
         self._depth += 1
@@ -112,10 +113,10 @@ def _patch_device(gpu: SimpleNamespace, observer: Observer) -> None:
     """`torch.cuda.is_available()` stays false, or fake tensors and Inductor would call the driver."""
 
     class Stream:
-        """Stands for an event too. Only `synchronize` makes the host wait."""
+        """Replaces both a CUDA stream and an event. Only `synchronize` makes the host wait."""
 
         def __init__(self, *_: Any, **__: Any) -> None:
-            self.mark: int | None = None  # of an event: the products that had been queued before it
+            self.mark: int | None = None  # for an event, how many products were queued before it
 
         def record(self, *_: Any, **__: Any) -> "Stream":
             return self
@@ -147,7 +148,7 @@ def _patch_device(gpu: SimpleNamespace, observer: Observer) -> None:
         setattr(CudaInterface, name, staticmethod(getattr(torch.cuda, name)))
     resize = UntypedStorage.resize_
 
-    def observed_resize(storage: UntypedStorage, size: int) -> None:  # how FSDP frees and refills weights
+    def observed_resize(storage: UntypedStorage, size: int) -> None:  # FSDP frees and refills weights this way.
         resize(storage, size)
         observer.storage(storage)
 
@@ -161,7 +162,7 @@ def _patch_device(gpu: SimpleNamespace, observer: Observer) -> None:
     _replace(FakeTensor, data_ptr=lambda tensor: tensor.storage_offset() * tensor.element_size())
 
 
-@functools.cache  # which keeps the table and the callback alive
+@functools.cache  # The cache keeps the table and the callback alive.
 def _patch_autograd() -> tuple[Any, Any]:
     """Before each backward pass, the C++ engine asks the driver which devices have a context.
 
@@ -170,7 +171,8 @@ def _patch_autograd() -> tuple[Any, Any]:
     torch.autograd.set_multithreading_enabled(False)
     get_hooks = ctypes.CDLL(f"{torch.__path__[0]}/lib/libtorch_cpu.so")._ZN2at6detail12getCUDAHooksEv
     get_hooks.restype = ctypes.POINTER(ctypes.c_void_p)
-    hooks, header = get_hooks(), 2 * ctypes.sizeof(ctypes.c_void_p)
+    hooks = get_hooks()
+    header = 2 * ctypes.sizeof(ctypes.c_void_p)
     table = (ctypes.c_void_p * 128).from_buffer_copy((ctypes.c_void_p * 128).from_address(hooks[0] - header))
     deny = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_int8)(lambda hooks, device: False)
     table[2 + 4] = ctypes.cast(deny, ctypes.c_void_p)  # after the header, two destructors, isBuilt and isAvailable
@@ -180,10 +182,10 @@ def _patch_autograd() -> tuple[Any, Any]:
 
 def _patch_inductor(observer: Observer) -> None:
     _replace(inductor, compile_threads=1, fx_graph_cache=False, use_static_triton_launcher=False)
-    _replace(inductor, shape_padding=False, joint_graph_constant_folding=False)  # both make real tensors
-    _replace(inductor, benchmark_combo_kernel=True)  # its only effect here: each kernel carries its bytes
+    _replace(inductor, shape_padding=False, joint_graph_constant_folding=False)  # Both would make real tensors.
+    _replace(inductor, benchmark_combo_kernel=True)  # Here it only makes each kernel carry its bytes.
     _replace(torch._functorch.config, enable_autograd_cache=False, force_non_lazy_backward_lowering=True)
-    # What the generated wrappers call, in place of C++ that wants real memory.
+    # The generated wrappers call these C++ functions, which need real memory.
     _replace(torch._C, _cuda_getCurrentRawStream=lambda index: 0)
     _replace(
         torch._C._dynamo.guards,
@@ -224,7 +226,7 @@ def _patch_triton(sm: int, observer: Observer) -> None:
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """PyTorch's choice asks the driver, so it is made here: cuDNN on an H100, FlashAttention on an A100."""
+    """PyTorch's choice of kernel needs a driver. It would be cuDNN on an H100, FlashAttention on an A100."""
     if torch.cuda.get_device_capability()[0] < 9:
         return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v)[0]
     has_backward = torch.is_grad_enabled() and q.requires_grad

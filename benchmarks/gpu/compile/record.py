@@ -1,6 +1,5 @@
-"""Records one case. It patches PyTorch for good, so it is a program of its own: `Case.run` starts it."""
+"""Records one case's operator trace. `Case.run` starts this as a separate process, because it patches PyTorch."""
 
-import itertools
 import json
 import os
 import sys
@@ -15,7 +14,7 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicO
 from torch.utils._pytree import tree_map_only
 
 from benchmarks.gpu.compile.cases import Case
-from benchmarks.gpu.compile.ledger import DIAGNOSTICS, by_kernel, by_part, total
+from benchmarks.gpu.compile.cost_model import DIAGNOSTICS, by_kernel, by_part, total
 from benchmarks.gpu.compile.patches import GPUS, graph_count, patch_xformers, pretend_gpu
 from benchmarks.gpu.compile.recorder import Recorder, resources
 from benchmarks.speed.pretend import pretend_group, pretend_world
@@ -30,7 +29,7 @@ from dinotrain.data.loader import Workers
 from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
-from dinotrain.distributed.collectives import build_mesh
+from dinotrain.distributed.collectives import World, build_mesh
 from dinotrain.distributed.devices import GpuInfo
 from dinotrain.inference import passes
 from dinotrain.inference.compiling import compile_encoder
@@ -40,8 +39,10 @@ from dinotrain.inference.views import Viewing
 from dinotrain.models.network import build_backbone
 from dinotrain.optim.schedules import values_at
 from dinotrain.train import step
-from dinotrain.train.infra.runtime import choose_runtime, useful_kernels
+from dinotrain.train.infra.runtime import Runtime, choose_runtime, useful_kernels
 from dinotrain.train.state import TrainState
+
+_DECIDED_BY_TIMING = ("templates", "float8_cublas")  # Only a real GPU can tell whether these fast paths help.
 
 
 def record(case: Case) -> dict[str, Any]:
@@ -49,19 +50,20 @@ def record(case: Case) -> dict[str, Any]:
 
 
 def _record_step(case: Case) -> dict[str, Any]:
-    """The ledger of the last step, whose shapes an earlier one has had. Its diagnostics are counted apart."""
-    recorder, gpu, world = Recorder(), GPUS[case.sm], pretend_world(case.ranks)
-    mode, source = pretend_gpu(case.sm, recorder), open_source(SAMPLE_TRAIN, "data.path")
-    config = settle(Request([*case.words, f"data.path={SAMPLE_TRAIN}"]).config(case.ranks), len(source))
-    runtime = choose_runtime(config, world, GpuInfo(gpu.name, (gpu.major, gpu.minor)))
-    if config.compute.kernels is None:  # as if they had won their trials; only a GPU can choose among the others
-        winners = [one for one in useful_kernels(config, runtime) if one not in ("templates", "float8_cublas")]
-        runtime = replace(runtime, kernels=tuple(winners))
+    """Run two steps with the same shapes, and return the trace of the second. Its diagnostics are counted apart."""
+    recorder = Recorder()
+    mode = pretend_gpu(case.sm, recorder)
+    world = pretend_world(case.ranks)
+    source = open_source(SAMPLE_TRAIN, "data.path")
+    config = settle(Request([*case.overrides, f"data.path={SAMPLE_TRAIN}"]).config(case.ranks), len(source))
+    runtime = _runtime_with_kernels(config, world, _gpu_info(case))
     if runtime.attention == "xformers":
         patch_xformers()
     teacher = Request(list(case.teacher)).config() if case.teacher else None
-    steps, graphs = _steps(config, case.crops), []
+    steps = _two_steps(config, case.crops)
     raws = [draw_batch(config, source, number, 0) for number in steps]
+
+    graphs = []
     with pretend_group(world, runtime.device):
         mesh = build_mesh(runtime.device, range(case.ranks), runtime.shard_size) if runtime.uses_fsdp else None
         with mode:
@@ -78,24 +80,42 @@ def _record_step(case: Case) -> dict[str, Any]:
                     return {"error": f"the step reads a value from the GPU, with {error.func}"}
                 graphs.append(graph_count())
                 del batches
+
     diagnostics = total([call for call in recorder.calls if call.part == DIAGNOSTICS])
     recorder.calls = [call for call in recorder.calls if call.part != DIAGNOSTICS]
-    ledger = _ledger(recorder, gpu.name, [runtime.attention, *runtime.kernels], graphs)
-    mean_ms = ledger["modelled_ms"] + diagnostics["modelled_ms"] / config.log.every
-    return ledger | {DIAGNOSTICS: diagnostics, "mean_modelled_ms": round(mean_ms, 3)}
+    trace = _summarise(recorder, GPUS[case.sm].name, [runtime.attention, *runtime.kernels], graphs)
+    mean_ms = trace["modelled_ms"] + diagnostics["modelled_ms"] / config.log.every
+    return trace | {DIAGNOSTICS: diagnostics, "mean_modelled_ms": round(mean_ms, 3)}
+
+
+def _gpu_info(case: Case) -> GpuInfo:
+    gpu = GPUS[case.sm]
+    return GpuInfo(gpu.name, (gpu.major, gpu.minor))
+
+
+def _runtime_with_kernels(config: Config, world: World, gpu: GpuInfo) -> Runtime:
+    """Return the runtime as if the kernels had passed the start-up check."""
+    runtime = choose_runtime(config, world, gpu)
+    if config.compute.kernels is not None:
+        return runtime
+    kernels = [name for name in useful_kernels(config, runtime) if name not in _DECIDED_BY_TIMING]
+    return replace(runtime, kernels=tuple(kernels))
 
 
 def _record_embedding(case: Case) -> dict[str, Any]:
-    """The ledger of one batch among others, from its pixels on the host to an earlier one's features there."""
-    recorder, gpu, world = Recorder(downloads=True), GPUS[case.sm], pretend_world(1)
-    mode, device = pretend_gpu(case.sm, recorder), torch.device("cuda", 0)
-    config, settings = Request(list(case.words)).config(), EmbedSettings()
+    """Trace one batch in the middle of a job: the upload of its pixels, and the download of earlier features."""
+    recorder = Recorder(downloads=True)
+    mode = pretend_gpu(case.sm, recorder)
+    world = pretend_world(1)
+    device = torch.device("cuda", 0)
+    config = Request(list(case.overrides)).config()
+    settings = EmbedSettings()
     viewing = Viewing.of_run(config)
-    compute = ComputeConfig(compile=True, first_contact=False, kernels=["rope"])  # as if it had won its trial
+    compute = ComputeConfig(compile=True, first_contact=False, kernels=["rope"])  # as if it had passed the check
     with pretend_group(world, device), mode, torch.no_grad():
         with device:
             backbone = build_backbone(config.model).eval()
-        encoder = Encoder(backbone, device, torch.bfloat16, GpuInfo(gpu.name, (gpu.major, gpu.minor)))
+        encoder = Encoder(backbone, device, torch.bfloat16, _gpu_info(case))
         compile_encoder(encoder, world, settings.batch, viewing.size, lambda line: None, compute)
         run = Inference(settings, cast(Any, None), encoder, viewing, world, device, Workers())
         sizes = [settings.batch] * (passes.BATCHES_AHEAD + 2) + [settings.batch // 3]
@@ -108,15 +128,22 @@ def _record_embedding(case: Case) -> dict[str, Any]:
         recorder.begin_step()
         next(results)
         calls = list(recorder.calls)
-        next(results)  # queues the short batch, which must need no graph of its own
+        next(results)  # This queues the short batch, which must not compile a new graph.
         graphs.append(graph_count())
     recorder.calls = calls
-    return _ledger(recorder, gpu.name, ["sdpa", "rope"], graphs)
+    return _summarise(recorder, GPUS[case.sm].name, ["sdpa", "rope"], graphs)
 
 
-def _ledger(recorder: Recorder, gpu: str, fast_paths: list[Any], graphs: list[int]) -> dict[str, Any]:
-    usage = {name: [resources(cubin) for cubin in compile()] for name, compile in recorder.kernels.items()}
-    spilling = {name for name, binaries in usage.items() if any(one["stack_bytes"] for one in binaries)}
+def _summarise(recorder: Recorder, gpu: str, fast_paths: list[str], graphs: list[int]) -> dict[str, Any]:
+    """`graphs` has the number of compiled graphs after each step or batch."""
+    binaries = []
+    spilling = set()
+    for name, compile_kernel in recorder.kernels.items():
+        for cubin in compile_kernel():
+            usage = resources(cubin)
+            binaries.append(usage)
+            if usage["stack_bytes"]:
+                spilling.add(name)
     return total(recorder.calls) | {
         "gpu": gpu,
         "fast_paths": fast_paths,
@@ -124,29 +151,33 @@ def _ledger(recorder: Recorder, gpu: str, fast_paths: list[Any], graphs: list[in
         "graphs": graphs[-1],
         "new_graphs": graphs[-1] - graphs[-2],
         "waits": recorder.waits,
-        "cubins": sum(map(len, usage.values())),
-        "most_registers": max(one["registers"] for binaries in usage.values() for one in binaries),
+        "cubins": len(binaries),
+        "most_registers": max(usage["registers"] for usage in binaries),
         "spills": sorted({f"{call.part}: {call.name}" for call in recorder.calls if call.name in spilling}),
         "parts": by_part(recorder.calls),
         "kernels": by_kernel(recorder.calls),
     }
 
 
-def _steps(config: Config, sizes: Sequence[int]) -> list[int]:
-    """Two with the same crop sizes, and other values of the schedules."""
+def _two_steps(config: Config, sizes: Sequence[int]) -> list[int]:
+    """Return the numbers of two steps that have the same crop sizes but different values of the schedules."""
     assert config.run.steps is not None
-    shares = [(own.crops, share) for own, share in config.by_size()]
+    shares = [(sized.crops, share) for sized, share in config.by_size()]
     if sizes:
         shares = [(crops, share) for crops, share in shares if [crops.global_size, crops.local_size] == list(sizes)]
     crops, _ = max(shares, key=lambda entry: entry[1])
-    starts = config.run.steps // 20, config.run.steps // 10
-    return [next(n for n in itertools.count(start) if config_at(config, n).crops == crops) for start in starts]
+    steps = []
+    for number in (config.run.steps // 20, config.run.steps // 10):
+        while config_at(config, number).crops != crops:
+            number += 1
+        steps.append(number)
+    return steps
 
 
 def main() -> None:
     fields, out = sys.argv[1:]
     Path(out).write_text(json.dumps(record(Case(**json.loads(fields)))))
-    os._exit(0)  # PyTorch's destructors would trip over the patches
+    os._exit(0)  # PyTorch's destructors would fail on the patched objects.
 
 
 if __name__ == "__main__":

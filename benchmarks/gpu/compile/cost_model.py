@@ -1,45 +1,50 @@
-"""The cost model. Launches, bytes and FLOPs are counted; every time is derived from them, and none is measured."""
+"""Sums up an operator trace. Launches, bytes and FLOPs are counted. Times are derived from them, and not measured."""
 
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-# What an H100 sustains, in FLOP/s and bytes/s, and the least that a launch takes.
-BF16_RATE, FLOAT8_RATE, ATTENTION_RATE, ATTENTION_BACKWARD_RATE = 650e12, 1200e12, 300e12, 200e12
-BANDWIDTH, LAUNCH_S = 2.6e12, 2e-6
-DIAGNOSTICS = "diagnostics"  # the part that only logged steps have
+from dinotrain.train.infra.gpus import H100_SUSTAINED
+
+LAUNCH_S = 2e-6  # the least time that one launch takes
+DIAGNOSTICS = "diagnostics"  # the part of the step that only logged steps have
+_PRODUCTS = re.compile(r"aten::(mm|addmm|bmm|_scaled_mm)")
+_ATTENTION = re.compile(r"aten::_scaled_dot|aten::_flash_att|torch_attn::|xformers")
 
 
 class Call(NamedTuple):
-    """An operator or a Triton kernel, as the step gives it to the GPU."""
+    """One entry of the trace: an operator or a Triton kernel that the step gives to the GPU."""
 
     part: str  # of the step
     name: str
     launches: int
     bytes: int
     flops: int
-    tensors: str  # their types and shapes
+    tensors: str  # the types and shapes of the largest ones
 
     @property
     def kind(self) -> str:
         if self.name.startswith(("c10d", "_c10d")):
             return "collectives"
-        if re.match(r"aten::(mm|addmm|bmm|_scaled_mm)", self.name):
+        if _PRODUCTS.match(self.name):
             return "products"
-        return (
-            "attention" if re.match(r"aten::_scaled_dot|aten::_flash_att|torch_attn::|xformers", self.name) else "other"
-        )
+        if _ATTENTION.match(self.name):
+            return "attention"
+        return "other"
 
     @property
     def seconds(self) -> float:
-        """The slowest of arithmetic, memory and launching. Collectives are taken to overlap with the rest."""
+        """The slowest of arithmetic, memory and launching on an H100. Collectives are taken to overlap."""
         if self.kind == "collectives":
             return 0.0
-        rate = FLOAT8_RATE if "_scaled_mm" in self.name else BF16_RATE
+        return max(self.flops / self._flop_rate, self.bytes / H100_SUSTAINED.memory, self.launches * LAUNCH_S)
+
+    @property
+    def _flop_rate(self) -> float:
         if self.kind == "attention":
-            rate = ATTENTION_BACKWARD_RATE if "backward" in self.name else ATTENTION_RATE
-        return max(self.flops / rate, self.bytes / BANDWIDTH, self.launches * LAUNCH_S)
+            return H100_SUSTAINED.attention_backward if "backward" in self.name else H100_SUSTAINED.attention
+        return H100_SUSTAINED.float8 if "_scaled_mm" in self.name else H100_SUSTAINED.bf16
 
 
 def total(calls: list[Call]) -> dict[str, Any]:
@@ -53,7 +58,11 @@ def total(calls: list[Call]) -> dict[str, Any]:
 
 def by_part(calls: Iterable[Call]) -> dict[str, dict[str, Any]]:
     def row(call: Call) -> str:
-        return {"collectives": call.kind, "other": call.part}.get(call.kind, f"{call.part}: {call.kind}")
+        if call.kind == "collectives":
+            return call.kind
+        if call.kind == "other":
+            return call.part
+        return f"{call.part}: {call.kind}"
 
     return _totals(calls, row)
 

@@ -1,0 +1,102 @@
+"""Words the estimates as the rows that `dinotrain plan` prints. Each row is a label and its text."""
+
+from dinotrain.launch.plan.hardware import GIB, cores_per_rank, planned_gpu
+from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.plan.step_time import step_time
+from dinotrain.optim.schedules import peak_lr
+from dinotrain.train.infra.flops import flops_per_image, patch_tokens
+
+_HOUR_S = 3600
+_DAY_S = 24 * _HOUR_S
+
+
+def hardware_row(estimate: Footprint, has_other_students: bool) -> str:
+    config = estimate.recipe
+    runtime = estimate.runtime
+    gpu = planned_gpu(config)
+    devices = f"{config.cluster.nodes} × {runtime.world.local_size} {gpu.info.name if gpu else 'CPU'}"
+    relation = ", of which" if has_other_students else " ="
+    precision = str(runtime.dtype).removeprefix("torch.")
+    if runtime.float8:
+        precision += " with float8"
+    return (
+        f"{devices}{relation} {runtime.world.size} ranks, {precision}, weights sharded over {runtime.shard_size}, "
+        f"activation checkpointing: {config.compute.recompute}"
+    )
+
+
+def schedule_rows(estimate: Footprint, images: int) -> dict[str, str]:
+    """`images` is the size of the data set."""
+    config = estimate.recipe
+    batch = config.batch
+    steps = config.run.steps
+    assert steps is not None
+    ranks = estimate.runtime.world.size
+    return {
+        "batch": f"{batch.size} images = {ranks} ranks × {estimate.micro_batches} accumulated × {batch.micro}",
+        "tokens": f"{_abbreviate(batch.size * patch_tokens(config), 3)} patch tokens a step",
+        "length": f"{steps:,} steps, {steps * batch.size / images:,.1f} passes over the data",
+        "peak lr": f"{peak_lr(config):.3g}",
+    }
+
+
+def memory_rows(estimate: Footprint) -> dict[str, str]:
+    config = estimate.recipe
+    gpu = planned_gpu(config)
+    backbone = _abbreviate(estimate.student.backbone, 2)
+    heads = _abbreviate(estimate.student.heads, 2)
+    memory = estimate.memory()
+    total = f"about {sum(memory.values()) / GIB:.1f} GiB a rank"
+    if gpu:
+        total += f" of {gpu.spec.gib:.0f}"
+    parts = ", ".join(f"{part} {size / GIB:.1f}" for part, size in memory.items())
+    among_shards, among_replicas = estimate.traffic()
+    return {
+        "parameters": f"{backbone} parameters in the backbone, {heads} in the heads",
+        "memory": f"{total} ({parts})",
+        "traffic": (
+            f"{among_shards / GIB:.1f} GiB a step from each rank among shards, "
+            f"{among_replicas / GIB:.1f} among replicas"
+        ),
+        "checkpoint": f"{estimate.checkpoint_bytes() / GIB:.2f} GiB, every {config.checkpoint.every:,} steps",
+    }
+
+
+def time_rows(estimate: Footprint, steps_left: int, teacher_share: float) -> dict[str, str]:
+    config = estimate.recipe
+    world = estimate.runtime.world
+    flops = config.batch.size * flops_per_image(config, estimate.frozen_teacher, teacher_share) / world.size
+    work = f"{flops / 1e12:.3g} TFLOP a step on each rank"
+    time = step_time(estimate, teacher_share)
+    if time is None:
+        return {"time": f"{work}; `make bench` measures this machine's speed, for cluster.benchmark"}
+
+    parts = [f"compute {time.compute:.3g} s for {work}"]
+    gpu = planned_gpu(config)
+    if gpu and world.size > 1:
+        communication = f"communication {time.communication:.3g} s at {gpu.spec.link_gb_s:g} GB/s in a node"
+        if estimate.sent_by_node():
+            communication += f" and {gpu.spec.network_gbit:g} Gbit/s a GPU (cluster.network_gbit)"
+        parts.append(communication)
+    parts.append(f"loader {time.loader:.3g} s on {cores_per_rank(config, world)} cores")
+
+    best_s, worst_s = time.range
+    unit_s, unit = (_DAY_S, "days") if steps_left * best_s > _DAY_S else (_HOUR_S, "hours")
+    duration = f"{steps_left * best_s / unit_s:.1f} to {steps_left * worst_s / unit_s:.1f} {unit}"
+    return {
+        "step": "; ".join(parts),
+        "time": (
+            f"an estimated {duration} at {best_s:.3g} to {worst_s:.3g} s a step, limited by {time.limit}, "
+            f"with no queueing or restarts; {time.basis}"
+        ),
+    }
+
+
+def _abbreviate(number: float, digits: int) -> str:
+    """Write a count as 1.3B or 304M, with at least `digits` significant digits."""
+    for size, suffix in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if number >= size:
+            scaled = number / size
+            decimals = max(digits - len(str(int(scaled))), 0)
+            return f"{scaled:.{decimals}f}{suffix}"
+    return f"{number:.0f}"
