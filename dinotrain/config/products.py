@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from dinotrain.config.block_cost import block_weights
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.training import Config
 
@@ -36,5 +37,5 @@ def _parameters(model: BackboneSpec) -> int:
     """Of the large matrices only."""
     if not model.has_attention:
         return sum(8 * blocks * width**2 for blocks, width in zip(model.stages, model.widths, strict=False))
-    block = 4 * model.dim + (2 if model.ffn == "mlp" else 3) * model.ffn_hidden
-    return model.dim * (model.depth * block + model.channels * model.patch_size**2 + (model.table_grid or 0) ** 2)
+    embeddings = model.dim * (model.channels * model.patch_size**2 + (model.table_grid or 0) ** 2)
+    return model.depth * block_weights(model) + embeddings

@@ -36,7 +36,7 @@ def param_groups(network: Network, config: OptimConfig, early_stem: bool = False
 
 def layer_lr_scales(backbone: Backbone, layer_decay: float, stem_factor: float = 1) -> dict[Tensor, float]:
     """The factor on each parameter's learning rate; 1 for those that are left out."""
-    blocks = list(backbone.units())
+    blocks = backbone.list_blocks()
     bottom = layer_decay ** (len(blocks) + 1)
     tokens = backbone.parameters(recurse=False)  # with the position table
     lr_scales: dict[Tensor, float] = dict.fromkeys(tokens, bottom)

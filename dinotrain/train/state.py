@@ -45,7 +45,7 @@ class TrainState:
         if runtime.compile:
             allow_graphs(_GRAPHS_PER_FUNCTION * len(config.by_size()) * max(len(config.model.stages), 1))
         self._mesh, self.feature_losses = mesh, feature_losses(config)
-        student = build_student(config, runtime.attention, runtime.packed)
+        student = build_student(config)
         self._added = added_weights(student)
         self.student = parallelize(student, runtime, mesh, trains=True)
         self.teacher = self.ema = self._follower(with_heads=True)  # the latter is what is kept
@@ -114,7 +114,9 @@ class TrainState:
         runtime = self.runtime
         if runtime.device.type != "cpu" or runtime.dtype == torch.float32 or self.config.compute.precision != "auto":
             return self.ema
-        plain = replace(runtime, dtype=torch.float32, float8=None, compile=False, kernels=())
+        plain = replace(
+            runtime, dtype=torch.float32, float8=None, compile=False, kernels=(), attention="sdpa", packed=True
+        )
         copy = parallelize(build_student(self.config, with_heads=False), plain, mesh=None, trains=False)
         weights = named_weights(self.ema.backbone)
         for name, weight in named_weights(copy.backbone).items():
@@ -134,11 +136,11 @@ class TrainState:
         return {f"{role}.{name}": tensor.detach() for role, part in parts.items() for name, tensor in part.items()}
 
     def _follower(self, with_heads: bool) -> Network:
-        network = build_student(self.config, self.runtime.attention, self.runtime.packed, with_heads)
+        network = build_student(self.config, with_heads=with_heads)
         return parallelize(network, self.runtime, self._mesh, trains=False)
 
 
 def _frozen(spec: NetworkSpec, runtime: Runtime, mesh: DeviceMesh | None) -> Network:
     with torch.device("meta"):
-        network = Network(spec.backbone, spec.heads, runtime.attention, runtime.packed)
+        network = Network(spec.backbone, spec.heads)
     return parallelize(network, runtime, mesh, trains=False)

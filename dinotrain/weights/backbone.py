@@ -13,6 +13,7 @@ from dinotrain.distributed.collectives import on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.interop import foreign, hub
 from dinotrain.interop.sharded import is_sharded, newest_sharded
+from dinotrain.kernels.fuse import fuse_backbone
 from dinotrain.models.backbone import Backbone
 from dinotrain.models.network import build_backbone
 from dinotrain.runs import checkpoint
@@ -149,6 +150,7 @@ def read_backbone(stored: StoredBackbone) -> Backbone:
         backbone = build_backbone(stored.spec)
     to_empty(backbone, "cpu")
     stored.load_into(backbone)
+    fuse_backbone(backbone)
     backbone.mean, backbone.std, backbone.image_size = tuple(stored.mean), tuple(stored.std), stored.image_size
     backbone.standardises = stored.standardises
     backbone.unit_range = stored.has_unit_range

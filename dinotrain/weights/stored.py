@@ -13,7 +13,7 @@ from dinotrain.config.reading import Reading
 from dinotrain.distributed.collectives import fill_from_whole
 from dinotrain.errors import UserError
 from dinotrain.interop.layouts.base import Get, Shapes, shapes_of
-from dinotrain.models.adapters import merged
+from dinotrain.models.adapters import merge_lora
 from dinotrain.models.backbone import Backbone, named_weights
 from dinotrain.models.modified import plain_weights
 from dinotrain.models.positions import resize_table
@@ -68,7 +68,7 @@ class StoredBackbone:
             if not all(stored.values()):
                 return get(name)
             down, up = (get(part, shapes={part: tuple(stored[part])}) for part in parts)
-            return merged(get(name), down, up, config.adapt.lora_scale)
+            return merge_lora(get(name), down, up, config.adapt.lora_scale)
 
         lineage = [*saved.lineage, Origin(f"dinotrain's {config.name}" + " (student)" * (network != "ema"), saved.step)]
         heads = StoredHeads(config.heads, lambda name: get(name, "", head_shapes(config.model.dim, config.heads)))
@@ -196,9 +196,9 @@ def streaming(stored: StoredBackbone, backbone: Backbone) -> Backbone:
         module.to_empty(device="meta")
         return_freed_memory()
 
-    inside = tuple(names[unit] + "." for unit in backbone.units())
+    inside = tuple(names[unit] + "." for unit in backbone.list_blocks())
     fill(backbone, lambda name: not name.startswith(inside))
-    for unit in backbone.units():
+    for unit in backbone.list_blocks():
         unit.register_forward_pre_hook(lambda module, inputs: fill(module, lambda name: True))
         unit.register_forward_hook(empty)
     return backbone.eval()
