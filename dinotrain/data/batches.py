@@ -34,8 +34,8 @@ from dinotrain.data.sources.base import Source
 from dinotrain.errors import UnreadableImage
 from dinotrain.errors import UserError
 from dinotrain.kernels.compiled import compiled_if
-from dinotrain.models.noise import Noise
-from dinotrain.models.noise import draw_noise
+from dinotrain.models.randomness import Noise
+from dinotrain.models.randomness import draw_noise
 from dinotrain.plugins.base import View
 from dinotrain.utils.torch_internals import tree_map
 from torch import Tensor

@@ -217,7 +217,7 @@ def _load_with_lora_merged(checkpoint: Checkpoint, key: str, shape: Sequence[int
         return weight
     down = _load_tensor(checkpoint, down_key, stored_shapes[down_key])
     up = _load_tensor(checkpoint, up_key, stored_shapes[up_key])
-    return merged(weight, down, up, checkpoint.config.adapt.lora_scale)
+    return merge_lora(weight, down, up, checkpoint.config.adapt.lora_scale)
 
 
 def _load_shards(checkpoint: Checkpoint, prefix: str, weights: dict[str, Tensor]) -> None:
