@@ -23,7 +23,7 @@ from benchmarks.support.machine import describe
 from benchmarks.support.table import format_table
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.files import FileSource
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 
 

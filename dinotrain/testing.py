@@ -24,6 +24,7 @@ from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.modified import build_student, exported_weights, make_real
 from dinotrain.models.network import build_backbone
+from dinotrain.objectives.group_losses import Metadata, checked_term
 from dinotrain.plugins.base import (
     REGISTERED,
     Dataset,
@@ -39,7 +40,6 @@ from dinotrain.plugins.base import (
 )
 from dinotrain.plugins.fields import plain_section
 from dinotrain.plugins.selection import call_with_leading, in_plugin, instance
-from dinotrain.train.feature_losses import Metadata, checked_term
 from dinotrain.utils.seeds import seeded
 from dinotrain.utils.torch_internals import tree_leaves
 

@@ -20,7 +20,9 @@ from dinotrain.data.batches import training_decoding
 from dinotrain.data.reading import read_image
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import parts_of
-from dinotrain.distributed.collectives import barrier, is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
+from dinotrain.distributed.calls import on_all_ranks, on_main_rank, on_main_rank_patiently
+from dinotrain.distributed.collectives import barrier
+from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.launch.plan.memory import Footprint
 from dinotrain.launch.plan.step_time import LINKS
@@ -29,9 +31,10 @@ from dinotrain.launch.status import duration
 from dinotrain.plugins.base import Logger
 from dinotrain.plugins.selection import active
 from dinotrain.runs.records import read_records
+from dinotrain.train.checks import Inputs, check_inputs, run_folder
 from dinotrain.train.distill.student_groups import plan_student_groups
 from dinotrain.train.monitor.stragglers import SLOWER_DEVICE, product_seconds
-from dinotrain.train.setup import Inputs, Job, check_inputs, run_folder
+from dinotrain.train.setup import Job
 
 _IMAGES_READ = 32  # by each rank, of each source
 _MOST_SCORED = 2000

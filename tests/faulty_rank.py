@@ -10,8 +10,8 @@ from pathlib import Path
 
 from dinotrain.cli import main
 from dinotrain.data import sources
-from dinotrain.distributed import collectives as distributed
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed import process_groups
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import DataOutage
 from dinotrain.eval.probes.pairs import Pair
 from dinotrain.inference.views import Viewing
@@ -127,7 +127,7 @@ def slow_down_listing(seconds):
             time.sleep(0.1)
         return files_below(root, **options)
 
-    sources.files_below, distributed._TIMEOUT_MARGIN_S = slowly, 0
+    sources.files_below, process_groups._TIMEOUT_MARGIN_S = slowly, 0
 
 
 if __name__ == "__main__":

@@ -13,7 +13,9 @@ import torch.distributed.checkpoint as dcp
 import yaml
 from safetensors.torch import load_file
 
-from dinotrain.distributed.collectives import World, process_group, whole
+from dinotrain.distributed.dtensors import whole
+from dinotrain.distributed.process_groups import process_group
+from dinotrain.distributed.ranks import World
 from dinotrain.interop.official.settings.translation import nested
 from dinotrain.optim.schedules import values_at
 from dinotrain.runs.folder import RunFolder

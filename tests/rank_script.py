@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from dinotrain.data.augment.masks import index_masks
-from dinotrain.distributed.collectives import World, local, process_group, whole
+from dinotrain.distributed.dtensors import local, whole
+from dinotrain.distributed.process_groups import process_group
+from dinotrain.distributed.ranks import World
 from dinotrain.models.network import Network
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.infra.parallelize import reshard

@@ -9,7 +9,8 @@ from torch.distributed.fsdp import FSDPModule
 
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
-from dinotrain.distributed.collectives import World, process_group
+from dinotrain.distributed.process_groups import process_group
+from dinotrain.distributed.ranks import World
 from dinotrain.train import setup as job
 from dinotrain.train.infra.runtime import choose_runtime, find_gpu
 from dinotrain.utils.processes import die_with_parent

@@ -7,24 +7,28 @@ import pytest
 
 from dinotrain.launch.slurm.bad_nodes import ATTEMPT_BEGINS, find_failure_cause, hosts_to_avoid
 from dinotrain.launch.slurm.folder import LaunchFolder
-from dinotrain.train.monitor.stragglers import READINGS, Reading, slow_ranks
+from dinotrain.train.monitor.stragglers import TIMINGS_PER_VERDICT, RankTiming, slow_ranks
 from tests.helpers import records, torchrun
 
 
 @pytest.mark.slow
 def test_a_rank_that_is_slowed_is_named_and_none_in_an_even_run(words, tmp_path):
-    slowed = ",".join(map(str, range(READINGS + 1, 2 * READINGS + 1)))
-    torchrun(2, "-m", "tests.faulty_rank", "slow", slowed, *words("run", f"run.steps={2 * READINGS}"))
-    even, later = (tmp_path / "run/train.log").read_text().split(f"step {READINGS + 1}/")
+    slowed = ",".join(map(str, range(TIMINGS_PER_VERDICT + 1, 2 * TIMINGS_PER_VERDICT + 1)))
+    torchrun(2, "-m", "tests.faulty_rank", "slow", slowed, *words("run", f"run.steps={2 * TIMINGS_PER_VERDICT}"))
+    even, later = (tmp_path / "run/train.log").read_text().split(f"step {TIMINGS_PER_VERDICT + 1}/")
     assert "slow" not in even and f"warning: {socket.gethostname()} is steadily slow: rank 1 has its batch" in later
     first, second = records(tmp_path / "run/ranks.jsonl")
     assert len(first["hosts"]) == len(first["product_s"]) == 2 and second["before_collectives_s"][1] >= 0.3
 
 
 def readings(rng, late=0.0, slower=1.0):
-    before, product = rng.lognormal(0, 0.05, (2, READINGS))
-    rows = zip(0.02 * before + np.resize(late, READINGS), 0.001 * product * np.resize(slower, READINGS), strict=True)
-    return [Reading(1.0, *row) for row in rows]
+    before, product = rng.lognormal(0, 0.05, (2, TIMINGS_PER_VERDICT))
+    rows = zip(
+        0.02 * before + np.resize(late, TIMINGS_PER_VERDICT),
+        0.001 * product * np.resize(slower, TIMINGS_PER_VERDICT),
+        strict=True,
+    )
+    return [RankTiming(1.0, *row) for row in rows]
 
 
 def test_only_steady_slowness_counts():

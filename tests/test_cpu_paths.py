@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.config.network import BackboneSpec
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.kernels import cpu_cache, onednn
 from dinotrain.kernels.bmm_attention import bmm_attention
 from dinotrain.models.vit import ViT

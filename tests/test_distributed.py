@@ -6,7 +6,8 @@ import math
 import pytest
 import torch
 
-from dinotrain.distributed.collectives import World, process_group
+from dinotrain.distributed.process_groups import process_group
+from dinotrain.distributed.ranks import World
 from tests.helpers import relative_error, torchrun
 from tests.rank_script import SCENARIOS, run_scenario
 

@@ -11,8 +11,9 @@ from dinotrain.cli import main
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.config.schema.operation import ComputeConfig
-from dinotrain.distributed.collectives import World, process_group
 from dinotrain.distributed.devices import GpuInfo
+from dinotrain.distributed.process_groups import process_group
+from dinotrain.distributed.ranks import World
 from dinotrain.inference import encoder as encoding
 from dinotrain.inference.compiling import compile_encoder, should_compile
 from dinotrain.inference.encoder import Encoder

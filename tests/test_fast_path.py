@@ -7,7 +7,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 
 from dinotrain.config.compose import load_config
-from dinotrain.distributed.collectives import World, local
+from dinotrain.distributed.dtensors import local
+from dinotrain.distributed.ranks import World
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.infra.runtime import choose_runtime
 from dinotrain.train.state import TrainState

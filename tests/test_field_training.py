@@ -17,7 +17,7 @@ from dinotrain.data.augment.crops import random_window
 from dinotrain.data.augment.field import STAINS, FieldDraws, draw_field, normal_noise, stain_map
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources import open_source
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.interop.export import with_transformers
 from dinotrain.launch.plan.memory import Footprint
 from dinotrain.models.noise import draw_noise

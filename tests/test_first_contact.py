@@ -8,7 +8,7 @@ import textwrap
 import pytest
 import torch
 
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.train.infra.kernel_selection import referee
 from dinotrain.train.infra.kernel_selection.choice import choose_fast_paths
 from dinotrain.train.infra.kernel_selection.messages import Outcome, Stage

@@ -10,7 +10,7 @@ import yaml
 
 import dinotrain
 from dinotrain.cli import main
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.optim.schedules import peak_lr, values_at
 from tests import official
 from tests.helpers import AT_PEAK_LR, assert_same, losses, torchrun

@@ -6,7 +6,7 @@ import torch
 from dinotrain import UserError
 from dinotrain.data.loader import Workers
 from dinotrain.data.sources import open_source
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.eval.knn import knn_predict
 from dinotrain.eval.online import build_knn
 from tests.helpers import toy_config

@@ -19,7 +19,7 @@ from dinotrain.config.network import NetworkSpec
 from dinotrain.config.overrides import DEFAULTS_EXAMPLE
 from dinotrain.data.loader import usual_workers
 from dinotrain.data.sources import open_source
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.launch.plan.command import make_plan
 from dinotrain.launch.plan.memory import Footprint
 from dinotrain.launch.slurm.client import JobState

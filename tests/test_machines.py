@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from benchmarks.speed.request import run_python
-from dinotrain.distributed import collectives as distributed
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed import process_groups
 from dinotrain.distributed.devices import gpu_for
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.utils import heartbeat
 from tests.helpers import ONE_THREAD, losses
@@ -141,8 +141,11 @@ def test_unequal_machines_all_stop_and_name_the_cause_or_train_together(words, t
 def test_a_machine_that_waits_for_the_others_says_so(monkeypatch, capsys):
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
     monkeypatch.setenv("MASTER_PORT", "0")
-    monkeypatch.setattr(distributed, "_TIMEOUT_MARGIN_S", 0)
+    monkeypatch.setattr(process_groups, "_TIMEOUT_MARGIN_S", 0)
     monkeypatch.setattr(heartbeat, "BEAT_S", 0.1)
-    with pytest.raises(torch.distributed.DistError), distributed.process_group(World(size=2), torch.device("cpu"), 1):
+    with (
+        pytest.raises(torch.distributed.DistError),
+        process_groups.process_group(World(size=2), torch.device("cpu"), 1),
+    ):
         pass
     assert "dinotrain: still waiting for all 2 ranks to join, after" in capsys.readouterr().err

@@ -18,7 +18,7 @@ from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.data.decode import Decoding, decode
 from dinotrain.data.loader import Workers, prefetch
-from dinotrain.train.monitor.throughput import collecting_in_step
+from dinotrain.train.monitor.monitor import with_synchronised_gc
 from dinotrain.train.setup import run_training
 from dinotrain.utils.processes import in_processes
 from tests.helpers import ROOT, losses, torchrun, wait_until
@@ -106,7 +106,7 @@ def tiffs_left_in_memory(number):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_decoded_tiffs_are_freed_between_the_collections_of_a_job(workers):
-    (left,) = collecting_in_step(prefetch(tiffs_left_in_memory, [0], Workers(workers)))
+    (left,) = with_synchronised_gc(prefetch(tiffs_left_in_memory, [0], Workers(workers)))
     assert left < 150
 
 

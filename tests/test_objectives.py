@@ -13,8 +13,9 @@ from dinotrain.kernels.prototypes import (
     plain_cross_entropy,
     target_probabilities,
 )
-from dinotrain.objectives.losses import gram_loss, koleo_loss
-from dinotrain.objectives.targets import moved_centre, sinkhorn_bias, teacher_rows
+from dinotrain.objectives.losses import gram_loss
+from dinotrain.objectives.regularisers import koleo_loss
+from dinotrain.objectives.targets import next_centre, sinkhorn_bias, teacher_rows
 from tests.helpers import relative_error
 
 K, WIDTH = 96, 8
@@ -87,7 +88,7 @@ def test_padding_changes_no_target_and_no_centre():
     torch.testing.assert_close(
         probabilities(padded[0], biases[1]), probabilities(bare[0], biases[0]), atol=5e-4, rtol=0
     )
-    torch.testing.assert_close(moved_centre(centre, padded, 0.9), moved_centre(centre, bare, 0.9))
+    torch.testing.assert_close(next_centre(centre, padded, 0.9), next_centre(centre, bare, 0.9))
 
 
 def test_nothing_but_padding_gives_a_zero_loss_and_leaves_the_centre():
@@ -97,7 +98,7 @@ def test_nothing_but_padding_gives_a_zero_loss_and_leaves_the_centre():
     loss, _ = cross_entropy(bottleneck, prototypes, 0.1, targets, None, torch.zeros(1, 8), SEVERAL_CHUNKS)
     assert loss == 0
     assert torch.autograd.grad(loss, bottleneck)[0].abs().max() == 0
-    assert torch.equal(moved_centre(centre, [rows], 0.9), centre)
+    assert torch.equal(next_centre(centre, [rows], 0.9), centre)
 
 
 def test_the_centre_follows_the_mean_of_the_micro_batches_means():
@@ -106,7 +107,7 @@ def test_the_centre_follows_the_mean_of_the_micro_batches_means():
         teacher_rows(part, prototypes, torch.arange(9) < real) for part, real in zip(bottleneck, (2, 9), strict=True)
     ]
     mean = ((bottleneck[0, 0, :2] @ prototypes.T).mean(0) + (bottleneck[1, 0] @ prototypes.T).mean(0)) / 2
-    torch.testing.assert_close(moved_centre(centre, batch, 0.9), 0.9 * centre + 0.1 * mean)
+    torch.testing.assert_close(next_centre(centre, batch, 0.9), 0.9 * centre + 0.1 * mean)
 
 
 def test_koleo_of_points_on_a_circle():

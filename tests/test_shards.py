@@ -22,7 +22,7 @@ from dinotrain.data.loader import Workers, step_batches
 from dinotrain.data.shards import index
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.selection import write_selection
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.utils import storage
 from tests.helpers import ROOT, contents, losses, torchrun, toy_config, wait_until
 

@@ -16,8 +16,8 @@ from dinotrain.config.network import NetworkSpec
 from dinotrain.data.batches import draw_batch
 from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources import open_source
-from dinotrain.distributed.collectives import World
 from dinotrain.distributed.devices import GpuInfo
+from dinotrain.distributed.ranks import World
 from dinotrain.interop.export import with_transformers
 from dinotrain.launch.plan.memory import Footprint, Parameters
 from dinotrain.objectives.losses import gram_loss

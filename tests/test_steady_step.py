@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from benchmarks.speed.pretend import pretend_group, pretend_world
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources import open_source
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.infra.runtime import choose_runtime
 from dinotrain.train.state import TrainState

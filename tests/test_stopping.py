@@ -14,7 +14,7 @@ from dinotrain.cli import main
 from dinotrain.config.compose import load_config
 from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.runs.folder import RunFolder
-from dinotrain.train.monitor.watchdog import culprits
+from dinotrain.train.monitor.watchdog import diagnose_stall
 from dinotrain.train.trainer import Trainer
 from dinotrain.utils.signals import StopRequests
 from tests.faulty_rank import with_faults
@@ -145,5 +145,5 @@ def test_who_is_blamed_for_a_stall(tmp_path, counts, verdict, blamed):
     for rank, count in enumerate(counts):
         if count:
             (tmp_path / f"rank_{rank}.json").write_text(json.dumps({"host": f"node{rank}", "collectives": count}))
-    stall = culprits(tmp_path, ["node0", "node1", "node2"])
+    stall = diagnose_stall(tmp_path, ["node0", "node1", "node2"])
     assert stall.cause.startswith(verdict) and stall.hosts == blamed

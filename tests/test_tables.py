@@ -12,7 +12,7 @@ from dinotrain.data.metadata import gather_metadata
 from dinotrain.data.sources import open_source
 from dinotrain.eval.cases import targets_of
 from dinotrain.eval.labelled import LabelledImages
-from dinotrain.train.feature_losses import Metadata
+from dinotrain.objectives.group_losses import Metadata
 from tests import field_files as files
 from tests.field_files import noise
 

@@ -16,7 +16,7 @@ from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.loader import Workers, step_batches
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources import open_source
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from tests.helpers import toy_config
 
 JITTERS = {

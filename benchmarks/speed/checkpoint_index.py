@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.speed.pretend import pretend_group
 from dinotrain.config.schema.training import Config
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.index import INDEX, TABLE
 from dinotrain.runs.shards import Written, plan_reading, write_shard

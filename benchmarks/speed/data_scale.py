@@ -64,7 +64,7 @@ def _indexing(folder: Path, images: Source, files: int) -> Rows:
 
 def _worker_memory(name: str, config: Config, source: Source) -> Rows:
     from dinotrain.data.loader import Workers, step_batches  # not above, where torch would count
-    from dinotrain.distributed.collectives import World
+    from dinotrain.distributed.ranks import World
 
     config = replace(config, batch=BatchConfig(4, 4))
     for number, _ in enumerate(step_batches(config, source, range(2001), World(), Workers(1)), 1):

@@ -20,7 +20,7 @@ from dinotrain.config.schema.training import Config
 from dinotrain.data import reading
 from dinotrain.data.loader import batch_maker
 from dinotrain.data.sources import open_source
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.utils.storage import Store
 
 DELAY_S, WORKERS = 0.02, 10

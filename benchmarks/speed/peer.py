@@ -13,7 +13,7 @@ from typing import Any
 from benchmarks.speed.request import Request, run_python
 from dinotrain.config.schema.training import Config
 from dinotrain.data.sources import open_source
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.train.infra.runtime import Runtime, choose_runtime, find_gpu
 

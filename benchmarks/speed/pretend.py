@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch.profiler import profile
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from dinotrain.distributed.collectives import World, local
+from dinotrain.distributed.dtensors import local
+from dinotrain.distributed.ranks import World
 from dinotrain.optim.ema import copy_weights
 from dinotrain.train.state import TrainState
 

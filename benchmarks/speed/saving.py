@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.request import Request
-from dinotrain.distributed.collectives import World, barrier, on_main_rank, process_group
+from dinotrain.distributed.calls import on_main_rank
+from dinotrain.distributed.collectives import barrier
+from dinotrain.distributed.process_groups import process_group
+from dinotrain.distributed.ranks import World
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.saver import Saver

@@ -22,7 +22,7 @@ from benchmarks.support.machine import describe
 from benchmarks.support.table import format_table
 from dinotrain.config.compose import load_config
 from dinotrain.data.sources import open_data
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.launch.plan.hardware import ranks_per_node
 from dinotrain.launch.slurm.submit import hand_over, preview, require_launcher

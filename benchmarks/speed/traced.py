@@ -19,8 +19,10 @@ from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources.base import Source
-from dinotrain.distributed.collectives import World, build_mesh, local
 from dinotrain.distributed.devices import GpuInfo
+from dinotrain.distributed.dtensors import local
+from dinotrain.distributed.process_groups import build_mesh
+from dinotrain.distributed.ranks import World
 from dinotrain.launch.plan.memory import Footprint
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.state import TrainState

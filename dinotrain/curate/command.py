@@ -22,7 +22,7 @@ from dinotrain.curate.work import Work
 from dinotrain.data.file_types import check_empty
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import MIXTURE_SUFFIXES
-from dinotrain.distributed.collectives import on_main_rank, on_main_rank_patiently
+from dinotrain.distributed.calls import on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.inference.embed import Embeddings, embed_features, manifest_in, open_for, write_embeddings
 from dinotrain.inference.features import Inference, inference, say

@@ -10,14 +10,8 @@ import numpy as np
 import torch
 
 from dinotrain.data.sampling.randomness import Purpose, generator
-from dinotrain.distributed.collectives import (
-    group_rank,
-    group_world_size,
-    is_main,
-    on_all_ranks,
-    on_main_rank,
-    on_main_rank_patiently,
-)
+from dinotrain.distributed.calls import on_all_ranks, on_main_rank, on_main_rank_patiently
+from dinotrain.distributed.ranks import group_rank, group_world_size, is_main
 from dinotrain.inference.embed import save_array
 from dinotrain.utils.files import remove_folder
 from dinotrain.utils.processes import progress

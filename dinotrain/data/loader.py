@@ -19,7 +19,7 @@ from dinotrain.data.batches import RawBatch, draw_batch, micro_batch_indices, tr
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources.base import Source
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.utils.host import cores_for_rank
 from dinotrain.utils.processes import collect_own_garbage

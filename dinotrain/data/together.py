@@ -6,7 +6,9 @@ from typing import TypeVar
 
 import torch
 
-from dinotrain.distributed.collectives import all_reduce_sum, group_world_size, mark_shared, on_all_ranks
+from dinotrain.distributed.calls import mark_shared, on_all_ranks
+from dinotrain.distributed.collectives import all_reduce_sum
+from dinotrain.distributed.ranks import group_world_size
 from dinotrain.errors import DataOutage, UserError
 from dinotrain.utils.host import host_name
 

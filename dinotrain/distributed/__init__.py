@@ -1,1 +1,1 @@
-"""Ranks, their devices and their collectives."""
+"""The ranks of a job: their devices, their process groups, and the communication between them."""

@@ -13,7 +13,8 @@ from typing import Any
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.config.schema.training import Config
 from dinotrain.config.stored import seen_from_here
-from dinotrain.distributed.collectives import World, on_main_rank_patiently
+from dinotrain.distributed.calls import on_main_rank_patiently
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.eval.results import RESULTS, headlines
 from dinotrain.inference.as_trained import data_beside

@@ -10,7 +10,8 @@ from typing import Any
 from dinotrain.config.fields import leaves
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.inference import FROZEN_TASKS, EvalSettings, refuse_unused
-from dinotrain.distributed.collectives import is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
+from dinotrain.distributed.calls import on_all_ranks, on_main_rank, on_main_rank_patiently
+from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UserError
 from dinotrain.eval.comparison import compare
 from dinotrain.eval.probes.classifiers import finetune, linear

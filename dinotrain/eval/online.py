@@ -25,7 +25,8 @@ from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
 from dinotrain.data.sources.splits import refuse_splits_as_classes, splits_as_classes
 from dinotrain.data.together import read_together
 from dinotrain.data.transfer import to_device
-from dinotrain.distributed.collectives import World, all_gather, all_reduce_sum, is_main
+from dinotrain.distributed.collectives import all_gather, all_reduce_sum
+from dinotrain.distributed.ranks import World, is_main
 from dinotrain.errors import UserError, warning
 from dinotrain.eval.knn import knn_predict
 from dinotrain.eval.labelled import LabelledImages, OneGroup, held_out_count

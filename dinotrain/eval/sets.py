@@ -5,7 +5,7 @@ from pathlib import Path
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.sources.described import refuse_shared_rows
 from dinotrain.data.sources.splits import refuse_splits_as_classes
-from dinotrain.distributed.collectives import on_main_rank_patiently
+from dinotrain.distributed.calls import on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.cases import targets_of
 from dinotrain.eval.labelled import LabelledImages, held_out_count

@@ -7,7 +7,7 @@ import torch
 
 from dinotrain.config.schema.operation import ComputeConfig
 from dinotrain.config.schema.training import Config
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.inference.encoder import Encoder
 from dinotrain.models.vit import ViT

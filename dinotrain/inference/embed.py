@@ -23,7 +23,8 @@ from dinotrain.data.identity.images import Seen, changed_images, stamps
 from dinotrain.data.identity.record import Identity, digest_labels, identify
 from dinotrain.data.sources.base import Column, Source, as_known
 from dinotrain.data.sources.readings import reading_of
-from dinotrain.distributed.collectives import barrier, on_all_ranks, on_main_rank_patiently
+from dinotrain.distributed.calls import on_all_ranks, on_main_rank_patiently
+from dinotrain.distributed.collectives import barrier
 from dinotrain.errors import UserError
 from dinotrain.eval.cases import pool_column
 from dinotrain.inference.features import Inference, inference, say

@@ -20,8 +20,11 @@ from dinotrain.data.loader import Workers, check_shared_memory, prefetch, usual_
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.readings import reading_of
-from dinotrain.distributed.collectives import World, is_main, on_main_rank_patiently, process_group
-from dinotrain.distributed.devices import agreed_gpu, device_for, dtype_for
+from dinotrain.distributed.calls import on_main_rank_patiently
+from dinotrain.distributed.devices import device_for, dtype_for
+from dinotrain.distributed.machines import agreed_gpu
+from dinotrain.distributed.process_groups import process_group
+from dinotrain.distributed.ranks import World, is_main
 from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.inference.as_trained import data_for, lacks_window, taken_words
 from dinotrain.inference.encoder import Encoder, Rows

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from dinotrain.distributed.collectives import World, on_main_rank
+from dinotrain.distributed.calls import on_main_rank
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.utils.stalls import unwatched
 from dinotrain.utils.url_secrets import without_secrets

@@ -1,1 +1,1 @@
-"""Targets and loss terms: tensors in, tensors out."""
+"""What the student learns: the objectives that set-up chooses between, and their targets and loss terms."""

@@ -1,4 +1,7 @@
-"""Centering and Sinkhorn-Knopp. Both end in softmax(logits / τ + bias), with one bias per prototype."""
+"""Centering and Sinkhorn-Knopp, the two ways to balance the teacher's targets over the K prototypes.
+
+Both give targets of the form softmax(logits / temperature + bias), so each only has to find a bias [K].
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -10,54 +13,57 @@ from dinotrain.distributed.collectives import all_reduce_logsumexp, all_reduce_s
 from dinotrain.kernels.compiled import compiled_if
 from dinotrain.kernels.prototypes import Chunking, TeacherLogits, target_probabilities
 
-# Stands for log 0. It is finite so that a batch of nothing but padding gives no NaN.
-_NOTHING = -1e30
+# This is finite so that a batch of nothing but padding gives no NaN.
+_LOG_ZERO = -1e30
 
 
 class TeacherRows(NamedTuple):
-    """What is left of one head's teacher pass over one micro-batch."""
+    """What is kept of one head's outputs for one micro-batch. A row is a CLS token or a masked patch."""
 
-    logits: TeacherLogits
-    real: Tensor  # [rows]: False for padding
-    mean_bottleneck: Tensor  # float32 [bottleneck]: the mean of the rows that the centre follows
+    logits: TeacherLogits  # [views, rows, K]
+    is_real: Tensor  # [rows]; False for padding
+    mean_bottleneck: Tensor  # float32 [d]: the mean of the rows that the centre averages
     has_mean: Tensor  # False if there are no such rows
 
 
 def teacher_rows(
-    bottleneck: Tensor, prototypes: Tensor, real: Tensor | None = None, centre_bottleneck: Tensor | None = None
+    bottleneck: Tensor,  # [views, rows, d]
+    prototypes: Tensor,  # [K, d]
+    is_real: Tensor | None = None,  # [rows]; None if there is no padding
+    centre_bottleneck: Tensor | None = None,  # [any, d]: the rows that the centre averages; None for the real rows
 ) -> TeacherRows:
-    """`bottleneck` is [views, rows, bottleneck]. The centre follows the real ones, unless `centre_codes` are given."""
-    if real is None:
-        real = bottleneck.new_ones(bottleneck.shape[1], dtype=torch.bool)
+    if is_real is None:
+        is_real = bottleneck.new_ones(bottleneck.shape[1], dtype=torch.bool)
     logits = TeacherLogits(bottleneck, prototypes)
     if centre_bottleneck is not None:
-        return TeacherRows(logits, real, centre_bottleneck.float().mean(0), real.new_ones(()))
-    total = torch.where(real[:, None], bottleneck.float(), 0).sum(1).mean(0)
-    return TeacherRows(logits, real, total / real.sum().clamp_min(1), real.any())
+        return TeacherRows(logits, is_real, centre_bottleneck.float().mean(0), is_real.new_ones(()))
+    total = torch.where(is_real[:, None], bottleneck.float(), 0).sum(1).mean(0)
+    return TeacherRows(logits, is_real, total / is_real.sum().clamp_min(1), is_real.any())
 
 
 def logit_chunks(batch: Sequence[TeacherRows], chunking: Chunking) -> Iterator[tuple[Tensor, Tensor]]:
-    """All the teacher's logits, as [views, a few rows, K], and which of those rows are real."""
+    """Yield all the teacher's logits as chunks [views, a few rows, K], each with the `is_real` of its rows."""
     for rows in batch:
-        for part in chunking.slices(*rows.logits.shape):
-            logits, real = rows.logits.rows(part), rows.real[part]
+        for chunk in chunking.slices(*rows.logits.shape):
+            logits = rows.logits.rows(chunk)
+            is_real = rows.is_real[chunk]
             for tile in chunking.tiles(*logits.shape):
-                yield logits[:, tile], real[tile]
+                yield logits[:, tile], is_real[tile]
 
 
 def centering_bias(centre: Tensor, temperature: Tensor) -> Tensor:
     return -centre / temperature
 
 
-def moved_centre(centre: Tensor, batch: Sequence[TeacherRows], momentum: float) -> Tensor:
-    """The centre after a step towards the mean of all micro-batches' mean logits.
+def next_centre(centre: Tensor, batch: Sequence[TeacherRows], momentum: float) -> Tensor:
+    """The centre after one step towards the mean logits of all ranks' micro-batches.
 
-    Logits are linear in the codes, so only the mean code crosses ranks.
+    Logits are linear in the bottleneck vectors, so only the mean bottleneck vector has to cross ranks.
     """
-    totals = all_reduce_sum(
-        torch.stack([torch.cat([rows.mean_bottleneck, rows.has_mean[None]]) for rows in batch]).sum(0)
-    )
-    bottleneck_sum, count = totals[:-1], totals[-1]
+    means_and_counts = [torch.cat([rows.mean_bottleneck, rows.has_mean[None]]) for rows in batch]
+    totals = all_reduce_sum(torch.stack(means_and_counts).sum(0))
+    bottleneck_sum = totals[:-1]
+    count = totals[-1]
     mean_logits = batch[0].logits.prototypes.float() @ (bottleneck_sum / count.clamp_min(1))
     return torch.where(count > 0, centre.lerp(mean_logits, 1 - momentum), centre)
 
@@ -65,30 +71,37 @@ def moved_centre(centre: Tensor, batch: Sequence[TeacherRows], momentum: float) 
 def sinkhorn_bias(batch: Sequence[TeacherRows], temperature: Tensor, rounds: int, chunking: Chunking) -> Tensor:
     """The bias under which the real rows of all ranks use the prototypes evenly.
 
-    The first round stays in the log domain, where no logit overflows; later ones see only probabilities.
+    The first round stays in the log domain, where no logit overflows. Later rounds see only probabilities.
     """
-    budget = chunking.keep_bytes
-    for rows in batch:
-        if rows.logits.nbytes <= budget:
-            budget -= rows.logits.nbytes
-            rows.logits.keep()
+    _keep_logits(batch, chunking.keep_bytes)
 
-    log_columns = temperature.new_full([batch[0].logits.shape[-1]], _NOTHING)
-    for logits, real in logit_chunks(batch, chunking):
-        log_columns = log_columns.logaddexp(compiled_if(chunking.compiled, _log_column_sums)(logits, real, temperature))
+    log_column_sums = compiled_if(chunking.compiled, _log_column_sums)
+    log_columns = temperature.new_full([batch[0].logits.shape[-1]], _LOG_ZERO)
+    for logits, is_real in logit_chunks(batch, chunking):
+        log_columns = log_columns.logaddexp(log_column_sums(logits, is_real, temperature))
     bias = -all_reduce_logsumexp(log_columns)
+
+    column_sums = compiled_if(chunking.compiled, _column_sums)
     for _ in range(rounds - 1):
         columns = torch.zeros_like(bias)
-        for logits, real in logit_chunks(batch, chunking):
-            columns += compiled_if(chunking.compiled, _column_sums)(logits, real, temperature, bias)
+        for logits, is_real in logit_chunks(batch, chunking):
+            columns += column_sums(logits, is_real, temperature, bias)
         bias = bias - all_reduce_sum(columns).clamp_min(torch.finfo(columns.dtype).tiny).log()
     return bias
 
 
-def _log_column_sums(logits: Tensor, real: Tensor, temperature: Tensor) -> Tensor:
-    padding = torch.where(real, 0, _NOTHING)[:, None]
+def _keep_logits(batch: Sequence[TeacherRows], budget_bytes: int) -> None:
+    """Store as many logits as fit the budget. The others are computed again in each round, and for the loss."""
+    for rows in batch:
+        if rows.logits.nbytes <= budget_bytes:
+            budget_bytes -= rows.logits.nbytes
+            rows.logits.keep()
+
+
+def _log_column_sums(logits: Tensor, is_real: Tensor, temperature: Tensor) -> Tensor:
+    padding = torch.where(is_real, 0, _LOG_ZERO)[:, None]
     return torch.addcdiv(padding, logits, temperature).logsumexp((0, 1))
 
 
-def _column_sums(logits: Tensor, real: Tensor, temperature: Tensor, bias: Tensor) -> Tensor:
-    return target_probabilities(logits, temperature, bias).mul_(real[:, None]).sum((0, 1))
+def _column_sums(logits: Tensor, is_real: Tensor, temperature: Tensor, bias: Tensor) -> Tensor:
+    return target_probabilities(logits, temperature, bias).mul_(is_real[:, None]).sum((0, 1))

@@ -1,1 +1,1 @@
-"""Schedules, parameter groups, clipping, AdamW and the EMA."""
+"""Everything that turns gradients into new weights: schedules, parameter groups, clipping, updates and the EMA."""

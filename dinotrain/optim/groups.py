@@ -1,4 +1,4 @@
-"""How the optimizer treats each parameter."""
+"""Sorts the parameters into groups that share a learning rate and a weight decay."""
 
 from collections import defaultdict
 from itertools import accumulate
@@ -11,39 +11,59 @@ from dinotrain.models.backbone import Backbone
 from dinotrain.models.convolutional import ConvNeXt
 from dinotrain.models.head import Head
 from dinotrain.models.network import Network
+from dinotrain.optim.schedules import StepValues
 
 
 class ParamGroup(NamedTuple):
     module: str  # the backbone or one of the heads
     lr_scale: float
     decays: bool
-    is_last_layer: bool
-    learns_early: bool = False  # while the rest of the backbone waits for the heads
+    is_last_layer: bool  # a head's prototypes and their gains
+    learns_early: bool = False  # it learns while the rest of the backbone is frozen
+
+    def learning_rate(self, schedule: StepValues) -> float:
+        if self.learns_early and schedule.backbone_frozen:
+            return schedule.lr
+        if self.is_last_layer and schedule.prototypes_frozen:
+            return 0.0
+        return schedule.lr * self.lr_scale
+
+    def weight_decay(self, schedule: StepValues) -> float:
+        return schedule.weight_decay if self.decays else 0.0
 
 
 def param_groups(network: Network, config: OptimConfig, early_stem: bool = False) -> dict[ParamGroup, list[str]]:
-    """The names of the parameters in each group."""
+    """The names of the parameters in each group. With `early_stem`, the patch embedding learns early."""
     lr_scales = layer_lr_scales(network.backbone, config.layer_decay, config.patch_embed_lr)
-    groups, early = defaultdict(list), set(network.backbone.stem().parameters() if early_stem else ())
+    early = set(network.backbone.stem().parameters()) if early_stem else set()
+    groups = defaultdict(list)
     for module_name, module in network.named_children():
         last_layer = set(module.parameters(recurse=False)) if isinstance(module, Head) else set()
         for name, parameter in module.named_parameters(module_name):
-            # Only vectors escape decay. Tokens and gains are matrices, and the published recipes do decay them.
-            group = ParamGroup(module_name, lr_scales.get(parameter, 1.0), parameter.ndim > 1, parameter in last_layer)
-            groups[group._replace(learns_early=parameter in early)].append(name)
+            group = ParamGroup(
+                module=module_name,
+                lr_scale=lr_scales.get(parameter, 1.0),
+                # Only vectors escape decay. Tokens and gains are matrices, and the published recipes do decay them.
+                decays=parameter.ndim > 1,
+                is_last_layer=parameter in last_layer,
+                learns_early=parameter in early,
+            )
+            groups[group].append(name)
     return dict(groups)
 
 
 def layer_lr_scales(backbone: Backbone, layer_decay: float, stem_factor: float = 1) -> dict[Tensor, float]:
-    """The factor on each parameter's learning rate; 1 for those that are left out."""
+    """Layer-wise decay: the factor on each parameter's learning rate. Parameters left out have the factor 1."""
     blocks = list(backbone.units())
-    bottom = layer_decay ** (len(blocks) + 1)
-    tokens = backbone.parameters(recurse=False)  # with the position table
-    lr_scales: dict[Tensor, float] = dict.fromkeys(tokens, bottom)
-    if isinstance(backbone, ConvNeXt):  # the entry of a stage goes with the block before it
-        for entry, below in zip(backbone.entries, accumulate([0, *backbone.spec.stages[:-1]]), strict=True):
-            lr_scales |= dict.fromkeys(entry.parameters(), layer_decay ** (len(blocks) + 1 - below))
-    lr_scales |= dict.fromkeys(backbone.stem().parameters(), bottom * stem_factor)
+    lowest_scale = layer_decay ** (len(blocks) + 1)
+    tokens_and_positions = backbone.parameters(recurse=False)
+    lr_scales: dict[Tensor, float] = dict.fromkeys(tokens_and_positions, lowest_scale)
+    if isinstance(backbone, ConvNeXt):
+        # The downsampling layer at the entry of a stage gets the factor of the block before it.
+        blocks_before_stage = accumulate([0, *backbone.spec.stages[:-1]])
+        for entry, blocks_before in zip(backbone.entries, blocks_before_stage, strict=True):
+            lr_scales |= dict.fromkeys(entry.parameters(), layer_decay ** (len(blocks) + 1 - blocks_before))
+    lr_scales |= dict.fromkeys(backbone.stem().parameters(), lowest_scale * stem_factor)
     for index, block in enumerate(blocks):
         lr_scales |= dict.fromkeys(block.parameters(), layer_decay ** (len(blocks) - index))
     return lr_scales

@@ -1,4 +1,4 @@
-"""The scheduled values of a step, as a function of the step."""
+"""The learning rate, the temperatures and every other scheduled value, as a function of the step."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -9,31 +9,67 @@ from dinotrain.config.schema.training import Config, GramConfig
 
 @dataclass(frozen=True)
 class StepValues:
+    """The values of all schedules at one step."""
+
     lr: float
     weight_decay: float
-    momentum: float
-    temperature: float
-    patch_temperature: float
-    local_weight: float
+    momentum: float  # of the EMA
+    temperature: float  # the teacher's, for CLS tokens
+    patch_temperature: float  # the teacher's, for patches
+    local_weight: float  # of the local crops in the DINO term
     gram_weight: float
     prototypes_frozen: bool
     backbone_frozen: bool
-    refreshes_gram: bool
-    loss_weights: dict[str, float] = field(default_factory=dict)  # of plug-ins
+    refreshes_gram: bool  # whether the Gram teacher becomes a copy of the EMA after this step
+    loss_weights: dict[str, float] = field(default_factory=dict)  # of the plug-ins' losses
 
-    def logged(self) -> dict[str, float]:
-        own = {name: getattr(self, name) for name in ("lr", "weight_decay", "momentum", "temperature")}
-        return own | {f"ext_weight/{name}": weight for name, weight in self.loss_weights.items()}
+    def metrics(self) -> dict[str, float]:
+        """The values that the log shows."""
+        metrics = {
+            "lr": self.lr,
+            "weight_decay": self.weight_decay,
+            "momentum": self.momentum,
+            "temperature": self.temperature,
+        }
+        for name, weight in self.loss_weights.items():
+            metrics[f"ext_weight/{name}"] = weight
+        return metrics
+
+
+def values_at(config: Config, step: int, images: int) -> StepValues:
+    """`config` has its lengths resolved to steps, `step` counts from 0, and an epoch is a pass over `images`."""
+    schedules = config.schedule
+
+    def value(curve: Schedule, first_step: int = 0) -> float:
+        return _value_in_run(curve, config, step, images, first_step)
+
+    frozen_steps = schedules.backbone_freeze.steps or 0
+    gram_start = config.gram.start_step
+    patch_temperature = schedules.patch_temperature if schedules.patch_temperature.peak else schedules.temperature
+    return StepValues(
+        lr=schedules.head_lr if step < frozen_steps else value(scaled_lr(config), frozen_steps),
+        weight_decay=value(schedules.weight_decay),
+        momentum=value(schedules.momentum),
+        temperature=value(schedules.temperature),
+        patch_temperature=value(patch_temperature),
+        local_weight=value(schedules.local_weight),
+        gram_weight=0.0 if step < gram_start else value(schedules.gram_weight, gram_start),
+        prototypes_frozen=step < (schedules.freeze.steps or 0),
+        backbone_frozen=step < frozen_steps,
+        refreshes_gram=_refreshes_gram(config.gram, step + 1),
+        loss_weights={name: value(curve) for name, curve in config.loss_weights.items()},
+    )
 
 
 def scaled_lr(config: Config) -> Schedule:
-    """The learning rate's curve after batch scaling."""
-    schedule, size = config.schedule, config.batch.size
-    factor = {"linear": size / 256, "sqrt": math.sqrt(size / 1024), "none": 1.0}[schedule.lr_scaling]
-    end = schedule.lr.end
-    if end is not None and schedule.scale_lr_end:
+    """The learning rate's curve, scaled for the batch size."""
+    schedules = config.schedule
+    factors = {"linear": config.batch.size / 256, "sqrt": math.sqrt(config.batch.size / 1024), "none": 1.0}
+    factor = factors[schedules.lr_scaling]
+    end = schedules.lr.end
+    if end is not None and schedules.scale_lr_end:
         end *= factor
-    return replace(schedule.lr, peak=schedule.lr.peak * factor, end=end)
+    return replace(schedules.lr, peak=schedules.lr.peak * factor, end=end)
 
 
 def peak_lr(config: Config) -> float:
@@ -41,57 +77,67 @@ def peak_lr(config: Config) -> float:
     return max(curve.peak, curve.end or 0)
 
 
-def values_at(config: Config, step: int, images: int) -> StepValues:
-    """`config` is settled, `step` counts from 0, and an epoch is a pass over `images`."""
-    schedule, size = config.schedule, config.batch.size
+def _value_in_run(curve: Schedule, config: Config, step: int, images: int, first_step: int) -> float:
+    """The value at `step` of a curve that begins at `first_step`."""
+    warmup = curve.warmup.steps or 0
+    if curve.decay.steps is None:  # the decay lasts until the run ends
+        time, run_length = _undo_extensions(config, step, decay_start=first_step + warmup)
+        decay = run_length - first_step - warmup
+    else:
+        time = float(step)
+        decay = curve.decay.steps
+    time -= first_step
 
-    def at(curve: Schedule, begins: int = 0) -> float:
-        assert config.run.steps is not None
-        time, length, warmup = float(step), config.run.steps, curve.warmup.steps or 0
-        # From each extension on, time passes so much more slowly that the decay still ends with the run.
-        for done, earlier in reversed(config.record.stretches) if curve.decay.steps is None else ():
-            if done > begins + warmup:
-                if time > done:
-                    time = done + (time - done) * (earlier - done) / max(length - done, 1)
-                length = earlier
-        time -= begins
-        decay = length - begins - warmup if curve.decay.steps is None else curve.decay.steps
-        if curve.per_epoch:
-            time = time * size // images
-            warmup, decay = (max(round(steps * size / images), min(steps, 1)) for steps in (warmup, decay))
-        exact_end = schedule.exact_end if curve.exact_end is None else curve.exact_end
-        return _schedule_value(curve, time, warmup, decay, exact_end)
-
-    thaw, anchored = schedule.backbone_freeze.steps or 0, config.gram.start_step
-    return StepValues(
-        lr=schedule.head_lr if step < thaw else at(scaled_lr(config), thaw),
-        weight_decay=at(schedule.weight_decay),
-        momentum=at(schedule.momentum),
-        temperature=at(schedule.temperature),
-        patch_temperature=at(schedule.patch_temperature if schedule.patch_temperature.peak else schedule.temperature),
-        local_weight=at(schedule.local_weight),
-        gram_weight=0.0 if step < anchored else at(schedule.gram_weight, anchored),
-        prototypes_frozen=step < (schedule.freeze.steps or 0),
-        backbone_frozen=step < thaw,
-        refreshes_gram=_refreshes_gram(config.gram, step + 1),
-        loss_weights={name: at(weight) for name, weight in config.loss_weights.items()},
-    )
+    if curve.per_epoch:
+        time = time * config.batch.size // images
+        warmup = _whole_epochs(warmup, config.batch.size, images)
+        decay = _whole_epochs(decay, config.batch.size, images)
+    exact_end = config.schedule.exact_end if curve.exact_end is None else curve.exact_end
+    return _warmup_then_cosine(curve, time, warmup, decay, exact_end)
 
 
-def _schedule_value(curve: Schedule, time: float, warmup: int, decay: int, exact_end: bool) -> float:
+def _undo_extensions(config: Config, step: int, decay_start: int) -> tuple[float, int]:
+    """Map `step` onto the run as it was planned when the decay began. Returns that time and that run's length.
+
+    After each extension of the run, time passes more slowly, so that the decay has no jump and still ends with the run.
+    """
+    assert config.run.steps is not None
+    time = float(step)
+    length = config.run.steps
+    for extended_at, earlier_length in reversed(config.record.stretches):
+        if extended_at > decay_start:
+            if time > extended_at:
+                steps_left = max(length - extended_at, 1)
+                time = extended_at + (time - extended_at) * (earlier_length - extended_at) / steps_left
+            length = earlier_length
+    return time, length
+
+
+def _whole_epochs(steps: int, batch_size: int, images: int) -> int:
+    """Round a duration to epochs. A duration of at least one step lasts at least one epoch."""
+    return max(round(steps * batch_size / images), min(steps, 1))
+
+
+def _warmup_then_cosine(curve: Schedule, time: float, warmup: int, decay: int, exact_end: bool) -> float:
+    """A line from `start` to `peak`, and then half a cosine to `end`.
+
+    With `exact_end`, the last step of the decay has the value `end`. Without, the last step of the warm-up has `peak`.
+    """
     if time < warmup:
-        return curve.start + (curve.peak - curve.start) * time / (warmup if exact_end else max(warmup - 1, 1))
+        warmup_span = warmup if exact_end else max(warmup - 1, 1)
+        return curve.start + (curve.peak - curve.start) * time / warmup_span
     if curve.end is None:
         return curve.peak
     if time - warmup >= decay:
         return curve.end
-    progress = min((time - warmup) / (max(decay - 1, 1) if exact_end else decay), 1)
+    decay_span = max(decay - 1, 1) if exact_end else decay
+    progress = min((time - warmup) / decay_span, 1)
     return curve.end + (curve.peak - curve.end) * (1 + math.cos(math.pi * progress)) / 2
 
 
 def _refreshes_gram(gram: GramConfig, steps_done: int) -> bool:
-    first = max(gram.first_refresh, gram.start_step + 1)
-    if steps_done < first or steps_done % gram.refresh_every:
+    first_allowed = max(gram.first_refresh, gram.start_step + 1)
+    if steps_done < first_allowed or steps_done % gram.refresh_every:
         return False
-    earlier = (steps_done - first) // gram.refresh_every
-    return gram.max_refreshes is None or earlier < gram.max_refreshes
+    earlier_refreshes = (steps_done - first_allowed) // gram.refresh_every
+    return gram.max_refreshes is None or earlier_refreshes < gram.max_refreshes

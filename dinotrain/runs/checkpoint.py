@@ -20,7 +20,8 @@ from torch import Tensor
 from dinotrain.config.fields import from_dict
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema.training import Config
-from dinotrain.distributed.collectives import group_rank, group_world_size, on_all_ranks, on_main_rank
+from dinotrain.distributed.calls import on_all_ranks, on_main_rank
+from dinotrain.distributed.ranks import group_rank, group_world_size
 from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.runs.folder import CHECKPOINT_FILES
 from dinotrain.runs.history import Change, Origin, Position

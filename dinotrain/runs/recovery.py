@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from dinotrain.distributed.collectives import max_over_students, on_all_ranks, on_main_rank
+from dinotrain.distributed.calls import on_all_ranks, on_main_rank
+from dinotrain.distributed.collectives import max_over_students
 from dinotrain.errors import UserError
 from dinotrain.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from dinotrain.runs.folder import RunFolder

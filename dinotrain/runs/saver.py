@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.distributed.checkpoint.staging import BlockingAsyncStager
 
 from dinotrain.config.schema.operation import CheckpointConfig
-from dinotrain.distributed.collectives import background_group, on_main_rank, on_main_rank_patiently
+from dinotrain.distributed.calls import on_main_rank, on_main_rank_patiently
+from dinotrain.distributed.ranks import background_group
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import url_of

@@ -17,7 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 
-from dinotrain.distributed.collectives import group_rank, is_main, on_all_ranks, on_main_rank
+from dinotrain.distributed.calls import on_all_ranks, on_main_rank
+from dinotrain.distributed.ranks import group_rank, is_main
 from dinotrain.errors import UserError, warning
 from dinotrain.runs.checkpoint import MANIFEST, Checkpoint
 from dinotrain.runs.folder import CHECKPOINT_FILES, RunFolder

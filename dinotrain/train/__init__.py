@@ -1,1 +1,1 @@
-"""The loop, the step and their placement on devices."""
+"""Training. Start with `step.py`; `trainer.py` is the loop around it, and `setup.py` builds both."""

@@ -1,4 +1,4 @@
-"""What the trainer keeps of its state: checkpoints, snapshots and the final backbone."""
+"""Writes the trainer's state to the run folder: checkpoints, snapshots of the backbone, and the final backbone."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,7 +19,7 @@ from dinotrain.weights.stored import StoredBackbone
 
 @dataclass
 class Checkpoints:
-    """Every rank calls its methods."""
+    """Every rank must call each method."""
 
     state: TrainState
     start: Start
@@ -31,7 +31,9 @@ class Checkpoints:
         return step == self.start.early_save or self.state.config.checkpoint.is_due(step)
 
     def save(self, step: int, blocking: bool) -> None:
-        state, source = self.state, self.progress.source
+        """Write a checkpoint. Unless `blocking` is set, the files are written in the background."""
+        state = self.state
+        source = self.progress.source
         checkpoint = Checkpoint(
             self.folder.checkpoint_path(step),
             step,
@@ -50,13 +52,14 @@ class Checkpoints:
         self._write_backbone(self.folder.snapshot_path(step), step)
 
     def write_backbone(self, step: int) -> str | None:
-        """Returns why transformers cannot open it, if so."""
+        """Export the EMA's backbone. Returns the reason why transformers cannot open it, if there is one."""
         return self._write_backbone(self.folder.backbone, step)
 
     def gram_anchor(self, step: int) -> StoredBackbone | None:
-        """It may be one of the run's own snapshots or checkpoints."""
-        self.saver.share()
-        if (anchor := find_anchor(self.state.config, step)) and anchor.checkpoint:
+        """The weights that the Gram teacher starts from, or None for the EMA."""
+        self.saver.share()  # the anchor may be one of this run's snapshots or checkpoints
+        anchor = find_anchor(self.state.config, step)
+        if anchor and anchor.checkpoint:
             anchor.checkpoint.verify(together=True)
         return anchor
 

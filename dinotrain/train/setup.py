@@ -1,58 +1,55 @@
-"""One rank of a training job, from its settings to its end."""
+"""Sets up one rank of a training job, and hands over to the `Trainer`.
 
-import signal
+The file reads in the order of events: connect the ranks, lock the run folder, check the inputs, find the weights to
+start from, select kernels, build the state, and train.
+"""
+
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import NamedTuple
+from signal import Signals
 
 import torch
 
-from dinotrain.config.lengths import overruns, settle
+from dinotrain.config.lengths import settle
 from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.config.schema.training import Config
-from dinotrain.config.students import student_config
 from dinotrain.config.urls import take_secrets
-from dinotrain.data.augment.colour_draws import colour_notices
-from dinotrain.data.loader import check_shared_memory
 from dinotrain.data.sources.base import Source
-from dinotrain.distributed.collectives import World, on_all_ranks, on_main_rank, on_main_rank_patiently, process_group
-from dinotrain.distributed.devices import GpuInfo, agreed_gpu, checked_together
-from dinotrain.errors import UserError, warning
-from dinotrain.eval.online import OnlineEvaluation, build_evaluation
+from dinotrain.distributed.calls import on_all_ranks, on_main_rank, on_main_rank_patiently
+from dinotrain.distributed.devices import GpuInfo
+from dinotrain.distributed.machines import agreed_gpu, checked_together
+from dinotrain.distributed.process_groups import process_group
+from dinotrain.distributed.ranks import World
+from dinotrain.errors import warning
+from dinotrain.eval.online import OnlineEvaluation
 from dinotrain.interop.hub import follow_main_rank
-from dinotrain.models.modified import exported_weights
-from dinotrain.plugins.base import Model, Transform
-from dinotrain.plugins.selection import active
 from dinotrain.runs.events import Kind
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.lease import lease, name_for_disk
 from dinotrain.runs.lock import claim
-from dinotrain.runs.recovery import Damage, newest_listed, newest_sound
-from dinotrain.runs.remote import fetch, located, store_of, url_of, with_urls, working_copy
+from dinotrain.runs.recovery import Damage, newest_sound
+from dinotrain.runs.remote import fetch, store_of, url_of
 from dinotrain.runs.saver import Saver
 from dinotrain.runs.uploads import Uploads, catch_up, take_over
 from dinotrain.train.checkpoints import Checkpoints
+from dinotrain.train.checks import Inputs, check_inputs, check_loader_memory, run_folder
 from dinotrain.train.data import TrainData
-from dinotrain.train.distill.shared_teacher import SharedTeacher
 from dinotrain.train.distill.student_groups import StudentGroup, join_student_group, plan_student_groups
-from dinotrain.train.distill.teacher_heads import heads_are_done, heads_config
+from dinotrain.train.distill.teacher_heads import heads_are_done, heads_config, teacher_with_heads
 from dinotrain.train.infra.kernel_selection.choice import Choice, choose_fast_paths
 from dinotrain.train.infra.out_of_memory import advising
 from dinotrain.train.infra.runtime import choose_runtime, configure_torch, pci_addresses
 from dinotrain.train.loggers.console import Console
-from dinotrain.train.loggers.opening import describe_run, evaluation_notices, unused_datasets
-from dinotrain.train.loggers.tensorboard import require_tensorboard
-from dinotrain.train.monitor import Monitor
+from dinotrain.train.loggers.run_summary import describe_run, evaluation_notices, new_source_notices, setting_notices
 from dinotrain.train.monitor.evaluator import Evaluator
-from dinotrain.train.monitor.watchdog import watching
+from dinotrain.train.monitor.monitor import Monitor
+from dinotrain.train.monitor.watchdog import watch_for_stalls
 from dinotrain.train.start import find_start
 from dinotrain.train.start.base import Start
-from dinotrain.train.start.changes import open_run_data
 from dinotrain.train.start.precision import numerics_so_far
 from dinotrain.train.state import TrainState
 from dinotrain.train.trainer import Trainer
@@ -60,147 +57,159 @@ from dinotrain.utils.host import bound_near_gpu, host_name
 from dinotrain.utils.signals import StopRequests, attempts_before
 from dinotrain.utils.stalls import OnStall, Stall, watching_alone
 from dinotrain.utils.storage import Store, make_private
-from dinotrain.weights.backbone import find_checkpoint
-from dinotrain.weights.stored import StoredBackbone
 
-_TIME_TO_HEAR_S = 5  # for the other ranks, which would otherwise end in a broken connection's traceback
-
-
-class Inputs(NamedTuple):
-    source: Source
-    evaluation: OnlineEvaluation
-    needs_teacher_heads: bool
-    steps: range  # those that are left
+# After a stall, the main rank lives this much longer so that the others learn of it. They would otherwise end in the
+# traceback of a broken connection.
+_STALL_GRACE_S = 5
 
 
-def run_training(config: Config, owns_process: bool = True) -> signal.Signals | None:
+def run_training(config: Config, owns_process: bool = True) -> Signals | None:
     """Train, or resume if the run folder holds a checkpoint. Returns the signal that cut the run short, if one did."""
-    take_secrets(config)  # the caller of `fit` may have set a path
+    take_secrets(config)  # the caller of `fit` may have set a URL with a password
     with joined(config, owns_process=owns_process) as job:
         return job.run(config)
-
-
-def run_folder(config: Config) -> RunFolder:
-    assert config.run.dir is not None
-    return RunFolder(working_copy(config.run.dir))
-
-
-def check_inputs(config: Config, is_here: bool = True) -> Inputs:
-    """Refuses what can be refused without allocating anything. It writes nothing but an index of new shards.
-
-    Unless the job `is_here`, it has packages of its own.
-    """
-    configs = [student_config(config, name) for name in config.students] or [config]
-    for own in (config, *configs):
-        run_folder(own).check()
-    if config.data.path and Path(config.data.path).expanduser().resolve() == run_folder(config).path.resolve():
-        raise UserError(f"run.dir={config.run.dir} is the folder of the images; choose one beside it")
-    if is_here:
-        require_tensorboard(config)
-    for own in configs if active(config, Model) else ():
-        exported_weights(own)  # a trial, since the backbone is first exported long after the start
-    source = open_run_data(config, newest_listed(run_folder(configs[0])))
-    (settled, start), *_ = [find_start(own, source, newest_listed(run_folder(own)), len(source)) for own in configs]
-    steps = range(start.steps_done, settled.run.steps or 0)
-    evaluation = build_evaluation(config, source, resumes=start.steps_done > 0)
-    return Inputs(source, evaluation, start.needs_teacher_heads, steps)
 
 
 @contextmanager
 def joined(
     config: Config,
     requests: StopRequests | None = None,
-    claim_patience_s: float = 0,
+    lock_wait_s: float = 0,
     on_stall: OnStall = lambda stall: None,
     owns_process: bool = True,
 ) -> Iterator["Job"]:
-    """Meets the other ranks. Unless it `owns_process`, it sets nothing there that cannot be undone."""
+    """Choose this rank's device, and connect to the other ranks while the block runs.
+
+    Without `owns_process`, as inside a user's program, nothing is set in the process that cannot be undone.
+    """
     world = World.from_environment()
     gpu = agreed_gpu(config.compute.device, world, "compute.device", config.health.timeout_s)
-    student_groups = _agreed_plan(config, world, gpu)
-    device, workers = student_groups[0].runtime.device, student_groups[0].runtime.workers.count
-    configure_torch(config.compute, device, owns_process)
-    near = (
-        bound_near_gpu(pci_addresses(world), world.local_rank, workers + 1)
-        if gpu and config.compute.bind_cores
-        else nullcontext()
-    )
-    with near, process_group(world, device, config.health.timeout_s):
-        on_all_ranks(lambda: list(map(_check_shared_memory, student_groups)))
-        yield Job(world, gpu, device, on_all_ranks(host_name), requests or StopRequests(), claim_patience_s, on_stall)
+    groups = _plan_on_all_machines(config, world, gpu)
+    runtime = groups[0].runtime
+    configure_torch(config.compute, runtime.device, owns_process)
+    with ExitStack() as stack:
+        if gpu and config.compute.bind_cores:
+            stack.enter_context(bound_near_gpu(pci_addresses(world), world.local_rank, runtime.workers.count + 1))
+        stack.enter_context(process_group(world, runtime.device, config.health.timeout_s))
+        on_all_ranks(lambda: check_loader_memory(groups))
+        hosts = on_all_ranks(host_name)
+        yield Job(world, gpu, runtime.device, hosts, requests or StopRequests(), lock_wait_s, on_stall)
+
+
+def _plan_on_all_machines(config: Config, world: World, gpu: GpuInfo | None) -> list[StudentGroup]:
+    """Each machine plans by its own hardware, and all must arrive at the same collectives."""
+    with checked_together(world, config.health.timeout_s) as must_match:
+        processes = "1 process" if world.local_size == 1 else f"{world.local_size} processes"
+        if config.students:
+            must_match["several students need the same number on each"] = processes
+        elif config.compute.sharding == "hybrid" and not config.compute.shard_size:
+            must_match["start the same number on each, or set compute.sharding=full or compute.shard_size"] = processes
+        groups = plan_student_groups(config, world, gpu)
+        must_match["choose a compute.precision and compute.float8 that all have"] = groups[0].runtime.numerics
+    return groups
 
 
 @dataclass(frozen=True)
 class Job:
+    """One rank of a job whose ranks are connected. Every rank must call `run`."""
+
     world: World
     gpu: GpuInfo | None
     device: torch.device
     hosts: list[str]  # by rank
     requests: StopRequests
-    claim_patience_s: float
+    lock_wait_s: float  # how long to wait for another job to release the run folder
     on_stall: OnStall
 
-    def run(self, config: Config, inputs: Inputs | None = None) -> signal.Signals | None:
-        config = replace(config, cluster=ClusterConfig())  # a site's environment may hold keys, and checkpoints travel
-        world, gpu, folder = self.world, self.gpu, run_folder(config)
-        with ExitStack() as held:
-            take = partial(self._claim, folder, held, config.health.timeout_s)
-            if url_of(folder.path):  # the inputs are checked against what the URL holds
-                on_all_ranks(lambda: make_private(folder.path))  # a run has pictures of its images
-                on_main_rank(take)
-                catch_up(folder)
-            inputs = inputs or self._checked_inputs(config)
-            follow_main_rank()
-            if url_of(folder.path):
-                take_over(folder)
-            else:  # a refusal leaves no folder behind
-                on_main_rank(take)
-            numerics = on_main_rank(lambda: numerics_so_far(config, folder, gpu is not None))
-            config = replace(config, record=replace(config.record, numerics=numerics))
+    def run(self, config: Config, inputs: Inputs | None = None) -> Signals | None:
+        """Train one run. `inputs` are checked here unless they are given. Returns the signal that cut it short."""
+        # The cluster's environment may hold keys, which must not travel with the checkpoints.
+        config = replace(config, cluster=ClusterConfig())
+        folder = run_folder(config)
+        with ExitStack() as locks:
+            inputs = self._lock_and_check(config, folder, inputs, locks)
+            numerics = on_main_rank(lambda: numerics_so_far(config, folder, self.gpu is not None))
+            config = _with_numerics(config, numerics)
             if config.students or inputs.needs_teacher_heads:
                 on_main_rank(lambda: folder.keep_job_settings(config))
-            train = partial(self._train, source=inputs.source, root=folder)
-            if inputs.needs_teacher_heads and not on_main_rank(lambda: heads_are_done(folder.teacher_heads, config)):
-                settled = settle(config, len(inputs.source))
-                own = on_main_rank(lambda: heads_config(settled, folder.teacher_heads, world.size))
-                if stop := train(StudentGroup(own, choose_runtime(own, world, gpu)), None):
-                    return stop
-            with join_student_group(plan_student_groups(config, world, gpu), world) as student_group:
-                return train(student_group, replace(inputs.evaluation, config=student_group.config))
 
-    def _checked_inputs(self, config: Config) -> Inputs:
+            if inputs.needs_teacher_heads:
+                stop = self._train_teacher_heads(config, inputs.source, folder)
+                if stop:
+                    return stop
+            with join_student_group(plan_student_groups(config, self.world, self.gpu), self.world) as group:
+                evaluation = replace(inputs.evaluation, config=group.config)
+                return self._train(group, inputs.source, evaluation, folder)
+
+    def _lock_and_check(self, config: Config, folder: RunFolder, inputs: Inputs | None, locks: ExitStack) -> Inputs:
+        """Lock the run folder until `locks` closes, and check the inputs.
+
+        A run at a URL is locked and downloaded first, because the inputs are checked against what the URL holds.
+        A local run is locked last, so that a refusal leaves no folder behind.
+        """
+        lock = partial(self._lock, folder, locks, config.health.timeout_s)
+        is_remote = bool(url_of(folder.path))
+        if is_remote:
+            on_all_ranks(lambda: make_private(folder.path))  # the local copy holds pictures of the run's images
+            on_main_rank(lock)
+            catch_up(folder)
+        if inputs is None:
+            inputs = self._check_on_main_rank(config)
+        follow_main_rank()
+        if is_remote:
+            take_over(folder)
+        else:
+            on_main_rank(lock)
+        return inputs
+
+    def _lock(self, folder: RunFolder, locks: ExitStack, timeout_s: float) -> None:
+        """Keep other jobs out. A lease does that at a URL, and on a file system that has no locks."""
+        with watching_alone(timeout_s, self.on_stall):
+            is_locked = locks.enter_context(claim(folder.path, self.lock_wait_s))
+        show = partial(print, flush=True)
+        if url_of(folder.path):
+            name = name_for_disk(folder.path) if is_locked else None
+            locks.enter_context(lease(store_of(folder.path), show, name, self.lock_wait_s))
+        elif not is_locked:
+            locks.enter_context(lease(Store(str(folder.path.absolute())), show, patience_s=self.lock_wait_s))
+
+        self.requests.file = folder.stop_request
+        if not attempts_before():  # a stop request that is left over was meant for an earlier job
+            folder.stop_request.unlink(missing_ok=True)
+
+    def _check_on_main_rank(self, config: Config) -> Inputs:
+        """Run `check_inputs`, which may take hours on large data, and give up if the storage hangs."""
         given_up = threading.Event()
 
         def on_stall(stall: Stall) -> None:
             self.on_stall(stall)
             given_up.set()
-            time.sleep(_TIME_TO_HEAR_S * (self.world.size > 1))
+            if self.world.size > 1:
+                time.sleep(_STALL_GRACE_S)
 
-        watched = watching_alone(config.health.timeout_s, on_stall)
-        return on_main_rank_patiently(watched(lambda: check_inputs(config)), given_up=given_up)
+        def check() -> Inputs:
+            with watching_alone(config.health.timeout_s, on_stall):
+                return check_inputs(config)
 
-    def _claim(self, folder: RunFolder, held: ExitStack, timeout_s: float) -> None:
-        with watching_alone(timeout_s, self.on_stall):
-            is_locked = held.enter_context(claim(folder.path, self.claim_patience_s))
-        show = partial(print, flush=True)
-        if url_of(folder.path):
-            name = name_for_disk(folder.path) if is_locked else None
-            held.enter_context(lease(store_of(folder.path), show, name, self.claim_patience_s))
-        elif not is_locked:
-            held.enter_context(lease(Store(str(folder.path.absolute())), show, patience_s=self.claim_patience_s))
-        self.requests.file = folder.stop_request
-        if not attempts_before():  # a request that is left over was meant for an earlier job
-            folder.stop_request.unlink(missing_ok=True)
+        return on_main_rank_patiently(check, given_up=given_up)
+
+    def _train_teacher_heads(self, config: Config, source: Source, folder: RunFolder) -> Signals | None:
+        """Train heads for a frozen teacher that has none, on all ranks, unless an earlier job has done so."""
+        if on_main_rank(lambda: heads_are_done(folder.teacher_heads, config)):
+            return None
+        student = settle(config, len(source))
+        heads = on_main_rank(lambda: heads_config(student, folder.teacher_heads, self.world.size))
+        group = StudentGroup(heads, choose_runtime(heads, self.world, self.gpu))
+        return self._train(group, source, None, folder)
 
     def _train(
-        self,
-        student_group: StudentGroup,
-        evaluation: OnlineEvaluation | None,
-        source: Source,
-        root: RunFolder,
-    ) -> signal.Signals | None:
-        config, runtime, folder = student_group.config, student_group.runtime, run_folder(student_group.config)
-        hosts, console = on_all_ranks(host_name), Console(config, folder, student_group.name)
+        self, group: StudentGroup, source: Source, evaluation: OnlineEvaluation | None, job_folder: RunFolder
+    ) -> Signals | None:
+        """Train one student. With several students, each has a folder inside `job_folder`."""
+        config = group.config
+        folder = run_folder(config)
+        hosts = on_all_ranks(host_name)
+        console = Console(config, folder, group.name)
 
         def on_stall(stall: Stall) -> None:
             self.on_stall(stall)
@@ -208,83 +217,74 @@ class Job:
 
         on_main_rank(lambda: fetch(folder.records()))
         with (
-            Uploads(folder, root, console.say, config.health.timeout_s) as uploads,
+            Uploads(folder, job_folder, console.say, config.health.timeout_s) as uploads,
             console,
-            watching(folder.stalls, runtime.world.rank, hosts, config.health.timeout_s, on_stall),
-            advising(config, runtime.world),
+            watch_for_stalls(folder.stalls, group.runtime.world.rank, hosts, config.health.timeout_s, on_stall),
+            advising(config, group.runtime.world),
         ):
-            saved, damage = newest_sound(folder)
-            config = replace(config, record=replace(config.record, numerics=runtime.numerics))
-            config, start = find_start(config, source, saved, len(source))
+            # Find the weights to start from: this run's newest valid checkpoint, other weights, or none.
+            checkpoint, damage = newest_sound(folder)
+            config = _with_numerics(config, group.runtime.numerics)
+            config, start = find_start(config, source, checkpoint, len(source))
             origins = start.remarks(config)
-            start = _with_heads(start, root.teacher_heads) if start.needs_teacher_heads else start
-            teacher, teacher_runtime = start.frozen_teacher(config), student_group.teacher_runtime
-            choice, reasons = choose_fast_paths(config, runtime, teacher, start.fast_paths, console.show)
-            if choice:
-                runtime = choice.applied_to(runtime)
-                teacher_runtime = teacher_runtime and (choice.applied_to(teacher_runtime[0]), teacher_runtime[1])
-            state = TrainState(config, runtime, teacher, student_group.mesh, start.steps_done, teacher_runtime)
+            if start.teacher and start.needs_teacher_heads:
+                start = replace(start, teacher=teacher_with_heads(start.teacher, job_folder.teacher_heads))
+
+            # Select the kernels, then build the networks, the objective and the optimizer, and load their weights.
+            teacher = start.frozen_teacher(config)
+            kernels, kernel_notices = choose_fast_paths(config, group.runtime, teacher, start.fast_paths, console.show)
+            if kernels:
+                group = _with_kernels(group, kernels)
+            state = TrainState(config, group.runtime, teacher, group.mesh, start.steps_done, group.teacher_placement)
             start.fill(state)
             progress = start.progress(config, source)
-            notices = [*source.notices, *colour_notices(config), *runtime.notices, *reasons]
-            notices += [*overruns(config), *unused_datasets(config, source)]
-            notices += on_main_rank(lambda: _prepare(folder, config, start, damage, choice))
+
+            # Make the folder ready, and open the log.
+            notices = setting_notices(config, source, group.runtime, kernel_notices)
+            notices += on_main_rank(lambda: _prepare_folder(folder, config, start, damage, kernels))
             uploads.begin(start.steps_done)
             console.begin(config, start.steps_done)
-            for line in (*describe_run(state, len(source)), *origins, *notices, *start.news()):
+            summary = describe_run(state, len(source))
+            for line in (*summary, *origins, *notices, *start.news(), *new_source_notices(progress)):
                 console.say(line)
-            for name in progress.added:
-                console.say(f"the source {name!r} is new, and begins its first pass")
-            if saved:
-                console.say(f"resuming from step {saved.step}", Kind.RESUME, saved.step)
+            if checkpoint:
+                console.say(f"resuming from step {checkpoint.step}", Kind.RESUME, checkpoint.step)
             for line in evaluation_notices(config, evaluation, source):
                 console.say(line)
-            sizes = student_group.sizes
-            shared = SharedTeacher(state, sizes, student_group.teacher_micro) if config.distill.is_shared else None
-            teacher_share = runtime.world.size / sum(sizes) if shared else 1
-            with self.requests.listening(), Saver(folder, config.checkpoint, runtime.device, uploads) as saver:
-                return Trainer(
+
+            # Train.
+            with self.requests.listening(), Saver(folder, config.checkpoint, group.runtime.device, uploads) as saver:
+                trainer = Trainer(
                     state,
-                    TrainData(config, runtime, progress, self.requests, shared),
+                    TrainData(config, group.runtime, progress, self.requests, state.shared_teacher),
                     Checkpoints(state, start, progress, folder, saver),
-                    Monitor(state, start, console, self.requests, saver, hosts, teacher_share),
+                    Monitor(state, start, console, self.requests, saver, hosts, group.teacher_share),
                     Evaluator(state, evaluation, folder, console),
-                ).run()
+                )
+                return trainer.run()
 
 
-def _agreed_plan(config: Config, world: World, gpu: GpuInfo | None) -> list[StudentGroup]:
-    """Each machine plans by what it has itself, and all must arrive at the same collectives."""
-    with checked_together(world, config.health.timeout_s) as must_match:
-        processes = f"{world.local_size} process{'es' if world.local_size > 1 else ''}"
-        if config.students:
-            must_match["several students need the same number on each"] = processes
-        elif config.compute.sharding == "hybrid" and not config.compute.shard_size:
-            must_match["start the same number on each, or set compute.sharding=full or compute.shard_size"] = processes
-        student_groups = plan_student_groups(config, world, gpu)
-        must_match["choose a compute.precision and compute.float8 that all have"] = student_groups[0].runtime.numerics
-    return student_groups
+def _with_numerics(config: Config, numerics: str | None) -> Config:
+    """The config with a record of the run's precision."""
+    return replace(config, record=replace(config.record, numerics=numerics))
 
 
-def _check_shared_memory(student_group: StudentGroup) -> None:
-    config, world = student_group.config, student_group.runtime.world
-    pixels = max(sized.pixels_per_image for sized, _ in config.by_size())
-    pixels *= 4 if active(config, Transform) else 1  # its crops are float32
-    each, size = config.micro_batches // world.size, config.batch.micro * config.model.channels * pixels
-    check_shared_memory(
-        size, student_group.runtime.workers.count, min(world.size, world.local_size), "data.workers", each
-    )
+def _with_kernels(group: StudentGroup, kernels: Choice) -> StudentGroup:
+    placement = group.teacher_placement
+    if placement is not None:
+        placement = replace(placement, runtime=kernels.applied_to(placement.runtime))
+    return replace(group, runtime=kernels.applied_to(group.runtime), teacher_placement=placement)
 
 
-def _with_heads(start: Start, heads: Path) -> Start:
-    saved = find_checkpoint(located(with_urls(str(heads))))
-    assert start.teacher and saved
-    return replace(start, teacher=replace(StoredBackbone.in_checkpoint(saved), lineage=start.teacher.lineage))
-
-
-def _prepare(folder: RunFolder, config: Config, start: Start, damage: Damage, choice: Choice | None) -> list[str]:
-    """Makes the folder ready for the run to go on in it, and returns notices."""
-    notices = [warning(f"{problem}; it is set aside as {folder.set_aside(path)}") for path, problem in damage.items()]
+def _prepare_folder(
+    folder: RunFolder, config: Config, start: Start, damage: Damage, kernels: Choice | None
+) -> list[str]:
+    """Set damaged checkpoints aside, and store the settings and the selected kernels. Returns warnings for the log."""
+    warnings = []
+    for path, problem in damage.items():
+        new_place = folder.set_aside(path)
+        warnings.append(warning(f"{problem}; it is set aside as {new_place}"))
     start.prepare(config, folder)
-    if choice:
-        choice.save(folder.fast_paths)
-    return notices
+    if kernels:
+        kernels.save(folder.fast_paths)
+    return warnings

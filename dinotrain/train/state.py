@@ -1,6 +1,8 @@
 """Everything that a step reads and changes, which is also everything that a checkpoint holds."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,137 +10,211 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema.training import Config
-from dinotrain.distributed.collectives import build_mesh, fill_from_whole, whole
+from dinotrain.data.batches import MicroBatch
+from dinotrain.distributed.dtensors import fill_from_whole, whole
+from dinotrain.distributed.process_groups import build_mesh
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.initial import initial_weight
 from dinotrain.models.modified import HEAD_PREFIX, added_weights, build_student, plain_weights
-from dinotrain.models.network import Network
+from dinotrain.models.network import Network, Outputs
+from dinotrain.objectives.base import Objective
+from dinotrain.objectives.feature_matching import FeatureMatching
+from dinotrain.objectives.self_distillation import SelfDistillation
 from dinotrain.optim.ema import copy_weights
 from dinotrain.optim.optimizer import Optimizer
 from dinotrain.optim.rules import Rule
-from dinotrain.train.feature_losses import feature_losses
-from dinotrain.train.infra.parallelize import keeps_weights, parallelize
+from dinotrain.optim.schedules import StepValues
+from dinotrain.train.distill.shared_teacher import SharedTeacher, TeacherPlacement
+from dinotrain.train.infra.parallelize import keeps_weights, parallelize, prepare_micro_batch, reshard
 from dinotrain.train.infra.runtime import Runtime
 from dinotrain.utils.torch_internals import allow_graphs
 from dinotrain.weights.stored import StoredBackbone
 
-# Graphs that one function may need: a block runs as student, teacher, Gram teacher and in evaluation, each with a last
-# block of its own, and unpacked twice over. The rest is room for a mask list that outgrows its padding.
+# The compiled graphs that one function may need. A block runs in the student, the teacher, the Gram teacher and in
+# evaluation. Each of those has a separate graph for its last block, and twice as many graphs if crops are not packed.
+# The rest is room for a list of masked patches that outgrows its padding.
 _GRAPHS_PER_FUNCTION = 24
 
 
 class TrainState:
-    """Its weights are unset until `initialise` is called or a checkpoint is loaded into `tensors()`."""
+    """The networks, the objective and the optimizer.
+
+    The weights are unset until `initialise` is called or a checkpoint is loaded into `tensors()`.
+    """
 
     def __init__(
         self,
         config: Config,
         runtime: Runtime,
-        frozen_teacher: NetworkSpec | None = None,
+        frozen_teacher: NetworkSpec | None = None,  # in distillation
         mesh: DeviceMesh | None = None,
         steps_done: int = 0,
-        teacher_runtime: tuple[Runtime, DeviceMesh] | None = None,  # where several students share the teacher
+        teacher_placement: TeacherPlacement | None = None,  # where several students share the frozen teacher
     ) -> None:
-        self.config, self.runtime, self.frozen_teacher = config, runtime, frozen_teacher
+        self.config = config
+        self.runtime = runtime
+        self.frozen_teacher = frozen_teacher
         if mesh is None and runtime.uses_fsdp:
             mesh = build_mesh(runtime.device, range(runtime.world.size), runtime.shard_size)
+        self._mesh = mesh
         if runtime.compile:
             allow_graphs(_GRAPHS_PER_FUNCTION * len(config.by_size()) * max(len(config.model.stages), 1))
-        self._mesh, self.feature_losses = mesh, feature_losses(config)
+
+        self.objective = _choose_objective(config, runtime, self.distils)
+
         student = build_student(config, runtime.attention, runtime.packed)
-        self._added = added_weights(student)
+        self._plugin_weights = added_weights(student)
         self.student = parallelize(student, runtime, mesh, trains=True)
-        self.teacher = self.ema = self._follower(with_heads=True)  # the latter is what is kept
-        if frozen_teacher:
-            self.teacher = _frozen(frozen_teacher, *(teacher_runtime or (runtime, mesh)))
-        self.gram_teacher = self._follower(with_heads=False) if config.has_gram_teacher(steps_done) else None
-        self.keeps_weights = keeps_weights(self.student, runtime)
+        self._keeps_weights_gathered = keeps_weights(self.student, runtime)
+
+        # The EMA is the model that a run scores and exports. Outside distillation it is also the teacher.
+        self.ema = self._build_ema_model(with_heads=True)
+        self.shared_teacher: SharedTeacher | None = None
+        if frozen_teacher is None:
+            self.teacher = self.ema
+        elif teacher_placement is None:
+            self.teacher = _build_frozen_teacher(frozen_teacher, runtime, mesh)
+        else:
+            self.teacher = _build_frozen_teacher(frozen_teacher, teacher_placement.runtime, teacher_placement.mesh)
+            self.shared_teacher = SharedTeacher(self.teacher, config, runtime, self.objective, teacher_placement)
+        if config.has_gram_teacher(steps_done):
+            self.objective.gram_teacher = self._build_ema_model(with_heads=False)
+
         self.optimizer = Optimizer(
-            self.student, config.optim, "adamw" in runtime.kernels, Rule.of(config), config.adapt.patch_embed
+            self.student,
+            config.optim,
+            use_adamw_kernel="adamw" in runtime.kernels,
+            rule=Rule.of(config),
+            early_stem=config.adapt.patch_embed,
         )
-        heads = {"cls": config.heads.cls, "patch": config.heads.for_patches}
-        self.centres = {
-            name: torch.zeros(head.prototypes, device=runtime.device)
-            for name, head in heads.items()
-            if head and config.loss.targets == "centering"
-        }
 
     @property
     def distils(self) -> bool:
         return self.frozen_teacher is not None
 
+    @property
+    def gram_teacher(self) -> Network | None:
+        return self.objective.gram_teacher
+
+    @property
+    def centres(self) -> dict[str, Tensor]:
+        return self.objective.centres
+
+    # The first weights
+
     def initialise(self, backbone: StoredBackbone | None = None) -> None:
-        """Draw the student's weights, apart from a stored `backbone`, and start its followers as copies."""
+        """Draw the student's weights, apart from a stored `backbone`, and copy them to the EMA and the Gram teacher."""
         with torch.device("meta"):
-            plain = Network(self.config.model, self.config.heads)
-        weights = {name: one for name, one in named_weights(self.student).items() if not name.startswith("backbone.")}
-        weights |= (
-            {} if backbone else {f"backbone.{name}": one for name, one in plain_weights(self.student.backbone).items()}
-        )
-        for name, weight in weights.items():
-            if not name.startswith(HEAD_PREFIX):
-                fill_from_whole(weight, initial_weight(plain, name, self.config.seed))
+            plain_network = Network(self.config.model, self.config.heads)
+        for name, weight in named_weights(self.student).items():
+            if not name.startswith(("backbone.", HEAD_PREFIX)):
+                fill_from_whole(weight, initial_weight(plain_network, name, self.config.seed))
+        if backbone is None:
+            for name, weight in plain_weights(self.student.backbone).items():
+                fill_from_whole(weight, initial_weight(plain_network, f"backbone.{name}", self.config.seed))
         self.initialise_added(self.student)
-        if backbone:
+        if backbone is not None:
             backbone.load_into(self.student.backbone)
+
         copy_weights(self.ema, self.student)
-        if self.gram_teacher:
+        if self.gram_teacher is not None:
             self.begin_gram(None)
 
     def initialise_added(self, *networks: Network) -> None:
-        """Give what plug-ins have added its first values."""
-        for name, weight in (entry for network in networks for entry in named_weights(network).items()):
-            if name in self._added:
-                fill_from_whole(weight, self._added[name])
-
-    def freeze_statistics(self, frozen: bool) -> None:
-        """BatchNorm takes the batch's statistics, in the teacher too, unless the backbone is to stay as it is."""
-        if self.config.model.has_batch_norm:
-            self.student.train(not frozen)
-            self.ema.train(not frozen and not self.distils)
+        """Give the weights that plug-ins have added their first values."""
+        for network in networks:
+            for name, weight in named_weights(network).items():
+                if name in self._plugin_weights:
+                    fill_from_whole(weight, self._plugin_weights[name])
 
     def begin_gram(self, anchor: StoredBackbone | None) -> None:
-        """The Gram teacher starts as `anchor`, or else as the EMA."""
-        self.gram_teacher = self.gram_teacher or self._follower(with_heads=False)
-        if anchor:
-            self.initialise_added(self.gram_teacher)
-            anchor.load_into(self.gram_teacher.backbone)
+        """Start the Gram teacher from `anchor`, or from the EMA if there is none."""
+        if self.objective.gram_teacher is None:
+            self.objective.gram_teacher = self._build_ema_model(with_heads=False)
+        gram_teacher = self.objective.gram_teacher
+        if anchor is None:
+            copy_weights(gram_teacher.backbone, self.ema.backbone)
         else:
-            copy_weights(self.gram_teacher.backbone, self.ema.backbone)
+            self.initialise_added(gram_teacher)
+            anchor.load_into(gram_teacher.backbone)
+
+    # During a step
+
+    def set_batch_norm_mode(self, schedule: StepValues) -> None:
+        """BatchNorm uses the batch's statistics, also in an EMA that is the teacher, unless the backbone is frozen."""
+        if self.config.model.has_batch_norm:
+            self.student.train(not schedule.backbone_frozen)
+            self.ema.train(not schedule.backbone_frozen and not self.distils)
+
+    def run_teacher(self, batches: Sequence[MicroBatch]) -> Iterator[tuple[MicroBatch, Outputs]]:
+        """Yield each micro-batch with the teacher's outputs, so that the caller can free those before the next pass."""
+        if self.shared_teacher is not None:
+            yield from zip(batches, self.shared_teacher.run(batches), strict=True)
+            return
+        for batch in batches:
+            yield batch, self.teacher(batch.global_crops, self.objective.teacher_patch_indices(batch))
+        reshard(self.teacher)
+
+    def prepare_backward(self, is_last: bool) -> None:
+        """Tell the student whether its next backward pass is the last of the step."""
+        prepare_micro_batch(self.student, self._keeps_weights_gathered, is_last=is_last)
+
+    def reshard_gram_teacher(self, schedule: StepValues) -> None:
+        """Free the Gram teacher's gathered weights, if it ran in this step."""
+        gram_teacher = self.objective.active_gram_teacher(schedule)
+        if gram_teacher is not None:
+            reshard(gram_teacher)
+
+    # Between steps
 
     def network_to_score(self) -> Network:
-        """The EMA; or a float32 copy of its backbone, as `eval` would score it, where a CPU has chosen bf16 by itself.
+        """The network for the scores during a run, which is usually the EMA. Every rank must call this.
 
-        Every rank calls it.
+        Where `compute.precision=auto` chose bf16 on a CPU, it is a float32 copy of the EMA's backbone, because the
+        `eval` command would score in float32 there.
         """
         runtime = self.runtime
         if runtime.device.type != "cpu" or runtime.dtype == torch.float32 or self.config.compute.precision != "auto":
             return self.ema
-        plain = replace(runtime, dtype=torch.float32, float8=None, compile=False, kernels=())
-        copy = parallelize(build_student(self.config, with_heads=False), plain, mesh=None, trains=False)
-        weights = named_weights(self.ema.backbone)
+        plain_runtime = replace(runtime, dtype=torch.float32, float8=None, compile=False, kernels=())
+        copy = parallelize(build_student(self.config, with_heads=False), plain_runtime, mesh=None, trains=False)
+        ema_weights = named_weights(self.ema.backbone)
         for name, weight in named_weights(copy.backbone).items():
-            weight.copy_(whole(weights[name].detach()))
+            weight.copy_(whole(ema_weights[name].detach()))
         return copy
 
     def tensors(self) -> dict[str, Tensor]:
-        """Shares memory with the networks. The names are part of the checkpoint format."""
-        networks = {
-            "student": self.student,
-            "ema": self.ema,
-            "frozen_teacher": self.teacher if self.distils and not self.config.distill.is_shared else None,
-            "gram_teacher": self.gram_teacher,
+        """The tensors of a checkpoint, which share memory with the state. Their names are part of the stored format."""
+        parts = {
+            "optimizer": self.optimizer.state(),
+            "centre": self.centres,
+            "student": named_weights(self.student),
+            "ema": named_weights(self.ema),
         }
-        parts: dict[str, dict[str, Tensor]] = {"optimizer": self.optimizer.state(), "centre": self.centres}
-        parts |= {role: named_weights(network) for role, network in networks.items() if network}
-        return {f"{role}.{name}": tensor.detach() for role, part in parts.items() for name, tensor in part.items()}
+        if self.distils and not self.config.distill.is_shared:
+            parts["frozen_teacher"] = named_weights(self.teacher)
+        if self.gram_teacher is not None:
+            parts["gram_teacher"] = named_weights(self.gram_teacher)
 
-    def _follower(self, with_heads: bool) -> Network:
+        tensors = {}
+        for prefix, part in parts.items():
+            for name, tensor in part.items():
+                tensors[f"{prefix}.{name}"] = tensor.detach()
+        return tensors
+
+    def _build_ema_model(self, with_heads: bool) -> Network:
+        """A network of the student's architecture that takes no gradients."""
         network = build_student(self.config, self.runtime.attention, self.runtime.packed, with_heads)
         return parallelize(network, self.runtime, self._mesh, trains=False)
 
 
-def _frozen(spec: NetworkSpec, runtime: Runtime, mesh: DeviceMesh | None) -> Network:
+def _choose_objective(config: Config, runtime: Runtime, has_frozen_teacher: bool) -> Objective[Any]:
+    if config.distill.loss == "features":
+        return FeatureMatching(config, has_frozen_teacher)
+    return SelfDistillation(config, has_frozen_teacher, runtime.chunking, runtime.device)
+
+
+def _build_frozen_teacher(spec: NetworkSpec, runtime: Runtime, mesh: DeviceMesh | None) -> Network:
     with torch.device("meta"):
         network = Network(spec.backbone, spec.heads, runtime.attention, runtime.packed)
     return parallelize(network, runtime, mesh, trains=False)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from dinotrain.distributed.collectives import on_main_rank_patiently
+from dinotrain.distributed.calls import on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.interop import foreign, hub
 from dinotrain.interop.sharded import is_sharded, newest_sharded

@@ -18,7 +18,9 @@ import torch
 from dinotrain.config.fields import from_dict
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.training import Config
-from dinotrain.distributed.collectives import is_main, on_main_rank, whole
+from dinotrain.distributed.calls import on_main_rank
+from dinotrain.distributed.dtensors import whole
+from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UserError
 from dinotrain.interop.hub import PROCESSOR, SETTINGS
 from dinotrain.interop.layouts import huggingface, official, timm

@@ -7,7 +7,7 @@ from dinotrain.config.schema.training import Config
 from dinotrain.data.shards.index import Indexing
 from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.launch.plan.advice import USABLE, Adviser, result_depends_on_micro_batch
 from dinotrain.launch.plan.hardware import (

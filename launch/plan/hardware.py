@@ -5,8 +5,8 @@ import os
 import torch
 
 from dinotrain.config.schema.training import Config
-from dinotrain.distributed.collectives import World
 from dinotrain.distributed.devices import GpuInfo, count_gpus
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.train.infra.gpus import GPUS, GpuSpec, known_gpu
 

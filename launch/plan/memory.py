@@ -8,13 +8,13 @@ from torch import nn
 from dinotrain.config.network import BackboneSpec, NetworkSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.masks import mask_capacity
-from dinotrain.distributed.collectives import World
 from dinotrain.distributed.devices import GpuInfo
+from dinotrain.distributed.ranks import World
 from dinotrain.models.modified import build_student
 from dinotrain.models.network import Network
 from dinotrain.models.noise import kept_count
-from dinotrain.optim.optimizer import moment_names
 from dinotrain.optim.rules import Rule
+from dinotrain.optim.updates import moment_names
 from dinotrain.plugins.base import Loss, Model
 from dinotrain.plugins.selection import active
 from dinotrain.train.infra.flops import convolutional_cost, patch_tokens

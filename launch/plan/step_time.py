@@ -12,7 +12,7 @@ import torch
 from dinotrain.config.compose import load_config
 from dinotrain.config.schema.training import Config
 from dinotrain.data.loader import MAX_WORKERS
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.launch.plan.hardware import cores_per_rank, planned_gpu
 from dinotrain.launch.plan.memory import Footprint

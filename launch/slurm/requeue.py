@@ -16,7 +16,7 @@ from dinotrain.launch.slurm.bad_nodes import FailureCause, find_failure_cause, p
 from dinotrain.launch.slurm.client import JobState
 from dinotrain.launch.slurm.folder import JOB_SUFFIX, Ending, LaunchFolder
 from dinotrain.runs.events import Kind
-from dinotrain.train.loggers import Loggers
+from dinotrain.train.loggers.dispatch import Loggers
 
 _OUTCOMES = {Ending.FINISHED: "finished", Ending.INTERRUPTED: "stopped"}
 

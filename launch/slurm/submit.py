@@ -28,8 +28,8 @@ from dinotrain.launch.status import live_jobs
 from dinotrain.launch.task import run_slurm_rank
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.lock import holder
+from dinotrain.train.checks import check_inputs, run_folder
 from dinotrain.train.infra.runtime import require_extras
-from dinotrain.train.setup import check_inputs, run_folder
 from dinotrain.utils.storage import is_url
 
 _SMOKE_HOURS = 1

@@ -30,8 +30,8 @@ from dinotrain.data.loader import Workers
 from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
-from dinotrain.distributed.collectives import build_mesh
 from dinotrain.distributed.devices import GpuInfo
+from dinotrain.distributed.process_groups import build_mesh
 from dinotrain.inference import passes
 from dinotrain.inference.compiling import compile_encoder
 from dinotrain.inference.encoder import Encoder

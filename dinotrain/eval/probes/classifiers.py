@@ -14,7 +14,8 @@ from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.augment.crops import as_tensor, random_region, resize, stack_crops
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.transfer import to_device
-from dinotrain.distributed.collectives import all_gather_rows, all_reduce_sum, is_main
+from dinotrain.distributed.collectives import all_gather_rows, all_reduce_sum
+from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UnreadableImage
 from dinotrain.eval.labelled import LabelledImages
 from dinotrain.eval.probes.fitting import Fitting, Resumable, require_finite, sum_gradients, take_step

@@ -13,7 +13,8 @@ from torch import Tensor
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.augment.crops import as_float
 from dinotrain.data.transfer import to_device
-from dinotrain.distributed.collectives import all_reduce_sum, on_all_ranks
+from dinotrain.distributed.calls import on_all_ranks
+from dinotrain.distributed.collectives import all_reduce_sum
 from dinotrain.errors import UserError
 from dinotrain.eval.probes.fitting import Fitting, Resumable, require_finite, take_step
 from dinotrain.eval.probes.mask_values import MaskValues

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from dinotrain.config.schema.inference import EvalSettings
-from dinotrain.distributed.collectives import on_main_rank_patiently
+from dinotrain.distributed.calls import on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval import metrics
 from dinotrain.eval.cases import Cases, cases_of

@@ -13,7 +13,8 @@ from dinotrain.data.augment.crops import centre_view, stack_crops
 from dinotrain.data.loader import Workers, prefetch
 from dinotrain.data.together import read_together
 from dinotrain.data.transfer import to_device
-from dinotrain.distributed.collectives import World, all_reduce_sum
+from dinotrain.distributed.collectives import all_reduce_sum
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.eval.probes.dense import NOTHING, class_ious, class_numbering, confusion_matrix
 from dinotrain.eval.probes.mask_values import MaskValues

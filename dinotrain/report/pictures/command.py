@@ -17,7 +17,7 @@ from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.readings import reading_of
-from dinotrain.distributed.collectives import is_main
+from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.eval.probes.neighbours import search
 from dinotrain.inference.features import Inference, inference, say

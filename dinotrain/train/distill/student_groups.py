@@ -1,6 +1,5 @@
-"""A student group is the ranks that train one student. Most jobs have one, which is all their ranks."""
+"""Splits a job's ranks into student groups, each of which trains one student. Most jobs have one group of all ranks."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,56 +9,81 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from dinotrain.config.schema.training import Config
 from dinotrain.config.students import share_out_ranks, student_config
-from dinotrain.distributed.collectives import World, build_mesh, in_student_groups
 from dinotrain.distributed.devices import GpuInfo
+from dinotrain.distributed.process_groups import build_mesh
+from dinotrain.distributed.ranks import World, in_student_groups
+from dinotrain.train.distill.shared_teacher import TeacherPlacement
 from dinotrain.train.infra.runtime import Runtime, choose_runtime
 
 
 @dataclass(frozen=True)
 class StudentGroup:
+    """One student's settings and ranks. The fields with defaults are set only in a job with `students`."""
+
     config: Config
     runtime: Runtime
     name: str = ""
-    # With several student groups:
+    sizes: Sequence[int] = ()  # the number of ranks in each student group of the job
+    teacher_images_per_pass: int = 0
+    # `join_student_group` adds these two.
     mesh: DeviceMesh | None = None
-    sizes: Sequence[int] = ()
-    teacher_micro: int = 0
-    teacher_runtime: tuple[Runtime, DeviceMesh] | None = None  # over all ranks of the job
+    teacher_placement: TeacherPlacement | None = None
+
+    @property
+    def teacher_share(self) -> float:
+        """The share of the teacher's work that this group's ranks do."""
+        return self.runtime.world.size / sum(self.sizes) if self.sizes else 1
 
 
 def plan_student_groups(config: Config, world: World, gpu: GpuInfo | None, here: bool = True) -> list[StudentGroup]:
-    """Each as its first rank sees it, unless there is only one."""
+    """Choose each student's ranks and runtime. With `students`, each runtime is that of the group's first rank.
+
+    `here` is false where the plan is for another machine, as in `choose_runtime`.
+    """
     if not config.students:
         return [StudentGroup(config, choose_runtime(config, world, gpu, here))]
-    configs = {name: student_config(config, name) for name in config.students}
-    sizes, student_groups = share_out_ranks(list(configs.values()), world.size), []
-    for (name, own), size in zip(configs.items(), sizes, strict=True):
-        if own.compute.sharding == "hybrid" and not own.compute.shard_size:
-            own.compute.shard_size = math.gcd(size, world.local_size)
-        runtime = choose_runtime(own, replace(world, rank=0, size=size), gpu, here)
-        student_groups.append(StudentGroup(own, runtime, name, sizes=sizes, teacher_micro=config.batch.micro))
-    return student_groups
+
+    students = {name: student_config(config, name) for name in config.students}
+    sizes = share_out_ranks(list(students.values()), world.size)
+    groups = []
+    for (name, student), size in zip(students.items(), sizes, strict=True):
+        if student.compute.sharding == "hybrid" and not student.compute.shard_size:
+            student.compute.shard_size = math.gcd(size, world.local_size)
+        runtime = choose_runtime(student, replace(world, rank=0, size=size), gpu, here)
+        groups.append(StudentGroup(student, runtime, name, sizes, teacher_images_per_pass=config.batch.micro))
+    return groups
 
 
 @contextmanager
-def join_student_group(student_groups: list[StudentGroup], world: World) -> Iterator[StudentGroup]:
-    """Within, the collectives of `dinotrain.distributed.collectives` span this rank's student group."""
-    if not student_groups[0].sizes:
-        yield student_groups[0]
+def join_student_group(groups: list[StudentGroup], world: World) -> Iterator[StudentGroup]:
+    """Yield this rank's student group. While the block runs, collectives span only that group."""
+    if not groups[0].sizes:
+        yield groups[0]
         return
-    device = student_groups[0].runtime.device
-    ranks = [range(*edges) for edges in itertools.pairwise([0, *itertools.accumulate(student_groups[0].sizes)])]
-    # Every rank must take part in making every group.
+
+    # Every rank must take part in making every mesh.
+    device = groups[0].runtime.device
+    ranks_by_group = _consecutive_ranges(groups[0].sizes)
     meshes = [
-        build_mesh(device, own, student_group.runtime.shard_size)
-        for student_group, own in zip(student_groups, ranks, strict=True)
+        build_mesh(device, ranks, group.runtime.shard_size) for group, ranks in zip(groups, ranks_by_group, strict=True)
     ]
-    whole = build_mesh(device, range(world.size), world.local_size)
-    number = next(number for number, own in enumerate(ranks) if world.rank in own)
-    student_group = student_groups[number]
-    runtime = replace(
-        student_group.runtime, world=replace(student_group.runtime.world, rank=world.rank - ranks[number].start)
-    )
-    with in_student_groups(ranks):
-        mesh = meshes[number] if runtime.uses_fsdp else None
-        yield replace(student_group, runtime=runtime, mesh=mesh, teacher_runtime=(replace(runtime, world=world), whole))
+    teacher_mesh = build_mesh(device, range(world.size), world.local_size)
+
+    index = next(index for index, ranks in enumerate(ranks_by_group) if world.rank in ranks)
+    group = groups[index]
+    group_world = replace(group.runtime.world, rank=world.rank - ranks_by_group[index].start)
+    runtime = replace(group.runtime, world=group_world)
+    mesh = meshes[index] if runtime.uses_fsdp else None
+    teacher_runtime = replace(runtime, world=world)
+    placement = TeacherPlacement(teacher_runtime, teacher_mesh, group.sizes, group.teacher_images_per_pass)
+    with in_student_groups(ranks_by_group):
+        yield replace(group, runtime=runtime, mesh=mesh, teacher_placement=placement)
+
+
+def _consecutive_ranges(sizes: Sequence[int]) -> list[range]:
+    ranges = []
+    first = 0
+    for size in sizes:
+        ranges.append(range(first, first + size))
+        first += size
+    return ranges

@@ -1,6 +1,10 @@
-"""Released weights have no heads. To teach, they first get some: in a run of `continue` whose backbone stays frozen."""
+"""Heads for a teacher that has none, as released weights do.
+
+Before the distillation starts, a run of the recipe `continue` trains heads on the teacher's frozen backbone.
+"""
 
 import copy
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,51 +16,67 @@ from dinotrain.config.schema.training import Config, DistillConfig, GramConfig, 
 from dinotrain.errors import UserError
 from dinotrain.plugins.base import Dataset, Transform
 from dinotrain.plugins.selection import active
-from dinotrain.runs.remote import with_urls
+from dinotrain.runs.remote import located, with_urls
 from dinotrain.weights.backbone import find_checkpoint, open_backbone
+from dinotrain.weights.stored import StoredBackbone
 
 
-def heads_are_done(folder: Path, config: Config) -> bool:
-    """`config` is the student's."""
-    if not (saved := find_checkpoint(folder)):
+def heads_are_done(folder: Path, student: Config) -> bool:
+    """Whether `folder` holds a finished run of the heads. Refuses one that was made for other settings."""
+    saved = find_checkpoint(folder)
+    if not saved:
         return False
-    theirs, distill = saved.config, config.distill
-    is_same = is_same_path(theirs.init.weights, distill.teacher, theirs.record.cwd)
-    if not is_same or (theirs.init.network, theirs.heads) != (distill.network, config.heads):
+    stored = saved.config
+    is_same_teacher = is_same_path(stored.init.weights, student.distill.teacher, stored.record.cwd)
+    if not is_same_teacher or stored.init.network != student.distill.network or stored.heads != student.heads:
         raise UserError(
-            f"{folder} holds heads for another teacher ({theirs.init.weights}) or other heads.* settings; "
+            f"{folder} holds heads for another teacher ({stored.init.weights}) or other heads.* settings; "
             "delete that folder, or choose a new run.dir"
         )
-    return saved.step == theirs.run.steps
+    return saved.step == stored.run.steps
 
 
-def heads_config(config: Config, folder: Path, ranks: int) -> Config:
-    """`config` is the student's, settled. The heads get its prototypes, data and views."""
-    assert config.distill.teacher is not None
-    own, usual, spec = (
-        copy.deepcopy(config),
-        load_config(["recipe=continue"]),
-        open_backbone(config.distill.teacher, config.distill.network).spec,
-    )
-    own.name, own.students, own.schedule, own.optim, own.loss = "continue", {}, usual.schedule, usual.optim, usual.loss
-    own.distill, own.gram, own.wandb, own.init = (
-        DistillConfig(),
-        GramConfig(),
-        WandbConfig(),
-        InitConfig(config.distill.teacher, network=config.distill.network),
-    )
-    own.run = RunConfig(
-        with_urls(str(folder)),
-        max(config.distill.head_training.steps or 0, 1),
-        accept_changes=config.run.accept_changes,
-    )
-    own.schedule.backbone_freeze = Duration(own.run.steps)
-    own.model = replace(spec, mask_token=spec.has_attention, drop_path=0.0, rope_rescale=1.0)
-    own.checkpoint = replace(config.checkpoint, keep=1, keep_every=None, snapshot_every=0)
-    own.log.report = own.log.tensorboard = False
-    own.ext = {plugin.name: own.ext[plugin.name] for plugin in active(config, Dataset, Transform)}
-    own.adapt = usual.adapt
-    own.loss.koleo_weight = 0.0  # it acts on the backbone alone
-    if own.micro_batches % ranks:  # as with several students
-        own.batch.size = -(-own.micro_batches // ranks) * ranks * own.batch.micro
-    return own
+def heads_config(student: Config, folder: Path, ranks: int) -> Config:
+    """The settings of the run that trains the heads, with the prototypes, data and crops of the resolved `student`."""
+    distill = student.distill
+    assert distill.teacher is not None
+    recipe = load_config(["recipe=continue"])
+    teacher_spec = open_backbone(distill.teacher, distill.network).spec
+    steps = max(distill.head_training.steps or 0, 1)
+
+    config = copy.deepcopy(student)
+    config.name = "continue"
+    config.run = RunConfig(with_urls(str(folder)), steps, accept_changes=student.run.accept_changes)
+
+    # The network is the teacher's backbone, which stays frozen.
+    config.init = InitConfig(distill.teacher, network=distill.network)
+    config.model = replace(teacher_spec, mask_token=teacher_spec.has_attention, drop_path=0.0, rope_rescale=1.0)
+
+    # The recipe says how the heads are trained.
+    config.schedule = recipe.schedule
+    config.schedule.backbone_freeze = Duration(steps)
+    config.optim = recipe.optim
+    config.adapt = recipe.adapt
+    config.loss = recipe.loss
+    config.loss.koleo_weight = 0.0  # KoLeo acts only on the backbone
+
+    # Everything that concerns only the student is switched off.
+    config.students = {}
+    config.distill = DistillConfig()
+    config.gram = GramConfig()
+    config.wandb = WandbConfig()
+    config.log.report = False
+    config.log.tensorboard = False
+    config.checkpoint = replace(student.checkpoint, keep=1, keep_every=None, snapshot_every=0)
+    config.ext = {plugin.name: config.ext[plugin.name] for plugin in active(student, Dataset, Transform)}
+
+    if config.micro_batches % ranks:  # this can happen with several students, whose ranks all train the heads
+        config.batch.size = math.ceil(config.micro_batches / ranks) * ranks * config.batch.micro
+    return config
+
+
+def teacher_with_heads(teacher: StoredBackbone, folder: Path) -> StoredBackbone:
+    """The teacher as the finished run in `folder` stored it, with the lineage of the original weights."""
+    saved = find_checkpoint(located(with_urls(str(folder))))
+    assert saved is not None
+    return replace(StoredBackbone.in_checkpoint(saved), lineage=teacher.lineage)

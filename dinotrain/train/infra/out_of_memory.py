@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from dinotrain.config.ranks import shard_size
 from dinotrain.config.schema.training import Config
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError, is_out_of_memory
 
 

@@ -13,7 +13,6 @@ from dinotrain.config.ranks import check_world_size, shard_size
 from dinotrain.config.schema.operation import KERNELS, ComputeConfig
 from dinotrain.config.schema.training import Config
 from dinotrain.data.loader import Workers, usual_workers
-from dinotrain.distributed.collectives import World
 from dinotrain.distributed.devices import (
     FLOAT8_CAPABILITY,
     TRITON_CAPABILITY,
@@ -25,6 +24,7 @@ from dinotrain.distributed.devices import (
     onednn_suits,
     usual_attention,
 )
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError, warning
 from dinotrain.kernels.attention import import_xformers
 from dinotrain.kernels.prototypes import Chunking

@@ -1,4 +1,4 @@
-"""TensorBoard."""
+"""Writes metrics, pictures and alerts as TensorBoard files in the run folder."""
 
 import importlib.util
 from collections.abc import Mapping
@@ -20,8 +20,9 @@ class TensorBoardLogger(Logger):
     def start(self, run_dir: Path, settings: Mapping[str, Any], step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # It hides what an earlier job logged after the checkpoint that this one goes on from.
-        self._writer = SummaryWriter(str(RunFolder(run_dir).tensorboard), purge_step=step and step + 1, flush_secs=30)
+        # TensorBoard hides what an earlier job logged from `purge_step` on, which this job will log again.
+        purge_step = step + 1 if step else 0
+        self._writer = SummaryWriter(str(RunFolder(run_dir).tensorboard), purge_step=purge_step, flush_secs=30)
         self._step = step
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:

@@ -1,4 +1,4 @@
-"""Tells a sudden, finite rise of the loss or of a gradient norm from the values of the steps before."""
+"""Detects a sudden, finite rise of the loss or of a gradient norm, by comparing with the steps before."""
 
 import math
 import statistics
@@ -7,49 +7,68 @@ from collections.abc import Mapping
 
 from dinotrain.config.schema.training import Config
 
-WINDOW = 100  # steps
-_LEAST_KNOWN = 20
-_LONGEST = 20  # steps; a rise that outlasts them is the new level
-_FALL = 10  # older norms count as at most so many times the recent ones, since a run's first are huge
-_LEAST_LOSS_RISE = 0.05  # of its usual value, since the loss of a large batch hardly varies
+WINDOW = 100  # steps of history
+_MIN_HISTORY = 20  # steps; with fewer, nothing counts as a spike
+_MAX_SPIKE_STEPS = 20  # a rise that lasts longer is the new level
+_MAX_OLD_NORM_RATIO = 10  # old norms count as at most this multiple of recent ones, since a run's first norms are huge
+_MIN_LOSS_RISE = 0.05  # as a share of the usual loss, since the loss of a large batch hardly varies
 
 
 class Spikes:
-    """It compares with the window's highest value, so that neither a slow drift nor steps of several kinds (crop
-    sizes, whole batches of one source) look like a spike."""
+    """Compares each value with the highest in its window.
+
+    Neither a slow drift nor steps of several kinds (crop sizes, whole batches of one source) then look like a spike.
+    """
 
     def __init__(self, config: Config) -> None:
         self.factor = config.health.spike_factor
-        schedule = config.schedule
-        self._new_phases = {schedule.freeze.steps, schedule.backbone_freeze.steps, config.gram.start_step}
-        self._known: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=WINDOW))
-        self._last_step, self._in_a_row = 0, 0
+        # After these steps the values change on purpose.
+        phase_ends = (config.schedule.freeze.steps, config.schedule.backbone_freeze.steps, config.gram.start_step)
+        self._phase_ends = [step for step in phase_ends if step]
+        self._history: defaultdict[str, deque[float]] = defaultdict(lambda: deque(maxlen=WINDOW))
+        self._last_step = 0
+        self._spike_steps = 0  # how long the current spike has lasted
 
-    def judge(self, step: int, numbers: Mapping[str, float | None]) -> str | None:
-        """Describes the spike that begins at this step, if one does."""
-        if self._in_a_row >= _LONGEST or any(self._last_step <= (one or -1) < step for one in self._new_phases):
-            self._known.clear()
+    def judge(self, step: int, metrics: Mapping[str, float | None]) -> str | None:
+        """Take in a step's metrics, and describe the spike that begins at this step, if one does."""
+        is_new_phase = any(self._last_step <= end < step for end in self._phase_ends)
+        if is_new_phase or self._spike_steps >= _MAX_SPIKE_STEPS:
+            self._history.clear()
         self._last_step = step
-        watched = {
-            name: value
-            for name, value in numbers.items()
-            if (name == "loss" or name.startswith("grad_norm_")) and value and math.isfinite(value)
-        }
-        if risen := [name for name, value in watched.items() if value > self._limit(name)]:
-            self._in_a_row += 1
-            usual = {name: statistics.median(self._known[name]) for name in risen}
-            described = ", ".join(f"{name} {watched[name]:.4g} (usually {usual[name]:.4g})" for name in risen)
-            return described if self._in_a_row == 1 else None
-        self._in_a_row = 0
-        for name, value in watched.items():
-            self._known[name].append(value)
+
+        values = _watched_values(metrics)
+        risen = {name: value for name, value in values.items() if value > self._limit(name)}
+        if risen:
+            self._spike_steps += 1
+            return self._describe(risen) if self._spike_steps == 1 else None
+        self._spike_steps = 0
+        for name, value in values.items():
+            self._history[name].append(value)
         return None
 
     def _limit(self, name: str) -> float:
-        known = self._known[name]
-        if self.factor is None or len(known) < _LEAST_KNOWN:
+        history = self._history[name]
+        if self.factor is None or len(history) < _MIN_HISTORY:
             return math.inf
-        if name != "loss":
-            return self.factor * min(max(known), _FALL * max(list(known)[-_LEAST_KNOWN:]))
-        usual = statistics.median(known)
-        return max(known) + max(self.factor * (max(known) - usual), _LEAST_LOSS_RISE * abs(usual))
+        highest = max(history)
+        if name == "loss":
+            usual = statistics.median(history)
+            return highest + max(self.factor * (highest - usual), _MIN_LOSS_RISE * abs(usual))
+        highest_recent = max(list(history)[-_MIN_HISTORY:])
+        return self.factor * min(highest, _MAX_OLD_NORM_RATIO * highest_recent)
+
+    def _describe(self, risen: dict[str, float]) -> str:
+        phrases = []
+        for name, value in risen.items():
+            phrases.append(f"{name} {value:.4g} (usually {statistics.median(self._history[name]):.4g})")
+        return ", ".join(phrases)
+
+
+def _watched_values(metrics: Mapping[str, float | None]) -> dict[str, float]:
+    """The loss and the gradient norms, where they are finite and not 0."""
+    values = {}
+    for name, value in metrics.items():
+        is_watched = name == "loss" or name.startswith("grad_norm_")
+        if is_watched and value and math.isfinite(value):
+            values[name] = value
+    return values

@@ -1,70 +1,45 @@
-"""Watching and steadying the loop's speed."""
+"""Measures the loop's speed: images per second, the wait for data, MFU and peak memory."""
 
-import gc
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import TypeVar
-
-from torch.profiler import ProfilerActivity, profile
 
 from dinotrain.train.infra.flops import flops_per_image, peak_flops, peak_memory_mib
 from dinotrain.train.state import TrainState
 
 Item = TypeVar("Item")
-STEPS_BETWEEN_COLLECTIONS = 100
 
 
 class Throughput:
-    """Speed over the steps since `restart`. On a GPU, read it only after a wait for the device."""
+    """The speed over the steps since `restart`. On a GPU, call `read` only after a wait for the device."""
 
     def __init__(self, state: TrainState, teacher_share: float = 1) -> None:
-        self.images, self.device = state.config.batch.size, state.runtime.device
-        self.flops_per_image = flops_per_image(state.config, state.frozen_teacher, teacher_share)
-        peak = peak_flops(self.device, state.runtime.dtype)
-        self.peak = peak and peak * state.runtime.world.size
+        self._batch_size = state.config.batch.size
+        self._device = state.runtime.device
+        self._rank_count = state.runtime.world.size
+        self._flops_per_image = flops_per_image(state.config, state.frozen_teacher, teacher_share)
+        self._peak_flops = peak_flops(self._device, state.runtime.dtype)  # of one device; None if it is unknown
         self.restart()
 
     def restart(self) -> None:
-        self._started, self._steps, self._waited = time.perf_counter(), 0, 0.0
+        self._started = time.perf_counter()
+        self._steps = 0
+        self._data_wait_s = 0.0
 
-    def count(self, loader: Iterable[Item]) -> Iterator[Item]:
+    def timed(self, loader: Iterable[Item]) -> Iterator[Item]:
+        """Iterate over `loader`, counting the steps and the time spent waiting for it."""
         asked = time.perf_counter()
         for item in loader:
             self._steps += 1
-            self._waited += time.perf_counter() - asked
+            self._data_wait_s += time.perf_counter() - asked
             yield item
             asked = time.perf_counter()
 
     def read(self) -> dict[str, float]:
-        rate = self._steps * self.images / (time.perf_counter() - self._started)
-        figures = {"images_per_s": rate, "data_wait_s": self._waited / self._steps}
-        if self.peak:
-            figures["share_of_peak"] = rate * self.flops_per_image / self.peak
-        return figures | {"peak_memory_mib": peak_memory_mib(self.device)}
-
-
-def collecting_in_step(steps: Iterable[Item]) -> Iterator[Item]:
-    """Scan the whole heap on the same steps on all ranks; at moments of their own, each pause would stall them all.
-
-    In between, the collector stays on for newer objects, since a decoded TIFF is only freed by it.
-    """
-    try:
-        for number, item in enumerate(steps):
-            if number % STEPS_BETWEEN_COLLECTIONS == 1:
-                gc.unfreeze()
-                gc.collect()
-                gc.freeze()
-            yield item
-    finally:
-        gc.unfreeze()
-
-
-@contextmanager
-def traced(path: Path, on_gpu: bool) -> Iterator[None]:
-    """Write a trace that Perfetto or chrome://tracing opens."""
-    with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
-        yield
-    path.parent.mkdir(exist_ok=True)
-    profiler.export_chrome_trace(str(path))
+        images_per_s = self._steps * self._batch_size / (time.perf_counter() - self._started)
+        metrics = {"images_per_s": images_per_s, "data_wait_s": self._data_wait_s / self._steps}
+        if self._peak_flops:
+            mfu = images_per_s * self._flops_per_image / (self._peak_flops * self._rank_count)
+            metrics["share_of_peak"] = mfu
+        metrics["peak_memory_mib"] = peak_memory_mib(self._device)
+        return metrics

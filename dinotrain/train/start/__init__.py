@@ -8,7 +8,7 @@ from dinotrain.config.lengths import settle
 from dinotrain.config.schema.training import Config
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError, warning
-from dinotrain.optim.effects import schedule_effects, standstill
+from dinotrain.optim.schedule_changes import schedule_effects, standstill
 from dinotrain.plugins.selection import recorded
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of

@@ -11,7 +11,7 @@ from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source, as_known
 from dinotrain.errors import UserError
 from dinotrain.legacy import fingerprints as legacy
-from dinotrain.optim.effects import schedule_effects
+from dinotrain.optim.schedule_changes import schedule_effects
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of
 from dinotrain.runs.remote import located

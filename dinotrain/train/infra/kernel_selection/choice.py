@@ -18,7 +18,8 @@ from dinotrain import kernels
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema.operation import ComputeConfig
 from dinotrain.config.schema.training import Config
-from dinotrain.distributed.collectives import is_main, on_all_ranks, on_main_rank_patiently
+from dinotrain.distributed.calls import on_all_ranks, on_main_rank_patiently
+from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UserError, warning
 from dinotrain.train.infra.kernel_selection.messages import Outcome, Question
 from dinotrain.train.infra.kernel_selection.referee import TIMED_OUT, Referee
