@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -18,7 +19,9 @@ from dinotrain.config.lengths import settle
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.decode import Decoding, decode
 from dinotrain.data.sources import open_source
-from dinotrain.distributed.collectives import World, fill_from_whole, process_group, whole
+from dinotrain.distributed.dtensors import fill_from_whole, whole
+from dinotrain.distributed.process_groups import process_group
+from dinotrain.distributed.ranks import World
 from dinotrain.interop.hub import download
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import read_records
@@ -97,13 +100,16 @@ def start_in_general_position(state):
 def step_with_gradients(state, batches, now):
     """The results of a step, and the whole gradients that its optimizer was given."""
     gradients = {}
+    optimizer_step = state.optimizer.step
 
-    def keep(phase):
-        for name, weight in state.student.named_parameters() if phase == "student" else ():
+    def keep_gradients_and_step(*arguments):
+        for name, weight in state.student.named_parameters():
             if weight.grad is not None:
                 gradients[name] = whole(weight.grad).cpu().clone()
+        return optimizer_step(*arguments)
 
-    return train_step(state, batches, now, after=keep), gradients
+    with mock.patch.object(state.optimizer, "step", keep_gradients_and_step):
+        return train_step(state, batches, now), gradients
 
 
 def randomise(module):

@@ -24,14 +24,15 @@ from dinotrain.data.sources import open_data
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
 from dinotrain.data.transfer import to_device
-from dinotrain.distributed.collectives import World, process_group
+from dinotrain.distributed.process_groups import process_group
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.optim.schedules import StepValues, values_at
 from dinotrain.train.infra.flops import flops_per_image, patch_tokens, peak_flops, peak_memory_mib
 from dinotrain.train.infra.kernel_selection.choice import choose_fast_paths
 from dinotrain.train.infra.runtime import Runtime, choose_runtime, configure_torch, find_gpu
 from dinotrain.train.state import TrainState
-from dinotrain.train.step import train_step
+from dinotrain.train.step import accumulate_gradients, apply_gradients, compute_targets
 
 Loader = Iterator[Sequence[RawBatch | MicroBatch]]
 _PROFILED_STEPS = 2  # at most: one for the kernels, and one for the stand-in collectives
@@ -78,7 +79,7 @@ def measure(request: Request) -> dict[str, Any]:
 
 
 def timed_step(state: TrainState, loader: Loader, now: StepValues, watch: Stopwatch) -> Tensor:
-    """`train_step`, with a mark between its phases. Returns whether the update was skipped."""
+    """The phases of `train_step`, with a mark after each. Returns whether the update was skipped."""
     config, runtime = state.config, state.runtime
     watch.mark()
     loaded = next(loader)
@@ -90,7 +91,12 @@ def timed_step(state: TrainState, loader: Loader, now: StepValues, watch: Stopwa
         for batch in loaded
     ]
     watch.mark("colour")
-    results = train_step(state, batches, now, after=watch.mark)
+    state.set_batch_norm_mode(now)
+    targets = compute_targets(state, batches, now)
+    watch.mark("teacher")
+    losses = accumulate_gradients(state, batches, targets, now)
+    watch.mark("student")
+    results = apply_gradients(state, losses["loss"], targets, now)
     watch.mark("update")
     return results["skipped"]
 
