@@ -26,7 +26,9 @@ from tests.slurm_cluster import obstacle
 
 ALL_REDUCE = """
 import torch
-from dinotrain.distributed.collectives import World, on_all_ranks, process_group, background_group
+from dinotrain.distributed.calls import on_all_ranks
+from dinotrain.distributed.process_groups import process_group
+from dinotrain.distributed.ranks import World, background_group
 with process_group(world := World.from_environment(), torch.device("cpu"), timeout_s=0):
     print(on_all_ranks(lambda: world.rank), on_all_ranks(lambda: world.rank, background_group()))
 """

@@ -35,7 +35,7 @@ def whole_sinkhorn(logits, rounds=3):
 
 
 def probabilities(rows, bias):
-    return target_probabilities(rows.logits.rows(slice(None)), TEMPERATURE, bias)[:, rows.real].flatten(0, 1)
+    return target_probabilities(rows.logits.rows(slice(None)), TEMPERATURE, bias)[:, rows.is_real].flatten(0, 1)
 
 
 @pytest.mark.parametrize("largest_logit", [1, 50])
