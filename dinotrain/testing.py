@@ -19,6 +19,8 @@ from dinotrain.models.modified import build_student
 from dinotrain.models.modified import exported_weights
 from dinotrain.models.modified import make_real
 from dinotrain.models.network import build_backbone
+from dinotrain.objectives.group_losses import Metadata
+from dinotrain.objectives.group_losses import checked_term
 from dinotrain.plugins.base import Dataset
 from dinotrain.plugins.base import Logger
 from dinotrain.plugins.base import Loss
@@ -34,8 +36,6 @@ from dinotrain.plugins.fields import plain_section
 from dinotrain.plugins.selection import call_with_leading
 from dinotrain.plugins.selection import in_plugin
 from dinotrain.plugins.selection import instance
-from dinotrain.train.feature_losses import Metadata
-from dinotrain.train.feature_losses import checked_term
 from dinotrain.utils.seeds import seeded
 from dinotrain.utils.torch_internals import tree_leaves
 from functools import partial

@@ -9,10 +9,10 @@ from dinotrain.data.batches import finish_batch
 from dinotrain.data.decode.images import decode
 from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.sources.opening import open_source
-from dinotrain.distributed.collectives import World
-from dinotrain.distributed.collectives import fill_from_whole
-from dinotrain.distributed.collectives import process_group
-from dinotrain.distributed.collectives import whole
+from dinotrain.distributed.dtensors import fill_from_whole
+from dinotrain.distributed.dtensors import whole
+from dinotrain.distributed.process_groups import process_group
+from dinotrain.distributed.ranks import World
 from dinotrain.interop.hub import download
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import read_records
@@ -21,6 +21,7 @@ from dinotrain.train.infra.runtime import find_gpu
 from dinotrain.train.state import TrainState
 from dinotrain.train.step import train_step
 from pathlib import Path
+from unittest import mock
 import dinotrain
 import json
 import os
@@ -102,13 +103,16 @@ def start_in_general_position(state):
 def step_with_gradients(state, batches, now):
     """The results of a step, and the whole gradients that its optimizer was given."""
     gradients = {}
+    optimizer_step = state.optimizer.step
 
-    def keep(phase):
-        for name, weight in state.student.named_parameters() if phase == "student" else ():
+    def keep_gradients_and_step(*arguments):
+        for name, weight in state.student.named_parameters():
             if weight.grad is not None:
                 gradients[name] = whole(weight.grad).cpu().clone()
+        return optimizer_step(*arguments)
 
-    return train_step(state, batches, now, after=keep), gradients
+    with mock.patch.object(state.optimizer, "step", keep_gradients_and_step):
+        return train_step(state, batches, now), gradients
 
 
 def randomise(module):

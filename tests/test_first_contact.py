@@ -1,6 +1,6 @@
 """The start-up check, on the CPU with Triton's interpreter. Faults are planted in the child process as it starts."""
 
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.train.infra.kernel_selection import check_process
 from dinotrain.train.infra.kernel_selection import referee
 from dinotrain.train.infra.kernel_selection.choice import choose_fast_paths

@@ -1,13 +1,5 @@
 """Plans, batch scripts, profiles and requeue decisions. `test_slurm.py` has what needs a real SLURM."""
 
-import os
-import re
-import shlex
-import subprocess
-import sys
-
-import pytest
-
 from benchmarks.quality.soak import stored_state
 from benchmarks.speed.pretend import pretend_world
 from benchmarks.speed.traced import trace
@@ -19,15 +11,24 @@ from dinotrain.config.network import NetworkSpec
 from dinotrain.config.overrides import DEFAULTS_EXAMPLE
 from dinotrain.data.loader import usual_workers
 from dinotrain.data.sources.opening import open_source
-from dinotrain.distributed.collectives import World
+from dinotrain.distributed.ranks import World
 from dinotrain.launch.plan.command import make_plan
 from dinotrain.launch.plan.memory import Footprint
 from dinotrain.launch.slurm.client import JobState
-from dinotrain.launch.slurm.folder import Ending, LaunchFolder, launches_of
+from dinotrain.launch.slurm.folder import Ending
+from dinotrain.launch.slurm.folder import LaunchFolder
+from dinotrain.launch.slurm.folder import launches_of
 from dinotrain.launch.slurm.requeue import decide
 from dinotrain.launch.slurm.script import build_executor
 from dinotrain.runs.folder import RunFolder
-from tests.helpers import ROOT, losses
+from tests.helpers import ROOT
+from tests.helpers import losses
+import os
+import pytest
+import re
+import shlex
+import subprocess
+import sys
 
 AWKWARD = "my photos; $(touch gotcha) `touch gotcha` 'a' \"b\" #c"
 

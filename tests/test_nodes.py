@@ -19,7 +19,7 @@ from dinotrain.config.compose import load_config
 from dinotrain.data.decode.images import decode
 from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.loader import Workers, prefetch
-from dinotrain.train.monitor.throughput import collecting_in_step
+from dinotrain.train.monitor.monitor import with_synchronised_gc
 from dinotrain.train.setup import run_training
 from dinotrain.utils.parallel import in_processes
 from tests.helpers import ROOT, losses, torchrun, wait_until
@@ -27,7 +27,9 @@ from tests.slurm_cluster import obstacle
 
 ALL_REDUCE = """
 import torch
-from dinotrain.distributed.collectives import World, on_all_ranks, process_group, background_group
+from dinotrain.distributed.calls import on_all_ranks
+from dinotrain.distributed.process_groups import process_group
+from dinotrain.distributed.ranks import World, background_group
 with process_group(world := World.from_environment(), torch.device("cpu"), timeout_s=0):
     print(on_all_ranks(lambda: world.rank), on_all_ranks(lambda: world.rank, background_group()))
 """
@@ -107,7 +109,7 @@ def tiffs_left_in_memory(number):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_decoded_tiffs_are_freed_between_the_collections_of_a_job(workers):
-    (left,) = collecting_in_step(prefetch(tiffs_left_in_memory, [0], Workers(workers)))
+    (left,) = with_synchronised_gc(prefetch(tiffs_left_in_memory, [0], Workers(workers)))
     assert left < 150
 
 

@@ -9,8 +9,8 @@ from dinotrain.config.network import NetworkSpec
 from dinotrain.data.batches import draw_batch
 from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources.opening import open_source
-from dinotrain.distributed.collectives import World
 from dinotrain.distributed.devices import GpuInfo
+from dinotrain.distributed.ranks import World
 from dinotrain.interop.export.runners import with_transformers
 from dinotrain.launch.plan.memory import Footprint
 from dinotrain.launch.plan.parameters import Parameters

@@ -7,7 +7,7 @@ from dinotrain.data.metadata.tensors import gather_metadata
 from dinotrain.data.sources.opening import open_source
 from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.datasets.targets import targets_of
-from dinotrain.train.feature_losses import Metadata
+from dinotrain.objectives.group_losses import Metadata
 from tests import field_files as files
 from tests.field_files import noise
 import numpy as np

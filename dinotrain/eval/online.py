@@ -24,10 +24,10 @@ from dinotrain.data.sources.sample import SAMPLE_TRAIN
 from dinotrain.data.sources.unwrapping import reading_of
 from dinotrain.data.sources.with_metadata import UnusableTable
 from dinotrain.data.sources.with_metadata import refuse_shared_rows
-from dinotrain.distributed.collectives import World
 from dinotrain.distributed.collectives import all_gather
 from dinotrain.distributed.collectives import all_reduce_sum
-from dinotrain.distributed.collectives import is_main
+from dinotrain.distributed.ranks import World
+from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UserError
 from dinotrain.errors import warning
 from dinotrain.eval.datasets.labelled import CannotHoldOut

@@ -17,9 +17,9 @@ from dinotrain.data.identity.record import identify
 from dinotrain.data.metadata.columns import Column
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.unwrapping import reading_of
+from dinotrain.distributed.calls import on_all_ranks
+from dinotrain.distributed.calls import on_main_rank_patiently
 from dinotrain.distributed.collectives import barrier
-from dinotrain.distributed.collectives import on_all_ranks
-from dinotrain.distributed.collectives import on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.inference.embeddings.folder import Embeddings
 from dinotrain.inference.embeddings.folder import POOLED

@@ -10,7 +10,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from dinotrain.distributed.collectives import World, on_main_rank
+from dinotrain.distributed.calls import on_main_rank
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.interop.model_folder import (
     ADAPTER_FILE,

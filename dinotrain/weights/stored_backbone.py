@@ -15,7 +15,7 @@ from dinotrain.errors import UserError
 from dinotrain.interop.files.tensor_files import GetTensor
 from dinotrain.interop.layouts.official_heads import head_shapes
 from dinotrain.interop.layouts.specs import shapes_of
-from dinotrain.models.adapters import merged
+from dinotrain.models.adapters import merge_lora
 from dinotrain.models.backbone import Backbone, named_weights
 from dinotrain.models.modified import plain_weights
 from dinotrain.models.positions import resize_table

@@ -16,7 +16,7 @@ from dinotrain.launch.slurm.client import JobState
 from dinotrain.launch.slurm.folder import JOB_SUFFIX, Ending, FailureCause, FailureKind, LaunchFolder
 from dinotrain.launch.slurm.relay import install_relay
 from dinotrain.runs.events import Kind
-from dinotrain.train.loggers import Loggers
+from dinotrain.train.loggers.dispatch import Loggers
 
 _OUTCOMES = {Ending.FINISHED: "finished", Ending.INTERRUPTED: "stopped"}
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.augment.crops import as_float
 from dinotrain.data.device_transfer import to_device
+from dinotrain.distributed.calls import on_all_ranks
 from dinotrain.distributed.collectives import all_reduce_sum
-from dinotrain.distributed.collectives import on_all_ranks
 from dinotrain.errors import UserError
 from dinotrain.eval.datasets.pairs import IGNORED_PIXEL
 from dinotrain.eval.datasets.pairs import Pair

@@ -16,9 +16,9 @@ from dinotrain import kernels
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema.operation import ComputeConfig
 from dinotrain.config.schema.training import Config
-from dinotrain.distributed.collectives import is_main
-from dinotrain.distributed.collectives import on_all_ranks
-from dinotrain.distributed.collectives import on_main_rank_patiently
+from dinotrain.distributed.calls import on_all_ranks
+from dinotrain.distributed.calls import on_main_rank_patiently
+from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UserError
 from dinotrain.errors import warning
 from dinotrain.train.infra.kernel_selection.check_process import CheckProcess
