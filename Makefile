@@ -63,7 +63,7 @@ lint: $(INSTALLED)
 	"$(PY)" -c "from importlinter.cli import lint_imports_command; lint_imports_command()" --no-cache
 
 settings: $(INSTALLED)
-	"$(PY)" -c "from dinotrain.cli import settings_page; print(settings_page(), end='')" > docs/reference/settings.md
+	"$(PY)" -c "from dinotrain.cli.listing import settings_page; print(settings_page(), end='')" > docs/reference/settings.md
 
 # Paths reach the command through the environment and unexpanded, so that neither make nor the shell reads them.
 unexport DATA CONF

@@ -4,7 +4,8 @@ from dinotrain.api import embed, evaluate, fit, load_backbone, load_config, prep
 from dinotrain.config.fields import setting
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UnreadableImage, UserError
-from dinotrain.plugins.base import Dataset, Logger, Loss, Model, Transform, UpdateRule, View, register
+from dinotrain.plugins.base import Dataset, Logger, Loss, Model, Transform, UpdateRule, View
+from dinotrain.plugins.registry import register
 
 __version__ = "0.2.0"
 __all__ = [

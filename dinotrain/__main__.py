@@ -1,3 +1,5 @@
+"""`python -m dinotrain`, which is how torchrun starts the command."""
+
 import sys
 
 from dinotrain.cli import main

@@ -8,29 +8,33 @@ import signal
 import sys
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dinotrain.config.fields import as_typed, flattened
 from dinotrain.config.schema.inference import EmbedSettings, EvalSettings
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
+from dinotrain.resolve.notices import show_notices
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Sequence
 
     from torch import Tensor
 
     from dinotrain.models.backbone import Backbone
 
+Settings = TypeVar("Settings")
 
-def load_config(*words: str, config_dir: str | PathLike[str] | None = None, **settings: Any) -> Config:
-    """The settings that `dinotrain train WORDS` would train with: `load_config("recipe=demo", "run.steps=100")`.
 
-    It takes what the command takes from starting weights, a teacher, an earlier stage or the run that it resumes.
+def load_config(*overrides: str, config_dir: str | PathLike[str] | None = None, **settings: Any) -> Config:
+    """The settings that `dinotrain train OVERRIDES` would train with: `load_config("recipe=demo", "run.steps=100")`.
+
+    As for the command, they include values from the starting weights, a teacher, or the run that is resumed.
     """
-    from dinotrain.resolve.settings import show_notices, training_settings
+    from dinotrain.resolve.training import training_settings
 
-    config, notices = training_settings(_words(words, settings), os.fspath(config_dir) if config_dir else None)
+    folder = os.fspath(config_dir) if config_dir else None
+    config, notices = training_settings(_as_overrides(overrides, settings), folder)
     show_notices(notices)
     return config
 
@@ -41,7 +45,7 @@ def fit(config: Config) -> Path | str:
     After Ctrl-C or another stop signal it saves, and then passes the signal on to the caller's own handler.
     """
     from dinotrain.config.validate import check
-    from dinotrain.plugins.selection import check_plugins
+    from dinotrain.plugins.settings import check_plugins
     from dinotrain.train.setup import run_training
     from dinotrain.utils.process_state import process_restored
     from dinotrain.utils.storage import is_url
@@ -52,35 +56,37 @@ def fit(config: Config) -> Path | str:
         )
     config = copy.deepcopy(config)
     config.run.dir = os.fspath(config.run.dir or f"runs/{config.name}")
-    config.data.path = config.data.path and os.fspath(config.data.path)
-    check_plugins(config)  # the caller may have changed it
+    if config.data.path:
+        config.data.path = os.fspath(config.data.path)
+    # The caller may have changed the settings since they were resolved.
+    check_plugins(config)
     check(config)
     with process_restored():
-        stop = run_training(config, owns_process=False)
-    if stop:
-        signal.raise_signal(stop)
+        stop_signal = run_training(config, owns_process=False)
+    if stop_signal:
+        signal.raise_signal(stop_signal)
     return config.run.dir if is_url(config.run.dir) else Path(config.run.dir).expanduser()
 
 
-def embed(*words: str, **settings: Any) -> Path:
+def embed(*overrides: str, **settings: Any) -> Path:
     """Write features as `dinotrain embed` does, and return their folder: `embed(model=run, data="photos", out="f")`."""
-    from dinotrain.inference.embed import embed as run
+    from dinotrain.inference.embed import embed as run_embed
     from dinotrain.utils.process_state import process_restored
 
-    checked = _settings(EmbedSettings, words, settings)
+    resolved = _command_settings(EmbedSettings, overrides, settings)
     with process_restored():
-        run(checked)
-    return Path(checked.out).expanduser()
+        run_embed(resolved)
+    return Path(resolved.out).expanduser()
 
 
-def evaluate(*words: str, **settings: Any) -> dict[str, Any]:
+def evaluate(*overrides: str, **settings: Any) -> dict[str, Any]:
     """Score a model, as `dinotrain eval` does, and return what it writes to `results.json`."""
-    from dinotrain.eval.evaluate import evaluate as run
+    from dinotrain.eval.evaluate import evaluate as run_eval
     from dinotrain.utils.process_state import process_restored
 
-    checked = _settings(EvalSettings, words, settings)
+    resolved = _command_settings(EvalSettings, overrides, settings)
     with process_restored():
-        return run(checked)
+        return run_eval(resolved)
 
 
 def load_backbone(model: str | PathLike[str], network: str = "teacher", heads: int | None = None) -> Backbone:
@@ -88,10 +94,10 @@ def load_backbone(model: str | PathLike[str], network: str = "teacher", heads: i
 
     The module is in float32, on the CPU and in eval mode. Called on [N, C, H, W] images normalised with its `.mean`
     and `.std`, it gives `.cls` [N, D] and `.patches` [N, P, D]. `preprocessing` makes such images, also for a model
-    that `.standardises` each by itself.
+    that normalises each image by its own statistics (`.standardises`).
 
-    Of several networks, `network` chooses one: "student", or a prefix of the tensors' names. `heads` is the number of
-    attention heads, for a file that does not say. What had to be assumed is printed to stderr.
+    If there are several networks, `network` chooses one: "student", or a prefix of the tensors' names.
+    `heads` is the number of attention heads, for a file that does not state it. Any assumptions are printed to stderr.
     """
     from dinotrain.weights.backbone import open_as_asked, read_backbone
 
@@ -104,7 +110,7 @@ def load_backbone(model: str | PathLike[str], network: str = "teacher", heads: i
 def preprocessing(
     backbone: Backbone, image_size: int | None = None, crop_share: float = 0.875
 ) -> Callable[[Any], Tensor]:
-    """The test view of `embed` and `eval` as a transform, for a module from `load_backbone`.
+    """The resize, centre crop and normalisation of `embed` and `eval`, for a module from `load_backbone`.
 
     It takes a path, a file's bytes, a Pillow image, an [H, W, C] array or a [C, H, W] tensor, and gives [C, S, S].
     Values outside the model's range raise UnreadableImage, as does a scan that has not been through its window.
@@ -118,21 +124,34 @@ def preprocessing(
     return Preprocessing(Viewing.of_backbone(backbone, size, crop_share), backbone.reading)
 
 
-def _settings(kind: type, words: tuple[str, ...], named: dict[str, Any]) -> Any:
-    from dinotrain.resolve.settings import command_settings, show_notices
+def _command_settings(kind: type[Settings], overrides: tuple[str, ...], keywords: dict[str, Any]) -> Settings:
+    from dinotrain.resolve.commands import command_settings
 
-    settings, notices = command_settings(kind, _words(words, named))
+    settings, notices = command_settings(kind, _as_overrides(overrides, keywords))
     show_notices(notices)
     return settings
 
 
-def _words(words: tuple[Any, ...], named: dict[str, Any]) -> list[str]:
-    """One list of words is as good as the words themselves. A dict among `named` is a section."""
-    every = list(words[0] if len(words) == 1 and isinstance(words[0], list | tuple) else words)
-    for word in (word for word in every if not isinstance(word, str)):
-        raise UserError(f'settings are given as "key=value", not as {word!r:.80}')
-    for key, value in flattened(named):
-        for one in value if key in ("plugins", "compare") and isinstance(value, list | tuple) else [value]:
-            text = as_typed(os.fspath(one) if isinstance(one, PathLike) else one)
-            every.append(f"{'data.path' if key == 'data' else key}={text}")
-    return every
+def _as_overrides(positional: Sequence[Any], keywords: dict[str, Any]) -> list[str]:
+    """Turns a function's arguments into overrides. A dict among the keywords is a section."""
+    if len(positional) == 1 and isinstance(positional[0], list | tuple):  # the overrides were passed as one list
+        positional = positional[0]
+    for override in positional:
+        if not isinstance(override, str):
+            raise UserError(f'settings are given as "key=value", not as {override!r:.80}')
+
+    overrides = list(positional)
+    for key, value in flattened(keywords):
+        if key == "data":
+            overrides.append(_override("data.path", value))
+        elif key in ("plugins", "compare") and isinstance(value, list | tuple):  # these keys are given by repeating
+            overrides += [_override(key, item) for item in value]
+        else:
+            overrides.append(_override(key, value))
+    return overrides
+
+
+def _override(key: str, value: Any) -> str:
+    if isinstance(value, PathLike):
+        value = os.fspath(value)
+    return f"{key}={as_typed(value)}"

@@ -24,20 +24,9 @@ from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.modified import build_student, exported_weights, make_real
 from dinotrain.models.network import build_backbone
-from dinotrain.plugins.base import (
-    REGISTERED,
-    Dataset,
-    Logger,
-    Loss,
-    Model,
-    Registered,
-    Transform,
-    UpdateRule,
-    View,
-    described,
-    inputs_of,
-)
+from dinotrain.plugins.base import Dataset, Logger, Loss, Model, Transform, UpdateRule, View
 from dinotrain.plugins.fields import plain_section
+from dinotrain.plugins.registry import REGISTERED, Registered, described, inputs_of
 from dinotrain.plugins.selection import call_with_leading, in_plugin, instance
 from dinotrain.train.feature_losses import Metadata, checked_term
 from dinotrain.utils.seeds import seeded

@@ -13,13 +13,13 @@ import pytest
 import torch
 
 import dinotrain
-from dinotrain.config.compose import load_config
 from dinotrain.config.lengths import settle
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.decode import Decoding, decode
 from dinotrain.data.sources import open_source
 from dinotrain.distributed.collectives import World, fill_from_whole, process_group, whole
 from dinotrain.interop.hub import download
+from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import read_records
 from dinotrain.train.infra.runtime import choose_runtime, find_gpu

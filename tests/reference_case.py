@@ -7,8 +7,11 @@ import torch
 from safetensors.torch import load_file
 
 from dinotrain.config.network import BackboneSpec, HeadSpec, HeadsSpec, NetworkSpec
+from dinotrain.config.schema.objective import GramConfig, LossConfig
+from dinotrain.config.schema.optimizer import OptimConfig
+from dinotrain.config.schema.run import BatchConfig, RunConfig
 from dinotrain.config.schema.schedule import Duration, Schedule, ScheduleConfig
-from dinotrain.config.schema.training import BatchConfig, Config, GramConfig, LossConfig, OptimConfig, RunConfig
+from dinotrain.config.schema.training import Config
 from dinotrain.config.schema.views import CropsConfig
 from dinotrain.data.augment.masks import index_masks
 from dinotrain.data.batches import MicroBatch

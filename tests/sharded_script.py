@@ -8,8 +8,8 @@ import torch.distributed as dist
 from torch.distributed.fsdp import FSDPModule
 
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
 from dinotrain.distributed.collectives import World, process_group
+from dinotrain.resolve.training import load_config
 from dinotrain.train import setup as job
 from dinotrain.train.infra.runtime import choose_runtime, find_gpu
 from dinotrain.utils.processes import die_with_parent

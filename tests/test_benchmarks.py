@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.gpu import check as gpu_check
 from benchmarks.speed.request import Request, run_python
-from dinotrain.config.compose import load_config
+from dinotrain.resolve.training import load_config
 from dinotrain.train.infra.flops import flops_per_image, patch_tokens
 from tests.helpers import ROOT, torchrun, toy_words
 

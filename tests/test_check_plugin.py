@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import dinotrain
-from dinotrain.plugins.base import REGISTERED
+from dinotrain.plugins.registry import REGISTERED
 from dinotrain.testing import PluginError, check_plugin
 from tests.plugged import EXAMPLES, write_users_file
 

@@ -18,10 +18,10 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import dinotrain
 from benchmarks.quality.soak import WAYS, _moment, soak, stored_state
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
 from dinotrain.config.schema.operation import CheckpointConfig
 from dinotrain.config.schema.training import Config
 from dinotrain.eval.online import OnlineEvaluation
+from dinotrain.resolve.training import load_config
 from dinotrain.runs import checkpoint, saver
 from dinotrain.runs.checkpoint import Checkpoint, manifest_checksum
 from dinotrain.runs.folder import RunFolder

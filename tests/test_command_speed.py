@@ -18,6 +18,7 @@ from benchmarks.speed.commands import cli as command_cases
 from benchmarks.speed.commands import functions as function_cases
 from benchmarks.speed.request import Request
 from dinotrain import cli
+from dinotrain.cli.commands import COMMANDS
 from dinotrain.eval.online import OnlineEvaluation
 from dinotrain.weights import tensor_files
 from tests.helpers import ROOT, records, toy_words
@@ -52,7 +53,7 @@ def test_commands_without_tensors_import_neither_pytorch_nor_hydra(run, photos, 
         f"stats data.path={photos} workers=1",
         f"report {run} out={tmp_path}/report.html",
     ]
-    assert tuple(command.split()[0] for command in commands) == cli._WITHOUT_TORCH
+    assert [command.split()[0] for command in commands] == [name for name in COMMANDS if not COMMANDS[name].needs_torch]
     assert not imported_by(commands) & {"torch", "hydra"}
 
 
@@ -132,7 +133,7 @@ def test_the_memory_suite_is_bounded_and_says_what_it_measures(monkeypatch, caps
 
 
 def test_each_command_and_function_has_a_case():
-    assert [case.name for case in command_cases.CASES] == list(cli._COMMANDS)
+    assert [case.name for case in command_cases.CASES] == list(COMMANDS)
     functions = {name for name in dinotrain.__all__ if name.islower()} - {"setting"}  # which register() times
     assert {case.name for case in function_cases.CASES} == {f"{name}()" for name in (*functions, "check_plugin")}
 

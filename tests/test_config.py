@@ -2,11 +2,11 @@ import pytest
 
 from dinotrain import UserError
 from dinotrain.config.changes import result_changes
-from dinotrain.config.compose import load_config
 from dinotrain.config.groups import group_options
 from dinotrain.config.lengths import settle
 from dinotrain.config.schema.schedule import Duration, Schedule
 from dinotrain.optim.schedules import scaled_lr, values_at
+from dinotrain.resolve.training import load_config
 
 IMAGENET = 1_281_167
 # batch, micro-batch, steps (None: epochs), peak rate, rate warm-up, temperature warm-up and freeze in steps or epochs

@@ -5,12 +5,12 @@ import torch
 import torch.nn.functional as F
 
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
 from dinotrain.config.network import BackboneSpec
 from dinotrain.distributed.collectives import World
 from dinotrain.kernels import cpu_cache, onednn
 from dinotrain.kernels.bmm_attention import bmm_attention
 from dinotrain.models.vit import ViT
+from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.train.infra.runtime import choose_runtime

@@ -10,7 +10,8 @@ import pytest
 
 from benchmarks.quality.soak import stored_state
 from dinotrain.cli import main
-from dinotrain.config.schema.training import BatchConfig, Config
+from dinotrain.config.schema.run import BatchConfig
+from dinotrain.config.schema.training import Config
 from dinotrain.data.sampling.progress import DataProgress
 from dinotrain.data.sources.base import Slots
 from dinotrain.data.sources.files import FileSource

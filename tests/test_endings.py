@@ -16,7 +16,6 @@ from contextlib import redirect_stdout
 import pytest
 
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
 from dinotrain.data import together
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import DataOutage
@@ -24,6 +23,7 @@ from dinotrain.inference.views import Viewing
 from dinotrain.launch.slurm.bad_nodes import find_failure_cause
 from dinotrain.launch.slurm.folder import SMOKE, Ending, LaunchFolder
 from dinotrain.launch.task import run_rank
+from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 from dinotrain.train.trainer import Trainer
 from dinotrain.utils.signals import FROM_TERMINAL, STOP_SIGNALS

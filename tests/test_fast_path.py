@@ -6,9 +6,9 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.flop_counter import FlopCounterMode
 
-from dinotrain.config.compose import load_config
 from dinotrain.distributed.collectives import World, local
 from dinotrain.optim.schedules import values_at
+from dinotrain.resolve.training import load_config
 from dinotrain.train.infra.runtime import choose_runtime
 from dinotrain.train.state import TrainState
 from tests.helpers import AT_PEAK_LR, batches_for, lone_state, step_with_gradients, toy_config

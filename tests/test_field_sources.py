@@ -20,11 +20,11 @@ import dinotrain
 from benchmarks.quality.soak import stored_state
 from dinotrain import UnreadableImage, UserError
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
 from dinotrain.data.decode import Decoding, read_stored
 from dinotrain.data.sources import open_data
 from dinotrain.errors import DataOutage
 from dinotrain.eval.labelled import LabelledImages
+from dinotrain.resolve.training import load_config
 from tests import field_files as files
 from tests.field_files import noise
 from tests.helpers import AT_PEAK_LR, assert_same, losses, torchrun

@@ -22,7 +22,7 @@ from dinotrain.eval.overlap import find_overlap
 from dinotrain.eval.probes.quick import QuickProbe
 from dinotrain.eval.sets import paired_sets
 from dinotrain.train.feature_losses import Metadata
-from dinotrain.train.start.refused_table import open_despite_table
+from dinotrain.train.start.run_data import open_despite_table
 from tests import field_files as files
 from tests.helpers import records, toy_config
 from tests.shapes import draw_shapes

@@ -13,10 +13,9 @@ from benchmarks.speed.pretend import pretend_world
 from benchmarks.speed.traced import trace
 from dinotrain import UserError
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
 from dinotrain.config.groups import group_options
 from dinotrain.config.network import NetworkSpec
-from dinotrain.config.overrides import DEFAULTS_EXAMPLE
+from dinotrain.config.parse_errors import DEFAULTS_EXAMPLE
 from dinotrain.data.loader import usual_workers
 from dinotrain.data.sources import open_source
 from dinotrain.distributed.collectives import World
@@ -26,6 +25,7 @@ from dinotrain.launch.slurm.client import JobState
 from dinotrain.launch.slurm.folder import Ending, LaunchFolder, launches_of
 from dinotrain.launch.slurm.requeue import decide
 from dinotrain.launch.slurm.script import build_executor
+from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 from tests.helpers import ROOT, losses
 

@@ -6,18 +6,19 @@ import shlex
 
 import pytest
 
-from dinotrain import cli
+from dinotrain.cli.commands import COMMANDS, VISUALIZE_BATCH, command_for
+from dinotrain.cli.listing import settings_page
 from dinotrain.config.fields import walk
 from dinotrain.config.groups import GROUPS
 from dinotrain.config.schema.training import Config
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-KINDS = {command.settings for command in (*cli._COMMANDS.values(), cli._BATCH_PICTURE)}
+KINDS = {command.settings for command in (*COMMANDS.values(), VISUALIZE_BATCH)}
 
 
 def test_the_settings_page_is_that_of_the_dataclasses():
-    assert (ROOT / "docs/reference/settings.md").read_text() == cli.settings_page(), "run `make settings`"
+    assert (ROOT / "docs/reference/settings.md").read_text() == settings_page(), "run `make settings`"
 
 
 def test_every_setting_is_read_somewhere():
@@ -42,13 +43,13 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_commands_in_pages_and_help_name_only_real_settings():
-    text = "\n".join([*(page.read_text() for page in PAGES), *(command.help for command in cli._COMMANDS.values())])
+    text = "\n".join([*(page.read_text() for page in PAGES), *(command.help for command in COMMANDS.values())])
     lines = re.findall(r"^ *dinotrain (\w.*)$", text.replace("\\\n", ""), re.MULTILINE)
     assert len(lines) > 50
     for line in lines:
         name, *words = shlex.split(re.sub(r"\$\(.*?\)", "", line), comments=True)
-        launched = words[:1] if name == "launch" and words[0] in cli._COMMANDS else []
-        commands = [cli._command_for(one, words) for one in (name, *launched)]
+        launched = words[:1] if name == "launch" and words[0] in COMMANDS else []
+        commands = [command_for(one, words) for one in (name, *launched)]
         kinds = {one.settings for one in commands} | {
             Config for one in commands if one.takes_recipe or name == "import"
         }

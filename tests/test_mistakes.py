@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from dinotrain.cli import _COMMANDS, main
+from dinotrain.cli import main
+from dinotrain.cli.commands import COMMANDS
 from tests.helpers import ROOT, toy_words
 
 MISTAKES = {
@@ -90,7 +91,7 @@ def test_a_mistake_gets_one_line(command, message, home, photos, monkeypatch, ca
 
 def test_help_status_and_stop_import_nothing_heavy(home):
     """That is what keeps them quick."""
-    calls = [["status", str(home / "run")], ["stop", str(home / "run")], *([name, "--help"] for name in _COMMANDS)]
+    calls = [["status", str(home / "run")], ["stop", str(home / "run")], *([name, "--help"] for name in COMMANDS)]
     program = f"""\
 import contextlib, sys
 from dinotrain.cli import main
@@ -100,4 +101,4 @@ for words in {calls!r}:
 assert not {{"torch", "numpy"}} & set(sys.modules)
 """
     shown = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
-    assert shown.count("example") >= len(_COMMANDS)
+    assert shown.count("example") >= len(COMMANDS)

@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dinotrain.config.compose import load_config
 from dinotrain.config.network import BackboneSpec, HeadSpec, HeadsSpec
 from dinotrain.models.initial import initial_weight
 from dinotrain.models.network import Network, build_backbone
@@ -14,6 +13,7 @@ from dinotrain.models.noise import Noise, draw_noise
 from dinotrain.models.positions import resize_table, rope_angles
 from dinotrain.models.resize import resize
 from dinotrain.models.vit import ViT
+from dinotrain.resolve.training import load_config
 from tests.helpers import TOY_CONVNEXT, randomise, relative_error, toy_config
 
 SMALL = BackboneSpec(dim=32, depth=3, heads=2, patch_size=4)

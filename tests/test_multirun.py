@@ -43,13 +43,13 @@ def test_paths_and_folders(tmp_path):
     first, second = sweep(
         ["recipe=demo", f"data.path={tmp_path / 'a,b'}", "init.weights=x/007,../y", "eps='1,2'"], "run.dir"
     )
-    assert first.words[1:] == [
+    assert first.arguments[1:] == [
         f"data.path={tmp_path / 'a,b'}",
         "init.weights=x/007",
         "eps='1,2'",
         "run.dir=runs/demo-sweep/init.weights=x-007",
     ]
-    assert second.words[-1] == "run.dir=runs/demo-sweep/init.weights=..-y"
+    assert second.arguments[-1] == "run.dir=runs/demo-sweep/init.weights=..-y"
 
 
 @pytest.mark.parametrize(

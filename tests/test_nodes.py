@@ -15,9 +15,9 @@ import pytest
 import tifffile
 
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
 from dinotrain.data.decode import Decoding, decode
 from dinotrain.data.loader import Workers, prefetch
+from dinotrain.resolve.training import load_config
 from dinotrain.train.monitor.throughput import collecting_in_step
 from dinotrain.train.setup import run_training
 from dinotrain.utils.processes import in_processes

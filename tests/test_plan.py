@@ -8,12 +8,12 @@ import pytest
 
 from dinotrain import UserError
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
 from dinotrain.launch.plan.command import make_plan, planned_world
 from dinotrain.launch.plan.hardware import planned_gpu
 from dinotrain.launch.plan.memory import Footprint
 from dinotrain.launch.plan.step_time import step_time
 from dinotrain.launch.smoke import judge_network
+from dinotrain.resolve.training import load_config
 from dinotrain.train.infra.gpus import GPUS, known_gpu
 from tests.helpers import ROOT
 

@@ -116,7 +116,7 @@ def test_a_plug_in_that_is_off_gets_a_notice_and_its_settings_are_listed(tmp_pat
     assert "the plug-in 'own' is off; ext.own.weight=0.1 turns it on" in capsys.readouterr().out
     assert main(["train", write_plugin(tmp_path, FIELDS), "--settings", "own"]) == 0
     assert "ext.own.size=3" in (shown := capsys.readouterr().out) and "How many. At least 1." in shown
-    assert main(["train", "--settings"]) == 0
+    assert main(["train", "--settings", "--all"]) == 0
     shown = capsys.readouterr().out
     assert not any(
         key in shown for key in ("run.recipe", "run.needs", "distill.is_shared", "init.first_step", "record.")

@@ -15,7 +15,7 @@ import torch
 import yaml
 
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
+from dinotrain.resolve.training import load_config
 from dinotrain.runs import lease, uploads
 from dinotrain.runs.remote import fetch, located, working_copy
 from dinotrain.train.trainer import Trainer

@@ -10,10 +10,10 @@ import pytest
 from benchmarks.quality.reproduce.__main__ import main
 from benchmarks.quality.reproduce.claims import SCALES
 from benchmarks.quality.reproduce.running import Experiments
-from dinotrain.config.compose import load_config
 from dinotrain.config.schema.curation import CurateSettings
 from dinotrain.config.schema.inference import EvalSettings
-from dinotrain.config.without_recipe import load_settings
+from dinotrain.resolve.commands import load_settings
+from dinotrain.resolve.training import load_config
 
 
 @pytest.mark.parametrize("scale", SCALES)

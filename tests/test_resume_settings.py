@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
-from dinotrain.config.stored import Stored
 from dinotrain.config.students import student_config
 from dinotrain.launch.slurm.folder import LaunchFolder
+from dinotrain.resolve.stored import StoredRun
+from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 from tests.helpers import AT_PEAK_LR, TOY, assert_same, records, saved_steps, weights
 
@@ -77,7 +77,19 @@ def test_relative_paths_lead_where_they_did(photos, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "project")
     resume("run", "recipe=dinov3_vits16", *TOY, "data.path=photos", "run.stop_at=2")
     monkeypatch.chdir(tmp_path)
-    assert not changes(resume(Path("project").rename("moved") / "run"))
+    assert not changes(resume(Path("project/run")))
+
+
+def test_relative_paths_of_a_moved_project_start_at_the_working_directory(photos, tmp_path, monkeypatch, capsys):
+    shutil.copytree(photos, tmp_path / "project/photos")
+    monkeypatch.chdir(tmp_path / "project")
+    resume("run", "recipe=dinov3_vits16", *TOY, "data.path=photos", "run.stop_at=2")
+    monkeypatch.chdir(tmp_path)
+    Path("project").rename("moved")
+    resume("moved/run", status=2)
+    assert "data.path=photos does not exist" in capsys.readouterr().err
+    monkeypatch.chdir("moved")
+    assert not changes(resume(Path("run")))
 
 
 def test_an_edit_of_the_users_recipe_is_noticed(photos, tmp_path, capsys):
@@ -122,9 +134,9 @@ def test_another_folder_of_the_same_name_is_a_recorded_change(train, tmp_path, m
 
 def test_students_are_dropped_again_and_take_a_typed_common_value(tmp_path):
     words = ["recipe=dinov3_multidistill", "distill.teacher=t", f"run.dir={tmp_path}", "students.vit_l=null"]
-    stored = Stored(load_config([*words, "students.vit_b.model.drop_path=0.2"]))
+    stored = StoredRun(load_config([*words, "students.vit_b.model.drop_path=0.2"]))
     for typed, rate in (([], 0.2), (["model.drop_path=0.0"], 0)):
-        config = load_config([*words, *typed], find=lambda *unused: stored)
+        config = load_config([*words, *typed], find_stored=lambda *unused: stored)
         assert "vit_l" not in config.students and student_config(config, "vit_b").model.drop_path == rate
 
 

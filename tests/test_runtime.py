@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from dinotrain import UserError
-from dinotrain.config.compose import load_config
 from dinotrain.distributed.collectives import World
 from dinotrain.distributed.devices import GpuInfo
+from dinotrain.resolve.training import load_config
 from dinotrain.train.infra.runtime import choose_runtime
 
 H100, V100, P100 = GpuInfo("H100", (9, 0)), GpuInfo("V100", (7, 0)), GpuInfo("P100", (6, 0))

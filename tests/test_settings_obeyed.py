@@ -5,21 +5,21 @@ import sys
 
 import pytest
 
-from dinotrain import UserError, cli
+from dinotrain import UserError
 from dinotrain.cli import main
+from dinotrain.cli.commands import COMMANDS, VISUALIZE_BATCH
 from dinotrain.config import hints
-from dinotrain.config.compose import load_config
 from dinotrain.config.fields import assign, leaves, walk
 from dinotrain.config.lengths import settle
 from dinotrain.config.schema.curation import CurateSettings
 from dinotrain.config.schema.tools import PackSettings
-from dinotrain.config.unused import without_effect
 from dinotrain.config.validate import check_values
-from dinotrain.config.without_recipe import load_settings
 from dinotrain.config.yaml_limits import check_yaml
 from dinotrain.data.sources import open_source
+from dinotrain.resolve.commands import load_settings
+from dinotrain.resolve.training import load_config, training_settings
 
-KINDS = sorted({command.settings for command in (*cli._COMMANDS.values(), cli._BATCH_PICTURE)}, key=str)
+KINDS = sorted({command.settings for command in (*COMMANDS.values(), VISUALIZE_BATCH)}, key=str)
 MULTIPLYING = "[&n0 [0,0]" + "".join(f", &n{n + 1} [{f'*n{n},' * 4}]" for n in range(9)) + "]"
 DEEP = "[" * 2000 + "]" * 2000
 
@@ -187,7 +187,7 @@ def test_hints_know_the_usual_names(words, meant, refused):
 
 def test_the_usual_names_are_of_real_settings():
     keys = {key for kind in KINDS for key, _, _ in walk(kind())}
-    assert set(" ".join(hints._USUAL_NAMES).split()) <= keys
+    assert set(hints._ALIASES) <= keys
 
 
 @pytest.mark.parametrize(
@@ -209,13 +209,41 @@ def test_settings_are_searched(words, found, capsys, refused):
 def test_a_setting_that_others_leave_without_effect_is_named(capsys):
     idle = ["model.table_grid=3", "loss.centre_momentum=0.5", "schedule.head_lr=1", "cluster.partition=gpu"]
     words = ["recipe=demo", "model.rope_base=10", "schedule.lr.start=1e-6", *idle]
-    notices = without_effect(load_config(words), words, is_launched=False)
+    _, notices = training_settings(words)
     assert sorted(notice.split()[0] for notice in notices) == sorted(word.partition("=")[0] for word in idle)
     assert main(["plan", *words]) == 0
     assert "notice: model.table_grid has no effect with model.position=rope" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("words", ["train --settings", "curate --settings", "plan recipe=demo"])
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train recipe=demo eval.ignore=[0]", "eval.ignore has no effect without eval.dense"),
+        ("train recipe=demo eval.overlap=drop", "eval.overlap has no effect without eval.val"),
+        ("train recipe=demo compute.sharding=full compute.shard_size=2", "without compute.sharding=hybrid"),
+        ("stats data.path=absent data.table_key=row", "data.table_key has no effect without data.table"),
+        ("embed model=absent out=out maps=true", "maps has no effect without patches=true"),
+        ("eval model=absent out=out task=depth data.tiles.size=64", "data.tiles.size has no effect on task=depth"),
+        ("visualize model=absent crop_share=1", "crop_share has no effect on task=attention, only on neighbours"),
+    ],
+)
+def test_a_setting_that_does_not_apply_is_refused_before_anything_is_opened(words, message, refused):
+    assert message in refused(*words.split())
+
+
+def test_the_short_list_has_the_common_settings_and_the_overrides(capsys, refused):
+    def listed(*flags):
+        assert main(["train", "recipe=demo", "optim.eps=1e-6", "--settings", *flags]) == 0
+        lines = capsys.readouterr().out.splitlines()
+        return {line.split("=")[0].strip() for line in lines if line.startswith("  ")}
+
+    short, full = listed(), listed("--all")
+    assert {"batch.size", "schedule.lr.peak", "optim.eps"} <= short < full
+    assert len(short) < 50 and "optim.betas" in full - short
+    assert "--settings" in refused("train", "recipe=demo", "--all")
+
+
+@pytest.mark.parametrize("words", ["train --settings --all", "curate --settings", "plan recipe=demo"])
 def test_an_ascii_terminal_is_enough(words, monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
     assert main(words.split()) == 0

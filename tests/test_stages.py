@@ -10,7 +10,6 @@ import torch
 import dinotrain
 from benchmarks.quality.soak import stored_state
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
 from dinotrain.config.lengths import settle
 from dinotrain.config.network import NetworkSpec
 from dinotrain.data.batches import draw_batch
@@ -22,6 +21,7 @@ from dinotrain.interop.export import with_transformers
 from dinotrain.launch.plan.memory import Footprint, Parameters
 from dinotrain.objectives.losses import gram_loss
 from dinotrain.optim.schedules import values_at
+from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.train.step import train_step

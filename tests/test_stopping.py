@@ -11,8 +11,8 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
 from dinotrain.launch.slurm.folder import LaunchFolder
+from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 from dinotrain.train.monitor.watchdog import culprits
 from dinotrain.train.trainer import Trainer

@@ -12,12 +12,12 @@ import dinotrain
 from benchmarks.quality.soak import stored_state
 from dinotrain import UserError
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
 from dinotrain.config.students import share_out_ranks, student_config
 from dinotrain.interop.layouts.base import convnext_spec, resnet_spec
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.network import build_backbone
 from dinotrain.optim.schedules import values_at
+from dinotrain.resolve.training import load_config
 from tests.helpers import (
     AT_PEAK_LR,
     TOY_CONVNEXT,

@@ -11,8 +11,8 @@ import yaml
 
 import dinotrain
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
 from dinotrain.config.groups import group_options
+from dinotrain.resolve.training import load_config
 from dinotrain.runs.checkpoint import Checkpoint
 from tests.helpers import AT_PEAK_LR, ROOT, assert_same, losses, records, torchrun, weights
 
@@ -227,5 +227,5 @@ def test_help_and_mistakes_need_no_torch():
 
 
 def test_settings_are_listed_with_the_recipes_values(capsys):
-    assert main(["train", "recipe=dinov3_7b", "--settings", "seed=1"]) == 0
+    assert main(["train", "recipe=dinov3_7b", "--settings", "--all", "seed=1"]) == 0
     assert "optim.betas=[0.9,0.99] " in capsys.readouterr().out

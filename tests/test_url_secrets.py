@@ -11,7 +11,7 @@ from benchmarks.support import range_server
 from dinotrain import fit, load_config
 from dinotrain.cli import main
 from dinotrain.config.schema.cluster import ClusterConfig
-from dinotrain.config.urls import words_without_secrets
+from dinotrain.config.urls import strip_url_secrets
 from dinotrain.data.sources import open_source
 from dinotrain.launch.slurm.container import interpreter
 from dinotrain.launch.slurm.folder import LaunchFolder
@@ -189,8 +189,8 @@ def test_a_wrapper_that_fails_leaves_none_in_the_launch(tmp_path, monkeypatch):
 def test_each_url_of_a_list_loses_its_own():
     first, second = "http://127.0.0.1/a", "http://127.0.0.1/b"
     given = f"{first}?sig={SECRET}", f"{second}?sig={SECRET}2"
-    assert words_without_secrets(["data={{path: {}}}".format(*given)]) == [f"data={{path: {first}}}"]
-    assert words_without_secrets(["seeds=[{},{}]".format(*given)]) == [f"seeds=[{first},{second}]"]
+    assert strip_url_secrets(["data={{path: {}}}".format(*given)]) == [f"data={{path: {first}}}"]
+    assert strip_url_secrets(["seeds=[{},{}]".format(*given)]) == [f"seeds=[{first},{second}]"]
     assert [secret_of(url).added_to(url) for url in (first, second)] == list(given)
     assert without_secrets(f"{first}::http://ann:{SECRET}@127.0.0.1/b") == f"{first}::{second}"
 

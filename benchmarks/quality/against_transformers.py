@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from dinotrain.config.schema.inference import EvalSettings
-from dinotrain.config.without_recipe import load_settings
 from dinotrain.eval.labelled import LabelledImages
 from dinotrain.eval.probes.classifiers import linear
 from dinotrain.eval.probes.neighbours import knn
 from dinotrain.inference.features import Inference, inference
+from dinotrain.resolve.commands import load_settings
 
 
 class WithTransformers(Inference):

@@ -27,9 +27,9 @@ import psutil
 import torch
 from PIL import Image
 
-from dinotrain.config.compose import load_config
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
+from dinotrain.resolve.training import load_config
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import read_records

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.support.synthetic import write_synthetic_shards
-from dinotrain.config.schema.training import BatchConfig, Config
+from dinotrain.config.schema.run import BatchConfig
+from dinotrain.config.schema.training import Config
 from dinotrain.data.shards.index import Indexing
 from dinotrain.data.sources import open_source
 from dinotrain.data.sources.base import Slots, Source

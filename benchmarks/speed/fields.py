@@ -25,10 +25,10 @@ from benchmarks.support.images import write_generated_jpegs
 from benchmarks.support.machine import describe
 from benchmarks.support.table import format_table
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
 from dinotrain.data.decode import Decoding
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sources import open_data
+from dinotrain.resolve.training import load_config
 from dinotrain.runs.records import read_records
 
 Rows = Iterator[tuple[str, dict[str, Any]]]

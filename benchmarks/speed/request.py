@@ -12,8 +12,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dinotrain.config.compose import load_config
 from dinotrain.config.schema.training import Config
+from dinotrain.resolve.training import load_config
 from dinotrain.train.infra.runtime import Runtime
 
 ROOT = Path(__file__).parents[2]

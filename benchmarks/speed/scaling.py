@@ -20,12 +20,12 @@ from benchmarks.speed.request import ROOT, Request, positive
 from benchmarks.support.images import write_generated_jpegs
 from benchmarks.support.machine import describe
 from benchmarks.support.table import format_table
-from dinotrain.config.compose import load_config
 from dinotrain.data.sources import open_data
 from dinotrain.distributed.collectives import World
 from dinotrain.errors import UserError
 from dinotrain.launch.plan.hardware import ranks_per_node
 from dinotrain.launch.slurm.submit import hand_over, preview, require_launcher
+from dinotrain.resolve.training import load_config
 
 
 def submit(words: list[str], out: Path, least: int, dry: bool) -> None:

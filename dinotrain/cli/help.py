@@ -1,4 +1,4 @@
-"""The examples that each command's `--help` ends with."""
+"""The text that each command's `--help` ends with. The parser fills in the names in braces."""
 
 TRAIN = """\
 examples:
@@ -10,14 +10,14 @@ examples:
   dinotrain train --multirun recipe=demo seed=0,1,2 run.dir=runs/seeds
   torchrun --nproc-per-node 8 -m dinotrain train recipe=dinov3_vitl16 data.path=imagenet/train eval.val=imagenet/val
 
-common settings (--settings lists all):
+common settings (--settings lists more, and --settings --all every one):
   recipe=NAME          {recipe}
   data.path=PATH       a folder of images, a list of paths, WebDataset shards, or a mixture
-  run.dir=FOLDER       where the run is kept; the same command again resumes it
-  run.steps=N          or run.epochs=N; warm-ups scale with it
-  run.stop_at=N        save and stop there, with the schedules unchanged
-  batch.size=N         images in a step
-  batch.micro=N        images in a forward pass; gradient accumulation makes up the rest
+  run.dir=FOLDER       the run's folder; running the same command again resumes the run
+  run.steps=N          the run's length, or give run.epochs=N; the warm-ups scale with it
+  run.stop_at=N        save and stop after this step; the schedules do not change
+  batch.size=N         the global batch size: images in one step, over all GPUs
+  batch.micro=N        images in one forward pass; gradient accumulation makes up batch.size
   eval.val=PATH        labelled images to score with k-NN during the run
   plugins=[FILE.py]    your own datasets, transforms, losses and loggers; ext.NAME.* are their settings
 """
@@ -28,10 +28,12 @@ examples:
   dinotrain {command} --config-dir ~/dinotrain-conf recipe=my_recipe cluster=my_site
   dinotrain launch embed model=runs/7b data.path=shards out=features cluster.nodes=4    # or any other command
 
-common settings, beside those of `train` (--settings lists all):
+common settings, besides those of `train` (--settings --all lists every one):
   cluster=NAME         {cluster}, or a profile of your own
-  cluster.nodes=N      also cluster.partition, cluster.account, cluster.qos and cluster.hours
-  cluster.after=JOB    start when that job has finished
+  cluster.nodes=N      the number of nodes
+  cluster.hours=H      the time limit of one job, after which it is requeued
+  cluster.partition=P  passed on to SLURM, as are cluster.account and cluster.qos
+  cluster.after=JOB    start only when that SLURM job has finished
 """
 WATCH = """\
 example:
@@ -54,6 +56,8 @@ Training indexes new shards itself. Use this to do it beforehand, or after shard
 STATS = """\
 example:
   dinotrain train recipe=dinov3_vits16 data.path=tiles $(dinotrain stats data.path=tiles)
+
+The command prints its estimates as overrides, which you can pass to `train` as shown.
 """
 EMBED = """\
 examples:
@@ -71,7 +75,7 @@ examples:
   dinotrain launch eval task=knn model=runs/7b train=imagenet/train val=imagenet/val out=scores/7b cluster.nodes=2
 
 tasks: knn, linear, logistic, fewshot, multilabel, regression, finetune, segmentation, depth, retrieval
-After an interruption, the same command goes on.
+After an interruption, the same command continues the evaluation.
 """
 VISUALIZE = """\
 examples:
@@ -99,7 +103,7 @@ examples:
       curated=imagenet/train out=curated
   dinotrain train recipe=dinov3_vits16 data.path=curated
 
-After an interruption or with other settings, the same command does only what is missing or has changed.
+Each stage saves its work. After an interruption or a change of settings, only missing or changed stages run again.
 """
 IMPORT = """\
 examples:
@@ -108,5 +112,5 @@ examples:
   dinotrain import vitl14.yaml out=conf/recipe/mine.yaml gpus=96                     # only the settings, as a recipe
   dinotrain train run.dir=runs/moved
 
-Settings of `train` may follow, and replace the translated ones.
+You may add overrides of `train`. They replace the settings that are translated from the official ones.
 """

@@ -1,1 +1,4 @@
-"""Settings: composed by Hydra, converted once to dataclasses, then checked. Imports no torch."""
+"""The settings as dataclasses, and the code that parses, composes, checks and lists them.
+
+`dinotrain.resolve` decides which value each setting finally gets.
+"""

@@ -1,60 +1,87 @@
-"""Turns lengths given in epochs, or as a share of the run, into steps."""
+"""Turns lengths that are given in epochs, or as a share of the run, into steps."""
 
 import copy
 import math
+from collections.abc import Collection
 from dataclasses import asdict
 
 from dinotrain.config.fields import MOST_STEPS, walk
-from dinotrain.config.schema.schedule import Duration, Schedule
+from dinotrain.config.schema.schedule import LENGTH_UNITS, Duration, Schedule
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
 
 
 def settle(config: Config, images: int, stored: Config | None = None) -> Config:
-    """A copy of `config` whose lengths all have their `steps`.
+    """A copy of `config` in which the run and every duration have their `steps`. An epoch has `images` images.
 
-    A resumed run (`stored`) keeps the lengths it began with, also when it is made longer or gets other data or batches.
+    A resumed run keeps the lengths that it began with, which are in `stored`. That also holds when it is made longer,
+    or gets other data or another batch size.
     """
     config = copy.deepcopy(config)
-
-    def steps_of(epochs: float) -> int:
-        steps = math.ceil(round(epochs * images / config.batch.size, 6))
-        if steps > MOST_STEPS:
-            raise UserError(f"{epochs:g} epochs of {images:,} images are {steps:,} steps; the limit is {MOST_STEPS:,}")
-        return steps
-
     if config.run.steps is None:
-        assert config.run.epochs is not None
-        kept = stored.run.steps if stored and stored.run.epochs == config.run.epochs else None
-        config.run.steps = kept or max(steps_of(config.run.epochs), 1)
-    earlier, weights = _durations(stored, stored.loss_weights) if stored else {}, config.loss_weights
-    for key, duration in _durations(config, weights).items():
-        if duration.steps is not None or (given := (duration.epochs, duration.share)) == (None, None):
-            continue
-        if key in earlier and (earlier[key].epochs, earlier[key].share) == given:
-            duration.steps = earlier[key].steps
-        elif duration.epochs is not None:
-            duration.steps = steps_of(duration.epochs)
-        elif duration.share is not None:
-            duration.steps = min(round(duration.share * config.run.steps), duration.most_steps or config.run.steps)
-    for name in (name for name in weights if isinstance(config.ext[name]["weight"], dict)):
-        config.ext[name]["weight"] = asdict(weights[name])
+        config.run.steps = _run_steps(config, images, stored)
+
+    loss_weights = config.loss_weights  # copies, which are written back below
+    stored_durations = _durations(stored, stored.loss_weights) if stored else {}
+    for key, duration in _durations(config, loss_weights).items():
+        if duration.steps is None:
+            duration.steps = _duration_steps(duration, stored_durations.get(key), config, images)
+    for name, weight in loss_weights.items():
+        if isinstance(config.ext[name]["weight"], dict):
+            config.ext[name]["weight"] = asdict(weight)
+
     if config.run.stop_at and config.run.stop_at > config.run.steps:
         raise UserError(f"run.stop_at={config.run.stop_at} lies after the run's last step, {config.run.steps}")
     return config
 
 
 def overruns(config: Config) -> list[str]:
-    """A notice for each length of a settled config that outlasts the run."""
-    durations = {key: one.steps for key, one in _durations(config, config.loss_weights).items() if one.steps}
-    durations.pop("distill.head_training", None)  # it comes before the run
-    durations["gram.start_step"] = config.gram.start_step
+    """A notice for each length that outlasts the run. The lengths must be in steps already."""
+    lengths = {key: duration.steps or 0 for key, duration in _durations(config, config.loss_weights).items()}
+    del lengths["distill.head_training"]  # that comes before the run
+    lengths["gram.start_step"] = config.gram.start_step
     last = config.run.steps or 0
     return [
-        f"{key} lasts {steps} steps, but the run ends after {last}" for key, steps in durations.items() if steps > last
+        f"{key} lasts {steps} steps, but the run ends after {last}" for key, steps in lengths.items() if steps > last
     ]
 
 
+def other_units(key: str, keys: Collection[str]) -> list[str]:
+    """Those of `keys` that give the same length as `key` in another unit, such as `run.epochs` for `run.steps`."""
+    section = key.rpartition(".")[0]
+    same_length = [f"{section}.{unit}" for unit in LENGTH_UNITS]
+    if key not in same_length:
+        return []
+    return [other for other in same_length if other != key and other in keys]
+
+
+def _run_steps(config: Config, images: int, stored: Config | None) -> int:
+    assert config.run.epochs is not None
+    if stored and stored.run.steps and stored.run.epochs == config.run.epochs:
+        return stored.run.steps
+    return max(_epochs_to_steps(config.run.epochs, images, config.batch.size), 1)
+
+
+def _duration_steps(duration: Duration, stored: Duration | None, config: Config, images: int) -> int | None:
+    if duration.epochs is None and duration.share is None:
+        return None
+    if stored and (stored.epochs, stored.share) == (duration.epochs, duration.share):
+        return stored.steps
+    if duration.epochs is not None:
+        return _epochs_to_steps(duration.epochs, images, config.batch.size)
+    assert duration.share is not None and config.run.steps is not None
+    return min(round(duration.share * config.run.steps), duration.most_steps or config.run.steps)
+
+
+def _epochs_to_steps(epochs: float, images: int, batch_size: int) -> int:
+    steps = math.ceil(round(epochs * images / batch_size, 6))  # a rounding error must not add a step
+    if steps > MOST_STEPS:
+        raise UserError(f"{epochs:g} epochs of {images:,} images are {steps:,} steps; the limit is {MOST_STEPS:,}")
+    return steps
+
+
 def _durations(config: Config, loss_weights: dict[str, Schedule]) -> dict[str, Duration]:
-    parts = [walk(config), *(walk(weight, f"ext.{name}.weight.") for name, weight in loss_weights.items())]
-    return {key: value for part in parts for key, value, _ in part if isinstance(value, Duration)}
+    entries = list(walk(config))
+    for name, weight in loss_weights.items():
+        entries += walk(weight, f"ext.{name}.weight.")
+    return {key: value for key, value, _ in entries if isinstance(value, Duration)}

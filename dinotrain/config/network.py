@@ -1,10 +1,18 @@
-"""The settings that define a network's shape. They are stored beside its weights."""
+"""The settings that define a network's shape. They are stored beside its weights.
 
+This module cannot move to `schema/`, because the backbones that users have pickled name its classes by this path.
+"""
+
+import math
 from dataclasses import dataclass
 
+from dinotrain.config import conditions
 from dinotrain.config.fields import Flag, setting
 
-NETWORK_HELP = "Which network of `{}`: `teacher` (or the only one), `student`, or a prefix of the tensors' names."
+NETWORK_HELP = "The network to take from `{}`: `teacher` (or the only one), `student`, or a prefix of tensor names."
+
+_RESNET_SETTINGS = ("kind", "dim", "channels", "stages", "patch_size")
+_CONVNEXT_SETTINGS = (*_RESNET_SETTINGS, "stage_widths", "norm_eps", "drop_path", "drop_path_kind")
 
 
 @dataclass
@@ -13,70 +21,107 @@ class BackboneSpec:
     depth: int = setting(12, "Number of blocks.", least=1, most=1024, flags=Flag.OF_MODEL_GROUP)
     heads: int = setting(6, "Number of attention heads.", least=1, most=4096, flags=Flag.OF_MODEL_GROUP)
     patch_size: int = setting(
-        16, "Side of a patch in pixels.", least=1, most=1024, flags=Flag.FROM_TEACHER, without=Flag.PER_STUDENT
+        16,
+        "Side of a patch in pixels.",
+        least=1,
+        most=1024,
+        flags=Flag.FROM_TEACHER,
+        without=Flag.PER_STUDENT,
+        common=True,
     )
     channels: int = setting(
         3,
-        "Channels of an image.",
+        "Number of channels of an image.",
         least=1,
         most=4096,
         flags=Flag.FROM_TEACHER | Flag.ADAPTABLE,
         without=Flag.PER_STUDENT,
+        common=True,
     )
     ffn: str = setting("mlp", "Kind of feed-forward branch.", choices=("mlp", "swiglu"), flags=Flag.OF_MODEL_GROUP)
     ffn_ratio: float = setting(
-        4.0, "Hidden width over `dim`; SwiGLU takes two thirds of it.", above=0, most=256, flags=Flag.OF_MODEL_GROUP
+        4.0,
+        "Hidden width of the feed-forward branch, as a multiple of `dim`. SwiGLU uses two thirds of that.",
+        above=0,
+        most=256,
+        flags=Flag.OF_MODEL_GROUP,
     )
     ffn_align: int = setting(
-        8, "SwiGLU's hidden width is rounded up to a multiple of this.", least=1, most=65_536, flags=Flag.OF_MODEL_GROUP
+        8,
+        "SwiGLU's hidden width is rounded up to a multiple of this.",
+        least=1,
+        most=65_536,
+        flags=Flag.OF_MODEL_GROUP,
+        applies_when=conditions.SWIGLU,
     )
-    qkv_bias: str = setting("full", "Bias of queries, keys and values.", choices=("full", "masked_key", "none"))
-    layer_scale: float | None = setting(None, "Starting value of LayerScale; null leaves it out.")
+    qkv_bias: str = setting(
+        "full",
+        "Bias of the query, key and value projections. `masked_key` holds the key's bias at zero.",
+        choices=("full", "masked_key", "none"),
+    )
+    layer_scale: float | None = setting(None, "Initial value of LayerScale; null: no LayerScale.")
     norm_eps: float = setting(1e-6, "LayerNorm's epsilon.", above=0)
     registers: int = setting(0, "Number of register tokens.", least=0, most=4096)
-    mask_token: bool = setting(True, "Whether there is a token to stand for masked patches.", flags=Flag.ADAPTABLE)
+    mask_token: bool = setting(
+        True, "Whether there is a learned token that replaces masked patches.", flags=Flag.ADAPTABLE
+    )
     token_std: float = setting(
         0.02,
-        "Starting deviation of the CLS and register tokens.",
+        "Initial standard deviation of the CLS and register tokens.",
         least=0,
         flags=Flag.TRAINING_ONLY,
         without=Flag.FIXED,
     )
     local_norm: bool = setting(
-        False, "Give the CLS token of local crops a final norm of its own.", flags=Flag.ADAPTABLE
+        False, "Use a separate final norm for the CLS token of local crops.", flags=Flag.ADAPTABLE
     )
-    position: str = setting("rope", "How patches know their place.", choices=("rope", "table"))
+    position: str = setting(
+        "rope",
+        "Position encoding: rotary (`rope`), or a learned table of position embeddings (`table`).",
+        choices=("rope", "table"),
+    )
     table_grid: int | None = setting(
-        None, "Side of the position table; null fits the global crop.", least=1, most=4096, flags=Flag.ADAPTABLE
+        None,
+        "Side of the position table, in patches; null: that of the global crop.",
+        least=1,
+        most=4096,
+        flags=Flag.ADAPTABLE,
     )
     table_offset: float = setting(
-        0.1, "Added to the target side when the table is resized.", least=0, below=1, flags=Flag.ADAPTABLE
+        0.1, "Added to the target side when the position table is interpolated.", least=0, below=1, flags=Flag.ADAPTABLE
     )
-    table_antialias: bool = setting(False, "Antialias when the table is resized.", flags=Flag.ADAPTABLE)
+    table_antialias: bool = setting(False, "Antialias when the position table is interpolated.", flags=Flag.ADAPTABLE)
     rope_base: float = setting(100.0, "Base of RoPE's periods.", above=0)
     rope_rescale: float = setting(
         1.0,
-        "The student's coordinates are scaled by up to this factor, or 1/it.",
+        "RoPE augmentation: the student's coordinates are scaled up or down by at most this factor.",
         least=1,
         most=1000,
         flags=Flag.TRAINING_ONLY,
         without=Flag.FIXED,
     )
     drop_path: float = setting(
-        0.0, "Rate of stochastic depth in the student.", least=0, below=1, flags=Flag.TRAINING_ONLY, without=Flag.FIXED
+        0.0,
+        "Rate of stochastic depth (drop path) in the student.",
+        least=0,
+        below=1,
+        flags=Flag.TRAINING_ONLY,
+        without=Flag.FIXED,
+        common=True,
     )
     drop_path_kind: str = setting(
         "subset",
-        "`subset`: every block runs a fixed share of the crops. `bernoulli`: crops drop out one by one, at a rate "
-        "that rises with depth.",
+        "`subset`: every block runs on a fixed share of the crops. `bernoulli`: each crop is dropped independently, "
+        "at a rate that rises with depth.",
         choices=("subset", "bernoulli"),
         flags=Flag.TRAINING_ONLY,
         without=Flag.FIXED,
+        applies_when=conditions.DROP_PATH,
     )
     kind: str = setting(
         "vit",
-        "ConvNeXt and ResNet read only `dim`, `channels`, the two settings below, `patch_size` as the grid of their "
-        "patch features, and (ConvNeXt) `norm_eps` and stochastic depth.",
+        "The architecture. ConvNeXt and ResNet read only `dim`, `channels`, `stages` and `patch_size`, which is the "
+        "grid of their patch features. ConvNeXt also reads `stage_widths`, `norm_eps` and the drop path settings.",
         choices=("vit", "convnext", "resnet"),
         flags=Flag.OF_MODEL_GROUP,
     )
@@ -84,11 +129,16 @@ class BackboneSpec:
         [], "Blocks in each stage of a ConvNeXt or ResNet.", least=1, most=1024, flags=Flag.OF_MODEL_GROUP
     )
     stage_widths: list[int] | None = setting(
-        None, "A ConvNeXt's widths; null: they double up to `dim`.", least=1, most=65_536, flags=Flag.OF_MODEL_GROUP
+        None,
+        "Width of each stage of a ConvNeXt; null: each is twice the one before, and the last is `dim`.",
+        least=1,
+        most=65_536,
+        flags=Flag.OF_MODEL_GROUP,
     )
     rope_shift: float = setting(
         0.0,
-        "The student's coordinates, which span -1 to 1, are shifted by up to this along each axis.",
+        "RoPE augmentation: the student's coordinates, which span -1 to 1, are shifted by at most this along each "
+        "axis.",
         least=0,
         most=1000,
         flags=Flag.TRAINING_ONLY,
@@ -96,7 +146,7 @@ class BackboneSpec:
     )
     rope_jitter: float = setting(
         1.0,
-        "Each of their axes is scaled on its own by up to this factor, or 1/it.",
+        "RoPE augmentation: each axis is separately scaled up or down by at most this factor.",
         least=1,
         most=1000,
         flags=Flag.TRAINING_ONLY,
@@ -104,10 +154,13 @@ class BackboneSpec:
     )
 
     def uses(self, name: str) -> bool:
-        if self.kind == "vit":
-            return not name.startswith(("stage", "rope_" if self.has_table else "table_"))
-        own = ("stage_widths", "norm_eps", "drop_path", "drop_path_kind") if self.kind == "convnext" else ()
-        return name in ("kind", "dim", "channels", "stages", "patch_size", *own)
+        """Whether this architecture reads the setting `name`."""
+        if self.kind == "resnet":
+            return name in _RESNET_SETTINGS
+        if self.kind == "convnext":
+            return name in _CONVNEXT_SETTINGS
+        other_encoding = "rope_" if self.has_table else "table_"
+        return not name.startswith(("stage", other_encoding))
 
     @property
     def has_attention(self) -> bool:
@@ -121,7 +174,7 @@ class BackboneSpec:
 
     @property
     def has_batch_norm(self) -> bool:
-        """It keeps running statistics, and its blocks hold collectives."""
+        """Such a backbone keeps running statistics, and its blocks run collectives."""
         return self.kind == "resnet"
 
     @property
@@ -134,14 +187,17 @@ class BackboneSpec:
 
     @property
     def widths(self) -> list[int]:
-        return self.stage_widths or [self.dim >> stage for stage in reversed(range(len(self.stages)))]
+        """The width of each stage of a ConvNeXt or ResNet."""
+        return self.stage_widths or [self.dim // 2**stage for stage in reversed(range(len(self.stages)))]
 
     @property
     def stride(self) -> int:
-        return self.patch_size if self.embeds_patches else 2 << len(self.stages)
+        """Input pixels per position of the last feature map, along one side."""
+        return self.patch_size if self.embeds_patches else 2 ** (len(self.stages) + 1)
 
     @property
     def least_side(self) -> int:
+        """The side of the smallest image that the backbone can take."""
         return self.patch_size if self.kind == "resnet" else max(self.patch_size, self.stride)
 
     @property
@@ -149,22 +205,35 @@ class BackboneSpec:
         hidden = int(self.dim * self.ffn_ratio)
         if self.ffn == "mlp":
             return hidden
-        return -(-(hidden * 2 // 3) // self.ffn_align) * self.ffn_align
+        swiglu_hidden = hidden * 2 // 3
+        return math.ceil(swiglu_hidden / self.ffn_align) * self.ffn_align
 
     @property
     def prefix_tokens(self) -> int:
+        """The CLS token and the registers, which come before the patches."""
         return 1 + self.registers
 
 
 @dataclass
 class HeadSpec:
-    hidden: int = setting(2048, "Hidden width.", least=1, most=2**18)
-    bottleneck: int = setting(256, "Width of the normalised vector that meets the prototypes.", least=1, most=65_536)
-    prototypes: int = setting(65536, "Number of prototypes.", least=2, most=2**24)
+    hidden: int = setting(
+        2048, "Hidden width of the head's MLP.", least=1, most=2**18, applies_when=conditions.PROTOTYPE_LOSS
+    )
+    bottleneck: int = setting(
+        256, "Width of the normalised vector that is multiplied with the prototypes.", least=1, most=65_536
+    )
+    prototypes: int = setting(
+        65536,
+        "Number of prototypes, which is the head's output dimension.",
+        least=2,
+        most=2**24,
+        applies_when=conditions.PROTOTYPE_LOSS,
+    )
     last_layer: str = setting(
         "plain",
-        "Prototypes as free rows (`plain`), of length 1 (`unit`), or of length 1 times a trained gain (`gain`). "
-        "With `linear` the whole head is one map to `bottleneck` features, for `distill.loss=features`.",
+        "The prototypes are unconstrained (`plain`), weight-normalised (`unit`), or weight-normalised with a trained "
+        "gain (`gain`). With `linear` the whole head is one linear layer with `bottleneck` outputs, for "
+        "`distill.loss=features`.",
         choices=("plain", "unit", "gain", "linear"),
     )
 
@@ -175,11 +244,16 @@ class HeadSpec:
 
 @dataclass
 class HeadsSpec:
-    cls: HeadSpec = setting(HeadSpec(), "The head on CLS tokens.")
-    patch: HeadSpec = setting(HeadSpec(), "The head on patch tokens, where `heads.patch_mode=separate`.")
+    cls: HeadSpec = setting(HeadSpec(), "The head on CLS tokens.", common_parts=("prototypes",))
+    patch: HeadSpec = setting(
+        HeadSpec(),
+        "The head on patch tokens, where `heads.patch_mode=separate`.",
+        applies_when=conditions.SEPARATE_PATCH_HEAD,
+        common_parts=("prototypes",),
+    )
     patch_mode: str = setting(
         "separate",
-        "Whether patches have a head of their own, use the CLS head, or enter no loss.",
+        "Patch tokens have their own head (`separate`), use the CLS head (`shared`), or have no iBOT loss (`none`).",
         choices=("separate", "shared", "none"),
         without=Flag.PER_STUDENT,
     )
@@ -191,18 +265,30 @@ class HeadsSpec:
 
 @dataclass
 class AdaptConfig:
-    last_blocks: int | None = setting(None, "Only so many top blocks and the final norm learn; null: all.", least=1)
-    lora_rank: int | None = setting(
-        None, "Those blocks stay frozen, and learn updates of this rank (LoRA).", least=1, most=4096
+    last_blocks: int | None = setting(
+        None, "Train only this many of the last blocks, and the final norm; null: all blocks.", least=1
     )
-    lora_alpha: float | None = setting(None, "An update is scaled by this over its rank; null: by 1.", above=0)
-    lora_layers: str = setting("attention", "The linear maps that get one.", choices=("attention", "all"))
+    lora_rank: int | None = setting(
+        None, "Freeze those blocks, and train LoRA updates of this rank instead.", least=1, most=4096
+    )
+    lora_alpha: float | None = setting(
+        None, "A LoRA update is scaled by this divided by its rank; null: by 1.", above=0, applies_when=conditions.LORA
+    )
+    lora_layers: str = setting(
+        "attention",
+        "The linear layers that get a LoRA update.",
+        choices=("attention", "all"),
+        applies_when=conditions.LORA,
+    )
     patch_embed: bool = setting(
-        False, "The patch embedding learns, even with the above, and already while only the heads do."
+        False,
+        "Train the patch embedding even where the backbone is frozen, also during `schedule.backbone_freeze`.",
+        applies_when=conditions.FROZEN_BLOCKS,
     )
 
     @property
     def freezes(self) -> bool:
+        """Whether some of the backbone stays frozen for the whole run."""
         return bool(self.last_blocks or self.lora_rank)
 
     @property
@@ -217,4 +303,4 @@ class AdaptConfig:
 @dataclass
 class NetworkSpec:
     backbone: BackboneSpec = setting(BackboneSpec(), "The backbone.")
-    heads: HeadsSpec = setting(HeadsSpec(), "Its heads.")
+    heads: HeadsSpec = setting(HeadsSpec(), "The projection heads.")

@@ -1,34 +1,52 @@
-"""Reads the `key=value` words of a command line, and says what is wrong with them or with the files they choose."""
+"""Parses the overrides of a command line, each of which is written `key=value`, and says what is wrong with them."""
 
-import itertools
 import os
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import is_dataclass
-from typing import Any, get_type_hints
-
-from omegaconf.errors import ConfigAttributeError, ConfigKeyError, ValidationError
+from typing import Any
 
 from dinotrain.config.fields import leaves, walk
-from dinotrain.config.groups import GROUPS, group_options
 from dinotrain.config.hints import suggestion
 from dinotrain.config.schema.training import Config
-from dinotrain.config.yaml_limits import MOST_DEPTH, check_yaml
+from dinotrain.config.yaml_limits import MAX_DEPTH, check_yaml
 from dinotrain.errors import UserError
 
-DEFAULTS_EXAMPLE = "defaults: [dinov3_vits16, _self_, {override /model: vit_b}]"
-_TYPE_WORDS = {
-    "dict": "entries, like {name:value}",
-    "list": "a list, like [1,2]",
-    "bool": "true or false",
-    "int": "a whole number, like 1000",
-    "float": "a number, like 0.5 or 1e-4",
-}
-OPEN_SECTIONS = ("cluster.environment", "cluster.sbatch")  # the user names their entries
-_LONGEST_VALUE = 100_000
+OPEN_SECTIONS = ("cluster.environment", "cluster.sbatch")  # dicts whose entries the user names
+_MAX_VALUE_LENGTH = 100_000
+_GROUP_HINTS = {"data": "for a folder of images use data.path", "model": "for trained weights use init.weights"}
 
 
-def parsed_value(text: str) -> Any:
-    """By Hydra's grammar; ValueError if it breaks that. Hydra is imported late, since most words do not need it."""
+def override_key(override: str) -> str:
+    """Hydra's `+key=value` means the same as `key=value` here."""
+    return override.partition("=")[0].lstrip("+")
+
+
+def override_value(override: str) -> str:
+    return override.partition("=")[2]
+
+
+def values_given(overrides: Sequence[str], key: str) -> list[str]:
+    """The values of all overrides of `key`, in their order."""
+    return [override_value(override) for override in overrides if override_key(override) == key]
+
+
+def is_cluster_word(override: str) -> bool:
+    return override.lstrip("+").startswith(("cluster=", "cluster."))
+
+
+def is_plugin_key(key: str) -> bool:
+    """These keys bypass Hydra, because their types are known only once the plug-ins are loaded."""
+    return key == "plugins" or key.partition(".")[0] == "ext"
+
+
+def is_open_entry(key: str) -> bool:
+    return key.rpartition(".")[0] in OPEN_SECTIONS
+
+
+def parse_value(text: str) -> Any:
+    """Parses a value by Hydra's grammar, or raises ValueError."""
+    # Most overrides do not need Hydra, which is slow to import.
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException
 
@@ -39,116 +57,142 @@ def parsed_value(text: str) -> Any:
 
 
 def unquoted(text: str) -> str:
-    """Without Hydra's quotes around the whole, unless a file really has them in its name."""
-    if len(text) < 2 or text[0] not in "'\"" or text[-1] != text[0] or os.path.lexists(text):
+    """Removes Hydra's quotes around the whole text, unless a file really has them in its name."""
+    is_quoted = len(text) >= 2 and text[0] in "'\"" and text[-1] == text[0]
+    if not is_quoted or os.path.lexists(text):
         return text
     try:
-        value = parsed_value(text)
+        value = parse_value(text)
     except ValueError:
         return text
     return value if isinstance(value, str) else text
 
 
-def is_plugin_key(key: str) -> bool:
-    """These are read apart from Hydra, because their types are known only once the plug-ins are loaded."""
-    return key == "plugins" or key.partition(".")[0] == "ext"
+def parse_overrides(overrides: Sequence[str], settings: object, groups: dict[str, list[str]]) -> dict[str, str]:
+    """Checks the keys, and returns the text of each value by its key. The overrides of plug-ins are left out.
 
-
-def paths_among(settings: object, given: dict[str, str]) -> dict[str, str | None]:
-    """They bypass Hydra, whose grammar gives a meaning to commas, brackets, `$` and more that occur in file names."""
-    paths = {key: given[key] for key, _, rule in walk(settings) if rule.is_path and key in given}
-    for key in (key for key, path in paths.items() if not unquoted(path)):
-        raise UserError(f"{key} is empty; give a path")
-    return {key: None if path == "null" else unquoted(path) for key, path in paths.items()}
-
-
-def parse_words(words: Sequence[str], settings: object, groups: dict[str, list[str]]) -> dict[str, str]:
+    `groups` holds the options of each Hydra group that the command takes.
+    """
     keys = {key for key, _, _ in walk(settings)} | set(groups)
+    path_keys = {key for key, _, info in walk(settings) if info.is_path}
+    leaf_keys = [key for key, _, _ in leaves(settings)]
     given: dict[str, str] = {}
-    paths = {key for key, _, rule in walk(settings) if rule.is_path}
-    for word in words:
-        key, equals, value = word.partition("=")
-        key = key.lstrip("+")
-        if key in groups or key.rpartition(".")[0] in OPEN_SECTIONS:
+    for override in overrides:
+        key = override_key(override)
+        value = override_value(override)
+        if key in groups or is_open_entry(key):
             value = unquoted(value)
-        elif key not in paths:
+        elif key not in path_keys:
             _check_size(key, value)
-        if key.startswith("--"):
-            raise UserError(f"unknown option {key}; settings are written as key=value{suggestion(key[2:], keys)}")
-        if not equals:
-            raise UserError(f"{word!r} is not of the form key=value (quote a value that holds spaces)")
+        _check_form(override, keys)
         if is_plugin_key(key) and "ext" in keys:
             continue
-        if key not in keys and key.rpartition(".")[0] not in keys.intersection(OPEN_SECTIONS):
-            raise UserError(f"unknown setting {key!r}{suggestion(key, keys)}")
-        parts = [part for part, _, _ in leaves(settings) if part.startswith(key + ".")]
-        if parts and key not in groups and not value.startswith("{"):
-            raise UserError(f"{key} is a section; set one of its parts: {', '.join(parts)}")
-        if key in groups and value not in (options := groups[key]):
-            instead = {"data": "a folder of images use data.path", "model": "trained weights use init.weights"}
-            hint = suggestion(value, options) or (f"; for {instead[key]}={value}" if key in instead else "")
-            raise UserError(f"unknown {key} {value!r}{hint} (there are: {', '.join(options)})")
-        given.pop(key, None)  # a later word also comes after those between, which may set a whole section
+
+        if key in groups:
+            _check_group_option(key, value, groups[key])
+        else:
+            _check_key(key, value, keys, leaf_keys)
+        # A repeated key moves to the end, because an override in between may have set its whole section.
+        given.pop(key, None)
         given[key] = value
     return given
 
 
-def keys_within(key: str, value: str) -> list[str]:
-    """Those that a word sets: of `heads.cls={hidden:8}` only heads.cls.hidden. Hydra has read the word before."""
+def given_paths(settings: object, given: dict[str, str]) -> dict[str, str | None]:
+    """The overrides that are paths.
 
-    def within(key: str, value: object) -> list[str]:
-        if not isinstance(value, dict) or key in (*OPEN_SECTIONS, "students"):
-            return [key]
-        return [inner for name, part in value.items() for inner in within(f"{key}.{name}", part)]
+    They bypass Hydra, whose grammar gives a meaning to commas, brackets, `$` and other characters of file names.
+    """
+    paths = {}
+    for key, _, info in walk(settings):
+        if info.is_path and key in given:
+            paths[key] = None if given[key] == "null" else parse_path(key, given[key])
+    return paths
 
-    sections = {key for key, value, _ in walk(Config()) if is_dataclass(value)} if value.startswith("{") else ()
-    return within(key, parsed_value(value)) if key in sections else [key]
+
+def parse_path(key: str, text: str) -> str:
+    path = unquoted(text)
+    if not path:
+        raise UserError(f"{key} is empty; give a path")
+    return path
+
+
+def keys_set_by(key: str, value: str) -> list[str]:
+    """The keys that a valid override of training sets. `heads.cls={hidden:8}` sets only `heads.cls.hidden`."""
+    if not value.startswith("{"):
+        return [key]
+    sections = {section_key for section_key, part, _ in walk(Config()) if is_dataclass(part)}
+    if key not in sections:
+        return [key]
+    return _nested_keys(key, parse_value(value))
+
+
+def check_repeats(overrides: Sequence[str], settings: object, only_once: Collection[str] = ()) -> list[str]:
+    """Returns a notice of the keys that are given again with another value. Refuses that for those in `only_once`."""
+    collecting = {key for key, value, info in walk(settings) if info.is_path and isinstance(value, list)}
+    collecting.add("plugins")
+    values_by_key = defaultdict(list)
+    for override in overrides:
+        values_by_key[override_key(override)].append(override_value(override))
+
+    repeated = []
+    for key, values in values_by_key.items():
+        replaced = [value for value in values if value != values[-1]]
+        if key in collecting or not replaced:
+            continue
+        if key in only_once:
+            raise UserError(f"{key} is given twice, as {replaced[0]} and as {values[-1]}; this command takes only one")
+        repeated.append(key)
+    if not repeated:
+        return []
+    return [f"given more than once, so the last value holds: {', '.join(repeated)}"]
+
+
+def _nested_keys(key: str, value: object) -> list[str]:
+    if not isinstance(value, dict) or key in (*OPEN_SECTIONS, "students"):
+        return [key]
+    keys = []
+    for name, part in value.items():
+        keys += _nested_keys(f"{key}.{name}", part)
+    return keys
+
+
+def _check_form(override: str, keys: Collection[str]) -> None:
+    key = override_key(override)
+    if key.startswith("--"):
+        raise UserError(f"unknown option {key}; settings are written as key=value{suggestion(key[2:], keys)}")
+    if "=" not in override:
+        raise UserError(f"{override!r} is not of the form key=value (quote a value that holds spaces)")
+
+
+def _check_key(key: str, value: str, keys: Collection[str], leaf_keys: Sequence[str]) -> None:
+    is_known = key in keys or (is_open_entry(key) and key.rpartition(".")[0] in keys)
+    if not is_known:
+        raise UserError(f"unknown setting {key!r}{suggestion(key, keys)}")
+    parts = [part for part in leaf_keys if part.startswith(key + ".")]
+    if parts and not value.startswith("{"):
+        raise UserError(f"{key} is a section; set one of its parts: {', '.join(parts)}")
+
+
+def _check_group_option(group: str, value: str, options: Sequence[str]) -> None:
+    if value in options:
+        return
+    hint = suggestion(value, options)
+    if not hint and group in _GROUP_HINTS:
+        hint = f"; {_GROUP_HINTS[group]}={value}"
+    raise UserError(f"unknown {group} {value!r}{hint} (there are: {', '.join(options)})")
 
 
 def _check_size(key: str, value: str) -> None:
-    if len(value) > _LONGEST_VALUE:
-        raise UserError(f"the value of {key} is longer than {_LONGEST_VALUE:,} characters")
-    if max(itertools.accumulate((letter in "[{(") - (letter in ")}]") for letter in value), default=0) > MOST_DEPTH:
-        raise UserError(f"the value of {key} is nested more than {MOST_DEPTH} levels deep")
+    """Refuses a value that would exhaust the parser's stack or memory."""
+    if len(value) > _MAX_VALUE_LENGTH:
+        raise UserError(f"the value of {key} is longer than {_MAX_VALUE_LENGTH:,} characters")
+    depth = 0
+    for character in value:
+        if character in "[{(":
+            depth += 1
+        elif character in ")}]":
+            depth -= 1
+        if depth > MAX_DEPTH:
+            raise UserError(f"the value of {key} is nested more than {MAX_DEPTH} levels deep")
     check_yaml(value, f"the value of {key}")
-
-
-def repeats(words: Sequence[str], settings: object, only_once: Collection[str] = ()) -> list[str]:
-    """A notice of the keys that a later word gives another value. The keys in `only_once` are refused instead."""
-    collecting = {key for key, value, rule in walk(settings) if rule.is_path and isinstance(value, list)} | {"plugins"}
-    values: dict[str, list[str]] = {}
-    for key, _, value in (word.lstrip("+").partition("=") for word in words):
-        values.setdefault(key, []).append(value)
-    replaced = []
-    for key, (*earlier, last) in values.items():
-        if key not in collecting and (dropped := [value for value in earlier if value != last]):
-            if key in only_once:
-                raise UserError(f"{key} is given twice, as {dropped[0]} and as {last}; this command takes only one")
-            replaced.append(key)
-    return [f"given more than once, so the last value holds: {', '.join(replaced)}"] * bool(replaced)
-
-
-def composition_error(error: Exception, given: dict[str, str]) -> UserError:
-    from hydra.errors import MissingConfigException
-
-    cause, keys = error.__cause__ or error.__context__ or error, {key for key, _, _ in walk(Config())}
-    if isinstance(error, MissingConfigException):
-        group, _, name = (error.missing_cfg_file or "").rpartition("/")
-        known = group_options(group) if group in GROUPS else []
-        return UserError(f"`defaults` names {error.missing_cfg_file}, which does not exist{suggestion(name, known)}")
-    if isinstance(cause, ConfigKeyError | ConfigAttributeError) and (key := str(cause.full_key)):
-        hint = "; a file nests its parts, like run: {steps: 2}" if key in keys else suggestion(key, keys)
-        return UserError(f"a recipe or profile has the unknown setting {key!r}{hint}")
-    if isinstance(cause, ValidationError) and cause.full_key in given.keys() - set(GROUPS):
-        return wrong_type(Config, str(cause.full_key), given[str(cause.full_key)])
-    if "is not a subclass of" in str(cause):
-        return UserError(f"a file gives one value for a whole section; to choose a model, write {DEFAULTS_EXAMPLE}")
-    lines = (line.strip() for link in (error, cause) for line in str(link).splitlines()[:3])
-    return UserError(": ".join(dict.fromkeys(line.rstrip(":") for line in lines if line and "_type=" not in line)))
-
-
-def wrong_type(kind: Any, key: str, value: str) -> UserError:
-    for name in key.split("."):
-        kind = get_type_hints(kind).get(name, str) if is_dataclass(kind) else str
-    wanted = next((words for start, words in _TYPE_WORDS.items() if start in str(kind)), "text, in quotes if need be")
-    return UserError(f"{key}={value} must be {wanted}")

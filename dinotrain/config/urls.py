@@ -1,46 +1,50 @@
-"""Takes passwords and tokens off the URLs among a command's words and settings, before anything can repeat them."""
+"""Takes passwords and tokens off the URLs in arguments and settings, before anything can print or store them.
+
+`utils/url_secrets.py` keeps the secrets for the requests that need them.
+"""
 
 import re
 from collections.abc import Sequence
 
-from dinotrain.config.fields import as_typed, assign, leaves
+from dinotrain.config.fields import as_typed, assign, is_within, leaves
 from dinotrain.errors import UserError
 from dinotrain.utils.url_secrets import holds_credential, take_secret
 
-# To a plug-in, a shell or SLURM, which need them whole.
+# These values go to a plug-in, a shell or SLURM, which need the whole URL. A secret in them is refused instead.
 _PASSED_ON = re.compile(r"\+*(students\.[^.=]+\.)?(ext[.=]|cluster=|cluster\.(?!data=))")
 _QUOTED_URL = re.compile(r"""(['"])([\w:+.-]+://.*?)\1""")
 _URL_IN_BRACKETS = re.compile(r"[\w+.-]+://[^\s,\]}]*")
-_URL_TO_THE_END = re.compile(r"(?<![\w:+.-])[\w:+.-]+://.*?(?=,[\w:+.-]+://|\Z)", re.DOTALL)  # or to a sweep's next
+# A bare URL lasts to the end of the argument, or to the next URL of a sweep.
+_BARE_URL = re.compile(r"(?<![\w:+.-])[\w:+.-]+://.*?(?=,[\w:+.-]+://|\Z)", re.DOTALL)
 
 
-def words_without_secrets(words: Sequence[str]) -> list[str]:
-    return [_word_without_secrets(word) for word in words]
+def strip_url_secrets(arguments: Sequence[str]) -> list[str]:
+    return [_strip_secrets(argument) for argument in arguments]
 
 
 def take_secrets(settings: object) -> None:
-    """For the paths that no word gave: those of a recipe, a profile, the environment or a Python caller."""
-    for key, value, rule in leaves(settings):
-        if rule.takes_url and isinstance(value, str) and key != "cluster.container":
+    """Does the same in place, for the URLs that came from a recipe, a profile, the environment or a Python caller."""
+    for key, value, info in leaves(settings):
+        if info.takes_url and isinstance(value, str) and key != "cluster.container":
             assign(settings, key, take_secret(value))
 
 
 def refuse_credentials(settings: object, section: str) -> None:
-    """For the settings that are passed on as they are, and would be written down with the secret."""
+    """Refuses secrets in a section whose values are passed on unchanged, and so would be stored with them."""
     for key, value, _ in leaves(settings):
-        if key.partition(".")[0] == section:
+        if is_within(key, section):
             _refuse_credential(key, as_typed(value))
 
 
-def _word_without_secrets(word: str) -> str:
-    if _PASSED_ON.match(word):
-        _refuse_credential(word.partition("=")[0], word)
-        return word
-    if _QUOTED_URL.search(word):
-        return _QUOTED_URL.sub(lambda url: url[1] + take_secret(url[2]) + url[1], word)
-    if word.partition("=")[2].startswith(("[", "{")):
-        return _URL_IN_BRACKETS.sub(lambda url: take_secret(url[0]), word)
-    return _URL_TO_THE_END.sub(lambda url: take_secret(url[0]), word)
+def _strip_secrets(argument: str) -> str:
+    key, _, value = argument.partition("=")
+    if _PASSED_ON.match(argument):
+        _refuse_credential(key, argument)
+        return argument
+    if _QUOTED_URL.search(argument):
+        return _QUOTED_URL.sub(lambda match: match[1] + take_secret(match[2]) + match[1], argument)
+    pattern = _URL_IN_BRACKETS if value.startswith(("[", "{")) else _BARE_URL
+    return pattern.sub(lambda match: take_secret(match[0]), argument)
 
 
 def _refuse_credential(key: str, value: str) -> None:

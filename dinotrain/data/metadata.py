@@ -9,7 +9,8 @@ from torch import Tensor
 from dinotrain.config.schema.training import Config
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
-from dinotrain.plugins.base import Loss, inputs_of
+from dinotrain.plugins.base import Loss
+from dinotrain.plugins.registry import inputs_of
 from dinotrain.plugins.selection import active
 
 

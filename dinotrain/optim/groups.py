@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from dinotrain.config.schema.training import OptimConfig
+from dinotrain.config.schema.optimizer import OptimConfig
 from dinotrain.models.backbone import Backbone
 from dinotrain.models.convolutional import ConvNeXt
 from dinotrain.models.head import Head

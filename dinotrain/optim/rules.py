@@ -5,7 +5,8 @@ from torch import Tensor
 
 from dinotrain.config.schema.training import Config
 from dinotrain.distributed.collectives import fill_from_whole, local, whole
-from dinotrain.plugins.base import UpdateRule, inputs_of
+from dinotrain.plugins.base import UpdateRule
+from dinotrain.plugins.registry import inputs_of
 from dinotrain.plugins.selection import active, in_plugin, instance
 
 

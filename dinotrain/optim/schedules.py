@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass, field, replace
 
+from dinotrain.config.schema.objective import GramConfig
 from dinotrain.config.schema.schedule import Schedule
-from dinotrain.config.schema.training import Config, GramConfig
+from dinotrain.config.schema.training import Config
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Plug-ins: their base classes, the registry, and loading users' files."""
+"""Plug-ins: their base classes, the registry, the loading of users' files, and their settings."""

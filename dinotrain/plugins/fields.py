@@ -1,129 +1,220 @@
-"""A plug-in's dataclass fields as settings. They are stored as plain values, which need no import to be read."""
+"""Treats the dataclass fields of a plug-in as settings.
+
+Their values are kept as plain data (numbers, strings, lists and dicts), so that stored settings can be read without
+importing the plug-in. `plain_value` checks a value and makes it plain, and `build_value` is its inverse.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
-from dinotrain.config.fields import Rule, as_typed
+from dinotrain.config.fields import FieldInfo, as_typed
 from dinotrain.config.hints import suggestion
 from dinotrain.config.overrides import unquoted
-from dinotrain.config.validate import broken_demand, check_path
+from dinotrain.config.paths import check_path
+from dinotrain.config.validate import check_limits
 from dinotrain.errors import UserError
 
-_WANTED = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+_SCALAR_DESCRIPTIONS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+_NO_INFO = FieldInfo("")
+_LARGEST_INT_AS_FLOAT = 2**1023  # `float` overflows a little above it
 
 
 class Typed(str):
-    """A value from the command line. What it means depends on the type of its field."""
+    """The unparsed text of an override. How it is parsed depends on the type of its field."""
 
 
-def settings_of(kind: type) -> Iterator[tuple[str, Any, Any, Rule]]:
-    """Each field's name, type, default (or MISSING) and rule."""
+class PluginField(NamedTuple):
+    name: str
+    hint: Any
+    default: Any  # or dataclasses.MISSING
+    info: FieldInfo
+
+
+class _TypeParts(NamedTuple):
+    """A type hint without its `| None`. For `list[int]`, `origin` is `list` and `arguments` is `(int,)`."""
+
+    hint: Any
+    origin: Any
+    arguments: tuple[Any, ...]
+
+    @property
+    def is_section(self) -> bool:
+        return isinstance(self.hint, type) and dataclasses.is_dataclass(self.hint)
+
+    @property
+    def entry_type(self) -> Any:
+        """The type of a dict's values."""
+        return self.arguments[1] if self.arguments else Any
+
+    def item_types(self, count: int) -> list[Any]:
+        """The type of each item of a list or tuple. Only a tuple of fixed length may have another `count`."""
+        if not self.arguments:
+            return [Any] * count
+        if self.origin is tuple and ... not in self.arguments:
+            return list(self.arguments)
+        return [self.arguments[0]] * count
+
+
+def settings_of(cls: type) -> Iterator[PluginField]:
     try:
-        hints = get_type_hints(kind)
+        hints = get_type_hints(cls)
     except NameError as error:
-        raise UserError(f"cannot read the types of {kind.__name__}'s fields: {error}") from error
-    for field in (field for field in dataclasses.fields(kind) if field.init):
+        raise UserError(f"cannot read the types of {cls.__name__}'s fields: {error}") from error
+    for field in dataclasses.fields(cls):
+        if not field.init:
+            continue
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        yield field.name, hints[field.name], default, field.metadata.get("rule", Rule(""))
-
-
-def plain_section(key: str, values: Any, kind: type, also: Sequence[str] = ()) -> dict[str, Any]:
-    """`values`, checked against the dataclass `kind` and filled up with its defaults. A message offers `also` too."""
-    values, fields = _parsed(key, values), {name: rest for name, *rest in settings_of(kind)}
-    values = dataclasses.asdict(values) if isinstance(values, kind) else values  # type: ignore[call-overload]
-    if not isinstance(values, Mapping):
-        raise UserError(f"{key} is a section; set one of its parts: {', '.join(fields)}")
-    for name in (name for name in values if name not in fields):
-        known = f" (there are: {', '.join(every)})" if (every := dict.fromkeys([*fields, *also])) else ""
-        raise UserError(f"unknown setting '{key}.{name}'{suggestion(str(name), every)}{known}")
-    section = {}
-    for name, (hint, default, rule) in fields.items():
-        if (value := values.get(name, default)) is dataclasses.MISSING:
-            raise UserError(f"give {key}.{name}=, which has no default")
-        section[name] = plain_value(f"{key}.{name}", value, hint, rule)
-    return section
-
-
-def plain_value(key: str, value: Any, hint: Any, rule: Rule | None = None) -> Any:
-    if is_path(hint) and isinstance(value, str):
-        check_path(f"{key}=", unquoted(value))
-    value = _converted(key, value, hint)
-    is_checked = isinstance(value, str | int | float) or (isinstance(value, list) and rule and rule != Rule(""))
-    if is_checked and (demand := broken_demand(value, rule or Rule(""))):
-        raise UserError(f"{key}={as_typed(value)} must be {demand}")
-    return value
-
-
-def built(value: Any, hint: Any) -> Any:
-    """The inverse of `plain_value`."""
-    if value is None:
-        return None
-    hint, origin, inner = _parts(hint)
-    if dataclasses.is_dataclass(hint) and isinstance(hint, type):
-        return hint(**{name: built(value[name], own) for name, own, _, _ in settings_of(hint)})
-    if origin in (list, tuple):
-        return origin(map(built, value, _item_types(origin, inner, len(value))))
-    if origin is dict:
-        return {name: built(one, inner[1] if inner else Any) for name, one in value.items()}
-    return Path(value) if hint is Path else value
+        yield PluginField(field.name, hints[field.name], default, field.metadata.get("info", _NO_INFO))
 
 
 def is_path(hint: Any) -> bool:
-    return _parts(hint)[0] is Path
+    return _split_type(hint).hint is Path
 
 
-def _converted(key: str, value: Any, declared: Any) -> Any:
-    hint, origin, inner = _parts(declared)
-    if dataclasses.is_dataclass(hint) and isinstance(hint, type) and value is not None:
-        return plain_section(key, value, hint)
-    is_text = hint in (str, Path) and isinstance(value, Typed) and value != "null"
-    value = str(unquoted(value)) if is_text else _parsed(key, value)
-    if value is None and (hint is Any or NoneType in get_args(declared)):
+def plain_section(key: str, values: Any, cls: type, also: Sequence[str] = ()) -> dict[str, Any]:
+    """Checks `values` against the dataclass `cls`, and fills in its defaults.
+
+    The message about an unknown name offers the names in `also` besides those of the fields.
+    """
+    fields = {field.name: field for field in settings_of(cls)}
+    values = _parse_override(key, values)
+    if isinstance(values, cls):
+        values = dataclasses.asdict(values)  # type: ignore[call-overload]
+    if not isinstance(values, Mapping):
+        raise UserError(f"{key} is a section; set one of its parts: {', '.join(fields)}")
+    for name in values:
+        if name not in fields:
+            known = list(dict.fromkeys([*fields, *also]))
+            raise UserError(f"unknown setting '{key}.{name}'{suggestion(str(name), known)}{list_known(known)}")
+
+    section = {}
+    for name, field in fields.items():
+        value = values.get(name, field.default)
+        if value is dataclasses.MISSING:
+            raise UserError(f"give {key}.{name}=, which has no default")
+        section[name] = plain_value(f"{key}.{name}", value, field.hint, field.info)
+    return section
+
+
+def plain_value(key: str, value: Any, hint: Any, info: FieldInfo = _NO_INFO) -> Any:
+    """Checks a value against its type and its limits, and returns it as plain data."""
+    if is_path(hint) and isinstance(value, str):
+        check_path(f"{key}=", unquoted(value))
+    value = _to_plain(key, value, hint)
+    # The items of a list have been checked against their types. Only `setting(...)` gives them further limits.
+    if isinstance(value, str | int | float) or (isinstance(value, list) and info != _NO_INFO):
+        check_limits(key, value, info)
+    return value
+
+
+def build_value(value: Any, hint: Any) -> Any:
+    """Turns plain data into a value of the declared type."""
+    if value is None:
         return None
-    if origin is Literal:
-        if value not in inner:
-            raise UserError(f"{key}={as_typed(value)} must be one of {', '.join(map(as_typed, inner))}")
-        return value
-    if origin in (list, tuple):
-        kinds = _item_types(origin, inner, len(value)) if isinstance(value, list | tuple) else None
-        if kinds is None or len(kinds) != len(value):
-            raise UserError(f"{key}={value} must be a list{f' of {len(kinds)}' if kinds else ''}, like [1,2]")
-        return [plain_value(key, one, kind) for one, kind in zip(value, kinds, strict=True)]
-    if origin is dict:
-        if not isinstance(value, Mapping):
-            raise UserError(f"{key}={value} must be entries, like {{name:value}}")
-        return {str(name): plain_value(f"{key}.{name}", one, inner[1] if inner else Any) for name, one in value.items()}
-    if hint is Any and isinstance(value, list | tuple | dict | bool | int | float | str):
-        return _converted(key, value, type(value))
-    if hint not in _WANTED:
+    parts = _split_type(hint)
+    if parts.is_section:
+        arguments = {field.name: build_value(value[field.name], field.hint) for field in settings_of(parts.hint)}
+        return parts.hint(**arguments)
+    if parts.origin in (list, tuple):
+        return parts.origin(map(build_value, value, parts.item_types(len(value))))
+    if parts.origin is dict:
+        return {name: build_value(entry, parts.entry_type) for name, entry in value.items()}
+    return Path(value) if parts.hint is Path else value
+
+
+def parse_if_section(key: str, value: Any) -> Any:
+    """Parses `{...}` and `null` before the field's type is known, so that they can be merged with other entries."""
+    if isinstance(value, Typed) and (value.startswith("{") or value == "null"):
+        return _parse_override(key, value)
+    return value
+
+
+def list_known(names: Sequence[str]) -> str:
+    """The end of a message about an unknown name."""
+    return f" (there are: {', '.join(names)})" if names else ""
+
+
+def _to_plain(key: str, value: Any, declared: Any) -> Any:
+    parts = _split_type(declared)
+    if parts.is_section and value is not None:
+        return plain_section(key, value, parts.hint)
+
+    if parts.hint in (str, Path) and isinstance(value, Typed) and value != "null":
+        value = str(unquoted(value))  # text is taken literally
+    else:
+        value = _parse_override(key, value)
+    if value is None and (parts.hint is Any or NoneType in get_args(declared)):
+        return None
+
+    if parts.origin is Literal:
+        return _plain_choice(key, value, parts.arguments)
+    if parts.origin in (list, tuple):
+        return _plain_list(key, value, parts)
+    if parts.origin is dict:
+        return _plain_dict(key, value, parts)
+    if parts.hint is Any and isinstance(value, list | tuple | dict | bool | int | float | str):
+        return _to_plain(key, value, type(value))
+    return _plain_scalar(key, value, parts.hint)
+
+
+def _plain_choice(key: str, value: Any, choices: Sequence[Any]) -> Any:
+    if value not in choices:
+        raise UserError(f"{key}={as_typed(value)} must be one of {', '.join(map(as_typed, choices))}")
+    return value
+
+
+def _plain_list(key: str, value: Any, parts: _TypeParts) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        raise UserError(f"{key}={value} must be a list, like [1,2]")
+    item_types = parts.item_types(len(value))
+    if len(item_types) != len(value):
+        raise UserError(f"{key}={value} must be a list of {len(item_types)}, like [1,2]")
+    return [plain_value(key, item, item_type) for item, item_type in zip(value, item_types, strict=True)]
+
+
+def _plain_dict(key: str, value: Any, parts: _TypeParts) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise UserError(f"{key}={value} must be entries, like {{name:value}}")
+    return {str(name): plain_value(f"{key}.{name}", entry, parts.entry_type) for name, entry in value.items()}
+
+
+def _plain_scalar(key: str, value: Any, hint: Any) -> Any:
+    if hint not in _SCALAR_DESCRIPTIONS:
         raise UserError(
             f"{key} cannot be a setting, because its type is {getattr(hint, '__name__', hint)}. Use bool, int, float, "
             "str, Path, Literal or a list of them, or make it in __post_init__"
         )
-    if hint in (str, Path) and isinstance(value, str | Path):  # a resume may begin in another folder
-        return str(Path(value).expanduser().absolute() if hint is Path else value)
-    if type(value) is hint or (hint is float and type(value) is int and abs(value) < 2**1023):
-        return hint(value)
-    raise UserError(f"{key}={value if isinstance(value, str) else as_typed(value)} must be {_WANTED[hint]}")
+    if hint is Path and isinstance(value, str | Path):
+        return str(Path(value).expanduser().absolute())  # a resume may begin in another folder
+    if hint is str and isinstance(value, str | Path):
+        return str(value)
+    if hint is float and type(value) is int and abs(value) < _LARGEST_INT_AS_FLOAT:
+        return float(value)
+    if type(value) is hint:
+        return value
+    raise UserError(f"{key}={as_typed(value)} must be {_SCALAR_DESCRIPTIONS[hint]}")
 
 
-def _parts(hint: Any) -> tuple[Any, Any, tuple[Any, ...]]:
-    """The type without `| None`, its container and that one's arguments."""
+def _split_type(hint: Any) -> _TypeParts:
     if get_origin(hint) in (Union, UnionType):
         options = set(get_args(hint)) - {NoneType}
-        hint = options.pop() if len(options) == 1 else Path if options == {str, Path} else hint
+        if options == {str, Path}:
+            hint = Path
+        elif len(options) == 1:
+            hint = options.pop()
     origin = get_origin(hint) or hint
-    return hint, {"Sequence": list, "Mapping": dict}.get(getattr(origin, "__name__", ""), origin), get_args(hint)
+    if origin is Sequence:
+        origin = list
+    elif origin is Mapping:
+        origin = dict
+    return _TypeParts(hint, origin, get_args(hint))
 
 
-def _item_types(origin: type, inner: tuple[Any, ...], count: int) -> list[Any]:
-    return list(inner) if origin is tuple and inner and ... not in inner else [inner[0] if inner else Any] * count
-
-
-def _parsed(key: str, value: Any) -> Any:
+def _parse_override(key: str, value: Any) -> Any:
+    """Parses the text of an override by Hydra's grammar. Any other value is returned as it is."""
     if not isinstance(value, Typed):
         return value
     from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -136,8 +227,3 @@ def _parsed(key: str, value: Any) -> Any:
     if override.is_sweep_override():
         raise UserError(f"{key}={value} gives several values; add --multirun to try each, or write a list as [a,b]")
     return override.value()
-
-
-def parsed_section(key: str, value: Any) -> Any:
-    """Entries in braces and `null` are read at once, so that they can be merged with others."""
-    return _parsed(key, value) if isinstance(value, Typed) and (value.startswith("{") or value == "null") else value

@@ -1,4 +1,7 @@
-"""Runs the files that `plugins=` names. Only a command line, a recipe or a launch can name one, never a run folder."""
+"""Runs the Python files that `plugins=` names.
+
+Only a command line, a recipe or a launch can name such a file. A run folder never causes code to be loaded.
+"""
 
 import importlib.util
 import os
@@ -10,59 +13,59 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-from dinotrain.config.validate import check_path
+from dinotrain.config.paths import check_path
 from dinotrain.errors import UnreadableImage, UserError, is_out_of_memory
-from dinotrain.plugins.base import REGISTERED, Logger, Registered, text_digest
+from dinotrain.plugins.base import Logger
+from dinotrain.plugins.registry import REGISTERED, Registered, text_digest
 
-_MOST_BYTES = 16 << 20
+_MAX_FILE_MIB = 16
 
 
-class _Loaded(NamedTuple):
+class _LoadedFile(NamedTuple):
     source: bytes
     module: ModuleType
     plugins: dict[str, Registered]
 
 
-_loaded: dict[Path, _Loaded] = {}
+_loaded: dict[Path, _LoadedFile] = {}
 
 
 def load_files(files: Sequence[str]) -> list[str]:
-    """Runs those that are new to this process or have changed, and returns their absolute paths."""
-    paths, is_stale = list(dict.fromkeys(map(_checked, files))), False
+    """Runs the files that are new to this process or have changed, and returns the absolute paths of all."""
+    paths = list(dict.fromkeys(map(_check_file, files)))
+    must_run = False
     for path in paths:
         source = path.read_bytes()
-        if is_stale := is_stale or path not in _loaded or _loaded[path].source != source:  # later ones may import it
-            _loaded[path] = _run(path, source)
-    return list(map(str, paths))
+        if path not in _loaded or _loaded[path].source != source:
+            must_run = True  # for all later files too, because they may import this one
+        if must_run:
+            _loaded[path] = _run_file(path, source)
+    return [str(path) for path in paths]
 
 
-def available(files: Sequence[str]) -> dict[str, Registered]:
-    """The plug-ins of these files as they were when they were loaded, and those that the program has registered."""
-    paths = [Path(file).expanduser().absolute() for file in files]
+def available_plugins(files: Sequence[str]) -> dict[str, Registered]:
+    """The plug-ins of these files, as they were when they were loaded, and those that the program has registered."""
+    paths = list(dict.fromkeys(map(_absolute, files)))
     if any(path not in _loaded for path in paths):
         load_files(files)
     found: dict[str, Registered] = {}
-    for place, path in enumerate(paths := list(dict.fromkeys(paths))):
-        kinds = {other: {one.kind for one in _loaded[other].plugins.values()} for other in paths}
-        imported = [
-            other for other in paths if not kinds[other] or (other in paths[:place] and kinds[other] != {Logger})
-        ]
-        helpers = text_digest(b"\n".join(_loaded[other].source for other in imported))  # those that it may import
-        for name, one in _loaded[path].plugins.items():
+    for path in paths:
+        helpers = _helpers_digest(path, paths)
+        for name, plugin in _loaded[path].plugins.items():
             if name in found:
-                raise UserError(f"{found[name].file} and {one.file} both register {name!r}; rename one")
-            found[name] = one._replace(digests=one.digests | {"helpers": helpers})
+                raise UserError(f"{found[name].file} and {plugin.file} both register {name!r}; rename one")
+            found[name] = plugin._replace(digests=plugin.digests | {"helpers": helpers})
     return REGISTERED | found
 
 
 def source_of(file: str) -> bytes:
-    """As it was loaded."""
-    return _loaded[Path(file).expanduser().absolute()].source
+    """The text of a plug-in file as it was when it was loaded."""
+    return _loaded[_absolute(file)].source
 
 
 @contextmanager
-def running(name: str, file: str | None) -> Iterator[None]:
-    """Around a user's code. An error in it becomes one line that names the place, with the original as its cause."""
+def user_code(name: str, file: str | None) -> Iterator[None]:
+    """Turns an error in a user's code into one line that names the place in `file`. The original is its cause."""
     try:
         yield
     except (UserError, UnreadableImage):
@@ -73,42 +76,80 @@ def running(name: str, file: str | None) -> Iterator[None]:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
         place = f" at {file}:{frames[-1].lineno}" if frames else ""
         problem = f"{name} failed{place}: {type(error).__name__}: {' '.join(str(error).split())}"
-        is_passing = isinstance(error, OSError) and not isinstance(error, FileNotFoundError | PermissionError)
-        raise (OSError if is_passing else UserError)(problem) from error  # after the former, a job is requeued
+        # A storage error may be temporary. It stays an OSError, after which a job is requeued.
+        if isinstance(error, OSError) and not isinstance(error, FileNotFoundError | PermissionError):
+            raise OSError(problem) from error
+        raise UserError(problem) from error
 
 
-def _checked(file: str) -> Path:
+def _absolute(file: str) -> Path:
+    return Path(file).expanduser().absolute()
+
+
+def _helpers_digest(path: Path, paths: list[Path]) -> str:
+    """A digest of the other files whose code the plug-ins in `path` may use.
+
+    Those are the files without any plug-in, and the earlier files unless they hold only loggers.
+    """
+    earlier = paths[: paths.index(path)]
+    sources = []
+    for other in paths:
+        kinds = {plugin.kind for plugin in _loaded[other].plugins.values()}
+        if not kinds or (other in earlier and kinds != {Logger}):
+            sources.append(_loaded[other].source)
+    return text_digest(b"\n".join(sources))
+
+
+def _check_file(file: str) -> Path:
     check_path("plugins=", file)
-    path = Path(file).expanduser().absolute()
+    path = _absolute(file)
     if not path.is_file() or path.suffix != ".py":
         problem = "is not a .py file" if path.exists() else "does not exist"
         raise UserError(f"plugins={file} {problem}; name Python files, like plugins=[my_plugins.py]")
-    if path.stat().st_size > _MOST_BYTES:
-        raise UserError(f"plugins={file} is larger than {_MOST_BYTES >> 20} MiB")
+    if path.stat().st_size > _MAX_FILE_MIB * 2**20:
+        raise UserError(f"plugins={file} is larger than {_MAX_FILE_MIB} MiB")
     return path
 
 
-def _run(path: Path, source: bytes) -> _Loaded:
-    module, before = ModuleType(_module_name(path)), dict(REGISTERED)
-    module.__file__, sys.modules[module.__name__] = str(path), module
+def _run_file(path: Path, source: bytes) -> _LoadedFile:
+    module = ModuleType(_module_name(path))
+    module.__file__ = str(path)
     vars(module)["__plugin__"] = True
+    sys.modules[module.__name__] = module
+    registry_before = dict(REGISTERED)
     try:
-        with running(f"the plug-in file {path.name}", str(path)):
+        with user_code(f"the plug-in file {path.name}", str(path)):
             exec(compile(source, path, "exec", dont_inherit=True), vars(module))
-    finally:  # they count only for settings that name this file
-        own = {name: one for name, one in REGISTERED.items() if one is not before.get(name) and one.file == str(path)}
-        for name in own:
-            del REGISTERED[name]
-        REGISTERED.update({name: before[name] for name in own if name in before})
-    return _Loaded(source, module, own)
+    finally:
+        plugins = _take_from_registry(path, registry_before)
+    return _LoadedFile(source, module, plugins)
+
+
+def _take_from_registry(path: Path, registry_before: dict[str, Registered]) -> dict[str, Registered]:
+    """Removes what a file has just registered, since its plug-ins count only for settings that name the file."""
+    plugins = {
+        name: plugin
+        for name, plugin in REGISTERED.items()
+        if plugin.file == str(path) and plugin is not registry_before.get(name)
+    }
+    for name in plugins:
+        del REGISTERED[name]
+        if name in registry_before:
+            REGISTERED[name] = registry_before[name]
+    return plugins
 
 
 def _module_name(path: Path) -> str:
-    """The file's own name lets a later file import it, but must not hide an installed module."""
-    name = path.stem
-    if name in sys.modules:
-        is_free = hasattr(sys.modules[name], "__plugin__")
-    else:
-        spec = importlib.util.find_spec(name) if name.isidentifier() else None
-        is_free = not (spec and spec.origin) or Path(spec.origin).parent in (path.parent, Path.cwd())
-    return name if is_free and name.isidentifier() else f"dinotrain_plugin_{text_digest(os.fsencode(path))[:12]}"
+    """The file's own name, by which a later file can import it, unless that would hide an installed module."""
+    if path.stem.isidentifier() and not _hides_a_module(path):
+        return path.stem
+    return f"dinotrain_plugin_{text_digest(os.fsencode(path))[:12]}"
+
+
+def _hides_a_module(path: Path) -> bool:
+    if path.stem in sys.modules:
+        return not hasattr(sys.modules[path.stem], "__plugin__")
+    spec = importlib.util.find_spec(path.stem)
+    if not spec or not spec.origin:
+        return False
+    return Path(spec.origin).parent not in (path.parent, Path.cwd())

@@ -1,1 +1,1 @@
-"""The final settings of a command."""
+"""Resolves the final settings of a command. `order.py` shows where the values of a training run come from."""

@@ -19,7 +19,8 @@ from dinotrain.models.network import Outputs
 from dinotrain.objectives.losses import KoLeo
 from dinotrain.objectives.regularisers import KernelDensity, SIGReg
 from dinotrain.optim.schedules import StepValues
-from dinotrain.plugins.base import Loss, Registered, inputs_of
+from dinotrain.plugins.base import Loss
+from dinotrain.plugins.registry import Registered, inputs_of
 from dinotrain.plugins.selection import active, in_plugin, instance
 from dinotrain.utils.seeds import keyed_seed
 

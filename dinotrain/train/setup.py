@@ -50,10 +50,10 @@ from dinotrain.train.loggers.tensorboard import require_tensorboard
 from dinotrain.train.monitor import Monitor
 from dinotrain.train.monitor.evaluator import Evaluator
 from dinotrain.train.monitor.watchdog import watching
-from dinotrain.train.start import find_start
 from dinotrain.train.start.base import Start
-from dinotrain.train.start.changes import open_run_data
+from dinotrain.train.start.find import find_start
 from dinotrain.train.start.precision import numerics_so_far
+from dinotrain.train.start.run_data import open_run_data
 from dinotrain.train.state import TrainState
 from dinotrain.train.trainer import Trainer
 from dinotrain.utils.host import bound_near_gpu, host_name

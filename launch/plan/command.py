@@ -27,7 +27,7 @@ from dinotrain.runs.recovery import newest_listed
 from dinotrain.runs.remote import located
 from dinotrain.train.distill.student_groups import StudentGroup, plan_student_groups
 from dinotrain.train.infra.flops import flops_per_image, patch_tokens
-from dinotrain.train.start import find_start
+from dinotrain.train.start.find import find_start
 from dinotrain.train.start.fresh import FromScratch
 from dinotrain.train.start.matching import matching_teacher
 

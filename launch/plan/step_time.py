@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 
-from dinotrain.config.compose import load_config
 from dinotrain.config.schema.training import Config
 from dinotrain.data.loader import MAX_WORKERS
 from dinotrain.distributed.collectives import World
@@ -17,6 +16,7 @@ from dinotrain.errors import UserError
 from dinotrain.launch.plan.hardware import cores_per_rank, planned_gpu
 from dinotrain.launch.plan.memory import Footprint
 from dinotrain.launch.plan.step_work import step_work
+from dinotrain.resolve.training import load_config
 from dinotrain.train.infra.flops import flops_per_image
 from dinotrain.train.infra.gpus import GpuSpec, known_gpu
 

@@ -5,9 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from dinotrain.config.compose import load_config
-from dinotrain.config.overrides import unquoted
-from dinotrain.config.schema.cluster import is_cluster_word
+from dinotrain.config.overrides import is_cluster_word, unquoted
 from dinotrain.config.schema.tools import PluginSettings
 from dinotrain.config.schema.training import Config
 from dinotrain.data.shards.index import Indexing
@@ -17,6 +15,7 @@ from dinotrain.launch.plan.hardware import ranks_per_node
 from dinotrain.launch.slurm.container import named_paths
 from dinotrain.launch.slurm.folder import JOB_SUFFIX
 from dinotrain.launch.slurm.submit import hand_over, preview, require_launcher
+from dinotrain.resolve.training import load_config
 
 RANKED = ("embed", "eval", "visualize", "curate")  # the others run as one process
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from submitit.core.utils import FailedJobError
 
-from dinotrain.config.schema.cluster import is_cluster_word
+from dinotrain.config.overrides import is_cluster_word
 from dinotrain.config.schema.training import Config
 from dinotrain.config.urls import refuse_credentials
 from dinotrain.data.sources import open_data

@@ -18,8 +18,8 @@ from PIL import Image
 
 import dinotrain
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
 from dinotrain.launch.slurm.folder import LaunchFolder
+from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 
 HEAD = "{hidden:8,bottleneck:4,prototypes:10}"

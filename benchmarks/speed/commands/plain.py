@@ -71,7 +71,7 @@ def load_config(workload: Workload) -> None:
     from hydra import compose, initialize_config_module
     from omegaconf import OmegaConf
 
-    import dinotrain.config.compose  # noqa: F401 (it registers the schema)
+    import dinotrain.config.composition  # noqa: F401 (it registers the schema)
 
     for seed in range(workload.size):
         with initialize_config_module("dinotrain.conf", version_base="1.3"):

@@ -3,19 +3,19 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from dinotrain.config.fields import MOST_BATCH, MOST_STEPS, MOST_WORKERS, setting
+from dinotrain.config.fields import MAX_BATCH, MAX_WORKERS, MOST_STEPS, setting
 from dinotrain.config.network import NETWORK_HELP
 from dinotrain.config.schema.data import EXT_HELP, PLUGINS_HELP, SourceConfig
 
 
 @dataclass
 class NoSettings:
-    pass
+    """For `status` and `stop`, which take only run folders."""
 
 
 @dataclass(kw_only=True)
 class PluginSettings:
-    """For a command that reads images, which may be those of a user's dataset."""
+    """For a command that reads images, which may come from a dataset plug-in."""
 
     plugins: list[str] = setting([], PLUGINS_HELP, is_text=True)
     ext: dict[str, Any] = setting({}, EXT_HELP)
@@ -24,7 +24,7 @@ class PluginSettings:
 @dataclass
 class IndexSettings(PluginSettings):
     data: SourceConfig = setting(SourceConfig(), "The images.")
-    workers: int | None = setting(None, "Processes; null: one for each core.", least=1, most=MOST_WORKERS)
+    workers: int | None = setting(None, "Number of processes; null: one for each core.", least=1, most=MAX_WORKERS)
 
 
 @dataclass
@@ -32,7 +32,10 @@ class PackSettings(IndexSettings):
     out: str = setting("", "The folder for the shards.", is_path=True, required=True)
     images_per_shard: int = setting(5000, "Images in each shard but the last.", least=1, most=10**9)
     shorter_side: int | None = setting(
-        None, "Scale larger images down to this; null keeps every byte.", least=1, most=10**6
+        None,
+        "Scale larger images down to this shorter side; null: the files are copied unchanged.",
+        least=1,
+        most=10**6,
     )
     quality: int = setting(95, "JPEG quality of the JPEG and WebP images that are scaled down.", least=1, most=100)
     seed: int = setting(0, "Seed of the shuffle.", least=0, below=2**63)
@@ -50,15 +53,19 @@ class BatchPictureSettings:
     task: str = setting("batch", "What to draw.", choices=("batch",))
     out: str = setting("batch.png", "The picture to write.", is_path=True)
     step: int = setting(1, "The step whose batch is shown, counted from 1.", least=1, most=MOST_STEPS)
-    images: int = setting(8, "Rows of the picture.", least=1, most=256)
+    images: int = setting(8, "Number of images to show, one in each row.", least=1, most=256)
 
 
 @dataclass
 class ImportSettings:
     out: str = setting("", "The run folder to write; for a YAML alone, the recipe's file.", is_path=True, required=True)
-    gpus: int | None = setting(None, "How many GPUs that run had.", least=1, most=MOST_BATCH)
-    accept: list[str] = setting([], "Their settings to go on without, although the result may change.", is_text=True)
-    version: int | None = setting(None, "Whether a short YAML is DINOv2's or DINOv3's.", least=2, most=3)
+    gpus: int | None = setting(None, "Number of GPUs that the official run had.", least=1, most=MAX_BATCH)
+    accept: list[str] = setting(
+        [], "Unsupported official settings to go on without, although the result may change.", is_text=True
+    )
+    version: int | None = setting(
+        None, "Whether a YAML file that does not show it belongs to DINOv2 or DINOv3.", least=2, most=3
+    )
 
 
 MODEL_HELP = "A run folder, a checkpoint, an exported folder, a file of weights or a Hugging Face id."
@@ -68,8 +75,10 @@ MODEL_HELP = "A run folder, a checkpoint, an exported folder, a file of weights 
 class ModelSettings:
     model: str = setting("", MODEL_HELP, is_path=True, takes_url=True, required=True)
     network: str = setting("teacher", NETWORK_HELP.format("model"))
-    _: KW_ONLY  # so that the settings of subclasses keep their places
-    heads: int | None = setting(None, "Attention heads, for a file that does not say; null: 64 wide each.", least=1)
+    _: KW_ONLY  # the fields below then come after the positional fields of subclasses
+    heads: int | None = setting(
+        None, "Number of attention heads, for a file that does not state it; null: each head is 64 wide.", least=1
+    )
 
 
 @dataclass
@@ -80,7 +89,10 @@ class ExportSettings(ModelSettings):
         "The library to write for; `official_teacher` is a teacher_checkpoint.pth with heads, and its config.",
         choices=("huggingface", "timm", "official", "official_teacher"),
     )
-    dtype: str = setting("float32", "The type of the weights.", choices=("float32", "bf16"))
+    dtype: str = setting("float32", "The data type of the weights.", choices=("float32", "bf16"))
     image_size: int | None = setting(
-        None, "The side that the export states, and is exact at; null: the model's usual one.", least=1, most=8192
+        None,
+        "The image size that the export states, and at which its features are exact; null: the model's usual size.",
+        least=1,
+        most=8192,
     )

@@ -10,7 +10,8 @@ from torch import Tensor
 from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.crops import as_float
 from dinotrain.errors import UserError
-from dinotrain.plugins.base import Registered, Transform, View
+from dinotrain.plugins.base import Transform, View
+from dinotrain.plugins.registry import Registered
 from dinotrain.plugins.selection import active, call_with_leading, in_plugin, instance
 from dinotrain.utils.seeds import keyed_seed
 

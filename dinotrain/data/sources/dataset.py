@@ -25,8 +25,9 @@ from dinotrain.data.identity.files import Digest, digest_files
 from dinotrain.data.reach import read_file
 from dinotrain.data.sources.base import UNLABELLED, Source, spread
 from dinotrain.errors import UnreadableImage, UserError
-from dinotrain.plugins.base import Dataset, Registered
+from dinotrain.plugins.base import Dataset
 from dinotrain.plugins.fields import Typed, is_path, plain_section, settings_of
+from dinotrain.plugins.registry import Registered
 from dinotrain.plugins.selection import WithPlugins, find_plugin, in_plugin, instance, plugin_paths
 
 # Stored digests depend on these four.

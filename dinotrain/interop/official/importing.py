@@ -10,9 +10,9 @@ from dinotrain.config.fields import Flag, as_typed, leaves
 from dinotrain.config.groups import group_options
 from dinotrain.config.lengths import settle
 from dinotrain.config.network import NetworkSpec
+from dinotrain.config.paths import is_gone
 from dinotrain.config.schema.tools import ImportSettings
 from dinotrain.config.schema.training import Config
-from dinotrain.config.stored import is_gone
 from dinotrain.data.file_types import check_empty
 from dinotrain.errors import UserError
 from dinotrain.interop.official.finding import Found, find_official

@@ -5,17 +5,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dinotrain.config.compose import load_config
 from dinotrain.config.fields import as_typed, leaves
+from dinotrain.config.lengths import other_units
 from dinotrain.config.schema.record import Record
 from dinotrain.config.schema.tools import ImportSettings
 from dinotrain.config.schema.training import Config
-from dinotrain.config.stored import other_units
 from dinotrain.data.sources import open_source
 from dinotrain.errors import UserError
 from dinotrain.interop.official.finding import Found
 from dinotrain.interop.official.settings import first, later
 from dinotrain.interop.official.settings.translation import Translation
+from dinotrain.resolve.training import load_config
 from dinotrain.weights.stored import PIXELS_KEY, StoredBackbone
 
 _SIZES = (

@@ -1,4 +1,4 @@
-"""What every way of starting a job offers."""
+"""`Start`, the interface of every way to start a job. `fresh.py` and `resume.py` implement it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
@@ -21,7 +21,9 @@ from dinotrain.weights.stored import StoredBackbone
 
 @dataclass(frozen=True)
 class Start(ABC):
-    teacher: StoredBackbone | None  # frozen; it may have no heads yet
+    """Knows where the networks, the data position and the history of a job come from, and loads them."""
+
+    teacher: StoredBackbone | None  # the frozen teacher of a distillation; it may have no heads yet
 
     @property
     def steps_done(self) -> int:
@@ -38,61 +40,70 @@ class Start(ABC):
 
     @property
     def changed_keys(self) -> Collection[str]:
-        """Of the settings that alter the result from here on."""
+        """The keys of the changed settings that alter the result from here on."""
         return ()
 
     @property
     def fast_paths(self) -> Path | None:
-        """Where the run has recorded its choice of them."""
+        """The file in which an earlier start recorded its kernel selection."""
         return None
 
     def frozen_teacher(self, config: Config) -> NetworkSpec | None:
+        """The shape of the frozen teacher, if the run has one."""
         if not self.teacher:
             return None
-        return NetworkSpec(self.teacher.spec, self.teacher.heads.spec if self.teacher.heads else config.heads)
+        heads = self.teacher.heads.spec if self.teacher.heads else config.heads
+        return NetworkSpec(self.teacher.spec, heads)
 
     def changes(self) -> list[Change]:
-        """Of the run's whole past."""
+        """All changes of settings and data in the run's history, including those of this start."""
         return []
 
     def news(self) -> list[str]:
-        """What has changed with this start, and what follows from that."""
+        """Lines for the log: what has changed with this start, and what follows from that."""
         return []
 
     def remarks(self, config: Config) -> list[str]:
-        """For the log: where the weights come from, and what had to be assumed about them."""
+        """Lines for the log: where the weights come from, and what had to be assumed about them."""
         return self.teacher.remarks(config.distill.teacher or "") if self.teacher else []
 
     def prepare(self, config: Config, folder: RunFolder) -> None:
+        """Writes the settings and the history to the run folder."""
         folder.begin(config, self.steps_done, self.lineage(), self.changes())
 
     def fill(self, state: TrainState) -> None:
+        """Gives all networks, and the optimizer, their values."""
         if self.teacher:
             if self.teacher.checkpoint:
                 self.teacher.checkpoint.verify(together=True)
             self.teacher.load_into(state.teacher.backbone)
             self.teacher.load_heads_into(state.teacher)
-        self._fill_own(state)
+        self._fill_trained_state(state)
 
     @abstractmethod
-    def lineage(self) -> list[Origin]: ...
+    def lineage(self) -> list[Origin]:
+        """The weights that this run descends from."""
 
     @abstractmethod
-    def progress(self, config: Config, source: Source) -> DataProgress: ...
+    def progress(self, config: Config, source: Source) -> DataProgress:
+        """The position in the data at which the job begins."""
 
     @abstractmethod
     def describe(self, config: Config) -> dict[str, str]:
         """Where each network comes from."""
 
     @abstractmethod
-    def _fill_own(self, state: TrainState) -> None:
-        """All but the frozen teacher."""
+    def _fill_trained_state(self, state: TrainState) -> None:
+        """Fills everything except the frozen teacher."""
 
 
-def is_of_a_loss(key: str) -> bool:
-    """Whether a checkpoint's tensor belongs to the head of a plug-in's loss, which may come and go."""
-    return key.split(".")[2 if key.startswith("optimizer.") else 1].startswith(HEAD_PREFIX)
+def is_plugin_head(key: str) -> bool:
+    """Whether a checkpoint's tensor belongs to the head of a plug-in's loss, which a resume may add or remove."""
+    # Keys are like `student.MODULE...`, or `optimizer.STATE.MODULE...`.
+    position = 2 if key.startswith("optimizer.") else 1
+    return key.split(".")[position].startswith(HEAD_PREFIX)
 
 
 def without_new_heads(tensors: dict[str, Tensor], saved: Checkpoint) -> dict[str, Tensor]:
-    return {key: one for key, one in tensors.items() if key in saved.index.shapes or not is_of_a_loss(key)}
+    """Leaves out the plug-in heads that the checkpoint does not have. They keep their initial values."""
+    return {key: tensor for key, tensor in tensors.items() if key in saved.index.shapes or not is_plugin_head(key)}

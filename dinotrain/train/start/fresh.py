@@ -17,12 +17,13 @@ from dinotrain.weights.stored import StoredBackbone
 
 @dataclass(frozen=True)
 class FromScratch(Start):
-    anchor: StoredBackbone | None  # the Gram teacher, if it begins with the run
+    anchor: StoredBackbone | None  # the weights of the Gram teacher, if the Gram loss begins with the run
 
     def lineage(self) -> list[Origin]:
-        origins: dict[tuple[str, int], Origin] = {}
-        for role, stored in self._sources().items():
-            for origin in (*stored.lineage[:-1], stored.lineage[-1]._replace(role=role)):
+        origins: dict[tuple[str, int], Origin] = {}  # by name and step, so that each is listed once
+        for role, weights in self._weights_by_role().items():
+            *ancestors, last = weights.lineage
+            for origin in (*ancestors, last._replace(role=role)):
                 origins.setdefault(origin[:2], origin)
         return list(origins.values())
 
@@ -30,38 +31,50 @@ class FromScratch(Start):
         return DataProgress(config, source, 0, [], config.run.skip)
 
     def describe(self, config: Config) -> dict[str, str]:
-        teacher = "the student's EMA"
-        if self.teacher:
-            heads = f"heads trained on it for {config.distill.head_training.steps} steps first"
-            own = "its features as targets" if config.distill.loss == "features" else "its heads"
-            teacher = f"{config.distill.teacher}, frozen, with {heads if self.needs_teacher_heads else own}"
-        gram = {"Gram": describe_anchor(config, self.anchor)} if config.gram_size else {}
-        return {"student": self._describe_student(config), "teacher": teacher, **gram}
+        origins = {"student": self._describe_student(config), "teacher": self._describe_teacher(config)}
+        if config.gram_size:
+            origins["Gram"] = describe_anchor(config, self.anchor)
+        return origins
 
     def remarks(self, config: Config) -> list[str]:
-        sources, lines = self._sources(), super().remarks(config)
-        for role, name in (("start", config.init.weights), ("Gram teacher", config.gram.weights)):
-            if name and (stored := sources.get(role)):
-                own, ours = stored.spec, config.model
-                settled = {
-                    "normalisation": (stored.mean, stored.std) != (config.data.mean, config.data.std),
-                    "table": (own.table_offset, own.table_antialias) != (ours.table_offset, ours.table_antialias),
-                    **{key: getattr(own, key) != getattr(ours, key) for key in ("norm_eps", "rope_base")},
-                }
-                lines += stored.remarks(name, *(topic for topic, differs in settled.items() if differs))
-        origins = self.describe(config) if sources or config.gram_size else {}
-        return [*(f"{network}: {origin}" for network, origin in origins.items()), *dict.fromkeys(lines)]
+        weights_by_role = self._weights_by_role()
+        lines = []
+        if weights_by_role or config.gram_size:
+            lines = [f"{network}: {origin}" for network, origin in self.describe(config).items()]
 
-    def _sources(self) -> dict[str, StoredBackbone]:
-        return {role: one for role, one in (("Gram teacher", self.anchor), ("teacher", self.teacher)) if one}
+        assumptions = super().remarks(config)
+        for role, path in (("start", config.init.weights), ("Gram teacher", config.gram.weights)):
+            if path and role in weights_by_role:
+                weights = weights_by_role[role]
+                assumptions += weights.remarks(path, *_overridden_topics(weights, config))
+        return [*lines, *dict.fromkeys(assumptions)]
+
+    def _weights_by_role(self) -> dict[str, StoredBackbone]:
+        """The stored weights that the run reads. The roles are written to its lineage."""
+        candidates = {"Gram teacher": self.anchor, "teacher": self.teacher}
+        return {role: weights for role, weights in candidates.items() if weights}
+
+    def _describe_teacher(self, config: Config) -> str:
+        if not self.teacher:
+            return "the student's EMA"
+        if self.needs_teacher_heads:
+            targets = f"heads trained on it for {config.distill.head_training.steps} steps first"
+        elif config.distill.loss == "features":
+            targets = "its features as targets"
+        else:
+            targets = "its heads"
+        return f"{config.distill.teacher}, frozen, with {targets}"
 
     def _describe_student(self, config: Config) -> str:
         return "random weights"
 
-    def _fill_own(self, state: TrainState) -> None:
-        saved = [one.checkpoint for role, one in self._sources().items() if one.checkpoint and role != "teacher"]
-        for checkpoint in {one.path: one for one in saved}.values():
-            checkpoint.verify(together=True)
+    def _fill_trained_state(self, state: TrainState) -> None:
+        verified = set()
+        for role, weights in self._weights_by_role().items():
+            # `fill` has verified the checkpoint of the teacher.
+            if role != "teacher" and weights.checkpoint and weights.checkpoint.path not in verified:
+                weights.checkpoint.verify(together=True)
+                verified.add(weights.checkpoint.path)
         self._fill_student(state)
         if state.gram_teacher:
             state.begin_gram(self.anchor)
@@ -74,11 +87,12 @@ class FromScratch(Start):
 class FromBackbone(FromScratch):
     backbone: StoredBackbone
 
-    def _sources(self) -> dict[str, StoredBackbone]:
-        return {"start": self.backbone} | super()._sources()
+    def _weights_by_role(self) -> dict[str, StoredBackbone]:
+        return {"start": self.backbone} | super()._weights_by_role()
 
     def _describe_student(self, config: Config) -> str:
-        return f"{config.init.weights}, with {'its' if self._takes_heads(config) else 'new'} heads"
+        heads = "its heads" if self._takes_heads(config) else "new heads"
+        return f"{config.init.weights}, with {heads}"
 
     def _takes_heads(self, config: Config) -> bool:
         return self.backbone.heads is not None and config.init.carry == "teacher"
@@ -92,7 +106,7 @@ class FromBackbone(FromScratch):
 
 @dataclass(frozen=True)
 class FromStage(FromBackbone):
-    """The checkpoint gives the heads too, or with `init.carry=everything` its whole state."""
+    """Takes the backbone and the heads of an earlier stage, or with `init.carry=everything` its whole state."""
 
     stage: Checkpoint
 
@@ -101,8 +115,11 @@ class FromStage(FromBackbone):
         return DataProgress(config, source, 0, positions, config.run.skip)
 
     def remarks(self, config: Config) -> list[str]:
-        off = [name for name in self.stage.config.loss_weights if name not in config.ext]
-        return [*super().remarks(config), *(f"the earlier stage's loss {name!r} is not on in this one" for name in off)]
+        lines = super().remarks(config)
+        for name in self.stage.config.loss_weights:
+            if name not in config.ext:
+                lines.append(f"the earlier stage's loss {name!r} is not on in this one")
+        return lines
 
     def _describe_student(self, config: Config) -> str:
         if config.init.carry == "everything":
@@ -111,15 +128,35 @@ class FromStage(FromBackbone):
 
     def _fill_student(self, state: TrainState) -> None:
         if state.config.init.carry == "everything":
-            state.initialise_added(state.student, state.ema)
-            own = ("gram_teacher.", "frozen_teacher.")
-            tensors = {key: one for key, one in state.tensors().items() if not key.startswith(own)}
-            self.stage.load_into(without_new_heads(tensors, self.stage))
-            return
+            self._load_whole_state(state)
+        else:
+            self._load_backbone_and_heads(state)
+
+    def _load_whole_state(self, state: TrainState) -> None:
+        state.initialise_added(state.student, state.ema)
+        not_carried = ("gram_teacher.", "frozen_teacher.")
+        tensors = {key: tensor for key, tensor in state.tensors().items() if not key.startswith(not_carried)}
+        self.stage.load_into(without_new_heads(tensors, self.stage))
+
+    def _load_backbone_and_heads(self, state: TrainState) -> None:
         state.initialise(self.backbone)
-        weights = named_weights(state.student).items()
         heads = {
-            f"{self.backbone.network}.{name}": one.detach() for name, one in weights if not name.startswith("backbone.")
+            f"{self.backbone.network}.{name}": weight.detach()
+            for name, weight in named_weights(state.student).items()
+            if not name.startswith("backbone.")
         }
         self.stage.load_into(without_new_heads(heads, self.stage))
         copy_weights(state.ema, state.student)
+
+
+def _overridden_topics(weights: StoredBackbone, config: Config) -> list[str]:
+    """The topics on which the run has other values than the weights. What was assumed about those no longer matters."""
+    stored = weights.spec
+    model = config.model
+    differs = {
+        "normalisation": weights.mean != config.data.mean or weights.std != config.data.std,
+        "table": stored.table_offset != model.table_offset or stored.table_antialias != model.table_antialias,
+        "norm_eps": stored.norm_eps != model.norm_eps,
+        "rope_base": stored.rope_base != model.rope_base,
+    }
+    return [topic for topic, is_different in differs.items() if is_different]

@@ -1,4 +1,4 @@
-"""Which weights the Gram teacher starts as."""
+"""Finds the anchor: the stored weights that the Gram teacher starts from."""
 
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
@@ -7,58 +7,92 @@ from dinotrain.runs.remote import located
 from dinotrain.weights.backbone import choosing_by, find_checkpoint, open_backbone
 from dinotrain.weights.stored import StoredBackbone
 
-_EARLY = 0.2  # of the earlier stage, as 200,000 of the 7B run's million steps
+# DINOv3 takes its anchor after 200,000 of the 7B run's million steps.
+_DEFAULT_SHARE_OF_EARLIER_STAGE = 0.2
 
 
 def find_anchor(config: Config, steps_done: int) -> StoredBackbone | None:
-    """None for the EMA as it is at the start step, and for a snapshot that the run has yet to take."""
-    gram = config.gram
+    """None if the Gram teacher starts as a copy of the EMA model, or from a snapshot that the run has yet to take."""
     if not config.gram_size:
         return None
-    step, given = gram.anchor_step, gram.weights or config.init.weights
-    if gram.start_step and not gram.weights:
-        if step is None or step > steps_done:
+    gram = config.gram
+    if gram.weights:
+        if gram.anchor_step is None:
+            return _open_anchor(config, gram.weights)
+        return _anchor_in_run(config, gram.weights)
+
+    if gram.start_step:  # the anchor is one of this run's own snapshots
+        if gram.anchor_step is None or gram.anchor_step > steps_done:
             return None
-        given = config.run.dir
-    elif step is None and (gram.weights or not given or config.init.carry != "everything"):
-        return _fitting(config, gram.weights) if gram.weights else None
-    if given is None:
-        raise UserError("gram.anchor_step needs a run to take it from: gram.weights, init.weights or gram.start_step")
-    path = located(given)
-    run = run_of(path)
-    steps = run.snapshot_steps() if gram.network == "teacher" else []  # a snapshot holds no student
-    if step is None and steps and (saved := find_checkpoint(path)):
-        step = min(steps, key=lambda one: abs(one - _EARLY * saved.step))
-    if step in steps:
-        return _fitting(config, str(run.snapshot_path(step)))
-    if step in run.checkpoint_steps():
-        return _fitting(config, str(run.checkpoint_path(step)))
-    known = ", ".join(map(str, sorted({*steps, *run.checkpoint_steps()}))) or "none"
-    raise UserError(
-        f"{run.path} has no snapshot{f' at step {step}' * bool(step)} for the Gram teacher; "
-        f"set gram.anchor_step to a step that it has kept ({known}), or name other weights with gram.weights"
-    )
+        return _anchor_in_run(config, config.run.dir)
+
+    continues_a_stage = config.init.weights and config.init.carry == "everything"
+    if gram.anchor_step is None and not continues_a_stage:
+        return None
+    return _anchor_in_run(config, config.init.weights)
 
 
 def describe_anchor(config: Config, anchor: StoredBackbone | None) -> str:
+    """One line for the log and the plan: where the Gram teacher comes from, and when it is refreshed."""
     gram = config.gram
-    if anchor:
-        given = gram.weights or (None if gram.start_step else config.init.weights)
-        source = (given or "this run's EMA") + f" at step {anchor.step:,}" * bool(anchor.step)
-        source += f" ({gram.network})" * (gram.network != "teacher")
+    if gram.max_refreshes == 0:
+        refreshes = "never refreshed"
+    elif gram.max_refreshes is None:
+        refreshes = f"refreshed every {gram.refresh_every:,} steps, without end"
     else:
+        refreshes = f"refreshed every {gram.refresh_every:,} steps, {gram.max_refreshes} times"
+    return f"{_describe_origin(config, anchor)}; used from step {gram.start_step:,}, {refreshes}"
+
+
+def _describe_origin(config: Config, anchor: StoredBackbone | None) -> str:
+    gram = config.gram
+    if not anchor:
         step = gram.start_step if gram.anchor_step is None else gram.anchor_step
-        source = f"this run's EMA at step {step:,}"
-    times = "without end" if gram.max_refreshes is None else f"{gram.max_refreshes} times"
-    refreshes = (
-        "never refreshed" if gram.max_refreshes == 0 else f"refreshed every {gram.refresh_every:,} steps, {times}"
+        return f"this run's EMA at step {step:,}"
+
+    if gram.weights:
+        origin = gram.weights
+    elif config.init.weights and not gram.start_step:
+        origin = config.init.weights
+    else:
+        origin = "this run's EMA"
+    if anchor.step:
+        origin += f" at step {anchor.step:,}"
+    if gram.network != "teacher":
+        origin += f" ({gram.network})"
+    return origin
+
+
+def _anchor_in_run(config: Config, run_path: str | None) -> StoredBackbone:
+    """The snapshot or checkpoint at `gram.anchor_step`, or else an early snapshot."""
+    if run_path is None:
+        raise UserError("gram.anchor_step needs a run to take it from: gram.weights, init.weights or gram.start_step")
+    path = located(run_path)
+    run = run_of(path)
+    snapshot_steps = run.snapshot_steps() if config.gram.network == "teacher" else []  # a snapshot has no student
+
+    step = config.gram.anchor_step
+    if step is None and snapshot_steps:
+        saved = find_checkpoint(path)
+        if saved:
+            wanted = _DEFAULT_SHARE_OF_EARLIER_STAGE * saved.step
+            step = min(snapshot_steps, key=lambda snapshot_step: abs(snapshot_step - wanted))
+    if step in snapshot_steps:
+        return _open_anchor(config, str(run.snapshot_path(step)))
+    if step in run.checkpoint_steps():
+        return _open_anchor(config, str(run.checkpoint_path(step)))
+
+    kept = ", ".join(map(str, sorted({*snapshot_steps, *run.checkpoint_steps()}))) or "none"
+    at_step = f" at step {step}" if step else ""
+    raise UserError(
+        f"{run.path} has no snapshot{at_step} for the Gram teacher; "
+        f"set gram.anchor_step to a step that it has kept ({kept}), or name other weights with gram.weights"
     )
-    return f"{source}; used from step {gram.start_step:,}, {refreshes}"
 
 
-def _fitting(config: Config, path: str) -> StoredBackbone:
+def _open_anchor(config: Config, path: str) -> StoredBackbone:
     with choosing_by("gram.network"):
-        stored = open_backbone(path, config.gram.network, config.model.heads)
-    if needs := stored.misfits(config.model):
-        raise UserError(f"the Gram teacher {path} must have the student's shape; it needs {' '.join(needs)}")
-    return stored
+        anchor = open_backbone(path, config.gram.network, config.model.heads)
+    if needed := anchor.misfits(config.model):
+        raise UserError(f"the Gram teacher {path} must have the student's shape; it needs {' '.join(needed)}")
+    return anchor

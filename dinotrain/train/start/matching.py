@@ -1,9 +1,9 @@
-"""Opens the weights that a new run starts from or learns from, and refuses those that do not fit its settings."""
+"""Opens a new run's starting weights and its teacher, and refuses those that do not fit its settings."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from dinotrain.config.fields import Flag, Rule, as_typed, leaves
+from dinotrain.config.fields import Flag, as_typed, flagged, values_by_key
 from dinotrain.config.network import HeadsSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
@@ -17,109 +17,134 @@ from dinotrain.weights.heads import identity_heads
 from dinotrain.weights.stored import StoredBackbone, changed_by
 
 
-def matching_start(config: Config) -> tuple[StoredBackbone, Checkpoint | None]:
-    """The backbone of `init.weights`, and its checkpoint if more than that is taken from it."""
-    assert config.init.weights is not None
-    given, carry = f"init.weights={config.init.weights}", config.init.carry
-    stage = None if carry == "backbone" else find_checkpoint(located(config.init.weights))
-    if not stage and carry == "everything":
-        raise UserError(
-            f"{given} must be a checkpoint or a run folder with one, to carry on its optimizer; "
-            "`dinotrain import` makes one of an official run"
-        )
-    if (
-        stage
-        and carry == "everything"
-        and (models := [plugin.name for plugin in active(config, Model)] or changed_by(stage))
-    ):
-        raise UserError(
-            f"the plug-in {models[0]!r} changes the backbone; set init.carry=backbone, or fork with run.from="
-        )
+def open_starting_weights(config: Config) -> tuple[StoredBackbone, Checkpoint | None]:
+    """The backbone of `init.weights`, and its checkpoint if more than the backbone is taken from that."""
+    init = config.init
+    assert init.weights is not None
+    stage = None if init.carry == "backbone" else find_checkpoint(located(init.weights))
+    if init.carry == "everything":
+        _check_whole_state_can_carry(config, stage)
     with choosing_by("init.network"):
-        network, heads = config.init.network, config.model.heads
-        stored = in_checkpoint(stage, network) if stage else open_backbone(config.init.weights, network, heads)
-    needs = stored.misfits(config.model)
+        if stage:
+            backbone = in_checkpoint(stage, init.network)
+        else:
+            backbone = open_backbone(init.weights, init.network, config.model.heads)
+
+    needed = backbone.misfits(config.model)
     if stage:
-        theirs = {key: value for key, value, _ in leaves(stage.config)}
-        own = {key: value for key, value, rule in leaves(config) if _shapes_what_is_carried(key, rule, carry)}
-        needs += _words({key: (theirs[key], value) for key, value in own.items()})
-    elif stored.heads and carry == "teacher":
-        own = {key: value for key, value, _ in leaves(config)}
-        needs += _words({key: (value, own[key]) for key, value in heads_settings(stored.heads.spec, config).items()})
-    _require(given, needs)
-    return stored, stage
-
-
-def _shapes_what_is_carried(key: str, rule: Rule, carry: str) -> bool:
-    if carry != "everything":
-        return key.startswith("heads.")
-    return key == "loss.targets" or (Flag.FIXED in rule.flags and not key.startswith("distill."))
+        needed += _missing_overrides(config, _settings_fixed_by(stage, init.carry))
+    elif backbone.heads and init.carry == "teacher":
+        needed += _missing_overrides(config, head_settings(backbone.heads.spec, config))
+    refuse_misfit(f"init.weights={init.weights}", needed)
+    return backbone, stage
 
 
 def matching_teacher(config: Config) -> StoredBackbone | None:
-    if config.distill.teacher is None:
+    """The frozen teacher of `distill.teacher`. It has no heads if those must be trained first."""
+    path = config.distill.teacher
+    if path is None:
         return None
-    path = located(config.distill.teacher)
-    saved = find_checkpoint(path)
-    saved = None if saved and changed_by(saved) else saved  # its backbone/ then teaches, with heads trained anew
+    saved = find_checkpoint(located(path))
+    if saved and changed_by(saved):
+        saved = None  # a plug-in changed that run's backbone, so its plain export teaches, with new heads
     with choosing_by("distill.network"):
         network = config.distill.network
-        stored = in_checkpoint(saved, network) if saved else open_backbone(config.distill.teacher, network)
-    needs: dict[str, tuple[object, object]] = {
-        "model.patch_size": (stored.spec.patch_size, config.model.patch_size),
-        "model.channels": (stored.spec.channels, config.model.channels),
-        "data.mean": (stored.mean, config.data.mean),
-        "data.std": (stored.std, config.data.std),
-        "data.standardise": (stored.standardises, config.data.standardise),
-    }
+        teacher = in_checkpoint(saved, network) if saved else open_backbone(path, network)
+
+    needed = _missing_overrides(config, _input_settings(teacher))
     if config.distill.loss == "features":
-        stored = replace(stored, heads=identity_heads(stored.spec.dim, config.heads.patch_mode))
-        own = {key: value for key, value, _ in leaves(config)}
-        needs |= {key: (value, own[key]) for key, value in matching_heads(stored.spec.dim).items()}
-        _require(f"distill.teacher={config.distill.teacher}", _words(needs))
-        return stored
-    heads = list(_fitting_heads(stored.heads.spec, config.heads)) if stored.heads else []
-    if not saved and (heads or _has_trained_heads(config)):  # it gets heads that fit, as weights without any do
-        stored, heads = replace(stored, heads=None), []
-    _require(f"distill.teacher={config.distill.teacher}", [*_words(needs), *heads])
-    return stored
+        teacher = replace(teacher, heads=identity_heads(teacher.spec.dim, config.heads.patch_mode))
+        needed += _missing_overrides(config, feature_head_settings(teacher.spec.dim))
+    elif teacher.heads:
+        needed_by_heads = _overrides_to_fit_heads(teacher.heads.spec, config)
+        if not saved and (needed_by_heads or _has_trained_heads(config)):
+            teacher = replace(teacher, heads=None)  # it gets heads that fit, like a file that has none
+        else:
+            needed += needed_by_heads
+    refuse_misfit(f"distill.teacher={path}", needed)
+    return teacher
 
 
-def matching_heads(teacher_dim: int) -> dict[str, object]:
+def feature_head_settings(teacher_dim: int) -> dict[str, object]:
     """The settings of the heads that predict a teacher's features."""
-    sizes = {"last_layer": "linear", "bottleneck": teacher_dim}
-    return {f"heads.{head}.{key}": value for head in ("cls", "patch") for key, value in sizes.items()}
+    return {
+        "heads.cls.last_layer": "linear",
+        "heads.cls.bottleneck": teacher_dim,
+        "heads.patch.last_layer": "linear",
+        "heads.patch.bottleneck": teacher_dim,
+    }
 
 
-def heads_settings(theirs: HeadsSpec, config: Config) -> dict[str, object]:
-    """What a run needs to start from these heads. A patch head that they lack is a new one."""
-    settings = {f"heads.cls.{key}": value for key, value, _ in leaves(theirs.cls)}
-    if theirs.for_patches and config.heads.for_patches:
-        settings["heads.patch_mode"] = theirs.patch_mode
-        separate = leaves(theirs.patch) if theirs.patch_mode == "separate" else ()
-        settings |= {f"heads.patch.{key}": value for key, value, _ in separate}
+def head_settings(stored_heads: HeadsSpec, config: Config) -> dict[str, object]:
+    """The settings that a run needs to start from these heads. If they have no patch head, the run gets a new one."""
+    settings = values_by_key(stored_heads.cls, "heads.cls.")
+    if stored_heads.for_patches and config.heads.for_patches:
+        settings["heads.patch_mode"] = stored_heads.patch_mode
+        if stored_heads.patch_mode == "separate":
+            settings |= values_by_key(stored_heads.patch, "heads.patch.")
     return settings
 
 
+def refuse_misfit(given: str, needed_overrides: Sequence[str]) -> None:
+    """Refuses the weights that the override `given` names, if they need other settings."""
+    if needed_overrides:
+        raise UserError(f"{given} does not fit these settings; it needs {' '.join(dict.fromkeys(needed_overrides))}")
+
+
+def _check_whole_state_can_carry(config: Config, stage: Checkpoint | None) -> None:
+    if not stage:
+        raise UserError(
+            f"init.weights={config.init.weights} must be a checkpoint or a run folder with one, to carry on its "
+            "optimizer; `dinotrain import` makes one of an official run"
+        )
+    model_plugins = [plugin.name for plugin in active(config, Model)] or changed_by(stage)
+    if model_plugins:
+        raise UserError(
+            f"the plug-in {model_plugins[0]!r} changes the backbone; set init.carry=backbone, or fork with run.from="
+        )
+
+
+def _settings_fixed_by(stage: Checkpoint, carry: str) -> dict[str, object]:
+    """The earlier stage's settings that give the carried tensors their shape or meaning."""
+    if carry != "everything":
+        return values_by_key(stage.config.heads, "heads.")
+    keys = {key for key in flagged(Config, Flag.FIXED) if not key.startswith("distill.")} | {"loss.targets"}
+    return {key: value for key, value in values_by_key(stage.config).items() if key in keys}
+
+
+def _input_settings(teacher: StoredBackbone) -> dict[str, object]:
+    """The settings that a student must share with its teacher, because both see the same crops."""
+    return {
+        "model.patch_size": teacher.spec.patch_size,
+        "model.channels": teacher.spec.channels,
+        "data.mean": teacher.mean,
+        "data.std": teacher.std,
+        "data.standardise": teacher.standardises,
+    }
+
+
 def _has_trained_heads(config: Config) -> bool:
-    """An earlier release trained heads for every file, and a run that it began keeps those."""
+    """An earlier release trained heads for every file of weights, and a run that it began keeps those."""
     run = located(config.run.dir or "")
-    return RunFolder(run.parent if config.distill.is_shared else run).teacher_heads.exists()
+    job_folder = run.parent if config.distill.is_shared else run
+    return RunFolder(job_folder).teacher_heads.exists()
 
 
-def _fitting_heads(theirs: HeadsSpec, own: HeadsSpec) -> Iterator[str]:
-    yield from _words({"heads.cls.prototypes": (theirs.cls.prototypes, own.cls.prototypes)})
-    if own.for_patches and not theirs.for_patches:
-        yield "heads.patch_mode=none"
-    elif own.for_patches and theirs.for_patches and own.for_patches.prototypes != theirs.for_patches.prototypes:
-        yield f"heads.patch_mode=separate heads.patch.prototypes={theirs.for_patches.prototypes}"
+def _overrides_to_fit_heads(teacher_heads: HeadsSpec, config: Config) -> list[str]:
+    """A student's heads must have as many prototypes as its teacher's."""
+    needed = _missing_overrides(config, {"heads.cls.prototypes": teacher_heads.cls.prototypes})
+    student_patch_head = config.heads.for_patches
+    teacher_patch_head = teacher_heads.for_patches
+    if not student_patch_head:
+        return needed
+    if not teacher_patch_head:
+        needed.append("heads.patch_mode=none")
+    elif student_patch_head.prototypes != teacher_patch_head.prototypes:
+        needed.append(f"heads.patch_mode=separate heads.patch.prototypes={teacher_patch_head.prototypes}")
+    return needed
 
 
-def _words(needs: dict[str, tuple[object, object]]) -> list[str]:
-    """`needs` holds each key's needed and present value."""
-    return [f"{key}={as_typed(needed)}" for key, (needed, present) in needs.items() if needed != present]
-
-
-def _require(what: str, words: list[str]) -> None:
-    if words:
-        raise UserError(f"{what} does not fit these settings; it needs {' '.join(dict.fromkeys(words))}")
+def _missing_overrides(config: Config, required: Mapping[str, object]) -> list[str]:
+    """The overrides that would give `config` the required values."""
+    present = values_by_key(config)
+    return [f"{key}={as_typed(value)}" for key, value in required.items() if value != present[key]]

@@ -7,20 +7,22 @@ from dinotrain.runs.recovery import newest_listed
 
 
 def numerics_so_far(config: Config, folder: RunFolder, on_gpu: bool) -> str | None:
-    """What `record.numerics` is to start from; None for a new run, which a fork is too."""
+    """The precision of the run's newest checkpoint, as in `record.numerics`. None for a new run or a fork."""
     saved = _newest_checkpoint(config, folder)
     if saved is None:
         return None
     if saved.config.record.numerics:
         return saved.config.record.numerics
-    # The oldest checkpoints record none. For them, `auto` meant float32 on any CPU.
+    # The oldest checkpoints do not record it. For them, `auto` meant float32 on any CPU.
     precision = saved.config.compute.precision
-    return "bfloat16" if precision == "bf16" or (precision == "auto" and on_gpu) else "float32"
+    if precision == "bf16" or (precision == "auto" and on_gpu):
+        return "bfloat16"
+    return "float32"
 
 
 def _newest_checkpoint(config: Config, folder: RunFolder) -> Checkpoint | None:
     students = [RunFolder(folder.path / name) for name in config.students]
-    for own in (folder, *students, RunFolder(folder.teacher_heads)):
-        if saved := newest_listed(own):
+    for run in (folder, *students, RunFolder(folder.teacher_heads)):
+        if saved := newest_listed(run):
             return saved
     return None

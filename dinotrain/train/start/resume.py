@@ -1,4 +1,4 @@
-"""The starts that go on from a checkpoint: a run's own, or as a fork of another run."""
+"""The starts that continue from a checkpoint: a resume from the run's own, or a fork from that of another run."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,20 +8,23 @@ from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.data.sampling.progress import DataProgress, positions_in
 from dinotrain.data.sources.base import Source
+from dinotrain.errors import UserError
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder, run_of
 from dinotrain.runs.history import Change, Origin
-from dinotrain.train.start.base import Start, is_of_a_loss, without_new_heads
+from dinotrain.runs.remote import located
+from dinotrain.train.start.base import Start, is_plugin_head, without_new_heads
 from dinotrain.train.start.data_changes import MISREAD
 from dinotrain.train.state import TrainState
+from dinotrain.weights.backbone import find_checkpoint
 
 
 @dataclass(frozen=True)
 class Resume(Start):
     saved: Checkpoint
-    changed: dict[str, str]  # since `saved`, by key
+    changed: dict[str, str]  # the changes since `saved` that alter the result, by key
     noted: dict[str, str]  # further changes, which need no consent
-    effects: list[str]  # of the changes on the schedules
+    effects: list[str]  # what the changes do to the schedules
 
     @property
     def steps_done(self) -> int:
@@ -29,8 +32,10 @@ class Resume(Start):
 
     @property
     def early_save(self) -> int | None:
-        """A fork after a spike needs a checkpoint that knows of the change."""
-        return self.saved.step + 1 if self.changed or MISREAD in self.noted else None
+        """After a change the run saves at once, so that a later fork can start from a checkpoint that includes it."""
+        if self.changed or MISREAD in self.noted:
+            return self.saved.step + 1
+        return None
 
     @property
     def changed_keys(self) -> Collection[str]:
@@ -47,14 +52,16 @@ class Resume(Start):
         return self.saved.lineage
 
     def changes(self) -> list[Change]:
-        return [*self.saved.changes, *(Change(self.steps_done, what) for what in self._new_changes())]
+        new_changes = [Change(self.steps_done, text) for text in self._new_changes()]
+        return [*self.saved.changes, *new_changes]
 
     def news(self) -> list[str]:
-        return [*(f"after step {self.steps_done}: {what}" for what in self._new_changes()), *self.effects]
+        lines = [f"after step {self.steps_done}: {text}" for text in self._new_changes()]
+        return lines + self.effects
 
     def progress(self, config: Config, source: Source) -> DataProgress:
         positions = positions_in(self.saved, source)
-        if "run.skip" in self.changed:  # its steps are those of the settings so far
+        if "run.skip" in self.changed:  # the skipped steps are counted with the old batch size and data
             skipping = DataProgress(self.saved.config, source, self.steps_done, positions, config.run.skip)
             positions = skipping.positions(self.steps_done)
         return DataProgress(config, source, self.steps_done, positions)
@@ -65,16 +72,16 @@ class Resume(Start):
     def _new_changes(self) -> list[str]:
         return [*self.changed.values(), *self.noted.values()]
 
-    def _fill_own(self, state: TrainState) -> None:
+    def _fill_trained_state(self, state: TrainState) -> None:
         state.initialise_added(state.student, state.ema)
-        self.saved.load_into(without_new_heads(state.tensors(), self.saved), exactly=True, but=is_of_a_loss)
+        self.saved.load_into(without_new_heads(state.tensors(), self.saved), exactly=True, but=is_plugin_head)
 
 
 @dataclass(frozen=True)
 class Fork(Resume):
     @property
     def early_save(self) -> int:
-        """From then on it needs nothing of its parent."""
+        """A fork saves before its first step, and from then on needs nothing of its parent."""
         return self.saved.step
 
     def lineage(self) -> list[Origin]:
@@ -87,6 +94,23 @@ class Fork(Resume):
     def _new_changes(self) -> list[str]:
         return [f"forked from {self.saved.path.absolute()}", *super()._new_changes()]
 
-    def _fill_own(self, state: TrainState) -> None:
-        self.saved.verify(together=True)  # a run's own was verified when it was chosen
-        super()._fill_own(state)
+    def _fill_trained_state(self, state: TrainState) -> None:
+        self.saved.verify(together=True)  # a resume's checkpoint was verified when it was chosen
+        super()._fill_trained_state(state)
+
+
+def fork_parent(config: Config) -> Checkpoint | None:
+    """The checkpoint that `run.from` names."""
+    if config.run.from_ is None:
+        return None
+    path = located(config.run.from_)
+    parent = find_checkpoint(path)
+    if not parent:
+        problem = "is not a checkpoint or a run folder with one" if path.exists() else "does not exist"
+        kept = sorted(folder.name for folder in path.parent.glob("step_????????"))
+        if kept:
+            problem += f"; there are {', '.join(kept)}"
+        raise UserError(f"run.from={config.run.from_} {problem}")
+    if config.students or parent.config.distill.is_shared:
+        raise UserError("a run of several students cannot be forked; give one's checkpoint as init.weights instead")
+    return parent

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from dinotrain.config.network import BackboneSpec, NetworkSpec
-from dinotrain.config.schema.training import Config, OptimConfig
+from dinotrain.config.schema.optimizer import OptimConfig
+from dinotrain.config.schema.training import Config
 from dinotrain.kernels.attention import build_layout
 from dinotrain.models.block import Block
 from dinotrain.models.network import Network

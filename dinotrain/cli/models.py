@@ -1,0 +1,29 @@
+"""The commands that use a trained model: `embed`, `eval`, `visualize` and `export`."""
+
+from dinotrain.cli.invocation import Invocation
+from dinotrain.config.schema.inference import EmbedSettings, EvalSettings, PictureSettings
+from dinotrain.config.schema.tools import ExportSettings
+
+
+def run_embed(settings: EmbedSettings, invocation: Invocation) -> None:
+    from dinotrain.inference.embed import embed
+
+    embed(settings)
+
+
+def run_eval(settings: EvalSettings, invocation: Invocation) -> None:
+    from dinotrain.eval.evaluate import evaluate
+
+    evaluate(settings)
+
+
+def run_visualize(settings: PictureSettings, invocation: Invocation) -> None:
+    from dinotrain.report.pictures.command import visualize
+
+    visualize(settings)
+
+
+def run_export(settings: ExportSettings, invocation: Invocation) -> None:
+    from dinotrain.interop.export import export
+
+    print(*export(settings), sep="\n")
