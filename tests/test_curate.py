@@ -236,32 +236,31 @@ def test_a_folder_keeps_the_sampling_that_it_began_with(command, tmp_path):
 
 def test_settings_of_a_stage_that_does_not_run_are_named(model, pool, tmp_path, capsys):  # noqa: F811
     words = ["curate", f"model={model}", f"data.path={pool / 'pool'}", "image_size=32", f"out={tmp_path / 'out'}"]
-    for key, value in {"balance.sampling": "spread", "balance.hierarchies": 2}.items():
+    for key, value in {"balance.sampling": "spread", "balance.hierarchies": 2, "balance.levels": "[4]"}.items():
         assert main([*words, f"{key}={value}"]) == 2
         assert f"{key} has no effect without size=" in capsys.readouterr().err
     words += ["stage=embed", "balance.levels=[4]", "retrieval.limit=3"]
-    assert main(words) == 0
-    said = capsys.readouterr().out
-    assert "balance.levels has no effect without size=" in said and "limit has no effect without seeds=" in said
+    assert main([*words, "size=3"]) == 2
+    assert "limit has no effect without seeds=" in capsys.readouterr().err
     assert main([*words, "size=3", f"seeds={pool / 'seeds'}"]) == 0 and "no effect" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
-    ("idle", "read", "status"),
+    ("idle", "read"),
     [
-        ("duplicates.remove=false duplicates.threshold=0.5", "exclude={seeds}", 0),
-        ("duplicates.remove=false duplicates.model={model} duplicates.network=student", "duplicates.remove=true", 2),
-        ("duplicates.remove=false search.probes=3", "seeds={seeds}", 0),
-        ("duplicates.remove=false search.recall=0.5", "exclude={seeds}", 2),
-        ("seeds={seeds} retrieval.by=neighbours retrieval.limit=1", "retrieval.by=auto", 0),
-        ("seeds={seeds} retrieval.by=neighbours balance.split_size=99", "retrieval.by=clusters", 0),
-        ("seeds={seeds} retrieval.by=clusters retrieval.neighbours=2", "retrieval.by=auto", 0),
+        ("duplicates.remove=false duplicates.threshold=0.5", "exclude={seeds}"),
+        ("duplicates.remove=false duplicates.model={model} duplicates.network=student", "duplicates.remove=true"),
+        ("duplicates.remove=false search.probes=3", "seeds={seeds}"),
+        ("duplicates.remove=false search.recall=0.5", "exclude={seeds}"),
+        ("seeds={seeds} retrieval.by=neighbours retrieval.limit=1", "retrieval.by=auto"),
+        ("seeds={seeds} retrieval.by=neighbours balance.split_size=99", "retrieval.by=clusters"),
+        ("seeds={seeds} retrieval.by=clusters retrieval.neighbours=2", "retrieval.by=auto"),
     ],
 )
-def test_a_setting_is_named_only_while_no_stage_reads_it(model, pool, tmp_path, capsys, idle, read, status):  # noqa: F811
+def test_a_setting_is_named_only_while_no_stage_reads_it(model, pool, tmp_path, capsys, idle, read):  # noqa: F811
     words = ["curate", f"model={model}", f"data.path={pool / 'pool'}", "image_size=32", f"out={tmp_path / 'out'}"]
     words += ["stage=embed", *idle.format(model=model, seeds=pool / "seeds").split()]
-    assert main(words) == status
+    assert main(words) == 2
     assert f"{words[-1].partition('=')[0]} has no effect" in "".join(capsys.readouterr())
     words = [word for word in words if word.partition("=")[0] != read.partition("=")[0]]
     assert main([*words, read.format(seeds=pool / "seeds")]) == 0

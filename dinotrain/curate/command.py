@@ -14,7 +14,6 @@ from dinotrain.config.schema.curation import HIERARCHIES, RECALL, CurateSettings
 from dinotrain.curate.balance import balance, check_hierarchies, check_sampling
 from dinotrain.curate.confirm import PixelCheck
 from dinotrain.curate.duplicates import EXCLUDED, Removed, descriptor, find_duplicates, views
-from dinotrain.curate.idle import check_idle
 from dinotrain.curate.output import Outcome, write_outputs
 from dinotrain.curate.retrieve import retrieve
 from dinotrain.curate.vectors import Vectors
@@ -40,10 +39,7 @@ _COPY_SIDE, _IMAGES_PER_SHARD = 128, 8192
 def curate(settings: CurateSettings) -> None:
     out, stage = Path(settings.out).expanduser(), settings.stage
     _check(settings, out)
-    idle = check_idle(settings)
     with inference(settings) as run, ExitStack() as held:
-        for message in idle:
-            say(f"warning: {message}")
         pool = open_for(run, out / "embeddings")
         seeds, excluded, _ = (
             [run.open(path, key) for path in getattr(settings, key)] for key in ("seeds", "exclude", "curated")

@@ -7,9 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dinotrain.config.fields import leaves
 from dinotrain.config.schema.data import SourceConfig
-from dinotrain.config.schema.inference import FROZEN_TASKS, EvalSettings, refuse_unused
+from dinotrain.config.schema.inference import FROZEN_TASKS, EvalSettings
 from dinotrain.distributed.collectives import is_main, on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.comparison import compare
@@ -31,24 +30,6 @@ _BY_CLASS = {"knn": knn, "linear": linear, "finetune": finetune, "retrieval": re
 _BY_CLASS |= dict.fromkeys(FROZEN_TASKS, frozen_probe)
 _BY_TARGETS = ("multilabel", "regression")
 _DENSE = {"segmentation": (segmentation, 512), "depth": (depth, 480)}  # with the protocol's size
-_ONLY_FOR = {
-    "k": ("knn", "retrieval"),
-    **dict.fromkeys(("steps", "step_batch", "augment"), ("linear", "finetune", *_DENSE)),
-    "seed": ("linear", "finetune", *_DENSE, *FROZEN_TASKS),
-    "targets": _BY_TARGETS,
-    "l2": ("logistic", *_BY_TARGETS),
-    "shots": ("fewshot",),
-    "pool": FROZEN_TASKS,
-    "bootstrap": ("knn", "logistic", *_BY_TARGETS),
-    **{f"data.{key}": tuple(_BY_CLASS) for key, _, _ in leaves(SourceConfig()) if key not in ("path", "max_pixels")},
-    **dict.fromkeys(("data.table", "data.table_key", "data.group"), (*_BY_CLASS, *_DENSE)),
-    "crop_share": tuple(_BY_CLASS),
-    "compile": tuple(task for task in _BY_CLASS if task != "finetune"),
-    "lr": ("finetune", *_DENSE),
-    "layer_decay": ("finetune",),
-    "ignore": ("segmentation",),
-    **dict.fromkeys(("depth_unit", "max_depth"), ("depth",)),
-}
 _DENSE_STRIDE = 16
 
 
@@ -118,17 +99,12 @@ def _evaluate(settings: EvalSettings, reuses: bool) -> dict[str, Any]:
 
 
 def _check(settings: EvalSettings, out: Path) -> None:
-    refuse_unused(settings, _ONLY_FOR)
     if settings.k == []:
         raise UserError("k=[] names no number of neighbours; leave it out for the usual ones")
     if settings.task in _BY_TARGETS and not settings.targets:
         raise UserError(f"task={settings.task} needs targets=[COLUMN,...]")
     if not settings.shots:
         raise UserError("shots=[] names no number of cases; leave it out for the usual ones")
-    if settings.own_sizes:
-        raise UserError("own_sizes has no effect without compare= or history=true; leave it out")
-    if settings.overlap == "drop" and not (settings.train and settings.val):
-        raise UserError("overlap has no effect without both train= and val=; leave it out")
     if settings.val and settings.holdout:
         raise UserError("give val= or holdout=, not both")
     if settings.task == "retrieval":

@@ -163,8 +163,6 @@ def build_evaluation(config: Config, data: Source, resumes: bool = False) -> Onl
             if not resumes:
                 raise
             notices.append(warning(f"no dense score: {error}"))
-    elif config.eval.ignore is not None:
-        raise UserError("eval.ignore has no effect without eval.dense; leave it out")
     knn = None
     try:
         knn = build_knn(config, data)
@@ -174,8 +172,6 @@ def build_evaluation(config: Config, data: Source, resumes: bool = False) -> Onl
         if (config.eval.train or config.eval.val) and not resumes:
             raise
         notices.append(warning(f"no k-NN: {error}"))
-    if config.eval.overlap == "drop" and not config.eval.val:
-        raise UserError("eval.overlap has no effect without eval.val; leave it out")
     if knn and config.eval.val and (overlap := find_overlap(knn.bank, knn.queries, config.data)):
         voters = "eval.train" if config.eval.train else "data.path"
         if not resumes and (config.eval.overlap == "refuse" or overlap.is_shared.all()):

@@ -89,8 +89,6 @@ def embed(settings: EmbedSettings) -> None:
         blocks, form = run.stored.spec.blocks, (settings.patches, settings.dtype, settings.images_per_shard)
         if any(not -blocks <= layer < blocks for layer in settings.layers):
             raise UserError(f"layers={settings.layers} must be among this model's blocks, 0 to {blocks - 1}")
-        if settings.maps and not settings.patches:
-            raise UserError("maps=true has no effect without patches=true")
         pools = pool_column(source, settings.pool, np.arange(len(source))) if settings.pool else None
         written = embed_features(
             run, source, out, *form, sorted({one % blocks for one in settings.layers}), settings.maps

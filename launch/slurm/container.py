@@ -104,10 +104,6 @@ def _check(cluster: ClusterConfig) -> None:
         raise UserError(f"name the image for {cluster.container_runtime} with cluster.container=IMAGE")
     if cluster.container and not cluster.container_runtime:
         raise UserError("cluster.container needs cluster=apptainer or cluster=pyxis, or cluster.container_runtime")
-    for key in (
-        key for key in ("container_mounts", "container_args") if getattr(cluster, key) and not cluster.container
-    ):
-        raise UserError(f"cluster.{key} has no effect without cluster.container")
     for key in ("container", "wrapper", "srun_args") if cluster.launcher == "local" else ():
         if getattr(cluster, key):
             raise UserError(f"cluster.{key} is for SLURM; on this machine, run dinotrain itself in the container")

@@ -46,8 +46,6 @@ def _described(source: Source, settings: SourceConfig, given: str, is_main_input
             )
         without_table = SourceConfig(group="image" if settings.group == "image" else None)
         return described(source, without_table, given, is_main_input)
-    if settings.table_key and not table:
-        raise UserError("data.table_key has no effect without data.table")
     has_patients = any(name != source.group_column for name in patient_columns(source.column_names()))
     is_plain = not (table or settings.label or settings.group or balance or has_patients)
     return source if is_plain else Described(source, table, settings, balance)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from dinotrain.config.schema.inference import PictureSettings, refuse_unused
+from dinotrain.config.schema.inference import PictureSettings
 from dinotrain.data.augment.crops import as_tensor
 from dinotrain.data.reading import ReadAhead
 from dinotrain.data.sampling.order import stream_indices
@@ -30,21 +30,9 @@ from dinotrain.weights.backbone import choosing_by
 from dinotrain.weights.stored import StoredBackbone
 
 _MAX_ASPECT, _MOST_COLUMNS, _NEIGHBOUR_SIDE = 4, 8, 112
-_ONLY_FOR = {
-    "mass": ("attention",),
-    "foreground": ("pca",),
-    "point": ("similarity",),
-    **dict.fromkeys(("history", "compare", "compare_network"), ("pca", "similarity")),
-    **dict.fromkeys(
-        ("pool", "neighbours", "crop_share", "compile"), ("neighbours",)
-    ),  # the others show the whole image
-}
 
 
 def visualize(settings: PictureSettings) -> None:
-    refuse_unused(settings, _ONLY_FOR)
-    if settings.compare_network and not settings.compare:
-        raise UserError("compare_network has no effect without compare=")
     out = picture_path(settings.out or f"{settings.task}.png", settings.data.path)
 
     def usual_size(stored: StoredBackbone) -> int:
