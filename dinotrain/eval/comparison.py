@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dinotrain.config.paths import rebase_paths
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.config.schema.training import Config
-from dinotrain.config.stored import seen_from_here
 from dinotrain.distributed.collectives import World, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval.results import RESULTS, headlines
@@ -78,7 +78,7 @@ def _history(settings: EvalSettings) -> dict[str, str]:
         raise UserError(f"history=true needs a run folder with a checkpoint, and model={settings.model} is none")
     paths = {step: run.snapshot_path(step) for step in run.snapshot_steps() if settings.network == "teacher"}
     paths |= {step: run.checkpoint_path(step) for step in run.checkpoint_steps() if step not in paths}
-    config = seen_from_here(saved.config, run.path)
+    config = rebase_paths(saved.config)
     start = (
         {f"start ({config.init.weights})": on_main_rank_patiently(lambda: _start(config, settings))}
         if config.init.weights

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from dinotrain.config.fields import from_dict
+from dinotrain.config.paths import rebase_paths
 from dinotrain.config.reading import Reading
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.training import Config
-from dinotrain.config.stored import seen_from_here
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import fetch
 
@@ -32,7 +32,7 @@ def reading_of_run(config: Config, run: Path) -> Reading:
     """A run that has recorded none read its files by its settings, or by those of its selection."""
     if config.record.reading:
         return Reading(**config.record.reading)
-    data = Path(seen_from_here(config, run).data.path or run).expanduser()
+    data = Path(rebase_paths(config).data.path or run).expanduser()
     selection = (data.parent if data.name == _CURATED_MIXTURE else data) / _SELECTION
     if selection.is_file():
         stored = json.loads(selection.read_bytes()).get("reading", {})
