@@ -4,11 +4,13 @@ import copy
 from dataclasses import replace
 from pathlib import Path
 
-from dinotrain.config.changes import is_same_path
-from dinotrain.config.compose import load_config
+from dinotrain.config.composition import compose_config
+from dinotrain.config.paths import is_same_path
+from dinotrain.config.schema.objective import DistillConfig, GramConfig
 from dinotrain.config.schema.operation import WandbConfig
+from dinotrain.config.schema.run import InitConfig, RunConfig
 from dinotrain.config.schema.schedule import Duration
-from dinotrain.config.schema.training import Config, DistillConfig, GramConfig, InitConfig, RunConfig
+from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
 from dinotrain.plugins.base import Dataset, Transform
 from dinotrain.plugins.selection import active
@@ -35,7 +37,7 @@ def heads_config(config: Config, folder: Path, ranks: int) -> Config:
     assert config.distill.teacher is not None
     own, usual, spec = (
         copy.deepcopy(config),
-        load_config(["recipe=continue"]),
+        compose_config({"recipe": "continue"}),
         open_backbone(config.distill.teacher, config.distill.network).spec,
     )
     own.name, own.students, own.schedule, own.optim, own.loss = "continue", {}, usual.schedule, usual.optim, usual.loss
