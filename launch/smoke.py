@@ -24,10 +24,10 @@ from dinotrain.distributed.collectives import barrier, is_main, on_all_ranks, on
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.launch.plan.memory import Footprint
 from dinotrain.launch.plan.step_time import LINKS
-from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.launch.status import duration
 from dinotrain.plugins.base import Logger
 from dinotrain.plugins.selection import active
+from dinotrain.runs.launches import LaunchFolder
 from dinotrain.runs.records import read_records
 from dinotrain.train.distill.student_groups import plan_student_groups
 from dinotrain.train.monitor.stragglers import SLOWER_DEVICE, product_seconds

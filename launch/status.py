@@ -8,9 +8,9 @@ from pathlib import Path
 from dinotrain.errors import UserError
 from dinotrain.launch.slurm import client as slurm
 from dinotrain.launch.slurm.client import JobState
-from dinotrain.launch.slurm.folder import SMOKE, LaunchFolder, launches_of
 from dinotrain.runs.events import Kind, notable_events, read_events, restart_steps
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.launches import SMOKE, LaunchFolder, launches_of
 from dinotrain.runs.lock import holder
 from dinotrain.runs.records import last_records
 from dinotrain.runs.remote import fetch, located, url_of, with_urls

@@ -8,8 +8,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from dinotrain.errors import UserError, is_out_of_space
-from dinotrain.launch.slurm.folder import COMPILE_CACHE, SMOKE, Ending, LaunchFolder
 from dinotrain.runs.events import Kind, append_event
+from dinotrain.runs.launches import COMPILE_CACHE, SMOKE, Ending, LaunchFolder
 from dinotrain.runs.lock import claim
 from dinotrain.utils.signals import (
     RESUMABLE,

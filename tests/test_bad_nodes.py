@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from dinotrain.launch.slurm.bad_nodes import ATTEMPT_BEGINS, find_failure_cause, hosts_to_avoid
-from dinotrain.launch.slurm.folder import LaunchFolder
+from dinotrain.runs.launches import LaunchFolder
 from dinotrain.train.monitor.stragglers import READINGS, Reading, slow_ranks
 from tests.helpers import records, torchrun
 

@@ -21,10 +21,10 @@ from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import DataOutage
 from dinotrain.inference.views import Viewing
 from dinotrain.launch.slurm.bad_nodes import find_failure_cause
-from dinotrain.launch.slurm.folder import SMOKE, Ending, LaunchFolder
 from dinotrain.launch.task import run_rank
 from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.launches import SMOKE, Ending, LaunchFolder
 from dinotrain.train.trainer import Trainer
 from dinotrain.utils.signals import FROM_TERMINAL, STOP_SIGNALS
 from tests import faulty_rank

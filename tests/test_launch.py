@@ -22,11 +22,11 @@ from dinotrain.distributed.collectives import World
 from dinotrain.launch.plan.command import make_plan
 from dinotrain.launch.plan.memory import Footprint
 from dinotrain.launch.slurm.client import JobState
-from dinotrain.launch.slurm.folder import Ending, LaunchFolder, launches_of
 from dinotrain.launch.slurm.requeue import decide
 from dinotrain.launch.slurm.script import build_executor
 from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.launches import Ending, LaunchFolder, launches_of
 from tests.helpers import ROOT, losses
 
 AWKWARD = "my photos; $(touch gotcha) `touch gotcha` 'a' \"b\" #c"

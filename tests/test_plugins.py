@@ -13,9 +13,9 @@ from benchmarks.quality.soak import stored_state
 from dinotrain.cli import main
 from dinotrain.data.batches import draw_batch
 from dinotrain.data.sources import open_data
-from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.optim.schedules import values_at
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.launches import LaunchFolder
 from tests.helpers import (
     AT_PEAK_LR,
     assert_same,

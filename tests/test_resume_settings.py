@@ -9,10 +9,10 @@ from PIL import Image
 
 from dinotrain.cli import main
 from dinotrain.config.students import student_config
-from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.resolve.stored import StoredRun
 from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.launches import LaunchFolder
 from tests.helpers import AT_PEAK_LR, TOY, assert_same, records, saved_steps, weights
 
 

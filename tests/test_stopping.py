@@ -11,9 +11,9 @@ from contextlib import contextmanager, suppress
 import pytest
 
 from dinotrain.cli import main
-from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.launches import LaunchFolder
 from dinotrain.train.monitor.watchdog import culprits
 from dinotrain.train.trainer import Trainer
 from dinotrain.utils.signals import StopRequests

@@ -14,8 +14,8 @@ from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.config.urls import strip_url_secrets
 from dinotrain.data.sources import open_source
 from dinotrain.launch.slurm.container import interpreter
-from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.launches import LaunchFolder
 from dinotrain.utils import storage
 from dinotrain.utils.url_secrets import VARIABLE, secret_of, split_secret, take_secret, without_secrets
 from tests.helpers import alerts, losses

@@ -19,8 +19,8 @@ from dinotrain.config.paths import is_gone, rebase_paths
 from dinotrain.config.schema.training import Config
 from dinotrain.config.students import is_per_student
 from dinotrain.errors import UserError
-from dinotrain.launch.slurm.folder import launches_of
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.launches import launches_of
 from dinotrain.runs.remote import located
 
 

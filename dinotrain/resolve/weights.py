@@ -12,7 +12,7 @@ from dinotrain.config.network import BackboneSpec, HeadsSpec
 from dinotrain.config.paths import rebase_paths
 from dinotrain.config.reading import MAGNIFICATION, MICRONS, Reading
 from dinotrain.config.schema.training import Config
-from dinotrain.launch.slurm.dependencies import awaited_config
+from dinotrain.resolve.awaited import awaited_config
 from dinotrain.resolve.stored import recipe_of
 from dinotrain.runs.folder import RunFolder, run_of
 from dinotrain.runs.recovery import newest_listed

@@ -20,8 +20,8 @@ from dinotrain.launch.plan.hardware import (
 )
 from dinotrain.launch.plan.memory import Footprint
 from dinotrain.launch.plan.step_time import step_time
-from dinotrain.launch.slurm.dependencies import awaited_config, awaited_paths
 from dinotrain.optim.schedules import peak_lr
+from dinotrain.resolve.awaited import awaited_config, awaited_paths
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.runs.remote import located

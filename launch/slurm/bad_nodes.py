@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.launch.slurm import client as slurm
-from dinotrain.launch.slurm.folder import LaunchFolder
+from dinotrain.runs.launches import LaunchFolder
 
 ATTEMPT_BEGINS = "dinotrain: the ranks start"  # the batch script says so, since all attempts share one log
 _EXIT = re.compile(r"^srun: error: (\S+): tasks? (\d+)\S*: (.*)$", re.MULTILINE)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dinotrain.errors import UserError
-from dinotrain.launch.slurm.folder import LaunchFolder
+from dinotrain.runs.launches import LaunchFolder
 
 PATIENT = (1, 3, 10, 20)  # seconds between tries, since a busy controller may not answer
 _FIELDS = ("State", "Reason", "PreemptTime", "RestartCnt", "NodeList", "Partition", "Dependency", "Command")

@@ -13,9 +13,9 @@ from dinotrain.data.sources import open_source
 from dinotrain.errors import UserError
 from dinotrain.launch.plan.hardware import ranks_per_node
 from dinotrain.launch.slurm.container import named_paths
-from dinotrain.launch.slurm.folder import JOB_SUFFIX
 from dinotrain.launch.slurm.submit import hand_over, preview, require_launcher
 from dinotrain.resolve.training import load_config
+from dinotrain.runs.launches import JOB_SUFFIX
 
 RANKED = ("embed", "eval", "visualize", "curate")  # the others run as one process
 

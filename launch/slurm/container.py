@@ -12,8 +12,8 @@ from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.config.schema.tools import PluginSettings
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
-from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.plugins.selection import plugin_paths
+from dinotrain.runs.launches import LaunchFolder
 from dinotrain.utils.storage import cache_root, is_url
 from dinotrain.utils.url_secrets import VARIABLE as URL_SECRETS
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.launch.slurm import client as slurm
-from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.runs.events import Event, Kind, event_line
 from dinotrain.runs.folder import EVENTS
+from dinotrain.runs.launches import LaunchFolder
 
 _JOB, _PARTITION = "@JOB@", "@PARTITION@"
 

@@ -14,8 +14,8 @@ from dinotrain.launch.slurm import client as slurm
 from dinotrain.launch.slurm import relay
 from dinotrain.launch.slurm.bad_nodes import FailureCause, find_failure_cause, plan_exclusion
 from dinotrain.launch.slurm.client import JobState
-from dinotrain.launch.slurm.folder import JOB_SUFFIX, Ending, LaunchFolder
 from dinotrain.runs.events import Kind
+from dinotrain.runs.launches import JOB_SUFFIX, Ending, LaunchFolder
 from dinotrain.train.loggers import Loggers
 
 _OUTCOMES = {Ending.FINISHED: "finished", Ending.INTERRUPTED: "stopped"}

@@ -15,7 +15,7 @@ from dinotrain.errors import UserError
 from dinotrain.launch.slurm import relay
 from dinotrain.launch.slurm.bad_nodes import ATTEMPT_BEGINS
 from dinotrain.launch.slurm.container import Interpreter, driver_exports, interpreter
-from dinotrain.launch.slurm.folder import COMPILE_CACHE, LaunchFolder
+from dinotrain.runs.launches import COMPILE_CACHE, LaunchFolder
 
 
 class Executor(submitit.SlurmExecutor):

@@ -21,12 +21,12 @@ from dinotrain.errors import UserError
 from dinotrain.launch.plan.command import make_plan, planned_world
 from dinotrain.launch.plan.hardware import gpus_per_node, planned_gpu
 from dinotrain.launch.slurm.container import interpreter, named_paths
-from dinotrain.launch.slurm.dependencies import awaited_paths
-from dinotrain.launch.slurm.folder import COMPILE_CACHE, SMOKE, LaunchFolder
 from dinotrain.launch.slurm.script import build_executor
 from dinotrain.launch.status import live_jobs
 from dinotrain.launch.task import run_slurm_rank
+from dinotrain.resolve.awaited import awaited_paths
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.launches import COMPILE_CACHE, SMOKE, LaunchFolder
 from dinotrain.runs.lock import holder
 from dinotrain.train.infra.runtime import require_extras
 from dinotrain.train.setup import check_inputs, run_folder

@@ -18,9 +18,9 @@ from PIL import Image
 
 import dinotrain
 from dinotrain.cli import main
-from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.launches import LaunchFolder
 
 HEAD = "{hidden:8,bottleneck:4,prototypes:10}"
 TOY = (

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from dinotrain.config.schema.training import Config
 from dinotrain.config.students import student_config
-from dinotrain.launch.slurm.folder import JOB_SUFFIX, SMOKE, LaunchFolder, launches_of
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.launches import JOB_SUFFIX, SMOKE, LaunchFolder, launches_of
 
 
 def awaited_launch(config: Config, path: str | None) -> LaunchFolder | None:

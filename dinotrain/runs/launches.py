@@ -61,7 +61,7 @@ class LaunchFolder:
         # The settings and the batch script will hold these lines. With a key among them, the folder stays private.
         if not any(map(_SECRET_VARIABLE.search, [*config.cluster.environment, *config.cluster.setup])):
             shutil.copymode(run.launches, launch.path)
-        for package in (Path(__file__).absolute().parents[2], *packages):
+        for package in (Path(__file__).absolute().parents[1], *packages):
             shutil.copytree(package, launch.code / package.name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
         if files := launch._copy_plugins(config.plugins):
             config = replace(config, plugins=files)
