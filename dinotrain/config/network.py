@@ -36,7 +36,6 @@ class BackboneSpec:
         most=4096,
         flags=Flag.FROM_TEACHER | Flag.ADAPTABLE,
         without=Flag.PER_STUDENT,
-        common=True,
     )
     ffn: str = setting("mlp", "Kind of feed-forward branch.", choices=("mlp", "swiglu"), flags=Flag.OF_MODEL_GROUP)
     ffn_ratio: float = setting(

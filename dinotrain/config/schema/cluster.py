@@ -47,7 +47,7 @@ class ClusterConfig:
         applies_when=conditions.SLURM,
     )
     partition: str | None = setting(None, "SLURM partition.", applies_when=conditions.SLURM, common=True)
-    account: str | None = setting(None, "SLURM account.", applies_when=conditions.SLURM, common=True)
+    account: str | None = setting(None, "SLURM account.", applies_when=conditions.SLURM)
     qos: str | None = setting(None, "SLURM quality of service.", applies_when=conditions.SLURM)
     constraint: str | None = setting(None, "SLURM node features.", applies_when=conditions.SLURM)
     after: int | None = setting(

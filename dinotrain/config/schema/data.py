@@ -133,7 +133,6 @@ class DataConfig(SourceConfig):
         "Mean of each channel, for normalisation. Integer pixels are first scaled to the range 0 to 1.",
         flags=Flag.FROM_TEACHER,
         applies_when=conditions.FIXED_STATISTICS,
-        common=True,
     )
     std: list[float] = setting(
         [0.229, 0.224, 0.225],
@@ -141,7 +140,6 @@ class DataConfig(SourceConfig):
         above=0,
         flags=Flag.FROM_TEACHER,
         applies_when=conditions.FIXED_STATISTICS,
-        common=True,
     )
     unit_range: bool | None = setting(
         None,

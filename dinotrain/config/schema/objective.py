@@ -42,7 +42,7 @@ class LossConfig:
         least=0,
         applies_when=conditions.PATCH_LOSS,
     )
-    koleo_weight: float = setting(0.1, "Weight of the KoLeo loss on each global crop.", least=0, common=True)
+    koleo_weight: float = setting(0.1, "Weight of the KoLeo loss on each global crop.", least=0)
     koleo_group: int | None = setting(
         None,
         "Number of images that KoLeo, KDE and SIGReg compare with each other; null: a micro-batch.",

@@ -22,7 +22,6 @@ class ComputeConfig:
         "none",
         "Run the blocks' linear layers in float8, with a scale for each row or each tensor, if the GPU supports it.",
         choices=("none", "rowwise", "tensorwise"),
-        common=True,
     )
     float8_all_gather: bool = setting(
         False,
@@ -170,7 +169,7 @@ class WandbConfig:
 
 @dataclass
 class LogConfig:
-    every: int = setting(10, "Steps between logged metrics.", least=1, common=True)
+    every: int = setting(10, "Steps between logged metrics.", least=1)
     profile_steps: list[int] = setting(
         [],
         "Steps, counted from 1, for which rank 0 writes a profiler trace.",

@@ -46,7 +46,7 @@ class ScheduleConfig:
     lr: Schedule = setting(
         Schedule(peak=1e-3),
         "Learning rate, before it is scaled with the batch size.",
-        common_parts=("peak", "end", "warmup.share"),
+        common_parts=("peak", "warmup.share"),
     )
     weight_decay: Schedule = setting(Schedule(peak=0.04), "Weight decay.", common_parts=("peak",))
     momentum: Schedule = setting(Schedule(peak=0.994), "Momentum of the teacher's EMA.", common_parts=("peak",))
