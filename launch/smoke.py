@@ -30,10 +30,10 @@ from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.launch.plan.memory import Footprint
 from dinotrain.launch.plan.step_time import LINKS
-from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.launch.status import duration
 from dinotrain.plugins.base import Logger
 from dinotrain.plugins.selection import active
+from dinotrain.runs.launches import LaunchFolder
 from dinotrain.runs.records import read_records
 from dinotrain.train.checks import Inputs, check_inputs, run_folder
 from dinotrain.train.distill.student_groups import plan_student_groups

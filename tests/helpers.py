@@ -2,7 +2,6 @@
 
 from contextlib import contextmanager
 from contextlib import nullcontext
-from dinotrain.config.compose import load_config
 from dinotrain.config.lengths import settle
 from dinotrain.data.batches import draw_batch
 from dinotrain.data.batches import finish_batch
@@ -14,6 +13,7 @@ from dinotrain.distributed.dtensors import whole
 from dinotrain.distributed.process_groups import process_group
 from dinotrain.distributed.ranks import World
 from dinotrain.interop.hub import download
+from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import read_records
 from dinotrain.train.infra.runtime import choose_runtime

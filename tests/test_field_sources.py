@@ -6,12 +6,12 @@ from collections import Counter
 from dinotrain import UnreadableImage
 from dinotrain import UserError
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
 from dinotrain.data.decode.images import read_stored
 from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.sources.opening import open_data
 from dinotrain.errors import DataOutage
 from dinotrain.eval.datasets.labelled import LabelledImages
+from dinotrain.resolve.training import load_config
 from tests import field_files as files
 from tests.field_files import noise
 from tests.helpers import AT_PEAK_LR

@@ -16,7 +16,7 @@ from dinotrain.eval.online import build_evaluation
 from dinotrain.eval.probes.online_segmentation import OnlineSegmentation
 from dinotrain.eval.probes.quick import QuickProbe
 from dinotrain.objectives.group_losses import Metadata
-from dinotrain.train.start.refused_table import open_despite_table
+from dinotrain.train.start.run_data import open_despite_table
 from tests import field_files as files
 from tests.helpers import records
 from tests.helpers import toy_config

@@ -3,7 +3,6 @@
 from benchmarks.quality.soak import stored_state
 from collections import Counter
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
 from dinotrain.config.lengths import settle
 from dinotrain.config.network import NetworkSpec
 from dinotrain.data.batches import draw_batch
@@ -16,6 +15,7 @@ from dinotrain.launch.plan.memory import Footprint
 from dinotrain.launch.plan.parameters import Parameters
 from dinotrain.objectives.losses import gram_loss
 from dinotrain.optim.schedules import values_at
+from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.train.step import train_step

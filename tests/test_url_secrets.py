@@ -1,25 +1,30 @@
 """A URL's password or token goes to its server, and nowhere else."""
 
-import base64
-import os
-import subprocess
-import traceback
-
-import pytest
-
 from benchmarks.support import range_server
-from dinotrain import fit, load_config
+from dinotrain import fit
+from dinotrain import load_config
 from dinotrain.cli import main
 from dinotrain.config.schema.cluster import ClusterConfig
+from dinotrain.config.urls import strip_url_secrets
 from dinotrain.config.urls import words_without_secrets
 from dinotrain.data.sources.opening import open_source
 from dinotrain.launch.slurm.container import interpreter
-from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.launches import LaunchFolder
 from dinotrain.utils import storage
-from dinotrain.utils.url_secrets import VARIABLE, secret_of, split_secret, take_secret, without_secrets
-from tests.helpers import alerts, losses
+from dinotrain.utils.url_secrets import VARIABLE
+from dinotrain.utils.url_secrets import secret_of
+from dinotrain.utils.url_secrets import split_secret
+from dinotrain.utils.url_secrets import take_secret
+from dinotrain.utils.url_secrets import without_secrets
+from tests.helpers import alerts
+from tests.helpers import losses
 from tests.test_shards import pack
+import base64
+import os
+import pytest
+import subprocess
+import traceback
 
 SECRET = "hunter2"
 
@@ -189,8 +194,8 @@ def test_a_wrapper_that_fails_leaves_none_in_the_launch(tmp_path, monkeypatch):
 def test_each_url_of_a_list_loses_its_own():
     first, second = "http://127.0.0.1/a", "http://127.0.0.1/b"
     given = f"{first}?sig={SECRET}", f"{second}?sig={SECRET}2"
-    assert words_without_secrets(["data={{path: {}}}".format(*given)]) == [f"data={{path: {first}}}"]
-    assert words_without_secrets(["seeds=[{},{}]".format(*given)]) == [f"seeds=[{first},{second}]"]
+    assert strip_url_secrets(["data={{path: {}}}".format(*given)]) == [f"data={{path: {first}}}"]
+    assert strip_url_secrets(["seeds=[{},{}]".format(*given)]) == [f"seeds=[{first},{second}]"]
     assert [secret_of(url).added_to(url) for url in (first, second)] == list(given)
     assert without_secrets(f"{first}::http://ann:{SECRET}@127.0.0.1/b") == f"{first}::{second}"
 

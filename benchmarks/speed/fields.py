@@ -10,10 +10,10 @@ from benchmarks.support.table import format_table
 from collections.abc import Iterator
 from contextlib import suppress
 from dinotrain.cli import main
-from dinotrain.config.compose import load_config
 from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.read_ahead import ReadAhead
 from dinotrain.data.sources.opening import open_data
+from dinotrain.resolve.training import load_config
 from dinotrain.runs.records import read_records
 from pathlib import Path
 from typing import Any

@@ -15,7 +15,6 @@ from benchmarks.support.images import write_generated_jpegs
 from benchmarks.support.machine import describe
 from benchmarks.support.table import format_table
 from dataclasses import replace
-from dinotrain.config.compose import load_config
 from dinotrain.data.sources.opening import open_data
 from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
@@ -23,6 +22,7 @@ from dinotrain.launch.plan.hardware import ranks_per_node
 from dinotrain.launch.slurm.submit import hand_over
 from dinotrain.launch.slurm.submit import preview
 from dinotrain.launch.slurm.submit import require_launcher
+from dinotrain.resolve.training import load_config
 from pathlib import Path
 from typing import Any
 import argparse

@@ -60,10 +60,7 @@ _IMAGES_PER_SHARD = 8192
 def curate(settings: CurateSettings) -> None:
     out = Path(settings.out).expanduser()
     _check(settings, out)
-    idle = check_idle(settings)
     with inference(settings) as run, ExitStack() as held:
-        for message in idle:
-            say(f"warning: {message}")
         pool = open_for(run, out / "embeddings")
         seeds = [run.open(path, "seeds") for path in settings.seeds]
         excluded = [run.open(path, "exclude") for path in settings.exclude]

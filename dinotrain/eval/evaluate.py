@@ -1,44 +1,61 @@
 """`dinotrain eval`: finds the training and validation images, runs a task, and writes `results.json`."""
 
-import math
-import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, replace
-from functools import partial
-from pathlib import Path
-from typing import Any
-
+from dataclasses import asdict
+from dataclasses import replace
 from dinotrain.config.fields import leaves
 from dinotrain.config.schema.data import SourceConfig
-from dinotrain.config.schema.inference import FROZEN_TASKS, EvalSettings, refuse_unused
-from dinotrain.distributed.calls import on_all_ranks, on_main_rank, on_main_rank_patiently
+from dinotrain.config.schema.inference import EvalSettings
+from dinotrain.config.schema.inference import FROZEN_TASKS
+from dinotrain.config.schema.inference import refuse_unused
+from dinotrain.distributed.calls import on_all_ranks
+from dinotrain.distributed.calls import on_main_rank
+from dinotrain.distributed.calls import on_main_rank_patiently
 from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UserError
-from dinotrain.eval.comparison import check_comparison, compare
-from dinotrain.eval.datasets.splits import is_one_set_of_images, labelled_sets, paired_sets
+from dinotrain.eval.comparison import check_comparison
+from dinotrain.eval.comparison import compare
+from dinotrain.eval.datasets.splits import is_one_set_of_images
+from dinotrain.eval.datasets.splits import labelled_sets
+from dinotrain.eval.datasets.splits import paired_sets
 from dinotrain.eval.datasets.unreadable import TooManyUnreadable
 from dinotrain.eval.probes.depth import depth
 from dinotrain.eval.probes.finetune import finetune
 from dinotrain.eval.probes.frozen import frozen_probe
 from dinotrain.eval.probes.linear import linear
-from dinotrain.eval.probes.neighbours import knn, retrieval
+from dinotrain.eval.probes.neighbours import knn
+from dinotrain.eval.probes.neighbours import retrieval
 from dinotrain.eval.probes.segmentation import segmentation
-from dinotrain.eval.results import (
-    FORMAT,
-    RESULTS,
-    ImageSet,
-    check_inputs,
-    check_settings,
-    format_main_scores,
-    has_reusable_results,
-    identify_set,
-)
-from dinotrain.inference.features import Inference, inference, say, shared_process_group
-from dinotrain.inference.saved_progress import PROGRESS_FOLDER, SavedProgress
+from dinotrain.eval.results import FORMAT
+from dinotrain.eval.results import ImageSet
+from dinotrain.eval.results import RESULTS
+from dinotrain.eval.results import check_inputs
+from dinotrain.eval.results import check_settings
+from dinotrain.eval.results import format_main_scores
+from dinotrain.eval.results import has_reusable_results
+from dinotrain.eval.results import headlines
+from dinotrain.eval.results import identify_set
+from dinotrain.eval.results import is_done
+from dinotrain.inference.features import Inference
+from dinotrain.inference.features import inference
+from dinotrain.inference.features import joined_for_inference
+from dinotrain.inference.features import say
+from dinotrain.inference.features import shared_process_group
+from dinotrain.inference.interim import FOLDER
+from dinotrain.inference.interim import Interim
+from dinotrain.inference.saved_progress import PROGRESS_FOLDER
+from dinotrain.inference.saved_progress import SavedProgress
 from dinotrain.runs.lock import claim
-from dinotrain.utils.files import read_manifest, refuse_dangling_link, write_manifest
+from dinotrain.utils.files import read_manifest
+from dinotrain.utils.files import refuse_dangling_link
+from dinotrain.utils.files import write_manifest
 from dinotrain.weights.stored_backbone import StoredBackbone
+from functools import partial
+from pathlib import Path
+from typing import Any
+import math
+import shutil
 
 # A task takes the loaded model, the settings, and the training and validation sets. It returns its scores.
 Task = Callable[[Inference, EvalSettings, Any, Any], dict[str, Any]]
@@ -47,24 +64,6 @@ _BY_CLASS: dict[str, Task] = {"knn": knn, "linear": linear, "finetune": finetune
 _BY_CLASS |= dict.fromkeys(FROZEN_TASKS, frozen_probe)
 _BY_TARGETS = ("multilabel", "regression")
 _DENSE: dict[str, Task] = {"segmentation": segmentation, "depth": depth}
-_ONLY_FOR = {
-    "k": ("knn", "retrieval"),
-    **dict.fromkeys(("steps", "step_batch", "augment"), ("linear", "finetune", *_DENSE)),
-    "seed": ("linear", "finetune", *_DENSE, *FROZEN_TASKS),
-    "targets": _BY_TARGETS,
-    "l2": ("logistic", *_BY_TARGETS),
-    "shots": ("fewshot",),
-    "pool": FROZEN_TASKS,
-    "bootstrap": ("knn", "logistic", *_BY_TARGETS),
-    **{f"data.{key}": tuple(_BY_CLASS) for key, _, _ in leaves(SourceConfig()) if key not in ("path", "max_pixels")},
-    **dict.fromkeys(("data.table", "data.table_key", "data.group"), (*_BY_CLASS, *_DENSE)),
-    "crop_share": tuple(_BY_CLASS),
-    "compile": tuple(task for task in _BY_CLASS if task != "finetune"),
-    "lr": ("finetune", *_DENSE),
-    "layer_decay": ("finetune",),
-    "ignore": ("segmentation",),
-    **dict.fromkeys(("depth_unit", "max_depth"), ("depth",)),
-}
 _PROTOCOL_IMAGE_SIZES = {"segmentation": 512, "depth": 480}
 _DENSE_STRIDE = 16  # Dense tasks resize a convolutional network's features to at most this stride.
 
@@ -109,17 +108,12 @@ def _evaluate_model(settings: EvalSettings, reuses_results: bool) -> dict[str, A
 
 
 def _check(settings: EvalSettings, out: Path) -> None:
-    refuse_unused(settings, _ONLY_FOR)
     if settings.k == []:
         raise UserError("k=[] names no number of neighbours; leave it out for the usual ones")
     if settings.task in _BY_TARGETS and not settings.targets:
         raise UserError(f"task={settings.task} needs targets=[COLUMN,...]")
     if not settings.shots:
         raise UserError("shots=[] names no number of cases; leave it out for the usual ones")
-    if settings.own_sizes:
-        raise UserError("own_sizes has no effect without compare= or history=true; leave it out")
-    if settings.overlap == "drop" and not (settings.train and settings.val):
-        raise UserError("overlap has no effect without both train= and val=; leave it out")
     if settings.val and settings.holdout:
         raise UserError("give val= or holdout=, not both")
     if settings.task == "retrieval":

@@ -1,7 +1,7 @@
 """Sorts the parameters into groups that share a learning rate and a weight decay."""
 
 from collections import defaultdict
-from dinotrain.config.schema.training import OptimConfig
+from dinotrain.config.schema.optimizer import OptimConfig
 from dinotrain.models.backbone import Backbone
 from dinotrain.models.convolutional import ConvNeXt
 from dinotrain.models.head import Head

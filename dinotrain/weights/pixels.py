@@ -1,14 +1,16 @@
 """Reads from a run's settings how the images that its backbone was trained on were read and normalised."""
 
-import json
-from pathlib import Path
-from typing import Any
-
 from dinotrain.config.fields import from_dict
+from dinotrain.config.paths import rebase_paths
 from dinotrain.config.reading import Reading
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.training import Config
 from dinotrain.config.stored import seen_from_here
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.remote import fetch
+from pathlib import Path
+from typing import Any
+import json
 
 _SELECTION_FILE = "selection.json"
 _CURATED_MIXTURE_FILE = "mixture.yaml"
@@ -31,7 +33,7 @@ def reading_of_run(config: Config, run: Path) -> Reading:
     """The reader settings that the run recorded, or else those of its curated selection, or else those of `data`."""
     if config.record.reading:
         return Reading(**config.record.reading)
-    data_path = Path(seen_from_here(config, run).data.path or run).expanduser()
+    data_path = Path(rebase_paths(config).data.path or run).expanduser()
     data_folder = data_path.parent if data_path.name == _CURATED_MIXTURE_FILE else data_path
     selection = data_folder / _SELECTION_FILE
     if selection.is_file():

@@ -29,9 +29,9 @@ from dinotrain.launch.plan.rows import memory_rows
 from dinotrain.launch.plan.rows import schedule_rows
 from dinotrain.launch.plan.rows import time_rows
 from dinotrain.launch.plan.step_time import step_time
-from dinotrain.launch.slurm.dependencies import awaited_config
-from dinotrain.launch.slurm.dependencies import awaited_paths
 from dinotrain.optim.schedules import peak_lr
+from dinotrain.resolve.awaited import awaited_config
+from dinotrain.resolve.awaited import awaited_paths
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.runs.remote import located
@@ -39,7 +39,7 @@ from dinotrain.train.distill.student_groups import StudentGroup
 from dinotrain.train.distill.student_groups import plan_student_groups
 from dinotrain.train.infra.flops import flops_per_image
 from dinotrain.train.infra.flops import patch_tokens
-from dinotrain.train.start import find_start
+from dinotrain.train.start.find import find_start
 from dinotrain.train.start.fresh import FromScratch
 from dinotrain.train.start.matching import matching_teacher
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dinotrain.errors import UserError
-from dinotrain.launch.slurm.folder import LaunchFolder
+from dinotrain.runs.launches import LaunchFolder
 
 RETRY_PAUSES_S = (1, 3, 10, 20)  # a busy controller may not answer at once
 # The columns of squeue, in the order of the fields of JobState.

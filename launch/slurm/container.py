@@ -1,22 +1,22 @@
 """Builds the command that starts Python on a node: directly, in a container, or behind a wrapper of the site."""
 
-import os
-import shlex
-import sys
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import NamedTuple
-
+from collections.abc import Iterable
+from collections.abc import Sequence
 from dinotrain.config.fields import leaves
 from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.config.schema.tools import PluginSettings
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
-from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.plugins.selection import plugin_paths
+from dinotrain.runs.launches import LaunchFolder
 from dinotrain.utils.cache import cache_root
 from dinotrain.utils.storage import is_url
 from dinotrain.utils.url_secrets import VARIABLE as URL_SECRETS
+from pathlib import Path
+from typing import NamedTuple
+import os
+import shlex
+import sys
 
 # These variables may hold a URL's password, so they are never written to a file.
 _SECRET_VARIABLES = (URL_SECRETS, "DINOTRAIN_DATA")
@@ -159,9 +159,6 @@ def _check_settings(cluster: ClusterConfig) -> None:
     if not cluster.container:
         if cluster.container_runtime:
             raise UserError(f"name the image for {cluster.container_runtime} with cluster.container=IMAGE")
-        for key in ("container_mounts", "container_args"):
-            if getattr(cluster, key):
-                raise UserError(f"cluster.{key} has no effect without cluster.container")
     elif not cluster.container_runtime:
         raise UserError("cluster.container needs cluster=apptainer or cluster=pyxis, or cluster.container_runtime")
     if cluster.launcher == "local":

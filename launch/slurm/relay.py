@@ -12,9 +12,9 @@ from pathlib import Path
 
 from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.launch.slurm import client as slurm
-from dinotrain.launch.slurm.folder import LaunchFolder
 from dinotrain.runs.events import Event, Kind, event_line
 from dinotrain.runs.folder import EVENTS
+from dinotrain.runs.launches import LaunchFolder
 
 # Placeholders for values that the shell fills in. They pass through quoting unchanged, and are replaced afterwards.
 _JOB_ID = "@JOB@"

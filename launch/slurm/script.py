@@ -17,7 +17,7 @@ from dinotrain.errors import UserError
 from dinotrain.launch.slurm import relay
 from dinotrain.launch.slurm.bad_nodes import ATTEMPT_BEGINS
 from dinotrain.launch.slurm.container import Interpreter, driver_exports, interpreter
-from dinotrain.launch.slurm.folder import COMPILE_CACHE, LaunchFolder
+from dinotrain.runs.launches import COMPILE_CACHE, LaunchFolder
 
 _OFF = ("false", "null")  # as the value of an entry of cluster.sbatch
 

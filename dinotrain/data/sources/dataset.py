@@ -27,8 +27,9 @@ from dinotrain.data.metadata.columns import UNLABELLED
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.indices import spread
 from dinotrain.errors import UnreadableImage, UserError
-from dinotrain.plugins.base import Dataset, Registered
+from dinotrain.plugins.base import Dataset
 from dinotrain.plugins.fields import Typed, is_path, plain_section, settings_of
+from dinotrain.plugins.registry import Registered
 from dinotrain.plugins.selection import WithPlugins, find_plugin, in_plugin, instance, plugin_paths
 
 # Stored digests depend on these four.

@@ -46,21 +46,9 @@ import torch.nn.functional as F
 _MAX_ASPECT = 4
 _MAX_HISTORY_COLUMNS = 8
 _NEIGHBOUR_TILE_SIZE = (112, 112)
-_ONLY_FOR = {
-    "mass": ("attention",),
-    "foreground": ("pca",),
-    "point": ("similarity",),
-    **dict.fromkeys(("history", "compare", "compare_network"), ("pca", "similarity")),
-    **dict.fromkeys(
-        ("pool", "neighbours", "crop_share", "compile"), ("neighbours",)
-    ),  # the others show the whole image
-}
 
 
 def visualize(settings: PictureSettings) -> None:
-    refuse_unused(settings, _ONLY_FOR)
-    if settings.compare_network and not settings.compare:
-        raise UserError("compare_network has no effect without compare=")
     out = picture_path(settings.out or f"{settings.task}.png", settings.data.path)
 
     def default_size(stored: StoredBackbone) -> int:
