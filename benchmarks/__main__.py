@@ -8,9 +8,15 @@ examples:
 Without data.path it reads generated JPEGs. Without batch.size each rank gets one micro-batch.
 """
 
-from benchmarks.speed.request import ROOT
-from benchmarks.speed.request import Request
-from benchmarks.speed.request import positive
+import argparse
+import json
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed.request import ROOT, Request, positive
 from benchmarks.speed.suites import SUITES
 from benchmarks.support.images import write_generated_jpegs
 from benchmarks.support.machine import describe
@@ -19,13 +25,6 @@ from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
-from pathlib import Path
-from typing import Any
-import argparse
-import json
-import shlex
-import sys
-import tempfile
 
 
 def parse() -> argparse.Namespace:

@@ -2,7 +2,7 @@
 
 import sys
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 
 if __name__ == "__main__":
     sys.exit(main())

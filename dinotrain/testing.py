@@ -1,9 +1,19 @@
 """`check_plugin`, which tests whether a plug-in keeps the rules that make runs reproducible and resumes exact."""
 
-from collections.abc import Callable
-from collections.abc import Iterator
-from collections.abc import Mapping
+import copy
+import dataclasses
+import random
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.transforms import checked_crop
@@ -12,45 +22,17 @@ from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.metadata.tensors import gather_metadata
 from dinotrain.data.sources.dataset import DatasetSource
 from dinotrain.data.sources.indices import spread
-from dinotrain.errors import UnreadableImage
-from dinotrain.errors import UserError
+from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.models.backbone import named_weights
-from dinotrain.models.modified import build_student
-from dinotrain.models.modified import exported_weights
-from dinotrain.models.modified import make_real
+from dinotrain.models.modified import build_student, exported_weights, make_real
 from dinotrain.models.network import build_backbone
-from dinotrain.objectives.group_losses import Metadata
-from dinotrain.objectives.group_losses import checked_term
-from dinotrain.plugins.base import Dataset
-from dinotrain.plugins.base import Logger
-from dinotrain.plugins.base import Loss
-from dinotrain.plugins.base import Model
-from dinotrain.plugins.base import Transform
-from dinotrain.plugins.base import UpdateRule
-from dinotrain.plugins.base import View
+from dinotrain.objectives.group_losses import Metadata, checked_term
+from dinotrain.plugins.base import Dataset, Logger, Loss, Model, Transform, UpdateRule, View
 from dinotrain.plugins.fields import plain_section
-from dinotrain.plugins.registry import REGISTERED
-from dinotrain.plugins.registry import Registered
-from dinotrain.plugins.registry import described
-from dinotrain.plugins.registry import inputs_of
-from dinotrain.plugins.selection import call_with_leading
-from dinotrain.plugins.selection import in_plugin
-from dinotrain.plugins.selection import instance
+from dinotrain.plugins.registry import REGISTERED, Registered, described, inputs_of
+from dinotrain.plugins.selection import call_with_leading, in_plugin, instance
 from dinotrain.utils.seeds import seeded
 from dinotrain.utils.torch_internals import tree_leaves
-from functools import partial
-from pathlib import Path
-from torch import Tensor
-from torch import nn
-from typing import Any
-from typing import NamedTuple
-from typing import TypeVar
-import copy
-import dataclasses
-import numpy as np
-import random
-import tempfile
-import torch
 
 __all__ = ["PluginError", "check_plugin"]
 

@@ -1,30 +1,19 @@
 """`dinotrain status`, which summarises a run. It does not import PyTorch, so that a login node answers at once."""
 
-from collections.abc import Iterator
-from dinotrain.errors import UserError
-from dinotrain.launch.slurm import client as slurm
-from dinotrain.launch.slurm.client import JobState
-from dinotrain.runs.events import Event
-from dinotrain.runs.events import Kind
-from dinotrain.runs.events import notable_events
-from dinotrain.runs.events import read_events
-from dinotrain.runs.events import restart_steps
-from dinotrain.runs.folder import RunFolder
-from dinotrain.runs.launches import LaunchFolder
-from dinotrain.runs.launches import SMOKE
-from dinotrain.runs.launches import launches_of
-from dinotrain.runs.lock import holder
-from dinotrain.runs.lock import lock_holder
-from dinotrain.runs.records import last_records
-from dinotrain.runs.remote import fetch
-from dinotrain.runs.remote import located
-from dinotrain.runs.remote import url_of
-from dinotrain.runs.remote import with_urls
-from dinotrain.utils.storage import is_url
-from itertools import chain
-from pathlib import Path
 import statistics
 import time
+from itertools import chain
+from pathlib import Path
+
+from dinotrain.errors import UserError
+from dinotrain.launch.slurm import client as slurm
+from dinotrain.runs.events import Event, Kind, notable_events, read_events, restart_steps
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.launches import LaunchFolder, launches_of
+from dinotrain.runs.lock import lock_holder
+from dinotrain.runs.records import last_records
+from dinotrain.runs.remote import fetch, located, url_of, with_urls
+from launch.slurm.client import JobState
 
 _RECORDS_FOR_SPEED = 10
 _EVENTS_SHOWN = 10

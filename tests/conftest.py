@@ -7,7 +7,7 @@ import pytest
 import torch
 from PIL import Image
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from tests.helpers import toy_words
 from tests.slurm_cluster import obstacle, slurm_cluster
 

@@ -5,7 +5,7 @@ import sys
 
 import torch.distributed as dist
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")

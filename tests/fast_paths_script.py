@@ -4,7 +4,7 @@ import os
 import sys
 from pathlib import Path
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.train import setup as job
 
 

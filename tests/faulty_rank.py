@@ -1,23 +1,22 @@
 """`dinotrain train` with a fault on the last rank: python -m tests.faulty_rank FAULT STEP[,STEP...] OVERRIDES"""
 
-from dinotrain.cli import main
-from dinotrain.data import sources
-from dinotrain.data.sources import opening
-from dinotrain.distributed import collectives as distributed
-from dinotrain.distributed import process_groups
-from dinotrain.distributed.ranks import World
-from dinotrain.errors import DataOutage
-from dinotrain.eval.datasets.pairs import Pair
-from dinotrain.inference.views import Viewing
-from dinotrain.train.trainer import Trainer
-from pathlib import Path
-from tests.helpers import wait_until
 import itertools
 import multiprocessing
 import os
 import signal
 import sys
 import time
+from pathlib import Path
+
+from dinotrain.cli.entry import main
+from dinotrain.data.sources import opening
+from dinotrain.distributed import process_groups
+from dinotrain.distributed.ranks import World
+from dinotrain.errors import DataOutage
+from dinotrain.eval.datasets.pairs import Pair
+from dinotrain.inference.views import Viewing
+from dinotrain.train.trainer import Trainer
+from tests.helpers import wait_until
 
 
 def poison_local_crops(raws, state):

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import zarr
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.selection_folder import write_selection
 from tests import field_files as files

@@ -1,36 +1,34 @@
 """Toy-sized runs of the real recipes."""
 
-from contextlib import contextmanager
-from contextlib import nullcontext
+import json
+import os
+import struct
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import dinotrain
 from dinotrain.config.lengths import settle
-from dinotrain.data.batches import draw_batch
-from dinotrain.data.batches import finish_batch
+from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.decode.images import decode
 from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.sources.opening import open_source
-from dinotrain.distributed.dtensors import fill_from_whole
-from dinotrain.distributed.dtensors import whole
+from dinotrain.distributed.dtensors import fill_from_whole, whole
 from dinotrain.distributed.process_groups import process_group
 from dinotrain.distributed.ranks import World
 from dinotrain.interop.hub import download
 from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import read_records
-from dinotrain.train.infra.runtime import choose_runtime
-from dinotrain.train.infra.runtime import find_gpu
+from dinotrain.train.infra.runtime import choose_runtime, find_gpu
 from dinotrain.train.state import TrainState
 from dinotrain.train.step import train_step
-from pathlib import Path
-from unittest import mock
-import dinotrain
-import json
-import os
-import pytest
-import struct
-import subprocess
-import sys
-import time
-import torch
 
 ROOT = Path(__file__).parent.parent
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}

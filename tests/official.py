@@ -1,28 +1,29 @@
 """Output of the official trainers: a recorded folder, and others in their layouts made from the reference cases."""
 
+import argparse
+import json
+import sys
+import tarfile
+import warnings
 from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+import torch.distributed.checkpoint as dcp
+import yaml
+from safetensors.torch import load_file
+
 from dinotrain.distributed.dtensors import whole
 from dinotrain.distributed.process_groups import process_group
 from dinotrain.distributed.ranks import World
 from dinotrain.interop.official.settings.translation import nest_by_dots
-from dinotrain.interop.official.settings.translation import nested
 from dinotrain.optim.schedules import values_at
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.train.infra.runtime import choose_runtime
 from dinotrain.train.state import TrainState
 from dinotrain.train.step import train_step
-from pathlib import Path
-from safetensors.torch import load_file
 from tests.reference_case import Case
-import argparse
-import json
-import sys
-import tarfile
-import torch
-import torch.distributed.checkpoint as dcp
-import warnings
-import yaml
 
 VECTORS = Path(__file__).parent / "vectors"
 

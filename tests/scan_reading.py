@@ -1,9 +1,6 @@
 """Opening a field's files without composing a recipe, and looking at what they give."""
 
-from dinotrain.config.schema.data import FolderConfig
-from dinotrain.config.schema.data import ScansConfig
-from dinotrain.config.schema.data import SourceConfig
-from dinotrain.config.schema.data import TilesConfig
+from dinotrain.config.schema.data import FolderConfig, ScansConfig, SourceConfig, TilesConfig
 from dinotrain.data.decode.images import read_stored
 from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.sources.opening import open_source

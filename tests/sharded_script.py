@@ -1,18 +1,19 @@
 """Runs on every rank of `test_sharded_on_device.py`: each collective once, and then the runs that it is given."""
 
-from dinotrain.cli import main
+import json
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import FSDPModule
+
+from dinotrain.cli.entry import main
 from dinotrain.distributed.process_groups import process_group
 from dinotrain.distributed.ranks import World
 from dinotrain.resolve.training import load_config
 from dinotrain.train import setup as job
-from dinotrain.train.infra.runtime import choose_runtime
-from dinotrain.train.infra.runtime import find_gpu
+from dinotrain.train.infra.runtime import choose_runtime, find_gpu
 from dinotrain.utils.parallel import die_with_parent
-from torch.distributed.fsdp import FSDPModule
-import json
-import sys
-import torch
-import torch.distributed as dist
 
 
 class ShardedState(job.TrainState):

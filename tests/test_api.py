@@ -14,7 +14,7 @@ from hydra import compose, initialize
 
 import dinotrain
 from benchmarks.quality.soak import stored_state
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from tests.faulty_rank import Trainer, with_faults
 from tests.helpers import AT_PEAK_LR, ROOT, assert_same, losses, saved_steps, torchrun
 

@@ -1,19 +1,14 @@
 """Which host is named as slow, and which is blamed for a crash. `test_slurm.py` has the exclusion itself."""
 
-from dinotrain.launch.slurm.bad_nodes import ATTEMPT_BEGINS
-from dinotrain.launch.slurm.bad_nodes import find_failure_cause
-from dinotrain.launch.slurm.bad_nodes import hosts_to_avoid
-from dinotrain.runs.launches import LaunchFolder
-from dinotrain.train.monitor.stragglers import READINGS
-from dinotrain.train.monitor.stragglers import RankTiming
-from dinotrain.train.monitor.stragglers import Reading
-from dinotrain.train.monitor.stragglers import TIMINGS_PER_VERDICT
-from dinotrain.train.monitor.stragglers import slow_ranks
-from tests.helpers import records
-from tests.helpers import torchrun
+import socket
+
 import numpy as np
 import pytest
-import socket
+
+from dinotrain.runs.launches import LaunchFolder
+from dinotrain.train.monitor.stragglers import TIMINGS_PER_VERDICT, RankTiming, slow_ranks
+from launch.slurm.bad_nodes import ATTEMPT_BEGINS, find_failure_cause, hosts_to_avoid
+from tests.helpers import records, torchrun
 
 
 @pytest.mark.slow

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import dinotrain
 from benchmarks.quality.soak import WAYS, _moment, soak, stored_state
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.config.schema.operation import CheckpointConfig
 from dinotrain.config.schema.training import Config
 from dinotrain.eval.online import OnlineEvaluation

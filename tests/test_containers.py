@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.quality.soak import stored_state
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.data import loader
 from dinotrain.data.sources.opening import open_source
 from dinotrain.utils import host

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.config.network import BackboneSpec
 from dinotrain.distributed.ranks import World
 from dinotrain.kernels import cpu_cache, onednn

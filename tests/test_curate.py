@@ -10,7 +10,7 @@ from PIL import Image
 from sklearn.cluster import KMeans
 
 from dinotrain import UserError
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.config.schema.curation import DINOV3_LEVELS, BalanceConfig, RetrievalConfig, SearchConfig
 from dinotrain.curate import kmeans as kmeans_module
 from dinotrain.curate import search, work
@@ -21,7 +21,7 @@ from dinotrain.curate.duplicates import connected_components
 from dinotrain.curate.kmeans import assign, kmeans, resampled_kmeans
 from dinotrain.curate.retrieve import retrieve
 from dinotrain.curate.vectors import Vectors, as_rows
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.sample import SampleSource
 from dinotrain.inference.embeddings import writing
 from tests.copies import KINDS, plant_copies

@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image, ImageDraw
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.curate.pixel_check import SIDE, match
 from tests.copies import KINDS, photographs
 from tests.test_eval import model  # noqa: F401

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from benchmarks.quality.soak import stored_state
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.config.schema.run import BatchConfig
 from dinotrain.config.schema.training import Config
 from dinotrain.data.sampling.progress import DataProgress

@@ -1,7 +1,15 @@
-from PIL import Image
-from PIL import ImageOps
-from dinotrain.data.augment.crops import as_tensor
-from dinotrain.data.augment.crops import random_region
+import io
+import sys
+import tracemalloc
+
+import imagecodecs
+import numpy as np
+import pytest
+import tifffile
+import torch
+from PIL import Image, ImageOps
+
+from dinotrain.data.augment.crops import as_tensor, random_region
 from dinotrain.data.batches import training_decoding
 from dinotrain.data.decode import images as decoder
 from dinotrain.data.decode import pillow
@@ -9,16 +17,7 @@ from dinotrain.data.decode.pillow import limits_lifted
 from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.sources.opening import open_source
 from dinotrain.errors import UnreadableImage
-from tests.helpers import contents
-from tests.helpers import toy_config
-import imagecodecs
-import io
-import numpy as np
-import pytest
-import sys
-import tifffile
-import torch
-import tracemalloc
+from tests.helpers import contents, toy_config
 
 RAMP = np.linspace(0, 255, 16 * 24).reshape(16, 24).astype(np.uint8)
 CLEAN = torch.from_numpy(RAMP).expand(3, -1, -1)

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from tests.helpers import records
 
 

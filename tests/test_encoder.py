@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dinotrain
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.config.schema.operation import ComputeConfig

@@ -1,37 +1,9 @@
 """However a run is ended, it saves, and `status` says how it stands."""
 
-from contextlib import redirect_stdout
-from dinotrain.cli import main
-from dinotrain.data import loader_failures as together
-from dinotrain.data.sources.files import FileSource
-from dinotrain.errors import DataOutage
-from dinotrain.inference.views import Viewing
-from dinotrain.launch.slurm.bad_nodes import find_failure_cause
-from dinotrain.launch.slurm.task import run_rank
-from dinotrain.resolve.training import load_config
-from dinotrain.runs.folder import RunFolder
-from dinotrain.runs.launches import Ending
-from dinotrain.runs.launches import LaunchFolder
-from dinotrain.runs.launches import SMOKE
-from dinotrain.train.trainer import Trainer
-from dinotrain.utils.signals import FROM_TERMINAL
-from dinotrain.utils.signals import STOP_SIGNALS
-from tests import faulty_rank
-from tests.faulty_rank import with_faults
-from tests.helpers import ONE_THREAD
-from tests.helpers import ROOT
-from tests.helpers import losses
-from tests.helpers import records
-from tests.helpers import saved_steps
-from tests.helpers import torchrun
-from tests.helpers import wait_until
-from tests.shapes import draw_shapes
-from tests.test_stopping import status
 import errno
 import multiprocessing
 import os
 import pty
-import pytest
 import resource
 import shutil
 import signal
@@ -39,6 +11,27 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+from contextlib import redirect_stdout
+
+import pytest
+
+from dinotrain.cli.entry import main
+from dinotrain.data import loader_failures as together
+from dinotrain.data.sources.files import FileSource
+from dinotrain.errors import DataOutage
+from dinotrain.inference.views import Viewing
+from dinotrain.resolve.training import load_config
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.launches import SMOKE, Ending, LaunchFolder
+from dinotrain.train.trainer import Trainer
+from dinotrain.utils.signals import FROM_TERMINAL, STOP_SIGNALS
+from launch.slurm.bad_nodes import find_failure_cause
+from launch.slurm.task import run_rank
+from tests import faulty_rank
+from tests.faulty_rank import with_faults
+from tests.helpers import ONE_THREAD, ROOT, losses, records, saved_steps, torchrun, wait_until
+from tests.shapes import draw_shapes
+from tests.test_stopping import status
 
 LONG = "run.steps=500", "checkpoint.every=500", "eval.holdout=0"
 

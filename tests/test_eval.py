@@ -11,7 +11,7 @@ from sklearn.metrics import average_precision_score, jaccard_score, root_mean_sq
 from sklearn.neighbors import KNeighborsClassifier
 
 import dinotrain
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.data.sources.sample import SampleSource
 from dinotrain.eval.datasets.pairs import find_pairs
 from dinotrain.eval.metrics import class_ious, confusion_matrix, depth_errors

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.report.curves import MAX_CURVE_POINTS, ThinnedCurve
 from dinotrain.report.pictures.drawing import GAP, HEADER
 from tests.helpers import ROOT, toy_words

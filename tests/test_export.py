@@ -8,7 +8,7 @@ import yaml
 from PIL import Image
 
 import dinotrain
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.config.network import BackboneSpec
 from dinotrain.interop.export import check
 from dinotrain.interop.export import command as exporter

@@ -1,8 +1,15 @@
 """Scores that would mislead are refused: a val within train, many unreadable images, two sizes, a dropped class."""
 
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
 from PIL import Image
+
+import dinotrain
 from dinotrain import UserError
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.sources.opening import open_source
 from dinotrain.eval.datasets.labelled import LabelledImages
@@ -10,18 +17,11 @@ from dinotrain.eval.datasets.masks import MaskValues
 from dinotrain.eval.online import build_evaluation
 from dinotrain.eval.probes.linear import choose_probes
 from dinotrain.eval.probes.online_segmentation import OnlineSegmentation
-from dinotrain.eval.probes.quick import QuickProbe
 from dinotrain.report.comparison_table import as_lines
-from pathlib import Path
 from tests import field_files as files
 from tests import grouped_sources as sources
-from tests.helpers import records
-from tests.helpers import toy_config
+from tests.helpers import records, toy_config
 from tests.shapes import draw_shapes
-import dinotrain
-import numpy as np
-import pytest
-import shutil
 
 
 @pytest.fixture(scope="module")

@@ -1,24 +1,20 @@
 """Each way of computing the step against the plain one: float32, eager, unpacked, whole logits."""
 
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils.flop_counter import FlopCounterMode
+
 from dinotrain.distributed.dtensors import local
 from dinotrain.distributed.ranks import World
 from dinotrain.optim.schedules import values_at
 from dinotrain.resolve.training import load_config
 from dinotrain.train.infra.runtime import choose_runtime
 from dinotrain.train.state import TrainState
-from tests.helpers import AT_PEAK_LR
-from tests.helpers import batches_for
-from tests.helpers import lone_state
-from tests.helpers import step_with_gradients
-from tests.helpers import toy_config
+from tests.helpers import AT_PEAK_LR, batches_for, lone_state, step_with_gradients, toy_config
 from tests.reference_case import Case
-from tests.test_reference import CASES
-from tests.test_reference import replay
-from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils.flop_counter import FlopCounterMode
-import pytest
-import torch
-import torch.distributed as dist
+from tests.test_reference import CASES, replay
 
 RECIPES = {
     "dinov3": ["dinov3_7b", "model.layer_scale=0.5", "model.qkv_bias=masked_key", "schedule.gram_weight.peak=1"],

@@ -11,7 +11,7 @@ from sklearn import linear_model, metrics, multioutput, neighbors, preprocessing
 
 import dinotrain
 from dinotrain import UserError
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.eval import metrics as ours
 from dinotrain.eval.probes import logistic
 from dinotrain.inference import saved_progress

@@ -1,11 +1,25 @@
 """Each field's own files give the pixels that its own library gives, and serve every command."""
 
-from PIL import Image
-from benchmarks.quality.soak import stored_state
+import pickle
+import shutil
+import subprocess
+import sys
 from collections import Counter
-from dinotrain import UnreadableImage
-from dinotrain import UserError
-from dinotrain.cli import main
+
+import nibabel
+import numpy as np
+import openslide
+import pyarrow as pa
+import pydicom
+import pytest
+import rasterio
+import zarr
+from PIL import Image
+
+import dinotrain
+from benchmarks.quality.soak import stored_state
+from dinotrain import UnreadableImage, UserError
+from dinotrain.cli.entry import main
 from dinotrain.data.decode.images import read_stored
 from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.sources.opening import open_data
@@ -14,23 +28,7 @@ from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.resolve.training import load_config
 from tests import field_files as files
 from tests.field_files import noise
-from tests.helpers import AT_PEAK_LR
-from tests.helpers import assert_same
-from tests.helpers import losses
-from tests.helpers import torchrun
-import dinotrain
-import nibabel
-import numpy as np
-import openslide
-import pickle
-import pyarrow as pa
-import pydicom
-import pytest
-import rasterio
-import shutil
-import subprocess
-import sys
-import zarr
+from tests.helpers import AT_PEAK_LR, assert_same, losses, torchrun
 
 KINDS = ["parquet", "arrow", "hdf5", "zarr", "slides", "scenes", "dicom", "nifti"]
 

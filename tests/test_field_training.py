@@ -1,46 +1,42 @@
 """Other fields' augmentations and regularisers against their formulas, and training less of a model."""
 
-from PIL import Image
-from benchmarks.quality.soak import stored_state
-from dinotrain.cli import main
-from dinotrain.data.augment.colour import finish_crops
-from dinotrain.data.augment.colour_draws import ColourDraws
-from dinotrain.data.augment.colour_draws import draw_colours
-from dinotrain.data.augment.crops import random_window
-from dinotrain.data.augment.field_specific import FieldDraws
-from dinotrain.data.augment.field_specific import STAINS
-from dinotrain.data.augment.field_specific import draw_field
-from dinotrain.data.augment.field_specific import normal_noise
-from dinotrain.data.augment.field_specific import stain_map
-from dinotrain.data.batches import draw_batch
-from dinotrain.data.batches import finish_batch
-from dinotrain.data.sources.opening import open_source
-from dinotrain.distributed.ranks import World
-from dinotrain.interop.export.runners import with_transformers
-from dinotrain.launch.plan.memory import Footprint
-from dinotrain.models.positions import rope_angles
-from dinotrain.models.randomness import draw_noise
-from dinotrain.objectives.regularisers import KernelDensity
-from dinotrain.objectives.regularisers import SIGReg
-from dinotrain.optim.schedules import values_at
-from dinotrain.train.step import train_step
-from scipy import ndimage
-from scipy import stats
-from tests.helpers import AT_PEAK_LR
-from tests.helpers import assert_same
-from tests.helpers import batches_for
-from tests.helpers import lone_state
-from tests.helpers import losses
-from tests.helpers import records
-from tests.helpers import tokens
-from tests.helpers import torchrun
-from tests.helpers import toy_config
-from tests.helpers import weights
-import dinotrain
 import math
+
 import numpy as np
 import pytest
 import torch
+from PIL import Image
+from scipy import ndimage, stats
+
+import dinotrain
+from benchmarks.quality.soak import stored_state
+from dinotrain.cli.entry import main
+from dinotrain.data.augment.colour import finish_crops
+from dinotrain.data.augment.colour_draws import ColourDraws, draw_colours
+from dinotrain.data.augment.crops import random_window
+from dinotrain.data.augment.field_specific import STAINS, FieldDraws, draw_field, normal_noise, stain_map
+from dinotrain.data.batches import draw_batch, finish_batch
+from dinotrain.data.sources.opening import open_source
+from dinotrain.distributed.ranks import World
+from dinotrain.interop.export.runners import with_transformers
+from dinotrain.models.positions import rope_angles
+from dinotrain.models.randomness import draw_noise
+from dinotrain.objectives.regularisers import KernelDensity, SIGReg
+from dinotrain.optim.schedules import values_at
+from dinotrain.train.step import train_step
+from launch.plan.memory import Footprint
+from tests.helpers import (
+    AT_PEAK_LR,
+    assert_same,
+    batches_for,
+    lone_state,
+    losses,
+    records,
+    tokens,
+    torchrun,
+    toy_config,
+    weights,
+)
 
 EVERYTHING = [
     *("crops.vertical_flip=0.5", "crops.turn=0.75", "crops.aspect=[0.5,1]", "colour.stain=0.05", "colour.noise=0.05"),

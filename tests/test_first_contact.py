@@ -1,25 +1,20 @@
 """The start-up check, on the CPU with Triton's interpreter. Faults are planted in the child process as it starts."""
 
-from dinotrain.distributed.ranks import World
-from dinotrain.train.infra.kernel_selection import check_process
-from dinotrain.train.infra.kernel_selection import referee
-from dinotrain.train.infra.kernel_selection.choice import choose_fast_paths
-from dinotrain.train.infra.kernel_selection.messages import CheckResult
-from dinotrain.train.infra.kernel_selection.messages import Outcome
-from dinotrain.train.infra.kernel_selection.messages import Stage
-from dinotrain.train.infra.runtime import choose_runtime
-from dinotrain.utils import heartbeat
-from dinotrain.utils import stalls
-from tests.helpers import AT_PEAK_LR
-from tests.helpers import losses
-from tests.helpers import torchrun
-from tests.helpers import toy_config
 import json
 import os
 import pickle
-import pytest
 import textwrap
+
+import pytest
 import torch
+
+from dinotrain.distributed.ranks import World
+from dinotrain.train.infra.kernel_selection import check_process
+from dinotrain.train.infra.kernel_selection.choice import choose_fast_paths
+from dinotrain.train.infra.kernel_selection.messages import CheckResult, Stage
+from dinotrain.train.infra.runtime import choose_runtime
+from dinotrain.utils import stalls
+from tests.helpers import AT_PEAK_LR, losses, torchrun, toy_config
 
 on_the_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off where there is a GPU")
 SETTINGS = [*AT_PEAK_LR, "run.steps=3", "model.layer_scale=0.5", "model.drop_path=0.3", "model.depth=1"]

@@ -10,7 +10,7 @@ import tifffile
 from PIL import Image
 
 from dinotrain import UserError
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.config.schema.data import FolderConfig, SourceConfig, TilesConfig
 from dinotrain.data.folders.splits import splits_among_classes, splits_among_files
 from dinotrain.data.sources.opening import open_source

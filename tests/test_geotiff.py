@@ -1,24 +1,23 @@
 """A GeoTIFF gives what its tags state, the same whole, in tiles and in a pack."""
 
-from dinotrain import UnreadableImage
-from dinotrain import UserError
-from dinotrain.cli import main
-from dinotrain.config.schema.data import SourceConfig
-from dinotrain.config.schema.data import TilesConfig
-from dinotrain.data.decode.images import decode
-from dinotrain.data.decode.pixels import Decoding
-from dinotrain.data.formats.scenes.source import SceneSource
-from dinotrain.data.formats.scenes.source import Scenes
-from dinotrain.data.sources.opening import open_source
-from dinotrain.eval.datasets.pairs import Pair
-from rasterio.enums import ColorInterp
-from tests.field_files import noise
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import rasterio
-import subprocess
-import sys
 import tifffile
+from rasterio.enums import ColorInterp
+
+from dinotrain import UnreadableImage, UserError
+from dinotrain.cli.entry import main
+from dinotrain.config.schema.data import SourceConfig, TilesConfig
+from dinotrain.data.decode.images import decode
+from dinotrain.data.decode.pixels import Decoding
+from dinotrain.data.formats.scenes.source import SceneSource
+from dinotrain.data.sources.opening import open_source
+from dinotrain.eval.datasets.pairs import Pair
+from tests.field_files import noise
 
 SIDE = 32
 VISIBLE = np.tile(np.arange(SIDE) >= 8, (SIDE, 1))

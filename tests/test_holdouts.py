@@ -1,32 +1,31 @@
 """What a holdout keeps whole, where it stops, and that a doubt about a run's score does not stop the run."""
 
+import io
+import json
+import shutil
+import tarfile
+
+import numpy as np
+import pytest
+
 from dinotrain import UserError
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.folders.splits import splits_among_classes
 from dinotrain.data.metadata.patients import patient_columns
 from dinotrain.data.metadata.tensors import gather_metadata
-from dinotrain.data.sources.opening import open_data
-from dinotrain.data.sources.opening import open_source
+from dinotrain.data.sources.opening import open_data, open_source
 from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.datasets.leakage import find_overlap
 from dinotrain.eval.datasets.splits import paired_sets
 from dinotrain.eval.online import build_evaluation
 from dinotrain.eval.probes.online_segmentation import OnlineSegmentation
-from dinotrain.eval.probes.quick import QuickProbe
 from dinotrain.objectives.group_losses import Metadata
 from dinotrain.train.start.run_data import open_despite_table
 from tests import field_files as files
-from tests.helpers import records
-from tests.helpers import toy_config
+from tests.helpers import records, toy_config
 from tests.shapes import draw_shapes
-import io
-import json
-import numpy as np
-import pytest
-import shutil
-import tarfile
 
 
 def write_images(root, names):

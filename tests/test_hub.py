@@ -19,7 +19,7 @@ from huggingface_hub import constants, file_download, hf_hub_download
 from safetensors.torch import load_file
 
 import dinotrain
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from tests.helpers import ONE_THREAD, ROOT, assert_same, torchrun_command, weights
 from tests.test_weights_in import saved
 

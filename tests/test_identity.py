@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.identity import cache as digest_cache
 from dinotrain.data.identity import files as identity_files

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.config.schema.data import SourceConfig, TilesConfig
 from dinotrain.data.formats.linked_files import files_behind
 from dinotrain.data.identity import files as identity_files

@@ -1,6 +1,6 @@
 """Shards in a bucket are the same data as on a disk, until one is replaced."""
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.utils.storage import Store
 from tests import every_source
 from tests.test_identity import IMAGES, MODEL

@@ -9,7 +9,7 @@ import torch
 import yaml
 
 import dinotrain
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.distributed.ranks import World
 from dinotrain.optim.schedules import peak_lr, values_at
 from tests import official

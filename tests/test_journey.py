@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from tests.helpers import AT_PEAK_LR, losses, records, wait_until
 
 pytestmark = pytest.mark.slow

@@ -1,3 +1,8 @@
+import shutil
+
+import pytest
+import torch
+
 from dinotrain import UserError
 from dinotrain.data.loader import Workers
 from dinotrain.data.sources.opening import open_source
@@ -5,9 +10,6 @@ from dinotrain.distributed.ranks import World
 from dinotrain.eval.knn import knn_predict
 from dinotrain.eval.online import build_knn
 from tests.helpers import toy_config
-import pytest
-import shutil
-import torch
 
 
 def monitor_for(data, *words):

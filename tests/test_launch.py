@@ -1,34 +1,33 @@
 """Plans, batch scripts, profiles and requeue decisions. `test_slurm.py` has what needs a real SLURM."""
 
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+
 from benchmarks.quality.soak import stored_state
 from benchmarks.speed.pretend import pretend_world
 from benchmarks.speed.traced import trace
 from dinotrain import UserError
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.config.groups import group_options
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.parse_errors import DEFAULTS_EXAMPLE
 from dinotrain.data.loader import usual_workers
 from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.ranks import World
-from dinotrain.launch.plan.command import make_plan
-from dinotrain.launch.plan.memory import Footprint
-from dinotrain.launch.slurm.client import JobState
-from dinotrain.launch.slurm.requeue import decide
-from dinotrain.launch.slurm.script import build_executor
 from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
-from dinotrain.runs.launches import Ending
-from dinotrain.runs.launches import LaunchFolder
-from dinotrain.runs.launches import launches_of
-from tests.helpers import ROOT
-from tests.helpers import losses
-import os
-import pytest
-import re
-import shlex
-import subprocess
-import sys
+from dinotrain.runs.launches import Ending, LaunchFolder, launches_of
+from launch.plan.command import make_plan
+from launch.plan.memory import Footprint
+from launch.slurm.client import JobState
+from launch.slurm.requeue import decide
+from launch.slurm.script import build_executor
+from tests.helpers import ROOT, losses
 
 AWKWARD = "my photos; $(touch gotcha) `touch gotcha` 'a' \"b\" #c"
 

@@ -1,21 +1,20 @@
 """Machines whose driver does not work, or that differ from the others of their job."""
 
+import json
+import shutil
+import socket
+import subprocess
+
+import pytest
+import torch
+
 from benchmarks.speed.request import run_python
-from dinotrain.distributed import collectives as distributed
 from dinotrain.distributed import process_groups
 from dinotrain.distributed.devices import gpu_for
 from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
-from dinotrain.utils import heartbeat
 from dinotrain.utils import stalls
-from tests.helpers import ONE_THREAD
-from tests.helpers import losses
-import json
-import pytest
-import shutil
-import socket
-import subprocess
-import torch
+from tests.helpers import ONE_THREAD, losses
 
 # Stands in for libcuda and NVML of a driver for CUDA 11.4 with one GPU. PyTorch and its CUDA runtime are the real ones.
 OLD_DRIVER = """

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from dinotrain.cli import main
 from dinotrain.cli.commands import COMMANDS
+from dinotrain.cli.entry import main
 from tests.helpers import ROOT, toy_words
 
 MISTAKES = {

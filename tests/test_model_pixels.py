@@ -15,7 +15,7 @@ from PIL import Image
 import dinotrain
 from benchmarks.support.range_server import serving
 from dinotrain import UnreadableImage, UserError
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.config.reading import Reading
 from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.unwrapping import reading_of

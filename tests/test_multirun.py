@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.cli.multirun import sweep
 from dinotrain.errors import UserError
 from dinotrain.utils.process_state import process_restored

@@ -1,16 +1,18 @@
 """With labels that are noise per group, no default holdout scores above chance, whatever the kind of source."""
 
+from functools import partial
+
+import numpy as np
+import pytest
+
+import dinotrain
 from benchmarks.support.range_server import serving
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.selection_folder import write_selection
 from dinotrain.eval.datasets.labelled import LabelledImages
-from functools import partial
 from tests import grouped_sources as sources
 from tests.grouped_sources import COPIES
-import dinotrain
-import numpy as np
-import pytest
 
 # Chance is 25%. Of the 12 groups held out, 8 are right by luck 3 times in 1,000.
 MOST_BY_CHANCE = 60

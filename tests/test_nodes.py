@@ -1,32 +1,29 @@
 """What a rank needs from its node: a reachable address, enough open files, and workers that free their garbage."""
 
-from contextlib import ExitStack
-from dinotrain.cli import main
-from dinotrain.data.decode.images import decode
-from dinotrain.data.decode.pixels import Decoding
-from dinotrain.data.loader import Workers
-from dinotrain.data.loader import prefetch
-from dinotrain.resolve.training import load_config
-from dinotrain.train.monitor.monitor import with_synchronised_gc
-from dinotrain.train.monitor.throughput import collecting_in_step
-from dinotrain.train.setup import run_training
-from dinotrain.utils.parallel import in_processes
-from pathlib import Path
-from tests.helpers import ROOT
-from tests.helpers import losses
-from tests.helpers import torchrun
-from tests.helpers import wait_until
-from tests.slurm_cluster import obstacle
 import gc
 import io
-import numpy as np
 import os
-import pytest
 import resource
 import subprocess
 import sys
-import tifffile
 import weakref
+from contextlib import ExitStack
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tifffile
+
+from dinotrain.cli.entry import main
+from dinotrain.data.decode.images import decode
+from dinotrain.data.decode.pixels import Decoding
+from dinotrain.data.loader import Workers, prefetch
+from dinotrain.resolve.training import load_config
+from dinotrain.train.monitor.monitor import with_synchronised_gc
+from dinotrain.train.setup import run_training
+from dinotrain.utils.parallel import in_processes
+from tests.helpers import ROOT, losses, torchrun, wait_until
+from tests.slurm_cluster import obstacle
 
 ALL_REDUCE = """
 import torch

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import dinotrain
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources.opening import open_source
 from dinotrain.report.pictures.drawing import GAP, HEADER

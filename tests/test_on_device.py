@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.curate.herding import kernel_herding
 from dinotrain.curate.kmeans import resampled_kmeans
 from tests.helpers import TOY_CONVNEXT, losses, saved_steps

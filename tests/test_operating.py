@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.runs.folder import RunFolder
 from tests.helpers import ROOT, alerts, losses, saved_steps
 from tests.slurm_cluster import TWO_NODES, submitted

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.curate.output import _cell
 from dinotrain.data import read_ahead as reading
 from dinotrain.data.sources.files import FileSource

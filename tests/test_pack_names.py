@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.data.sources.opening import open_source
 from tests.field_files import noise, png, write_dicom, write_nifti
 from tests.plugged import write_plugin

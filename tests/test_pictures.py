@@ -9,7 +9,7 @@ from PIL import Image
 
 import dinotrain
 from benchmarks.quality.soak import stored_state
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.eval.online import dense_diagnostics
 from dinotrain.inference.inside import cls_attention
 from dinotrain.models.backbone import Features

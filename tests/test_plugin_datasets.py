@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 import dinotrain
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.data.batches import draw_batch
 from dinotrain.data.sources.opening import open_data, open_source
 from tests.helpers import contents, losses, records, toy_config

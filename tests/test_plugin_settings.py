@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import dinotrain
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.plugins.selection import active, instance
 from tests.plugged import write_plugin
 

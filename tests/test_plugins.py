@@ -1,32 +1,34 @@
 """Training keeps its promises with users' plug-ins on."""
 
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import dinotrain
 from benchmarks.quality.soak import stored_state
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.data.batches import draw_batch
 from dinotrain.data.sources.opening import open_data
 from dinotrain.optim.schedules import values_at
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.launches import LaunchFolder
-from pathlib import Path
-from tests.helpers import AT_PEAK_LR
-from tests.helpers import assert_same
-from tests.helpers import batches_for
-from tests.helpers import lone_state
-from tests.helpers import losses
-from tests.helpers import records
-from tests.helpers import step_with_gradients
-from tests.helpers import torchrun
-from tests.helpers import toy_config
-from tests.helpers import weights
-from tests.plugged import EXAMPLES
-from tests.plugged import write_plugin
-from tests.plugged import write_users_file
-import csv
-import dinotrain
-import json
-import pytest
-import shutil
-import torch
+from tests.helpers import (
+    AT_PEAK_LR,
+    assert_same,
+    batches_for,
+    lone_state,
+    losses,
+    records,
+    step_with_gradients,
+    torchrun,
+    toy_config,
+    weights,
+)
+from tests.plugged import EXAMPLES, write_plugin, write_users_file
 
 KDE = """
 @dinotrain.register("kde")

@@ -1,5 +1,26 @@
 """Each block of a file is decoded about once, memory and the cache stay bounded, and the fast ways change no byte."""
 
+import gc
+import io
+import itertools
+import os
+import re
+import resource
+import shutil
+import stat
+import threading
+
+import h5py
+import nibabel
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import rasterio
+import tifffile
+import zarr
+from nibabel.arrayproxy import ArrayProxy
+
 from dinotrain import UnreadableImage
 from dinotrain.config.fields import from_dict
 from dinotrain.config.schema.data import SourceConfig
@@ -7,40 +28,17 @@ from dinotrain.data.decode.images import read_stored
 from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.decode.plain_tiff import as_file
 from dinotrain.data.formats import memory_cache as blocks
-from dinotrain.data.formats.disk_cache import Block
-from dinotrain.data.formats.disk_cache import CacheBlock
-from dinotrain.data.formats.disk_cache import DiskCache
+from dinotrain.data.formats.disk_cache import CacheBlock, DiskCache
 from dinotrain.data.formats.scans import nifti as volumes
 from dinotrain.data.formats.scenes.source import SceneSource
-from dinotrain.data.formats.scenes.source import Scenes
 from dinotrain.data.read_ahead import ReadAhead
 from dinotrain.data.sources import dataset
 from dinotrain.data.sources.keys import Names
 from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.sample import SampleSource
-from dinotrain.utils.cache import CacheRoom
-from dinotrain.utils.cache import cache_folder
-from nibabel.arrayproxy import ArrayProxy
+from dinotrain.utils.cache import CacheRoom, cache_folder
 from tests import field_files as files
 from tests.field_files import noise
-import gc
-import h5py
-import io
-import itertools
-import nibabel
-import numpy as np
-import os
-import pyarrow as pa
-import pyarrow.parquet as pq
-import pytest
-import rasterio
-import re
-import resource
-import shutil
-import stat
-import threading
-import tifffile
-import zarr
 
 
 def opened(path, **settings):

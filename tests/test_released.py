@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import dinotrain
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.data.sources.opening import open_source
 from tests.helpers import ROOT, assert_same, contents, losses, status_rows, weights
 from tests.released import unpack

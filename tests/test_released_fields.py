@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from tests.field_files import noise, write_hdf5
 from tests.helpers import ROOT, losses
 from tests.released import unpack, with_new_checksum

@@ -1,41 +1,29 @@
 """Runs at a URL, against a real S3 server. Each machine has a cache of its own for a disk."""
 
-from contextlib import ExitStack
-from contextlib import suppress
-from dinotrain.cli import main
-from dinotrain.resolve.training import load_config
-from dinotrain.runs import lease
-from dinotrain.runs import lock
-from dinotrain.runs import uploads
-from dinotrain.runs.remote import fetch
-from dinotrain.runs.remote import located
-from dinotrain.runs.remote import working_copy
-from dinotrain.train.trainer import Trainer
-from dinotrain.utils import storage
-from dinotrain.utils.cache import cache_root
-from tests import faulty_rank
-from tests.helpers import AT_PEAK_LR
-from tests.helpers import ONE_THREAD
-from tests.helpers import ROOT
-from tests.helpers import assert_same
-from tests.helpers import losses
-from tests.helpers import status_rows
-from tests.helpers import wait_until
-from tests.helpers import weights
-from tests.object_storage import MISSING
-from tests.object_storage import Server
-from tests.object_storage import free_port
-import fsspec
 import os
-import psutil
-import pytest
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from contextlib import ExitStack, suppress
+
+import fsspec
+import psutil
+import pytest
 import torch
 import yaml
+
+from dinotrain.cli.entry import main
+from dinotrain.resolve.training import load_config
+from dinotrain.runs import lock, uploads
+from dinotrain.runs.remote import fetch, located, working_copy
+from dinotrain.train.trainer import Trainer
+from dinotrain.utils import storage
+from dinotrain.utils.cache import cache_root
+from tests import faulty_rank
+from tests.helpers import AT_PEAK_LR, ONE_THREAD, ROOT, assert_same, losses, status_rows, wait_until, weights
+from tests.object_storage import MISSING, Server, free_port
 
 needs_server = pytest.mark.skipif(bool(MISSING), reason=MISSING or "")
 URL = "s3://bucket/runs/a b"

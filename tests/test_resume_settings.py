@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.config.students import student_config
 from dinotrain.resolve.stored import StoredRun
 from dinotrain.resolve.training import load_config

@@ -1,10 +1,11 @@
+import pytest
+import torch
+
 from dinotrain import UserError
 from dinotrain.distributed.devices import GpuInfo
 from dinotrain.distributed.ranks import World
 from dinotrain.resolve.training import load_config
 from dinotrain.train.infra.runtime import choose_runtime
-import pytest
-import torch
 
 H100, V100, P100 = GpuInfo("H100", (9, 0)), GpuInfo("V100", (7, 0)), GpuInfo("P100", (6, 0))
 FOUR_NODES = World(rank=11, size=32, local_rank=3, local_size=8)

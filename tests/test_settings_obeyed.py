@@ -1,27 +1,23 @@
 """A setting is obeyed or refused; and what is past a limit is refused before any work."""
 
+import io
+import sys
+
+import pytest
+
 from dinotrain import UserError
-from dinotrain import cli
-from dinotrain.cli import main
-from dinotrain.cli.commands import COMMANDS
-from dinotrain.cli.commands import VISUALIZE_BATCH
+from dinotrain.cli.commands import COMMANDS, VISUALIZE_BATCH
+from dinotrain.cli.entry import main
 from dinotrain.config import hints
-from dinotrain.config.fields import assign
-from dinotrain.config.fields import leaves
-from dinotrain.config.fields import walk
+from dinotrain.config.fields import assign, leaves, walk
 from dinotrain.config.lengths import settle
 from dinotrain.config.schema.curation import CurateSettings
 from dinotrain.config.schema.tools import PackSettings
-from dinotrain.config.unused import without_effect
 from dinotrain.config.validate import check_values
 from dinotrain.config.yaml_limits import check_yaml
 from dinotrain.data.sources.opening import open_source
 from dinotrain.resolve.commands import load_settings
-from dinotrain.resolve.training import load_config
-from dinotrain.resolve.training import training_settings
-import io
-import pytest
-import sys
+from dinotrain.resolve.training import load_config, training_settings
 
 KINDS = sorted({command.settings for command in (*COMMANDS.values(), VISUALIZE_BATCH)}, key=str)
 MULTIPLYING = "[&n0 [0,0]" + "".join(f", &n{n + 1} [{f'*n{n},' * 4}]" for n in range(9)) + "]"

@@ -1,35 +1,30 @@
 """Shards of our own and of other tools: packing, indexing, damage."""
 
-from PIL import Image
-from dinotrain import UserError
-from dinotrain.cli import main
-from dinotrain.data.loader import Workers
-from dinotrain.data.loader import step_batches
-from dinotrain.data.shards import index
-from dinotrain.data.shards import indexing
-from dinotrain.data.sources.opening import open_source
-from dinotrain.data.sources.selection_folder import write_selection
-from dinotrain.distributed.ranks import World
-from dinotrain.utils import storage
-from tests.helpers import ROOT
-from tests.helpers import contents
-from tests.helpers import losses
-from tests.helpers import torchrun
-from tests.helpers import toy_config
-from tests.helpers import wait_until
 import gzip
 import io
 import json
-import numpy as np
 import os
 import pickle
-import pytest
 import shutil
 import signal
 import subprocess
 import sys
 import tarfile
+
+import numpy as np
+import pytest
 import webdataset
+from PIL import Image
+
+from dinotrain import UserError
+from dinotrain.cli.entry import main
+from dinotrain.data.loader import Workers, step_batches
+from dinotrain.data.shards import indexing
+from dinotrain.data.sources.opening import open_source
+from dinotrain.data.sources.selection_folder import write_selection
+from dinotrain.distributed.ranks import World
+from dinotrain.utils import storage
+from tests.helpers import ROOT, contents, losses, torchrun, toy_config, wait_until
 
 
 def opened(path):

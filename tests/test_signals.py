@@ -10,7 +10,7 @@ import sys
 import numpy as np
 import pytest
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from tests.helpers import AT_PEAK_LR, ONE_THREAD, ROOT, losses, records, saved_steps, torchrun, wait_until
 
 CTRL_C_TWICE = """

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.config.schema.operation import CheckpointConfig
 from dinotrain.config.schema.schedule import Duration
 from dinotrain.config.schema.training import Config

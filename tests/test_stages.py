@@ -1,8 +1,15 @@
 """What follows pretraining: Gram anchoring, high resolution, and going on from released weights."""
 
-from benchmarks.quality.soak import stored_state
+import shutil
 from collections import Counter
-from dinotrain.cli import main
+
+import numpy as np
+import pytest
+import torch
+
+import dinotrain
+from benchmarks.quality.soak import stored_state
+from dinotrain.cli.entry import main
 from dinotrain.config.lengths import settle
 from dinotrain.config.network import NetworkSpec
 from dinotrain.data.batches import draw_batch
@@ -11,31 +18,28 @@ from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.devices import GpuInfo
 from dinotrain.distributed.ranks import World
 from dinotrain.interop.export.runners import with_transformers
-from dinotrain.launch.plan.memory import Footprint
-from dinotrain.launch.plan.parameters import Parameters
 from dinotrain.objectives.losses import gram_loss
 from dinotrain.optim.schedules import values_at
 from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.train.step import train_step
-from tests.helpers import AT_PEAK_LR
-from tests.helpers import assert_same
-from tests.helpers import batches_for
-from tests.helpers import losses
-from tests.helpers import records
-from tests.helpers import relative_error
-from tests.helpers import tokens
-from tests.helpers import torchrun
-from tests.helpers import toy_config
-from tests.helpers import weights
+from launch.plan.memory import Footprint
+from launch.plan.parameters import Parameters
+from tests.helpers import (
+    AT_PEAK_LR,
+    assert_same,
+    batches_for,
+    losses,
+    records,
+    relative_error,
+    tokens,
+    torchrun,
+    toy_config,
+    weights,
+)
 from tests.official import resumed
 from tests.test_weights_in import saved
-import dinotrain
-import numpy as np
-import pytest
-import shutil
-import torch
 
 GRAM = ["schedule.gram_weight.peak=1", "gram.start_step=4", "gram.anchor_step=2", "gram.max_refreshes=0"]
 

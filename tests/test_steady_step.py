@@ -1,27 +1,25 @@
 """The step never waits for the device, compiles only once, and communicates no more than it must."""
 
-from benchmarks.speed.pretend import pretend_group
-from benchmarks.speed.pretend import pretend_world
 from collections import Counter
 from dataclasses import replace
-from dinotrain.data.batches import draw_batch
-from dinotrain.data.batches import finish_batch
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from benchmarks.speed.pretend import pretend_group, pretend_world
+from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.ranks import World
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.infra.runtime import choose_runtime
 from dinotrain.train.state import TrainState
 from dinotrain.train.step import train_step
-from tests.helpers import batches_for
-from tests.helpers import toy_config
-from torch._dynamo.utils import counters
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
-from torch.utils._pytree import tree_map_only
-import pytest
-import torch
+from tests.helpers import batches_for, toy_config
 
 CPU = torch.device("cpu")
 RECIPES = {

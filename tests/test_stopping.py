@@ -1,34 +1,36 @@
 """Signals, hung ranks, and two jobs that want one folder."""
 
-from contextlib import contextmanager
-from contextlib import suppress
-from dinotrain.cli import main
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+
+import pytest
+
+from dinotrain.cli.entry import main
 from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.launches import LaunchFolder
-from dinotrain.train.monitor.watchdog import culprits
 from dinotrain.train.monitor.watchdog import diagnose_stall
 from dinotrain.train.trainer import Trainer
 from dinotrain.utils.signals import StopRequests
 from tests.faulty_rank import with_faults
-from tests.helpers import AT_PEAK_LR
-from tests.helpers import ONE_THREAD
-from tests.helpers import ROOT
-from tests.helpers import alerts
-from tests.helpers import assert_same
-from tests.helpers import losses
-from tests.helpers import saved_steps
-from tests.helpers import status_rows
-from tests.helpers import torchrun
-from tests.helpers import wait_until
-from tests.helpers import weights
-import json
-import os
-import pickle
-import pytest
-import signal
-import subprocess
-import sys
+from tests.helpers import (
+    AT_PEAK_LR,
+    ONE_THREAD,
+    ROOT,
+    alerts,
+    assert_same,
+    losses,
+    saved_steps,
+    status_rows,
+    torchrun,
+    wait_until,
+    weights,
+)
 
 ENDLESS = [*AT_PEAK_LR, "run.steps=100000", "checkpoint.every=100000"]
 

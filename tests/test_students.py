@@ -11,7 +11,7 @@ import torchvision
 import dinotrain
 from benchmarks.quality.soak import stored_state
 from dinotrain import UserError
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.config.students import share_out_ranks, student_config
 from dinotrain.interop.layouts.specs import convnext_spec, resnet_spec
 from dinotrain.models.backbone import named_weights

@@ -1,5 +1,10 @@
 """A table gives what the clean table gives, or a message that names what is wrong with it."""
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
 from dinotrain import UserError
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.inference import EvalSettings
@@ -10,10 +15,6 @@ from dinotrain.eval.datasets.targets import targets_of
 from dinotrain.objectives.group_losses import Metadata
 from tests import field_files as files
 from tests.field_files import noise
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
-import pytest
 
 CLEAN = "id,label,patient,mass\n0007,1,Zoë,1020.5\n0008,0,Zoë,980\n0110,1,Al,1300\n0111,,Bo,\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace("1020.5", "1020,5")

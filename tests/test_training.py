@@ -10,7 +10,7 @@ import torch
 import yaml
 
 import dinotrain
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.config.groups import group_options
 from dinotrain.resolve.training import load_config
 from dinotrain.runs.checkpoint import Checkpoint

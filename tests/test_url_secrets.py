@@ -1,30 +1,25 @@
 """A URL's password or token goes to its server, and nowhere else."""
 
+import base64
+import os
+import subprocess
+import traceback
+
+import pytest
+
 from benchmarks.support import range_server
-from dinotrain import fit
-from dinotrain import load_config
-from dinotrain.cli import main
+from dinotrain import fit, load_config
+from dinotrain.cli.entry import main
 from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.config.urls import strip_url_secrets
-from dinotrain.config.urls import words_without_secrets
 from dinotrain.data.sources.opening import open_source
-from dinotrain.launch.slurm.container import interpreter
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.launches import LaunchFolder
 from dinotrain.utils import storage
-from dinotrain.utils.url_secrets import VARIABLE
-from dinotrain.utils.url_secrets import secret_of
-from dinotrain.utils.url_secrets import split_secret
-from dinotrain.utils.url_secrets import take_secret
-from dinotrain.utils.url_secrets import without_secrets
-from tests.helpers import alerts
-from tests.helpers import losses
+from dinotrain.utils.url_secrets import VARIABLE, secret_of, split_secret, take_secret, without_secrets
+from launch.slurm.container import interpreter
+from tests.helpers import alerts, losses
 from tests.test_shards import pack
-import base64
-import os
-import pytest
-import subprocess
-import traceback
 
 SECRET = "hunter2"
 

@@ -1,29 +1,23 @@
-from PIL import Image
-from PIL import ImageFilter
-from dinotrain.config.schema.views import MasksConfig
-from dinotrain.data.augment.colour import finish_crops
-from dinotrain.data.augment.colour import recolour
-from dinotrain.data.augment.colour_draws import ColourDraws
-from dinotrain.data.augment.colour_draws import blur_taps
-from dinotrain.data.augment.colour_draws import jitter_draws
-from dinotrain.data.augment.crops import centre_view
-from dinotrain.data.augment.crops import random_region
-from dinotrain.data.augment.crops import resize
-from dinotrain.data.augment.masks import draw_masks
-from dinotrain.data.batches import draw_batch
-from dinotrain.data.batches import finish_batch
-from dinotrain.data.loader import Workers
-from dinotrain.data.loader import step_batches
-from dinotrain.data.sampling.order import stream_indices
-from dinotrain.data.sources.opening import open_source
-from dinotrain.distributed.ranks import World
-from tests.helpers import toy_config
-from torch.utils._pytree import tree_leaves
 import itertools
+
 import numpy as np
 import pytest
 import torch
 import torchvision.transforms.v2.functional as reference
+from PIL import Image, ImageFilter
+from torch.utils._pytree import tree_leaves
+
+from dinotrain.config.schema.views import MasksConfig
+from dinotrain.data.augment.colour import finish_crops, recolour
+from dinotrain.data.augment.colour_draws import ColourDraws, blur_taps, jitter_draws
+from dinotrain.data.augment.crops import centre_view, random_region, resize
+from dinotrain.data.augment.masks import draw_masks
+from dinotrain.data.batches import draw_batch, finish_batch
+from dinotrain.data.loader import Workers, step_batches
+from dinotrain.data.sampling.order import stream_indices
+from dinotrain.data.sources.opening import open_source
+from dinotrain.distributed.ranks import World
+from tests.helpers import toy_config
 
 JITTERS = {
     "brightness": lambda image, change: reference.adjust_brightness(image, 1 + change),

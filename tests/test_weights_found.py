@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 
 import dinotrain
 from dinotrain import UserError
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.interop.export.runners import with_transformers
 from dinotrain.interop.files.tensor_files import write_tensors
 from dinotrain.weights.backbone import open_backbone

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 
 import dinotrain
 from dinotrain import UserError
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from tests.helpers import ROOT
 from tests.test_hub import MEAN, OLD, mirror, name, put_in_cache  # noqa: F401 (fixtures)
 from tests.test_weights_found import vit

@@ -4,17 +4,18 @@ example:
   python -m benchmarks.quality.against_transformers model=facebook/dinov2-small train=sample:train val=sample:test image_size=56
 """
 
+import sys
 from dataclasses import replace
+
+import torch
+from torch import Tensor
+
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.probes.linear import linear
 from dinotrain.eval.probes.neighbours import knn
-from dinotrain.inference.features import Inference
-from dinotrain.inference.features import inference
+from dinotrain.inference.features import Inference, inference
 from dinotrain.resolve.commands import load_settings
-from torch import Tensor
-import sys
-import torch
 
 
 class WithTransformers(Inference):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.data.formats.containers import library
 
 TEMPLATES = Path("/usr/share/mricron/templates")

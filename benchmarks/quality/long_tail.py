@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.quality.fashion_mnist import CLASSES, read_split
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 
 Classes = dict[str, list[np.ndarray]]
 _PHOTOGRAPHS = "astronaut chelsea coffee rocket camera coins brick grass gravel immunohistochemistry"

@@ -7,25 +7,10 @@ examples:
 Every other ending waits for a save to be under way. The default recipe has a freeze, whose end the endings straddle.
 """
 
-from PIL import Image
-from collections import Counter
-from collections.abc import Callable
-from collections.abc import Iterator
-from collections.abc import Sequence
-from dinotrain.data.sources.opening import open_source
-from dinotrain.data.sources.sample import SAMPLE_TRAIN
-from dinotrain.resolve.training import load_config
-from dinotrain.runs.checkpoint import Checkpoint
-from dinotrain.runs.folder import RunFolder
-from dinotrain.runs.records import read_records
-from dinotrain.utils.signals import STOP_SIGNALS
-from pathlib import Path
-from typing import NamedTuple
 import argparse
 import contextlib
 import io
 import os
-import psutil
 import random
 import signal
 import socket
@@ -33,7 +18,22 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 import torch
+from PIL import Image
+
+from dinotrain.data.sources.opening import open_source
+from dinotrain.data.sources.sample import SAMPLE_TRAIN
+from dinotrain.resolve.training import load_config
+from dinotrain.runs.checkpoint import Checkpoint
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.records import read_records
+from dinotrain.utils.signals import STOP_SIGNALS
 
 DEFAULT = [
     *("recipe=demo", "eval.holdout=0", "batch.size=8", "batch.micro=4", "model.depth=2", "log.report=false"),

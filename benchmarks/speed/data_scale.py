@@ -1,16 +1,5 @@
 """What the data side costs as the number of images grows."""
 
-from benchmarks.support.synthetic import write_synthetic_shards
-from collections.abc import Iterator
-from dataclasses import replace
-from dinotrain.config.schema.run import BatchConfig
-from dinotrain.config.schema.training import Config
-from dinotrain.data.shards.indexing import Indexing
-from dinotrain.data.sources.base import Slots
-from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.opening import open_source
-from pathlib import Path
-from typing import Any
 import io
 import json
 import multiprocessing
@@ -22,6 +11,17 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks.support.synthetic import write_synthetic_shards
+from dinotrain.config.schema.run import BatchConfig
+from dinotrain.config.schema.training import Config
+from dinotrain.data.shards.indexing import Indexing
+from dinotrain.data.sources.base import Slots, Source
+from dinotrain.data.sources.opening import open_source
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
 _FILES_PER_SHARD = 2000

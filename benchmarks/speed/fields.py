@@ -4,30 +4,32 @@ example:
   python -m benchmarks.speed.fields slide parquet adapt --out bench-fields.json
 """
 
-from benchmarks.support.images import write_generated_jpegs
-from benchmarks.support.machine import describe
-from benchmarks.support.table import format_table
-from collections.abc import Iterator
-from contextlib import suppress
-from dinotrain.cli import main
-from dinotrain.data.decode.pixels import Decoding
-from dinotrain.data.read_ahead import ReadAhead
-from dinotrain.data.sources.opening import open_data
-from dinotrain.resolve.training import load_config
-from dinotrain.runs.records import read_records
-from pathlib import Path
-from typing import Any
 import argparse
 import json
-import numpy as np
 import os
-import psutil
 import shlex
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from benchmarks.support.images import write_generated_jpegs
+from benchmarks.support.machine import describe
+from benchmarks.support.table import format_table
+from dinotrain.cli.entry import main
+from dinotrain.data.decode.pixels import Decoding
+from dinotrain.data.read_ahead import ReadAhead
+from dinotrain.data.sources.opening import open_data
+from dinotrain.resolve.training import load_config
+from dinotrain.runs.records import read_records
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
 SIDE, TILE, IMAGES = 50_000, 256, 2000

@@ -1,11 +1,20 @@
 """One of a rank's ten loader workers on 1.7 billion images, with a wait added to every open and every read."""
 
+import multiprocessing
+import os
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
 from benchmarks.support.range_server import RangeServer
 from benchmarks.support.synthetic import write_synthetic_shards
-from collections import Counter
-from collections.abc import Callable
-from collections.abc import Iterator
-from contextlib import ExitStack
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.training import Config
 from dinotrain.data import read_ahead as reading
@@ -13,14 +22,6 @@ from dinotrain.data.loader import batch_maker
 from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.ranks import World
 from dinotrain.utils.storage import Store
-from pathlib import Path
-from typing import Any
-from unittest.mock import patch
-import multiprocessing
-import os
-import tempfile
-import time
-import torch
 
 DELAY_S, WORKERS = 0.02, 10
 

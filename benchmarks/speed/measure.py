@@ -1,54 +1,38 @@
 """One measurement of the real loader and step, in this process. `Request.run_apart` starts it in a fresh one."""
 
-from benchmarks.gpu.kernel_times import kernel_times
-from benchmarks.speed.pretend import fill_quickly
-from benchmarks.speed.pretend import pretend_group
-from benchmarks.speed.pretend import pretend_world
-from benchmarks.speed.pretend import stand_in_seconds
-from benchmarks.speed.request import Request
-from benchmarks.support.machine import Stopwatch
-from benchmarks.support.machine import product_rates
-from collections.abc import Iterator
-from collections.abc import Sequence
+import itertools
+import json
+import statistics
+import sys
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchmarks.gpu.kernel_times import kernel_times
+from benchmarks.speed.pretend import fill_quickly, pretend_group, pretend_world, stand_in_seconds
+from benchmarks.speed.request import Request
+from benchmarks.support.machine import Stopwatch, product_rates
 from dinotrain.config.lengths import settle
 from dinotrain.config.schema.training import Config
-from dinotrain.data.batches import MicroBatch
-from dinotrain.data.batches import RawBatch
-from dinotrain.data.batches import finish_batch
+from dinotrain.data.batches import MicroBatch, RawBatch, finish_batch
 from dinotrain.data.device_transfer import to_device
-from dinotrain.data.loader import prefetch
-from dinotrain.data.loader import step_batches
+from dinotrain.data.loader import prefetch, step_batches
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.opening import open_data
 from dinotrain.distributed.process_groups import process_group
 from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
-from dinotrain.optim.schedules import StepValues
-from dinotrain.optim.schedules import values_at
-from dinotrain.train.infra.flops import flops_per_image
-from dinotrain.train.infra.flops import patch_tokens
-from dinotrain.train.infra.flops import peak_flops
-from dinotrain.train.infra.flops import peak_memory_mib
+from dinotrain.optim.schedules import StepValues, values_at
+from dinotrain.train.infra.flops import flops_per_image, patch_tokens, peak_flops, peak_memory_mib
 from dinotrain.train.infra.kernel_selection.choice import choose_fast_paths
-from dinotrain.train.infra.runtime import Runtime
-from dinotrain.train.infra.runtime import choose_runtime
-from dinotrain.train.infra.runtime import configure_torch
-from dinotrain.train.infra.runtime import find_gpu
+from dinotrain.train.infra.runtime import Runtime, choose_runtime, configure_torch, find_gpu
 from dinotrain.train.state import TrainState
-from dinotrain.train.step import accumulate_gradients
-from dinotrain.train.step import apply_gradients
-from dinotrain.train.step import compute_targets
-from dinotrain.train.step import train_step
-from pathlib import Path
-from torch import Tensor
-from typing import Any
-import itertools
-import json
-import statistics
-import sys
-import torch
+from dinotrain.train.step import accumulate_gradients, apply_gradients, compute_targets
 
 Loader = Iterator[Sequence[RawBatch | MicroBatch]]
 _PROFILED_STEPS = 2  # at most: one for the kernels, and one for the stand-in collectives

@@ -3,21 +3,19 @@
 It is AGPL, so it runs as a separate program in an environment of its own.
 """
 
-from benchmarks.speed.request import Request
-from benchmarks.speed.request import run_python
-from dinotrain.config.schema.training import Config
-from dinotrain.data.sources.opening import open_source
-from dinotrain.distributed.ranks import World
-from dinotrain.errors import UserError
-from dinotrain.train.infra.runtime import Runtime
-from dinotrain.train.infra.runtime import choose_runtime
-from dinotrain.train.infra.runtime import find_gpu
-from pathlib import Path
-from typing import Any
 import itertools
 import json
 import statistics
 import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed.request import Request, run_python
+from dinotrain.config.schema.training import Config
+from dinotrain.data.sources.opening import open_source
+from dinotrain.distributed.ranks import World
+from dinotrain.errors import UserError
+from dinotrain.train.infra.runtime import Runtime, choose_runtime, find_gpu
 
 OFFLINE = {"LIGHTLY_TRAIN_EVENTS_DISABLED": "1", "NO_ALBUMENTATIONS_UPDATE": "1"}
 # By (position, width, depth, patch size, registers).

@@ -7,28 +7,25 @@ examples:
 Each rank gets one micro-batch. The jobs run one after another, and each adds its row to scaling.json and scaling.md.
 """
 
-from benchmarks.speed.measure import measure
-from benchmarks.speed.request import ROOT
-from benchmarks.speed.request import Request
-from benchmarks.speed.request import positive
-from benchmarks.support.images import write_generated_jpegs
-from benchmarks.support.machine import describe
-from benchmarks.support.table import format_table
-from dataclasses import replace
-from dinotrain.data.sources.opening import open_data
-from dinotrain.distributed.ranks import World
-from dinotrain.errors import UserError
-from dinotrain.launch.plan.hardware import ranks_per_node
-from dinotrain.launch.slurm.submit import hand_over
-from dinotrain.launch.slurm.submit import preview
-from dinotrain.launch.slurm.submit import require_launcher
-from dinotrain.resolve.training import load_config
-from pathlib import Path
-from typing import Any
 import argparse
 import json
 import os
 import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed.measure import measure
+from benchmarks.speed.request import ROOT, Request, positive
+from benchmarks.support.images import write_generated_jpegs
+from benchmarks.support.machine import describe
+from benchmarks.support.table import format_table
+from dinotrain.data.sources.opening import open_data
+from dinotrain.distributed.ranks import World
+from dinotrain.errors import UserError
+from dinotrain.resolve.training import load_config
+from launch.plan.hardware import ranks_per_node
+from launch.slurm.submit import hand_over, preview, require_launcher
 
 
 def submit(words: list[str], out: Path, least: int, dry: bool) -> None:

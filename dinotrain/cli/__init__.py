@@ -7,7 +7,6 @@ keeps `--help` and error messages fast.
 # The console script names `dinotrain.cli:main`, and a launched job calls `dinotrain.cli.run_command`.
 
 
-#@@IMPORTS@@
-
+# @@IMPORTS@@
 
 __all__ = ["main", "run_command"]

@@ -8,14 +8,14 @@ from dinotrain.config.schema.tools import IndexSettings, PackSettings, StatsSett
 
 
 def run_pack(settings: PackSettings, invocation: Invocation) -> None:
-    from dinotrain.data.pack import pack
+    from dinotrain.data.packing.command import pack
 
     print(pack(settings))
 
 
 def run_index(settings: IndexSettings, invocation: Invocation) -> None:
-    from dinotrain.data.shards.index import Indexing
-    from dinotrain.data.sources import open_data
+    from dinotrain.data.shards.indexing import Indexing
+    from dinotrain.data.sources.opening import open_data
 
     source = open_data(settings, Indexing(anew=True, workers=settings.workers))
     for notice in source.notices:

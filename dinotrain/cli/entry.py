@@ -8,7 +8,7 @@ from dinotrain.cli.prepare import prepare_job
 from dinotrain.config.urls import strip_url_secrets
 from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.runs.remote import with_urls
-from dinotrain.utils.open_files import raise_open_file_limit
+from dinotrain.utils.host import raise_open_file_limit
 from dinotrain.utils.signals import RESUMABLE
 from dinotrain.utils.terminal import forgiving_output
 

@@ -24,6 +24,6 @@ def run_visualize(settings: PictureSettings, invocation: Invocation) -> None:
 
 
 def run_export(settings: ExportSettings, invocation: Invocation) -> None:
-    from dinotrain.interop.export import export
+    from dinotrain.interop.export.command import export
 
     print(*export(settings), sep="\n")

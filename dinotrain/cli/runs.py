@@ -12,13 +12,13 @@ from dinotrain.errors import UserError
 
 
 def run_status(settings: NoSettings, invocation: Invocation) -> None:
-    from dinotrain.launch.status import status
+    from launch.status import status
 
     print("\n\n".join(status(run) for run in _run_folders(invocation)))
 
 
 def run_stop(settings: NoSettings, invocation: Invocation) -> None:
-    from dinotrain.launch.status import stop
+    from launch.stop import stop
 
     for run in _run_folders(invocation):
         for line in stop(run):
@@ -33,7 +33,7 @@ def run_report(settings: ReportSettings, invocation: Invocation) -> None:
 
 
 def run_import(settings: ImportSettings, invocation: Invocation) -> None:
-    from dinotrain.interop.official.importing import import_official
+    from dinotrain.interop.official.import_command import import_official
 
     sources = [argument for argument in invocation.arguments if _is_path(argument)]
     if len(sources) != 1:

@@ -3,53 +3,36 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from dinotrain.config.schema.curation import CurateSettings
-from dinotrain.config.schema.curation import DuplicatesConfig
-from dinotrain.config.schema.curation import HIERARCHIES
-from dinotrain.config.schema.curation import RECALL
-from dinotrain.curate.balance import balance
-from dinotrain.curate.balance import check_hierarchies
-from dinotrain.curate.balance import check_sampling
-from dinotrain.curate.duplicates import EXCLUDED
-from dinotrain.curate.duplicates import Removed
-from dinotrain.curate.duplicates import descriptor
-from dinotrain.curate.duplicates import detection_views
-from dinotrain.curate.duplicates import find_duplicates
-from dinotrain.curate.duplicates import views
-from dinotrain.curate.idle import check_idle
-from dinotrain.curate.output import Outcome
-from dinotrain.curate.output import write_outputs
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dinotrain.config.schema.curation import HIERARCHIES, RECALL, CurateSettings, DuplicatesConfig
+from dinotrain.curate.balance import balance, check_hierarchies, check_sampling
+from dinotrain.curate.duplicates import EXCLUDED, Removed, descriptor, detection_views, find_duplicates
+from dinotrain.curate.output import Outcome, write_outputs
 from dinotrain.curate.pixel_check import PixelCheck
-from dinotrain.curate.retrieve import Retrieved
-from dinotrain.curate.retrieve import retrieve
+from dinotrain.curate.retrieve import Retrieved, retrieve
 from dinotrain.curate.vectors import Vectors
 from dinotrain.curate.work import Work
 from dinotrain.data.folders.dinotrain_outputs import check_empty
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture_file import MIXTURE_SUFFIXES
-from dinotrain.distributed.calls import on_main_rank
-from dinotrain.distributed.calls import on_main_rank_patiently
+from dinotrain.distributed.calls import on_main_rank, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.inference.embed import embed_features
-from dinotrain.inference.embeddings.folder import Embeddings
-from dinotrain.inference.embeddings.folder import manifest_in
+from dinotrain.inference.embeddings.folder import Embeddings, manifest_in
 from dinotrain.inference.embeddings.resume import open_for
 from dinotrain.inference.embeddings.writing import write_embeddings
-from dinotrain.inference.features import Inference
-from dinotrain.inference.features import inference
-from dinotrain.inference.features import say
+from dinotrain.inference.features import Inference, inference, say
 from dinotrain.legacy.fingerprints import content_id
 from dinotrain.runs.lock import claim
 from dinotrain.utils.cache import make_private
-from dinotrain.utils.files import read_manifest
-from dinotrain.utils.files import write_manifest
-from dinotrain.weights.backbone import choosing_by
-from dinotrain.weights.backbone import resolve_on_main_rank
-from pathlib import Path
-from torch import Tensor
-from typing import Any
-import numpy as np
-import torch
+from dinotrain.utils.files import read_manifest, write_manifest
+from dinotrain.weights.backbone import choosing_by, resolve_on_main_rank
 
 FORMAT = 1
 MANIFEST = "curation.json"

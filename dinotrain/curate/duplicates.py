@@ -1,32 +1,24 @@
 """Finds groups of exact and near copies, and chooses the image of each group that stays."""
 
-from collections.abc import Sequence
-from dinotrain.config.schema.curation import DuplicatesConfig
-from dinotrain.config.schema.curation import SearchConfig
-from dinotrain.curate.cells import Cells
-from dinotrain.curate.cells import append_to_buckets
-from dinotrain.curate.cells import partition
-from dinotrain.curate.pixel_check import PixelCheck
-from dinotrain.curate.search import Neighbours
-from dinotrain.curate.search import search
-from dinotrain.curate.vectors import Vectors
-from dinotrain.curate.vectors import among
-from dinotrain.curate.vectors import append_by_owner
-from dinotrain.curate.vectors import count_images
-from dinotrain.curate.vectors import is_in_sorted
-from dinotrain.curate.work import Work
-from dinotrain.curate.work import load_parts
-from dinotrain.curate.work import loaded
-from dinotrain.inference.embeddings.folder import Embeddings
-from pathlib import Path
-from torch import Tensor
-from typing import NamedTuple
 import functools
 import math
-import numpy as np
 import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+
+from dinotrain.config.schema.curation import DuplicatesConfig, SearchConfig
+from dinotrain.curate.cells import Cells, append_to_buckets, partition
+from dinotrain.curate.pixel_check import PixelCheck
+from dinotrain.curate.search import Neighbours, search
+from dinotrain.curate.vectors import Vectors, count_images, is_in_sorted
+from dinotrain.curate.work import Work, load_parts
+from dinotrain.inference.embeddings.folder import Embeddings
 
 NEIGHBOURS = 32
 EXCLUDED = -1  # in `Removed.kept`: the whole group is removed, because it is near an image of an excluded set

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from dinotrain.curate.kmeans import distances_among
-from dinotrain.utils.processes import progress
+from dinotrain.utils.terminal import progress
 
 _BANDWIDTH = 0.25  # of the Gaussian kernel, as a share of the mean squared distance between two images
 _SAMPLED = 256  # the number of images from which the kernel's mean is estimated

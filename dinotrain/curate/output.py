@@ -1,39 +1,27 @@
 """Writes the results of a curation: the selections, a mixture of them, the list of removed images, and a report."""
 
-from collections.abc import Iterator
-from collections.abc import Sequence
-from dataclasses import dataclass
-from dataclasses import field
-from dataclasses import replace
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import yaml
+
 from dinotrain.config.schema.curation import CurateSettings
-from dinotrain.curate.balance import Balanced
 from dinotrain.curate.balance import BalancedSelection
-from dinotrain.curate.duplicates import EXCLUDED
-from dinotrain.curate.duplicates import Removed
+from dinotrain.curate.duplicates import EXCLUDED, Removed
 from dinotrain.curate.retrieve import Retrieved
 from dinotrain.curate.vectors import Vectors
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.selection_folder import portable_path
-from dinotrain.data.sources.selection_folder import remove_selection
-from dinotrain.data.sources.selection_folder import write_selection
+from dinotrain.data.sources.selection_folder import portable_path, remove_selection, write_selection
 from dinotrain.inference.embeddings.folder import Embeddings
 from dinotrain.inference.views import Viewing
 from dinotrain.report.charts import chart
-from dinotrain.report.page import Html
-from dinotrain.report.page import picture
-from dinotrain.report.page import table
-from dinotrain.report.page import tag
-from dinotrain.report.page import write_page
-from dinotrain.report.pictures.drawing import sheet
-from dinotrain.report.pictures.drawing import tile
-from dinotrain.report.pictures.drawing import visible
-from dinotrain.utils.files import replacing
-from dinotrain.utils.files import write_text
-from pathlib import Path
-import numpy as np
-import os
-import re
-import yaml
+from dinotrain.report.page import Html, picture, table, tag, write_page
+from dinotrain.report.pictures.drawing import sheet, tile, visible
+from dinotrain.utils.files import replacing, write_text
 
 HOMOGENEOUS_SHARE = 0.1  # the share of training steps whose batches come from the `curated` sets alone
 _MAX_STRIPS = 40  # in each section of the report

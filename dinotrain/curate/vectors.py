@@ -1,20 +1,11 @@
 """Sets of feature vectors that stay on the disk and are read one part at a time."""
 
-from collections.abc import Callable
-from collections.abc import Iterable
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from dinotrain.curate.kmeans import assign
-from dinotrain.curate.kmeans import kmeans
-from dinotrain.curate.work import Work
-from dinotrain.curate.work import loaded
-from dinotrain.errors import UserError
-from dinotrain.inference.embeddings.folder import Embeddings
-from dinotrain.utils.files import naming
-from pathlib import Path
+
 import numpy as np
-import shutil
-import torch
+
+from dinotrain.inference.embeddings.folder import Embeddings
 
 
 def row_type(dim: int) -> np.dtype:

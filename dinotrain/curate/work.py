@@ -1,25 +1,21 @@
 """Keeps curation's intermediate results on the disk, so that ranks can share the work and a stopped job resumes."""
 
-from collections.abc import Callable
-from collections.abc import Iterator
+import hashlib
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from dinotrain.data.sampling.randomness import Purpose
-from dinotrain.data.sampling.randomness import generator
-from dinotrain.distributed.calls import on_all_ranks
-from dinotrain.distributed.calls import on_main_rank
-from dinotrain.distributed.calls import on_main_rank_patiently
-from dinotrain.distributed.ranks import group_rank
-from dinotrain.distributed.ranks import group_world_size
-from dinotrain.distributed.ranks import is_main
+from enum import IntEnum
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from dinotrain.data.sampling.randomness import Purpose, generator
+from dinotrain.distributed.calls import on_all_ranks, on_main_rank, on_main_rank_patiently
+from dinotrain.distributed.ranks import group_rank, group_world_size, is_main
 from dinotrain.inference.embeddings.folder import save_array
 from dinotrain.utils.files import remove_folder
 from dinotrain.utils.terminal import progress
-from enum import IntEnum
-from pathlib import Path
-import hashlib
-import numpy as np
-import re
-import torch
 
 # These settings were added after the first release. At the values that give its behaviour they are left out of a
 # stage's hash, so that work which that release finished is still found.

@@ -4,44 +4,34 @@ A loader worker cuts the crops and makes every random draw (`draw_batch`). The c
 device (`finish_batch`). Crops are view-major: with B images, row v · B + b is view v of image b.
 """
 
-from collections.abc import Iterable
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
 from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.colour import finish_crops
-from dinotrain.data.augment.colour_draws import ColourDraws
-from dinotrain.data.augment.colour_draws import draw_colours
-from dinotrain.data.augment.colour_draws import possible_colours
+from dinotrain.data.augment.colour_draws import ColourDraws, draw_colours, possible_colours
 from dinotrain.data.augment.crop_buffer import CropBuffer
-from dinotrain.data.augment.crops import MAX_ASPECT
-from dinotrain.data.augment.crops import random_window
+from dinotrain.data.augment.crops import MAX_ASPECT, random_window
 from dinotrain.data.augment.field_specific import draw_field
-from dinotrain.data.augment.masks import Masks
-from dinotrain.data.augment.masks import draw_masks
+from dinotrain.data.augment.masks import Masks, draw_masks
 from dinotrain.data.augment.transforms import Transforms
 from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.device_transfer import to_device
-from dinotrain.data.metadata.tensors import gather_metadata
-from dinotrain.data.metadata.tensors import wants_metadata
-from dinotrain.data.read_ahead import ReadAhead
-from dinotrain.data.read_ahead import naming_image
-from dinotrain.data.read_ahead import read_image
-from dinotrain.data.sampling.randomness import Purpose
-from dinotrain.data.sampling.randomness import generator
+from dinotrain.data.metadata.tensors import gather_metadata, wants_metadata
+from dinotrain.data.read_ahead import ReadAhead, naming_image, read_image
+from dinotrain.data.sampling.randomness import Purpose, generator
 from dinotrain.data.sampling.sizes import config_at
-from dinotrain.data.sources.base import Slots
-from dinotrain.data.sources.base import Source
-from dinotrain.errors import UnreadableImage
-from dinotrain.errors import UserError
+from dinotrain.data.sources.base import Slots, Source
+from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.kernels.compiled import compiled_if
-from dinotrain.models.randomness import Noise
-from dinotrain.models.randomness import draw_noise
+from dinotrain.models.randomness import Noise, draw_noise
 from dinotrain.plugins.base import View
 from dinotrain.utils.torch_internals import tree_map
-from torch import Tensor
-from typing import NamedTuple
-import numpy as np
-import torch
 
 _REPLACEMENT_ATTEMPTS = 50
 _HUGE_BYTES = 64 << 20  # only an image above this size is blamed when memory runs out

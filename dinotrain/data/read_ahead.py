@@ -1,24 +1,22 @@
 """Fetches images before they are needed, so that decoding never waits for the storage."""
 
-from collections import deque
-from collections.abc import Iterator
-from collections.abc import Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager
-from dinotrain.data.decode.images import decode
-from dinotrain.data.decode.pixels import Decoding
-from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.base import naming_image
-from dinotrain.errors import UnreadableImage
-from dinotrain.errors import UserError
-from dinotrain.errors import is_out_of_memory
-from dinotrain.utils.parallel import DaemonThreads
-from dinotrain.utils.storage import THREADS
-from typing import NamedTuple
 import functools
-import numpy as np
 import os
 import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from dinotrain.data.decode.images import decode
+from dinotrain.data.decode.pixels import Decoding
+from dinotrain.data.sources.base import Source, naming_image
+from dinotrain.errors import UnreadableImage, UserError, is_out_of_memory
+from dinotrain.utils.parallel import DaemonThreads
+from dinotrain.utils.storage import THREADS
 
 _SERIAL_IMAGES_PER_TASK = 8  # handing a thread a task takes longer than reading a small array
 

@@ -2,21 +2,21 @@
 
 from collections import Counter
 from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
 from dinotrain.config.schema.tools import StatsSettings
 from dinotrain.data.decode.images import read_stored
 from dinotrain.data.decode.pixels import Decoding
-from dinotrain.data.read_ahead import ReadAhead
-from dinotrain.data.read_ahead import naming_image
+from dinotrain.data.read_ahead import ReadAhead, naming_image
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.shards.indexing import Indexing
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.opening import open_data
-from dinotrain.errors import UnreadableImage
-from dinotrain.errors import UserError
+from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.utils.parallel import in_processes
 from dinotrain.utils.terminal import progress
-from functools import partial
-import numpy as np
 
 _IMAGES_PER_BATCH = 64
 

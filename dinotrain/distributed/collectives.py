@@ -1,40 +1,15 @@
 """Collectives on tensors and numbers, over the caller's student group. With a single rank they communicate nothing."""
 
-from collections.abc import Callable
-from collections.abc import Iterator
 from collections.abc import Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from datetime import timedelta
-from dinotrain.distributed.calls import on_all_ranks
-from dinotrain.distributed.ranks import group_world_size
-from dinotrain.distributed.ranks import student_ranks
-from dinotrain.distributed.ranks import world_size
-from dinotrain.errors import UserError
-from dinotrain.utils.host import host_name as host_name
-from dinotrain.utils.host import raise_open_file_limit
-from dinotrain.utils.network_interfaces import address_for_peers
-from dinotrain.utils.network_interfaces import interface_with
-from dinotrain.utils.stalls import heartbeat
-from dinotrain.utils.torch_internals import collectives_begun_in
-from dinotrain.utils.torch_internals import default_timeout
-from dinotrain.utils.torch_internals import forget_meshes
-from dinotrain.utils.torch_internals import process_groups
-from dinotrain.utils.torch_internals import set_default_group
-from functools import partial
-from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from typing import Any
 from typing import NamedTuple
-from typing import TYPE_CHECKING
-from typing import TypeGuard
-from typing import TypeVar
-import itertools
-import os
-import sys
-import threading
+
 import torch
 import torch.distributed as dist
+from torch import Tensor
+
+from dinotrain.distributed.calls import on_all_ranks
+from dinotrain.distributed.ranks import group_world_size, student_ranks, world_size
+from dinotrain.utils.host import host_name as host_name
 
 
 def barrier() -> None:

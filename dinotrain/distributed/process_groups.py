@@ -14,9 +14,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from dinotrain.distributed.calls import is_raised_on_all_ranks
 from dinotrain.distributed.ranks import World
-from dinotrain.utils.heartbeat import heartbeat
-from dinotrain.utils.interfaces import address_for_peers, interface_with
-from dinotrain.utils.open_files import raise_open_file_limit
+from dinotrain.utils.host import raise_open_file_limit
+from dinotrain.utils.network_interfaces import address_for_peers, interface_with
+from dinotrain.utils.stalls import heartbeat
 from dinotrain.utils.torch_internals import default_timeout, forget_meshes, process_groups, set_default_group
 
 _TIMEOUT_MARGIN_S = 60  # lets the watchdog report a stall first, since it can name the rank

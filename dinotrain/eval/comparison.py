@@ -1,46 +1,31 @@
 """Runs one evaluation on several models, or on all the weights that a run has kept, and writes a table."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from dinotrain.config.paths import rebase_paths
-from dinotrain.config.schema.inference import EvalSettings
-from dinotrain.config.schema.training import Config
-from dinotrain.config.stored import seen_from_here
-from dinotrain.distributed.calls import on_main_rank_patiently
-from dinotrain.distributed.ranks import World
-from dinotrain.errors import UserError
-from dinotrain.eval.results import RESULTS
-from dinotrain.eval.results import check_settings
-from dinotrain.eval.results import format_main_scores
-from dinotrain.eval.results import headlines
-from dinotrain.eval.results import read_results
-from dinotrain.inference.as_trained import data_beside
-from dinotrain.inference.features import say
-from dinotrain.inference.features import stored_steps
-from dinotrain.inference.reader_settings import data_settings_for_comparison
-from dinotrain.report.comparison_table import COMPARISON
-from dinotrain.report.comparison_table import FORMAT
-from dinotrain.report.comparison_table import as_lines
-from dinotrain.runs.folder import RunFolder
-from dinotrain.runs.remote import located
-from dinotrain.runs.remote import with_urls
-from dinotrain.utils.files import fresh_staging_folder
-from dinotrain.utils.files import publish_folder
-from dinotrain.utils.files import read_manifest
-from dinotrain.utils.files import staging_path
-from dinotrain.utils.files import write_manifest
-from dinotrain.weights.backbone import find_checkpoint
-from dinotrain.weights.backbone import open_backbone
-from dinotrain.weights.folder import MANIFEST
-from dinotrain.weights.folder import write_folder
-from dinotrain.weights.pixels import pixels_of_run
-from functools import partial
-from pathlib import Path
-from typing import Any
 import hashlib
 import math
 import os
 import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from dinotrain.config.paths import rebase_paths
+from dinotrain.config.schema.inference import EvalSettings
+from dinotrain.config.schema.training import Config
+from dinotrain.distributed.calls import on_main_rank_patiently
+from dinotrain.distributed.ranks import World
+from dinotrain.errors import UserError
+from dinotrain.eval.results import RESULTS, check_settings, format_main_scores, read_results
+from dinotrain.inference.features import say, stored_steps
+from dinotrain.inference.reader_settings import data_settings_for_comparison
+from dinotrain.report.comparison_table import COMPARISON, FORMAT, as_lines
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.remote import located, with_urls
+from dinotrain.utils.files import fresh_staging_folder, publish_folder, read_manifest, staging_path, write_manifest
+from dinotrain.weights.backbone import find_checkpoint, open_backbone
+from dinotrain.weights.folder import MANIFEST, write_folder
+from dinotrain.weights.pixels import pixels_of_run
 
 # With `history=true`, the rows are named `start (WEIGHTS)` and `step N`.
 _START_ROW = "start ("

@@ -1,61 +1,43 @@
 """`dinotrain eval`: finds the training and validation images, runs a task, and writes `results.json`."""
 
+import math
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict
-from dataclasses import replace
-from dinotrain.config.fields import leaves
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
 from dinotrain.config.schema.data import SourceConfig
-from dinotrain.config.schema.inference import EvalSettings
-from dinotrain.config.schema.inference import FROZEN_TASKS
-from dinotrain.config.schema.inference import refuse_unused
-from dinotrain.distributed.calls import on_all_ranks
-from dinotrain.distributed.calls import on_main_rank
-from dinotrain.distributed.calls import on_main_rank_patiently
+from dinotrain.config.schema.inference import FROZEN_TASKS, EvalSettings
+from dinotrain.distributed.calls import on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UserError
-from dinotrain.eval.comparison import check_comparison
-from dinotrain.eval.comparison import compare
-from dinotrain.eval.datasets.splits import is_one_set_of_images
-from dinotrain.eval.datasets.splits import labelled_sets
-from dinotrain.eval.datasets.splits import paired_sets
+from dinotrain.eval.comparison import check_comparison, compare
+from dinotrain.eval.datasets.splits import is_one_set_of_images, labelled_sets, paired_sets
 from dinotrain.eval.datasets.unreadable import TooManyUnreadable
 from dinotrain.eval.probes.depth import depth
 from dinotrain.eval.probes.finetune import finetune
 from dinotrain.eval.probes.frozen import frozen_probe
 from dinotrain.eval.probes.linear import linear
-from dinotrain.eval.probes.neighbours import knn
-from dinotrain.eval.probes.neighbours import retrieval
+from dinotrain.eval.probes.neighbours import knn, retrieval
 from dinotrain.eval.probes.segmentation import segmentation
-from dinotrain.eval.results import FORMAT
-from dinotrain.eval.results import ImageSet
-from dinotrain.eval.results import RESULTS
-from dinotrain.eval.results import check_inputs
-from dinotrain.eval.results import check_settings
-from dinotrain.eval.results import format_main_scores
-from dinotrain.eval.results import has_reusable_results
-from dinotrain.eval.results import headlines
-from dinotrain.eval.results import identify_set
-from dinotrain.eval.results import is_done
-from dinotrain.inference.features import Inference
-from dinotrain.inference.features import inference
-from dinotrain.inference.features import joined_for_inference
-from dinotrain.inference.features import say
-from dinotrain.inference.features import shared_process_group
-from dinotrain.inference.interim import FOLDER
-from dinotrain.inference.interim import Interim
-from dinotrain.inference.saved_progress import PROGRESS_FOLDER
-from dinotrain.inference.saved_progress import SavedProgress
+from dinotrain.eval.results import (
+    FORMAT,
+    RESULTS,
+    ImageSet,
+    check_inputs,
+    check_settings,
+    format_main_scores,
+    has_reusable_results,
+    identify_set,
+)
+from dinotrain.inference.features import Inference, inference, say, shared_process_group
+from dinotrain.inference.saved_progress import PROGRESS_FOLDER, SavedProgress
 from dinotrain.runs.lock import claim
-from dinotrain.utils.files import read_manifest
-from dinotrain.utils.files import refuse_dangling_link
-from dinotrain.utils.files import write_manifest
+from dinotrain.utils.files import read_manifest, refuse_dangling_link, write_manifest
 from dinotrain.weights.stored_backbone import StoredBackbone
-from functools import partial
-from pathlib import Path
-from typing import Any
-import math
-import shutil
 
 # A task takes the loaded model, the settings, and the training and validation sets. It returns its scores.
 Task = Callable[[Inference, EvalSettings, Any, Any], dict[str, Any]]

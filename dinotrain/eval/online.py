@@ -1,66 +1,47 @@
 """Scores and pictures during a training run. They use small sets of images, which the ranks share."""
 
-from PIL import Image
-from collections.abc import Callable
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass
-from dataclasses import field
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
 from dinotrain.config.schema.training import Config
 from dinotrain.data.device_transfer import to_device
-from dinotrain.data.folders.splits import refuse_splits_as_classes
-from dinotrain.data.folders.splits import splits_as_classes
-from dinotrain.data.loader import Workers
-from dinotrain.data.loader import prefetch
+from dinotrain.data.folders.splits import refuse_splits_as_classes, splits_as_classes
+from dinotrain.data.loader import Workers, prefetch
 from dinotrain.data.loader_failures import read_together
 from dinotrain.data.metadata.cells import DoubtfulCell
-from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import parts_of
 from dinotrain.data.sources.opening import open_source
-from dinotrain.data.sources.sample import SAMPLE_TEST
-from dinotrain.data.sources.sample import SAMPLE_TRAIN
+from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
 from dinotrain.data.sources.unwrapping import reading_of
-from dinotrain.data.sources.with_metadata import UnusableTable
-from dinotrain.data.sources.with_metadata import refuse_shared_rows
-from dinotrain.distributed.collectives import all_gather
-from dinotrain.distributed.collectives import all_reduce_sum
-from dinotrain.distributed.ranks import World
-from dinotrain.distributed.ranks import is_main
-from dinotrain.errors import UserError
-from dinotrain.errors import warning
-from dinotrain.eval.datasets.labelled import CannotHoldOut
-from dinotrain.eval.datasets.labelled import LabelledImages
-from dinotrain.eval.datasets.labelled import fixed_shuffle
-from dinotrain.eval.datasets.labelled import held_out_count
+from dinotrain.data.sources.with_metadata import UnusableTable, refuse_shared_rows
+from dinotrain.distributed.collectives import all_gather, all_reduce_sum
+from dinotrain.distributed.ranks import World, is_main
+from dinotrain.errors import UserError, warning
+from dinotrain.eval.datasets.labelled import CannotHoldOut, LabelledImages, fixed_shuffle, held_out_count
 from dinotrain.eval.datasets.leakage import find_overlap
 from dinotrain.eval.datasets.masks import AmbiguousMaskValue
-from dinotrain.eval.datasets.unreadable import TooManyUnreadable
-from dinotrain.eval.datasets.unreadable import require_readable
-from dinotrain.eval.datasets.unreadable import require_readable_labels
+from dinotrain.eval.datasets.unreadable import TooManyUnreadable, require_readable, require_readable_labels
 from dinotrain.eval.knn import knn_predict
-from dinotrain.eval.labelled import OneGroup
-from dinotrain.eval.probes.mask_values import DoubtfulValue
 from dinotrain.eval.probes.online_segmentation import OnlineSegmentation
-from dinotrain.eval.probes.quick import QuickProbe
 from dinotrain.inference.inside import cls_attention
 from dinotrain.inference.views import Viewing
 from dinotrain.models.backbone import Features
 from dinotrain.models.network import Network
 from dinotrain.report.pictures.drawing import visible
-from dinotrain.report.pictures.features import ImageFeatures
-from dinotrain.report.pictures.features import Seen
-from dinotrain.report.pictures.features import attention_picture
-from dinotrain.report.pictures.features import pca_picture
-from dinotrain.report.pictures.features import similarity_picture
-from dinotrain.report.pictures.features import training_pictures
-from torch import Tensor
-from typing import NamedTuple
-import math
-import numpy as np
-import torch
-import torch.nn.functional as F
+from dinotrain.report.pictures.features import (
+    ImageFeatures,
+    training_pictures,
+)
 
 _DIAGNOSED_IMAGES = 128
 _PICTURED_IMAGES = 4

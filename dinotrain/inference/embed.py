@@ -1,57 +1,24 @@
 """`dinotrain embed`: chooses the features that the settings ask for, and writes them to a folder."""
 
-from collections.abc import Callable
+import math
 from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass
-from dinotrain.config.reading import Reading
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
 from dinotrain.config.schema.inference import EmbedSettings
-from dinotrain.data.decode.images import decode
-from dinotrain.data.folders.dinotrain_outputs import check_empty
-from dinotrain.data.identity.images import Seen
-from dinotrain.data.identity.images import changed_images
-from dinotrain.data.identity.images import stamps
-from dinotrain.data.identity.record import Identity
-from dinotrain.data.identity.record import digest_labels
-from dinotrain.data.identity.record import identify
 from dinotrain.data.metadata.columns import Column
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.unwrapping import reading_of
-from dinotrain.distributed.calls import on_all_ranks
 from dinotrain.distributed.calls import on_main_rank_patiently
-from dinotrain.distributed.collectives import barrier
 from dinotrain.errors import UserError
-from dinotrain.inference.embeddings.folder import Embeddings
-from dinotrain.inference.embeddings.folder import POOLED
-from dinotrain.inference.embeddings.folder import POOLED_KEYS
-from dinotrain.inference.embeddings.folder import save_array
+from dinotrain.inference.embeddings.folder import POOLED, POOLED_KEYS, Embeddings, save_array
 from dinotrain.inference.embeddings.resume import open_for
 from dinotrain.inference.embeddings.writing import write_embeddings
-from dinotrain.inference.features import Inference
-from dinotrain.inference.features import inference
-from dinotrain.inference.features import say
-from dinotrain.inference.passes import overlapped
-from dinotrain.inference.pooling import mean_by_pool
-from dinotrain.inference.pooling import pool_column
-from dinotrain.legacy import fingerprints as legacy
+from dinotrain.inference.features import Inference, inference, say
+from dinotrain.inference.pooling import mean_by_pool, pool_column
 from dinotrain.legacy.fingerprints import content_id as content_id
-from dinotrain.legacy.first_release import as_known
-from dinotrain.legacy.results import overshoots
-from dinotrain.runs.lock import claim
-from dinotrain.utils.files import read_manifest
-from dinotrain.utils.files import replacing
-from dinotrain.utils.files import write_manifest
-from pathlib import Path
-from torch import Tensor
-from types import SimpleNamespace
-from typing import Any
-from typing import NamedTuple
-import hashlib
-import itertools
-import math
-import numpy as np
-import os
-import torch
 
 _MAX_SHARD_IMAGES = 8192
 _MAX_SHARD_BYTES = 256 << 20

@@ -1,64 +1,43 @@
 """Loads a backbone onto this rank's device, and computes the features of images. Every rank holds a whole copy."""
 
-from collections.abc import Callable
-from collections.abc import Iterator
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from contextlib import contextmanager
-from dataclasses import asdict
-from dataclasses import dataclass
-from dataclasses import field
-from dataclasses import replace
+import hashlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
 from dinotrain.config.reading import Reading
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.inference import InferenceSettings
 from dinotrain.config.schema.operation import ComputeConfig
-from dinotrain.data.loader import Workers
-from dinotrain.data.loader import check_shared_memory
-from dinotrain.data.loader import prefetch
-from dinotrain.data.loader import usual_workers
+from dinotrain.data.loader import Workers, check_shared_memory, prefetch, usual_workers
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.unwrapping import reading_of
 from dinotrain.distributed.calls import on_main_rank_patiently
-from dinotrain.distributed.devices import device_for
-from dinotrain.distributed.devices import dtype_for
+from dinotrain.distributed.devices import device_for, dtype_for
 from dinotrain.distributed.machines import agreed_gpu
 from dinotrain.distributed.process_groups import process_group
-from dinotrain.distributed.ranks import World
-from dinotrain.distributed.ranks import is_main
-from dinotrain.errors import UserError
-from dinotrain.errors import is_out_of_memory
-from dinotrain.inference.as_trained import data_for
-from dinotrain.inference.as_trained import taken_words
-from dinotrain.inference.encoder import Encoder
-from dinotrain.inference.encoder import Rows
+from dinotrain.distributed.ranks import World, is_main
+from dinotrain.errors import UserError, is_out_of_memory
+from dinotrain.inference.encoder import Encoder, Rows
 from dinotrain.inference.inside import last_tokens
-from dinotrain.inference.interim import Interim
 from dinotrain.inference.pipeline import overlapped
-from dinotrain.inference.reader_settings import data_settings_for_model
-from dinotrain.inference.reader_settings import inherited_overrides
-from dinotrain.inference.reader_settings import lacks_window
-from dinotrain.inference.saved_progress import FeatureBuffer
-from dinotrain.inference.saved_progress import SavedProgress
-from dinotrain.inference.views import Viewing
-from dinotrain.inference.views import Views
+from dinotrain.inference.reader_settings import data_settings_for_model, inherited_overrides, lacks_window
+from dinotrain.inference.saved_progress import FeatureBuffer, SavedProgress
+from dinotrain.inference.views import Viewing, Views
 from dinotrain.models.backbone import Backbone
 from dinotrain.runs.folder import RunFolder
 from dinotrain.utils.terminal import progress
-from dinotrain.weights.backbone import open_as_asked
-from dinotrain.weights.backbone import read_backbone
-from dinotrain.weights.backbone import resolve_on_main_rank
+from dinotrain.weights.backbone import open_as_asked, read_backbone, resolve_on_main_rank
 from dinotrain.weights.stored_backbone import StoredBackbone
-from pathlib import Path
-from torch import Tensor
-from typing import Any
-from typing import TypeVar
-import hashlib
-import numpy as np
-import os
-import sys
-import torch
 
 Item = TypeVar("Item")
 _TIMEOUT_S = 6 * 3600  # Each rank works alone for a whole pass over the data, and may finish long before the others.

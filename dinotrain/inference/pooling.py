@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from dinotrain.data.sources.base import UNLABELLED, Column, Source
+from dinotrain.data.metadata.columns import UNLABELLED, Column
+from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
 
 

@@ -1,7 +1,12 @@
 """A model's evaluation transform, as a callable that users can put into their data loaders."""
 
-from dataclasses import dataclass
-from dataclasses import field
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
 from dinotrain.config.reading import Reading
 from dinotrain.data.augment.crops import as_tensor
 from dinotrain.data.decode.images import read_stored
@@ -10,10 +15,6 @@ from dinotrain.data.local_files import read_file
 from dinotrain.data.sources.dataset import as_file
 from dinotrain.errors import UnreadableImage
 from dinotrain.inference.views import Viewing
-from torch import Tensor
-from typing import Any
-import numpy as np
-import os
 
 
 @dataclass(frozen=True)

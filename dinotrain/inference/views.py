@@ -1,31 +1,27 @@
 """The evaluation transform: decodes images, resizes and crops them to views, and normalises those."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
 from dinotrain.config.schema.data import MAX_PIXELS
 from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.colour import finish_crops
 from dinotrain.data.augment.colour_draws import ColourDraws
-from dinotrain.data.augment.crops import as_tensor
-from dinotrain.data.augment.crops import centre_view
-from dinotrain.data.augment.crops import resize
-from dinotrain.data.augment.crops import stack_crops
+from dinotrain.data.augment.crops import as_tensor, centre_view, resize, stack_crops
 from dinotrain.data.decode.images import read_stored
-from dinotrain.data.decode.pixels import Decoding
-from dinotrain.data.decode.pixels import fitted
+from dinotrain.data.decode.pixels import Decoding, fitted
 from dinotrain.data.device_transfer import to_device
 from dinotrain.data.identity.files import file_digest
-from dinotrain.data.read_ahead import ReadAhead
-from dinotrain.data.read_ahead import naming_image
+from dinotrain.data.read_ahead import ReadAhead, naming_image
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UnreadableImage
 from dinotrain.models.backbone import Backbone
-from torch import Tensor
-from typing import NamedTuple
-import math
-import numpy as np
-import torch
 
 
 class Views(NamedTuple):

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from dinotrain.data.sources.base import Source, spread
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.indices import spread
 from dinotrain.inference.views import Viewing
 from dinotrain.legacy.fingerprints import content_id, has_fingerprint
 

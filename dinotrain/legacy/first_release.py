@@ -6,7 +6,7 @@ That release knew fewer suffixes, and no files that hold many images. `shard_ind
 from collections.abc import Callable
 
 from dinotrain.data.file_types import FIRST_SUFFIXES, is_image
-from dinotrain.data.formats.finding import Chosen
+from dinotrain.data.formats.discovery import Chosen
 from dinotrain.data.formats.kinds import IMAGES, SHARDS
 from dinotrain.data.shards.finding import is_shard
 from dinotrain.data.sources.base import Source

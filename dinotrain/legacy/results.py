@@ -1,16 +1,11 @@
 """Checks a `results.json` from releases up to 89fe6a5, which has fingerprints instead of an identity."""
 
-from collections.abc import Sequence
-from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.indices import spread
-from dinotrain.eval.datasets.labelled import LabelledImages
-from dinotrain.inference.views import Viewing
-from dinotrain.legacy import fingerprints as legacy
-from dinotrain.legacy.fingerprints import has_fingerprint
-from dinotrain.legacy.fingerprints import misread
-from dinotrain.legacy.fingerprints import sampled_contents
-from typing import Any
 import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+from dinotrain.eval.datasets.labelled import LabelledImages
+from dinotrain.legacy.fingerprints import has_fingerprint, misread, sampled_contents
 
 
 def difference_from_old_results(

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dinotrain.distributed.collectives import all_reduce_sum, group_world_size
+from dinotrain.distributed.collectives import all_reduce_sum
+from dinotrain.distributed.ranks import group_world_size
 
 EPS = 1e-5
 MOMENTUM = 0.1

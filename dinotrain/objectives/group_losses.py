@@ -15,7 +15,7 @@ from torch.func import functional_call
 
 from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import MicroBatch
-from dinotrain.data.sources.base import UnusableColumn
+from dinotrain.data.metadata.columns import UnusableColumn
 from dinotrain.distributed.collectives import all_gather
 from dinotrain.distributed.ranks import group_rank
 from dinotrain.errors import UserError
@@ -23,7 +23,8 @@ from dinotrain.models.network import Outputs
 from dinotrain.objectives.regularisers import KernelDensity, KoLeo, SIGReg
 from dinotrain.objectives.terms import LossTerms
 from dinotrain.optim.schedules import StepValues
-from dinotrain.plugins.base import Loss, Registered, inputs_of
+from dinotrain.plugins.base import Loss
+from dinotrain.plugins.registry import Registered, inputs_of
 from dinotrain.plugins.selection import active, in_plugin, instance
 from dinotrain.utils.seeds import keyed_seed
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from dinotrain.config.schema.training import OptimConfig
+from dinotrain.config.schema.optimizer import OptimConfig
 from dinotrain.distributed.dtensors import all_reduce_over_shards, local
 from dinotrain.optim.groups import ParamGroup
 from dinotrain.utils.torch_internals import foreach_div_, foreach_norm

@@ -1,15 +1,17 @@
 """Sorts the parameters into groups that share a learning rate and a weight decay."""
 
 from collections import defaultdict
+from itertools import accumulate
+from typing import NamedTuple
+
+from torch import Tensor
+
 from dinotrain.config.schema.optimizer import OptimConfig
 from dinotrain.models.backbone import Backbone
 from dinotrain.models.convolutional import ConvNeXt
 from dinotrain.models.head import Head
 from dinotrain.models.network import Network
 from dinotrain.optim.schedules import StepValues
-from itertools import accumulate
-from torch import Tensor
-from typing import NamedTuple
 
 
 class ParamGroup(NamedTuple):

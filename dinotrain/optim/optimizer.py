@@ -3,28 +3,17 @@
 Each rank works on its own shards. Whether an update is applied is a boolean tensor, so nothing waits for the device.
 """
 
-from collections import defaultdict
+import torch
+from torch import Tensor
+
 from dinotrain.config.schema.optimizer import OptimConfig
-from dinotrain.distributed.collectives import all_reduce_over_shards
-from dinotrain.distributed.collectives import local
-from dinotrain.kernels.adamw import adamw_ema
 from dinotrain.models.network import Network
 from dinotrain.optim.ema import update_ema
 from dinotrain.optim.gradients import collect_gradients
-from dinotrain.optim.groups import ParamGroup
-from dinotrain.optim.groups import param_groups
-from dinotrain.optim.mixed_precision import WorkingCopy
+from dinotrain.optim.groups import ParamGroup, param_groups
 from dinotrain.optim.rules import Rule
 from dinotrain.optim.schedules import StepValues
 from dinotrain.optim.updates import Updater
-from dinotrain.utils.torch_internals import foreach_add_
-from dinotrain.utils.torch_internals import foreach_div_
-from dinotrain.utils.torch_internals import foreach_norm
-from torch import Tensor
-from torch.optim.adamw import adamw
-from torch.optim.sgd import sgd
-from typing import Any
-import torch
 
 
 class Optimizer:

@@ -1,16 +1,13 @@
 """Runs a plug-in's `UpdateRule` so that it gives the same result however the weights are sharded."""
 
+import torch
+from torch import Tensor
+
 from dinotrain.config.schema.training import Config
-from dinotrain.distributed.dtensors import fill_from_whole
-from dinotrain.distributed.dtensors import local
-from dinotrain.distributed.dtensors import whole
+from dinotrain.distributed.dtensors import fill_from_whole, local, whole
 from dinotrain.plugins.base import UpdateRule
 from dinotrain.plugins.registry import inputs_of
-from dinotrain.plugins.selection import active
-from dinotrain.plugins.selection import in_plugin
-from dinotrain.plugins.selection import instance
-from torch import Tensor
-import torch
+from dinotrain.plugins.selection import active, in_plugin, instance
 
 
 class Rule:

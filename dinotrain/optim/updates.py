@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from dinotrain.config.schema.training import OptimConfig
+from dinotrain.config.schema.optimizer import OptimConfig
 from dinotrain.distributed.dtensors import local
 from dinotrain.kernels.adamw import adamw_ema
 from dinotrain.models.network import Network

@@ -1,13 +1,11 @@
 """Finds the inputs that do not exist yet, because the job waits for another job (`cluster.after`) that writes them."""
 
+from pathlib import Path
+
 from dinotrain.config.schema.training import Config
 from dinotrain.config.students import student_config
 from dinotrain.runs.folder import RunFolder
-from dinotrain.runs.launches import JOB_SUFFIX
-from dinotrain.runs.launches import LaunchFolder
-from dinotrain.runs.launches import SMOKE
-from dinotrain.runs.launches import launches_of
-from pathlib import Path
+from dinotrain.runs.launches import JOB_SUFFIX, LaunchFolder, launches_of
 
 
 def awaited_launch(config: Config, path: str | None) -> LaunchFolder | None:

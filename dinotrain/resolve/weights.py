@@ -21,7 +21,7 @@ from dinotrain.train.start.matching import feature_head_settings, head_settings
 from dinotrain.train.start.resume import fork_parent
 from dinotrain.weights.backbone import choosing_by, find_checkpoint, open_backbone
 from dinotrain.weights.pixels import reading_of_run
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 _NO_SCALE: dict[str, Any] = {MICRONS: None, MAGNIFICATION: None}
 

@@ -3,31 +3,26 @@
 An attempt is one start of the job. Each requeue begins another attempt.
 """
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import asdict
-from dataclasses import replace
-from dinotrain.config.fields import from_dict
-from dinotrain.config.schema.training import Config
-from dinotrain.runs.events import JOB_EVENTS
-from dinotrain.runs.events import Kind
-from dinotrain.runs.events import append_event
-from dinotrain.runs.folder import RunFolder
-from dinotrain.utils.files import read_manifest
-from dinotrain.utils.files import write_manifest
-from dinotrain.utils.files import write_text
-from dinotrain.utils.signals import attempts_before
-from dinotrain.utils.url_secrets import without_secrets
-from enum import StrEnum
-from pathlib import Path
-from typing import Any
-from typing import NamedTuple
 import json
 import os
 import re
 import shutil
 import tempfile
 import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dinotrain.config.fields import from_dict
+from dinotrain.config.schema.training import Config
+from dinotrain.runs.events import JOB_EVENTS, Kind, append_event
+from dinotrain.runs.folder import RunFolder
+from dinotrain.utils.files import read_manifest, write_manifest, write_text
+from dinotrain.utils.signals import attempts_before
+from dinotrain.utils.url_secrets import without_secrets
 
 # The version of job.json, command.json and settings.json. Only the launch's copy of the code reads the other files.
 FORMAT = 1

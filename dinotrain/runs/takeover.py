@@ -9,7 +9,7 @@ import secrets
 import shutil
 import sys
 
-from dinotrain.distributed.collectives import on_all_ranks, on_main_rank
+from dinotrain.distributed.calls import on_all_ranks, on_main_rank
 from dinotrain.errors import UserError
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import lock_copy, pull, store_of

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinotrain.distributed.collectives import is_dtensor, local, local_rows
+from dinotrain.distributed.dtensors import is_dtensor, local, local_rows
 from dinotrain.runs.index import CHUNK, Index
 from dinotrain.utils.files import replacing
 

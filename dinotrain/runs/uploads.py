@@ -5,36 +5,25 @@ uploads the manifest last, when it sees every shard file in the bucket, so a che
 complete. No collective is involved.
 """
 
-from collections.abc import Callable
-from contextlib import suppress
-from dinotrain.distributed.calls import on_all_ranks
-from dinotrain.distributed.calls import on_main_rank
-from dinotrain.distributed.ranks import group_rank
-from dinotrain.distributed.ranks import is_main
-from dinotrain.errors import UserError
-from dinotrain.errors import warning
-from dinotrain.runs.checkpoint import Checkpoint
-from dinotrain.runs.checkpoint import MANIFEST
-from dinotrain.runs.folder import CHECKPOINT_FILES
-from dinotrain.runs.folder import RunFolder
-from dinotrain.runs.folder import SPIKE_MARK
-from dinotrain.runs.index import INDEX
-from dinotrain.runs.index import TABLE
-from dinotrain.runs.remote import alone_with
-from dinotrain.runs.remote import pull
-from dinotrain.runs.remote import store_of
-from dinotrain.runs.remote import url_of
-from dinotrain.utils.files import matches_any
-from pathlib import Path
-from types import TracebackType
-import os
 import re
-import secrets
 import shutil
 import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+
+from dinotrain.distributed.calls import on_main_rank
+from dinotrain.distributed.ranks import group_rank, is_main
+from dinotrain.errors import UserError, warning
+from dinotrain.runs.checkpoint import MANIFEST, Checkpoint
+from dinotrain.runs.folder import CHECKPOINT_FILES, SPIKE_MARK, RunFolder
+from dinotrain.runs.index import INDEX, TABLE
+from dinotrain.runs.remote import store_of, url_of
+from dinotrain.utils.files import matches_any
 
 POLL_S = 0.5
 RECORDS_EVERY_S = 60

@@ -17,8 +17,8 @@ from dinotrain.runs.recovery import newest_listed
 from dinotrain.runs.remote import working_copy
 from dinotrain.train.distill.student_groups import StudentGroup
 from dinotrain.train.loggers.tensorboard import require_tensorboard
-from dinotrain.train.start import find_start
-from dinotrain.train.start.changes import open_run_data
+from dinotrain.train.start.find import find_start
+from dinotrain.train.start.run_data import open_run_data
 
 
 class Inputs(NamedTuple):

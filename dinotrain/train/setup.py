@@ -4,111 +4,61 @@ The file reads in the order of events: connect the ranks, lock the run folder, c
 start from, select kernels, build the state, and train.
 """
 
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack
-from contextlib import contextmanager
-from contextlib import nullcontext
-from dataclasses import dataclass
-from dataclasses import replace
-from dinotrain.config.lengths import overruns
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from signal import Signals
+
+import torch
+
 from dinotrain.config.lengths import settle
 from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.config.schema.training import Config
-from dinotrain.config.students import student_config
 from dinotrain.config.urls import take_secrets
-from dinotrain.data.augment.colour_draws import colour_notices
-from dinotrain.data.loader import check_shared_memory
 from dinotrain.data.sources.base import Source
-from dinotrain.distributed.calls import on_all_ranks
-from dinotrain.distributed.calls import on_main_rank
-from dinotrain.distributed.calls import on_main_rank_patiently
+from dinotrain.distributed.calls import on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.distributed.devices import GpuInfo
-from dinotrain.distributed.machines import agreed_gpu
-from dinotrain.distributed.machines import checked_together
+from dinotrain.distributed.machines import agreed_gpu, checked_together
 from dinotrain.distributed.process_groups import process_group
 from dinotrain.distributed.ranks import World
-from dinotrain.errors import UserError
 from dinotrain.errors import warning
 from dinotrain.eval.online import OnlineEvaluation
-from dinotrain.eval.online import build_evaluation
 from dinotrain.interop.hub import follow_main_rank
-from dinotrain.models.modified import exported_weights
-from dinotrain.plugins.base import Model
-from dinotrain.plugins.base import Transform
-from dinotrain.plugins.selection import active
 from dinotrain.runs.events import Kind
 from dinotrain.runs.folder import RunFolder
-from dinotrain.runs.lock import claim
-from dinotrain.runs.lock import lease
-from dinotrain.runs.lock import name_for_disk
-from dinotrain.runs.recovery import Damage
-from dinotrain.runs.recovery import newest_listed
-from dinotrain.runs.recovery import newest_sound
-from dinotrain.runs.remote import fetch
-from dinotrain.runs.remote import located
-from dinotrain.runs.remote import store_of
-from dinotrain.runs.remote import url_of
-from dinotrain.runs.remote import with_urls
-from dinotrain.runs.remote import working_copy
+from dinotrain.runs.lock import claim, lease, name_for_disk
+from dinotrain.runs.recovery import Damage, newest_sound
+from dinotrain.runs.remote import fetch, store_of, url_of
 from dinotrain.runs.saver import Saver
-from dinotrain.runs.takeover import catch_up
-from dinotrain.runs.takeover import take_over
+from dinotrain.runs.takeover import catch_up, take_over
 from dinotrain.runs.uploads import Uploads
 from dinotrain.train.checkpoints import Checkpoints
-from dinotrain.train.checks import Inputs
-from dinotrain.train.checks import check_inputs
-from dinotrain.train.checks import check_loader_memory
-from dinotrain.train.checks import run_folder
+from dinotrain.train.checks import Inputs, check_inputs, check_loader_memory, run_folder
 from dinotrain.train.data import TrainData
-from dinotrain.train.distill.shared_teacher import SharedTeacher
-from dinotrain.train.distill.student_groups import StudentGroup
-from dinotrain.train.distill.student_groups import join_student_group
-from dinotrain.train.distill.student_groups import plan_student_groups
-from dinotrain.train.distill.teacher_heads import heads_are_done
-from dinotrain.train.distill.teacher_heads import heads_config
-from dinotrain.train.distill.teacher_heads import teacher_with_heads
+from dinotrain.train.distill.student_groups import StudentGroup, join_student_group, plan_student_groups
+from dinotrain.train.distill.teacher_heads import heads_are_done, heads_config, teacher_with_heads
 from dinotrain.train.infra.kernel_selection.choice import choose_fast_paths
 from dinotrain.train.infra.kernel_selection.selection import Choice
 from dinotrain.train.infra.out_of_memory import advising
-from dinotrain.train.infra.runtime import choose_runtime
-from dinotrain.train.infra.runtime import configure_torch
-from dinotrain.train.infra.runtime import pci_addresses
+from dinotrain.train.infra.runtime import choose_runtime, configure_torch, pci_addresses
 from dinotrain.train.loggers.console import Console
-from dinotrain.train.loggers.opening import unused_datasets
-from dinotrain.train.loggers.run_summary import describe_run
-from dinotrain.train.loggers.run_summary import evaluation_notices
-from dinotrain.train.loggers.run_summary import new_source_notices
-from dinotrain.train.loggers.run_summary import setting_notices
-from dinotrain.train.loggers.tensorboard import require_tensorboard
+from dinotrain.train.loggers.run_summary import describe_run, evaluation_notices, new_source_notices, setting_notices
 from dinotrain.train.monitor.evaluator import Evaluator
 from dinotrain.train.monitor.monitor import Monitor
 from dinotrain.train.monitor.watchdog import watch_for_stalls
-from dinotrain.train.monitor.watchdog import watching
 from dinotrain.train.start.base import Start
 from dinotrain.train.start.find import find_start
 from dinotrain.train.start.precision import numerics_so_far
-from dinotrain.train.start.run_data import open_run_data
 from dinotrain.train.state import TrainState
 from dinotrain.train.trainer import Trainer
 from dinotrain.utils.cache import make_private
-from dinotrain.utils.host import bound_near_gpu
-from dinotrain.utils.host import host_name
-from dinotrain.utils.signals import StopRequests
-from dinotrain.utils.signals import attempts_before
-from dinotrain.utils.stalls import OnStall
-from dinotrain.utils.stalls import Stall
-from dinotrain.utils.stalls import watching_alone
+from dinotrain.utils.host import bound_near_gpu, host_name
+from dinotrain.utils.signals import StopRequests, attempts_before
+from dinotrain.utils.stalls import OnStall, Stall, watching_alone
 from dinotrain.utils.storage import Store
-from dinotrain.weights.backbone import find_checkpoint
-from dinotrain.weights.stored_backbone import StoredBackbone
-from functools import partial
-from pathlib import Path
-from signal import Signals
-from typing import NamedTuple
-import signal
-import threading
-import time
-import torch
 
 # After a stall, the main rank lives this much longer so that the others learn of it. They would otherwise end in the
 # traceback of a broken connection.

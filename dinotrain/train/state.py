@@ -1,22 +1,22 @@
 """Everything that a step reads and changes, which is also everything that a checkpoint holds."""
 
-from collections.abc import Iterator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import MicroBatch
-from dinotrain.distributed.dtensors import fill_from_whole
-from dinotrain.distributed.dtensors import whole
+from dinotrain.distributed.dtensors import fill_from_whole, whole
 from dinotrain.distributed.process_groups import build_mesh
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.initial import initial_weight
-from dinotrain.models.modified import HEAD_PREFIX
-from dinotrain.models.modified import added_weights
-from dinotrain.models.modified import build_student
-from dinotrain.models.modified import plain_weights
-from dinotrain.models.network import Network
-from dinotrain.models.network import Outputs
+from dinotrain.models.modified import HEAD_PREFIX, added_weights, build_student, plain_weights
+from dinotrain.models.network import Network, Outputs
 from dinotrain.objectives.base import Objective
 from dinotrain.objectives.feature_matching import FeatureMatching
 from dinotrain.objectives.self_distillation import SelfDistillation
@@ -24,20 +24,11 @@ from dinotrain.optim.ema import copy_weights
 from dinotrain.optim.optimizer import Optimizer
 from dinotrain.optim.rules import Rule
 from dinotrain.optim.schedules import StepValues
-from dinotrain.train.distill.shared_teacher import SharedTeacher
-from dinotrain.train.distill.shared_teacher import TeacherPlacement
-from dinotrain.train.feature_losses import feature_losses
-from dinotrain.train.infra.parallelize import keeps_weights
-from dinotrain.train.infra.parallelize import parallelize
-from dinotrain.train.infra.parallelize import prepare_micro_batch
-from dinotrain.train.infra.parallelize import reshard
+from dinotrain.train.distill.shared_teacher import SharedTeacher, TeacherPlacement
+from dinotrain.train.infra.parallelize import keeps_weights, parallelize, prepare_micro_batch, reshard
 from dinotrain.train.infra.runtime import Runtime
 from dinotrain.utils.torch_internals import allow_graphs
 from dinotrain.weights.stored_backbone import StoredBackbone
-from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from typing import Any
-import torch
 
 # The compiled graphs that one function may need. A block runs in the student, the teacher, the Gram teacher and in
 # evaluation. Each of those has a separate graph for its last block, and twice as many graphs if crops are not packed.

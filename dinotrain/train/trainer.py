@@ -2,32 +2,26 @@
 
 from contextlib import closing
 from dataclasses import dataclass
+from signal import Signals
+
+from torch import Tensor
+
 from dinotrain.data.batches import RawBatch
 from dinotrain.data.loader_failures import shared_failure
 from dinotrain.distributed.calls import is_raised_on_all_ranks
-from dinotrain.distributed.collectives import is_shared
 from dinotrain.distributed.collectives import max_over_students
-from dinotrain.distributed.ranks import group_world_size
-from dinotrain.distributed.ranks import world_size
+from dinotrain.distributed.ranks import group_world_size, world_size
 from dinotrain.errors import UserError
-from dinotrain.optim.schedules import StepValues
-from dinotrain.optim.schedules import values_at
+from dinotrain.optim.schedules import StepValues, values_at
 from dinotrain.runs.events import Kind
 from dinotrain.train.checkpoints import Checkpoints
-from dinotrain.train.data import Feed
-from dinotrain.train.data import TrainData
-from dinotrain.train.feed import impatient
-from dinotrain.train.feed import interruptible
+from dinotrain.train.data import Feed, TrainData
 from dinotrain.train.monitor.evaluator import Evaluator
 from dinotrain.train.monitor.monitor import Monitor
 from dinotrain.train.start.gram_teacher import describe_anchor
 from dinotrain.train.state import TrainState
 from dinotrain.train.step import train_step
-from dinotrain.utils.signals import FROM_TERMINAL
-from dinotrain.utils.signals import deaf_children
-from signal import Signals
-from torch import Tensor
-import signal
+from dinotrain.utils.signals import FROM_TERMINAL, deaf_children
 
 
 @dataclass

@@ -3,36 +3,28 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+import torch
+
 from dinotrain.distributed.calls import on_main_rank_patiently
 from dinotrain.errors import UserError
-from dinotrain.interop import foreign
 from dinotrain.interop import hub
-from dinotrain.interop.files.sharded import is_sharded
-from dinotrain.interop.files.sharded import newest_sharded
-from dinotrain.interop.model_folder import CONFIG_FILE
-from dinotrain.interop.model_folder import PROCESSOR_FILE
-from dinotrain.interop.model_folder import refuse_adapter
-from dinotrain.interop.trainer_folder import SHARDED_TEACHER_FOLDER
-from dinotrain.interop.trainer_folder import TEACHER_FILE
+from dinotrain.interop.files.sharded import is_sharded, newest_sharded
+from dinotrain.interop.model_folder import CONFIG_FILE, PROCESSOR_FILE, refuse_adapter
+from dinotrain.interop.trainer_folder import SHARDED_TEACHER_FOLDER, TEACHER_FILE
 from dinotrain.kernels.fuse import fuse_backbone
 from dinotrain.models.backbone import Backbone
 from dinotrain.models.network import build_backbone
-from dinotrain.runs import checkpoint
-from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.checkpoint import MANIFEST as CHECKPOINT_MANIFEST
+from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located
 from dinotrain.utils.torch_internals import to_empty
-from dinotrain.weights import folder
-from dinotrain.weights.folder import MANIFEST
-from dinotrain.weights.folder import read_folder
-from dinotrain.weights.stored_backbone import StoredBackbone
-from dinotrain.weights.stored_backbone import changed_by
+from dinotrain.weights.folder import MANIFEST, read_folder
+from dinotrain.weights.stored_backbone import StoredBackbone, changed_by
 from dinotrain.weights.third_party import open_third_party
-from os import PathLike
-from pathlib import Path
-import re
-import torch
 
 
 def open_backbone(model: str | PathLike[str], network: str = "teacher", heads: int | None = None) -> StoredBackbone:

@@ -5,57 +5,34 @@ that library's files cannot say. A second file holds the tensors that only train
 position table as it was trained, if the library gets a resized one.
 """
 
-from collections.abc import Callable
-from dataclasses import asdict
-from dataclasses import replace
-from dinotrain.config.fields import from_dict
-from dinotrain.config.network import BackboneSpec
-from dinotrain.config.schema.training import Config
-from dinotrain.distributed.calls import on_main_rank
-from dinotrain.distributed.dtensors import whole
-from dinotrain.distributed.ranks import is_main
-from dinotrain.errors import UserError
-from dinotrain.interop.files.tensor_files import read_tensors
-from dinotrain.interop.files.tensor_files import write_tensors
-from dinotrain.interop.hub import PROCESSOR
-from dinotrain.interop.hub import SETTINGS
-from dinotrain.interop.layouts import huggingface
-from dinotrain.interop.layouts import official
-from dinotrain.interop.layouts import timm
-from dinotrain.interop.layouts.base import Inexpressible
-from dinotrain.interop.layouts.base import Layout
-from dinotrain.interop.layouts.base import own_layout
-from dinotrain.interop.layouts.specs import shapes_of
-from dinotrain.interop.layouts.tensor_layout import TableResizing
-from dinotrain.interop.layouts.tensor_layout import TensorLayout
-from dinotrain.interop.layouts.tensor_layout import UnsupportedArchitecture
-from dinotrain.interop.layouts.tensor_layout import native_layout
-from dinotrain.interop.model_folder import CONFIG_FILE
-from dinotrain.interop.model_folder import PIXELS_KEY
-from dinotrain.interop.model_folder import PROCESSOR_FILE
-from dinotrain.interop.processors import processor_obstacle
-from dinotrain.legacy.backbone_folders import reading_of_enclosing_run
-from dinotrain.models.backbone import Backbone
-from dinotrain.models.backbone import named_weights
-from dinotrain.models.modified import exported_weights
-from dinotrain.runs.checkpoint import manifest_checksum
-from dinotrain.runs.history import Origin
-from dinotrain.runs.remote import fetch
-from dinotrain.utils.files import fresh_staging_folder
-from dinotrain.utils.files import publish_folder
-from dinotrain.utils.files import read_manifest
-from dinotrain.utils.files import staging_path
-from dinotrain.utils.files import write_manifest
-from dinotrain.utils.files import write_text
-from dinotrain.weights.pixels import pixels_of_run
-from dinotrain.weights.pixels import reading_of_run_around
-from dinotrain.weights.stored_backbone import StoredBackbone
-from pathlib import Path
-from typing import Any
 import functools
 import hashlib
 import json
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
 import torch
+
+from dinotrain.config.fields import from_dict
+from dinotrain.config.network import BackboneSpec
+from dinotrain.errors import UserError
+from dinotrain.interop.files.tensor_files import read_tensors, write_tensors
+from dinotrain.interop.layouts import huggingface, official, timm
+from dinotrain.interop.layouts.specs import shapes_of
+from dinotrain.interop.layouts.tensor_layout import TableResizing, TensorLayout, UnsupportedArchitecture, native_layout
+from dinotrain.interop.model_folder import CONFIG_FILE, PIXELS_KEY, PROCESSOR_FILE
+from dinotrain.legacy.backbone_folders import reading_of_enclosing_run
+from dinotrain.runs.checkpoint import manifest_checksum
+from dinotrain.runs.history import Origin
+from dinotrain.runs.remote import fetch
+from dinotrain.utils.files import (
+    read_manifest,
+    write_manifest,
+    write_text,
+)
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 # Format 1 had our own tensor names and no lineage. Format 2 had no checksums and no resized table.
 # Format 3 had no reader settings.

@@ -6,7 +6,9 @@ from pathlib import Path
 from torch import Tensor
 
 from dinotrain.config.schema.training import Config
-from dinotrain.distributed.collectives import is_main, on_main_rank, whole
+from dinotrain.distributed.calls import on_main_rank
+from dinotrain.distributed.dtensors import whole
+from dinotrain.distributed.ranks import is_main
 from dinotrain.interop.model_folder import PROCESSOR_FILE
 from dinotrain.models.backbone import Backbone, named_weights
 from dinotrain.models.modified import exported_weights

@@ -1,16 +1,14 @@
 """Reads from a run's settings how the images that its backbone was trained on were read and normalised."""
 
+import json
+from pathlib import Path
+from typing import Any
+
 from dinotrain.config.fields import from_dict
 from dinotrain.config.paths import rebase_paths
 from dinotrain.config.reading import Reading
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.training import Config
-from dinotrain.config.stored import seen_from_here
-from dinotrain.runs.folder import RunFolder
-from dinotrain.runs.remote import fetch
-from pathlib import Path
-from typing import Any
-import json
 
 _SELECTION_FILE = "selection.json"
 _CURATED_MIXTURE_FILE = "mixture.yaml"

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dinotrain.config.fields import Flag, as_typed, flagged
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.reading import Reading
-from dinotrain.distributed.collectives import fill_from_whole
+from dinotrain.distributed.dtensors import fill_from_whole
 from dinotrain.errors import UserError
 from dinotrain.interop.files.tensor_files import GetTensor
 from dinotrain.interop.layouts.official_heads import head_shapes

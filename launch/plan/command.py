@@ -1,9 +1,8 @@
 """`dinotrain plan`: what a job would do and need, worked out without a GPU."""
 
-from dataclasses import dataclass
-from dataclasses import field
-from dinotrain.config.lengths import overruns
-from dinotrain.config.lengths import settle
+from dataclasses import dataclass, field
+
+from dinotrain.config.lengths import overruns, settle
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.ranks import UnevenBatch
 from dinotrain.config.schema.training import Config
@@ -12,36 +11,23 @@ from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.opening import open_data
 from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
-from dinotrain.launch.plan.advice import Adviser
-from dinotrain.launch.plan.advice import USABLE
-from dinotrain.launch.plan.advice import USABLE_MEMORY
-from dinotrain.launch.plan.advice import result_depends_on_micro_batch
-from dinotrain.launch.plan.hardware import GIB
-from dinotrain.launch.plan.hardware import cores_per_rank
-from dinotrain.launch.plan.hardware import gpus_per_node
-from dinotrain.launch.plan.hardware import planned_gpu
-from dinotrain.launch.plan.hardware import planned_gpu_info
-from dinotrain.launch.plan.hardware import ranks_per_node
-from dinotrain.launch.plan.hardware import requested_world
-from dinotrain.launch.plan.memory import Footprint
-from dinotrain.launch.plan.rows import hardware_row
-from dinotrain.launch.plan.rows import memory_rows
-from dinotrain.launch.plan.rows import schedule_rows
-from dinotrain.launch.plan.rows import time_rows
-from dinotrain.launch.plan.step_time import step_time
-from dinotrain.optim.schedules import peak_lr
-from dinotrain.resolve.awaited import awaited_config
-from dinotrain.resolve.awaited import awaited_paths
+from dinotrain.resolve.awaited import awaited_config, awaited_paths
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.runs.remote import located
-from dinotrain.train.distill.student_groups import StudentGroup
-from dinotrain.train.distill.student_groups import plan_student_groups
-from dinotrain.train.infra.flops import flops_per_image
-from dinotrain.train.infra.flops import patch_tokens
+from dinotrain.train.distill.student_groups import StudentGroup, plan_student_groups
 from dinotrain.train.start.find import find_start
 from dinotrain.train.start.fresh import FromScratch
 from dinotrain.train.start.matching import matching_teacher
+from launch.plan.advice import USABLE_MEMORY, Adviser, result_depends_on_micro_batch
+from launch.plan.hardware import (
+    gpus_per_node,
+    planned_gpu_info,
+    ranks_per_node,
+    requested_world,
+)
+from launch.plan.memory import Footprint
+from launch.plan.rows import hardware_row, memory_rows, schedule_rows, time_rows
 
 IMAGENET_IMAGES = 1_281_167  # assumed when the data cannot be opened from here
 _MAX_PASSES = 5000  # More passes over the data get a warning. The 7B's million steps would be 3,200 over ImageNet.

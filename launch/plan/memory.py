@@ -3,34 +3,19 @@
 `benchmarks/speed/traced.py` checks these formulas against the real step.
 """
 
-from dinotrain.config.block_cost import block_cost
-from dinotrain.config.block_cost import crops_after_drop_path
-from dinotrain.config.block_cost import ffn_up_width
-from dinotrain.config.block_cost import tokens_per_crop
-from dinotrain.config.network import BackboneSpec
-from dinotrain.config.network import HeadSpec
-from dinotrain.config.network import NetworkSpec
+from typing import NamedTuple
+
+from dinotrain.config.block_cost import block_cost, crops_after_drop_path, ffn_up_width, tokens_per_crop
+from dinotrain.config.network import BackboneSpec, HeadSpec, NetworkSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.masks import mask_capacity
 from dinotrain.distributed.devices import GpuInfo
 from dinotrain.distributed.ranks import World
-from dinotrain.launch.plan.parameters import Parameters
-from dinotrain.models.modified import build_student
-from dinotrain.models.network import Network
-from dinotrain.models.noise import kept_count
 from dinotrain.optim.rules import Rule
 from dinotrain.optim.updates import moment_names
-from dinotrain.plugins.base import Loss
-from dinotrain.plugins.base import Model
-from dinotrain.plugins.selection import active
-from dinotrain.train.infra.flops import convolutional_cost
-from dinotrain.train.infra.flops import global_crop_patches
-from dinotrain.train.infra.flops import patch_tokens
-from dinotrain.train.infra.flops import student_crops
+from dinotrain.train.infra.flops import convolutional_cost, global_crop_patches, patch_tokens, student_crops
 from dinotrain.train.infra.runtime import choose_runtime
-from torch import nn
-from typing import NamedTuple
-import torch
+from launch.plan.parameters import Parameters
 
 FLOAT32 = 4  # bytes
 

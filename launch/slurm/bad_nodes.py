@@ -1,13 +1,11 @@
 """Finds the host on which an attempt failed, and keeps the next attempts off that host."""
 
+import re
 from collections.abc import Sequence
+
 from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.launch.slurm import client as slurm
-from dinotrain.launch.slurm.folder import FailureCause
-from dinotrain.launch.slurm.folder import FailureKind
-from dinotrain.runs.launches import LaunchFolder
-from typing import NamedTuple
-import re
+from dinotrain.runs.launches import FailureCause, FailureKind, LaunchFolder
 
 # All attempts of a job share one log, so the batch script prints this line at the start of each.
 ATTEMPT_BEGINS = "dinotrain: the ranks start"

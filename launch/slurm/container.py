@@ -1,7 +1,12 @@
 """Builds the command that starts Python on a node: directly, in a container, or behind a wrapper of the site."""
 
-from collections.abc import Iterable
-from collections.abc import Sequence
+import os
+import shlex
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
 from dinotrain.config.fields import leaves
 from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.config.schema.tools import PluginSettings
@@ -12,11 +17,6 @@ from dinotrain.runs.launches import LaunchFolder
 from dinotrain.utils.cache import cache_root
 from dinotrain.utils.storage import is_url
 from dinotrain.utils.url_secrets import VARIABLE as URL_SECRETS
-from pathlib import Path
-from typing import NamedTuple
-import os
-import shlex
-import sys
 
 # These variables may hold a URL's password, so they are never written to a file.
 _SECRET_VARIABLES = (URL_SECRETS, "DINOTRAIN_DATA")

@@ -1,29 +1,22 @@
 """Decides whether a job is requeued. The batch script runs this module after all ranks have ended, in whatever way."""
 
-from contextlib import suppress
-from dataclasses import replace
-from dinotrain.config.schema.training import Config
-from dinotrain.errors import UserError
-from dinotrain.errors import is_out_of_space
-from dinotrain.errors import warning
-from dinotrain.launch.slurm import client as slurm
-from dinotrain.launch.slurm import relay
-from dinotrain.launch.slurm.bad_nodes import find_failure_cause
-from dinotrain.launch.slurm.bad_nodes import plan_exclusion
-from dinotrain.launch.slurm.client import JobState
-from dinotrain.launch.slurm.folder import FailureCause
-from dinotrain.launch.slurm.folder import FailureKind
-from dinotrain.launch.slurm.relay import install_relay
-from dinotrain.runs.events import Kind
-from dinotrain.runs.launches import Ending
-from dinotrain.runs.launches import JOB_SUFFIX
-from dinotrain.runs.launches import LaunchFolder
-from dinotrain.train.loggers.dispatch import Loggers
-from pathlib import Path
-from typing import NamedTuple
 import os
 import signal
 import sys
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from dinotrain.config.schema.training import Config
+from dinotrain.errors import UserError, is_out_of_space, warning
+from dinotrain.launch.slurm import client as slurm
+from dinotrain.runs.events import Kind
+from dinotrain.runs.launches import JOB_SUFFIX, Ending, FailureCause, FailureKind, LaunchFolder
+from dinotrain.train.loggers.dispatch import Loggers
+from launch.slurm.bad_nodes import find_failure_cause, plan_exclusion
+from launch.slurm.client import JobState
+from launch.slurm.relay import install_relay
 
 _OUTCOMES = {Ending.FINISHED: "finished", Ending.INTERRUPTED: "stopped"}
 

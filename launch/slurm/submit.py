@@ -1,7 +1,17 @@
 """`dinotrain launch`: checks the settings, shows the plan, and starts a job from a copy of the code and settings."""
 
+import io
+import os
+import shlex
+import shutil
+import sys
 from collections.abc import Sequence
 from contextlib import redirect_stderr
+from pathlib import Path
+from typing import NoReturn
+
+from submitit.core.utils import FailedJobError
+
 from dinotrain.config.overrides import is_cluster_word
 from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.config.schema.training import Config
@@ -10,34 +20,19 @@ from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.opening import open_data
 from dinotrain.distributed.devices import FLOAT8_CAPABILITY
 from dinotrain.errors import UserError
-from dinotrain.launch.plan.command import make_plan
-from dinotrain.launch.plan.command import planned_world
-from dinotrain.launch.plan.hardware import gpus_per_node
-from dinotrain.launch.plan.hardware import planned_gpu
-from dinotrain.launch.slurm.container import interpreter
-from dinotrain.launch.slurm.container import named_paths
-from dinotrain.launch.slurm.script import build_executor
-from dinotrain.launch.slurm.task import run_slurm_rank
-from dinotrain.launch.status import live_jobs
 from dinotrain.resolve.awaited import awaited_paths
 from dinotrain.runs.folder import RunFolder
-from dinotrain.runs.launches import COMPILE_CACHE
-from dinotrain.runs.launches import LaunchFolder
-from dinotrain.runs.launches import SMOKE
-from dinotrain.runs.lock import holder
+from dinotrain.runs.launches import COMPILE_CACHE, SMOKE, LaunchFolder
 from dinotrain.runs.lock import lock_holder
-from dinotrain.train.checks import check_inputs
-from dinotrain.train.checks import run_folder
+from dinotrain.train.checks import check_inputs, run_folder
 from dinotrain.train.infra.runtime import require_extras
 from dinotrain.utils.storage import is_url
-from pathlib import Path
-from submitit.core.utils import FailedJobError
-from typing import NoReturn
-import io
-import os
-import shlex
-import shutil
-import sys
+from launch.plan.command import make_plan, planned_world
+from launch.plan.hardware import gpus_per_node, planned_gpu
+from launch.slurm.container import interpreter, named_paths
+from launch.slurm.script import build_executor
+from launch.slurm.task import run_slurm_rank
+from launch.status import live_jobs
 
 _SMOKE_HOURS = 1
 

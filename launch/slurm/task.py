@@ -11,8 +11,8 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from dinotrain.errors import DataOutage, UserError, is_out_of_space
-from dinotrain.launch.slurm.folder import COMPILE_CACHE, Ending, FailureCause, FailureKind, LaunchFolder
 from dinotrain.runs.events import Kind, append_event
+from dinotrain.runs.launches import COMPILE_CACHE, Ending, FailureCause, FailureKind, LaunchFolder
 from dinotrain.runs.lock import claim
 from dinotrain.utils.host import host_name
 from dinotrain.utils.signals import RESUMABLE, TIME_LIMIT, TIME_LIMITS, StopRequests, attempts_before, handled_signals
@@ -72,7 +72,7 @@ def _train(launch: LaunchFolder, requests: StopRequests | None, lock_patience_s:
     config = launch.config()
     with joined(config, requests, lock_patience_s, on_stall) as job:
         if launch.is_smoke_test:
-            from dinotrain.launch.smoke import run_smoke_test
+            from launch.smoke import run_smoke_test
 
             run_smoke_test(job, config, launch)
             return Ending.FINISHED
@@ -110,8 +110,8 @@ def _run_command(command: list[str]) -> Ending:
 
 def _record_failure(launch: LaunchFolder, error: Exception) -> None:
     """Tells `requeue.py` whether another attempt may help, and which hosts to avoid."""
-    from dinotrain.data.file_types import MissingData
-    from dinotrain.data.together import LoaderFailure
+    from dinotrain.data.errors import MissingData
+    from dinotrain.data.loader_failures import LoaderFailure
 
     with suppress(OSError):  # a full disk may be the cause of the failure
         if isinstance(error, LoaderFailure):

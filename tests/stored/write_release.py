@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 
 import dinotrain
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.launches import LaunchFolder

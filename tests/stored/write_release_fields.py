@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import rasterio
 
-from dinotrain.cli import main
+from dinotrain.cli.entry import main
 from tests.field_files import every_kind, noise, png, write_dicom, write_hdf5, write_nifti, write_scene
 
 HEAD = "{hidden:4,bottleneck:4,prototypes:6}"

@@ -1,35 +1,37 @@
 """Records one case's operator trace. `Case.run` starts this as a separate process, because it patches PyTorch."""
 
-from benchmarks.gpu.compile.cases import Case
-from benchmarks.gpu.compile.cost_model import DIAGNOSTICS
-from benchmarks.gpu.compile.cost_model import by_kernel
-from benchmarks.gpu.compile.cost_model import by_part
-from benchmarks.gpu.compile.cost_model import total
-from benchmarks.gpu.compile.patches import GPUS
-from benchmarks.gpu.compile.patches import graph_count
-from benchmarks.gpu.compile.patches import patch_xformers
-from benchmarks.gpu.compile.patches import pretend_gpu
-from benchmarks.gpu.compile.recorder import Recorder
-from benchmarks.gpu.compile.recorder import resources
-from benchmarks.speed.pretend import pretend_group
-from benchmarks.speed.pretend import pretend_world
-from benchmarks.speed.request import Request
+import json
+import os
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.utils._pytree import tree_map_only
+
+from benchmarks.gpu.compile.cases import Case
+from benchmarks.gpu.compile.cost_model import DIAGNOSTICS, by_kernel, by_part, total
+from benchmarks.gpu.compile.patches import GPUS, graph_count, patch_xformers, pretend_gpu
+from benchmarks.gpu.compile.recorder import Recorder, resources
+from benchmarks.speed.pretend import pretend_group, pretend_world
+from benchmarks.speed.request import Request
 from dinotrain.config.lengths import settle
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema.inference import EmbedSettings
 from dinotrain.config.schema.operation import ComputeConfig
 from dinotrain.config.schema.training import Config
-from dinotrain.data.batches import draw_batch
-from dinotrain.data.batches import finish_batch
+from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.loader import Workers
 from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
-from dinotrain.distributed.collectives import World
 from dinotrain.distributed.devices import GpuInfo
 from dinotrain.distributed.process_groups import build_mesh
+from dinotrain.distributed.ranks import World
 from dinotrain.inference import pipeline as passes
 from dinotrain.inference.compiling import compile_encoder
 from dinotrain.inference.encoder import Encoder
@@ -38,22 +40,8 @@ from dinotrain.inference.views import Viewing
 from dinotrain.models.network import build_backbone
 from dinotrain.optim.schedules import values_at
 from dinotrain.train import step
-from dinotrain.train.infra.runtime import Runtime
-from dinotrain.train.infra.runtime import choose_runtime
-from dinotrain.train.infra.runtime import useful_kernels
+from dinotrain.train.infra.runtime import Runtime, choose_runtime, useful_kernels
 from dinotrain.train.state import TrainState
-from pathlib import Path
-from torch import Tensor
-from torch._subclasses.fake_tensor import DataDependentOutputException
-from torch._subclasses.fake_tensor import DynamicOutputShapeException
-from torch.utils._pytree import tree_map_only
-from typing import Any
-from typing import cast
-import itertools
-import json
-import os
-import sys
-import torch
 
 _DECIDED_BY_TIMING = ("templates", "float8_cublas")  # Only a real GPU can tell whether these fast paths help.
 

@@ -3,14 +3,14 @@
 Training reads in a shuffled order, and `embed` in the stored one. A format has a case for each where that matters.
 """
 
-from benchmarks.speed.commands import plain_sources as plain
-from benchmarks.speed.commands import source_inputs as inputs
-from benchmarks.speed.commands.case import Case
-from benchmarks.speed.commands.case import Workload
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from benchmarks.speed.commands import plain_sources as plain
+from benchmarks.speed.commands import source_inputs as inputs
+from benchmarks.speed.commands.case import Case, Workload
 
 Reader = Callable[[Path, bool], plain.Images]
 
@@ -19,8 +19,8 @@ def read_ours(name: str, shuffled: bool, settings: dict[str, Any], workload: Wor
     from dinotrain.config.fields import from_dict
     from dinotrain.config.schema.data import SourceConfig
     from dinotrain.data.decode.pixels import Decoding
-    from dinotrain.data.reading import ReadAhead
-    from dinotrain.data.sources import open_source
+    from dinotrain.data.read_ahead import ReadAhead
+    from dinotrain.data.sources.opening import open_source
 
     source = open_source(str(workload.inputs / name), "data.path", from_dict(SourceConfig, settings))
     assert len(source) == workload.size

@@ -1,19 +1,19 @@
 """Inspects a file's pixels, to tell a mask from a photograph."""
 
+from enum import Enum, auto
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
 from dinotrain.data.decode.images import read_stored
 from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.file_types import is_image
 from dinotrain.data.formats.kinds import is_dicom
-from dinotrain.data.formats.scans.dicom_files import Header
-from dinotrain.data.formats.scans.dicom_files import read_dataset
+from dinotrain.data.formats.scans.dicom_files import Header, read_dataset
 from dinotrain.data.formats.scans.dicom_studies import other_object
 from dinotrain.data.local_files import read_file
 from dinotrain.errors import UnreadableImage
-from enum import Enum
-from enum import auto
-from pathlib import Path
-from typing import NamedTuple
-import numpy as np
 
 _LARGE_FORMATS = (".tif", ".tiff", ".h5", ".hdf5", ".zarr")
 _MAX_PIXELS = 30_000_000

@@ -1,37 +1,26 @@
 """Turns the files of a folder or a pattern into a source, with notices of what is left out."""
 
+import errno
+import os
 from collections import Counter
-from collections.abc import Callable
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
+
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.errors import MissingData
-from dinotrain.data.file_types import FIRST_SUFFIXES
-from dinotrain.data.file_types import USUAL_SUFFIXES
-from dinotrain.data.file_types import is_image
-from dinotrain.data.folders.splits import splits_among_classes
-from dinotrain.data.folders.splits import splits_among_files
+from dinotrain.data.file_types import USUAL_SUFFIXES, is_image
+from dinotrain.data.folders.splits import splits_among_classes, splits_among_files
 from dinotrain.data.formats.containers import Containers
-from dinotrain.data.formats.discovery import Chosen
-from dinotrain.data.formats.discovery import READERS
-from dinotrain.data.formats.discovery import choose_files
-from dinotrain.data.formats.discovery import matches
-from dinotrain.data.formats.kinds import IMAGES
-from dinotrain.data.formats.kinds import SHARDS
-from dinotrain.data.formats.scans.tiff_stacks import Stacks
-from dinotrain.data.formats.scans.tiff_stacks import are_stacks
-from dinotrain.data.shards.finding import Found
-from dinotrain.data.shards.finding import FoundShards
-from dinotrain.data.shards.finding import is_shard
-from dinotrain.data.shards.finding import refuse_compressed
+from dinotrain.data.formats.discovery import READERS, Chosen, choose_files, matches
+from dinotrain.data.formats.kinds import IMAGES, SHARDS
+from dinotrain.data.formats.scans.tiff_stacks import Stacks, are_stacks
+from dinotrain.data.shards.finding import FoundShards, refuse_compressed
 from dinotrain.data.shards.index import INDEX_FOLDER
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import UserError
 from dinotrain.legacy import first_release
-from pathlib import Path
-import errno
-import os
 
 # Files with these suffixes are left out without a notice.
 _TEXT_SUFFIXES = (".txt", ".json", ".jsonl", ".csv", ".xml", ".md", ".yaml", ".db", ".ini", ".xmp", ".py", ".log")

@@ -1,26 +1,20 @@
 """Keeps decoded blocks of images on the disk. All jobs that read the same data folder share one cache folder."""
 
-from collections.abc import Callable
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Sequence
-from contextlib import contextmanager
-from contextlib import suppress
-from dinotrain.data.formats.blocks import lock
-from dinotrain.data.formats.memory_cache import process_lock
-from dinotrain.utils.cache import CacheRoom
-from dinotrain.utils.cache import cache_folder
-from dinotrain.utils.cache import locked
-from dinotrain.utils.cache import make_private
-from pathlib import Path
-from typing import NamedTuple
 import decimal
 import hashlib
-import numpy as np
 import os
 import re
 import struct
 import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from dinotrain.data.formats.memory_cache import process_lock
+from dinotrain.utils.cache import CacheRoom, cache_folder, locked, make_private
 
 _OFFSET = np.dtype("<i8")
 _TWO_OFFSETS = struct.Struct("<2q")

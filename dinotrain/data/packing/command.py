@@ -24,8 +24,9 @@ from dinotrain.legacy import packs as legacy_packs
 from dinotrain.legacy.first_release import as_known
 from dinotrain.runs.lock import claim
 from dinotrain.utils.files import read_manifest, write_manifest, write_text
-from dinotrain.utils.processes import in_processes, progress
+from dinotrain.utils.parallel import in_processes
 from dinotrain.utils.storage import is_url
+from dinotrain.utils.terminal import progress
 
 FORMAT = 2
 

@@ -17,7 +17,7 @@ from dinotrain.data.metadata.patients import names_patients, patient_columns
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.keys import file_of
 from dinotrain.data.sources.mixture import parts_of
-from dinotrain.utils.storage import cache_root
+from dinotrain.utils.cache import cache_root
 
 _SECRET_FILE = "pseudonym.key"
 _TOKEN = re.compile(r"\d+|[^\W\d_]+")

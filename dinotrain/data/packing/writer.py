@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from dinotrain.config.schema.tools import PackSettings
-from dinotrain.data.decode import Decoding, read_stored
-from dinotrain.data.decode.pixels import Stored
+from dinotrain.data.decode.images import read_stored
+from dinotrain.data.decode.pixels import Decoding, Stored
 from dinotrain.data.identity.files import file_digest
 from dinotrain.data.identity.images import Seen, changed_images, stamps
 from dinotrain.data.metadata.columns import UNLABELLED

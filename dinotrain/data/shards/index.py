@@ -4,39 +4,18 @@ A shard's block in a table holds its records, then its keys. Tables are named by
 shards can join an index while jobs read it.
 """
 
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
-from dataclasses import field
-from dataclasses import replace
-from dinotrain.data.errors import MissingData
-from dinotrain.data.shards.finding import Found
-from dinotrain.data.shards.samples import FOLDER_MARK
-from dinotrain.data.shards.scan import Member
-from dinotrain.data.shards.scan import scan_by_both_rules as scan
-from dinotrain.data.shards.scan import wrapper
-from dinotrain.errors import UserError
-from dinotrain.runs.lock import claim
-from dinotrain.utils.cache import cache_folder
-from dinotrain.utils.cache import make_private
-from dinotrain.utils.files import NewerFormat
-from dinotrain.utils.files import naming
-from dinotrain.utils.files import parse_manifest
-from dinotrain.utils.files import write_manifest
-from dinotrain.utils.parallel import in_processes
-from dinotrain.utils.storage import Store
-from dinotrain.utils.storage import THREADS
-from dinotrain.utils.terminal import progress
-from pathlib import Path
-from typing import Any
-from typing import NamedTuple
 import hashlib
-import math
 import os
-import re
-import shutil
 import struct
-import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from dinotrain.data.errors import MissingData
+from dinotrain.data.shards.scan import Member
+from dinotrain.errors import UserError
+from dinotrain.utils.files import write_manifest
+from dinotrain.utils.storage import Store
 
 FORMAT = 1
 INDEX_FOLDER = "dinotrain-index"

@@ -29,9 +29,11 @@ from dinotrain.data.shards.scan import FOLDER_MARK, Member, common_wrapper, read
 from dinotrain.errors import UserError
 from dinotrain.legacy import shard_indexes as legacy
 from dinotrain.runs.lock import claim
+from dinotrain.utils.cache import cache_folder, make_private
 from dinotrain.utils.files import NewerFormat, naming, parse_manifest
-from dinotrain.utils.processes import in_processes, in_threads, progress
-from dinotrain.utils.storage import THREADS, Store, cache_folder, make_private
+from dinotrain.utils.parallel import in_processes, in_threads
+from dinotrain.utils.storage import THREADS, Store
+from dinotrain.utils.terminal import progress
 
 _TABLE_NAME = re.compile(r"table-[0-9a-f]{24}\.bin")
 _FAST_STAT_S = 1e-4  # on storage that answers faster, threads would only get in each other's way

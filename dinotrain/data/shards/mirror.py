@@ -4,19 +4,16 @@ Only the source's first `cache_bytes` are kept. Every pass reads every image, so
 nothing. All patterns within one remote folder share that room. An image is cached if its checksum is right.
 """
 
-from contextlib import suppress
-from dinotrain.data.shards.index import ImageRecord
-from dinotrain.data.shards.index import Record
-from dinotrain.data.shards.index import Shard
-from dinotrain.utils.cache import CacheRoom
-from dinotrain.utils.cache import cache_folder
-from dinotrain.utils.cache import make_private
-from dinotrain.utils.storage import Store
 import hashlib
 import os
 import re
 import shutil
 import zlib
+from contextlib import suppress
+
+from dinotrain.data.shards.index import ImageRecord, Shard
+from dinotrain.utils.cache import CacheRoom, cache_folder, make_private
+from dinotrain.utils.storage import Store
 
 _COPY_NAME = re.compile(r"[0-9a-f]{16}-\w+")  # a hash of the shard's name, and its digest
 _FORMER_FOLDER = re.compile(r"[0-9a-f]{12}")  # earlier releases kept one folder for each pattern

@@ -1,33 +1,17 @@
 """A source whose images are separate local files."""
 
-from collections import Counter
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Mapping
-from collections.abc import Sequence
-from dinotrain.config.schema.data import DataConfig
-from dinotrain.data.file_types import MissingData
-from dinotrain.data.local_files import MissingFile
-from dinotrain.data.local_files import MissingFolder
-from dinotrain.data.local_files import folders_behind
-from dinotrain.data.local_files import read_file
+import hashlib
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from dinotrain.data.local_files import MissingFile, MissingFolder, folders_behind, read_file
 from dinotrain.data.metadata.columns import number_classes
-from dinotrain.data.reach import LostFile
-from dinotrain.data.reach import LostFolder
-from dinotrain.data.reach import lost_folder
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.indices import spread
 from dinotrain.data.sources.keys import Names
-from dinotrain.data.sources.missing_files import MissingAtStart
-from dinotrain.data.sources.missing_files import OutageRule
-from dinotrain.data.sources.missing_files import check_missing_folders
-from dinotrain.errors import DataOutage
+from dinotrain.data.sources.missing_files import MissingAtStart, OutageRule, check_missing_folders
 from dinotrain.errors import UnreadableImage
-from dinotrain.utils.parallel import in_threads
-from pathlib import Path
-import hashlib
-import os
-import time
 
 _LINKS_FOLLOWED = 1000
 

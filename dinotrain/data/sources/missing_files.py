@@ -19,7 +19,7 @@ from dinotrain.data.errors import MissingData
 from dinotrain.data.local_files import MissingFolder, find_missing_folder
 from dinotrain.data.sources.keys import Names
 from dinotrain.errors import DataOutage
-from dinotrain.utils.processes import in_threads
+from dinotrain.utils.parallel import in_threads
 
 # This module uses os.path, because pathlib is slow on millions of paths and interns every name that it sees.
 # ruff: noqa: PTH110, PTH114, PTH116, PTH118

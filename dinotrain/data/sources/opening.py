@@ -21,9 +21,9 @@ from dinotrain.data.folders.dinotrain_outputs import refuse_output_folder
 from dinotrain.data.folders.listing import files_below
 from dinotrain.data.folders.reader import FolderReader
 from dinotrain.data.formats.containers import Containers
-from dinotrain.data.formats.finding import READERS, is_zarr
+from dinotrain.data.formats.discovery import READERS, is_zarr
 from dinotrain.data.formats.kinds import sort_by_kind
-from dinotrain.data.formats.scans.stacks import refuse_stacks
+from dinotrain.data.formats.scans.tiff_stacks import refuse_stacks
 from dinotrain.data.formats.scenes.geotiffs import check_whole_geotiffs
 from dinotrain.data.shards.finding import COMPRESSED, FoundShards, find_shards, is_pattern, is_shard
 from dinotrain.data.shards.indexing import Indexing, open_index
@@ -43,8 +43,8 @@ from dinotrain.legacy import fingerprints as legacy
 from dinotrain.legacy import shard_indexes as legacy_indexes
 from dinotrain.plugins.selection import WithPlugins
 from dinotrain.utils.files import read_manifest
-from dinotrain.utils.processes import progress
 from dinotrain.utils.storage import is_url
+from dinotrain.utils.terminal import progress
 
 
 def open_source(

@@ -1,34 +1,25 @@
 """Adds to a source the labels, groups and sampling that `data.table`, `.label`, `.group` and `.balance` ask for."""
 
-from collections.abc import Iterable
-from collections.abc import Iterator
-from dinotrain.config.schema.data import DataConfig
-from dinotrain.config.schema.data import SourceConfig
-from dinotrain.data.errors import MissingData
-from dinotrain.data.identity.files import Digest
-from dinotrain.data.metadata.cells import check_classes
-from dinotrain.data.metadata.cells import check_ids
-from dinotrain.data.metadata.cells import numbers_of
-from dinotrain.data.metadata.columns import Column
-from dinotrain.data.metadata.columns import LABEL_COLUMNS
-from dinotrain.data.metadata.columns import UNLABELLED
-from dinotrain.data.metadata.columns import UnusableColumn
-from dinotrain.data.metadata.csv_files import NAME_THE_SEPARATOR
-from dinotrain.data.metadata.patients import merge_groups
-from dinotrain.data.metadata.patients import names_patients
-from dinotrain.data.metadata.patients import patient_columns
-from dinotrain.data.metadata.table import Table
-from dinotrain.data.sampling.order import stream_indices
-from dinotrain.data.sampling.randomness import Purpose
-from dinotrain.data.sampling.randomness import generator
-from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.patients import joined_groups
-from dinotrain.errors import UserError
+import hashlib
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-import hashlib
+
 import numpy as np
+
+from dinotrain.config.schema.data import DataConfig, SourceConfig
+from dinotrain.data.errors import MissingData
+from dinotrain.data.identity.files import Digest
+from dinotrain.data.metadata.cells import check_classes, check_ids, numbers_of
+from dinotrain.data.metadata.columns import LABEL_COLUMNS, UNLABELLED, Column, UnusableColumn
+from dinotrain.data.metadata.csv_files import NAME_THE_SEPARATOR
+from dinotrain.data.metadata.patients import merge_groups, names_patients, patient_columns
+from dinotrain.data.metadata.table import Table
+from dinotrain.data.sampling.order import stream_indices
+from dinotrain.data.sampling.randomness import Purpose, generator
+from dinotrain.data.sources.base import Source
+from dinotrain.errors import UserError
 
 
 class UnusableTable(UserError):

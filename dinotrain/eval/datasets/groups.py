@@ -12,14 +12,17 @@ import numpy as np
 
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.formats.containers import Containers
-from dinotrain.data.sources.base import UNLABELLED, Column, Source, file_of, spread
-from dinotrain.data.sources.copies import copy_codes, equal_codes, file_codes
+from dinotrain.data.identity.copies import copy_codes, equal_codes, file_codes
+from dinotrain.data.metadata.columns import UNLABELLED, Column
+from dinotrain.data.metadata.sample_patients import stated_patients
+from dinotrain.data.shards.packs import is_named_by_file
+from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
+from dinotrain.data.sources.indices import spread
+from dinotrain.data.sources.keys import file_of
 from dinotrain.data.sources.mixture import parts_of
-from dinotrain.data.sources.origins import Origin, origins_of
-from dinotrain.data.sources.pack_groups import is_named_by_file
 from dinotrain.data.sources.shards import ShardSource
-from dinotrain.data.sources.stated_patients import stated_patients
+from dinotrain.data.sources.unwrapping import Origin, origins_of
 
 _NUMBERED_SUBJECT = re.compile(r"(?<![a-z])(?:patient|subject|sub|case|video)[-_ ]?\d+")  # case7/12.png
 _NAME_BEFORE_SLICE = re.compile(r"(.*?[^\W_])[-_. ]*(?<![a-z])(?:slice|frame|plane)[-_ ]?\d")  # heart_slice12.png

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from dinotrain.config.schema.data import SourceConfig
+from dinotrain.data.metadata.columns import UNLABELLED, match_classes
 from dinotrain.data.sampling.order import stream_indices
-from dinotrain.data.sources.base import UNLABELLED, Source, match_classes
+from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
 from dinotrain.eval.datasets.groups import find_groupings, grouping_from_paths, merge_groupings
 

@@ -13,14 +13,17 @@ from torch import Tensor
 
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.augment.crops import as_tensor
-from dinotrain.data.decode import Decoding, decode, read_stored
-from dinotrain.data.decode.pillow_limits import limits_lifted
-from dinotrain.data.file_types import FIRST_SUFFIXES, MissingData, files_below, is_image
-from dinotrain.data.reach import read_file
-from dinotrain.data.sources.base import Column
-from dinotrain.data.sources.described import described
+from dinotrain.data.decode.images import decode, read_stored
+from dinotrain.data.decode.pillow import limits_lifted
+from dinotrain.data.decode.pixels import Decoding
+from dinotrain.data.errors import MissingData
+from dinotrain.data.file_types import FIRST_SUFFIXES, is_image
+from dinotrain.data.folders.listing import files_below
+from dinotrain.data.folders.splits import is_split
+from dinotrain.data.local_files import read_file
+from dinotrain.data.metadata.columns import Column
 from dinotrain.data.sources.files import FileSource
-from dinotrain.data.sources.splits import is_split
+from dinotrain.data.sources.with_metadata import described
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.eval.datasets.groups import subject_in_path
 from dinotrain.eval.datasets.labelled import LabelledImages, fixed_shuffle

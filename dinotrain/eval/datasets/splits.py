@@ -1,22 +1,18 @@
 """Turns the settings `train`, `val` and `holdout` of `dinotrain eval` into a training set and a validation set."""
 
+from pathlib import Path
+
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.folders.splits import refuse_splits_as_classes
 from dinotrain.data.sources.with_metadata import refuse_shared_rows
 from dinotrain.distributed.calls import on_main_rank_patiently
 from dinotrain.errors import UserError
-from dinotrain.eval.datasets.labelled import LabelledImages
-from dinotrain.eval.datasets.labelled import held_out_count
+from dinotrain.eval.datasets.labelled import LabelledImages, held_out_count
 from dinotrain.eval.datasets.leakage import find_overlap
-from dinotrain.eval.datasets.pairs import Pair
-from dinotrain.eval.datasets.pairs import find_pairs
-from dinotrain.eval.datasets.pairs import grouped_images
+from dinotrain.eval.datasets.pairs import Pair, find_pairs, grouped_images
 from dinotrain.eval.datasets.targets import targets_of
 from dinotrain.eval.datasets.unreadable import require_readable_labels
-from dinotrain.eval.probes.pair_groups import as_images
-from dinotrain.inference.features import Inference
-from dinotrain.inference.features import say
-from pathlib import Path
+from dinotrain.inference.features import Inference, say
 
 
 def is_one_set_of_images(settings: EvalSettings) -> bool:

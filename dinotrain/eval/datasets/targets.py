@@ -5,8 +5,9 @@ import re
 import numpy as np
 
 from dinotrain.config.schema.inference import EvalSettings
-from dinotrain.data.sources.base import Column, Source
-from dinotrain.data.sources.cells import check_classes, numbers_of, required_numbers, value_of
+from dinotrain.data.metadata.cells import check_classes, numbers_of, required_numbers, value_of
+from dinotrain.data.metadata.columns import Column
+from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
 
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from dinotrain.data.augment.crops import as_tensor, random_region, resize, stack_crops
-from dinotrain.data.reading import ReadAhead
-from dinotrain.data.transfer import to_device
-from dinotrain.distributed.collectives import all_gather_rows, all_reduce_sum, is_main
+from dinotrain.data.device_transfer import to_device
+from dinotrain.data.read_ahead import ReadAhead
+from dinotrain.distributed.collectives import all_gather_rows, all_reduce_sum
+from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UnreadableImage
 from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.datasets.unreadable import require_readable
@@ -19,7 +20,7 @@ from dinotrain.eval.probes.features import Extractor, rank_features
 from dinotrain.eval.probes.training import DrawnImage, ProbeSchedule
 from dinotrain.inference.features import Inference
 from dinotrain.inference.views import Viewing
-from dinotrain.utils.processes import progress
+from dinotrain.utils.terminal import progress
 
 # One step's features and labels on this rank, with an entry for each forward pass of the backbone.
 MicroBatches = Iterable[tuple[Tensor, Tensor]]

@@ -1,34 +1,22 @@
 """What the tasks `segmentation` and `depth` share: a linear head on frozen patch features, and its batches."""
 
-from collections.abc import Callable
-from collections.abc import Iterator
-from dataclasses import dataclass
-from dinotrain.config.schema.inference import EvalSettings
-from dinotrain.data.augment.crops import as_float
-from dinotrain.data.device_transfer import to_device
-from dinotrain.distributed.calls import on_all_ranks
-from dinotrain.distributed.collectives import all_reduce_sum
-from dinotrain.errors import UserError
-from dinotrain.eval.datasets.pairs import IGNORED_PIXEL
-from dinotrain.eval.datasets.pairs import Pair
-from dinotrain.eval.datasets.pairs import resize_target
-from dinotrain.eval.probes.fitting import Fitting
-from dinotrain.eval.probes.fitting import Resumable
-from dinotrain.eval.probes.fitting import require_finite
-from dinotrain.eval.probes.fitting import take_step
-from dinotrain.eval.probes.mask_values import MaskValues
-from dinotrain.eval.probes.training import ProbeSchedule
-from dinotrain.eval.probes.training import initial_weight
-from dinotrain.inference.features import Inference
-from dinotrain.inference.views import Viewing
-from dinotrain.models.resize import resize
-from torch import Tensor
-from typing import Any
-from typing import NamedTuple
 import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor
+
+from dinotrain.data.augment.crops import as_float
+from dinotrain.data.device_transfer import to_device
+from dinotrain.distributed.collectives import all_reduce_sum
+from dinotrain.eval.datasets.pairs import IGNORED_PIXEL, Pair, resize_target
+from dinotrain.eval.probes.training import ProbeSchedule, initial_weight
+from dinotrain.inference.features import Inference
+from dinotrain.inference.views import Viewing
 
 PrepareTarget = Callable[[np.ndarray], Tensor]  # Maps the values in a file to class numbers or to metres.
 _BATCH_NORM_MOMENTUM = 0.1

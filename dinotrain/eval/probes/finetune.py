@@ -10,17 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinotrain.config.schema.inference import EvalSettings
-from dinotrain.distributed.collectives import is_main
+from dinotrain.distributed.ranks import is_main
 from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.probes.classification import MicroBatches, batches_from_images, percent_right, validation_hits
 from dinotrain.eval.probes.training import OptimizerProbe, ProbeSchedule, initial_weight, train_probe
 from dinotrain.inference.features import Inference
+from dinotrain.interop.files.tensor_files import write_tensors
 from dinotrain.models.backbone import named_weights
 from dinotrain.optim.groups import layer_lr_scales
 from dinotrain.runs.history import Origin
 from dinotrain.utils.files import fresh_staging_folder, publish_folder, staging_path
 from dinotrain.weights.folder import usual_layout, write_folder
-from dinotrain.weights.tensor_files import write_tensors
 
 _DEFAULT_LR = 2e-4
 _WEIGHT_DECAY = 0.05

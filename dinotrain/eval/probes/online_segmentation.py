@@ -11,10 +11,11 @@ from torch import Tensor
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.crops import centre_view, stack_crops
+from dinotrain.data.device_transfer import to_device
 from dinotrain.data.loader import Workers, prefetch
-from dinotrain.data.together import read_together
-from dinotrain.data.transfer import to_device
-from dinotrain.distributed.collectives import World, all_reduce_sum
+from dinotrain.data.loader_failures import read_together
+from dinotrain.distributed.collectives import all_reduce_sum
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.eval.datasets.masks import MaskValues, number_mask_classes
 from dinotrain.eval.datasets.pairs import IGNORED_PIXEL, Pair, find_pairs, grouped_images, resize_target

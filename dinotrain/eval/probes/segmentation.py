@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dinotrain.config.schema.inference import EvalSettings
-from dinotrain.distributed.collectives import all_reduce_sum, on_all_ranks
+from dinotrain.distributed.calls import on_all_ranks
+from dinotrain.distributed.collectives import all_reduce_sum
 from dinotrain.eval.datasets.masks import MaskValues, number_mask_classes
 from dinotrain.eval.datasets.pairs import IGNORED_PIXEL, Pair
 from dinotrain.eval.metrics import class_ious, confusion_matrix

@@ -16,7 +16,9 @@ from torch import Tensor
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sampling.randomness import Purpose, generator
-from dinotrain.distributed.collectives import World, all_reduce_sum, is_main, on_main_rank
+from dinotrain.distributed.calls import on_main_rank
+from dinotrain.distributed.collectives import all_reduce_sum
+from dinotrain.distributed.ranks import World, is_main
 from dinotrain.errors import UserError
 from dinotrain.inference.features import Inference, say
 

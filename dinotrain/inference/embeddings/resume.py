@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from dinotrain.config.reading import Reading
-from dinotrain.data.decode import decode
+from dinotrain.data.decode.images import decode
 from dinotrain.data.identity.images import changed_images
 from dinotrain.data.identity.record import Identity, digest_labels, identify
-from dinotrain.data.sources.base import Source, as_known
-from dinotrain.data.sources.readings import reading_of
-from dinotrain.distributed.collectives import on_all_ranks, on_main_rank_patiently
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.unwrapping import reading_of
+from dinotrain.distributed.calls import on_all_ranks, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.inference.embeddings.folder import (
     FORMAT,
@@ -30,6 +30,7 @@ from dinotrain.inference.embeddings.folder import (
 from dinotrain.inference.features import Inference, say
 from dinotrain.legacy.embeddings import has_unclipped_views, matches_old_manifest
 from dinotrain.legacy.fingerprints import misread
+from dinotrain.legacy.first_release import as_known
 from dinotrain.utils.files import write_manifest
 
 

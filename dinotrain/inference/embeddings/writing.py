@@ -12,10 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinotrain.data.file_types import check_empty
+from dinotrain.data.folders.dinotrain_outputs import check_empty
 from dinotrain.data.identity.images import stamps
 from dinotrain.data.sources.base import Source
-from dinotrain.distributed.collectives import barrier, on_main_rank_patiently
+from dinotrain.distributed.calls import on_main_rank_patiently
+from dinotrain.distributed.collectives import barrier
 from dinotrain.errors import UserError
 from dinotrain.inference.embeddings.folder import MANIFEST, STAMPS, Embeddings, save_array, shard_images
 from dinotrain.inference.embeddings.resume import prepare_folder

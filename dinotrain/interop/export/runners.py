@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from dinotrain.errors import UserError
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.network import build_backbone
-from dinotrain.utils.processes import return_freed_memory
+from dinotrain.utils.host import return_freed_memory
 from dinotrain.weights.stored_backbone import StoredBackbone
 
 Forward = Callable[[Tensor], Tensor]  # from images to their CLS and patch features, [N, 1 + patches, dim]

@@ -7,10 +7,10 @@ from pathlib import Path
 from dinotrain.config.fields import as_typed, leaves
 from dinotrain.config.lengths import settle
 from dinotrain.config.network import NetworkSpec
+from dinotrain.config.paths import is_gone
 from dinotrain.config.schema.tools import ImportSettings
 from dinotrain.config.schema.training import Config
-from dinotrain.config.stored import is_gone
-from dinotrain.data.file_types import check_empty
+from dinotrain.data.folders.dinotrain_outputs import check_empty
 from dinotrain.errors import UserError
 from dinotrain.interop.files.sharded import count_writing_ranks
 from dinotrain.interop.official.checkpoint import OfficialCheckpoint, open_official_checkpoint

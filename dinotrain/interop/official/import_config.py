@@ -8,12 +8,13 @@ from typing import Any
 
 from dinotrain.config.compose import load_config
 from dinotrain.config.fields import as_typed, leaves
+from dinotrain.config.lengths import other_units
 from dinotrain.config.network import HeadsSpec
+from dinotrain.config.paths import is_gone
 from dinotrain.config.schema.record import Record
 from dinotrain.config.schema.tools import ImportSettings
 from dinotrain.config.schema.training import Config
-from dinotrain.config.stored import is_gone, other_units
-from dinotrain.data.sources import open_source
+from dinotrain.data.sources.opening import open_source
 from dinotrain.errors import UserError
 from dinotrain.interop.layouts.official import HEAD_WIDTH
 from dinotrain.interop.model_folder import PIXELS_KEY

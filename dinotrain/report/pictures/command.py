@@ -1,10 +1,15 @@
 """`dinotrain visualize` for a model: draws its attention, its patch features or its nearest neighbours."""
 
-from PIL import Image
 from collections.abc import Iterator
 from dataclasses import replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
 from dinotrain.config.schema.inference import PictureSettings
-from dinotrain.config.schema.inference import refuse_unused
 from dinotrain.data.augment.crops import as_tensor
 from dinotrain.data.read_ahead import ReadAhead
 from dinotrain.data.sampling.order import stream_indices
@@ -12,36 +17,23 @@ from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.unwrapping import reading_of
 from dinotrain.distributed.ranks import is_main
-from dinotrain.errors import UnreadableImage
-from dinotrain.errors import UserError
-from dinotrain.eval.probes.neighbours import search
-from dinotrain.inference.features import Inference
-from dinotrain.inference.features import inference
-from dinotrain.inference.features import say
-from dinotrain.inference.features import stored_steps
+from dinotrain.errors import UnreadableImage, UserError
+from dinotrain.inference.features import Inference, inference, say, stored_steps
 from dinotrain.inference.inside import cls_attention
 from dinotrain.inference.search import nearest_across_ranks
 from dinotrain.inference.views import Viewing
-from dinotrain.report.pictures.drawing import picture_path
-from dinotrain.report.pictures.drawing import save_picture
-from dinotrain.report.pictures.drawing import sheet
-from dinotrain.report.pictures.drawing import tile
-from dinotrain.report.pictures.drawing import visible
-from dinotrain.report.pictures.features import ImageFeatures
-from dinotrain.report.pictures.features import Seen
-from dinotrain.report.pictures.features import attention_picture
-from dinotrain.report.pictures.features import pca_comparison
-from dinotrain.report.pictures.features import pca_picture
-from dinotrain.report.pictures.features import similarity_picture
+from dinotrain.report.pictures.drawing import picture_path, save_picture, sheet, tile, visible
+from dinotrain.report.pictures.features import (
+    ImageFeatures,
+    attention_picture,
+    pca_comparison,
+    pca_picture,
+    similarity_picture,
+)
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located
 from dinotrain.weights.backbone import choosing_by
 from dinotrain.weights.stored_backbone import StoredBackbone
-from itertools import compress
-from torch import Tensor
-import numpy as np
-import torch
-import torch.nn.functional as F
 
 _MAX_ASPECT = 4
 _MAX_HISTORY_COLUMNS = 8

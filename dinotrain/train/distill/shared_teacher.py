@@ -4,38 +4,29 @@ Every rank of the job runs the teacher on a slice of the batch, and sends each i
 on that image. The crops need not travel, because every rank can draw the same ones from the seed.
 """
 
-from collections.abc import Iterator
-from collections.abc import Sequence
-from contextlib import closing
-from contextlib import contextmanager
-from dataclasses import dataclass
-from dataclasses import field
-from dataclasses import replace
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
 from dinotrain.config.schema.training import Config
-from dinotrain.data.batches import MicroBatch
-from dinotrain.data.batches import RawBatch
-from dinotrain.data.batches import draw_views
-from dinotrain.data.batches import finish_batch
+from dinotrain.data.batches import MicroBatch, RawBatch, draw_views, finish_batch
 from dinotrain.data.loader import prefetch
 from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources.base import Source
 from dinotrain.models.backbone import Features
 from dinotrain.models.head import Projection
-from dinotrain.models.network import Network
-from dinotrain.models.network import Outputs
+from dinotrain.models.network import Network, Outputs
 from dinotrain.models.randomness import Noise
 from dinotrain.objectives.base import Objective
 from dinotrain.train.infra.parallelize import reshard
 from dinotrain.train.infra.runtime import Runtime
-from dinotrain.train.state import TrainState
-from dinotrain.train.step import teacher_patch_indices
-from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from typing import Any
-from typing import NamedTuple
-import math
-import torch
-import torch.distributed as dist
 
 _LOADER_WORKERS_PER_TEACHER_WORKER = 4
 

@@ -3,29 +3,24 @@
 Before the distillation starts, a run of the recipe `continue` trains heads on the teacher's frozen backbone.
 """
 
+import copy
+import math
 from dataclasses import replace
-from dinotrain.config.compose import load_config
+from pathlib import Path
+
 from dinotrain.config.composition import compose_config
 from dinotrain.config.paths import is_same_path
-from dinotrain.config.schema.objective import DistillConfig
-from dinotrain.config.schema.objective import GramConfig
+from dinotrain.config.schema.objective import DistillConfig, GramConfig
 from dinotrain.config.schema.operation import WandbConfig
-from dinotrain.config.schema.run import InitConfig
-from dinotrain.config.schema.run import RunConfig
+from dinotrain.config.schema.run import InitConfig, RunConfig
 from dinotrain.config.schema.schedule import Duration
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
-from dinotrain.plugins.base import Dataset
-from dinotrain.plugins.base import Transform
+from dinotrain.plugins.base import Dataset, Transform
 from dinotrain.plugins.selection import active
-from dinotrain.runs.remote import located
-from dinotrain.runs.remote import with_urls
-from dinotrain.weights.backbone import find_checkpoint
-from dinotrain.weights.backbone import open_backbone
-from dinotrain.weights.stored import StoredBackbone
-from pathlib import Path
-import copy
-import math
+from dinotrain.runs.remote import located, with_urls
+from dinotrain.weights.backbone import find_checkpoint, open_backbone
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 
 def heads_are_done(folder: Path, student: Config) -> bool:

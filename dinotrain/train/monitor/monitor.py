@@ -27,8 +27,8 @@ from dinotrain.train.monitor.stragglers import Stragglers
 from dinotrain.train.monitor.throughput import Throughput
 from dinotrain.train.start.base import Start
 from dinotrain.train.state import TrainState
-from dinotrain.utils.heartbeat import heartbeat
 from dinotrain.utils.signals import StopRequests
+from dinotrain.utils.stalls import heartbeat
 
 Item = TypeVar("Item")
 _STEPS_BETWEEN_FULL_COLLECTIONS = 100

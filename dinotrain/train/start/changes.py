@@ -4,28 +4,18 @@ A resume needs `run.accept_changes=true` for a change that alters the result. A 
 networks.
 """
 
+from pathlib import Path
+
 from dinotrain.config.changes import result_changes
-from dinotrain.config.fields import Flag
-from dinotrain.config.fields import flagged
+from dinotrain.config.fields import Flag, flagged
 from dinotrain.config.paths import is_same_path
 from dinotrain.config.schema.training import Config
-from dinotrain.data.errors import MissingData
-from dinotrain.data.identity.record import identify
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.opening import open_data
 from dinotrain.errors import UserError
-from dinotrain.legacy import fingerprints as legacy
-from dinotrain.legacy.first_release import as_known
 from dinotrain.optim.schedule_changes import schedule_effects
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of
-from dinotrain.runs.remote import located
-from dinotrain.train.start.data_changes import data_change
 from dinotrain.train.start.data_changes import describe_data_change
-from dinotrain.train.start.data_changes import misreading
-from dinotrain.train.start.refused_table import open_despite_table
-from dinotrain.weights.backbone import find_checkpoint
-from pathlib import Path
 
 _MAX_LISTED = 5
 

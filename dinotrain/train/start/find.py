@@ -9,7 +9,7 @@ from dinotrain.config.schema.training import Config
 from dinotrain.config.validate import help_as_clause
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError, warning
-from dinotrain.optim.effects import schedule_effects, standstill
+from dinotrain.optim.schedule_changes import schedule_effects, standstill
 from dinotrain.plugins.selection import plugin_records
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of
@@ -22,7 +22,7 @@ from dinotrain.train.start.matching import matching_teacher, open_starting_weigh
 from dinotrain.train.start.pixels import check_input_format, record_reading
 from dinotrain.train.start.resume import Fork, Resume, fork_parent
 from dinotrain.weights.pixels import reading_of_run
-from dinotrain.weights.stored import StoredBackbone
+from dinotrain.weights.stored_backbone import StoredBackbone
 
 
 def find_start(config: Config, source: Source | None, newest: Checkpoint | None, images: int) -> tuple[Config, Start]:

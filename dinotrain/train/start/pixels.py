@@ -1,18 +1,15 @@
 """Checks that trained networks get their images in the format of their training, and records a run's own format."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
-from dataclasses import replace
+from dataclasses import asdict, replace
+
 from dinotrain.config.fields import as_typed
 from dinotrain.config.reading import Reading
 from dinotrain.config.schema.training import Config
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.unwrapping import reading_of
 from dinotrain.errors import UserError
-from dinotrain.runs.checkpoint import Checkpoint
-from dinotrain.runs.folder import run_of
 from dinotrain.train.start.matching import refuse_misfit
-from dinotrain.weights.pixels import reading_of_run
 from dinotrain.weights.stored_backbone import StoredBackbone
 
 

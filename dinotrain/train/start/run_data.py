@@ -6,16 +6,17 @@ from dataclasses import replace
 
 from dinotrain.config.schema.data import DataConfig
 from dinotrain.config.schema.training import Config
-from dinotrain.data.file_types import MissingData
+from dinotrain.data.errors import MissingData
 from dinotrain.data.identity.record import identify
-from dinotrain.data.metadata import wants_metadata
-from dinotrain.data.sources import open_data
-from dinotrain.data.sources.base import Source, as_known
-from dinotrain.data.sources.described import UnusableTable
-from dinotrain.data.sources.joining import DoubtfulJoin
+from dinotrain.data.metadata.joining import DoubtfulJoin
+from dinotrain.data.metadata.tensors import wants_metadata
+from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import parts_of
+from dinotrain.data.sources.opening import open_data
+from dinotrain.data.sources.with_metadata import UnusableTable
 from dinotrain.errors import warning
 from dinotrain.legacy import fingerprints as legacy
+from dinotrain.legacy.first_release import as_known
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.train.start.data_changes import describe_misreading
 from dinotrain.train.start.resume import fork_parent

@@ -4,20 +4,19 @@ An axis is named by a letter. H, W and C lie within an image. N, Z and T are the
 separate images, a volume's planes and time. An image's `position` is its index along each counted axis.
 """
 
-from collections.abc import Iterator
-from collections.abc import Sequence
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
 from dinotrain.config.schema.data import ArraysConfig
 from dinotrain.data.errors import UnclearData
-from dinotrain.data.formats.disk_cache import Block
 from dinotrain.data.formats.disk_cache import CacheBlock
 from dinotrain.data.formats.memory_cache import MEMORY_BYTES
 from dinotrain.errors import UserError
-from typing import Any
-from typing import NamedTuple
-import itertools
-import math
-import numpy as np
 
 SPECTRAL_NAMES = ("ch", "wavelength", "wavelengths")
 _AXIS_NAMES = {

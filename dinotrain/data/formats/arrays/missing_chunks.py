@@ -4,12 +4,13 @@ Both read as the array's fill value.
 """
 
 from collections.abc import Sequence
+
+import numpy as np
+
 from dinotrain.data.formats.arrays.files import ArrayFile
 from dinotrain.data.formats.arrays.layout import ArrayLayout
-from dinotrain.data.formats.arrays.layout import Layout
 from dinotrain.data.sources.indices import spread
 from dinotrain.errors import UnreadableImage
-import numpy as np
 
 _IMAGES_COMPARED = 8
 _MIN_PADDED = 3  # so many images must lack the same part for it to count as padding

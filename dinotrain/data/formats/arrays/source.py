@@ -1,49 +1,39 @@
 """The source for arrays of images in HDF5 and Zarr. Vectors of the same length beside them become columns."""
 
-from collections.abc import Callable
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Sequence
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
 from dinotrain.config.schema.data import SourceConfig
-from dinotrain.data.decode.bands import Bands
-from dinotrain.data.decode.bands import interpret
+from dinotrain.data.decode.bands import Bands, interpret
 from dinotrain.data.errors import UnclearData
 from dinotrain.data.file_types import check_pixels
 from dinotrain.data.folders.companion_names import images_among
 from dinotrain.data.formats.arrays import ome_zarr
-from dinotrain.data.formats.arrays.files import ArrayFile
-from dinotrain.data.formats.arrays.files import packing_of
-from dinotrain.data.formats.arrays.layout import ArrayLayout
-from dinotrain.data.formats.arrays.layout import Layout
-from dinotrain.data.formats.arrays.layout import SPECTRAL_NAMES
-from dinotrain.data.formats.arrays.layout import axis_names
-from dinotrain.data.formats.arrays.layout import given_axes
-from dinotrain.data.formats.arrays.layout import layout_of
-from dinotrain.data.formats.arrays.layout import stated_axes
-from dinotrain.data.formats.arrays.missing_chunks import CutOff
-from dinotrain.data.formats.arrays.missing_chunks import DoubtfulChunk
-from dinotrain.data.formats.arrays.missing_chunks import check_chunks
-from dinotrain.data.formats.columns import stored_column
-from dinotrain.data.formats.columns import text_of
+from dinotrain.data.formats.arrays.files import ArrayFile, packing_of
+from dinotrain.data.formats.arrays.layout import (
+    SPECTRAL_NAMES,
+    ArrayLayout,
+    axis_names,
+    given_axes,
+    layout_of,
+    stated_axes,
+)
+from dinotrain.data.formats.arrays.missing_chunks import DoubtfulChunk, check_chunks
+from dinotrain.data.formats.columns import stored_column, text_of
 from dinotrain.data.formats.containers import Containers
 from dinotrain.data.formats.disk_cache import DiskCache
 from dinotrain.data.formats.linked_files import labels_file_name
 from dinotrain.data.formats.memory_cache import in_memory_if_reused
-from dinotrain.data.metadata.columns import Column
-from dinotrain.data.metadata.columns import LABEL_COLUMNS
-from dinotrain.data.metadata.columns import no_column
-from dinotrain.data.sources.indices import part_of
-from dinotrain.data.sources.indices import spread
-from dinotrain.errors import UnreadableImage
-from dinotrain.errors import UserError
-from pathlib import Path
-from typing import Any
-from typing import NamedTuple
-import itertools
-import math
-import numpy as np
-import re
+from dinotrain.data.metadata.columns import LABEL_COLUMNS, Column, no_column
+from dinotrain.data.sources.indices import part_of, spread
+from dinotrain.errors import UnreadableImage, UserError
 
 # The names of two columns that this source adds.
 _STACK = "stack"

@@ -1,34 +1,29 @@
 """The source for DICOM scans, in which each frame is an image."""
 
-from PIL import Image
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.file_types import check_pixels
-from dinotrain.data.formats.containers import Containers
-from dinotrain.data.formats.containers import library
+from dinotrain.data.formats.containers import Containers, library
 from dinotrain.data.formats.scans import dicom_studies
-from dinotrain.data.formats.scans.dicom_files import Header
-from dinotrain.data.formats.scans.dicom_files import check_decoder
-from dinotrain.data.formats.scans.dicom_files import damage
-from dinotrain.data.formats.scans.dicom_files import damage_errors
-from dinotrain.data.formats.scans.dicom_files import holds_frames
-from dinotrain.data.formats.scans.dicom_files import read_dataset
-from dinotrain.data.formats.scans.dicom_pixels import Frame
+from dinotrain.data.formats.scans.dicom_files import (
+    Header,
+    check_decoder,
+    damage_errors,
+    holds_frames,
+    read_dataset,
+)
 from dinotrain.data.formats.scans.dicom_pixels import FrameDisplay
 from dinotrain.data.formats.scans.dicom_studies import DicomOrigin
-from dinotrain.data.formats.scans.dicom_studies import Origin
-from dinotrain.data.formats.scans.display import check_window
-from dinotrain.data.formats.scans.display import resize_array
-from dinotrain.data.formats.scans.display import resized
+from dinotrain.data.formats.scans.display import check_window, resize_array
 from dinotrain.data.metadata.columns import Column
-from dinotrain.errors import DataOutage
-from dinotrain.errors import UnreadableImage
-from dinotrain.errors import UserError
-from pathlib import Path
-from typing import Any
-from typing import NamedTuple
-import numpy as np
+from dinotrain.errors import DataOutage, UnreadableImage, UserError
 
 _SMALL_FILE_BYTES = 64 << 20
 

@@ -1,30 +1,27 @@
 """The source for NIfTI volumes, in which each slice is an image: grey from 0 to 1, or colour."""
 
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 from PIL import Image
-from collections.abc import Iterator
-from collections.abc import Sequence
+
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.file_types import check_pixels
-from dinotrain.data.formats.containers import Containers
-from dinotrain.data.formats.containers import library
-from dinotrain.data.formats.disk_cache import Block
-from dinotrain.data.formats.disk_cache import CacheBlock
-from dinotrain.data.formats.disk_cache import DiskCache
-from dinotrain.data.formats.memory_cache import MEMORY_BYTES
-from dinotrain.data.formats.memory_cache import in_memory
-from dinotrain.data.formats.scans.display import apply_window
-from dinotrain.data.formats.scans.display import check_window
-from dinotrain.data.formats.scans.display import resize_array
-from dinotrain.data.formats.scans.display import resized
-from dinotrain.data.formats.scans.display import square_shape
-from dinotrain.data.formats.scans.display import windowed
+from dinotrain.data.formats.containers import Containers, library
+from dinotrain.data.formats.disk_cache import CacheBlock, DiskCache
+from dinotrain.data.formats.memory_cache import MEMORY_BYTES, in_memory
+from dinotrain.data.formats.scans.display import (
+    apply_window,
+    check_window,
+    resize_array,
+    square_shape,
+)
 from dinotrain.data.formats.scans.nifti_datasets import subjects
 from dinotrain.data.metadata.columns import Column
 from dinotrain.errors import UserError
-from pathlib import Path
-from typing import Any
-import math
-import numpy as np
 
 _PLANES = {"sagittal": 0, "coronal": 1, "axial": 2}
 _READ_BYTES = 4 << 20

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dinotrain.data.folders.companion_names import Mark, mark_of_path, words_of
 from dinotrain.data.formats.containers import library
-from dinotrain.data.mask_names import Mark, mark_of_path, words_of
 
 _SUFFIX = re.compile(r"\.nii(\.gz)?$", re.IGNORECASE)
 _PROBABILITY_WORDS = {"probseg", "pve"}  # as BIDS and FSL name a tissue's share of each voxel

@@ -1,22 +1,20 @@
 """The source for TIFF volumes and time series from ImageJ, OME-TIFF and tifffile. Each plane is an image."""
 
-from collections.abc import Iterable
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.errors import UnclearData
 from dinotrain.data.file_types import check_pixels
 from dinotrain.data.formats.containers import Containers
-from dinotrain.data.formats.kinds import IMAGES
-from dinotrain.data.formats.kinds import TIFF_SUFFIXES
+from dinotrain.data.formats.kinds import IMAGES, TIFF_SUFFIXES
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.indices import part_of
-from dinotrain.data.sources.indices import spread
-from pathlib import Path
-from typing import Any
-from typing import NamedTuple
-import math
-import numpy as np
+from dinotrain.data.sources.indices import part_of, spread
 
 _SUFFIXES = (*TIFF_SUFFIXES, ".lsm", ".stk")
 # tifffile's letters for the axes that run over planes, and for those within an image.

@@ -1,26 +1,22 @@
 """Checks that a source's GeoTIFFs, whether whole images or scenes, can be read together."""
 
-from collections.abc import Iterator
-from collections.abc import Mapping
+import io
+import math
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dinotrain.data.decode.bands import Bands
-from dinotrain.data.decode.bands import bands_of
-from dinotrain.data.decode.tiff import find_mask_page
-from dinotrain.data.decode.tiff import mask_of
-from dinotrain.data.decode.tiff import needs_conversion
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+from xml.etree import ElementTree
+
+import numpy as np
+
+from dinotrain.data.decode.bands import Bands, bands_of
+from dinotrain.data.decode.tiff import find_mask_page, needs_conversion
 from dinotrain.data.formats.kinds import TIFF_SUFFIXES
 from dinotrain.data.local_files import opened
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.indices import spread
 from dinotrain.errors import UserError
-from pathlib import Path
-from typing import Any
-from typing import BinaryIO
-from typing import NamedTuple
-from xml.etree import ElementTree
-import io
-import math
-import numpy as np
 
 SCALE_IGNORED = "their GeoTIFF scale and offset were ignored"
 _NO_DIGITS = str.maketrans("", "", "0123456789")

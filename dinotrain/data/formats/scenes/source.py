@@ -3,37 +3,25 @@
 GDAL reads a tile's window, and `decode.bands` turns its values into pixels.
 """
 
-from collections.abc import Iterator
-from collections.abc import Sequence
-from dinotrain.config.schema.data import SourceConfig
-from dinotrain.data.decode.bands import Bands
-from dinotrain.data.decode.bands import GDAL_METADATA
-from dinotrain.data.decode.bands import GDAL_NODATA
-from dinotrain.data.decode.bands import KEEP_EMPTY
-from dinotrain.data.decode.bands import interpret
-from dinotrain.data.decode.bands import is_nodata
-from dinotrain.data.decode.plain_tiff import as_file
-from dinotrain.data.formats.containers import library
-from dinotrain.data.formats.disk_cache import Block
-from dinotrain.data.formats.disk_cache import CacheBlock
-from dinotrain.data.formats.disk_cache import DiskCache
-from dinotrain.data.formats.scenes.geotiffs import GeoTiffHeader
-from dinotrain.data.formats.scenes.geotiffs import Header
-from dinotrain.data.formats.scenes.geotiffs import SCALE_IGNORED
-from dinotrain.data.formats.scenes.geotiffs import read_header
-from dinotrain.data.formats.scenes.geotiffs import refuse_mixed_types
-from dinotrain.data.formats.tiles import TileSource
-from dinotrain.data.formats.tiles import Tiles
-from dinotrain.data.sources.indices import part_of
-from dinotrain.errors import UserError
-from pathlib import Path
-from typing import Any
-from typing import NamedTuple
 import hashlib
 import io
 import math
-import numpy as np
 import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dinotrain.config.schema.data import SourceConfig
+from dinotrain.data.decode.bands import GDAL_METADATA, GDAL_NODATA, KEEP_EMPTY, Bands, interpret, is_nodata
+from dinotrain.data.decode.plain_tiff import as_file
+from dinotrain.data.formats.containers import library
+from dinotrain.data.formats.disk_cache import CacheBlock, DiskCache
+from dinotrain.data.formats.scenes.geotiffs import SCALE_IGNORED, GeoTiffHeader, read_header, refuse_mixed_types
+from dinotrain.data.formats.tiles import TileSource
+from dinotrain.data.sources.indices import part_of
+from dinotrain.errors import UserError
 
 _CACHE_FORMAT = 2  # the version of the cached tiles
 _WINDOW_BYTES = 16 << 20  # so much is read at once to find the foreground

@@ -1,31 +1,27 @@
 """The source for tiles of whole slides, at the scale that the user asks for."""
 
-from PIL import Image
+import functools
+import math
+import os
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.formats.containers import library
 from dinotrain.data.formats.kinds import is_dicom
 from dinotrain.data.formats.scans.dicom_studies import patients
 from dinotrain.data.formats.scans.display import resize_array
-from dinotrain.data.formats.scans.display import resized
 from dinotrain.data.formats.slides.dicom import dicom_slides
-from dinotrain.data.formats.slides.scale import Scale
-from dinotrain.data.formats.slides.scale import SlideScale
-from dinotrain.data.formats.slides.scale import credible_microns
-from dinotrain.data.formats.slides.scale import zoom_to
-from dinotrain.data.formats.slides.tiff import TiffSlide
-from dinotrain.data.formats.slides.tiff import open_tiff_slide
+from dinotrain.data.formats.slides.scale import SlideScale, credible_microns, zoom_to
+from dinotrain.data.formats.slides.tiff import TiffSlide, open_tiff_slide
 from dinotrain.data.formats.tiles import TileSource
-from dinotrain.data.formats.tiles import Tiles
 from dinotrain.data.metadata.columns import Column
 from dinotrain.errors import UserError
-from pathlib import Path
-from typing import Any
-import functools
-import math
-import numpy as np
-import os
 
 _CELLS = 8  # a tile's foreground is measured on 8 × 8 cells
 _WINDOW = 2048  # the side of the regions that are read to find the foreground

@@ -1,40 +1,26 @@
 """The source for Parquet and Arrow files, in which Hugging Face datasets store images."""
 
-from collections.abc import Callable
-from collections.abc import Iterator
-from collections.abc import Sequence
-from dinotrain.config.schema.data import SourceConfig
-from dinotrain.data.formats.blocks import lock
-from dinotrain.data.formats.columns import stored_column
-from dinotrain.data.formats.columns import text_of
-from dinotrain.data.formats.containers import Containers
-from dinotrain.data.formats.containers import library
-from dinotrain.data.formats.disk_cache import Block
-from dinotrain.data.formats.disk_cache import CacheBlock
-from dinotrain.data.formats.disk_cache import DiskCache
-from dinotrain.data.formats.memory_cache import in_memory
-from dinotrain.data.formats.memory_cache import in_memory_if_reused
-from dinotrain.data.formats.memory_cache import process_lock
-from dinotrain.data.formats.tables import schema as arrow_schema
-from dinotrain.data.formats.tables.parquet_pages import ColumnPages
-from dinotrain.data.formats.tables.parquet_pages import Pages
-from dinotrain.data.formats.tables.paths import ImagePaths
-from dinotrain.data.metadata.columns import Column
-from dinotrain.data.metadata.columns import LABEL_COLUMNS
-from dinotrain.data.metadata.columns import no_column
-from dinotrain.data.reach import read_file
-from dinotrain.data.sources.indices import part_of
-from dinotrain.errors import UnreadableImage
-from dinotrain.errors import UserError
-from dinotrain.utils.storage import is_url
-from pathlib import Path
-from typing import Any
-from typing import NamedTuple
 import itertools
 import math
-import numpy as np
-import os
 import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dinotrain.config.schema.data import SourceConfig
+from dinotrain.data.formats.columns import stored_column, text_of
+from dinotrain.data.formats.containers import Containers, library
+from dinotrain.data.formats.disk_cache import CacheBlock, DiskCache
+from dinotrain.data.formats.memory_cache import in_memory, in_memory_if_reused, process_lock
+from dinotrain.data.formats.tables import schema as arrow_schema
+from dinotrain.data.formats.tables.parquet_pages import ColumnPages
+from dinotrain.data.local_files import read_file
+from dinotrain.data.metadata.columns import LABEL_COLUMNS, Column, no_column
+from dinotrain.data.sources.indices import part_of
+from dinotrain.errors import UnreadableImage, UserError
+from dinotrain.utils.storage import is_url
 
 _ROWS_AT_ONCE = 16  # of images
 _VALUES_AT_ONCE = 65_536  # of any other column

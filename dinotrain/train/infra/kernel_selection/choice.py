@@ -1,60 +1,34 @@
 """Chooses a run's fast paths: those stored with the run, those in the cache, or those that pass the start-up check."""
 
-from collections.abc import Callable
-from collections.abc import Iterator
-from collections.abc import Sequence
-from contextlib import ExitStack
-from contextlib import closing
-from contextlib import contextmanager
-from contextlib import nullcontext
-from contextlib import suppress
-from dataclasses import asdict
-from dataclasses import dataclass
-from dataclasses import field
-from dataclasses import replace
-from dinotrain import kernels
-from dinotrain.config.network import NetworkSpec
-from dinotrain.config.schema.operation import ComputeConfig
-from dinotrain.config.schema.training import Config
-from dinotrain.distributed.calls import on_all_ranks
-from dinotrain.distributed.calls import on_main_rank_patiently
-from dinotrain.distributed.ranks import is_main
-from dinotrain.errors import UserError
-from dinotrain.errors import warning
-from dinotrain.train.infra.kernel_selection.check_process import CheckProcess
-from dinotrain.train.infra.kernel_selection.messages import CheckRequest
-from dinotrain.train.infra.kernel_selection.messages import CheckResult
-from dinotrain.train.infra.kernel_selection.messages import Outcome
-from dinotrain.train.infra.kernel_selection.messages import Question
-from dinotrain.train.infra.kernel_selection.referee import Referee
-from dinotrain.train.infra.kernel_selection.referee import TIMED_OUT
-from dinotrain.train.infra.kernel_selection.selection import Choice
-from dinotrain.train.infra.kernel_selection.selection import Machine
-from dinotrain.train.infra.kernel_selection.selection import describe_machine
-from dinotrain.train.infra.kernel_selection.selection import read_from_cache
-from dinotrain.train.infra.kernel_selection.selection import selection_key
-from dinotrain.train.infra.kernel_selection.selection import write_to_cache
-from dinotrain.train.infra.kernel_selection.trials import Shapes
-from dinotrain.train.infra.kernel_selection.verdicts import describe_verdict
-from dinotrain.train.infra.kernel_selection.verdicts import has_passed
-from dinotrain.train.infra.kernel_selection.workloads import WorkloadShapes
-from dinotrain.train.infra.runtime import Runtime
-from dinotrain.train.infra.runtime import find_gpu
-from dinotrain.train.infra.runtime import triton_obstacle
-from dinotrain.train.infra.runtime import useful_kernels
-from dinotrain.utils.cache import cache_root
-from dinotrain.utils.files import read_manifest
-from dinotrain.utils.files import write_manifest
-from dinotrain.utils.stalls import heartbeat
-from importlib import metadata
+import gc
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
-import gc
-import hashlib
-import json
-import statistics
-import threading
+
 import torch
+
+from dinotrain.config.network import NetworkSpec
+from dinotrain.config.schema.training import Config
+from dinotrain.distributed.calls import on_all_ranks, on_main_rank_patiently
+from dinotrain.distributed.ranks import is_main
+from dinotrain.errors import warning
+from dinotrain.train.infra.kernel_selection.check_process import CheckProcess
+from dinotrain.train.infra.kernel_selection.messages import CheckRequest, CheckResult
+from dinotrain.train.infra.kernel_selection.selection import (
+    Choice,
+    Machine,
+    describe_machine,
+    read_from_cache,
+    selection_key,
+    write_to_cache,
+)
+from dinotrain.train.infra.kernel_selection.verdicts import describe_verdict, has_passed
+from dinotrain.train.infra.kernel_selection.workloads import WorkloadShapes
+from dinotrain.train.infra.runtime import Runtime, find_gpu, triton_obstacle, useful_kernels
+from dinotrain.utils.stalls import heartbeat
 
 Announce = Callable[[str], None]  # shows a line of progress
 

@@ -15,8 +15,8 @@ from dinotrain.errors import UserError
 from dinotrain.train.infra.kernel_selection.messages import TIMED_OUT
 from dinotrain.train.infra.kernel_selection.workloads import WorkloadShapes
 from dinotrain.train.infra.runtime import Runtime
+from dinotrain.utils.cache import cache_root
 from dinotrain.utils.files import read_manifest, write_manifest
-from dinotrain.utils.storage import cache_root
 
 FORMAT = 1
 _PACKAGES = ("torch", "triton", "xformers", "torchao")

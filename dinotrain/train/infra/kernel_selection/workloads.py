@@ -3,37 +3,30 @@
 The weights and the inputs are random but seeded, so both runtimes get the same ones.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from dataclasses import replace
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
 from dinotrain.config.block_cost import tokens_per_crop
-from dinotrain.config.network import BackboneSpec
-from dinotrain.config.network import NetworkSpec
+from dinotrain.config.network import BackboneSpec, NetworkSpec
 from dinotrain.config.schema.optimizer import OptimConfig
 from dinotrain.config.schema.training import Config
-from dinotrain.kernels.attention import build_layout
 from dinotrain.kernels.attention import build_packing
 from dinotrain.models.block import Block
-from dinotrain.models.drop_path import build_drop_paths
-from dinotrain.models.drop_path import groups_after_drop_path
+from dinotrain.models.drop_path import build_drop_paths, groups_after_drop_path
 from dinotrain.models.network import Network
-from dinotrain.models.noise import plan_branches
-from dinotrain.models.noise import running_groups
-from dinotrain.models.positions import RopeTables
-from dinotrain.models.positions import rope_angles
-from dinotrain.models.randomness import Noise
-from dinotrain.models.randomness import draw_noise
+from dinotrain.models.positions import RopeTables, rope_angles
+from dinotrain.models.randomness import Noise, draw_noise
 from dinotrain.optim.mixed_precision import WorkingCopy
 from dinotrain.optim.optimizer import Optimizer
 from dinotrain.optim.schedules import StepValues
 from dinotrain.train.infra.parallelize import prepare_block
 from dinotrain.train.infra.runtime import Runtime
 from dinotrain.utils.torch_internals import tree_map_only
-from torch import Tensor
-from torch import nn
-import math
-import numpy as np
-import torch
 
 Workload = Callable[[], dict[str, Tensor]]  # does the work once, and returns its results by name
 CropCounts = tuple[tuple[int, int], ...]  # (number of crops, side in pixels) for each size, the global crops first
