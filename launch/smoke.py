@@ -28,6 +28,9 @@ from dinotrain.distributed.calls import on_all_ranks, on_main_rank, on_main_rank
 from dinotrain.distributed.collectives import barrier
 from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UnreadableImage, UserError
+from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.plan.step_time import LINKS
+from dinotrain.launch.status import duration
 from dinotrain.plugins.base import Logger
 from dinotrain.plugins.selection import active
 from dinotrain.runs.launches import LaunchFolder
@@ -36,9 +39,6 @@ from dinotrain.train.checks import Inputs, check_inputs, run_folder
 from dinotrain.train.distill.student_groups import plan_student_groups
 from dinotrain.train.monitor.stragglers import SLOWER_DEVICE, product_seconds
 from dinotrain.train.setup import Job
-from launch.plan.memory import Footprint
-from launch.plan.step_time import LINKS
-from launch.status import duration
 
 _IMAGES_READ = 32  # by each rank, from each source
 _MAX_EVAL_IMAGES = 2000

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from dinotrain.errors import UserError
 from dinotrain.launch.slurm import client as slurm
+from dinotrain.launch.slurm.client import JobState
 from dinotrain.runs.events import Event, Kind, notable_events, read_events, restart_steps
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.launches import LaunchFolder, launches_of
 from dinotrain.runs.lock import lock_holder
 from dinotrain.runs.records import last_records
 from dinotrain.runs.remote import fetch, located, url_of, with_urls
-from launch.slurm.client import JobState
 
 _RECORDS_FOR_SPEED = 10
 _EVENTS_SHOWN = 10

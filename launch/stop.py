@@ -8,12 +8,12 @@ from collections.abc import Iterator
 
 from dinotrain.errors import UserError
 from dinotrain.launch.slurm import client as slurm
+from dinotrain.launch.slurm.client import JobState
+from dinotrain.launch.status import live_jobs, local_process, open_run, parts_of_run
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.launches import LaunchFolder, launches_of
 from dinotrain.runs.lock import lock_holder
 from dinotrain.utils.storage import is_url
-from launch.slurm.client import JobState
-from launch.status import live_jobs, local_process, open_run, parts_of_run
 
 _POLL_S = 1
 

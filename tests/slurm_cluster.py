@@ -10,7 +10,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from launch.slurm.client import JobState
+from dinotrain.launch.slurm.client import JobState
 from tests.helpers import ROOT, status_rows, wait_until
 
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "ip")

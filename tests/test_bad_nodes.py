@@ -5,9 +5,9 @@ import socket
 import numpy as np
 import pytest
 
+from dinotrain.launch.slurm.bad_nodes import ATTEMPT_BEGINS, find_failure_cause, hosts_to_avoid
 from dinotrain.runs.launches import LaunchFolder
 from dinotrain.train.monitor.stragglers import TIMINGS_PER_VERDICT, RankTiming, slow_ranks
-from launch.slurm.bad_nodes import ATTEMPT_BEGINS, find_failure_cause, hosts_to_avoid
 from tests.helpers import records, torchrun
 
 

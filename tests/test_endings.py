@@ -20,13 +20,13 @@ from dinotrain.data import loader_failures as together
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import DataOutage
 from dinotrain.inference.views import Viewing
+from dinotrain.launch.slurm.bad_nodes import find_failure_cause
+from dinotrain.launch.slurm.task import run_rank
 from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.launches import SMOKE, Ending, LaunchFolder
 from dinotrain.train.trainer import Trainer
 from dinotrain.utils.signals import FROM_TERMINAL, STOP_SIGNALS
-from launch.slurm.bad_nodes import find_failure_cause
-from launch.slurm.task import run_rank
 from tests import faulty_rank
 from tests.faulty_rank import with_faults
 from tests.helpers import ONE_THREAD, ROOT, losses, records, saved_steps, torchrun, wait_until

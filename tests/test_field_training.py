@@ -19,12 +19,12 @@ from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.ranks import World
 from dinotrain.interop.export.runners import with_transformers
+from dinotrain.launch.plan.memory import Footprint
 from dinotrain.models.positions import rope_angles
 from dinotrain.models.randomness import draw_noise
 from dinotrain.objectives.regularisers import KernelDensity, SIGReg
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.step import train_step
-from launch.plan.memory import Footprint
 from tests.helpers import (
     AT_PEAK_LR,
     assert_same,

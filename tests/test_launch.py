@@ -19,14 +19,14 @@ from dinotrain.config.parse_errors import DEFAULTS_EXAMPLE
 from dinotrain.data.loader import usual_workers
 from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.ranks import World
+from dinotrain.launch.plan.command import make_plan
+from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.slurm.client import JobState
+from dinotrain.launch.slurm.requeue import decide
+from dinotrain.launch.slurm.script import build_executor
 from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.launches import Ending, LaunchFolder, launches_of
-from launch.plan.command import make_plan
-from launch.plan.memory import Footprint
-from launch.slurm.client import JobState
-from launch.slurm.requeue import decide
-from launch.slurm.script import build_executor
 from tests.helpers import ROOT, losses
 
 AWKWARD = "my photos; $(touch gotcha) `touch gotcha` 'a' \"b\" #c"

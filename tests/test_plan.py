@@ -8,13 +8,13 @@ import pytest
 
 from dinotrain import UserError
 from dinotrain.cli.entry import main
+from dinotrain.launch.plan.command import make_plan, planned_world
+from dinotrain.launch.plan.hardware import planned_gpu
+from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.plan.step_time import step_time
+from dinotrain.launch.smoke import judge_network
 from dinotrain.resolve.training import load_config
 from dinotrain.train.infra.gpus import GPUS, known_gpu
-from launch.plan.command import make_plan, planned_world
-from launch.plan.hardware import planned_gpu
-from launch.plan.memory import Footprint
-from launch.plan.step_time import step_time
-from launch.smoke import judge_network
 from tests.helpers import ROOT
 
 LARGE = "recipe=dinov3_7b cluster.nodes=32"

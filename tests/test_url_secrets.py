@@ -13,11 +13,11 @@ from dinotrain.cli.entry import main
 from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.config.urls import strip_url_secrets
 from dinotrain.data.sources.opening import open_source
+from dinotrain.launch.slurm.container import interpreter
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.launches import LaunchFolder
 from dinotrain.utils import storage
 from dinotrain.utils.url_secrets import VARIABLE, secret_of, split_secret, take_secret, without_secrets
-from launch.slurm.container import interpreter
 from tests.helpers import alerts, losses
 from tests.test_shards import pack
 

@@ -1,7 +1,8 @@
 """k-NN and linear accuracy from features that transformers computes, beside those of `dinotrain eval`.
 
 example:
-  python -m benchmarks.quality.against_transformers model=facebook/dinov2-small train=sample:train val=sample:test image_size=56
+  python -m benchmarks.quality.against_transformers model=facebook/dinov2-small \\
+      train=sample:train val=sample:test image_size=56
 """
 
 import sys

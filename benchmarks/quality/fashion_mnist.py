@@ -1,6 +1,7 @@
 """Unpacks Fashion-MNIST (Debian's `dataset-fashion-mnist`) into class folders, or into the shipped sample.
 
-python -m benchmarks.quality.fashion_mnist folders OUT    writes OUT/train and OUT/test, and prints the k-NN of raw pixels
+python -m benchmarks.quality.fashion_mnist folders OUT
+    writes OUT/train and OUT/test, and prints the k-NN of raw pixels
 python -m benchmarks.quality.fashion_mnist sample dinotrain/data/sample/fashion_mnist.npz
 """
 

@@ -23,9 +23,9 @@ from benchmarks.support.table import format_table
 from dinotrain.data.sources.opening import open_data
 from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
+from dinotrain.launch.plan.hardware import ranks_per_node
+from dinotrain.launch.slurm.submit import hand_over, preview, require_launcher
 from dinotrain.resolve.training import load_config
-from launch.plan.hardware import ranks_per_node
-from launch.slurm.submit import hand_over, preview, require_launcher
 
 
 def submit(words: list[str], out: Path, least: int, dry: bool) -> None:

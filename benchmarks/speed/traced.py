@@ -23,10 +23,10 @@ from dinotrain.distributed.devices import GpuInfo
 from dinotrain.distributed.dtensors import local
 from dinotrain.distributed.process_groups import build_mesh
 from dinotrain.distributed.ranks import World
+from dinotrain.launch.plan.memory import Footprint
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.state import TrainState
 from dinotrain.train.step import train_step
-from launch.plan.memory import Footprint
 
 CPU = torch.device("cpu")
 A100 = GpuInfo("NVIDIA A100", (8, 0))  # bf16 without float8, which the plan does not model

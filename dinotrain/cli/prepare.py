@@ -52,7 +52,7 @@ def _prepare_launched_command(invocation: Invocation) -> PreparedJob:
     invocation.arguments = [argument for argument in arguments if not is_cluster_word(argument)]
     settings = _resolve_settings(command_for(name, arguments), invocation)
 
-    from launch.slurm.command import launch_command, site_settings
+    from dinotrain.launch.slurm.command import launch_command, site_settings
 
     def run() -> int:
         invocation.show_notices()
@@ -79,7 +79,7 @@ def _resolve_run(invocation: Invocation) -> Config:
     config = invocation.resolve_training(invocation.arguments)
     # Only `plan` and `launch` know the number of ranks in advance.
     if invocation.name in ("plan", "launch") and not values_given(invocation.arguments, "batch.micro"):
-        from launch.plan.command import fit_micro_batch
+        from dinotrain.launch.plan.command import fit_micro_batch
 
         invocation.notices += fit_micro_batch(config)
     return config

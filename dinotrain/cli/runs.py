@@ -12,13 +12,13 @@ from dinotrain.errors import UserError
 
 
 def run_status(settings: NoSettings, invocation: Invocation) -> None:
-    from launch.status import status
+    from dinotrain.launch.status import status
 
     print("\n\n".join(status(run) for run in _run_folders(invocation)))
 
 
 def run_stop(settings: NoSettings, invocation: Invocation) -> None:
-    from launch.stop import stop
+    from dinotrain.launch.stop import stop
 
     for run in _run_folders(invocation):
         for line in stop(run):

@@ -18,13 +18,13 @@ def run_train(config: Config, invocation: Invocation) -> int:
 
 
 def run_plan(config: Config, invocation: Invocation) -> None:
-    from launch.plan.command import make_plan
+    from dinotrain.launch.plan.command import make_plan
 
     print(make_plan(config))
 
 
 def run_launch(config: Config, invocation: Invocation) -> None:
-    from launch.slurm.submit import launch
+    from dinotrain.launch.slurm.submit import launch
 
     flags = ["--config-dir", invocation.config_dir] if invocation.config_dir else []
     launch(config, [*flags, *invocation.arguments], invocation.dry, invocation.smoke)

@@ -2,6 +2,7 @@
 
 import math
 
+from dinotrain.config.block_cost import block_weights
 from dinotrain.config.fields import as_typed, values_by_key
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.schedule import Schedule
@@ -51,11 +52,9 @@ def _estimate_parameters(model: BackboneSpec) -> int:
     """Counts the large matrices only."""
     if not model.has_attention:
         return sum(8 * blocks * width**2 for blocks, width in zip(model.stages, model.widths, strict=False))
-    ffn_matrices = 2 if model.ffn == "mlp" else 3
-    block = 4 * model.dim**2 + ffn_matrices * model.ffn_hidden * model.dim
     patch_embedding = model.channels * model.patch_size**2 * model.dim
     position_table = (model.table_grid or 0) ** 2 * model.dim
-    return model.depth * block + patch_embedding + position_table
+    return model.depth * block_weights(model) + patch_embedding + position_table
 
 
 def _check_input_size(config: Config) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from dinotrain.data.decode.images import decode
 from dinotrain.data.decode.pixels import Decoding
-from dinotrain.data.sources.base import Source, naming_image
+from dinotrain.data.sources.base import Source
 from dinotrain.errors import UnreadableImage, UserError, is_out_of_memory
 from dinotrain.utils.parallel import DaemonThreads
 from dinotrain.utils.storage import THREADS

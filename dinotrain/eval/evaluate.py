@@ -96,22 +96,32 @@ def _check(settings: EvalSettings, out: Path) -> None:
         raise UserError(f"task={settings.task} needs targets=[COLUMN,...]")
     if not settings.shots:
         raise UserError("shots=[] names no number of cases; leave it out for the usual ones")
-    if settings.val and settings.holdout:
-        raise UserError("give val= or holdout=, not both")
-    if settings.task == "retrieval":
-        if not (settings.train or settings.val):
-            raise UserError("give val=PATH: labelled images that are each searched for among the others, or in train=")
-        is_one_set = not settings.holdout and (not (settings.train and settings.val) or is_one_set_of_images(settings))
-        if is_one_set and settings.max_train and settings.max_val:
-            raise UserError("these images are searched among themselves, so give max_train or max_val, not both")
-    elif not settings.train or not (settings.val or settings.holdout):
-        raise UserError(f"task={settings.task} needs train=PATH, and val=PATH or holdout=0.1")
-    if settings.task in _BY_CLASS and settings.task != "retrieval" and is_one_set_of_images(settings):
-        raise UserError("train and val are the same images; leave val out, and give holdout=0.1")
+    _check_image_sets(settings)
     if settings.task == "finetune" and (out / "finetuned").exists():
         raise UserError(f"out={out} holds a fine-tuned model; choose another folder")
     refuse_dangling_link(out)
     check_settings(settings, out)
+
+
+def _check_image_sets(settings: EvalSettings) -> None:
+    """Checks that `train`, `val` and `holdout` name the images that the task needs."""
+    if settings.val and settings.holdout:
+        raise UserError("give val= or holdout=, not both")
+    if settings.task == "retrieval":
+        _check_retrieval_sets(settings)
+        return
+    if not settings.train or not (settings.val or settings.holdout):
+        raise UserError(f"task={settings.task} needs train=PATH, and val=PATH or holdout=0.1")
+    if settings.task in _BY_CLASS and is_one_set_of_images(settings):
+        raise UserError("train and val are the same images; leave val out, and give holdout=0.1")
+
+
+def _check_retrieval_sets(settings: EvalSettings) -> None:
+    if not (settings.train or settings.val):
+        raise UserError("give val=PATH: labelled images that are each searched for among the others, or in train=")
+    is_one_set = not settings.holdout and (not (settings.train and settings.val) or is_one_set_of_images(settings))
+    if is_one_set and settings.max_train and settings.max_val:
+        raise UserError("these images are searched among themselves, so give max_train or max_val, not both")
 
 
 def _default_image_size(task: str, stored: StoredBackbone) -> int:

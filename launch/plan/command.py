@@ -11,6 +11,15 @@ from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.opening import open_data
 from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
+from dinotrain.launch.plan.advice import USABLE_MEMORY, Adviser, result_depends_on_micro_batch
+from dinotrain.launch.plan.hardware import (
+    gpus_per_node,
+    planned_gpu_info,
+    ranks_per_node,
+    requested_world,
+)
+from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.plan.rows import hardware_row, memory_rows, schedule_rows, time_rows
 from dinotrain.resolve.awaited import awaited_config, awaited_paths
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
@@ -19,15 +28,6 @@ from dinotrain.train.distill.student_groups import StudentGroup, plan_student_gr
 from dinotrain.train.start.find import find_start
 from dinotrain.train.start.fresh import FromScratch
 from dinotrain.train.start.matching import matching_teacher
-from launch.plan.advice import USABLE_MEMORY, Adviser, result_depends_on_micro_batch
-from launch.plan.hardware import (
-    gpus_per_node,
-    planned_gpu_info,
-    ranks_per_node,
-    requested_world,
-)
-from launch.plan.memory import Footprint
-from launch.plan.rows import hardware_row, memory_rows, schedule_rows, time_rows
 
 IMAGENET_IMAGES = 1_281_167  # assumed when the data cannot be opened from here
 _MAX_PASSES = 5000  # More passes over the data get a warning. The 7B's million steps would be 3,200 over ImageNet.

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from dinotrain.errors import UserError
+from dinotrain.launch.plan.hardware import PlannedGpu
 from dinotrain.train.infra.gpus import known_gpu
-from launch.plan.hardware import PlannedGpu
 
 
 class Measurement(NamedTuple):

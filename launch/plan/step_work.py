@@ -11,6 +11,7 @@ from dinotrain.config.block_cost import block_cost, block_weights, crops_after_d
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.masks import expected_masked
+from dinotrain.launch.plan.memory import Footprint
 from dinotrain.train.infra.flops import (
     backward_passes,
     convolutional_cost,
@@ -19,7 +20,6 @@ from dinotrain.train.infra.flops import (
     student_crops,
 )
 from dinotrain.train.infra.runtime import Runtime
-from launch.plan.memory import Footprint
 
 
 class _BlockTraffic(NamedTuple):

@@ -11,11 +11,11 @@ from dinotrain.config.schema.training import Config
 from dinotrain.data.shards.indexing import Indexing
 from dinotrain.data.sources.opening import open_source
 from dinotrain.errors import UserError
+from dinotrain.launch.plan.hardware import ranks_per_node
+from dinotrain.launch.slurm.container import named_paths
+from dinotrain.launch.slurm.submit import hand_over, preview, require_launcher
 from dinotrain.resolve.training import load_config
 from dinotrain.runs.launches import JOB_SUFFIX
-from launch.plan.hardware import ranks_per_node
-from launch.slurm.container import named_paths
-from launch.slurm.submit import hand_over, preview, require_launcher
 
 # These commands run a rank on each GPU. All others run as one process.
 _DISTRIBUTED_COMMANDS = ("embed", "eval", "visualize", "curate")

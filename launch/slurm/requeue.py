@@ -11,12 +11,12 @@ from typing import NamedTuple
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError, is_out_of_space, warning
 from dinotrain.launch.slurm import client as slurm
+from dinotrain.launch.slurm.bad_nodes import find_failure_cause, plan_exclusion
+from dinotrain.launch.slurm.client import JobState
+from dinotrain.launch.slurm.relay import install_relay
 from dinotrain.runs.events import Kind
 from dinotrain.runs.launches import JOB_SUFFIX, Ending, FailureCause, FailureKind, LaunchFolder
 from dinotrain.train.loggers.dispatch import Loggers
-from launch.slurm.bad_nodes import find_failure_cause, plan_exclusion
-from launch.slurm.client import JobState
-from launch.slurm.relay import install_relay
 
 _OUTCOMES = {Ending.FINISHED: "finished", Ending.INTERRUPTED: "stopped"}
 

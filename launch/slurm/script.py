@@ -14,10 +14,10 @@ import submitit
 from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
+from dinotrain.launch.slurm import relay
+from dinotrain.launch.slurm.bad_nodes import ATTEMPT_BEGINS
+from dinotrain.launch.slurm.container import Interpreter, driver_exports, interpreter
 from dinotrain.runs.launches import COMPILE_CACHE, LaunchFolder
-from launch.slurm.bad_nodes import ATTEMPT_BEGINS
-from launch.slurm.client import relay
-from launch.slurm.container import Interpreter, driver_exports, interpreter
 
 _OFF = ("false", "null")  # as the value of an entry of cluster.sbatch
 

@@ -20,6 +20,12 @@ from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.opening import open_data
 from dinotrain.distributed.devices import FLOAT8_CAPABILITY
 from dinotrain.errors import UserError
+from dinotrain.launch.plan.command import make_plan, planned_world
+from dinotrain.launch.plan.hardware import gpus_per_node, planned_gpu
+from dinotrain.launch.slurm.container import interpreter, named_paths
+from dinotrain.launch.slurm.script import build_executor
+from dinotrain.launch.slurm.task import run_slurm_rank
+from dinotrain.launch.status import live_jobs
 from dinotrain.resolve.awaited import awaited_paths
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.launches import COMPILE_CACHE, SMOKE, LaunchFolder
@@ -27,12 +33,6 @@ from dinotrain.runs.lock import lock_holder
 from dinotrain.train.checks import check_inputs, run_folder
 from dinotrain.train.infra.runtime import require_extras
 from dinotrain.utils.storage import is_url
-from launch.plan.command import make_plan, planned_world
-from launch.plan.hardware import gpus_per_node, planned_gpu
-from launch.slurm.container import interpreter, named_paths
-from launch.slurm.script import build_executor
-from launch.slurm.task import run_slurm_rank
-from launch.status import live_jobs
 
 _SMOKE_HOURS = 1
 

@@ -72,7 +72,7 @@ def _train(launch: LaunchFolder, requests: StopRequests | None, lock_patience_s:
     config = launch.config()
     with joined(config, requests, lock_patience_s, on_stall) as job:
         if launch.is_smoke_test:
-            from launch.smoke import run_smoke_test
+            from dinotrain.launch.smoke import run_smoke_test
 
             run_smoke_test(job, config, launch)
             return Ending.FINISHED

@@ -72,7 +72,7 @@ def run_block_by_block(stored: StoredBackbone) -> Forward:
         block.to_empty(device="meta")
         return_freed_memory()
 
-    blocks = list(backbone.units())
+    blocks = backbone.list_blocks()
     block_prefixes = tuple(prefixes[block] for block in blocks)
     load(backbone, "", [name for name in named_weights(backbone) if not name.startswith(block_prefixes)])
     for block in blocks:

@@ -15,13 +15,13 @@ from dinotrain.errors import UserError
 from dinotrain.interop.files.sharded import count_writing_ranks
 from dinotrain.interop.official.checkpoint import OfficialCheckpoint, open_official_checkpoint
 from dinotrain.interop.official.import_config import (
-    compose_config,
     data_path_reminder,
     keys_of_overrides,
     summarise_import,
     take_pixel_settings,
     take_sizes_from_tensors,
     translate_checkpoint_settings,
+    translated_config,
 )
 from dinotrain.interop.official.import_recipe import write_recipe
 from dinotrain.interop.official.settings.translation import Translation
@@ -79,7 +79,7 @@ def _import_run(source: Path, out: Path, settings: ImportSettings, overrides: Se
     teacher = open_network(checkpoint, "teacher", _overridden_heads(overrides))
     take_sizes_from_tensors(translation, teacher, overridden_keys, str(checkpoint.path))
     take_pixel_settings(translation, checkpoint, teacher)
-    config = compose_config(translation, overrides, out.absolute().name)
+    config = translated_config(translation, overrides, out.absolute().name)
     _check_config(config, overridden_keys, steps_done)
     config = settle(config, 1)
     config.run.dir = settings.out

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dinotrain.config.compose import load_config
 from dinotrain.config.fields import as_typed, leaves
 from dinotrain.config.lengths import other_units
 from dinotrain.config.network import HeadsSpec
@@ -22,6 +21,7 @@ from dinotrain.interop.official.checkpoint import OfficialCheckpoint
 from dinotrain.interop.official.settings import from_dino_ibot, from_dinov2_v3
 from dinotrain.interop.official.settings.translation import Translation
 from dinotrain.optim.schedules import peak_lr
+from dinotrain.resolve.training import load_config
 from dinotrain.weights.stored_backbone import StoredBackbone
 
 _FIELDS_THAT_TENSORS_TELL = (
@@ -166,7 +166,7 @@ def take_pixel_settings(translation: Translation, checkpoint: OfficialCheckpoint
         translation.ours |= teacher.reading.settings()
 
 
-def compose_config(translation: Translation, overrides: Sequence[str], default_name: str) -> Config:
+def translated_config(translation: Translation, overrides: Sequence[str], default_name: str) -> Config:
     """Applies the translated settings to the base recipe, and the user's overrides on top."""
     overridden_keys = keys_of_overrides(overrides)
     all_keys = {key for key, _, _ in leaves(Config())}

@@ -12,11 +12,11 @@ from dinotrain.config.schema.tools import ImportSettings
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
 from dinotrain.interop.official.import_config import (
-    compose_config,
     data_path_reminder,
     keys_of_overrides,
     summarise_import,
     translate_yaml_settings,
+    translated_config,
 )
 from dinotrain.interop.official.settings.translation import Translation, nest_by_dots
 from dinotrain.interop.trainer_folder import read_settings
@@ -42,7 +42,7 @@ def write_recipe(path: Path, out: Path, settings: ImportSettings, overrides: Seq
     translation.require_consent(settings.accept, str(path))
     overridden_keys = keys_of_overrides(overrides)
     _require_sizes(translation, overridden_keys, path)
-    config = compose_config(translation, overrides, out.stem)
+    config = translated_config(translation, overrides, out.stem)
 
     model_group = None if "model.dim" in overridden_keys else _MODEL_GROUPS.get(translation["student.arch"])
     content: dict[str, Any] = {}
