@@ -71,18 +71,18 @@ plan launch bench: export JOB_DATA := $(value DATA)
 plan launch bench: export JOB_CONF := $(value CONF)
 is_set = $(filter-out 0 no false,$(1))
 DRY_FLAG = $(if $(call is_set,$(DRY)),--dry)
-DATA_WORD = $${JOB_DATA:+"data.path=$$JOB_DATA"}
-SITE_WORDS = $(if $(CLUSTER),cluster=$(CLUSTER)) $(if $(NODES),cluster.nodes=$(NODES)) \
+DATA_OVERRIDE = $${JOB_DATA:+"data.path=$$JOB_DATA"}
+CLUSTER_OVERRIDES = $(if $(CLUSTER),cluster=$(CLUSTER)) $(if $(NODES),cluster.nodes=$(NODES)) \
 	$(if $(AFTER),cluster.after=$(AFTER)) $${JOB_CONF:+"--config-dir=$$JOB_CONF"}
 plan launch: $(INSTALLED)
-	@"$(PY)" -m dinotrain $@ $(if $(RECIPE),recipe=$(RECIPE)) $(SITE_WORDS) $(DATA_WORD) \
+	@"$(PY)" -m dinotrain $@ $(if $(RECIPE),recipe=$(RECIPE)) $(CLUSTER_OVERRIDES) $(DATA_OVERRIDE) \
 		$(if $(filter launch,$@),$(DRY_FLAG) $(if $(call is_set,$(SMOKE)),--smoke)) $(ARGS)
 
 SUITE ?= throughput
-BENCHMARK = $(if $(NODES),-m benchmarks.speed.scaling $(SITE_WORDS),$(if $(GPUS),-m torch.distributed.run \
+BENCHMARK = $(if $(NODES),-m benchmarks.speed.scaling $(CLUSTER_OVERRIDES),$(if $(GPUS),-m torch.distributed.run \
 	--nproc-per-node $(GPUS)) -m benchmarks --suite $(SUITE))
 bench: $(INSTALLED)
-	@"$(PY)" $(BENCHMARK) $(DRY_FLAG) recipe=$(or $(RECIPE),dinov3_vits16) $(DATA_WORD) $(ARGS)
+	@"$(PY)" $(BENCHMARK) $(DRY_FLAG) recipe=$(or $(RECIPE),dinov3_vits16) $(DATA_OVERRIDE) $(ARGS)
 
 bench-commands: $(INSTALLED)
 	@"$(PY)" -m benchmarks.speed.commands $(ARGS)

@@ -10,7 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from dinotrain.config.fields import as_typed, flattened
+from dinotrain.config.fields import flattened, format_value
 from dinotrain.config.schema.inference import EmbedSettings, EvalSettings
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
@@ -154,4 +154,4 @@ def _as_overrides(positional: Sequence[Any], keywords: dict[str, Any]) -> list[s
 def _override(key: str, value: Any) -> str:
     if isinstance(value, PathLike):
         value = os.fspath(value)
-    return f"{key}={as_typed(value)}"
+    return f"{key}={format_value(value)}"

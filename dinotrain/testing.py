@@ -21,7 +21,7 @@ from dinotrain.data.decode.images import read_stored
 from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.metadata.tensors import gather_metadata
 from dinotrain.data.sources.dataset import DatasetSource
-from dinotrain.data.sources.indices import spread
+from dinotrain.data.sources.indices import evenly_spaced
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.models.backbone import named_weights
 from dinotrain.models.modified import build_student, exported_weights, make_real
@@ -29,7 +29,7 @@ from dinotrain.models.network import build_backbone
 from dinotrain.objectives.group_losses import Metadata, checked_term
 from dinotrain.plugins.base import Dataset, Logger, Loss, Model, Transform, UpdateRule, View
 from dinotrain.plugins.fields import plain_section
-from dinotrain.plugins.registry import REGISTERED, Registered, described, inputs_of
+from dinotrain.plugins.registry import REGISTERED, Registered, inputs_of, registry_entry
 from dinotrain.plugins.selection import call_with_leading, in_plugin, instance
 from dinotrain.utils.seeds import seeded
 from dinotrain.utils.torch_internals import tree_leaves
@@ -75,7 +75,7 @@ def _registration_of(plugin: Any) -> Registered:
     for registered in REGISTERED.values():
         if registered.cls is cls:
             return registered
-    return described(cls.__name__, cls)
+    return registry_entry(cls.__name__, cls)
 
 
 def _settings_of(plugin: Any, registered: Registered) -> dict[str, Any]:
@@ -145,7 +145,7 @@ def _check_dataset(case: _Case) -> None:
             return DatasetSource(case.plugin, case.settings, [])
 
     source = open_dataset()
-    indices = sorted({*spread(len(source), _DATASET_ITEMS), len(source) - 1})
+    indices = sorted({*evenly_spaced(len(source), _DATASET_ITEMS), len(source) - 1})
 
     def read_item(reader: DatasetSource, number: int) -> _DatasetItem | None:
         index = indices[number]

@@ -28,7 +28,7 @@ from dinotrain.distributed.calls import on_all_ranks, on_main_rank, on_main_rank
 from dinotrain.distributed.collectives import barrier
 from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UnreadableImage, UserError
-from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.launch.plan.step_time import LINKS
 from dinotrain.launch.status import duration
 from dinotrain.plugins.base import Logger
@@ -170,7 +170,7 @@ def _time_collective(collective: Callable[[], object], output: torch.Tensor) -> 
 def _bytes_sent_by_node(job: Job, config: Config) -> float:
     """The planned traffic of one node in one step. With several students, that of the student that sends most."""
     return max(
-        Footprint(student_group.config, student_group.runtime.world, job.gpu, None).sent_by_node()
+        MemoryEstimate(student_group.config, student_group.runtime.world, job.gpu, None).sent_by_node()
         for student_group in plan_student_groups(config, job.world, job.gpu)
     )
 

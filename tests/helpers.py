@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import dinotrain
-from dinotrain.config.lengths import settle
+from dinotrain.config.lengths import resolve_lengths
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.decode.images import decode
 from dinotrain.data.decode.pixels import Decoding
@@ -69,7 +69,7 @@ def toy_words(recipe, *overrides):
 
 
 def toy_config(recipe, *overrides, images=24):
-    return settle(load_config(toy_words(recipe, *overrides)), images)
+    return resolve_lengths(load_config(toy_words(recipe, *overrides)), images)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from dinotrain.config.schema.training import Config
 from dinotrain.config.schema.views import CropsConfig
 from dinotrain.data.augment.masks import index_masks
 from dinotrain.data.batches import MicroBatch
-from dinotrain.models.randomness import Noise
+from dinotrain.models.randomness import ForwardRandomness
 
 RENAMES = {
     r"^(dino_)?head\.": "cls_head.",
@@ -73,7 +73,7 @@ class Case:
         if masks is not None:
             masks = index_masks(masks.cpu().numpy(), int(masks.sum()) + PADDING)
             masks = type(masks)(*(part.to(device) for part in masks))
-        return MicroBatch(get("global_crops"), get("local_crops"), get("gram_crops"), masks, Noise())
+        return MicroBatch(get("global_crops"), get("local_crops"), get("gram_crops"), masks, ForwardRandomness())
 
 
 def _config(case):

@@ -3,7 +3,7 @@ import pytest
 from dinotrain import UserError
 from dinotrain.config.changes import result_changes
 from dinotrain.config.groups import group_options
-from dinotrain.config.lengths import settle
+from dinotrain.config.lengths import resolve_lengths
 from dinotrain.config.schema.schedule import Duration, Schedule
 from dinotrain.optim.schedules import scaled_lr, values_at
 from dinotrain.resolve.training import load_config
@@ -24,7 +24,7 @@ PUBLISHED = {
 
 
 def settled(*words, images=IMAGENET, stored=None):
-    return settle(load_config(words), images, stored)
+    return resolve_lengths(load_config(words), images, stored)
 
 
 @pytest.mark.parametrize("recipe", PUBLISHED)

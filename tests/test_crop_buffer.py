@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from dinotrain.data.augment.crop_buffer import CropBuffer
-from dinotrain.data.augment.crops import as_tensor, random_region, resize, stack_crops
+from dinotrain.data.augment.crops import as_tensor, random_region, resize_crop, stack_crops
 from dinotrain.data.batches import draw_batch, micro_batch_indices, training_decoding
 from dinotrain.data.loader import Workers, prefetch
 from dinotrain.data.read_ahead import read_image
@@ -22,7 +22,7 @@ def test_a_buffer_holds_what_resizing_and_stacking_give(channels, deep):
     for row, (height, width) in reversed(list(enumerate(SHAPES))):
         image = rng.integers(0, 256, (100, 100, channels), dtype=np.uint8)
         image = image / np.float32(255) if row in deep else image
-        wanted.insert(0, resize(as_tensor(image)[:, 3 : 3 + height, 5 : 5 + width], 16))
+        wanted.insert(0, resize_crop(as_tensor(image)[:, 3 : 3 + height, 5 : 5 + width], 16))
         crop = buffer.fill(row, image[3 : 3 + height, 5 : 5 + width])
         torch.testing.assert_close(crop[0], wanted[0], atol=0, rtol=0)
     torch.testing.assert_close(buffer.pixels, stack_crops(wanted), atol=0, rtol=0, check_stride=True)
@@ -52,9 +52,9 @@ def test_a_batch_equals_its_crops_cut_one_by_one(tmp_path, has_deep_image):
     source, rng, images = open_source(str(tmp_path), "data.path"), generator(config.seed, Purpose.CROPS, 2, 1), []
     for index in micro_batch_indices(config, source, 2, 1):
         image = as_tensor(read_image(source, index, training_decoding(config)))
-        gram = [resize(random_region(image, config.crops.global_area, rng), 32) for _ in range(2)]
-        local = [resize(random_region(image, config.crops.local_area, rng), 8) for _ in range(3)]
-        images.append(([resize(crop, 16) for crop in gram], local, gram))
+        gram = [resize_crop(random_region(image, config.crops.global_area, rng), 32) for _ in range(2)]
+        local = [resize_crop(random_region(image, config.crops.local_area, rng), 8) for _ in range(3)]
+        images.append(([resize_crop(crop, 16) for crop in gram], local, gram))
     for found, views in zip(draw_batch(config, source, 2, 1)[:3], zip(*images, strict=True), strict=True):
         wanted = stack_crops([crop for view in zip(*views, strict=True) for crop in view])
         assert wanted.is_floating_point() == has_deep_image

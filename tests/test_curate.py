@@ -18,7 +18,7 @@ from dinotrain.curate.balance import balance, build_levels, level_sizes, sample
 from dinotrain.curate.cells import partition
 from dinotrain.curate.clusters import share_out
 from dinotrain.curate.duplicates import connected_components
-from dinotrain.curate.kmeans import assign, kmeans, resampled_kmeans
+from dinotrain.curate.kmeans import kmeans, nearest_centroids, resampled_kmeans
 from dinotrain.curate.retrieve import retrieve
 from dinotrain.curate.vectors import Vectors, as_rows
 from dinotrain.data.sources.opening import open_source
@@ -49,7 +49,7 @@ def blobs(sizes, spread=0.02, seed=0):
 @pytest.mark.parametrize("spread", [0.1, 1])
 def test_kmeans_inertia_is_scikit_learns(spread):
     points = torch.from_numpy(blobs([200] * 16, spread)[0])
-    inertia = assign(points, kmeans(points, 40, np.random.default_rng(0)))[1].sum()
+    inertia = nearest_centroids(points, kmeans(points, 40, np.random.default_rng(0)))[1].sum()
     assert inertia == pytest.approx(KMeans(40, n_init=1, random_state=0).fit(points).inertia_, rel=0.02)
 
 
@@ -60,7 +60,7 @@ def test_kmeans_is_lloyds_but_skips_the_centroids_that_have_not_moved(monkeypatc
 
     def counted(some, centroids):
         compared.append(len(some) * len(centroids))
-        return assign(some, centroids)
+        return nearest_centroids(some, centroids)
 
     monkeypatch.setattr(kmeans_module, "assign", counted)
     found = kmeans(points, 100, np.random.default_rng(0))

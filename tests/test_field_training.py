@@ -19,9 +19,9 @@ from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.ranks import World
 from dinotrain.interop.export.runners import with_transformers
-from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.models.positions import rope_angles
-from dinotrain.models.randomness import draw_noise
+from dinotrain.models.randomness import draw_randomness
 from dinotrain.objectives.regularisers import KernelDensity, SIGReg
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.step import train_step
@@ -116,7 +116,7 @@ def test_the_gram_teachers_crops_turn_with_the_students(photos):
 
 def test_rope_is_shifted_and_then_jittered_along_each_axis():
     spec = toy_config("dinov3_vits16", "model.rope_shift=0.3", "model.rope_jitter=2").model
-    moves = draw_noise(spec, [4, 4], np.random.default_rng(0)).rope_moves
+    moves = draw_randomness(spec, [4, 4], np.random.default_rng(0)).rope_moves
     assert moves[:, :, 0].abs().max() <= 0.3 and moves[:, :, 1].log2().abs().max() <= 1 and len(moves.unique()) == 16
     found, (shift, factor) = rope_angles((2, 4), spec, "cpu", moves[:, 0])[1], moves[1, 0].tolist()
     y, x = ((place + shift[axis]) * factor[axis] for axis, place in enumerate((0.5, -0.25)))  # row 1, column 1
@@ -188,7 +188,7 @@ def test_no_gradient_goes_below_the_last_blocks_and_the_plan_knows(photos):
             block.register_forward_hook(lambda _, __, output: passed.append(output.requires_grad))
         train_step(state, batches_for(state, photos, 0), values_at(config, 0, 24))
         held = sum(one.nbytes for one in state.tensors().values() if one.ndim)
-    less, full = (Footprint(one, World(), None, None) for one in (config, toy_config("dinov3_vits16")))
+    less, full = (MemoryEstimate(one, World(), None, None) for one in (config, toy_config("dinov3_vits16")))
     assert passed == [False, True] * 2 and less.checkpoint_bytes() == held
     assert all(less.memory()[part] < full.memory()[part] for part in ("state", "activations"))
 

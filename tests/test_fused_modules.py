@@ -17,7 +17,7 @@ from dinotrain.kernels.fused_block import FusedAttention, FusedBlock, FusedMLP
 from dinotrain.kernels.fused_vit import FusedViT
 from dinotrain.models.batch_norm import SyncedBatchNorm
 from dinotrain.models.block import MLP, Block
-from dinotrain.models.randomness import draw_noise
+from dinotrain.models.randomness import draw_randomness
 from dinotrain.models.vit import ViT
 from tests.helpers import randomise, relative_error
 
@@ -36,7 +36,7 @@ def test_a_fused_vit_has_the_weights_outputs_and_gradients_of_the_plain_one(name
     fuse_backbone(fused)
     images = torch.randn(4, 3, 16, 16)
     local_crops = torch.randn(6, 3, 8, 8)
-    randomness = draw_noise(SPECS[name], [4, 6], np.random.default_rng(0))
+    randomness = draw_randomness(SPECS[name], [4, 6], np.random.default_rng(0))
 
     def results(model):
         cls, patches = model(images, local_crops, None, randomness)

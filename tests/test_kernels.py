@@ -17,7 +17,7 @@ from dinotrain.kernels.rope import fused_split_and_rotate, plain_split_and_rotat
 from dinotrain.kernels.rows import add_update
 from dinotrain.models.drop_path import DropPath, KeptRows
 from dinotrain.models.network import Network
-from dinotrain.optim.mixed_precision import WorkingCopy
+from dinotrain.optim.mixed_precision import Bf16Weights
 from dinotrain.optim.optimizer import Optimizer
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.infra.float8 import convert_to_float8
@@ -191,7 +191,7 @@ def test_adamw(device, words):
     histories = []
     for own_kernel in (True, False):
         student, ema = deepcopy(networks)
-        copies = [WorkingCopy(network, torch.bfloat16) for network in (student, ema)]
+        copies = [Bf16Weights(network, torch.bfloat16) for network in (student, ema)]
         optimizer, history = Optimizer(student, config.optim, own_kernel), []
         torch.manual_seed(1)
         for step, change in enumerate(changes):

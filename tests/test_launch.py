@@ -20,7 +20,7 @@ from dinotrain.data.loader import usual_workers
 from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.ranks import World
 from dinotrain.launch.plan.command import make_plan
-from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.launch.slurm.client import JobState
 from dinotrain.launch.slurm.requeue import decide
 from dinotrain.launch.slurm.script import build_executor
@@ -104,7 +104,7 @@ def test_the_plan_agrees_with_the_traced_step(words, ranks, photos):
 
 def test_the_planned_checkpoint_size_is_the_real_one(train, words):
     stored = stored_state(train("run", "run.steps=1", "schedule.gram_weight.peak=1"), 1)
-    planned = Footprint(load_config(words("run", "schedule.gram_weight.peak=1")), World(), None, None)
+    planned = MemoryEstimate(load_config(words("run", "schedule.gram_weight.peak=1")), World(), None, None)
     assert planned.checkpoint_bytes() == sum(tensor.nbytes for tensor in stored.values() if tensor.ndim)
 
 

@@ -10,7 +10,7 @@ from dinotrain.config.network import BackboneSpec, HeadSpec, HeadsSpec
 from dinotrain.models.initial import initial_weight
 from dinotrain.models.network import Network, build_backbone
 from dinotrain.models.positions import resize_table, rope_angles
-from dinotrain.models.randomness import Noise, draw_noise
+from dinotrain.models.randomness import ForwardRandomness, draw_randomness
 from dinotrain.models.resize import resize
 from dinotrain.models.vit import ViT
 from dinotrain.resolve.training import load_config
@@ -116,7 +116,7 @@ def test_packed_equals_crop_by_crop(name, patch_indices):
     spec = SPECS[name]
     model = randomise(ViT(spec))
     images, local_crops = torch.randn(4, spec.channels, 16, 16), torch.randn(6, spec.channels, 8, 8)
-    masks, noise = torch.rand(4, 16) < 0.3, draw_noise(spec, [4, 6], np.random.default_rng(0))
+    masks, noise = torch.rand(4, 16) < 0.3, draw_randomness(spec, [4, 6], np.random.default_rng(0))
 
     packed = model(images, local_crops, masks, noise, patch_indices)
     large = torch.stack([one_crop(model, crop, masks[index], noise, 0, index) for index, crop in enumerate(images)])
@@ -176,7 +176,7 @@ def test_rope_angles_of_one_patch():
 
 
 def test_subset_depth_keeps_a_fixed_number_of_uniformly_chosen_crops():
-    noise = draw_noise(replace(SMALL, depth=1000, drop_path=0.3), [128, 1], np.random.default_rng(0))
+    noise = draw_randomness(replace(SMALL, depth=1000, drop_path=0.3), [128, 1], np.random.default_rng(0))
     assert [kept.shape for kept in noise.kept] == [(1000, 2, 89), (1000, 2, 1)]
     assert (noise.kept[0].diff() > 0).all()
     assert noise.scales[0].unique().tolist() == pytest.approx([0, 128 / 89])
@@ -185,16 +185,18 @@ def test_subset_depth_keeps_a_fixed_number_of_uniformly_chosen_crops():
 
 
 def test_bernoulli_depth_rises_with_the_block_and_keeps_the_mean():
-    (scales,) = draw_noise(SPECS["table"], [20_000], np.random.default_rng(0)).scales
+    (scales,) = draw_randomness(SPECS["table"], [20_000], np.random.default_rng(0)).scales
     assert (scales == 0).float().mean((1, 2)).tolist() == pytest.approx([0, 0.25, 0.5], abs=0.01)
     assert scales.mean((1, 2)).tolist() == pytest.approx([1, 1, 1], abs=0.02)
 
 
 def test_rope_scales_are_log_uniform_and_fresh_for_each_block_and_size():
-    logs = draw_noise(replace(SMALL, depth=2000, rope_rescale=2.0), [2, 2], np.random.default_rng(0)).rope_scales.log2()
+    logs = draw_randomness(
+        replace(SMALL, depth=2000, rope_rescale=2.0), [2, 2], np.random.default_rng(0)
+    ).rope_scales.log2()
     assert logs.quantile(torch.tensor([0, 0.25, 0.5, 1])).tolist() == pytest.approx([-1, -0.5, 0, 1], abs=0.05)
     assert abs(torch.corrcoef(logs.T)[0, 1]) < 0.1
-    assert draw_noise(SMALL, [2, 2], np.random.default_rng(0)) == Noise()
+    assert draw_randomness(SMALL, [2, 2], np.random.default_rng(0)) == ForwardRandomness()
 
 
 def test_initial_weights_have_the_published_spread():

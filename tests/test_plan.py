@@ -10,7 +10,7 @@ from dinotrain import UserError
 from dinotrain.cli.entry import main
 from dinotrain.launch.plan.command import make_plan, planned_world
 from dinotrain.launch.plan.hardware import planned_gpu
-from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.launch.plan.step_time import step_time
 from dinotrain.launch.smoke import judge_network
 from dinotrain.resolve.training import load_config
@@ -24,7 +24,7 @@ RESULTS = ROOT / "benchmarks/results"
 def timed(words):
     config = load_config(words.split())
     gpu = planned_gpu(config)
-    return step_time(Footprint(config, planned_world(config), gpu and gpu[0], None))
+    return step_time(MemoryEstimate(config, planned_world(config), gpu and gpu[0], None))
 
 
 def plan(words):

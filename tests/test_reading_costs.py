@@ -26,7 +26,7 @@ from dinotrain.config.fields import from_dict
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.decode.images import read_stored
 from dinotrain.data.decode.pixels import Decoding
-from dinotrain.data.decode.plain_tiff import as_file
+from dinotrain.data.decode.plain_tiff import encode_tiff
 from dinotrain.data.formats import memory_cache as blocks
 from dinotrain.data.formats.disk_cache import CacheBlock, DiskCache
 from dinotrain.data.formats.scans import nifti as volumes
@@ -114,7 +114,7 @@ def test_an_array_becomes_the_file_that_its_library_writes(monkeypatch, dtype, c
         pixels = noise((channels, 6, 5), dtype, seed).transpose(1, 2, 0)
         tifffile.imwrite(tiff := io.BytesIO(), pixels.squeeze(), photometric=kind, metadata=None, **layout)
         np.save(npy := io.BytesIO(), np.ascontiguousarray(pixels))
-        assert as_file(pixels) == tiff.getvalue() and dataset.as_file(pixels, "a test") == npy.getvalue()
+        assert encode_tiff(pixels) == tiff.getvalue() and dataset.as_file(pixels, "a test") == npy.getvalue()
         read.append(read_stored(tiff.getvalue(), Decoding()))
         assert (read[-1].values == pixels).all() and read[-1].values.dtype.isnative
         monkeypatch.setattr(tifffile, "TiffFile", None)  # the second file of a shape is not parsed
@@ -125,9 +125,9 @@ def test_an_array_becomes_the_file_that_its_library_writes(monkeypatch, dtype, c
 
 def test_a_tiff_of_the_same_length_with_another_header_is_parsed():
     pixels = noise((6, 5, 1))
-    read_stored(as_file(pixels), Decoding())
+    read_stored(encode_tiff(pixels), Decoding())
     tifffile.imwrite(inverted := io.BytesIO(), pixels[..., 0], photometric="miniswhite", metadata=None)
-    assert len(inverted.getvalue()) == len(as_file(pixels))
+    assert len(inverted.getvalue()) == len(encode_tiff(pixels))
     assert (read_stored(inverted.getvalue(), Decoding()).values == 255 - pixels).all()
 
 

@@ -10,7 +10,7 @@ from dinotrain.cli.commands import COMMANDS, VISUALIZE_BATCH
 from dinotrain.cli.entry import main
 from dinotrain.config import hints
 from dinotrain.config.fields import assign, leaves, walk
-from dinotrain.config.lengths import settle
+from dinotrain.config.lengths import resolve_lengths
 from dinotrain.config.schema.curation import CurateSettings
 from dinotrain.config.schema.tools import PackSettings
 from dinotrain.config.validate import check_values
@@ -90,7 +90,7 @@ def test_every_number_has_a_limit(kind):
 )
 def test_what_multiplies_up_or_cannot_be_obeyed_is_refused(words, message):
     with pytest.raises(UserError, match=message):
-        settle(load_config(["recipe=demo", *words.split()]), 10**6)
+        resolve_lengths(load_config(["recipe=demo", *words.split()]), 10**6)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import torch
 import dinotrain
 from benchmarks.quality.soak import stored_state
 from dinotrain.cli.entry import main
-from dinotrain.config.lengths import settle
+from dinotrain.config.lengths import resolve_lengths
 from dinotrain.config.network import NetworkSpec
 from dinotrain.data.batches import draw_batch
 from dinotrain.data.sampling.sizes import config_at
@@ -18,7 +18,7 @@ from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.devices import GpuInfo
 from dinotrain.distributed.ranks import World
 from dinotrain.interop.export.runners import with_transformers
-from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.launch.plan.parameters import Parameters
 from dinotrain.objectives.losses import gram_loss
 from dinotrain.optim.schedules import values_at
@@ -263,9 +263,9 @@ def test_the_stages_for_any_size_follow_their_model_and_fit_24_gib(train, photos
     assert tiny.heads < tiny.backbone
     teacher = load_config(["recipe=dinov3_vitl16"])
     for recipe in ("gram", "highres", "distill", "distill_features"):
-        config = settle(
+        config = resolve_lengths(
             load_config([f"recipe={recipe}", "model=vit_b", *["batch.micro=32"] * (recipe == "gram")]), 10**6
         )
         frozen = NetworkSpec(teacher.model, teacher.heads) if "distill" in recipe else None
-        need = Footprint(config, World(), GpuInfo("RTX 4090", (8, 9)), frozen)
+        need = MemoryEstimate(config, World(), GpuInfo("RTX 4090", (8, 9)), frozen)
         assert sum(need.memory().values()) < 20 << 30, recipe

@@ -15,7 +15,7 @@ from dinotrain.kernels.fuse import fuse_block
 from dinotrain.models.block import Block
 from dinotrain.models.drop_path import DropPath
 from dinotrain.models.packing import Packing
-from dinotrain.optim.mixed_precision import WorkingCopy
+from dinotrain.optim.mixed_precision import Bf16Weights
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.step import train_step
 from tests.helpers import (
@@ -158,7 +158,7 @@ def test_a_lone_rank_in_bf16_computes_what_fsdp_would(photos):
     for keep_mib in (0, 100):
         config = toy_config("dinov3_vits16", *AT_PEAK_LR, BF16, f"compute.keep_weights_mib={keep_mib}")
         with lone_state(config) as state:
-            assert (WorkingCopy.of(state.student) is not None) == bool(keep_mib)
+            assert (Bf16Weights.of(state.student) is not None) == bool(keep_mib)
             for step in range(3):
                 train_step(state, batches_for(state, photos, step), values_at(config, step, 24))
             states.append({name: getattr(one, "_local_tensor", one) for name, one in state.tensors().items()})

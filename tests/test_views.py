@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from dinotrain.config.schema.views import MasksConfig
 from dinotrain.data.augment.colour import finish_crops, recolour
 from dinotrain.data.augment.colour_draws import ColourDraws, blur_taps, jitter_draws
-from dinotrain.data.augment.crops import centre_view, random_region, resize
+from dinotrain.data.augment.crops import centre_view, random_region, resize_crop
 from dinotrain.data.augment.masks import draw_masks
 from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.loader import Workers, step_batches
@@ -101,7 +101,7 @@ def test_regions_keep_to_their_area_and_aspect(rng):
 @pytest.mark.parametrize("shape", [(1, 1), (1, 500), (500, 2)])
 def test_images_of_extreme_shapes_still_give_views(shape, rng):
     image = torch.full((3, *shape), 7, dtype=torch.uint8)
-    for view in (resize(random_region(image, [0.32, 1], rng), 16), centre_view(image, 16, 0.875)):
+    for view in (resize_crop(random_region(image, [0.32, 1], rng), 16), centre_view(image, 16, 0.875)):
         assert torch.equal(view, torch.full((3, 16, 16), 7, dtype=torch.uint8))
 
 

@@ -16,7 +16,7 @@ from benchmarks.gpu.kernel_times import kernel_times
 from benchmarks.speed.pretend import fill_quickly, pretend_group, pretend_world, stand_in_seconds
 from benchmarks.speed.request import Request
 from benchmarks.support.machine import Stopwatch, product_rates
-from dinotrain.config.lengths import settle
+from dinotrain.config.lengths import resolve_lengths
 from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import MicroBatch, RawBatch, finish_batch
 from dinotrain.data.device_transfer import to_device
@@ -44,7 +44,7 @@ def measure(request: Request) -> dict[str, Any]:
     world = pretend_world(request.pretend_ranks) if request.pretend_ranks else here
     config = request.config(world.size)
     source = open_data(config)
-    config = settle(config, len(source))
+    config = resolve_lengths(config, len(source))
     if config.distill.teacher or (config.gram_size and request.per_crop_augmentation):
         raise UserError("the benchmarks have no frozen teacher, and their plain loader makes no Gram crops")
     runtime = choose_runtime(config, world, find_gpu(config.compute, here))

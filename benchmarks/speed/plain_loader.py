@@ -9,7 +9,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 from dinotrain.config.schema.training import Config
 from dinotrain.config.schema.views import BLUR_SIGMA
-from dinotrain.data.batches import MicroBatch, draw_masks_and_noise, micro_batch_indices
+from dinotrain.data.batches import MicroBatch, draw_masks_and_randomness, micro_batch_indices
 from dinotrain.data.sources.files import FileSource
 
 
@@ -38,7 +38,9 @@ class PlainBatches:
             return torch.stack([view(image) for view in views for image in images])
 
         local_crops = crops(self.local_views) if self.local_views else None
-        return MicroBatch(crops(self.global_views), local_crops, None, *draw_masks_and_noise(self.config, step, micro))
+        return MicroBatch(
+            crops(self.global_views), local_crops, None, *draw_masks_and_randomness(self.config, step, micro)
+        )
 
     def _view(self, size: int, area: list[float], blur: float, solarise: float) -> v2.Compose:
         colour = self.config.colour

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from benchmarks.speed.pretend import pretend_group
-from dinotrain.config.lengths import settle
+from dinotrain.config.lengths import resolve_lengths
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import draw_batch, finish_batch
@@ -23,7 +23,7 @@ from dinotrain.distributed.devices import GpuInfo
 from dinotrain.distributed.dtensors import local
 from dinotrain.distributed.process_groups import build_mesh
 from dinotrain.distributed.ranks import World
-from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.optim.schedules import values_at
 from dinotrain.train.state import TrainState
 from dinotrain.train.step import train_step
@@ -77,7 +77,7 @@ class Ledger(TorchDispatchMode):
 
 
 def trace(config: Config, source: Source, world: World, teacher: NetworkSpec | None = None) -> dict[str, Any]:
-    plan = Footprint(settle(config, len(source)), world, A100, teacher)
+    plan = MemoryEstimate(resolve_lengths(config, len(source)), world, A100, teacher)
     config = plan.config  # of a mix of sizes, the largest
     chunking = replace(plan.runtime.chunking, compiled=False)
     runtime = replace(plan.runtime, device=CPU, compile=False, chunking=chunking)

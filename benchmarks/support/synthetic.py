@@ -3,7 +3,7 @@
 import tarfile
 from pathlib import Path
 
-from dinotrain.data.shards.index import INDEX_FOLDER, Index, Shard, table_block
+from dinotrain.data.shards.index import INDEX_FOLDER, Shard, ShardIndex, table_block
 from dinotrain.data.shards.scan import scan
 from dinotrain.data.sources.base import Source
 from dinotrain.utils.storage import Store
@@ -23,5 +23,5 @@ def write_synthetic_shards(folder: Path, images: Source, shards: int = SHARDS) -
     for name in names:
         (folder / name).symlink_to(real.name)
     listed = {name: Shard(name, size, IMAGES_PER_SHARD, name[:6] * 4, "table.bin", 0) for name in names}
-    Index(Store(str(folder / INDEX_FOLDER)), listed).write()
+    ShardIndex(Store(str(folder / INDEX_FOLDER)), listed).write()
     return folder

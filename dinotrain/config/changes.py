@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from dinotrain.config.fields import Flag, as_typed, flattened, leaves, values_by_key, walk
+from dinotrain.config.fields import Flag, flattened, format_value, leaves, values_by_key, walk
 from dinotrain.config.paths import is_same_path
 from dinotrain.config.schema.schedule import Schedule
 from dinotrain.config.schema.training import Config
@@ -67,7 +67,7 @@ def changes_batches(description: str) -> bool:
 
 
 def _describe(name: str, before: object, after: object) -> str:
-    return f"{name} was {as_typed(before)} and is now {as_typed(after)}"
+    return f"{name} was {format_value(before)} and is now {format_value(after)}"
 
 
 def _is_compared_in_steps(key: str) -> bool:

@@ -99,7 +99,7 @@ PATCH_LOSS = when(lambda config: config.heads.patch_mode != "none", "with heads.
 PROTOTYPE_LOSS = when(lambda config: config.distill.loss != "features", "with distill.loss=features")
 SINKHORN = when(lambda config: config.loss.targets == "sinkhorn", "with loss.targets={loss.targets}")
 CENTERING = when(lambda config: config.loss.targets == "centering", "with loss.targets={loss.targets}")
-REGULARISER = when(lambda config: config.loss.spreads, "with loss.koleo_weight=0")
+REGULARISER = when(lambda config: config.loss.has_regulariser, "with loss.koleo_weight=0")
 KDE_LOSS = when(lambda config: config.loss.kde_weight, "with loss.kde_weight=0")
 GRAM_LOSS = when(lambda config: config.gram_size, "until schedule.gram_weight.peak is above 0", refuses=True)
 PATCH_TEMPERATURE = when(

@@ -3,7 +3,7 @@
 import math
 
 from dinotrain.config.block_cost import block_weights
-from dinotrain.config.fields import as_typed, values_by_key
+from dinotrain.config.fields import format_value, values_by_key
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.schedule import Schedule
 from dinotrain.config.schema.training import Config
@@ -187,7 +187,7 @@ def _check_batch(config: Config) -> None:
 def _check_run(config: Config) -> None:
     run = config.run
     if run.skip and run.skip[0] > run.skip[1]:
-        raise UserError(f"run.skip={as_typed(run.skip)} must give the earlier step first")
+        raise UserError(f"run.skip={format_value(run.skip)} must give the earlier step first")
     if run.needs:
         unknown = set(run.needs) - values_by_key(config).keys()
         if unknown:

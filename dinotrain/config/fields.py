@@ -157,7 +157,7 @@ def is_within(key: str, section_key: str) -> bool:
     return key == section_key or key.startswith(section_key + ".")
 
 
-def as_typed(value: Any) -> str:
+def format_value(value: Any) -> str:
     """Formats a value as it is written on the command line."""
     if isinstance(value, str):
         return value

@@ -11,7 +11,7 @@ from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
 
 
-def settle(config: Config, images: int, stored: Config | None = None) -> Config:
+def resolve_lengths(config: Config, images: int, stored: Config | None = None) -> Config:
     """A copy of `config` in which the run and every duration have their `steps`. An epoch has `images` images.
 
     A resumed run keeps the lengths that it began with, which are in `stored`. That also holds when it is made longer,

@@ -105,7 +105,7 @@ class Reading:
                     return f"was trained with {self._scale_text()}, and these slides {found}"
         return None
 
-    def words(self) -> list[str]:
+    def as_overrides(self) -> list[str]:
         """The windows and the scales that a model is bound to, written as overrides."""
         return [text for text in (self._window_text(), self._scale_text()) if text]
 

@@ -10,7 +10,7 @@ from dinotrain.config.fields import (
     MAX_LIST_ENTRIES,
     FieldInfo,
     Flag,
-    as_typed,
+    format_value,
     is_within,
     leaves,
     parts_of_section,
@@ -84,7 +84,7 @@ def full_table(settings: object) -> str:
         if is_dataclass(value):
             lines.append(f"\n{key}: {info.help}")
         else:
-            lines.append(_table_line(key, as_typed(value), info))
+            lines.append(_table_line(key, format_value(value), info))
     return "\n".join([*lines, *_plugin_lines(settings).values()])
 
 
@@ -132,7 +132,7 @@ def _table_lines(settings: object, keys: Collection[str]) -> list[str]:
     for key, value, info in leaves(settings):
         if key in keys and Flag.INTERNAL not in info.flags:
             context = [text for whole, text in wholes.items() if is_within(key, whole)]
-            lines.append(_table_line(key, as_typed(value), replace(info, help=" ".join([*context, info.help]))))
+            lines.append(_table_line(key, format_value(value), replace(info, help=" ".join([*context, info.help]))))
     return lines
 
 
@@ -168,7 +168,7 @@ def _markdown_row(key: str, value: object, info: FieldInfo) -> str:
     meaning = _meaning(info).replace("|", r"\|")
     if isinstance(value, Duration):
         return f"| `{key}` |  | {meaning} A duration. |"
-    default = "" if value == "" else f"`{as_typed(value)}`"
+    default = "" if value == "" else f"`{format_value(value)}`"
     return f"| `{key}` | {default} | {meaning} |"
 
 

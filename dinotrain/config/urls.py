@@ -6,7 +6,7 @@
 import re
 from collections.abc import Sequence
 
-from dinotrain.config.fields import as_typed, assign, is_within, leaves
+from dinotrain.config.fields import assign, format_value, is_within, leaves
 from dinotrain.errors import UserError
 from dinotrain.utils.url_secrets import holds_credential, take_secret
 
@@ -33,7 +33,7 @@ def refuse_credentials(settings: object, section: str) -> None:
     """Refuses secrets in a section whose values are passed on unchanged, and so would be stored with them."""
     for key, value, _ in leaves(settings):
         if is_within(key, section):
-            _refuse_credential(key, as_typed(value))
+            _refuse_credential(key, format_value(value))
 
 
 def _strip_secrets(argument: str) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 
 from dinotrain.config.applicability import refuse_inapplicable
 from dinotrain.config.conflicts import check_conflicts
-from dinotrain.config.fields import MAX_CROP_SIZE, MAX_FLOAT, MAX_INT, MAX_LIST_ENTRIES, FieldInfo, as_typed, leaves
+from dinotrain.config.fields import MAX_CROP_SIZE, MAX_FLOAT, MAX_INT, MAX_LIST_ENTRIES, FieldInfo, format_value, leaves
 from dinotrain.config.paths import check_path
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
@@ -42,7 +42,7 @@ def check_values(settings: object) -> None:
 def check_limits(key: str, value: Any, info: FieldInfo) -> None:
     requirement = _unmet_requirement(value, info)
     if requirement:
-        raise UserError(f"{key}={as_typed(value)} must be {requirement}")
+        raise UserError(f"{key}={format_value(value)} must be {requirement}")
 
 
 def help_as_clause(info: FieldInfo) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from dinotrain.curate.kmeans import assign, kmeans
+from dinotrain.curate.kmeans import kmeans, nearest_centroids
 from dinotrain.curate.vectors import Vectors, row_type
 from dinotrain.curate.work import Stream, Work, load_parts
 from dinotrain.errors import UserError
@@ -156,7 +156,7 @@ def _scatter(work: Work, parts: Iterable[np.ndarray], centroids: np.ndarray, fol
     for rows in parts:
         if not len(rows):
             continue
-        nearest, _ = assign(torch.from_numpy(rows["vector"].copy()), device_centroids)
+        nearest, _ = nearest_centroids(torch.from_numpy(rows["vector"].copy()), device_centroids)
         buckets = nearest.cpu().numpy()
         append_to_buckets(folder, rows, buckets)
         counts += np.bincount(buckets, minlength=len(counts))

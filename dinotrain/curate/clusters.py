@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from dinotrain.curate.cells import partition
-from dinotrain.curate.kmeans import assign, ranks_within, resampled_kmeans
+from dinotrain.curate.kmeans import nearest_centroids, ranks_within, resampled_kmeans
 from dinotrain.curate.vectors import Vectors, as_rows
 from dinotrain.curate.work import Stream, Work, load_parts
 
@@ -71,7 +71,7 @@ def cluster(work: Work, points: Vectors, size: int, split_size: int, resamplings
     def find_members(cell: int) -> np.ndarray:
         rows = cells.read(cell)
         centroids = torch.from_numpy(all_centroids.read(cell)["vector"].astype(np.float64))
-        labels, _ = assign(torch.from_numpy(rows["vector"].copy()), centroids.to(work.device))
+        labels, _ = nearest_centroids(torch.from_numpy(rows["vector"].copy()), centroids.to(work.device))
         return np.stack([rows["id"], starts[cell] + labels.cpu().numpy()])
 
     member_files = work.compute_parts("members", len(cells), find_members)

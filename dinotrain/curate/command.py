@@ -29,7 +29,7 @@ from dinotrain.inference.embeddings.resume import open_for
 from dinotrain.inference.embeddings.writing import write_embeddings
 from dinotrain.inference.features import Inference, inference, say
 from dinotrain.legacy.fingerprints import content_id
-from dinotrain.runs.lock import claim
+from dinotrain.runs.lock import lock_folder
 from dinotrain.utils.cache import make_private
 from dinotrain.utils.files import read_manifest, write_manifest
 from dinotrain.weights.backbone import choosing_by, resolve_on_main_rank
@@ -52,7 +52,7 @@ def curate(settings: CurateSettings) -> None:
         _check_size(settings, len(pool), "")
         if settings.size:
             check_sampling(settings.balance, len(pool))
-        on_main_rank(lambda: held.enter_context(claim(out, key="out")))
+        on_main_rank(lambda: held.enter_context(lock_folder(out, key="out")))
         _run_stages(run, settings, out, pool, seeds, excluded)
 
 

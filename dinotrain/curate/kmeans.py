@@ -26,7 +26,7 @@ def kmeans(
     """Return the centroids from greedy k-means++ and Lloyd's iterations. An empty cluster keeps its centroid."""
     points = points.double()
     centroids = _kmeans_plus_plus(points, k, rng, point_distances)
-    labels, distances = assign(points, centroids)
+    labels, distances = nearest_centroids(points, centroids)
     for iteration in range(1, iterations + 1):
         counts = labels.bincount(minlength=k)[:, None]
         sums = torch.zeros_like(centroids)
@@ -53,14 +53,14 @@ def resampled_kmeans(points: Tensor, k: int, rounds: int, rng: np.random.Generat
     table = _distance_table(points, rows_needed=2 * k * (1 + rounds))
     centroids = kmeans(points, k, rng, point_distances=_table_lookup(table))
     for _ in range(rounds):
-        labels, distances = assign(points, centroids)
+        labels, distances = nearest_centroids(points, centroids)
         ranks = ranks_within(labels.cpu().numpy(), distances.cpu().numpy())
         innermost = torch.from_numpy(np.flatnonzero(ranks < kept_per_cluster)).to(points.device)
         centroids = kmeans(points[innermost], k, rng, point_distances=_table_lookup(table, innermost))
     return centroids
 
 
-def assign(points: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
+def nearest_centroids(points: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
     """Return the index of each point's nearest centroid, and its squared distance from that centroid."""
     squared_lengths = centroids.square().sum(1)
     labels = []
@@ -95,18 +95,21 @@ def distances_among(points: Tensor) -> Distances:
 def _reassign(
     points: Tensor, centroids: Tensor, has_moved: Tensor, labels: Tensor, distances: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Update the last result of `assign`. A point whose centroid has stayed can only go to one that has moved."""
+    """Update the last result of `nearest_centroids`.
+
+    A point whose centroid has stayed can only go to one that has moved.
+    """
     moved = has_moved.nonzero()[:, 0]
     if 2 * len(moved) > len(centroids):
-        return assign(points, centroids)
-    nearest_moved, moved_distances = assign(points, centroids[moved])
+        return nearest_centroids(points, centroids)
+    nearest_moved, moved_distances = nearest_centroids(points, centroids[moved])
     rivals = moved[nearest_moved]
     switches = (moved_distances < distances) | ((moved_distances == distances) & (rivals < labels))
     # If a point's centroid has moved off and no moved centroid is nearer than it was, any centroid may be nearest.
     undecided = (has_moved[labels] & ~switches).nonzero()[:, 0]
     labels = torch.where(switches, rivals, labels)
     distances = torch.where(switches, moved_distances, distances)
-    labels[undecided], distances[undecided] = assign(points[undecided], centroids)
+    labels[undecided], distances[undecided] = nearest_centroids(points[undecided], centroids)
     return labels, distances
 
 

@@ -29,7 +29,7 @@ from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources.base import Slots, Source
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.kernels.compiled import compiled_if
-from dinotrain.models.randomness import Noise, draw_noise
+from dinotrain.models.randomness import ForwardRandomness, draw_randomness
 from dinotrain.plugins.base import View
 from dinotrain.utils.torch_internals import tree_map
 
@@ -50,7 +50,7 @@ class RawBatch(NamedTuple):
     local_crops: RawCrops | None
     gram_crops: RawCrops | None
     masks: Masks | None
-    noise: Noise
+    randomness: ForwardRandomness
     unreadable: list[str]  # the problem of each image that was replaced
     meta: dict[str, Tensor] | None = None  # only if a loss asks for metadata
     place: Sequence[int] = (0, 0)  # the step among all stages, and the micro-batch's number
@@ -63,7 +63,7 @@ class MicroBatch(NamedTuple):
     local_crops: Tensor | None
     gram_crops: Tensor | None
     masks: Masks | None
-    noise: Noise
+    randomness: ForwardRandomness
     meta: dict[str, Tensor] | None = None
     place: Sequence[int] = (0, 0)
 
@@ -84,13 +84,13 @@ def draw_batch(config: Config, source: Source, step: int, micro: int, fetched: I
     config = config_at(config, step)
     crops = draw_views(config, source, step, micro * config.batch.micro, config.batch.micro, fetched)
     meta = gather_metadata(source, crops.indices) if wants_metadata(config) else None
-    masks, noise = draw_masks_and_noise(config, step, micro)
+    masks, randomness = draw_masks_and_randomness(config, step, micro)
     return RawBatch(
         global_crops=crops.global_crops,
         local_crops=crops.local_crops,
         gram_crops=crops.gram_crops,
         masks=masks,
-        noise=noise,
+        randomness=randomness,
         unreadable=crops.unreadable,
         meta=meta,
         place=(config.init.first_step + step, micro),
@@ -236,7 +236,7 @@ def training_decoding(config: Config) -> Decoding:
     return Decoding(config.model.channels, config.data.max_pixels, least_pixels, least_side, config.unit_range)
 
 
-def draw_masks_and_noise(config: Config, step: int, micro: int) -> tuple[Masks | None, Noise]:
+def draw_masks_and_randomness(config: Config, step: int, micro: int) -> tuple[Masks | None, ForwardRandomness]:
     """The iBOT masks, and the model's random draws, such as those for stochastic depth."""
     step += config.init.first_step
     global_crops = 2 * config.batch.micro
@@ -248,7 +248,7 @@ def draw_masks_and_noise(config: Config, step: int, micro: int) -> tuple[Masks |
     crop_counts = [global_crops]
     if config.crops.local_count:
         crop_counts.append(config.crops.local_count * config.batch.micro)
-    return masks, draw_noise(config.model, crop_counts, generator(config.seed, Purpose.NOISE, step, micro))
+    return masks, draw_randomness(config.model, crop_counts, generator(config.seed, Purpose.NOISE, step, micro))
 
 
 def finish_batch(raw: RawBatch, config: Config, device: torch.device, dtype: torch.dtype, compiled: bool) -> MicroBatch:
@@ -265,4 +265,4 @@ def finish_batch(raw: RawBatch, config: Config, device: torch.device, dtype: tor
     local_crops = None if raw.local_crops is None else finish(raw.local_crops)
     gram_crops = None if raw.gram_crops is None else finish(raw.gram_crops)
     global_crops = finish(raw.global_crops)
-    return MicroBatch(global_crops, local_crops, gram_crops, raw.masks, raw.noise, raw.meta, raw.place)
+    return MicroBatch(global_crops, local_crops, gram_crops, raw.masks, raw.randomness, raw.meta, raw.place)

@@ -27,7 +27,7 @@ from dinotrain.eval.results import (
     FORMAT,
     RESULTS,
     ImageSet,
-    check_inputs,
+    check_same_inputs,
     check_settings,
     format_main_scores,
     has_reusable_results,
@@ -35,7 +35,7 @@ from dinotrain.eval.results import (
 )
 from dinotrain.inference.features import Inference, inference, say, shared_process_group
 from dinotrain.inference.saved_progress import PROGRESS_FOLDER, SavedProgress
-from dinotrain.runs.lock import claim
+from dinotrain.runs.lock import lock_folder
 from dinotrain.utils.files import read_manifest, refuse_dangling_link, write_manifest
 from dinotrain.weights.stored_backbone import StoredBackbone
 
@@ -76,9 +76,9 @@ def _evaluate_model(settings: EvalSettings, reuses_results: bool) -> dict[str, A
         header = _describe_inputs(run, settings, train, val)
 
         def lock_and_check_folder() -> bool:
-            locks.enter_context(claim(out, key="out"))
+            locks.enter_context(lock_folder(out, key="out"))
             check_settings(settings, out)  # Another job may have written its results since the first check.
-            check_inputs(header, (train, val), out)
+            check_same_inputs(header, (train, val), out)
             return reuses_results and has_reusable_results(out)
 
         is_done = on_main_rank_patiently(lock_and_check_folder)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dinotrain.config.fields import as_typed
+from dinotrain.config.fields import format_value
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.identity.files import digest_files
 from dinotrain.data.identity.record import Identity, digest_values, first_of_group, identify
@@ -83,7 +83,7 @@ def read_results(out: Path) -> dict[str, Any] | None:
 
 
 def has_reusable_results(out: Path) -> bool:
-    """Call this after `check_settings` and `check_inputs`.
+    """Call this after `check_settings` and `check_same_inputs`.
 
     Results without an identity are never reused, because the releases that wrote them scored in other ways.
     """
@@ -104,14 +104,14 @@ def check_settings(settings: EvalSettings, out: Path) -> None:
     # Another task is named first, because it explains the other differences.
     for key in sorted(keys, key=lambda key: (key != "task", key)):
         if current[key] != previous[key]:
-            raise _conflict(out, f"{key}={as_typed(previous[key])}")
+            raise _conflict(out, f"{key}={format_value(previous[key])}")
     for key in ("label", "group"):
         value = previous["data"].get(key)
         if current["data"][key] != value:
-            raise _conflict(out, f"data.{key}={as_typed(value)}")
+            raise _conflict(out, f"data.{key}={format_value(value)}")
 
 
-def check_inputs(header: dict[str, Any], sets: Sequence[ImageSet], out: Path) -> None:
+def check_same_inputs(header: dict[str, Any], sets: Sequence[ImageSet], out: Path) -> None:
     """Refuses a folder with the results of another model or other images. `header` describes the current ones."""
     stored = read_results(out)
     if not stored:

@@ -82,7 +82,7 @@ class Inference:
         self.register_source(override, reading)
         if self.settings.as_trained and lacks_window(source, reading, self.stored.reading, self.viewing.decoding()):
             raise UserError(
-                f"{override}: {self.settings.model} was trained with {self.stored.reading.words()[0]}, which "
+                f"{override}: {self.settings.model} was trained with {self.stored.reading.as_overrides()[0]}, which "
                 "applies only to DICOM and NIfTI, and these images hold integers of more than 8 bits. Store them "
                 "through that window, in 8 bits or as floats from 0 to 1; if they have had it, add as_trained=false"
             )

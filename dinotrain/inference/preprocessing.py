@@ -39,6 +39,6 @@ class Preprocessing:
         if values.dtype == np.uint8 or (values.dtype.kind == "f" and values.min() >= 0 and values.max() <= 1):
             return
         raise UnreadableImage(
-            f"the model was trained with {self.reading.words()[0]}, and these {values.dtype} values run from "
+            f"the model was trained with {self.reading.as_overrides()[0]}, and these {values.dtype} values run from "
             f"{values.min():g} to {values.max():g}; give ((values - centre) / width + 0.5).clip(0, 1) as floats"
         )

@@ -1,6 +1,6 @@
 """Chooses the `data.*` settings that read scans and slides in the way that a model's training did."""
 
-from dinotrain.config.fields import as_typed, differing
+from dinotrain.config.fields import differing, format_value
 from dinotrain.config.reading import Reading
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.inference import InferenceSettings
@@ -53,4 +53,4 @@ def lacks_window(source: Source, source_reading: Reading, model_reading: Reading
 def inherited_overrides(requested: SourceConfig, in_effect: SourceConfig) -> str:
     """Spells the settings that came from the model's training as command-line overrides."""
     inherited = differing(in_effect, requested)
-    return " ".join(f"data.{key}={as_typed(value)}" for key, value in inherited.items())
+    return " ".join(f"data.{key}={format_value(value)}" for key, value in inherited.items())

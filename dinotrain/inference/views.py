@@ -13,7 +13,7 @@ from dinotrain.config.schema.data import MAX_PIXELS
 from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.colour import finish_crops
 from dinotrain.data.augment.colour_draws import ColourDraws
-from dinotrain.data.augment.crops import as_tensor, centre_view, resize, stack_crops
+from dinotrain.data.augment.crops import as_tensor, centre_view, resize_crop, stack_crops
 from dinotrain.data.decode.images import read_stored
 from dinotrain.data.decode.pixels import Decoding, fitted
 from dinotrain.data.device_transfer import to_device
@@ -83,7 +83,7 @@ class Viewing:
     def view(self, image: Tensor) -> Tensor:
         """Turns an image [C, H, W] into a view [C, size, size]."""
         if self.stretches:
-            return resize(image, self.size)
+            return resize_crop(image, self.size)
         return centre_view(image, self.size, self.share, self.rounds_down)
 
     def read(self, source: Source, indices: Sequence[int], pad_to: int = 0) -> Views:

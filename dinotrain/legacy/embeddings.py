@@ -3,7 +3,7 @@
 from typing import Any
 
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.indices import spread
+from dinotrain.data.sources.indices import evenly_spaced
 from dinotrain.inference.views import Viewing
 from dinotrain.legacy.fingerprints import content_id, has_fingerprint
 
@@ -19,7 +19,7 @@ def has_unclipped_views(viewing: Viewing, source: Source) -> bool:
     """Whether the views of a sample of the images exceed the range from 0 to 1. Those releases did not clip them."""
     if not viewing.unit_range:
         return False
-    for index in spread(len(source), _VIEWS_CHECKED):
+    for index in evenly_spaced(len(source), _VIEWS_CHECKED):
         pixels = viewing.read(source, [index]).pixels
         if pixels.is_floating_point() and (pixels.min() < 0 or pixels.max() > 1):
             return True

@@ -14,7 +14,7 @@ from dinotrain.data.formats.containers import Containers
 from dinotrain.data.local_files import opened
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.dataset import DatasetSource
-from dinotrain.data.sources.indices import spread
+from dinotrain.data.sources.indices import evenly_spaced
 from dinotrain.data.sources.mixture import Mixture, parts_of
 from dinotrain.data.sources.with_metadata import SourceWithMetadata
 from dinotrain.errors import UnreadableImage
@@ -101,7 +101,7 @@ def corrected_positions(positions: Sequence[Position], source: Source) -> list[P
 
 def _containers_fingerprint(source: Containers) -> str:
     digest = hashlib.sha256(source.names.joined + source.starts.tobytes())
-    for index in spread(len(source), _IMAGES_COMPARED):
+    for index in evenly_spaced(len(source), _IMAGES_COMPARED):
         with suppress(UnreadableImage):
             digest.update(os.fsencode(source.key(index)) + source.fetch(index))
     source.close()
@@ -110,7 +110,7 @@ def _containers_fingerprint(source: Containers) -> str:
 
 def _dataset_fingerprint(source: DatasetSource) -> str:
     digest = hashlib.sha256(source.description().encode())
-    for index in spread(len(source), _IMAGES_COMPARED):
+    for index in evenly_spaced(len(source), _IMAGES_COMPARED):
         with suppress(UnreadableImage):
             digest.update(source.fetch(index))
             metadata = sorted((name, np.asarray(value).tolist()) for name, value in source.metadata(index).items())
@@ -133,7 +133,7 @@ def _measure_sample(source: Source, count: int, measure: Callable[[str | bytes],
         except UnreadableImage:
             return None
 
-    return in_threads(measure_image, spread(len(source), count))
+    return in_threads(measure_image, evenly_spaced(len(source), count))
 
 
 def _size(file: str | bytes) -> int:

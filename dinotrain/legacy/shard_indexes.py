@@ -13,12 +13,12 @@ from typing import Any
 
 from dinotrain.data.errors import UnclearData
 from dinotrain.data.file_types import FIRST_SUFFIXES, is_image
-from dinotrain.data.shards.index import Index, Shard, digest_members, table_block
+from dinotrain.data.shards.index import Shard, ShardIndex, digest_members, table_block
 from dinotrain.data.shards.packs import PACK_MANIFEST, PACKED_SHARD
 from dinotrain.data.shards.samples import TarEntry, field_rank, is_surely_mask, sample_key
 from dinotrain.data.shards.scan import Member, TarContents
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.indices import spread
+from dinotrain.data.sources.indices import evenly_spaced
 from dinotrain.utils.storage import Store
 
 REBUILT_WARNING = (
@@ -59,7 +59,7 @@ def shards_to_check(store: Store, unchecked: set[str]) -> set[str]:
     return {name for name in unchecked if folders.get(name) not in packs}
 
 
-def lists_same_members(index: Index, name: str, members: list[Member]) -> bool:
+def lists_same_members(index: ShardIndex, name: str, members: list[Member]) -> bool:
     """Whether the index has exactly these images and labels for the shard `name`."""
     shard = index.shards[name]
     block = table_block(members, index.class_numbers())
@@ -94,7 +94,7 @@ def _choose_images(entries: Sequence[TarEntry]) -> list[TarEntry]:
     return chosen
 
 
-def as_first_release_saw(index: Index, shards: Sequence[Shard]) -> tuple[Index, list[Shard]]:
+def as_first_release_saw(index: ShardIndex, shards: Sequence[Shard]) -> tuple[ShardIndex, list[Shard]]:
     """The index with all of its classes, and the shards' rows as release 0.1 had them."""
     first_rows = [index.first_release_shards.get(shard.name, shard) for shard in shards]
     return replace(index, unused_classes=set()), first_rows
@@ -104,7 +104,7 @@ def refuse_indexed_masks(source: Source, shards: Sequence[Shard], given: str) ->
     """Refuses an older index that lists masks as images. It is not rebuilt unasked, since that reads every shard."""
     if not any(shard.notice for shard in shards):  # a shard with several images in a sample always has a notice
         return
-    for index in spread(len(source), _KEYS_CHECKED):
+    for index in evenly_spaced(len(source), _KEYS_CHECKED):
         key = source.key(index)
         if is_surely_mask(key):
             raise UnclearData(f"an older index of {given} takes masks such as {key} for images; run `dinotrain index`")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.reading import Reading
-from dinotrain.models.randomness import Noise
+from dinotrain.models.randomness import ForwardRandomness
 
 
 class Features(NamedTuple):
@@ -39,7 +39,7 @@ class Backbone(nn.Module, ABC):
         images: Tensor,
         local_crops: Tensor | None = None,
         masks: Tensor | None = None,
-        randomness: Noise | None = None,
+        randomness: ForwardRandomness | None = None,
         patch_indices: Tensor | None = None,
     ) -> Features:
         """`.cls` has the rows of `images`, then those of `local_crops`. `.patches` has those of `images` alone.

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dinotrain.config.network import BackboneSpec
 from dinotrain.models.backbone import Backbone, Features
 from dinotrain.models.batch_norm import SyncedBatchNorm
-from dinotrain.models.randomness import Noise
+from dinotrain.models.randomness import ForwardRandomness
 from dinotrain.models.resize import resize
 
 
@@ -26,7 +26,7 @@ class Convolutional(Backbone):
         images: Tensor,
         local_crops: Tensor | None = None,
         masks: Tensor | None = None,
-        randomness: Noise | None = None,
+        randomness: ForwardRandomness | None = None,
         patch_indices: Tensor | None = None,
     ) -> Features:
         assert masks is None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from dinotrain.models.packing import Groups
-from dinotrain.models.randomness import Noise
+from dinotrain.models.randomness import ForwardRandomness
 
 
 class KeptRows(NamedTuple):
@@ -41,14 +41,14 @@ class DropPath(NamedTuple):
         return DropPath(scale=self.scale.index_select(0, rows))
 
 
-def groups_after_drop_path(randomness: Noise, groups: Groups) -> Groups:
+def groups_after_drop_path(randomness: ForwardRandomness, groups: Groups) -> Groups:
     """Count only the crops that run a branch. Their number is the same in every branch."""
     if randomness.kept is None:
         return groups
     return tuple((kept.shape[-1], tokens) for kept, (_, tokens) in zip(randomness.kept, groups, strict=True))
 
 
-def build_drop_paths(randomness: Noise, groups: Groups, depth: int) -> list[tuple[DropPath, DropPath]]:
+def build_drop_paths(randomness: ForwardRandomness, groups: Groups, depth: int) -> list[tuple[DropPath, DropPath]]:
     """Expand the draws from crops to tokens, and return the two drop paths of each block.
 
     All blocks are computed together, which takes a few kernel launches instead of a few for each block.

@@ -10,7 +10,7 @@ from dinotrain.config.network import BackboneSpec, HeadsSpec
 from dinotrain.models.backbone import Backbone, Features
 from dinotrain.models.convolutional import ConvNeXt, ResNet
 from dinotrain.models.head import Projection, build_head
-from dinotrain.models.randomness import Noise
+from dinotrain.models.randomness import ForwardRandomness
 from dinotrain.models.vit import ViT
 
 _BACKBONES: dict[str, Callable[[BackboneSpec], Backbone]] = {"vit": ViT, "convnext": ConvNeXt, "resnet": ResNet}
@@ -40,7 +40,7 @@ class Network(nn.Module):
         patch_indices: Tensor | None,
         local_crops: Tensor | None = None,
         masks: Tensor | None = None,
-        noise: Noise | None = None,
+        randomness: ForwardRandomness | None = None,
         all_patches: bool = False,
         only_heads_learn: bool = False,
     ) -> Outputs:
@@ -56,7 +56,7 @@ class Network(nn.Module):
         else:
             returned_patches = patch_indices
         with torch.set_grad_enabled(torch.is_grad_enabled() and not only_heads_learn):
-            features = self.backbone(images, local_crops, masks, noise, returned_patches)
+            features = self.backbone(images, local_crops, masks, randomness, returned_patches)
 
         if patch_indices is None:
             return Outputs(features, self.cls_head(features.cls), None)

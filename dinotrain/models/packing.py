@@ -33,7 +33,9 @@ class Packing:
 
     def repeat_for_crops(self, tables: Sequence[Tensor]) -> Tensor:
         """Repeat each crop size's [tokens in a crop, ...] table for all its crops, which gives [tokens, ...]."""
-        return pack([table.expand(crops, *table.shape) for table, (crops, _) in zip(tables, self.groups, strict=True)])
+        return pack_tokens(
+            [table.expand(crops, *table.shape) for table, (crops, _) in zip(tables, self.groups, strict=True)]
+        )
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Each token attends to the tokens of its crop. The inputs and the result are [tokens, heads, head width]."""
@@ -51,7 +53,7 @@ class Packing:
         return attended.transpose(1, 2).flatten(0, 1)
 
 
-def pack(parts: Sequence[Tensor]) -> Tensor:
+def pack_tokens(parts: Sequence[Tensor]) -> Tensor:
     """The inverse of `Packing.split`."""
     return concat_rows([part.flatten(0, 1) for part in parts])
 

@@ -15,7 +15,7 @@ from dinotrain.config.block_cost import kept_count
 from dinotrain.config.network import BackboneSpec
 
 
-class Noise(NamedTuple):
+class ForwardRandomness(NamedTuple):
     """Each list has one tensor for each crop size. An axis of length 2 stands for a block's two residual branches."""
 
     kept: list[Tensor] | None = None  # [blocks, 2, kept crops]: the crops that run each branch, in ascending order
@@ -23,9 +23,9 @@ class Noise(NamedTuple):
     rope_scales: Tensor | None = None  # [blocks, crop sizes]
     rope_moves: Tensor | None = None  # [blocks, crop sizes, (shift, factor), (y, x)]
 
-    def for_crop_size(self, index: int) -> "Noise":
+    def for_crop_size(self, index: int) -> "ForwardRandomness":
         size = slice(index, index + 1)
-        return Noise(
+        return ForwardRandomness(
             kept=None if self.kept is None else self.kept[size],
             scales=None if self.scales is None else self.scales[size],
             rope_scales=None if self.rope_scales is None else self.rope_scales[:, size],
@@ -33,7 +33,7 @@ class Noise(NamedTuple):
         )
 
 
-def draw_noise(spec: BackboneSpec, crop_counts: Sequence[int], rng: np.random.Generator) -> Noise:
+def draw_randomness(spec: BackboneSpec, crop_counts: Sequence[int], rng: np.random.Generator) -> ForwardRandomness:
     """`crop_counts` has the number of crops of each size in one micro-batch."""
     kept = scales = rope_scales = rope_moves = None
     if spec.drop_path and spec.drop_path_kind == "subset":
@@ -48,7 +48,7 @@ def draw_noise(spec: BackboneSpec, crop_counts: Sequence[int], rng: np.random.Ge
     if spec.rope_shift or spec.rope_jitter != 1:
         shifts, powers = rng.uniform(-1, 1, (2, spec.blocks, sizes, 2))
         rope_moves = torch.from_numpy(np.stack([spec.rope_shift * shifts, spec.rope_jitter**powers], 2)).float()
-    return Noise(kept, scales, rope_scales, rope_moves)
+    return ForwardRandomness(kept, scales, rope_scales, rope_moves)
 
 
 def _draw_subsets(

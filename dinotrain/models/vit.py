@@ -10,9 +10,9 @@ from dinotrain.config.network import BackboneSpec
 from dinotrain.models.backbone import Backbone, Features
 from dinotrain.models.block import Block
 from dinotrain.models.drop_path import build_drop_paths, groups_after_drop_path
-from dinotrain.models.packing import Groups, Packing, pack
+from dinotrain.models.packing import Groups, Packing, pack_tokens
 from dinotrain.models.positions import Grid, RopeTables, resize_table, rope_angles
-from dinotrain.models.randomness import Noise
+from dinotrain.models.randomness import ForwardRandomness
 
 
 class ViT(Backbone):
@@ -39,10 +39,10 @@ class ViT(Backbone):
         images: Tensor,
         local_crops: Tensor | None = None,
         masks: Tensor | None = None,
-        randomness: Noise | None = None,
+        randomness: ForwardRandomness | None = None,
         patch_indices: Tensor | None = None,
     ) -> Features:
-        randomness = randomness or Noise()
+        randomness = randomness or ForwardRandomness()
         tokens = [self._embed(images, masks)]
         grids = [self._grid(images)]
         if local_crops is not None:
@@ -89,11 +89,11 @@ class ViT(Backbone):
         self,
         tokens: Sequence[Tensor],
         grids: Sequence[Grid],
-        randomness: Noise,
+        randomness: ForwardRandomness,
         output_rows: Tensor | None = None,
     ) -> Tensor:
         """`tokens` has one [crops, tokens in each, dim] tensor for each crop size."""
-        x = pack(tokens)
+        x = pack_tokens(tokens)
         groups = tuple((group.shape[0], group.shape[1]) for group in tokens)
         packing = self._packing(groups_after_drop_path(randomness, groups), x.device)
         ropes = self._rope_tables(grids, randomness, x.device)
@@ -152,7 +152,9 @@ class ViT(Backbone):
     def _packing(self, groups: Groups, device: torch.device) -> Packing:
         return Packing(groups)
 
-    def _rope_tables(self, grids: Sequence[Grid], randomness: Noise, device: torch.device) -> list[RopeTables | None]:
+    def _rope_tables(
+        self, grids: Sequence[Grid], randomness: ForwardRandomness, device: torch.device
+    ) -> list[RopeTables | None]:
         """Return RoPE's tables for each block. They differ between blocks when the coordinates are augmented."""
         depth = self.spec.depth
         if self.spec.position != "rope":

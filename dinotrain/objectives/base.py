@@ -88,7 +88,7 @@ class Objective(ABC, Generic[Target]):
             batch.masks.patch_indices if batch.masks else None,
             batch.local_crops,
             masks=self._student_mask(batch),
-            noise=batch.noise,
+            randomness=batch.randomness,
             all_patches=has_gram_term or "patches" in self._requested_inputs,
             only_heads_learn=schedule.backbone_frozen and not self.config.adapt.patch_embed,
         )

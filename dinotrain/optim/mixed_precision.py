@@ -10,7 +10,7 @@ from dinotrain.utils.torch_internals import after_backward, foreach_add_, foreac
 _GRADIENT_BYTES = 128 << 20  # bf16 gradients are collected up to this size, and then cast to float32 together
 
 
-class WorkingCopy:
+class Bf16Weights:
     """bf16 copies of a network's float32 weights.
 
     Like the weights that FSDP gathers, the copies replace the float32 weights in the network's modules from the start
@@ -38,7 +38,7 @@ class WorkingCopy:
         vars(network)["bf16_weights"] = self
 
     @staticmethod
-    def of(network: nn.Module) -> "WorkingCopy | None":
+    def of(network: nn.Module) -> "Bf16Weights | None":
         return vars(network).get("bf16_weights")
 
     @torch.no_grad()

@@ -14,7 +14,7 @@ from dinotrain.kernels.adamw import adamw_ema
 from dinotrain.models.network import Network
 from dinotrain.optim.gradients import Gradients
 from dinotrain.optim.groups import ParamGroup
-from dinotrain.optim.mixed_precision import WorkingCopy
+from dinotrain.optim.mixed_precision import Bf16Weights
 from dinotrain.optim.rules import Rule
 from dinotrain.optim.schedules import StepValues
 from dinotrain.utils.torch_internals import foreach_add_, foreach_div_
@@ -81,8 +81,8 @@ class Updater:
             learning_rates += [group.learning_rate(schedule)] * len(group_names)
             weight_decays += [group.weight_decay(schedule)] * len(group_names)
 
-        student_bf16 = WorkingCopy.of(network)
-        ema_bf16 = WorkingCopy.of(ema)
+        student_bf16 = Bf16Weights.of(network)
+        ema_bf16 = Bf16Weights.of(ema)
         divisors = gradients.tensor_divisors(self.config)
         steps = [self.steps[name] for name in gradients.shards]
         foreach_add_(steps, applies.float(), alpha=1)

@@ -10,7 +10,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
-from dinotrain.config.fields import FieldInfo, as_typed
+from dinotrain.config.fields import FieldInfo, format_value
 from dinotrain.config.hints import suggestion
 from dinotrain.config.overrides import unquoted
 from dinotrain.config.paths import check_path
@@ -22,7 +22,7 @@ _NO_INFO = FieldInfo("")
 _LARGEST_INT_AS_FLOAT = 2**1023  # `float` overflows a little above it
 
 
-class Typed(str):
+class OverrideText(str):
     """The unparsed text of an override. How it is parsed depends on the type of its field."""
 
 
@@ -127,7 +127,7 @@ def build_value(value: Any, hint: Any) -> Any:
 
 def parse_if_section(key: str, value: Any) -> Any:
     """Parses `{...}` and `null` before the field's type is known, so that they can be merged with other entries."""
-    if isinstance(value, Typed) and (value.startswith("{") or value == "null"):
+    if isinstance(value, OverrideText) and (value.startswith("{") or value == "null"):
         return _parse_override(key, value)
     return value
 
@@ -142,7 +142,7 @@ def _to_plain(key: str, value: Any, declared: Any) -> Any:
     if parts.is_section and value is not None:
         return plain_section(key, value, parts.hint)
 
-    if parts.hint in (str, Path) and isinstance(value, Typed) and value != "null":
+    if parts.hint in (str, Path) and isinstance(value, OverrideText) and value != "null":
         value = str(unquoted(value))  # text is taken literally
     else:
         value = _parse_override(key, value)
@@ -162,7 +162,7 @@ def _to_plain(key: str, value: Any, declared: Any) -> Any:
 
 def _plain_choice(key: str, value: Any, choices: Sequence[Any]) -> Any:
     if value not in choices:
-        raise UserError(f"{key}={as_typed(value)} must be one of {', '.join(map(as_typed, choices))}")
+        raise UserError(f"{key}={format_value(value)} must be one of {', '.join(map(format_value, choices))}")
     return value
 
 
@@ -195,7 +195,7 @@ def _plain_scalar(key: str, value: Any, hint: Any) -> Any:
         return float(value)
     if type(value) is hint:
         return value
-    raise UserError(f"{key}={as_typed(value)} must be {_SCALAR_DESCRIPTIONS[hint]}")
+    raise UserError(f"{key}={format_value(value)} must be {_SCALAR_DESCRIPTIONS[hint]}")
 
 
 def _split_type(hint: Any) -> _TypeParts:
@@ -215,7 +215,7 @@ def _split_type(hint: Any) -> _TypeParts:
 
 def _parse_override(key: str, value: Any) -> Any:
     """Parses the text of an override by Hydra's grammar. Any other value is returned as it is."""
-    if not isinstance(value, Typed):
+    if not isinstance(value, OverrideText):
         return value
     from hydra.core.override_parser.overrides_parser import OverridesParser
     from hydra.errors import HydraException

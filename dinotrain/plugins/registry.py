@@ -35,13 +35,13 @@ def register(name: str) -> Callable[[Class], Class]:
         raise UserError(f'register needs a new name of letters, digits and _, like @register("my_loss"), not {name!r}')
 
     def add(cls: Class) -> Class:
-        REGISTERED[name] = described(name, cls)
+        REGISTERED[name] = registry_entry(name, cls)
         return cls
 
     return add
 
 
-def described(name: str, cls: type) -> Registered:
+def registry_entry(name: str, cls: type) -> Registered:
     """Checks a plug-in's class, makes it a dataclass if it is none, and returns its entry for the registry."""
     kind = _base_class(name, cls)
     if "__dataclass_fields__" not in vars(cls):

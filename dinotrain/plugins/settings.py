@@ -6,13 +6,20 @@ from dataclasses import MISSING
 from typing import Any
 
 from dinotrain.config.applicability import no_effect
-from dinotrain.config.fields import MAX_BATCH, FieldInfo, as_typed, is_within
+from dinotrain.config.fields import MAX_BATCH, FieldInfo, format_value, is_within
 from dinotrain.config.overrides import override_key, override_value, unquoted, values_given
 from dinotrain.config.schema.schedule import LENGTH_UNITS, Schedule
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
 from dinotrain.plugins.base import Dataset, Loss, UpdateRule
-from dinotrain.plugins.fields import PluginField, Typed, parse_if_section, plain_section, plain_value, settings_of
+from dinotrain.plugins.fields import (
+    OverrideText,
+    PluginField,
+    parse_if_section,
+    plain_section,
+    plain_value,
+    settings_of,
+)
 from dinotrain.plugins.loading import available_plugins, load_files
 from dinotrain.plugins.registry import BUILT_IN_OPTIMIZERS, Registered
 from dinotrain.plugins.selection import WithPlugins, find_plugin
@@ -36,7 +43,7 @@ def apply_plugin_overrides(settings: WithPlugins, overrides: Sequence[str]) -> N
     for override in overrides:
         key = override_key(override)
         if is_within(key, "ext"):
-            ext = _merge_at(ext, "ext", key.split(".")[1:], Typed(override_value(override)))
+            ext = _merge_at(ext, "ext", key.split(".")[1:], OverrideText(override_value(override)))
     settings.ext = ext
     check_plugins(settings)
 
@@ -201,5 +208,5 @@ def _format(value: Any) -> str:
     if value is MISSING:
         return ""
     if isinstance(value, bool | int | float | list | tuple | dict | None):
-        return as_typed(value)
+        return format_value(value)
     return str(value)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from dinotrain.config.fields import as_typed, flattened
+from dinotrain.config.fields import flattened, format_value
 from dinotrain.errors import UserError
 from dinotrain.report.charts import chart
 from dinotrain.report.comparison_table import COMPARISON, as_html
@@ -69,7 +69,7 @@ class _Run:
         folder = RunFolder(path)
         fetch(folder.records())
         fetch_folder(folder.pictures)
-        settings = {key: without_secrets(as_typed(value)) for key, value in flattened(folder.settings())}
+        settings = {key: without_secrets(format_value(value)) for key, value in flattened(folder.settings())}
         metrics, step = read_curves(folder.metrics, _is_charted)
         scores, _ = read_curves(folder.scores, lambda name: name in SECTIONS["Scores"])
         return cls(with_urls(str(path)), folder, settings, step, metrics | scores, notable_events(folder))

@@ -25,7 +25,7 @@ from dinotrain.distributed.ranks import group_rank, group_world_size
 from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.runs.folder import CHECKPOINT_FILES
 from dinotrain.runs.history import Change, Origin, Position
-from dinotrain.runs.index import INDEX, TABLE, Index
+from dinotrain.runs.index import INDEX, TABLE, CheckpointIndex
 from dinotrain.runs.remote import store_of, url_of
 from dinotrain.runs.tensor_shards import Written, index_of, read_shards, write_all_shards, write_shard
 from dinotrain.utils.files import (
@@ -185,14 +185,14 @@ class Checkpoint:
             raise _storage_error(f"cannot load {self.path}", error) from error
 
     @functools.cached_property
-    def index(self) -> Index:
+    def index(self) -> CheckpointIndex:
         """Says where each tensor is stored. Older checkpoints lack the fast table, and have only the pickle."""
         has_table = TABLE in self.checksums
         name = TABLE if has_table else INDEX
         try:
             with self._open_file(name) as file:
                 data = file.read()
-            index = Index.from_table(data) if has_table else Index.from_pickle(data)
+            index = CheckpointIndex.from_table(data) if has_table else CheckpointIndex.from_pickle(data)
             if unlisted := set(index.files) - set(self.checksums):
                 raise ValueError(f"it points to {min(unlisted)}, which is not part of the checkpoint")
         except Exception as error:  # a pickle can fail in any way

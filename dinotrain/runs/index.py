@@ -35,7 +35,7 @@ CHUNK = np.dtype(
 
 
 @dataclass(frozen=True)
-class Index:
+class CheckpointIndex:
     shapes: dict[str, list[int]]
     files: list[str]
     chunks: np.ndarray  # of CHUNK, sorted by tensor
@@ -57,13 +57,13 @@ class Index:
         return _serialise(json.dumps([self.shapes, self.files]), self.chunks.tobytes())
 
     @classmethod
-    def from_table(cls, data: bytes) -> "Index":
+    def from_table(cls, data: bytes) -> "CheckpointIndex":
         arrays = np.load(io.BytesIO(data))
         shapes, files = json.loads(arrays["names"].tobytes())
         return cls(shapes, files, arrays["chunks"].astype(CHUNK, copy=False))
 
     @classmethod
-    def from_pickle(cls, data: bytes) -> "Index":
+    def from_pickle(cls, data: bytes) -> "CheckpointIndex":
         """Reads the index of a checkpoint that has no table."""
         metadata = DcpMetadata(io.BytesIO(data))
         if metadata.object_names:
@@ -84,7 +84,7 @@ class Index:
 def _serialise(names_json: str, chunk_bytes: bytes) -> dict[str, bytes]:
     """Takes the index as a string and as bytes, because the cache needs hashable arguments."""
     shapes, files = json.loads(names_json)
-    index = Index(shapes, files, np.frombuffer(chunk_bytes, CHUNK))
+    index = CheckpointIndex(shapes, files, np.frombuffer(chunk_bytes, CHUNK))
     table = io.BytesIO()
     np.savez_compressed(table, names=np.frombuffer(names_json.encode(), np.uint8), chunks=index.chunks)
     was_collecting = gc.isenabled()
@@ -96,7 +96,7 @@ def _serialise(names_json: str, chunk_bytes: bytes) -> dict[str, bytes]:
             gc.enable()
 
 
-def _to_dcp_metadata(index: Index) -> Any:
+def _to_dcp_metadata(index: CheckpointIndex) -> Any:
     from torch.distributed.checkpoint import metadata
 
     storage_info = storage_info_class()

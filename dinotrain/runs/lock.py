@@ -34,7 +34,7 @@ _HELD_BY_ANOTHER = (errno.EACCES, errno.EAGAIN)
 
 
 @contextmanager
-def claim(folder: Path, patience_s: float = 0, key: str = "run.dir") -> Iterator[bool]:
+def lock_folder(folder: Path, patience_s: float = 0, key: str = "run.dir") -> Iterator[bool]:
     """Locks a folder for this process. Yields False if the file system has no locks, as on Lustre with `noflock`.
 
     If another process holds the lock, this waits for `patience_s` and then raises an error that names the setting

@@ -14,7 +14,7 @@ from os import PathLike
 from pathlib import Path
 
 from dinotrain.errors import UserError
-from dinotrain.runs.lock import claim
+from dinotrain.runs.lock import lock_folder
 from dinotrain.utils.cache import cache_folder, cache_root, make_private
 from dinotrain.utils.files import replacing, write_text
 from dinotrain.utils.parallel import in_threads
@@ -74,7 +74,7 @@ def store_of(folder: Path) -> Store:
 
 def lock_copy(path: Path) -> AbstractContextManager[object]:
     """Waits for exclusive use of a copied file or folder, because several ranks may share one disk."""
-    return claim(cache_folder("locks", str(path)), patience_s=math.inf)
+    return lock_folder(cache_folder("locks", str(path)), patience_s=math.inf)
 
 
 def pull(copy: Path) -> None:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from dinotrain.distributed.dtensors import is_dtensor, local, local_rows
-from dinotrain.runs.index import CHUNK, Index
+from dinotrain.runs.index import CHUNK, CheckpointIndex
 from dinotrain.utils.files import replacing
 
 ReadRange = Callable[[str, int, int], bytes]  # takes a file's name, an offset and a length
@@ -118,15 +118,15 @@ def _append_in_small_chunks(writer: _ChunkWriter, tensor: Tensor, tensor_number:
         writer.append(values, tensor_number, number * rows_per_chunk, len(local_rows(piece)))
 
 
-def index_of(tensors: Mapping[str, Tensor], parts: list[Written]) -> Index:
+def index_of(tensors: Mapping[str, Tensor], parts: list[Written]) -> CheckpointIndex:
     """Joins the chunks of all shard files into one index. `parts` must be in the order of the files' numbers."""
     shapes = {name: list(tensors[name].shape) for name in sorted(tensors)}
     chunks = np.concatenate([part.chunks for part in parts])
     chunks = chunks[chunks["tensor"].argsort(kind="stable")]
-    return Index(shapes, [part.file for part in parts], chunks)
+    return CheckpointIndex(shapes, [part.file for part in parts], chunks)
 
 
-def plan_reading(index: Index, tensors: Mapping[str, Tensor]) -> list[ChunkRead]:
+def plan_reading(index: CheckpointIndex, tensors: Mapping[str, Tensor]) -> list[ChunkRead]:
     """Lists the stored chunks that overlap this rank's rows, and checks that they cover those rows."""
     plan = []
     for name, tensor in tensors.items():
@@ -145,7 +145,9 @@ def plan_reading(index: Index, tensors: Mapping[str, Tensor]) -> list[ChunkRead]
 
 
 @torch.no_grad()
-def read_shards(index: Index, tensors: Mapping[str, Tensor], read: ReadRange, concurrent_reads: int = 1) -> None:
+def read_shards(
+    index: CheckpointIndex, tensors: Mapping[str, Tensor], read: ReadRange, concurrent_reads: int = 1
+) -> None:
     """Fills this rank's rows of each tensor, however the stored tensors were sharded."""
     plan = plan_reading(index, tensors)
 

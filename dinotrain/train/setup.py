@@ -14,7 +14,7 @@ from signal import Signals
 
 import torch
 
-from dinotrain.config.lengths import settle
+from dinotrain.config.lengths import resolve_lengths
 from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.config.schema.training import Config
 from dinotrain.config.urls import take_secrets
@@ -29,7 +29,7 @@ from dinotrain.eval.online import OnlineEvaluation
 from dinotrain.interop.hub import follow_main_rank
 from dinotrain.runs.events import Kind
 from dinotrain.runs.folder import RunFolder
-from dinotrain.runs.lock import claim, lease, name_for_disk
+from dinotrain.runs.lock import lease, lock_folder, name_for_disk
 from dinotrain.runs.recovery import Damage, newest_sound
 from dinotrain.runs.remote import fetch, store_of, url_of
 from dinotrain.runs.saver import Saver
@@ -167,7 +167,7 @@ class Job:
     def _lock(self, folder: RunFolder, locks: ExitStack, timeout_s: float) -> None:
         """Keep other jobs out. A lease does that at a URL, and on a file system that has no locks."""
         with watching_alone(timeout_s, self.on_stall):
-            is_locked = locks.enter_context(claim(folder.path, self.lock_wait_s))
+            is_locked = locks.enter_context(lock_folder(folder.path, self.lock_wait_s))
         show = partial(print, flush=True)
         if url_of(folder.path):
             name = name_for_disk(folder.path) if is_locked else None
@@ -199,7 +199,7 @@ class Job:
         """Train heads for a frozen teacher that has none, on all ranks, unless an earlier job has done so."""
         if on_main_rank(lambda: heads_are_done(folder.teacher_heads, config)):
             return None
-        student = settle(config, len(source))
+        student = resolve_lengths(config, len(source))
         heads = on_main_rank(lambda: heads_config(student, folder.teacher_heads, self.world.size))
         group = StudentGroup(heads, choose_runtime(heads, self.world, self.gpu))
         return self._train(group, source, None, folder)

@@ -102,7 +102,7 @@ def accumulate_gradients(
 ) -> Metrics:
     """Run the student forward and backward on all micro-batches, and return each loss's mean over the whole batch."""
     # KoLeo may compare images across micro-batches, and those then share one backward pass. Usually this is 1.
-    group_size = state.config.passes_together(len(batches))
+    group_size = state.config.micro_batches_per_backward(len(batches))
     groups = [batches[first : first + group_size] for first in range(0, len(batches), group_size)]
 
     mean_losses: Metrics = {}

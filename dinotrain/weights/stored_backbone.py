@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dinotrain.config.fields import Flag, as_typed, flagged
+from dinotrain.config.fields import Flag, flagged, format_value
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.reading import Reading
 from dinotrain.distributed.dtensors import fill_from_whole
@@ -107,7 +107,7 @@ class StoredBackbone:
         if self.standardises:
             return "it wants each channel of each image normalised by its own mean and deviation"
         if any(self.reading.windows):
-            return f"it wants scans through {self.reading.words()[0]}"
+            return f"it wants scans through {self.reading.as_overrides()[0]}"
         if self.spec.channels != 3:
             return "its images are not RGB"
         if not self.has_unit_range:
@@ -171,7 +171,7 @@ class StoredBackbone:
             name = setting.name
             needed = getattr(self.spec, name)
             if name not in free_settings and self.spec.uses(name) and needed != getattr(spec, name):
-                overrides.append(f"model.{name}={as_typed(needed)}")
+                overrides.append(f"model.{name}={format_value(needed)}")
         return overrides
 
     def _settings_that_may_differ(self, spec: BackboneSpec) -> set[str]:

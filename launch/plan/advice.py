@@ -13,7 +13,7 @@ from dinotrain.config.schema.training import Config
 from dinotrain.config.validate import check
 from dinotrain.errors import UserError
 from dinotrain.launch.plan.hardware import GIB, planned_gpu, planned_gpu_info, ranks_per_node, requested_world
-from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.train.distill.student_groups import plan_student_groups
 from dinotrain.train.infra.out_of_memory import memory_saving_overrides
 
@@ -40,7 +40,7 @@ class Adviser:
         if gpu is None:
             return True
         for group in groups:
-            estimate = Footprint(group.config, group.runtime.world, gpu.info, self.frozen_teacher)
+            estimate = MemoryEstimate(group.config, group.runtime.world, gpu.info, self.frozen_teacher)
             if sum(estimate.memory().values()) > USABLE_MEMORY * gpu.spec.gib * GIB:
                 return False
         return True

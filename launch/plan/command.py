@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from dinotrain.config.lengths import overruns, settle
+from dinotrain.config.lengths import overruns, resolve_lengths
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.ranks import UnevenBatch
 from dinotrain.config.schema.training import Config
@@ -18,7 +18,7 @@ from dinotrain.launch.plan.hardware import (
     ranks_per_node,
     requested_world,
 )
-from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.launch.plan.rows import hardware_row, memory_rows, schedule_rows, time_rows
 from dinotrain.resolve.awaited import awaited_config, awaited_paths
 from dinotrain.runs.folder import RunFolder
@@ -117,7 +117,7 @@ def _student_plan(group: StudentGroup, source: Source | None) -> str:
     config = start.config
     assert config.run.steps is not None
     world = group.runtime.world
-    estimate = Footprint(config, world, planned_gpu_info(config), start.frozen_teacher)
+    estimate = MemoryEstimate(config, world, planned_gpu_info(config), start.frozen_teacher)
     teacher_share = world.size / sum(group.sizes) if group.sizes else 1
     rows = _run_rows(start)
     rows["hardware"] = hardware_row(estimate, has_other_students=bool(group.sizes))
@@ -143,12 +143,12 @@ def _find_starting_point(config: Config, source: Source | None, images: int, awa
     try:
         saved = newest_listed(RunFolder(located(config.run.dir or ""))) if source else None
         if awaits_job:
-            return _StartingPoint(settle(config, images), _awaited_teacher(config))
+            return _StartingPoint(resolve_lengths(config, images), _awaited_teacher(config))
         config, start = find_start(config, source, saved, images)
         rows = start.describe(config)
         return _StartingPoint(config, start.frozen_teacher(config), start.steps_done, rows, start.news())
     except UserError as error:
-        return _StartingPoint(settle(config, images), notes=[f"before a launch: {error}"])
+        return _StartingPoint(resolve_lengths(config, images), notes=[f"before a launch: {error}"])
 
 
 def _run_rows(start: _StartingPoint) -> dict[str, str]:

@@ -33,7 +33,7 @@ class _HeadRows(NamedTuple):
     student_rows: int
 
 
-class Footprint:
+class MemoryEstimate:
     """The memory and the traffic of one rank, in eager mode and without float8.
 
     The compiler's fusions are expected to lower the activations. If a run mixes crop sizes, the largest counts.
@@ -146,7 +146,7 @@ class Footprint:
             one_block += (self._value_bytes + 2 * FLOAT32) * self.student.block
         gram_teacher = self._inference_bytes(self.config.model, self.config.gram_size or 0)
 
-        group_size = self.config.passes_together(self.micro_batches)  # the micro-batches that share a backward pass
+        group_size = self.config.micro_batches_per_backward(self.micro_batches)
         in_the_loss = group_size * loss.saved + max(loss.temporary, gram_teacher)
         peak = group_size * backbone.saved + max(in_the_loss, one_block)
         if group_size == self.micro_batches:

@@ -1,7 +1,7 @@
 """Words the estimates as the rows that `dinotrain plan` prints. Each row is a label and its text."""
 
 from dinotrain.launch.plan.hardware import GIB, cores_per_rank, planned_gpu
-from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.launch.plan.step_time import step_time
 from dinotrain.optim.schedules import peak_lr
 from dinotrain.train.infra.flops import flops_per_image, patch_tokens
@@ -10,7 +10,7 @@ _HOUR_S = 3600
 _DAY_S = 24 * _HOUR_S
 
 
-def hardware_row(estimate: Footprint, has_other_students: bool) -> str:
+def hardware_row(estimate: MemoryEstimate, has_other_students: bool) -> str:
     config = estimate.recipe
     runtime = estimate.runtime
     gpu = planned_gpu(config)
@@ -25,7 +25,7 @@ def hardware_row(estimate: Footprint, has_other_students: bool) -> str:
     )
 
 
-def schedule_rows(estimate: Footprint, images: int) -> dict[str, str]:
+def schedule_rows(estimate: MemoryEstimate, images: int) -> dict[str, str]:
     """`images` is the size of the data set."""
     config = estimate.recipe
     batch = config.batch
@@ -40,7 +40,7 @@ def schedule_rows(estimate: Footprint, images: int) -> dict[str, str]:
     }
 
 
-def memory_rows(estimate: Footprint) -> dict[str, str]:
+def memory_rows(estimate: MemoryEstimate) -> dict[str, str]:
     config = estimate.recipe
     gpu = planned_gpu(config)
     backbone = _abbreviate(estimate.student.backbone, 2)
@@ -62,7 +62,7 @@ def memory_rows(estimate: Footprint) -> dict[str, str]:
     }
 
 
-def time_rows(estimate: Footprint, steps_left: int, teacher_share: float) -> dict[str, str]:
+def time_rows(estimate: MemoryEstimate, steps_left: int, teacher_share: float) -> dict[str, str]:
     config = estimate.recipe
     world = estimate.runtime.world
     flops = config.batch.size * flops_per_image(config, estimate.frozen_teacher, teacher_share) / world.size

@@ -11,7 +11,7 @@ from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.launch.plan.hardware import cores_per_rank, planned_gpu
 from dinotrain.launch.plan.measurement import read_measurement
-from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.launch.plan.step_work import step_work
 from dinotrain.resolve.training import load_config
 from dinotrain.train.infra.flops import flops_per_image
@@ -59,7 +59,7 @@ class StepTime(NamedTuple):
         return best, worst
 
 
-def step_time(estimate: Footprint, teacher_share: float = 1) -> StepTime | None:
+def step_time(estimate: MemoryEstimate, teacher_share: float = 1) -> StepTime | None:
     """Return None if neither a data sheet nor a benchmark gives the hardware's speed."""
     config = estimate.recipe
     cluster = config.cluster
@@ -94,7 +94,7 @@ def _data_sheet(config: Config) -> GpuSpec | None:
     return None
 
 
-def _compute_s(estimate: Footprint, spec: GpuSpec | None, teacher_share: float = 1) -> float:
+def _compute_s(estimate: MemoryEstimate, spec: GpuSpec | None, teacher_share: float = 1) -> float:
     """Without a data sheet this returns the FLOPs, which a benchmark then scales to seconds."""
     work = step_work(estimate, teacher_share)
     if spec is None:
@@ -112,7 +112,7 @@ def _compute_s(estimate: Footprint, spec: GpuSpec | None, teacher_share: float =
     )
 
 
-def _communication_s(estimate: Footprint, spec: GpuSpec) -> float:
+def _communication_s(estimate: MemoryEstimate, spec: GpuSpec) -> float:
     """A ring across nodes is limited by the network and also by the links within each node."""
     link_rate = LINKS * 1e9 * spec.link_gb_s
     network_rate = LINKS * 1e9 * spec.network_gbit / 8
@@ -136,7 +136,7 @@ def _scale_to_benchmark(time: StepTime, config: Config, path: str) -> StepTime:
     measured_config = replace(load_config([*measured.overrides, f"batch.size={batch_size}"]), cluster=config.cluster)
     world = World(size=measured.ranks, local_size=min(measured.ranks, config.cluster.gpus_per_node or measured.ranks))
 
-    estimate = Footprint(measured_config, world, gpu.info if gpu else None, None)
+    estimate = MemoryEstimate(measured_config, world, gpu.info if gpu else None, None)
     compute_factor = (measured.step_s - measured.data_wait_s) / _compute_s(estimate, _data_sheet(config))
     loader_factor = measured.step_s / (measured.images_per_rank * _loader_s_per_image(measured_config, world))
     if measured.data_wait_s <= _LOADER_BOUND_SHARE * measured.step_s:

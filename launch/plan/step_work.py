@@ -11,7 +11,7 @@ from dinotrain.config.block_cost import block_cost, block_weights, crops_after_d
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.masks import expected_masked
-from dinotrain.launch.plan.memory import Footprint
+from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.train.infra.flops import (
     backward_passes,
     convolutional_cost,
@@ -79,7 +79,7 @@ class _Passes(NamedTuple):
     repeated_elementwise: int = 0  # 1 if it computes the other operators again
 
 
-def step_work(estimate: Footprint, teacher_share: float = 1) -> StepWork:
+def step_work(estimate: MemoryEstimate, teacher_share: float = 1) -> StepWork:
     """Return the work of one step, averaged over the run's crop sizes."""
     runtime = estimate.runtime
     work = StepWork()
@@ -95,7 +95,7 @@ def step_work(estimate: Footprint, teacher_share: float = 1) -> StepWork:
     return work
 
 
-def _micro_batch_work(estimate: Footprint, config: Config, teacher_share: float) -> StepWork:
+def _micro_batch_work(estimate: MemoryEstimate, config: Config, teacher_share: float) -> StepWork:
     images = config.batch.micro
     model = config.model
     runtime = estimate.runtime

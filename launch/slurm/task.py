@@ -13,7 +13,7 @@ from pathlib import Path
 from dinotrain.errors import DataOutage, UserError, is_out_of_space
 from dinotrain.runs.events import Kind, append_event
 from dinotrain.runs.launches import COMPILE_CACHE, Ending, FailureCause, FailureKind, LaunchFolder
-from dinotrain.runs.lock import claim
+from dinotrain.runs.lock import lock_folder
 from dinotrain.utils.host import host_name
 from dinotrain.utils.signals import RESUMABLE, TIME_LIMIT, TIME_LIMITS, StopRequests, attempts_before, handled_signals
 from dinotrain.utils.stalls import Stall
@@ -48,7 +48,7 @@ def run_rank(launch: LaunchFolder, requests: StopRequests | None = None, lock_pa
             is_first_rank = int(os.environ.get("RANK", 0)) == 0
             if is_first_rank and launch.config().cluster.launcher == "local":
                 # Without SLURM, only a lock can show that the job is alive, and no batch script records its outcome.
-                stack.enter_context(claim(launch.path))
+                stack.enter_context(lock_folder(launch.path))
                 if launch.command():  # the outcome of training is in the run's log
                     stack.callback(_record_local_outcome, launch)
             ending = _train(launch, requests, lock_patience_s) if launch.trains else _run_command(launch.command())

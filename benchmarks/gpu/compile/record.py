@@ -19,7 +19,7 @@ from benchmarks.gpu.compile.patches import GPUS, graph_count, patch_xformers, pr
 from benchmarks.gpu.compile.recorder import Recorder, resources
 from benchmarks.speed.pretend import pretend_group, pretend_world
 from benchmarks.speed.request import Request
-from dinotrain.config.lengths import settle
+from dinotrain.config.lengths import resolve_lengths
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.schema.inference import EmbedSettings
 from dinotrain.config.schema.operation import ComputeConfig
@@ -56,7 +56,7 @@ def _record_step(case: Case) -> dict[str, Any]:
     mode = pretend_gpu(case.sm, recorder)
     world = pretend_world(case.ranks)
     source = open_source(SAMPLE_TRAIN, "data.path")
-    config = settle(Request([*case.overrides, f"data.path={SAMPLE_TRAIN}"]).config(case.ranks), len(source))
+    config = resolve_lengths(Request([*case.overrides, f"data.path={SAMPLE_TRAIN}"]).config(case.ranks), len(source))
     runtime = _runtime_with_kernels(config, world, _gpu_info(case))
     if runtime.attention == "xformers":
         patch_xformers()

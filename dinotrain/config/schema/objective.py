@@ -61,7 +61,7 @@ class LossConfig:
     )
 
     @property
-    def spreads(self) -> bool:
+    def has_regulariser(self) -> bool:
         """Whether a regulariser that spreads the features apart is on: KoLeo, KDE or SIGReg."""
         return bool(self.koleo_weight or self.kde_weight or self.sigreg_weight)
 

@@ -170,7 +170,7 @@ class Config:
     def loss_group_sizes(self) -> dict[str, int | None]:
         """The number of images that KoLeo and each plug-in loss compare with each other, by the key that sets it."""
         sizes = {}
-        if self.loss.spreads:
+        if self.loss.has_regulariser:
             sizes["loss.koleo_group"] = self.loss.koleo_group
         for name in self.loss_weights:
             sizes[f"ext.{name}.group_size"] = self.ext[name]["group_size"]
@@ -182,6 +182,6 @@ class Config:
         micro = self.batch.micro
         return {key: (size or micro) // micro for key, size in self.loss_group_sizes.items()}
 
-    def passes_together(self, on_rank: int) -> int:
+    def micro_batches_per_backward(self, on_rank: int) -> int:
         """How many of a rank's `on_rank` micro-batches share one backward pass, because a loss compares them."""
         return math.lcm(*(min(group, on_rank) for group in self.loss_groups.values()))

@@ -63,7 +63,7 @@ def random_window(
     return _centre(height, width, min(height, max_rows), min(width, max_columns))
 
 
-def resize(image: Tensor, size: int) -> Tensor:
+def resize_crop(image: Tensor, size: int) -> Tensor:
     return F.interpolate(image[None], (size, size), mode="bicubic", antialias=True)[0]
 
 
@@ -72,7 +72,7 @@ def centre_view(image: Tensor, size: int, share: float, rounds_down: bool = Fals
     exact = min(image.shape[1:]) * share
     side = max(int(exact) if rounds_down else round(exact), 1)
     rows, columns = _centre(image.shape[1], image.shape[2], side, side)
-    return resize(image[:, rows, columns], size)
+    return resize_crop(image[:, rows, columns], size)
 
 
 def _centre(height: int, width: int, rows: int, columns: int) -> Window:

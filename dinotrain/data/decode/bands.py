@@ -54,7 +54,7 @@ def is_grey(page: Any) -> bool:
     return page.photometric not in _COLOUR_SPACES
 
 
-def is_plain(page: Any) -> bool:
+def holds_plain_pixels(page: Any) -> bool:
     """Return whether the page's stored values are already its pixels, so that there is nothing to interpret."""
     if page.photometric in (_WHITE_IS_0, _PALETTE) or page.bitspersample not in (8, 16, 32, 64):
         return False

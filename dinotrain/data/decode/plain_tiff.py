@@ -26,7 +26,7 @@ class _KnownHeader(NamedTuple):
 _known_headers: dict[tuple[int, bytes], _KnownHeader] = {}  # by a file's length and first bytes
 
 
-def as_file(pixels: np.ndarray) -> bytes:
+def encode_tiff(pixels: np.ndarray) -> bytes:
     """Encode [H, W, C] or [H, W] as a TIFF. A TIFF names its axes, so the decoder never has to guess them."""
     pixels = np.atleast_3d(pixels)
     if pixels.dtype == bool:

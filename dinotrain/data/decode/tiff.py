@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from dinotrain.data.decode.arrays import band_axis, bands_last
-from dinotrain.data.decode.bands import as_target, bands_of, interpret, is_grey, is_plain
+from dinotrain.data.decode.bands import as_target, bands_of, holds_plain_pixels, interpret, is_grey
 from dinotrain.data.decode.pixels import Stored
 from dinotrain.data.decode.plain_tiff import read_remembered, remember_header
 from dinotrain.data.file_types import check_pixels
@@ -50,7 +50,7 @@ def read_tiff(data: bytes, max_pixels: int, channels: int, is_target: bool = Fal
 
         if needs_conversion(page):
             stored = Stored(_convert_to_rgb(page, values), ".tif")
-        elif mask_page is None and is_plain(page):
+        elif mask_page is None and holds_plain_pixels(page):
             stored = Stored(values, ".tif", starts_with_rgb=not is_grey(page))
         elif is_target:
             stored = as_target(values, bands_of(page))

@@ -17,7 +17,7 @@ from dinotrain.data.file_types import is_image
 from dinotrain.data.folders import companion_names
 from dinotrain.data.folders.companion_names import Mark
 from dinotrain.data.folders.companion_pixels import Appearance, Content, inspect_file
-from dinotrain.data.sources.indices import spread
+from dinotrain.data.sources.indices import evenly_spaced
 
 _SUFFIX = re.compile(r"(?:\.ome)?\.[a-z]\w*(?:\.gz)?$", re.IGNORECASE)
 _VIEWER_WORD = re.compile(r"\b(?:ihe pdi|viewer|html?|logo|icons?|screenshots?|macro|overview|browse)\b")
@@ -181,7 +181,7 @@ def _inspect_sample(root: Path, names: list[str]) -> list[Appearance]:
 
 
 def _sample_of(names: list[str]) -> list[str]:
-    return [names[position] for position in spread(len(names), _FILES_INSPECTED)]
+    return [names[position] for position in evenly_spaced(len(names), _FILES_INSPECTED)]
 
 
 # Finding candidates by their names

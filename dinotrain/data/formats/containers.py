@@ -20,14 +20,14 @@ import numpy as np
 
 from dinotrain.config.fields import leaves
 from dinotrain.config.schema.data import SourceConfig
-from dinotrain.data.decode.plain_tiff import as_file
+from dinotrain.data.decode.plain_tiff import encode_tiff
 from dinotrain.data.formats.linked_files import files_behind, is_viewer_sidecar
 from dinotrain.data.formats.memory_cache import process_lock
 from dinotrain.data.identity.files import Digest, digest_files, stamp_files
 from dinotrain.data.local_files import folders_behind
 from dinotrain.data.metadata.columns import Column
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.indices import part_of, spread
+from dinotrain.data.sources.indices import evenly_spaced, part_of
 from dinotrain.data.sources.keys import Names
 from dinotrain.errors import DataOutage, UnreadableImage, UserError
 
@@ -154,14 +154,16 @@ class Containers(Source):
         return str(self.root / self.key(index))
 
     def folders(self) -> list[Path]:
-        return folders_behind(self.root, [str(self.path(file_index)) for file_index in spread(len(self.names), 1000)])
+        return folders_behind(
+            self.root, [str(self.path(file_index)) for file_index in evenly_spaced(len(self.names), 1000)]
+        )
 
     def fetch(self, index: int) -> bytes:
         file_index, item = part_of(self.starts, index)
         lock = process_lock() if self.is_serial else nullcontext()
         with self._translating_errors(file_index), lock:
             image = self.read(file_index, item)
-        return image if isinstance(image, bytes) else as_file(image)
+        return image if isinstance(image, bytes) else encode_tiff(image)
 
     @contextmanager
     def _translating_errors(self, file_index: int) -> Iterator[None]:

@@ -59,7 +59,7 @@ class DiskCache:
         `paths` are the files that hold its pixels. `reading` tells apart the ways in which it can be read.
         """
         file = _short_hash(name)
-        version = version_of(paths)
+        version = files_version(paths)
         if paths:  # without them, nothing tells whether another job's blocks are stale
             self._versions[file] = version
         kept = []
@@ -156,7 +156,7 @@ class DiskCache:
                 path.unlink()
 
 
-def version_of(paths: Iterable[Path]) -> str:
+def files_version(paths: Iterable[Path]) -> str:
     """Hash the files' sizes and times. The ctime is included, because renaming or copying a file can keep its mtime.
 
     Inodes are left out, because on some shared file systems each machine numbers them in its own way.

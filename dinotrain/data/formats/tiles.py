@@ -11,7 +11,7 @@ import numpy as np
 
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.formats.containers import Containers
-from dinotrain.data.formats.disk_cache import version_of
+from dinotrain.data.formats.disk_cache import files_version
 from dinotrain.errors import UserError
 from dinotrain.utils.cache import cache_folder
 from dinotrain.utils.files import replacing
@@ -81,7 +81,7 @@ class TileSource(Containers):
         return [self.path(file_index)]
 
     def _cached_foreground(self, file_index: int, span: int, rows: int, columns: int) -> np.ndarray:
-        version = version_of(self.files(file_index))
+        version = files_version(self.files(file_index))
         path = cache_folder("tiles", str(self.path(file_index))) / f"{_CACHE_FORMAT}-{version}-{span}.npy"
         with suppress(OSError, ValueError, EOFError):
             return np.load(path)

@@ -19,7 +19,7 @@ from dinotrain.data.local_files import opened
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.shards import ShardSource
-from dinotrain.data.sources.unwrapping import Origin
+from dinotrain.data.sources.unwrapping import SourcePart
 from dinotrain.errors import UnreadableImage
 from dinotrain.utils.parallel import in_threads
 from dinotrain.utils.terminal import progress
@@ -36,7 +36,7 @@ def equal_codes(keys: Iterable[Hashable | None]) -> np.ndarray:
     return np.fromiter(codes, np.int64)
 
 
-def copy_codes(origins: Sequence[Origin], max_pixels: int) -> np.ndarray:
+def copy_codes(origins: Sequence[SourcePart], max_pixels: int) -> np.ndarray:
     """A code for each image, at the origins' places.
 
     Unreadable and blank images are never copies, since every volume has the same black plane.
@@ -60,7 +60,7 @@ def copy_codes(origins: Sequence[Origin], max_pixels: int) -> np.ndarray:
     return np.where(is_blank[codes], np.arange(count), codes)
 
 
-def file_codes(origins: Sequence[Origin], count: int) -> np.ndarray:
+def file_codes(origins: Sequence[SourcePart], count: int) -> np.ndarray:
     """For origins that are `Containers`: the images of one file, or of identical files, get one code."""
     numbers: dict[str, int] = {}
     file_of_image = np.full(count, -1)
@@ -74,13 +74,13 @@ def file_codes(origins: Sequence[Origin], count: int) -> np.ndarray:
     return equal_codes(None if file < 0 else same[file] for file in file_of_image.tolist())
 
 
-def _is_cut_from_files(origin: Origin) -> bool:
+def _is_cut_from_files(origin: SourcePart) -> bool:
     """Tiles and planes are slow to read, so their files are compared instead."""
     source = origin.source
     return isinstance(source, Containers) and source.SECTION in ("tiles", "scans") and source.path(0).is_file()
 
 
-def _files_and_items(origin: Origin) -> tuple[np.ndarray, np.ndarray]:
+def _files_and_items(origin: SourcePart) -> tuple[np.ndarray, np.ndarray]:
     """Each image's file, and its number within that file."""
     assert isinstance(origin.source, Containers)
     files = origin.source.starts.searchsorted(origin.indices, "right") - 1
@@ -126,7 +126,7 @@ def _file_digest(path: str) -> bytes:
 
 
 def _measure_images(
-    origins: Sequence[Origin], is_wanted: np.ndarray, measure: Callable[[Source, int], Hashable]
+    origins: Sequence[SourcePart], is_wanted: np.ndarray, measure: Callable[[Source, int], Hashable]
 ) -> list[Hashable | None]:
     """`measure` of each image, by place. None where an image is not wanted, or cannot be fetched."""
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from dinotrain.config.fields import as_typed
+from dinotrain.config.fields import format_value
 from dinotrain.data.identity.files import Digest
 from dinotrain.data.sources.base import Source
 
@@ -68,7 +68,7 @@ def _reader_differences(new: dict[str, Any], old: dict[str, Any]) -> list[Differ
     differences = []
     for key in sorted(new | old):
         if new.get(key) != old.get(key):
-            before = as_typed(old[key]) if key in old else "at its default"
+            before = format_value(old[key]) if key in old else "at its default"
             differences.append(Difference("reading", f"{key} was {before}"))
     return differences
 

@@ -16,9 +16,9 @@ from dinotrain.data.metadata.columns import Column
 from dinotrain.data.metadata.csv_files import plain_name
 from dinotrain.data.metadata.patients import merge_groups, metadata_id, names_patients, patient_columns
 from dinotrain.data.shards.samples import sample_key
-from dinotrain.data.sources.indices import spread
+from dinotrain.data.sources.indices import evenly_spaced
 from dinotrain.data.sources.shards import ShardSource
-from dinotrain.data.sources.unwrapping import Origin
+from dinotrain.data.sources.unwrapping import SourcePart
 from dinotrain.errors import UnreadableImage
 from dinotrain.utils.terminal import progress
 
@@ -29,7 +29,7 @@ _MAX_JSON_BYTES = 1 << 20
 Ids = dict[str, str]  # by the name of their field
 
 
-def stated_patients(origins: Sequence[Origin], count: int) -> Column | None:
+def stated_patients(origins: Sequence[SourcePart], count: int) -> Column | None:
     """The patient of each of `count` images, at the origins' places. None if no image names its patient."""
     cells = defaultdict[str, list[str]](lambda: [""] * count)
     for origin in origins:
@@ -42,7 +42,7 @@ def stated_patients(origins: Sequence[Origin], count: int) -> Column | None:
     return merge_groups(patients) if patients else None
 
 
-def _ids_in_dataset(origin: Origin) -> Iterator[tuple[int, Ids]]:
+def _ids_in_dataset(origin: SourcePart) -> Iterator[tuple[int, Ids]]:
     if not origin.source.plugin_names:
         return
     for place, index in zip(origin.places.tolist(), origin.indices.tolist(), strict=True):
@@ -55,14 +55,14 @@ def _ids_in_dataset(origin: Origin) -> Iterator[tuple[int, Ids]]:
         yield place, _ids_in_fields(metadata)
 
 
-def _ids_in_shards(origin: Origin) -> Iterator[tuple[int, Ids]]:
+def _ids_in_shards(origin: SourcePart) -> Iterator[tuple[int, Ids]]:
     """Reads all shards through only if the first samples of a few shards name a patient."""
     source = origin.source
     assert isinstance(source, ShardSource)
     if source.group_column:  # a pack has its groups in one file
         return
     shards, starts = np.unique(source.shards_of(origin.indices), return_index=True)
-    sampled = shards[spread(len(shards), _SHARDS_SAMPLED)].tolist()
+    sampled = shards[evenly_spaced(len(shards), _SHARDS_SAMPLED)].tolist()
     if not any(_ids_by_offset(source, shard, _FILES_SAMPLED) for shard in sampled):
         return
     indices_by_shard = np.split(origin.indices, starts[1:])

@@ -22,7 +22,7 @@ from dinotrain.errors import UserError, warning
 from dinotrain.legacy import fingerprints as legacy
 from dinotrain.legacy import packs as legacy_packs
 from dinotrain.legacy.first_release import as_known
-from dinotrain.runs.lock import claim
+from dinotrain.runs.lock import lock_folder
 from dinotrain.utils.files import read_manifest, write_manifest, write_text
 from dinotrain.utils.parallel import in_processes
 from dinotrain.utils.storage import is_url
@@ -42,7 +42,7 @@ def pack(settings: PackSettings) -> str:
     out = Path(settings.out).expanduser()
     _check_out(settings, out)
     source = open_data(settings, Indexing(workers=settings.workers), partial(_is_packed_in, out))
-    with claim(out, key="out"):
+    with lock_folder(out, key="out"):
         stored = _read_manifest(out)
         was_complete = bool(stored) and not (out / UNFINISHED).exists()
         if stored:

@@ -47,7 +47,7 @@ class Shard(NamedTuple):
 
 
 @dataclass
-class Index:
+class ShardIndex:
     store: Store  # the folder of the manifest and the tables
     shards: dict[str, Shard] = field(default_factory=dict)
     classes: list[str] = field(default_factory=list)  # in the order in which the scans met them
@@ -57,7 +57,7 @@ class Index:
     unchecked: set[str] = field(default_factory=set)
 
     @classmethod
-    def from_manifest(cls, store: Store, stored: dict[str, Any]) -> "Index":
+    def from_manifest(cls, store: Store, stored: dict[str, Any]) -> "ShardIndex":
         return cls(
             store,
             shards=_parse_rows(stored["shards"]),

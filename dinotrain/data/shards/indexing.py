@@ -17,8 +17,8 @@ from dinotrain.data.shards.index import (
     FORMAT,
     INDEX_FOLDER,
     MANIFEST,
-    Index,
     Shard,
+    ShardIndex,
     changed_shard_error,
     digest_members,
     missing_shard_error,
@@ -28,7 +28,7 @@ from dinotrain.data.shards.packs import UNFINISHED
 from dinotrain.data.shards.scan import FOLDER_MARK, Member, common_wrapper, read_tar
 from dinotrain.errors import UserError
 from dinotrain.legacy import shard_indexes as legacy
-from dinotrain.runs.lock import claim
+from dinotrain.runs.lock import lock_folder
 from dinotrain.utils.cache import cache_folder, make_private
 from dinotrain.utils.files import NewerFormat, naming, parse_manifest
 from dinotrain.utils.parallel import in_processes, in_threads
@@ -49,7 +49,7 @@ class Indexing:
     while_packing: bool = False  # whether an unfinished pack is accepted
 
 
-def open_index(found: FoundShards, indexing: Indexing, given: str) -> tuple[Index, list[Shard]]:
+def open_index(found: FoundShards, indexing: Indexing, given: str) -> tuple[ShardIndex, list[Shard]]:
     """Returns the index, and its rows for the `found` shards in the order of their names."""
     store = found.store
     index = _read_index(store, ignore_damage=indexing.anew)
@@ -69,24 +69,24 @@ def open_index(found: FoundShards, indexing: Indexing, given: str) -> tuple[Inde
     return index, [index.shards[name] for name in names]
 
 
-def _read_index(store: Store, ignore_damage: bool = False) -> Index:
+def _read_index(store: Store, ignore_damage: bool = False) -> ShardIndex:
     """An index in the cache wins: it exists because the one beside the shards is absent, or stale and read-only."""
     for folder in (Store(str(cache_folder("indexes", store.root))), store.within(INDEX_FOLDER)):
         with suppress(FileNotFoundError, PermissionError):
             return _read_index_folder(folder, ignore_damage)
-    return Index(store)
+    return ShardIndex(store)
 
 
-def _read_index_folder(folder: Store, ignore_damage: bool) -> Index:
+def _read_index_folder(folder: Store, ignore_damage: bool) -> ShardIndex:
     data = folder.read_all(MANIFEST)
     try:
         stored = parse_manifest(data, folder.locate(MANIFEST), FORMAT)
-        return Index.from_manifest(folder, legacy.upgrade_manifest(stored))
+        return ShardIndex.from_manifest(folder, legacy.upgrade_manifest(stored))
     except NewerFormat:
         raise
     except (UserError, ValueError, KeyError, TypeError, AttributeError) as error:
         if ignore_damage:
-            return Index(folder)
+            return ShardIndex(folder)
         raise UserError(f"{folder.locate(MANIFEST)} is damaged; `dinotrain index` makes it anew") from error
 
 
@@ -148,7 +148,7 @@ def _read_sizes(store: Store, names: list[str]) -> list[int | None]:
     return in_threads(size_if_present, names, THREADS)
 
 
-def _update_index(found: FoundShards, sizes: dict[str, int], indexing: Indexing, before: Index) -> Index:
+def _update_index(found: FoundShards, sizes: dict[str, int], indexing: Indexing, before: ShardIndex) -> ShardIndex:
     """Writes the index beside the shards, or into the cache if their folder is remote or read-only."""
     store = found.store
     beside = Path(store.locate(INDEX_FOLDER))
@@ -160,8 +160,8 @@ def _update_index(found: FoundShards, sizes: dict[str, int], indexing: Indexing,
         make_private(cached)  # the index holds the images' names and classes
     folder = beside if is_writable else cached
 
-    with claim(folder, patience_s=math.inf):  # another job may be indexing the same shards
-        index = Index(Store(str(folder)))
+    with lock_folder(folder, patience_s=math.inf):  # another job may be indexing the same shards
+        index = ShardIndex(Store(str(folder)))
         with suppress(FileNotFoundError):
             index = _read_index_folder(index.store, ignore_damage=indexing.anew)
         if indexing.anew:
@@ -176,7 +176,7 @@ def _update_index(found: FoundShards, sizes: dict[str, int], indexing: Indexing,
     return index
 
 
-def _forget_shards(index: Index, found: FoundShards) -> None:
+def _forget_shards(index: ShardIndex, found: FoundShards) -> None:
     index.shards = {name: row for name, row in index.shards.items() if not found.covers(name)}
     index.first_release_shards = {name: row for name, row in index.first_release_shards.items() if name in index.shards}
     index.unchecked &= index.shards.keys()
@@ -184,7 +184,7 @@ def _forget_shards(index: Index, found: FoundShards) -> None:
         index.classes = []
 
 
-def _delete_unused_tables(index: Index, folder: Path) -> None:
+def _delete_unused_tables(index: ShardIndex, folder: Path) -> None:
     used = {row.table for row in (*index.shards.values(), *index.first_release_shards.values())}
     for file in folder.iterdir():
         if _TABLE_NAME.fullmatch(file.name) and file.name not in used:
@@ -197,7 +197,7 @@ class _ScannedShard(NamedTuple):
     first_release_members: list[Member]  # the same as `members`, unless release 0.1 has indexed the shard
 
 
-def _add_shards(index: Index, store: Store, sizes: dict[str, int], indexing: Indexing, before: Index) -> None:
+def _add_shards(index: ShardIndex, store: Store, sizes: dict[str, int], indexing: Indexing, before: ShardIndex) -> None:
     """Scans the shards in `sizes` into one new table. After Ctrl-C or a damaged shard, finished scans are kept."""
 
     def scan_shard(name: str) -> _ScannedShard:
@@ -221,7 +221,7 @@ def _add_shards(index: Index, store: Store, sizes: dict[str, int], indexing: Ind
                 table.commit()
 
 
-def _compare_with_unchecked_row(store: Store, before: Index, scanned: _ScannedShard, anew: bool) -> str:
+def _compare_with_unchecked_row(store: Store, before: ShardIndex, scanned: _ScannedShard, anew: bool) -> str:
     """Refuses a shard that has changed since release 0.1 indexed it. Returns a warning if that row was wrong."""
     if scanned.name not in before.unchecked:
         return ""
@@ -236,7 +236,7 @@ def _compare_with_unchecked_row(store: Store, before: Index, scanned: _ScannedSh
 class _NewTable:
     """A table that is being written, and the rows that `commit` adds to the index."""
 
-    def __init__(self, index: Index, file: IO[bytes], path: Path) -> None:
+    def __init__(self, index: ShardIndex, file: IO[bytes], path: Path) -> None:
         self.rows: list[Shard] = []
         self._first_release_rows: list[Shard] = []
         self._index = index

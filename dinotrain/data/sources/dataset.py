@@ -25,10 +25,10 @@ from dinotrain.data.identity.files import Digest, digest_files
 from dinotrain.data.local_files import read_file
 from dinotrain.data.metadata.columns import UNLABELLED
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.indices import spread
+from dinotrain.data.sources.indices import evenly_spaced
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.plugins.base import Dataset
-from dinotrain.plugins.fields import Typed, is_path, plain_section, settings_of
+from dinotrain.plugins.fields import OverrideText, is_path, plain_section, settings_of
 from dinotrain.plugins.registry import Registered
 from dinotrain.plugins.selection import WithPlugins, find_plugin, in_plugin, instance, plugin_paths
 
@@ -58,7 +58,7 @@ def open_dataset(path: str, key: str, settings: WithPlugins | None) -> "DatasetS
         field, equals, value = override.partition("=")
         if not equals:
             raise UserError(f"{key}={path} must be ext:NAME or ext:NAME:FIELD=VALUE")
-        values[field] = Typed(value)
+        values[field] = OverrideText(value)
     return DatasetSource(plugin, values, settings.plugins)
 
 
@@ -178,14 +178,16 @@ class DatasetSource(Source):
             name for name, hint, _, rule in settings_of(self.plugin.cls) if is_path(hint) or not rule.shapes_result
         ]
         overrides = [
-            (name, value) for name, value in self._values.items() if isinstance(value, Typed) and name not in ignored
+            (name, value)
+            for name, value in self._values.items()
+            if isinstance(value, OverrideText) and name not in ignored
         ]
         return ascii((self._length, self.classes, self.stated_fingerprint, sorted(overrides)))
 
     def digests(self, indices: np.ndarray | None) -> list[Digest]:
         """Hashes the items with their labels and metadata. If they are too many: a sample, and the settings' files."""
         count = self._length if indices is None else len(indices)
-        positions = spread(count, MOST_ITEMS_READ if self.stated_fingerprint is None else _ITEMS_SAMPLED)
+        positions = evenly_spaced(count, MOST_ITEMS_READ if self.stated_fingerprint is None else _ITEMS_SAMPLED)
         digest = hashlib.sha256()
         items_read = 0
         bytes_read = 0

@@ -8,7 +8,7 @@ from pathlib import Path
 from dinotrain.data.local_files import MissingFile, MissingFolder, folders_behind, read_file
 from dinotrain.data.metadata.columns import number_classes
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.indices import spread
+from dinotrain.data.sources.indices import evenly_spaced
 from dinotrain.data.sources.keys import Names
 from dinotrain.data.sources.missing_files import MissingAtStart, OutageRule, check_missing_folders
 from dinotrain.errors import UnreadableImage
@@ -52,7 +52,7 @@ class FileSource(Source):
         return os.path.join(self.root, self._keys[index])  # noqa: PTH118 (pathlib interns every name that it sees)
 
     def folders(self) -> list[Path]:
-        return folders_behind(self.root, [self.locate(index) for index in spread(len(self), _LINKS_FOLLOWED)])
+        return folders_behind(self.root, [self.locate(index) for index in evenly_spaced(len(self), _LINKS_FOLLOWED)])
 
     def file(self, index: int) -> str:
         return self.locate(index)

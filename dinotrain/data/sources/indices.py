@@ -3,7 +3,7 @@
 import numpy as np
 
 
-def spread(count: int, most: int) -> list[int]:
+def evenly_spaced(count: int, most: int) -> list[int]:
     """At most `most` indices below `count`, at even steps."""
     if count <= most:
         return list(range(count))

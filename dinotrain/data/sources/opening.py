@@ -37,7 +37,7 @@ from dinotrain.data.sources.mixture_file import MIXTURE_SUFFIXES, read_mixture
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN, SampleSource
 from dinotrain.data.sources.selection import Selection
 from dinotrain.data.sources.shards import ShardSource
-from dinotrain.data.sources.with_metadata import described
+from dinotrain.data.sources.with_metadata import add_metadata
 from dinotrain.errors import UserError
 from dinotrain.legacy import fingerprints as legacy
 from dinotrain.legacy import shard_indexes as legacy_indexes
@@ -124,7 +124,7 @@ class _Opener:
         images = self.open_images(path, key)
         if isinstance(images, Mixture):  # its parts have their metadata already
             return images
-        source = described(images, self.settings, f"{key}={path}", self.is_main_input)
+        source = add_metadata(images, self.settings, f"{key}={path}", self.is_main_input)
         if source is not images and images.open_by_first_rules:
             source.open_by_first_rules = partial(self._as_first_release().open, path, key)
         if self.is_main_input and not isinstance(images, Selection):

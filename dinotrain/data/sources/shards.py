@@ -22,12 +22,12 @@ from dinotrain.data.identity.shards import IndexedShard, check_index
 from dinotrain.data.local_files import folders_behind
 from dinotrain.data.metadata.cells import value_of
 from dinotrain.data.metadata.columns import UNLABELLED, Column, number_classes
-from dinotrain.data.shards.index import RECORD, ImageRecord, Index, Shard, changed_shard_error, missing_shard_error
+from dinotrain.data.shards.index import RECORD, ImageRecord, Shard, ShardIndex, changed_shard_error, missing_shard_error
 from dinotrain.data.shards.mirror import Mirror
 from dinotrain.data.shards.packs import GROUPS, PACK_MANIFEST, PackGroups, find_packs, is_pack_folder
 from dinotrain.data.shards.scan import FOLDER_MARK, common_wrapper
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.indices import part_of, spread
+from dinotrain.data.sources.indices import evenly_spaced, part_of
 from dinotrain.data.sources.keys import Names
 from dinotrain.errors import DataOutage, UserError, WarningLine
 from dinotrain.legacy.shard_indexes import REBUILT_WARNING
@@ -43,7 +43,7 @@ class ShardSource(Source):
     """Keeps a few numbers in memory for each shard. Everything about an image is read from the index's tables."""
 
     def __init__(
-        self, store: Store, index: Index, shards: list[Shard], cache_bytes: int, knows_synsets: bool = False
+        self, store: Store, index: ShardIndex, shards: list[Shard], cache_bytes: int, knows_synsets: bool = False
     ) -> None:
         """With `knows_synsets`, unlabelled shards that are named like ImageNet's `n01440764.tar` are the classes."""
         self._store = store
@@ -108,7 +108,7 @@ class ShardSource(Source):
     def folders(self) -> list[Path]:
         folders = []
         if not self._store.is_remote:
-            paths = [self._shard_path(shard) for shard in spread(len(self._names), _LINKS_FOLLOWED)]
+            paths = [self._shard_path(shard) for shard in evenly_spaced(len(self._names), _LINKS_FOLLOWED)]
             folders += folders_behind(Path(self._store.root), paths)
         if not self._tables.is_remote:
             folders.append(Path(self._tables.root))
@@ -264,7 +264,7 @@ class ShardSource(Source):
         return data
 
 
-def _class_names(store: Store, index: Index, shards: list[Shard]) -> list[str]:
+def _class_names(store: Store, index: ShardIndex, shards: list[Shard]) -> list[str]:
     """The name under which each class of the index is shown. An empty name means no label."""
     # The * stands for the class folder, so that all of a shard's wrapper can be shared.
     wrappers = {shard.wrapper + "*" for shard in shards if shard.wrapper is not None}

@@ -17,7 +17,7 @@ from dinotrain.data.sources.with_metadata import SourceWithMetadata
 from dinotrain.utils.storage import Store
 
 
-class Origin(NamedTuple):
+class SourcePart(NamedTuple):
     """Those of the requested images that one underlying source holds."""
 
     source: Source
@@ -25,12 +25,12 @@ class Origin(NamedTuple):
     places: np.ndarray  # of the same images among the requested ones
 
 
-def origins_of(source: Source, indices: np.ndarray, first_place: int = 0) -> list[Origin]:
+def origins_of(source: Source, indices: np.ndarray, first_place: int = 0) -> list[SourcePart]:
     """Splits the images `indices` by their underlying source. Their places are numbered from `first_place`."""
     return _find_origins(source, indices, first_place + np.arange(len(indices)))
 
 
-def _find_origins(source: Source, indices: np.ndarray, places: np.ndarray) -> list[Origin]:
+def _find_origins(source: Source, indices: np.ndarray, places: np.ndarray) -> list[SourcePart]:
     if not len(indices):
         return []
     if isinstance(source, SourceWithMetadata):
@@ -39,7 +39,7 @@ def _find_origins(source: Source, indices: np.ndarray, places: np.ndarray) -> li
         return _find_origins(source.pool, source.chosen()[indices], places)
     if not isinstance(source, Mixture):
         order = indices.argsort()
-        return [Origin(source, indices[order], places[order])]
+        return [SourcePart(source, indices[order], places[order])]
     origins = []
     start = 0
     for part in source.parts:

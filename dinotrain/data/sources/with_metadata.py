@@ -26,7 +26,7 @@ class UnusableTable(UserError):
     """`data.table` cannot be read without doubt, or does not fit the images."""
 
 
-def described(source: Source, settings: SourceConfig, given: str, is_main_input: bool) -> Source:
+def add_metadata(source: Source, settings: SourceConfig, given: str, is_main_input: bool) -> Source:
     """Applies the metadata settings to `source`. Returns `source` itself if there is nothing to add.
 
     Images that are not the main input are only scored. They may lie outside the table, and then keep their classes.

@@ -18,11 +18,11 @@ from dinotrain.data.metadata.sample_patients import stated_patients
 from dinotrain.data.shards.packs import is_named_by_file
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
-from dinotrain.data.sources.indices import spread
+from dinotrain.data.sources.indices import evenly_spaced
 from dinotrain.data.sources.keys import file_of
 from dinotrain.data.sources.mixture import parts_of
 from dinotrain.data.sources.shards import ShardSource
-from dinotrain.data.sources.unwrapping import Origin, origins_of
+from dinotrain.data.sources.unwrapping import SourcePart, origins_of
 
 _NUMBERED_SUBJECT = re.compile(r"(?<![a-z])(?:patient|subject|sub|case|video)[-_ ]?\d+")  # case7/12.png
 _NAME_BEFORE_SLICE = re.compile(r"(.*?[^\W_])[-_. ]*(?<![a-z])(?:slice|frame|plane)[-_ ]?\d")  # heart_slice12.png
@@ -34,7 +34,7 @@ def find_groupings(sets: Sequence[tuple[Source, np.ndarray]], settings: SourceCo
 
     Each key says what the images of a group share: "image" (they are copies), "file", "group" or "patient".
     """
-    origins: list[Origin] = []
+    origins: list[SourcePart] = []
     count = 0
     for source, indices in sets:
         origins += origins_of(source, indices, count)
@@ -117,11 +117,11 @@ def grouping_from_paths(source: Source, indices: np.ndarray, labels: np.ndarray)
     return codes
 
 
-def _paths_name_subjects(origin: Origin) -> bool:
+def _paths_name_subjects(origin: SourcePart) -> bool:
     """Checks a sample of the paths, which spares large sets of ordinary photographs a search of them all."""
     if not isinstance(origin.source, FileSource | ShardSource):
         return False
-    sample = origin.indices[spread(len(origin.indices), _KEYS_SAMPLED)].tolist()
+    sample = origin.indices[evenly_spaced(len(origin.indices), _KEYS_SAMPLED)].tolist()
     return any(subject_in_path(origin.source.key(index)) for index in sample)
 
 
@@ -145,7 +145,7 @@ def _has_groups_from_packs(source: Source, indices: np.ndarray) -> bool:
     return is_packed and not source.selected_groups
 
 
-def _grouping_from_packs(origins: Sequence[Origin], count: int, settings: SourceConfig) -> np.ndarray:
+def _grouping_from_packs(origins: Sequence[SourcePart], count: int, settings: SourceConfig) -> np.ndarray:
     """Groups images by the groups that their packs store."""
     names: list[Hashable | None] = [None] * count
     for source, indices, positions in origins:

@@ -23,7 +23,7 @@ from dinotrain.data.folders.splits import is_split
 from dinotrain.data.local_files import read_file
 from dinotrain.data.metadata.columns import Column
 from dinotrain.data.sources.files import FileSource
-from dinotrain.data.sources.with_metadata import described
+from dinotrain.data.sources.with_metadata import add_metadata
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.eval.datasets.groups import subject_in_path
 from dinotrain.eval.datasets.labelled import LabelledImages, fixed_shuffle
@@ -158,7 +158,7 @@ def grouped_images(pairs: list[Pair], settings: SourceConfig, key: str, for_hold
     Its indices are positions in `pairs`, and `key` is the setting that gave those. File and folder names make groups
     only `for_holdout`, because two separate sets may share such names by chance.
     """
-    source = described(_PairSource(pairs, for_holdout), settings, key, is_main_input=key == "train")
+    source = add_metadata(_PairSource(pairs, for_holdout), settings, key, is_main_input=key == "train")
     return LabelledImages(source, fixed_shuffle(len(pairs)), np.zeros(len(pairs), np.int64))
 
 

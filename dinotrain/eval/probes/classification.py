@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dinotrain.data.augment.crops import as_tensor, random_region, resize, stack_crops
+from dinotrain.data.augment.crops import as_tensor, random_region, resize_crop, stack_crops
 from dinotrain.data.device_transfer import to_device
 from dinotrain.data.read_ahead import ReadAhead
 from dinotrain.distributed.collectives import all_gather_rows, all_reduce_sum
@@ -102,7 +102,7 @@ def _read_views(viewing: Viewing, train: LabelledImages, drawn: list[DrawnImage]
 
 
 def _random_crop_and_flip(image: Tensor, size: int, rng: np.random.Generator) -> Tensor:
-    view = resize(random_region(image, _CROP_AREA, rng), size)
+    view = resize_crop(random_region(image, _CROP_AREA, rng), size)
     return view.flip(-1) if rng.random() < 0.5 else view
 
 

@@ -14,7 +14,7 @@ from dinotrain.data.augment.crops import as_float
 from dinotrain.data.device_transfer import to_device
 from dinotrain.distributed.collectives import all_reduce_sum
 from dinotrain.eval.datasets.pairs import IGNORED_PIXEL, Pair, resize_target
-from dinotrain.eval.probes.training import ProbeSchedule, initial_weight
+from dinotrain.eval.probes.training import ProbeSchedule, new_probe_weight
 from dinotrain.inference.features import Inference
 from dinotrain.inference.views import Viewing
 
@@ -41,7 +41,7 @@ class DenseHead:
 
     def __init__(self, dim: int, outputs: int, seed: int, device: torch.device) -> None:
         self.outputs = outputs
-        self.weight = initial_weight((outputs, dim, 1, 1), seed, device)
+        self.weight = new_probe_weight((outputs, dim, 1, 1), seed, device)
         self.bias = torch.zeros(outputs, device=device, requires_grad=True)
         self.norm_bias = torch.zeros(dim, device=device, requires_grad=True)
         self.norm_weight = torch.ones(dim, device=device, requires_grad=True)

@@ -13,7 +13,7 @@ from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.distributed.ranks import is_main
 from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.probes.classification import MicroBatches, batches_from_images, percent_right, validation_hits
-from dinotrain.eval.probes.training import OptimizerProbe, ProbeSchedule, initial_weight, train_probe
+from dinotrain.eval.probes.training import OptimizerProbe, ProbeSchedule, new_probe_weight, train_probe
 from dinotrain.inference.features import Inference
 from dinotrain.interop.files.tensor_files import write_tensors
 from dinotrain.models.backbone import named_weights
@@ -33,7 +33,7 @@ class _FinetunedClassifier(OptimizerProbe[MicroBatches]):
     def __init__(self, run: Inference, classes: int, schedule: ProbeSchedule, lr: float, layer_decay: float) -> None:
         self._batch_size = schedule.batch_size
         self.head = {
-            "weight": initial_weight((classes, 2 * run.backbone.spec.dim), schedule.seed, run.device),
+            "weight": new_probe_weight((classes, 2 * run.backbone.spec.dim), schedule.seed, run.device),
             "bias": torch.zeros(classes, device=run.device, requires_grad=True),
         }
         lr_scales = layer_lr_scales(run.backbone, layer_decay)

@@ -19,7 +19,7 @@ from dinotrain.eval.probes.classification import (
     validation_hits,
 )
 from dinotrain.eval.probes.features import all_features
-from dinotrain.eval.probes.training import Probe, ProbeSchedule, initial_weight, train_probe
+from dinotrain.eval.probes.training import Probe, ProbeSchedule, new_probe_weight, train_probe
 from dinotrain.inference.features import Inference
 
 # These are for a batch of 256 images, and are scaled linearly.
@@ -51,7 +51,7 @@ class _LinearGrid(Probe[MicroBatches]):
         self._weights = []
         for _, _, columns in inputs:
             shape = (len(LEARNING_RATES), classes, columns.stop - columns.start)
-            self._weights.append(initial_weight(shape, schedule.seed, device))
+            self._weights.append(new_probe_weight(shape, schedule.seed, device))
         self._biases = torch.zeros(len(inputs), len(LEARNING_RATES), classes, device=device, requires_grad=True)
         parameters = [*self._weights, self._biases]
         self._velocities = [torch.zeros_like(parameter) for parameter in parameters]

@@ -77,7 +77,7 @@ class ProbeSchedule:
         return {"steps": self.steps, "step_batch": self.batch_size}
 
 
-def initial_weight(shape: Sequence[int], seed: int, device: torch.device) -> Tensor:
+def new_probe_weight(shape: Sequence[int], seed: int, device: torch.device) -> Tensor:
     """Returns a trainable weight. It is drawn on the CPU, so that it is the same on every rank and device."""
     values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
     return (_WEIGHT_STD * values).to(device).requires_grad_()

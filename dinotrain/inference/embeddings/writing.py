@@ -23,7 +23,7 @@ from dinotrain.inference.embeddings.resume import prepare_folder
 from dinotrain.inference.features import Inference
 from dinotrain.inference.pipeline import overlapped
 from dinotrain.inference.views import Views
-from dinotrain.runs.lock import claim
+from dinotrain.runs.lock import lock_folder
 
 # Maps normalised images to their features by kind, such as "cls". Each kind has one row for each image.
 Extract = Callable[[Tensor], dict[str, Tensor]]
@@ -44,12 +44,12 @@ def write_embeddings(
     embeddings = Embeddings(out, math.ceil(len(source) / images_per_shard))
     with ExitStack() as locks:
 
-        def lock_folder() -> None:
+        def lock_and_check_folder() -> None:
             if not (out / MANIFEST).exists():
                 check_empty(out)
-            locks.enter_context(claim(out, key="out"))
+            locks.enter_context(lock_folder(out, key="out"))
 
-        on_main_rank_patiently(lock_folder)
+        on_main_rank_patiently(lock_and_check_folder)
         pending = prepare_folder(run, source, embeddings, images_per_shard, options)
         if pending:
             _write_shards(run, source, embeddings, pending, images_per_shard, extract)

@@ -94,7 +94,7 @@ def _input_description(stored: StoredBackbone) -> str:
     ]
     if stored.has_unit_range:
         sentences.append("Floats must lie from 0 to 1.")
-    sentences += [f"It was trained with `{override}`." for override in stored.reading.words()]
+    sentences += [f"It was trained with `{override}`." for override in stored.reading.as_overrides()]
     return " ".join(sentences)
 
 

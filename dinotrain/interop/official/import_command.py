@@ -4,8 +4,8 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from dinotrain.config.fields import as_typed, leaves
-from dinotrain.config.lengths import settle
+from dinotrain.config.fields import format_value, leaves
+from dinotrain.config.lengths import resolve_lengths
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.paths import is_gone
 from dinotrain.config.schema.tools import ImportSettings
@@ -81,7 +81,7 @@ def _import_run(source: Path, out: Path, settings: ImportSettings, overrides: Se
     take_pixel_settings(translation, checkpoint, teacher)
     config = translated_config(translation, overrides, out.absolute().name)
     _check_config(config, overridden_keys, steps_done)
-    config = settle(config, 1)
+    config = resolve_lengths(config, 1)
     config.run.dir = settings.out
     _check_tensors_fit(teacher, config, checkpoint.path)
 
@@ -114,7 +114,7 @@ def _check_consent(checkpoint: OfficialCheckpoint, translation: Translation, set
     for key in _SETTINGS_THAT_CHANGE_TENSORS:
         if key in unsupported:
             reason = translation.outcomes[key].note
-            raise UserError(f"a run with {key}={as_typed(translation[key])} cannot be imported: {reason}")
+            raise UserError(f"a run with {key}={format_value(translation[key])} cannot be imported: {reason}")
 
     ranks = count_writing_ranks(checkpoint.path)
     if ranks and ranks != settings.gpus and "gpus" not in settings.accept:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from dinotrain.config.fields import as_typed, leaves
+from dinotrain.config.fields import format_value, leaves
 from dinotrain.config.lengths import other_units
 from dinotrain.config.network import HeadsSpec
 from dinotrain.config.paths import is_gone
@@ -177,7 +177,7 @@ def translated_config(translation: Translation, overrides: Sequence[str], defaul
                 f"{key} has no place in an import; give it to `train` or `launch` afterwards if you need it"
             )
         replaced_keys.update(other_units(key, all_keys))
-    translated = [f"{key}={as_typed(value)}" for key, value in translation.ours.items() if key not in replaced_keys]
+    translated = [f"{key}={format_value(value)}" for key, value in translation.ours.items() if key not in replaced_keys]
 
     config = load_config([f"recipe={translation.base_recipe}", *translated, *overrides])
     if "name" not in overridden_keys:

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from dinotrain.config.fields import Flag, as_typed, leaves
+from dinotrain.config.fields import Flag, format_value, leaves
 from dinotrain.config.groups import group_options
 from dinotrain.config.schema.tools import ImportSettings
 from dinotrain.config.schema.training import Config
@@ -51,7 +51,7 @@ def write_recipe(path: Path, out: Path, settings: ImportSettings, overrides: Seq
     content |= nest_by_dots(_recipe_values(config, model_group))
     text = yaml.safe_dump(content, sort_keys=False, default_flow_style=None)
     text = text.replace("${", "\\${")  # or Hydra would resolve an interpolation that the official file holds
-    file_name = as_typed([path.name])[1:-1]  # quoted as in a list, so that no character can end the comment
+    file_name = format_value([path.name])[1:-1]  # quoted as in a list, so that no character can end the comment
     comment = f"# Translated from {file_name} of {translation.trainer}, for {settings.gpus} GPUs.\n"
     out.parent.mkdir(parents=True, exist_ok=True)
     write_text(out, comment + text)

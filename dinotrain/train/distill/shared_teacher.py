@@ -23,7 +23,7 @@ from dinotrain.data.sources.base import Source
 from dinotrain.models.backbone import Features
 from dinotrain.models.head import Projection
 from dinotrain.models.network import Network, Outputs
-from dinotrain.models.randomness import Noise
+from dinotrain.models.randomness import ForwardRandomness
 from dinotrain.objectives.base import Objective
 from dinotrain.train.infra.parallelize import reshard
 from dinotrain.train.infra.runtime import Runtime
@@ -68,7 +68,7 @@ class SharedTeacher:
 
         def draw(step: int) -> RawBatch:
             views = draw_views(config_at(self.config, step), source, step, first, length)
-            return RawBatch(views.global_crops, None, None, None, Noise(), [])
+            return RawBatch(views.global_crops, None, None, None, ForwardRandomness(), [])
 
         worker_count = math.ceil(self.runtime.workers.count / _LOADER_WORKERS_PER_TEACHER_WORKER)
         with closing(prefetch(draw, steps, replace(self.runtime.workers, count=worker_count))) as crops:

@@ -17,7 +17,7 @@ from dinotrain.kernels.fuse import fuse_block, fuse_vit
 from dinotrain.models.backbone import Backbone
 from dinotrain.models.network import Network
 from dinotrain.models.vit import ViT
-from dinotrain.optim.mixed_precision import WorkingCopy
+from dinotrain.optim.mixed_precision import Bf16Weights
 from dinotrain.train.infra.float8 import Float8Gather, convert_to_float8
 from dinotrain.train.infra.runtime import Runtime
 
@@ -37,7 +37,7 @@ def parallelize(network: Network, runtime: Runtime, mesh: DeviceMesh | None, tra
         return network.to_empty(device=runtime.device)
     if mesh.size() == 1 and keeps_weights(network, runtime):
         network.to_empty(device=runtime.device)
-        _before_each_pass(network, WorkingCopy(network, runtime.dtype).use)
+        _before_each_pass(network, Bf16Weights(network, runtime.dtype).use)
         return network
     _shard(network, runtime, mesh)
     network.to_empty(device=runtime.device)
@@ -75,7 +75,7 @@ def reshard(network: nn.Module) -> None:
     for module in network.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
-    if copy := WorkingCopy.of(network):
+    if copy := Bf16Weights.of(network):
         copy.put_away()
     # FSDP records each forward pass for a backward pass that never comes here. Newer versions can clear that record.
     reset = getattr(network, "reset_iter_state", None)
@@ -94,7 +94,7 @@ def prepare_micro_batch(network: nn.Module, keeps_weights: bool, is_last: bool) 
     if isinstance(network, FSDPModule):
         network.set_requires_all_reduce(is_last)
         network.set_reshard_after_backward(is_last or not keeps_weights)
-    elif copy := WorkingCopy.of(network):
+    elif copy := Bf16Weights.of(network):
         copy.stays_after_backward = not is_last
 
 

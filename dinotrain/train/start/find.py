@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from dinotrain.config.changes import all_changes
 from dinotrain.config.fields import leaves
-from dinotrain.config.lengths import settle
+from dinotrain.config.lengths import resolve_lengths
 from dinotrain.config.schema.training import Config
 from dinotrain.config.validate import help_as_clause
 from dinotrain.data.sources.base import Source
@@ -31,7 +31,7 @@ def find_start(config: Config, source: Source | None, newest: Checkpoint | None,
     `newest` is the run's newest checkpoint. `source` is None for a plan that cannot open the data.
     """
     saved = newest or fork_parent(config)
-    config = settle(config, images, saved.config if saved else None)
+    config = resolve_lengths(config, images, saved.config if saved else None)
     config.record.plugins = plugin_records(config, source.plugin_names if source else ())
     if saved:
         return config, _from_checkpoint(config, source, saved, is_fork=newest is None)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from dinotrain.config.fields import Flag, as_typed, flagged, values_by_key
+from dinotrain.config.fields import Flag, flagged, format_value, values_by_key
 from dinotrain.config.network import HeadsSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
@@ -147,4 +147,4 @@ def _overrides_to_fit_heads(teacher_heads: HeadsSpec, config: Config) -> list[st
 def _missing_overrides(config: Config, required: Mapping[str, object]) -> list[str]:
     """The overrides that would give `config` the required values."""
     present = values_by_key(config)
-    return [f"{key}={as_typed(value)}" for key, value in required.items() if value != present[key]]
+    return [f"{key}={format_value(value)}" for key, value in required.items() if value != present[key]]

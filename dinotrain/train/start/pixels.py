@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 
-from dinotrain.config.fields import as_typed
+from dinotrain.config.fields import format_value
 from dinotrain.config.reading import Reading
 from dinotrain.config.schema.training import Config
 from dinotrain.data.sources.base import Source
@@ -46,7 +46,7 @@ def _check_starting_weights(config: Config, reading: Reading, weights: StoredBac
     """Refuses another window or scale that the user did not ask for, such as one that a selection or a pack brings."""
     conflict = weights.reading.conflict(reading)
     if conflict and Reading.of_settings(config.data).conflict(reading):
-        overrides = " ".join(reading.words()) or "that setting as null"
+        overrides = " ".join(reading.as_overrides()) or "that setting as null"
         raise UserError(f"init.weights={config.init.weights} {conflict}; to adapt it to them, give {overrides}")
 
 
@@ -64,4 +64,4 @@ def _check_frozen_network(config: Config, reading: Reading, frozen: StoredBackbo
     if has_known_statistics and (frozen.mean != config.data.mean or frozen.std != config.data.std):
         needed["data.mean"] = frozen.mean
         needed["data.std"] = frozen.std
-    refuse_misfit(given, [f"{key}={as_typed(value)}" for key, value in needed.items()])
+    refuse_misfit(given, [f"{key}={format_value(value)}" for key, value in needed.items()])

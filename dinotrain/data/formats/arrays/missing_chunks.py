@@ -9,7 +9,7 @@ import numpy as np
 
 from dinotrain.data.formats.arrays.files import ArrayFile
 from dinotrain.data.formats.arrays.layout import ArrayLayout
-from dinotrain.data.sources.indices import spread
+from dinotrain.data.sources.indices import evenly_spaced
 from dinotrain.errors import UnreadableImage
 
 _IMAGES_COMPARED = 8
@@ -59,7 +59,7 @@ def _is_background(layout: ArrayLayout, image: np.ndarray, is_missing: np.ndarra
 
 def _is_padding(file: ArrayFile, layout: ArrayLayout, missing: list[Chunk]) -> bool:
     """Return whether other images, which lie in other chunks, lack the same parts."""
-    others = [layout.position(item) for item in spread(layout.images, _IMAGES_COMPARED)]
+    others = [layout.position(item) for item in evenly_spaced(layout.images, _IMAGES_COMPARED)]
     for chunk in missing:
         same_chunks = {layout.chunk_numbers(position, layout.within_image(chunk)) for position in others}
         if len(same_chunks) < _MIN_PADDED or any(file.has_chunk(layout.name, other) for other in same_chunks):

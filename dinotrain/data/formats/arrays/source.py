@@ -32,7 +32,7 @@ from dinotrain.data.formats.disk_cache import DiskCache
 from dinotrain.data.formats.linked_files import labels_file_name
 from dinotrain.data.formats.memory_cache import in_memory_if_reused
 from dinotrain.data.metadata.columns import LABEL_COLUMNS, Column, no_column
-from dinotrain.data.sources.indices import part_of, spread
+from dinotrain.data.sources.indices import evenly_spaced, part_of
 from dinotrain.errors import UnreadableImage, UserError
 
 # The names of two columns that this source adds.
@@ -147,7 +147,7 @@ class ArraySource(Containers):
 
     def _probe_chunks(self) -> None:
         """Read a few images that lack chunks, so that any doubt about them stops the command before work is done."""
-        lacking = filter(self._lacks_chunks, spread(len(self), _IMAGES_PROBED))
+        lacking = filter(self._lacks_chunks, evenly_spaced(len(self), _IMAGES_PROBED))
         for index in itertools.islice(lacking, _IMAGES_READ):
             try:
                 self.fetch(index)

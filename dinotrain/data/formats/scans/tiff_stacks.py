@@ -14,7 +14,7 @@ from dinotrain.data.file_types import check_pixels
 from dinotrain.data.formats.containers import Containers
 from dinotrain.data.formats.kinds import IMAGES, TIFF_SUFFIXES
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.indices import part_of, spread
+from dinotrain.data.sources.indices import evenly_spaced, part_of
 
 _SUFFIXES = (*TIFF_SUFFIXES, ".lsm", ".stk")
 # tifffile's letters for the axes that run over planes, and for those within an image.
@@ -67,7 +67,7 @@ def are_stacks(root: Path, names: Sequence[str], settings: SourceConfig) -> bool
     if settings.folder.kind == IMAGES:
         return False
     tiffs = sorted(name for name in names if name.lower().endswith(_SUFFIXES))
-    stack = _first_stack(root / tiffs[index] for index in spread(len(tiffs), _FILES_SAMPLED))
+    stack = _first_stack(root / tiffs[index] for index in evenly_spaced(len(tiffs), _FILES_SAMPLED))
     if stack and len(tiffs) < len(names):
         raise _unclear_error(stack, "a folder or pattern of TIFFs alone", settings)
     return stack is not None
@@ -77,7 +77,7 @@ def refuse_stacks(listed: Source, settings: SourceConfig) -> None:
     """Refuse stacks in a list of files, where each line must be one image."""
     if settings.folder.kind == IMAGES:
         return
-    paths = (Path(listed.locate(index)) for index in spread(len(listed), _FILES_SAMPLED))
+    paths = (Path(listed.locate(index)) for index in evenly_spaced(len(listed), _FILES_SAMPLED))
     if stack := _first_stack(path for path in paths if path.suffix.lower() in _SUFFIXES):
         raise _unclear_error(stack, "their folder, with the labels in data.table", settings)
 

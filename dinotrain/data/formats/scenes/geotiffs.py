@@ -15,7 +15,7 @@ from dinotrain.data.decode.tiff import find_mask_page, needs_conversion
 from dinotrain.data.formats.kinds import TIFF_SUFFIXES
 from dinotrain.data.local_files import opened
 from dinotrain.data.sources.base import Source
-from dinotrain.data.sources.indices import spread
+from dinotrain.data.sources.indices import evenly_spaced
 from dinotrain.errors import UserError
 
 SCALE_IGNORED = "their GeoTIFF scale and offset were ignored"
@@ -68,7 +68,7 @@ def check_whole_geotiffs(source: Source) -> None:
 
     For TIFFs that are not GeoTIFFs this costs a few headers, and for other formats nothing.
     """
-    sample = spread(len(source), _FILES_SAMPLED)
+    sample = evenly_spaced(len(source), _FILES_SAMPLED)
     if not any(header.bands.is_geotiff or header.has_mask for _, header in _headers(source, sample)):
         return
     examples: dict[str, str] = {}
@@ -92,8 +92,8 @@ def _files_to_compare(source: Source) -> list[int]:
         return list(range(len(source)))
     by_pattern = {key.translate(_NO_DIGITS): index for index, key in enumerate(source.keys())}
     examples = list(by_pattern.values())
-    chosen = {examples[index] for index in spread(len(examples), _FILES_COMPARED)}
-    chosen.update(spread(len(source), _FILES_SAMPLED_OF_MANY))
+    chosen = {examples[index] for index in evenly_spaced(len(examples), _FILES_COMPARED)}
+    chosen.update(evenly_spaced(len(source), _FILES_SAMPLED_OF_MANY))
     return sorted(chosen)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.decode.bands import GDAL_METADATA, GDAL_NODATA, KEEP_EMPTY, Bands, interpret, is_nodata
-from dinotrain.data.decode.plain_tiff import as_file
+from dinotrain.data.decode.plain_tiff import encode_tiff
 from dinotrain.data.formats.containers import library
 from dinotrain.data.formats.disk_cache import CacheBlock, DiskCache
 from dinotrain.data.formats.scenes.geotiffs import SCALE_IGNORED, GeoTiffHeader, read_header, refuse_mixed_types
@@ -128,7 +128,7 @@ class SceneSource(TileSource):
         if bands.alpha is not None and bands.palette is None:
             return _as_geotiff(values, bands, mask)
         stored = interpret(values, bands, len(info.indexes), mask)
-        return as_file(stored.values[..., : stored.channels])
+        return encode_tiff(stored.values[..., : stored.channels])
 
     def _mask(self, file_index: int, window: _Window) -> np.ndarray | None:
         """Read the mask as [H, W, 1], or as [H, W, C] if each band has one. Return None if the scene has no mask."""

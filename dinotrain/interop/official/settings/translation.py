@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
-from dinotrain.config.fields import as_typed
+from dinotrain.config.fields import format_value
 from dinotrain.config.hints import suggestion
 from dinotrain.errors import UserError
 
@@ -49,7 +49,7 @@ class Translation:
     def carry(self, keys: str | Sequence[str], ours: Mapping[str, Any]) -> None:
         """Records that one or more official settings become the settings `ours`."""
         self.ours |= ours
-        note = " ".join(f"{key}={as_typed(value)}" for key, value in ours.items())
+        note = " ".join(f"{key}={format_value(value)}" for key, value in ours.items())
         official_keys = [keys] if isinstance(keys, str) else keys
         for key in official_keys:
             self.outcomes[key] = SettingOutcome(OutcomeKind.CARRIED, note)
@@ -65,7 +65,7 @@ class Translation:
             if self[key] == value:
                 self.outcomes[key] = SettingOutcome(OutcomeKind.CARRIED, "it is always so here")
             else:
-                self.mark_unsupported(key, f"here it is always {as_typed(value)}")
+                self.mark_unsupported(key, f"here it is always {format_value(value)}")
 
     def mark_unsupported(self, key: str, instead: str) -> None:
         """The setting changes the result, so the user must accept its loss. `instead` says what happens here."""
@@ -116,7 +116,7 @@ class Translation:
                 raise UserError(f"accept names {key}, which needs no consent{suggestion(key, needed)}")
         missing = [key for key in needed if key not in accepted]
         if missing:
-            details = "; ".join(f"{key}={as_typed(self[key])} ({self.outcomes[key].note})" for key in missing)
+            details = "; ".join(f"{key}={format_value(self[key])} ({self.outcomes[key].note})" for key in missing)
             raise UserError(
                 f"{source} has settings that are not supported here and may change the result: {details}. "
                 f"To go on without them, add accept=[{','.join(needed)}]"
@@ -134,7 +134,7 @@ class Translation:
 
     def _report_row(self, key: str) -> str:
         outcome = self.outcomes[key]
-        setting = f"{key}={as_typed(self.given.get(key, self.defaults.get(key)))}"
+        setting = f"{key}={format_value(self.given.get(key, self.defaults.get(key)))}"
         note = f"accepted: {outcome.note}" if outcome.changes_result else outcome.note
         return f"  {setting:<58} {note}".rstrip()
 

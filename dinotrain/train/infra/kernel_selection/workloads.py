@@ -20,8 +20,8 @@ from dinotrain.models.block import Block
 from dinotrain.models.drop_path import build_drop_paths, groups_after_drop_path
 from dinotrain.models.network import Network
 from dinotrain.models.positions import RopeTables, rope_angles
-from dinotrain.models.randomness import Noise, draw_noise
-from dinotrain.optim.mixed_precision import WorkingCopy
+from dinotrain.models.randomness import ForwardRandomness, draw_randomness
+from dinotrain.optim.mixed_precision import Bf16Weights
 from dinotrain.optim.optimizer import Optimizer
 from dinotrain.optim.schedules import StepValues
 from dinotrain.train.infra.parallelize import prepare_block
@@ -85,7 +85,7 @@ def update_workload(shapes: WorkloadShapes, runtime: Runtime) -> Workload:
     networks = {"student": _randomise(student, runtime), "EMA": _randomise(ema, runtime)}
     bf16_weights = {}
     if runtime.world.size == 1 and runtime.dtype != torch.float32:
-        bf16_weights = {role: WorkingCopy(network, runtime.dtype) for role, network in networks.items()}
+        bf16_weights = {role: Bf16Weights(network, runtime.dtype) for role, network in networks.items()}
     optimizer = Optimizer(student, shapes.optim, "adamw" in runtime.kernels)
     grads = {name: torch.randn_like(weight) for name, weight in optimizer.parameters.items()}
     is_finite = torch.ones((), dtype=torch.bool, device=runtime.device)
@@ -121,9 +121,9 @@ def _block_pass(spec: BackboneSpec, crops: CropCounts, runtime: Runtime, trains:
     torch.manual_seed(0)
     _randomise(block, runtime).to(runtime.dtype).requires_grad_(trains)
 
-    randomness = Noise()
+    randomness = ForwardRandomness()
     if trains:
-        randomness = draw_noise(spec, [count for count, _ in crops], np.random.default_rng(0))
+        randomness = draw_randomness(spec, [count for count, _ in crops], np.random.default_rng(0))
         randomness = tree_map_only(Tensor, lambda tensor: tensor.to(device), randomness)
     groups = tuple((count, tokens_per_crop(spec, side)) for count, side in crops)
     packing = build_packing(groups_after_drop_path(randomness, groups), runtime.attention, device)
