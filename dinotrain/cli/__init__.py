@@ -5,8 +5,6 @@ keeps `--help` and error messages fast.
 """
 
 # The console script names `dinotrain.cli:main`, and a launched job calls `dinotrain.cli.run_command`.
-
-
-# @@IMPORTS@@
+from dinotrain.cli.entry import main, run_command
 
 __all__ = ["main", "run_command"]
