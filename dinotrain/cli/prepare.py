@@ -10,7 +10,7 @@ from typing import Any
 from dinotrain.cli.commands import COMMANDS, Command, command_for
 from dinotrain.cli.invocation import Invocation
 from dinotrain.config.fields import walk
-from dinotrain.config.overrides import is_cluster_word, values_given
+from dinotrain.config.overrides import is_cluster_override, values_given
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
 
@@ -49,7 +49,7 @@ def _prepare_launched_command(invocation: Invocation) -> PreparedJob:
         raise UserError(f"to launch a run, leave out the word {name!r}")
     if invocation.smoke:
         raise UserError(f"--smoke tests a training run, not {name}")
-    invocation.arguments = [argument for argument in arguments if not is_cluster_word(argument)]
+    invocation.arguments = [argument for argument in arguments if not is_cluster_override(argument)]
     settings = _resolve_settings(command_for(name, arguments), invocation)
 
     from dinotrain.launch.slurm.command import launch_command, site_settings

@@ -12,7 +12,7 @@ from dinotrain.errors import UserError
 
 
 @dataclass(frozen=True)
-class _Placed:
+class _BoundCondition:
     """A condition, with the section whose field carries it."""
 
     condition: Condition
@@ -35,7 +35,8 @@ def refuse_inapplicable(settings: object) -> None:
     for key, conditions in _conditions_by_key(settings):
         if key not in changed:
             continue
-        cause = _first_cause(key, [placed for placed in conditions if placed.condition.refuses], settings)
+        refusing = [bound for bound in conditions if bound.condition.refuses]
+        cause = _first_cause(key, refusing, settings)
         if cause:
             raise UserError(f"{no_effect([key], cause)}; leave it out")
 
@@ -53,26 +54,27 @@ def inapplicable_notices(config: Config, overridden: Sequence[str]) -> list[str]
         if key in per_student:
             continue
         field_key = key.rpartition(".")[0] if is_open_entry(key) else key
-        noticing = [placed for placed in conditions.get(field_key, []) if not placed.condition.refuses]
-        cause = _first_cause(key, noticing, config)
+        notice_only = [bound for bound in conditions.get(field_key, []) if not bound.condition.refuses]
+        cause = _first_cause(key, notice_only, config)
         if cause:
             keys_by_cause[cause].append(key)
     return [no_effect(keys, cause) for cause, keys in keys_by_cause.items()]
 
 
 def _conditions_by_key(
-    section: object, section_key: str = "", inherited: Sequence[_Placed] = ()
-) -> Iterator[tuple[str, list[_Placed]]]:
+    section: object, section_key: str = "", inherited: Sequence[_BoundCondition] = ()
+) -> Iterator[tuple[str, list[_BoundCondition]]]:
     """Each key below `section`, with the conditions of its enclosing sections and then those of its field."""
     for name, value, info in parts_of_section(section):
         key = f"{section_key}.{name}" if section_key else name
-        conditions = [*inherited, *(_Placed(condition, section, section_key) for condition in info.applies_when)]
+        conditions = list(inherited)
+        conditions += [_BoundCondition(condition, section, section_key) for condition in info.applies_when]
         yield key, conditions
         if is_dataclass(value):
             yield from _conditions_by_key(value, key, conditions)
 
 
-def _first_cause(key: str, conditions: Sequence[_Placed], settings: object) -> str | None:
+def _first_cause(key: str, conditions: Sequence[_BoundCondition], settings: object) -> str | None:
     for condition in conditions:
         if cause := condition.why_not(key, settings):
             return cause

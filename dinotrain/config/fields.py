@@ -50,7 +50,7 @@ class Flag(IntFlag):
 
 @dataclass(frozen=True)
 class Subject:
-    """The setting that a `Condition` is asked about."""
+    """The setting whose `Condition` is being checked."""
 
     key: str
     settings: Any  # all settings of the command

@@ -31,7 +31,7 @@ def values_given(overrides: Sequence[str], key: str) -> list[str]:
     return [override_value(override) for override in overrides if override_key(override) == key]
 
 
-def is_cluster_word(override: str) -> bool:
+def is_cluster_override(override: str) -> bool:
     return override.lstrip("+").startswith(("cluster=", "cluster."))
 
 

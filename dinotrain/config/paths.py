@@ -1,7 +1,8 @@
 """Settings that are paths: which ones are valid, and where a stored relative path leads.
 
-A stored relative path starts at the working directory of the run's last start, `record.cwd`. If nothing is there any
-more, the path stays as it was written, and so starts at the present working directory.
+A stored relative path starts at the working directory of the run's last start, `record.cwd`. If nothing is there, the
+value stays as it was written, as if it were given on this command line. That keeps a Hugging Face id intact, and lets a
+project that has moved resume from its new folder. No other place is searched.
 """
 
 import copy

@@ -179,7 +179,7 @@ def stored_values(stored: StoredRun, config: Config, given: Mapping[str, str]) -
 
 
 def _operating_values(stored: Config) -> dict[str, Any]:
-    """The values that a run keeps under another recipe: those that do not affect its result."""
+    """The values that a run keeps under another recipe. They do not affect its result, like `checkpoint.every`."""
     values = {}
     for key, value, info in leaves(stored):
         belongs_to_recipe = info.shapes_result or key in ("name", "run.recipe", "run.needs")

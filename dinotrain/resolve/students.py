@@ -78,7 +78,7 @@ def _resolve_student(name: str, job: ResolvedRun, common: list[str], given: list
     student_sources = Sources(sources.folder, sources.read_weights)
     student = resolve_run([*preset, *common, *given], student_sources, name).config
     student.record = job.config.record
-    # The job's operating settings may come from a stored run, which the student has not seen.
+    # Settings that do not affect the result are copied from the job, which may have them from a stored run.
     student_keys = [override_key(override) for override in (*preset, *given)]
     for key, value, info in leaves(job.config):
         is_overridden = any(is_within(key, student_key) for student_key in student_keys)

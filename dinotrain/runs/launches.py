@@ -29,7 +29,7 @@ FORMAT = 1
 COMPILE_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 JOB_SUFFIX = ".job"  # a command other than `train` keeps its launches in the folder `<out>.job`
 SMOKE = ["smoke"]  # the stored command of a smoke test
-_PACKAGE = Path(__file__).absolute().parents[1]  # not resolved, because `dinotrain/launch` may be a link
+_PACKAGE = Path(__file__).absolute().parents[1]
 _SECRET_VARIABLE = re.compile("KEY|TOKEN|SECRET|PASSW", re.IGNORECASE)
 
 

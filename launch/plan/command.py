@@ -30,7 +30,7 @@ from dinotrain.train.start.fresh import FromScratch
 from dinotrain.train.start.matching import matching_teacher
 
 IMAGENET_IMAGES = 1_281_167  # assumed when the data cannot be opened from here
-_MAX_PASSES = 5000  # More passes over the data get a warning. The 7B's million steps would be 3,200 over ImageNet.
+_MAX_EPOCHS = 5000  # A longer run gets a warning. The 7B's million steps would be 3,200 epochs of ImageNet.
 
 
 @dataclass
@@ -128,10 +128,10 @@ def _student_plan(group: StudentGroup, source: Source | None) -> str:
     rows |= memory_rows(estimate)
     rows |= time_rows(estimate, config.run.steps - start.steps_done, teacher_share)
 
-    passes = config.run.steps * config.batch.size / images
-    if source and passes > _MAX_PASSES:
+    epochs = config.run.steps * config.batch.size / images
+    if source and epochs > _MAX_EPOCHS:
         notes.append(
-            f"warning: {passes:,.0f} passes over {images:,} images would learn them by heart; "
+            f"warning: {epochs:,.0f} passes over {images:,} images would learn them by heart; "
             "check data.path, or shorten the run with run.epochs"
         )
     lines = [f"{name:<11} {text}" for name, text in rows.items()]

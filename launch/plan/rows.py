@@ -1,4 +1,4 @@
-"""Words the estimates as the rows that `dinotrain plan` prints. Each row is a label and its text."""
+"""Formats the estimates as the rows that `dinotrain plan` prints. Each row is a label and its text."""
 
 from dinotrain.launch.plan.hardware import GIB, cores_per_rank, planned_gpu
 from dinotrain.launch.plan.memory import MemoryEstimate

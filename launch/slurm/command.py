@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from dinotrain.config.overrides import is_cluster_word, unquoted
+from dinotrain.config.overrides import is_cluster_override, unquoted
 from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.config.schema.tools import PluginSettings
 from dinotrain.config.schema.training import Config
@@ -31,7 +31,7 @@ def site_settings(arguments: Sequence[str], config_dir: str | None) -> Config:
         override = argument.lstrip("+")
         if override.startswith("out="):
             out = unquoted(override.removeprefix("out="))
-    cluster_overrides = [argument for argument in arguments if is_cluster_word(argument)]
+    cluster_overrides = [argument for argument in arguments if is_cluster_override(argument)]
     return load_config(["recipe=demo", *cluster_overrides, f"run.dir={Path(out).expanduser()}{JOB_SUFFIX}"], config_dir)
 
 
@@ -44,7 +44,7 @@ def launch_command(
     settings, which the caller has already checked. A container mounts the paths among them.
     """
     config = site_settings(arguments, config_dir)
-    command = [argument for argument in arguments if not is_cluster_word(argument)]
+    command = [argument for argument in arguments if not is_cluster_override(argument)]
     plugins = settings if isinstance(settings, PluginSettings) else None
     config.plugins = plugins.plugins if plugins else []
     if command[0] not in _DISTRIBUTED_COMMANDS:

@@ -67,8 +67,8 @@ def driver_exports(cluster: ClusterConfig) -> list[str]:
 def named_paths(settings: object) -> list[Path]:
     """The local paths among a command's settings, followed by the plug-ins' paths and the caches."""
     names: list[str] = []
-    for key, value, rule in leaves(settings):
-        if rule.is_path and value and "cluster." not in key:
+    for key, value, info in leaves(settings):
+        if info.is_path and value and "cluster." not in key:
             names += value if isinstance(value, list) else [value]
     paths = [Path(name).expanduser() for name in names if not is_url(name)]
     if isinstance(settings, Config | PluginSettings):

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from submitit.core.utils import FailedJobError
 
-from dinotrain.config.overrides import is_cluster_word
+from dinotrain.config.overrides import is_cluster_override
 from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.config.schema.training import Config
 from dinotrain.config.urls import refuse_credentials
@@ -73,7 +73,7 @@ def require_launcher(config: Config, overrides: Sequence[str]) -> None:
     if config.cluster.launcher == "local" and config.cluster.after:
         raise UserError("cluster.after needs SLURM; on this machine, join the two commands with &&")
     if config.cluster.launcher == "slurm" and not shutil.which("sbatch"):
-        kept = [override for override in overrides if not is_cluster_word(override)]
+        kept = [override for override in overrides if not is_cluster_override(override)]
         local_command = shlex.join(["dinotrain", "launch", *kept, "cluster=local"])
         raise UserError(
             f"there is no sbatch here, so this is not a SLURM login node. To run on this machine: {local_command}"
