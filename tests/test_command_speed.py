@@ -158,3 +158,9 @@ def test_the_harness_times_the_checkout_that_it_is_given(tmp_path):
     for row in rows:
         assert row["plain"]["peak_mib"] < 100 < 200 < row["ours"]["peak_mib"]
         assert row["ours"]["seconds"] > 0 and row["ours"]["cpu_seconds"] > 0
+
+
+def test_the_console_script_and_launched_commands_find_their_entry_points():
+    assert "dinotrain = dinotrain.cli:main" in (ROOT / "setup.cfg").read_text()
+    assert cli.main(["status", "--settings"]) == 0
+    assert cli.run_command(["status", "--settings"]) == 0
