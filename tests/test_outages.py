@@ -125,18 +125,59 @@ def thirty_images(request, data, tmp_path):
     return "list.txt", files
 
 
-def test_a_folder_may_lose_a_tenth_of_its_images_and_more_is_an_outage(thirty_images):
+def test_four_images_may_be_deleted_and_more_is_an_outage(thirty_images):
     path, files = thirty_images
     source = open_source(path, "data.path")
-    for file in files[:3]:
+    for file in files[:4]:
         file.unlink()
-    assert len(unreadable_keys(source)) == 3
+    assert len(unreadable_keys(source)) == 4
     image = files[20].read_bytes()
     files[20].unlink()
-    with pytest.raises(DataOutage, match="3 more of the 30 images in its folder; when they are back"):
+    with pytest.raises(DataOutage, match="when they are back"):
         source.fetch(20)
     files[20].write_bytes(image)
     assert source.fetch(20) == image
+
+
+def test_a_folder_may_lose_a_tenth_of_its_images_and_more_is_an_outage(data, tmp_path):
+    for number in range(600):
+        file = tmp_path / f"many/{number // 60}/{number:03}.jpg"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.hardlink_to(data / "red/0.jpg")
+    source = open_source("many", "data.path")
+    for number in range(6):
+        os.unlink(source.locate(number))
+    assert len(unreadable_keys(source)) == 6
+    os.unlink(source.locate(6))
+    with pytest.raises(DataOutage, match="6 more of the 60 images in its folder; when they are back"):
+        source.fetch(6)
+
+
+def test_listed_files_that_vanish_and_leave_their_folders_time_alone_are_an_outage(data, tmp_path):
+    """That is what a distributed file system shows while one of its servers is down."""
+    files = sorted(data.glob("*/*"))
+    (tmp_path / "list.txt").write_text("\n".join(map(str, files)))
+    for folder in data.iterdir():
+        os.utime(folder, (0, 0))
+    source = open_source("list.txt", "data.path")
+    for file in files[::2]:
+        file.unlink()
+    for folder in data.iterdir():
+        os.utime(folder, (0, 0))
+    with pytest.raises(DataOutage, match="like many of the images"):
+        source.fetch(0)
+
+
+def test_many_folders_that_each_lose_one_image_are_an_outage(data, tmp_path):
+    files = sorted(data.glob("red/*"))
+    for file in files:
+        (tmp_path / "links" / file.stem).mkdir(parents=True)
+        (tmp_path / "links" / file.stem / "image.jpg").symlink_to(file)
+    source = open_source("links", "data.path")
+    for file in files[:-1]:
+        file.unlink()
+    with pytest.raises(DataOutage, match="like many of the images"):
+        source.fetch(0)
 
 
 @pytest.mark.parametrize("thirty_images", ["list", "links"], indirect=True)
@@ -145,6 +186,17 @@ def test_files_that_were_missing_at_the_start_are_no_outage(thirty_images):
     for file in files[:10]:
         file.unlink()
     assert len(unreadable_keys(open_source(path, "data.path"))) == 10
+
+
+@pytest.mark.parametrize("thirty_images", ["links"], indirect=True)
+@pytest.mark.parametrize("path", ["list.txt", "links/*.jpg"])
+def test_links_that_dangled_at_the_start_are_no_outage_in_a_list_or_pattern(thirty_images, tmp_path, path):
+    _, files = thirty_images
+    (tmp_path / "list.txt").write_text("\n".join(f"links/{file.name}" for file in files))
+    for file in files[:10]:
+        file.unlink()
+    source = open_source(path, "data.path")
+    assert len(source) - len(unreadable_keys(source)) == 20
 
 
 def test_a_listed_link_into_a_missing_folder_is_an_outage_only_if_other_links_lead_there(data, tmp_path):

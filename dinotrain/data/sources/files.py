@@ -65,7 +65,8 @@ class FileSource(Source):
             self.outage_rule.check_missing_file(path)
             raise
         except MissingFolder as error:
-            if self.outage_rule.is_outage(path, error):
+            neighbours = [self.locate(other) for other in (index - 1, index + 1) if 0 <= other < len(self)]
+            if self.outage_rule.is_outage(path, error, neighbours):
                 raise
             raise UnreadableImage(f"{error.folder} is missing or empty") from error
 

@@ -5,7 +5,11 @@ replacement samples would make the result depend on the storage.
 
 1. An image that was already missing when the source was opened is a bad image.
 2. A missing or empty folder is an outage, unless it held only one image.
-3. A missing file is an outage if its folder has lost more than one image and more than a tenth of its images.
+3. A missing file is an outage if its folder has lost more than four images and more than a tenth of its images.
+4. Anything missing is an outage if more than four of 32 images from all over the source have gone since the start.
+
+Rule 4 notices losses that are spread over many small folders. It also covers lists and patterns, for which rule 3
+cannot always tell what was there at the start.
 """
 
 import os
@@ -17,6 +21,7 @@ from pathlib import Path
 from dinotrain.config.schema.data import DataConfig
 from dinotrain.data.errors import MissingData
 from dinotrain.data.local_files import MissingFolder, find_missing_folder
+from dinotrain.data.sources.indices import evenly_spaced
 from dinotrain.data.sources.keys import Names
 from dinotrain.errors import DataOutage
 from dinotrain.utils.parallel import in_threads
@@ -25,7 +30,8 @@ from dinotrain.utils.parallel import in_threads
 # ruff: noqa: PTH110, PTH114, PTH116, PTH118
 
 _MAX_DELETED_SHARE = 0.1  # of one folder's images
-_IMAGES_ALWAYS_TOLERATED = 4  # in folders that are missing at the start
+_IMAGES_ALWAYS_TOLERATED = 4
+_SAMPLE_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -59,42 +65,63 @@ class MissingAtStart:
 
 
 class OutageRule:
-    """Applies the three rules to the files `keys` below `root`."""
+    """Applies the four rules to the files `keys` below `root`."""
 
     def __init__(self, root: Path, keys: Names) -> None:
         self.at_start = MissingAtStart()
         self._root = root
         self._keys = keys
         self._deleted: set[str] = set()  # paths that were judged already
+        sampled_keys = (keys[index] for index in evenly_spaced(len(keys), _SAMPLE_SIZE))
+        self._sample = list(filter(os.path.exists, _paths(root, sampled_keys)))
 
-    def is_outage(self, path: str, error: MissingFolder) -> bool:
-        """Whether the missing folder that `path` needs is an outage (rule 2)."""
+    def is_outage(self, path: str, error: MissingFolder, neighbours: Iterable[str]) -> bool:
+        """Whether the missing folder that `path` needs is an outage (rules 2 and 4).
+
+        `neighbours` are the paths of the images before and after it.
+        """
         if self._is_known_missing(path):
             return False
+        if self._has_sample_gone():
+            return True
         if not error.is_behind_link:
             return not self._held_only_one_image(error.folder)
-        if self.at_start.has_all_links or self._has_other_link_into(error.folder, path):
+        if self.at_start.has_all_links:
             return True
-        self._deleted.add(path)
-        return False
+        # Following every link of a long list would take minutes.
+        others = {*neighbours, *self._sample} - {path}
+        prefix = os.path.realpath(error.folder) + "/"
+        return any(os.path.realpath(other).startswith(prefix) for other in others)
 
     def check_missing_file(self, path: str) -> None:
-        """Raises DataOutage unless the missing file `path` counts as deleted (rule 3)."""
+        """Raises DataOutage unless the missing file `path` counts as deleted (rules 3 and 4)."""
+        if self._is_known_missing(path):
+            return
+        if self._has_sample_gone():
+            raise DataOutage(f"{path} has gone, like many of the images; when they are back, run the same command")
         folder = _folder_of(path)
-        if self._is_known_missing(path) or (self._is_unmodified(folder) and not os.path.islink(path)):
+        if self._is_unmodified(folder) or self._may_have_dangled_at_start(path):
             return
         images = self._images_in(folder)
-        lost = _missing_among(images, folder)
-        if path not in lost:
+        missing = _missing_among(images, folder)
+        if path not in missing:
             raise DataOutage(f"{path} was missing for a moment; run the same command")
-        if self.at_start.paths:
-            lost = {other for other in lost if Path(other).absolute() not in self.at_start.paths}
-        if len(lost) > max(1, _MAX_DELETED_SHARE * len(images)):
+        lost = {other for other in missing if not self._may_have_dangled_at_start(other)}
+        if _are_many(len(lost), len(images)):
             raise DataOutage(
                 f"{path} has gone, like {len(lost) - 1:,} more of the {len(images):,} images in its folder; "
                 "when they are back, run the same command"
             )
         self._deleted |= lost
+
+    def _has_sample_gone(self) -> bool:
+        lost = sum(not os.path.exists(path) for path in self._sample)
+        return _are_many(lost, len(self._sample))
+
+    def _may_have_dangled_at_start(self, path: str) -> bool:
+        if self.at_start.has_all_links:
+            return Path(path).absolute() in self.at_start.paths
+        return os.path.islink(path)
 
     def _images_in(self, folder: str) -> set[str]:
         """The paths of the source's images that lie directly in `folder`. Keys are absolute or relative."""
@@ -120,11 +147,6 @@ class OutageRule:
             images += self._keys.count_starting(f"{folder.relative_to(root)}/")
         return images == 1
 
-    def _has_other_link_into(self, folder: Path, link: str) -> bool:
-        prefix = os.path.realpath(folder) + "/"
-        other_links = (path for path in _paths(self._root, self._keys) if path != link and os.path.islink(path))
-        return any(os.path.realpath(path).startswith(prefix) for path in other_links)
-
 
 def check_missing_folders(
     images_by_folder: Mapping[Path, int], images: int, given: str, max_missing_share: float | None
@@ -144,6 +166,10 @@ def check_missing_folders(
     if missing > max(max_missing_share * images, _IMAGES_ALWAYS_TOLERATED) or unmounted > _IMAGES_ALWAYS_TOLERATED:
         raise MissingData(f"{problem}; restore those, or take their images out")
     return f"{problem}; they count as unreadable"
+
+
+def _are_many(lost: int, images: int) -> bool:
+    return lost > max(_IMAGES_ALWAYS_TOLERATED, _MAX_DELETED_SHARE * images)
 
 
 def _paths(root: Path, keys: Iterable[str]) -> Iterator[str]:
