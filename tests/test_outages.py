@@ -146,9 +146,9 @@ def test_a_folder_may_lose_a_tenth_of_its_images_and_more_is_an_outage(data, tmp
         file.hardlink_to(data / "red/0.jpg")
     source = open_source("many", "data.path")
     for number in range(6):
-        os.unlink(source.locate(number))
+        (tmp_path / source.locate(number)).unlink()
     assert len(unreadable_keys(source)) == 6
-    os.unlink(source.locate(6))
+    (tmp_path / source.locate(6)).unlink()
     with pytest.raises(DataOutage, match="6 more of the 60 images in its folder; when they are back"):
         source.fetch(6)
 
