@@ -23,18 +23,19 @@ class LoaderFailure(OSError):
         self.hosts = hosts
 
 
-def shared_failure(local_error: UserError | OSError | None, comfort: str = "", all_tried: bool = True) -> Exception:
+def shared_failure(local_error: UserError | OSError | None, suffix: str = "", all_tried: bool = True) -> Exception:
     """The error for every rank to raise. All ranks must call this once any has failed.
 
-    `comfort` is appended to the message. Unless `all_tried` to read, no host is blamed for an outage.
+    `suffix` is appended to the message.
+    `all_tried` says that every rank tried to read. If not, an outage blames no host.
     """
     outcomes = on_all_ranks(lambda: (host_name(), local_error))
     failures = [(host, error) for host, error in outcomes if error]
     if not failures:
-        return LoaderFailure(f"another student's loader has failed{comfort}", [])
+        return LoaderFailure(f"another student's loader has failed{suffix}", [])
     for _, error in failures:
         if isinstance(error, UserError):
-            return UserError(f"{error}{comfort}")
+            return UserError(f"{error}{suffix}")
 
     hosts = {host for host, _ in outcomes}
     first_host, first_error = failures[0]
@@ -42,7 +43,7 @@ def shared_failure(local_error: UserError | OSError | None, comfort: str = "", a
     failed_hosts = {host for host, _ in failures}
     is_outage = any(isinstance(error, DataOutage) for _, error in failures)
     is_storage_at_fault = 2 * len(failed_hosts) > len(hosts) or (is_outage and not all_tried)
-    return LoaderFailure(f"{place}{first_error}{comfort}", [] if is_storage_at_fault else sorted(failed_hosts))
+    return LoaderFailure(f"{place}{first_error}{suffix}", [] if is_storage_at_fault else sorted(failed_hosts))
 
 
 def read_together(batches: Generator[Batch, None, None]) -> Iterator[Batch]:

@@ -84,7 +84,7 @@ def _measure_image(image: np.ndarray) -> np.ndarray:
     scale = 255 if image.dtype == np.uint8 else 1
     rows = []
     for plane in np.moveaxis(image, 2, 0):
-        variance = plane.var(dtype=np.float64) / scale  # it is divided twice
+        variance = plane.var(dtype=np.float64) / scale  # the other factor of scale² follows below
         rows.append((plane.mean(dtype=np.float64), variance, plane.min(), plane.max()))
     return np.array(rows, dtype=np.float64).T / scale
 

@@ -111,8 +111,9 @@ def blur_taps(sigmas: np.ndarray, is_blurred: np.ndarray, kernel: str, radius: i
 
 
 def _three_boxes(sigma: float, offsets: np.ndarray) -> np.ndarray:
-    """Approximate a Gaussian by three extended box filters, whose fractional end taps give each a third of the
-    variance.
+    """Approximate a Gaussian by three extended box filters.
+
+    Their fractional end taps give each a third of the variance.
     """
     variance = sigma**2 / 3
     reach = math.floor((math.sqrt(12 * variance + 1) - 1) / 2)

@@ -14,7 +14,7 @@ from dinotrain.utils.torch_internals import resize_into, shared_storage
 class CropBuffer:
     """A batch of crops whose rows can be filled in any order.
 
-    Once every row is filled, `pixels` is bit for bit what `resize` and `stack_crops` would give.
+    Once every row is filled, `pixels` is bit for bit what `resize_crop` and `stack_crops` would give.
     """
 
     def __init__(self, rows: int, size: int, channels: int) -> None:

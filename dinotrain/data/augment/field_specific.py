@@ -64,8 +64,9 @@ def _to_tensor(values: np.ndarray) -> Tensor:
 
 
 def stain_map(scales: np.ndarray, shifts: np.ndarray) -> np.ndarray:
-    """Return the affine map [crops, 4, 3] of optical densities that turns each stain's concentration c into scale ·
-    c + shift (Tellez et al., 2018). `scales` and `shifts` are [crops, 1, 3].
+    """Return the affine map [crops, 4, 3] of the optical densities for stain jitter (Tellez et al., 2018).
+
+    Each stain's concentration c becomes scale · c + shift. `scales` and `shifts` are [crops, 1, 3].
     """
     return np.concatenate([np.linalg.inv(STAINS) * scales, shifts], axis=1) @ STAINS
 

@@ -31,9 +31,7 @@ class Transforms:
         return bool(self._plugins)
 
     def apply(self, crop: Tensor, place: int, view: View) -> Tensor:
-        """Transform `crop` [C, H, W]. `place` is the index of its image in the step's whole batch, and seeds the
-        draws.
-        """
+        """Transform `crop` [C, H, W]. `place` is its image's index in the global batch, and seeds the draws."""
         crop = as_float(crop).clone(memory_format=torch.contiguous_format)
         for plugin, transform in self._plugins:
             generator = torch.Generator().manual_seed(self._seed(plugin.name, place, *view))

@@ -81,8 +81,9 @@ def to_channels(stored: Stored, channels: int) -> np.ndarray:
 
 
 def interleaved(pixels: np.ndarray) -> np.ndarray:
-    """Make `pixels` contiguous. For channels that lie apart in memory, this is faster than NumPy's copy, whose
-    innermost loop would run over the few channels.
+    """Make `pixels` contiguous.
+
+    If the channels lie apart in memory, NumPy's copy is slow, because its innermost loop runs over the few channels.
     """
     if pixels.flags.c_contiguous or pixels.ndim != 3 or not 1 < pixels.shape[2] <= 4:
         return np.ascontiguousarray(pixels)

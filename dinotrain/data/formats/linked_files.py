@@ -29,9 +29,7 @@ def files_behind(path: Path, root: Path) -> Iterator[str]:
 
 
 def is_viewer_sidecar(path: Path) -> bool:
-    """Recognise the overviews and statistics that QGIS and `gdalinfo -stats` leave beside a scene. They alter no
-    tile.
-    """
+    """Recognise the overviews and statistics that QGIS and `gdalinfo -stats` write, which alter no tile."""
     if path.name.endswith(".aux.xml"):
         return not _ALTERS_PIXELS.search(path.read_bytes())
     return path.suffix == ".ovr"

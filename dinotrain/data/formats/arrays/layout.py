@@ -113,9 +113,7 @@ class ArrayLayout(NamedTuple):
         return (self.chunk_numbers(position, numbers) for numbers in np.ndindex(*counts))
 
     def blank_chunks(self, image: np.ndarray, position: Sequence[int]) -> Iterator[tuple[int, ...]]:
-        """Yield the chunks in which `image` has only the fill value. Testing one pixel of each rules out most
-        chunks.
-        """
+        """Yield the chunks in which `image` has only the fill value. One pixel of each is tested first."""
         sides = self._chunk_sides()
         is_candidate = self.is_fill(image[tuple(slice(None, None, side) for side in sides)])
         if not is_candidate.any():

@@ -136,9 +136,7 @@ class FrameDisplay:
         return float(self._modality.get("RescaleSlope") or 1), float(self._modality.get("RescaleIntercept") or 0)
 
     def _is_table_for_measuring(self) -> bool:
-        """In angiography and fluoroscopy, the modality table gives X-ray intensities, and the window is for stored
-        values.
-        """
+        """In angiography and fluoroscopy, the modality table gives X-ray intensities and is not for display."""
         if not self._modality.get("ModalityLUTSequence"):
             return False
         return self._header.get("SOPClassUID") in _ANGIOGRAPHY_CLASSES
@@ -160,8 +158,8 @@ class FrameDisplay:
     def _window_function(self, width: float) -> str:
         """Return the stated function, or LINEAR_EXACT where LINEAR would fail.
 
-        LINEAR is meant for whole numbers and takes 1 off the width. So it is undefined below 1, and a threshold at
-        1.
+        LINEAR is meant for whole numbers and takes 1 off the width.
+        It is therefore undefined for a width below 1, and a threshold for a width of 1.
         """
         stated = self._stated_function()
         if stated == "SIGMOID" or width > 1:

@@ -29,9 +29,7 @@ _COLOUR_INTENTS = (2003, 2004)  # RGB and RGBA, with the channels along the fift
 
 
 class _Volume:
-    """Reads a file's slices along one axis, unscaled and in the file's order. In the file, the first axis varies
-    fastest.
-    """
+    """Reads a file's slices along one axis, unscaled and in the file's order. Its first axis varies fastest."""
 
     def __init__(self, path: Path, plane: str | None) -> None:
         image = _load_volume(path)
@@ -97,12 +95,12 @@ class _Volume:
         stop = min(first + self.slab_slices, self.slices)
         if self.axis == 2:
             return voxels[:, :, first:stop, time].T
-        read_slab = np.empty((stop - first, *self.slice_shape), self.dtype)
+        slab = np.empty((stop - first, *self.slice_shape), self.dtype)
         step = max(_READ_BYTES // (self.slices * self.slice_shape[1] * self.dtype.itemsize), 1)
         for depth in range(0, self.shape[2], step):
             layers = voxels[:, :, depth : depth + step, time].T
-            read_slab[:, depth : depth + step] = np.moveaxis(layers, 2 - self.axis, 0)[first:stop]
-        return read_slab
+            slab[:, depth : depth + step] = np.moveaxis(layers, 2 - self.axis, 0)[first:stop]
+        return slab
 
     def turn_upright(self, values: np.ndarray) -> np.ndarray:
         """Flip and transpose a slice so that the front or the top is above, and the patient's right on the right."""
@@ -141,9 +139,7 @@ def _voxel_size(image: Any) -> list[float]:
 
 
 class NiftiSource(Containers):
-    """One slice of a compressed volume costs as much as most of the volume, so slices are cached on the disk once
-    read.
-    """
+    """Reading one slice decompresses most of its volume, so slices are cached on the disk once read."""
 
     SECTION = "scans"
     group_column = "file"
@@ -170,9 +166,7 @@ class NiftiSource(Containers):
         return super().column(name)
 
     def open(self, path: Path) -> Any:
-        """Open a volume that the disk cache has no room for. The open stream keeps an index, which makes seeking
-        cheap.
-        """
+        """Open a volume that the disk cache has no room for. The open stream keeps an index for seeking."""
         return _Volume(path, self.settings.scans.plane).voxels(keep_open=True)
 
     def inspect_file(self, file_index: int) -> int:
@@ -227,7 +221,7 @@ class NiftiSource(Containers):
         if data := self._cache.item(file_index, 0, time * volume.slices + index, volume.all_slices):
             return np.frombuffer(data, volume.dtype).reshape(volume.slice_shape)
         first = index - index % volume.slab_slices
-        read_slab = in_memory(
+        slab = in_memory(
             (self, file_index, time, first), lambda: volume.read_slab(self.handle(file_index), time, first)
         )
-        return read_slab[index - first]
+        return slab[index - first]

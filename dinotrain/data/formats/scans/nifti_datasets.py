@@ -141,9 +141,7 @@ def _is_declared(name: str, header: _VolumeHeader) -> bool:
 
 
 def _classify_named_volume(path: Path, header: _VolumeHeader) -> _ValueKind:
-    """Classify a volume that is named like a mask. The name is no proof, since a class or a dataset may be called
-    so.
-    """
+    """Classify a volume that is named like a mask. The name is no proof: a class may be called `mask` too."""
     if header.voxels * header.dtype.itemsize > _LABELS_RATIO * path.stat().st_size and path.suffix.lower() == ".gz":
         return _ValueKind.FEW
     return _classify_values(path, header, _MAX_NOISY_LABELS, math.inf)
@@ -165,9 +163,7 @@ def _classify_on_scan_grids(root: Path, headers: dict[str, _VolumeHeader]) -> di
 def _classify_values(
     path: Path, header: _VolumeHeader, few_labels: int = _FEW_VALUES, max_labels: float = _MAX_LABELS
 ) -> _ValueKind:
-    """Classify a volume by its values. Reading stops as soon as they prove to be measurements, which in a scan is
-    early.
-    """
+    """Classify a volume by its values. Reading stops as soon as they prove to be measurements."""
     if header.dtype.kind not in "iuf":
         return _ValueKind.MEASURED
     distinct = np.empty(0, header.dtype)

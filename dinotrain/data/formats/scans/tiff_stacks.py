@@ -139,9 +139,7 @@ def _pages_by_plane(series: Any) -> np.ndarray:
 
 
 def _read_page(series: Any, number: int) -> np.ndarray:
-    """Read a page as [H, W, C]. Contiguous pages are read by offset, because in a large ImageJ stack they have no
-    headers.
-    """
+    """Read a page as [H, W, C]. Contiguous pages are read by offset, since ImageJ may give them no headers."""
     keyframe = series.keyframe
     if series.dataoffset is None:
         values = series[number].asarray(maxworkers=1)

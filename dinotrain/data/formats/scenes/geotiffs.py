@@ -33,9 +33,7 @@ class GeoTiffHeader(NamedTuple):
 
     @property
     def unit(self) -> str:
-        """Name the scale of the decoded values. Small integers are divided by their type's maximum, and others are
-        not.
-        """
+        """Name the scale of the decoded values. Only small integers are divided by their type's maximum."""
         if self.bands.palette is not None or self.needs_conversion or self.bands.bits < 8:
             return "uint8"
         if self.bands.is_scaled or self.dtype.kind == "f" or self.dtype.itemsize > 2:
@@ -136,9 +134,7 @@ def _corrections(header: GeoTiffHeader) -> Iterator[str]:
 
 
 def _refuse_sidecars(path: str, bands: Bands) -> None:
-    """Refuse a GeoTIFF whose pixels depend on a file beside it, because a whole image is decoded from one file's
-    bytes.
-    """
+    """Refuse a GeoTIFF whose pixels depend on a sidecar, because a whole image is decoded from one file."""
     mask = Path(f"{path}.msk")
     sidecar = Path(f"{path}.aux.xml")
     if mask.exists():

@@ -248,10 +248,9 @@ def _is_stored_mask(flags: Sequence[Any]) -> bool:
 
 
 def _as_geotiff(values: np.ndarray, bands: Bands, mask: np.ndarray | None) -> bytes:
-    """Encode a tile together with its tags, for the decoder to interpret.
+    """Encode a tile that has alpha together with its tags, for the decoder to interpret.
 
-    This is for tiles with alpha. Only the network's number of channels tells whether alpha hides pixels or is a
-    band.
+    Only the network's number of channels tells whether alpha hides pixels or is a band.
     """
     import tifffile
 

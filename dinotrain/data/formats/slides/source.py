@@ -130,8 +130,8 @@ class Slides(TileSource):
     ) -> Image.Image | np.ndarray:
         """Read a region from the coarsest level that gives at least `min_width` pixels across.
 
-        `corner` and `extent` count pixels of the finest level. 8-bit RGB comes as a PIL image, and the rest as an
-        array.
+        `corner` and `extent` count pixels of the finest level.
+        8-bit RGB comes as a PIL image, and the rest as an array.
         """
         slide = self.handle(file_index)
         level = slide.get_best_level_for_downsample(_LEVEL_TOLERANCE * extent[0] / min_width)

@@ -27,8 +27,9 @@ class _Level(NamedTuple):
 
 
 class TiffSlide:
-    """A slide with OpenSlide's `dimensions` and `level_downsamples`. It keeps no file open, so any thread may read
-    it.
+    """A slide with OpenSlide's `dimensions` and `level_downsamples`.
+
+    It keeps no file open, so any thread may read it.
     """
 
     def __init__(self, path: Path, file: Any, max_pixels: int) -> None:
@@ -60,9 +61,7 @@ class TiffSlide:
         return max(int(np.searchsorted(self.level_downsamples, downsample, "right")) - 1, 0)
 
     def region(self, corner: tuple[int, int], level: int, size: tuple[int, int]) -> np.ndarray:
-        """Read a region as [H, W, C]. `corner` counts pixels of the finest level, and `size` counts those of
-        `level`.
-        """
+        """Read a region as [H, W, C]. `corner` is in pixels of the finest level, and `size` in those of `level`."""
         keyframe, pages = self._levels[level]
         width = min(size[0], keyframe.imagewidth)
         height = min(size[1], keyframe.imagelength)
@@ -125,7 +124,7 @@ def open_tiff_slide(path: Path, max_pixels: int) -> TiffSlide | None:
 
 
 def _suits_libtiff(keyframe: Any) -> bool:
-    """Return whether OpenSlide's libtiff reads the page. It refuses uncompressed tiles of no multiple of 1 KiB."""
+    """Return whether OpenSlide's libtiff reads the page. Uncompressed tiles must be a multiple of 1 KiB."""
     if keyframe.compression == 1 and keyframe.databytecounts[0] % 1024:
         return False
     return keyframe.planarconfig == 1 and keyframe.compression in _LIBTIFFS_COMPRESSIONS
@@ -145,9 +144,7 @@ def _pages_in_file(series: Any, file: Any) -> _Level:
 
 
 def _main_series(file: Any, path: Path) -> Any:
-    """Return the largest series. Labels, overviews and coarser copies may lie beside it, but no other scanned
-    region.
-    """
+    """Return the largest series. Labels, overviews and coarser copies are ignored, and a second scan is refused."""
     scans = [series for series in file.series if _pages_in_file(series, file).pages]
     scans = [series for series in scans if not _NOT_THE_SLIDE.fullmatch(series.name)]
     if not scans:

@@ -69,8 +69,9 @@ class ColumnPages:
 
     @contextmanager
     def _batches(self, page: ParquetPage, rows: int, metadata: Any) -> Iterator[Iterator[Any]]:
-        """Read batches from `page` on. Stop within the page: pyarrow takes it for the first, and would overrun the
-        column.
+        """Read batches from `page` on. The caller must stop within that page.
+
+        pyarrow takes it for the group's first page, and would read past the column's end.
         """
         import pyarrow as pa
         import pyarrow.parquet as pq

@@ -239,9 +239,7 @@ class ArrowSource(Containers):
             yield from map(_embedded_bytes, batch.to_pylist())
 
     def _parquet_cell(self, file_index: int, group: int, row: int, *names: str) -> Any:
-        """Read a cell of the first column that has one of `names`, by decoding only its page. None if there is no
-        such column.
-        """
+        """Read a cell of the first column among `names`, or return None if there is none. Only its page is decoded."""
         file = self.handle(file_index)
         column = next(
             (position for position in range(file.num_columns) if file.schema.column(position).path in names), None
@@ -273,8 +271,8 @@ class _IndexedStream:
         self._batches = list(reader)
         self.num_record_batches = len(self._batches)
 
-    def get_batch(self, file_index: int) -> Any:
-        return self._batches[file_index]
+    def get_batch(self, number: int) -> Any:
+        return self._batches[number]
 
 
 def _embedded_bytes(cell: Any) -> bytes:
