@@ -165,13 +165,16 @@ def test_the_next_command_warns_again_without_asking(mirror, name, monkeypatch):
     assert not callers and "without the README.md" in shown
 
 
-def test_behind_a_firewall_an_uncached_model_is_one_error(mirror, name, monkeypatch):
-    # The library's retries would take over six minutes.
+@pytest.mark.parametrize("cached", [(), ("config.json", "model.safetensors")])
+def test_behind_a_firewall_a_missing_file_is_one_error_without_retries(mirror, name, monkeypatch, cached):
+    put_in_cache(name, *cached)
+    pauses = []
     monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
     monkeypatch.setattr(file_download, "_ETAG_RETRY_TIMEOUT", 0.2)
-    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    monkeypatch.setattr(time, "sleep", pauses.append)
     with firewall(monkeypatch), pytest.raises(dinotrain.UserError, match=r"did not give it: .*timed out"):
         dinotrain.load_backbone(name)
+    assert not pauses
 
 
 def test_offline_an_uncached_model_is_an_error_without_a_request(mirror, name, monkeypatch):

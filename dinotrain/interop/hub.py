@@ -1,13 +1,15 @@
 """Downloads models from the Hugging Face hub.
 
 `hf_hub_download` does the caching, obeys `HF_HUB_OFFLINE`, and retries after a timeout or a 429. This module adds
-three rules. A cached model is used without a request, because a cluster's nodes often cannot reach the hub. Files are
-fetched by name, because a mirror may have no listings. All ranks of a job use the same commit.
+four rules. A cached model is used without a request, because a cluster's nodes often cannot reach the hub. A hub that
+does not answer is reported at once. Files are fetched by name, because a mirror may have no listings. All ranks of a
+job use the same commit.
 """
 
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from dinotrain.distributed.calls import on_main_rank
@@ -131,10 +133,21 @@ def _download_under_lock(name: str) -> Path:
     with WeakFileLock(locks / f"dinotrain--{name.replace('/', '--')}.lock"), disable_progress_bars(), unwatched():
         folder = _cached_folder(name)
         if folder is None:
+            _check_reachable(name)
             return _download_model(name)
         if _needs_processor(name, folder):
+            _check_reachable(name)
             _download_small_files(name, folder.name)
         return folder
+
+
+def _check_reachable(name: str) -> None:
+    """Sends one request. Behind a firewall that drops packets, `hf_hub_download` would retry for over six minutes."""
+    from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+    from huggingface_hub.errors import HfHubHTTPError
+
+    with suppress(HfHubHTTPError):  # the hub has answered, and `hf_hub_download` deals with its status
+        get_hf_file_metadata(hf_hub_url(name, CONFIG_FILE), timeout=constants.HF_HUB_ETAG_TIMEOUT)
 
 
 def _download_model(name: str) -> Path:
