@@ -1,7 +1,10 @@
 """`eval`, `visualize` and `report` obey or refuse each setting, and overwrite only what they wrote."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 import tracemalloc
 
 import numpy as np
@@ -144,6 +147,19 @@ def test_a_report_replaces_only_a_report_and_has_legends(run, tmp_path, refused)
     ok("report", run, other := shutil.copytree(run, tmp_path / "other"))
     charts = [part.partition("</figure>")[0] for part in page.read_text().split("</svg>")[1:]]
     assert len(charts) > 5 and all(str(run) in legend and str(other) in legend for legend in charts)
+
+
+@pytest.mark.parametrize(("backend", "kept"), [("missing_here", False), ("pdf", True)])
+def test_a_chart_needs_no_backend_and_keeps_a_valid_one(backend, kept):
+    script = f"""
+import os
+from dinotrain.report.charts import chart
+assert "<svg" in chart("loss", {{0: [(1, 2), (2, 3)]}})
+import matplotlib
+assert os.environ["MPLBACKEND"] == {backend!r}
+assert (matplotlib.get_backend() == {backend!r}) == {kept}
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=os.environ | {"MPLBACKEND": backend}, check=True)
 
 
 def test_a_reports_memory_does_not_grow_with_the_run(run):

@@ -4,7 +4,11 @@ Titles and legends are HTML beside the drawing. Users' text never reaches matplo
 """
 
 import io
+import os
+import sys
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -49,9 +53,7 @@ def chart(
 
 
 def _draw_svg(curves: Mapping[int, np.ndarray], marks: Iterable[tuple[int, float]]) -> Html:
-    # matplotlib takes half a second to import, so only a page with a chart loads it.
-    import matplotlib
-
+    matplotlib = _import_matplotlib()
     with matplotlib.rc_context():
         matplotlib.rcdefaults()  # A user's matplotlibrc must not change the page, or ask for LaTeX.
         matplotlib.rcParams["svg.fonttype"] = "none"  # Labels stay text, instead of becoming outlines.
@@ -68,6 +70,24 @@ def _draw_svg(curves: Mapping[int, np.ndarray], marks: Iterable[tuple[int, float
         axes.figure.canvas.print_svg(file, metadata=_NO_METADATA)  # type: ignore[attr-defined]
     document = file.getvalue()
     return Html(document[document.index("<svg") :].rstrip())  # Inline SVG has no XML declaration.
+
+
+def _import_matplotlib() -> ModuleType:
+    """The import takes half a second, so only a page with a chart pays for it.
+
+    Jupyter sets MPLBACKEND for its child processes, and the import fails if that backend is not installed here. The
+    charts need no backend. A valid one is applied afterwards, because the caller's process may use pyplot later.
+    """
+    backend = None if "matplotlib" in sys.modules else os.environ.pop("MPLBACKEND", None)
+    try:
+        import matplotlib
+    finally:
+        if backend is not None:
+            os.environ["MPLBACKEND"] = backend
+    if backend:
+        with suppress(ValueError):
+            matplotlib.rcParams["backend"] = backend
+    return matplotlib
 
 
 def _empty_axes() -> "Axes":
