@@ -90,6 +90,21 @@ def test_the_solver_for_gpus_agrees_with_scikit_learn(sets, label):
     assert logistic.lbfgs_class_probabilities(x, labels, others, 2, cpu) == pytest.approx(wanted, abs=1e-3)
 
 
+def test_the_two_solvers_agree_under_a_weak_penalty():
+    rng, cpu = np.random.default_rng(0), torch.device("cpu")
+    x = rng.normal(size=(300, 20))
+    labels = (x[:200, :3] + 0.1 * rng.normal(size=(200, 3))).argmax(1)
+    wanted = logistic.lbfgs_class_probabilities(x[:200], labels, x[200:], 1e-3, cpu)
+    assert logistic.class_probabilities(x[:200], labels, x[200:], 1e-3, cpu) == pytest.approx(wanted, abs=1e-3)
+
+
+@pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
+def test_the_limit_on_iterations_is_reached_without_a_warning(sets, monkeypatch):
+    monkeypatch.setattr(logistic, "_MAX_ITERATIONS", 1)
+    x, others = scaled(sets)
+    logistic.class_probabilities(x, sets[0]["label"].astype(int), others, 1, torch.device("cpu"))
+
+
 def test_a_label_that_never_varies_is_predicted_as_it_is(sets):
     x, others = scaled(sets)
     labels = np.stack([np.zeros(len(x)), np.ones(len(x)), sets[0]["a"]], 1)

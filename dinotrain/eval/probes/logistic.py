@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _MAX_ITERATIONS = 1000
-_SKLEARN_TOLERANCE = 1e-6
+_GRADIENT_TOLERANCE = 1e-8  # With a small `l2`, a looser one stops early enough to change predictions.
 
 
 def class_probabilities(
@@ -41,12 +41,15 @@ def label_probabilities(
 
 def _sklearn_probabilities(train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float) -> np.ndarray:
     # Importing scikit-learn takes about a second, which the other tasks should not pay.
+    from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
-    model = LogisticRegression(C=1 / l2, tol=_SKLEARN_TOLERANCE, max_iter=_MAX_ITERATIONS)
+    model = LogisticRegression(C=1 / l2, tol=_GRADIENT_TOLERANCE, max_iter=_MAX_ITERATIONS)
     with warnings.catch_warnings():
         # With few samples in each class, it suspects a regression problem.
         warnings.filterwarnings("ignore", "The number of unique classes")
+        # The limit on iterations is part of the protocol, and users cannot follow the advice to raise it.
+        warnings.filterwarnings("ignore", category=ConvergenceWarning)
         model.fit(train, labels)
     return model.predict_proba(val)
 
@@ -74,7 +77,7 @@ def _lbfgs_logits(train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: fl
     optimizer = torch.optim.LBFGS(
         [weight, bias],
         max_iter=_MAX_ITERATIONS,
-        tolerance_grad=1e-8,
+        tolerance_grad=_GRADIENT_TOLERANCE,
         tolerance_change=1e-13,
         history_size=20,
         line_search_fn="strong_wolfe",
