@@ -152,6 +152,13 @@ def test_only_known_keys_name_an_architecture(prefix, arguments, heads, is_assum
     assert (stored.spec.heads, "heads" in stored.assumed) == (heads, is_assumed)
 
 
+@pytest.mark.parametrize("start", ["", "image_", "img_", "rgb_", "norm_", "data_", "dataset."])
+def test_the_usual_spellings_of_the_input_are_read(start, tmp_path):
+    arguments = {f"{start}mean": [0.1] * 3, f"{start}std": [0.2] * 3, "global_crops_size": 48}
+    stored = open_backbone(file_of({"state_dict": vit().state_dict(), "hyper_parameters": arguments}, tmp_path))
+    assert (stored.mean, stored.std, stored.image_size) == ([0.1] * 3, [0.2] * 3, 48)
+
+
 def test_the_settings_beside_a_file_are_used_if_they_describe_it(tmp_path, capsys):
     folder = saved("v2 registers", tmp_path / "folder")
     processor = {"image_mean": 0.25, "image_std": [0.5] * 3, "rescale_factor": 2 / 255, "size": 48, "crop_size": 40}

@@ -17,7 +17,7 @@ T = TypeVar("T")
 # Where arguments are kept: at the top of a checkpoint or in safetensors metadata, by argparse, by Lightning,
 # by Hydra or the like, or in a config.json that neither transformers nor timm wrote.
 _CONTAINERS = ("", "args.", "hyper_parameters.", "cfg.", "config.", "config.json.")
-_SECTIONS = ("", "model.", "data.")
+_SECTIONS = ("", "model.", "data.", "dataset.")
 
 
 def _in_any_container(*names: str) -> list[str]:
@@ -27,9 +27,15 @@ def _in_any_container(*names: str) -> list[str]:
 # The keys that start with `student.` or `crops.` are those of DINOv2's and DINOv3's config.yaml.
 _HEADS_KEYS = _in_any_container("num_heads", "num_attention_heads")
 _ARCH_KEYS = [*_in_any_container("arch", "architecture", "model"), "student.arch"]
-_MEAN_KEYS = [*_in_any_container("mean", "image_mean"), "crops.rgb_mean"]
-_STD_KEYS = [*_in_any_container("std", "image_std"), "crops.rgb_std"]
-_IMAGE_SIZE_KEYS = [*_in_any_container("img_size", "image_size", "input_size"), "crops.global_crops_size"]
+_MEAN_KEYS = [
+    *_in_any_container("mean", "image_mean", "img_mean", "rgb_mean", "norm_mean", "data_mean"),
+    "crops.rgb_mean",
+]
+_STD_KEYS = [*_in_any_container("std", "image_std", "img_std", "rgb_std", "norm_std", "data_std"), "crops.rgb_std"]
+_IMAGE_SIZE_KEYS = [
+    *_in_any_container("img_size", "image_size", "input_size", "global_crop_size", "global_crops_size"),
+    "crops.global_crops_size",
+]
 
 # The width is part of the key, because a fork may have redefined a name.
 _HEADS_BY_ARCH_AND_WIDTH = {
