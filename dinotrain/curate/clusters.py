@@ -15,9 +15,7 @@ from dinotrain.curate.work import Stream, Work, load_parts
 
 @dataclass(frozen=True)
 class Level:
-    """One level of a hierarchy of clusters. It stays on the disk, in a part for each cell, so no rank holds all of
-    it.
-    """
+    """One level of a hierarchy of clusters. It stays on the disk in parts, so no rank holds all of it."""
 
     size: int
     centroids: Vectors

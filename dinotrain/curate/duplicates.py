@@ -16,7 +16,7 @@ from dinotrain.config.schema.curation import DuplicatesConfig, SearchConfig
 from dinotrain.curate.cells import Cells, append_to_buckets, partition
 from dinotrain.curate.pixel_check import PixelCheck
 from dinotrain.curate.search import Neighbours, search
-from dinotrain.curate.vectors import Vectors, count_images, is_in_sorted
+from dinotrain.curate.vectors import Vectors, is_in_sorted
 from dinotrain.curate.work import Work, load_parts
 from dinotrain.inference.embeddings.folder import Embeddings
 
@@ -179,7 +179,7 @@ def _find_exact_pairs(work: Work, pool: Embeddings) -> np.ndarray:
     shutil.rmtree(work.folder / "digests", ignore_errors=True)
     folder = work.within("digests").folder
     # Equal digests land in the same bucket, so only one bucket has to be in memory at a time.
-    buckets = min(1 + count_images(pool) // _DIGESTS_AT_ONCE, 256)
+    buckets = min(1 + pool.total_count() // _DIGESTS_AT_ONCE, 256)
     for shard in range(pool.shards):
         digests = pool.read("files", shard)[:, 0]
         append_to_buckets(folder, np.stack([digests, pool.read("index", shard)], 1), digests % buckets)

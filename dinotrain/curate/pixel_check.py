@@ -97,9 +97,7 @@ class Match(NamedTuple):
 
 
 def match(first: Tensor, second: Tensor, turns: bool) -> Match:
-    """Compare pairs of thumbnails [pairs, C, SIDE, SIDE], after rotating, shifting and scaling `second` onto
-    `first`.
-    """
+    """Compare pairs of thumbnails [pairs, C, SIDE, SIDE], after aligning `second` with `first`."""
     are_equal = (first == second).flatten(1).all(1)  # blank images have no correlation, but may be equal
     first = _standardise(first)
     second = _standardise(second)
@@ -166,9 +164,7 @@ def _coarse(images: Tensor) -> Tensor:
 
 
 def _detail(images: Tensor) -> Tensor:
-    """Return the high frequencies at an even local contrast, so that a strong outline cannot outweigh what is inside
-    it.
-    """
+    """Return the high frequencies at an even local contrast, so that a strong outline cannot dominate."""
     detail = images - _box_filter(images)
     energy = _box_filter(detail.square().mean(1, keepdim=True))
     return detail / (energy + 0.1 * energy.mean((2, 3), keepdim=True) + _TINY).sqrt()

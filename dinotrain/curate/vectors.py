@@ -45,15 +45,11 @@ class Vectors:
             lengths = np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
             return as_rows(ids[is_kept].repeat(views), vectors / lengths)
 
-        images = count_images(embeddings) - len(left_out)
+        images = embeddings.total_count() - len(left_out)
         return cls(embeddings.shards, read, images * views)
 
     def __iter__(self) -> Iterator[np.ndarray]:
         return map(self.read, range(self.parts))
-
-
-def count_images(embeddings: Embeddings) -> int:
-    return sum(embeddings.count(shard) for shard in range(embeddings.shards))
 
 
 def is_in_sorted(ids: np.ndarray, sorted_ids: np.ndarray) -> np.ndarray:

@@ -45,7 +45,7 @@ class Work:
     device: torch.device
 
     def stage(self, name: str, *inputs: object) -> "Work":
-        """Return a subfolder named by a hash of the seed and `inputs`. The stage's folders for other inputs go."""
+        """Return a subfolder named by a hash of the seed and `inputs`. Delete the stage's folders for other inputs."""
         description = re.sub(_ADDED_SETTINGS, "", repr((self.seed, *inputs)))
         digest = hashlib.sha256(description.encode()).hexdigest()[:12]
         folder = self.folder / f"{name}-{digest}"

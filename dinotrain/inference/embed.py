@@ -18,7 +18,6 @@ from dinotrain.inference.embeddings.resume import open_for
 from dinotrain.inference.embeddings.writing import write_embeddings
 from dinotrain.inference.features import Inference, inference, say
 from dinotrain.inference.pooling import mean_by_pool, pool_column
-from dinotrain.legacy.fingerprints import content_id as content_id
 
 _MAX_SHARD_IMAGES = 8192
 _MAX_SHARD_BYTES = 256 << 20

@@ -71,8 +71,8 @@ def check_features(source: StoredBackbone, folder: Path, layout_name: str, dtype
         lines.append(f"the position table is written for {size} px, and the trained one is kept in {TRAINING_FILE}")
     if source.spec.has_table and oblong_error > _TOLERANCE:
         lines.append(
-            f"at sizes other than {size} px, the position table is resized by another rule there; "
-            "image_size= sets another"
+            f"at sizes other than {size} px, the position table is resized by another rule in that library; "
+            "image_size= chooses the size at which the features agree"
         )
     if is_rounded:
         lines.append(f"rounding the weights to bf16 moves them by {_relative_error(features, run_source(square)):.1e}")
