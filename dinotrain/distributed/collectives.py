@@ -9,7 +9,6 @@ from torch import Tensor
 
 from dinotrain.distributed.calls import on_all_ranks
 from dinotrain.distributed.ranks import group_world_size, student_ranks, world_size
-from dinotrain.utils.host import host_name as host_name
 
 
 def barrier() -> None:

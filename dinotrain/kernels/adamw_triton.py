@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_TILE = 1024  # the elements that a program takes offsets once
+_TILE = 1024  # the elements that a program takes at once
 _STEPS = 8  # the tiles that one program loops over
 _BF16_COLUMNS = (4, 5)  # of the table of addresses: the bf16 copies of the weights and of the EMA
 _STEP_COLUMN = 7
@@ -120,9 +120,8 @@ def _adamw_ema(
         weight = tl.where(moves, stepped, weight)
 
         gap = weight - ema
-        moved = tl.where(
-            ema_share < 0.5, ema + ema_share * gap, weight - (1 - ema_share) * gap
-        )  # exact offsets both ends
+        # Interpolating from the nearer end makes the result exact for a share of 0 and of 1.
+        moved = tl.where(ema_share < 0.5, ema + ema_share * gap, weight - (1 - ema_share) * gap)
         ema = tl.where(is_updated, moved, ema)
         tl.store(weights + offsets, weight, moves)
         tl.store(means + offsets, mean, moves)

@@ -1,7 +1,7 @@
 """RoPE as one complex product, for a CPU without the compiler.
 
 RoPE rotates channel m of a head with channel m + width/2. A score is the same for any order of the channels that
-queries and keys share, so reordering the rows of their weights makes each such pair one complex size.
+queries and keys share, so reordering the rows of their weights makes each such pair one complex number.
 """
 
 from collections.abc import Sequence

@@ -47,7 +47,7 @@ def backward(grads: list[Tensor], tables: list[Tensor]) -> tuple[Tensor, Tensor]
 def _load_rotated(
     source: tl.tensor, angles: tl.tensor, exists: tl.tensor, HALF: tl.constexpr, SIGN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Load pairs of channels and rotate them: forward for SIGN 1, back for -1, and not offsets all for 0."""
+    """Load pairs of channels and rotate them: forward for SIGN 1, back for -1, and not at all for 0."""
     first = tl.load(source, exists, 0.0).to(tl.float32)
     second = tl.load(source + HALF, exists, 0.0).to(tl.float32)
     if SIGN != 0:

@@ -33,7 +33,7 @@ _LOADER_WORKERS_PER_TEACHER_WORKER = 4
 
 @dataclass(frozen=True)
 class TeacherPlacement:
-    """How a shared teacher lies on all ranks of the job."""
+    """How a shared teacher and its work are divided among all ranks of the job."""
 
     runtime: Runtime
     mesh: DeviceMesh
@@ -41,7 +41,7 @@ class TeacherPlacement:
     images_per_pass: int
 
 
-class _Packing(NamedTuple):
+class _RowFormat(NamedTuple):
     """What is needed to unpack rows that hold the teacher's outputs for one crop side by side."""
 
     widths: list[int]  # of the CLS feature, its bottleneck vector and, if there are any, all patches' together
@@ -80,11 +80,11 @@ class SharedTeacher:
         """The teacher's outputs for this rank's micro-batches of the next step. Every rank of the job calls this."""
         runtime = self.runtime
         crops = finish_batch(next(self._crops), self.config, runtime.device, runtime.dtype, runtime.compile)
-        rows, packing = self._run_on_slice(crops.global_crops)
+        rows, row_format = self._run_on_slice(crops.global_crops)
         rows_by_batch = self._exchange(rows).split(self.config.batch.micro)
-        return [self._unpack(part, packing, batch) for batch, part in zip(batches, rows_by_batch, strict=True)]
+        return [self._unpack(part, row_format, batch) for batch, part in zip(batches, rows_by_batch, strict=True)]
 
-    def _run_on_slice(self, global_crops: Tensor) -> tuple[Tensor, _Packing]:
+    def _run_on_slice(self, global_crops: Tensor) -> tuple[Tensor, _RowFormat]:
         """Run the teacher, and pack its outputs as [images, 2 views, width].
 
         All patches go through the head, because the masks are drawn by the ranks that train on the images.
@@ -107,17 +107,18 @@ class SharedTeacher:
 
         widths = [column.shape[2] for column in columns]
         patch_prototypes = outputs.patches.prototypes if outputs.patches else None
-        return torch.cat(rows), _Packing(widths, patch_count, outputs.cls.prototypes, patch_prototypes)
+        return torch.cat(rows), _RowFormat(widths, patch_count, outputs.cls.prototypes, patch_prototypes)
 
-    def _unpack(self, rows: Tensor, packing: _Packing, batch: MicroBatch) -> Outputs:
+    def _unpack(self, rows: Tensor, row_format: _RowFormat, batch: MicroBatch) -> Outputs:
         """Turn the rows of one micro-batch into the outputs that the teacher would have given for it."""
-        columns = rows.transpose(0, 1).flatten(0, 1).split(packing.widths, dim=1)
+        columns = rows.transpose(0, 1).flatten(0, 1).split(row_format.widths, dim=1)
         cls_features = columns[0]
         patches = None
-        if packing.patch_prototypes is not None:
-            all_patches = columns[2].reshape(len(cls_features) * packing.patch_count, -1)
-            patches = Projection(all_patches[self.objective.teacher_patch_indices(batch)], packing.patch_prototypes)
-        cls = Projection(columns[1].contiguous(), packing.cls_prototypes)
+        if row_format.patch_prototypes is not None:
+            all_patches = columns[2].reshape(len(cls_features) * row_format.patch_count, -1)
+            patch_indices = self.objective.teacher_patch_indices(batch)
+            patches = Projection(all_patches[patch_indices], row_format.patch_prototypes)
+        cls = Projection(columns[1].contiguous(), row_format.cls_prototypes)
         no_patch_features = cls_features[:0]
         return Outputs(Features(cls_features, no_patch_features), cls, patches)
 
