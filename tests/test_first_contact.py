@@ -4,14 +4,18 @@ import json
 import os
 import pickle
 import textwrap
+import weakref
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
 
+from dinotrain import load_config
 from dinotrain.distributed.ranks import World
-from dinotrain.train.infra.kernel_selection import check_process
+from dinotrain.train.infra.kernel_selection import check_process, child
 from dinotrain.train.infra.kernel_selection.choice import choose_fast_paths
-from dinotrain.train.infra.kernel_selection.messages import CheckResult, Stage
+from dinotrain.train.infra.kernel_selection.messages import CheckRequest, CheckResult, Stage
 from dinotrain.train.infra.runtime import choose_runtime
 from dinotrain.utils import stalls
 from tests.helpers import AT_PEAK_LR, losses, torchrun, toy_config
@@ -211,3 +215,24 @@ def test_every_fast_path_is_right_on_this_gpu(train):
     reasons = choice(train("run", *CONTACT, *words))["reasons"]
     assert {"sdpa", "varlen", "norm", "gelu", "rope", "adamw"} <= set(reasons)
     assert all("faster" in reason or "slower" in reason for reason in reasons.values()), reasons
+
+
+def test_the_eager_workloads_are_freed_before_the_compiled_ones_are_built(monkeypatch):
+    alive = weakref.WeakSet()
+    alive_at_each_build = []
+
+    def build(shapes, runtime):
+        def workload():
+            return {"output": torch.ones(1)}
+
+        alive_at_each_build.append(len(alive))
+        alive.add(workload)
+        return workload
+
+    monkeypatch.setattr(child, "block_workload", build)
+    config = load_config("recipe=demo")
+    runtime = replace(choose_runtime(config, World(), None), compile=True)
+    request = CheckRequest("norm", runtime, runtime, None, config.compute, is_timed=True)
+    result = child.run_check(request, Mock())
+    assert result.fault is None and result.seconds
+    assert alive_at_each_build == [0, 1, 0, 1]

@@ -31,27 +31,34 @@ _ENOUGH_TIMING_S = 3
 def run_check(request: CheckRequest, connection: Connection) -> CheckResult:
     connection.send(Stage())
     check_attention(request.fast.attention, request.fast.device.type == "cuda", request.fast.dtype == torch.bfloat16)
+    *earlier_pairs, last_pair = _comparisons(request)
+    for reference, fast in earlier_pairs:
+        result = _compare(request._replace(reference=reference, fast=fast, is_timed=False), connection)
+        if result.fault:
+            return result
+    reference, fast = last_pair
+    return _compare(request._replace(reference=reference, fast=fast), connection)
+
+
+def _compare(request: CheckRequest, connection: Connection) -> CheckResult:
+    """Build and compare two workloads. Returning frees them, so that the next pair has their memory."""
     build = update_workload if request.name == "adamw" else block_workload
 
-    for reference, fast in _comparisons(request):
-        connection.send(Stage(compiles=reference.compile, runs_reference=True))
-        run_reference = build(request.shapes, reference)
-        expected = run_reference()
-        _synchronize(reference)
+    connection.send(Stage(compiles=request.reference.compile, runs_reference=True))
+    run_reference = build(request.shapes, request.reference)
+    expected = run_reference()
+    _synchronize(request.reference)
 
-        connection.send(Stage(compiles=fast.compile))
-        run_fast = build(request.shapes, fast)
-        actual = run_fast()
-        _synchronize(fast)
+    connection.send(Stage(compiles=request.fast.compile))
+    run_fast = build(request.shapes, request.fast)
+    actual = run_fast()
+    _synchronize(request.fast)
 
-        connection.send(Stage())
-        difference = _describe_difference(actual, expected, has_float8=bool(fast.float8))
-        if difference:
-            return CheckResult(difference)
-        del actual, expected  # The next comparison, or the timing, needs their memory.
-
-    if not request.is_timed:
-        return CheckResult()
+    connection.send(Stage())
+    difference = _describe_difference(actual, expected, has_float8=bool(request.fast.float8))
+    if difference or not request.is_timed:
+        return CheckResult(difference)
+    del actual, expected  # The timing needs their memory.
     return _time_both(run_fast, run_reference, request.fast)
 
 
