@@ -46,7 +46,7 @@ def schedule_effects(before: Config, images_before: int, after: Config, images: 
     return effects
 
 
-def standstill(config: Config, images: int, steps_done: int) -> str | None:
+def why_nothing_is_learnt(config: Config, images: int, steps_done: int) -> str | None:
     """The reason why the remaining steps cannot change the backbone, as when the schedules have run out, or None."""
     length = config.run.steps or 0
     if length <= steps_done:

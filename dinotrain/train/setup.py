@@ -42,7 +42,7 @@ from dinotrain.train.distill.student_groups import StudentGroup, join_student_gr
 from dinotrain.train.distill.teacher_heads import heads_are_done, heads_config, teacher_with_heads
 from dinotrain.train.infra.kernel_selection.choice import choose_fast_paths
 from dinotrain.train.infra.kernel_selection.selection import Choice
-from dinotrain.train.infra.out_of_memory import advising
+from dinotrain.train.infra.out_of_memory import out_of_memory_advice
 from dinotrain.train.infra.runtime import choose_runtime, configure_torch, pci_addresses
 from dinotrain.train.loggers.console import Console
 from dinotrain.train.loggers.run_summary import describe_run, evaluation_notices, new_source_notices, setting_notices
@@ -222,7 +222,7 @@ class Job:
             Uploads(folder, job_folder, console.say, config.health.timeout_s) as uploads,
             console,
             watch_for_stalls(folder.stalls, group.runtime.world.rank, hosts, config.health.timeout_s, on_stall),
-            advising(config, group.runtime.world),
+            out_of_memory_advice(config, group.runtime.world),
         ):
             # Find the weights to start from: this run's newest valid checkpoint, other weights, or none.
             checkpoint, damage = newest_sound(folder)

@@ -30,7 +30,7 @@ def memory_saving_overrides(config: Config, world: World) -> list[str]:
 
 
 @contextmanager
-def advising(config: Config, world: World) -> Iterator[None]:
+def out_of_memory_advice(config: Config, world: World) -> Iterator[None]:
     """Turn an out-of-memory error into a `UserError` that lists the settings to try."""
     try:
         yield

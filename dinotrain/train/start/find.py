@@ -9,7 +9,7 @@ from dinotrain.config.schema.training import Config
 from dinotrain.config.validate import help_as_clause
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError, warning
-from dinotrain.optim.schedule_changes import schedule_effects, standstill
+from dinotrain.optim.schedule_changes import schedule_effects, why_nothing_is_learnt
 from dinotrain.plugins.selection import plugin_records
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of
@@ -119,7 +119,7 @@ def _harmless_changes(
 def _effects_on_schedules(config: Config, source: Source, saved: Checkpoint, has_changes: bool) -> list[str]:
     effects = schedule_effects(saved.config, saved.images or len(source), config, len(source), saved.step)
     if has_changes:
-        problem = standstill(config, len(source), saved.step)
+        problem = why_nothing_is_learnt(config, len(source), saved.step)
         if problem:
             effects.append(warning(problem))
     return effects
