@@ -132,7 +132,7 @@ def test_retrieval_equals_brute_force_and_the_graph_of_cells_nearly(folder, monk
         return retrieve(folder.within(name), vectors_of(pool), [vectors_of(seeds)], RetrievalConfig(), index, 999)[0][1]
 
     assert np.array_equal(found("exact", SearchConfig(1000)), wanted)
-    monkeypatch.setattr(search, "_MOST_CELLS_COMPARED", 10)
+    monkeypatch.setattr(search, "_MAX_CELLS_COMPARED", 10)
     assert np.isin(wanted, found("graph", SearchConfig(50))).mean() > 0.9
 
 

@@ -147,8 +147,8 @@ def test_one_byte_in_the_middle_of_a_large_file_counts_and_an_unchanged_file_is_
 
 @pytest.mark.parametrize("files", [1, 100])
 def test_beyond_the_limit_it_reads_little_and_tells_a_written_file_from_a_copy(tmp_path, monkeypatch, files):
-    monkeypatch.setattr(identity_files, "MOST_BYTES_READ", 100_000)
-    monkeypatch.setattr(identity_files, "MOST_FILES_SAMPLED", 4)
+    monkeypatch.setattr(identity_files, "MAX_BYTES_READ", 100_000)
+    monkeypatch.setattr(identity_files, "MAX_FILES_SAMPLED", 4)
     for number in range(files):
         np.save(tmp_path / f"data/{number}.npy", np.zeros(200_000, np.uint8))
         os.utime(tmp_path / f"data/{number}.npy", (number, number))
@@ -186,7 +186,7 @@ def test_an_arrow_file_covers_the_images_that_it_points_to(tmp_path):
 
 
 def test_a_dataset_of_too_many_items_is_also_known_by_the_files_that_it_names(tmp_path, monkeypatch):
-    monkeypatch.setattr(dataset, "MOST_ITEMS_READ", 2)
+    monkeypatch.setattr(dataset, "MAX_ITEMS_READ", 2)
     config = toy_config("dinov3_vits16", *every_source.dataset(tmp_path / "data", IMAGES))
     earlier = identify(open_data(config))
     assert not identify(open_data(config)).differences(earlier) and not earlier.vouches_for_each_image(earlier)

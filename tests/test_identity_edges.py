@@ -33,7 +33,7 @@ def here(tmp_path, monkeypatch):
 
 @pytest.fixture
 def large(monkeypatch):
-    monkeypatch.setattr(identity_files, "MOST_BYTES_READ", 1000)
+    monkeypatch.setattr(identity_files, "MAX_BYTES_READ", 1000)
 
 
 @pytest.fixture

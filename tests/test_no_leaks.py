@@ -15,7 +15,7 @@ from tests import grouped_sources as sources
 from tests.grouped_sources import COPIES
 
 # Chance is 25%. Of the 12 groups held out, 8 are right by luck 3 times in 1,000.
-MOST_BY_CHANCE = 60
+MAX_BY_CHANCE = 60
 IN_ONE_FILE = sources.parquet, sources.arrow, sources.hdf5, sources.zarr_group, sources.dataset
 WITH_GROUPS = (
     *(sources.folder_and_table, sources.listed_with_patients, *IN_ONE_FILE),
@@ -45,8 +45,8 @@ def accuracy(model, tmp_path_factory):
 
 
 def assert_kept_whole(accuracy, words):
-    assert accuracy(*words) < MOST_BY_CHANCE
-    assert accuracy(*words, "data.group=image") > MOST_BY_CHANCE  # the control
+    assert accuracy(*words) < MAX_BY_CHANCE
+    assert accuracy(*words, "data.group=image") > MAX_BY_CHANCE  # the control
 
 
 @pytest.mark.parametrize("write", WITH_GROUPS)
@@ -56,7 +56,7 @@ def test_groups_stay_whole(accuracy, tmp_path, write):
 
 @pytest.mark.parametrize("kind", WITH_COPIES)
 def test_copies_stay_together(accuracy, tmp_path, kind):
-    assert accuracy(*WITH_COPIES[kind](tmp_path)) < MOST_BY_CHANCE
+    assert accuracy(*WITH_COPIES[kind](tmp_path)) < MAX_BY_CHANCE
 
 
 def test_copies_would_be_split_without_the_search_for_them(tmp_path):
@@ -79,9 +79,9 @@ def test_a_packs_groups_count_however_it_is_named(accuracy, pack, name):
 def test_a_packs_groups_count_at_a_url_and_behind_links(accuracy, pack, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with serving(pack.parent) as server:
-        assert accuracy(f"train={server.url}/pack/shard-000000.tar") < MOST_BY_CHANCE
+        assert accuracy(f"train={server.url}/pack/shard-000000.tar") < MAX_BY_CHANCE
     (tmp_path / "linked.tar").symlink_to(pack / "shard-000000.tar")
-    assert accuracy(f"train={tmp_path}") < MOST_BY_CHANCE
+    assert accuracy(f"train={tmp_path}") < MAX_BY_CHANCE
 
 
 def test_selections_and_mixtures_keep_their_parts_groups(accuracy, pack, tmp_path):

@@ -15,7 +15,7 @@ from dinotrain.runs.folder import RunFolder
 from tests.helpers import AT_PEAK_LR, assert_same, losses, torchrun
 
 CPU_RANKS = int(os.environ.get("CPU_RANKS", 0))
-MOST_RANKS = 8
+MAX_RANKS = 8
 SETTINGS = [*AT_PEAK_LR, "run.steps=4", "batch.size=16", "batch.micro=2", "model.layer_scale=0.5", "data.workers=0"]
 SETTINGS += ["compute.precision=bf16", "compute.compile=false", "checkpoint.every=2"]
 # In bf16, a lone rank also uses FSDP when it may keep no copy of the weights.
@@ -26,7 +26,7 @@ BF16_LOSS_LIMIT = 0.05
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu), *["cpu"] * bool(CPU_RANKS)])
 def test_a_sharded_run_saves_resumes_and_agrees_with_one_process(device, words, train, tmp_path, record_property):
     available = torch.cuda.device_count() if device == "cuda" else CPU_RANKS
-    ranks = max(count for count in (1, 2, 4, MOST_RANKS) if count <= available)
+    ranks = max(count for count in (1, 2, 4, MAX_RANKS) if count <= available)
     shards = ranks // 2 if ranks >= 4 else ranks  # with replicas where there are enough GPUs
     record_property("ranks", ranks)
     record_property("shards", shards)

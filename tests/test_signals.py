@@ -15,7 +15,7 @@ from tests.helpers import AT_PEAK_LR, ONE_THREAD, ROOT, losses, records, saved_s
 
 CTRL_C_TWICE = """
 import os, signal, time
-from dinotrain.utils.signals import StopRequests, deaf_children
+from dinotrain.utils.signals import StopRequests, stop_signals_blocked
 with (requests := StopRequests()).listening(), deaf_children():
     try:
         for _ in range(3000):

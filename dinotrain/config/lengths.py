@@ -5,7 +5,7 @@ import math
 from collections.abc import Collection
 from dataclasses import asdict
 
-from dinotrain.config.fields import MOST_STEPS, walk
+from dinotrain.config.fields import MAX_STEPS, walk
 from dinotrain.config.schema.schedule import LENGTH_UNITS, Duration, Schedule
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
@@ -75,8 +75,8 @@ def _duration_steps(duration: Duration, stored: Duration | None, config: Config,
 
 def _epochs_to_steps(epochs: float, images: int, batch_size: int) -> int:
     steps = math.ceil(round(epochs * images / batch_size, 6))  # a rounding error must not add a step
-    if steps > MOST_STEPS:
-        raise UserError(f"{epochs:g} epochs of {images:,} images are {steps:,} steps; the limit is {MOST_STEPS:,}")
+    if steps > MAX_STEPS:
+        raise UserError(f"{epochs:g} epochs of {images:,} images are {steps:,} steps; the limit is {MAX_STEPS:,}")
     return steps
 
 

@@ -21,7 +21,7 @@ from dinotrain.config.schema.schedule import Duration, Schedule
 from dinotrain.config.schema.tools import PluginSettings
 from dinotrain.config.schema.training import Config
 from dinotrain.config.validate import MAX_SIZE_ROWS
-from dinotrain.config.yaml_limits import MAX_DEPTH, MAX_VALUES, MOST_IN_MIXTURE
+from dinotrain.config.yaml_limits import MAX_DEPTH, MAX_IN_MIXTURE, MAX_VALUES
 from dinotrain.errors import UserError
 from dinotrain.plugins.settings import list_plugin_settings
 
@@ -72,7 +72,7 @@ The tables give the range of each setting. These limits hold as well:
 | pixel values in the crops of a micro-batch | {MAX_PIXEL_VALUES:,} |
 | a length in epochs | as many steps as `run.steps` allows |
 | nesting in a YAML file or an override | {MAX_DEPTH} levels |
-| values in a YAML file, with its aliases written out | {MAX_VALUES:,}; {MOST_IN_MIXTURE:,} in a mixture |"""  # noqa: E501
+| values in a YAML file, with its aliases written out | {MAX_VALUES:,}; {MAX_IN_MIXTURE:,} in a mixture |"""  # noqa: E501
 
 
 def full_table(settings: object) -> str:

@@ -12,7 +12,7 @@ from dinotrain.errors import UserError
 
 MAX_DEPTH = 16
 MAX_VALUES = 10_000
-MOST_IN_MIXTURE = 100_000
+MAX_IN_MIXTURE = 100_000
 _CHARACTERS_PER_VALUE = 1000  # a longer text counts as several values
 
 

@@ -16,7 +16,7 @@ from dinotrain.curate.cells import Cells, partition
 from dinotrain.curate.vectors import Vectors
 from dinotrain.curate.work import Stream, Work, load_parts
 
-_MOST_CELLS_COMPARED = 4096  # with more cells than this, an HNSW graph finds a query's nearest cells
+_MAX_CELLS_COMPARED = 4096  # with more cells than this, an HNSW graph finds a query's nearest cells
 _CANDIDATES_AT_ONCE = 1 << 23
 _RECALL_QUERIES = 512  # the size of the sample on which recall is measured
 _RECALL_BLOCKS = 64  # the ranks share out the exact search in this many blocks of cells
@@ -75,7 +75,7 @@ def _index_centroids(pool: Cells, probes: int) -> Any:
     import faiss
 
     centroids = np.ascontiguousarray(pool.table["centroid"])
-    if len(pool) <= _MOST_CELLS_COMPARED:
+    if len(pool) <= _MAX_CELLS_COMPARED:
         index = faiss.IndexFlatL2(centroids.shape[1])
         index.add(centroids)
         return index

@@ -24,7 +24,7 @@ from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.utils.host import cores_for_rank
 from dinotrain.utils.parallel import DaemonThreads, collect_own_garbage
-from dinotrain.utils.signals import deaf_children
+from dinotrain.utils.signals import stop_signals_blocked
 from dinotrain.utils.torch_internals import shut_down_workers, take_over_workers
 
 Item = TypeVar("Item")
@@ -118,7 +118,7 @@ def prefetch(
         multiprocessing_context="fork" if workers.count else None,  # forked workers inherit `make`
         prefetch_factor=max(2, math.ceil(ahead / workers.count)) if workers.count else None,
     )
-    with deaf_children():
+    with stop_signals_blocked():
         items: Any = iter(loader)
         receiver = DaemonThreads(2)  # taking a batch from a worker that hangs would block this thread too
     # PyTorch reports a worker's death from a signal handler, which could interrupt an optimizer step.

@@ -16,7 +16,7 @@ def data_settings_for_model(settings: InferenceSettings, model_reading: Reading)
     """Fills the `data.*` settings that the user has left out with those of the model's training."""
     if not settings.as_trained:
         return settings.data
-    return model_reading.applied_to(settings.data, but=settings.typed_null)
+    return model_reading.applied_to(settings.data, but=settings.given_as_null)
 
 
 def data_settings_for_comparison(settings: InferenceSettings, reference: InferenceSettings) -> SourceConfig:

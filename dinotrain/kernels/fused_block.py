@@ -21,8 +21,9 @@ from dinotrain.kernels.plain_layers import is_plain
 from dinotrain.kernels.rope import fused_split_and_rotate, split_and_rotate
 from dinotrain.kernels.rope_cpu import pair_channels, split_and_rotate_pairs
 from dinotrain.kernels.rows import add_update, select_rows
-from dinotrain.models.block import MLP, Attention, Block, SwiGLU, apply_layer_scale, zero_key_bias
+from dinotrain.models.block import MLP, Attention, Block, SwiGLU, apply_layer_scale
 from dinotrain.models.drop_path import DropPath
+from dinotrain.models.key_bias import zero_key_bias
 from dinotrain.models.packing import Packing, concat_rows
 from dinotrain.models.positions import RopeTables
 

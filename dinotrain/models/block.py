@@ -10,14 +10,13 @@ crop, so that a token attends only to the tokens of its own crop.
 These modules are the plain reference. `dinotrain/kernels/fused_block.py` has subclasses that compute the same faster.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dinotrain.config.network import BackboneSpec
 from dinotrain.models.drop_path import DropPath
+from dinotrain.models.key_bias import mark_as_original, subtract_key_bias
 from dinotrain.models.packing import Packing
 from dinotrain.models.positions import RopeTables, apply_rope
 
@@ -52,11 +51,15 @@ class Block(nn.Module):
         """Transform the tokens `x`, of shape [tokens, dim].
 
         Args:
-            packing: How the rows that enter attention divide into crops. Crops that drop path skips are not in it.
+            packing: Which rows of attention's input belong to which crop. It describes only the crops that run the
+                attention branch. Every block runs equally many crops of each size, so all blocks share one `packing`.
             rope: The cosines and sines of the rotary position embedding (RoPE), or None if the model does not use it.
+                There is one table for each crop size, with a row for each token of such a crop. The rows of tokens
+                that are not patches, such as the CLS token, rotate by 0.
             drop_paths: The stochastic depth of the attention branch and of the feed-forward branch. The caller has
-                already drawn which crops skip each branch. `select` returns the rows of the other crops, and `add`
-                rescales the branch's output and adds it to those rows. In evaluation no crop is skipped.
+                already drawn which crops skip each branch. `select` returns the rows of the crops that run it. `add`
+                divides the branch's output by the probability that a crop runs it, and adds the result to those rows
+                of `x`. In evaluation every crop runs every branch.
             output_rows: The indices of the rows to return, or None for all. The last block uses it to skip the
                 feed-forward network for tokens whose features the caller does not need.
         """
@@ -67,7 +70,7 @@ class Block(nn.Module):
 
         if output_rows is not None:  # Tokens interact only in attention, so the other rows are no longer needed.
             x = x.index_select(0, output_rows)
-            ffn_drop_path = ffn_drop_path.restrict_to_rows(output_rows)
+            ffn_drop_path = ffn_drop_path.restrict_to_rows(output_rows)  # the same draw, for the shorter `x`
 
         normed = self.norm2(ffn_drop_path.select(x))
         return ffn_drop_path.add(x, self.ffn(normed, self.gamma2))
@@ -82,10 +85,10 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(spec.dim, 3 * spec.dim, bias=spec.qkv_bias != "none")
         self.proj = nn.Linear(spec.dim, spec.dim)
 
-        # DINOv3 stores a bias for the queries, the keys and the values, but treats the keys' third of it as zero.
+        # `spec.qkv_bias` is "full", "none", or DINOv3's "masked_key": the layer has a bias for the queries, the keys
+        # and the values, but the keys' third of it counts as zero.
         self.masks_key_bias = spec.qkv_bias == "masked_key"
-        # A user may wrap `self.qkv` in an adapter with biases of its own. This tag marks the original layer.
-        vars(self.qkv)["holds_key_bias"] = True
+        mark_as_original(self.qkv)  # so that `subtract_key_bias` still finds this layer if a user wraps it, as in LoRA
 
     def forward(self, x: Tensor, packing: Packing, rope: RopeTables | None, gamma: Tensor | None = None) -> Tensor:
         queries, keys, values = self.queries_keys_values(x, packing, rope)
@@ -96,16 +99,16 @@ class Attention(nn.Module):
         """Each of the three has the shape [tokens, heads, dim / heads]."""
         queries, keys, values = self._apply_qkv(x).unflatten(1, (3, self.heads, -1)).unbind(1)
         if rope is not None:
-            cos, sin = packing.repeat_for_crops(rope).unbind(1)  # one row for each token
+            cos_and_sin = packing.repeat_for_crops(rope)  # [tokens, 2, dim / heads / 2]
+            cos, sin = cos_and_sin.unbind(1)
             queries = apply_rope(queries, cos, sin)
             keys = apply_rope(keys, cos, sin)
         return queries, keys, values
 
     def _apply_qkv(self, x: Tensor) -> Tensor:
         qkv = self.qkv(x)
-        if self.masks_key_bias:  # The layer has added its whole bias, so subtract the keys' part again.
-            bias = _find_original_bias(self.qkv)
-            qkv = qkv + (zero_key_bias(bias) - bias)
+        if self.masks_key_bias:
+            qkv = subtract_key_bias(qkv, self.qkv)
         return qkv
 
 
@@ -137,18 +140,3 @@ class SwiGLU(nn.Module):
 def apply_layer_scale(output: Tensor, gamma: Tensor | None) -> Tensor:
     """Each branch calls this itself, so that its faster subclass can scale the last layer's weights instead."""
     return output if gamma is None else output * gamma
-
-
-def zero_key_bias(qkv_bias: Tensor) -> Tensor:
-    """Return a copy of the bias in which the keys' third is zero."""
-    query_bias, key_bias, value_bias = qkv_bias.chunk(3)
-    return torch.cat([query_bias, torch.zeros_like(key_bias), value_bias])
-
-
-def _find_original_bias(qkv: nn.Module) -> Tensor:
-    """Return the bias of the layer that `Attention.__init__` tagged, even if a user has wrapped that layer."""
-    layers_with_bias: list[Any] = [layer for layer in qkv.modules() if getattr(layer, "bias", None) is not None]
-    for layer in layers_with_bias:
-        if hasattr(layer, "holds_key_bias"):
-            return layer.bias
-    return layers_with_bias[0].bias  # No layer has the tag if the user replaced the original instead of wrapping it.

@@ -17,7 +17,6 @@ from dinotrain.objectives import losses
 from dinotrain.objectives.diagnostics import feature_rank
 from dinotrain.objectives.group_losses import LossInputs, built_in_losses, collect_loss_inputs, plugin_losses
 from dinotrain.objectives.terms import LossTerms
-from dinotrain.optim.ema import update_ema
 from dinotrain.optim.schedules import StepValues
 
 Target = TypeVar("Target")  # the form in which an objective keeps the targets of one head
@@ -134,10 +133,6 @@ class Objective(ABC, Generic[Target]):
     def update_centres(self, next_centres: dict[str, Tensor], was_applied: Tensor) -> None:
         for head, centre in next_centres.items():
             self.centres[head].copy_(centre.where(was_applied, self.centres[head]))
-
-    def refresh_gram_teacher(self, ema: Network, schedule: StepValues, was_applied: Tensor) -> None:
-        if self.gram_teacher is not None and schedule.refreshes_gram:
-            update_ema(self.gram_teacher.backbone, ema.backbone, was_applied.float())
 
     def active_gram_teacher(self, schedule: StepValues) -> Network | None:
         """The Gram teacher, if this step has a Gram term."""

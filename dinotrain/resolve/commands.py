@@ -43,7 +43,7 @@ def load_settings(kind: type[Settings], overrides: Sequence[str]) -> Settings:
         is_list = getattr(settings, key, None) == []  # a list of paths is given by repeating its key
         assign(settings, key, all_paths if is_list else path)
     if isinstance(settings, InferenceSettings):
-        settings.typed_null = _reading_keys_given_as_null(settings, given)
+        settings.given_as_null = _reading_keys_given_as_null(settings, given)
 
     check_values(settings)
     refuse_inapplicable(settings)

@@ -16,7 +16,7 @@ from dinotrain.plugins.settings import disabled_plugin_notices
 from dinotrain.resolve.order import FindStored, ReadWeights, Sources, resolve_run
 from dinotrain.resolve.stored import find_stored_run
 from dinotrain.resolve.students import common_overrides, resolve_students
-from dinotrain.utils.stalls import watching_alone
+from dinotrain.utils.stalls import stall_watchdog
 
 # `train` reads `cluster.data`, and has a message of its own for `cluster.nodes`.
 _CLUSTER_KEYS_OF_TRAIN = ("cluster.data", "cluster.nodes")
@@ -30,7 +30,7 @@ def training_settings(
     notices = check_repeats(overrides, Config(), only_once=["model"])
     find_stored = partial(find_stored_run, notices=notices, with_cluster=is_launched)
     # Resolving looks at every path, and so could hang on a file system that does not answer.
-    with watching_alone(_timeout_s(overrides)):
+    with stall_watchdog(_timeout_s(overrides)):
         config = load_config(overrides, config_dir, _read_weights, find_stored)
     notices += _no_effect_notices(config, overrides, is_launched)
     notices += disabled_plugin_notices(config)

@@ -18,7 +18,7 @@ def newest_listed(folder: RunFolder) -> Checkpoint | None:
     return checkpoint
 
 
-def newest_sound(folder: RunFolder) -> tuple[Checkpoint | None, Damage]:
+def newest_valid(folder: RunFolder) -> tuple[Checkpoint | None, Damage]:
     """The newest checkpoint that matches its checksums, and the damage of newer checkpoints. Every rank must call this.
 
     Students that share a teacher must resume from the same step, so they take the newest step that all of them have.

@@ -30,7 +30,7 @@ from dinotrain.interop.hub import follow_main_rank
 from dinotrain.runs.events import Kind
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.lock import lease, lock_folder, name_for_disk
-from dinotrain.runs.recovery import Damage, newest_sound
+from dinotrain.runs.recovery import Damage, newest_valid
 from dinotrain.runs.remote import fetch, store_of, url_of
 from dinotrain.runs.saver import Saver
 from dinotrain.runs.takeover import catch_up, take_over
@@ -57,7 +57,7 @@ from dinotrain.train.trainer import Trainer
 from dinotrain.utils.cache import make_private
 from dinotrain.utils.host import bound_near_gpu, host_name
 from dinotrain.utils.signals import StopRequests, attempts_before
-from dinotrain.utils.stalls import OnStall, Stall, watching_alone
+from dinotrain.utils.stalls import OnStall, Stall, stall_watchdog
 from dinotrain.utils.storage import Store
 
 # After a stall, the main rank lives this much longer so that the others learn of it. They would otherwise end in the
@@ -166,7 +166,7 @@ class Job:
 
     def _lock(self, folder: RunFolder, locks: ExitStack, timeout_s: float) -> None:
         """Keep other jobs out. A lease does that at a URL, and on a file system that has no locks."""
-        with watching_alone(timeout_s, self.on_stall):
+        with stall_watchdog(timeout_s, self.on_stall):
             is_locked = locks.enter_context(lock_folder(folder.path, self.lock_wait_s))
         show = partial(print, flush=True)
         if url_of(folder.path):
@@ -190,7 +190,7 @@ class Job:
                 time.sleep(_STALL_GRACE_S)
 
         def check() -> Inputs:
-            with watching_alone(config.health.timeout_s, on_stall):
+            with stall_watchdog(config.health.timeout_s, on_stall):
                 return check_inputs(config)
 
         return on_main_rank_patiently(check, given_up=given_up)
@@ -225,7 +225,7 @@ class Job:
             out_of_memory_advice(config, group.runtime.world),
         ):
             # Find the weights to start from: this run's newest valid checkpoint, other weights, or none.
-            checkpoint, damage = newest_sound(folder)
+            checkpoint, damage = newest_valid(folder)
             config = _with_numerics(config, group.runtime.numerics)
             config, start = find_start(config, source, checkpoint, len(source))
             origins = start.remarks(config)

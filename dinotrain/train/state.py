@@ -20,7 +20,7 @@ from dinotrain.models.network import Network, Outputs
 from dinotrain.objectives.base import Objective
 from dinotrain.objectives.feature_matching import FeatureMatching
 from dinotrain.objectives.self_distillation import SelfDistillation
-from dinotrain.optim.ema import copy_weights
+from dinotrain.optim.ema import copy_weights, update_ema
 from dinotrain.optim.optimizer import Optimizer
 from dinotrain.optim.rules import Rule
 from dinotrain.optim.schedules import StepValues
@@ -164,6 +164,11 @@ class TrainState:
         gram_teacher = self.objective.active_gram_teacher(schedule)
         if gram_teacher is not None:
             reshard(gram_teacher)
+
+    def refresh_gram_teacher(self, schedule: StepValues, was_applied: Tensor) -> None:
+        """Copy the EMA's backbone to the Gram teacher, if the schedule says so and the step was not skipped."""
+        if self.gram_teacher is not None and schedule.refreshes_gram:
+            update_ema(self.gram_teacher.backbone, self.ema.backbone, was_applied.float())
 
     # Between steps
 

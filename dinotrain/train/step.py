@@ -1,18 +1,25 @@
 """One training step of DINO, iBOT, DINOv2 or DINOv3.
 
 The teacher sees two large ("global") crops of each image and turns them into targets. The student sees the same two
-crops with some patches masked, and some small ("local") crops, and learns to predict those targets. The teacher is an
-exponential moving average (EMA) of the student or, in distillation, a frozen pretrained network.
+crops with some patches masked, and some small ("local") crops, and learns to predict those targets.
 
-Student and teacher are each a backbone with heads. The backbone gives one feature for the whole crop (the CLS token)
-and one for each patch. A head scores a feature against K learned vectors, the prototypes.
+The student and the teacher are each a backbone (a ViT, ConvNeXt or ResNet) with heads. The backbone gives one feature
+for the whole crop (the CLS token) and one for each patch. One head scores the CLS feature against K learned vectors,
+the prototypes, and a head does the same for patches. A softmax turns the scores into a distribution.
 
-The step works with:
-- `state`: the networks, the optimizer and the objective.
-- `state.objective`: makes the targets and computes each loss term. Set-up chose it once. It is self-distillation, as
-  in the papers, or feature matching, whose targets are a frozen teacher's features and not scores of prototypes.
-- `batches`: this rank's share of the batch, as micro-batches that fit in memory. A rank is one process with one GPU.
-- `schedule`: this step's learning rate, temperatures, loss weights and other scheduled values.
+`state` holds the optimizer, the objective and these networks:
+- The student, the only network that gets gradients.
+- The EMA, an exponential moving average of the student's weights. It is the model that the run delivers.
+- The teacher. Usually this is the EMA itself. When a pretrained model is distilled, it is that model, which is frozen.
+- The Gram teacher, which only DINOv3's later stages have. It is a copy of the EMA's backbone from an earlier step.
+
+`state.objective` makes the targets and computes each loss term. `TrainState.__init__` chose it from two classes, which
+define what the student predicts: the teacher's distributions over prototypes (`SelfDistillation`, as in the papers,
+with either kind of teacher), or a frozen teacher's features (`FeatureMatching`).
+
+`batches` is this rank's share of the batch, as micro-batches that fit in memory. A rank is one process with one GPU.
+`schedule` holds the values that change from step to step, such as the learning rate, the teacher's softmax temperature,
+the loss weights, and whether the backbone is frozen so that only the heads learn.
 
 Shapes: B images in a micro-batch, L local crops of each image, M masked patches in a micro-batch, D feature width.
 
@@ -41,7 +48,7 @@ def train_step(
 
     `with_diagnostics` adds metrics that show a collapse, in which the teacher gives all images the same target.
     """
-    state.set_batch_norm_mode(schedule)  # a ResNet's running statistics stay fixed while its backbone is frozen
+    state.set_batch_norm_mode(schedule)  # eval mode if the backbone is frozen, else train mode; only ResNets need it
     targets = compute_targets(state, batches, schedule, with_diagnostics)
     losses = accumulate_gradients(state, batches, targets, schedule)
     update_metrics = apply_gradients(state, losses["loss"], targets, schedule)
@@ -53,8 +60,11 @@ def compute_loss(
 ) -> LossTerms:
     """DINO + iBOT + Gram + KoLeo, for a group of micro-batches that share one backward pass.
 
-    Each term comes back multiplied by its weight, or empty if the method does not use it. In feature matching,
-    `cls_loss` and `patch_loss` are mean squared errors in place of the cross-entropies of DINO and iBOT.
+    `group` is usually one micro-batch; `accumulate_gradients` says when it is more.
+
+    Each term is a `LossTerms`, not a tensor. It holds weighted losses, which `total()` sums for the backward pass, and
+    their `unweighted` values by name, for the log. `a + b` holds the losses of both. A term that the method does not
+    use holds no losses. With `FeatureMatching`, `dino` and `ibot` are mean squared errors instead of cross-entropies.
     """
     objective = state.objective
     micro_batch_losses = []
@@ -69,17 +79,19 @@ def compute_loss(
         dino = objective.cls_loss(outputs, batch_targets, schedule)
         # iBOT: each masked patch predicts the target of the same patch, which the teacher saw unmasked.
         ibot = objective.patch_loss(outputs, batch_targets, batch)
-        # Gram: the similarities between a crop's patches stay close to those of the Gram teacher, an earlier EMA.
+        # Gram: the cosine similarities between a crop's patches (their Gram matrix) stay close to those of the Gram
+        # teacher, which this call runs.
         gram = objective.gram_loss(outputs, batch, schedule)
         micro_batch_losses.append(dino + ibot + gram)
 
-        # The terms below the loop need only a few tensors, such as the student's CLS features [2, B, D].
+        # The terms below the loop compare images across the group. Keep only what they read: the student's CLS
+        # features [2, B, D], and whatever a user's own loss has asked for, such as the teacher's features.
         group_features.append(objective.features_for_group_losses(outputs, batch_targets, batch))
         del outputs, batch_targets  # frees the teacher's logits before the next forward pass
 
     # KoLeo: each image's CLS feature is pushed away from that of its nearest neighbour.
     koleo = objective.koleo_loss(group_features, schedule)
-    # Alternatives to KoLeo, and the losses of users' plug-ins. The published methods have none.
+    # Optional terms that the papers lack: users' own losses, and other regularisers that push the features apart.
     extra = objective.extra_losses(group_features, state.student, schedule)
     return average(micro_batch_losses) + koleo + extra
 
@@ -91,7 +103,10 @@ def compute_targets(
     """Run the teacher on all micro-batches before the student sees any.
 
     To prevent a collapse, the targets are balanced so that all prototypes are used, and that takes the whole batch.
-    Sinkhorn-Knopp balances them by iterating. Centering subtracts a running mean of the logits, the centre [K].
+    The method uses one of two ways:
+    - Sinkhorn-Knopp alternately normalises over the batch and over the prototypes, and keeps nothing between steps.
+    - Centering subtracts each head's centre [K], a running mean of its logits. The updated means are returned in
+      `next_centres`, and `apply_gradients` stores them. With Sinkhorn-Knopp, `next_centres` is empty.
     """
     teacher_outputs = state.run_teacher(batches)
     return state.objective.make_targets(teacher_outputs, schedule, with_diagnostics)
@@ -101,7 +116,8 @@ def accumulate_gradients(
     state: TrainState, batches: Sequence[MicroBatch], targets: StepTargets, schedule: StepValues
 ) -> Metrics:
     """Run the student forward and backward on all micro-batches, and return each loss's mean over the whole batch."""
-    # KoLeo may compare images across micro-batches, and those then share one backward pass. Usually this is 1.
+    # Usually KoLeo looks for neighbours within one micro-batch, and `group_size` is 1. If the user lets it search
+    # among more images, all the micro-batches that hold those images must share one backward pass.
     group_size = state.config.micro_batches_per_backward(len(batches))
     groups = [batches[first : first + group_size] for first in range(0, len(batches), group_size)]
 
@@ -114,7 +130,7 @@ def accumulate_gradients(
         for name, value in {"loss": loss, **terms.unweighted}.items():
             mean_losses[name] = mean_losses.get(name, 0) + value.detach() / len(groups)
 
-    state.reshard_gram_teacher(schedule)  # frees the full weights that FSDP gathered for its forward passes
+    state.reshard_gram_teacher(schedule)  # if the Gram teacher ran, free the weights that FSDP all-gathered for it
     return mean_over_ranks(mean_losses)
 
 
@@ -128,8 +144,8 @@ def apply_gradients(state: TrainState, loss: Tensor, targets: StepTargets, sched
     # This checks and clips the gradients, updates the student, and moves the EMA towards it.
     grad_norms, was_applied = state.optimizer.step(schedule, is_finite, state.ema)
     state.objective.update_centres(targets.next_centres, was_applied)
-    # On the few steps that the schedule names, the Gram teacher becomes a copy of the EMA.
-    state.objective.refresh_gram_teacher(state.ema, schedule, was_applied)
+    # On the few steps that the schedule names, the Gram teacher becomes a new copy of the EMA's backbone.
+    state.refresh_gram_teacher(schedule, was_applied)
 
     metrics = {f"grad_norm_{module}": norm for module, norm in grad_norms.items()}  # of the backbone and each head
     metrics["skipped"] = (~was_applied).float()

@@ -21,7 +21,7 @@ from dinotrain.train.monitor.monitor import Monitor
 from dinotrain.train.start.gram_teacher import describe_anchor
 from dinotrain.train.state import TrainState
 from dinotrain.train.step import train_step
-from dinotrain.utils.signals import FROM_TERMINAL, deaf_children
+from dinotrain.utils.signals import FROM_TERMINAL, stop_signals_blocked
 
 
 @dataclass
@@ -102,7 +102,7 @@ class Trainer:
         self, step: int, raw_batches: list[RawBatch], schedule: StepValues, with_diagnostics: bool
     ) -> dict[str, Tensor]:
         # A step may start Inductor's workers or a compiler, which must survive the signals meant for the trainer.
-        with deaf_children(), self.monitor.compiling(step), self.monitor.profiling(step):
+        with stop_signals_blocked(), self.monitor.compiling(step), self.monitor.profiling(step):
             batches = self.data.finish(raw_batches)
             self.monitor.stragglers.batch_is_ready()
             return train_step(self.state, batches, schedule, with_diagnostics)

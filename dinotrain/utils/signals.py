@@ -81,7 +81,7 @@ class StopRequests:
 
 
 @contextmanager
-def deaf_children() -> Iterator[None]:
+def stop_signals_blocked() -> Iterator[None]:
     """Blocks the stop signals for all processes that are started within the block.
 
     A terminal or SLURM sends a signal to a rank's child processes too, and the rank needs them to finish its step.

@@ -47,7 +47,7 @@ def heartbeat(activity: str, show: Callable[[str], None]) -> Iterator[None]:
 
 
 @contextmanager
-def watching_alone(timeout_s: float, on_stall: OnStall = lambda stall: None) -> Iterator[None]:
+def stall_watchdog(timeout_s: float, on_stall: OnStall = lambda stall: None) -> Iterator[None]:
     """Ends the process if the calling thread uses no CPU time for `timeout_s`, as happens when storage hangs.
 
     The block as a whole may take any time. It must not contain collectives, in which a thread waits for other ranks.

@@ -47,7 +47,7 @@ class InferenceSettings(PluginSettings, ModelSettings):
         "Read images with the window, scale and value range of the model's training. False uses only `data.*`.",
         in_repr=False,
     )
-    typed_null: list[str] = setting(
+    given_as_null: list[str] = setting(
         [], "The reading settings that were given as null.", in_repr=False, is_text=True, flags=Flag.INTERNAL
     )
 

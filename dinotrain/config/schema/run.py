@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dinotrain.config import conditions
-from dinotrain.config.fields import MAX_BATCH, MAX_EPOCHS, MOST_STEPS, Flag, setting
+from dinotrain.config.fields import MAX_BATCH, MAX_EPOCHS, MAX_STEPS, Flag, setting
 from dinotrain.config.network import NETWORK_HELP
 
 
@@ -18,7 +18,7 @@ class RunConfig:
         flags=Flag.ONE_START,
         common=True,
     )
-    steps: int | None = setting(None, "Length of the run in steps.", least=1, most=MOST_STEPS, common=True)
+    steps: int | None = setting(None, "Length of the run in steps.", least=1, most=MAX_STEPS, common=True)
     epochs: float | None = setting(None, "Length of the run in epochs.", above=0, most=MAX_EPOCHS, common=True)
     stop_at: int | None = setting(
         None,
@@ -61,7 +61,7 @@ class RunConfig:
         "Skip the batches of the steps [first,last]. Later batches take their place.",
         least=1,
         length=2,
-        most=MOST_STEPS,
+        most=MAX_STEPS,
         flags=Flag.NOT_FORKED,
     )
     extend: bool = setting(
@@ -114,7 +114,7 @@ class InitConfig:
         0,
         "Steps of earlier stages, whose random draws this run continues. dinotrain sets it.",
         least=0,
-        most=MOST_STEPS,
+        most=MAX_STEPS,
         flags=Flag.INTERNAL,
     )
     network: str = setting(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dinotrain.config import conditions
-from dinotrain.config.fields import MAX_EPOCHS, MOST_STEPS, Flag, setting
+from dinotrain.config.fields import MAX_EPOCHS, MAX_STEPS, Flag, setting
 
 LENGTH_UNITS = ("steps", "epochs", "share")
 
@@ -12,7 +12,7 @@ LENGTH_UNITS = ("steps", "epochs", "share")
 class Duration:
     """A length of time in a run. The first of its units that is set holds. `lengths.py` fills in `steps`."""
 
-    steps: int | None = setting(None, "Length in steps.", least=0, most=MOST_STEPS)
+    steps: int | None = setting(None, "Length in steps.", least=0, most=MAX_STEPS)
     epochs: float | None = setting(None, "Length in epochs.", least=0, most=MAX_EPOCHS)
     share: float | None = setting(None, "Length as a share of the run.", least=0, most=1)
     most_steps: int | None = setting(

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from dinotrain.config.fields import MAX_BATCH, MAX_WORKERS, MOST_STEPS, setting
+from dinotrain.config.fields import MAX_BATCH, MAX_STEPS, MAX_WORKERS, setting
 from dinotrain.config.network import NETWORK_HELP
 from dinotrain.config.schema.data import EXT_HELP, PLUGINS_HELP, SourceConfig
 
@@ -52,7 +52,7 @@ class StatsSettings(IndexSettings):
 class BatchPictureSettings:
     task: str = setting("batch", "What to draw.", choices=("batch",))
     out: str = setting("batch.png", "The picture to write.", is_path=True)
-    step: int = setting(1, "The step whose batch is shown, counted from 1.", least=1, most=MOST_STEPS)
+    step: int = setting(1, "The step whose batch is shown, counted from 1.", least=1, most=MAX_STEPS)
     images: int = setting(8, "Number of images to show, one in each row.", least=1, most=256)
 
 

@@ -21,10 +21,10 @@ from dinotrain.utils.terminal import progress
 NO_STAMP = 0  # see `Source.stamp`
 
 # Stored digests depend on these limits.
-MOST_FILES_READ = 200_000
-MOST_BYTES_READ = 8 << 30
-MOST_FILES_LISTED = 2_000_000
-MOST_FILES_SAMPLED = 4096
+MAX_FILES_READ = 200_000
+MAX_BYTES_READ = 8 << 30
+MAX_FILES_LISTED = 2_000_000
+MAX_FILES_SAMPLED = 4096
 _PIECE_BYTES = 16 << 10
 _LEAST_PIECES = 3  # read from each sampled file; with fewer files, more are read from each
 _TIME_GROUPS = 64
@@ -66,7 +66,7 @@ def digest_files(files: Iterable[str], on_missing: Callable[[int], object] = lam
 
     `on_missing` is called with the positions of some missing files, and may raise a DataOutage.
     """
-    paths = list(itertools.islice(files, MOST_FILES_LISTED))
+    paths = list(itertools.islice(files, MAX_FILES_LISTED))
     status = _map_files(_file_status, paths, _STATUS, "checking the data")
     missing = np.flatnonzero(status["size"] == _MISSING)
     for position in _subsample(missing, _MISSING_CHECKED).tolist():
@@ -74,12 +74,12 @@ def digest_files(files: Iterable[str], on_missing: Callable[[int], object] = lam
 
     present = np.flatnonzero(status["size"] != _MISSING)
     contents = hashlib.sha256(status["size"].tobytes())
-    if len(paths) <= MOST_FILES_READ and status["size"][present].sum() <= MOST_BYTES_READ:
+    if len(paths) <= MAX_FILES_READ and status["size"][present].sum() <= MAX_BYTES_READ:
         contents.update(_digest_each(paths, status, present, None).tobytes())
         return Digest(contents.hexdigest())
 
-    sampled = _subsample(present, MOST_FILES_SAMPLED)
-    pieces = _LEAST_PIECES * MOST_FILES_SAMPLED // max(len(sampled), 1)
+    sampled = _subsample(present, MAX_FILES_SAMPLED)
+    pieces = _LEAST_PIECES * MAX_FILES_SAMPLED // max(len(sampled), 1)
     contents.update(_digest_each(paths, status, sampled, pieces).tobytes())
     return Digest(
         contents.hexdigest(),

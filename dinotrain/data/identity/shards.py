@@ -14,7 +14,7 @@ from dinotrain.data.shards.index import changed_shard_error, table_block
 from dinotrain.data.shards.scan import scan
 from dinotrain.utils.storage import Store
 
-MOST_BYTES_SCANNED = 1 << 30
+MAX_BYTES_SCANNED = 1 << 30
 
 
 class IndexedShard(NamedTuple):
@@ -30,7 +30,7 @@ def check_index(store: Store, tables: Store, shards: Sequence[IndexedShard], cla
     if not suspects:
         return
     cache = DigestCache(store.locate(shards[0].name), store.locate(shards[-1].name), "indexed")
-    bytes_left = MOST_BYTES_SCANNED
+    bytes_left = MAX_BYTES_SCANNED
     for status, shard in suspects:
         if bytes_left <= 0:
             break

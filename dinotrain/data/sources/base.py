@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dinotrain.data.identity.files import MOST_FILES_LISTED, NO_STAMP, Digest, digest_files, stamp_files
+from dinotrain.data.identity.files import MAX_FILES_LISTED, NO_STAMP, Digest, digest_files, stamp_files
 from dinotrain.data.metadata.columns import Column, no_column
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources.indices import evenly_spaced
@@ -144,9 +144,9 @@ class Source(ABC):
         if not self.has_files:
             return []
         if indices is None:
-            chosen = evenly_spaced(len(self), MOST_FILES_LISTED)
+            chosen = evenly_spaced(len(self), MAX_FILES_LISTED)
         else:
-            chosen = indices[evenly_spaced(len(indices), MOST_FILES_LISTED)].tolist()
+            chosen = indices[evenly_spaced(len(indices), MAX_FILES_LISTED)].tolist()
 
         def raise_if_outage(position: int) -> None:
             with suppress(UnreadableImage):  # only `fetch` tells a bad image from an outage

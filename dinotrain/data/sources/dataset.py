@@ -33,8 +33,8 @@ from dinotrain.plugins.registry import Registered
 from dinotrain.plugins.selection import WithPlugins, find_plugin, in_plugin, instance, plugin_paths
 
 # Stored digests depend on these four.
-MOST_ITEMS_READ = 10_000
-MOST_ITEM_BYTES_READ = 256 << 20
+MAX_ITEMS_READ = 10_000
+MAX_ITEM_BYTES_READ = 256 << 20
 _ITEMS_SAMPLED = 16  # of a dataset that states its `fingerprint`
 _ROUNDS = 64
 
@@ -187,13 +187,13 @@ class DatasetSource(Source):
     def digests(self, indices: np.ndarray | None) -> list[Digest]:
         """Hashes the items with their labels and metadata. If they are too many: a sample, and the settings' files."""
         count = self._length if indices is None else len(indices)
-        positions = evenly_spaced(count, MOST_ITEMS_READ if self.stated_fingerprint is None else _ITEMS_SAMPLED)
+        positions = evenly_spaced(count, MAX_ITEMS_READ if self.stated_fingerprint is None else _ITEMS_SAMPLED)
         digest = hashlib.sha256()
         items_read = 0
         bytes_read = 0
         # Reading in rounds leaves the items scattered over the whole dataset when the byte limit is reached.
         for position in itertools.chain.from_iterable(positions[first::_ROUNDS] for first in range(_ROUNDS)):
-            if bytes_read >= MOST_ITEM_BYTES_READ:
+            if bytes_read >= MAX_ITEM_BYTES_READ:
                 break
             item = self._item_bytes(position if indices is None else int(indices[position]))
             digest.update(item)

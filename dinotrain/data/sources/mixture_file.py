@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from dinotrain.config.schema.data import NAMED_SOURCES
-from dinotrain.config.yaml_limits import MOST_IN_MIXTURE, check_yaml
+from dinotrain.config.yaml_limits import MAX_IN_MIXTURE, check_yaml
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.mixture import Mixture, Part
 from dinotrain.errors import UserError
@@ -46,7 +46,7 @@ def read_mixture(file: Path, open_part: Callable[[str, str], Source]) -> Mixture
 
 def _read_entries(file: Path) -> dict[str, Any]:
     text = file.read_bytes()
-    check_yaml(text, str(file), MOST_IN_MIXTURE)
+    check_yaml(text, str(file), MAX_IN_MIXTURE)
     try:
         # From a stream, PyYAML's errors quote no line, which could hold a URL's token.
         content = yaml.load(io.BytesIO(text), _StrictLoader)

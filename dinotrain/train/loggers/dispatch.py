@@ -18,7 +18,7 @@ from dinotrain.plugins.selection import active, call_with_leading, in_plugin, in
 from dinotrain.runs.folder import RunFolder
 from dinotrain.train.loggers.tensorboard import TensorBoardLogger
 from dinotrain.train.loggers.wandb import WandbLogger
-from dinotrain.utils.signals import deaf_children
+from dinotrain.utils.signals import stop_signals_blocked
 from dinotrain.utils.url_secrets import without_secrets
 
 _SECONDS_TO_FINISH = 20
@@ -112,7 +112,7 @@ class Loggers:
             thread = _LoggerThread(self._not_started.pop(0), self._say)
             settings = asdict(replace(self.config, cluster=ClusterConfig()))  # the cluster's environment may hold keys
             thread.call("start", self._folder.path, settings, self.steps_done)
-            with deaf_children():
+            with stop_signals_blocked():
                 thread.start()
             self._threads.append(thread)
         return [thread for thread in self._threads if thread.is_alive()]

@@ -20,7 +20,7 @@ from dinotrain.distributed.ranks import collectives_begun
 from dinotrain.runs.remote import url_of
 from dinotrain.utils.files import write_text
 from dinotrain.utils.host import host_name
-from dinotrain.utils.stalls import POLLS_PER_TIMEOUT, SECONDS_TO_REPORT, OnStall, Stall, watching_alone
+from dinotrain.utils.stalls import POLLS_PER_TIMEOUT, SECONDS_TO_REPORT, OnStall, Stall, stall_watchdog
 from dinotrain.utils.torch_internals import flight_record
 
 _MAX_NAMED_RANKS = 8
@@ -37,7 +37,7 @@ def watch_for_stalls(
     `hosts` are by rank. Each rank that stalls writes a report and its flight record into `folder`.
     """
     if len(hosts) == 1:
-        with watching_alone(timeout_s, on_stall):
+        with stall_watchdog(timeout_s, on_stall):
             yield
         return
     done = threading.Event()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dinotrain.config.fields import MOST_STEPS
+from dinotrain.config.fields import MAX_STEPS
 from dinotrain.interop.official.settings.defaults import V2_DEFAULTS, V3_DEFAULTS, V3_FIXED
 from dinotrain.interop.official.settings.equivalents import PATCH_HEAD, SAME_IN_BOTH, SAME_IN_V3
 from dinotrain.interop.official.settings.from_backbone import carry_backbone
@@ -235,7 +235,7 @@ def _carry_compute(translation: Translation) -> None:
 def _carry_checkpoints(translation: Translation) -> None:
     translation.copy({"checkpointing.period": "checkpoint.every", "checkpointing.max_to_keep": "checkpoint.keep"})
     keep_every = translation["checkpointing.keep_every"]
-    if not keep_every or keep_every > MOST_STEPS:  # a huge number means "never"
+    if not keep_every or keep_every > MAX_STEPS:  # a huge number means "never"
         keep_every = None
     translation.carry("checkpointing.keep_every", {"checkpoint.keep_every": keep_every})
     translation.mark_harmless("train.sharded_eval_checkpoint", why="it has no counterpart")

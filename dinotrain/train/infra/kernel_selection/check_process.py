@@ -12,7 +12,7 @@ import time
 from multiprocessing import Pipe
 
 from dinotrain.train.infra.kernel_selection.messages import TIMED_OUT, CheckRequest, CheckResult, Stage
-from dinotrain.utils.signals import deaf_children
+from dinotrain.utils.signals import stop_signals_blocked
 
 TOTAL_S = 120  # for all checks together, not counting compilation
 STAGE_S = 30  # for one stage that does not compile
@@ -79,7 +79,7 @@ class CheckProcess:
     def _start(self) -> None:
         self._connection, child_end = Pipe()
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        with child_end, deaf_children():
+        with child_end, stop_signals_blocked():
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", "dinotrain.train.infra.kernel_selection.child", str(child_end.fileno())],
                 stdout=self._output,
