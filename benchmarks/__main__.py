@@ -48,8 +48,9 @@ def parse() -> argparse.Namespace:
 
 
 def run(options: argparse.Namespace, scratch: Path) -> bool:
-    """Whether every row was measured."""
-    world, request = World.from_environment(), Request(options.overrides, options.warmup, options.steps)
+    """Run the suite, and return whether every row was measured."""
+    world = World.from_environment()
+    request = Request(options.overrides, options.warmup, options.steps)
     if world.size > 1 and options.suite not in ("throughput", "saving"):
         raise UserError(f"the suite {options.suite} runs in one process; start it without torchrun")
     path = request.config(world.size).data.path

@@ -14,15 +14,15 @@ from tests.helpers import ROOT, torchrun, toy_words
 
 
 @pytest.mark.parametrize(
-    ("words", "tflop"),
+    ("overrides", "tflop"),
     [
         (["recipe=dinov3_vits16", "model.registers=0"], 3.65),
         (["recipe=dinov3_vitl16"], 74),
         (["recipe=dinov3_7b"], 486),
     ],
 )
-def test_flops_of_a_micro_batch_are_those_counted_for_the_official_step(words, tflop):
-    config = load_config(words)
+def test_flops_of_a_micro_batch_are_those_counted_for_the_official_step(overrides, tflop):
+    config = load_config(overrides)
     assert flops_per_image(config) * config.batch.micro / 1e12 == pytest.approx(tflop, rel=0.01)
 
 
@@ -32,8 +32,8 @@ def test_patch_tokens_of_a_7b_step():
 
 def test_a_rank_gets_one_micro_batch_unless_the_batch_is_given():
     sizes = [
-        Request(["recipe=dinov3_vitl16", *words]).config(2).batch.size
-        for words in ([], ["batch.micro=24"], ["batch.size=256"])
+        Request(["recipe=dinov3_vitl16", *overrides]).config(2).batch.size
+        for overrides in ([], ["batch.micro=24"], ["batch.size=256"])
     ]
     assert sizes == [128, 48, 256]
 
@@ -55,8 +55,8 @@ def test_outcomes_survive_a_later_crash(tmp_path, monkeypatch):
 def test_gpu_check_goes_on_past_a_failure(photos, tmp_path):
     passing, missing = "tests/test_knn.py::test_held_out_images_do_not_vote", "tests/test_knn.py::test_absent"
     assert passing in gpu_check.collect_tests(["tests/test_knn.py"])
-    words = toy_words("dinov3_vits16", "compute.compile=false")
-    requests = {"bad": Request([*words, "data.path=nowhere"]), "good": Request([*words, f"data.path={photos}"])}
+    overrides = toy_words("dinov3_vits16", "compute.compile=false")
+    requests = {"bad": Request([*overrides, "data.path=nowhere"]), "good": Request([*overrides, f"data.path={photos}"])}
     parts = gpu_check.plan_parts(gpu_check.split_tests([missing, passing]), requests, tmp_path)
     results = gpu_check.check(parts, 900, lambda results: None)
     assert results["tests"][passing]["outcome"] == "passed"
@@ -94,7 +94,7 @@ def test_gpu_check_caps_each_part_and_has_written_the_earlier_ones_when_it_is_ki
     ]
 
 
-def test_gpu_check_without_a_card_says_so(tmp_path, monkeypatch):
+def test_gpu_check_without_a_gpu_says_so(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     command = [sys.executable, "-m", "benchmarks.gpu.check", "--out", tmp_path / "report.json"]
     assert subprocess.run(command, cwd=ROOT, capture_output=True).returncode == 1
@@ -103,14 +103,16 @@ def test_gpu_check_without_a_card_says_so(tmp_path, monkeypatch):
     assert "no CUDA device" in report["problems"][0]
 
 
-def bench(tmp_path, suite, *words):
+def bench(tmp_path, suite, *overrides):
     out = tmp_path / "bench.json"
-    words = [word for word in toy_words("dinov3_vits16", *words) if not word.startswith("batch.size")]
-    return ["-m", "benchmarks", "--suite", suite, "--steps", "1", "--out", str(out), *words], out
+    overrides = [
+        override for override in toy_words("dinov3_vits16", *overrides) if not override.startswith("batch.size")
+    ]
+    return ["-m", "benchmarks", "--suite", suite, "--steps", "1", "--out", str(out), *overrides], out
 
 
-def bench_rows(tmp_path, suite, *words):
-    arguments, out = bench(tmp_path, suite, *words)
+def bench_rows(tmp_path, suite, *overrides):
+    arguments, out = bench(tmp_path, suite, *overrides)
     assert run_python(arguments, 900) is None
     return json.loads(out.read_text())["rows"]
 
@@ -122,7 +124,7 @@ def test_the_loader_suite_compares_with_bare_decoding(tmp_path, photos):
 
 
 @pytest.mark.slow
-def test_the_rank_suite_is_labelled_and_reports_its_stand_ins(tmp_path):
+def test_the_rank_suite_is_labelled_and_reports_its_fake_collectives(tmp_path):
     ((label, row),) = bench_rows(tmp_path, "rank").items()
     assert label == "1 rank of 256, no communication"
     assert (row["ranks"], row["images_per_rank"]) == (256, 4) and row["stand_in_s"] > 0

@@ -16,6 +16,7 @@ import dinotrain
 from benchmarks.speed import suites
 from benchmarks.speed.commands import cli as command_cases
 from benchmarks.speed.commands import functions as function_cases
+from benchmarks.speed.commands import internals
 from benchmarks.speed.request import Request
 from dinotrain import cli
 from dinotrain.cli.commands import COMMANDS
@@ -29,8 +30,8 @@ SLOW_PARTS = ["torch._dynamo", "torch.distributed.tensor", "sympy", "torchvision
 @pytest.fixture(scope="module")
 def run(photos, tmp_path_factory):
     folder = tmp_path_factory.mktemp("speed") / "run"
-    words = toy_words("dinov3_vits16", f"data.path={photos}", f"run.dir={folder}", "run.steps=3")
-    assert cli.main(["train", *words, "model.layer_scale=0.5"]) == 0
+    settings = toy_words("dinov3_vits16", f"data.path={photos}", f"run.dir={folder}", "run.steps=3")
+    assert cli.main(["train", *settings, "model.layer_scale=0.5"]) == 0
     return folder
 
 
@@ -105,10 +106,10 @@ def test_a_file_of_weights_is_not_opened_again_for_each_tensor(run, monkeypatch)
 def test_a_frozen_backbone_is_scored_only_once(train, run, monkeypatch, overrides, stops, looks):
     found, look = [], OnlineEvaluation.look
     monkeypatch.setattr(OnlineEvaluation, "look", lambda *arguments: found.append(look(*arguments)) or found[-1])
-    words = [f"init.weights={run}", "schedule.backbone_freeze.steps=3", "eval.every=1", "eval.holdout=0.3"]
-    words += ["model.layer_scale=0.5", "schedule.momentum.peak=0.5", "schedule.lr.warmup.steps=0", *overrides]
+    settings = [f"init.weights={run}", "schedule.backbone_freeze.steps=3", "eval.every=1", "eval.holdout=0.3"]
+    settings += ["model.layer_scale=0.5", "schedule.momentum.peak=0.5", "schedule.lr.warmup.steps=0", *overrides]
     for stop in stops:
-        folder = train("run", *words, f"run.stop_at={stop}")
+        folder = train("run", *settings, f"run.stop_at={stop}")
     scores = records(folder / "eval.jsonl")
     assert len(found) == looks
     assert [record.pop("step") for record in scores] == [0, 1, 2, 3, 4]
@@ -120,11 +121,11 @@ def test_a_frozen_backbone_is_scored_only_once(train, run, monkeypatch, override
 def test_the_memory_suite_is_bounded_and_says_what_it_measures(monkeypatch, capsys):
     sizes = []
 
-    def run_apart(request):
-        sizes.append(int(dict(word.split("=") for word in request.words).get("batch.micro", 64)))
+    def run_in_subprocess(request):
+        sizes.append(int(dict(override.split("=") for override in request.overrides).get("batch.micro", 64)))
         return {"peak_memory_mib": 800 + 0.3 * sizes[-1], "precision": "float32", "device": "cpu"}
 
-    monkeypatch.setattr(Request, "run_apart", run_apart)
+    monkeypatch.setattr(Request, "run_in_subprocess", run_in_subprocess)
     options = argparse.Namespace(limit_mib=12_000, most_micro=1024)
     labels = [label for label, _ in suites.memory(Request(["recipe=demo"]), options)]
     assert max(sizes) == 1024
@@ -136,6 +137,15 @@ def test_each_command_and_function_has_a_case():
     assert [case.name for case in command_cases.CASES] == list(COMMANDS)
     functions = {name for name in dinotrain.__all__ if name.islower()} - {"setting"}  # which register() times
     assert {case.name for case in function_cases.CASES} == {f"{name}()" for name in (*functions, "check_plugin")}
+
+
+def test_the_private_modules_of_the_cases_are_found_under_their_former_names(tmp_path, monkeypatch):
+    find = internals.private_module.__wrapped__  # without its cache
+    for name in internals._FORMER_MODULES:
+        assert find(name).__name__ == f"dinotrain.{name}"
+    monkeypatch.setattr(dinotrain, "__file__", str(tmp_path / "__init__.py"))
+    monkeypatch.setitem(sys.modules, "dinotrain.data.reading", argparse)
+    assert find("data.read_ahead") is argparse
 
 
 def test_the_harness_times_the_checkout_that_it_is_given(tmp_path):

@@ -34,18 +34,18 @@ def with_planted(*lines):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", IN_CI)
 def test_two_blocks_keep_to_their_budgets(name):
-    ledger = CASES[name].run()
-    assert name in BUDGETS and not problems(name, ledger), report(name, ledger, with_kernels=True)
+    trace = CASES[name].run()
+    assert name in BUDGETS and not problems(name, trace), report(name, trace, with_kernels=True)
     if CASES[name].embeds:
-        assert ledger["cubins"] > 10 and ledger["parts"]["encoder's blocks: attention"]["launches"] == 2
+        assert trace["cubins"] > 10 and trace["parts"]["encoder's blocks: attention"]["launches"] == 2
     else:
-        assert ledger["cubins"] > 100 and ledger["parts"]["student blocks, backward: attention"]["launches"]
-        assert ledger["diagnostics"]["launches"]
+        assert trace["cubins"] > 100 and trace["parts"]["student blocks, backward: attention"]["launches"]
+        assert trace["diagnostics"]["launches"]
 
 
 @pytest.mark.slow
 def test_a_wait_between_the_batches_of_embed_is_found():
-    program = "from benchmarks.gpu.compile import record; record.passes.BATCHES_AHEAD = 0; record.main()"
+    program = "from benchmarks.gpu.compile import record; record.pipeline.BATCHES_AHEAD = 0; record.main()"
     (problem, *_) = problems("two_blocks/embed", CASES["two_blocks/embed"].run(["-c", program]))
     assert "the host waits for synchronize" in problem
 
@@ -66,14 +66,13 @@ def test_a_planted_copy_to_the_host_and_an_extra_pass_are_found():
 def test_the_committed_report_has_every_case_within_its_budget():
     cases = json.loads((ROOT / "benchmarks/results/gpu-compile.json").read_text())["cases"]
     assert list(cases) == list(CASES)
-    assert not [problem for name, ledger in cases.items() for problem in problems(name, ledger)]
+    assert not [problem for name, trace in cases.items() for problem in problems(name, trace)]
 
 
 def test_only_spills_in_blocks_and_new_graphs_are_problems():
     spills = ["augmentation: blur", "student blocks, backward: norm"]
-    assert problems(
-        "unbudgeted", total([]) | {"peak_memory_mib": 0, "waits": [], "spills": spills, "new_graphs": 2}
-    ) == [
+    trace = total([]) | {"peak_memory_mib": 0, "waits": [], "spills": spills, "new_graphs": 2}
+    assert problems("unbudgeted", trace) == [
         "student blocks, backward: norm spills registers",
         "a step with known shapes compiled 2 new graphs",
     ]

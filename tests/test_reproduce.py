@@ -17,16 +17,17 @@ from dinotrain.resolve.training import load_config
 
 
 @pytest.mark.parametrize("scale", SCALES)
-def test_every_command_has_sound_settings(scale, capsys):
+def test_every_command_has_valid_settings(scale, capsys):
     main(["--dry", f"--scale={scale}", "--seeds=1", "--data=d", "--dense=e", "--pool=p"])
     lines = [shlex.split(line)[1:] for line in capsys.readouterr().out.splitlines()]
     assert sum(name != "eval" for name, *_ in lines) == len(SCALES[scale].runs)
-    for name, *words in lines:
+    for name, *arguments in lines:
         if name != "train":
-            load_settings(EvalSettings if name == "eval" else CurateSettings, words)
-        elif "distill.loss=features" not in words:  # its heads' width comes from the teacher's files
-            from_start = "model.patch_size=7", "crops.global_size=28", "crops.local_size=14"
-            load_config([*words, *from_start * ("gram.crop_size=28" in words)])
+            load_settings(EvalSettings if name == "eval" else CurateSettings, arguments)
+        elif "distill.loss=features" not in arguments:  # its heads' width comes from the teacher's files
+            if "gram.crop_size=28" in arguments:  # these would come from the run that it starts from
+                arguments += ["model.patch_size=7", "crops.global_size=28", "crops.local_size=14"]
+            load_config(arguments)
 
 
 @pytest.mark.slow
@@ -34,17 +35,17 @@ def test_a_pair_runs_for_a_few_steps_and_is_not_run_again(photos, tmp_path, caps
     shutil.copytree(photos, tmp_path / "train", ignore=shutil.ignore_patterns("[0-2].jpg"))
     shutil.copytree(photos, tmp_path / "val", ignore=shutil.ignore_patterns("[3-7].jpg"))
     places = f"--data={tmp_path}", f"--work={tmp_path / 'work'}", f"--results={tmp_path / 'results'}"
-    words = ["curation", "--seeds=1", *places, "--pool=sample:test", "run.steps=3"]
-    main(words)
+    arguments = ["curation", "--seeds=1", *places, "--pool=sample:test", "run.steps=3"]
+    main(arguments)
     stored = json.loads((tmp_path / "results/on_curated-1.json").read_text())
     assert f"| on_curated | {stored['figures']['balanced_knn']:.4g} |" in capsys.readouterr().out
     assert "<svg" in (tmp_path / "results/summary.html").read_text() and "run.steps=3" in stored["commands"][0]
     shutil.rmtree(tmp_path / "work")
-    main(words)
+    main(arguments)
     assert "dinotrain" not in capsys.readouterr().out
 
 
-def test_figures_do_not_stand_for_another_teacher_or_other_images(tmp_path):
+def test_figures_are_not_reused_for_another_teacher_or_other_images(tmp_path):
     scale = SCALES["cpu"]
     first = Experiments(scale, {}, tmp_path, tmp_path, [])
     (tmp_path / "matched-1.json").write_text(json.dumps(first.origin("matched", 1)))

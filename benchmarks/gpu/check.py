@@ -1,4 +1,7 @@
-"""Everything that needs a GPU, in under 8 minutes on one H100. It goes on past a failure, and saves after each part."""
+"""Runs the GPU tests and short benchmarks, in under 8 minutes on one H100.
+
+It continues after a failure, and writes its report after each part.
+"""
 
 import argparse
 import functools
@@ -23,14 +26,14 @@ from dinotrain.errors import UserError
 from dinotrain.utils.files import write_text
 
 TOTAL_SECONDS = 460
-# The most that a part may take of the time. They add up to more than all of it, since most end sooner.
+# The largest share of the time that a part may take. The shares add up to more than 1, since most parts end sooner.
 TEST_SHARES = {"quick_tests": 0.15, "sharded_tests": 0.2, "training_tests": 0.35}
 MEASUREMENT_SHARE = 0.25
 TEST_PROCESSES = 6  # tests run side by side, and measurements one at a time
 _QUICK = re.compile(r"test_(kernels|attention|objectives|transfer|models)\.py")  # they train nothing
 _COMPILES = re.compile(r"compiled|float8|first_contact")
 Results = dict[str, dict[str, Any]]  # by section, and then by test, measurement or part
-# The tests check these kernels. First contact would compile a block for each, which this time does not allow.
+# The tests check these kernels. The start-up check would compile a block for each, which takes too long.
 _TUNED = "compute.first_contact=false", "compute.kernels=[norm,gelu,rope,float8,adamw]"
 MEASUREMENTS = {
     "dinov3_vitl16": Request(["recipe=dinov3_vitl16", *_TUNED]),
@@ -79,7 +82,7 @@ class Part(NamedTuple):
 
 
 def split_tests(tests: list[str]) -> dict[str, list[str]]:
-    """By part, and within the last one those that compile come last."""
+    """Assign each test to a part. Among the training tests, those that compile come last."""
     quick = [test for test in tests if _QUICK.search(test)]
     sharded = [test for test in tests if "test_sharded_on_device" in test]
     others = [test for test in tests if test not in quick + sharded]
@@ -90,7 +93,8 @@ def split_tests(tests: list[str]) -> dict[str, list[str]]:
 def run_side_by_side(tests: list[str], to_precompile: list[Request], scratch: Path, seconds: float) -> Results:
     demos = [test for test in tests if "test_demo" in test]  # they share their runs, so they share a process
     others = [test for test in tests if test not in demos]
-    groups = [group for group in (demos, *(others[first::TEST_PROCESSES] for first in range(TEST_PROCESSES))) if group]
+    groups = [demos, *(others[first::TEST_PROCESSES] for first in range(TEST_PROCESSES))]
+    groups = [group for group in groups if group]
     logs = Path(tempfile.mkdtemp(dir=scratch))
     with ThreadPoolExecutor(len(groups) + len(to_precompile) + 1) as pool:
         running = [
@@ -99,7 +103,7 @@ def run_side_by_side(tests: list[str], to_precompile: list[Request], scratch: Pa
         for request in to_precompile:
             # Two blocks fill the compiler's cache for any depth, in little memory.
             shallow = request.plus("model.depth=2", "data.workers=0")
-            pool.submit(replace(shallow, warmup=1, steps=1).run_apart, seconds)
+            pool.submit(replace(shallow, warmup=1, steps=1).run_in_subprocess, seconds)
     outcomes: dict[str, Any] = {}
     for finished in running:
         outcomes |= finished.result()
@@ -107,23 +111,24 @@ def run_side_by_side(tests: list[str], to_precompile: list[Request], scratch: Pa
 
 
 def run_measurement(name: str, request: Request, seconds: float) -> Results:
-    return {"measurements": {name: request.run_apart(seconds)}}
+    return {"measurements": {name: request.run_in_subprocess(seconds)}}
 
 
 def plan_parts(tests: dict[str, list[str]], measurements: dict[str, Request], scratch: Path) -> dict[str, Part]:
-    """In the order in which they run. `tests` are by part."""
-    compiled = [request for request in measurements.values() if _compiles_without_trials(request)]
+    """Return the parts in the order in which they run. `tests` has the tests of each part."""
+    compiled = [request for request in measurements.values() if _compiles_without_startup_check(request)]
     parts = {}
-    for name, own in tests.items():
+    for name, part_tests in tests.items():
         to_precompile = compiled if name == "training_tests" else []
-        if own:
-            parts[name] = Part(TEST_SHARES[name], functools.partial(run_side_by_side, own, to_precompile, scratch))
+        if part_tests:
+            run = functools.partial(run_side_by_side, part_tests, to_precompile, scratch)
+            parts[name] = Part(TEST_SHARES[name], run)
     for name, request in measurements.items():
         parts[name] = Part(MEASUREMENT_SHARE, functools.partial(run_measurement, name, request))
     return parts
 
 
-def _compiles_without_trials(request: Request) -> bool:
+def _compiles_without_startup_check(request: Request) -> bool:
     settings = request.config().compute
     return settings.compile is not False and settings.first_contact is False
 
@@ -162,7 +167,7 @@ def targets(rows: dict[str, dict[str, Any]]) -> dict[str, float]:
         "dinov3_vitl16 images/s (aim: 320 or more)": vitl.get("images_per_s"),
         "dinov3_vitl16 speed over plain (aim: 2 or more)": ratio(vitl, vitl_plain, "images_per_s"),
         "dinov3_7b s/step without communication (aim: 0.80 or less)": large.get("step_s"),
-        "dinov3_7b s/step of that in stand-in collectives": large.get("stand_in_s"),
+        "dinov3_7b s/step of that in fake collectives": large.get("stand_in_s"),
         "dinov3_7b peak MiB (aim: under 73,728)": large.get("peak_memory_mib"),
         "ibot_vits16 speed over plain (aim: 2 or more)": ratio(ibot, ibot_plain, "images_per_s"),
         "ibot_vits16 memory over plain (aim: 0.33 or less)": ratio(ibot, ibot_plain, "peak_memory_mib"),
@@ -185,14 +190,41 @@ def _why_no_gpu() -> str:
     return "PyTorch finds no CUDA device, so nothing was checked"
 
 
-def main() -> int:
+def _chosen_tests(only: list[str]) -> tuple[dict[str, list[str]], list[str]]:
+    """Return the tests of the parts that `--only` names, and the problems in collecting them."""
+    parts = [name for name in TEST_SHARES if name in only or "tests" in only]
+    if not parts:
+        return {}, []
+    by_part = split_tests(collect_tests(["-m", "gpu"]))
+    tests = {name: by_part[name] for name in parts}
+    found = uncollected(["-m", "gpu"])
+    if not any(tests.values()):
+        found.append("pytest collected no GPU test; run `pytest -m gpu` to see why")
+    return tests, found
+
+
+def _print_report(report: dict[str, Any], path: Path) -> None:
+    for test, result in report["tests"].items():
+        if result["outcome"] == "skipped":
+            print(f"{test} was not checked: {result['detail']}")
+    print(format_table(report["measurements"]))
+    for name, figure in report["targets"].items():
+        print(f"{name}: {figure}")
+    print(*report["problems"], f"{len(report['problems'])} problems; the report is {path}", sep="\n")
+
+
+def _parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("gpu-check.json"))
     parser.add_argument("--data", help="a folder of JPEGs to measure on; generated ones by default")
     every = ["tests", *MEASUREMENTS]
     parser.add_argument("--only", nargs="+", choices=[*every, *TEST_SHARES, *ON_REQUEST], default=every)
     parser.add_argument("--seconds", type=float, default=TOTAL_SECONDS, help="what is unfinished by then is stopped")
-    options = parser.parse_args()
+    return parser.parse_args()
+
+
+def main() -> int:
+    options = _parse_options()
     started = time.monotonic()
     report: dict[str, Any] = describe() | {"images": "given JPEGs" if options.data else "generated JPEGs"}
     other_problems: list[str] = []
@@ -205,24 +237,15 @@ def main() -> int:
         other_problems.append(_why_no_gpu())
         check({}, 0, write)
     else:
-        tests = {}
-        test_parts = [name for name in TEST_SHARES if name in options.only or "tests" in options.only]
-        if test_parts:
-            tests = {name: own for name, own in split_tests(collect_tests(["-m", "gpu"])).items() if name in test_parts}
-            other_problems += uncollected(["-m", "gpu"])
-            if not any(tests.values()):
-                other_problems.append("pytest collected no GPU test; run `pytest -m gpu` to see why")
+        tests, collection_problems = _chosen_tests(options.only)
+        other_problems += collection_problems
         with tempfile.TemporaryDirectory() as folder:
             data = f"data.path={options.data or write_generated_jpegs(Path(folder) / 'images')}"
-            chosen = {name: one.plus(data) for name, one in (MEASUREMENTS | ON_REQUEST).items() if name in options.only}
-            check(plan_parts(tests, chosen, Path(folder)), options.seconds - (time.monotonic() - started), write)
-    for test, result in report["tests"].items():
-        if result["outcome"] == "skipped":
-            print(f"{test} was not checked: {result['detail']}")
-    print(format_table(report["measurements"]))
-    for name, figure in report["targets"].items():
-        print(f"{name}: {figure}")
-    print(*report["problems"], f"{len(report['problems'])} problems; the report is {options.out}", sep="\n")
+            requests = MEASUREMENTS | ON_REQUEST
+            chosen = {name: request.plus(data) for name, request in requests.items() if name in options.only}
+            parts = plan_parts(tests, chosen, Path(folder))
+            check(parts, options.seconds - (time.monotonic() - started), write)
+    _print_report(report, options.out)
     return 1 if report["problems"] else 0
 
 

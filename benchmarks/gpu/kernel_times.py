@@ -1,4 +1,4 @@
-"""Where one step's time goes on a GPU, by PyTorch's profiler."""
+"""Measures the time of each kernel in one step on a GPU, with PyTorch's profiler."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""k-NN and linear accuracy from features that transformers computes, beside those of `dinotrain eval`.
+"""Compares the k-NN and linear accuracy of `dinotrain eval` with those of features that transformers computes.
 
 example:
   python -m benchmarks.quality.against_transformers model=facebook/dinov2-small \\
@@ -40,11 +40,6 @@ if __name__ == "__main__":
         train, val = (LabelledImages.some_of(ours.open(path, "the set")) for path in (settings.train, settings.val))
         sets = train.in_stored_order(), val.in_classes_of(train.source).in_stored_order()
         for name, run in {"dinotrain": ours, "transformers": WithTransformers(**vars(ours))}.items():
-            print(
-                name,
-                "k-NN",
-                knn(run, settings, *sets)["top1"],
-                "linear",
-                linear(run, settings, *sets)["best"]["top1"],
-                flush=True,
-            )
+            knn_top1 = knn(run, settings, *sets)["top1"]
+            linear_top1 = linear(run, settings, *sets)["best"]["top1"]
+            print(name, "k-NN", knn_top1, "linear", linear_top1, flush=True)

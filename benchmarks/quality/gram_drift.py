@@ -1,4 +1,4 @@
-"""How far the similarities among each image's patches have moved from those of an anchor, as a root mean square.
+"""Measures how far models' patch similarities have moved from those of an anchor model, as a root mean square.
 
 example:
   python -m benchmarks.quality.gram_drift IMAGES runs/plain/snapshots/step_00000100 runs/plain runs/anchored
@@ -15,7 +15,8 @@ from dinotrain.objectives.losses import gram_loss
 
 if __name__ == "__main__":
     data, *names = sys.argv[1:]
-    source, (anchor, *models) = open_source(data, "IMAGES"), map(dinotrain.load_backbone, names)
+    source = open_source(data, "IMAGES")
+    anchor, *models = map(dinotrain.load_backbone, names)
     viewing = Viewing(anchor.image_size, 1.0, anchor.mean, anchor.std, standardises=anchor.standardises)
     images = viewing.normalise(viewing.read(source, range(min(len(source), 256))).pixels)
     with torch.no_grad():

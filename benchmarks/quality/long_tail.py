@@ -53,7 +53,7 @@ POOLS = {"fashion": (fashion, 500), "crops": (crops, 250), "digits": (digits, 10
 
 
 def write_pool(folder: Path, classes: Classes, order: int) -> list[str]:
-    """Returns the images' keys."""
+    """Write class folders of falling size, and return the images' keys."""
     names = np.random.default_rng(order).permutation(list(classes)).tolist() if order else list(classes)
     keys: list[str] = []
     for rank, name in enumerate(names):
@@ -65,9 +65,10 @@ def write_pool(folder: Path, classes: Classes, order: int) -> list[str]:
 
 
 def entropy(keys: Iterable[str]) -> float:
-    """As a share of the most that ten classes can have."""
+    """The entropy of the images' classes, divided by that of ten equal classes."""
     counts = np.array(list(Counter(key.partition("/")[0] for key in keys).values()))
-    return float(-(counts / counts.sum() * np.log(counts / counts.sum())).sum() / math.log(len(CLASSES)))
+    shares = counts / counts.sum()
+    return float(-(shares * np.log(shares)).sum() / math.log(len(CLASSES)))
 
 
 if __name__ == "__main__":
@@ -80,8 +81,8 @@ if __name__ == "__main__":
     read, size = POOLS[options.pool]
     pool, out = (options.out / f"{options.pool}-{options.order}" / name for name in ("pool", "curated"))
     before = entropy(write_pool(pool, read(), options.order))
-    words = f"data.path={pool}", "model=facebook/dinov2-small", "image_size=56", f"size={size}", f"out={out}"
-    if status := main(["curate", *words, *options.settings]):
+    overrides = f"data.path={pool}", "model=facebook/dinov2-small", "image_size=56", f"size={size}", f"out={out}"
+    if status := main(["curate", *overrides, *options.settings]):
         sys.exit(status)
     after = entropy((out / "selected.txt").read_text().split())
     print(f"normalised class entropy: {before:.4f} in the pool, {after:.4f} in the selection")

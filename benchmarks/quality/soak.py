@@ -1,10 +1,11 @@
-"""Ends a run again and again, in every way, and checks that it still ends bit-identical to an unbroken one.
+"""Interrupts a run again and again, in every way, and checks that it ends bit-identical to an uninterrupted one.
 
 examples:
   python -m benchmarks.quality.soak
   python -m benchmarks.quality.soak --kills 5 --ranks 1 --ways SIGKILL worker
 
-Every other ending waits for a save to be under way. The default recipe has a freeze, whose end the endings straddle.
+Every second interruption waits until a save is under way. The default recipe freezes weights for its first 600 steps,
+so interruptions fall both before and after the end of a freeze.
 """
 
 import argparse
@@ -55,35 +56,45 @@ class Kill(NamedTuple):
 
 
 def soak(
-    words: Sequence[str], folder: Path, kills: int, ranks: int, seed: int, ways: Sequence[str] = ("SIGKILL",)
+    overrides: Sequence[str], folder: Path, kills: int, ranks: int, seed: int, ways: Sequence[str] = ("SIGKILL",)
 ) -> list[Kill]:
-    """Raises AssertionError if the runs differ, or if any ending but SIGKILL loses a step.
+    """Raises AssertionError if the runs differ, or if any interruption but SIGKILL loses a step.
 
     For an outage, the run trains on a folder of our own in place of `data.path`.
     """
-    words = ["checkpoint.every=7", *words, "log.every=1", "compute.deterministic=true"]
-    words += ["data.workers=1"] * ("worker" in ways)
-    words += [f"data.path={_write_images(folder / 'images')}"] if "outage" in ways else []
-    steps, rng = load_config(words).run.steps, random.Random(seed)
+    overrides = ["checkpoint.every=7", *overrides, "log.every=1", "compute.deterministic=true"]
+    if "worker" in ways:
+        overrides.append("data.workers=1")
+    if "outage" in ways:
+        overrides.append(f"data.path={_write_images(folder / 'images')}")
+    steps = load_config(overrides).run.steps
     assert steps and steps > 2 * kills, "give run.steps, and more than twice as many as kills"
-    unbroken, broken = RunFolder(folder / "unbroken"), RunFolder(folder / "broken")
-    _finish(words, unbroken, ranks)
-    done, drawn = [], [ways[number % len(ways)] for number in rng.sample(range(kills), kills)]
-    for number, (step, way) in enumerate(zip(sorted(rng.sample(range(1, steps * 2 // 3), kills)), drawn, strict=True)):
-        way = rng.choice(SIGNALS) if way == "signal" else way
-        moment = _moment(broken, step, None if number % 2 else rng.uniform(0, _LATEST_KILL_S))
-        with _started(words, broken, ranks) as (processes, pipe):
-            while not moment():
-                assert all(one.poll() is None for one in processes), "the run ended too early; make it longer"
+    unbroken = RunFolder(folder / "unbroken")
+    _finish(overrides, unbroken, ranks)
+
+    rng = random.Random(seed)
+    kill_ways = [ways[number % len(ways)] for number in rng.sample(range(kills), kills)]
+    kill_steps = sorted(rng.sample(range(1, steps * 2 // 3), kills))
+    broken = RunFolder(folder / "broken")
+    done = []
+    for number, (step, way) in enumerate(zip(kill_steps, kill_ways, strict=True)):
+        if way == "signal":
+            way = rng.choice(SIGNALS)
+        delay_s = None if number % 2 else rng.uniform(0, _LATEST_KILL_S)
+        has_come = _moment(broken, step, delay_s)
+        with _started(overrides, broken, ranks) as (processes, pipe):
+            while not has_come():
+                assert all(process.poll() is None for process in processes), "the run ended too early; make it longer"
                 time.sleep(0.002)
             mid_save = _is_saving(broken)
-            _end(way, processes, pipe, folder / "images", rng)
-        done.append(kill := Kill(_logged(broken), max(broken.checkpoint_steps(), default=0), mid_save, way))
-        print(
-            f"{way} after step {kill.logged_step}{' mid-save' * mid_save}; resuming from {kill.saved_step}", flush=True
-        )
+            _interrupt(way, processes, pipe, folder / "images", rng)
+        kill = Kill(_logged(broken), max(broken.checkpoint_steps(), default=0), mid_save, way)
+        done.append(kill)
+        when = f"after step {kill.logged_step} mid-save" if mid_save else f"after step {kill.logged_step}"
+        print(f"{way} {when}; resuming from {kill.saved_step}", flush=True)
         assert way == "SIGKILL" or kill.saved_step == kill.logged_step, "steps were lost"
-    _finish(words, broken, ranks)
+
+    _finish(overrides, broken, ranks)
     assert _losses(broken) == _losses(unbroken), "the logged losses differ"
     torch.testing.assert_close(stored_state(broken.path), stored_state(unbroken.path), atol=0, rtol=0)
     return done
@@ -91,7 +102,8 @@ def soak(
 
 def stored_state(run: Path, step: int | None = None) -> dict[str, torch.Tensor]:
     """All tensors of that step's checkpoint, or of the newest."""
-    saved = Checkpoint.open(RunFolder(run).checkpoint_path(step or RunFolder(run).checkpoint_steps()[-1]))
+    folder = RunFolder(run)
+    saved = Checkpoint.open(folder.checkpoint_path(step or folder.checkpoint_steps()[-1]))
     tensors = {name: torch.empty(shape) for name, shape in saved.index.shapes.items()}
     saved.load_into(tensors)
     return tensors
@@ -106,7 +118,7 @@ def _write_images(folder: Path) -> Path:
 
 
 def _moment(run: RunFolder, step: int, delay_s: float | None) -> Callable[[], bool]:
-    """True once this attempt has logged `step`, and then `delay_s` have passed or, without that, a save has begun."""
+    """Return a function that says when to interrupt: `delay_s` after this attempt logs `step`, or else mid-save."""
     bytes_before = len(run.log.read_bytes()) if run.log.exists() else 0
     reached = None
 
@@ -114,18 +126,22 @@ def _moment(run: RunFolder, step: int, delay_s: float | None) -> Callable[[], bo
         nonlocal reached
         if reached is None and run.log.exists() and b" loss " in run.log.read_bytes()[bytes_before:]:
             reached = time.monotonic() if _logged(run) >= step else None
-        time.sleep(0 if reached else 0.02)
-        return reached is not None and (_is_saving(run) if delay_s is None else time.monotonic() > reached + delay_s)
+        if reached is None:
+            time.sleep(0.02)
+            return False
+        if delay_s is None:
+            return _is_saving(run)
+        return time.monotonic() > reached + delay_s
 
     return has_come
 
 
 @contextlib.contextmanager
-def _started(words: Sequence[str], run: RunFolder, ranks: int) -> Iterator[tuple[Ranks, subprocess.Popen[bytes]]]:
+def _started(overrides: Sequence[str], run: RunFolder, ranks: int) -> Iterator[tuple[Ranks, subprocess.Popen[bytes]]]:
     """The ranks, and the program that their output is piped to."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(server.getsockname()[1]), "WORLD_SIZE": str(ranks)}
-    command = [sys.executable, "-m", "dinotrain", "train", *words, f"run.dir={run.path}"]
+    command = [sys.executable, "-m", "dinotrain", "train", *overrides, f"run.dir={run.path}"]
     shared = os.environ | place | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     environments = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(ranks)]
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL) as pipe:
@@ -138,33 +154,38 @@ def _started(words: Sequence[str], run: RunFolder, ranks: int) -> Iterator[tuple
                 process.wait()
 
 
-def _finish(words: Sequence[str], run: RunFolder, ranks: int) -> None:
-    with _started(words, run, ranks) as (processes, _):
-        while None in (statuses := [process.poll() for process in processes]) and not any(statuses):
+def _finish(overrides: Sequence[str], run: RunFolder, ranks: int) -> None:
+    with _started(overrides, run, ranks) as (processes, _):
+        while True:
+            statuses = [process.poll() for process in processes]
+            if None not in statuses or any(statuses):
+                break
             time.sleep(0.1)
         assert not any(statuses), f"the ranks ended with {statuses}"
 
 
-def _end(way: str, processes: Ranks, pipe: subprocess.Popen[bytes], images: Path, rng: random.Random) -> None:
-    away, expected = images.with_name("away"), 2
+def _interrupt(way: str, processes: Ranks, pipe: subprocess.Popen[bytes], images: Path, rng: random.Random) -> None:
+    """Interrupt the ranks, and check their exit statuses."""
+    moved = images.with_name("moved")
+    expected = 2  # the status of an error with a known cause
     if way == "pipe":
         pipe.kill()
         expected = 128 + signal.SIGPIPE
     elif way == "worker":
         os.kill(psutil.Process(rng.choice(processes).pid).children()[0].pid, signal.SIGKILL)
-    elif way == "outage":  # first for so short a time that the images are back before anyone could look
-        images.rename(away)
+    elif way == "outage":  # The first outage is so short that the images are back before the run can check.
+        images.rename(moved)
         time.sleep(rng.uniform(0, _LATEST_KILL_S))
-        away.rename(images)
+        moved.rename(images)
         time.sleep(rng.uniform(0, _LATEST_KILL_S))
-        images.rename(away)
+        images.rename(moved)
     else:
         _signal(processes, signal.Signals[way])
         expected = -signal.SIGKILL if way == "SIGKILL" else 128 + signal.Signals[way]
     statuses = [process.wait(300) for process in processes]
     assert set(statuses) == {expected}, f"after {way} the ranks ended with {statuses}"
     if way == "outage":
-        away.rename(images)
+        moved.rename(images)
 
 
 def _signal(processes: Ranks, number: int) -> None:
@@ -175,7 +196,7 @@ def _signal(processes: Ranks, number: int) -> None:
 
 
 def _logged(run: RunFolder) -> int:
-    """The first step reaches the log a moment before the file of metrics exists."""
+    """The number of logged steps. The first reaches the log a moment before the file of metrics exists."""
     return run.metrics.read_bytes().count(b"\n") if run.metrics.exists() else 0
 
 
@@ -187,7 +208,7 @@ def _losses(run: RunFolder) -> list[tuple[int, float]]:
     return [(record["step"], record["loss"]) for record in read_records(run.metrics)]
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--kills", type=int, default=100)
@@ -195,15 +216,18 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--ways", nargs="+", choices=WAYS + SIGNALS, help="all, and no outage with a data.path")
     options = parser.parse_intermixed_args()
-    keys = {word.partition("=")[0] for word in options.overrides}
+    keys = {override.partition("=")[0] for override in options.overrides}
     if "data.path" in keys and "outage" in (options.ways or []):
-        parser.error("an outage is played on images of our own, so leave out data.path")
-    signal.signal(
-        signal.SIGHUP, lambda *unused: None
-    )  # under nohup the runs would inherit, and obey, its being ignored
+        parser.error("an outage is simulated on generated images, so leave out data.path")
+    # Under nohup, SIGHUP is ignored, and the runs would inherit that. They do not inherit a handler.
+    signal.signal(signal.SIGHUP, lambda *unused: None)
     ways = options.ways or [way for way in WAYS if way != "outage" or "data.path" not in keys]
     with tempfile.TemporaryDirectory() as scratch:
-        chosen = [*([] if "recipe" in keys else DEFAULT), *options.overrides]
+        chosen = options.overrides if "recipe" in keys else [*DEFAULT, *options.overrides]
         survived = soak(chosen, Path(scratch), options.kills, options.ranks, options.seed, ways)
     counts = ", ".join(f"{count} × {way}" for way, count in Counter(kill.way for kill in survived).most_common())
     print(f"{len(survived)} endings ({counts}), {sum(kill.mid_save for kill in survived)} mid-save: bit-identical")
+
+
+if __name__ == "__main__":
+    main()

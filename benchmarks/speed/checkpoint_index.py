@@ -1,4 +1,4 @@
-"""What a checkpoint of many ranks costs rank 0 beside writing its shard, and each rank before it reads its own.
+"""Measures what a checkpoint of many ranks costs besides its shards: planning the save on rank 0, and opening it.
 
 This process is rank 0, with its real shard. The other ranks' lists of chunks are derived from that one's.
 """
@@ -27,7 +27,8 @@ from dinotrain.train.state import TrainState
 def measure_index(config: Config, world: World) -> Iterator[tuple[str, dict[str, Any]]]:
     config = replace(config, compute=replace(config.compute, float8="none", sharding="full", shard_size=None))
     with pretend_group(world, torch.device("cpu")), tempfile.TemporaryDirectory(dir=".") as folder:
-        tensors, path = TrainState(config, choose_runtime(config, world, None)).tensors(), Path(folder)
+        path = Path(folder)
+        tensors = TrainState(config, choose_runtime(config, world, None)).tensors()
         own = write_shard(path, tensors, 0)
         rows = np.array([len(tensors[name]) if tensors[name].ndim else 1 for name in sorted(tensors)])
         gathered = [pickle.dumps(_as_rank(own, rank, rows)) for rank in range(world.size)]
@@ -48,8 +49,10 @@ def measure_index(config: Config, world: World) -> Iterator[tuple[str, dict[str,
 
 
 def _as_rank(first: Written, rank: int, rows: np.ndarray) -> Written:
+    """Derive what `rank` would have written from what rank 0 wrote. `rows` has each whole tensor's length."""
     chunks = first.chunks.copy()
-    chunks["file"], chunks["first"] = rank, rank * chunks["rows"]
+    chunks["file"] = rank
+    chunks["first"] = rank * chunks["rows"]
     chunks = chunks[chunks["first"] < rows[chunks["tensor"]]]
     chunks["rows"] = np.minimum(chunks["rows"], rows[chunks["tensor"]] - chunks["first"])
     return Written(f"__{rank}_0.distcp", first.checksum, chunks)

@@ -1,4 +1,4 @@
-"""Time and memory of curation's stages on synthetic vectors, each in a process of its own, and the index's recall.
+"""Measures the time, memory and recall of curation's stages on synthetic vectors. Each runs in a new process.
 
 example:
   python -m benchmarks.speed.curation 100000 1000000 --out bench-curation.json
@@ -6,6 +6,7 @@ example:
 
 import argparse
 import json
+import math
 import multiprocessing
 import re
 import shlex
@@ -30,14 +31,20 @@ from dinotrain.curate.work import Work
 from dinotrain.inference.embeddings.folder import Embeddings
 from dinotrain.inference.search import keep_best, nearest
 
-DIM, TOPICS, SEEDS, PER_SHARD = 64, 1000, 1000, 8192
+DIM = 64
+TOPICS = 1000
+SEEDS = 1000  # the images whose neighbours are retrieved
+PER_SHARD = 8192
+NEIGHBOURS = 4
 
 
 def write_vectors(folder: Path, count: int, seed: int) -> Embeddings:
     """Topics whose sizes fall as 1 / rank and that overlap; one vector in fifty is a near copy of its predecessor."""
     folder.mkdir()
-    topics, rng = np.random.default_rng(0).normal(size=(TOPICS, DIM)), np.random.default_rng(seed)
-    shares, embeddings = 1 / np.arange(1, TOPICS + 1), Embeddings(folder, -(-count // PER_SHARD))
+    topics = np.random.default_rng(0).normal(size=(TOPICS, DIM))
+    shares = 1 / np.arange(1, TOPICS + 1)
+    rng = np.random.default_rng(seed)
+    embeddings = Embeddings(folder, math.ceil(count / PER_SHARD))
     for shard in range(embeddings.shards):
         ids = np.arange(shard * PER_SHARD, min((shard + 1) * PER_SHARD, count))
         vectors = topics[rng.choice(TOPICS, len(ids), p=shares / shares.sum())] + rng.normal(size=(len(ids), DIM))
@@ -49,7 +56,9 @@ def write_vectors(folder: Path, count: int, seed: int) -> Embeddings:
 
 
 def run_stage(stage: str, pool: Embeddings, seeds: Embeddings) -> dict[str, Any]:
-    work, images, row = Work(pool.folder, 0, torch.device("cpu")).stage(stage), Vectors.of(pool), dict[str, Any]()
+    work = Work(pool.folder, 0, torch.device("cpu")).stage(stage)
+    images = Vectors.of(pool)
+    row: dict[str, Any] = {}
     started = time.perf_counter()
     if stage == "duplicates":
         removed = find_duplicates(work, pool, [], DuplicatesConfig(turns=False), SearchConfig())
@@ -63,27 +72,40 @@ def run_stage(stage: str, pool: Embeddings, seeds: Embeddings) -> dict[str, Any]
     peak = re.findall(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())
     row |= {"seconds": time.perf_counter() - started, "rss_mib": int(peak[0]) / 1024}
     if stage == "neighbours":
-        queries, parts = torch.from_numpy(seeds.read("cls", 0)), []
-        for rows in images:
-            similarities, places = nearest(torch.from_numpy(rows["vector"].copy()), queries, 4)
-            parts.append((similarities, torch.from_numpy(rows["id"].copy())[places]))
-        similarities, ids = (torch.cat(part, 1) for part in zip(*parts, strict=True))
-        _, exact = keep_best(similarities, ids, 4)
-        row["recall"] = np.isin(exact.unique(), found).mean()
+        row["recall"] = np.isin(_exact_neighbours(images, seeds), found).mean()
     return row
 
 
-if __name__ == "__main__":
+def _exact_neighbours(images: Vectors, seeds: Embeddings) -> torch.Tensor:
+    """Return the ids of the seeds' nearest images, by exhaustive search."""
+    queries = torch.from_numpy(seeds.read("cls", 0))
+    similarities = []
+    ids = []
+    for rows in images:
+        best, places = nearest(torch.from_numpy(rows["vector"].copy()), queries, NEIGHBOURS)
+        similarities.append(best)
+        ids.append(torch.from_numpy(rows["id"].copy())[places])
+    _, exact = keep_best(torch.cat(similarities, 1), torch.cat(ids, 1), NEIGHBOURS)
+    return exact.unique()
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sizes", nargs="*", type=int, default=[100_000, 1_000_000])
     parser.add_argument("--out", type=Path, default=Path("bench-curation.json"))
-    options, rows = parser.parse_args(), {}
+    options = parser.parse_args()
+    rows = {}
     for size in options.sizes:
         with tempfile.TemporaryDirectory() as scratch:
-            sets = write_vectors(Path(scratch) / "pool", size, 1), write_vectors(Path(scratch) / "seeds", SEEDS, 2)
+            pool = write_vectors(Path(scratch) / "pool", size, 1)
+            seeds = write_vectors(Path(scratch) / "seeds", SEEDS, 2)
             for name in ("duplicates", "neighbours", "clusters", "balance"):
-                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
-                    rows[f"{name}, {size:,}"] = apart.submit(run_stage, name, *sets).result()
+                with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                    rows[f"{name}, {size:,}"] = process.submit(run_stage, name, pool, seeds).result()
     command = shlex.join(["python", "-m", "benchmarks.speed.curation", *sys.argv[1:]])
     options.out.write_text(json.dumps(describe() | {"command": command, "rows": rows}, indent=1) + "\n")
     print(format_table(rows))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,4 +1,4 @@
-"""What the data side costs as the number of images grows."""
+"""Measures the time to index and open a data set, and a loader worker's memory, as the number of images grows."""
 
 import io
 import json
@@ -40,20 +40,27 @@ def measure_scale(config: Config) -> Rows:
         yield from _worker_memory("200,000 files", config, open_source(f"{scratch}/200000/files", "data.path"))
 
 
-def _indexing(folder: Path, images: Source, files: int) -> Rows:
+def _write_files_and_shards(folder: Path, images: Source, files: int) -> None:
+    """Write that many images as `files/` and as `shards/`. Nearly all are hard links, so they take little space."""
     (folder / "shards").mkdir(parents=True)
-    with tarfile.open(first := folder / "shards/0.tar", "w") as tar:
+    first_shard = folder / "shards/0.tar"
+    with tarfile.open(first_shard, "w") as tar:
         for number in range(_FILES_PER_SHARD):
             entry = tarfile.TarInfo(f"{number}.jpg")
             entry.size = 2000
             tar.addfile(entry, io.BytesIO(bytes(entry.size)))
     for number in range(files // _FILES_PER_SHARD):
         if number:
-            (folder / f"shards/{number}.tar").hardlink_to(first)
-        (part := folder / f"files/{number}").mkdir(parents=True)
-        image = Path(shutil.copy(images.locate(number % len(images)), part / "0.jpg"))
+            (folder / f"shards/{number}.tar").hardlink_to(first_shard)
+        subfolder = folder / f"files/{number}"
+        subfolder.mkdir(parents=True)
+        image = Path(shutil.copy(images.locate(number % len(images)), subfolder / "0.jpg"))
         for other in range(1, _FILES_PER_SHARD):
-            (part / f"{other}.jpg").hardlink_to(image)
+            (subfolder / f"{other}.jpg").hardlink_to(image)
+
+
+def _indexing(folder: Path, images: Source, files: int) -> Rows:
+    _write_files_and_shards(folder, images, files)
     for kind in ("files", "shards"):
         times = []
         for _ in range(3):
@@ -64,7 +71,7 @@ def _indexing(folder: Path, images: Source, files: int) -> Rows:
 
 
 def _worker_memory(name: str, config: Config, source: Source) -> Rows:
-    from dinotrain.data.loader import Workers, step_batches  # not above, where torch would count
+    from dinotrain.data.loader import Workers, step_batches  # At the top, torch would add to the figures.
     from dinotrain.distributed.ranks import World
 
     config = replace(config, batch=BatchConfig(4, 4))
@@ -81,9 +88,9 @@ def _mib(path: str, field: str) -> float:
     return int(found[1]) / 1024
 
 
-if __name__ == "__main__":  # in a fresh process, whose whole life counts
+if __name__ == "__main__":  # Opens the data and draws one batch. Time and memory count from the start of the process.
     batch = open_source(sys.argv[1], "data.path").draw(0, Slots(int(sys.argv[2]), 4096, 0, 4096))
     assert len(set(batch)) == 4096
-    born = int(Path("/proc/self/stat").read_text().split()[21]) / os.sysconf("SC_CLK_TCK")
-    seconds = time.clock_gettime(time.CLOCK_BOOTTIME) - born
+    started = int(Path("/proc/self/stat").read_text().split()[21]) / os.sysconf("SC_CLK_TCK")
+    seconds = time.clock_gettime(time.CLOCK_BOOTTIME) - started
     print(json.dumps({"seconds": seconds, "rss_mib": _mib("/proc/self/status", "VmHWM")}))

@@ -27,16 +27,10 @@ def compare(model: str, images: Path, precision: str, rounds: int) -> dict[str, 
             ours = Path(folder) / "features"
             theirs = Path(folder) / "features.npy"
             settings = [f"model={model}", f"data.path={images}", f"precision={precision}", f"out={ours}", "device=cpu"]
+            plain_arguments = [model, str(images), precision, str(theirs)]
             commands = {
                 "dinotrain": ["-m", "dinotrain", "embed", *settings],
-                "transformers": [
-                    "-m",
-                    "benchmarks.speed.embedding_program",
-                    model,
-                    str(images),
-                    precision,
-                    str(theirs),
-                ],
+                "transformers": ["-m", "benchmarks.speed.embedding_program", *plain_arguments],
             }
             for name, command in commands.items():
                 started = time.perf_counter()

@@ -1,4 +1,4 @@
-"""A worker's memory on a huge slide, shuffled reads of Parquet against shards, and the cost of training less.
+"""Measures a worker's memory on a huge slide, shuffled reads of Parquet and shards, and the cost of partial training.
 
 example:
   python -m benchmarks.speed.fields slide parquet adapt --out bench-fields.json
@@ -6,6 +6,7 @@ example:
 
 import argparse
 import json
+import math
 import os
 import shlex
 import statistics
@@ -32,26 +33,30 @@ from dinotrain.resolve.training import load_config
 from dinotrain.runs.records import read_records
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
-SIDE, TILE, IMAGES = 50_000, 256, 2000
+SIDE = 50_000  # of the slide, in pixels
+TILE = 256
+IMAGES = 2000  # in the Parquet file
+ADAPT_BATCH = 4
 _SMALL = "model.dim=64", "model.depth=1", "model.heads=2", "heads.cls.hidden=64", "heads.patch.hidden=64"
 
 
 def slide(scratch: Path) -> Rows:
-    """A pyramid of JPEG tiles, all tissue."""
+    """The peak memory of a loader worker, on a pyramid of JPEG tiles that all show tissue."""
     import imagecodecs
     import tifffile
 
     tile = imagecodecs.jpeg8_encode(np.random.default_rng(0).integers(120, 140, (TILE, TILE, 3), dtype=np.uint8), 60)
-    with tifffile.TiffWriter(path := scratch / "slide.svs", bigtiff=True) as file:
+    path = scratch / "slide.svs"
+    form: dict[str, Any] = {"dtype": np.uint8, "tile": (TILE, TILE), "metadata": None, "compression": "jpeg"}
+    form |= {"photometric": "rgb", "description": "Aperio Image Library\n|MPP = 0.25"}
+    with tifffile.TiffWriter(path, bigtiff=True) as file:
         for side in (SIDE, SIDE // 4, SIDE // 16, SIDE // 32):
-            form: dict[str, Any] = {"shape": (side, side, 3), "dtype": np.uint8, "tile": (TILE, TILE), "metadata": None}
-            form |= {"compression": "jpeg", "photometric": "rgb", "description": "Aperio Image Library\n|MPP = 0.25"}
-            file.write(iter([bytes(tile)] * (-(-side // TILE)) ** 2), **form)
-    words = "recipe=continue_pathology", "run.needs=[]", *_SMALL, f"data.path={path}", "data.workers=2", "run.steps=20"
-    yield (
-        f"a worker on a slide of {SIDE:,} × {SIDE:,}",
-        _train(scratch / "run", *words, "batch.size=32", of_workers=True),
-    )
+            tiles = [bytes(tile)] * math.ceil(side / TILE) ** 2
+            file.write(iter(tiles), shape=(side, side, 3), **form)
+
+    overrides = ["recipe=continue_pathology", "run.needs=[]", *_SMALL, f"data.path={path}", "data.workers=2"]
+    command = _train_command(scratch / "run", *overrides, "run.steps=20", "batch.size=32")
+    yield f"a worker on a slide of {SIDE:,} × {SIDE:,}", _worker_memory(command)
 
 
 def parquet(scratch: Path) -> Rows:
@@ -60,8 +65,13 @@ def parquet(scratch: Path) -> Rows:
     import pyarrow.parquet as pq
 
     photos = [file.read_bytes() for file in sorted(write_generated_jpegs(scratch / "jpegs").rglob("*.jpg"))]
-    cells = [{"bytes": photos[n % len(photos)][:-2] + b"\0" * (n // len(photos)) + b"\xff\xd9"} for n in range(IMAGES)]
-    pq.write_table(pa.table({"image": cells}), path := scratch / "images.parquet", row_group_size=100)
+    cells = []
+    for number in range(IMAGES):
+        repeat, photo = divmod(number, len(photos))
+        # Padding before the end marker makes each file differ, or Parquet would store it once.
+        cells.append({"bytes": photos[photo][:-2] + bytes(repeat) + b"\xff\xd9"})
+    path = scratch / "images.parquet"
+    pq.write_table(pa.table({"image": cells}), path, row_group_size=100)
     main(["pack", f"data.path={path}", f"out={scratch / 'shards'}", "workers=1"])
     os.environ["DINOTRAIN_CACHE"] = str(scratch / "empty")
     for label, data, images, *more in (
@@ -70,35 +80,53 @@ def parquet(scratch: Path) -> Rows:
         ("Parquet, later passes", path, IMAGES),
         ("Parquet, data.cache_gib=0", path, IMAGES // 10, "data.cache_gib=0"),
     ):
-        started, source = time.perf_counter(), open_data(load_config(["recipe=continue", f"data.path={data}", *more]))
+        started = time.perf_counter()
+        source = open_data(load_config(["recipe=continue", f"data.path={data}", *more]))
         for _ in ReadAhead(source).images(source.stream(0, 0, images).tolist(), Decoding()):
             pass
         yield f"{label}, read and decoded", {"images_per_s": images / (time.perf_counter() - started)}
 
 
 def adapt(scratch: Path) -> Rows:
-    words = "recipe=continue", "init.weights=facebook/dinov2-small", "schedule.backbone_freeze.steps=0", "run.steps=4"
-    words_of_data = f"data.path={write_generated_jpegs(scratch / 'jpegs')}", "batch.size=4", "eval.holdout=0"
-    for number, own in enumerate(("adapt.last_blocks=null", "adapt.last_blocks=4", "adapt.lora_rank=16")):
-        yield own, _train(scratch / f"adapt{number}", *words, *words_of_data, own)
+    """The time and memory of a step that trains all blocks, the last four, or LoRA adapters."""
+    start = ["recipe=continue", "init.weights=facebook/dinov2-small", "schedule.backbone_freeze.steps=0", "run.steps=4"]
+    data = [f"data.path={write_generated_jpegs(scratch / 'jpegs')}", f"batch.size={ADAPT_BATCH}", "eval.holdout=0"]
+    for number, override in enumerate(("adapt.last_blocks=null", "adapt.last_blocks=4", "adapt.lora_rank=16")):
+        run = scratch / f"adapt{number}"
+        command = _train_command(run, *start, *data, override)
+        if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
+            sys.exit(f"benchmarks: {shlex.join(command)} failed")
+        yield override, _step_figures(run)
 
 
-def _train(run: Path, *words: str, of_workers: bool = False) -> dict[str, Any]:
-    command = [sys.executable, "-m", "dinotrain", "train", *words, "log.every=1", f"run.dir={run}"]
-    job, memory = psutil.Popen(command, stdout=subprocess.DEVNULL), [(0.0, 0.0)]
+def _train_command(run: Path, *overrides: str) -> list[str]:
+    return [sys.executable, "-m", "dinotrain", "train", *overrides, "log.every=1", f"run.dir={run}"]
+
+
+def _worker_memory(command: list[str]) -> dict[str, Any]:
+    """Run the command, and return the most memory that any of its child processes was seen to hold."""
+    job = psutil.Popen(command, stdout=subprocess.DEVNULL)
+    resident = private = 0
     while job.poll() is None:
         with suppress(psutil.Error):
-            found = [worker.memory_full_info() for worker in job.children()] if of_workers else []
-            memory += [(one.rss / 2**20, one.uss / 2**20) for one in found]
+            for worker in job.children():
+                memory = worker.memory_full_info()
+                resident = max(resident, memory.rss)
+                private = max(private, memory.uss)
         time.sleep(0.5)
     if job.returncode:
         sys.exit(f"benchmarks: {shlex.join(command)} failed")
-    if of_workers:
-        return dict(zip(("rss_mib", "private_mib"), map(max, zip(*memory, strict=True)), strict=True))
-    records = read_records(run / "metrics.jsonl")[1:]
-    seconds = [4 / record["images_per_s"] for record in records]
-    timing = {"step_s": statistics.median(seconds), "step_s_range": [min(seconds), max(seconds)]}
-    return timing | {"peak_memory_mib": records[-1]["peak_memory_mib"]}
+    return {"rss_mib": resident / 2**20, "private_mib": private / 2**20}
+
+
+def _step_figures(run: Path) -> dict[str, Any]:
+    records = read_records(run / "metrics.jsonl")[1:]  # The first step warms up.
+    seconds = [ADAPT_BATCH / record["images_per_s"] for record in records]
+    return {
+        "step_s": statistics.median(seconds),
+        "step_s_range": [min(seconds), max(seconds)],
+        "peak_memory_mib": records[-1]["peak_memory_mib"],
+    }
 
 
 if __name__ == "__main__":
@@ -106,7 +134,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--out", type=Path, default=Path("bench-fields.json"))
-    options, rows = parser.parse_args(), dict[str, Any]()
+    options = parser.parse_args()
+    rows: dict[str, Any] = {}
     for name in options.parts:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["DINOTRAIN_CACHE"] = f"{folder}/cache"

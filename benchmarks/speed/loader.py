@@ -1,4 +1,4 @@
-"""One loader worker alone, beside bare decoding and the plain loader."""
+"""Measures one loader worker's time per image, beside bare decoding and the plain loader."""
 
 import statistics
 import time
@@ -15,7 +15,7 @@ from dinotrain.data.sources.files import FileSource
 
 
 def measure_loader(config: Config, source: FileSource, rounds: int) -> dict[str, dict[str, Any]]:
-    """The three take turns on the same files, so that a drift of the machine's speed meets them all."""
+    """The three take turns on the same files, so that a drift in the machine's speed affects them alike."""
     torch.set_num_threads(1)  # as in a worker
 
     def decode_only(step: int) -> None:

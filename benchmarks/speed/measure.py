@@ -1,4 +1,4 @@
-"""One measurement of the real loader and step, in this process. `Request.run_apart` starts it in a fresh one."""
+"""Times the real loader and training step, phase by phase. `Request.run_in_subprocess` runs this as a program."""
 
 import itertools
 import json
@@ -6,6 +6,7 @@ import statistics
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.kernel_times import kernel_times
-from benchmarks.speed.pretend import fill_quickly, pretend_group, pretend_world, stand_in_seconds
+from benchmarks.speed.pretend import fake_collective_seconds, fill_quickly, pretend_group, pretend_world
 from benchmarks.speed.request import Request
 from benchmarks.support.machine import Stopwatch, product_rates
 from dinotrain.config.lengths import resolve_lengths
@@ -35,50 +36,63 @@ from dinotrain.train.state import TrainState
 from dinotrain.train.step import accumulate_gradients, apply_gradients, compute_targets
 
 Loader = Iterator[Sequence[RawBatch | MicroBatch]]
-_PROFILED_STEPS = 2  # at most: one for the kernels, and one for the stand-in collectives
+_PROFILED_STEPS = 2  # at most: one for the kernels, and one for the fake collectives
 
 
 def measure(request: Request) -> dict[str, Any]:
-    """Rates are per rank."""
-    here = World.from_environment()
-    world = pretend_world(request.pretend_ranks) if request.pretend_ranks else here
+    """Return the figures of one rank, or an `error`."""
+    real_world = World.from_environment()
+    world = pretend_world(request.pretend_ranks) if request.pretend_ranks else real_world
     config = request.config(world.size)
     source = open_data(config)
     config = resolve_lengths(config, len(source))
     if config.distill.teacher or (config.gram_size and request.per_crop_augmentation):
         raise UserError("the benchmarks have no frozen teacher, and their plain loader makes no Gram crops")
-    runtime = choose_runtime(config, world, find_gpu(config.compute, here))
+    runtime = choose_runtime(config, world, find_gpu(config.compute, real_world))
     configure_torch(config.compute, runtime.device)
+
+    if request.pretend_ranks:
+        # The kernels are chosen before the group exists, because its other ranks would never answer.
+        runtime = _with_fast_paths(config, runtime)
+        with pretend_group(world, runtime.device):
+            state = TrainState(config, runtime)
+            fill_quickly(state)
+            return _time_steps(request, state, source)
+    with process_group(world, runtime.device):
+        state = TrainState(config, _with_fast_paths(config, runtime))
+        state.initialise()
+        return _time_steps(request, state, source)
+
+
+def _time_steps(request: Request, state: TrainState, source: Source) -> dict[str, Any]:
+    config, runtime = state.config, state.runtime
     on_gpu = runtime.device.type == "cuda"
     warmup, steps = request.lengths(runtime)
-    if request.pretend_ranks:  # before its group exists, whose other ranks would never answer
-        runtime = _with_fast_paths(config, runtime)
+    loader = _loader(request, config, runtime, source, warmup + steps + _PROFILED_STEPS)
+    watch = Stopwatch(runtime.device)
+    untimed = Stopwatch(runtime.device)
+    rates = []
+    for step in range(warmup + steps):
+        schedule = values_at(config, step, len(source))
+        skipped = timed_step(state, loader, schedule, watch if step >= warmup else untimed)
+        if not on_gpu:  # A shared CPU's speed drifts, so it is sampled between the steps.
+            rates += product_rates(runtime.device, runtime.dtype, 3)
+    phases = watch.seconds()
 
-    with (pretend_group if request.pretend_ranks else process_group)(world, runtime.device):
-        runtime = runtime if request.pretend_ranks else _with_fast_paths(config, runtime)
-        state = TrainState(config, runtime)
-        (fill_quickly if request.pretend_ranks else TrainState.initialise)(state)
-        loader = _loader(request, config, runtime, source, warmup + steps + _PROFILED_STEPS)
-        watch, untimed, rates = Stopwatch(runtime.device), Stopwatch(runtime.device), []
-        for step in range(warmup + steps):
-            now = values_at(config, step, len(source))
-            skipped = timed_step(state, loader, now, watch if step >= warmup else untimed)
-            if not on_gpu:  # a shared CPU's speed drifts, so sample it between the steps
-                rates += product_rates(runtime.device, runtime.dtype, 3)
-        phases = watch.seconds()
-        result: dict[str, Any] = {"peak_memory_mib": peak_memory_mib(runtime.device)}
-        if on_gpu:
-            result |= kernel_times(lambda: timed_step(state, loader, now, untimed))
-        if request.pretend_ranks:
-            result["stand_in_s"] = stand_in_seconds(lambda: timed_step(state, loader, now, untimed), on_gpu)
-            result["update_skipped"] = bool(skipped)
-        elif skipped:
-            return {"error": f"the loss or a gradient is not finite after {warmup + steps} steps"}
-        product_rate = statistics.median(rates or product_rates(runtime.device, runtime.dtype, 20))
+    result: dict[str, Any] = {"peak_memory_mib": peak_memory_mib(runtime.device)}
+    another_step = partial(timed_step, state, loader, schedule, untimed)
+    if on_gpu:
+        result |= kernel_times(another_step)
+    if request.pretend_ranks:
+        result["stand_in_s"] = fake_collective_seconds(another_step, on_gpu)
+        result["update_skipped"] = bool(skipped)
+    elif skipped:
+        return {"error": f"the loss or a gradient is not finite after {warmup + steps} steps"}
+    product_rate = statistics.median(rates or product_rates(runtime.device, runtime.dtype, 20))
     return _figures(config, runtime, phases, product_rate) | result
 
 
-def timed_step(state: TrainState, loader: Loader, now: StepValues, watch: Stopwatch) -> Tensor:
+def timed_step(state: TrainState, loader: Loader, schedule: StepValues, watch: Stopwatch) -> Tensor:
     """The phases of `train_step`, with a mark after each. Returns whether the update was skipped."""
     config, runtime = state.config, state.runtime
     watch.mark()
@@ -91,12 +105,12 @@ def timed_step(state: TrainState, loader: Loader, now: StepValues, watch: Stopwa
         for batch in loaded
     ]
     watch.mark("colour")
-    state.set_batch_norm_mode(now)
-    targets = compute_targets(state, batches, now)
+    state.set_batch_norm_mode(schedule)
+    targets = compute_targets(state, batches, schedule)
     watch.mark("teacher")
-    losses = accumulate_gradients(state, batches, targets, now)
+    losses = accumulate_gradients(state, batches, targets, schedule)
     watch.mark("student")
-    results = apply_gradients(state, losses["loss"], targets, now)
+    results = apply_gradients(state, losses["loss"], targets, schedule)
     watch.mark("update")
     return results["skipped"]
 
@@ -112,16 +126,17 @@ def _loader(request: Request, config: Config, runtime: Runtime, source: Source, 
     from benchmarks.speed.plain_loader import PlainBatches  # torchvision would add to every other row's memory
 
     assert isinstance(source, FileSource)
-    each = config.micro_batches // runtime.world.size
-    batches = prefetch(PlainBatches(config, source), range(steps * each), runtime.workers, ahead=each)
-    return (list(itertools.islice(batches, each)) for _ in range(steps))
+    per_step = config.micro_batches // runtime.world.size
+    batches = prefetch(PlainBatches(config, source), range(steps * per_step), runtime.workers, ahead=per_step)
+    return (list(itertools.islice(batches, per_step)) for _ in range(steps))
 
 
 def _figures(config: Config, runtime: Runtime, phases: dict[str, list[float]], product_rate: float) -> dict[str, Any]:
     seconds = [sum(parts) for parts in zip(*phases.values(), strict=True)]
     images = config.batch.size // runtime.world.size
     images_per_s = images / statistics.median(seconds)
-    flops, peak = images_per_s * flops_per_image(config), peak_flops(runtime.device, runtime.dtype)
+    flops = images_per_s * flops_per_image(config)
+    peak = peak_flops(runtime.device, runtime.dtype)
     return {
         "ranks": runtime.world.size,
         "images_per_rank": images,

@@ -1,4 +1,4 @@
-"""lightly-train's `dinov2` method on a recipe's model, crops, heads and batch.
+"""Times lightly-train's `dinov2` method on a recipe's model, crops, heads and batch.
 
 It is AGPL, so it runs as a separate program in an environment of its own.
 """
@@ -27,7 +27,9 @@ MODELS = {
 
 
 def peer_arguments(config: Config, runtime: Runtime) -> dict[str, Any]:
-    model, crops, cls, patch = config.model, config.crops, config.heads.cls, config.heads.for_patches
+    """Translate the settings into the arguments of `lightly_train.pretrain`."""
+    model, crops = config.model, config.crops
+    cls, patch = config.heads.cls, config.heads.for_patches
     name = MODELS.get((model.position, model.dim, model.depth, model.patch_size, model.registers))
     if name is None or model.ffn != "mlp" or patch != cls or config.micro_batches != 1:
         raise UserError(
@@ -65,11 +67,12 @@ def measure_peer(request: Request, python: Path) -> dict[str, Any]:
     source = open_source(config.data.path, "data.path")
     with tempfile.TemporaryDirectory() as folder:
         # Enough images for one epoch, because it saves a checkpoint after each.
-        data, out = Path(folder) / "images", Path(folder) / "steps.json"
+        data = Path(folder) / "images"
         data.mkdir()
         for number in range((warmup + steps) * config.batch.size):
             image = Path(source.locate(number % len(source)))
             (data / f"{number}{image.suffix}").symlink_to(image.resolve())
+        out = Path(folder) / "steps.json"
         paths = {"data": str(data), "out": str(Path(folder) / "run"), "epochs": 1}
         program = ["-m", "benchmarks.speed.peer_program", json.dumps(arguments | paths), str(out)]
         if error := run_python(program, None, str(python), OFFLINE):

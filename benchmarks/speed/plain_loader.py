@@ -38,9 +38,8 @@ class PlainBatches:
             return torch.stack([view(image) for view in views for image in images])
 
         local_crops = crops(self.local_views) if self.local_views else None
-        return MicroBatch(
-            crops(self.global_views), local_crops, None, *draw_masks_and_randomness(self.config, step, micro)
-        )
+        global_crops = crops(self.global_views)
+        return MicroBatch(global_crops, local_crops, None, *draw_masks_and_randomness(self.config, step, micro))
 
     def _view(self, size: int, area: list[float], blur: float, solarise: float) -> v2.Compose:
         colour = self.config.colour

@@ -1,4 +1,4 @@
-"""One rank of a large job, through PyTorch's fake process group: real compute and memory, no communication."""
+"""Runs as one rank of a large job, on PyTorch's fake process group: real compute and memory, no communication."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -39,8 +39,8 @@ def fill_quickly(state: TrainState) -> None:
         copy_weights(state.gram_teacher.backbone, state.student.backbone)
 
 
-def stand_in_seconds(take_step: Callable[[], object], on_gpu: bool) -> float:
-    """The time of one step that goes to the copies which stand in for collectives."""
+def fake_collective_seconds(take_step: Callable[[], object], on_gpu: bool) -> float:
+    """Return the time that one step spends in the local copies that replace its collectives."""
     with profile() as profiler:
         take_step()
     collectives = [event for event in profiler.key_averages() if event.key.startswith("c10d::")]

@@ -1,4 +1,4 @@
-"""What to measure, and running that in a process of its own: memory peaks and crashes then stay apart."""
+"""Describes one measurement, and runs it in a new process, so that its peak memory and its crashes affect no other."""
 
 import contextlib
 import json
@@ -21,14 +21,14 @@ ROOT = Path(__file__).parents[2]
 
 @dataclass(frozen=True)
 class Request:
-    words: list[str]
-    warmup: int | None = None  # steps; None suits the device
+    overrides: list[str]
+    warmup: int | None = None  # untimed steps; by default, as many as suit the device
     steps: int | None = None
     per_crop_augmentation: bool = False  # the plain loader, in place of the trainer's
-    pretend_ranks: int | None = None  # be rank 0 of so many, with stand-ins for the collectives
+    pretend_ranks: int | None = None  # run as rank 0 of this many, with fake collectives
 
-    def plus(self, *words: str) -> "Request":
-        return replace(self, words=[*self.words, *words])
+    def plus(self, *overrides: str) -> "Request":
+        return replace(self, overrides=[*self.overrides, *overrides])
 
     def plain(self) -> "Request":
         """The baseline: unpacked, whole logits, eager, no kernel of ours, and each crop augmented in a worker."""
@@ -36,21 +36,21 @@ class Request:
         return replace(plain.plus("compute.kernels=[]", "compute.first_contact=false"), per_crop_augmentation=True)
 
     def config(self, ranks: int = 1) -> Config:
-        """Unless the words set `batch.size`, each rank gets one micro-batch, as in the published runs."""
-        given = dict(word.partition("=")[::2] for word in self.words)
+        """Unless the overrides set `batch.size`, each rank gets one micro-batch, as in the published runs."""
+        given = dict(override.partition("=")[::2] for override in self.overrides)
         if "batch.size" in given:
-            return load_config(self.words)
-        alone = [f"batch.size={given['batch.micro']}"] if "batch.micro" in given else []
-        micro = load_config([*self.words, *alone]).batch.micro
-        return load_config([*self.words, f"batch.size={micro * ranks}"])
+            return load_config(self.overrides)
+        one_micro_batch = [f"batch.size={given['batch.micro']}"] if "batch.micro" in given else []
+        micro = load_config([*self.overrides, *one_micro_batch]).batch.micro
+        return load_config([*self.overrides, f"batch.size={micro * ranks}"])
 
     def lengths(self, runtime: Runtime) -> tuple[int, int]:
         """Warm-up and timed steps. On a GPU the warm-up must also drain what workers made while the step compiled."""
         warmup, steps = (2 * runtime.workers.count + 5, 30) if runtime.device.type == "cuda" else (1, 3)
         return self.warmup or warmup, self.steps or steps
 
-    def run_apart(self, seconds: float | None = None) -> dict[str, Any]:
-        """The measurement, or its `error`."""
+    def run_in_subprocess(self, seconds: float | None = None) -> dict[str, Any]:
+        """Return the figures, or an `error`."""
         with tempfile.TemporaryDirectory() as folder:
             out = Path(folder) / "result.json"
             error = run_python(["-m", "benchmarks.speed.measure", json.dumps(asdict(self)), str(out)], seconds)
@@ -69,7 +69,7 @@ def run_python(
     python: str = sys.executable,
     environment: dict[str, str] | None = None,
 ) -> str | None:
-    """Returns what went wrong, if anything did."""
+    """Run Python for at most `seconds`, and return what went wrong, if anything did."""
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         search_path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": search_path} | (environment or {})

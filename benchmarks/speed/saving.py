@@ -1,4 +1,4 @@
-"""How long training stalls for a checkpoint. It writes below the working directory, whose disk a run would use."""
+"""Measures how long training stalls for a checkpoint. It writes below the working directory, whose disk a run uses."""
 
 import shutil
 import statistics
@@ -21,7 +21,7 @@ from dinotrain.train.state import TrainState
 
 
 def measure_saving(request: Request) -> dict[str, dict[str, Any]]:
-    """The two ways take turns, after a save each that is not timed."""
+    """Blocking and background saves alternate. The first of each is not counted."""
     world = World.from_environment()
     config = request.config(world.size)
     runtime = choose_runtime(config, world, find_gpu(config.compute, world))
@@ -45,9 +45,10 @@ def measure_saving(request: Request) -> dict[str, dict[str, Any]]:
         finally:
             if world.rank == 0:
                 shutil.rmtree(folder.path)
+    checkpoint_mib = sum(tensor.numel() * tensor.itemsize for tensor in state.tensors().values()) / 2**20
     return {
         way: {
-            "checkpoint_mib": sum(tensor.numel() * tensor.itemsize for tensor in state.tensors().values()) / 2**20,
+            "checkpoint_mib": checkpoint_mib,
             "stall_s": statistics.median(seconds[1:]),
             "stall_s_range": [min(seconds[1:]), max(seconds[1:])],
             "share_of_blocking": statistics.median(seconds[1:]) / statistics.median(stalls["blocking"][1:]),

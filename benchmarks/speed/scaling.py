@@ -28,47 +28,55 @@ from dinotrain.launch.slurm.submit import hand_over, preview, require_launcher
 from dinotrain.resolve.training import load_config
 
 
-def submit(words: list[str], out: Path, least: int, dry: bool) -> None:
-    config = load_config(["cluster.hours=1", *words, f"run.dir={out}"])
-    cluster, each = config.cluster, ranks_per_node(config)
+def submit(overrides: list[str], out: Path, least: int, dry: bool) -> None:
+    config = load_config(["cluster.hours=1", *overrides, f"run.dir={out}"])
+    cluster = config.cluster
+    node_ranks = ranks_per_node(config)
     if dry:
-        print(
-            f"jobs on {node_counts(least, cluster.nodes)} nodes, the last like this:", preview(config, each), sep="\n"
-        )
+        print(f"jobs on {node_counts(least, cluster.nodes)} nodes, the last like this:")
+        print(preview(config, node_ranks))
         return
     if cluster.launcher != "slurm":
         raise UserError("the scaling benchmark needs SLURM; on one machine, use `make bench GPUS=N`")
-    require_launcher(config, words)
+    require_launcher(config, overrides)
     if config.data.path is None:
         (out / "images").mkdir(parents=True, exist_ok=True)
         config.data.path = str(write_generated_jpegs(out / "images"))
     open_data(config)  # indexes it before any GPU is held
     (out / "scaling.json").unlink(missing_ok=True)
-    command = ["benchmarks.speed.scaling", "--measure", f"--out={out}", *words, f"data.path={config.data.path}"]
+    command = ["benchmarks.speed.scaling", "--measure", f"--out={out}", *overrides, f"data.path={config.data.path}"]
     for nodes in node_counts(least, cluster.nodes):
         config.cluster = replace(cluster, nodes=nodes, max_crashes=0, after=config.cluster.after)
-        config.cluster.after = int(hand_over(config, each, command, [ROOT / "benchmarks"]))
+        config.cluster.after = int(hand_over(config, node_ranks, command, [ROOT / "benchmarks"]))
     print(f"results:  {out / 'scaling.md'}")
 
 
 def node_counts(least: int, most: int) -> list[int]:
-    return [least << doublings for doublings in range(most.bit_length()) if least << doublings < most] + [most]
+    """Double from `least`, and end with `most`."""
+    counts = []
+    count = least
+    while count < most:
+        counts.append(count)
+        count *= 2
+    return [*counts, most]
 
 
-def add_row(words: list[str], out: Path) -> None:
-    world, row = World.from_environment(), measure(Request(words))
+def add_row(overrides: list[str], out: Path) -> None:
+    """Measure as one rank of a job. Rank 0 adds the figures to the results in `out`."""
+    world = World.from_environment()
+    row = measure(Request(overrides))
     if world.rank:
         return
     stored = out / "scaling.json"
-    report = json.loads(stored.read_bytes()) if stored.exists() else describe() | {"settings": words, "rows": {}}
+    report = json.loads(stored.read_bytes()) if stored.exists() else describe() | {"settings": overrides, "rows": {}}
     rows: Any = report["rows"]
     rows[f"{world.size // world.local_size} × {world.local_size} ranks"] = row
     if "error" not in row:
-        row["efficiency"] = (
-            row["images_per_s"] / next(one for one in rows.values() if "error" not in one)["images_per_s"]
-        )
+        first = next(other for other in rows.values() if "error" not in other)
+        row["efficiency"] = row["images_per_s"] / first["images_per_s"]
     stored.write_text(json.dumps(report, indent=1) + "\n")
-    (out / "scaling.md").write_text(table := f"Figures are per rank.\n\n{format_table(rows)}\n")
+    table = f"Figures are per rank.\n\n{format_table(rows)}\n"
+    (out / "scaling.md").write_text(table)
     print(table)
 
 

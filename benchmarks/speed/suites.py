@@ -1,4 +1,7 @@
-"""Each suite is a few measurements side by side. It yields (label, figures) as each one ends."""
+"""The suites of `python -m benchmarks`. Each yields (label, figures) as its measurements end.
+
+A suite's docstring is its line in `--help`.
+"""
 
 import os
 import sys
@@ -35,13 +38,16 @@ def throughput(request: Request, options: Namespace) -> Rows:
 def memory(request: Request, options: Namespace) -> Rows:
     """Peak memory by activation checkpointing, precision and micro-batch, and the largest micro-batch that fits."""
     request = replace(request, warmup=request.warmup or 1, steps=request.steps or 1)
-    config, rows = request.config(), {}
+    config = request.config()
+    rows = {}
     for mode in ("none", "selective", "full"):
-        rows[mode] = _announced(request, f"compute.recompute={mode}")
+        rows[mode] = _measure_with(request, f"compute.recompute={mode}")
         yield f"recompute={mode}", rows[mode]
+
     whole = rows[config.compute.recompute]
     other = "float32" if whole.get("precision") == "bfloat16" else "bf16"
-    yield f"precision={other}", _announced(request, f"compute.precision={other}")
+    yield f"precision={other}", _measure_with(request, f"compute.precision={other}")
+
     micro = max(config.batch.micro // 2, 2)
     half = _with_micro(request, micro)
     yield f"batch.micro={micro}", half
@@ -49,8 +55,8 @@ def memory(request: Request, options: Namespace) -> Rows:
         per_image = (whole["peak_memory_mib"] - half["peak_memory_mib"]) / (config.batch.micro - micro)
         limit = options.limit_mib or _usable_mib(whole["device"])
         if per_image > 0:
-            guess = micro + int((limit - half["peak_memory_mib"]) / per_image)
-            yield _largest_fit(request, guess, limit, options.most_micro)
+            micro_batch = micro + int((limit - half["peak_memory_mib"]) / per_image)
+            yield _largest_fit(request, micro_batch, limit, options.most_micro)
 
 
 def loader(request: Request, options: Namespace) -> Rows:
@@ -63,19 +69,19 @@ def loader(request: Request, options: Namespace) -> Rows:
 
 def baseline(request: Request, options: Namespace) -> Rows:
     """The plain baseline against the default."""
-    yield "plain", request.plain().run_apart()
-    yield "default", request.run_apart()
+    yield "plain", request.plain().run_in_subprocess()
+    yield "default", request.run_in_subprocess()
 
 
 def ablation(request: Request, options: Namespace) -> Rows:
     """From the plain baseline to the fast path, one switch a row."""
     request = request.plain()
-    yield "plain", request.run_apart()
+    yield "plain", request.run_in_subprocess()
     request = replace(request, per_crop_augmentation=False)
-    yield "+ uint8 crops, batched colour", request.run_apart()
+    yield "+ uint8 crops, batched colour", request.run_in_subprocess()
     for label, switch in {"+ packed": "packed", "+ chunked loss": "chunked_loss", "+ compiled": "compile"}.items():
         request = request.plus(f"compute.{switch}=true")
-        yield label, request.run_apart()
+        yield label, request.run_in_subprocess()
 
 
 def peer(request: Request, options: Namespace) -> Rows:
@@ -83,17 +89,21 @@ def peer(request: Request, options: Namespace) -> Rows:
     if not options.peer_python.exists():
         raise UserError(f"{options.peer_python} is missing; run `make bench-peer`, or give --peer-python")
     yield "lightly-train", measure_peer(request, options.peer_python)
-    yield "dinotrain", request.run_apart()
+    yield "dinotrain", request.run_in_subprocess()
 
 
 def rank(request: Request, options: Namespace) -> Rows:
     """One rank of a large job on one device: real compute and memory, no communication."""
-    yield f"1 rank of {options.ranks}, no communication", replace(request, pretend_ranks=options.ranks).run_apart()
+    yield (
+        f"1 rank of {options.ranks}, no communication",
+        replace(request, pretend_ranks=options.ranks).run_in_subprocess(),
+    )
 
 
 def plan(request: Request, options: Namespace) -> Rows:
     """The bytes that `dinotrain plan` expects, beside the step traced on fake tensors as one rank of a large job."""
-    config, world = request.config(options.ranks), pretend_world(options.ranks)
+    config = request.config(options.ranks)
+    world = pretend_world(options.ranks)
     yield f"1 rank of {options.ranks}, traced", trace(config, open_data(config), world)
 
 
@@ -123,28 +133,28 @@ SUITES: dict[str, Callable[[Request, Namespace], Rows]] = {
 }
 
 
-def _announced(request: Request, *overrides: str) -> dict[str, Any]:
+def _measure_with(request: Request, *overrides: str) -> dict[str, Any]:
     print(f"measuring {' '.join(overrides)}", file=sys.stderr, flush=True)
-    return request.plus(*overrides).run_apart()
+    return request.plus(*overrides).run_in_subprocess()
 
 
 def _with_micro(request: Request, micro: int) -> dict[str, Any]:
-    return _announced(request, f"batch.size={micro}", f"batch.micro={micro}")
+    return _measure_with(request, f"batch.size={micro}", f"batch.micro={micro}")
 
 
-def _largest_fit(request: Request, guess: int, limit_mib: float, most: int) -> tuple[str, dict[str, Any]]:
-    """Tries the size at which a line through two measurements meets the limit, then somewhat smaller ones."""
-    guess = min(guess, most)
+def _largest_fit(request: Request, micro_batch: int, limit_mib: float, most: int) -> tuple[str, dict[str, Any]]:
+    """Try `micro_batch`, which was extrapolated from two measurements, and then somewhat smaller ones."""
+    micro_batch = min(micro_batch, most)
     for _ in range(_ATTEMPTS_TO_FIT):
-        if guess < 2:
+        if micro_batch < 2:
             break
-        row = _with_micro(request, guess)
+        row = _with_micro(request, micro_batch)
         if "error" not in row and row["peak_memory_mib"] <= limit_mib:
-            if guess == most:
+            if micro_batch == most:
                 return f"batch.micro={most} fits in {limit_mib:.0f} MiB; --most-micro allows more", row
-            return f"largest in {limit_mib:.0f} MiB: batch.micro={guess}", row
-        guess = int(guess * 0.95)
-    return f"largest in {limit_mib:.0f} MiB", {"error": f"no micro-batch above {guess} fits"}
+            return f"largest in {limit_mib:.0f} MiB: batch.micro={micro_batch}", row
+        micro_batch = int(micro_batch * 0.95)
+    return f"largest in {limit_mib:.0f} MiB", {"error": f"no micro-batch above {micro_batch} fits"}
 
 
 def _usable_mib(device: str) -> float:

@@ -1,4 +1,4 @@
-"""The real step on fake tensors, as rank 0 of many: the bytes that it would hold and send. It needs no GPU."""
+"""Measures the bytes that rank 0 of a large job would hold and send, by running the real step on fake tensors."""
 
 import weakref
 from collections.abc import Iterator
@@ -32,19 +32,23 @@ CPU = torch.device("cpu")
 A100 = GpuInfo("NVIDIA A100", (8, 0))  # bf16 without float8, which the plan does not model
 
 
-class Ledger(TorchDispatchMode):
+class ByteCounter(TorchDispatchMode):
+    """Counts the bytes of the live tensors, and those that go through collectives."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.sizes: dict[int, int] = {}
-        self.held = self.peak = 0
-        self.collected = 0  # the whole size of all that was gathered or scattered
+        self.sizes: dict[int, int] = {}  # by the id of each live storage
+        self.held = 0
+        self.peak = 0
+        self.communicated = 0  # the whole size of all that was gathered or scattered
 
     def note(self, storage: UntypedStorage) -> None:
         key = id(storage)
         if key not in self.sizes:
             weakref.finalize(storage, self._forget, key)
         self.held += storage.nbytes() - self.sizes.get(key, 0)
-        self.sizes[key], self.peak = storage.nbytes(), max(self.peak, self.held)
+        self.sizes[key] = storage.nbytes()
+        self.peak = max(self.peak, self.held)
 
     def _forget(self, key: int) -> None:
         self.held -= self.sizes.pop(key)
@@ -54,7 +58,7 @@ class Ledger(TorchDispatchMode):
             return NotImplemented  # it comes back as operators on the local shards
         result = operator(*arguments, **(keywords or {}))
         if operator.name() in ("c10d::_allgather_base_", "c10d::_reduce_scatter_base_"):
-            self.collected += max(tensor.nbytes for tensor in arguments[:2])
+            self.communicated += max(tensor.nbytes for tensor in arguments[:2])
         for tensor in tree_leaves(result):
             if isinstance(tensor, Tensor) and not isinstance(tensor, DTensor) and tensor.device == CPU:
                 self.note(tensor.untyped_storage())
@@ -77,24 +81,26 @@ class Ledger(TorchDispatchMode):
 
 
 def trace(config: Config, source: Source, world: World, teacher: NetworkSpec | None = None) -> dict[str, Any]:
-    plan = MemoryEstimate(resolve_lengths(config, len(source)), world, A100, teacher)
-    config = plan.config  # of a mix of sizes, the largest
-    chunking = replace(plan.runtime.chunking, compiled=False)
-    runtime = replace(plan.runtime, device=CPU, compile=False, chunking=chunking)
-    mode, ledger = FakeTensorMode(allow_non_fake_inputs=True), Ledger()
+    """Return the traced figures beside those that `dinotrain plan` estimates."""
+    estimate = MemoryEstimate(resolve_lengths(config, len(source)), world, A100, teacher)
+    config = estimate.config  # of a mix of sizes, the largest
+    chunking = replace(estimate.runtime.chunking, compiled=False)
+    runtime = replace(estimate.runtime, device=CPU, compile=False, chunking=chunking)
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    counter = ByteCounter()
     raw = tree_map_only(Tensor, mode.from_tensor, draw_batch(config, source, 0, 0))
     with pretend_group(world, CPU):
         mesh = build_mesh(CPU, range(world.size), runtime.shard_size)
-        with mode, ledger.seeing_resizes():
+        with mode, counter.seeing_resizes():
             state = TrainState(config, runtime, teacher, mesh)
             for tensor in state.tensors().values():
-                ledger.note(local(tensor).untyped_storage())
-            with ledger:
-                batches = [finish_batch(raw, config, CPU, runtime.dtype, False) for _ in range(plan.micro_batches)]
+                counter.note(local(tensor).untyped_storage())
+            with counter:
+                batches = [finish_batch(raw, config, CPU, runtime.dtype, False) for _ in range(estimate.micro_batches)]
                 train_step(state, batches, values_at(config, (config.run.steps or 1) - 1, len(source)))
     return {
-        "peak_memory_mib": ledger.peak / 2**20,
-        "planned_memory_mib": sum(plan.memory().values()) / 2**20,
-        "sent_mib": ledger.collected * (1 - 1 / runtime.shard_size) / 2**20,
-        "planned_sent_mib": plan.traffic()[0] / 2**20,
+        "peak_memory_mib": counter.peak / 2**20,
+        "planned_memory_mib": sum(estimate.memory().values()) / 2**20,
+        "sent_mib": counter.communicated * (1 - 1 / runtime.shard_size) / 2**20,
+        "planned_sent_mib": estimate.traffic()[0] / 2**20,
     }

@@ -1,4 +1,4 @@
-"""JPEGs for measurements where the user names no data."""
+"""Generates JPEGs for the measurements to which the user gives no data."""
 
 from pathlib import Path
 

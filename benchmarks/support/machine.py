@@ -1,4 +1,4 @@
-"""What a measurement ran on, and how fast that machine multiplies matrices."""
+"""Describes the machine that a measurement ran on, and times work on its device."""
 
 import os
 import platform
@@ -36,7 +36,7 @@ class Stopwatch:
         self._marks: list[tuple[str | None, Any]] = []
 
     def mark(self, phase: str | None = None) -> None:
-        """End `phase`, which began at the mark before; None ends a stretch that is not counted."""
+        """End `phase`, which began at the previous mark. Without a phase, the time since that mark is not counted."""
         moment: Any = time.perf_counter()
         if self.on_gpu:
             moment = torch.cuda.Event(enable_timing=True)
@@ -44,6 +44,7 @@ class Stopwatch:
         self._marks.append((phase, moment))
 
     def seconds(self) -> dict[str, list[float]]:
+        """Return the durations of each phase."""
         if self.on_gpu:
             torch.cuda.synchronize()
         phases: dict[str, list[float]] = {}
@@ -54,7 +55,7 @@ class Stopwatch:
 
 
 def product_rates(device: torch.device, dtype: torch.dtype, repeats: int) -> list[float]:
-    """FLOP/s of large square matrix products."""
+    """Return the FLOP/s of `repeats` large matrix products, after one that warms up."""
     side = 8192 if device.type == "cuda" else 2048
     left, right, out = torch.randn(3, side, side, device=device, dtype=dtype)
     watch = Stopwatch(device)

@@ -16,9 +16,12 @@ class RangeServer(ThreadingHTTPServer):
 
     def __init__(self, root: Path, delay_s: float = 0) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.root, self.delay_s, self.url = root, delay_s, f"http://127.0.0.1:{self.server_port}"
+        self.root = root
+        self.delay_s = delay_s
+        self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests: list[str] = []
-        self.faults: list[int | str] = []  # for the next requests: a status, "drop", "cut" or "whole"
+        # One for each of the next requests: a status, "drop" (no answer), "cut" (a byte short) or "whole" (no range).
+        self.faults: list[int | str] = []
 
 
 @contextmanager
@@ -32,32 +35,45 @@ def serving(root: Path, delay_s: float = 0) -> Iterator[RangeServer]:
 
 
 class _Handler(BaseHTTPRequestHandler):
-    protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
     server: RangeServer
 
     def do_GET(self) -> None:
-        url, server = urlsplit(self.path), self.server
+        server = self.server
+        url = urlsplit(self.path)
         server.requests.append(url.path)
         time.sleep(server.delay_s)
         fault = server.faults.pop(0) if server.faults else None
-        path, self.close_connection = server.root / unquote(url.path).lstrip("/"), fault in ("drop", "cut")
+        self.close_connection = fault in ("drop", "cut")
         if fault == "drop":
             return
+        path = server.root / unquote(url.path).lstrip("/")
         if "list-type" in url.query:
             self._send(200, _listing(path, parse_qs(url.query).get("prefix", [""])[0]))
-        elif isinstance(fault, int) or not path.is_file():
-            self._send(fault if isinstance(fault, int) else 404, b"")
+        elif isinstance(fault, int):
+            self._send(fault, b"")
+        elif not path.is_file():
+            self._send(404, b"")
         else:
-            asked = None if fault == "whole" else re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
-            size = path.stat().st_size
-            first, end = (int(asked[1]), min(int(asked[2]) + 1, size)) if asked else (0, size)
-            with path.open("rb") as file:
-                file.seek(first)
-                body = file.read(max(end - first, 0)) if self.command == "GET" else b""
-            status = 200 if not asked else 206 if first < size else 416
-            self._send(status, body[:-1] if fault == "cut" else body, max(end - first, 0))
+            self._send_file(path, fault)
 
     do_HEAD = do_GET
+
+    def _send_file(self, path: Path, fault: str | None) -> None:
+        size = path.stat().st_size
+        byte_range = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if byte_range and fault != "whole":
+            first = int(byte_range[1])
+            end = min(int(byte_range[2]) + 1, size)
+            status = 206 if first < size else 416
+        else:
+            first, end, status = 0, size, 200
+        length = max(end - first, 0)
+        with path.open("rb") as file:
+            file.seek(first)
+            body = file.read(length) if self.command == "GET" else b""
+        self._send(status, body[:-1] if fault == "cut" else body, length)
 
     def _send(self, status: int, body: bytes, length: int | None = None) -> None:
         self.send_response(status)

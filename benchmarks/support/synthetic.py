@@ -1,4 +1,4 @@
-"""A data set of any size that takes no space: its shards are links to one, whose index repeats a few real images."""
+"""Writes a data set of any size that takes no space. Its shards all link to one, whose index repeats a few images."""
 
 import tarfile
 from pathlib import Path
@@ -8,15 +8,18 @@ from dinotrain.data.shards.scan import scan
 from dinotrain.data.sources.base import Source
 from dinotrain.utils.storage import Store
 
-SHARDS, IMAGES_PER_SHARD = 170_000, 10_000
+SHARDS = 170_000
+IMAGES_PER_SHARD = 10_000
 
 
 def write_synthetic_shards(folder: Path, images: Source, shards: int = SHARDS) -> Path:
     (folder / INDEX_FOLDER).mkdir(parents=True)
-    with tarfile.open(real := folder / ".real", "w", dereference=True) as tar:
+    real = folder / ".real"
+    with tarfile.open(real, "w", dereference=True) as tar:
         for index in range(min(len(images), 64)):
             tar.add(images.locate(index), f"{index}.jpg")
-    members = scan(Store(str(folder)), real.name, size := real.stat().st_size)
+    size = real.stat().st_size
+    members = scan(Store(str(folder)), real.name, size)
     block = table_block([members[place % len(members)] for place in range(IMAGES_PER_SHARD)], {})
     (folder / INDEX_FOLDER / "table.bin").write_bytes(block)
     names = [f"{number:06d}.tar" for number in range(shards)]

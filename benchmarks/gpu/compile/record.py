@@ -32,7 +32,7 @@ from dinotrain.data.sources.sample import SAMPLE_TRAIN
 from dinotrain.distributed.devices import GpuInfo
 from dinotrain.distributed.process_groups import build_mesh
 from dinotrain.distributed.ranks import World
-from dinotrain.inference import pipeline as passes
+from dinotrain.inference import pipeline
 from dinotrain.inference.compiling import compile_encoder
 from dinotrain.inference.encoder import Encoder
 from dinotrain.inference.features import Inference
@@ -119,11 +119,11 @@ def _record_embedding(case: Case) -> dict[str, Any]:
         encoder = Encoder(backbone, device, torch.bfloat16, _gpu_info(case))
         compile_encoder(encoder, world, settings.batch, viewing.size, lambda line: None, compute)
         run = Inference(settings, cast(Any, None), encoder, viewing, world, device, Workers())
-        sizes = [settings.batch] * (passes.BATCHES_AHEAD + 2) + [settings.batch // 3]
+        sizes = [settings.batch] * (pipeline.BATCHES_AHEAD + 2) + [settings.batch // 3]
         batches = [
             torch.empty(size, config.model.channels, viewing.size, viewing.size, dtype=torch.uint8) for size in sizes
         ]
-        results = passes.overlapped(lambda pixels: run.encode(run.cls, pixels), batches, device)
+        results = pipeline.overlapped(lambda pixels: run.encode(run.cls, pixels), batches, device)
         next(results)
         graphs = [graph_count()]
         recorder.begin_step()

@@ -1,4 +1,4 @@
-"""Runs the papers' claims as experiments. After an interruption, the same command goes on.
+"""Tests the papers' claims by training and scoring runs. After an interruption, the same command resumes.
 
 examples:
   python -m benchmarks.quality.reproduce distill
@@ -13,6 +13,7 @@ import os
 import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from benchmarks.quality.reproduce.claims import CLAIMS, SCALES
@@ -26,7 +27,9 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "python -m benchmarks.quality.reproduce", description=__doc__, formatter_class=formatter
     )
-    parser.add_argument("words", nargs="*", metavar="CLAIM|KEY=VALUE", help=f"out of {', '.join(CLAIMS)}; default: all")
+    parser.add_argument(
+        "arguments", nargs="*", metavar="CLAIM|KEY=VALUE", help=f"out of {', '.join(CLAIMS)}; default: all"
+    )
     parser.add_argument("--scale", choices=SCALES, default="cpu")
     parser.add_argument("--split", choices=("val", "test"), default="test", help="of the scale cpu")
     parser.add_argument(
@@ -40,9 +43,11 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--gpus", type=int, help="on this machine, for each run")
     parser.add_argument("--dry", action="store_true", help="only print the commands, as for `dinotrain launch`")
     options = parser.parse_intermixed_args(arguments)
-    options.claims = [word for word in options.words if "=" not in word] or list(CLAIMS)
-    for claim in set(options.claims) - set(CLAIMS):
-        parser.error(f"there is no claim {claim}; choose from {', '.join(CLAIMS)}")
+    options.overrides = [argument for argument in options.arguments if "=" in argument]
+    options.claims = [argument for argument in options.arguments if "=" not in argument] or list(CLAIMS)
+    for claim in options.claims:
+        if claim not in CLAIMS:
+            parser.error(f"there is no claim {claim}; choose from {', '.join(CLAIMS)}")
     if options.scale == "imagenet" and not options.data:
         parser.error("the scale imagenet needs --data")
     return options
@@ -50,40 +55,73 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 
 def main(arguments: list[str] | None = None) -> None:
     options = parse(arguments)
-    scale, name = SCALES[options.scale], f"{options.scale}-{options.split}"
+    experiments = _set_up(options)
     arms = list(dict.fromkeys(arm for claim in options.claims for arm in CLAIMS[claim].arms))
+    runs = list(dict.fromkeys(name for arm in arms for name in experiments.chain(arm)))  # with those they build on
+    _check_images(experiments, runs)
+    if options.dry:
+        _print_commands(experiments, runs, options.seeds)
+        return
+
+    if options.gpus:
+        parallel_seeds = 1
+    else:
+        os.environ["OMP_NUM_THREADS"] = "1"  # A seed on each core is faster than one seed on all cores.
+        parallel_seeds = 2 * len(os.sched_getaffinity(0))  # With one for each core, an odd seed leaves a core idle.
+    if not all(experiments.stored(arm, seed) for arm in arms for seed in options.seeds):
+        _make_shared_runs(experiments, runs)
+    with ThreadPoolExecutor(parallel_seeds) as pool:
+        for arm in arms:
+            list(pool.map(partial(experiments.measure, arm), options.seeds))
+    print(summarise(experiments, options.seeds))
+
+
+def _set_up(options: argparse.Namespace) -> Experiments:
     if options.data:
-        images = {"images": f"{options.data}/train", "bank": f"{options.data}/train", "scored": f"{options.data}/val"}
-        images |= {role: path for role in ("dense", "pool") if (path := getattr(options, role))}
+        images = _given_images(options)
+        own_data = [f"{role}={path}" for role, path in images.items()]
     else:
         images = write_images(options.work / "images", options.split)
-    starter = [
-        sys.executable,
-        *["-m", "torch.distributed.run", f"--nproc-per-node={options.gpus}"] * bool(options.gpus),
-    ]
-    work, overrides = options.work / name, [word for word in options.words if "=" in word]
-    own_data = [f"{role}={path}" for role, path in images.items() if options.data]
-    experiments = Experiments(scale, images, work, options.results or work / "results", overrides, starter, own_data)
-    needed = list(dict.fromkeys(one for arm in arms for one in experiments.chain(arm)))
-    for role, mark in (("dense", "{dense}"), ("pool", "{pool}"), ("pool", "{random}")):
-        if role not in images and any(mark in scale.runs[one].command for one in needed):
+        own_data = []
+    launcher = [sys.executable]
+    if options.gpus:
+        launcher += ["-m", "torch.distributed.run", f"--nproc-per-node={options.gpus}"]
+    work = options.work / f"{options.scale}-{options.split}"
+    results = options.results or work / "results"
+    return Experiments(SCALES[options.scale], images, work, results, options.overrides, launcher, own_data)
+
+
+def _given_images(options: argparse.Namespace) -> dict[str, str]:
+    images = {"images": f"{options.data}/train", "bank": f"{options.data}/train", "scored": f"{options.data}/val"}
+    if options.dense:
+        images["dense"] = options.dense
+    if options.pool:
+        images["pool"] = options.pool
+    return images
+
+
+def _check_images(experiments: Experiments, runs: list[str]) -> None:
+    commands = " ".join(experiments.scale.runs[name].command for name in runs)
+    for role, placeholder in (("dense", "{dense}"), ("pool", "{pool}"), ("pool", "{random}")):
+        if placeholder in commands and role not in experiments.images:
             sys.exit(f"reproduce: these claims need --{role}")
-    if options.dry:
-        runs = [(one, seed) for seed in options.seeds for one in needed]
-        lines = (experiments.words(line, one, seed) for one, seed in runs for line in experiments.commands(one, seed))
-        print(*dict.fromkeys(f"dinotrain {shlex.join(words)}" for words in lines), sep="\n")
-        return
-    if not options.gpus:
-        os.environ["OMP_NUM_THREADS"] = "1"  # a seed on each core is faster than one on all
-    is_pending = not all(experiments.stored(arm, seed) for arm in arms for seed in options.seeds)
-    for shared in (one for one in needed if scale.runs[one].is_shared and is_pending):
-        experiments.make(shared, 0)
-        experiments.measure(shared, 0)
-    # More seeds than cores at once, or the odd one would leave a core idle.
-    with ThreadPoolExecutor(1 if options.gpus else 2 * len(os.sched_getaffinity(0))) as pool:
-        for arm in arms:
-            list(pool.map(experiments.measure, [arm] * len(options.seeds), options.seeds))
-    print(summarise(experiments, options.seeds))
+
+
+def _print_commands(experiments: Experiments, runs: list[str], seeds: list[int]) -> None:
+    lines = []
+    for seed in seeds:
+        for name in runs:
+            for command in experiments.commands(name, seed):
+                lines.append(f"dinotrain {shlex.join(experiments.arguments(command, name, seed))}")
+    print(*dict.fromkeys(lines), sep="\n")  # All seeds repeat the commands of a shared run.
+
+
+def _make_shared_runs(experiments: Experiments, runs: list[str]) -> None:
+    """These come first, or the seeds that run in parallel would each start them."""
+    for name in runs:
+        if experiments.scale.runs[name].is_shared:
+            experiments.make(name, 0)
+            experiments.measure(name, 0)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ class Run(NamedTuple):
 
 class Claim(NamedTuple):
     text: str
-    arms: Sequence[str]
+    arms: Sequence[str]  # the runs that it compares
     figures: Sequence[str]
 
 
@@ -54,7 +54,7 @@ CLAIMS = {
 
 
 def scores_of(view: str, high: int, linear: str, midway: int, overlap: str = "") -> dict[str, tuple[str, str]]:
-    """The words of `dinotrain eval`, and the figure to take."""
+    """For each score, the overrides of `dinotrain eval` and the key of the figure in its results."""
     sets = f"train={{bank}} val={{scored}} {overlap}".strip()
     knn = f"task=knn {sets} k=[20] bootstrap=0 {view}"
     earlier = f"{knn} model={{out}}/checkpoints/step_{midway:08d}"
@@ -71,18 +71,19 @@ def scores_of(view: str, high: int, linear: str, midway: int, overlap: str = "")
 
 
 def _runs(recipe: str, own: Mapping[str, str]) -> dict[str, Run]:
-    """`own` has the words that differ by scale."""
+    """`own` has the overrides that differ between the scales."""
     train = f"{recipe} {own['budget']}"
     dino = f"{train} {own['dino']} loss.targets=centering heads.patch_mode=none"
-    stage, both = "train data.path={images}", ("midway_knn", "midway_student_knn", "knn", "student_knn")
+    stage = "train data.path={images}"
+    teacher_and_student = ("midway_knn", "midway_student_knn", "knn", "student_knn")
     after_long = f"{stage} eval.dense={{dense}} recipe=gram init.weights={{long}} {own['gram']}"
     student = f"{stage} {own['student']}"
     return {
-        "base": Run(f"{train} eval.dense={{dense}}", (*both, "retrieval")),
+        "base": Run(f"{train} eval.dense={{dense}}", (*teacher_and_student, "retrieval")),
         "dino": Run(dino),
         "no_centering": Run(f"{dino} loss.centre_momentum=1"),
         "no_sharpening": Run(f"{dino} schedule.temperature.start=0.1 schedule.temperature.peak=0.1"),
-        "no_local": Run(f"{train} crops.local_count=0", both),
+        "no_local": Run(f"{train} crops.local_count=0", teacher_and_student),
         "no_masks": Run(f"{train} eval.dense={{dense}} heads.patch_mode=none"),
         "no_koleo": Run(f"{train} loss.koleo_weight=0", ("retrieval",)),
         "low": Run(f"{train} {own['low']}", ("high_knn",)),
@@ -110,7 +111,7 @@ def _runs(recipe: str, own: Mapping[str, str]) -> dict[str, Run]:
 class Scale(NamedTuple):
     runs: dict[str, Run]
     scores: dict[str, tuple[str, str]]
-    subset: int  # images that curation and chance each choose
+    subset: int  # the size of the curated selection, and of the random one
 
 
 _DEMO = (  # with more patches than the demo has, for the dense probe and the local crops

@@ -60,7 +60,7 @@ def chosen_cases(patterns: list[str]) -> list[Case]:
 
 
 def run(options: argparse.Namespace, scratch: Path) -> bool:
-    """Whether every case was measured."""
+    """Time the chosen cases, and return whether all of them ran."""
     search_path = link_packages(scratch / "packages", options.code)
     sys.path.insert(0, str(search_path))  # the timed code also makes the inputs, so nothing imports it before this
     cases = chosen_cases(options.names)

@@ -34,7 +34,7 @@ class Case:
     make: Callable[[Path, int], object]  # fills an empty folder; cases with the same `make` and size share it
     ours: str | Call
     plain: Call
-    peer: str  # a few words on what `plain` uses
+    peer: str  # the libraries that `plain` uses; "floor: ..." if it does only the least part of the job
 
     @property
     def sizes(self) -> tuple[int, int]:

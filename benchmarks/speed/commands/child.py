@@ -28,9 +28,11 @@ def time_calls(call: Call, warmup: Workload, workloads: Sequence[Workload]) -> l
     call(warmup)
     usages = []
     for workload in workloads:
-        started, cpu_before = time.perf_counter(), _cpu_seconds()
+        started = time.perf_counter()
+        cpu_before = _cpu_seconds()
         call(workload)
-        seconds, cpu_seconds = time.perf_counter() - started, _cpu_seconds() - cpu_before
+        seconds = time.perf_counter() - started
+        cpu_seconds = _cpu_seconds() - cpu_before
         usages.append({"seconds": seconds, "cpu_seconds": cpu_seconds, "peak_mib": _peak_mib()})
     return usages
 

@@ -4,12 +4,15 @@ import contextlib
 import io
 import json
 import shutil
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+ROOT = Path(__file__).resolve().parents[3]
 CLASSES = 10
 SIDE = 96
 TRAINING_IMAGES = 256
@@ -48,7 +51,8 @@ def make_long_run(folder: Path, records: int) -> None:
     """A finished run in `run/`, whose `metrics.jsonl` has that many records."""
     _train_one_step(folder, blocks=2)
     metrics = folder / "run/metrics.jsonl"
-    first, rng = json.loads(metrics.read_text().splitlines()[0]), np.random.default_rng(0)
+    first = json.loads(metrics.read_text().splitlines()[0])
+    rng = np.random.default_rng(0)
     with metrics.open("w") as file:
         for step in range(1, records + 1):
             factor = rng.uniform(0.9, 1.1)
@@ -71,9 +75,15 @@ def make_shards(folder: Path, count: int) -> None:
 
 
 def make_official_run(folder: Path, blocks: int) -> None:
-    from benchmarks.speed.importing import write_output_folder
+    """An output folder of the official trainer, in `official/`.
 
-    write_output_folder(folder / "official", "vit_small", blocks, prototypes=512)
+    Writing it takes private names of this checkout, so a new process does that. This one imports the timed checkout.
+    """
+    program = (
+        "import pathlib, sys; from benchmarks.speed.importing import write_output_folder; "
+        f"write_output_folder(pathlib.Path(sys.argv[1]), 'vit_small', {blocks}, prototypes=512)"
+    )
+    subprocess.run([sys.executable, "-c", program, folder / "official"], cwd=ROOT, check=True)
 
 
 def make_nothing(folder: Path, size: int) -> None:

@@ -4,6 +4,7 @@ import json
 import random
 
 from benchmarks.speed.commands.case import Workload
+from benchmarks.speed.commands.internals import private_module
 
 
 def status(workload: Workload) -> None:
@@ -46,7 +47,8 @@ def stats(workload: Workload) -> None:
     import numpy as np
     from PIL import Image
 
-    means, squares = [], []
+    means = []
+    squares = []
     for path in workload.inputs.glob("images/*/*.jpg"):
         pixels = np.asarray(Image.open(path).convert("RGB")) / 255
         means.append(pixels.mean((0, 1)))
@@ -56,7 +58,7 @@ def stats(workload: Workload) -> None:
 
 
 def report(workload: Workload) -> None:
-    """A curve for each metric, from every so many records."""
+    """Draw a curve for each metric, from about 400 evenly spaced records."""
     with (workload.inputs / "run/metrics.jsonl").open() as file:
         records = [json.loads(line) for line in file]
     shown = records[:: max(len(records) // 400, 1)]
@@ -71,8 +73,7 @@ def load_config(workload: Workload) -> None:
     from hydra import compose, initialize_config_module
     from omegaconf import OmegaConf
 
-    import dinotrain.config.composition  # noqa: F401 (it registers the schema)
-
+    private_module("config.composition")  # Importing it registers the schema.
     for seed in range(workload.size):
         with initialize_config_module("dinotrain.conf", version_base="1.3"):
             OmegaConf.to_object(compose("train", ["recipe@_global_=demo", f"seed={seed}"]))

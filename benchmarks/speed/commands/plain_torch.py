@@ -113,7 +113,8 @@ def train(workload: Workload) -> None:
     sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
     head = nn.Sequential(nn.Linear(128, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 64))
     student = nn.ModuleList([DINOv3ViTModel(DINOv3ViTConfig(patch_size=14, **sizes)), head, nn.Linear(64, 512, False)])
-    teacher, centre = copy.deepcopy(student).requires_grad_(False), torch.zeros(512)
+    teacher = copy.deepcopy(student).requires_grad_(False)
+    centre = torch.zeros(512)
     optimizer = torch.optim.AdamW(student.parameters())
     for crops, _ in torch.utils.data.DataLoader(images, _BATCH, sampler=sampler):
         scores = logits(teacher, crops[:2])
@@ -121,7 +122,8 @@ def train(workload: Workload) -> None:
         centre.lerp_(scores.mean((0, 1)), 0.1)
         predicted = (torch.cat([logits(student, crops[:2]), logits(student, crops[2:])]) / 0.1).log_softmax(-1)
         pairs = [(target, view) for target in range(2) for view in range(4) if target != view]
-        torch.stack([-(targets[target] * predicted[view]).sum(-1) for target, view in pairs]).mean().backward()
+        losses = [-(targets[target] * predicted[view]).sum(-1) for target, view in pairs]
+        torch.stack(losses).mean().backward()
         optimizer.step()
         optimizer.zero_grad()
         for average, weight in zip(teacher.parameters(), student.parameters(), strict=True):
@@ -151,7 +153,8 @@ def _features(workload: Workload) -> tuple[Any, Any]:
     import torch
     from torchvision.datasets import ImageFolder
 
-    model, images = load_backbone(workload), ImageFolder(workload.inputs / "images", _test_view())
+    model = load_backbone(workload)
+    images = ImageFolder(workload.inputs / "images", _test_view())
     with torch.no_grad():
         parts = [model(batch).pooler_output for batch, _ in torch.utils.data.DataLoader(images, _BATCH)]
     return torch.cat(parts), torch.tensor(images.targets)

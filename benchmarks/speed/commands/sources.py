@@ -11,21 +11,18 @@ from typing import Any
 from benchmarks.speed.commands import plain_sources as plain
 from benchmarks.speed.commands import source_inputs as inputs
 from benchmarks.speed.commands.case import Case, Workload
+from benchmarks.speed.commands.internals import private_module
 
 Reader = Callable[[Path, bool], plain.Images]
 
 
 def read_ours(name: str, shuffled: bool, settings: dict[str, Any], workload: Workload) -> None:
-    from dinotrain.config.fields import from_dict
-    from dinotrain.config.schema.data import SourceConfig
-    from dinotrain.data.decode.pixels import Decoding
-    from dinotrain.data.read_ahead import ReadAhead
-    from dinotrain.data.sources.opening import open_source
-
-    source = open_source(str(workload.inputs / name), "data.path", from_dict(SourceConfig, settings))
+    source = _open_source(workload.inputs / name, settings)
     assert len(source) == workload.size
-    decoding = Decoding(channels=1 if name in ("scans", "volume.nii.gz") else 3)
-    for image in ReadAhead(source).images(plain.order(len(source), shuffled), decoding):
+    channels = 1 if name in ("scans", "volume.nii.gz") else 3
+    decoding = private_module("data.decode.pixels").Decoding(channels=channels)
+    reader = private_module("data.read_ahead").ReadAhead(source)
+    for image in reader.images(plain.order(len(source), shuffled), decoding):
         if isinstance(image, Exception):
             raise image
 
@@ -36,16 +33,18 @@ def read_plain(reader: Reader, name: str, shuffled: bool, workload: Workload) ->
 
 
 def join_ours(workload: Workload) -> None:
-    from dinotrain.config.schema.data import SourceConfig
-    from dinotrain.data.sources.opening import open_source
-
-    settings = SourceConfig(table=str(workload.inputs / "table.csv"))
-    source = open_source(str(workload.inputs / "images"), "data.path", settings)
+    source = _open_source(workload.inputs / "images", {"table": str(workload.inputs / "table.csv")})
     assert source.labels(range(workload.size)).min() == 0
 
 
 def join_plain(workload: Workload) -> None:
     plain.labels_from_table(workload.inputs / "images", workload.inputs / "table.csv")
+
+
+def _open_source(path: Path, settings: dict[str, Any]) -> Any:
+    schema = private_module("config.schema.data").SourceConfig
+    config = private_module("config.fields").from_dict(schema, settings)
+    return private_module("data.sources.opening").open_source(str(path), "data.path", config)
 
 
 def reading(

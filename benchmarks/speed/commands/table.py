@@ -11,7 +11,8 @@ def format_table(cases: dict[str, dict[str, Any]]) -> str:
     for name, case in cases.items():
         labels = name, case["peer"]
         for row in case.get("rows", ()):
-            ours, plain = row["ours"], row["plain"]
+            ours = row["ours"]
+            plain = row["plain"]
             size = f"{row['size']:,} {case['unit']}"
             clock = _compared(ours["seconds"], plain["seconds"])
             cpu = _compared(ours["cpu_seconds"], plain["cpu_seconds"])

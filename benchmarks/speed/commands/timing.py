@@ -95,7 +95,8 @@ class Timer:
 
 def _arguments(side: str | Call, workload: Workload, folder: Path) -> list[str]:
     if isinstance(side, str):
-        return [sys.executable, "-m", "dinotrain", *(word.format(**vars(workload)) for word in shlex.split(side))]
+        arguments = [argument.format(**vars(workload)) for argument in shlex.split(side)]
+        return [sys.executable, "-m", "dinotrain", *arguments]
     return _python_calling(partial(side, workload), folder / "plain.call")
 
 
