@@ -143,6 +143,8 @@ def test_the_private_modules_of_the_cases_are_found_under_their_former_names(tmp
     find = internals.private_module.__wrapped__  # without its cache
     for name in internals._FORMER_MODULES:
         assert find(name).__name__ == f"dinotrain.{name}"
+    (tmp_path / "config").mkdir()
+    (tmp_path / "config/schema.py").touch()
     monkeypatch.setattr(dinotrain, "__file__", str(tmp_path / "__init__.py"))
     monkeypatch.setitem(sys.modules, "dinotrain.data.reading", argparse)
     assert find("data.read_ahead") is argparse

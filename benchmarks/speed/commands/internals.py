@@ -22,7 +22,7 @@ def private_module(name: str) -> Any:
     """Import `dinotrain.<name>` from the timed checkout, or the module that had its role there."""
     import dinotrain
 
-    file = Path(dinotrain.__file__).parent / f"{name.replace('.', '/')}.py"
-    if not file.exists():
-        name = _FORMER_MODULES[name]
+    has_former_layout = (Path(dinotrain.__file__).parent / "config/schema.py").exists()
+    if has_former_layout:
+        name = _FORMER_MODULES.get(name, name)
     return importlib.import_module(f"dinotrain.{name}")
