@@ -15,7 +15,7 @@ def demo(tmp_path_factory):
     def run(device, precision):
         folder = tmp_path_factory.mktemp(precision)
         words = f"run.dir={folder}", "log.every=1", f"compute.device={device}", f"compute.precision={precision}"
-        assert main(["train", "recipe=demo", *words]) == 0
+        assert main(["train", "recipe=demo", "log.report=false", *words]) == 0
         log = (folder / "train.log").read_text()
         assert log.count("warning") == log.count("warning: spike") <= 1  # some seeds have one true gradient spike
         losses = np.array([record["loss"] for record in records(folder / "metrics.jsonl")])

@@ -15,6 +15,7 @@ from tests.helpers import ROOT
 
 LACKING = ("hydra", "omegaconf", "antlr4", "braceexpand", "submitit", "webdataset", "torchao", "xformers")
 LACKING += ("nvidia_cuda_runtime_cu12", "faiss", "imagecodecs", "wandb", "psutil", "dinotrain", "__editable__")
+LACKING += ("matplotlib", "sklearn", "scikit_learn")
 
 
 def run(*command):

@@ -52,7 +52,8 @@ class Block(nn.Module):
 
         Args:
             packing: Which rows of attention's input belong to which crop. It describes only the crops that run the
-                attention branch. Every block runs equally many crops of each size, so all blocks share one `packing`.
+                attention branch. Which crops those are differs from block to block, but their number and sizes do not,
+                so all blocks share one `packing`.
             rope: The cosines and sines of the rotary position embedding (RoPE), or None if the model does not use it.
                 There is one table for each crop size, with a row for each token of such a crop. The rows of tokens
                 that are not patches, such as the CLS token, rotate by 0.

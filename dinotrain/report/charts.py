@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from dinotrain.errors import UserError
 from dinotrain.report.curves import ThinnedCurve
 from dinotrain.report.page import Html, series_colour, swatch, tag
 
@@ -81,6 +82,8 @@ def _import_matplotlib() -> ModuleType:
     backend = None if "matplotlib" in sys.modules else os.environ.pop("MPLBACKEND", None)
     try:
         import matplotlib
+    except ImportError as error:
+        raise UserError(f"charts need matplotlib ({error}); run `pip install matplotlib`") from error
     finally:
         if backend is not None:
             os.environ["MPLBACKEND"] = backend

@@ -5,7 +5,8 @@ crops with some patches masked, and some small ("local") crops, and learns to pr
 
 The student and the teacher are each a backbone (a ViT, ConvNeXt or ResNet) with heads. The backbone gives one feature
 for the whole crop (the CLS token) and one for each patch. One head scores the CLS feature against K learned vectors,
-the prototypes, and a head does the same for patches. A softmax turns the scores into a distribution.
+the prototypes. The patches go through the same head or through a second one, as the recipe says. A softmax turns the
+scores into a distribution.
 
 `state` holds the optimizer, the objective and these networks:
 - The student, the only network that gets gradients.
@@ -63,19 +64,22 @@ def compute_loss(
     `group` is usually one micro-batch; `accumulate_gradients` says when it is more.
 
     Each term is a `LossTerms`, not a tensor. It holds weighted losses, which `total()` sums for the backward pass, and
-    their `unweighted` values by name, for the log. `a + b` holds the losses of both. A term that the method does not
-    use holds no losses. With `FeatureMatching`, `dino` and `ibot` are mean squared errors instead of cross-entropies.
+    their `unweighted` values by name, for the log. `a + b` holds the losses of both. A term that the recipe turns
+    off holds no losses. With `FeatureMatching`, `dino` and `ibot` are mean squared errors instead of cross-entropies.
     """
     objective = state.objective
     micro_batch_losses = []
     group_features = []
     for batch in group:
-        # A distribution over prototypes for each global crop's CLS token [2, B, K] and each masked patch [M, K].
+        # The teacher's logits for each global crop's CLS token [2, B, K] and each masked patch [M, K], with what is
+        # needed to balance them. The losses apply the softmax. Each micro-batch's targets can be taken only once.
         batch_targets = targets.per_micro_batch.popleft()
         # The features and head outputs of every crop's CLS token ((2 + L) * B rows) and of the masked patches (M rows).
+        # While the Gram term is on, it also has the features of all patches of the global crops.
         outputs = objective.run_student(state.student, batch, schedule)
 
-        # DINO: each crop's CLS token predicts the targets of its image's other global crops.
+        # DINO: a local crop's CLS token predicts the targets of both global crops of its image. A global crop's CLS
+        # token predicts the target of the other global crop.
         dino = objective.cls_loss(outputs, batch_targets, schedule)
         # iBOT: each masked patch predicts the target of the same patch, which the teacher saw unmasked.
         ibot = objective.patch_loss(outputs, batch_targets, batch)
@@ -103,7 +107,7 @@ def compute_targets(
     """Run the teacher on all micro-batches before the student sees any.
 
     To prevent a collapse, the targets are balanced so that all prototypes are used, and that takes the whole batch.
-    The method uses one of two ways:
+    The recipe chooses one of two ways (`FeatureMatching` needs neither):
     - Sinkhorn-Knopp alternately normalises over the batch and over the prototypes, and keeps nothing between steps.
     - Centering subtracts each head's centre [K], a running mean of its logits. The updated means are returned in
       `next_centres`, and `apply_gradients` stores them. With Sinkhorn-Knopp, `next_centres` is empty.
