@@ -62,7 +62,7 @@ def test_kmeans_is_lloyds_but_skips_the_centroids_that_have_not_moved(monkeypatc
         compared.append(len(some) * len(centroids))
         return nearest_centroids(some, centroids)
 
-    monkeypatch.setattr(kmeans_module, "assign", counted)
+    monkeypatch.setattr(kmeans_module, "nearest_centroids", counted)
     found = kmeans(points, 100, np.random.default_rng(0))
     assert np.allclose(found, wanted.cluster_centers_, rtol=0, atol=1e-12)
     assert sum(compared) < 0.7 * wanted.n_iter_ * len(points) * 100
@@ -250,7 +250,7 @@ def test_settings_of_a_stage_that_does_not_run_are_named(model, pool, tmp_path, 
     ("idle", "read"),
     [
         ("duplicates.remove=false duplicates.threshold=0.5", "exclude={seeds}"),
-        ("duplicates.remove=false duplicates.model={model} duplicates.network=student", "duplicates.remove=true"),
+        ("duplicates.remove=false duplicates.network=student duplicates.model={model}", "duplicates.remove=true"),
         ("duplicates.remove=false search.probes=3", "seeds={seeds}"),
         ("duplicates.remove=false search.recall=0.5", "exclude={seeds}"),
         ("seeds={seeds} retrieval.by=neighbours retrieval.limit=1", "retrieval.by=auto"),

@@ -170,8 +170,10 @@ def test_a_reports_memory_does_not_grow_with_the_run(run):
         ok("report", run)
         return tracemalloc.get_traced_memory()[1], tracemalloc.stop()
 
+    ok("report", run)  # imports matplotlib, which would count as the first report's memory
     short, long = peak(10_000)[0], peak(40_000)[0]
-    assert long < short + (1 << 20) and "6000" in Page(run / "report.html").text  # a tick that only the spike needs
+    assert long < short + (1 << 20)
+    assert "5000" in Page(run / "report.html").text  # a tick that only the spike needs
 
 
 @pytest.mark.parametrize("seed", range(3))

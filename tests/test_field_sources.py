@@ -204,7 +204,7 @@ def test_reading_any_source_imports_no_torch(kinds, photos):
     program = """
 import sys
 from dinotrain.config.schema.data import SourceConfig, TilesConfig
-from dinotrain.data.decode import Decoding
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.read_ahead import read_image
 from dinotrain.data.sources.opening import open_source
 

@@ -183,7 +183,8 @@ def test_whole_images_need_no_rasterio(tmp_path):
     program = """
 import sys
 sys.modules["rasterio"] = None
-from dinotrain.data.decode import Decoding, decode
+from dinotrain.data.decode.images import decode
+from dinotrain.data.decode.pixels import Decoding
 from dinotrain.data.sources.opening import open_source
 
 source = open_source(sys.argv[1], "data.path")

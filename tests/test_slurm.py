@@ -16,8 +16,8 @@ from tests.slurm_cluster import TWO_NODES, logs, obstacle, slurm_cluster, submit
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(bool(obstacle()), reason=obstacle() or "")]
 CANCELLED_AFTER_THE_DECISION = """\
 import sys
-from dinotrain.launch.slurm.requeue import FailureCause, _requeue_crashed
-_requeue_crashed(None, None, sys.argv[1], None, FailureCause("a crash"))
+from dinotrain.launch.slurm.requeue import FailureCause, _requeue_after_crash
+_requeue_after_crash(None, None, sys.argv[1], None, FailureCause("a crash"))
 """
 
 

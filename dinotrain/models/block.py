@@ -52,8 +52,8 @@ class Block(nn.Module):
 
         Args:
             packing: Which rows of attention's input belong to which crop. It describes only the crops that run the
-                attention branch. Which crops those are differs from block to block, but their number and sizes do not,
-                so all blocks share one `packing`.
+                attention branch. Stochastic depth keeps a fixed number of crops of each size, the same in every block,
+                and only draws which ones. So all blocks share one `packing`.
             rope: The cosines and sines of the rotary position embedding (RoPE), or None if the model does not use it.
                 There is one table for each crop size, with a row for each token of such a crop. The rows of tokens
                 that are not patches, such as the CLS token, rotate by 0.
@@ -89,7 +89,9 @@ class Attention(nn.Module):
         # `spec.qkv_bias` is "full", "none", or DINOv3's "masked_key": the layer has a bias for the queries, the keys
         # and the values, but the keys' third of it counts as zero.
         self.masks_key_bias = spec.qkv_bias == "masked_key"
-        mark_as_original(self.qkv)  # so that `subtract_key_bias` still finds this layer if a user wraps it, as in LoRA
+        # A user may later wrap `self.qkv` in an adapter, such as LoRA, that has biases of its own. This call sets a
+        # flag on the layer, by which `subtract_key_bias` then finds the right bias inside the adapter.
+        mark_as_original(self.qkv)
 
     def forward(self, x: Tensor, packing: Packing, rope: RopeTables | None, gamma: Tensor | None = None) -> Tensor:
         queries, keys, values = self.queries_keys_values(x, packing, rope)

@@ -101,6 +101,7 @@ def _empty_axes() -> "Axes":
     FigureCanvasSVG(figure)
     axes = figure.add_axes(_AXES_BOX, frameon=False)
     axes.locator_params(nbins=4, steps=[1, 2, 5, 10])
+    axes.locator_params(axis="x", integer=True, min_n_ticks=1)  # x counts steps, seeds or clusters
     axes.xaxis.set_major_formatter("{x:,.10g}")
     axes.yaxis.set_major_formatter("{x:.4g}")
     axes.tick_params(bottom=False, left=False, pad=0, labelsize=8, labelcolor="#55606e")

@@ -5,18 +5,20 @@ crops with some patches masked, and some small ("local") crops, and learns to pr
 
 The student and the teacher are each a backbone (a ViT, ConvNeXt or ResNet) with heads. The backbone gives one feature
 for the whole crop (the CLS token) and one for each patch. One head scores the CLS feature against K learned vectors,
-the prototypes. The patches go through the same head or through a second one, as the recipe says. A softmax turns the
-scores into a distribution.
+the prototypes. The patches go through the same head or through a second one, as the run's settings say. A softmax turns
+the scores into a distribution.
 
 `state` holds the optimizer, the objective and these networks:
 - The student, the only network that gets gradients.
 - The EMA, an exponential moving average of the student's weights. It is the model that the run delivers.
 - The teacher. Usually this is the EMA itself. When a pretrained model is distilled, it is that model, which is frozen.
-- The Gram teacher, which only DINOv3's later stages have. It is a copy of the EMA's backbone from an earlier step.
+- The Gram teacher, a copy of the EMA's backbone from an earlier step. It exists only for DINOv3's Gram loss, which is
+  turned on late in training to keep the patch features from degrading.
 
 `state.objective` makes the targets and computes each loss term. `TrainState.__init__` chose it from two classes, which
-define what the student predicts: the teacher's distributions over prototypes (`SelfDistillation`, as in the papers,
-with either kind of teacher), or a frozen teacher's features (`FeatureMatching`).
+define what the student predicts:
+- `SelfDistillation`, as in the papers: the teacher's distributions over prototypes. The teacher is the EMA or frozen.
+- `FeatureMatching`: the features of a frozen teacher.
 
 `batches` is this rank's share of the batch, as micro-batches that fit in memory. A rank is one process with one GPU.
 `schedule` holds the values that change from step to step, such as the learning rate, the teacher's softmax temperature,
@@ -64,15 +66,16 @@ def compute_loss(
     `group` is usually one micro-batch; `accumulate_gradients` says when it is more.
 
     Each term is a `LossTerms`, not a tensor. It holds weighted losses, which `total()` sums for the backward pass, and
-    their `unweighted` values by name, for the log. `a + b` holds the losses of both. A term that the recipe turns
+    their `unweighted` values by name, for the log. `a + b` holds the losses of both. A term that the settings turn
     off holds no losses. With `FeatureMatching`, `dino` and `ibot` are mean squared errors instead of cross-entropies.
     """
     objective = state.objective
     micro_batch_losses = []
     group_features = []
     for batch in group:
-        # The teacher's logits for each global crop's CLS token [2, B, K] and each masked patch [M, K], with what is
-        # needed to balance them. The losses apply the softmax. Each micro-batch's targets can be taken only once.
+        # The teacher's logits for each global crop's CLS token [2, B, K] and each masked patch [M, K], and a bias [K]
+        # for each, from `compute_targets`. The losses compute the targets as softmax(logits / temperature + bias).
+        # The queue is in the order of the micro-batches, and popping lets each entry be freed after its use.
         batch_targets = targets.per_micro_batch.popleft()
         # The features and head outputs of every crop's CLS token ((2 + L) * B rows) and of the masked patches (M rows).
         # While the Gram term is on, it also has the features of all patches of the global crops.
@@ -107,7 +110,7 @@ def compute_targets(
     """Run the teacher on all micro-batches before the student sees any.
 
     To prevent a collapse, the targets are balanced so that all prototypes are used, and that takes the whole batch.
-    The recipe chooses one of two ways (`FeatureMatching` needs neither):
+    Balancing yields one bias for each prototype. The settings choose one of two ways (`FeatureMatching` needs neither):
     - Sinkhorn-Knopp alternately normalises over the batch and over the prototypes, and keeps nothing between steps.
     - Centering subtracts each head's centre [K], a running mean of its logits. The updated means are returned in
       `next_centres`, and `apply_gradients` stores them. With Sinkhorn-Knopp, `next_centres` is empty.
