@@ -10,11 +10,13 @@ else
 PY := $(PYTHON)
 endif
 
-.PHONY: help install demo test test-slow test-oldest lint settings plan launch bench bench-commands bench-peer gpu-compile gpu-check gpu-wheels reproduce
+.PHONY: help install demo test test-integration test-slow test-oldest lint settings plan launch bench bench-commands bench-peer gpu-compile gpu-check gpu-wheels reproduce
 
 help:
 	@echo "make demo         train a tiny DINOv3 on the shipped images [ARGS='key=value ...']"
-	@echo "make test         run the tests; make test-slow runs those that compile, install or need SLURM"
+	@echo "make test         run the quick tests"
+	@echo "make test-integration  run whole commands, several ranks, signals and outages"
+	@echo "make test-slow    run the tests that compile, install or need SLURM"
 	@echo "make test-oldest  train, shard, save and resume on the lowest torch allowed, in $(OLDEST_VENV)"
 	@echo "make lint         run ruff and mypy, and check that imports point one way"
 	@echo "make settings     write docs/reference/settings.md anew from the dataclasses"
@@ -39,7 +41,10 @@ demo: $(INSTALLED)
 	"$(PY)" -m dinotrain train recipe=demo $(ARGS)
 
 test: $(INSTALLED)
-	"$(PY)" -m pytest --numprocesses=2 --dist=loadfile -m "not slow" $(ARGS)
+	"$(PY)" -m pytest --numprocesses=2 --dist=loadfile -m "not slow" tests/unit $(ARGS)
+
+test-integration: $(INSTALLED)
+	"$(PY)" -m pytest --numprocesses=2 --dist=loadfile -m "not slow" tests/integration $(ARGS)
 
 test-slow: $(INSTALLED)
 	"$(PY)" -m pytest --numprocesses=2 --dist=load -m slow $(ARGS)
@@ -51,10 +56,11 @@ $(OLDEST_VENV)/.installed: setup.cfg
 		$$(sed -En 's/^ +(torch|torchvision)>=/\1==/p' setup.cfg)
 	touch $@
 
-OLDEST_TESTS = checkpoints distributed kernels reference signals
+OLDEST_TESTS = tests/unit/kernels/test_kernels.py tests/unit/train/test_reference.py \
+	$(addprefix tests/integration/train/,test_checkpoints.py test_distributed.py test_signals.py)
 test-oldest: $(OLDEST_VENV)/.installed
 	$(OLDEST_VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile -k "not killed_at_random" \
-		$(OLDEST_TESTS:%=tests/test_%.py) $(ARGS)
+		$(OLDEST_TESTS) $(ARGS)
 
 lint: $(INSTALLED)
 	"$(PY)" -m ruff check .

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 
 from dinotrain.cli.entry import main
-from tests.helpers import toy_words
-from tests.slurm_cluster import obstacle, slurm_cluster
+from tests.support.slurm_cluster import obstacle, slurm_cluster
+from tests.support.toy import toy_overrides
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 for name in ("DINOTRAIN_DATA", "DINOTRAIN_CONF"):
@@ -58,20 +58,50 @@ def photos(tmp_path_factory):
     return root
 
 
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """A tiny random DINOv2 of four blocks, as transformers stores it."""
+    import transformers
+
+    from tests.support.foreign_models import SMALL
+
+    torch.manual_seed(0)
+    config = transformers.Dinov2Config(**SMALL | {"num_hidden_layers": 4}, initializer_range=0.1)
+    folder = tmp_path_factory.mktemp("model")
+    transformers.Dinov2Model(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def finished_run(photos, tmp_path_factory):
+    """The run that `train` makes with no overrides. Tests share it, so they may only read it."""
+    run = tmp_path_factory.mktemp("finished") / "run"
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("DINOTRAIN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        assert main(["train", *toy_overrides("dinov3_vits16", f"data.path={photos}", f"run.dir={run}")]) == 0
+    written = modification_times(run)
+    yield run
+    assert modification_times(run) == written, "a test has changed the shared run"
+
+
+def modification_times(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
 @pytest.fixture
-def words(photos, tmp_path):
+def overrides_for(photos, tmp_path):
     """The overrides of a toy run in a folder of this test."""
 
     def make(folder, *more, recipe="dinov3_vits16"):
-        return toy_words(recipe, f"data.path={photos}", f"run.dir={tmp_path / folder}", *more)
+        return toy_overrides(recipe, f"data.path={photos}", f"run.dir={tmp_path / folder}", *more)
 
     return make
 
 
 @pytest.fixture
-def train(words, tmp_path):
+def train(overrides_for, tmp_path):
     def run(folder, *more, recipe="dinov3_vits16", status=0):
-        assert main(["train", *words(folder, *more, recipe=recipe)]) == status
+        assert main(["train", *overrides_for(folder, *more, recipe=recipe)]) == status
         return tmp_path / folder
 
     return run

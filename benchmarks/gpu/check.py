@@ -31,7 +31,8 @@ TEST_SHARES = {"quick_tests": 0.15, "sharded_tests": 0.2, "training_tests": 0.35
 MEASUREMENT_SHARE = 0.25
 TEST_PROCESSES = 6  # tests run side by side, and measurements one at a time
 _QUICK = re.compile(r"test_(kernels|attention|objectives|transfer|models)\.py")  # they train nothing
-_COMPILES = re.compile(r"compiled|float8|first_contact")
+_COMPILES = re.compile(r"compiled|float8|kernel_selection")
+_GPU_TEST = re.compile(r"mark\.gpu|def test\w+\([^)]*\bdevice\b")
 Results = dict[str, dict[str, Any]]  # by section, and then by test, measurement or part
 # The tests check these kernels. The start-up check would compile a block for each, which takes too long.
 _TUNED = "compute.first_contact=false", "compute.kernels=[norm,gelu,rope,float8,adamw]"
@@ -58,11 +59,13 @@ def collect_tests(selection: list[str]) -> list[str]:
 def uncollected(selection: list[str]) -> list[str]:
     """The files that may hold GPU tests and fail to import, each with the reason."""
     failures = re.findall(r"ERROR collecting (\S+) .*?^E +([^\n]*)", _listing(*selection), re.DOTALL | re.MULTILINE)
-    return [
-        f"{file} was not checked: {reason}"
-        for file, reason in failures
-        if re.search(r"mark\.gpu|def test\w+\([^)]*\bdevice\b", (ROOT / file).read_text())
-    ]
+    return [f"{path} was not checked: {reason}" for path, reason in failures if _has_gpu_tests(ROOT / path)]
+
+
+def _has_gpu_tests(path: Path) -> bool:
+    """`path` is a test file, or a folder whose conftest.py failed to import."""
+    files = path.rglob("test_*.py") if path.is_dir() else [path]
+    return any(_GPU_TEST.search(file.read_text()) for file in files)
 
 
 def run_tests(tests: list[str], log: Path, seconds: float) -> dict[str, dict[str, Any]]:

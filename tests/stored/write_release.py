@@ -1,4 +1,6 @@
-"""Stores one small example of every format, for tests/test_released.py. Run it with a release first on the path:
+"""Stores one small example of every format, for tests/unit/legacy/test_released.py.
+
+Run it with a release first on the path:
 
 PYTHONPATH=<its checkout> python -P tests/stored/write_release.py tests/stored/<its commit>.tar.xz
 """

@@ -1,4 +1,4 @@
-"""Stores runs, packs, features and scores of each field's files, for tests/test_released_fields.py:
+"""Stores runs, packs, features and scores of each field's files, for tests/unit/legacy/test_released_fields.py:
 
 PYTHONPATH=<a release's checkout> python -P tests/stored/write_release_fields.py tests/stored/fields/<its commit>.tar.xz
 
@@ -17,7 +17,7 @@ import numpy as np
 import rasterio
 
 from dinotrain.cli.entry import main
-from tests.field_files import every_kind, noise, png, write_dicom, write_hdf5, write_nifti, write_scene
+from tests.support.field_files import every_kind, noise, png, write_dicom, write_hdf5, write_nifti, write_scene
 
 HEAD = "{hidden:4,bottleneck:4,prototypes:6}"
 TOY = (

@@ -1,0 +1,79 @@
+"""The fused modules against the plain ones, and what a user may do to a loaded backbone."""
+
+import copy
+import io
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import dinotrain
+from dinotrain.config.network import BackboneSpec
+from dinotrain.kernels.fuse import fuse_backbone, fuse_block
+from dinotrain.kernels.fused_block import FusedAttention, FusedBlock, FusedMLP
+from dinotrain.kernels.fused_vit import FusedViT
+from dinotrain.models.batch_norm import SyncedBatchNorm
+from dinotrain.models.block import MLP, Block
+from dinotrain.models.randomness import draw_randomness
+from dinotrain.models.vit import ViT
+from tests.support.tensors import randomise, relative_error
+
+SMALL = BackboneSpec(dim=32, depth=2, heads=2, patch_size=4, position="rope", registers=1, layer_scale=0.5)
+SPECS = {
+    "subset": replace(SMALL, drop_path=0.4, drop_path_kind="subset", qkv_bias="masked_key", rope_rescale=2.0),
+    "swiglu": replace(SMALL, ffn="swiglu", qkv_bias="none", layer_scale=None),
+    "table": replace(SMALL, position="table", table_grid=4, drop_path=0.4, drop_path_kind="bernoulli"),
+}
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_a_fused_vit_has_the_weights_outputs_and_gradients_of_the_plain_one(name):
+    plain = randomise(ViT(SPECS[name]))
+    fused = copy.deepcopy(plain)
+    fuse_backbone(fused)
+    images = torch.randn(4, 3, 16, 16)
+    local_crops = torch.randn(6, 3, 8, 8)
+    randomness = draw_randomness(SPECS[name], [4, 6], np.random.default_rng(0))
+
+    def results(model):
+        cls, patches = model(images, local_crops, None, randomness)
+        loss = cls.sin().sum() + patches.sin().sum()
+        return cls, patches, *torch.autograd.grad(loss, list(model.blocks.parameters()))
+
+    assert type(fused) is FusedViT and type(fused.blocks[0]) is FusedBlock
+    assert list(fused.state_dict()) == list(plain.state_dict())
+    assert max(map(relative_error, results(fused), results(plain))) < 1e-4
+
+
+def test_a_users_subclass_is_not_replaced():
+    class Silent(MLP):
+        def forward(self, x, gamma=None):
+            return torch.zeros_like(x)
+
+    block = Block(SMALL)
+    block.ffn = Silent(32, 64)
+    fuse_block(block, ["gelu"])
+    assert type(block.ffn) is Silent and type(block.attn) is FusedAttention
+
+
+def test_a_loaded_backbone_stays_fused_and_obeys_hooks_when_it_is_copied_or_pickled(train):
+    backbone = dinotrain.load_backbone(train("run", "run.steps=1", "model.layer_scale=0.5"))
+    images = torch.randn(2, 3, backbone.image_size, backbone.image_size)
+    expected = backbone(images).cls
+    file = io.BytesIO()
+    torch.save(backbone, file)
+    file.seek(0)
+    for other in (copy.deepcopy(backbone), torch.load(file, weights_only=False)):
+        assert type(other.blocks[0].ffn) is FusedMLP
+        assert torch.equal(other(images).cls, expected)
+        with other.blocks[0].attn.proj.register_forward_hook(lambda layer, inputs, output: output + 1e3 * output.sin()):
+            assert not torch.allclose(other(images).cls, expected)
+        other.blocks[0].ffn.down = nn.Sequential(other.blocks[0].ffn.down)
+        torch.testing.assert_close(other(images).cls, expected)
+
+
+def test_the_batch_norm_of_a_resnet_that_an_earlier_release_pickled_is_found():
+    assert pickle.loads(b"cdinotrain.kernels.batch_norm\nSyncedBatchNorm\n.") is SyncedBatchNorm
