@@ -51,16 +51,17 @@ class Block(nn.Module):
         """Transform the tokens `x`, of shape [tokens, dim].
 
         Args:
-            packing: Which rows of attention's input belong to which crop. It describes only the crops that run the
-                attention branch. Stochastic depth keeps a fixed number of crops of each size, the same in every block,
-                and only draws which ones. So all blocks share one `packing`.
+            packing: Which rows of attention's input belong to which crop. Crops that stochastic depth skips are
+                not in that input. Each block skips different crops, but equally many of each size, so all blocks can
+                share one `packing`.
             rope: The cosines and sines of the rotary position embedding (RoPE), or None if the model does not use it.
                 There is one table for each crop size, with a row for each token of such a crop. The rows of tokens
                 that are not patches, such as the CLS token, rotate by 0.
             drop_paths: The stochastic depth of the attention branch and of the feed-forward branch. The caller has
                 already drawn which crops skip each branch. `select` returns the rows of the crops that run it. `add`
                 divides the branch's output by the probability that a crop runs it, and adds the result to those rows
-                of `x`. In evaluation every crop runs every branch.
+                of `x`. In evaluation, no crop is skipped. A model whose drop rate grows with depth skips no crop
+                either: its `add` multiplies the output of a dropped crop by 0.
             output_rows: The indices of the rows to return, or None for all. The last block uses it to skip the
                 feed-forward network for tokens whose features the caller does not need.
         """

@@ -73,8 +73,8 @@ def compute_loss(
     micro_batch_losses = []
     group_features = []
     for batch in group:
-        # The teacher's logits for each global crop's CLS token [2, B, K] and each masked patch [M, K], and a bias [K]
-        # for each, from `compute_targets`. The losses compute the targets as softmax(logits / temperature + bias).
+        # The teacher's logits for each global crop's CLS token [2, B, K] and each masked patch [M, K], with the
+        # CLS bias [K] and the patch bias [K] from `compute_targets`. A target is softmax(logits / temperature + bias).
         # The queue is in the order of the micro-batches, and popping lets each entry be freed after its use.
         batch_targets = targets.per_micro_batch.popleft()
         # The features and head outputs of every crop's CLS token ((2 + L) * B rows) and of the masked patches (M rows).
@@ -98,7 +98,8 @@ def compute_loss(
 
     # KoLeo: each image's CLS feature is pushed away from that of its nearest neighbour.
     koleo = objective.koleo_loss(group_features, schedule)
-    # Optional terms that the papers lack: users' own losses, and other regularisers that push the features apart.
+    # Optional terms that the papers lack: users' own losses, and two built-in alternatives to KoLeo, one based on
+    # kernel density estimation and one that draws the features towards a Gaussian distribution.
     extra = objective.extra_losses(group_features, state.student, schedule)
     return average(micro_batch_losses) + koleo + extra
 
@@ -110,9 +111,10 @@ def compute_targets(
     """Run the teacher on all micro-batches before the student sees any.
 
     To prevent a collapse, the targets are balanced so that all prototypes are used, and that takes the whole batch.
-    Balancing yields one bias for each prototype. The settings choose one of two ways (`FeatureMatching` needs neither):
+    The CLS tokens and the patches are balanced separately, even if they share a head. Each of the two gets a bias [K]
+    that is added to its logits. The settings choose one of two ways to find it (`FeatureMatching` needs neither):
     - Sinkhorn-Knopp alternately normalises over the batch and over the prototypes, and keeps nothing between steps.
-    - Centering subtracts each head's centre [K], a running mean of its logits. The updated means are returned in
+    - Centering subtracts a centre [K], which is a running mean of the logits. The updated centres are returned in
       `next_centres`, and `apply_gradients` stores them. With Sinkhorn-Knopp, `next_centres` is empty.
     """
     teacher_outputs = state.run_teacher(batches)
