@@ -51,17 +51,16 @@ class Block(nn.Module):
         """Transform the tokens `x`, of shape [tokens, dim].
 
         Args:
-            packing: Which rows of attention's input belong to which crop. Crops that stochastic depth skips are
-                not in that input. Each block skips different crops, but equally many of each size, so all blocks can
-                share one `packing`.
+            packing: Which rows of attention's input belong to which crop. That input is what `select` returns (see
+                `drop_paths`). It has equally many crops of each size in every block, so all blocks share one `packing`.
             rope: The cosines and sines of the rotary position embedding (RoPE), or None if the model does not use it.
                 There is one table for each crop size, with a row for each token of such a crop. The rows of tokens
                 that are not patches, such as the CLS token, rotate by 0.
             drop_paths: The stochastic depth of the attention branch and of the feed-forward branch. The caller has
-                already drawn which crops skip each branch. `select` returns the rows of the crops that run it. `add`
-                divides the branch's output by the probability that a crop runs it, and adds the result to those rows
-                of `x`. In evaluation, no crop is skipped. A model whose drop rate grows with depth skips no crop
-                either: its `add` multiplies the output of a dropped crop by 0.
+                already drawn which crops each branch drops; in evaluation, it drops none. `select` returns the rows on
+                which the branch is computed. `add` divides the output of the kept crops by the probability of being
+                kept, and adds it to their rows of `x`. If all blocks drop the same number of crops, `select` returns
+                only the kept crops, to save work. Otherwise it returns all crops, and `add` ignores the dropped ones.
             output_rows: The indices of the rows to return, or None for all. The last block uses it to skip the
                 feed-forward network for tokens whose features the caller does not need.
         """
@@ -90,8 +89,8 @@ class Attention(nn.Module):
         # `spec.qkv_bias` is "full", "none", or DINOv3's "masked_key": the layer has a bias for the queries, the keys
         # and the values, but the keys' third of it counts as zero.
         self.masks_key_bias = spec.qkv_bias == "masked_key"
-        # A user may later wrap `self.qkv` in an adapter, such as LoRA, that has biases of its own. This call sets a
-        # flag on the layer, by which `subtract_key_bias` then finds the right bias inside the adapter.
+        # A user may later replace `self.qkv` by a module, such as LoRA, that contains this layer and further ones. Only
+        # this layer's key bias must then count as zero, so the layer gets a flag by which `subtract_key_bias` finds it.
         mark_as_original(self.qkv)
 
     def forward(self, x: Tensor, packing: Packing, rope: RopeTables | None, gamma: Tensor | None = None) -> Tensor:

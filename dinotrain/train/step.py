@@ -65,9 +65,12 @@ def compute_loss(
 
     `group` is usually one micro-batch; `accumulate_gradients` says when it is more.
 
-    Each term is a `LossTerms`, not a tensor. It holds weighted losses, which `total()` sums for the backward pass, and
-    their `unweighted` values by name, for the log. `a + b` holds the losses of both. A term that the settings turn
-    off holds no losses. With `FeatureMatching`, `dino` and `ibot` are mean squared errors instead of cross-entropies.
+    Each term is a `LossTerms`: a collection of named scalar losses, each with its weight. A term that the settings
+    turn off is an empty collection. `a + b` merges two collections, and `average` takes each loss's mean over several.
+    `total()` is the weighted sum, for the backward pass. `unweighted` has each loss without its weight, for the log.
+
+    The comments below describe `SelfDistillation`, whose `dino` and `ibot` are cross-entropies. With `FeatureMatching`,
+    the targets are the teacher's features, the student's heads predict those, and both terms are mean squared errors.
     """
     objective = state.objective
     micro_batch_losses = []
@@ -77,7 +80,7 @@ def compute_loss(
         # CLS bias [K] and the patch bias [K] from `compute_targets`. A target is softmax(logits / temperature + bias).
         # The queue is in the order of the micro-batches, and popping lets each entry be freed after its use.
         batch_targets = targets.per_micro_batch.popleft()
-        # The features and head outputs of every crop's CLS token ((2 + L) * B rows) and of the masked patches (M rows).
+        # The features and the logits of every crop's CLS token ((2 + L) * B rows) and of the masked patches (M rows).
         # While the Gram term is on, it also has the features of all patches of the global crops.
         outputs = objective.run_student(state.student, batch, schedule)
 
@@ -92,7 +95,7 @@ def compute_loss(
         micro_batch_losses.append(dino + ibot + gram)
 
         # The terms below the loop compare images across the group. Keep only what they read: the student's CLS
-        # features [2, B, D], and whatever a user's own loss has asked for, such as the teacher's features.
+        # features of the two global crops [2, B, D], and whatever else a user's own loss has asked for.
         group_features.append(objective.features_for_group_losses(outputs, batch_targets, batch))
         del outputs, batch_targets  # frees the teacher's logits before the next forward pass
 
