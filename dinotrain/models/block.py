@@ -52,15 +52,17 @@ class Block(nn.Module):
 
         Args:
             packing: Which rows of attention's input belong to which crop. That input is what `select` returns (see
-                `drop_paths`). It has equally many crops of each size in every block, so all blocks share one `packing`.
+                `drop_paths`). The number and the sizes of its crops do not change from block to block, so all blocks
+                share one `packing`.
             rope: The cosines and sines of the rotary position embedding (RoPE), or None if the model does not use it.
                 There is one table for each crop size, with a row for each token of such a crop. The rows of tokens
                 that are not patches, such as the CLS token, rotate by 0.
             drop_paths: The stochastic depth of the attention branch and of the feed-forward branch. The caller has
                 already drawn which crops each branch drops; in evaluation, it drops none. `select` returns the rows on
                 which the branch is computed. `add` divides the output of the kept crops by the probability of being
-                kept, and adds it to their rows of `x`. If all blocks drop the same number of crops, `select` returns
-                only the kept crops, to save work. Otherwise it returns all crops, and `add` ignores the dropped ones.
+                kept, and adds it to their rows of `x`. With the setting `drop_path_kind="subset"`, every branch keeps
+                a fixed share of the crops, and `select` returns only those, to save work. Otherwise `select` returns
+                all crops, and `add` ignores the dropped ones.
             output_rows: The indices of the rows to return, or None for all. The last block uses it to skip the
                 feed-forward network for tokens whose features the caller does not need.
         """
