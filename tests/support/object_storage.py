@@ -4,14 +4,17 @@ import os
 import shutil
 import socket
 import subprocess
+from importlib.util import find_spec
 
 import pytest
 
 from dinotrain.utils import storage
 from tests.support.processes import wait_until
 
-MISSING = None if shutil.which("minio") else "needs MinIO: micromamba install -c conda-forge minio-server"
-needs_server = pytest.mark.skipif(bool(MISSING), reason=MISSING or "")
+needs_server = pytest.mark.skipif(
+    not (shutil.which("minio") and find_spec("s3fs")),
+    reason="needs the remote extra, and MinIO: micromamba install -c conda-forge minio-server",
+)
 URL = "s3://bucket/runs/a b"
 NAME = "runs/a b"
 
