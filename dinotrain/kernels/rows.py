@@ -64,7 +64,12 @@ class _AddScaled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, update: Tensor, scale: Tensor) -> Tensor:
         ctx.save_for_backward(scale)
-        return torch.addcmul(x, update, scale).to(x.dtype)
+        total = torch.addcmul(x, update, scale)
+        # In torch 2.11, a compiled `forward` gets a gradient of zero if its last operation returns its own input, as a
+        # cast to the same dtype or an in-place operation does.
+        if total.dtype == x.dtype:
+            return total
+        return total.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
