@@ -39,7 +39,9 @@ def test_evaluation_and_kmeans_on_a_gpu_agree_with_the_cpu(train, photos, tmp_pa
         found = []
         for device in ("cpu", "cuda"):
             out, data = tmp_path / device / task, shapes if score in ("mIoU", "RMSE") else photos
-            overrides = f"train={data}", "holdout=0.3", "steps=3", "step_batch=4", "image_size=16", "precision=float32"
+            overrides = [f"train={data}", "holdout=0.3", "image_size=16", "precision=float32"]
+            if task not in ("knn", "retrieval"):  # these train nothing, and refuse a length
+                overrides += ["steps=3", "step_batch=4"]
             assert main(["eval", f"task={task}", f"model={model}", f"out={out}", f"device={device}", *overrides]) == 0
             found.append(json.loads((out / "results.json").read_text())[score])
         assert found[1] == pytest.approx(found[0], rel=0.02), task

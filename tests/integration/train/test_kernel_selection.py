@@ -216,6 +216,7 @@ def test_a_deterministic_run_takes_what_agrees_and_an_update_that_forgets_its_mo
 @pytest.mark.gpu
 def test_every_fast_path_is_right_on_this_gpu(train):
     overrides = "compute.device=cuda", "compute.compile=false", "model.dim=128", "crops.global_size=56"
+    overrides += ("compute.precision=bf16",)  # varlen is a candidate only in bf16
     reasons = choice(train("run", *CONTACT, *overrides))["reasons"]
     assert {"sdpa", "varlen", "norm", "gelu", "rope", "adamw"} <= set(reasons)
     assert all("faster" in reason or "slower" in reason for reason in reasons.values()), reasons
