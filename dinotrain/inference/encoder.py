@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dinotrain.distributed.devices import GpuInfo, onednn_suits, usual_attention
 from dinotrain.kernels.fuse import fuse_backbone
+from dinotrain.kernels.norm_cpu import fix_norm_gradients
 from dinotrain.models.backbone import Backbone
 from dinotrain.models.block import Block
 from dinotrain.utils.torch_internals import tree_map
@@ -33,7 +34,9 @@ class Encoder:
         self.backbone = backbone.requires_grad_(trains)
         # These samples identify the stored weights, which freezing is about to change.
         self.weight_samples = [weight.detach().flatten()[:256].clone() for weight in backbone.parameters()]
-        if not trains:
+        if trains:
+            fix_norm_gradients(backbone, device, dtype)
+        else:
             _freeze(backbone, dtype, gpu)
         backbone.to(device)
 

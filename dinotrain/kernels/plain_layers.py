@@ -4,6 +4,7 @@ from typing import TypeGuard, TypeVar
 
 from torch import nn
 
+from dinotrain.kernels.norm_cpu import CpuLayerNorm
 from dinotrain.utils.torch_internals import has_hooks
 
 Layer = TypeVar("Layer", bound=nn.Module)
@@ -11,4 +12,5 @@ Layer = TypeVar("Layer", bound=nn.Module)
 
 def is_plain(layer: nn.Module, layer_type: type[Layer]) -> TypeGuard[Layer]:
     """Whether nobody has hooked, wrapped or replaced the layer, so that its weights may be used without calling it."""
-    return type(layer) is layer_type and not has_hooks(layer) and "forward" not in layer.__dict__
+    plain_type = nn.LayerNorm if type(layer) is CpuLayerNorm else type(layer)
+    return plain_type is layer_type and not has_hooks(layer) and "forward" not in layer.__dict__

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from dinotrain.kernels.compiled import compile_static
 from dinotrain.kernels.fuse import fuse_block, fuse_vit
+from dinotrain.kernels.norm_cpu import fix_norm_gradients
 from dinotrain.models.backbone import Backbone
 from dinotrain.models.network import Network
 from dinotrain.models.vit import ViT
@@ -48,6 +49,8 @@ def parallelize(network: Network, runtime: Runtime, mesh: DeviceMesh | None, tra
 
 def prepare_backbone(backbone: Backbone, runtime: Runtime, trains: bool) -> None:
     """Apply everything but sharding."""
+    if trains:
+        fix_norm_gradients(backbone, runtime.device, runtime.dtype)
     if isinstance(backbone, ViT):
         backbone.packed = runtime.packed
         fuse_vit(backbone, runtime.attention)
