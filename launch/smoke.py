@@ -28,7 +28,6 @@ from dinotrain.distributed.calls import on_all_ranks, on_main_rank, on_main_rank
 from dinotrain.distributed.collectives import barrier
 from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UnreadableImage, UserError
-from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.launch.plan.step_time import LINKS
 from dinotrain.launch.status import duration
 from dinotrain.plugins.base import Logger
@@ -37,6 +36,7 @@ from dinotrain.runs.launches import LaunchFolder
 from dinotrain.runs.records import read_records
 from dinotrain.train.checks import Inputs, check_inputs, run_folder
 from dinotrain.train.distill.student_groups import plan_student_groups
+from dinotrain.train.infra.memory import MemoryEstimate
 from dinotrain.train.monitor.stragglers import SLOWER_DEVICE, product_seconds
 from dinotrain.train.setup import Job
 

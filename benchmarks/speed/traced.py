@@ -23,8 +23,8 @@ from dinotrain.distributed.devices import GpuInfo
 from dinotrain.distributed.dtensors import local
 from dinotrain.distributed.process_groups import build_mesh
 from dinotrain.distributed.ranks import World
-from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.optim.schedules import values_at
+from dinotrain.train.infra.memory import MemoryEstimate
 from dinotrain.train.state import TrainState
 from dinotrain.train.step import train_step
 

@@ -13,8 +13,8 @@ from dinotrain.config.schema.training import Config
 from dinotrain.config.validate import check
 from dinotrain.errors import UserError
 from dinotrain.launch.plan.hardware import GIB, planned_gpu, planned_gpu_info, ranks_per_node, requested_world
-from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.train.distill.student_groups import plan_student_groups
+from dinotrain.train.infra.memory import MemoryEstimate
 from dinotrain.train.infra.out_of_memory import memory_saving_overrides
 
 USABLE_MEMORY = 0.9  # the share of a GPU's memory; the rest goes to CUDA, NCCL and fragmentation

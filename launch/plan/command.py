@@ -18,13 +18,13 @@ from dinotrain.launch.plan.hardware import (
     ranks_per_node,
     requested_world,
 )
-from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.launch.plan.rows import hardware_row, memory_rows, schedule_rows, time_rows
 from dinotrain.resolve.awaited import awaited_config, awaited_paths
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.runs.remote import located
 from dinotrain.train.distill.student_groups import StudentGroup, plan_student_groups
+from dinotrain.train.infra.memory import MemoryEstimate
 from dinotrain.train.start.find import find_start
 from dinotrain.train.start.fresh import FromScratch
 from dinotrain.train.start.matching import matching_teacher

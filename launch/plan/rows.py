@@ -1,10 +1,10 @@
 """Formats the estimates as the rows that `dinotrain plan` prints. Each row is a label and its text."""
 
 from dinotrain.launch.plan.hardware import GIB, cores_per_rank, planned_gpu
-from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.launch.plan.step_time import step_time
 from dinotrain.optim.schedules import peak_lr
 from dinotrain.train.infra.flops import flops_per_image, patch_tokens
+from dinotrain.train.infra.memory import MemoryEstimate
 
 _HOUR_S = 3600
 _DAY_S = 24 * _HOUR_S

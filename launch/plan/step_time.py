@@ -11,11 +11,11 @@ from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.launch.plan.hardware import cores_per_rank, planned_gpu
 from dinotrain.launch.plan.measurement import read_measurement
-from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.launch.plan.step_work import step_work
 from dinotrain.resolve.training import load_config
 from dinotrain.train.infra.flops import flops_per_image
 from dinotrain.train.infra.gpus import GPUS, H100_SUSTAINED, GpuSpec
+from dinotrain.train.infra.memory import MemoryEstimate
 
 # The fractions of its data sheet's rates that a GPU is taken to reach. The float8 rate is relative to that of bf16.
 _BF16_EFFICIENCY = H100_SUSTAINED.bf16 / (GPUS["H100"].bf16_tflops * 1e12)

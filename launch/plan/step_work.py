@@ -11,7 +11,6 @@ from dinotrain.config.block_cost import block_cost, block_weights, crops_after_d
 from dinotrain.config.network import BackboneSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.masks import expected_masked
-from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.train.infra.flops import (
     backward_passes,
     convolutional_cost,
@@ -19,6 +18,7 @@ from dinotrain.train.infra.flops import (
     global_crop_patches,
     student_crops,
 )
+from dinotrain.train.infra.memory import MemoryEstimate
 from dinotrain.train.infra.runtime import Runtime
 
 

@@ -20,13 +20,13 @@ from dinotrain.data.loader import usual_workers
 from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.ranks import World
 from dinotrain.launch.plan.command import make_plan
-from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.launch.slurm.client import JobState
 from dinotrain.launch.slurm.requeue import decide
 from dinotrain.launch.slurm.script import build_executor
 from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.launches import Ending, LaunchFolder, launches_of
+from dinotrain.train.infra.memory import MemoryEstimate
 from tests.support.paths import ROOT
 from tests.support.run_outputs import losses
 

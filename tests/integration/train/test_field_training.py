@@ -19,11 +19,11 @@ from dinotrain.data.batches import draw_batch, finish_batch
 from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.ranks import World
 from dinotrain.interop.export.runners import with_transformers
-from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.models.positions import rope_angles
 from dinotrain.models.randomness import draw_randomness
 from dinotrain.objectives.regularisers import KernelDensity, SIGReg
 from dinotrain.optim.schedules import values_at
+from dinotrain.train.infra.memory import MemoryEstimate
 from dinotrain.train.step import train_step
 from tests.support.processes import torchrun
 from tests.support.run_outputs import losses, records, weights

@@ -18,13 +18,13 @@ from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.devices import GpuInfo
 from dinotrain.distributed.ranks import World
 from dinotrain.interop.export.runners import with_transformers
-from dinotrain.launch.plan.memory import MemoryEstimate
-from dinotrain.launch.plan.parameters import Parameters
 from dinotrain.objectives.losses import gram_loss
 from dinotrain.optim.schedules import values_at
 from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
+from dinotrain.train.infra.memory import MemoryEstimate
+from dinotrain.train.infra.parameters import Parameters
 from dinotrain.train.step import train_step
 from tests.support.foreign_models import saved
 from tests.support.official import resumed

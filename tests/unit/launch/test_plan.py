@@ -10,11 +10,11 @@ from dinotrain import UserError
 from dinotrain.cli.entry import main
 from dinotrain.launch.plan.command import make_plan, planned_world
 from dinotrain.launch.plan.hardware import planned_gpu
-from dinotrain.launch.plan.memory import MemoryEstimate
 from dinotrain.launch.plan.step_time import step_time
 from dinotrain.launch.smoke import judge_network
 from dinotrain.resolve.training import load_config
 from dinotrain.train.infra.gpus import GPUS, known_gpu
+from dinotrain.train.infra.memory import MemoryEstimate
 from tests.support.paths import ROOT
 
 LARGE = "recipe=dinov3_7b cluster.nodes=32"

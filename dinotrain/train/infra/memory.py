@@ -11,10 +11,10 @@ from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.masks import mask_capacity
 from dinotrain.distributed.devices import GpuInfo
 from dinotrain.distributed.ranks import World
-from dinotrain.launch.plan.parameters import Parameters
 from dinotrain.optim.rules import Rule
 from dinotrain.optim.updates import moment_names
 from dinotrain.train.infra.flops import convolutional_cost, global_crop_patches, patch_tokens, student_crops
+from dinotrain.train.infra.parameters import Parameters
 from dinotrain.train.infra.runtime import choose_runtime
 
 FLOAT32 = 4  # bytes
