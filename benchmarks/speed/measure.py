@@ -25,12 +25,14 @@ from dinotrain.data.loader import prefetch, step_batches
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.opening import open_data
+from dinotrain.distributed.machines import with_least_memory
 from dinotrain.distributed.process_groups import process_group
 from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.optim.schedules import StepValues, values_at
 from dinotrain.train.infra.flops import flops_per_image, patch_tokens, peak_flops, peak_memory_mib
 from dinotrain.train.infra.kernel_selection.choice import choose_fast_paths
+from dinotrain.train.infra.memory import fit_checkpointing
 from dinotrain.train.infra.runtime import Runtime, choose_runtime, configure_torch, find_gpu
 from dinotrain.train.state import TrainState
 from dinotrain.train.step import accumulate_gradients, apply_gradients, compute_targets
@@ -48,17 +50,19 @@ def measure(request: Request) -> dict[str, Any]:
     config = resolve_lengths(config, len(source))
     if config.distill.teacher or (config.gram_size and request.per_crop_augmentation):
         raise UserError("the benchmarks have no frozen teacher, and their plain loader makes no Gram crops")
-    runtime = choose_runtime(config, world, find_gpu(config.compute, real_world))
-    configure_torch(config.compute, runtime.device)
+    gpu = find_gpu(config.compute, real_world)
+    runtime = choose_runtime(config, world, gpu)
+    configure_torch(config.compute, runtime.device, saves_memory=runtime.saves_memory)
 
     if request.pretend_ranks:
         # The kernels are chosen before the group exists, because its other ranks would never answer.
-        runtime = _with_fast_paths(config, runtime)
+        runtime = _with_fast_paths(config, fit_checkpointing(config, runtime, gpu))
         with pretend_group(world, runtime.device):
             state = TrainState(config, runtime)
             fill_quickly(state)
             return _time_steps(request, state, source)
     with process_group(world, runtime.device):
+        runtime = fit_checkpointing(config, runtime, with_least_memory(gpu))
         state = TrainState(config, _with_fast_paths(config, runtime))
         state.initialise()
         return _time_steps(request, state, source)
@@ -143,6 +147,7 @@ def _figures(config: Config, runtime: Runtime, phases: dict[str, list[float]], p
         "device": runtime.device.type,
         "precision": str(runtime.dtype).removeprefix("torch."),
         "float8": runtime.float8,
+        "activation_checkpointing": runtime.activation_checkpointing,
         "attention": runtime.attention,
         "kernels": runtime.kernels,
         "notices": runtime.notices,

@@ -25,7 +25,7 @@ def measure_saving(request: Request) -> dict[str, dict[str, Any]]:
     world = World.from_environment()
     config = request.config(world.size)
     runtime = choose_runtime(config, world, find_gpu(config.compute, world))
-    configure_torch(config.compute, runtime.device)
+    configure_torch(config.compute, runtime.device, saves_memory=runtime.saves_memory)
     stalls: dict[str, list[float]] = {"blocking": [], "background": []}
     written: dict[str, list[float]] = {way: [] for way in stalls}
     with process_group(world, runtime.device):

@@ -22,9 +22,13 @@ from benchmarks.speed.pretend import pretend_world
 from benchmarks.speed.request import Request
 from benchmarks.speed.saving import measure_saving
 from benchmarks.speed.traced import trace
+from dinotrain.config.schema.operation import CHECKPOINTING_MODES
 from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.opening import open_data
+from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
+from dinotrain.train.infra.memory import MemoryEstimate
+from dinotrain.train.infra.runtime import find_gpu
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
 _ATTEMPTS_TO_FIT = 4
@@ -40,11 +44,15 @@ def memory(request: Request, options: Namespace) -> Rows:
     request = replace(request, warmup=request.warmup or 1, steps=request.steps or 1)
     config = request.config()
     rows = {}
-    for mode in ("none", "selective", "full"):
+    for mode in CHECKPOINTING_MODES:
         rows[mode] = _measure_with(request, f"compute.recompute={mode}")
         yield f"recompute={mode}", rows[mode]
 
-    whole = rows[config.compute.recompute]
+    # The other rows keep one mode, because `auto` would choose anew for each.
+    estimate = MemoryEstimate(config, World(), find_gpu(config.compute, World()), None)
+    mode = estimate.runtime.activation_checkpointing
+    request = request.plus(f"compute.recompute={mode}")
+    whole = rows[mode]
     other = "float32" if whole.get("precision") == "bfloat16" else "bf16"
     yield f"precision={other}", _measure_with(request, f"compute.precision={other}")
 

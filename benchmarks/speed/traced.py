@@ -24,12 +24,12 @@ from dinotrain.distributed.dtensors import local
 from dinotrain.distributed.process_groups import build_mesh
 from dinotrain.distributed.ranks import World
 from dinotrain.optim.schedules import values_at
-from dinotrain.train.infra.memory import MemoryEstimate
+from dinotrain.train.infra.memory import GIB, MemoryEstimate
 from dinotrain.train.state import TrainState
 from dinotrain.train.step import train_step
 
 CPU = torch.device("cpu")
-A100 = GpuInfo("NVIDIA A100", (8, 0))  # bf16 without float8, which the plan does not model
+A100 = GpuInfo("NVIDIA A100", (8, 0), 80 * GIB)  # bf16 without float8, which the plan does not model
 
 
 class ByteCounter(TorchDispatchMode):
@@ -100,7 +100,7 @@ def trace(config: Config, source: Source, world: World, teacher: NetworkSpec | N
                 train_step(state, batches, values_at(config, (config.run.steps or 1) - 1, len(source)))
     return {
         "peak_memory_mib": counter.peak / 2**20,
-        "planned_memory_mib": sum(estimate.memory().values()) / 2**20,
+        "planned_memory_mib": estimate.peak_bytes() / 2**20,
         "sent_mib": counter.communicated * (1 - 1 / runtime.shard_size) / 2**20,
         "planned_sent_mib": estimate.traffic()[0] / 2**20,
     }

@@ -9,4 +9,3 @@ init: {carry: teacher, resize_table: true}
 crops: {global_size: 518}
 schedule:
   lr: {peak: 2.0e-5}
-compute: {recompute: full}

@@ -26,4 +26,4 @@ schedule:
   momentum: {peak: 0.994}
   temperature: {warmup: {share: 0.1}}  # 100,000 steps
   freeze: {share: 0.005}  # 5,000 steps
-compute: {sharding: full, recompute: selective, float8: rowwise}
+compute: {sharding: full, float8: rowwise}

@@ -23,4 +23,3 @@ schedule:
   freeze: {share: 0}
   local_weight: {peak: 0.5}
   gram_weight: {peak: 1.5}
-compute: {recompute: full}

@@ -14,4 +14,4 @@ schedule:
   momentum: {end: 1.0}
   temperature: {warmup: {share: 0}}
   freeze: {share: 0}
-compute: {sharding: hybrid, recompute: none, float8: none}
+compute: {sharding: hybrid, float8: none}

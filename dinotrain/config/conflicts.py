@@ -117,9 +117,9 @@ def _check_convnet_training(config: Config) -> None:
         raise UserError("adapt.last_blocks and adapt.lora_rank need a ViT")
     if config.adapt.patch_embed and model.has_batch_norm:
         raise UserError("adapt.patch_embed needs a ViT or a ConvNeXt")
-    if model.has_batch_norm and (model.drop_path or config.compute.recompute != "none"):
+    if model.has_batch_norm and (model.drop_path or config.compute.recompute not in ("auto", "none")):
         raise UserError(
-            "a ResNet needs model.drop_path=0, and compute.recompute=none since BatchNorm would count twice"
+            "a ResNet needs model.drop_path=0, and compute.recompute=none or auto since BatchNorm would count twice"
         )
     if config.heads.patch_mode != "none" and not _expects_teacher(config):
         raise UserError(f"a {model.kind} cannot mask patches; give it a distill.teacher, or set heads.patch_mode=none")

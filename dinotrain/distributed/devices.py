@@ -24,6 +24,7 @@ _BROKEN_DRIVER = re.compile(r"Error 80[234]\b")
 class GpuInfo:
     name: str
     capability: tuple[int, int]
+    memory_bytes: int | None = None  # the total, not what is free
 
 
 def gpu_for(device: str, world: World, key: str) -> GpuInfo | None:
@@ -37,7 +38,8 @@ def gpu_for(device: str, world: World, key: str) -> GpuInfo | None:
         if _is_launched_with_gpus():
             raise OSError(f"this node shows {count} GPUs for its {world.local_size} ranks")  # a requeue may cure it
         raise UserError(f"this node has {count} GPUs for {world.local_size} processes; start fewer, or set {key}=cpu")
-    return GpuInfo(torch.cuda.get_device_name(world.local_rank), torch.cuda.get_device_capability(world.local_rank))
+    gpu = torch.cuda.get_device_properties(world.local_rank)
+    return GpuInfo(gpu.name, (gpu.major, gpu.minor), gpu.total_memory)
 
 
 def count_gpus(key: str) -> int:

@@ -1,7 +1,8 @@
-"""Compares the machines of a job before its process group exists, and stops all of them if they differ."""
+"""Compares the machines of a job, and stops all of them if they differ in something that must match."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -49,6 +50,14 @@ def agreed_gpu(device: str, world: World, key: str, timeout_s: float) -> GpuInfo
         gpu = gpu_for(device, world, key)
         must_match[f"give each a GPU, or set {key}=cpu"] = "a GPU" if gpu else "no GPU"
     return gpu
+
+
+def with_least_memory(gpu: GpuInfo | None) -> GpuInfo | None:
+    """Give `gpu` the memory of the job's smallest GPU, so that all ranks plan alike. This needs the process group."""
+    if gpu is None:
+        return None
+    sizes = on_all_ranks(lambda: gpu.memory_bytes)
+    return replace(gpu, memory_bytes=min(filter(None, sizes), default=None))
 
 
 def _raise_differences(reports: Sequence[_Report]) -> None:

@@ -80,6 +80,7 @@ def _record_origin(config: Config, given: dict[str, str], folder: Path | None) -
     config.record.cwd = str(Path.cwd())
     if recipe and folder and (folder / "recipe" / f"{recipe}.yaml").exists():
         config.record.recipe = _user_recipe_values(recipe, folder)
+        config.record.recipe_knows_auto = True
 
 
 def _user_recipe_values(recipe: str, folder: Path) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from dinotrain.config.paths import is_gone, rebase_paths
 from dinotrain.config.schema.training import Config
 from dinotrain.config.students import is_per_student
 from dinotrain.errors import UserError
+from dinotrain.legacy.recipes import recorded_recipe
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.launches import launches_of
 from dinotrain.runs.remote import located
@@ -193,9 +194,9 @@ def _keys_of_edited_recipe(stored: Config, config: Config, given: Mapping[str, s
     """If the user's recipe is named again, the edits that were made to it since the last start take effect."""
     if "recipe" not in given:
         return set()
-    keys = {"record.recipe"}
-    before = stored.record.recipe
+    keys = {"record.recipe", "record.recipe_knows_auto"}
     after = config.record.recipe
+    before = recorded_recipe(stored.record, after)
     if before and after:
         all_keys = values_by_key(config).keys()
         for key in before.keys() | after.keys():

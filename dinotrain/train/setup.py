@@ -21,7 +21,7 @@ from dinotrain.config.urls import take_secrets
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed.calls import on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.distributed.devices import GpuInfo
-from dinotrain.distributed.machines import agreed_gpu, checked_together
+from dinotrain.distributed.machines import agreed_gpu, checked_together, with_least_memory
 from dinotrain.distributed.process_groups import process_group
 from dinotrain.distributed.ranks import World
 from dinotrain.errors import warning
@@ -42,6 +42,7 @@ from dinotrain.train.distill.student_groups import StudentGroup, join_student_gr
 from dinotrain.train.distill.teacher_heads import heads_are_done, heads_config, teacher_with_heads
 from dinotrain.train.infra.kernel_selection.choice import choose_fast_paths
 from dinotrain.train.infra.kernel_selection.selection import Choice
+from dinotrain.train.infra.memory import fit_checkpointing
 from dinotrain.train.infra.out_of_memory import out_of_memory_advice
 from dinotrain.train.infra.runtime import choose_runtime, configure_torch, pci_addresses
 from dinotrain.train.loggers.console import Console
@@ -88,13 +89,15 @@ def joined(
     gpu = agreed_gpu(config.compute.device, world, "compute.device", config.health.timeout_s)
     groups = _plan_on_all_machines(config, world, gpu)
     runtime = groups[0].runtime
-    configure_torch(config.compute, runtime.device, owns_process)
+    saves_memory = any(group.runtime.saves_memory for group in groups)
+    configure_torch(config.compute, runtime.device, owns_process, saves_memory)
     with ExitStack() as stack:
         if gpu and config.compute.bind_cores:
             stack.enter_context(bound_near_gpu(pci_addresses(world), world.local_rank, runtime.workers.count + 1))
         stack.enter_context(process_group(world, runtime.device, config.health.timeout_s))
         on_all_ranks(lambda: check_loader_memory(groups))
         hosts = on_all_ranks(host_name)
+        gpu = with_least_memory(gpu)
         yield Job(world, gpu, runtime.device, hosts, requests or StopRequests(), lock_wait_s, on_stall)
 
 
@@ -116,7 +119,7 @@ class Job:
     """One rank of a job whose ranks are connected. Every rank must call `run`."""
 
     world: World
-    gpu: GpuInfo | None
+    gpu: GpuInfo | None  # with the memory of the job's smallest GPU
     device: torch.device
     hosts: list[str]  # by rank
     requests: StopRequests
@@ -222,7 +225,7 @@ class Job:
             Uploads(folder, job_folder, console.say, config.health.timeout_s) as uploads,
             console,
             watch_for_stalls(folder.stalls, group.runtime.world.rank, hosts, config.health.timeout_s, on_stall),
-            out_of_memory_advice(config, group.runtime.world),
+            ExitStack() as stack,
         ):
             # Find the weights to start from: this run's newest valid checkpoint, other weights, or none.
             checkpoint, damage = newest_valid(folder)
@@ -232,8 +235,12 @@ class Job:
             if start.teacher and start.needs_teacher_heads:
                 start = replace(start, teacher=teacher_with_heads(start.teacher, job_folder.teacher_heads))
 
-            # Select the kernels, then build the networks, the objective and the optimizer, and load their weights.
+            # Choose the activation checkpointing, now that all networks are known.
             teacher = start.frozen_teacher(config)
+            group = replace(group, runtime=fit_checkpointing(config, group.runtime, self.gpu, teacher))
+            stack.enter_context(out_of_memory_advice(config, group.runtime))
+
+            # Select the kernels, then build the networks, the objective and the optimizer, and load their weights.
             kernels, kernel_notices = choose_fast_paths(config, group.runtime, teacher, start.fast_paths, console.show)
             if kernels:
                 group = _with_kernels(group, kernels)

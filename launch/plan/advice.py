@@ -12,12 +12,11 @@ from dinotrain.config.ranks import divisors
 from dinotrain.config.schema.training import Config
 from dinotrain.config.validate import check
 from dinotrain.errors import UserError
-from dinotrain.launch.plan.hardware import GIB, planned_gpu, planned_gpu_info, ranks_per_node, requested_world
+from dinotrain.launch.plan.hardware import planned_gpu_info, ranks_per_node, requested_world
 from dinotrain.train.distill.student_groups import plan_student_groups
 from dinotrain.train.infra.memory import MemoryEstimate
 from dinotrain.train.infra.out_of_memory import memory_saving_overrides
 
-USABLE_MEMORY = 0.9  # the share of a GPU's memory; the rest goes to CUDA, NCCL and fragmentation
 _MAX_NODES = 1024
 Overrides = list[str]
 
@@ -31,17 +30,17 @@ class Adviser:
     def fits(self, overrides: Overrides) -> bool:
         """Whether, with these overrides, the job is valid, its ranks can share the batch, and it fits in memory."""
         config = self._apply(overrides)
-        gpu = planned_gpu(self.config)
+        gpu = planned_gpu_info(self.config)
         try:
             check(config)
-            groups = plan_student_groups(config, requested_world(config), planned_gpu_info(self.config), here=False)
+            groups = plan_student_groups(config, requested_world(config), gpu, here=False)
         except UserError:
             return False
         if gpu is None:
             return True
         for group in groups:
-            estimate = MemoryEstimate(group.config, group.runtime.world, gpu.info, self.frozen_teacher)
-            if sum(estimate.memory().values()) > USABLE_MEMORY * gpu.spec.gib * GIB:
+            estimate = MemoryEstimate(group.config, group.runtime.world, gpu, self.frozen_teacher)
+            if not estimate.fits():
                 return False
         return True
 
@@ -124,7 +123,9 @@ class Adviser:
         """Return the first option that fits, together with as few memory-saving overrides as it needs."""
         for overrides in options:
             config = self._apply(overrides)
-            savings = memory_saving_overrides(config, requested_world(config))
+            # Under `auto`, one of several students may still have a value of its own, which an override replaces.
+            checkpointing = "none" if config.compute.recompute == "auto" else config.compute.recompute
+            savings = memory_saving_overrides(config, requested_world(config), checkpointing)
             if self.fits([*overrides, *savings]):
                 return [*overrides, *self._necessary_savings(overrides, savings)]
         return None

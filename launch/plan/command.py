@@ -11,7 +11,7 @@ from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.opening import open_data
 from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
-from dinotrain.launch.plan.advice import USABLE_MEMORY, Adviser, result_depends_on_micro_batch
+from dinotrain.launch.plan.advice import Adviser, result_depends_on_micro_batch
 from dinotrain.launch.plan.hardware import (
     gpus_per_node,
     planned_gpu_info,
@@ -24,7 +24,7 @@ from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
 from dinotrain.runs.remote import located
 from dinotrain.train.distill.student_groups import StudentGroup, plan_student_groups
-from dinotrain.train.infra.memory import MemoryEstimate
+from dinotrain.train.infra.memory import USABLE_MEMORY, MemoryEstimate
 from dinotrain.train.start.find import find_start
 from dinotrain.train.start.fresh import FromScratch
 from dinotrain.train.start.matching import matching_teacher

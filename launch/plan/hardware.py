@@ -11,8 +11,8 @@ from dinotrain.distributed.devices import GpuInfo, count_gpus
 from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.train.infra.gpus import GPUS, GpuSpec, known_gpu
+from dinotrain.train.infra.memory import GIB
 
-GIB = 1 << 30
 _REQUIRED_FOR_UNKNOWN_GPU = ("card_gib", "card_tflops", "card_memory_gb_s")
 _UNKNOWN_GPU = GpuSpec(
     gib=0, capability=(8, 0), bf16_tflops=0, float32_tflops=0, memory_gb_s=0, link_gb_s=32, network_gbit=25
@@ -66,7 +66,7 @@ def planned_gpu(config: Config) -> PlannedGpu | None:
     cluster = config.cluster
     name, spec = _installed_gpu() if cluster.gpus_per_node is None else _named_gpu(cluster)
     spec = _apply_settings(spec, cluster)
-    return PlannedGpu(GpuInfo(name, spec.capability), spec)
+    return PlannedGpu(GpuInfo(name, spec.capability, round(spec.gib * GIB)), spec)
 
 
 def planned_gpu_info(config: Config) -> GpuInfo | None:

@@ -1,10 +1,10 @@
 """Formats the estimates as the rows that `dinotrain plan` prints. Each row is a label and its text."""
 
-from dinotrain.launch.plan.hardware import GIB, cores_per_rank, planned_gpu
+from dinotrain.launch.plan.hardware import cores_per_rank, planned_gpu
 from dinotrain.launch.plan.step_time import step_time
 from dinotrain.optim.schedules import peak_lr
 from dinotrain.train.infra.flops import flops_per_image, patch_tokens
-from dinotrain.train.infra.memory import MemoryEstimate
+from dinotrain.train.infra.memory import GIB, MemoryEstimate
 
 _HOUR_S = 3600
 _DAY_S = 24 * _HOUR_S
@@ -19,9 +19,12 @@ def hardware_row(estimate: MemoryEstimate, has_other_students: bool) -> str:
     precision = str(runtime.dtype).removeprefix("torch.")
     if runtime.float8:
         precision += " with float8"
+    checkpointing = runtime.activation_checkpointing
+    if config.compute.recompute == "auto":
+        checkpointing += " (auto)"
     return (
         f"{devices}{relation} {runtime.world.size} ranks, {precision}, weights sharded over {runtime.shard_size}, "
-        f"activation checkpointing: {config.compute.recompute}"
+        f"activation checkpointing: {checkpointing}"
     )
 
 
@@ -46,7 +49,7 @@ def memory_rows(estimate: MemoryEstimate) -> dict[str, str]:
     backbone = _abbreviate(estimate.student.backbone, 2)
     heads = _abbreviate(estimate.student.heads, 2)
     memory = estimate.memory()
-    total = f"about {sum(memory.values()) / GIB:.1f} GiB a rank"
+    total = f"about {estimate.peak_bytes() / GIB:.1f} GiB a rank"
     if gpu:
         total += f" of {gpu.spec.gib:.0f}"
     parts = ", ".join(f"{part} {size / GIB:.1f}" for part, size in memory.items())

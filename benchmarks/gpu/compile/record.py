@@ -40,6 +40,7 @@ from dinotrain.inference.views import Viewing
 from dinotrain.models.network import build_backbone
 from dinotrain.optim.schedules import values_at
 from dinotrain.train import step
+from dinotrain.train.infra.memory import fit_checkpointing
 from dinotrain.train.infra.runtime import Runtime, choose_runtime, useful_kernels
 from dinotrain.train.state import TrainState
 
@@ -57,10 +58,11 @@ def _record_step(case: Case) -> dict[str, Any]:
     world = pretend_world(case.ranks)
     source = open_source(SAMPLE_TRAIN, "data.path")
     config = resolve_lengths(Request([*case.overrides, f"data.path={SAMPLE_TRAIN}"]).config(case.ranks), len(source))
-    runtime = _runtime_with_kernels(config, world, _gpu_info(case))
+    teacher = _teacher_spec(case)
+    gpu = _gpu_info(case)
+    runtime = fit_checkpointing(config, _runtime_with_kernels(config, world, gpu), gpu, teacher)
     if runtime.attention == "xformers":
         patch_xformers()
-    teacher = Request(list(case.teacher)).config() if case.teacher else None
     steps = _two_steps(config, case.crops)
     raws = [draw_batch(config, source, number, 0) for number in steps]
 
@@ -68,7 +70,7 @@ def _record_step(case: Case) -> dict[str, Any]:
     with pretend_group(world, runtime.device):
         mesh = build_mesh(runtime.device, range(case.ranks), runtime.shard_size) if runtime.uses_fsdp else None
         with mode:
-            state = TrainState(config, runtime, NetworkSpec(teacher.model, teacher.heads) if teacher else None, mesh)
+            state = TrainState(config, runtime, teacher, mesh)
             for number, raw in zip(steps, tree_map_only(Tensor, mode.from_tensor, raws), strict=True):
                 recorder.begin_step()
                 try:
@@ -86,12 +88,20 @@ def _record_step(case: Case) -> dict[str, Any]:
     recorder.calls = [call for call in recorder.calls if call.part != DIAGNOSTICS]
     trace = _summarise(recorder, GPUS[case.sm].name, [runtime.attention, *runtime.kernels], graphs)
     mean_ms = trace["modelled_ms"] + diagnostics["modelled_ms"] / config.log.every
+    trace["activation_checkpointing"] = runtime.activation_checkpointing
     return trace | {DIAGNOSTICS: diagnostics, "mean_modelled_ms": round(mean_ms, 3)}
+
+
+def _teacher_spec(case: Case) -> NetworkSpec | None:
+    if not case.teacher:
+        return None
+    config = Request(list(case.teacher)).config()
+    return NetworkSpec(config.model, config.heads)
 
 
 def _gpu_info(case: Case) -> GpuInfo:
     gpu = GPUS[case.sm]
-    return GpuInfo(gpu.name, (gpu.major, gpu.minor))
+    return GpuInfo(gpu.name, (gpu.major, gpu.minor), gpu.total_memory)
 
 
 def _runtime_with_kernels(config: Config, world: World, gpu: GpuInfo) -> Runtime:

@@ -6,6 +6,7 @@ from dinotrain.config import conditions
 from dinotrain.config.fields import Flag, setting
 
 KERNELS = ("norm", "gelu", "rope", "float8", "float8_cublas", "adamw", "templates")
+CHECKPOINTING_MODES = ("none", "selective", "full")  # Each needs less memory and more time than the one before.
 
 
 @dataclass
@@ -52,10 +53,11 @@ class ComputeConfig:
         common=True,
     )
     recompute: str = setting(
-        "none",
+        "auto",
         "Activation checkpointing: recompute all but matrix products and attention (`selective`), or whole blocks "
-        "(`full`).",
-        choices=("none", "selective", "full"),
+        "(`full`). `auto`: the least that is estimated to fit the GPU; on a CPU, `full` for a ViT-g or wider, and "
+        "otherwise `none`.",
+        choices=("auto", *CHECKPOINTING_MODES),
         flags=Flag.PER_STUDENT,
         common=True,
     )

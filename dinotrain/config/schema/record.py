@@ -10,6 +10,7 @@ from dinotrain.config.fields import Flag, setting
 class Record:
     cwd: str | None = setting(None, "The working directory, which relative paths start from.", flags=Flag.ONE_START)
     recipe: dict[str, Any] = setting({}, "The values of a user's recipe, by which a resume notices edits of it.")
+    recipe_knows_auto: bool = setting(False, "`record.recipe` was noted while `compute.recompute` defaulted to `auto`.")
     numerics: str | None = setting(
         None, "The precision and float8 scaling that the devices really used.", flags=Flag.NOT_FORKED
     )

@@ -1,12 +1,14 @@
-"""Estimates the bytes that one rank holds, sends and stores.
+"""Estimates the bytes that one rank holds, sends and stores, and chooses the activation checkpointing that fits.
 
 `benchmarks/speed/traced.py` checks these formulas against the real step.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from dinotrain.config.block_cost import block_cost, crops_after_drop_path, ffn_up_width, tokens_per_crop
 from dinotrain.config.network import BackboneSpec, HeadSpec, NetworkSpec
+from dinotrain.config.schema.operation import CHECKPOINTING_MODES
 from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.masks import mask_capacity
 from dinotrain.distributed.devices import GpuInfo
@@ -15,9 +17,11 @@ from dinotrain.optim.rules import Rule
 from dinotrain.optim.updates import moment_names
 from dinotrain.train.infra.flops import convolutional_cost, global_crop_patches, patch_tokens, student_crops
 from dinotrain.train.infra.parameters import Parameters
-from dinotrain.train.infra.runtime import choose_runtime
+from dinotrain.train.infra.runtime import Runtime, choose_runtime
 
 FLOAT32 = 4  # bytes
+GIB = 1 << 30
+USABLE_MEMORY = 0.9  # the share of a GPU's memory; the rest goes to CUDA, NCCL and fragmentation
 
 
 class _Activations(NamedTuple):
@@ -33,10 +37,30 @@ class _HeadRows(NamedTuple):
     student_rows: int
 
 
+def fit_checkpointing(
+    config: Config, runtime: Runtime, gpu: GpuInfo | None, frozen_teacher: NetworkSpec | None = None
+) -> Runtime:
+    """Return `runtime` with what `compute.recompute=auto` chooses for `gpu`, and with a notice of that choice."""
+    if config.compute.recompute != "auto":
+        return runtime
+    if gpu and gpu.memory_bytes:
+        estimate = MemoryEstimate(config, runtime.world, gpu, frozen_teacher)
+        mode = estimate.runtime.activation_checkpointing
+        reason = f"with which a rank needs about {estimate.peak_bytes() / GIB:.1f} of {gpu.memory_bytes / GIB:.0f} GiB"
+    elif runtime.saves_memory:
+        mode = runtime.activation_checkpointing
+        reason = "because the model is large"
+    else:
+        return runtime
+    notice = f"activation checkpointing: compute.recompute=auto chose {mode}, {reason}"
+    return replace(runtime, activation_checkpointing=mode, notices=(*runtime.notices, notice))
+
+
 class MemoryEstimate:
     """The memory and the traffic of one rank, in eager mode and without float8.
 
     The compiler's fusions are expected to lower the activations. If a run mixes crop sizes, the largest counts.
+    A Gram teacher counts from the first step. In `runtime`, `compute.recompute=auto` is fitted to the GPU.
     """
 
     def __init__(self, config: Config, world: World, gpu: GpuInfo | None, frozen_teacher: NetworkSpec | None) -> None:
@@ -50,6 +74,24 @@ class MemoryEstimate:
         self.micro_batches = self.config.micro_batches // world.size  # on this rank
         self._moments = len(moment_names(self.config.optim, Rule.of(self.config)))
         self._value_bytes = self.runtime.dtype.itemsize
+        self._gpu_bytes = gpu.memory_bytes if gpu else None
+        # BatchNorm would update its running statistics again in a recomputed forward pass.
+        if config.compute.recompute == "auto" and self._gpu_bytes and not config.model.has_batch_norm:
+            self._use_least_checkpointing()
+
+    def _use_least_checkpointing(self) -> None:
+        """Settle on the first mode that fits, or else on the last."""
+        for mode in CHECKPOINTING_MODES:
+            self.runtime = replace(self.runtime, activation_checkpointing=mode)
+            if self.fits():
+                return
+
+    def fits(self) -> bool:
+        """Whether the step's peak leaves the GPU its margin. Where the memory is unknown, every step fits."""
+        return not self._gpu_bytes or self.peak_bytes() <= USABLE_MEMORY * self._gpu_bytes
+
+    def peak_bytes(self) -> float:
+        return sum(self.memory().values())
 
     def checkpoint_bytes(self) -> int:
         """The size of the student, the EMA model, the optimizer's moments, and any frozen teacher or Gram teacher."""
@@ -67,7 +109,7 @@ class MemoryEstimate:
         # While the teacher runs, neither the gradients nor the student's gathered weights take up their room.
         activations = max(self._student_peak(gradients), self._teacher_peak() - gathered - gradients)
         return {
-            "state": self.checkpoint_bytes() / self.runtime.shard_size + gradients,
+            "state": self._sharded_state_bytes() + gradients,
             "gathered weights": gathered,
             "activations": activations + self._crop_bytes(),
         }
@@ -96,6 +138,15 @@ class MemoryEstimate:
         if shards > world.local_size:
             sent += among_shards  # The ring among the shards leaves the node once.
         return sent
+
+    def _sharded_state_bytes(self) -> float:
+        """Return this rank's part of what a checkpoint holds."""
+        shards = self.runtime.shard_size
+        if not (self.frozen_teacher and self.config.distill.is_shared):
+            return self.checkpoint_bytes() / shards
+        # A teacher of several students is sharded within each node, however the student is.
+        teacher = FLOAT32 * self.teacher.total
+        return (self.checkpoint_bytes() - teacher) / shards + teacher / self.runtime.world.local_size
 
     def _keeps_weights(self, network: Parameters) -> bool:
         """Whether the network stays gathered for a whole step."""
@@ -144,7 +195,8 @@ class MemoryEstimate:
         one_block = backbone.temporary
         if self.runtime.uses_fsdp:  # The block's gradients exist in three copies while they are reduced.
             one_block += (self._value_bytes + 2 * FLOAT32) * self.student.block
-        gram_teacher = self._inference_bytes(self.config.model, self.config.gram_size or 0)
+        gram_size = max(sized.gram_size or 0 for sized, _ in self.recipe.by_size())
+        gram_teacher = self._inference_bytes(self.config.model, gram_size)
 
         group_size = self.config.micro_batches_per_backward(self.micro_batches)
         in_the_loss = group_size * loss.saved + max(loss.temporary, gram_teacher)
@@ -162,15 +214,20 @@ class MemoryEstimate:
             return _Activations(self._value_bytes * values, 0)
 
         block_input = block_cost(model, crops).tokens * model.dim
-        kept_tokens = block_cost(model, crops_after_drop_path(model, crops)).tokens
+        computed_crops = crops_after_drop_path(model, crops) if self.runtime.packed else crops
+        kept_tokens = block_cost(model, computed_crops).tokens
         up_width = ffn_up_width(model)
         # A block saves the inputs and outputs of both norms, q, k, v, attention's output, and the hidden layer.
         saved_width = 8 * model.dim + 2 * up_width
         if self.config.crops.local_count:  # Attention's outputs for the two crop sizes are also concatenated.
             saved_width += model.dim
+        if model.position == "rope":  # The rotated q and k are copies, and v keeps the originals alive.
+            saved_width += 2 * model.dim
         if self.config.adapt.lora_rank and self.config.adapt.lora_layers == "attention":
             saved_width -= model.dim + model.ffn_hidden  # A frozen layer needs no input for its backward pass.
         all_activations = kept_tokens * saved_width
+        if model.layer_scale is not None:  # LayerScale is folded into a copy of each branch's last weights.
+            all_activations += model.dim * (model.dim + model.ffn_hidden)
 
         temporary = 2 * block_input + kept_tokens * up_width
         if self.runtime.activation_checkpointing == "none":

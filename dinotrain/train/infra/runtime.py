@@ -34,6 +34,7 @@ from dinotrain.utils.torch_internals import keep_varlen_from_cudnn
 
 MIB = 1 << 20
 _FORWARD_KERNELS = ("rope", "templates")  # the fast paths that speed up a forward pass
+_WIDE_VIT = 1536  # the width of a ViT-g
 # The options of glibc's `mallopt`, from malloc.h.
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -67,6 +68,10 @@ class Runtime:
         return f"{precision} with {self.float8} float8" if self.float8 else precision
 
     @property
+    def saves_memory(self) -> bool:
+        return self.activation_checkpointing != "none"
+
+    @property
     def uses_fsdp(self) -> bool:
         """A single rank in mixed precision may need FSDP too, if its network is too large to keep a bf16 copy of."""
         return self.world.size > 1 or self.dtype != torch.float32
@@ -87,6 +92,7 @@ def choose_runtime(config: Config, world: World, gpu: GpuInfo | None, here: bool
     """Decide how the step is computed on `gpu`, or on the CPU if that is None.
 
     `here` is False when a job is planned for another machine, about which this one's compiler and packages say nothing.
+    Before training, `fit_checkpointing` fits the result to the GPU's memory, for which it needs the frozen teacher.
     """
     check_world_size(config, world.size)
     settings = config.compute
@@ -110,7 +116,7 @@ def choose_runtime(config: Config, world: World, gpu: GpuInfo | None, here: bool
         attention=attention,
         packed=settings.packed,
         compile=compiles,
-        activation_checkpointing=settings.recompute,
+        activation_checkpointing=_choose_checkpointing(config),
         shard_size=shards,
         keep_weights_bytes=int(settings.keep_weights_mib * MIB),
         chunking=_choose_chunking(settings, on_gpu, compiles),
@@ -175,6 +181,14 @@ def _choose_float8(
             raise UserError(problem)
         notices.append(warning(problem))
     return settings.float8
+
+
+def _choose_checkpointing(config: Config) -> str:
+    """Resolve `auto` for a device whose memory is unknown, such as a CPU, which shares it with other programs."""
+    if config.compute.recompute != "auto":
+        return config.compute.recompute
+    is_wide_vit = config.model.has_attention and config.model.dim >= _WIDE_VIT
+    return "full" if is_wide_vit else "none"
 
 
 def _choose_chunking(settings: ComputeConfig, on_gpu: bool, compiles: bool) -> Chunking:
@@ -257,10 +271,15 @@ def _require_package(package: str, extra: str) -> None:
         raise UserError(f"these settings need {package}: install the package's `{extra}` extra")
 
 
-def configure_torch(settings: ComputeConfig, device: torch.device, owns_process: bool = True) -> None:
-    """Set the process-wide switches. Call this before the first kernel runs."""
+def configure_torch(
+    settings: ComputeConfig, device: torch.device, owns_process: bool = True, saves_memory: bool = False
+) -> None:
+    """Set the process-wide switches. Call this before the first kernel runs.
+
+    With `saves_memory`, a CPU returns freed tensors to the operating system, which is slower.
+    """
     if device.type == "cpu" and owns_process:  # The allocator's settings cannot be undone.
-        _tune_allocator(saves_memory=settings.recompute != "none")
+        _tune_allocator(saves_memory)
     if settings.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)

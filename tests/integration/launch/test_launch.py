@@ -57,7 +57,7 @@ def test_every_recipe_has_a_plan(recipe):
 
 
 def test_a_job_that_cannot_fit_is_told_what_would():
-    overrides = ["recipe=dinov3_7b", "cluster=a100", "cluster.card_gib=40", "cluster.nodes=1"]
+    overrides = ["recipe=dinov3_7b", "cluster=a100", "cluster.card_gib=24", "cluster.nodes=1"]
     shown = plan(*overrides)
     assert "will not fit" in shown and "linear maps are in bf16" in shown
     remedies = re.findall(r"this fits: (.*?)\.(?: |$)", shown)
@@ -84,6 +84,7 @@ def test_mail_a_smoke_test_and_an_awaited_job_reach_the_script():
     ("overrides", "ranks"),
     [
         (["recipe=dinov3_7b"], 256),
+        (["recipe=dinov3_7b", "compute.recompute=selective"], 256),
         (["recipe=dinov3_7b", "compute.recompute=full", "compute.sharding=hybrid", "batch.size=512"], 16),
         (["recipe=dinov3_vitl16"], 32),
         (["recipe=ibot_vits16"], 8),
@@ -92,7 +93,7 @@ def test_mail_a_smoke_test_and_an_awaited_job_reach_the_script():
         (["recipe=dinov2_vitg14_highres"], 256),
         (["recipe=dinov3_distill"], 48),
     ],
-    ids=["7b", "7b-accumulating", "vitl", "ibot", "gram", "highres", "vitg-highres", "distill"],
+    ids=["7b", "7b-selective", "7b-accumulating", "vitl", "ibot", "gram", "highres", "vitg-highres", "distill"],
 )
 def test_the_plan_agrees_with_the_traced_step(overrides, ranks, photos):
     large = load_config(["recipe=dinov3_7b"])

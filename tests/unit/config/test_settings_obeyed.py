@@ -194,7 +194,7 @@ def test_the_usual_names_are_of_real_settings():
     ("arguments", "found"),
     [
         ("train --settings accumulation", "batch.micro=64"),
-        ("launch --settings Activation-Checkpointing recipe=dinov3_7b", "compute.recompute=selective"),
+        ("launch --settings Activation-Checkpointing recipe=dinov3_7b", "compute.recompute=auto"),
         ("launch eval --settings holdout", "holdout=0.0"),
         ("pack --settings jpeg", "quality=95"),
     ],
