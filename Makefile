@@ -56,9 +56,9 @@ $(OLDEST_VENV)/.installed: setup.cfg
 		$$(sed -En 's/^ +(torch|torchvision)>=/\1==/p' setup.cfg)
 	touch $@
 
-OLDEST_TESTS = tests/unit/kernels/test_kernels.py tests/unit/train/test_reference.py \
+OLDEST_TESTS = $(addprefix tests/unit/kernels/,test_kernels.py test_float8.py) tests/unit/train/test_reference.py \
 	tests/unit/train/test_fast_path.py::test_compiled_on_the_cpu \
-	$(addprefix tests/integration/train/,test_checkpoints.py test_distributed.py test_signals.py)
+	$(addprefix tests/integration/train/,test_checkpoints.py test_distributed.py test_float8_path.py test_signals.py)
 test-oldest: $(OLDEST_VENV)/.installed
 	$(OLDEST_VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile -k "not killed_at_random" \
 		$(OLDEST_TESTS) $(ARGS)

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 
 from dinotrain.cli.entry import main
+from tests.support.gpu_rounding import convert_like_a_gpu
 from tests.support.slurm_cluster import obstacle, slurm_cluster
 from tests.support.toy import toy_overrides
 
@@ -42,6 +43,14 @@ def cache(tmp_path_factory, monkeypatch):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def gpu_rounding(device, monkeypatch):
+    """For tests of the float8 kernels."""
+    if device == "cuda" and torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("float8 needs an H100")
+    monkeypatch.setattr("triton.runtime.interpreter._convert_float", convert_like_a_gpu)
 
 
 @pytest.fixture(scope="session")

@@ -10,6 +10,10 @@ from dinotrain.utils.torch_internals import guard_hooks
 
 Function = TypeVar("Function", bound=Callable)
 
+# Inductor writes a reused result to memory if it reads more tensors than this. The residual stream after attention
+# reads six, most of them tiny, so the default of four would cost each block a pass over all tokens.
+_MAX_INLINED_READS = 6
+
 
 def compile_static(function: Function, tunes_products: bool = False) -> Function:
     """Compile one graph for each set of shapes. A run's shapes never change, so dynamic ones would only cost speed.
@@ -18,7 +22,9 @@ def compile_static(function: Function, tunes_products: bool = False) -> Function
     follow a product into its epilogue.
     """
     guard_hooks()
-    options: Any = {"max_autotune_gemm": True} if tunes_products else None
+    options: Any = {"realize_reads_threshold": _MAX_INLINED_READS}
+    if tunes_products:
+        options["max_autotune_gemm"] = True
     return cast(Function, torch.compile(function, fullgraph=True, dynamic=False, options=options))
 
 

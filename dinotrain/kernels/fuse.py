@@ -8,18 +8,16 @@ from collections.abc import Collection
 
 from torch import nn
 
-from dinotrain.kernels.fused_block import (
-    CpuAttention,
-    CpuMLP,
-    FusedAttention,
-    FusedBlock,
-    FusedMLP,
-    FusedSwiGLU,
+from dinotrain.kernels.float8 import uses_float8_kernels
+from dinotrain.kernels.fused_block import CpuAttention, CpuMLP, FusedAttention, FusedBlock, FusedMLP, FusedSwiGLU
+from dinotrain.kernels.fused_vit import FusedViT
+from dinotrain.kernels.triton_block import (
+    Float8Block,
+    Float8NormBlock,
     TritonGeluMLP,
     TritonNormBlock,
     TritonRopeAttention,
 )
-from dinotrain.kernels.fused_vit import FusedViT
 from dinotrain.models.backbone import Backbone
 from dinotrain.models.block import MLP, Attention, Block, SwiGLU
 from dinotrain.models.vit import ViT
@@ -51,7 +49,9 @@ def fuse_block(block: nn.Module, kernels: Collection[str] = (), cpu_paths: bool 
 
 
 def _choose_class(current: type[nn.Module], kernels: Collection[str], cpu_paths: bool) -> type[nn.Module] | None:
-    if current in (Block, FusedBlock, TritonNormBlock):
+    if current in (Block, FusedBlock, TritonNormBlock, Float8Block, Float8NormBlock):
+        if uses_float8_kernels(kernels):
+            return Float8NormBlock if "norm" in kernels else Float8Block
         return TritonNormBlock if "norm" in kernels else FusedBlock
     if current in (Attention, FusedAttention, TritonRopeAttention, CpuAttention):
         if "rope" in kernels:

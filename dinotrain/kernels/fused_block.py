@@ -1,7 +1,6 @@
 """Faster subclasses of the modules in `models/block.py`, which are their reference. `fuse.py` chooses among them.
 
     Fused*    use only PyTorch's operators, and suit every device
-    Triton*   add one Triton kernel each
     Cpu*      are for eager mode on a CPU that oneDNN suits
 
 They read a layer's weights instead of calling the layer. A user may hook or wrap a layer at any time, even after
@@ -15,10 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dinotrain.kernels import onednn
-from dinotrain.kernels.gelu import linear_gelu
-from dinotrain.kernels.norm import select_and_norm
-from dinotrain.kernels.plain_layers import is_plain
-from dinotrain.kernels.rope import fused_split_and_rotate, split_and_rotate
+from dinotrain.kernels.plain_layers import is_plain, is_unhooked
+from dinotrain.kernels.rope import split_and_rotate
 from dinotrain.kernels.rope_cpu import pair_channels, split_and_rotate_pairs
 from dinotrain.kernels.rows import add_update, select_rows
 from dinotrain.models.block import MLP, Attention, Block, SwiGLU, apply_layer_scale
@@ -33,6 +30,10 @@ AttentionCalls = list[tuple[Tensor, ...]]  # the queries, keys and values for ea
 class FusedBlock(Block):
     """Moves drop path's rows by gathers alone, which are deterministic and which the compiler fuses."""
 
+    # A user may have replaced either by a module of another class.
+    attn: "FusedAttention"
+    ffn: "FusedMLP | FusedSwiGLU"
+
     def forward(
         self,
         x: Tensor,
@@ -44,27 +45,53 @@ class FusedBlock(Block):
         attn_drop_path, ffn_drop_path = drop_paths
 
         x, normed = self._begin_branch(x, self.norm1, attn_drop_path)
-        x = add_update(x, self.attn(normed, packing, rope, self.gamma1), attn_drop_path)
-
-        if output_rows is not None:
-            x = x.index_select(0, output_rows)
+        if output_rows is None:
+            x = self._add_attention(x, normed, packing, rope, attn_drop_path)
+        else:
+            x = self._add_attention_at_rows(x, normed, packing, rope, attn_drop_path, output_rows)
             ffn_drop_path = ffn_drop_path.restrict_to_rows(output_rows)
 
         x, normed = self._begin_branch(x, self.norm2, ffn_drop_path)
-        return add_update(x, self.ffn(normed, self.gamma2), ffn_drop_path)
+        return self._add_ffn(x, normed, ffn_drop_path)
 
     def _begin_branch(self, x: Tensor, norm: nn.Module, drop_path: DropPath) -> tuple[Tensor, Tensor]:
         """Return the residual stream and the branch's input."""
         return x, norm(select_rows(x, drop_path))
 
+    def _add_attention(
+        self, x: Tensor, normed: Tensor, packing: Packing, rope: RopeTables | None, drop_path: DropPath
+    ) -> Tensor:
+        return add_update(x, self.attn(normed, packing, rope, self.gamma1), drop_path)
 
-class TritonNormBlock(FusedBlock):
-    """Takes LayerNorm's gradient and adds it to the residual stream's in one kernel."""
+    def _add_attention_at_rows(
+        self, x: Tensor, normed: Tensor, packing: Packing, rope: RopeTables | None, drop_path: DropPath, rows: Tensor
+    ) -> Tensor:
+        """Return those rows of `_add_attention`. If they are few, only they pass through `proj`."""
+        if 2 * rows.shape[0] > normed.shape[0] or not self._has_plain_attention():
+            return self._add_attention(x, normed, packing, rope, drop_path).index_select(0, rows)
+        positions = rows if drop_path.kept is None else drop_path.kept.positions.index_select(0, rows)
+        attended = concat_rows(self.attn.attend(normed, packing, rope)).index_select(0, positions)
+        return self._add_projection(x.index_select(0, rows), attended, drop_path.restrict_to_rows(rows))
 
-    def _begin_branch(self, x: Tensor, norm: nn.Module, drop_path: DropPath) -> tuple[Tensor, Tensor]:
-        if torch.is_grad_enabled() and is_plain(norm, nn.LayerNorm) and norm.bias is not None:
-            return select_and_norm(x, norm, drop_path.kept)
-        return super()._begin_branch(x, norm, drop_path)
+    def _add_projection(self, x: Tensor, attended: Tensor, drop_path: DropPath) -> Tensor:
+        return add_update(x, self.attn.apply_layer(self.attn.proj, attended, self.gamma1), drop_path)
+
+    def _add_ffn(self, x: Tensor, normed: Tensor, drop_path: DropPath) -> Tensor:
+        return add_update(x, self.ffn(normed, self.gamma2), drop_path)
+
+    def _has_plain_attention(self) -> bool:
+        """Whether the block may use the parts of its attention instead of calling it."""
+        return isinstance(self.attn, FusedAttention) and is_unhooked(self.attn) and is_unhooked(self.attn.proj)
+
+    def _has_plain_ffn(self) -> bool:
+        return isinstance(self.ffn, (FusedMLP, FusedSwiGLU)) and is_unhooked(self.ffn)
+
+
+def scale_layer(layer: nn.Linear, gamma: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Return the weight and the bias that compute `layer(x) * gamma`."""
+    if gamma is None:
+        return layer.weight, layer.bias
+    return layer.weight * gamma[:, None], layer.bias * gamma
 
 
 class _FusedLinears:
@@ -77,22 +104,24 @@ class _FusedLinears:
             return onednn.linear(x, weight, bias)
         return F.linear(x, weight, bias)
 
-    def _apply_layer(self, layer: nn.Linear, x: Tensor, gamma: Tensor | None = None) -> Tensor:
+    def apply_layer(self, layer: nn.Linear, x: Tensor, gamma: Tensor | None = None) -> Tensor:
         """Compute `layer(x) * gamma`. Scaling the weights saves a pass over the tokens and a tensor for backward."""
         if not is_plain(layer, nn.Linear):
             return apply_layer_scale(layer(x), gamma)
-        if gamma is None:
-            return self._linear(x, layer.weight, layer.bias)
-        return self._linear(x, layer.weight * gamma[:, None], layer.bias * gamma)
+        return self._linear(x, *scale_layer(layer, gamma))
 
 
 class FusedAttention(_FusedLinears, Attention):
     def forward(self, x: Tensor, packing: Packing, rope: RopeTables | None, gamma: Tensor | None = None) -> Tensor:
-        attended = [packing.attend_call(q, k, v).flatten(1) for q, k, v in self._attention_calls(x, packing, rope)]
+        attended = self.attend(x, packing, rope)
         if torch.compiler.is_compiling() and is_plain(self.proj, nn.Linear):
             # The compiler lets each product write its rows of the result, so this concatenation copies nothing.
-            return concat_rows([self._apply_layer(self.proj, part, gamma) for part in attended])
-        return self._apply_layer(self.proj, concat_rows(attended), gamma)
+            return concat_rows([self.apply_layer(self.proj, part, gamma) for part in attended])
+        return self.apply_layer(self.proj, concat_rows(attended), gamma)
+
+    def attend(self, x: Tensor, packing: Packing, rope: RopeTables | None) -> list[Tensor]:
+        """Return the input of `proj`, in one part for each call of attention."""
+        return [packing.attend_call(q, k, v).flatten(1) for q, k, v in self._attention_calls(x, packing, rope)]
 
     def queries_keys_values(self, x: Tensor, packing: Packing, rope: RopeTables | None) -> tuple[Tensor, ...]:
         qkv = self._split_heads(self._apply_qkv(x))
@@ -117,21 +146,6 @@ class FusedAttention(_FusedLinears, Attention):
         return qkv.unflatten(1, (3, self.heads, -1))
 
 
-class TritonRopeAttention(FusedAttention):
-    """Applies RoPE in a kernel whose backward pass also sums the gradient of the qkv bias."""
-
-    def _attention_calls(self, x: Tensor, packing: Packing, rope: RopeTables | None) -> AttentionCalls:
-        if rope is None:
-            return super()._attention_calls(x, packing, rope)
-        if is_plain(self.qkv, nn.Linear):
-            bias = self._qkv_bias()
-            qkv = self._linear(x, self.qkv.weight, None if bias is None else bias.detach())
-        else:
-            bias = None  # Autograd takes the bias's gradient through the layer.
-            qkv = self._apply_qkv(x)
-        return fused_split_and_rotate(self._split_heads(qkv), bias, packing, rope)
-
-
 class CpuAttention(FusedAttention):
     """Applies RoPE as one complex product, for which it reorders the rows of the qkv weights."""
 
@@ -147,31 +161,29 @@ class CpuAttention(FusedAttention):
 
 class FusedMLP(_FusedLinears, MLP):
     def forward(self, x: Tensor, gamma: Tensor | None = None) -> Tensor:
-        return self._apply_layer(self.down, self._hidden(x), gamma)
+        return self.apply_layer(self.down, self.hidden(x), gamma)
 
-    def _hidden(self, x: Tensor) -> Tensor:
+    def hidden(self, x: Tensor) -> Tensor:
         return F.gelu(self.up(x))
-
-
-class TritonGeluMLP(FusedMLP):
-    """Takes GELU's gradient and sums it for the bias in one kernel."""
-
-    def _hidden(self, x: Tensor) -> Tensor:
-        if torch.is_grad_enabled() and is_plain(self.up, nn.Linear) and self.up.bias is not None:
-            return linear_gelu(self.up, x)
-        return super()._hidden(x)
 
 
 class CpuMLP(FusedMLP):
     """Lets oneDNN apply GELU within the product."""
 
-    def _hidden(self, x: Tensor) -> Tensor:
+    def hidden(self, x: Tensor) -> Tensor:
         if is_plain(self.up, nn.Linear):
             return onednn.linear_gelu(x, self.up.weight, self.up.bias)
-        return super()._hidden(x)
+        return super().hidden(x)
 
 
 class FusedSwiGLU(_FusedLinears, SwiGLU):
     def forward(self, x: Tensor, gamma: Tensor | None = None) -> Tensor:
-        gate, value = self._apply_layer(self.up, x).chunk(2, dim=-1)
-        return self._apply_layer(self.down, F.silu(gate) * value, gamma)
+        return self.apply_layer(self.down, self.hidden(x), gamma)
+
+    def hidden(self, x: Tensor) -> Tensor:
+        return swiglu(self.apply_layer(self.up, x))
+
+
+def swiglu(x: Tensor) -> Tensor:
+    gate, value = x.chunk(2, dim=-1)
+    return F.silu(gate) * value

@@ -28,9 +28,9 @@ class _Gelu(torch.autograd.Function):
 
 @torch.library.custom_op("dinotrain::gelu_backward", mutates_args=())
 def _backward(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-    from dinotrain.kernels import gelu_triton
+    from dinotrain.kernels import activation_triton
 
-    return gelu_triton.backward(grad, x)
+    return activation_triton.gelu_backward(grad, x)
 
 
 @_backward.register_fake

@@ -11,37 +11,35 @@ _TILE = 2048  # the values that a program takes at once, unless one row is longe
 
 
 def backward(
-    stream_grad: Tensor,
-    grad: Tensor,
-    kept: Tensor,
-    weight: Tensor,
-    positions: Tensor | None,
-    is_kept: Tensor | None,
-    eps: float,
-) -> tuple[Tensor, Tensor]:
-    """Return the gradient of the whole residual stream, and those of the weight and the bias as [2, dim]."""
-    tokens, width = stream_grad.shape
+    inputs: list[Tensor | None], eps: float, out: Tensor, sums: Tensor, update_grad: Tensor | None = None
+) -> None:
+    """Fill the outputs of the operator in `norm.py`. `inputs` are its tensors."""
+    tokens, width = out.shape
     padded = triton.next_power_of_2(width)
     rows = max(_TILE // padded, 1)
     programs, steps = plan_rows(tokens, rows)
-    out = stream_grad.new_empty(tokens, width)
-    partials = grad.new_empty(programs, 2, width, dtype=torch.float32)
-    inputs = [stream_grad, grad, kept, weight, positions, is_kept]
+    partials = out.new_empty(programs, *sums.shape, dtype=torch.float32)
     inputs = [None if tensor is None else tensor.contiguous() for tensor in inputs]
+    x = inputs[2]
+    assert x is not None
+    shape = width, padded, rows, steps, len(x) == tokens, len(sums)
     warps = min(rows * padded // 256, 16)
-    _norm_backward[(programs,)](*inputs, out, partials, tokens, eps, width, padded, rows, steps, num_warps=warps)
-    return out, sum_partials(partials, weight.dtype)
+    _norm_backward[(programs,)](*inputs, out, update_grad, partials, tokens, eps, *shape, num_warps=warps)
+    sum_partials(partials, sums)
 
 
 @triton.jit
 def _norm_backward(
     stream_grad: tl.tensor,
     grad: tl.tensor,
-    kept: tl.tensor,
+    inputs: tl.tensor,
     weight: tl.tensor,
     positions: tl.tensor,
     is_kept: tl.tensor,
+    update_positions: tl.tensor,
+    update_scale: tl.tensor,
     out: tl.tensor,
+    update_grad: tl.tensor,
     partials: tl.tensor,
     tokens: int,
     eps: float,
@@ -49,12 +47,15 @@ def _norm_backward(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
     STEPS: tl.constexpr,
+    READS_STREAM: tl.constexpr,  # whether `inputs` has all tokens, and not only the kept ones
+    SUMS: tl.constexpr,
 ) -> None:
     program = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, PADDED)[None, :]
     gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
     weight_grad = tl.zeros((ROWS, PADDED), tl.float32)
     bias_grad = tl.zeros((ROWS, PADDED), tl.float32)
+    update_bias_grad = tl.zeros((ROWS, PADDED), tl.float32)
     for step in range(STEPS):
         row = (program * STEPS + step) * ROWS + tl.arange(0, ROWS)[:, None]
         exists = (row < tokens) & (column < WIDTH)
@@ -63,7 +64,8 @@ def _norm_backward(
         if positions is not None:
             position = tl.load(positions + row, row < tokens, 0).to(tl.int64)
             runs = exists & (tl.load(is_kept + row, row < tokens, 0) != 0)
-        x = tl.load(kept + position * WIDTH + column, runs, 0.0).to(tl.float32)
+        input_row = row if READS_STREAM else position
+        x = tl.load(inputs + input_row * WIDTH + column, runs, 0.0).to(tl.float32)
         dy = tl.load(grad + position * WIDTH + column, runs, 0.0).to(tl.float32)
         stream = tl.load(stream_grad + row * WIDTH + column, exists, 0.0).to(tl.float32)
 
@@ -72,9 +74,22 @@ def _norm_backward(
         normed = centred * inverse_std
         scaled = dy * gain
         dx = scaled - (tl.sum(scaled, 1)[:, None] + normed * tl.sum(scaled * normed, 1)[:, None]) / WIDTH
-        tl.store(out + row * WIDTH + column, stream + dx * inverse_std, exists)
+        stream += dx * inverse_std
+        tl.store(out + row * WIDTH + column, stream, exists)
         weight_grad += dy * normed
         bias_grad += dy
-    partial_sums = partials + program * 2 * WIDTH + column
+
+        if update_grad is not None:
+            scale = tl.load(update_scale + row, row < tokens, 0.0)
+            update_row = row
+            has_update = exists
+            if update_positions is not None:
+                update_row = tl.load(update_positions + row, row < tokens, 0).to(tl.int64)
+                has_update = exists & (scale != 0)
+            tl.store(update_grad + update_row * WIDTH + column, stream * scale, has_update)
+            update_bias_grad += stream * scale
+    partial_sums = partials + program * SUMS * WIDTH + column
     tl.store(partial_sums, tl.sum(weight_grad, 0)[None, :], column < WIDTH)
     tl.store(partial_sums + WIDTH, tl.sum(bias_grad, 0)[None, :], column < WIDTH)
+    if update_grad is not None:
+        tl.store(partial_sums + 2 * WIDTH, tl.sum(update_bias_grad, 0)[None, :], column < WIDTH)

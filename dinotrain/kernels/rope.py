@@ -35,8 +35,7 @@ def fused_split_and_rotate(
     In the backward pass, one kernel rotates attention's gradients back, packs them and sums them for `bias`. So `qkv`
     must already include the bias, but detached.
     """
-    parts = _FusedSplitAndRotate.apply(qkv, bias, packing.groups, packing.attends_in_one_call, *tables)
-    return [parts[first : first + 3] for first in range(0, len(parts), 3)]
+    return group_into_calls(_FusedSplitAndRotate.apply(qkv, bias, packing.groups, packing.attends_in_one_call, *tables))
 
 
 class _FusedSplitAndRotate(torch.autograd.Function):
@@ -46,19 +45,38 @@ class _FusedSplitAndRotate(torch.autograd.Function):
         ctx.groups = groups
         ctx.in_one_call = in_one_call
         ctx.has_bias = bias is not None
-        rotated = _forward(qkv, list(tables), [crops for crops, _ in groups])
-        packed = rotated[:, 0], rotated[:, 1], qkv[:, 2]
-        return packed if in_one_call else _split_by_crop_size(packed, groups)
+        return rotate_for_calls(qkv, tables, groups, in_one_call)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         tables = list(ctx.saved_tensors)
-        if ctx.in_one_call:
-            grads = _split_by_crop_size(grads, ctx.groups)
-        qkv_grad, summed_grad = _backward(list(grads), tables)
-        bias_grad = summed_grad.flatten() if ctx.has_bias else None
+        qkv_grad, summed_grad = _backward(grads_by_crop_size(grads, ctx.groups, ctx.in_one_call), tables)
+        bias_grad = summed_grad if ctx.has_bias else None
         table_grads = [None] * len(tables)
-        return qkv_grad, bias_grad, None, None, *table_grads
+        return qkv_grad.unflatten(1, (3, *grads[0].shape[-2:])), bias_grad, None, None, *table_grads
+
+
+def rotate_for_calls(qkv: Tensor, tables: Sequence[Tensor], groups: Groups, in_one_call: bool) -> tuple[Tensor, ...]:
+    """The kernel's forward pass. It returns the q, k and v of all of attention's calls as one flat tuple."""
+    rotated = _forward(qkv, list(tables), [crops for crops, _ in groups])
+    packed = rotated[:, 0], rotated[:, 1], qkv[:, 2]
+    return packed if in_one_call else _split_by_crop_size(packed, groups)
+
+
+def group_into_calls(parts: tuple[Tensor, ...]) -> list[tuple[Tensor, ...]]:
+    return [parts[first : first + 3] for first in range(0, len(parts), 3)]
+
+
+def grads_by_crop_size(grads: Sequence[Tensor], groups: Groups, in_one_call: bool) -> list[Tensor]:
+    """Arrange the gradients of what `rotate_for_calls` has returned as the backward kernel takes them."""
+    return list(_split_by_crop_size(grads, groups) if in_one_call else grads)
+
+
+def packed_shape(grads: list[Tensor]) -> tuple[int, int]:
+    """The [tokens, 3 · dim] of the matrix into which the backward kernel packs `grads`."""
+    tokens = sum(grad.shape[0] * grad.shape[1] for grad in grads[::3])
+    heads, width = grads[0].shape[2:]
+    return tokens, 3 * heads * width
 
 
 def _split_by_crop_size(qkv: Sequence[Tensor], groups: Groups) -> tuple[Tensor, ...]:
@@ -90,9 +108,8 @@ def _backward(grads: list[Tensor], tables: list[Tensor]) -> tuple[Tensor, Tensor
 
 @_backward.register_fake
 def _(grads: list[Tensor], tables: list[Tensor]) -> tuple[Tensor, Tensor]:
-    tokens = sum(grad.shape[0] * grad.shape[1] for grad in grads[::3])
-    head_shape = grads[0].shape[2:]
-    return grads[0].new_empty(tokens, 3, *head_shape), grads[0].new_empty(3, *head_shape)
+    tokens, width = packed_shape(grads)
+    return grads[0].new_empty(tokens, width), grads[0].new_empty(width)
 
 
 class _SplitAndRotate(torch.autograd.Function):

@@ -1,14 +1,32 @@
 """The Triton kernels of `rope.py`. Each program takes some channels of the heads' first halves, and their partners."""
 
-import torch
+from functools import partial
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from dinotrain.kernels.sums_triton import plan_rows, sum_partials
+from dinotrain.kernels import tiles_triton as tiles
+from dinotrain.kernels.rope import packed_shape
+from dinotrain.kernels.tiles_triton import ROWS, emit, tile_indices
 
-_ROWS = 16  # of a tile
-_PAIRS = 128  # of channels in a tile
+_FORWARD_ROWS = 16  # of a tile
+_FORWARD_PAIRS = 128  # of channels in a tile
+_BACKWARD_PAIRS = 32
+
+
+class _Crops(NamedTuple):
+    """The gradient [crops, tokens, heads, width] of q, k or v for one crop size."""
+
+    grad: Tensor
+    crop_stride: int
+    token_stride: int
+    head_stride: int
+    table: Tensor
+    length: int  # the tokens in a crop
+    first_row: int  # among the packed tokens
+    end_row: int
 
 
 def forward(qkv: Tensor, tables: list[Tensor], crops: list[int]) -> Tensor:
@@ -18,29 +36,43 @@ def forward(qkv: Tensor, tables: list[Tensor], crops: list[int]) -> Tensor:
     row_counts = [count * len(table) for count, table in zip(crops, tables, strict=True)]
     sources = qkv.contiguous()[:, :2].split(row_counts)
     for source, target, table in zip(sources, out.split(row_counts), tables, strict=True):
-        grid = triton.cdiv(len(source), _ROWS), triton.cdiv(heads * width, _PAIRS)
-        _rope_forward[grid](
-            source, target, table.contiguous(), len(source), len(table), heads, width // 2, _ROWS, _PAIRS, num_warps=8
-        )
+        grid = triton.cdiv(len(source), _FORWARD_ROWS), triton.cdiv(heads * width, _FORWARD_PAIRS)
+        shape = len(source), len(table), heads, width // 2, _FORWARD_ROWS, _FORWARD_PAIRS
+        _rope_forward[grid](source, target, table.contiguous(), *shape, num_warps=8)
     return out
 
 
 def backward(grads: list[Tensor], tables: list[Tensor]) -> tuple[Tensor, Tensor]:
     """Return the gradient of `qkv` and its sum over the tokens. `grads` has those of q, k and v for each crop size."""
-    grads = [grad if grad.stride(-1) == 1 else grad.contiguous() for grad in grads]
+    return tiles.write_plain(partial(_launch_backward, grads, tables), grads[0], *packed_shape(grads))
+
+
+def backward_in_float8(grads: list[Tensor], tables: list[Tensor], out: list[Tensor]) -> list[Tensor]:
+    return tiles.write_float8(partial(_launch_backward, grads, tables), out)
+
+
+def _launch_backward(grads: list[Tensor], tables: list[Tensor], target: tiles.Target) -> None:
+    """One launch takes all crop sizes, because a transpose is written quickly only in aligned tiles."""
     heads, width = grads[0].shape[2:]
-    row_counts = [grad.shape[0] * grad.shape[1] for grad in grads[::3]]
-    programs, steps = zip(*(plan_rows(count, _ROWS, 4) for count in row_counts), strict=True)
-    out = grads[0].new_empty(sum(row_counts), 3, heads, width)
-    partials = out.new_empty(sum(programs), 3, heads, width, dtype=torch.float32)
-    by_crop_size = zip(out.split(row_counts), partials.split(programs), tables, strict=True)
-    for size, (target, sums, table) in enumerate(by_crop_size):
-        q, k, v = grads[3 * size : 3 * size + 3]
-        sources = q, q.stride()[:3], k, k.stride()[:3], v, v.stride()[:3]
-        shape = len(target), len(table), heads, width // 2, _ROWS, _PAIRS, steps[size]
-        grid = programs[size], triton.cdiv(heads * width // 2, _PAIRS), 3
-        _rope_backward[grid](*sources, target, sums, table.contiguous(), *shape, num_warps=8)
-    return out, sum_partials(partials, out.dtype)
+    q, k, v = (_describe_crops(grads[part::3], tables) for part in range(3))
+    grid = *tiles.grid(target.height, heads * width // 2, _BACKWARD_PAIRS), 3
+    _rope_backward[grid](q, k, v, target, heads, width // 2, _BACKWARD_PAIRS, num_warps=tiles.WARPS)
+
+
+def _describe_crops(grads: list[Tensor], tables: list[Tensor]) -> tuple[_Crops, ...]:
+    sizes = []
+    first_row = 0
+    for grad, table in zip(grads, tables, strict=True):
+        if grad.stride(-1) != 1:
+            grad = grad.contiguous()
+        crops, length = grad.shape[:2]
+        end_row = first_row + crops * length
+        crop_stride, token_stride, head_stride, _ = grad.stride()
+        sizes.append(
+            _Crops(grad, crop_stride, token_stride, head_stride, table.contiguous(), length, first_row, end_row)
+        )
+        first_row = end_row
+    return tuple(sizes)
 
 
 @triton.jit
@@ -68,11 +100,11 @@ def _rope_forward(
     length: int,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
-    ROWS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
     """The heads of k follow those of q, so the kernel treats both as one tensor with twice as many heads."""
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     pair = tl.program_id(1) * PAIRS + tl.arange(0, PAIRS)[None, :]
     column = pair // HALF * (2 * HALF) + pair % HALF
     exists = (row < rows) & (pair < 2 * HEADS * HALF)
@@ -85,70 +117,48 @@ def _rope_forward(
 
 @triton.jit
 def _rope_backward(
-    q: tl.tensor,
-    q_strides: tl.tuple,
-    k: tl.tensor,
-    k_strides: tl.tuple,
-    v: tl.tensor,
-    v_strides: tl.tuple,
-    out: tl.tensor,
-    sums: tl.tensor,
-    table: tl.tensor,
-    rows: int,
-    length: int,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    target: tl.tuple,
     HEADS: tl.constexpr,
     HALF: tl.constexpr,
-    ROWS: tl.constexpr,
     PAIRS: tl.constexpr,
-    STEPS: tl.constexpr,
 ) -> None:
+    row, pair = tile_indices(PAIRS)
+    has_pair = pair < HEADS * HALF
     part = tl.program_id(2)
-    out = out + part * (2 * HEADS * HALF)
-    sums = sums + part * (2 * HEADS * HALF)
     if part == 0:
-        _rotate_back(q, q_strides, out, sums, table, rows, length, HEADS, HALF, ROWS, PAIRS, STEPS, -1)
+        first, second = _rotate_back(q, row, pair, has_pair, HALF, -1)
     elif part == 1:
-        _rotate_back(k, k_strides, out, sums, table, rows, length, HEADS, HALF, ROWS, PAIRS, STEPS, -1)
+        first, second = _rotate_back(k, row, pair, has_pair, HALF, -1)
     else:
-        _rotate_back(v, v_strides, out, sums, table, rows, length, HEADS, HALF, ROWS, PAIRS, STEPS, 0)
+        first, second = _rotate_back(v, row, pair, has_pair, HALF, 0)
+    column = (part * HEADS + pair // HALF) * (2 * HALF) + pair % HALF
+    emit(target, first, row, column, has_pair)
+    emit(target, second, row, column + HALF, has_pair)
 
 
 @triton.jit
 def _rotate_back(
-    source: tl.tensor,
-    strides: tl.tuple,
-    out: tl.tensor,
-    sums: tl.tensor,
-    table: tl.tensor,
-    rows: int,
-    length: int,
-    HEADS: tl.constexpr,
-    HALF: tl.constexpr,
-    ROWS: tl.constexpr,
-    PAIRS: tl.constexpr,
-    STEPS: tl.constexpr,
-    SIGN: tl.constexpr,
-) -> None:
-    program = tl.program_id(0)
-    pair = tl.program_id(1) * PAIRS + tl.arange(0, PAIRS)[None, :]
-    head = pair // HALF
-    channel = pair % HALF
-    has_pair = pair < HEADS * HALF
-    column = head * (2 * HALF) + channel
-    first_sum = tl.zeros((ROWS, PAIRS), tl.float32)
-    second_sum = tl.zeros((ROWS, PAIRS), tl.float32)
-    for step in range(STEPS):
-        row = (program * STEPS + step) * ROWS + tl.arange(0, ROWS)[:, None]
-        crop = (row // length).to(tl.int64)
-        token = row % length
-        exists = (row < rows) & has_pair
-        offsets = crop * strides[0] + token * strides[1] + head * strides[2] + channel
-        first, second = _load_rotated(source + offsets, table + token * (2 * HALF) + channel, exists, HALF, SIGN)
-        target = out + row.to(tl.int64) * (6 * HEADS * HALF) + column
-        tl.store(target, first, exists)
-        tl.store(target + HALF, second, exists)
-        first_sum += first
-        second_sum += second
-    partial_sums = sums + program * (6 * HEADS * HALF) + column
-    tl.store(partial_sums, tl.sum(first_sum, 0)[None, :], has_pair)
-    tl.store(partial_sums + HALF, tl.sum(second_sum, 0)[None, :], has_pair)
+    sizes: tl.tuple, row: tl.tensor, pair: tl.tensor, has_pair: tl.tensor, HALF: tl.constexpr, SIGN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Load each row of the tile from the crop size that it belongs to."""
+    head = (pair // HALF)[None, :]
+    channel = (pair % HALF)[None, :]
+    first_row = tl.program_id(0) * ROWS
+    first = tl.zeros((ROWS, pair.shape[0]), tl.float32)
+    second = tl.zeros((ROWS, pair.shape[0]), tl.float32)
+    for size in tl.static_range(len(sizes)):
+        crops = sizes[size]
+        if (first_row < crops.end_row) & (first_row + ROWS > crops.first_row):
+            own_row = (row.to(tl.int32) - crops.first_row)[:, None]
+            crop = (own_row // crops.length).to(tl.int64)
+            token = own_row % crops.length
+            exists = ((row >= crops.first_row) & (row < crops.end_row))[:, None] & has_pair[None, :]
+            offsets = crop * crops.crop_stride + token * crops.token_stride + head * crops.head_stride + channel
+            angles = crops.table + token * (2 * HALF) + channel
+            own_first, own_second = _load_rotated(crops.grad + offsets, angles, exists, HALF, SIGN)
+            first += own_first
+            second += own_second
+    return first, second

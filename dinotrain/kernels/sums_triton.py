@@ -1,6 +1,5 @@
 """Sums over tokens. Each program of a kernel writes one row of partial sums, because atomic adds round unrepeatably."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -8,16 +7,15 @@ from torch import Tensor
 _PROGRAMS = 512  # enough to fill a GPU, and few enough that their partial sums cost little
 
 
-def plan_rows(rows: int, tile_rows: int, column_tiles: int = 1) -> tuple[int, int]:
+def plan_rows(rows: int, tile_rows: int) -> tuple[int, int]:
     """Return how many programs share the rows, and how many tiles each one loops over."""
     tiles = triton.cdiv(rows, tile_rows)
-    steps = max(tiles * column_tiles // _PROGRAMS, 1)
+    steps = max(tiles // _PROGRAMS, 1)
     return triton.cdiv(tiles, steps), steps
 
 
-def sum_partials(partials: Tensor, dtype: torch.dtype) -> Tensor:
-    """Sum float32 [programs, ...] over the programs, and cast the result in the same launch."""
-    total = partials.new_empty(partials.shape[1:], dtype=dtype)
+def sum_partials(partials: Tensor, total: Tensor) -> Tensor:
+    """Sum float32 [programs, ...] over the programs into `total`, which may have another type, and return it."""
     _sum_partials[(triton.cdiv(total.numel(), 32),)](partials, total, len(partials), total.numel(), 128, 32)
     return total
 

@@ -96,6 +96,11 @@ def set_float8_scale(weight: Any, scale: Tensor) -> None:
     weight._scale = scale
 
 
+def float8_parts(weight: Any) -> tuple[Tensor, Tensor] | None:
+    """The values and the scales inside torchao's float8 tensor, or None for an ordinary tensor."""
+    return (weight._data, weight._scale) if hasattr(weight, "_scale") else None
+
+
 def allow_graphs(count: int) -> None:
     """Raises the recompile limit by `count`. A compiled function keeps the graphs of this process's earlier runs."""
     global _graphs_allowed

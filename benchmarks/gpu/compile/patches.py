@@ -21,6 +21,7 @@ from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from torch._library.custom_ops import OPDEFS
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._pytree import tree_leaves
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
@@ -219,7 +220,7 @@ def _patch_triton(sm: int, observer: Observer) -> None:
     def launch(kernel: Any, *arguments: Any, grid: Any, warmup: bool, **keywords: Any) -> None:
         binary = run(kernel, *arguments, grid=grid, warmup=True, **keywords)
         cubins = [binary.asm["cubin"]]
-        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        tensors = [argument for argument in tree_leaves(arguments) if isinstance(argument, Tensor)]
         observer.kernel(f"{kernel.__name__}@{binary.hash[:5]}", tensors, None, lambda: cubins)
 
     _replace(JITFunction, run=launch)

@@ -122,7 +122,7 @@ def _record_embedding(case: Case) -> dict[str, Any]:
     config = Request(list(case.overrides)).config()
     settings = EmbedSettings()
     viewing = Viewing.of_run(config)
-    compute = ComputeConfig(compile=True, first_contact=False, kernels=["rope"])  # as if it had passed the check
+    compute = ComputeConfig(compile=True, first_contact=False, kernels=["norm", "rope"])  # as if they had passed
     with pretend_group(world, device), mode, torch.no_grad():
         with device:
             backbone = build_backbone(config.model).eval()
@@ -142,7 +142,7 @@ def _record_embedding(case: Case) -> dict[str, Any]:
         next(results)  # This queues the short batch, which must not compile a new graph.
         graphs.append(graph_count())
     recorder.calls = calls
-    return _summarise(recorder, GPUS[case.sm].name, ["sdpa", "rope"], graphs)
+    return _summarise(recorder, GPUS[case.sm].name, ["sdpa", "norm", "rope"], graphs)
 
 
 def _summarise(recorder: Recorder, gpu: str, fast_paths: list[str], graphs: list[int]) -> dict[str, Any]:

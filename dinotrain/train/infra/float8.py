@@ -1,4 +1,8 @@
-"""Converts a block's linear layers to float8, and lets FSDP all-gather their weights in float8."""
+"""Converts a block's linear layers to float8, and lets FSDP all-gather their weights in float8.
+
+Casting a shard before the all-gather halves the traffic. FSDP looks for two hooks on the shard for that. torchao would
+wrap the shard in a subclass, which the optimizer, the EMA and the checkpoints would all have to unwrap.
+"""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -10,11 +14,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from dinotrain.kernels.float8 import ALIGNMENT, FLOAT8, LARGEST, TINY, RowwiseLinear
+from dinotrain.kernels.float8 import RowwiseLinear, uses_float8_kernels
 from dinotrain.kernels.plain_layers import is_plain
+from dinotrain.kernels.scaled import ALIGNMENT, FLOAT8, LARGEST, TINY, Scaled
 from dinotrain.utils.torch_internals import foreach_norm, set_float8_scale, stored_shard
-
-FLOAT8_KERNELS = ("float8", "float8_cublas")  # Both use our casts. The second also changes the backward products.
 
 
 def convert_to_float8(block: nn.Module, scaling: str, emulate: bool, kernels: Collection[str] = ()) -> None:
@@ -25,7 +28,7 @@ def convert_to_float8(block: nn.Module, scaling: str, emulate: bool, kernels: Co
             return False
         return layer.in_features % ALIGNMENT == 0 and layer.out_features % ALIGNMENT == 0
 
-    if any(name in kernels for name in FLOAT8_KERNELS):
+    if uses_float8_kernels(kernels):
         for layer in filter(is_convertible, block.modules()):
             layer.__class__ = RowwiseLinear
             vars(layer)["scales_afterwards"] = "float8_cublas" in kernels
@@ -37,20 +40,56 @@ def convert_to_float8(block: nn.Module, scaling: str, emulate: bool, kernels: Co
     convert_to_float8_training(block, module_filter_fn=is_convertible, config=config)
 
 
-class Float8Gather:
-    """Casts each rank's shard before the all-gather, which halves the traffic. It needs one scale for each weight.
+def gather_rows_in_float8(network: nn.Module, shards: int) -> None:
+    """Make each rank cast its rows of a `RowwiseLinear`. A row's scale is local to it, so the result is the same."""
+    for layer in _evenly_sharded(network, RowwiseLinear, shards):
+        shard = stored_shard(layer.weight)
+        shard.fsdp_pre_all_gather = partial(_cast_rows, shard)
+        shard.fsdp_post_all_gather = _as_rowwise_weight
 
-    FSDP looks for its two hooks on the shard. torchao would wrap the shard in a subclass for that, which the
-    optimizer, the EMA and the checkpoints would all have to unwrap.
+
+def imitate_gathered_rows(block: nn.Module) -> None:
+    """Replace an unsharded block's weights by what FSDP would gather, so that the start-up check can test that form."""
+    for layer in _evenly_sharded(block, RowwiseLinear, shards=1):
+        parts, _ = _cast_rows(layer.weight.detach().float(), mesh=None)
+        weight, _ = _as_rowwise_weight(parts, None, layer.weight.dtype)
+        layer.weight = nn.Parameter(weight, layer.weight.requires_grad)
+
+
+def _evenly_sharded(network: nn.Module, layer_type: type[nn.Linear], shards: int) -> list[Any]:
+    """A weight that FSDP must pad to shard it is gathered in bf16."""
+    layers = [layer for layer in network.modules() if isinstance(layer, layer_type)]
+    return [layer for layer in layers if layer.out_features % shards == 0]
+
+
+def _cast_rows(shard: Tensor, mesh: DeviceMesh | None) -> tuple[Scaled, None]:
+    """FSDP's hook before the all-gather. It returns the tensors to gather, and a value for the other hook."""
+    from dinotrain.kernels import float8_triton
+
+    return float8_triton.cast_weight(shard), None
+
+
+def _as_rowwise_weight(gathered: Scaled, _: None, dtype: torch.dtype, *, out: Any = None) -> Any:
+    """FSDP's hook after the all-gather. It wraps the two gathered tensors once, and FSDP later refills them.
+
+    torchao's class serves only as a wrapper that takes a gradient in `dtype`. Its views need scales of one dimension.
     """
+    from torchao.float8.float8_training_tensor import Float8TrainingTensor
+
+    if out is not None:
+        return None
+    values, scales = gathered
+    return Float8TrainingTensor(values, scales.flatten(), dtype, None), gathered
+
+
+class Float8Gather:
+    """All-gathers torchao's layers in float8, with one scale for each weight, on which the ranks must agree first."""
 
     def __init__(self, network: nn.Module, mesh: DeviceMesh) -> None:
         from torchao.float8.float8_linear import Float8Linear
 
         self._group = mesh.get_group("shard")
-        layers = [layer for layer in network.modules() if isinstance(layer, Float8Linear)]
-        # A weight that FSDP must pad to shard it is gathered in bf16.
-        layers = [layer for layer in layers if layer.out_features % self._group.size() == 0]
+        layers = _evenly_sharded(network, Float8Linear, self._group.size())
         self._shards = [stored_shard(layer.weight) for layer in layers]
         self._scales: tuple[Tensor, ...] = ()
         for number, (layer, shard) in enumerate(zip(layers, self._shards, strict=True)):

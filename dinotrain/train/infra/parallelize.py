@@ -19,7 +19,7 @@ from dinotrain.models.backbone import Backbone
 from dinotrain.models.network import Network
 from dinotrain.models.vit import ViT
 from dinotrain.optim.mixed_precision import Bf16Weights
-from dinotrain.train.infra.float8 import Float8Gather, convert_to_float8
+from dinotrain.train.infra.float8 import Float8Gather, convert_to_float8, gather_rows_in_float8
 from dinotrain.train.infra.runtime import Runtime
 
 # Selective checkpointing keeps the results of operators whose names contain one of these. Each attention back end
@@ -42,6 +42,8 @@ def parallelize(network: Network, runtime: Runtime, mesh: DeviceMesh | None, tra
         return network
     _shard(network, runtime, mesh)
     network.to_empty(device=runtime.device)
+    if runtime.shard_size > 1:
+        gather_rows_in_float8(network, runtime.shard_size)
     if runtime.float8_all_gather:
         _before_each_pass(network, Float8Gather(network, mesh).find_scales)
     return network
@@ -62,9 +64,7 @@ def prepare_backbone(backbone: Backbone, runtime: Runtime, trains: bool) -> None
 
 def prepare_block(block: nn.Module, runtime: Runtime, trains: bool) -> None:
     if runtime.float8:
-        # Our float8 kernels speed up only the backward pass.
-        kernels = runtime.kernels if trains else ()
-        convert_to_float8(block, runtime.float8, emulate=runtime.device.type == "cpu", kernels=kernels)
+        convert_to_float8(block, runtime.float8, emulate=runtime.device.type == "cpu", kernels=runtime.kernels)
     fuse_block(block, runtime.kernels, runtime.cpu_paths)
     # Replacing `forward` keeps the parameters' names as they are, and keeps FSDP's hooks outside the compiled graph.
     if trains and runtime.activation_checkpointing != "none":

@@ -33,7 +33,7 @@ from dinotrain.plugins.selection import active
 from dinotrain.utils.torch_internals import keep_varlen_from_cudnn
 
 MIB = 1 << 20
-_FORWARD_KERNELS = ("rope", "templates")  # the fast paths that speed up a forward pass
+_FORWARD_KERNELS = ("norm", "rope", "templates")  # the fast paths that speed up a forward pass
 _WIDE_VIT = 1536  # the width of a ViT-g
 # The options of glibc's `mallopt`, from malloc.h.
 _M_TRIM_THRESHOLD = -1

@@ -30,7 +30,8 @@ PRELUDE = """
 import ctypes, os, sys, time
 if any("kernel_selection.child" in word for word in sys.orig_argv):
     from dinotrain.kernels import norm_triton
-    from dinotrain.kernels.fused_block import FusedBlock, TritonNormBlock
+    from dinotrain.kernels.fused_block import FusedBlock
+    from dinotrain.kernels.triton_block import TritonNormBlock
     backward, forward = norm_triton.backward, FusedBlock.forward
 
     def slow_unless_fused(self, *arguments):
@@ -46,7 +47,7 @@ time.sleep(3600)
 """
 SLOW_REFERENCE = "FusedBlock.forward = slow_unless_fused"
 PLANTED = {
-    "wrong": ("backward(*arguments)[0] * 1.01, backward(*arguments)[1]", "differs from the reference by"),
+    "wrong": ("backward(*arguments), arguments[2].mul_(1.01)", "differs from the reference by"),
     "crashing": ("ctypes.string_at(0)", "it crashed with SIGSEGV"),
     "raising": ("1 / 0", "it failed: ZeroDivisionError"),
     "hanging": ("time.sleep(3600)", "it gave no answer in 30 s"),

@@ -7,7 +7,6 @@ import torch
 from PIL import Image
 from torch import nn
 
-from dinotrain.config.schema.operation import KERNELS
 from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.sample import SAMPLE_TRAIN
 from dinotrain.kernels.compiled import compile_static
@@ -27,7 +26,7 @@ from tests.support.toy import AT_PEAK_LR, toy_config
 
 TUNED = "compute.kernels=[norm,gelu,rope,adamw]"
 PLAIN = "compute.kernels=[]", "compute.attention=math", "compute.packed=false", "compute.chunked_loss=false"
-LAYERS = ["norm1", "attn.qkv", "attn.proj", "norm2", "ffn.up", "ffn.down"]
+LAYERS = ["norm1", "attn", "attn.qkv", "attn.proj", "norm2", "ffn", "ffn.up", "ffn.down"]
 
 
 def assert_same_losses(run, other, limit):
@@ -94,8 +93,8 @@ class Doubled(nn.Module):
         super().__init__()
         self.layer = layer
 
-    def forward(self, x):
-        return 2 * self.layer(x)
+    def forward(self, *arguments):
+        return 2 * self.layer(*arguments)
 
 
 def doubled_by(how, block, name):
@@ -105,24 +104,33 @@ def doubled_by(how, block, name):
     elif how == "wrapper":
         block.set_submodule(name, Doubled(layer))
     elif how == "forward":
-        layer.forward = lambda x, forward=layer.forward: 2 * forward(x)
+        layer.forward = lambda *arguments, forward=layer.forward: 2 * forward(*arguments)
     else:
-        for weight in layer.parameters():
+        last_layer = {"attn": "attn.proj", "ffn": "ffn.down"}.get(name, name)
+        for weight in block.get_submodule(last_layer).parameters():
             weight.data *= 2
 
 
 def tuned_block(device):
     torch.manual_seed(0)
     block = randomise(Block(toy_config("dinov3_vits16", "model.qkv_bias=full").model)).to(device)
-    fuse_block(block, KERNELS)
+    fuse_block(block, ["norm", "gelu", "rope"])
     return block
 
 
 def output_and_gradient(block, device):
     torch.manual_seed(1)
     x, angles = torch.randn(10, 32).to(device).requires_grad_(), torch.randn(5, 8).to(device)
-    y = block(x, Packing(((2, 5),)), [torch.stack([angles.cos(), angles.sin()], 1)], (DropPath(), DropPath()), None)
-    return y, torch.autograd.grad(y.square().sum(), x)
+    layout = Packing(((2, 5),)), [torch.stack([angles.cos(), angles.sin()], 1)]
+    drop_path = DropPath(scale=torch.rand(10, 1).to(device))
+    outputs = [
+        block(x, *layout, (DropPath(), DropPath()), None),
+        block(x, *layout, (drop_path, drop_path), None),
+        block(x, *layout, (drop_path, drop_path), torch.tensor([0, 5], device=device)),
+    ]
+    with torch.no_grad():
+        without_gradients = block(x, *layout, (DropPath(), DropPath()), None)
+    return outputs, without_gradients, torch.autograd.grad(torch.cat(outputs).square().sum(), x)
 
 
 @pytest.mark.parametrize("device", TRITON_DEVICES)

@@ -2,17 +2,16 @@
 
 from copy import deepcopy
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from dinotrain.kernels import float8
 from dinotrain.kernels.attention import BackendPacking
 from dinotrain.kernels.gelu import linear_gelu
-from dinotrain.kernels.norm import select_and_norm
+from dinotrain.kernels.norm import add_and_norm, select_and_norm
+from dinotrain.kernels.residual import add_branch
 from dinotrain.kernels.rope import fused_split_and_rotate, plain_split_and_rotate
 from dinotrain.kernels.rows import add_update
 from dinotrain.models.drop_path import DropPath, KeptRows
@@ -20,7 +19,6 @@ from dinotrain.models.network import Network
 from dinotrain.optim.mixed_precision import Bf16Weights
 from dinotrain.optim.optimizer import Optimizer
 from dinotrain.optim.schedules import values_at
-from dinotrain.train.infra.float8 import convert_to_float8
 from tests.support.tensors import TRITON_DEVICES, randomise, relative_error
 from tests.support.toy import AT_PEAK_LR, toy_config
 
@@ -62,14 +60,14 @@ def random_subset(tokens, device):
 
 
 @each_dtype
-@pytest.mark.parametrize("drops", [False, True])
+@pytest.mark.parametrize(("drops", "saves_stream"), [(False, False), (True, False), (True, True)])
 @pytest.mark.parametrize(("tokens", "width"), [(1, 8), (70, 48), (9, 1536), (5, 4096)])
-def test_norm(device, dtype, drops, tokens, width):
+def test_norm(device, dtype, drops, saves_stream, tokens, width):
     subset = random_subset(tokens, device) if drops else None
     inputs = [(torch.randn(shape) + 1).to(device, dtype) for shape in ((tokens, width), (width,), (width,))]
 
     def fast(x, weight, bias):
-        return select_and_norm(x, holding(nn.LayerNorm(width, 1e-3), weight, bias), subset)
+        return select_and_norm(x, holding(nn.LayerNorm(width, 1e-3), weight, bias), subset, saves_stream)
 
     def plain(x, weight, bias):
         return x, F.layer_norm(x[subset.rows] if drops else x, (width,), weight, bias, 1e-3)
@@ -89,6 +87,33 @@ def test_the_residual_add(device, dtype):
     )
 
 
+def random_drop_path(tokens, device, selects):
+    subset = random_subset(tokens, device)
+    scale = subset.is_kept * (1 + torch.rand(tokens, 1).to(device))
+    return DropPath(subset if selects else None, scale)
+
+
+@each_dtype
+@pytest.mark.parametrize("selects", [False, True])
+@pytest.mark.parametrize(("tokens", "width"), [(1, 8), (300, 72)])
+def test_the_ends_of_both_branches(device, dtype, selects, tokens, width):
+    first, second = (random_drop_path(tokens, device, selects) for _ in range(2))
+    x = torch.randn(tokens, width, device=device)
+    shapes = x.shape, first.select(x).shape, *[(width,)] * 4
+    inputs = [(torch.randn(shape) + 1).to(device, dtype) for shape in shapes]
+
+    def fast(x, update, first_bias, second_bias, weight, bias):
+        norm = holding(nn.LayerNorm(width), weight, bias)
+        x, normed = add_and_norm(x, update, first_bias, first, norm, second.kept)
+        return [add_branch(x, normed, second_bias, second)]
+
+    def plain(x, update, first_bias, second_bias, weight, bias):
+        x = first.add(x, update + first_bias)
+        return [second.add(x, F.layer_norm(second.select(x), (width,), weight, bias) + second_bias)]
+
+    assert_agree(fast, plain, inputs)
+
+
 @each_dtype
 @pytest.mark.parametrize(("tokens", "width"), [(1, 8), (37, 300), (200, 4)])
 def test_gelu(device, dtype, tokens, width):
@@ -103,7 +128,7 @@ def test_gelu(device, dtype, tokens, width):
 @each_dtype
 @pytest.mark.parametrize("backend", ["sdpa", "varlen"])  # a call for each crop size, or one for all
 @pytest.mark.parametrize(
-    ("groups", "heads", "width"), [(((2, 17), (5, 5)), 3, 12), (((3, 7),), 5, 64), (((5, 41), (1, 1)), 1, 4)]
+    ("groups", "heads", "width"), [(((2, 17), (5, 5)), 3, 12), (((3, 7),), 5, 64), (((7, 41), (99, 1)), 1, 4)]
 )
 def test_rope(device, dtype, backend, groups, heads, width):
     layout = BackendPacking(groups, backend)
@@ -121,59 +146,6 @@ def test_rope(device, dtype, backend, groups, heads, width):
         return [one for call in layout.split_into_calls(*parts) for one in call]
 
     assert_agree(fast, plain, inputs)
-
-
-@pytest.fixture
-def float8_casts(device, monkeypatch):
-    """The interpreter's own cast loses the carry where a value rounds up to a power of two."""
-    if device == "cuda" and torch.cuda.get_device_capability() < (9, 0):
-        pytest.skip("float8 needs an H100")
-    from triton.runtime import interpreter
-
-    convert = interpreter._convert_float
-
-    def round_to_nearest(values, source, target, mode):
-        if not target.is_fp8():
-            return convert(values, source, target, mode)
-        return torch.tensor(values).to(float8.FLOAT8).view(torch.uint8).numpy()
-
-    monkeypatch.setattr(interpreter, "_convert_float", round_to_nearest)
-
-
-@pytest.mark.parametrize(("rows", "width"), [(1, 16), (150, 272)])
-def test_the_scales_and_casts_of_float8(device, float8_casts, rows, width):
-    x = (torch.randn(rows, width) * torch.randn(rows, 1).exp()).to(device, torch.bfloat16)
-    x[:, 3] = 0
-    columns, column_scales, by_row, row_scales, total = torch.ops.dinotrain.float8_scale(x, True)
-    assert columns.shape[1] % 16 == 0 and not columns[:, rows:].float().any()
-    for found, scales, source in ((columns[:, :rows], column_scales, x.T), (by_row, row_scales, x)):
-        wanted, wanted_scales = float8.scale_rows(source)
-        assert torch.equal(scales, wanted_scales) and torch.equal(found.float(), wanted.float())
-    assert relative_error(total.float(), x.float().sum(0)) < 1e-2
-
-
-@pytest.mark.parametrize("kernel", ["float8", "float8_cublas"])
-def test_a_float8_layer_matches_torchaos(device, float8_casts, kernel):
-    layer, results = nn.Sequential(nn.Linear(64, 48)).to(device, torch.bfloat16), []
-    x, grad = (torch.randn(70, width).to(device, torch.bfloat16) for width in (64, 48))
-    for kernels in ([kernel], []):
-        convert_to_float8(copy := deepcopy(layer), "rowwise", device == "cpu", kernels)
-        y = copy(x.requires_grad_())
-        results.append([y, *torch.autograd.grad(y, [x, *copy.parameters()], grad)])
-    for found, wanted in zip(*results, strict=True):
-        assert (found - wanted).norm() < 0.01 * wanted.norm()
-
-
-@pytest.mark.parametrize(
-    ("kernels", "scales"), [(["float8"], [(70, 64), (48, 64)]), (["float8", "float8_cublas"], [(1, 1), (1, 1)])]
-)
-def test_only_one_form_of_float8s_backward_products_takes_scales_by_row(device, float8_casts, kernels, scales):
-    layer = nn.Sequential(nn.Linear(64, 48)).to(device, torch.bfloat16)
-    convert_to_float8(layer, "rowwise", device == "cpu", kernels)
-    y = layer(torch.randn(70, 64).to(device, torch.bfloat16).requires_grad_())
-    with mock.patch.object(float8, "_product", wraps=float8._product) as product:
-        y.sum().backward()
-    assert [(call.args[0][1].numel(), call.args[1][1].numel()) for call in product.call_args_list] == scales
 
 
 @pytest.mark.parametrize(

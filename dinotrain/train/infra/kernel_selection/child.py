@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 import torch
 from torch import Tensor
 
-from dinotrain.train.infra.float8 import FLOAT8_KERNELS
+from dinotrain.kernels.float8 import FLOAT8_KERNELS
 from dinotrain.train.infra.kernel_selection.messages import CheckRequest, CheckResult, Stage
 from dinotrain.train.infra.kernel_selection.workloads import Workload, block_workload, update_workload
 from dinotrain.train.infra.runtime import Runtime, check_attention, configure_torch

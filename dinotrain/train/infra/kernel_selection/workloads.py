@@ -24,6 +24,7 @@ from dinotrain.models.randomness import ForwardRandomness, draw_randomness
 from dinotrain.optim.mixed_precision import Bf16Weights
 from dinotrain.optim.optimizer import Optimizer
 from dinotrain.optim.schedules import StepValues
+from dinotrain.train.infra.float8 import imitate_gathered_rows
 from dinotrain.train.infra.parallelize import prepare_block
 from dinotrain.train.infra.runtime import Runtime
 from dinotrain.utils.torch_internals import tree_map_only
@@ -120,6 +121,8 @@ def _block_pass(spec: BackboneSpec, crops: CropCounts, runtime: Runtime, trains:
     prepare_block(block, runtime, trains)
     torch.manual_seed(0)
     _randomise(block, runtime).to(runtime.dtype).requires_grad_(trains)
+    if runtime.shard_size > 1:
+        imitate_gathered_rows(block)
 
     randomness = ForwardRandomness()
     if trains:
