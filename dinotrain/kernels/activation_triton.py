@@ -13,8 +13,7 @@ from torch import Tensor
 from dinotrain.kernels import tiles_triton as tiles
 from dinotrain.kernels.tiles_triton import emit, emit_columns, tile_indices
 
-_GELU_COLUMNS = 64  # of a tile
-_SWIGLU_COLUMNS = 32
+_COLUMNS = 32  # of a tile; with more, the registers leave room for only one program on a multiprocessor
 
 
 def gelu_backward(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -29,9 +28,9 @@ def backward_in_float8(grad: Tensor, x: Tensor, out: list[Tensor]) -> list[Tenso
 def _launch(grad: Tensor, x: Tensor, target: tiles.Target) -> None:
     tokens, hidden = grad.shape
     is_gated = x.shape[1] == 2 * hidden
-    kernel, columns = (_swiglu_backward, _SWIGLU_COLUMNS) if is_gated else (_gelu_backward, _GELU_COLUMNS)
-    grid = tiles.grid(tokens, hidden, columns)
-    kernel[grid](grad.contiguous(), x.contiguous(), target, hidden, columns, num_warps=tiles.WARPS)
+    kernel = _swiglu_backward if is_gated else _gelu_backward
+    grid = tiles.grid(tokens, hidden, _COLUMNS)
+    kernel[grid](grad.contiguous(), x.contiguous(), target, hidden, _COLUMNS, num_warps=tiles.WARPS)
 
 
 @triton.jit

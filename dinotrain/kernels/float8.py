@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dinotrain.kernels.float8_weight import Float8Weight
 from dinotrain.kernels.scaled import (
     CastGradient,
     Scaled,
@@ -20,7 +21,6 @@ from dinotrain.kernels.scaled import (
     forward_product,
     scale_rows,
 )
-from dinotrain.utils.torch_internals import float8_parts
 
 FLOAT8_KERNELS = ("float8", "float8_cublas")  # Both use our layers. The second also changes the backward products.
 
@@ -38,11 +38,9 @@ def uses_float8_kernels(kernels: Collection[str]) -> bool:
 
 def scale_weight(weight: Tensor) -> Scaled:
     """Cast the weight, unless FSDP has all-gathered it in float8."""
-    parts = float8_parts(weight)
-    if parts is None:
-        return scale_rows(weight)
-    values, scales = parts
-    return values, scales[:, None]
+    if isinstance(weight, Float8Weight):
+        return weight.row_values, weight.row_scales
+    return scale_rows(weight)
 
 
 def transposed(matrices: Sequence[Scaled], after: Tensor) -> list[Scaled]:

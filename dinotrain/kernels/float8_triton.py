@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dinotrain.kernels import tiles_triton as tiles
 from dinotrain.kernels.scaled import Scaled, empty_scaled, empty_transposed
-from dinotrain.kernels.tiles_triton import emit, scale_for, tile_indices
+from dinotrain.kernels.tiles_triton import emit, magnitude_bits, scale_for, tile_indices
 
 _COLUMNS = 64  # of a tile
 
@@ -64,6 +64,6 @@ def _cast_weight(
     row = tl.program_id(0).to(tl.int64)
     column = tl.arange(0, PADDED)
     x = tl.load(weight + row * WIDTH + column, column < WIDTH, 0.0).to(tl.bfloat16).to(tl.float32)
-    scale = scale_for(tl.max(tl.abs(x), 0))
+    scale = scale_for(tl.max(magnitude_bits(x), 0))
     tl.store(values + row * WIDTH + column, (x * scale).to(tl.float8e4nv), column < WIDTH)
     tl.store(scales + row, 1 / scale)

@@ -146,7 +146,7 @@ def _rotate_back(
     """Load each row of the tile from the crop size that it belongs to."""
     head = (pair // HALF)[None, :]
     channel = (pair % HALF)[None, :]
-    first_row = tl.program_id(0) * ROWS
+    first_row = tl.program_id(1) * ROWS
     first = tl.zeros((ROWS, pair.shape[0]), tl.float32)
     second = tl.zeros((ROWS, pair.shape[0]), tl.float32)
     for size in tl.static_range(len(sizes)):

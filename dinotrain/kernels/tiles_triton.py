@@ -8,6 +8,7 @@ Computing a tile twice moves fewer bytes than storing it in bf16 and reading it 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -19,8 +20,16 @@ from dinotrain.kernels.sums_triton import sum_partials
 
 ROWS = tl.constexpr(128)  # of a tile; a multiple of `ALIGNMENT`, so that the tiles also cover a transpose's padding
 WARPS = 8
-_LARGEST = tl.constexpr(scaled.LARGEST)
-_TINY = tl.constexpr(scaled.TINY)
+
+
+def _bits(value: float) -> tl.constexpr:
+    return tl.constexpr(int(np.float32(value).view(np.int32)))
+
+
+_ONE_BITS = _bits(1)
+_LARGEST_BITS = _bits(scaled.LARGEST)
+_TINY_BITS = _bits(scaled.TINY)
+_INFINITY_BITS = _bits(np.inf)
 
 
 class Target(NamedTuple):
@@ -46,7 +55,8 @@ Launch = Callable[[Target], None]
 
 
 def grid(height: int, width: int, tile_columns: int) -> tuple[int, int]:
-    return triton.cdiv(height, ROWS.value), triton.cdiv(width, tile_columns)
+    """The columns come first, so that programs which run at the same time read neighbouring memory."""
+    return triton.cdiv(width, tile_columns), triton.cdiv(height, ROWS.value)
 
 
 def write_plain(launch: Launch, like: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
@@ -96,8 +106,8 @@ def _empty_partials(like: Tensor, height: int, width: int) -> Tensor:
 @triton.jit
 def tile_indices(COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Return this program's rows and columns."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    row = tl.program_id(1).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     return row, column
 
 
@@ -110,11 +120,11 @@ def emit(target: tl.tuple, tile: tl.tensor, row: tl.tensor, column: tl.tensor, h
     if target.plain is not None:
         tl.store(target.plain + offsets, tile, exists)
     if target.row_values is not None:
-        scale = scale_for(tl.load(target.row_largest + row, has_row, 0).to(tl.float32, bitcast=True))
+        scale = scale_for(tl.load(target.row_largest + row, has_row, 0))
         tl.store(target.row_values + offsets, (tile * scale[:, None]).to(tl.float8e4nv), exists)
-        tl.store(target.row_scales + row, 1 / scale, has_row & (tl.program_id(1) == 0))
+        tl.store(target.row_scales + row, 1 / scale, has_row & (tl.program_id(0) == 0))
     elif target.row_largest is not None:
-        tl.atomic_max(target.row_largest + row, tl.max(_magnitude_bits(tile), 1), has_row, sem="relaxed")
+        tl.atomic_max(target.row_largest + row, tl.max(magnitude_bits(tile), 1), has_row, sem="relaxed")
     emit_columns(target, tile, row, column, has_column)
     emit_sums(target, tile, column, has_column)
 
@@ -122,28 +132,33 @@ def emit(target: tl.tuple, tile: tl.tensor, row: tl.tensor, column: tl.tensor, h
 @triton.jit
 def emit_columns(target: tl.tuple, tile: tl.tensor, row: tl.tensor, column: tl.tensor, has_column: tl.tensor) -> None:
     if target.column_values is not None:
-        scale = scale_for(tl.load(target.column_largest + column, has_column, 0).to(tl.float32, bitcast=True))
+        scale = scale_for(tl.load(target.column_largest + column, has_column, 0))
         offsets = column[None, :].to(tl.int64) * target.padded_height + row[:, None]
         exists = (row < target.padded_height)[:, None] & has_column[None, :]
         tl.store(target.column_values + offsets, (tile * scale[None, :]).to(tl.float8e4nv), exists)
-        tl.store(target.column_scales + column, 1 / scale, has_column & (tl.program_id(0) == 0))
+        tl.store(target.column_scales + column, 1 / scale, has_column & (tl.program_id(1) == 0))
     elif target.column_largest is not None:
-        tl.atomic_max(target.column_largest + column, tl.max(_magnitude_bits(tile), 0), has_column, sem="relaxed")
+        tl.atomic_max(target.column_largest + column, tl.max(magnitude_bits(tile), 0), has_column, sem="relaxed")
 
 
 @triton.jit
 def emit_sums(target: tl.tuple, tile: tl.tensor, column: tl.tensor, has_column: tl.tensor) -> None:
     if target.partials is not None:
-        tl.store(target.partials + tl.program_id(0) * target.sums_width + column, tl.sum(tile, 0), has_column)
+        tl.store(target.partials + tl.program_id(1) * target.sums_width + column, tl.sum(tile, 0), has_column)
 
 
 @triton.jit
 def scale_for(largest: tl.tensor) -> tl.tensor:
-    """Return the largest power of two that keeps `largest` within float8's range."""
-    ratio = tl.div_rn(tl.full(largest.shape, _LARGEST, tl.float32), tl.maximum(largest, _TINY))
-    return (ratio.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)  # keeps only the exponent
+    """Return the largest power of two that keeps a magnitude, given as its bits, within float8's range.
+
+    Dividing two floats subtracts their bits, and the exponent of that difference is exact. The scale of an infinity is
+    NaN, because the cast would otherwise turn it into a finite number.
+    """
+    ratio = _ONE_BITS + (_LARGEST_BITS - tl.maximum(largest, _TINY_BITS))
+    scale = (ratio & _INFINITY_BITS).to(tl.float32, bitcast=True)  # keeps only the exponent
+    return tl.where(largest < _INFINITY_BITS, scale, float("nan"))
 
 
 @triton.jit
-def _magnitude_bits(tile: tl.tensor) -> tl.tensor:
+def magnitude_bits(tile: tl.tensor) -> tl.tensor:
     return tl.abs(tile).to(tl.int32, bitcast=True)

@@ -14,6 +14,7 @@ from dinotrain.kernels.norm import add_and_norm, select_and_norm
 from dinotrain.kernels.plain_layers import is_plain
 from dinotrain.kernels.residual import add_branch, add_product_
 from dinotrain.kernels.rope import fused_split_and_rotate
+from dinotrain.models.block import apply_layer_scale
 from dinotrain.models.drop_path import DropPath
 from dinotrain.models.packing import Packing, concat_rows
 from dinotrain.models.positions import RopeTables
@@ -76,7 +77,7 @@ class TritonNormBlock(FusedBlock):
         return super()._begin_branch(x, norm, drop_path)
 
     def _forward_without_gradients(self, x: Tensor, packing: Packing, rope: RopeTables | None) -> Tensor:
-        x = self._add_attention(x, self.norm1(x), packing, rope, DropPath())
+        x = x + apply_layer_scale(self.attn(self.norm1(x), packing, rope), self.gamma1)
         hidden = self.ffn.hidden(self.norm2(x))
         weight, bias = scale_layer(self.ffn.down, self.gamma2)
         output = x + bias  # The compiler writes this in the norm's kernel.

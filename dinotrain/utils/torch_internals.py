@@ -23,6 +23,7 @@ foreach_copy_ = torch._foreach_copy_
 foreach_div_ = torch._foreach_div_
 foreach_lerp_ = torch._foreach_lerp_
 foreach_norm = torch._foreach_norm
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl  # keeps results from becoming a tensor's subclass
 # The antialiased bicubic resize behind `F.interpolate`. Unlike that function, it accepts `out`.
 resize_into: Callable[..., Tensor] = torch._C._nn._upsample_bicubic2d_aa
 
@@ -96,9 +97,9 @@ def set_float8_scale(weight: Any, scale: Tensor) -> None:
     weight._scale = scale
 
 
-def float8_parts(weight: Any) -> tuple[Tensor, Tensor] | None:
-    """The values and the scales inside torchao's float8 tensor, or None for an ordinary tensor."""
-    return (weight._data, weight._scale) if hasattr(weight, "_scale") else None
+def wrapper_tensor(subclass: Any, shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a tensor subclass that has no memory of its own."""
+    return Tensor._make_wrapper_subclass(subclass, shape, dtype=dtype, device=device)
 
 
 def allow_graphs(count: int) -> None:

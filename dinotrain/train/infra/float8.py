@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from dinotrain.kernels.float8 import RowwiseLinear, uses_float8_kernels
+from dinotrain.kernels.float8_weight import Float8Weight
 from dinotrain.kernels.plain_layers import is_plain
 from dinotrain.kernels.scaled import ALIGNMENT, FLOAT8, LARGEST, TINY, Scaled
 from dinotrain.utils.torch_internals import foreach_norm, set_float8_scale, stored_shard
@@ -70,16 +71,10 @@ def _cast_rows(shard: Tensor, mesh: DeviceMesh | None) -> tuple[Scaled, None]:
 
 
 def _as_rowwise_weight(gathered: Scaled, _: None, dtype: torch.dtype, *, out: Any = None) -> Any:
-    """FSDP's hook after the all-gather. It wraps the two gathered tensors once, and FSDP later refills them.
-
-    torchao's class serves only as a wrapper that takes a gradient in `dtype`. Its views need scales of one dimension.
-    """
-    from torchao.float8.float8_training_tensor import Float8TrainingTensor
-
-    if out is not None:
-        return None
-    values, scales = gathered
-    return Float8TrainingTensor(values, scales.flatten(), dtype, None), gathered
+    """FSDP's hook after the all-gather. It wraps the two gathered tensors once, and FSDP later refills them."""
+    if out is None:
+        return Float8Weight(*gathered, dtype), gathered
+    return None
 
 
 class Float8Gather:

@@ -212,3 +212,13 @@ def test_a_hook_that_is_added_after_set_up_is_called(device, name):
     assert calls == [name]
     for key, wanted in block_results(device, [], ALL).items():
         assert distance(found[key], wanted) < 0.06, key
+
+
+def test_a_users_code_can_compute_with_a_gathered_weight(device):
+    layer = nn.Sequential(nn.Linear(32, 16)).to(device, torch.bfloat16)
+    plain = layer[0].weight.detach()
+    convert_to_float8(layer, "rowwise", device == "cpu", ["float8"])
+    imitate_gathered_rows(layer)
+    weight = layer[0].weight
+    (weight.T @ weight).diagonal().sum().backward()
+    assert distance(weight.detach().float(), plain) < 0.04 and distance(weight.grad, 2 * plain) < 0.04
