@@ -13,8 +13,8 @@ from dinotrain.config.schema.views import ColourConfig
 from dinotrain.data.augment.field_specific import FieldDraws
 
 
-class ColourDraws(NamedTuple):
-    """The random numbers for a batch, with one row per crop. None marks an operation that the recipe turns off.
+class Jitter(NamedTuple):
+    """Each crop's changes of brightness, contrast, saturation and hue.
 
     Brightness, contrast and saturation are each a blend: a weighted sum of the pixel, the crop's mean grey and the
     pixel's grey. Colour jitter in a random order is therefore some blends, the shift of hue, and the other blends.
@@ -24,6 +24,13 @@ class ColourDraws(NamedTuple):
     blends_before: Tensor | None = None  # [crops, slots, 3]
     hue: Tensor | None = None  # [crops]
     blends_after: Tensor | None = None  # [crops, slots, 3]
+
+
+class ColourDraws(NamedTuple):
+    """The random numbers for a batch, with one row per crop. None marks an operation that the recipe turns off."""
+
+    jitter: Jitter = Jitter()
+    jitter_before_contrast: Jitter | None = None  # the part of `jitter` that each crop gets before its contrast
     grey: Tensor | None = None  # bool [crops]
     blur_taps: Tensor | None = None  # [crops, taps]
     solarise: Tensor | None = None  # bool [crops]
@@ -72,14 +79,25 @@ def draw_colours(config: ColourConfig, blur: np.ndarray, solarise: np.ndarray, r
 
 
 def jitter_draws(changes: dict[str, np.ndarray], order: dict[str, np.ndarray]) -> ColourDraws:
-    """Express colour jitter as blends around a shift of hue.
+    """For each operation and crop, `changes` holds its amount (0 for none), and `order` its place in the sequence."""
+    jitter = _as_blends(changes, order)
+    if "contrast" not in changes:
+        return ColourDraws(jitter)
+    earlier_changes = {}
+    earlier_order = {}
+    for name in changes:
+        if name != "contrast":
+            is_later = order[name] > order["contrast"]
+            earlier_changes[name] = np.where(is_later, 0, changes[name])
+            earlier_order[name] = order[name] - is_later
+    return ColourDraws(jitter, _as_blends(earlier_changes, earlier_order))
 
-    For each operation and crop, `changes` holds its amount (0 for none), and `order` its position in the sequence.
-    """
+
+def _as_blends(changes: dict[str, np.ndarray], order: dict[str, np.ndarray]) -> Jitter:
     names = [name for name in changes if name != "hue"]
     hue = torch.from_numpy(changes["hue"]).float() if "hue" in changes else None
     if not names:
-        return ColourDraws(hue=hue)
+        return Jitter(hue=hue)
     crops = np.arange(len(changes[names[0]]))
     blends = np.zeros((2, len(crops), len(names), 3), dtype=np.float32)  # before and after the shift of hue
     blends[..., 0] = 1
@@ -93,8 +111,8 @@ def jitter_draws(changes: dict[str, np.ndarray], order: dict[str, np.ndarray]) -
             blends[is_after_hue, crops, slot, 2] = -changes[name]
     before = torch.from_numpy(blends[0].copy())
     if hue is None:
-        return ColourDraws(blends_before=before)
-    return ColourDraws(blends_before=before, hue=hue, blends_after=torch.from_numpy(blends[1].copy()))
+        return Jitter(blends_before=before)
+    return Jitter(blends_before=before, hue=hue, blends_after=torch.from_numpy(blends[1].copy()))
 
 
 def blur_taps(sigmas: np.ndarray, is_blurred: np.ndarray, kernel: str, radius: int | None = None) -> Tensor:

@@ -7,16 +7,18 @@ import torchvision.transforms.v2.functional as reference
 from PIL import Image, ImageFilter
 from torch.utils._pytree import tree_leaves
 
-from dinotrain.config.schema.views import MasksConfig
+from dinotrain.config.schema.views import ColourConfig, MasksConfig
 from dinotrain.data.augment.colour import finish_crops, recolour
-from dinotrain.data.augment.colour_draws import ColourDraws, blur_taps, jitter_draws
+from dinotrain.data.augment.colour_draws import ColourDraws, blur_taps, draw_colours, jitter_draws
 from dinotrain.data.augment.crops import centre_view, random_region, resize_crop
 from dinotrain.data.augment.masks import draw_masks
 from dinotrain.data.batches import draw_batch, finish_batch
+from dinotrain.data.device_transfer import to_device
 from dinotrain.data.loader import Workers, step_batches
 from dinotrain.data.sampling.order import stream_indices
 from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.ranks import World
+from dinotrain.kernels.compiled import compile_static
 from tests.support.toy import toy_config
 
 JITTERS = {
@@ -75,6 +77,34 @@ def test_box_blur_matches_pillow_away_from_the_border(sigma, rng):
     assert errors.max() < 3  # Pillow rounds after each of its six passes
 
 
+COLOURS = {
+    "gaussian": (3, ColourConfig(blur_kernel="gaussian")),
+    "boxes": (3, ColourConfig(blur_kernel="boxes")),
+    "widest blur": (3, ColourConfig(blur_kernel="boxes", blur_sigma=[0.1, 32.0])),
+    "only contrast": (3, ColourConfig(brightness=0.0, saturation=0.0, hue=0.0)),
+    "no contrast": (3, ColourConfig(contrast=0.0)),
+    "five channels": (5, ColourConfig(saturation=0.0, hue=0.0, grey=0.0)),
+}
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", COLOURS)
+def test_compiled_colours_equal_eager_ones(name, backend, device, rng):
+    channels, config = COLOURS[name]
+    crops = 200  # enough for every order of the jitter
+    pixels = torch.randint(256, (crops, 10, 12, channels), dtype=torch.uint8).permute(0, 3, 1, 2)
+    draws = draw_colours(config, np.full(crops, 0.5), np.full(crops, 0.5), rng)
+    inputs = to_device((pixels, torch.rand(crops) < 0.5, draws), torch.device(device))
+    border = "reflect" if config.blur_kernel == "gaussian" else "replicate"
+    arguments = *inputs, torch.rand(channels).tolist(), (1 + torch.rand(channels)).tolist(), torch.float32, border
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend=backend):
+        found = compile_static(finish_crops)(*arguments)
+    torch.compiler.reset()
+    tolerance = 1e-5 if device == "cpu" else 2e-3  # a GPU's convolutions may use TF32
+    torch.testing.assert_close(found, finish_crops(*arguments), atol=tolerance, rtol=0)
+
+
 @pytest.mark.parametrize(("recipe", "blur"), [("dino_vits16", [1.0, 0.1, 0.5]), ("dinov3_vitl16", [0.0, 0.9, 0.5])])
 def test_rates_of_each_view(recipe, blur, photos):
     config = toy_config(recipe, "batch.size=1000", "batch.micro=1000", "crops.local_count=1")
@@ -84,7 +114,7 @@ def test_rates_of_each_view(recipe, blur, photos):
         return torch.cat([happens(crops) for crops in raw[:2]]).view(3, -1).float().mean(1).tolist()
 
     assert rates(lambda crops: crops.flips) == pytest.approx([0.5] * 3, abs=0.05)
-    assert rates(lambda crops: crops.colours.hue != 0) == pytest.approx([0.8] * 3, abs=0.04)
+    assert rates(lambda crops: crops.colours.jitter.hue != 0) == pytest.approx([0.8] * 3, abs=0.04)
     assert rates(lambda crops: crops.colours.grey) == pytest.approx([0.2] * 3, abs=0.04)
     assert rates(lambda crops: (crops.colours.blur_taps > 0).sum(1) > 1) == pytest.approx(blur, abs=0.05)
     assert raw.global_crops.colours.solarise.view(2, -1).float().mean(1).tolist() == pytest.approx([0, 0.2], abs=0.04)
