@@ -114,10 +114,19 @@ def _entropies_and_grad(
     """Return one chunk's cross-entropies, and their gradient with respect to `logits * scale`."""
     teacher_probabilities = target_probabilities(teacher_logits, temperature, bias)
     if pairing is not None:
-        teacher_probabilities = (pairing[:, :, None, None] * teacher_probabilities).sum(1)
+        teacher_probabilities = _mix_views(teacher_probabilities, pairing)
     log_student = (logits.float() * scale).log_softmax(-1)
     entropies = -(teacher_probabilities * log_student).sum(-1)
     return entropies, log_student.exp_().sub_(teacher_probabilities).to(logits.dtype)
+
+
+def _mix_views(probabilities: Tensor, pairing: Tensor) -> Tensor:
+    """Turn [A, R, K] into [V, R, K], view by view. Given a sum over an axis, the compiler would store the result."""
+    weights = pairing.T[..., None, None]
+    mixed = weights[0] * probabilities[0]
+    for view in range(1, len(probabilities)):
+        mixed.addcmul_(weights[view], probabilities[view])
+    return mixed
 
 
 def _in_tiles(chunking: Chunking, logits: Tensor, teacher_logits: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
@@ -148,18 +157,22 @@ class _FusedCrossEntropy(torch.autograd.Function):
         entropies = torch.empty_like(weights, memory_format=torch.contiguous_format)
         bottleneck_grad = torch.empty_like(bottleneck)
         prototypes_grad = None
+        chunks = chunking.slices(bottleneck.shape[0], bottleneck.shape[1], len(prototypes))
+        # A sum in bf16 is rounded once for each chunk. Up to two chunks, a sum in float32 would round no less often.
+        sum_dtype = torch.float32 if len(chunks) > 2 else prototypes.dtype
         # Weights go on the narrow side of each product, which saves a pass over the logits.
         row_scale = weights[..., None] / temperature
         scaled_bottleneck = (bottleneck * row_scale).to(bottleneck.dtype)
-        for rows in chunking.slices(bottleneck.shape[0], bottleneck.shape[1], len(prototypes)):
+        for rows in chunks:
             logits = bottleneck[:, rows].contiguous() @ prototypes.T
             entropies[:, rows], logits_grad = entropies_and_grad(
                 logits, targets.logits.rows(rows), targets.temperature, targets.bias, pairing, 1 / temperature
             )
             bottleneck_grad[:, rows] = (logits_grad @ prototypes) * row_scale[:, rows]
             prototypes_grad = _add_product(
-                prototypes_grad, logits_grad.flatten(0, 1).T, scaled_bottleneck[:, rows].flatten(0, 1)
+                prototypes_grad, logits_grad.flatten(0, 1).T, scaled_bottleneck[:, rows].flatten(0, 1), sum_dtype
             )
+            del logits, logits_grad  # frees them before the next chunk's are allocated
         if prototypes_grad is None:  # there were no rows
             prototypes_grad = torch.zeros_like(prototypes)
         ctx.save_for_backward(bottleneck_grad, prototypes_grad.to(prototypes.dtype))
@@ -172,10 +185,10 @@ class _FusedCrossEntropy(torch.autograd.Function):
         return bottleneck_grad * output_grads[0], prototypes_grad * output_grads[0], None, None, None, None, None
 
 
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """Return `total + left @ right`, summed in float32. A single chunk has no `total`, and so needs no cast."""
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `total + left @ right` in `dtype`. The first chunk has no `total`."""
     if total is None:
-        return left @ right
-    if left.dtype == torch.float32:
-        return total.addmm_(left, right)
-    return total.float().add_(left @ right)
+        return (left @ right).to(dtype)
+    if left.dtype == dtype:
+        return torch.addmm(total, left, right, out=total)
+    return total.add_(left @ right)

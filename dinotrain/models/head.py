@@ -1,5 +1,6 @@
 """The projection heads, which turn a backbone's features into the input of a loss."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -35,7 +36,7 @@ class Head(nn.Module):
 
     def forward(self, features: Tensor) -> Projection:
         raw = self.mlp(features)
-        bottleneck = F.normalize(raw.float(), dim=-1).to(features.dtype)
+        bottleneck = l2_normalise(raw).to(features.dtype)
         if self.spec.last_layer == "plain":
             return Projection(bottleneck, self.prototypes.clone(), raw)  # FSDP frees the parameter when it reshards
         lengths = torch.linalg.vector_norm(self.prototypes, dim=1, keepdim=True, dtype=torch.float32)
@@ -49,6 +50,15 @@ class LinearHead(nn.Linear):
 
     def forward(self, features: Tensor) -> Projection:  # type: ignore[override]
         return Projection(super().forward(features), features.new_empty(0))
+
+
+def l2_normalise(x: Tensor, eps: float = 1e-10) -> Tensor:
+    """Return `x / sqrt(|x|² + eps²)` over the last axis, in float32. A smaller `eps` overflows in the gradient at 0.
+
+    On a GPU, `rms_norm` has one kernel for its backward pass, where `F.normalize` has over a dozen.
+    """
+    width = x.shape[-1]
+    return F.rms_norm(x.float(), [width], eps=eps**2 / width) / math.sqrt(width)
 
 
 def build_head(dim: int, spec: HeadSpec) -> Head | LinearHead:

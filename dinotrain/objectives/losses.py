@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dinotrain.kernels.prototypes import Chunking, Targets, cross_entropy
 from dinotrain.kernels.similarities import similarities
+from dinotrain.models.head import l2_normalise
 from dinotrain.models.resize import resize
 
 
@@ -77,7 +78,7 @@ def gram_loss(patches: Tensor, anchor: Tensor, reduction: str = "mean") -> Tenso
         grid = anchor.unflatten(1, (anchor_side, anchor_side))
         anchor = resize(grid, (side, side), "bicubic").flatten(1, 2)
     allow_tf32 = patches.dtype == torch.bfloat16  # TF32 has three more bits than such features
-    student_gram = similarities(F.normalize(patches.float(), dim=-1), allow_tf32)
-    anchor_gram = similarities(F.normalize(anchor.float(), dim=-1), allow_tf32)
+    student_gram = similarities(l2_normalise(patches), allow_tf32)
+    anchor_gram = similarities(l2_normalise(anchor), allow_tf32)
     scale = side**4 if reduction == "sum" else 1
     return F.mse_loss(student_gram, anchor_gram) * scale

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dinotrain.models.head import l2_normalise
 from dinotrain.plugins.base import Loss
 
 SIGREG_DIRECTIONS = 1024  # random directions that the features are projected on
@@ -18,7 +19,7 @@ SIGREG_REACH = 5.0  # those points lie within this distance of 0
 
 def koleo_loss(cls: Tensor) -> Tensor:
     """Pushes each CLS feature away from its nearest neighbour in the same view."""
-    points = F.normalize(cls.float(), dim=-1, eps=1e-8)
+    points = l2_normalise(cls, eps=1e-8)
     with torch.no_grad():
         # Distances come from differences. Early on all dot products round to 1, and rounding would pick the neighbour.
         distances = torch.cdist(points, points, compute_mode="donot_use_mm_for_euclid_dist")

@@ -78,7 +78,7 @@ class SelfDistillation(Objective[Targets]):
         next_centres = {}
         diagnostics = {}
         for head, rows in rows_by_head.items():
-            temperature = rows[0].mean_bottleneck.new_full((), temperatures[head])
+            temperature = rows[0].is_real.new_full((), temperatures[head], dtype=torch.float32)
             if self._uses_centering:
                 bias = centering_bias(self.centres[head], temperature)
                 next_centres[head] = next_centre(self.centres[head], rows, self.config.loss.centre_momentum)

@@ -22,8 +22,7 @@ class TeacherRows(NamedTuple):
 
     logits: TeacherLogits  # [views, rows, K]
     is_real: Tensor  # [rows]; False for padding
-    mean_bottleneck: Tensor  # float32 [d]: the mean of the rows that the centre averages
-    has_mean: Tensor  # False if there are no such rows
+    centre_mean: Tensor | None  # float32 [d]: the mean that the centre follows, if not that of the real rows
 
 
 def teacher_rows(
@@ -34,11 +33,8 @@ def teacher_rows(
 ) -> TeacherRows:
     if is_real is None:
         is_real = bottleneck.new_ones(bottleneck.shape[1], dtype=torch.bool)
-    logits = TeacherLogits(bottleneck, prototypes)
-    if centre_bottleneck is not None:
-        return TeacherRows(logits, is_real, centre_bottleneck.float().mean(0), is_real.new_ones(()))
-    total = torch.where(is_real[:, None], bottleneck.float(), 0).sum(1).mean(0)
-    return TeacherRows(logits, is_real, total / is_real.sum().clamp_min(1), is_real.any())
+    centre_mean = None if centre_bottleneck is None else centre_bottleneck.float().mean(0)
+    return TeacherRows(TeacherLogits(bottleneck, prototypes), is_real, centre_mean)
 
 
 def logit_chunks(batch: Sequence[TeacherRows], chunking: Chunking) -> Iterator[tuple[Tensor, Tensor]]:
@@ -60,12 +56,21 @@ def next_centre(centre: Tensor, batch: Sequence[TeacherRows], momentum: float) -
 
     Logits are linear in the bottleneck vectors, so only the mean bottleneck vector has to cross ranks.
     """
-    means_and_counts = [torch.cat([rows.mean_bottleneck, rows.has_mean[None]]) for rows in batch]
+    means_and_counts = [_mean_and_count(rows) for rows in batch]
     totals = all_reduce_sum(torch.stack(means_and_counts).sum(0))
     bottleneck_sum = totals[:-1]
     count = totals[-1]
     mean_logits = batch[0].logits.prototypes.float() @ (bottleneck_sum / count.clamp_min(1))
     return torch.where(count > 0, centre.lerp(mean_logits, 1 - momentum), centre)
+
+
+def _mean_and_count(rows: TeacherRows) -> Tensor:
+    """Return the mean bottleneck vector [d] followed by 1, or zeros if there are no rows to average."""
+    if rows.centre_mean is not None:
+        return torch.cat([rows.centre_mean, rows.centre_mean.new_ones(1)])
+    total = torch.where(rows.is_real[:, None], rows.logits.bottleneck.float(), 0).sum(1).mean(0)
+    mean = total / rows.is_real.sum().clamp_min(1)
+    return torch.cat([mean, rows.is_real.any()[None]])
 
 
 def sinkhorn_bias(batch: Sequence[TeacherRows], temperature: Tensor, rounds: int, chunking: Chunking) -> Tensor:
@@ -75,17 +80,17 @@ def sinkhorn_bias(batch: Sequence[TeacherRows], temperature: Tensor, rounds: int
     """
     _keep_logits(batch, chunking.keep_bytes)
 
-    log_column_sums = compiled_if(chunking.compiled, _log_column_sums)
+    add_log_column_sums = compiled_if(chunking.compiled, _add_log_column_sums)
     log_columns = temperature.new_full([batch[0].logits.shape[-1]], _LOG_ZERO)
     for logits, is_real in logit_chunks(batch, chunking):
-        log_columns = log_columns.logaddexp(log_column_sums(logits, is_real, temperature))
+        log_columns = add_log_column_sums(log_columns, logits, is_real, temperature)
     bias = -all_reduce_logsumexp(log_columns)
 
-    column_sums = compiled_if(chunking.compiled, _column_sums)
+    add_column_sums = compiled_if(chunking.compiled, _add_column_sums)
     for _ in range(rounds - 1):
         columns = torch.zeros_like(bias)
         for logits, is_real in logit_chunks(batch, chunking):
-            columns += column_sums(logits, is_real, temperature, bias)
+            columns = add_column_sums(columns, logits, is_real, temperature, bias)
         bias = bias - all_reduce_sum(columns).clamp_min(torch.finfo(columns.dtype).tiny).log()
     return bias
 
@@ -98,10 +103,10 @@ def _keep_logits(batch: Sequence[TeacherRows], budget_bytes: int) -> None:
             rows.logits.keep()
 
 
-def _log_column_sums(logits: Tensor, is_real: Tensor, temperature: Tensor) -> Tensor:
+def _add_log_column_sums(log_columns: Tensor, logits: Tensor, is_real: Tensor, temperature: Tensor) -> Tensor:
     padding = torch.where(is_real, 0, _LOG_ZERO)[:, None]
-    return torch.addcdiv(padding, logits, temperature).logsumexp((0, 1))
+    return log_columns.logaddexp(torch.addcdiv(padding, logits, temperature).logsumexp((0, 1)))
 
 
-def _column_sums(logits: Tensor, is_real: Tensor, temperature: Tensor, bias: Tensor) -> Tensor:
-    return target_probabilities(logits, temperature, bias).mul_(is_real[:, None]).sum((0, 1))
+def _add_column_sums(columns: Tensor, logits: Tensor, is_real: Tensor, temperature: Tensor, bias: Tensor) -> Tensor:
+    return columns + target_probabilities(logits, temperature, bias).mul_(is_real[:, None]).sum((0, 1))

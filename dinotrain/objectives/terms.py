@@ -31,6 +31,8 @@ class LossTerms:
 
 def average(losses: Sequence[LossTerms]) -> LossTerms:
     """The mean over micro-batches, which all have the same terms."""
+    if len(losses) == 1:
+        return losses[0]
     total = torch.stack([loss.total() for loss in losses]).mean()
     unweighted = {}
     for name in losses[0].unweighted:

@@ -13,6 +13,7 @@ from dinotrain.kernels.prototypes import (
     plain_cross_entropy,
     target_probabilities,
 )
+from dinotrain.models.head import l2_normalise
 from dinotrain.objectives.losses import gram_loss
 from dinotrain.objectives.regularisers import koleo_loss
 from dinotrain.objectives.targets import next_centre, sinkhorn_bias, teacher_rows
@@ -57,6 +58,29 @@ def test_chunked_loss_equals_the_plain_one(device, largest_logit, views, chunk_r
     wanted = results(*plain_cross_entropy(*arguments))
     assert all(part.isfinite().all() for part in found)
     assert max(map(relative_error, found, wanted)) < 5e-6 * largest_logit
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("chunks", [1, 2, 64])
+def test_bf16_gradients_are_accurate_for_any_number_of_chunks(device, chunks, compiled):
+    views, rows = 4, 512
+    bottleneck = unit(views, rows).to(device, torch.bfloat16).requires_grad_()
+    prototypes = unit(K).to(device, torch.bfloat16).requires_grad_()
+    teacher = teacher_rows(unit(2, rows).to(device, torch.bfloat16), prototypes.detach())
+    chunking = Chunking(4 * K * views * rows // chunks, compiled=compiled)
+    temperature = TEMPERATURE.to(device)
+    torch.compiler.reset()
+    bias = sinkhorn_bias([teacher], temperature, 3, chunking)
+    assert relative_error(bias, sinkhorn_bias([teacher], temperature, 3, Chunking(enabled=False))) < 1e-4
+
+    pairing = torch.randn(views, 2, device=device).softmax(1)
+    others = 0.1, Targets(teacher.logits, temperature, bias), pairing, torch.rand(views, rows, device=device)
+    found, _ = cross_entropy(bottleneck, prototypes, *others, chunking)
+    wanted, _ = plain_cross_entropy(bottleneck, prototypes, *others)
+    torch.compiler.reset()
+    gradients = [torch.autograd.grad(loss, [bottleneck, prototypes]) for loss in (found, wanted)]
+    for found_grad, wanted_grad in zip(*gradients, strict=True):
+        assert relative_error(found_grad.float(), wanted_grad.float()) < 6e-3
 
 
 @pytest.mark.parametrize("largest_logit", [1, 50])
@@ -108,6 +132,22 @@ def test_the_centre_follows_the_mean_of_the_micro_batches_means():
     ]
     mean = ((bottleneck[0, 0, :2] @ prototypes.T).mean(0) + (bottleneck[1, 0] @ prototypes.T).mean(0)) / 2
     torch.testing.assert_close(next_centre(centre, batch, 0.9), 0.9 * centre + 0.1 * mean)
+
+
+@pytest.mark.parametrize("length", [1e-5, 1, 1e5])
+def test_l2_normalise_has_the_value_and_gradient_of_pytorchs(device, length):
+    x = (length * unit(5)).to(device).requires_grad_()
+    found, wanted = l2_normalise(x), F.normalize(x, dim=-1)
+    grad = torch.randn_like(x)
+    assert relative_error(found, wanted) < 1e-6
+    assert relative_error(*(torch.autograd.grad(y, x, grad)[0] for y in (found, wanted))) < 1e-5
+
+
+def test_l2_normalise_keeps_zero_and_has_a_finite_gradient_there(device):
+    x = torch.zeros(2, 4096, device=device, requires_grad=True)
+    y = l2_normalise(x)
+    assert not y.any()
+    assert torch.autograd.grad(y.sum(), x)[0].isfinite().all()
 
 
 def test_koleo_of_points_on_a_circle():
