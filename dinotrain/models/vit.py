@@ -43,23 +43,22 @@ class ViT(Backbone):
         patch_indices: Tensor | None = None,
     ) -> Features:
         randomness = randomness or ForwardRandomness()
-        tokens = [self._embed(images, masks)]
-        grids = [self._grid(images)]
-        if local_crops is not None:
-            tokens.append(self._embed(local_crops, masks=None))
-            grids.append(self._grid(local_crops))
+        crops = [images] if local_crops is None else [images, local_crops]
+        grids = [self._grid(pixels) for pixels in crops]
+        groups = self._groups(crops)
+        x = self._embed_crops(crops, masks)
 
-        output_rows = self._output_rows(tokens, patch_indices)
+        output_rows = self._output_rows(groups, patch_indices, x.device)
         if self.packed:
-            x = self._run_blocks(tokens, grids, randomness, output_rows)
+            x = self._run_blocks(x, groups, grids, randomness, output_rows)
         else:
             outputs = [
-                self._run_blocks([tokens[size]], [grids[size]], randomness.for_crop_size(size))
-                for size in range(len(tokens))
+                self._run_blocks(tokens.flatten(0, 1), (groups[size],), [grids[size]], randomness.for_crop_size(size))
+                for size, tokens in enumerate(Packing(groups).split(x))
             ]
             x = torch.cat(outputs).index_select(0, output_rows)
 
-        crop_counts = [len(group) for group in tokens]
+        crop_counts = [count for count, _ in groups]
         global_cls, *local_cls, patches = x.split([*crop_counts, len(x) - sum(crop_counts)])
         local_norm = self.local_norm or self.norm
         cls = torch.cat([self.norm(global_cls), *map(local_norm, local_cls)])
@@ -87,14 +86,13 @@ class ViT(Backbone):
 
     def _run_blocks(
         self,
-        tokens: Sequence[Tensor],
+        x: Tensor,
+        groups: Groups,
         grids: Sequence[Grid],
         randomness: ForwardRandomness,
         output_rows: Tensor | None = None,
     ) -> Tensor:
-        """`tokens` has one [crops, tokens in each, dim] tensor for each crop size."""
-        x = pack_tokens(tokens)
-        groups = tuple((group.shape[0], group.shape[1]) for group in tokens)
+        """`x` holds the packed [tokens, dim] of the crops that `groups` describes."""
         packing = self._packing(groups_after_drop_path(randomness, groups), x.device)
         ropes = self._rope_tables(grids, randomness, x.device)
         drop_paths = build_drop_paths(randomness, groups, self.spec.depth)
@@ -103,20 +101,19 @@ class ViT(Backbone):
             x = block(x, packing, ropes[index], drop_paths[index], output_rows if is_last else None)
         return x
 
-    def _output_rows(self, tokens: Sequence[Tensor], patch_indices: Tensor | None) -> Tensor:
+    def _output_rows(self, groups: Groups, patch_indices: Tensor | None, device: torch.device) -> Tensor:
         """Return the packed rows of every crop's CLS token, followed by those of the requested patches."""
-        device = tokens[0].device
         cls_rows = []
         first_row = 0
-        for group in tokens:
-            crops, length, _ = group.shape
+        for crops, length in groups:
             cls_rows.append(torch.arange(first_row, first_row + crops * length, length, device=device))
             first_row += crops * length
 
         prefix = self.spec.prefix_tokens
-        patches_per_image = tokens[0].shape[1] - prefix
+        image_count, tokens_per_image = groups[0]
+        patches_per_image = tokens_per_image - prefix
         if patch_indices is None:
-            patch_indices = torch.arange(len(tokens[0]) * patches_per_image, device=device)
+            patch_indices = torch.arange(image_count * patches_per_image, device=device)
         # A patch comes after the CLS token and the registers of its own image and of every earlier one.
         patch_rows = patch_indices + (patch_indices // patches_per_image + 1) * prefix
         return torch.cat([*cls_rows, patch_rows])
@@ -128,8 +125,15 @@ class ViT(Backbone):
     def _grid(self, images: Tensor) -> Grid:
         return images.shape[2] // self.spec.patch_size, images.shape[3] // self.spec.patch_size
 
+    def _groups(self, crops: Sequence[Tensor]) -> Groups:
+        return tuple((images.shape[0], self.spec.prefix_tokens + math.prod(self._grid(images))) for images in crops)
+
+    def _embed_crops(self, crops: Sequence[Tensor], masks: Tensor | None) -> Tensor:
+        """Return the packed [tokens, dim] input of the first block. `masks` belongs to the first crop size."""
+        return pack_tokens([self._embed(images, masks if size == 0 else None) for size, images in enumerate(crops)])
+
     def _embed(self, images: Tensor, masks: Tensor | None) -> Tensor:
-        """Turn images into the [images, tokens, dim] input of the first block."""
+        """Turn images of one size into [images, tokens, dim]."""
         rows, columns = self._grid(images)
         whole_patches = images[:, :, : rows * self.spec.patch_size, : columns * self.spec.patch_size]
         patches = self._embed_patches(whole_patches.to(self.cls_token.dtype))
@@ -152,6 +156,9 @@ class ViT(Backbone):
     def _packing(self, groups: Groups, device: torch.device) -> Packing:
         return Packing(groups)
 
+    def _rope_angles(self, grid: Grid, device: torch.device) -> Tensor:
+        return rope_angles(grid, self.spec, device)
+
     def _rope_tables(
         self, grids: Sequence[Grid], randomness: ForwardRandomness, device: torch.device
     ) -> list[RopeTables | None]:
@@ -162,7 +169,7 @@ class ViT(Backbone):
         tables = []
         for size, grid in enumerate(grids):
             if randomness.rope_moves is None:
-                angles = rope_angles(grid, self.spec, device)[None]
+                angles = self._rope_angles(grid, device)[None]
             else:
                 angles = rope_angles(grid, self.spec, device, randomness.rope_moves[:, size])
             if randomness.rope_scales is not None:

@@ -48,6 +48,42 @@ def test_a_fused_vit_has_the_weights_outputs_and_gradients_of_the_plain_one(name
     assert max(map(relative_error, results(fused), results(plain))) < 1e-4
 
 
+@pytest.mark.parametrize("registers", [0, 7])
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("pixels_learn", [False, True])
+def test_the_fused_embedding_has_the_plain_gradients(device, registers, is_masked, pixels_learn):
+    plain = randomise(ViT(replace(SMALL, patch_size=3, registers=registers, mask_token=True))).to(device).double()
+    fused = copy.deepcopy(plain)
+    fuse_backbone(fused)
+    images = torch.randn(4, 3, 13, 10, device=device, requires_grad=pixels_learn)  # with pixels beyond the last patch
+    local_crops = torch.randn(6, 6, 6, 3, device=device).permute(0, 3, 1, 2)
+    masks = torch.rand(4, 12, device=device) < 0.4 if is_masked else None
+
+    def results(model):
+        tokens = model._embed_crops([images, local_crops], masks)
+        tokens.sin().sum().backward()
+        return tokens, {name: weight.grad for name, weight in model.named_parameters()}
+
+    torch.testing.assert_close(results(fused), results(plain))
+
+
+def test_autocast_leaves_the_fused_embedding_in_float32():
+    model = randomise(ViT(SMALL))
+    fuse_backbone(model)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model._embed_crops([torch.randn(2, 3, 8, 8)], None).dtype == torch.float32
+
+
+def test_kept_rope_angles_follow_the_grid_and_the_device():
+    plain = randomise(ViT(SMALL)).eval()
+    fused = copy.deepcopy(plain)
+    fuse_backbone(fused)
+    fused._rope_angles((2, 3), torch.device("meta"))
+    for size in [(8, 12), (12, 8), (8, 12)]:
+        images = torch.randn(2, 3, *size)
+        assert relative_error(fused(images).patches, plain(images).patches) < 1e-4
+
+
 def test_a_users_subclass_is_not_replaced():
     class Silent(MLP):
         def forward(self, x, gamma=None):
