@@ -14,7 +14,6 @@ from torch import Tensor
 from dinotrain.kernels import rope
 from dinotrain.kernels.float8 import linear_backward, scale_weight, transposed
 from dinotrain.kernels.fused_block import AttentionCalls, swiglu
-from dinotrain.kernels.residual import kept_rows
 from dinotrain.kernels.rows import add_update
 from dinotrain.kernels.scaled import CastGradient, backward_product, forward_product, scale_rows
 from dinotrain.models.block import apply_layer_scale
@@ -156,7 +155,8 @@ class _AddFeedForward(torch.autograd.Function):
 
 def _saved_for_addition(update: Tensor, gamma: Tensor | None, drop_path: DropPath) -> tuple[Tensor | None, ...]:
     """The arguments of `_addition_backward` after the first. Only the gradient of `gamma` needs the update."""
-    return kept_rows(drop_path), drop_path.scale, gamma, None if gamma is None else update
+    rows = None if drop_path.kept is None else drop_path.kept.rows
+    return rows, drop_path.scale, gamma, None if gamma is None else update
 
 
 def _addition_backward(

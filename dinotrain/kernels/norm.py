@@ -22,13 +22,15 @@ def select_and_norm(
 
 
 def add_and_norm(
-    x: Tensor, update: Tensor, bias: Tensor, drop_path: DropPath, norm: nn.LayerNorm, kept: KeptRows | None
+    x: Tensor, update: Tensor, norm: nn.LayerNorm, biases: tuple[Tensor, Tensor], drop_paths: tuple[DropPath, DropPath]
 ) -> tuple[Tensor, Tensor]:
-    """End one branch and begin the next: `select_and_norm(drop_path.add(x, update + bias), norm, kept)`.
+    """End the first branch and begin the second: `select_and_norm(first.add(x, update + bias), norm, second.kept)`.
 
-    The kernel that writes the stream's gradient also takes those of `update` and `bias`.
+    `biases` are those of the two branches' outputs, and both drop paths must have a scale. The kernel that writes the
+    stream's gradient also takes the gradients of `update` and of both biases. So the caller must add the second
+    branch's output straight to the returned stream, with its bias detached.
     """
-    return _AddAndNorm.apply(x, update, bias, drop_path, norm.weight, norm.bias, norm.eps, kept)
+    return _AddAndNorm.apply(x, update, *biases, norm.weight, norm.bias, norm.eps, *drop_paths)
 
 
 class _SelectAndNorm(torch.autograd.Function):
@@ -43,7 +45,7 @@ class _SelectAndNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x_grad, sums = _backward(*grads, *ctx.saved_tensors, None, None, 0, ctx.eps)
+        x_grad, sums = _backward(*grads, *ctx.saved_tensors, None, None, None, 0, ctx.eps)
         return x_grad, sums[0], sums[1], None, None, None
 
 
@@ -53,17 +55,18 @@ class _AddAndNorm(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         update: Tensor,
-        update_bias: Tensor,
-        drop_path: DropPath,
+        first_bias: Tensor,
+        second_bias: Tensor,
         weight: Tensor,
         bias: Tensor,
         eps: float,
-        kept: KeptRows | None,
+        first: DropPath,
+        second: DropPath,
     ) -> tuple[Tensor, Tensor]:
-        x = add_update(x, update + update_bias, drop_path)
-        selected = _select(x, kept)
-        update_positions, _ = _locate(drop_path.kept)
-        ctx.save_for_backward(selected, weight, *_locate(kept), update_positions, drop_path.scale)
+        x = add_update(x, update + first_bias, first)
+        selected = _select(x, second.kept)
+        update_positions, _ = _locate(first.kept)
+        ctx.save_for_backward(selected, weight, *_locate(second.kept), update_positions, first.scale, second.scale)
         ctx.update_rows = len(update)
         ctx.eps = eps
         return x, F.layer_norm(selected, weight.shape, weight, bias, eps)
@@ -71,7 +74,8 @@ class _AddAndNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x_grad, sums, update_grad = _backward(*grads, *ctx.saved_tensors, ctx.update_rows, ctx.eps)
-        return x_grad, update_grad, sums[2], None, sums[0], sums[1], None, None
+        weight_grad, bias_grad, first_bias_grad, second_bias_grad = sums.unbind()
+        return x_grad, update_grad, first_bias_grad, second_bias_grad, weight_grad, bias_grad, None, None, None
 
 
 def _select(x: Tensor, kept: KeptRows | None) -> Tensor:
@@ -91,13 +95,14 @@ def _backward(
     positions: Tensor | None,
     is_kept: Tensor | None,
     update_positions: Tensor | None,
-    update_scale: Tensor | None,
+    first_scale: Tensor | None,
+    second_scale: Tensor | None,
     update_rows: int,  # 0 if no update was added
     eps: float,
 ) -> list[Tensor]:
     from dinotrain.kernels import norm_triton
 
-    inputs = [stream_grad, grad, x, weight, positions, is_kept, update_positions, update_scale]
+    inputs = [stream_grad, grad, x, weight, positions, is_kept, update_positions, first_scale, second_scale]
     outputs = _allocate(stream_grad, update_rows)
     norm_triton.backward(inputs, eps, *outputs)
     return outputs
@@ -110,8 +115,8 @@ def _(stream_grad: Tensor, *others: Any) -> list[Tensor]:
 
 
 def _allocate(stream_grad: Tensor, update_rows: int) -> list[Tensor]:
-    """The gradients of the stream, of the norm's weight and bias and any update's bias, and of any update."""
+    """The gradients of the stream, of the weight and the biases, and of any update."""
     tokens, width = stream_grad.shape
     if not update_rows:
         return [stream_grad.new_empty(tokens, width), stream_grad.new_empty(2, width)]
-    return [stream_grad.new_empty(rows, width) for rows in (tokens, 3, update_rows)]
+    return [stream_grad.new_empty(rows, width) for rows in (tokens, 4, update_rows)]

@@ -37,7 +37,8 @@ def _norm_backward(
     positions: tl.tensor,
     is_kept: tl.tensor,
     update_positions: tl.tensor,
-    update_scale: tl.tensor,
+    first_scale: tl.tensor,
+    second_scale: tl.tensor,
     out: tl.tensor,
     update_grad: tl.tensor,
     partials: tl.tensor,
@@ -55,7 +56,8 @@ def _norm_backward(
     gain = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
     weight_grad = tl.zeros((ROWS, PADDED), tl.float32)
     bias_grad = tl.zeros((ROWS, PADDED), tl.float32)
-    update_bias_grad = tl.zeros((ROWS, PADDED), tl.float32)
+    first_bias_grad = tl.zeros((ROWS, PADDED), tl.float32)
+    second_bias_grad = tl.zeros((ROWS, PADDED), tl.float32)
     for step in range(STEPS):
         row = (program * STEPS + step) * ROWS + tl.arange(0, ROWS)[:, None]
         exists = (row < tokens) & (column < WIDTH)
@@ -68,6 +70,8 @@ def _norm_backward(
         x = tl.load(inputs + input_row * WIDTH + column, runs, 0.0).to(tl.float32)
         dy = tl.load(grad + position * WIDTH + column, runs, 0.0).to(tl.float32)
         stream = tl.load(stream_grad + row * WIDTH + column, exists, 0.0).to(tl.float32)
+        if update_grad is not None:
+            second_bias_grad += stream * tl.load(second_scale + row, row < tokens, 0.0)
 
         centred = tl.where(runs, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
         inverse_std = tl.rsqrt(tl.sum(centred * centred, 1)[:, None] / WIDTH + eps)
@@ -80,16 +84,17 @@ def _norm_backward(
         bias_grad += dy
 
         if update_grad is not None:
-            scale = tl.load(update_scale + row, row < tokens, 0.0)
+            scale = tl.load(first_scale + row, row < tokens, 0.0)
             update_row = row
             has_update = exists
             if update_positions is not None:
                 update_row = tl.load(update_positions + row, row < tokens, 0).to(tl.int64)
                 has_update = exists & (scale != 0)
             tl.store(update_grad + update_row * WIDTH + column, stream * scale, has_update)
-            update_bias_grad += stream * scale
+            first_bias_grad += stream * scale
     partial_sums = partials + program * SUMS * WIDTH + column
     tl.store(partial_sums, tl.sum(weight_grad, 0)[None, :], column < WIDTH)
     tl.store(partial_sums + WIDTH, tl.sum(bias_grad, 0)[None, :], column < WIDTH)
     if update_grad is not None:
-        tl.store(partial_sums + 2 * WIDTH, tl.sum(update_bias_grad, 0)[None, :], column < WIDTH)
+        tl.store(partial_sums + 2 * WIDTH, tl.sum(first_bias_grad, 0)[None, :], column < WIDTH)
+        tl.store(partial_sums + 3 * WIDTH, tl.sum(second_bias_grad, 0)[None, :], column < WIDTH)

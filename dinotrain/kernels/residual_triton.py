@@ -1,4 +1,4 @@
-"""The Triton kernel for the gradient of a branch's output: the rows of the stream's gradient that drop path kept."""
+"""The Triton kernel that casts the gradient of a branch's output, which it gathers from the stream's gradient."""
 
 from functools import partial
 
@@ -10,13 +10,6 @@ from dinotrain.kernels import tiles_triton as tiles
 from dinotrain.kernels.tiles_triton import emit, emit_sums, tile_indices
 
 _COLUMNS = 64  # of a tile
-
-
-def backward(stream_grad: Tensor, rows: Tensor | None, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """Return `(stream_grad * scale)[rows]`, and its sum over the tokens."""
-    tokens = len(stream_grad if rows is None else rows)
-    launch = partial(_launch, stream_grad, rows, scale, None, None)
-    return tiles.write_plain(launch, stream_grad, tokens, stream_grad.shape[1])
 
 
 def backward_in_float8(

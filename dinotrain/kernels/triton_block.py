@@ -7,13 +7,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dinotrain.kernels import float8_branches
+from dinotrain.kernels.addmm import add_product_
 from dinotrain.kernels.float8 import RowwiseLinear
 from dinotrain.kernels.fused_block import AttentionCalls, FusedAttention, FusedBlock, FusedMLP, scale_layer
 from dinotrain.kernels.gelu import linear_gelu
 from dinotrain.kernels.norm import add_and_norm, select_and_norm
 from dinotrain.kernels.plain_layers import is_plain
-from dinotrain.kernels.residual import add_branch, add_product_
 from dinotrain.kernels.rope import fused_split_and_rotate
+from dinotrain.kernels.rows import add_update
 from dinotrain.models.block import apply_layer_scale
 from dinotrain.models.drop_path import DropPath
 from dinotrain.models.packing import Packing, concat_rows
@@ -60,7 +61,7 @@ class TritonNormBlock(FusedBlock):
         if output_rows is None and self._has_plain_branches():
             drops = drop_paths[0].scale is not None
             if torch.is_grad_enabled() and drops:
-                return self._forward_with_drop_path(x, packing, rope, *drop_paths)
+                return self._forward_with_drop_path(x, packing, rope, drop_paths)
             if not torch.is_grad_enabled() and not drops:
                 return self._forward_without_gradients(x, packing, rope)
         return super().forward(x, packing, rope, drop_paths, output_rows)
@@ -85,15 +86,17 @@ class TritonNormBlock(FusedBlock):
         return output
 
     def _forward_with_drop_path(
-        self, x: Tensor, packing: Packing, rope: RopeTables | None, attn_drop_path: DropPath, ffn_drop_path: DropPath
+        self, x: Tensor, packing: Packing, rope: RopeTables | None, drop_paths: tuple[DropPath, DropPath]
     ) -> Tensor:
-        x, normed = self._begin_branch(x, self.norm1, attn_drop_path)
-        weight, bias = scale_layer(self.attn.proj, self.gamma1)
-        update = concat_rows([F.linear(part, weight) for part in self.attn.attend(normed, packing, rope)])
-        x, normed = add_and_norm(x, update, bias, attn_drop_path, self.norm2, ffn_drop_path.kept)
+        attn_drop_path, ffn_drop_path = drop_paths
+        proj_weight, proj_bias = scale_layer(self.attn.proj, self.gamma1)
+        down_weight, down_bias = scale_layer(self.ffn.down, self.gamma2)
 
-        weight, bias = scale_layer(self.ffn.down, self.gamma2)
-        return add_branch(x, F.linear(self.ffn.hidden(normed), weight), bias, ffn_drop_path)
+        x, normed = self._begin_branch(x, self.norm1, attn_drop_path)
+        update = concat_rows([F.linear(part, proj_weight) for part in self.attn.attend(normed, packing, rope)])
+        x, normed = add_and_norm(x, update, self.norm2, (proj_bias, down_bias), drop_paths)
+        update = F.linear(self.ffn.hidden(normed), down_weight, down_bias.detach())
+        return add_update(x, update, ffn_drop_path)
 
 
 class Float8Block(FusedBlock):

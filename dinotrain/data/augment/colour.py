@@ -57,7 +57,8 @@ def recolour(x: Tensor, draws: ColourDraws, blur_border: str = "reflect", unit_r
     if torch.compiler.is_compiling() and draws.jitter_before_contrast is not None:
         # Fused, computing the jitter twice costs less than storing the crops for the mean of every blend.
         before_contrast = _jitter(planes, draws.jitter_before_contrast, x.new_zeros(()), unit_range)
-        mean_grey = _grey(before_contrast).mean((2, 3), keepdim=True)
+        row_means = _grey(before_contrast).mean(3, keepdim=True)  # A kernel for a whole crop would spill registers.
+        mean_grey = row_means.mean(2, keepdim=True)
     planes = _jitter(planes, draws.jitter, mean_grey, unit_range)
     if draws.grey is not None:
         planes = _blend(planes, _greyscale_blends(draws.grey), mean_grey, unit_range=False)

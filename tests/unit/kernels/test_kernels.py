@@ -11,7 +11,6 @@ from torch import nn
 from dinotrain.kernels.attention import BackendPacking
 from dinotrain.kernels.gelu import linear_gelu
 from dinotrain.kernels.norm import add_and_norm, select_and_norm
-from dinotrain.kernels.residual import add_branch
 from dinotrain.kernels.rope import fused_split_and_rotate, plain_split_and_rotate
 from dinotrain.kernels.rows import add_update
 from dinotrain.models.drop_path import DropPath, KeptRows
@@ -104,8 +103,8 @@ def test_the_ends_of_both_branches(device, dtype, selects, tokens, width):
 
     def fast(x, update, first_bias, second_bias, weight, bias):
         norm = holding(nn.LayerNorm(width), weight, bias)
-        x, normed = add_and_norm(x, update, first_bias, first, norm, second.kept)
-        return [add_branch(x, normed, second_bias, second)]
+        x, normed = add_and_norm(x, update, norm, (first_bias, second_bias), (first, second))
+        return [add_update(x, normed + second_bias.detach(), second)]
 
     def plain(x, update, first_bias, second_bias, weight, bias):
         x = first.add(x, update + first_bias)
