@@ -29,7 +29,9 @@ class RowwiseLinear(nn.Linear):
     scales_afterwards = False  # see `backward_product`
 
     def forward(self, input: Tensor) -> Tensor:
-        return _RowwiseLinear.apply(input, self.weight, self.bias, self.scales_afterwards)
+        rows = input.reshape(-1, self.in_features)  # A ConvNeXt's layers get more than two dimensions.
+        output = _RowwiseLinear.apply(rows, self.weight, self.bias, self.scales_afterwards)
+        return output.reshape(*input.shape[:-1], self.out_features)
 
 
 def uses_float8_kernels(kernels: Collection[str]) -> bool:

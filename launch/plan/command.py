@@ -18,7 +18,7 @@ from dinotrain.launch.plan.hardware import (
     ranks_per_node,
     requested_world,
 )
-from dinotrain.launch.plan.rows import hardware_row, memory_rows, schedule_rows, time_rows
+from dinotrain.launch.plan.rows import float8_rows, hardware_row, memory_rows, schedule_rows, time_rows
 from dinotrain.resolve.awaited import awaited_config, awaited_paths
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.recovery import newest_listed
@@ -127,6 +127,7 @@ def _student_plan(group: StudentGroup, source: Source | None) -> str:
     rows |= schedule_rows(estimate, images)
     rows |= memory_rows(estimate)
     rows |= time_rows(estimate, config.run.steps - start.steps_done, teacher_share)
+    rows |= float8_rows(estimate, teacher_share)
 
     epochs = config.run.steps * config.batch.size / images
     if source and epochs > _MAX_EPOCHS:

@@ -1,5 +1,7 @@
 """Formats the estimates as the rows that `dinotrain plan` prints. Each row is a label and its text."""
 
+from dataclasses import replace
+
 from dinotrain.launch.plan.hardware import cores_per_rank, planned_gpu
 from dinotrain.launch.plan.step_time import step_time
 from dinotrain.optim.schedules import peak_lr
@@ -8,6 +10,7 @@ from dinotrain.train.infra.memory import GIB, MemoryEstimate
 
 _HOUR_S = 3600
 _DAY_S = 24 * _HOUR_S
+_CLEAR_SAVING = 0.1  # of a step's time; the formulas are no more accurate than this
 
 
 def hardware_row(estimate: MemoryEstimate, has_other_students: bool) -> str:
@@ -92,6 +95,31 @@ def time_rows(estimate: MemoryEstimate, steps_left: int, teacher_share: float) -
             f"an estimated {duration} at {best_s:.3g} to {worst_s:.3g} s a step, limited by {time.limit}, "
             f"with no queueing or restarts; {time.basis}"
         ),
+    }
+
+
+def float8_rows(estimate: MemoryEstimate, teacher_share: float) -> dict[str, str]:
+    """Say how much shorter the job would be in float8, if it does not use that and would gain clearly."""
+    config = estimate.recipe
+    gpu = planned_gpu(config)
+    if gpu is None or config.compute.float8 != "none" or config.adapt.lora_rank:  # LoRA's layers stay in bf16.
+        return {}
+    float8_config = replace(config, compute=replace(config.compute, float8="rowwise"))
+    float8_estimate = MemoryEstimate(float8_config, estimate.runtime.world, gpu.info, estimate.frozen_teacher)
+    time = step_time(estimate, teacher_share)
+    float8_time = step_time(float8_estimate, teacher_share)
+    if time is None or float8_time is None:
+        return {}
+    best_s, _ = time.range
+    float8_best_s, _ = float8_time.range
+    saving = 1 - float8_best_s / best_s
+    if saving < _CLEAR_SAVING:
+        return {}
+    return {
+        "float8": (
+            f"compute.float8=rowwise would shorten the job by an estimated {saving:.0%}, to {float8_best_s:.3g} s a "
+            "step at best; it rounds more coarsely, and needs the package's `float8` extra"
+        )
     }
 
 

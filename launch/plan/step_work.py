@@ -23,32 +23,49 @@ from dinotrain.train.infra.runtime import Runtime
 
 
 class _BlockTraffic(NamedTuple):
-    """How many values one pass of a compiled block moves outside its products."""
+    """How many values one pass of a compiled block moves outside its products. One in float8 counts as a half."""
 
     per_channel: float  # of each token's `dim` channels
     per_up_channel: float  # of the channels that the feed-forward network's first layer gives each token
+    per_hidden_channel: float  # of the channels that its second layer takes
     per_weight: float
 
     def values(self, spec: BackboneSpec, tokens: float) -> float:
-        per_token = self.per_channel * spec.dim + self.per_up_channel * ffn_up_width(spec) + spec.ffn_hidden
+        per_token = self.per_channel * spec.dim
+        per_token += self.per_up_channel * ffn_up_width(spec)
+        per_token += self.per_hidden_channel * spec.ffn_hidden
         return tokens * per_token + self.per_weight * block_weights(spec)
 
 
-_FORWARD_WITHOUT_GRADIENTS = _BlockTraffic(12.6, 1, 0.6)
-_FORWARD = _BlockTraffic(15.3, 1, 0.85)
-_BACKWARD = _BlockTraffic(22.0, 2, 0)
+class _TrafficByPass(NamedTuple):
+    without_gradients: _BlockTraffic
+    forward: _BlockTraffic
+    backward: _BlockTraffic
+
+
+_WITHOUT_FLOAT8 = _TrafficByPass(
+    without_gradients=_BlockTraffic(10, 1, 1, 0.7),
+    forward=_BlockTraffic(14.7, 1, 1, 0.85),
+    backward=_BlockTraffic(19.5, 2, 1, 1.2),
+)
+_WITH_FLOAT8_KERNELS = _TrafficByPass(
+    without_gradients=_BlockTraffic(13.3, 1, 0.5, 0),
+    forward=_BlockTraffic(15.2, 1, 0.5, 0),
+    backward=_BlockTraffic(35.5, 3, 2.5, 1.5),
+)
 _EAGER_TRAFFIC_FACTOR = 2  # assumed, because only the compiled step is traced
 _ATTENTION_BACKWARD_FACTOR = 2.5  # the FLOPs of attention's backward pass, as a multiple of its forward pass
 _CONVOLUTIONAL_PASSES = 8  # over each value that a ConvNeXt or a ResNet keeps for the backward pass
 
 # The following are bytes.
-_FLOAT8_FORWARD = 1.2  # to scale and cast one value of a product's factor
-_FLOAT8_BACKWARD = 4.7
-_FSDP_COPIES = 18  # for each weight and micro-batch
+_TORCHAO_FORWARD = 4  # for torchao's layers to scale and cast one value of a product's factor
+_TORCHAO_BACKWARD = 4.7
+_WEIGHT_CAST = 3  # for our float8 layers to cast a weight that is not sharded
+_GRADIENT_COPY = 6  # in FSDP, for each weight and micro-batch
 _SINGLE_RANK_COPIES = 6  # for each weight, in mixed precision
 _UPDATE = 44  # for each weight, in the optimizer and the EMA
-_PER_PIXEL = 130  # in the augmentation
-_PER_LOGIT = 16  # in the targets and the loss
+_PER_PIXEL = 26  # in the augmentation
+_PER_LOGIT = 15  # in the targets and the loss
 
 
 @dataclass
@@ -88,7 +105,8 @@ def step_work(estimate: MemoryEstimate, teacher_share: float = 1) -> StepWork:
 
     bytes_per_weight = _UPDATE / runtime.shard_size
     if runtime.world.size > 1:
-        bytes_per_weight += _FSDP_COPIES * estimate.micro_batches
+        bytes_per_weight += _GRADIENT_COPY * estimate.micro_batches
+        work.bytes_moved += 2 * estimate.gathered_in_a_step()  # FSDP copies the weights out of the gathered buffer.
     elif runtime.uses_fsdp:
         bytes_per_weight += _SINGLE_RANK_COPIES
     work.bytes_moved += estimate.student.total * bytes_per_weight
@@ -110,22 +128,22 @@ def _micro_batch_work(estimate: MemoryEstimate, config: Config, teacher_share: f
     # All model FLOPs start as `other_flops`. Each transformer then moves those of its blocks to their own kinds.
     work = StepWork(other_flops=images * flops_per_image(config, estimate.frozen_teacher, teacher_share))
     kept_crops = crops_after_drop_path(model, student_crops(config, images))
-    work.add(_backbone_work(model, kept_crops, student_passes, runtime))
+    work.add(_backbone_work(model, kept_crops, student_passes, estimate))
     teacher_crops = [(2 * images * teacher_share, config.crops.global_size)]
-    work.add(_backbone_work(estimate.teacher_spec, teacher_crops, _Passes(), runtime))
+    work.add(_backbone_work(estimate.teacher_spec, teacher_crops, _Passes(), estimate))
     if config.gram_size:
-        work.add(_backbone_work(model, [(2 * images, config.gram_size)], _Passes(), runtime))
+        work.add(_backbone_work(model, [(2 * images, config.gram_size)], _Passes(), estimate))
     work.bytes_moved += _PER_LOGIT * _count_logits(config)
     work.bytes_moved += _PER_PIXEL * images * model.channels * config.pixels_per_image
     return work
 
 
 def _backbone_work(
-    spec: BackboneSpec, crops: Sequence[tuple[float, int]], passes: _Passes, runtime: Runtime
+    spec: BackboneSpec, crops: Sequence[tuple[float, int]], passes: _Passes, estimate: MemoryEstimate
 ) -> StepWork:
     """`crops` has one (number of crops, side in pixels) for each crop size."""
     if not spec.has_attention:
-        return _convolutional_work(spec, crops, passes, runtime)
+        return _convolutional_work(spec, crops, passes, estimate.runtime)
     cost = block_cost(spec, crops)
     linear_passes = 1 + passes.backward_cost + passes.repeated_products * passes.backward_share
     attention_passes = 1 + (_ATTENTION_BACKWARD_FACTOR + passes.repeated_products) * passes.backward_share
@@ -133,25 +151,30 @@ def _backbone_work(
         block_flops=spec.depth * cost.linear_flops * linear_passes,
         attention_flops=spec.depth * cost.attention_flops * attention_passes,
         other_flops=-spec.depth * cost.flops * (1 + passes.backward_cost),
-        bytes_moved=spec.depth * _block_bytes(spec, cost.tokens, passes, runtime),
+        bytes_moved=spec.depth * _block_bytes(spec, cost.tokens, passes, estimate),
     )
 
 
-def _block_bytes(spec: BackboneSpec, tokens: float, passes: _Passes, runtime: Runtime) -> float:
+def _block_bytes(spec: BackboneSpec, tokens: float, passes: _Passes, estimate: MemoryEstimate) -> float:
     """Return the bytes that an average block moves outside its products."""
+    runtime = estimate.runtime
+    traffic = _WITH_FLOAT8_KERNELS if estimate.has_float8_kernels else _WITHOUT_FLOAT8
     forward_passes = 1 + passes.repeated_elementwise
-    with_backward = forward_passes * _FORWARD.values(spec, tokens) + _BACKWARD.values(spec, tokens)
-    without_backward = _FORWARD_WITHOUT_GRADIENTS.values(spec, tokens)
+    with_backward = forward_passes * traffic.forward.values(spec, tokens) + traffic.backward.values(spec, tokens)
+    without_backward = traffic.without_gradients.values(spec, tokens)
     values = passes.backward_share * with_backward + (1 - passes.backward_share) * without_backward
     moved = _bytes_per_value(runtime) * values
-    if runtime.float8:
+    if estimate.has_float8_kernels:
+        if runtime.shard_size == 1:
+            moved += _WEIGHT_CAST * block_weights(spec) * forward_passes
+    elif runtime.float8:
         # These are the inputs, the outputs and the weights of the four linear layers.
         inputs = tokens * (3 * spec.dim + spec.ffn_hidden)
         outputs = tokens * (5 * spec.dim + ffn_up_width(spec))
         weights = block_weights(spec)
-        moved += _FLOAT8_FORWARD * (inputs + weights) * forward_passes
+        moved += _TORCHAO_FORWARD * (inputs + weights) * forward_passes
         if passes.trains:
-            moved += _FLOAT8_BACKWARD * (inputs + outputs + weights)
+            moved += _TORCHAO_BACKWARD * (inputs + outputs + weights)
     return moved
 
 

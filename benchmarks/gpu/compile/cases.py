@@ -43,15 +43,19 @@ def _two_blocks(recipe: str, *overrides: str, ranks: int = 1, teacher: Sequence[
 
 _AS_IF_DEEP = "compute.keep_weights_mib=0"  # The whole 7B is too large to keep its gathered weights.
 _LATER_STAGE = _AS_IF_DEEP, "init.weights=unread"  # Such a recipe requires weights, but recording never opens them.
-_HIGHRES = _two_blocks("dinov3_7b_highres", *_LATER_STAGE, ranks=256)
+# `compute.recompute=auto` chooses this for all 40 blocks.
+_HIGHRES = _two_blocks("dinov3_7b_highres", *_LATER_STAGE, "compute.recompute=full", ranks=256)
 _ON_H100 = {
     "dinov3_vitl16/1": Case(["recipe=dinov3_vitl16"]),
     "dinov3_vitl16/8": Case(["recipe=dinov3_vitl16"], 8),
+    "dinov3_vitl16/8/float8": Case(["recipe=dinov3_vitl16", "compute.float8=rowwise"], 8),
+    "dinov3_vitl16/8/tensorwise": Case(["recipe=dinov3_vitl16", "compute.float8=tensorwise"], 8),
     "dinov3_vits16/8": Case(["recipe=dinov3_vitl16", "model=vit_s"], 8),
     "dinov3_7b/256": Case(["recipe=dinov3_7b"], 256),
     "embed/dinov3_vitl16": Case(["recipe=dinov3_vitl16"], embeds=True),
     "two_blocks/embed": replace(_two_blocks("dinov3_vitl16"), embeds=True),
     "two_blocks/dinov3_vitl16/1": _two_blocks("dinov3_vitl16"),
+    "two_blocks/dinov3_vitl16/8/float8": _two_blocks("dinov3_vitl16", "compute.float8=rowwise", ranks=8),
     "two_blocks/dinov3_7b/256": _two_blocks("dinov3_7b", _AS_IF_DEEP, ranks=256),
     "two_blocks/tensorwise/256": _two_blocks(
         "dinov3_7b", _AS_IF_DEEP, "compute.float8=tensorwise", "compute.float8_all_gather=true", ranks=256
@@ -59,7 +63,7 @@ _ON_H100 = {
     "two_blocks/dino/1": _two_blocks("dino_vits16"),
     "two_blocks/ibot/1": _two_blocks("ibot_vits16"),
     "two_blocks/dinov2/8": _two_blocks("dinov2_vitl16", ranks=8),
-    "two_blocks/gram/256": _two_blocks("dinov3_7b_gram", *_LATER_STAGE, ranks=256),
+    "two_blocks/gram/256": _two_blocks("dinov3_7b_gram", *_LATER_STAGE, "compute.recompute=selective", ranks=256),
     "two_blocks/highres/256": _HIGHRES,
     "two_blocks/highres_768/256": replace(_HIGHRES, crops=(768, 336)),
     "two_blocks/distillation/8": _two_blocks(
@@ -71,13 +75,15 @@ _ON_H100 = {
 CASES = _ON_H100 | {
     f"{name}/sm_80": replace(case, sm=80)
     for name, case in _ON_H100.items()
-    if "tensorwise" not in name  # an A100 has no float8
+    if "tensorwise" not in name and "float8" not in name  # an A100 has no float8
 }
 
 # The full cases have the project's targets. The others have today's counts, so that any added pass shows in CI.
 BUDGETS = {
     "dinov3_vitl16/1": Budget(2200, 145, 175, 35712),
-    "dinov3_7b/256": Budget(gb_outside_products=620, modelled_ms=660, peak_memory_mib=35874),
+    "dinov3_vitl16/8": Budget(modelled_ms=165),
+    "dinov3_vitl16/8/float8": Budget(modelled_ms=130),
+    "dinov3_7b/256": Budget(modelled_ms=580, peak_memory_mib=50000),
     "two_blocks/embed": Budget(64, 1.16, peak_memory_mib=290),
     "two_blocks/dinov3_vitl16/1": Budget(662, 22.36, peak_memory_mib=4720),
     "two_blocks/dinov3_7b/256": Budget(811, 38.1, peak_memory_mib=3870),

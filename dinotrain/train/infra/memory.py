@@ -13,11 +13,12 @@ from dinotrain.config.schema.training import Config
 from dinotrain.data.augment.masks import mask_capacity
 from dinotrain.distributed.devices import GpuInfo
 from dinotrain.distributed.ranks import World
+from dinotrain.kernels.float8 import uses_float8_kernels
 from dinotrain.optim.rules import Rule
 from dinotrain.optim.updates import moment_names
 from dinotrain.train.infra.flops import convolutional_cost, global_crop_patches, patch_tokens, student_crops
 from dinotrain.train.infra.parameters import Parameters
-from dinotrain.train.infra.runtime import Runtime, choose_runtime
+from dinotrain.train.infra.runtime import Runtime, choose_runtime, useful_kernels
 
 FLOAT32 = 4  # bytes
 GIB = 1 << 30
@@ -57,9 +58,9 @@ def fit_checkpointing(
 
 
 class MemoryEstimate:
-    """The memory and the traffic of one rank, in eager mode and without float8.
+    """The memory and the traffic of one rank. The memory is that of eager mode without float8.
 
-    The compiler's fusions are expected to lower the activations. If a run mixes crop sizes, the largest counts.
+    The compiler and float8 are expected to lower it. If a run mixes crop sizes, the largest counts.
     A Gram teacher counts from the first step. In `runtime`, `compute.recompute=auto` is fitted to the GPU.
     """
 
@@ -118,14 +119,26 @@ class MemoryEstimate:
         """Return the bytes that a rank sends in a step by ring collectives: among its shards, and to its replicas."""
         shards = self.runtime.shard_size
         replicas = self.runtime.world.size // shards
-        gathered = self._gathered_in_a_step(self.student, trains=True)
-        gathered += self._gathered_in_a_step(self.teacher, trains=False)
-        if self.config.gram_size:
-            gathered += self._gathered_in_a_step(self.student._replace(heads=0), trains=False)
         gradients = FLOAT32 * self.student.trained
-        among_shards = (self._value_bytes * gathered + gradients * self.micro_batches) * (shards - 1) / shards
+        among_shards = (self.gathered_in_a_step() + gradients * self.micro_batches) * (shards - 1) / shards
         among_replicas = 2 * gradients / shards * (replicas - 1) / replicas
         return among_shards, among_replicas
+
+    def gathered_in_a_step(self) -> float:
+        """Return the bytes of the weights that FSDP all-gathers during one step."""
+        gathered = self._gathered_for(self.student, trains=True)
+        gathered += self._gathered_for(self.teacher, trains=False)
+        if self.config.gram_size:
+            gathered += self._gathered_for(self.student._replace(heads=0), trains=False)
+        return gathered
+
+    @property
+    def has_float8_kernels(self) -> bool:
+        """Whether the run uses our float8 kernels. Where the start-up check decides, they are taken to pass."""
+        settings = self.config.compute
+        if settings.kernels is None and settings.first_contact is not False:
+            return uses_float8_kernels(useful_kernels(self.config, self.runtime))
+        return uses_float8_kernels(self.runtime.kernels)
 
     def sent_by_node(self) -> float:
         """Return the bytes that leave a node in a step."""
@@ -156,13 +169,16 @@ class MemoryEstimate:
         """Return how many of the backbone's parameters FSDP holds gathered at one time."""
         return network.backbone if self._keeps_weights(network) else blocks_in_flight * network.block
 
-    def _gathered_in_a_step(self, network: Parameters, trains: bool) -> int:
-        """Return how many parameters FSDP all-gathers during one step."""
+    def _gathered_for(self, network: Parameters, trains: bool) -> int:
+        """Return the bytes that FSDP all-gathers for one network during a step."""
+        in_float8 = self.runtime.float8_all_gather or (self.has_float8_kernels and self.runtime.shard_size > 1)
+        backbone = network.backbone if in_float8 else self._value_bytes * network.backbone
+        heads = self._value_bytes * network.heads
         if self._keeps_weights(network):
-            return network.total
+            return backbone + heads
         if trains:  # The blocks are gathered again for each backward pass.
-            return (2 * network.backbone + network.heads) * self.micro_batches
-        return network.backbone * self.micro_batches + network.heads
+            return (2 * backbone + heads) * self.micro_batches
+        return backbone * self.micro_batches + heads
 
     def _gathered_weight_bytes(self) -> float:
         """Return the size of the weights that are held in the compute precision while the student runs."""

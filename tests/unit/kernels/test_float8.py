@@ -115,7 +115,7 @@ def test_a_gradient_that_is_not_finite_stays_so_although_the_cast_saturates(devi
 @pytest.mark.parametrize("kernel", ["float8", "float8_cublas"])
 def test_a_layer_matches_torchaos(device, kernel):
     layer, results = nn.Sequential(nn.Linear(64, 48)).to(device, torch.bfloat16), []
-    x, grad = (torch.randn(70, width).to(device, torch.bfloat16) for width in (64, 48))
+    x, grad = (torch.randn(7, 10, width).to(device, torch.bfloat16) for width in (64, 48))
     for kernels in ([kernel], []):
         convert_to_float8(copy := deepcopy(layer), "rowwise", device == "cpu", kernels)
         y = copy(x.requires_grad_())
