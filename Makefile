@@ -58,6 +58,7 @@ $(OLDEST_VENV)/.installed: setup.cfg
 
 OLDEST_TESTS = $(addprefix tests/unit/kernels/,test_kernels.py test_float8.py) tests/unit/train/test_reference.py \
 	tests/unit/train/test_fast_path.py::test_compiled_on_the_cpu \
+	tests/integration/benchmarks/test_gpu_compile.py::test_the_main_steps_compile_with_an_older_torch \
 	$(addprefix tests/integration/train/,test_checkpoints.py test_distributed.py test_float8_path.py test_signals.py)
 test-oldest: $(OLDEST_VENV)/.installed
 	$(OLDEST_VENV)/bin/python -m pytest --numprocesses=2 --dist=loadfile -k "not killed_at_random" \

@@ -30,7 +30,7 @@ TOTAL_SECONDS = 460
 TEST_SHARES = {"quick_tests": 0.15, "sharded_tests": 0.2, "training_tests": 0.35}
 MEASUREMENT_SHARE = 0.25
 TEST_PROCESSES = 6  # tests run side by side, and measurements one at a time
-_QUICK = re.compile(r"test_(kernels|attention|objectives|transfer|models)\.py")  # they train nothing
+_QUICK = re.compile(r"test_(kernels|float8|attention|objectives|transfer|models)\.py")  # they train nothing
 _COMPILES = re.compile(r"compiled|float8|kernel_selection")
 _GPU_TEST = re.compile(r"mark\.gpu|def test\w+\([^)]*\bdevice\b")
 Results = dict[str, dict[str, Any]]  # by section, and then by test, measurement or part
@@ -39,6 +39,7 @@ _TUNED = "compute.first_contact=false", "compute.kernels=[norm,gelu,rope,float8,
 MEASUREMENTS = {
     "dinov3_vitl16": Request(["recipe=dinov3_vitl16", *_TUNED]),
     "dinov3_vitl16_plain": Request(["recipe=dinov3_vitl16"], steps=15).plain(),
+    "dinov3_vitl16_float8": Request(["recipe=dinov3_vitl16", "compute.float8=rowwise", *_TUNED]),
     "dinov3_7b_one_rank_of_256": Request(["recipe=dinov3_7b", *_TUNED], warmup=3, steps=8, pretend_ranks=256),
     "ibot_vits16": Request(["recipe=ibot_vits16", *_TUNED]),
     "ibot_vits16_plain": Request(["recipe=ibot_vits16"], steps=15).plain(),

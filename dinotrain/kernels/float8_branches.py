@@ -28,7 +28,7 @@ def qkv_and_rope(
 ) -> AttentionCalls:
     """Apply `qkv` with the given bias, and then RoPE. Return q, k and v for each `packing.attend_call`."""
     options = heads, packing.groups, packing.attends_in_one_call, qkv.scales_afterwards
-    return rope.group_into_calls(_QkvAndRope.apply(x, qkv.weight, bias, *options, *tables))
+    return rope.group_into_calls(_QkvAndRope.apply(x, qkv.weight, bias, *options, list(tables)))
 
 
 def add_projection(x: Tensor, attended: Tensor, proj: Layer, gamma: Tensor | None, drop_path: DropPath) -> Tensor:
@@ -55,7 +55,7 @@ class _QkvAndRope(torch.autograd.Function):
         groups: Groups,
         in_one_call: bool,
         scales_afterwards: bool,
-        *tables: Tensor,
+        tables: list[Tensor],
     ) -> tuple[Tensor, ...]:
         scaled_x = scale_rows(x)
         scaled_weight = scale_weight(weight)
@@ -73,8 +73,7 @@ class _QkvAndRope(torch.autograd.Function):
         grad = CastGradient(*_rope_backward(rope.grads_by_crop_size(grads, ctx.groups, ctx.in_one_call), tables))
         x_grad, weight_grad = linear_backward(grad, (x, x_scales), (weight, weight_scales), ctx.scales_afterwards)
         bias_grad = grad.sums if ctx.has_bias else None
-        table_grads = [None] * len(tables)
-        return x_grad, weight_grad, bias_grad, None, None, None, None, *table_grads
+        return x_grad, weight_grad, bias_grad, None, None, None, None, None
 
 
 class _AddProjection(torch.autograd.Function):

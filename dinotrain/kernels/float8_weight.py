@@ -35,7 +35,9 @@ class Float8Weight(Tensor):
         return Float8Weight(parts["row_values"], parts["row_scales"], dtype)
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Any, types: Any, arguments: Any = (), keywords: Any = None
+    ) -> Any:
         if _views_the_whole(operator, arguments):
             weight = arguments[0]
             return Float8Weight(weight.row_values, weight.row_scales, weight.dtype)

@@ -33,6 +33,7 @@ class FusedBlock(Block):
     # A user may have replaced either by a module of another class.
     attn: "FusedAttention"
     ffn: "FusedMLP | FusedSwiGLU"
+    linear_type: type[nn.Linear] = nn.Linear  # of the layers that this class can fuse
 
     def forward(
         self,
@@ -81,10 +82,12 @@ class FusedBlock(Block):
 
     def _has_plain_attention(self) -> bool:
         """Whether the block may use the parts of its attention instead of calling it."""
-        return isinstance(self.attn, FusedAttention) and is_unhooked(self.attn) and is_unhooked(self.attn.proj)
+        is_ours = isinstance(self.attn, FusedAttention) and is_unhooked(self.attn)
+        return is_ours and is_plain(self.attn.proj, self.linear_type)
 
     def _has_plain_ffn(self) -> bool:
-        return isinstance(self.ffn, (FusedMLP, FusedSwiGLU)) and is_unhooked(self.ffn)
+        is_ours = isinstance(self.ffn, (FusedMLP, FusedSwiGLU)) and is_unhooked(self.ffn)
+        return is_ours and is_plain(self.ffn.down, self.linear_type)
 
 
 def scale_layer(layer: nn.Linear, gamma: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +19,8 @@ _ALIGNMENT = 8  # tensor cores want rows of a multiple of this many values
 
 
 class FusedViT(ViT):
+    _angles_by_grid: dict[Grid, Tensor] | None = None
+
     def use_attention(self, backend: str) -> None:
         self.attention = backend
         self._packings: dict[tuple[Groups, torch.device], Packing] = {}
@@ -30,19 +31,16 @@ class FusedViT(ViT):
             self._packings[groups, device] = build_packing(groups, self.attention, device)
         return self._packings[groups, device]
 
-    @cached_property
-    def _angles_by_grid(self) -> dict[Grid, Tensor]:
-        return {}
+    def cache_rope_angles(self) -> None:
+        """Keep each grid's angles, which take over a dozen launches. The model must then stay on its device."""
+        self._angles_by_grid = {}
 
     def _rope_angles(self, grid: Grid, device: torch.device) -> Tensor:
-        """Keep each grid's angles, which are small but take over a dozen kernel launches."""
-        if torch.compiler.is_compiling():  # A tensor that is being traced must not outlive the trace.
+        if self._angles_by_grid is None:
             return super()._rope_angles(grid, device)
-        angles = self._angles_by_grid.get(grid)
-        if angles is None or angles.device != device:
-            angles = super()._rope_angles(grid, device)
-            self._angles_by_grid[grid] = angles
-        return angles
+        if grid not in self._angles_by_grid:
+            self._angles_by_grid[grid] = super()._rope_angles(grid, device)
+        return self._angles_by_grid[grid]
 
     def _embed_patches(self, pixels: Tensor) -> Tensor:
         """Compute the convolution as one matrix product, whose result is already in the order of the tokens."""

@@ -45,7 +45,7 @@ class _SelectAndNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x_grad, sums = _backward(*grads, *ctx.saved_tensors, None, None, None, 0, ctx.eps)
+        x_grad, sums = _backward(*grads, *ctx.saved_tensors, None, None, None, update_rows=0, eps=ctx.eps)
         return x_grad, sums[0], sums[1], None, None, None
 
 
@@ -104,7 +104,7 @@ def _backward(
 
     inputs = [stream_grad, grad, x, weight, positions, is_kept, update_positions, first_scale, second_scale]
     outputs = _allocate(stream_grad, update_rows)
-    norm_triton.backward(inputs, eps, *outputs)
+    norm_triton.backward(inputs, eps, *outputs, reads_stream=len(x) == len(stream_grad))
     return outputs
 
 

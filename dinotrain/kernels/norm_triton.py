@@ -11,7 +11,13 @@ _TILE = 2048  # the values that a program takes at once, unless one row is longe
 
 
 def backward(
-    inputs: list[Tensor | None], eps: float, out: Tensor, sums: Tensor, update_grad: Tensor | None = None
+    inputs: list[Tensor | None],
+    eps: float,
+    out: Tensor,
+    sums: Tensor,
+    update_grad: Tensor | None = None,
+    *,
+    reads_stream: bool,
 ) -> None:
     """Fill the outputs of the operator in `norm.py`. `inputs` are its tensors."""
     tokens, width = out.shape
@@ -20,9 +26,7 @@ def backward(
     programs, steps = plan_rows(tokens, rows)
     partials = out.new_empty(programs, *sums.shape, dtype=torch.float32)
     inputs = [None if tensor is None else tensor.contiguous() for tensor in inputs]
-    x = inputs[2]
-    assert x is not None
-    shape = width, padded, rows, steps, len(x) == tokens, len(sums)
+    shape = width, padded, rows, steps, reads_stream, len(sums)
     warps = min(rows * padded // 256, 16)
     _norm_backward[(programs,)](*inputs, out, update_grad, partials, tokens, eps, *shape, num_warps=warps)
     sum_partials(partials, sums)

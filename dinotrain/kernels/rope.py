@@ -35,12 +35,17 @@ def fused_split_and_rotate(
     In the backward pass, one kernel rotates attention's gradients back, packs them and sums them for `bias`. So `qkv`
     must already include the bias, but detached.
     """
-    return group_into_calls(_FusedSplitAndRotate.apply(qkv, bias, packing.groups, packing.attends_in_one_call, *tables))
+    return group_into_calls(
+        _FusedSplitAndRotate.apply(qkv, bias, packing.groups, packing.attends_in_one_call, list(tables))
+    )
 
 
 class _FusedSplitAndRotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, qkv: Tensor, bias: Tensor | None, groups: Groups, in_one_call: bool, *tables: Tensor) -> Any:
+    def forward(
+        ctx: Any, qkv: Tensor, bias: Tensor | None, groups: Groups, in_one_call: bool, tables: list[Tensor]
+    ) -> Any:
+        # The tables are one argument, because the compiler miscounts `*tables` when no input needs a gradient.
         ctx.save_for_backward(*tables)
         ctx.groups = groups
         ctx.in_one_call = in_one_call
@@ -52,8 +57,7 @@ class _FusedSplitAndRotate(torch.autograd.Function):
         tables = list(ctx.saved_tensors)
         qkv_grad, summed_grad = _backward(grads_by_crop_size(grads, ctx.groups, ctx.in_one_call), tables)
         bias_grad = summed_grad if ctx.has_bias else None
-        table_grads = [None] * len(tables)
-        return qkv_grad.unflatten(1, (3, *grads[0].shape[-2:])), bias_grad, None, None, *table_grads
+        return qkv_grad.unflatten(1, (3, *grads[0].shape[-2:])), bias_grad, None, None, None
 
 
 def rotate_for_calls(qkv: Tensor, tables: Sequence[Tensor], groups: Groups, in_one_call: bool) -> tuple[Tensor, ...]:

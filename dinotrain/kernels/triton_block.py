@@ -67,9 +67,9 @@ class TritonNormBlock(FusedBlock):
         return super().forward(x, packing, rope, drop_paths, output_rows)
 
     def _has_plain_branches(self) -> bool:
-        if not (self._has_plain_attention() and self._has_plain_ffn() and _has_kernel(self.norm2)):
+        if self.linear_type is not nn.Linear or not (self._has_plain_attention() and self._has_plain_ffn()):
             return False
-        return all(is_plain(layer, nn.Linear) and layer.bias is not None for layer in (self.attn.proj, self.ffn.down))
+        return _has_kernel(self.norm2) and self.attn.proj.bias is not None and self.ffn.down.bias is not None
 
     def _begin_branch(self, x: Tensor, norm: nn.Module, drop_path: DropPath) -> tuple[Tensor, Tensor]:
         if torch.is_grad_enabled() and _has_kernel(norm):
@@ -102,6 +102,8 @@ class TritonNormBlock(FusedBlock):
 class Float8Block(FusedBlock):
     """Lets the kernels that compute gradients write them in float8."""
 
+    linear_type = RowwiseLinear
+
     def _add_attention(
         self, x: Tensor, normed: Tensor, packing: Packing, rope: RopeTables | None, drop_path: DropPath
     ) -> Tensor:
@@ -110,12 +112,10 @@ class Float8Block(FusedBlock):
         return self._add_projection(x, concat_rows(self.attn.attend(normed, packing, rope)), drop_path)
 
     def _add_projection(self, x: Tensor, attended: Tensor, drop_path: DropPath) -> Tensor:
-        if not is_plain(self.attn.proj, RowwiseLinear):
-            return super()._add_projection(x, attended, drop_path)
         return float8_branches.add_projection(x, attended, self.attn.proj, self.gamma1, drop_path)
 
     def _add_ffn(self, x: Tensor, normed: Tensor, drop_path: DropPath) -> Tensor:
-        if not (self._has_plain_ffn() and all(is_plain(layer, RowwiseLinear) for layer in self.ffn.children())):
+        if not (self._has_plain_ffn() and is_plain(self.ffn.up, RowwiseLinear)):
             return super()._add_ffn(x, normed, drop_path)
         return float8_branches.add_feed_forward(x, normed, self.ffn.up, self.ffn.down, self.gamma2, drop_path)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from dinotrain.kernels.scaled import ALIGNMENT
 from dinotrain.launch.plan.hardware import cores_per_rank, planned_gpu
 from dinotrain.launch.plan.step_time import step_time
 from dinotrain.optim.schedules import peak_lr
@@ -103,6 +104,8 @@ def float8_rows(estimate: MemoryEstimate, teacher_share: float) -> dict[str, str
     config = estimate.recipe
     gpu = planned_gpu(config)
     if gpu is None or config.compute.float8 != "none" or config.adapt.lora_rank:  # LoRA's layers stay in bf16.
+        return {}
+    if config.model.dim % ALIGNMENT or config.model.ffn_hidden % ALIGNMENT:  # So do layers of such widths.
         return {}
     float8_config = replace(config, compute=replace(config.compute, float8="rowwise"))
     float8_estimate = MemoryEstimate(float8_config, estimate.runtime.world, gpu.info, estimate.frozen_teacher)

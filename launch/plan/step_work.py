@@ -58,8 +58,8 @@ _ATTENTION_BACKWARD_FACTOR = 2.5  # the FLOPs of attention's backward pass, as a
 _CONVOLUTIONAL_PASSES = 8  # over each value that a ConvNeXt or a ResNet keeps for the backward pass
 
 # The following are bytes.
-_TORCHAO_FORWARD = 4  # for torchao's layers to scale and cast one value of a product's factor
-_TORCHAO_BACKWARD = 4.7
+_TORCHAO_FORWARD = 5  # for torchao's layers to scale and cast one value of a product's factor
+_TORCHAO_BACKWARD = 6
 _WEIGHT_CAST = 3  # for our float8 layers to cast a weight that is not sharded
 _GRADIENT_COPY = 6  # in FSDP, for each weight and micro-batch
 _SINGLE_RANK_COPIES = 6  # for each weight, in mixed precision

@@ -26,7 +26,8 @@ class ComputeConfig:
     )
     float8_all_gather: bool = setting(
         False,
-        "With `tensorwise`, all-gather those weights in float8 and not in bf16.",
+        "With `tensorwise`, all-gather those weights in float8 and not in bf16. With `rowwise`, the `float8` kernel "
+        "always does.",
         applies_when=conditions.TENSORWISE_FLOAT8,
     )
     attention: str = setting(

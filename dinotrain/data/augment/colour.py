@@ -57,8 +57,7 @@ def recolour(x: Tensor, draws: ColourDraws, blur_border: str = "reflect", unit_r
     if torch.compiler.is_compiling() and draws.jitter_before_contrast is not None:
         # Fused, computing the jitter twice costs less than storing the crops for the mean of every blend.
         before_contrast = _jitter(planes, draws.jitter_before_contrast, x.new_zeros(()), unit_range)
-        row_means = _grey(before_contrast).mean(3, keepdim=True)  # A kernel for a whole crop would spill registers.
-        mean_grey = row_means.mean(2, keepdim=True)
+        mean_grey = _crop_means(_grey(before_contrast))
     planes = _jitter(planes, draws.jitter, mean_grey, unit_range)
     if draws.grey is not None:
         planes = _blend(planes, _greyscale_blends(draws.grey), mean_grey, unit_range=False)
@@ -85,6 +84,13 @@ def _grey(planes: Planes) -> Tensor:
         return planes[0]
     red, green, blue = planes
     return (0.299 * red).add_(green, alpha=0.587).add_(blue, alpha=0.114)
+
+
+def _crop_means(x: Tensor) -> Tensor:
+    """Average with a matrix product. The compiler would fuse `mean` with the jitter, and run out of registers."""
+    width = x.shape[3]
+    row_means = x @ torch.full((width, 1), 1 / width, dtype=x.dtype, device=x.device)
+    return row_means.mean(2, keepdim=True)
 
 
 def _jitter(planes: Planes, jitter: Jitter, mean_grey: Tensor | None, unit_range: bool) -> Planes:

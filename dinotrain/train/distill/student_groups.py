@@ -74,7 +74,14 @@ def join_student_group(groups: list[StudentGroup], world: World) -> Iterator[Stu
     group_world = replace(group.runtime.world, rank=world.rank - ranks_by_group[index].start)
     runtime = replace(group.runtime, world=group_world)
     mesh = meshes[index] if runtime.uses_fsdp else None
-    teacher_runtime = replace(runtime, world=world)
+    # How the teacher is all-gathered must not depend on this rank's student.
+    teacher_runtime = replace(
+        runtime,
+        world=world,
+        shard_size=world.local_size,
+        float8_all_gather=group.config.compute.float8_all_gather and bool(runtime.float8) and world.local_size > 1,
+        ranks_share_kernels=False,
+    )
     placement = TeacherPlacement(teacher_runtime, teacher_mesh, group.sizes, group.teacher_images_per_pass)
     with in_student_groups(ranks_by_group):
         yield replace(group, runtime=runtime, mesh=mesh, teacher_placement=placement)

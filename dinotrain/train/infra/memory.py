@@ -127,7 +127,7 @@ class MemoryEstimate:
     def gathered_in_a_step(self) -> float:
         """Return the bytes of the weights that FSDP all-gathers during one step."""
         gathered = self._gathered_for(self.student, trains=True)
-        gathered += self._gathered_for(self.teacher, trains=False)
+        gathered += self._gathered_for(self.teacher, trains=False, is_shared=self.config.distill.is_shared)
         if self.config.gram_size:
             gathered += self._gathered_for(self.student._replace(heads=0), trains=False)
         return gathered
@@ -169,9 +169,10 @@ class MemoryEstimate:
         """Return how many of the backbone's parameters FSDP holds gathered at one time."""
         return network.backbone if self._keeps_weights(network) else blocks_in_flight * network.block
 
-    def _gathered_for(self, network: Parameters, trains: bool) -> int:
+    def _gathered_for(self, network: Parameters, trains: bool, is_shared: bool = False) -> int:
         """Return the bytes that FSDP all-gathers for one network during a step."""
-        in_float8 = self.runtime.float8_all_gather or (self.has_float8_kernels and self.runtime.shard_size > 1)
+        casts_rows = self.has_float8_kernels and self.runtime.shard_size > 1 and not is_shared
+        in_float8 = casts_rows or self.runtime.float8_all_gather
         backbone = network.backbone if in_float8 else self._value_bytes * network.backbone
         heads = self._value_bytes * network.heads
         if self._keeps_weights(network):

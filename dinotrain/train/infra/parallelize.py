@@ -14,6 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from dinotrain.kernels.compiled import compile_static
 from dinotrain.kernels.fuse import fuse_block, fuse_vit
+from dinotrain.kernels.fused_vit import FusedViT
 from dinotrain.kernels.norm_cpu import fix_norm_gradients
 from dinotrain.models.backbone import Backbone
 from dinotrain.models.network import Network
@@ -42,7 +43,7 @@ def parallelize(network: Network, runtime: Runtime, mesh: DeviceMesh | None, tra
         return network
     _shard(network, runtime, mesh)
     network.to_empty(device=runtime.device)
-    if runtime.shard_size > 1:
+    if runtime.shard_size > 1 and runtime.ranks_share_kernels:
         gather_rows_in_float8(network, runtime.shard_size)
     if runtime.float8_all_gather:
         _before_each_pass(network, Float8Gather(network, mesh).find_scales)
@@ -56,6 +57,8 @@ def prepare_backbone(backbone: Backbone, runtime: Runtime, trains: bool) -> None
     if isinstance(backbone, ViT):
         backbone.packed = runtime.packed
         fuse_vit(backbone, runtime.attention)
+    if isinstance(backbone, FusedViT):
+        backbone.cache_rope_angles()
     if backbone.spec.has_batch_norm:  # Its blocks hold collectives, and are never compiled.
         runtime = replace(runtime, compile=False)
     for block in backbone.list_blocks():

@@ -60,6 +60,7 @@ class Runtime:
     notices: tuple[str, ...]  # lines for the log, about settings that could not be applied in full
     kernels: tuple[str, ...] = ()  # the fast paths in use, out of `KERNELS`
     float8_all_gather: bool = False
+    ranks_share_kernels: bool = True  # False for a teacher of several students, whose groups each choose their own
     cpu_paths: bool = False  # whether the blocks use oneDNN and the other fast paths of a CPU in eager mode
 
     @property

@@ -4,6 +4,7 @@ import json
 import textwrap
 
 import pytest
+import torch
 
 from benchmarks.gpu.compile.__main__ import report
 from benchmarks.gpu.compile.cases import BUDGETS, CASES, IN_CI, problems
@@ -41,6 +42,13 @@ def test_two_blocks_keep_to_their_budgets(name):
     else:
         assert trace["cubins"] > 100 and trace["parts"]["student blocks, backward: attention"]["launches"]
         assert trace["diagnostics"]["launches"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ >= "2.14", reason="the budgets cover this version")
+@pytest.mark.parametrize("name", ["dinov3_vitl16/1", "dinov3_vitl16/8/float8", "dinov3_7b/256"])
+def test_the_main_steps_compile_with_an_older_torch(name):
+    assert not problems("unbudgeted", CASES[f"two_blocks/{name}"].run())
 
 
 @pytest.mark.slow

@@ -47,6 +47,23 @@ def test_one_rank_and_two_agree_and_a_resume_gives_the_same_bits(overrides_for, 
     assert_same(weights(resumed), weights(two))
 
 
+@on_the_cpu
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "scaling", [FLOAT8, ("compute.float8=tensorwise", "compute.float8_all_gather=true")], ids=["rowwise", "tensorwise"]
+)
+def test_a_shared_teacher_is_gathered_alike_although_its_students_are_sharded_differently(
+    train, overrides_for, tmp_path, scaling
+):
+    teacher = train("teacher", "model.dim=48", "model.heads=3", "run.steps=1")
+    settings = [BF16, *scaling, f"distill.teacher={teacher}", "run.steps=1", "batch.size=4", "students.vit_s_plus=null"]
+    for name in ("vit_s", "vit_b", "vit_l"):  # They get one, one and two ranks.
+        settings += [f"students.{name}.model.dim=32", f"students.{name}.batch.micro=2"]
+    overrides = overrides_for("run", *settings, "batch.micro=2", recipe="dinov3_multidistill")
+    torchrun(4, "-m", "tests.support.gpu_rounding", "train", *overrides)
+    assert [len(losses(tmp_path / "run" / name)) for name in ("vit_s", "vit_b", "vit_l")] == [1, 1, 1]
+
+
 def in_a_gradient(state):
     def enlarge(grad):
         grad = grad.clone()

@@ -47,11 +47,11 @@ time.sleep(3600)
 """
 SLOW_REFERENCE = "FusedBlock.forward = slow_unless_fused"
 PLANTED = {
-    "wrong": ("backward(*arguments), arguments[2].mul_(1.01)", "differs from the reference by"),
+    "wrong": ("backward(*arguments, **options), arguments[2].mul_(1.01)", "differs from the reference by"),
     "crashing": ("ctypes.string_at(0)", "it crashed with SIGSEGV"),
     "raising": ("1 / 0", "it failed: ZeroDivisionError"),
     "hanging": ("time.sleep(3600)", "it gave no answer in 30 s"),
-    "slow": ("time.sleep(3) or backward(*arguments)", "it is slower"),
+    "slow": ("time.sleep(3) or backward(*arguments, **options)", "it is slower"),
 }
 
 
@@ -78,7 +78,9 @@ def log(run):
 )
 def test_training_goes_on_by_the_reference_and_says_why(train, plant, fault):
     body, reason = PLANTED[fault]
-    plant(SLOW_REFERENCE, f"norm_triton.backward = lambda *arguments: ({body})")  # without its fault it would win
+    plant(
+        SLOW_REFERENCE, f"norm_triton.backward = lambda *arguments, **options: ({body})"
+    )  # without its fault it would win
     run = train("run", *CONTACT, *ONLY_NORM)
     (line,) = [line for line in log(run).splitlines() if "norm, in the start-up check: not used, because" in line]
     assert reason in line and choice(run)["kernels"] == []
@@ -87,7 +89,7 @@ def test_training_goes_on_by_the_reference_and_says_why(train, plant, fault):
 
 @on_the_cpu
 def test_the_other_paths_are_still_tried_after_a_crash(train, plant):
-    plant("norm_triton.backward = lambda *arguments: os.abort()")
+    plant("norm_triton.backward = lambda *arguments, **options: os.abort()")
     reasons = choice(train("run", *CONTACT))["reasons"]
     assert list(reasons) == ["sdpa", "norm", "gelu", "rope", "adamw"] and "SIGABRT" in reasons["norm"]
     assert all("it is slower" in reasons[name] for name in ("gelu", "rope", "adamw"))  # but right, in the interpreter

@@ -14,7 +14,7 @@ from dinotrain.kernels.attention import BackendPacking
 from dinotrain.kernels.compiled import compile_static
 from dinotrain.kernels.fuse import fuse_block
 from dinotrain.models.block import Block
-from dinotrain.models.drop_path import build_drop_paths, groups_after_drop_path
+from dinotrain.models.drop_path import DropPath, build_drop_paths, groups_after_drop_path
 from dinotrain.models.randomness import draw_randomness
 from dinotrain.train.infra.float8 import convert_to_float8, imitate_gathered_rows
 from tests.support.tensors import TRITON_DEVICES, assert_same, randomise
@@ -198,6 +198,22 @@ def test_a_traced_block_with_gathered_weights_agrees(device):
     torch.compiler.reset()
     for name, wanted in block_results(device, [], ALL).items():
         assert distance(found[name], wanted) < 0.01, name
+
+
+@pytest.mark.parametrize("kernels", [["rope"], ALL], ids=["bf16", "float8"])
+def test_a_frozen_block_is_traced_with_two_crop_sizes(device, kernels):
+    spec = toy_config("dinov3_vits16").model
+    block = randomise(Block(spec)).to(device, torch.bfloat16).requires_grad_(False)
+    if "float8" in kernels:
+        convert_to_float8(block, "rowwise", device == "cpu", kernels)
+    fuse_block(block, kernels)
+    x = torch.randn(98, 32).to(device, torch.bfloat16)
+    arguments = x, BackendPacking(GROUPS), rope_tables(GROUPS, 16, device), (DropPath(), DropPath()), None
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        found = compile_static(block.forward)(*arguments)
+    torch.compiler.reset()
+    assert distance(found, block(*arguments)) < 0.01
 
 
 @pytest.mark.parametrize("name", ["attn", "attn.qkv", "attn.proj", "ffn", "ffn.up", "ffn.down"])

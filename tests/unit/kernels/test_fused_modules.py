@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 import dinotrain
 from dinotrain.config.network import BackboneSpec
@@ -74,14 +75,24 @@ def test_autocast_leaves_the_fused_embedding_in_float32():
         assert model._embed_crops([torch.randn(2, 3, 8, 8)], None).dtype == torch.float32
 
 
-def test_kept_rope_angles_follow_the_grid_and_the_device():
+def test_kept_rope_angles_follow_the_grid():
     plain = randomise(ViT(SMALL)).eval()
     fused = copy.deepcopy(plain)
     fuse_backbone(fused)
-    fused._rope_angles((2, 3), torch.device("meta"))
+    fused.cache_rope_angles()
     for size in [(8, 12), (12, 8), (8, 12)]:
         images = torch.randn(2, 3, *size)
         assert relative_error(fused(images).patches, plain(images).patches) < 1e-4
+
+
+def test_tracing_leaves_no_fake_tensor_in_a_fused_model():
+    fused = randomise(ViT(SMALL)).eval()
+    fuse_backbone(fused)
+    images = torch.randn(2, 3, 8, 8)
+    wanted = copy.deepcopy(fused)(images).cls
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        fused(images)
+    assert torch.equal(fused(images).cls, wanted)
 
 
 def test_a_users_subclass_is_not_replaced():

@@ -40,13 +40,50 @@ def plan(overrides):
     [
         ("dinov3_vitl16/1", "recipe=dinov3_vitl16 batch.size=64"),
         ("dinov3_vitl16/8", "recipe=dinov3_vitl16 batch.size=512"),
+        ("dinov3_vitl16/8/float8", "recipe=dinov3_vitl16 batch.size=512 compute.float8=rowwise"),
+        ("dinov3_vitl16/8/tensorwise", "recipe=dinov3_vitl16 batch.size=512 compute.float8=tensorwise"),
+        ("dinov3_vits16/8", "recipe=dinov3_vitl16 batch.size=512 model=vit_s"),
         ("dinov3_7b/256", LARGE),
         ("dinov3_7b/256/sm_80", f"{LARGE} compute.float8=none"),  # its times are an H100's too
     ],
 )
 def test_the_compute_time_is_the_ledgers(case, overrides):
     ledger = json.loads((RESULTS / "gpu-compile.json").read_text())["cases"][case]
-    assert 1e3 * timed(overrides).compute == pytest.approx(ledger["modelled_ms"], rel=0.1)
+    assert 1e3 * timed(overrides).compute == pytest.approx(ledger["modelled_ms"], rel=0.05)
+
+
+def test_the_plan_says_how_much_float8_would_save():
+    cases = json.loads((RESULTS / "gpu-compile.json").read_text())["cases"]
+    traced = 1 - cases["dinov3_vitl16/8/float8"]["modelled_ms"] / cases["dinov3_vitl16/8"]["modelled_ms"]
+    shown = re.search(r"rowwise would shorten the job by an estimated (\d+)%", plan("recipe=dinov3_vitl16"))
+    assert int(shown[1]) == pytest.approx(100 * traced, abs=3)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "compute.float8=rowwise",
+        "cluster.card=A100",
+        "compute.precision=float32",
+        "compute.device=cpu",
+        "compute.kernels=[]",  # torchao's casts cost what its products save
+        "data.workers=1",  # the loader is the limit
+        "model=vit_ti",
+        "model.dim=1000 model.heads=10",
+    ],
+)
+def test_float8_is_not_suggested_where_it_cannot_help(overrides):
+    shown = plan(f"recipe=dinov3_vitl16 {overrides}")
+    assert "refused" not in shown and "would shorten" not in shown
+
+
+def test_float8_halves_the_weights_that_are_gathered():
+    def gathered(*overrides):
+        config = load_config([*LARGE.split(), *overrides])
+        return MemoryEstimate(config, planned_world(config), planned_gpu(config).info, None).gathered_in_a_step()
+
+    assert gathered() / gathered("compute.float8=none") == pytest.approx(0.5, abs=0.02)
+    assert gathered("compute.kernels=[]") == gathered("compute.float8=none")
 
 
 @pytest.mark.parametrize(

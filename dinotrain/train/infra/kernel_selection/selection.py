@@ -73,9 +73,8 @@ def selection_key(settings: ComputeConfig, runtime: Runtime, shapes: WorkloadSha
     is_single_rank = runtime.world.size == 1
     execution = str(runtime.dtype), runtime.float8, runtime.compile, runtime.activation_checkpointing, is_single_rank
     is_sharded = runtime.shard_size > 1
-    return hashlib.sha256(json.dumps([machine, asdict(shapes), requested, execution, is_sharded]).encode()).hexdigest()[
-        :24
-    ]
+    description = json.dumps([machine, asdict(shapes), requested, execution, is_sharded])
+    return hashlib.sha256(description.encode()).hexdigest()[:24]
 
 
 def describe_machine(device: torch.device) -> Machine:
