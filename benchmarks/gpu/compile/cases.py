@@ -42,6 +42,7 @@ def _two_blocks(recipe: str, *overrides: str, ranks: int = 1, teacher: Sequence[
 
 
 _AS_IF_DEEP = "compute.keep_weights_mib=0"  # The whole 7B is too large to keep its gathered weights.
+_SELECTIVE = "compute.recompute=selective"
 _LATER_STAGE = _AS_IF_DEEP, "init.weights=unread"  # Such a recipe requires weights, but recording never opens them.
 # `compute.recompute=auto` chooses this for all 40 blocks.
 _HIGHRES = _two_blocks("dinov3_7b_highres", *_LATER_STAGE, "compute.recompute=full", ranks=256)
@@ -58,12 +59,12 @@ _ON_H100 = {
     "two_blocks/dinov3_vitl16/8/float8": _two_blocks("dinov3_vitl16", "compute.float8=rowwise", ranks=8),
     "two_blocks/dinov3_7b/256": _two_blocks("dinov3_7b", _AS_IF_DEEP, ranks=256),
     "two_blocks/tensorwise/256": _two_blocks(
-        "dinov3_7b", _AS_IF_DEEP, "compute.float8=tensorwise", "compute.float8_all_gather=true", ranks=256
+        "dinov3_7b", _AS_IF_DEEP, _SELECTIVE, "compute.float8=tensorwise", "compute.float8_all_gather=true", ranks=256
     ),
     "two_blocks/dino/1": _two_blocks("dino_vits16"),
     "two_blocks/ibot/1": _two_blocks("ibot_vits16"),
     "two_blocks/dinov2/8": _two_blocks("dinov2_vitl16", ranks=8),
-    "two_blocks/gram/256": _two_blocks("dinov3_7b_gram", *_LATER_STAGE, "compute.recompute=selective", ranks=256),
+    "two_blocks/gram/256": _two_blocks("dinov3_7b_gram", *_LATER_STAGE, _SELECTIVE, ranks=256),
     "two_blocks/highres/256": _HIGHRES,
     "two_blocks/highres_768/256": replace(_HIGHRES, crops=(768, 336)),
     "two_blocks/distillation/8": _two_blocks(
@@ -80,25 +81,26 @@ CASES = _ON_H100 | {
 
 # The full cases have the project's targets. The others have today's counts, so that any added pass shows in CI.
 BUDGETS = {
-    "dinov3_vitl16/1": Budget(2200, 145, 175, 35712),
+    "dinov3_vitl16/1": Budget(2200, 145, 169, 35712),
     "dinov3_vitl16/8": Budget(modelled_ms=165),
     "dinov3_vitl16/8/float8": Budget(modelled_ms=130),
     "dinov3_7b/256": Budget(modelled_ms=580, peak_memory_mib=50000),
-    "two_blocks/embed": Budget(64, 1.16, peak_memory_mib=290),
-    "two_blocks/dinov3_vitl16/1": Budget(662, 22.36, peak_memory_mib=4720),
-    "two_blocks/dinov3_7b/256": Budget(811, 38.1, peak_memory_mib=3870),
-    "two_blocks/tensorwise/256": Budget(883, 34.36, peak_memory_mib=3870),
-    "two_blocks/dino/1": Budget(427, 11.46, peak_memory_mib=1770),
-    "two_blocks/ibot/1": Budget(488, 12.07, peak_memory_mib=1840),
-    "two_blocks/dinov2/8": Budget(631, 18.8, peak_memory_mib=2910),
-    "two_blocks/gram/256": Budget(938, 62.1, peak_memory_mib=6990),
-    "two_blocks/highres/256": Budget(985, 84.9, peak_memory_mib=6390),
-    "two_blocks/highres_768/256": Budget(1052, 188.3, peak_memory_mib=10350),
-    "two_blocks/distillation/8": Budget(731, 29.6, peak_memory_mib=4730),
-    "two_blocks/varlen/1": Budget(648, 22.35, peak_memory_mib=4720),
-    "two_blocks/xformers/1": Budget(650, 22.6, peak_memory_mib=4720),
-    "two_blocks/dinov3_vitl16/1/sm_80": Budget(662, 22.36, peak_memory_mib=4720),
-    "two_blocks/dinov3_7b/256/sm_80": Budget(739, 31.26, peak_memory_mib=3780),
+    "two_blocks/embed": Budget(51, 1.08, peak_memory_mib=290),
+    "two_blocks/dinov3_vitl16/1": Budget(486, 17.27, peak_memory_mib=4580),
+    "two_blocks/dinov3_vitl16/8/float8": Budget(606, 16.84, peak_memory_mib=3210),
+    "two_blocks/dinov3_7b/256": Budget(617, 25.56, peak_memory_mib=4340),
+    "two_blocks/tensorwise/256": Budget(725, 32.54, peak_memory_mib=3880),
+    "two_blocks/dino/1": Budget(365, 7.85, peak_memory_mib=1770),
+    "two_blocks/ibot/1": Budget(423, 7.86, peak_memory_mib=1660),
+    "two_blocks/dinov2/8": Budget(549, 14.61, peak_memory_mib=2810),
+    "two_blocks/gram/256": Budget(718, 46.34, peak_memory_mib=6250),
+    "two_blocks/highres/256": Budget(752, 62.72, peak_memory_mib=5630),
+    "two_blocks/highres_768/256": Budget(813, 142.69, peak_memory_mib=9420),
+    "two_blocks/distillation/8": Budget(558, 25.94, peak_memory_mib=4650),
+    "two_blocks/varlen/1": Budget(480, 17.27, peak_memory_mib=4580),
+    "two_blocks/xformers/1": Budget(482, 17.52, peak_memory_mib=4590),
+    "two_blocks/dinov3_vitl16/1/sm_80": Budget(486, 17.27, peak_memory_mib=4580),
+    "two_blocks/dinov3_7b/256/sm_80": Budget(556, 26.13, peak_memory_mib=4610),
 }
 # The tensorwise case is too slow to compile in CI.
 IN_CI = [name for name in BUDGETS if name.startswith("two_blocks/") and "tensorwise" not in name]

@@ -66,7 +66,7 @@ def test_a_planted_read_is_found():
 
 @pytest.mark.slow
 def test_a_planted_copy_to_the_host_and_an_extra_pass_are_found():
-    found = "\n".join(with_planted("x[0, 0].detach().cpu()", "arguments[1][0].detach().sum(-1)"))
+    found = "\n".join(with_planted("x[0, 0].detach().cpu()", "arguments[1].detach().sum(-1)"))
     assert "the host waits for aten::_to_copy" in found
     assert "launches is" in found and "gb_outside_products is" in found
 
