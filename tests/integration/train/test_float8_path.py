@@ -1,9 +1,18 @@
 """Training in float8 with every kernel on: on one rank and on two, across a resume, and through an outlier."""
 
+from dataclasses import replace
+from multiprocessing import Pipe
+
 import pytest
 import torch
 
+from dinotrain.distributed.ranks import World
+from dinotrain.kernels.scaled import scale_rows
 from dinotrain.optim.schedules import values_at
+from dinotrain.train.infra.kernel_selection.child import run_check
+from dinotrain.train.infra.kernel_selection.messages import CheckRequest
+from dinotrain.train.infra.kernel_selection.workloads import WorkloadShapes
+from dinotrain.train.infra.runtime import choose_runtime, find_gpu
 from tests.support.plain_step import BF16, FLOAT8_LIMIT, worst_error
 from tests.support.processes import torchrun
 from tests.support.run_outputs import losses, records, weights
@@ -62,6 +71,25 @@ def test_a_shared_teacher_is_gathered_alike_although_its_students_are_sharded_di
     overrides = overrides_for("run", *settings, "batch.micro=2", recipe="dinov3_multidistill")
     torchrun(4, "-m", "tests.support.gpu_rounding", "train", *overrides)
     assert [len(losses(tmp_path / "run" / name)) for name in ("vit_s", "vit_b", "vit_l")] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("device", TRITON_DEVICES)
+@pytest.mark.parametrize("is_spoilt", [False, True])
+def test_the_start_up_check_judges_weights_that_are_gathered_in_float8(device, gpu_rounding, monkeypatch, is_spoilt):
+    from dinotrain.kernels import float8_triton
+
+    if is_spoilt:
+        monkeypatch.setattr(float8_triton, "cast_weight", lambda weight: scale_rows(2 * weight))
+    config = toy_config(
+        "dinov3_vits16", *SETTINGS, *SMALL, FLOAT8[0], f"compute.device={device}", "compute.compile=false"
+    )
+    reference = replace(choose_runtime(config, World(), find_gpu(config.compute, World())), shard_size=2)
+    fast = replace(reference, kernels=("rope", "float8"))
+    request = CheckRequest("float8", fast, reference, WorkloadShapes.of(config, None), config.compute, False)
+    child_end, parent_end = Pipe()
+    with child_end, parent_end:
+        result = run_check(request, child_end)
+    assert "differs from the reference" in result.fault if is_spoilt else not result.fault
 
 
 def in_a_gradient(state):

@@ -81,7 +81,7 @@ def test_the_start_up_check_tries_only_what_a_forward_pass_uses():
     with process_group(World(), CPU):
         compile_encoder(encoder, World(), 4, 16, lines.append, ComputeConfig("cpu", first_contact=True, compile=False))
     verdicts = dict(line.split(", in the start-up check: ") for line in lines if ", in the start-up check: " in line)
-    assert list(verdicts) == ["sdpa", "rope"]
+    assert list(verdicts) == ["sdpa", "norm", "rope"]
     assert not [verdict for verdict in verdicts.values() if "differs" in verdict or "failed" in verdict]
     assert relative_error(encoder.apply(lambda own: encoder.backbone(own).cls, images), wanted) < 1e-5
 
