@@ -162,7 +162,7 @@ def check(parts: dict[str, Part], seconds: float, write: Callable[[Results], Non
 
 def targets(rows: dict[str, dict[str, Any]]) -> dict[str, float]:
     """The figures that the project aims at on an H100, as far as they were measured."""
-    vitl, vitl_plain, large, ibot, ibot_plain = (rows.get(name, {}) for name in MEASUREMENTS)
+    vitl, vitl_plain, vitl_float8, large, ibot, ibot_plain = (rows.get(name, {}) for name in MEASUREMENTS)
 
     def ratio(top: dict[str, Any], bottom: dict[str, Any], key: str) -> float | None:
         return top[key] / bottom[key] if key in top and key in bottom else None
@@ -170,6 +170,7 @@ def targets(rows: dict[str, dict[str, Any]]) -> dict[str, float]:
     figures = {
         "dinov3_vitl16 images/s (aim: 320 or more)": vitl.get("images_per_s"),
         "dinov3_vitl16 speed over plain (aim: 2 or more)": ratio(vitl, vitl_plain, "images_per_s"),
+        "dinov3_vitl16 speed of float8 over bf16": ratio(vitl_float8, vitl, "images_per_s"),
         "dinov3_7b s/step without communication (aim: 0.80 or less)": large.get("step_s"),
         "dinov3_7b s/step of that in fake collectives": large.get("stand_in_s"),
         "dinov3_7b peak MiB (aim: under 73,728)": large.get("peak_memory_mib"),
