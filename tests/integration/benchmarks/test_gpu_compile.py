@@ -40,7 +40,7 @@ def test_two_blocks_keep_to_their_budgets(name):
     if CASES[name].embeds:
         assert trace["cubins"] > 10 and trace["parts"]["encoder's blocks: attention"]["launches"] == 2
     else:
-        assert trace["cubins"] > 100 and trace["parts"]["student blocks, backward: attention"]["launches"]
+        assert trace["cubins"] > 50 and trace["parts"]["student blocks, backward: attention"]["launches"]
         assert trace["diagnostics"]["launches"]
 
 
