@@ -38,7 +38,7 @@ class _SelectAndNorm(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, eps: float, kept: KeptRows | None, saves_stream: bool
     ) -> tuple[Tensor, Tensor]:
-        selected = _select(x, kept)
+        selected = DropPath(kept).select(x)
         ctx.save_for_backward(x if saves_stream else selected, weight, *_locate(kept))
         ctx.eps = eps
         return x.view_as(x), F.layer_norm(selected, weight.shape, weight, bias, eps)
@@ -64,7 +64,7 @@ class _AddAndNorm(torch.autograd.Function):
         second: DropPath,
     ) -> tuple[Tensor, Tensor]:
         x = add_update(x, update + first_bias, first)
-        selected = _select(x, second.kept)
+        selected = second.select(x)
         update_positions, _ = _locate(first.kept)
         ctx.save_for_backward(selected, weight, *_locate(second.kept), update_positions, first.scale, second.scale)
         ctx.update_rows = len(update)
@@ -76,10 +76,6 @@ class _AddAndNorm(torch.autograd.Function):
         x_grad, sums, update_grad = _backward(*grads, *ctx.saved_tensors, ctx.update_rows, ctx.eps)
         weight_grad, bias_grad, first_bias_grad, second_bias_grad = sums.unbind()
         return x_grad, update_grad, first_bias_grad, second_bias_grad, weight_grad, bias_grad, None, None, None
-
-
-def _select(x: Tensor, kept: KeptRows | None) -> Tensor:
-    return x if kept is None else x.index_select(0, kept.rows)
 
 
 def _locate(kept: KeptRows | None) -> tuple[Tensor | None, Tensor | None]:
