@@ -16,6 +16,7 @@ from PIL import Image
 from dinotrain.eval.knn import knn_predict
 
 CLASSES = ("t-shirt", "trouser", "pullover", "dress", "coat", "sandal", "shirt", "sneaker", "bag", "ankle-boot")
+ARCHIVE = Path("/usr/share/datasets/fashion-mnist")
 SAMPLE_SIZES = {"train": 6000, "test": 2000}
 
 
@@ -39,7 +40,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("form", choices=["folders", "sample"])
     parser.add_argument("out", type=Path)
-    parser.add_argument("--archive", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--archive", type=Path, default=ARCHIVE)
     options = parser.parse_args()
     arrays: dict[str, np.ndarray] = {}
     for split, sample_size in SAMPLE_SIZES.items():

@@ -5,10 +5,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.quality.fashion_mnist import CLASSES, read_split, write_folder
+from benchmarks.quality.fashion_mnist import ARCHIVE, CLASSES, read_split, write_folder
 from dinotrain.utils.files import fresh_staging_folder, publish_folder, staging_path
 
-ARCHIVE = Path("/usr/share/datasets/fashion-mnist")
 # Numbers of images.
 _TRAINED = 20_000
 _SCORED = 2000

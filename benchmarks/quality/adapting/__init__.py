@@ -1,0 +1,1 @@
+"""Compares ways to adapt a released model to a small set of images, without labels."""
