@@ -22,6 +22,7 @@ from dinotrain.data.sampling.sizes import config_at
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
+from dinotrain.utils.forking import RetryingForkContext
 from dinotrain.utils.host import cores_for_rank
 from dinotrain.utils.parallel import DaemonThreads, collect_own_garbage
 from dinotrain.utils.signals import stop_signals_blocked
@@ -115,7 +116,7 @@ def prefetch(
         num_workers=workers.count,
         worker_init_fn=lambda worker: collect_own_garbage(),
         pin_memory=workers.pin_memory,
-        multiprocessing_context="fork" if workers.count else None,  # forked workers inherit `make`
+        multiprocessing_context=RetryingForkContext() if workers.count else None,  # forked workers inherit `make`
         prefetch_factor=max(2, math.ceil(ahead / workers.count)) if workers.count else None,
     )
     with stop_signals_blocked():

@@ -13,6 +13,8 @@ from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
+from dinotrain.utils.forking import RetryingForkContext
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _PR_SET_PDEATHSIG = 1  # from prctl.h
@@ -26,7 +28,7 @@ def in_processes(work: Callable[[Item], Result], items: Sequence[Item], workers:
         yield from map(work, items)
         return
     earlier_children = set(multiprocessing.active_children())
-    context = multiprocessing.get_context("fork")
+    context = RetryingForkContext()
     with ProcessPoolExecutor(workers, context, initializer=_start_worker, initargs=(work,)) as pool:
         try:
             yield from pool.map(_call_worker_function, items)
