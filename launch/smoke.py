@@ -269,7 +269,7 @@ def _train_save_reload(job: Job, config: Config, steps: int, say: Callable[[str]
 
 def _remove_weights(scratch: Path) -> None:
     """Keeps only the test's logs. Each set of weights of a 7B model takes 100 GiB."""
-    for name in ("checkpoints", "backbone", "snapshots"):
+    for name in ("checkpoints", "backbone", "best", "best_so_far", "snapshots"):
         for folder in list(scratch.rglob(name)):
             shutil.rmtree(folder, ignore_errors=True)
 

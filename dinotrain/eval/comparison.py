@@ -6,17 +6,15 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dinotrain.config.paths import rebase_paths
 from dinotrain.config.schema.inference import EvalSettings
-from dinotrain.config.schema.training import Config
 from dinotrain.distributed.calls import on_main_rank_patiently
 from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
 from dinotrain.eval.results import RESULTS, check_settings, format_main_scores, read_results
+from dinotrain.eval.verdict.models import compare_folders, gives_verdict, say_no_start
 from dinotrain.inference.features import say, stored_steps
 from dinotrain.inference.reader_settings import data_settings_for_comparison
 from dinotrain.report.comparison_table import COMPARISON, FORMAT, as_lines
@@ -25,7 +23,7 @@ from dinotrain.runs.remote import located, with_urls
 from dinotrain.utils.files import fresh_staging_folder, publish_folder, read_manifest, staging_path, write_manifest
 from dinotrain.weights.backbone import find_checkpoint, open_backbone
 from dinotrain.weights.folder import MANIFEST, write_folder
-from dinotrain.weights.pixels import pixels_of_run
+from dinotrain.weights.starting import open_run_start, starting_weights_path
 
 # With `history=true`, the rows are named `start (WEIGHTS)` and `step N`.
 _START_ROW = "start ("
@@ -64,11 +62,23 @@ def compare(
             }
         )
 
+    if gives_verdict(settings):
+        rows = on_main_rank_patiently(lambda: _with_verdicts(rows, out))
     table = {"task": settings.task, "train": results["data"]["train"], "val": results["data"]["val"], "models": rows}
     if World.from_environment().rank == 0:
         write_manifest(out / COMPARISON, FORMAT, table)
         say(*as_lines(table), f"wrote {out / COMPARISON}")
     return {"format": FORMAT, **table}
+
+
+def _with_verdicts(rows: list[dict[str, Any]], out: Path) -> list[dict[str, Any]]:
+    """Compares each model with the first, which in a history is the start."""
+    first, *others = rows
+    judged = [first]
+    for row in others:
+        verdict = compare_folders((out / first["results"]).parent, (out / row["results"]).parent)
+        judged.append(row | {"verdict": verdict})
+    return judged
 
 
 def check_comparison(settings: EvalSettings) -> None:
@@ -134,21 +144,24 @@ def _run_history(settings: EvalSettings) -> dict[str, str]:
     paths = stored_steps(run, settings.network)
 
     models = {}
-    config = rebase_paths(checkpoint.config)
-    if config.init.weights:
-        name = f"{_START_ROW}{config.init.weights})"
-        models[name] = on_main_rank_patiently(lambda: _write_starting_weights(config, settings))
+    start = starting_weights_path(run)
+    if start and (folder := on_main_rank_patiently(lambda: _write_starting_weights(run, settings))):
+        models[f"{_START_ROW}{start})"] = folder
     for step, path in paths.items():
         models[f"{_STEP_ROW}{step}"] = with_urls(str(path))
     return models
 
 
-def _write_starting_weights(config: Config, settings: EvalSettings) -> str:
-    """Writes those weights with the run's channels, normalisation and size, so that only the training differs."""
+def _write_starting_weights(run: RunFolder, settings: EvalSettings) -> str | None:
+    """Returns their new folder. If they are gone, a copy that an earlier call has written will do."""
     folder = Path(settings.out).expanduser() / "start"
-    stored = open_backbone(config.init.weights or "", config.init.network, config.model.heads)
-    adapted = replace(stored, spec=config.model, get=partial(stored.tensor_for, spec=config.model), checkpoint=None)
-    adapted = replace(adapted, **pixels_of_run(config, located(settings.model)))
+    try:
+        adapted = open_run_start(run)
+    except UserError as error:
+        if (folder / MANIFEST).exists() and (folder.parent / COMPARISON).exists():
+            return str(folder)
+        say_no_start(error)
+        return None
     if folder.exists() and not (folder / MANIFEST).exists():
         raise UserError(f"{folder} is in the way; choose another out=")
     fresh_staging_folder(folder)

@@ -15,6 +15,7 @@ from dinotrain.distributed.calls import on_all_ranks, on_main_rank, on_main_rank
 from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UserError
 from dinotrain.eval.comparison import check_comparison, compare
+from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.datasets.splits import is_one_set_of_images, labelled_sets, paired_sets
 from dinotrain.eval.datasets.unreadable import TooManyUnreadable
 from dinotrain.eval.probes.depth import depth
@@ -33,8 +34,15 @@ from dinotrain.eval.results import (
     has_reusable_results,
     identify_set,
 )
+from dinotrain.eval.verdict.models import (
+    IMAGE_SCORES,
+    compare_with_start,
+    gives_verdict,
+    save_image_scores,
+)
 from dinotrain.inference.features import Inference, inference, say, shared_process_group
 from dinotrain.inference.saved_progress import PROGRESS_FOLDER, SavedProgress
+from dinotrain.report.verdict import Verdict
 from dinotrain.runs.lock import lock_folder
 from dinotrain.utils.files import read_manifest, refuse_dangling_link, write_manifest
 from dinotrain.weights.stored_backbone import StoredBackbone
@@ -53,14 +61,15 @@ _DENSE_STRIDE = 16  # Dense tasks resize a convolutional network's features to a
 def evaluate(settings: EvalSettings) -> dict[str, Any]:
     """Evaluates one model or compares several, and returns the contents of the file that it has written."""
     if not (settings.compare or settings.history):
-        return _evaluate_model(settings, reuses_results=False)
+        return _evaluate_model(settings, is_compared=False)
     check_comparison(settings)
     with shared_process_group(settings):
-        evaluate_model = partial(_evaluate_model, reuses_results=settings.task != "finetune")
+        evaluate_model = partial(_evaluate_model, is_compared=True)
         return compare(settings, evaluate_model, _PROTOCOL_IMAGE_SIZES.get(settings.task))
 
 
-def _evaluate_model(settings: EvalSettings, reuses_results: bool) -> dict[str, Any]:
+def _evaluate_model(settings: EvalSettings, is_compared: bool) -> dict[str, Any]:
+    """A model that `is_compared` with others reuses earlier results, and leaves its verdict to the comparison."""
     if settings.train and settings.data.path not in (None, settings.train):
         raise UserError("train= and data.path= both name the images to learn from; give one of them")
     settings = replace(settings, train=settings.train or settings.data.path)
@@ -79,12 +88,17 @@ def _evaluate_model(settings: EvalSettings, reuses_results: bool) -> dict[str, A
             locks.enter_context(lock_folder(out, key="out"))
             check_settings(settings, out)  # Another job may have written its results since the first check.
             check_same_inputs(header, (train, val), out)
-            return reuses_results and has_reusable_results(out)
+            if not is_compared or settings.task == "finetune":
+                return False
+            lacks_image_scores = gives_verdict(settings) and not (out / IMAGE_SCORES).exists()
+            return has_reusable_results(out) and not lacks_image_scores
 
         is_done = on_main_rank_patiently(lock_and_check_folder)
         if not is_done:
             run.saved_progress = SavedProgress(out / PROGRESS_FOLDER, _progress_identity(header, settings))
             scores = _run_task(run, settings, train, val)
+            if gives_verdict(settings):
+                scores |= _judge(run, settings, train, val, out, is_compared)
             _write_results(run, settings, header | scores, out)
         return on_main_rank(lambda: read_manifest(out / RESULTS, FORMAT))
 
@@ -168,6 +182,18 @@ def _run_task(run: Inference, settings: EvalSettings, train: ImageSet, val: Imag
         raise TooManyUnreadable(f"{error}. One of the errors: {min(run.read_errors)}") from error
 
 
+def _judge(
+    run: Inference, settings: EvalSettings, train: ImageSet, val: ImageSet, out: Path, is_compared: bool
+) -> dict[str, Any]:
+    """Returns the entries that the verdict adds to the results."""
+    assert isinstance(train, LabelledImages) and isinstance(val, LabelledImages)
+    if is_compared:
+        save_image_scores(run, settings, train, val, out)
+        return {}
+    verdict = compare_with_start(run, settings, train, val)
+    return {"verdict": verdict} if verdict else {}
+
+
 def _write_results(run: Inference, settings: EvalSettings, results: dict[str, Any], out: Path) -> None:
     """Every rank must call this, because the file lists the unreadable images of all ranks."""
     errors_by_rank = on_all_ranks(lambda: run.read_errors)
@@ -182,4 +208,6 @@ def _write_results(run: Inference, settings: EvalSettings, results: dict[str, An
         say(f"warning: {len(read_errors)} unreadable images were left out, such as {read_errors[0]}")
     for name, score in format_main_scores(results).items():
         say(f"{name}: {score}")
+    if "verdict" in results:
+        say(f"verdict {Verdict.from_json(results['verdict']).describe()}")
     say(f"wrote {out / RESULTS}")

@@ -24,6 +24,7 @@ ImageSet = LabelledImages | list[Pair]
 
 # These settings do not change the scores, or another entry of the file records their effect.
 _IGNORED_SETTINGS = {"out", "batch", "device", "compile", "workers", "data", "image_size", "model", "plugins"}
+_IGNORED_SETTINGS.add("verdict")  # It adds to the scores.
 # The data's identity is compared instead of these, so that a copy counts as the same data.
 _DATA_LOCATIONS = {"train", "val", "ext"}
 _REQUIRED_ENTRIES = {"format", "task", "model", "step", "data", "settings"}

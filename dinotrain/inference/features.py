@@ -60,6 +60,8 @@ class Inference:
     requested_data: SourceConfig = field(default_factory=SourceConfig)
     # How each open source is read, by the override that named it, such as `train=PATH`.
     source_readings: dict[str, Reading] = field(default_factory=dict)
+    # This rank's positions and CLS features of the labelled sets that a probe has encoded, by the set's name.
+    cls_features: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @property
     def backbone(self) -> Backbone:
@@ -174,7 +176,12 @@ class Inference:
         return buffer.positions, buffer.features
 
     def resized(self, size: int) -> "Inference":
-        return replace(self, viewing=_build_viewing(self.settings, self.backbone, size))
+        return replace(self, viewing=_build_viewing(self.settings, self.backbone, size), cls_features={})
+
+    def with_weights(self, stored: StoredBackbone) -> "Inference":
+        """Loads other weights onto the same device. They get the same images and views."""
+        encoder = Encoder(read_backbone(stored), self.device, self.encoder.dtype, self.encoder.gpu)
+        return replace(self, stored=stored, encoder=encoder, cls_features={})
 
     def with_model(
         self, model: str, size: int | None, network: str = "teacher", heads: int | None = None, reopens: bool = False
@@ -200,6 +207,7 @@ class Inference:
             viewing=_build_viewing(settings, backbone, size),
             encoder=Encoder(backbone, self.device, self.encoder.dtype, self.encoder.gpu),
             source_readings={},
+            cls_features={},
         )
         if not reopens:
             for override, reading in self.source_readings.items():

@@ -2,9 +2,7 @@
 
 from pathlib import Path
 
-from dinotrain.config.fields import from_dict
 from dinotrain.config.reading import Reading
-from dinotrain.config.schema.training import Config
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import fetch
 from dinotrain.weights.pixels import reading_of_run
@@ -22,4 +20,4 @@ def reading_of_enclosing_run(folder: Path) -> Reading:
     fetch([run.manifest, run.config])
     if not (run.manifest.exists() and run.config.exists()):
         return Reading()
-    return reading_of_run(from_dict(Config, run.settings()), run.path)
+    return reading_of_run(run.stored_config(), run.path)

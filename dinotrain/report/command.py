@@ -14,14 +14,25 @@ from dinotrain.report.charts import chart
 from dinotrain.report.comparison_table import COMPARISON, as_html
 from dinotrain.report.curves import read_curves
 from dinotrain.report.page import Html, is_dinotrain_page, picture, swatch, table, tag, write_page
+from dinotrain.report.verdict import Verdict
 from dinotrain.runs.events import Event, notable_events, restart_steps
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import fetch, fetch_folder, located, with_urls
+from dinotrain.runs.verdicts import read_verdicts
 from dinotrain.utils.storage import is_url
 from dinotrain.utils.url_secrets import without_secrets
 
 SECTIONS = {
-    "Scores": ("knn", "dense_miou", "cls_patch_similarity", "patch_locality"),
+    "Scores": (
+        "score",
+        "score_knn",
+        "score_logistic",
+        "score_few_shot",
+        "knn",
+        "dense_miou",
+        "cls_patch_similarity",
+        "patch_locality",
+    ),
     "Loss": ("loss", "dino", "ibot", "match_cls", "match_patches", "koleo", "kde", "sigreg", "gram"),
     "Health": (
         "teacher_entropy_cls",
@@ -42,7 +53,8 @@ SECTIONS = {
 # These sections show every metric whose name begins with one of the prefixes.
 _SECTIONS_BY_PREFIX = {"Plug-ins": ("ext/", "ext_weight/", "grad_norm_ext_"), "Data": ("passes/",)}
 _SECTION_NOTES = {
-    "Scores": "Dense features decay when cls_patch_similarity rises and patch_locality falls. "
+    "Scores": "score is the mean of the three that follow it. knn uses the features as they are, so a mere shift of "
+    "them moves it. Dense features decay when cls_patch_similarity rises and patch_locality falls. "
     "Anchor the Gram term to a snapshot from before that.",
     "Loss": "Steps run along the bottom. A dashed line marks a restart.",
 }
@@ -50,7 +62,7 @@ _TRAINING_METRICS = set(chain.from_iterable(SECTIONS.values())) - set(SECTIONS["
 _METRIC_PREFIXES = tuple(chain.from_iterable(_SECTIONS_BY_PREFIX.values()))
 _MAX_EVENTS = 50
 _COMPARISON_TITLE = "Compared models"
-_SUMMARY_HEADER = ("run", "recipe", "step", "loss", "k-NN %", "images/s", "restarts")
+_SUMMARY_HEADER = ("run", "recipe", "step", "loss", "score %", "images/s", "restarts")
 
 
 @dataclass(frozen=True)
@@ -106,6 +118,7 @@ def write_report(paths: Sequence[str], out: str | None = None) -> Path:
 
     body = [
         _summary_table(runs),
+        *_verdict_section(runs),
         *comparison_tables,
         *_lineage_section(runs),
         *_chart_sections(runs),
@@ -172,9 +185,27 @@ def _summary_table(runs: list[_Run]) -> Html:
     rows = []
     for number, run in enumerate(runs):
         progress = f"{run.step} of {run.settings['run.steps']}"
-        values = [run.last_value(metric) for metric in ("loss", "knn", "images_per_s")]
+        values = [run.last_value(metric) for metric in ("loss", "score", "images_per_s")]
         rows.append([swatch(number, run.name), run.settings["name"], progress, *values, len(run.restarts)])
     return table(_SUMMARY_HEADER, rows)
+
+
+def _verdict_section(runs: list[_Run]) -> list[Html]:
+    """Shows the verdicts on each run's last compared step, and on its best."""
+    rows = []
+    for number, run in enumerate(runs):
+        records = read_verdicts(run.folder)
+        best_steps = run.folder.best_steps()[-1:]
+        for step in sorted({max(records, default=0), *best_steps}):
+            name = swatch(number, run.name)
+            label = f"{step:,} (best)" if step in best_steps else f"{step:,}"
+            if step == 0 and step in best_steps:
+                rows.append([name, label, "the starting weights"])
+            if step in records:
+                rows += [[name, label, Verdict.from_json(stored).describe()] for stored in records[step].verdicts]
+    if not rows:
+        return []
+    return [tag("h2", "Did training help?"), table(["run", "step", "verdict"], rows)]
 
 
 def _lineage_section(runs: list[_Run]) -> list[Html]:

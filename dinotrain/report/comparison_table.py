@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from dinotrain.report.page import Html, table, tag
+from dinotrain.report.verdict import Verdict
 from dinotrain.utils.files import read_manifest
 
 FORMAT = 1
@@ -17,14 +18,29 @@ def as_lines(comparison: dict[str, Any]) -> list[str]:
     for row in rows:
         padded = [cell.ljust(width) for cell, width in zip(row, widths, strict=True)]
         lines.append("  ".join(padded).rstrip())
-    return lines
+    return lines + _verdict_lines(comparison)
 
 
 def as_html(path: Path) -> list[Html]:
     comparison = read_manifest(path, FORMAT)
     header, *rows = _cells(comparison)
     heading = f"{comparison['task']} on {comparison['val'] or comparison['train']}"
-    return [tag("h2", heading), table(header, rows)]
+    verdicts = [tag("p", line) for line in _verdict_lines(comparison)]
+    return [tag("h2", heading), table(header, rows), *verdicts]
+
+
+def _verdict_lines(comparison: dict[str, Any]) -> list[str]:
+    first, *others = comparison["models"]
+    lines = []
+    for model in others:
+        if model.get("verdict"):
+            reference = first["name"]
+            if first["image_size"] != model["image_size"]:
+                reference += f" ({first['image_size']} px),"
+            lines.append(f"{model['name']}: verdict {Verdict.from_json(model['verdict']).describe(reference)}")
+        elif "verdict" in model:
+            lines.append(f"{model['name']}: no verdict, because it did not get the same images as {first['name']}")
+    return lines
 
 
 def _cells(comparison: dict[str, Any]) -> list[list[str]]:

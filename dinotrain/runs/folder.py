@@ -49,6 +49,7 @@ class RunFolder:
         self.job = path / "job_settings.json"
         self.metrics = path / "metrics.jsonl"
         self.scores = path / "eval.jsonl"
+        self.verdicts = path / "verdicts.jsonl"
         self.unreadable = path / "unreadable.jsonl"
         self.rank_times = path / "ranks.jsonl"
         self.fast_paths = path / "fast_paths.json"
@@ -57,6 +58,8 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
         self.checkpoints = path / "checkpoints"
         self.backbone = path / "backbone"
+        self.best = path / "best"
+        self.best_so_far = path / "best_so_far"
         self.snapshots = path / "snapshots"
         self.pictures = path / "pictures"
         self.teacher_heads = path / "teacher_heads"
@@ -72,6 +75,9 @@ class RunFolder:
     def snapshot_path(self, step: int) -> Path:
         return self.snapshots / f"step_{step:08d}"
 
+    def best_path(self, step: int) -> Path:
+        return self.best_so_far / f"step_{step:08d}"
+
     def picture_path(self, step: int) -> Path:
         return self.pictures / f"step_{step:08d}"
 
@@ -86,6 +92,10 @@ class RunFolder:
 
     def snapshot_steps(self) -> list[int]:
         return _steps_in(self.snapshots)
+
+    def best_steps(self) -> list[int]:
+        """The stored steps that were the best so far. The last one is the run's best."""
+        return [step for step in _steps_in(self.best_so_far) if (self.best_path(step) / "backbone.json").exists()]
 
     def unsent_steps(self) -> list[int]:
         """The checkpoints that are saved in a working copy, but not yet complete in the bucket."""
@@ -105,10 +115,11 @@ class RunFolder:
         return [*settings, *self._step_logs(), self.log, self.events, self.wandb_id, self.path / "report.html"]
 
     def _step_logs(self) -> list[Path]:
-        return [self.metrics, self.scores, self.unreadable, self.rank_times]
+        # A step's verdict is written before its scores and uploaded after them, so no score is stored without it.
+        return [self.metrics, self.scores, self.verdicts, self.unreadable, self.rank_times]
 
     def _output_folders(self) -> list[Path]:
-        return [self.checkpoints, self.backbone, self.snapshots, self.pictures]
+        return [self.checkpoints, self.backbone, self.best, self.best_so_far, self.snapshots, self.pictures]
 
     def has_backbone(self) -> bool:
         if any(self.backbone.glob("*.safetensors")):
@@ -184,9 +195,11 @@ class RunFolder:
         """Gives a fork its parent's curves up to `step`, and the snapshots from which a Gram teacher may be taken."""
         self.path.mkdir(parents=True, exist_ok=True)
         write_manifest(self.manifest, FORMAT, {})
-        fetch([parent.metrics, parent.scores])
+        fetch([parent.metrics, parent.scores, parent.verdicts])
         copy_records(parent.metrics, self.metrics, step)
         copy_records(parent.scores, self.scores, step)
+        if parent.verdicts.exists():
+            copy_records(parent.verdicts, self.verdicts, step)
         for snapshot_step in parent.snapshot_steps():
             if snapshot_step <= step and snapshot_step not in self.snapshot_steps():
                 fetch_folder(parent.snapshot_path(snapshot_step))
@@ -208,6 +221,9 @@ class RunFolder:
         if not isinstance(stored, dict) or "cluster" not in stored:
             raise UserError(f"{self.config} is damaged; the run writes it anew when it is resumed")
         return stored
+
+    def stored_config(self) -> Config:
+        return from_dict(Config, self.settings())
 
     def keep_job_settings(self, config: Config) -> None:
         """Stores the settings of a job that trains in subfolders: several students, or a teacher's heads first."""
@@ -255,6 +271,21 @@ def run_of(checkpoint: Path) -> RunFolder:
     """The run folder that holds a checkpoint. Any other path is taken to be a run folder itself."""
     parent = checkpoint.absolute().parent
     return RunFolder(parent.parent if parent.name == "checkpoints" else checkpoint)
+
+
+def enclosing_run(model: Path) -> RunFolder | None:
+    """The run that `model` is, or whose checkpoint, snapshot, best or final backbone it is."""
+    path = model.absolute()
+    if path.is_file():
+        path = path.parent
+    beside = RunFolder(path.parent)
+    above = RunFolder(path.parent.parent)
+    runs = [] if model.is_file() else [RunFolder(path)]
+    if path in (beside.backbone, beside.best):
+        runs.append(beside)
+    if path.parent in (above.checkpoints, above.snapshots, above.best_so_far):
+        runs.append(above)
+    return next((run for run in runs if run.manifest.exists() and run.config.exists()), None)
 
 
 def _is_occupied(folder: Path) -> bool:

@@ -29,7 +29,7 @@ _DOWNLOAD_BYTES = 1 << 24  # per request
 _MANIFESTS = re.compile(
     r"(.*/)?((run|job_settings|fast_paths|checkpoint|backbone)\.json|config\.yaml|step_\d{8}\.before_spike)"
 )
-_SUBFOLDER_OF_RUN = re.compile(r"/((checkpoints|snapshots)/step_\d{8}|backbone)$")
+_SUBFOLDER_OF_RUN = re.compile(r"/((checkpoints|snapshots|best_so_far)/step_\d{8}|backbone)$")
 
 
 def working_copy(given: str) -> Path:
@@ -44,9 +44,16 @@ def located(given: str | PathLike[str]) -> Path:
     if not (isinstance(given, str) and is_url(given)):
         return Path(given).expanduser()
     url = take_secret(given)
-    run_url = _SUBFOLDER_OF_RUN.sub("", url.rstrip("/"))
-    pull(_copy_path(run_url, _READ_COPIES))
+    pull(_copy_path(_run_url(url.rstrip("/")), _READ_COPIES))
     return _copy_path(url, _READ_COPIES)
+
+
+def _run_url(url: str) -> str:
+    """The run that `url` is a part of. Any other URL stays as it is."""
+    parent, _, name = url.rpartition("/")
+    if name == "best" and Store(f"{parent}/best_so_far").listing():  # a run may be called `best` too
+        return parent
+    return _SUBFOLDER_OF_RUN.sub("", url)
 
 
 def url_of(path: Path) -> str | None:

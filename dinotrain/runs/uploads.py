@@ -19,6 +19,7 @@ from types import TracebackType
 from dinotrain.distributed.calls import on_main_rank
 from dinotrain.distributed.ranks import group_rank, is_main
 from dinotrain.errors import UserError, warning
+from dinotrain.runs.best import BACKBONE_FILES, needed_steps
 from dinotrain.runs.checkpoint import MANIFEST, Checkpoint
 from dinotrain.runs.folder import CHECKPOINT_FILES, SPIKE_MARK, RunFolder
 from dinotrain.runs.index import INDEX, TABLE
@@ -31,6 +32,7 @@ LONGEST_PAUSE_S = 10  # between retries during an outage
 START_TOKEN = ".start"  # the file that identifies the latest job; see `takeover.py`
 _PATIENCE_AFTER_ERROR_S = 30  # short, because a rank that has died will never upload its shard
 _IN_CHECKPOINT = re.compile(rf"checkpoints/step_\d{{8}}(/[^/]+|{re.escape(SPIKE_MARK)})")
+_IN_BEST = re.compile(r"step_(\d{8})/([^/]+)")
 
 
 class Superseded(UserError):
@@ -78,6 +80,7 @@ class Uploads:
         if sender is None:
             return
         on_main_rank(lambda: sender.remove_stale_checkpoints(steps_done))
+        on_main_rank(sender.remove_stale_best)
         self._thread.start()
 
     def wait(self, patience_s: float | None = None) -> None:
@@ -175,7 +178,7 @@ class Sender:
 
     def has_pending_work(self) -> bool:
         """Whether the main rank has checkpoints or backbones to send, or checkpoints to prune in the bucket."""
-        if self.folder.unsent_steps() or self._unsent_backbones():
+        if self.folder.unsent_steps() or self._unsent_backbones() or self._unsent_best():
             return True
         return self._synced_steps != self.folder.checkpoint_steps()
 
@@ -189,17 +192,46 @@ class Sender:
         # Checkpoints that are saved after this point wait for the next call, since their logs may not be sent yet.
         local_steps = self.folder.checkpoint_steps()
         unsent_steps = self.folder.unsent_steps()
+        # A resumed run scores a step again only if it finds no score, so the best backbone arrives before its score.
+        unsent_best = self._unsent_best()
+        for backbone in unsent_best:
+            self._send_backbone(backbone)
         self._send_records()
         for backbone in self._unsent_backbones():
             self._send_backbone(backbone)
         if unsent_steps or local_steps != self._synced_steps:
             self._sync_checkpoints(local_steps, unsent_steps)
+        if (unsent_best or unsent_steps) and self.folder.best_steps():
+            self._prune_best()
 
     def remove_stale_checkpoints(self, steps_done: int) -> None:
         """Removes incomplete and later checkpoints from the bucket, so that new shard files never mix with theirs."""
         names = self._list_checkpoint_files()
         kept_steps = {step for step in _complete_steps(names) if step <= steps_done}
-        self._remove_checkpoint_files([name for name in names if _step_of(name) not in kept_steps])
+        self._remove_files([name for name in names if _step_of(name) not in kept_steps], MANIFEST)
+
+    def remove_stale_best(self) -> None:
+        """Removes the best backbones from the bucket that the start of this job has discarded."""
+        self._remove_best(self._list_best_files(), kept_steps=set(self.folder.best_steps()))
+
+    def _prune_best(self) -> None:
+        """Goes by the checkpoints in the bucket, which may lag behind those on the disk."""
+        files = self._list_best_files()
+        complete_steps = [step for name, step in files.items() if name.endswith("/backbone.json")]
+        checkpoint_steps = {*_complete_steps(self._list_checkpoint_files()), *self.folder.checkpoint_steps()}
+        self._remove_best(files, needed_steps(complete_steps, sorted(checkpoint_steps)))
+
+    def _list_best_files(self) -> dict[str, int]:
+        """The step of each file of the best backbones in the bucket, without any files that a user has put there."""
+        steps = {}
+        for name in store_of(self.folder.best_so_far).listing():
+            match = _IN_BEST.fullmatch(name)
+            if match and match[2] in BACKBONE_FILES:
+                steps[self._remote_name(self.folder.best_so_far / name)] = int(match[1])
+        return steps
+
+    def _remove_best(self, files: dict[str, int], kept_steps: set[int]) -> None:
+        self._remove_files([name for name, step in files.items() if step not in kept_steps], "backbone.json")
 
     def _send_records(self) -> None:
         folder = self.folder
@@ -228,7 +260,11 @@ class Sender:
         """The complete snapshots and the final backbone, as long as their tensors are still on the disk."""
         folders = [self.folder.snapshot_path(step) for step in self.folder.snapshot_steps()]
         folders.append(self.folder.backbone)
-        return [path for path in folders if (path / "backbone.json").exists() and any(path.glob("*.safetensors"))]
+        return [path for path in folders if _has_tensors(path)]
+
+    def _unsent_best(self) -> list[Path]:
+        folders = [self.folder.best_path(step) for step in self.folder.best_steps()]
+        return [path for path in folders if _has_tensors(path)]
 
     def _send_backbone(self, folder: Path) -> None:
         """The remote folder has no manifest while its files change. Only the manifest stays on the disk."""
@@ -253,7 +289,7 @@ class Sender:
         # The newest complete checkpoint in the bucket stays, even if the disk has pruned it.
         newest = max(_complete_steps(names), default=0)
         pruned = [name for name in names if _step_of(name) < newest and _step_of(name) not in local_steps]
-        self._remove_checkpoint_files(pruned)
+        self._remove_files(pruned, MANIFEST)
         self._synced_steps = local_steps
 
     def _has_all_shards(self, checkpoint: Path, remote_names: set[str]) -> bool:
@@ -276,10 +312,10 @@ class Sender:
                 names.add(name)
         return names
 
-    def _remove_checkpoint_files(self, names: list[str]) -> None:
-        """The manifests go first, so that a half-removed checkpoint never counts as complete."""
-        self.store.remove([name for name in names if name.endswith(MANIFEST)])
-        self.store.remove([name for name in names if not name.endswith(MANIFEST)])
+    def _remove_files(self, names: list[str], manifest: str) -> None:
+        """The manifests go first, so that a half-removed checkpoint or backbone never counts as complete."""
+        self.store.remove([name for name in names if name.endswith(manifest)])
+        self.store.remove([name for name in names if not name.endswith(manifest)])
 
     def _send(self, file: Path) -> None:
         self.store.put(file, self._remote_name(file), self._count_progress)
@@ -290,6 +326,10 @@ class Sender:
 
     def _remote_name(self, file: Path) -> str:
         return str(file.relative_to(self.folder.path))
+
+
+def _has_tensors(backbone: Path) -> bool:
+    return (backbone / "backbone.json").exists() and any(backbone.glob("*.safetensors"))
 
 
 def _complete_steps(remote_names: set[str]) -> set[int]:

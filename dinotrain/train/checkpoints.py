@@ -51,6 +51,9 @@ class Checkpoints:
     def write_snapshot(self, step: int) -> None:
         self._write_backbone(self.folder.snapshot_path(step), step)
 
+    def write_best(self, step: int) -> None:
+        self._write_backbone(self.folder.best_path(step), step)
+
     def write_backbone(self, step: int) -> str | None:
         """Export the EMA's backbone. Returns the reason why transformers cannot open it, if there is one."""
         return self._write_backbone(self.folder.backbone, step)

@@ -8,7 +8,8 @@ from dinotrain.config.students import student_config
 from dinotrain.data.loader import check_shared_memory
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
-from dinotrain.eval.online import OnlineEvaluation, build_evaluation
+from dinotrain.eval.online import OnlineEvaluation
+from dinotrain.eval.online_sets import build_evaluation
 from dinotrain.models.modified import exported_weights
 from dinotrain.plugins.base import Model, Transform
 from dinotrain.plugins.selection import active

@@ -253,7 +253,7 @@ class Job:
             notices += on_main_rank(lambda: _prepare_folder(folder, config, start, damage, kernels))
             uploads.begin(start.steps_done)
             console.begin(config, start.steps_done)
-            summary = describe_run(state, len(source))
+            summary = describe_run(state, len(source), start.steps_done)
             for line in (*summary, *origins, *notices, *start.news(), *new_source_notices(progress)):
                 console.say(line)
             if checkpoint:
@@ -263,12 +263,13 @@ class Job:
 
             # Train.
             with self.requests.listening(), Saver(folder, config.checkpoint, group.runtime.device, uploads) as saver:
+                checkpoints = Checkpoints(state, start, progress, folder, saver)
                 trainer = Trainer(
                     state,
                     TrainData(config, group.runtime, progress, self.requests, state.shared_teacher),
-                    Checkpoints(state, start, progress, folder, saver),
+                    checkpoints,
                     Monitor(state, start, console, self.requests, saver, hosts, group.teacher_share),
-                    Evaluator(state, evaluation, folder, console),
+                    Evaluator(state, evaluation, checkpoints, folder, console),
                 )
                 return trainer.run()
 

@@ -53,7 +53,7 @@ class Trainer:
             self.checkpoints.save(step, blocking=True)
         if stop := self.monitor.status.requested_stop():
             return stop
-        if self.evaluator.is_due(step) and step not in self.evaluator.knn_by_step():
+        if self.evaluator.is_due(step) and not self.evaluator.is_scored(step):
             return self._score(step, is_saved=True)
         return None
 
@@ -68,6 +68,7 @@ class Trainer:
         with closing(self.monitor.timed(feed)) as loader:
             for raw_batches in loader:
                 self._begin_gram_if_due(step)
+                self.monitor.begin_step(step + 1)
                 schedule = values_at(config, step, len(self.data))
                 step += 1
                 should_score = self.evaluator.is_due(step)
@@ -164,4 +165,4 @@ class Trainer:
             if obstacle:
                 console.say(f"only dinotrain can open the backbone: {obstacle}")
         if not stop:
-            self.monitor.report_outcome(step, self.evaluator.knn_by_step())
+            self.monitor.report_outcome(step, self.evaluator.summary(step))

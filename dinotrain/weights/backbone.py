@@ -17,6 +17,7 @@ from dinotrain.interop.trainer_folder import SHARDED_TEACHER_FOLDER, TEACHER_FIL
 from dinotrain.kernels.fuse import fuse_backbone
 from dinotrain.models.backbone import Backbone
 from dinotrain.models.network import build_backbone
+from dinotrain.runs.best import resolve_best
 from dinotrain.runs.checkpoint import MANIFEST as CHECKPOINT_MANIFEST
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
@@ -30,7 +31,7 @@ from dinotrain.weights.third_party import open_third_party
 def open_backbone(model: str | PathLike[str], network: str = "teacher", heads: int | None = None) -> StoredBackbone:
     """A run folder gives its newest weights. `heads` applies if no file states the number of attention heads."""
     name = str(model)
-    path = located(model)
+    path = resolve_best(located(model))
     refuse_adapter(path, name)
     if path.name in ("model.safetensors", "model.pth") and (path.parent / MANIFEST).exists():
         path = path.parent  # the folder's manifest describes that file

@@ -90,6 +90,11 @@ class StoredBackbone:
             return self.spec.channels in (1, 3)
         return self.unit_range
 
+    def valid_size(self, size: int) -> int:
+        """The nearest image size that this model can take."""
+        multiple = self.spec.patch_size if self.spec.embeds_patches else 1
+        return max(round(size / multiple) * multiple, self.spec.least_side)
+
     def pixel_entries(self) -> dict[str, Any]:
         """The description of this model's input, as it is stored in files."""
         entries = {name: getattr(self, name) for name in _PIXEL_FIELDS}

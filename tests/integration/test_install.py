@@ -51,7 +51,7 @@ def test_the_installed_demo_runs_outside_the_checkout(form, repository, tmp_path
     site = installed(form, repository, tmp_path)
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert run(sys.executable, "-c", "import dinotrain; print(dinotrain.__file__)", **outside).startswith(str(site))
-    assert "k-NN before" in run(site / "bin/dinotrain", "train", "recipe=demo", "run.steps=3", **outside)
+    assert "verdict against" in run(site / "bin/dinotrain", "train", "recipe=demo", "run.steps=3", **outside)
     assert records(tmp_path / "runs/demo/metrics.jsonl")[-1]["step"] == 3
     assert (site / "dinotrain/data/sample/LICENSE.txt").exists() and (site / "dinotrain/py.typed").exists()
 

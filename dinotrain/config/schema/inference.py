@@ -9,6 +9,7 @@ from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.tools import ModelSettings, PluginSettings
 
 FROZEN_TASKS = ("logistic", "fewshot", "multilabel", "regression")  # fitted on features that are computed once
+VERDICT_TASKS = ("knn", "linear", "logistic", "fewshot")  # they classify frozen features
 _DENSE_TASKS = ("segmentation", "depth")
 _GRADIENT_TASKS = ("linear", "finetune", *_DENSE_TASKS)  # trained in steps
 _IMAGE_LEVEL_TASKS = ("knn", "linear", "finetune", "retrieval", *FROZEN_TASKS)
@@ -194,6 +195,12 @@ class EvalSettings(InferenceSettings):
         choices=("refuse", "drop"),
         in_repr=False,
         applies_when=conditions.TRAIN_AND_VAL,
+    )
+    verdict: bool = setting(
+        True,
+        "Say whether the model is better than its starting weights, or each compared model better than the first.",
+        in_repr=False,
+        applies_when=for_tasks(*VERDICT_TASKS),
     )
 
     # These are inherited, and declared again because only some tasks read them. They keep their places in the order.

@@ -219,3 +219,16 @@ class EvalConfig:
     max_train: int = setting(100_000, "The k-NN uses at most this many training images.", least=1)
     max_val: int = setting(10_000, "At most this many images are scored.", least=1)
     crop_share: float = setting(0.875, "Share of the shorter side that the centre crop shows.", least=0.01, most=1)
+    keep_best: bool = setting(
+        True,
+        "With labels, keep the backbone that scored best in `best/`. The starting weights take part.",
+        applies_when=conditions.INIT_WEIGHTS,
+    )
+    source_size_images: int = setting(
+        200,
+        "If `init.weights` have another image size, also compare the first and the last step at that size. This many "
+        "images are scored, and as many are learnt from; 0: no such comparison.",
+        least=0,
+        most=10_000,
+        applies_when=conditions.INIT_WEIGHTS,
+    )

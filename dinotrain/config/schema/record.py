@@ -24,3 +24,4 @@ class Record:
     crop_rounds_down: bool = setting(
         False, "The side of the centre crop is rounded down, and not to the nearest pixel."
     )
+    source_size: int | None = setting(None, "The usual image size of the weights that the run started from.")

@@ -113,6 +113,12 @@ class Config:
         return self.data.unit_range
 
     @property
+    def other_source_size(self) -> int | None:
+        """The usual image size of the starting weights, if the run trains at another."""
+        size = self.record.source_size
+        return None if size == self.crops.global_size else size
+
+    @property
     def gram_size(self) -> int | None:
         """The side of the Gram teacher's crops, or None if the run has no Gram loss."""
         weight = self.schedule.gram_weight

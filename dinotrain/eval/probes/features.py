@@ -20,6 +20,8 @@ def rank_features(
     """Returns this rank's share of the readable images: their positions and features. Every rank must call this."""
     positions, features = run.features(images.source, images.indices, set_name, extract)
     require_readable(images, all_gather_rows(positions).numpy(), set_name)
+    if extract is None:
+        run.cls_features[set_name] = (positions, features)
     return positions, features
 
 

@@ -5,23 +5,31 @@ support is experimental and needs an environment variable that is set before Sci
 """
 
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_MAX_ITERATIONS = 1000
-_GRADIENT_TOLERANCE = 1e-8  # With a small `l2`, a looser one stops early enough to change predictions.
+
+class Stopping(NamedTuple):
+    """The solver stops after this many iterations, or when the gradient is this small."""
+
+    iterations: int
+    gradient: float
+
+
+_EXACT = Stopping(1000, 1e-8)  # With a small `l2`, a looser tolerance stops early enough to change predictions.
 
 
 def class_probabilities(
-    train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float, device: torch.device
+    train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float, device: torch.device, stopping: Stopping = _EXACT
 ) -> np.ndarray:
     """Fits the features `train` to `labels`, which number two or more classes from 0. Returns [val, classes]."""
     if device.type == "cpu":
-        return _sklearn_probabilities(train, labels, val, l2)
-    return lbfgs_class_probabilities(train, labels, val, l2, device)
+        return _sklearn_probabilities(train, labels, val, l2, stopping)
+    return lbfgs_class_probabilities(train, labels, val, l2, device, stopping)
 
 
 def label_probabilities(
@@ -29,22 +37,24 @@ def label_probabilities(
 ) -> np.ndarray:
     """Fits the features `train` to each column of `labels`, which hold 0 and 1. Returns [val, labels]."""
     if device.type != "cpu":
-        return _lbfgs_logits(train, labels, val, l2, device).sigmoid().numpy()
+        return _lbfgs_logits(train, labels, val, l2, device, _EXACT).sigmoid().numpy()
     probabilities = np.empty((len(val), labels.shape[1]))
     for number, column in enumerate(labels.T):
         if column.min() == column.max():  # scikit-learn refuses a single class.
             probabilities[:, number] = column[0]
         else:
-            probabilities[:, number] = _sklearn_probabilities(train, column, val, l2)[:, 1]
+            probabilities[:, number] = _sklearn_probabilities(train, column, val, l2, _EXACT)[:, 1]
     return probabilities
 
 
-def _sklearn_probabilities(train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float) -> np.ndarray:
+def _sklearn_probabilities(
+    train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float, stopping: Stopping
+) -> np.ndarray:
     # Importing scikit-learn takes about a second, which the other tasks should not pay.
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
-    model = LogisticRegression(C=1 / l2, tol=_GRADIENT_TOLERANCE, max_iter=_MAX_ITERATIONS)
+    model = LogisticRegression(C=1 / l2, tol=stopping.gradient, max_iter=stopping.iterations)
     with warnings.catch_warnings():
         # With few samples in each class, it suspects a regression problem.
         warnings.filterwarnings("ignore", "The number of unique classes")
@@ -55,17 +65,19 @@ def _sklearn_probabilities(train: np.ndarray, labels: np.ndarray, val: np.ndarra
 
 
 def lbfgs_class_probabilities(
-    train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float, device: torch.device
+    train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float, device: torch.device, stopping: Stopping = _EXACT
 ) -> np.ndarray:
     """Like `class_probabilities`, but uses PyTorch on any device."""
     if labels.max() > 1:
-        return _lbfgs_logits(train, labels, val, l2, device).softmax(1).numpy()
+        return _lbfgs_logits(train, labels, val, l2, device, stopping).softmax(1).numpy()
     # Two classes share one logit, as in scikit-learn. The first class's logit is 0.
-    logits = _lbfgs_logits(train, labels[:, None].astype(float), val, l2, device)
+    logits = _lbfgs_logits(train, labels[:, None].astype(float), val, l2, device, stopping)
     return F.pad(logits, (1, 0)).softmax(1).numpy()
 
 
-def _lbfgs_logits(train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float, device: torch.device) -> Tensor:
+def _lbfgs_logits(
+    train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float, device: torch.device, stopping: Stopping
+) -> Tensor:
     """Returns the logits of `val`, on the CPU. `labels` are class numbers, or [samples, labels] of 0 and 1."""
     is_multilabel = labels.ndim == 2
     outputs = labels.shape[1] if is_multilabel else int(labels.max()) + 1
@@ -76,8 +88,8 @@ def _lbfgs_logits(train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: fl
     bias = inputs.new_zeros(outputs, requires_grad=True)
     optimizer = torch.optim.LBFGS(
         [weight, bias],
-        max_iter=_MAX_ITERATIONS,
-        tolerance_grad=_GRADIENT_TOLERANCE,
+        max_iter=stopping.iterations,
+        tolerance_grad=stopping.gradient,
         tolerance_change=1e-13,
         history_size=20,
         line_search_fn="strong_wolfe",

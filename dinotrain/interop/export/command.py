@@ -10,7 +10,8 @@ import torch
 from dinotrain.config.schema.tools import ExportSettings
 from dinotrain.errors import UserError, warning
 from dinotrain.interop.export.check import check_features, check_teacher_tensors
-from dinotrain.interop.export.model_card import model_card, recorded_scores
+from dinotrain.interop.export.model_card import model_card
+from dinotrain.interop.export.run_facts import read_run_facts
 from dinotrain.interop.model_folder import CARD_FILE
 from dinotrain.interop.official.teacher_export import write_teacher
 from dinotrain.interop.trainer_folder import SETTINGS_FILE, TEACHER_FILE
@@ -50,7 +51,9 @@ def export(settings: ExportSettings) -> list[str]:
             lines.append(f"wrote {out / TEACHER_FILE} and its {SETTINGS_FILE}")
         else:
             lines += _export_backbone(staging, stored, settings.format, dtype)
-            _write_card(staging, stored, settings, lines)
+            facts = read_run_facts(located(settings.model), stored, settings.network)
+            write_text(staging / CARD_FILE, model_card(stored, settings.format, settings.dtype, facts, lines))
+            lines += facts.sizes
             lines.append(f"wrote {out}; its {MANIFEST} also lets dinotrain open it exactly as the source")
         publish_folder(out)
     return lines
@@ -65,14 +68,12 @@ def _is_free(out: Path) -> bool:
 def _choose_image_size(stored: StoredBackbone, given: int | None) -> int:
     """A size that the user gave is obeyed or refused. The stored size is rounded to one that the model can take."""
     spec = stored.spec
-    multiple = spec.patch_size if spec.embeds_patches else 1
-    size = given or stored.image_size
-    nearest_valid = max(round(size / multiple) * multiple, spec.least_side)
+    nearest_valid = stored.valid_size(given or stored.image_size)
     if not given:
         return nearest_valid
     if given != nearest_valid:
         if spec.embeds_patches:
-            requirement = f"a multiple of this model's {multiple} px patch"
+            requirement = f"a multiple of this model's {spec.patch_size} px patch"
         else:
             requirement = "at least this model's stride"
         raise UserError(f"image_size={given} must be {requirement}, such as {nearest_valid}")
@@ -91,13 +92,6 @@ def _export_backbone(folder: Path, stored: StoredBackbone, layout_name: str, dty
     if left_out := layout.left_out():
         lines.append(f"{', '.join(left_out)}: only training needs them, so they are set apart in {TRAINING_FILE}")
     return lines
-
-
-def _write_card(folder: Path, stored: StoredBackbone, settings: ExportSettings, checks: list[str]) -> None:
-    scores = {}
-    if settings.network == "teacher":  # a run scores only its teacher
-        scores = recorded_scores(located(settings.model), stored.step)
-    write_text(folder / CARD_FILE, model_card(stored, settings.format, settings.dtype, scores, checks))
 
 
 @torch.no_grad()

@@ -3,15 +3,12 @@
 import html
 import math
 import re
-from pathlib import Path
 
 import yaml
 
+from dinotrain.interop.export.run_facts import RunFacts
 from dinotrain.interop.layouts.specs import shapes_of
-from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.history import Origin
-from dinotrain.runs.records import iter_records
-from dinotrain.runs.remote import fetch
 from dinotrain.weights.stored_backbone import StoredBackbone
 
 _LIBRARY_NAMES = {"huggingface": "transformers", "timm": "timm", "official": "pytorch"}
@@ -24,30 +21,13 @@ _PROCESSOR_CODE = "processor = transformers.AutoImageProcessor.from_pretrained(F
 _TRANSFORM_CODE = "transform = dinotrain.preprocessing(dinotrain.load_backbone(FOLDER))"
 
 
-def recorded_scores(model: Path, step: int) -> dict[str, float]:
-    """The scores at `step` of the run that `model` is, or lies in."""
-    runs = (RunFolder(folder) for folder in (model, *model.absolute().parents[:2]))
-    run = next((run for run in runs if run.manifest.exists()), None)
-    if run is None:
-        return {}
-    fetch([run.scores])
-    scores: dict[str, float] = {}
-    for record in iter_records(run.scores):
-        if record["step"] == step:
-            scores |= {name: value for name, value in record.items() if isinstance(value, int | float)}
-    scores.pop("step", None)
-    return scores
-
-
-def model_card(
-    stored: StoredBackbone, layout_name: str, dtype: str, scores: dict[str, float], checks: list[str]
-) -> str:
+def model_card(stored: StoredBackbone, layout_name: str, dtype: str, run: RunFacts, checks: list[str]) -> str:
     licences = list(dict.fromkeys(origin.licence for origin in stored.lineage if origin.licence))
     sections = {
         "Use": _usage(stored, layout_name),
-        "Input": _input_description(stored),
+        "Input": _input_description(stored, run),
         "Lineage": "\n".join(_lineage_item(origin) for origin in stored.lineage),
-        "Scores": "\n".join(f"- {name}: {value:.2f}" for name, value in scores.items()) or "None were recorded.",
+        "Scores": "\n".join(f"- {_escape(line)}" for line in run.scores) or "None were recorded.",
         "Licence": _licence_description(licences),
         "Checks": "\n".join(f"- {_escape(line)}" for line in checks),
     }
@@ -83,7 +63,7 @@ def _usage(stored: StoredBackbone, layout_name: str) -> str:
     return f"```python\n{_LOADING_CODE[layout_name]}\n{preprocessing}\n```"
 
 
-def _input_description(stored: StoredBackbone) -> str:
+def _input_description(stored: StoredBackbone, run: RunFacts) -> str:
     if stored.standardises:
         statistics = "each image's own mean and deviation, by channel"
     else:
@@ -91,6 +71,7 @@ def _input_description(stored: StoredBackbone) -> str:
     sentences = [
         f"{stored.spec.channels} channels, with integer pixels scaled to 0 to 1, normalised with {statistics}.",
         f"Its usual size is {stored.image_size} px.",
+        *run.sizes,
     ]
     if stored.has_unit_range:
         sentences.append("Floats must lie from 0 to 1.")

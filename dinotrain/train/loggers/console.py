@@ -25,7 +25,8 @@ _METRIC_FORMATS = {
     "peak_memory_mib": "{:.0f} MiB",
 }
 _SCORE_FORMATS = {
-    "knn": "k-NN {:.2f}%",
+    "score": "score {:.2f}%",
+    "knn": "raw k-NN {:.2f}%",
     "dense_miou": "dense probe {:.2f}%",
     "cls_patch_similarity": "CLS to patch {:.3f}",
     "patch_locality": "locality {:.3f}",
@@ -87,7 +88,7 @@ class Console:
         self._loggers.fail(title, cause)
 
     def scores(self, step: int, scores: dict[str, float], pictures: dict[str, Path]) -> None:
-        figures = [_SCORE_FORMATS[name].format(score) for name, score in scores.items()]
+        figures = [template.format(scores[name]) for name, template in _SCORE_FORMATS.items() if name in scores]
         self.show(append_line(self.folder.log, f"step {step}: {', '.join(figures)}"))
         self._loggers.log(step, scores)
         if pictures:

@@ -1,4 +1,4 @@
-"""The lines that a job's log opens with: what is trained and how, and notices about the settings."""
+"""The lines that a job's log opens and ends with: what is trained and how, and notices about the settings."""
 
 from dinotrain.config.lengths import overruns
 from dinotrain.config.schema.data import DATASET_PREFIX
@@ -15,7 +15,7 @@ from dinotrain.train.infra.runtime import Runtime
 from dinotrain.train.state import TrainState
 
 
-def describe_run(state: TrainState, images: int) -> list[str]:
+def describe_run(state: TrainState, images: int, steps_done: int) -> list[str]:
     config = state.config
     parameters = sum(weight.numel() for weight in state.student.backbone.parameters())
     training = (
@@ -26,7 +26,28 @@ def describe_run(state: TrainState, images: int) -> list[str]:
     if config.record.plugins:
         plugins = [f"{name} ({about['kind']})" for name, about in config.record.plugins.items()]
         lines.append(f"plug-ins: {', '.join(plugins)}")
-    return lines
+    return lines + _describe_freeze(config, steps_done)
+
+
+def size_notices(config: Config) -> list[str]:
+    """Says at which size the backbone will be used, if its starting weights had another."""
+    source_size = config.other_source_size
+    if not source_size:
+        return []
+    return [
+        f"the backbone and its exports preprocess images to {config.crops.global_size} px, and the starting weights "
+        f"to {source_size} px; for that size, give image_size={source_size} to `embed`, `eval` or `export`"
+    ]
+
+
+def _describe_freeze(config: Config, steps_done: int) -> list[str]:
+    frozen_steps = config.schedule.backbone_freeze.steps or 0
+    if steps_done < frozen_steps:
+        learners = "the heads and the patch embedding" if config.adapt.patch_embed else "the heads"
+        return [f"the backbone is frozen through step {frozen_steps}; until then only {learners} learn"]
+    if config.init.weights and not steps_done:
+        return ["the backbone starts to learn at step 1"]
+    return []
 
 
 def setting_notices(config: Config, source: Source, runtime: Runtime, kernel_notices: list[str]) -> list[str]:

@@ -20,6 +20,7 @@ from dinotrain.runs.records import append_record
 from dinotrain.runs.saver import Saver
 from dinotrain.train.data import Feed
 from dinotrain.train.loggers.console import Console
+from dinotrain.train.loggers.run_summary import size_notices
 from dinotrain.train.monitor.bad_images import BadImages
 from dinotrain.train.monitor.health import Health
 from dinotrain.train.monitor.status import StatusExchange
@@ -65,6 +66,11 @@ class Monitor:
         if self.runtime.world.size > 1:
             steps = with_synchronised_gc(steps)
         yield from steps
+
+    def begin_step(self, step: int) -> None:
+        frozen_steps = self.config.schedule.backbone_freeze.steps
+        if frozen_steps and step == frozen_steps + 1:
+            self.console.say(f"the backbone starts to learn at step {step}")
 
     def compiling(self, step: int) -> AbstractContextManager:
         """A context for each step, which tells the user why a job's first step takes so long."""
@@ -112,13 +118,11 @@ class Monitor:
             valid_json = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
             append_record(self.folder.metrics, {"step": step, **valid_json})
 
-    def report_outcome(self, step: int, knn_by_step: dict[int, float | None]) -> None:
+    def report_outcome(self, step: int, verdict_lines: list[str]) -> None:
         """Write the log's last lines and the report, for a run that reached its last step or `run.stop_at`."""
         say = self.console.say
-        knn_before = knn_by_step.get(0)
-        knn_after = knn_by_step.get(step)
-        if knn_before is not None and knn_after is not None:
-            say(f"k-NN before {knn_before:.2f}%, after {knn_after:.2f}%")
+        for line in (*verdict_lines, *size_notices(self.config)):
+            say(line)
         steps = self.config.run.steps
         outcome = "finished" if step == steps else "stopped"
         say(f"{outcome} at step {step} of {steps}; the backbone is in {self.folder.backbone}", Kind.END, step)

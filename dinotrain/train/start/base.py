@@ -12,6 +12,7 @@ from dinotrain.config.schema.training import Config
 from dinotrain.data.sampling.progress import DataProgress
 from dinotrain.data.sources.base import Source
 from dinotrain.models.modified import HEAD_PREFIX
+from dinotrain.runs.best import rewind_best
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.history import Change, Origin
@@ -70,6 +71,7 @@ class Start(ABC):
     def prepare(self, config: Config, folder: RunFolder) -> None:
         """Writes the settings and the history to the run folder."""
         folder.begin(config, self.steps_done, self.lineage(), self.changes())
+        rewind_best(folder)
 
     def fill(self, state: TrainState) -> None:
         """Gives all networks, and the optimizer, their values."""

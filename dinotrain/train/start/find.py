@@ -46,6 +46,7 @@ def _new_run(config: Config, source: Source | None) -> Start:
     stage = None
     if config.init.weights:
         backbone, stage = open_starting_weights(config)
+    config.record.source_size = backbone.valid_size(backbone.image_size) if backbone else None
     anchor = find_anchor(config, steps_done=0)
     teacher = matching_teacher(config)
     check_input_format(config, source, backbone, teacher, anchor)
@@ -76,6 +77,7 @@ def _from_checkpoint(config: Config, source: Source | None, saved: Checkpoint, i
 def _carry_over(config: Config, source: Source | None, saved: Checkpoint, is_fork: bool) -> None:
     """Copies into `config` what the checkpoint knows of the run's past."""
     config.init.first_step = config.init.first_step or saved.config.init.first_step
+    config.record.source_size = saved.config.record.source_size
     config.record.stretches = schedule_stretches(config, saved)
     if not is_fork:  # a resume need not name these again
         config.run.from_ = config.run.from_ or saved.config.run.from_

@@ -9,6 +9,7 @@ from dinotrain.config.schema.training import Config
 from dinotrain.data.sampling.progress import DataProgress, positions_in
 from dinotrain.data.sources.base import Source
 from dinotrain.errors import UserError
+from dinotrain.runs.best import inherit_best
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder, run_of
 from dinotrain.runs.history import Change, Origin
@@ -88,7 +89,10 @@ class Fork(Resume):
         return [*self.saved.lineage, Origin(f"dinotrain's {self.saved.config.name}", self.saved.step, "parent")]
 
     def prepare(self, config: Config, folder: RunFolder) -> None:
-        folder.take_past(run_of(self.saved.path), self.steps_done)
+        parent = run_of(self.saved.path)
+        folder.take_past(parent, self.steps_done)
+        if config.eval.keep_best:
+            inherit_best(folder, parent, self.steps_done)
         super().prepare(config, folder)
 
     def _new_changes(self) -> list[str]:

@@ -261,7 +261,7 @@ def test_one_rank_scans_one_shard_for_two_who_wait_past_the_timeout(train, overr
     shown = torchrun(
         2, "-m", "tests.support.faulty_rank", "slow_scan", 11, *overrides_for("two", *settings, "health.timeout_s=10")
     )
-    assert "rank 0 lists" in shown and "rank 1 lists" not in shown and "k-NN before" in shown
+    assert "rank 0 lists" in shown and "rank 1 lists" not in shown and "verdict against" in shown
     assert np.allclose(losses(tmp_path / "two"), losses(train("one", *settings, "data.workers=2")), atol=1e-4)
 
 

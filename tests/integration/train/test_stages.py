@@ -197,7 +197,7 @@ def test_another_number_of_channels_keeps_the_response_to_grey(adapt, tmp_path, 
     torch.testing.assert_close(adapted(grey.expand(-1, channels, -1, -1)), released(grey.expand(-1, 3, -1, -1)))
 
 
-def test_a_fall_of_knn_is_warned_of_and_the_start_can_be_the_gram_teacher(adapt, tmp_path):
+def test_a_fall_of_the_score_is_warned_of_and_the_start_can_be_the_gram_teacher(adapt, tmp_path):
     released = weights(saved("v3", tmp_path / "released"))
     wrecking = (
         "schedule.lr.peak=30",
@@ -208,7 +208,7 @@ def test_a_fall_of_knn_is_warned_of_and_the_start_can_be_the_gram_teacher(adapt,
         "eval.max_val=200",
     )
     run = adapt("run", *wrecking, "schedule.gram_weight.peak=1", "crops.local_size=16", "run.steps=8")
-    assert "k-NN has fallen below" in (run / "train.log").read_text()
+    assert "warning: verdict against the starting weights at 32 px: worse" in (run / "train.log").read_text()
     assert_same(part(stored_state(run), "gram_teacher.backbone."), released)
 
 

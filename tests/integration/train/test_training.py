@@ -115,7 +115,7 @@ def test_the_scores_before_and_after_are_shown_however_often_the_run_was_started
     assert "schedule.freeze lasts 50 steps" in capsys.readouterr().out
     for _ in range(2):
         train("run", "eval.holdout=0.25", "schedule.freeze.steps=50")
-        assert "k-NN before" in capsys.readouterr().out
+        assert "verdict against" in capsys.readouterr().out
 
 
 def test_speed_is_logged_and_chosen_steps_are_traced(train):

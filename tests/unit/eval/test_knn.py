@@ -8,7 +8,8 @@ from dinotrain.data.loader import Workers
 from dinotrain.data.sources.opening import open_source
 from dinotrain.distributed.ranks import World
 from dinotrain.eval.knn import knn_predict
-from dinotrain.eval.online import build_knn
+from dinotrain.eval.online_sets import build_knn
+from dinotrain.inference.views import Viewing
 from tests.support.toy import toy_config
 
 
@@ -19,7 +20,9 @@ def monitor_for(data, *overrides):
 
 
 def score_by_mean_colour(monitor):
-    return monitor.score(lambda images: images.mean((2, 3)), World(), torch.device("cpu"), Workers())
+    viewing = Viewing.of_run(monitor.config)
+    embedded = monitor.embed(lambda images: images.mean((2, 3)), viewing, World(), torch.device("cpu"), Workers())
+    return monitor.accuracy(*embedded)
 
 
 def test_one_close_neighbour_outvotes_two_far_ones():

@@ -77,7 +77,7 @@ def test_scoring_on_two_ranks_gives_the_same_scores_and_changes_no_weight(train,
     assert_same(stored_state(scored), stored_state(train("plain", *AT_PEAK_LR, "model.layer_scale=0.1")))
     torchrun(2, "-m", "dinotrain", "train", *overrides_for("two", *scoring, "model.layer_scale=0.1"))
     for one, two in zip(records(scored / "eval.jsonl"), records(tmp_path / "two/eval.jsonl"), strict=True):
-        assert set(one) == {"step", "knn", "dense_miou", "cls_patch_similarity", "patch_locality"}
+        assert set(one) > {"step", "score", "knn", "dense_miou", "cls_patch_similarity", "patch_locality"}
         assert two == pytest.approx(one, abs=0.05)
 
 

@@ -1,0 +1,55 @@
+"""Compares two models on the same images, with a paired bootstrap over the images' groups."""
+
+import numpy as np
+
+from dinotrain.eval.metrics import with_intervals
+from dinotrain.eval.verdict.scores import ImageScores
+from dinotrain.report.verdict import BETTER, CANNOT_TELL, WORSE, Difference, Verdict
+
+_RESAMPLES = 2000
+_MIN_GROUPS = 10  # With fewer, a bootstrap interval is far too narrow.
+_MIN_DIFFERENCE = 0.5  # percentage points
+_ROUNDING = 0.03  # bf16 moves the cosines between images by less than this share of their size.
+
+
+def compare_scores(before: ImageScores, after: ImageScores) -> Verdict | None:
+    """Returns None if the two were not scored on the same images."""
+    if before.identity != after.identity:
+        return None
+    old = before.per_image()
+    new = after.per_image()
+    gains = {name: new[name] - old[name] for name in new}
+
+    def mean_gains(weights: np.ndarray) -> dict[str, float]:
+        return {name: weights @ gain / weights.sum() for name, gain in gains.items()}
+
+    bootstrap = with_intervals(mean_gains, np.array(after.groups), _RESAMPLES, seed=0)
+    group_count = bootstrap["groups_scored"]
+    has_enough_groups = group_count >= _MIN_GROUPS
+    doubt = None
+    if _have_same_features(before, after):
+        doubt = "the features are nearly the same, apart from shift and scale"
+    elif not has_enough_groups:
+        doubt = f"it takes at least {_MIN_GROUPS} independent images or groups"
+
+    differences = {}
+    for name in gains:
+        interval = bootstrap["intervals"][name] if has_enough_groups else None
+        answer, reason = (CANNOT_TELL, doubt) if doubt else _judge(bootstrap[name], *bootstrap["intervals"][name])
+        differences[name] = Difference(float(old[name].mean()), float(new[name].mean()), interval, answer, reason)
+    return Verdict(after.image_size, len(after.groups), group_count, after.bank_images, differences)
+
+
+def _judge(gain: float, low: float, high: float) -> tuple[str, str | None]:
+    """Returns the answer, and the reason for `CANNOT_TELL`."""
+    if low <= 0 <= high:
+        return CANNOT_TELL, "the interval includes 0"
+    if abs(gain) < _MIN_DIFFERENCE:
+        return CANNOT_TELL, f"the difference is below {_MIN_DIFFERENCE} points"
+    return BETTER if gain > 0 else WORSE, None
+
+
+def _have_same_features(before: ImageScores, after: ImageScores) -> bool:
+    """Rounding flips a few close calls. By chance they may all flip one way, which the interval would take for real."""
+    change = np.linalg.norm(np.subtract(after.similarities, before.similarities))
+    return bool(change < _ROUNDING * np.linalg.norm(before.similarities))

@@ -1,0 +1,104 @@
+"""What a model card says about the run that made the model: its scores, the data behind them, and its image sizes."""
+
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from dinotrain.config.schema.data import DATASET_PREFIX
+from dinotrain.config.schema.training import Config
+from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
+from dinotrain.report.verdict import Verdict
+from dinotrain.runs.folder import RunFolder, enclosing_run
+from dinotrain.runs.records import iter_records
+from dinotrain.runs.remote import fetch
+from dinotrain.runs.verdicts import read_verdicts
+from dinotrain.utils.url_secrets import without_secrets
+from dinotrain.weights.stored_backbone import StoredBackbone
+
+_LABELLED_SCORES = {
+    "score": "the mean of the next three",
+    "score_knn": "k-NN on standardised features",
+    "score_logistic": "a logistic probe",
+    "score_few_shot": "5-shot accuracy",
+    "knn": "k-NN on raw features, which a mere shift of them can move",
+}
+_DATA_CHANGES = ("data.path ", "eval.train ", "eval.val ", "eval.holdout ", "eval.dense ")
+
+
+class RunFacts(NamedTuple):
+    """Plain sentences. Data is named without its parent folders, like the models in the lineage."""
+
+    scores: list[str]
+    sizes: list[str]
+
+
+def read_run_facts(model: Path, stored: StoredBackbone, network: str) -> RunFacts:
+    run = enclosing_run(model)
+    if run is None:
+        return RunFacts([], [])
+    config = run.stored_config()
+    scores = _describe_scores(run, config, stored.step) if network == "teacher" else []  # a run scores no other
+    return RunFacts(scores, _describe_sizes(config, stored.image_size))
+
+
+def _describe_sizes(config: Config, export_size: int) -> list[str]:
+    source_size = config.other_source_size
+    if not source_size:
+        return []
+    trained_size = config.crops.global_size
+    other_size = trained_size if export_size == source_size else source_size
+    return [
+        f"It was trained at {trained_size} px, from weights whose usual size is {source_size} px.",
+        f"This export preprocesses images to {export_size} px; for another size, export again with, for example, "
+        f"image_size={other_size}.",
+    ]
+
+
+def _describe_scores(run: RunFolder, config: Config, step: int) -> list[str]:
+    _, changes = run.past()
+    is_data_known = not any(change.step >= step and change.what.startswith(_DATA_CHANGES) for change in changes)
+
+    def data_behind(score: str) -> str:
+        return _data_behind(score, config) if is_data_known else "data that the run has since replaced"
+
+    lines = []
+    if record := read_verdicts(run).get(step):
+        for stored in record.verdicts:
+            verdict = Verdict.from_json(stored)
+            lines.append(f"Verdict {verdict.describe()}. Data: {data_behind('score')}.")
+    for name, value in _recorded_scores(run, step).items():
+        meaning = f" ({_LABELLED_SCORES[name]})" if name in _LABELLED_SCORES else ""
+        lines.append(f"{name}: {value:.2f}{meaning}. Data: {data_behind(name)}.")
+    return lines
+
+
+def _recorded_scores(run: RunFolder, step: int) -> dict[str, float]:
+    fetch([run.scores])
+    scores: dict[str, float] = {}
+    for record in iter_records(run.scores):
+        if record["step"] == step:
+            scores |= {name: value for name, value in record.items() if isinstance(value, int | float)}
+    scores.pop("step", None)
+    return scores
+
+
+def _data_behind(score: str, config: Config) -> str:
+    settings = config.eval
+    if score == "dense_miou":
+        return f"a held-out part of {_public_name(settings.dense)}"
+    if score not in _LABELLED_SCORES:
+        return f"a sample of the training images, {_public_name(config.data.path)}"
+    bank = settings.train or config.data.path
+    val = settings.val or (SAMPLE_TEST if bank == SAMPLE_TRAIN else None)
+    if val:
+        return f"{_public_name(val)}, with classifiers fitted to {_public_name(bank)}"
+    text = f"a held-out {100 * settings.holdout:g}% of {_public_name(bank)}, with classifiers fitted to the rest"
+    if bank == config.data.path:
+        text += "; the model was trained on all of these images"
+    return text
+
+
+def _public_name(path: str | None) -> str:
+    name = without_secrets(path or "")
+    if name.startswith(DATASET_PREFIX):  # Its argument may be a path.
+        name = DATASET_PREFIX + name.split(":")[1]
+    return f'"{PurePosixPath(name).name}"'

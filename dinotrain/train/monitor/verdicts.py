@@ -1,0 +1,113 @@
+"""Compares each scored step with the run's starting weights, and says at the end whether the run has helped."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from dinotrain.config.schema.training import Config
+from dinotrain.errors import warning
+from dinotrain.eval.online import Findings, OnlineEvaluation
+from dinotrain.eval.verdict.paired import compare_scores
+from dinotrain.eval.verdict.scores import ImageScores
+from dinotrain.report.verdict import CANNOT_TELL, STARTING_WEIGHTS, WORSE, Verdict
+from dinotrain.runs.folder import RunFolder
+from dinotrain.runs.verdicts import VerdictRecord, read_verdicts
+
+_MARGIN = 0.1  # The points by which a step must beat the best, so that rounding seldom decides.
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """Only the main rank uses this. Its state is in the run folder, so a resumed run goes on where it was."""
+
+    config: Config
+    evaluation: OnlineEvaluation
+    folder: RunFolder
+
+    def has_start(self) -> bool:
+        """Whether the results of the starting weights are stored. Runs of earlier releases have none."""
+        return 0 in read_verdicts(self.folder)
+
+    def judge(self, step: int, findings: Findings) -> VerdictRecord | None:
+        """Returns None if there are no labels, or if the starting weights were not scored on the same images."""
+        crop_share = self.config.eval.crop_share
+        if not findings.image_scores:
+            return None
+        if step == 0:
+            image_scores = [asdict(scores) for scores in findings.image_scores]
+            return VerdictRecord(step, crop_share, findings.choice, image_scores=image_scores)
+
+        start = read_verdicts(self.folder).get(0)
+        if start is None or start.crop_share != crop_share:
+            return None
+        verdicts = []
+        for stored, after in zip(start.image_scores, findings.image_scores, strict=False):
+            before = ImageScores.from_json(stored)
+            verdict = compare_scores(before, after) if before.image_size == after.image_size else None
+            if verdict is None:
+                break
+            verdicts.append(verdict.as_json())
+        return VerdictRecord(step, crop_share, findings.choice, verdicts) if verdicts else None
+
+    def is_new_best(self, record: VerdictRecord) -> bool:
+        if record.choice is None:
+            return False
+        if record.step == 0:
+            return True
+        records = read_verdicts(self.folder)
+        # The logged scores decide, and not the stored backbones, so a backbone that was deleted is not replaced by a
+        # worse one.
+        best = records[0].choice
+        if best is None:
+            return False
+        for step, earlier in records.items():
+            if step < record.step and earlier.choice is not None and earlier.choice > best + _MARGIN:
+                best = earlier.choice
+        return record.choice > best + _MARGIN
+
+    def lines(self, verdicts: Sequence[dict[str, Any]], prefix: str) -> list[str]:
+        """A line for each verdict. That of a model that got worse is a warning."""
+        reference = STARTING_WEIGHTS if self.config.init.weights else "the random starting weights"
+        lines = []
+        for stored in verdicts:
+            verdict = Verdict.from_json(stored)
+            line = f"{prefix} {verdict.describe(reference)}"
+            lines.append(warning(f"{line}. Try a lower schedule.lr.peak") if verdict.answer == WORSE else line)
+        return lines
+
+    def summary(self, step: int) -> list[str]:
+        """The last lines of a run that has come to `step`."""
+        records = read_verdicts(self.folder)
+        lines = []
+        if step in records:
+            lines = self.lines(records[step].verdicts, "verdict")
+        elif step == self.config.run.steps:
+            lines = [self._why_no_verdict()]
+        return lines + self._describe_best(records, step)
+
+    def _why_no_verdict(self) -> str:
+        if self.evaluation.knn:
+            cause = "the starting weights were not scored on these images"
+        else:
+            cause = "no labelled images were scored"
+        command = f"dinotrain eval model={self.folder.path} train=LABELLED holdout=0.3 out=SCORES"
+        if not self.config.init.weights:  # Random weights cannot be opened again.
+            return f"{CANNOT_TELL} whether training helped, because {cause}; to score the model, run `{command}`"
+        return f"{CANNOT_TELL} whether training helped, because {cause}; to find out, run `{command}`"
+
+    def _describe_best(self, records: dict[int, VerdictRecord], last_step: int) -> list[str]:
+        steps = self.folder.best_steps()
+        if not steps:
+            problem = self.evaluation.why_no_choice
+            return [f"no best backbone was kept: {problem}"] if problem and self.config.init.weights else []
+        step = steps[-1]
+        how_to_name = f"name it as model={self.folder.best}"
+        last_compared = max((record.step for record in records.values() if record.choice is not None), default=0)
+        scope = "" if last_compared == last_step else f" up to step {last_compared}"
+        if step == 0:
+            return [f"best{scope}: the starting weights, which no step beat on the images that choose; {how_to_name}"]
+        line = f"best{scope}: step {step}"
+        if step in records:
+            verdict = Verdict.from_json(records[step].verdicts[0])
+            line += f", whose verdict is {verdict.headline()}, {verdict.score.describe()}"
+        return [f"{line}; {how_to_name}"]
