@@ -18,7 +18,7 @@ common settings (--settings lists more, and --settings --all every one):
   run.stop_at=N        save and stop after this step; the schedules do not change
   batch.size=N         the global batch size: images in one step, over all GPUs
   batch.micro=N        images in one forward pass; gradient accumulation makes up batch.size
-  eval.val=PATH        labelled images to score with k-NN during the run
+  eval.val=PATH        labelled images to score during the run
   plugins=[FILE.py]    your own datasets, transforms, losses and loggers; ext.NAME.* are their settings
 """
 CLUSTER = """\

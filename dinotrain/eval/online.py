@@ -25,7 +25,7 @@ from dinotrain.eval.datasets.labelled import LabelledImages, fixed_shuffle
 from dinotrain.eval.datasets.unreadable import TooManyUnreadable, require_readable
 from dinotrain.eval.knn import knn_predict
 from dinotrain.eval.probes.online_segmentation import OnlineSegmentation
-from dinotrain.eval.verdict.scores import MAX_IMAGES, Embedded, ImageScores, score_images
+from dinotrain.eval.verdict.scores import MAX_IMAGES, Embedded, ImageScores, cross_validate, score_images
 from dinotrain.inference.inside import cls_attention
 from dinotrain.inference.views import Viewing
 from dinotrain.models.backbone import Features
@@ -48,7 +48,7 @@ class Findings(NamedTuple):
     pictures: dict[str, Image.Image]  # Only the main rank has them.
     warnings: list[str]
     image_scores: list[ImageScores]  # With labels: at the run's size, and then perhaps at that of its starting weights.
-    choice: float | None  # the score on the images that choose the best step
+    choice: ImageScores | None  # of the bank's images, which choose the best step
 
 
 @dataclass(frozen=True)
@@ -93,7 +93,7 @@ class OnlineEvaluation:
     knn: OnlineKnn | None
     dense: OnlineSegmentation | None
     notices: list[str] = field(default_factory=list)
-    choosers: np.ndarray | None = None  # the indices of the bank's images that choose the best step
+    folds: tuple[LabelledImages, LabelledImages] | None = None  # the halves of the bank that choose the best step
     why_no_choice: str | None = None
 
     @torch.no_grad()
@@ -115,7 +115,7 @@ class OnlineEvaluation:
             else:
                 image_scores.append(_score_on_main_rank(bank, queries, viewing.size, device))
                 scores = _metrics(image_scores[0]) | {"knn": knn.accuracy(bank, queries)}
-                choice = self._score_choosers(bank, viewing.size, device)
+                choice = self._cross_validate(bank, viewing.size, device)
         if image_scores and source_size:
             try:
                 image_scores.append(self._score_at(source_size, network, world, device, workers))
@@ -129,17 +129,18 @@ class OnlineEvaluation:
         pictures = training_pictures(examples) if can_draw else {}
         return Findings(scores | diagnostics, pictures, warnings, image_scores, choice)
 
-    def _score_choosers(self, bank: Embedded, size: int, device: torch.device) -> float | None:
-        if self.choosers is None or not self.config.init.weights:
+    def _cross_validate(self, bank: Embedded, size: int, device: torch.device) -> ImageScores | None:
+        if self.folds is None or not self.config.init.weights:
             return None
-        # The choosers were held out from the first images of the bank, so only those are sure to be of other groups.
-        assert self.knn
-        was_split = np.isin(bank.images.indices, self.knn.bank.indices[:MAX_IMAGES])
-        chooses = np.isin(bank.images.indices, self.choosers)
-        teaches = was_split & ~chooses
-        if not (chooses.any() and teaches.any()):
+        halves = []
+        for fold in self.folds:
+            # The folds know their detected groups, and the bank knows which images were readable.
+            _, in_fold, in_bank = np.intersect1d(fold.indices, bank.images.indices, return_indices=True)
+            halves.append(Embedded(fold[in_fold], bank.features[in_bank]))
+        first, second = halves
+        if not (len(first.images) and len(second.images)):
             return None
-        return _score_on_main_rank(bank.select(teaches), bank.select(chooses), size, device).means()["score"]
+        return on_main_rank_patiently(lambda: cross_validate(first, second, size, device))
 
     def _score_at(
         self, size: int, network: Network, world: World, device: torch.device, workers: Workers

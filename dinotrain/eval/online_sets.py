@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
-
 from dinotrain.config.schema.training import Config
 from dinotrain.data.folders.splits import refuse_splits_as_classes, splits_as_classes
 from dinotrain.data.metadata.cells import DoubtfulCell
@@ -21,8 +19,6 @@ from dinotrain.eval.datasets.unreadable import TooManyUnreadable, require_readab
 from dinotrain.eval.online import OnlineEvaluation, OnlineKnn
 from dinotrain.eval.probes.online_segmentation import OnlineSegmentation
 from dinotrain.eval.verdict.scores import MAX_IMAGES
-
-_CHOOSING_SHARE = 0.25  # of the bank
 
 
 def build_evaluation(config: Config, data: Source, resumes: bool = False) -> OnlineEvaluation:
@@ -57,17 +53,16 @@ def build_evaluation(config: Config, data: Source, resumes: bool = False) -> Onl
     if not (knn and config.eval.keep_best and (config.init.weights or config.students)):
         return evaluation
     try:
-        return replace(evaluation, choosers=_hold_out_choosers(knn.bank[:MAX_IMAGES], config))
+        return replace(evaluation, folds=_halve(knn.bank[:MAX_IMAGES], config))
     except CannotHoldOut as error:
         return replace(evaluation, why_no_choice=str(error))
 
 
-def _hold_out_choosers(bank: LabelledImages, config: Config) -> np.ndarray:
-    """Returns the indices of the images that choose the best step. As part of the bank, they are never reported on."""
+def _halve(bank: LabelledImages, config: Config) -> tuple[LabelledImages, LabelledImages]:
+    """Returns two halves that share no group."""
     if len(bank) < 2:
         raise CannotHoldOut("there are too few labelled images to hold some out")
-    _, choosers = bank.hold_out(held_out_count(_CHOOSING_SHARE, len(bank)), config.data)
-    return choosers.indices
+    return bank.hold_out(len(bank) // 2, config.data)
 
 
 def _without_overlap(knn: OnlineKnn, config: Config, resumes: bool) -> tuple[OnlineKnn | None, list[str]]:

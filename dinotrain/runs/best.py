@@ -5,6 +5,7 @@ checkpoint needs it, because a resume from that checkpoint discards the later on
 the files of the newest, for other libraries to open.
 """
 
+import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -51,6 +52,8 @@ def prune_best(run: RunFolder) -> None:
 
 def rewind_best(run: RunFolder) -> None:
     """Discards the backbones whose scores `RunFolder.begin` has discarded, or a kill has kept from being logged."""
+    for unfinished in run.best_so_far.glob(".step_*.partial"):
+        shutil.rmtree(unfinished, ignore_errors=True)
     steps = run.best_steps()
     abandoned = set(steps) - {record["step"] for record in iter_records(run.scores)}
     if abandoned:

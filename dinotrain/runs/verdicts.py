@@ -17,9 +17,11 @@ class VerdictRecord:
 
     step: int
     crop_share: float
-    choice: float | None = None  # the score on the images that choose the best step
+    choice: float | None = None  # the score of the images that choose the best step
+    is_best: bool = False  # whether this step became the best so far
     verdicts: list[dict[str, Any]] = field(default_factory=list)  # after step 0
     image_scores: list[dict[str, Any]] = field(default_factory=list)  # at step 0
+    choice_scores: dict[str, Any] | None = None  # at step 0
 
 
 def append_verdicts(run: RunFolder, record: VerdictRecord) -> None:

@@ -186,10 +186,10 @@ class LogConfig:
 @dataclass
 class EvalConfig:
     val: str | None = setting(
-        None, "Labelled images to score with k-NN during the run.", is_path=True, takes_url=True, common=True
+        None, "Labelled images to score during the run.", is_path=True, takes_url=True, common=True
     )
     train: str | None = setting(
-        None, "Labelled images among which k-NN finds the neighbours; null: `data.path`.", is_path=True, takes_url=True
+        None, "Labelled images that k-NN and the probes learn from; null: `data.path`.", is_path=True, takes_url=True
     )
     dense: str | None = setting(None, "A folder of images and masks, for a quick segmentation probe.", is_path=True)
     holdout: float = setting(
@@ -215,7 +215,7 @@ class EvalConfig:
     every: int = setting(
         5000, "Steps between scores. The start and the last step are always scored.", least=1, common=True
     )
-    k: int = setting(20, "Number of neighbours that vote.", least=1, most=10**6)
+    k: int = setting(20, "Number of neighbours that vote in the metric `knn`.", least=1, most=10**6)
     max_train: int = setting(100_000, "The k-NN uses at most this many training images.", least=1)
     max_val: int = setting(10_000, "At most this many images are scored.", least=1)
     crop_share: float = setting(0.875, "Share of the shorter side that the centre crop shows.", least=0.01, most=1)

@@ -90,6 +90,21 @@ def score_images(bank: Embedded, scored: Embedded, image_size: int, device: torc
     )
 
 
+def cross_validate(first: Embedded, second: Embedded, image_size: int, device: torch.device) -> ImageScores:
+    """Scores each of two sets, which share no group, with classifiers that were fitted to the other."""
+    one = score_images(second, first, image_size, device)
+    other = score_images(first, second, image_size, device)
+    offset = max(one.groups) + 1
+    return ImageScores(
+        identity=one.identity,
+        image_size=image_size,
+        bank_images=min(one.bank_images, other.bank_images),
+        groups=one.groups + [offset + group for group in other.groups],
+        correct={name: one.correct[name] + other.correct[name] for name in one.correct},
+        similarities=one.similarities + other.similarities,
+    )
+
+
 def _standardise(bank: Tensor, scored: Tensor) -> tuple[Tensor, Tensor]:
     """Uses the statistics of the bank. Constant dimensions, and values that are not finite, become 0."""
     bank = bank.double()

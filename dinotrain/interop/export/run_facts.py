@@ -1,11 +1,13 @@
 """What a model card says about the run that made the model: its scores, the data behind them, and its image sizes."""
 
+from collections import defaultdict
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from dinotrain.config.schema.data import DATASET_PREFIX
 from dinotrain.config.schema.training import Config
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
+from dinotrain.errors import UserError
 from dinotrain.report.verdict import Verdict
 from dinotrain.runs.folder import RunFolder, enclosing_run
 from dinotrain.runs.records import iter_records
@@ -35,8 +37,11 @@ def read_run_facts(model: Path, stored: StoredBackbone, network: str) -> RunFact
     run = enclosing_run(model)
     if run is None:
         return RunFacts([], [])
-    config = run.stored_config()
-    scores = _describe_scores(run, config, stored.step) if network == "teacher" else []  # a run scores no other
+    try:
+        config = run.stored_config()
+        scores = _describe_scores(run, config, stored.step) if network == "teacher" else []  # a run scores no other
+    except UserError:  # The weights are intact, and are exported all the same.
+        return RunFacts(["The records of its run could not be read."], [])
     return RunFacts(scores, _describe_sizes(config, stored.image_size))
 
 
@@ -65,10 +70,11 @@ def _describe_scores(run: RunFolder, config: Config, step: int) -> list[str]:
         for stored in record.verdicts:
             verdict = Verdict.from_json(stored)
             lines.append(f"Verdict {verdict.describe()}. Data: {data_behind('score')}.")
+    figures_by_data = defaultdict(list)
     for name, value in _recorded_scores(run, step).items():
         meaning = f" ({_LABELLED_SCORES[name]})" if name in _LABELLED_SCORES else ""
-        lines.append(f"{name}: {value:.2f}{meaning}. Data: {data_behind(name)}.")
-    return lines
+        figures_by_data[data_behind(name)].append(f"{name}: {value:.2f}{meaning}")
+    return lines + [f"{'; '.join(figures)}. Data: {data}." for data, figures in figures_by_data.items()]
 
 
 def _recorded_scores(run: RunFolder, step: int) -> dict[str, float]:

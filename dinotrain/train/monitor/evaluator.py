@@ -47,7 +47,7 @@ class Evaluator:
         findings = self._evaluate_or_reuse(step, workers or self.state.runtime.workers)
         verdicts = self._verdicts()
         record = on_main_rank(lambda: verdicts.judge(step, findings))
-        if record and on_main_rank(lambda: verdicts.is_new_best(record)):
+        if record and record.is_best:
             self.checkpoints.write_best(step)
         if not is_main():
             return

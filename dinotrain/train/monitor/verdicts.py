@@ -1,7 +1,7 @@
 """Compares each scored step with the run's starting weights, and says at the end whether the run has helped."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from dinotrain.config.schema.training import Config
@@ -9,7 +9,7 @@ from dinotrain.errors import warning
 from dinotrain.eval.online import Findings, OnlineEvaluation
 from dinotrain.eval.verdict.paired import compare_scores
 from dinotrain.eval.verdict.scores import ImageScores
-from dinotrain.report.verdict import CANNOT_TELL, STARTING_WEIGHTS, WORSE, Verdict
+from dinotrain.report.verdict import BETTER, CANNOT_TELL, STARTING_WEIGHTS, WORSE, Verdict
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.verdicts import VerdictRecord, read_verdicts
 
@@ -30,40 +30,25 @@ class Verdicts:
 
     def judge(self, step: int, findings: Findings) -> VerdictRecord | None:
         """Returns None if there are no labels, or if the starting weights were not scored on the same images."""
-        crop_share = self.config.eval.crop_share
         if not findings.image_scores:
             return None
+        choice = findings.choice
+        record = VerdictRecord(step, self.config.eval.crop_share, choice.means()["score"] if choice else None)
         if step == 0:
-            image_scores = [asdict(scores) for scores in findings.image_scores]
-            return VerdictRecord(step, crop_share, findings.choice, image_scores=image_scores)
+            return replace(
+                record,
+                is_best=choice is not None,
+                image_scores=[asdict(scores) for scores in findings.image_scores],
+                choice_scores=asdict(choice) if choice else None,
+            )
 
-        start = read_verdicts(self.folder).get(0)
-        if start is None or start.crop_share != crop_share:
+        earlier = [one for one in read_verdicts(self.folder).values() if one.step < step]
+        if not earlier or earlier[0].crop_share != record.crop_share:
             return None
-        verdicts = []
-        for stored, after in zip(start.image_scores, findings.image_scores, strict=False):
-            before = ImageScores.from_json(stored)
-            verdict = compare_scores(before, after) if before.image_size == after.image_size else None
-            if verdict is None:
-                break
-            verdicts.append(verdict.as_json())
-        return VerdictRecord(step, crop_share, findings.choice, verdicts) if verdicts else None
-
-    def is_new_best(self, record: VerdictRecord) -> bool:
-        if record.choice is None:
-            return False
-        if record.step == 0:
-            return True
-        records = read_verdicts(self.folder)
-        # The logged scores decide, and not the stored backbones, so a backbone that was deleted is not replaced by a
-        # worse one.
-        best = records[0].choice
-        if best is None:
-            return False
-        for step, earlier in records.items():
-            if step < record.step and earlier.choice is not None and earlier.choice > best + _MARGIN:
-                best = earlier.choice
-        return record.choice > best + _MARGIN
+        verdicts = _compare_at_each_size(earlier[0].image_scores, findings.image_scores)
+        if not verdicts:
+            return None
+        return replace(record, is_best=_beats_best(choice, earlier), verdicts=verdicts)
 
     def lines(self, verdicts: Sequence[dict[str, Any]], prefix: str) -> list[str]:
         """A line for each verdict. That of a model that got worse is a warning."""
@@ -104,10 +89,34 @@ class Verdicts:
         how_to_name = f"name it as model={self.folder.best}"
         last_compared = max((record.step for record in records.values() if record.choice is not None), default=0)
         scope = "" if last_compared == last_step else f" up to step {last_compared}"
+        line = f"best{scope}: step {step}, by cross-validation"
         if step == 0:
-            return [f"best{scope}: the starting weights, which no step beat on the images that choose; {how_to_name}"]
-        line = f"best{scope}: step {step}"
-        if step in records:
+            line = f"best{scope}: the starting weights, as no step was clearly better in cross-validation"
+        elif step in records:
             verdict = Verdict.from_json(records[step].verdicts[0])
-            line += f", whose verdict is {verdict.headline()}, {verdict.score.describe()}"
+            line += f". Its verdict on the scored images: {verdict.answer}, {verdict.score.describe()}"
         return [f"{line}; {how_to_name}"]
+
+
+def _compare_at_each_size(start: Sequence[dict[str, Any]], now: Sequence[ImageScores]) -> list[dict[str, Any]]:
+    """Stops at the first size at which the two were not scored alike."""
+    verdicts = []
+    for stored, after in zip(start, now, strict=False):
+        before = ImageScores.from_json(stored)
+        verdict = compare_scores(before, after)
+        if verdict is None or before.image_size != after.image_size:
+            break
+        verdicts.append(verdict.as_json())
+    return verdicts
+
+
+def _beats_best(choice: ImageScores | None, earlier: Sequence[VerdictRecord]) -> bool:
+    """A step must also be clearly better than the start, because one of many worse steps may score higher by luck."""
+    start_scores = earlier[0].choice_scores
+    if choice is None or start_scores is None:
+        return False
+    best = max(record.choice or 0 for record in earlier if record.is_best)
+    if choice.means()["score"] <= best + _MARGIN:
+        return False
+    verdict = compare_scores(ImageScores.from_json(start_scores), choice)
+    return verdict is not None and verdict.answer == BETTER

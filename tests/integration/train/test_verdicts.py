@@ -1,0 +1,198 @@
+"""A run that starts from weights says whether it has helped, and keeps its best backbone."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import dinotrain
+from dinotrain.cli.entry import main
+from dinotrain.data.sources.opening import open_source
+from dinotrain.eval.online_sets import build_evaluation
+from dinotrain.resolve.training import load_config
+from dinotrain.runs.folder import RunFolder
+from tests.support.adapted import IMPROVING, WRECKING, adapting, draw_tints, half_blind_copy
+from tests.support.paths import ROOT
+from tests.support.processes import torchrun
+from tests.support.run_outputs import records, weights
+from tests.support.tensors import assert_same
+
+
+@pytest.fixture(scope="module")
+def tints(tmp_path_factory):
+    return draw_tints(tmp_path_factory.mktemp("private") / "tints", 80)
+
+
+@pytest.fixture(scope="module")
+def half_blind(model, tmp_path_factory):
+    return half_blind_copy(model, tmp_path_factory.mktemp("start") / "half_blind")
+
+
+def run_training(*arguments):
+    assert main(["train", *adapting(*arguments)]) == 0
+    return arguments[2]
+
+
+@pytest.fixture(scope="module")
+def improved(half_blind, tints, tmp_path_factory):
+    return run_training(half_blind, tints, tmp_path_factory.mktemp("improved") / "run", *IMPROVING)
+
+
+@pytest.fixture(scope="module")
+def wrecked(model, tints, tmp_path_factory):
+    more = "eval.source_size_images=15", "schedule.backbone_freeze.steps=2", "eval.every=3", "log.report=true"
+    return run_training(model, tints, tmp_path_factory.mktemp("wrecked") / "run", *WRECKING, *more)
+
+
+def log(run):
+    return (run / "train.log").read_text()
+
+
+def best_step(run):
+    return json.loads((run / "best/backbone.json").read_text())["step"]
+
+
+def test_a_run_that_gets_worse_says_so_and_keeps_its_starting_weights(wrecked, model):
+    assert_same(weights(wrecked / "best"), weights(model))
+    assert_same(weights(wrecked), weights(wrecked / "backbone"))
+    for line in (
+        "the backbone is frozen through step 2",
+        "the backbone starts to learn at step 3",
+        "warning: verdict against the starting weights at 16 px: worse.",
+        "verdict against the starting weights at 224 px",
+        "best: the starting weights",
+        f"model={wrecked / 'best'}",
+        "give image_size=224",
+    ):
+        assert line in log(wrecked)
+    assert "at 16 px: worse." in (wrecked / "report.html").read_text()
+
+
+def test_the_export_keeps_the_whole_table_and_its_card_names_size_and_data(wrecked, model, tints, tmp_path):
+    assert main(["export", f"model={wrecked / 'best'}", f"out={tmp_path / 'best'}"]) == 0
+    images = torch.randn(1, 3, 224, 224)
+    expected = transformers.AutoModel.from_pretrained(model)(images).pooler_output
+    for folder in (wrecked / "best", tmp_path / "best"):
+        torch.testing.assert_close(transformers.AutoModel.from_pretrained(folder)(images).pooler_output, expected)
+    tables = [
+        load_file(one / "model.safetensors")["embeddings.position_embeddings"] for one in (model, wrecked / "backbone")
+    ]
+    assert tables[0].shape == tables[1].shape
+
+    assert main(["export", f"model={wrecked}", f"out={tmp_path / 'last'}"]) == 0
+    card = (tmp_path / "last/README.md").read_text()
+    assert "at 16 px: worse." in card and 'a held-out 40% of "tints"' in card
+    assert "preprocesses images to 16 px" in card and "image_size=224" in card
+    assert tints.parent.name not in card
+
+
+def test_a_run_that_improves_keeps_the_step_that_the_bank_chose(improved, half_blind, tints):
+    choices = {record["step"]: record["choice"] for record in records(improved / "verdicts.jsonl")}
+    assert best_step(improved) > 4 and choices[best_step(improved)] >= max(choices.values()) - 0.1
+    assert "verdict against the starting weights at 16 px: better." in log(improved)
+    assert f"best: step {best_step(improved)}," in log(improved)
+
+    config = load_config(adapting(half_blind, tints, improved))
+    evaluation = build_evaluation(config, open_source(str(tints), "data.path"))
+    indices = [images.indices for images in (*evaluation.folds, evaluation.knn.queries)]
+    assert sorted(np.concatenate(indices)) == list(range(240))
+
+
+@pytest.mark.parametrize(("part", "task"), [("", "knn"), ("backbone", "linear"), ("best", "fewshot")])
+def test_eval_gives_the_runs_own_verdict(improved, tints, tmp_path, part, task):
+    quick = {"steps": 2, "augment": False} if task == "linear" else {}
+    results = dinotrain.evaluate(model=improved / part, task=task, train=tints, holdout=0.4, out=tmp_path, **quick)
+    (in_run,) = [one["verdicts"][0] for one in records(improved / "verdicts.jsonl") if one["step"] == results["step"]]
+    assert results["verdict"]["answer"] == "better"
+    for name, difference in in_run["differences"].items():
+        found = results["verdict"]["differences"][name]
+        assert [found["before"], found["after"]] == pytest.approx([difference["before"], difference["after"]], abs=0.1)
+
+
+def test_a_resume_forgets_an_abandoned_best_and_needs_no_starting_weights(
+    improved, half_blind, tints, tmp_path, capsys
+):
+    start = shutil.copytree(half_blind, tmp_path / "start")
+    run = run_training(start, tints, tmp_path / "run", *IMPROVING, "run.stop_at=4")
+    early_step, early_weights = best_step(run), weights(run / "best")
+    shutil.rmtree(start)
+    run_training(start, tints, run, *IMPROVING)
+    assert best_step(run) > early_step
+
+    for step in (8, 12):
+        shutil.rmtree(RunFolder(run).checkpoint_path(step))
+    run_training(start, tints, run, *IMPROVING, "run.stop_at=4")
+    assert best_step(run) == early_step
+    assert_same(weights(run / "best"), early_weights)
+
+    (run / "best/backbone.json").unlink()  # as if killed while linking
+    run_training(start, tints, run, *IMPROVING)
+    assert records(run / "verdicts.jsonl") == records(improved / "verdicts.jsonl")
+    assert best_step(run) == best_step(improved) and len(RunFolder(run).best_steps()) <= 3
+    assert_same(weights(run / "best"), weights(improved / "best"))
+
+    for name, history in (("alone", False), ("history", True)):
+        capsys.readouterr()
+        dinotrain.evaluate(model=run, history=history, train=tints, holdout=0.4, out=tmp_path / name)
+        assert f"no comparison with the starting weights: {start} is gone" in capsys.readouterr().out
+
+
+def test_a_fork_takes_the_best_of_its_step(improved, half_blind, tints, tmp_path):
+    parent = RunFolder(improved).checkpoint_path(4)
+    fork = run_training(half_blind, tints, tmp_path / "fork", *IMPROVING, f"run.from={parent}", "run.stop_at=5")
+    assert best_step(fork) == max(step for step in RunFolder(improved).best_steps() if step <= 4)
+    run_training(half_blind, tints, fork, *IMPROVING)
+    assert records(fork / "verdicts.jsonl") == records(improved / "verdicts.jsonl")
+
+
+def test_two_ranks_give_the_same_verdicts_and_the_same_best(improved, half_blind, tints, tmp_path):
+    run = tmp_path / "run"
+    evaluating = ["eval", f"model={run}", f"train={tints}", "holdout=0.4", f"out={tmp_path / 'out'}"]
+    commands = [["train", *adapting(half_blind, tints, run, *IMPROVING, "eval.source_size_images=12")], evaluating]
+    shown = torchrun(2, "-m", "tests.support.eval_script", json.dumps(commands))
+    assert shown.count("\nverdict against the starting weights at 16 px: better.") == 2 and "at 224 px" in shown
+    for one, two in zip(records(improved / "verdicts.jsonl"), records(run / "verdicts.jsonl"), strict=True):
+        assert two["is_best"] == one["is_best"] and two["choice"] == pytest.approx(one["choice"], abs=0.1)
+    torch.testing.assert_close(weights(run / "best"), weights(improved / "best"), atol=2e-3, rtol=0)
+
+
+def test_each_student_with_starting_weights_keeps_its_own_best(model, tints, tmp_path):
+    students = [f"students.vit_s.init.weights={model}", "students.vit_b.model.dim=16", "students.vit_b.model.depth=1"]
+    students += ["students.vit_b.model.heads=2", "students.vit_s_plus=null", "students.vit_l=null"]
+    students += [
+        "students.vit_s.distill.ranks=1",
+        "students.vit_b.distill.ranks=1",
+        "students.vit_b.model.patch_size=8",
+    ]
+    overrides = adapting(model, tints, tmp_path, "run.steps=1", f"distill.teacher={model}", "distill.loss=features")
+    overrides = [word for word in overrides if not word.startswith(("recipe=", "init.", "heads."))]
+    shown = torchrun(2, "-m", "dinotrain", "train", "recipe=dinov3_multidistill", *overrides, *students)
+    assert "vit_s: best: " in shown and "against the random starting weights" in shown
+    assert_same(weights(tmp_path / "vit_s/best"), weights(model))
+    assert not (tmp_path / "vit_b/best").exists()
+
+
+@pytest.mark.parametrize(
+    "adapter", [["adapt.lora_rank=2"], [f"plugins={ROOT / 'examples/model.py'}", "ext.lora.rank=2"]]
+)
+def test_the_best_of_a_run_with_adapters_is_a_plain_backbone(model, tints, tmp_path, adapter):
+    run = run_training(model, tints, tmp_path / "run", *WRECKING, "run.steps=1", *adapter)
+    assert_same(weights(run / "best"), weights(model))
+
+
+def test_a_run_says_why_it_cannot_tell(model, tints, tmp_path):
+    unlabelled = run_training(model, tints / "red", tmp_path / "unlabelled", "run.steps=1")
+    assert "cannot tell whether training helped, because no labelled images were scored" in log(unlabelled)
+    assert not (unlabelled / "best").exists()
+
+    for name, change in (("other images", "eval.holdout=0.2"), ("older release", "log.every=5")):
+        run = run_training(model, tints, tmp_path / name, "run.steps=2", "run.stop_at=1", "eval.keep_best=false")
+        if name == "older release":
+            (run / "verdicts.jsonl").unlink()
+        run_training(model, tints, run, "run.steps=2", change)
+        assert "because the starting weights were not scored on these images" in log(run)
+        assert not (run / "best").exists()
