@@ -9,7 +9,10 @@ from dinotrain.report.verdict import BETTER, CANNOT_TELL, WORSE, Difference, Ver
 _RESAMPLES = 2000
 _MIN_GROUPS = 10  # With fewer, a bootstrap interval is far too narrow.
 _MIN_DIFFERENCE = 0.5  # percentage points
-_ROUNDING = 0.03  # bf16 moves the cosines between images by less than this share of their size.
+_MIN_IMAGES_CHANGED = 2  # In a small set, one close call that flips is worth more than `_MIN_DIFFERENCE`.
+# What rounding can do. bf16 moved the cosines of facebook/dinov2-small on cell images by 7% of their size.
+_ROUNDING_OF_COSINES = 0.15
+_ROUNDING_OF_SCORE = 3.0  # percentage points
 
 
 def compare_scores(before: ImageScores, after: ImageScores) -> Verdict | None:
@@ -27,29 +30,33 @@ def compare_scores(before: ImageScores, after: ImageScores) -> Verdict | None:
     group_count = bootstrap["groups_scored"]
     has_enough_groups = group_count >= _MIN_GROUPS
     doubt = None
-    if _have_same_features(before, after):
+    if _have_same_features(before, after) and abs(bootstrap["score"]) < _ROUNDING_OF_SCORE:
         doubt = "the features are nearly the same, apart from shift and scale"
     elif not has_enough_groups:
         doubt = f"it takes at least {_MIN_GROUPS} independent images or groups"
 
+    least_gain = max(_MIN_DIFFERENCE, 100 * _MIN_IMAGES_CHANGED / len(after.groups))
     differences = {}
     for name in gains:
         interval = bootstrap["intervals"][name] if has_enough_groups else None
-        answer, reason = (CANNOT_TELL, doubt) if doubt else _judge(bootstrap[name], *bootstrap["intervals"][name])
+        answer, reason = (
+            (CANNOT_TELL, doubt) if doubt else _judge(bootstrap[name], bootstrap["intervals"][name], least_gain)
+        )
         differences[name] = Difference(float(old[name].mean()), float(new[name].mean()), interval, answer, reason)
     return Verdict(after.image_size, len(after.groups), group_count, after.bank_images, differences)
 
 
-def _judge(gain: float, low: float, high: float) -> tuple[str, str | None]:
+def _judge(gain: float, interval: list[float], least_gain: float) -> tuple[str, str | None]:
     """Returns the answer, and the reason for `CANNOT_TELL`."""
+    low, high = interval
     if low <= 0 <= high:
         return CANNOT_TELL, "the interval includes 0"
-    if abs(gain) < _MIN_DIFFERENCE:
-        return CANNOT_TELL, f"the difference is below {_MIN_DIFFERENCE} points"
+    if abs(gain) < least_gain:
+        return CANNOT_TELL, f"the difference is below {least_gain:.1f} points"
     return BETTER if gain > 0 else WORSE, None
 
 
 def _have_same_features(before: ImageScores, after: ImageScores) -> bool:
     """Rounding flips a few close calls. By chance they may all flip one way, which the interval would take for real."""
     change = np.linalg.norm(np.subtract(after.similarities, before.similarities))
-    return bool(change < _ROUNDING * np.linalg.norm(before.similarities))
+    return bool(change < _ROUNDING_OF_COSINES * np.linalg.norm(before.similarities))

@@ -161,13 +161,10 @@ def test_two_ranks_give_the_same_verdicts_and_the_same_best(improved, half_blind
 
 
 def test_each_student_with_starting_weights_keeps_its_own_best(model, tints, tmp_path):
-    students = [f"students.vit_s.init.weights={model}", "students.vit_b.model.dim=16", "students.vit_b.model.depth=1"]
-    students += ["students.vit_b.model.heads=2", "students.vit_s_plus=null", "students.vit_l=null"]
-    students += [
-        "students.vit_s.distill.ranks=1",
-        "students.vit_b.distill.ranks=1",
-        "students.vit_b.model.patch_size=8",
-    ]
+    students = [f"students.vit_s.init.weights={model}", "students.vit_s_plus=null", "students.vit_l=null"]
+    for name in ("vit_s", "vit_b"):
+        own = "model.dim=32", "model.depth=4", "model.heads=2", "model.patch_size=8", "distill.ranks=1", "batch.micro=8"
+        students += [f"students.{name}.{word}" for word in own]
     overrides = adapting(model, tints, tmp_path, "run.steps=1", f"distill.teacher={model}", "distill.loss=features")
     overrides = [word for word in overrides if not word.startswith(("recipe=", "init.", "heads."))]
     shown = torchrun(2, "-m", "dinotrain", "train", "recipe=dinov3_multidistill", *overrides, *students)

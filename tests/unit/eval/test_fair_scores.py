@@ -14,7 +14,7 @@ from dinotrain.config.schema.data import SourceConfig
 from dinotrain.data.sources.opening import open_source
 from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.datasets.masks import MaskValues
-from dinotrain.eval.online import build_evaluation
+from dinotrain.eval.online_sets import build_evaluation
 from dinotrain.eval.probes.linear import choose_probes
 from dinotrain.eval.probes.online_segmentation import OnlineSegmentation
 from dinotrain.report.comparison_table import as_lines

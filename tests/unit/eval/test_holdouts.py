@@ -19,7 +19,7 @@ from dinotrain.data.sources.opening import open_data, open_source
 from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.datasets.leakage import find_overlap
 from dinotrain.eval.datasets.splits import paired_sets
-from dinotrain.eval.online import build_evaluation
+from dinotrain.eval.online_sets import build_evaluation
 from dinotrain.eval.probes.online_segmentation import OnlineSegmentation
 from dinotrain.objectives.group_losses import Metadata
 from dinotrain.train.start.run_data import open_despite_table

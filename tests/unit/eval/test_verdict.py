@@ -105,8 +105,10 @@ def test_too_few_groups_a_tiny_gain_and_other_images_give_no_verdict():
     groups = np.arange(90) // 10
     few = compare_scores(made_up(np.zeros(90), groups), made_up(np.ones(90), groups, seed=1))
     assert few.headline() == "cannot tell, because it takes at least 10 independent images or groups"
-    tiny = compare_scores(made_up(np.full(90, 0.5)), made_up(np.full(90, 0.501), seed=1))
+    tiny = compare_scores(made_up(np.full(900, 0.5)), made_up(np.full(900, 0.501), seed=1))
     assert tiny.headline() == "cannot tell, because the difference is below 0.5 points"
+    one_image = compare_scores(made_up(np.full(40, 0.5)), made_up(np.full(40, 0.525), seed=1))
+    assert one_image.headline() == "cannot tell, because the difference is below 5.0 points"
     assert compare_scores(made_up(np.ones(90)), replace(made_up(np.ones(90)), identity="other")) is None
 
 

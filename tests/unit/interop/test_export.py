@@ -79,7 +79,7 @@ def test_bf16_from_a_checkpoint_that_is_pruned_meanwhile_with_its_card(train, tm
         out = export(saved, tmp_path / "out", "dtype=bf16")
     assert_same(weights(out), {name: weight.bfloat16().float() for name, weight in wanted.items()})
     _, front, card = (out / "README.md").read_text().split("---\n")
-    assert yaml.safe_load(front)["license"] == "mit" and "- knn: " in card and "mean [0.5, 0.5, 0.5]" in card
+    assert yaml.safe_load(front)["license"] == "mit" and "; knn: " in card and "mean [0.5, 0.5, 0.5]" in card
     assert r"a &lt;b&gt;\*model\*, as the start" in card and "dinov3_vits16, step 3" in card
     student = weights(export(run, tmp_path / "student", "network=student"))
     assert not torch.equal(student["cls_token"], weights(run)["cls_token"])
