@@ -81,6 +81,10 @@ INIT_FILE = when(lambda config: config.init.weights, "without init.weights", ref
 TEACHER_FILE = when(lambda config: config.distill.teacher, "without distill.teacher", refuses=True)
 GRAM_FILE = when(lambda config: config.gram.weights, "without gram.weights", refuses=True)
 
+AUTO_LENGTH = when(
+    lambda config: config.run.steps is None and config.run.epochs is None, "beside run.steps or run.epochs"
+)
+
 # Images and views
 
 TABLE = when_section(lambda data: data.table, "without data.table", refuses=True)
@@ -96,7 +100,19 @@ BLUR = when(lambda config: any(config.colour.blur), "with colour.blur=[0,0,0]")
 # The loss
 
 PATCH_LOSS = when(lambda config: config.heads.patch_mode != "none", "with heads.patch_mode=none")
-PROTOTYPE_LOSS = when(lambda config: config.distill.loss != "features", "with distill.loss=features")
+HEADS = when(lambda config: config.heads.cls.exists, "with heads.cls.last_layer=none")
+
+
+def _why_no_prototypes(subject: Subject) -> str | None:
+    if subject.settings.distill.loss == "features":
+        return "with distill.loss=features"
+    return HEADS.why_not(subject)
+
+
+PROTOTYPE_LOSS = Condition(_why_no_prototypes)
+NEIGHBOUR_LOSS = when(
+    lambda config: config.neighbours.weight, "with neighbours.weight=0", exempt=["neighbours", "neighbours.weight"]
+)
 SINKHORN = when(lambda config: config.loss.targets == "sinkhorn", "with loss.targets={loss.targets}")
 CENTERING = when(lambda config: config.loss.targets == "centering", "with loss.targets={loss.targets}")
 REGULARISER = when(lambda config: config.loss.has_regulariser, "with loss.koleo_weight=0")

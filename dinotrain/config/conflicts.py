@@ -37,6 +37,7 @@ def check_conflicts(config: Config) -> None:
     _check_run(config)
     _check_schedules(config)
     _check_starting_weights(config)
+    _check_neighbour_loss(config)
     _check_distillation(config)
 
 
@@ -192,8 +193,10 @@ def _check_run(config: Config) -> None:
         unknown = set(run.needs) - values_by_key(config).keys()
         if unknown:
             raise UserError(f"run.needs names {min(unknown)!r}, which is no setting")
-    if run.steps is None and run.epochs is None:
+    if run.steps is None and run.epochs is None and run.auto.epochs is None:
         raise UserError("give the run a length with run.steps or run.epochs")
+    if run.auto.least_steps > run.auto.most_steps:
+        raise UserError(f"run.auto.least_steps must be at most run.auto.most_steps={run.auto.most_steps}")
 
 
 def _check_schedules(config: Config) -> None:
@@ -221,6 +224,28 @@ def _check_starting_weights(config: Config) -> None:
         raise UserError("adapt.last_blocks and adapt.lora_rank would freeze random weights; give init.weights")
 
 
+def _check_neighbour_loss(config: Config) -> None:
+    if not config.heads.cls.exists:
+        _check_without_heads(config)
+    if not config.neighbours.weight:
+        return
+    if _expects_teacher(config):
+        raise UserError("the neighbour loss cannot be used in distillation; set neighbours.weight=0")
+    if config.batch.micro < 2:
+        raise UserError("the neighbour loss centres each micro-batch: set batch.size and batch.micro to 2 or more")
+    if config.neighbours.memory_size < config.batch.size:
+        raise UserError(f"neighbours.memory_size must be at least batch.size={config.batch.size}")
+
+
+def _check_without_heads(config: Config) -> None:
+    if not config.neighbours.weight:
+        raise UserError(
+            "heads.cls.last_layer=none needs a neighbours.weight above 0; after such a stage, set init.carry=backbone"
+        )
+    if config.heads.patch_mode != "none" or config.schedule.backbone_freeze.is_positive:
+        raise UserError("heads.cls.last_layer=none needs heads.patch_mode=none, and no schedule.backbone_freeze")
+
+
 def _check_distillation(config: Config) -> None:
     if config.students and not _expects_teacher(config):
         raise UserError("students need a distill.teacher")
@@ -230,7 +255,9 @@ def _check_distillation(config: Config) -> None:
         _check_feature_matching(config)
         return
     patch_head = config.heads.for_patches or config.heads.cls
-    if not (config.heads.cls.has_prototypes and patch_head.has_prototypes):
+    if config.heads.cls.exists and not patch_head.exists:
+        raise UserError("for a run without a patch head, set heads.patch_mode=none in place of heads.patch.last_layer")
+    if "linear" in (config.heads.cls.last_layer, patch_head.last_layer):
         raise UserError(
             "heads with last_layer=linear are for distill.loss=features; after such a stage, set init.carry=backbone"
         )

@@ -1,4 +1,4 @@
-"""Turns lengths that are given in epochs, or as a share of the run, into steps."""
+"""Turns lengths that are given in epochs or as a share of the run into steps, and fits heads to the data."""
 
 import copy
 import math
@@ -10,6 +10,8 @@ from dinotrain.config.schema.schedule import LENGTH_UNITS, Duration, Schedule
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
 
+_LEAST_PROTOTYPES = 128
+
 
 def resolve_lengths(config: Config, images: int, stored: Config | None = None) -> Config:
     """A copy of `config` in which the run and every duration have their `steps`. An epoch has `images` images.
@@ -20,6 +22,8 @@ def resolve_lengths(config: Config, images: int, stored: Config | None = None) -
     config = copy.deepcopy(config)
     if config.run.steps is None:
         config.run.steps = _run_steps(config, images, stored)
+    if config.run.auto.images_per_prototype:
+        _fit_prototypes(config, images, stored)
 
     loss_weights = config.loss_weights  # copies, which are written back below
     stored_durations = _durations(stored, stored.loss_weights) if stored else {}
@@ -56,10 +60,31 @@ def other_units(key: str, keys: Collection[str]) -> list[str]:
 
 
 def _run_steps(config: Config, images: int, stored: Config | None) -> int:
-    assert config.run.epochs is not None
-    if stored and stored.run.steps and stored.run.epochs == config.run.epochs:
+    run = config.run
+    if run.epochs is not None:
+        if stored and stored.run.steps and stored.run.epochs == run.epochs:
+            return stored.run.steps
+        return max(_epochs_to_steps(run.epochs, images, config.batch.size), 1)
+
+    auto = run.auto
+    assert auto.epochs is not None
+    if stored and stored.run.steps and stored.run.auto == auto:
         return stored.run.steps
-    return max(_epochs_to_steps(config.run.epochs, images, config.batch.size), 1)
+    steps = math.ceil(auto.epochs * images / config.batch.size)
+    return min(max(steps, auto.least_steps), auto.most_steps)
+
+
+def _fit_prototypes(config: Config, images: int, stored: Config | None) -> None:
+    """A new run's heads get the nearest power of two to what `run.auto.images_per_prototype` asks for."""
+    heads = config.heads
+    if stored:
+        heads.cls.prototypes = stored.heads.cls.prototypes
+        heads.patch.prototypes = stored.heads.patch.prototypes
+        return
+    assert config.run.auto.images_per_prototype is not None
+    wanted = max(images / config.run.auto.images_per_prototype, _LEAST_PROTOTYPES)
+    for head in (heads.cls, heads.patch):
+        head.prototypes = min(2 ** round(math.log2(wanted)), head.prototypes)
 
 
 def _duration_steps(duration: Duration, stored: Duration | None, config: Config, images: int) -> int | None:

@@ -219,7 +219,11 @@ class HeadSpec:
         2048, "Hidden width of the head's MLP.", least=1, most=2**18, applies_when=conditions.PROTOTYPE_LOSS
     )
     bottleneck: int = setting(
-        256, "Width of the normalised vector that is multiplied with the prototypes.", least=1, most=65_536
+        256,
+        "Width of the normalised vector that is multiplied with the prototypes.",
+        least=1,
+        most=65_536,
+        applies_when=conditions.HEADS,
     )
     prototypes: int = setting(
         65536,
@@ -232,13 +236,17 @@ class HeadSpec:
         "plain",
         "The prototypes are unconstrained (`plain`), weight-normalised (`unit`), or weight-normalised with a trained "
         "gain (`gain`). With `linear` the whole head is one linear layer with `bottleneck` outputs, for "
-        "`distill.loss=features`.",
-        choices=("plain", "unit", "gain", "linear"),
+        "`distill.loss=features`. With `none` there is no head and no teacher, and `neighbours.weight` gives the loss.",
+        choices=("plain", "unit", "gain", "linear", "none"),
     )
 
     @property
     def has_prototypes(self) -> bool:
-        return self.last_layer != "linear"
+        return self.last_layer not in ("linear", "none")
+
+    @property
+    def exists(self) -> bool:
+        return self.last_layer != "none"
 
 
 @dataclass

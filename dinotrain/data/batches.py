@@ -54,6 +54,7 @@ class RawBatch(NamedTuple):
     unreadable: list[str]  # the problem of each image that was replaced
     meta: dict[str, Tensor] | None = None  # only if a loss asks for metadata
     place: Sequence[int] = (0, 0)  # the step among all stages, and the micro-batch's number
+    indices: Tensor | None = None  # of the images in the source; only for the neighbour loss
 
 
 class MicroBatch(NamedTuple):
@@ -66,6 +67,7 @@ class MicroBatch(NamedTuple):
     randomness: ForwardRandomness
     meta: dict[str, Tensor] | None = None
     place: Sequence[int] = (0, 0)
+    indices: Tensor | None = None
 
 
 class BatchCrops(NamedTuple):
@@ -94,6 +96,7 @@ def draw_batch(config: Config, source: Source, step: int, micro: int, fetched: I
         unreadable=crops.unreadable,
         meta=meta,
         place=(config.init.first_step + step, micro),
+        indices=torch.tensor(crops.indices) if config.neighbours.weight else None,
     )
 
 
@@ -265,4 +268,6 @@ def finish_batch(raw: RawBatch, config: Config, device: torch.device, dtype: tor
     local_crops = None if raw.local_crops is None else finish(raw.local_crops)
     gram_crops = None if raw.gram_crops is None else finish(raw.gram_crops)
     global_crops = finish(raw.global_crops)
-    return MicroBatch(global_crops, local_crops, gram_crops, raw.masks, raw.randomness, raw.meta, raw.place)
+    return MicroBatch(
+        global_crops, local_crops, gram_crops, raw.masks, raw.randomness, raw.meta, raw.place, raw.indices
+    )

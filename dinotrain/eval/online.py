@@ -1,7 +1,7 @@
 """Scores and pictures during a training run. They use small sets of images, which the ranks share."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -13,12 +13,10 @@ from PIL import Image
 from torch import Tensor
 
 from dinotrain.config.schema.training import Config
-from dinotrain.data.device_transfer import to_device
-from dinotrain.data.loader import Workers, prefetch
-from dinotrain.data.loader_failures import read_together
+from dinotrain.data.loader import Workers
 from dinotrain.data.sources.base import Source
 from dinotrain.distributed.calls import on_main_rank_patiently
-from dinotrain.distributed.collectives import all_gather, all_reduce_sum
+from dinotrain.distributed.collectives import all_reduce_sum
 from dinotrain.distributed.ranks import World, is_main
 from dinotrain.errors import warning
 from dinotrain.eval.datasets.labelled import LabelledImages, fixed_shuffle
@@ -26,6 +24,7 @@ from dinotrain.eval.datasets.unreadable import TooManyUnreadable, require_readab
 from dinotrain.eval.knn import knn_predict
 from dinotrain.eval.probes.online_segmentation import OnlineSegmentation
 from dinotrain.eval.verdict.scores import MAX_IMAGES, Embedded, ImageScores, cross_validate, score_images
+from dinotrain.inference.in_run import SharedReading
 from dinotrain.inference.inside import cls_attention
 from dinotrain.inference.views import Viewing
 from dinotrain.models.backbone import Features
@@ -63,16 +62,11 @@ class OnlineKnn:
         self, encode: Callable[[Tensor], Tensor], viewing: Viewing, world: World, device: torch.device, workers: Workers
     ) -> tuple[Embedded, Embedded]:
         """Returns the bank and the queries. `encode` maps normalised images to [N, D]. All ranks must call this."""
+        reading = SharedReading(viewing, 2 * self.config.batch.micro, world, device, workers)
 
         def embed_set(images: LabelledImages, set_name: str) -> Embedded:
-            rank_features = []
-            rank_readable = []
-            batches = _padded_batches(self.config, viewing, images.source, images.indices, world, device, workers)
-            for views, readable in batches:
-                rank_features.append(encode(views).float())
-                rank_readable.append(readable)
-            features = all_gather(torch.cat(rank_features))
-            positions = all_gather(torch.cat(rank_readable)).nonzero()[:, 0].numpy(force=True)
+            features, is_readable = reading.embed(encode, images.source, images.indices)
+            positions = is_readable.nonzero()[:, 0].numpy(force=True)
             require_readable(images, positions, set_name)
             return Embedded(images, features).select(positions)
 
@@ -162,8 +156,8 @@ class OnlineEvaluation:
         indices = fixed_shuffle(len(self.data), _DIAGNOSED_IMAGES)
         totals = torch.zeros(1 + len(_DIAGNOSTICS), device=device)  # The first entry counts the images.
         examples: list[ImageFeatures] = []
-        viewing = Viewing.of_run(config)
-        for views, readable in _padded_batches(config, viewing, self.data, indices, world, device, workers):
+        reading = SharedReading(Viewing.of_run(config), 2 * config.batch.micro, world, device, workers)
+        for views, readable in reading.batches(self.data, indices):
             features, attention = self._features_and_attention(network, views)
             rows = torch.cat([readable[:, None], dense_diagnostics(features)], 1)
             totals += rows[readable].sum(0)
@@ -223,27 +217,3 @@ def dense_diagnostics(features: Features) -> Tensor:
     cls_similarity = (patches @ F.normalize(features.cls, dim=-1)[..., None]).mean((1, 2))
     locality = similarity_at(1) - similarity_at(max(side // 2, 2))
     return torch.stack([cls_similarity, locality], 1)
-
-
-def _padded_batches(
-    config: Config,
-    viewing: Viewing,
-    source: Source,
-    indices: np.ndarray,
-    world: World,
-    device: torch.device,
-    workers: Workers,
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields this rank's normalised views, and which of them are readable images.
-
-    The batches are padded, because sharded weights need the same number of forward passes on every rank, and
-    compiled blocks need the same shape.
-    """
-    batch_size = 2 * config.batch.micro
-    images_per_rank = math.ceil(len(indices) / (batch_size * world.size)) * batch_size
-    starts = range(world.rank * images_per_rank, (world.rank + 1) * images_per_rank, batch_size)
-    batches = prefetch(
-        lambda start: viewing.read(source, indices[start : start + batch_size].tolist(), batch_size), starts, workers
-    )
-    for views in read_together(batches):
-        yield viewing.on_device(views.pixels, device), to_device(views.readable, device)

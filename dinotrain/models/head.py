@@ -52,6 +52,13 @@ class LinearHead(nn.Linear):
         return Projection(super().forward(features), features.new_empty(0))
 
 
+class NoHead(nn.Module):
+    """Hands on the features, for a run whose losses need no head."""
+
+    def forward(self, features: Tensor) -> Projection:
+        return Projection(features, features.new_empty(0))
+
+
 def l2_normalise(x: Tensor, eps: float = 1e-10) -> Tensor:
     """Return `x / sqrt(|x|² + eps²)` over the last axis, in float32. A smaller `eps` overflows in the gradient at 0.
 
@@ -61,5 +68,7 @@ def l2_normalise(x: Tensor, eps: float = 1e-10) -> Tensor:
     return F.rms_norm(x.float(), [width], eps=eps**2 / width) / math.sqrt(width)
 
 
-def build_head(dim: int, spec: HeadSpec) -> Head | LinearHead:
+def build_head(dim: int, spec: HeadSpec) -> Head | LinearHead | NoHead:
+    if not spec.exists:
+        return NoHead()
     return Head(dim, spec) if spec.has_prototypes else LinearHead(dim, spec.bottleneck)

@@ -16,6 +16,7 @@ from dinotrain.models.network import Network, Outputs
 from dinotrain.objectives import losses
 from dinotrain.objectives.diagnostics import feature_rank
 from dinotrain.objectives.group_losses import LossInputs, built_in_losses, collect_loss_inputs, plugin_losses
+from dinotrain.objectives.neighbours import Memory
 from dinotrain.objectives.terms import LossTerms
 from dinotrain.optim.schedules import StepValues
 
@@ -42,15 +43,16 @@ class StepTargets:
 
 
 class Objective(ABC, Generic[Target]):
-    """A subclass defines the targets and the losses on CLS tokens and patches. Gram, KoLeo and plug-ins work with any.
+    """A subclass defines the targets and the losses on CLS tokens and patches. The other terms work with any.
 
-    The objective also holds what its losses keep between steps: the centres and the Gram teacher.
+    The objective also holds what its losses keep between steps: the centres, the Gram teacher and the memory.
     """
 
     def __init__(self, config: Config, has_frozen_teacher: bool) -> None:
         self.config = config
         self.centres: dict[str, Tensor] = {}  # by head; only centering has any
         self.gram_teacher: Network | None = None  # `TrainState` builds it when the Gram term begins
+        self.memory: Memory | None = None  # `TrainState` builds it for the neighbour term
 
         # In distillation the student sees every patch, and the masks only choose which patches the loss reads.
         self._masks_student = config.model.mask_token and not has_frozen_teacher
@@ -110,6 +112,13 @@ class Objective(ABC, Generic[Target]):
         gram = losses.gram_loss(student.features.patches, anchor, self.config.gram.reduction)
         return LossTerms.single("gram", gram, schedule.gram_weight)
 
+    def neighbour_loss(self, student: Outputs, batch: MicroBatch) -> LossTerms:
+        if self.memory is None:
+            return LossTerms()
+        assert batch.indices is not None
+        loss = self.memory.loss(student.features.cls, batch.indices)
+        return LossTerms.single("neighbours", loss, self.config.neighbours.weight)
+
     def features_for_group_losses(
         self, student: Outputs, targets: MicroBatchTargets[Target], batch: MicroBatch
     ) -> LossInputs:
@@ -133,6 +142,10 @@ class Objective(ABC, Generic[Target]):
     def update_centres(self, next_centres: dict[str, Tensor], was_applied: Tensor) -> None:
         for head, centre in next_centres.items():
             self.centres[head].copy_(centre.where(was_applied, self.centres[head]))
+
+    def update_memory(self, was_applied: Tensor) -> None:
+        if self.memory is not None:
+            self.memory.update(was_applied)
 
     def active_gram_teacher(self, schedule: StepValues) -> Network | None:
         """The Gram teacher, if this step has a Gram term."""

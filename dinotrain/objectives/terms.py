@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 # The metrics of the built-in terms, in the order in which the console shows them.
-TERM_NAMES = ("dino", "ibot", "match_cls", "match_patches", "koleo", "kde", "sigreg", "gram")
+TERM_NAMES = ("dino", "ibot", "match_cls", "match_patches", "neighbours", "koleo", "kde", "sigreg", "gram")
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ SECTIONS = {
         "cls_patch_similarity",
         "patch_locality",
     ),
-    "Loss": ("loss", "dino", "ibot", "match_cls", "match_patches", "koleo", "kde", "sigreg", "gram"),
+    "Loss": ("loss", "dino", "ibot", "match_cls", "match_patches", "neighbours", "koleo", "kde", "sigreg", "gram"),
     "Health": (
         "teacher_entropy_cls",
         "teacher_entropy_patch",

@@ -69,6 +69,11 @@ def resolve_run(
     # 4. The command line. Steps 2 and 3 kept its values, so only its side effects and the plug-ins are left.
     if "crops.global_size" in overridden:
         _update(config, {"crops.sizes": []}, keep=overridden)
+    has_given_prototypes = overridden & {"heads.cls.prototypes", "heads.patch.prototypes"}
+    if has_given_prototypes or config.init.carry != "backbone" or config.distill.teacher:
+        if "run.auto.images_per_prototype" in overridden and config.run.auto.images_per_prototype:
+            raise UserError("run.auto.images_per_prototype is for new heads whose prototypes are not given")
+        config.run.auto.images_per_prototype = None
     apply_plugin_overrides(config, overrides)
 
     if student:

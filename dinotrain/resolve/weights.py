@@ -176,7 +176,8 @@ def _from_bare_backbone(config: Config, path: str, overridden: Collection[str]) 
 
     # A file's projection heads are taken by default, unless the user chose others or they must fit a teacher's.
     wants_other_heads = any(key.startswith(("heads.", "init.carry")) for key in overridden)
-    takes_heads_by_default = not (backbone.checkpoint or wants_other_heads or config.distill.teacher)
+    needs_heads = config.heads.cls.exists and not config.distill.teacher
+    takes_heads_by_default = needs_heads and not (backbone.checkpoint or wants_other_heads)
     if backbone.heads and (config.init.carry == "teacher" or takes_heads_by_default):
         values |= head_settings(backbone.heads.spec, config)
         if config.init.carry == "backbone":

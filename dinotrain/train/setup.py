@@ -47,6 +47,7 @@ from dinotrain.train.infra.out_of_memory import out_of_memory_advice
 from dinotrain.train.infra.runtime import choose_runtime, configure_torch, pci_addresses
 from dinotrain.train.loggers.console import Console
 from dinotrain.train.loggers.run_summary import describe_run, evaluation_notices, new_source_notices, setting_notices
+from dinotrain.train.memory_filler import MemoryFiller
 from dinotrain.train.monitor.evaluator import Evaluator
 from dinotrain.train.monitor.monitor import Monitor
 from dinotrain.train.monitor.watchdog import watch_for_stalls
@@ -270,6 +271,7 @@ class Job:
                     checkpoints,
                     Monitor(state, start, console, self.requests, saver, hosts, group.teacher_share),
                     Evaluator(state, evaluation, checkpoints, folder, console),
+                    MemoryFiller(state, progress.feed, console),
                 )
                 return trainer.run()
 

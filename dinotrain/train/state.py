@@ -13,13 +13,16 @@ from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import MicroBatch
 from dinotrain.distributed.dtensors import fill_from_whole, whole
 from dinotrain.distributed.process_groups import build_mesh
-from dinotrain.models.backbone import named_weights
+from dinotrain.models.backbone import Features, named_weights
+from dinotrain.models.head import Projection
 from dinotrain.models.initial import initial_weight
 from dinotrain.models.modified import HEAD_PREFIX, added_weights, build_student, plain_weights
 from dinotrain.models.network import Network, Outputs
 from dinotrain.objectives.base import Objective
 from dinotrain.objectives.feature_matching import FeatureMatching
+from dinotrain.objectives.neighbours import Memory
 from dinotrain.objectives.self_distillation import SelfDistillation
+from dinotrain.objectives.without_heads import WithoutHeads
 from dinotrain.optim.ema import copy_weights, update_ema
 from dinotrain.optim.optimizer import Optimizer
 from dinotrain.optim.rules import Rule
@@ -61,6 +64,8 @@ class TrainState:
             allow_graphs(_GRAPHS_PER_FUNCTION * len(config.by_size()) * max(len(config.model.stages), 1))
 
         self.objective = _choose_objective(config, runtime, self.distils)
+        if config.neighbours.weight:
+            self.objective.memory = Memory(config.neighbours, config.model.dim, runtime.device)
 
         student = build_student(config)
         self._plugin_weights = added_weights(student)
@@ -99,6 +104,10 @@ class TrainState:
     @property
     def centres(self) -> dict[str, Tensor]:
         return self.objective.centres
+
+    @property
+    def memory(self) -> Memory | None:
+        return self.objective.memory
 
     # The first weights
 
@@ -148,12 +157,21 @@ class TrainState:
 
     def run_teacher(self, batches: Sequence[MicroBatch]) -> Iterator[tuple[MicroBatch, Outputs]]:
         """Yield each micro-batch with the teacher's outputs, so that the caller can free those before the next pass."""
+        if not self.config.heads.cls.exists:
+            yield from ((batch, self._outputs_from_memory(batch)) for batch in batches)
+            return
         if self.shared_teacher is not None:
             yield from zip(batches, self.shared_teacher.run(batches), strict=True)
             return
         for batch in batches:
             yield batch, self.teacher(batch.global_crops, self.objective.teacher_patch_indices(batch))
         reshard(self.teacher)
+
+    def _outputs_from_memory(self, batch: MicroBatch) -> Outputs:
+        """Without a teacher, the diagnostics and the plug-ins get each image's stored feature for both its crops."""
+        assert self.memory is not None and batch.indices is not None
+        cls = self.memory.features_of(batch.indices).repeat(2, 1)
+        return Outputs(Features(cls, cls[:0]), Projection(cls, cls[:0]), None)
 
     def prepare_backward(self, is_last: bool) -> None:
         """Tell the student whether its next backward pass is the last of the step."""
@@ -202,6 +220,8 @@ class TrainState:
             parts["frozen_teacher"] = named_weights(self.teacher)
         if self.gram_teacher is not None:
             parts["gram_teacher"] = named_weights(self.gram_teacher)
+        if self.memory is not None:
+            parts["memory"] = self.memory.tensors()
 
         tensors = {}
         for prefix, part in parts.items():
@@ -216,6 +236,8 @@ class TrainState:
 
 
 def _choose_objective(config: Config, runtime: Runtime, has_frozen_teacher: bool) -> Objective[Any]:
+    if not config.heads.cls.exists:
+        return WithoutHeads(config, has_frozen_teacher)
     if config.distill.loss == "features":
         return FeatureMatching(config, has_frozen_teacher)
     return SelfDistillation(config, has_frozen_teacher, runtime.chunking, runtime.device)

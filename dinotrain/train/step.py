@@ -15,10 +15,11 @@ the scores into a distribution.
 - The Gram teacher, a copy of the EMA's backbone from an earlier step. It exists only for DINOv3's Gram loss, which is
   turned on late in training to keep the patch features from degrading.
 
-`state.objective` makes the targets and computes each loss term. `TrainState.__init__` chose it from two classes, which
-define what the student predicts:
+`state.objective` makes the targets and computes each loss term. `TrainState.__init__` chose it from three classes,
+which define what the student predicts:
 - `SelfDistillation`, as in the papers: the teacher's distributions over prototypes. The teacher is the EMA or frozen.
 - `FeatureMatching`: the features of a frozen teacher.
+- `WithoutHeads`: only an image's neighbours. No teacher runs.
 
 `batches` is this rank's share of the batch, as micro-batches that fit in memory. A rank is one process with one GPU.
 `schedule` holds the values that change from step to step, such as the learning rate, the teacher's softmax temperature,
@@ -92,7 +93,10 @@ def compute_loss(
         # Gram: the cosine similarities between a crop's patches (their Gram matrix) stay close to those of the Gram
         # teacher, which this call runs.
         gram = objective.gram_loss(outputs, batch, schedule)
-        micro_batch_losses.append(dino + ibot + gram)
+        # Neighbours, a term that the papers lack: each crop's CLS feature picks its image's nearest neighbours from a
+        # memory of stored features. It adapts pretrained weights while new heads have nothing to teach.
+        neighbours = objective.neighbour_loss(outputs, batch)
+        micro_batch_losses.append(dino + ibot + gram + neighbours)
 
         # The terms below the loop compare images across the group. Keep only what they read: the student's CLS
         # features of the two global crops [2, B, D], and whatever else a user's own loss has asked for.
@@ -147,7 +151,7 @@ def accumulate_gradients(
 
 
 def apply_gradients(state: TrainState, loss: Tensor, targets: StepTargets, schedule: StepValues) -> Metrics:
-    """Update the student, its EMA, the centres and the Gram teacher.
+    """Update the student, its EMA, the centres, the neighbour term's memory and the Gram teacher.
 
     If the loss, a centre or a gradient is NaN or infinite, nothing changes on any rank. The flags that decide this
     are boolean tensors, because a Python `if` would wait for the GPU.
@@ -156,6 +160,7 @@ def apply_gradients(state: TrainState, loss: Tensor, targets: StepTargets, sched
     # This checks and clips the gradients, updates the student, and moves the EMA towards it.
     grad_norms, was_applied = state.optimizer.step(schedule, is_finite, state.ema)
     state.objective.update_centres(targets.next_centres, was_applied)
+    state.objective.update_memory(was_applied)
     # On the few steps that the schedule names, the Gram teacher becomes a new copy of the EMA's backbone.
     state.refresh_gram_teacher(schedule, was_applied)
 

@@ -1,5 +1,6 @@
 """The loop around the step: it feeds in data, and writes metrics, scores and checkpoints. It knows no method."""
 
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 from signal import Signals
@@ -7,6 +8,7 @@ from signal import Signals
 from torch import Tensor
 
 from dinotrain.data.batches import RawBatch
+from dinotrain.data.loader import Workers
 from dinotrain.data.loader_failures import shared_failure
 from dinotrain.distributed.calls import is_raised_on_all_ranks
 from dinotrain.distributed.collectives import max_over_students
@@ -16,6 +18,7 @@ from dinotrain.optim.schedules import StepValues, values_at
 from dinotrain.runs.events import Kind
 from dinotrain.train.checkpoints import Checkpoints
 from dinotrain.train.data import Feed, TrainData
+from dinotrain.train.memory_filler import MemoryFiller
 from dinotrain.train.monitor.evaluator import Evaluator
 from dinotrain.train.monitor.monitor import Monitor
 from dinotrain.train.start.gram_teacher import describe_anchor
@@ -33,15 +36,16 @@ class Trainer:
     checkpoints: Checkpoints
     monitor: Monitor
     evaluator: Evaluator
+    memory_filler: MemoryFiller
 
     def run(self) -> Signals | None:
         """Train to the last step. Returns the signal that cut the run short, if one did."""
         settings = self.state.config.run
         assert settings.steps is not None
         step = self.checkpoints.start.steps_done
-        if stop := self._before_first_step(step):
-            return stop
         last_step = max(settings.stop_at or settings.steps, step)
+        if stop := self._before_first_step(step) or self._fill_memory_if_due(step, last_step, is_saved=True):
+            return stop
         with self.data.reading(range(step, last_step)) as feed:
             step, stop = self._loop(feed, step, last_step)
         self._finish(step, stop)
@@ -85,8 +89,9 @@ class Trainer:
                 # Scoring comes last, because a resumed run makes up for a missing score.
                 if should_score:
                     stop = self._score(step, is_saved)
-                    if stop:
-                        return step, stop
+                stop = stop or self._fill_memory_if_due(step, last_step, is_saved)
+                if stop:
+                    return step, stop
                 if should_log:
                     self.monitor.throughput.restart()
         return step, None
@@ -126,13 +131,23 @@ class Trainer:
 
     def _score(self, step: int, is_saved: bool) -> Signals | None:
         """Score the EMA. Returns the signal that cut the scoring short, if one did."""
-        self.checkpoints.saver.wait()  # scoring forks loader workers, which must not inherit a lock of the saver
+        return self._read_images(self.evaluator.score, step, is_saved)
+
+    def _fill_memory_if_due(self, step: int, last_step: int, is_saved: bool) -> Signals | None:
+        """Give the neighbour loss the images of the next steps. Returns the signal that cut that short, if one did."""
+        if step == last_step or not self.memory_filler.is_due(step):
+            return None
+        return self._read_images(self.memory_filler.fill, step, is_saved)
+
+    def _read_images(self, task: Callable[[int, Workers], None], step: int, is_saved: bool) -> Signals | None:
+        """Run a task that reads images between two steps. If it fails or is cut short, the step is saved."""
+        self.checkpoints.saver.wait()  # the task forks loader workers, which must not inherit a lock of the saver
         if world_size() > group_world_size():  # the other students train on, and would not learn of a failure
-            self.evaluator.score(step)
+            task(step, self.state.runtime.workers)
             return None
         try:
-            # Scoring may outlast the time that a scheduler leaves for a save, so an unsaved run stops it at once.
-            self.evaluator.score(step, self.data.workers(stop_at_once=not is_saved))
+            # It may outlast the time that a scheduler leaves for a save, so an unsaved run stops it at once.
+            task(step, self.data.workers(stop_at_once=not is_saved))
         except (UserError, OSError) as error:
             if world_size() > 1 and not is_raised_on_all_ranks(error):  # the other ranks would not join a save
                 raise

@@ -130,7 +130,8 @@ def _micro_batch_work(estimate: MemoryEstimate, config: Config, teacher_share: f
     kept_crops = crops_after_drop_path(model, student_crops(config, images))
     work.add(_backbone_work(model, kept_crops, student_passes, estimate))
     teacher_crops = [(2 * images * teacher_share, config.crops.global_size)]
-    work.add(_backbone_work(estimate.teacher_spec, teacher_crops, _Passes(), estimate))
+    if config.heads.cls.exists:  # Without heads there is no teacher.
+        work.add(_backbone_work(estimate.teacher_spec, teacher_crops, _Passes(), estimate))
     if config.gram_size:
         work.add(_backbone_work(model, [(2 * images, config.gram_size)], _Passes(), estimate))
     work.bytes_moved += _PER_LOGIT * _count_logits(config)

@@ -1,4 +1,4 @@
-"""The settings of the loss, of Gram anchoring and of distillation."""
+"""The settings of the loss, of its neighbour term, of Gram anchoring and of distillation."""
 
 from dataclasses import dataclass
 
@@ -35,7 +35,12 @@ class LossConfig:
     student_temperature: float = setting(
         0.1, "The student's temperature.", above=0, applies_when=conditions.PROTOTYPE_LOSS
     )
-    dino_weight: float = setting(1.0, "Weight of the DINO loss, or of matching the teacher's CLS feature.", least=0)
+    dino_weight: float = setting(
+        1.0,
+        "Weight of the DINO loss, or of matching the teacher's CLS feature.",
+        least=0,
+        applies_when=conditions.HEADS,
+    )
     ibot_weight: float = setting(
         1.0,
         "Weight of the iBOT loss, or of matching the teacher's patch features.",
@@ -64,6 +69,27 @@ class LossConfig:
     def has_regulariser(self) -> bool:
         """Whether a regulariser that spreads the features apart is on: KoLeo, KDE or SIGReg."""
         return bool(self.koleo_weight or self.kde_weight or self.sigreg_weight)
+
+
+@dataclass
+class NeighboursConfig:
+    weight: float = setting(
+        0.0, "Weight of the neighbour loss, in which each crop picks its image's nearest neighbours.", least=0
+    )
+    count: int = setting(
+        20, "Neighbours of an image, including itself. There is at most 1 for every 50 images in the memory.", least=1
+    )
+    temperature: float = setting(0.1, "Temperature of the softmax over the memory.", above=0)
+    momentum: float = setting(
+        0.5, "The share of an image's stored feature that is kept when the image is drawn.", least=0, most=1
+    )
+    memory_size: int = setting(
+        8192,
+        "Images whose features are stored. A larger set is taken in rounds of this many images.",
+        least=2,
+        most=2**20,
+        flags=Flag.FIXED,
+    )
 
 
 @dataclass

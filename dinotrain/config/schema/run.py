@@ -8,6 +8,30 @@ from dinotrain.config.network import NETWORK_HELP
 
 
 @dataclass
+class AutoConfig:
+    epochs: float | None = setting(
+        None,
+        "The run's length in epochs, if neither `run.steps` nor `run.epochs` is set.",
+        above=0,
+        most=MAX_EPOCHS,
+        applies_when=conditions.AUTO_LENGTH,
+    )
+    least_steps: int = setting(
+        1, "The fewest steps of such a run.", least=1, most=MAX_STEPS, applies_when=conditions.AUTO_LENGTH
+    )
+    most_steps: int = setting(
+        MAX_STEPS, "The most steps of such a run.", least=1, most=MAX_STEPS, applies_when=conditions.AUTO_LENGTH
+    )
+    images_per_prototype: float | None = setting(
+        None,
+        "New heads get about one prototype for so many images, but at least 128 and at most the recipe's number. "
+        "Giving a head's `prototypes` turns this off.",
+        above=0,
+        applies_when=conditions.PROTOTYPE_LOSS,
+    )
+
+
+@dataclass
 class RunConfig:
     dir: str | None = setting(
         None,
@@ -20,6 +44,7 @@ class RunConfig:
     )
     steps: int | None = setting(None, "Length of the run in steps.", least=1, most=MAX_STEPS, common=True)
     epochs: float | None = setting(None, "Length of the run in epochs.", above=0, most=MAX_EPOCHS, common=True)
+    auto: AutoConfig = setting(AutoConfig(), "What a new run takes from the number of images.")
     stop_at: int | None = setting(
         None,
         "Save and stop after this step; the schedules do not change.",

@@ -9,7 +9,7 @@ from dinotrain.config.fields import Flag, from_dict, setting
 from dinotrain.config.network import AdaptConfig, BackboneSpec, HeadsSpec
 from dinotrain.config.schema.cluster import ClusterConfig
 from dinotrain.config.schema.data import EXT_HELP, PLUGINS_HELP, DataConfig
-from dinotrain.config.schema.objective import DistillConfig, GramConfig, LossConfig
+from dinotrain.config.schema.objective import DistillConfig, GramConfig, LossConfig, NeighboursConfig
 from dinotrain.config.schema.operation import (
     CheckpointConfig,
     ComputeConfig,
@@ -62,6 +62,9 @@ class Config:
     )
     loss: LossConfig = setting(
         LossConfig(), "The teacher's targets, and the terms of the loss.", flags=Flag.PER_STUDENT
+    )
+    neighbours: NeighboursConfig = setting(
+        NeighboursConfig(), "The neighbour loss, for pretrained weights.", applies_when=conditions.NEIGHBOUR_LOSS
     )
     gram: GramConfig = setting(
         GramConfig(), "Gram anchoring. `schedule.gram_weight` turns it on.", applies_when=conditions.GRAM_LOSS

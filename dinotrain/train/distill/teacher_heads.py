@@ -1,6 +1,6 @@
 """Heads for a teacher that has none, as released weights do.
 
-Before the distillation starts, a run of the recipe `continue` trains heads on the teacher's frozen backbone.
+Before the distillation starts, a short run trains heads on the teacher's frozen backbone.
 """
 
 import copy
@@ -22,6 +22,16 @@ from dinotrain.runs.remote import located, with_urls
 from dinotrain.weights.backbone import find_checkpoint, open_backbone
 from dinotrain.weights.stored_backbone import StoredBackbone
 
+# How the heads learn. A resume compares these values with the stored ones, so they must not change.
+_HEAD_TRAINING = {
+    "optim.layer_decay": "0.9",
+    "schedule.lr_scaling": "none",
+    "schedule.head_lr": "5.0e-4",
+    "schedule.lr": "{peak:2.0e-5,warmup:{share:0.05}}",
+    "schedule.momentum.peak": "0.97",
+    "schedule.temperature": "{start:0.04,peak:0.04}",
+}
+
 
 def heads_are_done(folder: Path, student: Config) -> bool:
     """Whether `folder` holds a finished run of the heads. Refuses one that was made for other settings."""
@@ -42,19 +52,18 @@ def heads_config(student: Config, folder: Path, ranks: int) -> Config:
     """The settings of the run that trains the heads, with the prototypes, data and crops of the resolved `student`."""
     distill = student.distill
     assert distill.teacher is not None
-    recipe = compose_config({"recipe": "continue"})
+    recipe = compose_config(_HEAD_TRAINING)
     teacher_spec = open_backbone(distill.teacher, distill.network).spec
     steps = max(distill.head_training.steps or 0, 1)
 
     config = copy.deepcopy(student)
-    config.name = "continue"
+    config.name = "continue"  # Stored runs of heads have this name.
     config.run = RunConfig(with_urls(str(folder)), steps, accept_changes=student.run.accept_changes)
 
     # The network is the teacher's backbone, which stays frozen.
     config.init = InitConfig(distill.teacher, network=distill.network)
     config.model = replace(teacher_spec, mask_token=teacher_spec.has_attention, drop_path=0.0, rope_rescale=1.0)
 
-    # The recipe says how the heads are trained.
     config.schedule = recipe.schedule
     config.schedule.backbone_freeze = Duration(steps)
     config.optim = recipe.optim

@@ -79,7 +79,7 @@ def flops_per_image(config: Config, frozen_teacher: NetworkSpec | None = None, t
 
     teacher_flops = backbone_flops(teacher.backbone, global_crops, config.crops.global_size)
     teacher_flops += heads_flops(teacher, global_crops)
-    total = teacher_share * teacher_flops
+    total = teacher_share * teacher_flops if config.heads.cls.exists else 0  # Without heads there is no teacher.
     # A backward pass through the heads costs two forward passes.
     total += 3 * heads_flops(student, global_crops + config.crops.local_count * images)
     for count, side in student_crops(config, images):
@@ -130,6 +130,8 @@ def convolutional_cost(spec: BackboneSpec, side: int) -> ConvolutionalCost:
 
 def _head_flops(dim: int, head: HeadSpec) -> float:
     """Return the FLOPs of a head's forward pass for one token."""
+    if not head.exists:
+        return 0
     if not head.has_prototypes:
         return 2 * dim * head.bottleneck
     return 2 * (head.hidden * (dim + head.hidden + head.bottleneck) + head.bottleneck * head.prototypes)

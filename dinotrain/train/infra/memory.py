@@ -101,7 +101,12 @@ class MemoryEstimate:
             values += self.teacher.total
         if self.config.gram_size:
             values += self.student.backbone
-        return FLOAT32 * values
+        return FLOAT32 * values + self._memory_bytes()
+
+    def _memory_bytes(self) -> int:
+        """The size of the neighbour loss's memory, which is not sharded."""
+        settings = self.config.neighbours
+        return FLOAT32 * settings.memory_size * self.config.model.dim if settings.weight else 0
 
     def memory(self) -> dict[str, float]:
         """Return the bytes at the step's peak, by kind."""
@@ -112,7 +117,7 @@ class MemoryEstimate:
         return {
             "state": self._sharded_state_bytes() + gradients,
             "gathered weights": gathered,
-            "activations": activations + self._crop_bytes(),
+            "activations": activations + self._crop_bytes() + self._neighbour_loss_bytes(),
         }
 
     def traffic(self) -> tuple[float, float]:
@@ -279,11 +284,20 @@ class MemoryEstimate:
             if config.loss.targets == "sinkhorn":
                 saved += min(self._value_bytes * teacher_rows * head.prototypes, chunking.keep_bytes)
             logit_bytes.append(FLOAT32 * student_rows * head.prototypes)
-        logits_at_once = min(max(logit_bytes), chunking.chunk_bytes) if chunking.enabled else sum(logit_bytes)
+        largest = max(logit_bytes, default=0)
+        logits_at_once = min(largest, chunking.chunk_bytes) if chunking.enabled else sum(logit_bytes)
         return _Activations(saved, 4 * logits_at_once)  # The cross-entropy holds about four tensors of that size.
+
+    def _neighbour_loss_bytes(self) -> int:
+        """The memory exists in up to three copies, and the logits in four."""
+        config = self.config
+        crops = (2 + config.crops.local_count) * config.batch.micro
+        return 3 * self._memory_bytes() + 4 * crops * self._memory_bytes() // config.model.dim
 
     def _head_rows(self) -> list[_HeadRows]:
         config = self.config
+        if not config.heads.cls.exists:
+            return []
         global_crops = 2 * config.batch.micro
         all_crops = global_crops + config.crops.local_count * config.batch.micro
         heads = [_HeadRows(config.heads.cls, global_crops, all_crops)]

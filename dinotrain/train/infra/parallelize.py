@@ -17,6 +17,7 @@ from dinotrain.kernels.fuse import fuse_block, fuse_vit
 from dinotrain.kernels.fused_vit import FusedViT
 from dinotrain.kernels.norm_cpu import fix_norm_gradients
 from dinotrain.models.backbone import Backbone
+from dinotrain.models.head import NoHead
 from dinotrain.models.network import Network
 from dinotrain.models.vit import ViT
 from dinotrain.optim.mixed_precision import Bf16Weights
@@ -111,7 +112,7 @@ def _shard(network: Network, runtime: Runtime, mesh: DeviceMesh) -> None:
     reshards_blocks = not keeps_weights(network, runtime)
     blocks = [shard(block, reshard_after_forward=reshards_blocks) for block in network.backbone.list_blocks()]
     for head in (network.cls_head, network.patch_head):
-        if head is not None:
+        if head is not None and not isinstance(head, NoHead):
             shard(head, reshard_after_forward=False)  # The backward pass starts with the heads.
     root = shard(network, reshard_after_forward=False)
     # By default, FSDP prefetches in the forward pass only while the host runs ahead of the GPU.

@@ -43,8 +43,8 @@ class Evaluator:
         """Whether this job or an earlier one has scored the step."""
         return on_main_rank(lambda: any(record["step"] == step for record in read_records(self.folder.scores)))
 
-    def score(self, step: int, workers: Workers | None = None) -> None:
-        findings = self._evaluate_or_reuse(step, workers or self.state.runtime.workers)
+    def score(self, step: int, workers: Workers) -> None:
+        findings = self._evaluate_or_reuse(step, workers)
         verdicts = self._verdicts()
         record = on_main_rank(lambda: verdicts.judge(step, findings))
         if record and record.is_best:

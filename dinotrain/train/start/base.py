@@ -99,13 +99,15 @@ class Start(ABC):
         """Fills everything except the frozen teacher."""
 
 
-def is_plugin_head(key: str) -> bool:
-    """Whether a checkpoint's tensor belongs to the head of a plug-in's loss, which a resume may add or remove."""
+def is_optional(key: str) -> bool:
+    """Whether a checkpoint's tensor belongs to a loss that a resume may add or remove."""
+    if key.startswith("memory."):
+        return True
     # Keys are like `student.MODULE...`, or `optimizer.STATE.MODULE...`.
     position = 2 if key.startswith("optimizer.") else 1
     return key.split(".")[position].startswith(HEAD_PREFIX)
 
 
-def without_new_heads(tensors: dict[str, Tensor], saved: Checkpoint) -> dict[str, Tensor]:
-    """Leaves out the plug-in heads that the checkpoint does not have. They keep their initial values."""
-    return {key: tensor for key, tensor in tensors.items() if key in saved.index.shapes or not is_plugin_head(key)}
+def without_new_losses(tensors: dict[str, Tensor], saved: Checkpoint) -> dict[str, Tensor]:
+    """Leaves out the plug-in heads and the memory if the checkpoint lacks them. They keep their initial values."""
+    return {key: tensor for key, tensor in tensors.items() if key in saved.index.shapes or not is_optional(key)}

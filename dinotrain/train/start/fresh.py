@@ -9,7 +9,7 @@ from dinotrain.models.backbone import named_weights
 from dinotrain.optim.ema import copy_weights
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.history import Origin
-from dinotrain.train.start.base import Start, without_new_heads
+from dinotrain.train.start.base import Start, without_new_losses
 from dinotrain.train.start.gram_teacher import describe_anchor
 from dinotrain.train.state import TrainState
 from dinotrain.weights.stored_backbone import StoredBackbone
@@ -55,6 +55,8 @@ class FromScratch(Start):
         return {role: weights for role, weights in candidates.items() if weights}
 
     def _describe_teacher(self, config: Config) -> str:
+        if not config.heads.cls.exists:
+            return "none; the targets are each image's neighbours"
         if not self.teacher:
             return "the student's EMA"
         if self.needs_teacher_heads:
@@ -91,6 +93,8 @@ class FromBackbone(FromScratch):
         return {"start": self.backbone} | super()._weights_by_role()
 
     def _describe_student(self, config: Config) -> str:
+        if not config.heads.cls.exists:
+            return f"{config.init.weights}, without heads"
         heads = "its heads" if self._takes_heads(config) else "new heads"
         return f"{config.init.weights}, with {heads}"
 
@@ -134,9 +138,9 @@ class FromStage(FromBackbone):
 
     def _load_whole_state(self, state: TrainState) -> None:
         state.initialise_added(state.student, state.ema)
-        not_carried = ("gram_teacher.", "frozen_teacher.")
+        not_carried = ("gram_teacher.", "frozen_teacher.", "memory.")
         tensors = {key: tensor for key, tensor in state.tensors().items() if not key.startswith(not_carried)}
-        self.stage.load_into(without_new_heads(tensors, self.stage))
+        self.stage.load_into(without_new_losses(tensors, self.stage))
 
     def _load_backbone_and_heads(self, state: TrainState) -> None:
         state.initialise(self.backbone)
@@ -145,7 +149,7 @@ class FromStage(FromBackbone):
             for name, weight in named_weights(state.student).items()
             if not name.startswith("backbone.")
         }
-        self.stage.load_into(without_new_heads(heads, self.stage))
+        self.stage.load_into(without_new_losses(heads, self.stage))
         copy_weights(state.ema, state.student)
 
 

@@ -14,7 +14,7 @@ from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder, run_of
 from dinotrain.runs.history import Change, Origin
 from dinotrain.runs.remote import located
-from dinotrain.train.start.base import Start, is_plugin_head, without_new_heads
+from dinotrain.train.start.base import Start, is_optional, without_new_losses
 from dinotrain.train.start.data_changes import MISREAD
 from dinotrain.train.state import TrainState
 from dinotrain.weights.backbone import find_checkpoint
@@ -75,7 +75,7 @@ class Resume(Start):
 
     def _fill_trained_state(self, state: TrainState) -> None:
         state.initialise_added(state.student, state.ema)
-        self.saved.load_into(without_new_heads(state.tensors(), self.saved), exactly=True, but=is_plugin_head)
+        self.saved.load_into(without_new_losses(state.tensors(), self.saved), exactly=True, but=is_optional)
 
 
 @dataclass(frozen=True)
