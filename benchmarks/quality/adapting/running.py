@@ -17,11 +17,12 @@ from benchmarks.support.machine import describe
 from dinotrain.utils.files import write_text
 
 START = "start"
+OURS = "continue_quick"
 _TRAIN = "dinotrain train --config-dir {conf} init.weights={weights} data.path={images} run.dir={out} seed={seed}"
 ARMS = {  # what follows `python -m`
     "baseline": "benchmarks.quality.adapting.baseline {weights} {images} {out} {seed}",
     "frozen_first": f"{_TRAIN} recipe=frozen_first",
-    "continue_quick": f"{_TRAIN} recipe=continue_quick",
+    OURS: f"{_TRAIN} recipe={OURS}",
 }
 
 
@@ -37,8 +38,17 @@ class Adaptations:
     def command(self, arm: str) -> str:
         if arm == START:
             return ""
-        overrides = self.overrides if arm == "continue_quick" else ()
-        return f"{ARMS[arm]} {shlex.join(overrides)}".strip()
+        return f"{ARMS[arm]} {shlex.join(self._overrides_of(arm))}".strip()
+
+    def arguments(self, set_name: str, arm: str, seed: int) -> list[str]:
+        values = {
+            "conf": Path(__file__).with_name("conf"),
+            "weights": self.weights,
+            "images": self.work / "sets" / set_name / "unlabelled",
+            "out": self.work / _label(set_name, arm, seed),
+            "seed": seed,
+        }
+        return [word.format_map(values) for word in shlex.split(ARMS[arm])] + self._overrides_of(arm)
 
     def stored(self, set_name: str, arm: str, seed: int) -> dict[str, Any] | None:
         """The stored results, if the same command made them from the same weights."""
@@ -57,25 +67,16 @@ class Adaptations:
         figures = {}
         if arm != START:
             out = self.work / _label(set_name, arm, seed)
-            figures["cpu_seconds"] = self._adapt(arm, seed, images / "unlabelled", out)
+            shutil.rmtree(out, ignore_errors=True)  # A resumed run would not show its whole time.
+            figures["cpu_seconds"] = _run(self.arguments(set_name, arm, seed))
             model = str(out)
         figures |= score_model(model, images / "train", images / self.split)
         content = {"command": self.command(arm), "weights": self.weights, "figures": figures} | describe()
         self.results.mkdir(parents=True, exist_ok=True)
         write_text(self._results_path(set_name, arm, seed), json.dumps(content) + "\n")
 
-    def _adapt(self, arm: str, seed: int, images: Path, out: Path) -> float:
-        """Return the CPU time of the whole command, with its start-up and its loader."""
-        shutil.rmtree(out, ignore_errors=True)  # A resumed run would not show its whole time.
-        values = {"conf": Path(__file__).with_name("conf"), "weights": self.weights, "images": images}
-        arguments = [word.format(**values, out=out, seed=seed) for word in shlex.split(self.command(arm))]
-        print(shlex.join(arguments), flush=True)
-        process = subprocess.Popen([sys.executable, "-m", *arguments], stdout=subprocess.DEVNULL)
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode:
-            raise SystemExit(f"reproduce: {out.name} failed")
-        return usage.ru_utime + usage.ru_stime
+    def _overrides_of(self, arm: str) -> list[str]:
+        return list(self.overrides) if arm == OURS else []
 
     def _results_path(self, set_name: str, arm: str, seed: int) -> Path:
         return self.results / f"{_label(set_name, arm, seed)}.json"
@@ -83,3 +84,15 @@ class Adaptations:
 
 def _label(set_name: str, arm: str, seed: int) -> str:
     return f"{set_name}-{arm}" if arm == START else f"{set_name}-{arm}-{seed}"
+
+
+def _run(arguments: list[str]) -> float:
+    """Run a module on one thread. Return the CPU time of the whole command, with its start-up and its loader."""
+    print(shlex.join(arguments), flush=True)
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    process = subprocess.Popen([sys.executable, "-m", *arguments], stdout=subprocess.DEVNULL, env=environment)
+    _, status, usage = os.wait4(process.pid, 0)
+    process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise SystemExit(f"reproduce: {shlex.join(arguments)} failed")
+    return usage.ru_utime + usage.ru_stime

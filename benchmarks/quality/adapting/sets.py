@@ -35,6 +35,12 @@ _LOBES = {  # the first and last numbers of their regions in the AAL atlas
 }
 
 
+def available_sets(sources: Path) -> list[str]:
+    """The names of the sets whose images are in `sources`, or in an installed package."""
+    packaged = {"fashion": ARCHIVE, "mri": VOLUME}
+    return [name for name in SETS if packaged.get(name, sources / name).exists()]
+
+
 def write_set(name: str, sources: Path, folder: Path) -> Path:
     """Return the folder of the set `name`, which is written into `folder` unless it is there."""
     out = folder / name

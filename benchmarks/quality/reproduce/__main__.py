@@ -3,6 +3,7 @@
 examples:
   python -m benchmarks.quality.reproduce distill
   python -m benchmarks.quality.reproduce masks --split val --seeds 0 --work runs/tuning schedule.lr.peak=1e-3
+  python -m benchmarks.quality.reproduce adapt --sets public-sets
   python -m benchmarks.quality.reproduce --scale imagenet --gpus 8 --data imagenet --dense ade20k --pool imagenet22k
 
 Choose settings with `--split val --seeds 0`. KEY=VALUE goes to every training, and needs a --work of its own.
@@ -16,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+from benchmarks.quality.adapting.claim import ADAPT, WEIGHTS, measure_adapting
 from benchmarks.quality.reproduce.claims import CLAIMS, SCALES
 from benchmarks.quality.reproduce.images import write_images
 from benchmarks.quality.reproduce.running import Experiments
@@ -28,7 +30,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
         "python -m benchmarks.quality.reproduce", description=__doc__, formatter_class=formatter
     )
     parser.add_argument(
-        "arguments", nargs="*", metavar="CLAIM|KEY=VALUE", help=f"out of {', '.join(CLAIMS)}; default: all"
+        "arguments", nargs="*", metavar="CLAIM|KEY=VALUE", help=f"out of {', '.join(CLAIMS)}; default: all; or {ADAPT}"
     )
     parser.add_argument("--scale", choices=SCALES, default="cpu")
     parser.add_argument("--split", choices=("val", "test"), default="test", help="of the scale cpu")
@@ -40,11 +42,18 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--data", type=Path, help="a folder with train/ and val/; the scale imagenet needs it")
     parser.add_argument("--dense", help="images and masks, with --data")
     parser.add_argument("--pool", help="a long-tailed pool to curate, with --data")
+    parser.add_argument("--sets", type=Path, help=f"for {ADAPT}: a folder with clothes/, cifar/ or cells/")
+    parser.add_argument("--weights", help=f"for {ADAPT}: the model to start from; default: {WEIGHTS}")
     parser.add_argument("--gpus", type=int, help="on this machine, for each run")
     parser.add_argument("--dry", action="store_true", help="only print the commands, as for `dinotrain launch`")
     options = parser.parse_intermixed_args(arguments)
     options.overrides = [argument for argument in options.arguments if "=" in argument]
     options.claims = [argument for argument in options.arguments if "=" not in argument] or list(CLAIMS)
+    if ADAPT in options.claims:
+        _check_adapting_options(parser, options)
+        return options
+    if options.sets or options.weights:
+        parser.error(f"--sets and --weights are for the claim {ADAPT}")
     for claim in options.claims:
         if claim not in CLAIMS:
             parser.error(f"there is no claim {claim}; choose from {', '.join(CLAIMS)}")
@@ -53,8 +62,17 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     return options
 
 
+def _check_adapting_options(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    has_other_options = options.data or options.dense or options.pool or options.gpus or options.scale != "cpu"
+    if len(options.claims) > 1 or has_other_options:
+        parser.error(f"the claim {ADAPT} runs alone on a CPU, and takes its images from --sets")
+
+
 def main(arguments: list[str] | None = None) -> None:
     options = parse(arguments)
+    if options.claims == [ADAPT]:
+        measure_adapting(options)
+        return
     experiments = _set_up(options)
     arms = list(dict.fromkeys(arm for claim in options.claims for arm in CLAIMS[claim].arms))
     runs = list(dict.fromkeys(name for arm in arms for name in experiments.chain(arm)))  # with those they build on
