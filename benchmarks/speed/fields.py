@@ -89,7 +89,7 @@ def parquet(scratch: Path) -> Rows:
 
 def adapt(scratch: Path) -> Rows:
     """The time and memory of a step that trains all blocks, the last four, or LoRA adapters."""
-    start = ["recipe=continue", "init.weights=facebook/dinov2-small", "schedule.backbone_freeze.steps=0", "run.steps=4"]
+    start = ["recipe=continue", "init.weights=facebook/dinov2-small", "run.steps=4"]
     data = [f"data.path={write_generated_jpegs(scratch / 'jpegs')}", f"batch.size={ADAPT_BATCH}", "eval.holdout=0"]
     for number, override in enumerate(("adapt.last_blocks=null", "adapt.last_blocks=4", "adapt.lora_rank=16")):
         run = scratch / f"adapt{number}"

@@ -229,8 +229,8 @@ def _check_neighbour_loss(config: Config) -> None:
         _check_without_heads(config)
     if not config.neighbours.weight:
         return
-    if _expects_teacher(config):
-        raise UserError("the neighbour loss cannot be used in distillation; set neighbours.weight=0")
+    if config.students:
+        raise UserError("the neighbour loss cannot be used with several students; set neighbours.weight=0")
     if config.batch.micro < 2:
         raise UserError("the neighbour loss centres each micro-batch: set batch.size and batch.micro to 2 or more")
     if config.neighbours.memory_size < config.batch.size:
@@ -244,6 +244,8 @@ def _check_without_heads(config: Config) -> None:
         )
     if config.heads.patch_mode != "none" or config.schedule.backbone_freeze.is_positive:
         raise UserError("heads.cls.last_layer=none needs heads.patch_mode=none, and no schedule.backbone_freeze")
+    if _expects_teacher(config):
+        raise UserError("heads.cls.last_layer=none runs no teacher; leave out distill.teacher")
 
 
 def _check_distillation(config: Config) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from dinotrain.config.composition import compose_config
 from dinotrain.config.paths import is_same_path
-from dinotrain.config.schema.objective import DistillConfig, GramConfig
+from dinotrain.config.schema.objective import DistillConfig, GramConfig, NeighboursConfig
 from dinotrain.config.schema.operation import WandbConfig
 from dinotrain.config.schema.run import InitConfig, RunConfig
 from dinotrain.config.schema.schedule import Duration
@@ -75,6 +75,7 @@ def heads_config(student: Config, folder: Path, ranks: int) -> Config:
     config.students = {}
     config.distill = DistillConfig()
     config.gram = GramConfig()
+    config.neighbours = NeighboursConfig()
     config.wandb = WandbConfig()
     config.log.report = False
     config.log.tensorboard = False

@@ -7,6 +7,12 @@ from dataclasses import replace
 
 import pytest
 
+import dinotrain
+from benchmarks.quality.adapting import baseline
+from benchmarks.quality.adapting.claim import WEIGHTS
+from benchmarks.quality.adapting.running import Adaptations
+from benchmarks.quality.adapting.sets import SETS
+from benchmarks.quality.adapting.summary import summarise
 from benchmarks.quality.reproduce.__main__ import main
 from benchmarks.quality.reproduce.claims import SCALES
 from benchmarks.quality.reproduce.running import Experiments
@@ -14,6 +20,7 @@ from dinotrain.config.schema.curation import CurateSettings
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.resolve.commands import load_settings
 from dinotrain.resolve.training import load_config
+from tests.support.paths import ROOT
 
 
 @pytest.mark.parametrize("scale", SCALES)
@@ -57,3 +64,32 @@ def test_figures_are_not_reused_for_another_teacher_or_other_images(tmp_path):
     (tmp_path / "teacher/reproduced.txt").write_text(longer.command)
     with pytest.raises(SystemExit, match="other settings"):
         first.make("matched", 1)
+
+
+def test_the_claim_on_adapting_needs_no_labels_and_has_valid_settings(tmp_path, capsys):
+    (tmp_path / "cells").mkdir()
+    main(["adapt", "--dry", "--seeds=1", f"--sets={tmp_path}"])
+    lines = [shlex.split(line)[2:] for line in capsys.readouterr().out.splitlines() if "/cells/unlabelled" in line]
+    first, *trainings = lines
+    assert first[0].endswith("baseline") and len(trainings) == 2
+    for _, _, _, conf, *overrides in trainings:
+        assert load_config(overrides, conf).crops.global_size == 112
+
+
+def test_the_stored_results_on_adapting_give_the_stored_summary():
+    results = ROOT / "benchmarks/results/reproduce/adapt-test"
+    adaptations = Adaptations(WEIGHTS, results, "test", results, results)
+    assert summarise(adaptations, list(SETS), [1, 2, 3]) == (results / "summary.md").read_text()
+
+
+@pytest.mark.slow
+def test_the_baseline_trains_only_the_last_blocks_and_the_norm(model, photos, tmp_path):
+    images = tmp_path / "images"
+    images.mkdir()
+    for number, file in enumerate(sorted(photos.glob("*/*.jpg"))):
+        shutil.copy(file, images / f"{number}.jpg")
+    backbone = dinotrain.load_backbone(model)
+    before = {name: weight.clone() for name, weight in backbone.named_parameters()}
+    baseline.train(backbone, images, seed=0, steps=30)
+    changed = [name for name, weight in backbone.named_parameters() if not weight.equal(before[name])]
+    assert {name.rpartition(".")[0][:8] for name in changed} == {"blocks.2", "blocks.3", "norm"}

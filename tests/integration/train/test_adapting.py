@@ -103,7 +103,7 @@ def test_the_memory_starts_as_the_test_features_and_leaves_out_an_unreadable_ima
     still = "neighbours.momentum=1", "neighbours.memory_size=40", "run.steps=4", "data.max_unreadable=1"
     assert main(command("run", f"data.path={images}", *still)) == 0
     out = dinotrain.embed(model=model, data=tints, image_size=16, out=tmp_path / "features")
-    expected = torch.from_numpy(np.load(out / "features.npy")).float()
+    expected = torch.from_numpy(np.load(out / "cls-000000.npy")).float()
     memory = stored_memory(tmp_path / "run", 4, 40)
     torch.testing.assert_close(memory[: IMAGES - 1], expected[:-1], atol=1e-2, rtol=0)
     assert not memory[IMAGES - 1 :].any()
@@ -121,6 +121,7 @@ def test_a_run_without_heads_can_be_planned_exported_and_continued(command, tmp_
     assert main(command("quick")) == 0
     assert main(["plan", *command("planned")[1:]]) == 0
     assert main(["export", f"model={tmp_path / 'quick'}", f"out={tmp_path / 'exported'}"]) == 0
+    assert main(["export", f"model={tmp_path / 'quick'}", "format=official", f"out={tmp_path / 'official'}"]) == 0
     assert main(command("long", *WITH_HEADS, f"init.weights={tmp_path / 'quick'}", "run.steps=1")) == 0
     assert main(command("high", "recipe=highres", f"init.weights={tmp_path / 'quick'}")) == 2
     assert "set init.carry=backbone" in capsys.readouterr().err

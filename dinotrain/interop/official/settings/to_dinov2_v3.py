@@ -69,6 +69,8 @@ def _omissions(config: Config, version: int, with_training: bool) -> list[str]:
             "the config says nothing of Gram anchoring, mixed crop sizes or distillation, "
             "which evaluation does not need"
         )
+    if with_training and config.neighbours.weight:
+        caveats.append("the config says nothing of the neighbour loss, which evaluation does not need")
     return caveats
 
 
