@@ -12,7 +12,6 @@ _MIN_DIFFERENCE = 0.5  # percentage points
 _MIN_IMAGES_CHANGED = 2  # In a small set, one close call that flips is worth more than `_MIN_DIFFERENCE`.
 # What rounding can do. bf16 moved the cosines of facebook/dinov2-small on cell images by 7% of their size.
 _ROUNDING_OF_COSINES = 0.15
-_ROUNDING_OF_SCORE = 3.0  # percentage points
 
 
 def compare_scores(before: ImageScores, after: ImageScores) -> Verdict | None:
@@ -28,32 +27,33 @@ def compare_scores(before: ImageScores, after: ImageScores) -> Verdict | None:
 
     bootstrap = with_intervals(mean_gains, np.array(after.groups), _RESAMPLES, seed=0)
     group_count = bootstrap["groups_scored"]
-    has_enough_groups = group_count >= _MIN_GROUPS
-    doubt = None
-    if _have_same_features(before, after) and abs(bootstrap["score"]) < _ROUNDING_OF_SCORE:
-        doubt = "the features are nearly the same, apart from shift and scale"
-    elif not has_enough_groups:
-        doubt = f"it takes at least {_MIN_GROUPS} independent images or groups"
-
     least_gain = max(_MIN_DIFFERENCE, 100 * _MIN_IMAGES_CHANGED / len(after.groups))
+    have_same_features = _have_same_features(before, after)
+
     differences = {}
     for name in gains:
-        interval = bootstrap["intervals"][name] if has_enough_groups else None
-        answer, reason = (
-            (CANNOT_TELL, doubt) if doubt else _judge(bootstrap[name], bootstrap["intervals"][name], least_gain)
-        )
-        differences[name] = Difference(float(old[name].mean()), float(new[name].mean()), interval, answer, reason)
+        gain = bootstrap[name]
+        interval = bootstrap["intervals"][name] if group_count >= _MIN_GROUPS else None
+        doubt = _find_doubt(gain, interval, least_gain, have_same_features)
+        direction = BETTER if gain > 0 else WORSE
+        answer = CANNOT_TELL if doubt else direction
+        differences[name] = Difference(float(old[name].mean()), float(new[name].mean()), interval, answer, doubt)
     return Verdict(after.image_size, len(after.groups), group_count, after.bank_images, differences)
 
 
-def _judge(gain: float, interval: list[float], least_gain: float) -> tuple[str, str | None]:
-    """Returns the answer, and the reason for `CANNOT_TELL`."""
+def _find_doubt(gain: float, interval: list[float] | None, least_gain: float, have_same_features: bool) -> str | None:
+    """Returns the reason for `CANNOT_TELL`, or None if the difference is clear."""
+    if interval is None:
+        return f"it takes at least {_MIN_GROUPS} independent images or groups"
     low, high = interval
+    # A small change of the features can do real harm, so it only raises the bar.
+    if have_same_features and low < least_gain and high > -least_gain:
+        return "the features are nearly the same, apart from shift and scale"
     if low <= 0 <= high:
-        return CANNOT_TELL, "the interval includes 0"
+        return "the interval includes 0"
     if abs(gain) < least_gain:
-        return CANNOT_TELL, f"the difference is below {least_gain:.1f} points"
-    return BETTER if gain > 0 else WORSE, None
+        return f"the difference is below {least_gain:.1f} points"
+    return None
 
 
 def _have_same_features(before: ImageScores, after: ImageScores) -> bool:

@@ -118,6 +118,19 @@ def test_a_gain_does_not_hide_a_fall_of_the_probe():
     assert compare_scores(made_up(half), after).headline() == "better, but worse in logistic probe"
 
 
+def test_nearly_the_same_features_hide_no_clear_difference():
+    right = np.ones(3000)
+    fallen = np.arange(3000) >= 60  # by 2 points
+    assert compare_scores(made_up(right), made_up(fallen)).answer == "worse"
+    assert compare_scores(made_up(fallen), made_up(right)).answer == "better"
+    fallen_probe = made_up(right, logistic=np.arange(3000) >= 200)
+    assert compare_scores(made_up(right), fallen_probe).differences["logistic"].answer == "worse"
+
+    close_calls = np.arange(200) >= 5
+    assert compare_scores(made_up(right[:200]), made_up(close_calls, seed=1)).answer == "worse"
+    assert "nearly the same" in compare_scores(made_up(right[:200]), made_up(close_calls)).headline()
+
+
 def test_eval_tells_a_damaged_copy_from_a_shifted_and_scaled_one(model, tints, tmp_path, capsys):
     def shift_and_scale(tensors):
         tensors["layernorm.weight"] *= torch.logspace(-1, 1, 32)
