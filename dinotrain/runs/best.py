@@ -68,7 +68,7 @@ def inherit_best(run: RunFolder, parent: RunFolder, step: int) -> None:
     earlier = [best_step for best_step in parent.best_steps() if best_step <= step]
     if earlier and earlier[-1] not in run.best_steps():
         fetch_folder(parent.best_path(earlier[-1]))
-        link_folder(parent.best_path(earlier[-1]), run.best_path(earlier[-1]))
+        link_folder(parent.best_path(earlier[-1]), run.best_path(earlier[-1]), or_copy=True)
 
 
 def _link_newest(run: RunFolder) -> None:
@@ -79,7 +79,7 @@ def _link_newest(run: RunFolder) -> None:
         if (run.best / _MANIFEST).read_bytes() == (newest / _MANIFEST).read_bytes():
             return
     _unlink_files(run.best)  # Renaming a hard link onto another link to the same file would do nothing.
-    link_folder(newest, run.best)
+    link_folder(newest, run.best, or_copy=True)
 
 
 def _unlink_files(folder: Path) -> None:

@@ -98,15 +98,22 @@ def publish_folder(folder: Path, outdated: Iterable[str] = ()) -> None:
     _sync_folder(folder)
 
 
-def link_folder(source: Path, folder: Path) -> None:
-    """Fills `folder` with links to the files of `source`. Hard links are tried first, as they outlive the source."""
+def link_folder(source: Path, folder: Path, or_copy: bool = False) -> None:
+    """Fills `folder` with hard links to the files of `source`, as those outlive the source.
+
+    Where that is impossible, it makes symbolic links or, with `or_copy`, copies.
+    """
     fresh_staging_folder(folder)
     for file in source.iterdir():
         link = staging_path(folder) / file.name
         try:
             link.hardlink_to(file.resolve())
         except OSError:
-            link.symlink_to(file.resolve())
+            if not or_copy:
+                link.symlink_to(file.resolve())
+            elif file.is_file():
+                with file.open("rb") as original, replacing(link) as copy:
+                    shutil.copyfileobj(original, copy)
     publish_folder(folder)
 
 

@@ -1,7 +1,9 @@
 """A run that starts from weights says whether it has helped, and keeps its best backbone."""
 
+import errno
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -147,6 +149,21 @@ def test_a_fork_takes_the_best_of_its_step(improved, half_blind, tints, tmp_path
     assert best_step(fork) == max(step for step in RunFolder(improved).best_steps() if step <= 4)
     run_training(half_blind, tints, fork, *IMPROVING)
     assert records(fork / "verdicts.jsonl") == records(improved / "verdicts.jsonl")
+
+
+def test_a_fork_on_storage_without_hard_links_keeps_its_best_when_the_parent_goes(
+    improved, half_blind, tints, tmp_path, monkeypatch
+):
+    def refuse(link, target):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    monkeypatch.setattr(Path, "hardlink_to", refuse)
+    parent = shutil.copytree(improved, tmp_path / "parent")
+    checkpoint = RunFolder(parent).checkpoint_path(4)
+    fork = run_training(half_blind, tints, tmp_path / "fork", *IMPROVING, f"run.from={checkpoint}", "run.stop_at=5")
+    shutil.rmtree(parent)
+    assert not any(path.is_symlink() for path in fork.rglob("*"))
+    assert_same(weights(fork / "best"), weights(RunFolder(improved).best_path(best_step(fork))))
 
 
 def test_two_ranks_give_the_same_verdicts_and_the_same_best(improved, half_blind, tints, tmp_path):
