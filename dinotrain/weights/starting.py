@@ -22,12 +22,13 @@ def open_run_start(run: RunFolder) -> StoredBackbone:
     path = config.init.weights
     assert path is not None
     lineage, _ = run.past()
-    starts = [origin for origin in lineage if origin.role == "start"]
+    starts = [origin for origin in lineage if origin.role == "start"]  # also those of its ancestors and its teacher
     # Only a hub model has its whole name in the lineage. A path that is gone must not be looked up on the hub.
-    if starts and is_gone(path) and not starts[-1].name.startswith(path):
+    is_on_hub = any(origin.name.startswith(path) for origin in starts)
+    if starts and is_gone(path) and not is_on_hub:
         raise UserError(f"{path} is gone")
     stored = open_backbone(path, config.init.network, config.model.heads)
-    has_trained_on = bool(starts) and stored.lineage[-1].step != starts[-1].step
+    has_trained_on = bool(starts) and stored.lineage[-1].step not in {origin.step for origin in starts}
     if has_trained_on or stored.misfits(config.model):
         raise UserError(f"{path} now holds other weights")
     adapted = replace(stored, spec=config.model, get=partial(stored.tensor_for, spec=config.model), checkpoint=None)

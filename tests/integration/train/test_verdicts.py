@@ -166,6 +166,13 @@ def test_a_fork_on_storage_without_hard_links_keeps_its_best_when_the_parent_goe
     assert_same(weights(fork / "best"), weights(RunFolder(improved).best_path(best_step(fork))))
 
 
+def test_eval_finds_the_start_of_a_student_whose_teacher_had_another(improved, wrecked, tints, tmp_path):
+    distilling = f"distill.teacher={improved}", "distill.loss=features", "run.steps=1"
+    overrides = adapting(wrecked / "backbone", tints, tmp_path / "run", *distilling)
+    assert main(["train", *[word for word in overrides if not word.startswith("heads.")]]) == 0
+    assert "verdict" in dinotrain.evaluate(model=tmp_path / "run", train=tints, holdout=0.4, out=tmp_path / "out")
+
+
 def test_two_ranks_give_the_same_verdicts_and_the_same_best(improved, half_blind, tints, tmp_path):
     run = tmp_path / "run"
     evaluating = ["eval", f"model={run}", f"train={tints}", "holdout=0.4", f"out={tmp_path / 'out'}"]
