@@ -14,7 +14,7 @@ from dinotrain.report.charts import chart
 from dinotrain.report.comparison_table import COMPARISON, as_html
 from dinotrain.report.curves import read_curves
 from dinotrain.report.page import Html, is_dinotrain_page, picture, swatch, table, tag, write_page
-from dinotrain.report.verdict import Verdict
+from dinotrain.report.verdict import Verdict, name_start
 from dinotrain.runs.events import Event, notable_events, restart_steps
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import fetch, fetch_folder, located, with_urls
@@ -202,7 +202,8 @@ def _verdict_section(runs: list[_Run]) -> list[Html]:
             if step == 0 and step in best_steps:
                 rows.append([name, label, "the starting weights"])
             if step in records:
-                rows += [[name, label, Verdict.from_json(stored).describe()] for stored in records[step].verdicts]
+                start = name_start(run.folder.stored_config())
+                rows += [[name, label, Verdict.from_json(stored).describe(start)] for stored in records[step].verdicts]
     if not rows:
         return []
     return [tag("h2", "Did training help?"), table(["run", "step", "verdict"], rows)]

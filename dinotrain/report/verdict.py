@@ -3,11 +3,19 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from dinotrain.config.schema.training import Config
+
 BETTER = "better"
 WORSE = "worse"
 CANNOT_TELL = "cannot tell"
 STARTING_WEIGHTS = "the starting weights"
 PART_TITLES = {"knn": "standardised k-NN", "logistic": "logistic probe", "few_shot": "5-shot"}
+
+
+def name_start(config: Config) -> str:
+    """What the verdicts of a run compare it with. A resume may drop `init.weights`, but it keeps the record."""
+    had_weights = config.init.weights or config.record.source_size
+    return STARTING_WEIGHTS if had_weights else "the random starting weights"
 
 
 @dataclass(frozen=True)

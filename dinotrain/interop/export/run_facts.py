@@ -8,7 +8,7 @@ from dinotrain.config.schema.data import DATASET_PREFIX
 from dinotrain.config.schema.training import Config
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
 from dinotrain.errors import UserError
-from dinotrain.report.verdict import Verdict
+from dinotrain.report.verdict import Verdict, name_start
 from dinotrain.runs.folder import RunFolder, enclosing_run
 from dinotrain.runs.records import iter_records
 from dinotrain.runs.remote import fetch
@@ -42,17 +42,21 @@ def read_run_facts(model: Path, stored: StoredBackbone, network: str) -> RunFact
         scores = _describe_scores(run, config, stored.step) if network == "teacher" else []  # a run scores no other
     except UserError:  # The weights are intact, and are exported all the same.
         return RunFacts(["The records of its run could not be read."], [])
-    return RunFacts(scores, _describe_sizes(config, stored.image_size))
+    return RunFacts(scores, _describe_sizes(config, stored))
 
 
-def _describe_sizes(config: Config, export_size: int) -> list[str]:
+def _describe_sizes(config: Config, stored: StoredBackbone) -> list[str]:
     source_size = config.other_source_size
     if not source_size:
         return []
     trained_size = config.crops.global_size
+    export_size = stored.image_size
     other_size = trained_size if export_size == source_size else source_size
+    origin = f"It was trained at {trained_size} px, from weights whose usual size is {source_size} px."
+    if stored.step == 0:
+        origin = f"It holds the starting weights of a run at {trained_size} px, and their own size is {source_size} px."
     return [
-        f"It was trained at {trained_size} px, from weights whose usual size is {source_size} px.",
+        origin,
         f"This export preprocesses images to {export_size} px; for another size, export again with, for example, "
         f"image_size={other_size}.",
     ]
@@ -66,10 +70,12 @@ def _describe_scores(run: RunFolder, config: Config, step: int) -> list[str]:
         return _data_behind(score, config) if is_data_known else "data that the run has since replaced"
 
     lines = []
+    if step == 0:
+        lines.append(f"These are {name_start(config)} of the run, and no step of it has changed them.")
     if record := read_verdicts(run).get(step):
         for stored in record.verdicts:
             verdict = Verdict.from_json(stored)
-            lines.append(f"Verdict {verdict.describe()}. Data: {data_behind('score')}.")
+            lines.append(f"Verdict {verdict.describe(name_start(config))}. Data: {data_behind('score')}.")
     figures_by_data = defaultdict(list)
     for name, value in _recorded_scores(run, step).items():
         meaning = f" ({_LABELLED_SCORES[name]})" if name in _LABELLED_SCORES else ""
@@ -99,7 +105,7 @@ def _data_behind(score: str, config: Config) -> str:
         return f"{_public_name(val)}, with classifiers fitted to {_public_name(bank)}"
     text = f"a held-out {100 * settings.holdout:g}% of {_public_name(bank)}, with classifiers fitted to the rest"
     if bank == config.data.path:
-        text += "; the model was trained on all of these images"
+        text += "; the run trained on both parts"
     return text
 
 

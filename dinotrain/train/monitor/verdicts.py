@@ -9,7 +9,7 @@ from dinotrain.errors import warning
 from dinotrain.eval.online import Findings, OnlineEvaluation
 from dinotrain.eval.verdict.paired import compare_scores
 from dinotrain.eval.verdict.scores import ImageScores
-from dinotrain.report.verdict import BETTER, CANNOT_TELL, STARTING_WEIGHTS, WORSE, Verdict
+from dinotrain.report.verdict import BETTER, CANNOT_TELL, WORSE, Verdict, name_start
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.verdicts import VerdictRecord, read_verdicts
 
@@ -52,11 +52,10 @@ class Verdicts:
 
     def lines(self, verdicts: Sequence[dict[str, Any]], prefix: str) -> list[str]:
         """A line for each verdict. That of a model that got worse is a warning."""
-        reference = STARTING_WEIGHTS if self.config.init.weights else "the random starting weights"
         lines = []
         for stored in verdicts:
             verdict = Verdict.from_json(stored)
-            line = f"{prefix} {verdict.describe(reference)}"
+            line = f"{prefix} {verdict.describe(name_start(self.config))}"
             lines.append(warning(f"{line}. Try a lower schedule.lr.peak") if verdict.answer == WORSE else line)
         return lines
 
@@ -94,7 +93,7 @@ class Verdicts:
             line = f"best{scope}: the starting weights, as no step was clearly better in cross-validation"
         elif step in records:
             verdict = Verdict.from_json(records[step].verdicts[0])
-            line += f". Its verdict on the scored images: {verdict.answer}, {verdict.score.describe()}"
+            line += f". On the scored images its score changes by {verdict.score.describe()}: {verdict.headline()}"
         return [f"{line}; {how_to_name}"]
 
 

@@ -22,6 +22,7 @@ from tests.support.paths import ROOT
 from tests.support.processes import torchrun
 from tests.support.run_outputs import records, weights
 from tests.support.tensors import assert_same
+from tests.support.toy import toy_overrides
 
 
 @pytest.fixture(scope="module")
@@ -90,6 +91,24 @@ def test_the_export_keeps_the_whole_table_and_its_card_names_size_and_data(wreck
     assert "at 16 px: worse." in card and 'a held-out 40% of "tints"' in card
     assert "preprocesses images to 16 px" in card and "image_size=224" in card
     assert tints.parent.name not in card
+    card_of_start = (tmp_path / "best/README.md").read_text()
+    assert "These are the starting weights" in card_of_start and "was trained" not in card_of_start
+
+
+def test_card_and_report_say_when_the_start_was_random(tints, tmp_path):
+    run = tmp_path / "run"
+    overrides = toy_overrides("dinov3_vits16", f"data.path={tints}", f"run.dir={run}")
+    assert main(["train", *overrides, "eval.holdout=0.4", "log.report=true"]) == 0
+    assert main(["export", f"model={run}", f"out={tmp_path / 'out'}"]) == 0
+    for file in (run / "report.html", tmp_path / "out/README.md"):
+        assert "against the random starting weights" in file.read_text()
+
+
+def test_a_resume_that_drops_the_starting_weights_does_not_call_them_random(model, tints, tmp_path):
+    run = run_training(model, tints, tmp_path / "run", "run.steps=2", "run.stop_at=1")
+    overrides = [word for word in adapting(model, tints, run, "run.steps=2") if "source_size" not in word]
+    assert main(["train", *overrides, "init.weights=null"]) == 0
+    assert "finished at step 2" in log(run) and "random starting weights" not in log(run)
 
 
 def test_a_run_that_improves_keeps_the_step_that_the_bank_chose(improved, half_blind, tints):
