@@ -135,12 +135,23 @@ class _FolderTensors:
 
 def with_table_for_library(stored: StoredBackbone, layout_name: str) -> StoredBackbone:
     """If the library would resize the position table differently, resizes it to `image_size` beforehand."""
-    spec = stored.spec
+    grid = _grid_for_library(stored.spec, stored.image_size, layout_name)
+    return stored.with_table_grid(grid) if grid else stored
+
+
+def shrinks_table(spec: BackboneSpec, image_size: int, layout_name: str) -> bool:
+    """Whether the library gets a smaller position table than was trained, and so lacks detail for larger images."""
+    grid = _grid_for_library(spec, image_size, layout_name)
+    return bool(grid and spec.table_grid and grid < spec.table_grid)
+
+
+def _grid_for_library(spec: BackboneSpec, image_size: int, layout_name: str) -> int | None:
+    """None if the library can take the position table as it is."""
     if not spec.has_table:
-        return stored
+        return None
     if LAYOUTS[layout_name](spec).table_resizing == TableResizing(spec.table_offset, spec.table_antialias):
-        return stored
-    return stored.with_table_grid(max(stored.image_size // spec.patch_size, 1))
+        return None
+    return max(image_size // spec.patch_size, 1)
 
 
 def write_folder(

@@ -16,7 +16,7 @@ from dinotrain.errors import UserError
 from dinotrain.interop.export.runners import Forward, run_block_by_block, with_timm, with_transformers
 from dinotrain.interop.layouts.official_heads import head_shapes
 from dinotrain.interop.layouts.specs import shapes_of
-from dinotrain.weights.folder import TRAINING_FILE, weights_file, with_table_for_library
+from dinotrain.weights.folder import TRAINING_FILE, shrinks_table, weights_file, with_table_for_library
 from dinotrain.weights.stored_backbone import StoredBackbone
 from dinotrain.weights.third_party import open_third_party
 
@@ -69,6 +69,11 @@ def check_features(source: StoredBackbone, folder: Path, layout_name: str, dtype
     lines = [f"{finding} of the largest at {size} px, and by {oblong_error:.1e} at {height} × {width} px"]
     if is_table_resized:
         lines.append(f"the position table is written for {size} px, and the trained one is kept in {TRAINING_FILE}")
+    if shrinks_table(source.spec, size, layout_name):
+        lines.append(
+            f"that library gets only {for_library.spec.table_grid} of the table's {source.spec.table_grid} positions "
+            f"a side, so for images above {size} px, export again with their image_size="
+        )
     if source.spec.has_table and oblong_error > _TOLERANCE:
         lines.append(
             f"at sizes other than {size} px, the position table is resized by another rule in that library; "

@@ -11,6 +11,7 @@ from typing import TypeVar
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
+from dinotrain.config.schema.training import Config
 from dinotrain.data.batches import RawBatch
 from dinotrain.distributed.ranks import is_main, world_size
 from dinotrain.errors import UserError, warning
@@ -30,6 +31,7 @@ from dinotrain.train.start.base import Start
 from dinotrain.train.state import TrainState
 from dinotrain.utils.signals import StopRequests
 from dinotrain.utils.stalls import heartbeat
+from dinotrain.weights.folder import shrinks_table, usual_layout
 
 Item = TypeVar("Item")
 _STEPS_BETWEEN_FULL_COLLECTIONS = 100
@@ -121,7 +123,7 @@ class Monitor:
     def report_outcome(self, step: int, verdict_lines: list[str]) -> None:
         """Write the log's last lines and the report, for a run that reached its last step or `run.stop_at`."""
         say = self.console.say
-        for line in (*verdict_lines, *size_notices(self.config)):
+        for line in (*verdict_lines, *size_notices(self.config), *_table_notices(self.config)):
             say(line)
         steps = self.config.run.steps
         outcome = "finished" if step == steps else "stopped"
@@ -160,3 +162,14 @@ def _write_trace(path: Path, on_gpu: bool) -> Iterator[None]:
         yield
     path.parent.mkdir(exist_ok=True)
     profiler.export_chrome_trace(str(path))
+
+
+def _table_notices(config: Config) -> list[str]:
+    size = config.crops.global_size
+    layout_name, _ = usual_layout(config.model)
+    if not shrinks_table(config.model, size, layout_name):
+        return []
+    return [
+        f"in this run's folders, transformers finds a position table that is shrunk to fit {size} px; to use it on "
+        "larger images, first run `dinotrain export` with their image_size=. dinotrain itself reads the whole table"
+    ]

@@ -95,6 +95,18 @@ def test_the_export_keeps_the_whole_table_and_its_card_names_size_and_data(wreck
     assert "These are the starting weights" in card_of_start and "was trained" not in card_of_start
 
 
+def test_a_run_and_an_export_say_when_a_library_gets_a_shrunken_table(wrecked, tints, tmp_path, capsys):
+    assert "position table" not in log(wrecked)
+    for size in (16, 224):
+        out = tmp_path / str(size)
+        assert main(["export", f"model={wrecked}", "format=timm", f"image_size={size}", f"out={out}"]) == 0
+        for text in (capsys.readouterr().out, (out / "README.md").read_text()):
+            assert ("that library gets only 2 of the table" in text) == (size == 16)
+    (tmp_path / "224/backbone.json").unlink()  # which leaves a plain timm folder
+    from_timm = run_training(tmp_path / "224", tints, tmp_path / "run", "run.steps=1")
+    assert "transformers finds a position table that is shrunk to fit 16 px" in log(from_timm)
+
+
 def test_card_and_report_say_when_the_start_was_random(tints, tmp_path):
     run = tmp_path / "run"
     overrides = toy_overrides("dinov3_vits16", f"data.path={tints}", f"run.dir={run}")
