@@ -39,6 +39,7 @@ from dinotrain.eval.verdict.models import (
     compare_with_start,
     gives_verdict,
     save_image_scores,
+    warn_of_choosing_images,
 )
 from dinotrain.inference.features import Inference, inference, say, shared_process_group
 from dinotrain.inference.saved_progress import PROGRESS_FOLDER, SavedProgress
@@ -187,6 +188,7 @@ def _judge(
 ) -> dict[str, Any]:
     """Returns the entries that the verdict adds to the results."""
     assert isinstance(train, LabelledImages) and isinstance(val, LabelledImages)
+    on_main_rank_patiently(lambda: warn_of_choosing_images(run, settings))
     if is_compared:
         save_image_scores(run, settings, train, val, out)
         return {}

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from dinotrain.config.paths import is_same_path
 from dinotrain.config.schema.inference import VERDICT_TASKS, EvalSettings
 from dinotrain.distributed.calls import on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.distributed.collectives import all_gather_rows
-from dinotrain.errors import UserError
+from dinotrain.errors import UserError, warning
 from dinotrain.eval.datasets.labelled import LabelledImages, fixed_shuffle
 from dinotrain.eval.verdict.paired import compare_scores
 from dinotrain.eval.verdict.scores import MAX_IMAGES, Embedded, ImageScores, score_images
@@ -64,6 +65,29 @@ def compare_with_start(
     if verdict is None:
         say_no_start("some images could be read for only one of the two models")
     return verdict.as_json() if verdict else None
+
+
+def warn_of_choosing_images(run: Inference, settings: EvalSettings) -> None:
+    """Warns if the model is the best step of a run, and some of the images that chose it may be scored now."""
+    path = located(settings.model).absolute()
+    folder = enclosing_run(path)
+    if folder is None or run.stored.step == 0:
+        return
+    if path != folder.best and path.parent != folder.best_so_far:
+        return
+    try:
+        config = folder.stored_config()
+    except UserError:  # The weights can be scored without it.
+        return
+    bank = config.eval.train or config.data.path
+    if not is_same_path(bank, settings.val or settings.train, config.record.cwd):
+        return
+    remedy = "score other images"
+    if not config.eval.val:
+        if settings.holdout == config.eval.holdout:
+            return
+        remedy += f", or give the run's own holdout={config.eval.holdout:g}"
+    say(warning(f"the run chose its best step on images of {bank}, so scores on them may be too high; {remedy}"))
 
 
 def say_no_start(cause: object) -> None:

@@ -146,6 +146,14 @@ def test_eval_gives_the_runs_own_verdict(improved, tints, tmp_path, part, task):
         assert [found["before"], found["after"]] == pytest.approx([difference["before"], difference["after"]], abs=0.1)
 
 
+@pytest.mark.parametrize(("part", "holdout", "warns"), [("best", 0.6, True), ("best", 0.4, False), ("", 0.6, False)])
+def test_eval_warns_if_it_scores_the_images_that_chose_the_best(
+    improved, tints, tmp_path, capsys, part, holdout, warns
+):
+    dinotrain.evaluate(model=improved / part, train=tints, holdout=holdout, out=tmp_path)
+    assert ("the run chose its best step on images of" in capsys.readouterr().out) == warns
+
+
 def test_a_resume_forgets_an_abandoned_best_and_needs_no_starting_weights(
     improved, half_blind, tints, tmp_path, capsys
 ):
