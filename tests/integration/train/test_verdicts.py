@@ -1,7 +1,9 @@
 """A run that starts from weights says whether it has helped, and keeps its best backbone."""
 
+import errno
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +22,7 @@ from tests.support.paths import ROOT
 from tests.support.processes import torchrun
 from tests.support.run_outputs import records, weights
 from tests.support.tensors import assert_same
+from tests.support.toy import toy_overrides
 
 
 @pytest.fixture(scope="module")
@@ -88,6 +91,36 @@ def test_the_export_keeps_the_whole_table_and_its_card_names_size_and_data(wreck
     assert "at 16 px: worse." in card and 'a held-out 40% of "tints"' in card
     assert "preprocesses images to 16 px" in card and "image_size=224" in card
     assert tints.parent.name not in card
+    card_of_start = (tmp_path / "best/README.md").read_text()
+    assert "These are the starting weights" in card_of_start and "was trained" not in card_of_start
+
+
+def test_a_run_and_an_export_say_when_a_library_gets_a_shrunken_table(wrecked, tints, tmp_path, capsys):
+    assert "position table" not in log(wrecked)
+    for size in (16, 224):
+        out = tmp_path / str(size)
+        assert main(["export", f"model={wrecked}", "format=timm", f"image_size={size}", f"out={out}"]) == 0
+        for text in (capsys.readouterr().out, (out / "README.md").read_text()):
+            assert ("that library gets only 2 of the table" in text) == (size == 16)
+    (tmp_path / "224/backbone.json").unlink()  # which leaves a plain timm folder
+    from_timm = run_training(tmp_path / "224", tints, tmp_path / "run", "run.steps=1")
+    assert "transformers finds a position table that is shrunk to fit 16 px" in log(from_timm)
+
+
+def test_card_and_report_say_when_the_start_was_random(tints, tmp_path):
+    run = tmp_path / "run"
+    overrides = toy_overrides("dinov3_vits16", f"data.path={tints}", f"run.dir={run}")
+    assert main(["train", *overrides, "eval.holdout=0.4", "log.report=true"]) == 0
+    assert main(["export", f"model={run}", f"out={tmp_path / 'out'}"]) == 0
+    for file in (run / "report.html", tmp_path / "out/README.md"):
+        assert "against the random starting weights" in file.read_text()
+
+
+def test_a_resume_that_drops_the_starting_weights_does_not_call_them_random(model, tints, tmp_path):
+    run = run_training(model, tints, tmp_path / "run", "run.steps=2", "run.stop_at=1")
+    overrides = [word for word in adapting(model, tints, run, "run.steps=2") if "source_size" not in word]
+    assert main(["train", *overrides, "init.weights=null"]) == 0
+    assert "finished at step 2" in log(run) and "random starting weights" not in log(run)
 
 
 def test_a_run_that_improves_keeps_the_step_that_the_bank_chose(improved, half_blind, tints):
@@ -111,6 +144,14 @@ def test_eval_gives_the_runs_own_verdict(improved, tints, tmp_path, part, task):
     for name, difference in in_run["differences"].items():
         found = results["verdict"]["differences"][name]
         assert [found["before"], found["after"]] == pytest.approx([difference["before"], difference["after"]], abs=0.1)
+
+
+@pytest.mark.parametrize(("part", "holdout", "warns"), [("best", 0.6, True), ("best", 0.4, False), ("", 0.6, False)])
+def test_eval_warns_if_it_scores_the_images_that_chose_the_best(
+    improved, tints, tmp_path, capsys, part, holdout, warns
+):
+    dinotrain.evaluate(model=improved / part, train=tints, holdout=holdout, out=tmp_path)
+    assert ("the run chose its best step on images of" in capsys.readouterr().out) == warns
 
 
 def test_a_resume_forgets_an_abandoned_best_and_needs_no_starting_weights(
@@ -147,6 +188,28 @@ def test_a_fork_takes_the_best_of_its_step(improved, half_blind, tints, tmp_path
     assert best_step(fork) == max(step for step in RunFolder(improved).best_steps() if step <= 4)
     run_training(half_blind, tints, fork, *IMPROVING)
     assert records(fork / "verdicts.jsonl") == records(improved / "verdicts.jsonl")
+
+
+def test_a_fork_on_storage_without_hard_links_keeps_its_best_when_the_parent_goes(
+    improved, half_blind, tints, tmp_path, monkeypatch
+):
+    def refuse(link, target):
+        raise OSError(errno.EXDEV, "Invalid cross-device link")
+
+    monkeypatch.setattr(Path, "hardlink_to", refuse)
+    parent = shutil.copytree(improved, tmp_path / "parent")
+    checkpoint = RunFolder(parent).checkpoint_path(4)
+    fork = run_training(half_blind, tints, tmp_path / "fork", *IMPROVING, f"run.from={checkpoint}", "run.stop_at=5")
+    shutil.rmtree(parent)
+    assert not any(path.is_symlink() for path in fork.rglob("*"))
+    assert_same(weights(fork / "best"), weights(RunFolder(improved).best_path(best_step(fork))))
+
+
+def test_eval_finds_the_start_of_a_student_whose_teacher_had_another(improved, wrecked, tints, tmp_path):
+    distilling = f"distill.teacher={improved}", "distill.loss=features", "run.steps=1"
+    overrides = adapting(wrecked / "backbone", tints, tmp_path / "run", *distilling)
+    assert main(["train", *[word for word in overrides if not word.startswith("heads.")]]) == 0
+    assert "verdict" in dinotrain.evaluate(model=tmp_path / "run", train=tints, holdout=0.4, out=tmp_path / "out")
 
 
 def test_two_ranks_give_the_same_verdicts_and_the_same_best(improved, half_blind, tints, tmp_path):
