@@ -1,12 +1,19 @@
 # @package _global_
-# Our recipe for adapting released weights in ten minutes on one CPU core, or in seconds on a GPU.
+# Our recipe for adapting released weights in ten minutes on one CPU core.
 # New heads would learn nothing in that time, so there are none. The neighbour loss needs neither heads nor a teacher.
 defaults:
   - /method: dinov3
   - _self_
-run: {steps: 200, needs: [init.weights]}
+run: {steps: 300, needs: [init.weights]}
 batch: {size: 32, micro: 32}
-crops: {global_size: 112, global_area: [0.4, 1.0], local_count: 0}
+crops:
+  global_size: 112
+  global_area: [0.25, 1.0]
+  local_count: 0
+  sizes:  # Small crops teach as much and cost far less. Only a row's first side and its share are used.
+    - [56, 56, 56, 0.6]
+    - [84, 84, 84, 0.3]
+    - [112, 112, 112, 0.1]
 colour: {blur: [0.0, 0.0, 0.0], solarise: 0.0}
 heads:
   cls: {last_layer: none}
@@ -15,6 +22,7 @@ neighbours: {weight: 1.0}
 loss: {koleo_weight: 0.0}
 schedule:
   lr_scaling: none
-  lr: {peak: 5.0e-5, end: 0.0, warmup: {share: 0.1}}
-  momentum: {peak: 0.9}
-eval: {every: 100, holdout: 0.1}
+  lr: {peak: 7.0e-5, end: 0.0, warmup: {share: 0.1}}
+  momentum: {peak: 0.997}  # The result keeps 40% of the starting weights, which guards what they already knew.
+compute: {compile: false, first_contact: false}  # On a GPU, each of these would take longer than the run.
+eval: {every: 150, holdout: 0.25, max_train: 1000, max_val: 500, source_size_images: 100}

@@ -110,7 +110,10 @@ def _compare_at_each_size(start: Sequence[dict[str, Any]], now: Sequence[ImageSc
 
 
 def _beats_best(choice: ImageScores | None, earlier: Sequence[VerdictRecord]) -> bool:
-    """A step must also be clearly better than the start, because one of many worse steps may score higher by luck."""
+    """A step must also be clearly better than the start, because one of many worse steps may score higher by luck.
+
+    Nor may one of its three accuracies be clearly worse.
+    """
     start_scores = earlier[0].choice_scores
     if choice is None or start_scores is None:
         return False
@@ -118,4 +121,6 @@ def _beats_best(choice: ImageScores | None, earlier: Sequence[VerdictRecord]) ->
     if choice.means()["score"] <= best + _MARGIN:
         return False
     verdict = compare_scores(ImageScores.from_json(start_scores), choice)
-    return verdict is not None and verdict.answer == BETTER
+    if verdict is None or verdict.answer != BETTER:
+        return False
+    return all(part.answer != WORSE for part in verdict.differences.values())

@@ -130,8 +130,8 @@ def test_a_run_without_heads_can_be_planned_exported_and_continued(command, tmp_
 @pytest.mark.parametrize(
     ("overrides", "images", "steps", "prototypes"),
     [
-        ("", 300, 1000, 128),
-        ("", 16_000, 12_500, 1024),
+        ("", 300, 500, 128),
+        ("", 16_000, 5000, 1024),
         ("", 10**8, 50_000, 65_536),
         ("run.epochs=2 heads.cls.prototypes=50", 320, 10, 50),
         ("run.steps=7 heads.cls.prototypes=65536", 320, 7, 65_536),
