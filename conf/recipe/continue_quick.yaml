@@ -6,10 +6,12 @@ defaults:
   - _self_
 run: {steps: 300, needs: [init.weights]}
 batch: {size: 32, micro: 32}
+model: {patch_size: 14}  # The sizes below fit these patches. Weights with other patches get the nearest sizes that fit.
 crops:
   global_size: 112
   global_area: [0.25, 1.0]
   local_count: 0
+  local_size: 98
   sizes:  # Small crops teach as much and cost far less. Only a row's first side and its share are used.
     - [56, 56, 56, 0.6]
     - [84, 84, 84, 0.3]

@@ -5,14 +5,16 @@ import shutil
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import dinotrain
 from dinotrain.cli.entry import main
 from dinotrain.config.lengths import resolve_lengths
-from dinotrain.resolve.training import load_config
+from dinotrain.resolve.training import load_config, training_settings
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from tests.support.adapted import HEAD, draw_tints
+from tests.support.foreign_models import SMALL
 from tests.support.processes import torchrun
 from tests.support.run_outputs import records, weights
 from tests.support.tensors import assert_same
@@ -125,6 +127,19 @@ def test_a_run_without_heads_can_be_planned_exported_and_continued(command, tmp_
     assert main(command("long", *WITH_HEADS, f"init.weights={tmp_path / 'quick'}", "run.steps=1")) == 0
     assert main(command("high", "recipe=highres", f"init.weights={tmp_path / 'quick'}")) == 2
     assert "set init.carry=backbone" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("patch", "sizes"), [(14, [56, 84, 112]), (16, [64, 80, 112])])
+def test_the_quick_recipe_fits_its_crops_to_the_patches(tints, tmp_path, patch, sizes):
+    architecture = transformers.Dinov2Config(**SMALL | {"patch_size": patch})
+    transformers.Dinov2Model(architecture).save_pretrained(tmp_path / "model")
+    config, _ = training_settings(["recipe=continue_quick", f"init.weights={tmp_path / 'model'}", f"data.path={tints}"])
+    assert [row[0] for row in config.crops.sizes] == sizes
+
+
+def test_the_quick_recipe_asks_for_its_weights(command, capsys):
+    assert main([word for word in command("run") if not word.startswith(("init.", "crops."))]) == 2
+    assert "needs init.weights=" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
