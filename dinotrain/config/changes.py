@@ -27,7 +27,7 @@ def all_changes(stored: Config, config: Config) -> dict[str, str]:
     stored_values = values_by_key(stored)
     changes = {}
     for key, value, info in leaves(config):
-        if key == "ext" or _is_compared_in_steps(key) or info.flags & (Flag.ONE_START | Flag.UNRECORDED):
+        if key == "ext" or _is_compared_once_resolved(key) or info.flags & (Flag.ONE_START | Flag.UNRECORDED):
             continue
         before = stored_values[key]
         if value == before or (info.is_path and is_same_path(before, value, stored.record.cwd)):
@@ -70,7 +70,10 @@ def _describe(name: str, before: object, after: object) -> str:
     return f"{name} was {format_value(before)} and is now {format_value(after)}"
 
 
-def _is_compared_in_steps(key: str) -> bool:
+def _is_compared_once_resolved(key: str) -> bool:
+    """Whether the setting acts only through a number of steps or of prototypes, which is compared in its place."""
+    if key.startswith("run.auto."):
+        return True
     return key.startswith(("run.", "schedule.")) and key.endswith((".epochs", ".share", ".most_steps"))
 
 

@@ -159,6 +159,18 @@ def test_the_length_and_the_heads_follow_the_images_unless_they_are_given(overri
     assert (resumed.run.steps, resumed.heads) == (steps, config.heads)
 
 
+def test_heads_that_followed_the_images_keep_their_size_in_a_resume_and_a_fork(command, tmp_path, capsys):
+    head = "{hidden:8,bottleneck:8}"
+    arguments = command("run", *WITH_HEADS, f"heads.cls={head}", f"heads.patch={head}", "run.steps=2")
+    assert main([*arguments, "run.stop_at=1"]) == 0
+    assert main([*arguments, "heads.cls.prototypes=999"]) == 2
+    assert "heads.cls.prototypes was 128 and is now 999" in capsys.readouterr().err
+    assert main(["train", f"run.from={tmp_path / 'run'}", f"run.dir={tmp_path / 'fork'}"]) == 0
+    assert "and is now" not in capsys.readouterr().out
+    assert main(arguments) == 0
+    assert_same(weights(tmp_path / "fork"), weights(tmp_path / "run"))
+
+
 @pytest.mark.parametrize("recipe", ["continue", "mine"])
 def test_a_run_begun_with_the_frozen_phase_resumes_unchanged(command, tmp_path, monkeypatch, recipe):
     """The run begins with a copy of the earlier recipe. `mine` stands for a user's recipe that built on it."""
