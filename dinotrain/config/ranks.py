@@ -50,8 +50,8 @@ def _fitting_batches(config: Config, ranks: int) -> str:
     advice = f"batch.size={_nearest_batch_size(config, ranks)}"
     if config.batch.size % ranks:
         return advice
-    min_micro = 2 if config.loss.koleo_weight else 1
-    micros = [micro for micro in divisors(config.batch.size // ranks) if min_micro <= micro < config.batch.micro]
+    sizes = divisors(config.batch.size // ranks)
+    micros = [micro for micro in sizes if config.least_micro <= micro < config.batch.micro]
     if micros:
         return f"batch.micro={micros[-1]}, or {advice}"
     return advice

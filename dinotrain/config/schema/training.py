@@ -109,6 +109,11 @@ class Config:
         return self.batch.size // self.batch.micro
 
     @property
+    def least_micro(self) -> int:
+        """The smallest `batch.micro` to advise. KoLeo and the neighbour loss compare a micro-batch's images."""
+        return 2 if self.loss.koleo_weight or self.neighbours.weight else 1
+
+    @property
     def unit_range(self) -> bool:
         """Whether pixel values lie from 0 to 1."""
         if self.data.unit_range is None:

@@ -54,8 +54,7 @@ def out_of_memory_advice(config: Config, runtime: Runtime) -> Iterator[None]:
 
 def _next_smaller_micro_batch(config: Config) -> int | None:
     """The result divides the present micro-batch, so any number of ranks that worked still does."""
-    smallest = 2 if config.loss.koleo_weight else 1  # KoLeo compares images with each other.
-    for size in range(config.batch.micro - 1, smallest - 1, -1):
+    for size in range(config.batch.micro - 1, config.least_micro - 1, -1):
         if config.batch.micro % size == 0:
             return size
     return None

@@ -142,6 +142,19 @@ def test_running_out_of_memory_suggests_more_than_was_chosen(gib, advised):
     assert re.findall(r"compute\.recompute=(\w+)", str(refusal.value)) == advised
 
 
+def test_no_advice_leaves_the_neighbour_loss_with_one_image():
+    config = load_config(["recipe=continue_pathology", "batch.size=256", "batch.micro=2"])
+    with pytest.raises(UserError) as uneven:
+        runtimes(config, h100(80))
+    assert "batch.micro=1" not in str(uneven.value)
+
+    config.batch.size = 512
+    (runtime,) = runtimes(config, h100(80))
+    with pytest.raises(UserError) as refusal, out_of_memory_advice(config, runtime):
+        raise MemoryError
+    assert "batch.micro" not in str(refusal.value)
+
+
 @pytest.mark.parametrize(
     ("knows_auto", "recorded", "in_recipe", "resumed"),
     [
