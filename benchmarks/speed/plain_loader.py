@@ -39,7 +39,8 @@ class PlainBatches:
 
         local_crops = crops(self.local_views) if self.local_views else None
         global_crops = crops(self.global_views)
-        return MicroBatch(global_crops, local_crops, None, *draw_masks_and_randomness(self.config, step, micro))
+        masks, randomness = draw_masks_and_randomness(self.config, step, micro)
+        return MicroBatch(global_crops, local_crops, None, masks, randomness, indices=torch.tensor(indices))
 
     def _view(self, size: int, area: list[float], blur: float, solarise: float) -> v2.Compose:
         colour = self.config.colour
