@@ -44,7 +44,9 @@ class Trainer:
         assert settings.steps is not None
         step = self.checkpoints.start.steps_done
         last_step = max(settings.stop_at or settings.steps, step)
-        if stop := self._before_first_step(step) or self._fill_memory_if_due(step, last_step, is_saved=True):
+        if stop := self._before_first_step(step):
+            return stop
+        if stop := self._fill_memory_if_due(step, last_step, is_saved=True):
             return stop
         with self.data.reading(range(step, last_step)) as feed:
             step, stop = self._loop(feed, step, last_step)
