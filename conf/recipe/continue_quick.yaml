@@ -4,7 +4,7 @@
 defaults:
   - /method: dinov3
   - _self_
-run: {steps: 300, needs: [init.weights]}
+run: {steps: 400, needs: [init.weights]}
 batch: {size: 32, micro: 32}
 model: {patch_size: 14}  # The sizes below fit these patches. Weights with other patches get the nearest sizes that fit.
 crops:
@@ -20,11 +20,11 @@ colour: {blur: [0.0, 0.0, 0.0], solarise: 0.0}
 heads:
   cls: {last_layer: none}
   patch_mode: none
-neighbours: {weight: 1.0}
+neighbours: {weight: 1.0, memory_size: 6400}
 loss: {koleo_weight: 0.0}
 schedule:
   lr_scaling: none
   lr: {peak: 7.0e-5, end: 0.0, warmup: {share: 0.1}}
-  momentum: {peak: 0.997}  # The result keeps 40% of the starting weights, which guards what they already knew.
+  momentum: {peak: 0.9977}  # The result keeps 40% of the starting weights, which guards what they already knew.
 compute: {compile: false, first_contact: false}  # On a GPU, each of these would take longer than the run.
-eval: {every: 150, holdout: 0.25, max_train: 1000, max_val: 500, source_size_images: 100}
+eval: {every: 200, holdout: 0.25, max_train: 1000, max_val: 500, source_size_images: 100}

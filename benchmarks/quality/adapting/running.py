@@ -8,8 +8,11 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import resources
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from benchmarks.quality.adapting.scoring import score_model
 from benchmarks.quality.adapting.sets import write_set
@@ -36,9 +39,14 @@ class Adaptations:
     overrides: Sequence[str] = ()  # for `continue_quick`
 
     def command(self, arm: str) -> str:
+        """What the arm's results depend on. An edit of our recipe outdates them."""
         if arm == START:
             return ""
-        return f"{ARMS[arm]} {shlex.join(self._overrides_of(arm))}".strip()
+        command = f"{ARMS[arm]} {shlex.join(self._overrides_of(arm))}".strip()
+        if arm != OURS:
+            return command
+        recipe = yaml.safe_load(resources.files("dinotrain.conf").joinpath(f"recipe/{OURS}.yaml").read_text())
+        return f"{command} with {json.dumps(recipe)}"
 
     def arguments(self, set_name: str, arm: str, seed: int) -> list[str]:
         values = {
