@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import asdict
 
 from dinotrain.config.fields import MAX_STEPS, walk
+from dinotrain.config.network import HeadSpec
 from dinotrain.config.schema.schedule import LENGTH_UNITS, Duration, Schedule
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
@@ -75,16 +76,18 @@ def _run_steps(config: Config, images: int, stored: Config | None) -> int:
 
 
 def _fit_prototypes(config: Config, images: int, stored: Config | None) -> None:
-    """A new run's heads get the nearest power of two to what `run.auto.images_per_prototype` asks for."""
-    heads = config.heads
-    if stored:
-        heads.cls.prototypes = stored.heads.cls.prototypes
-        heads.patch.prototypes = stored.heads.patch.prototypes
-        return
+    """A new run's heads get the nearest power of two to what `run.auto.images_per_prototype` asks for.
+
+    A head whose number differs from the default keeps it, because someone has chosen that.
+    """
     assert config.run.auto.images_per_prototype is not None
     wanted = max(images / config.run.auto.images_per_prototype, _LEAST_PROTOTYPES)
-    for head in (heads.cls, heads.patch):
-        head.prototypes = min(2 ** round(math.log2(wanted)), head.prototypes)
+    default = HeadSpec().prototypes
+    fitted = min(2 ** round(math.log2(wanted)), default)
+    if config.heads.cls.prototypes == default:
+        config.heads.cls.prototypes = stored.heads.cls.prototypes if stored else fitted
+    if config.heads.patch.prototypes == default:
+        config.heads.patch.prototypes = stored.heads.patch.prototypes if stored else fitted
 
 
 def _duration_steps(duration: Duration, stored: Duration | None, config: Config, images: int) -> int | None:

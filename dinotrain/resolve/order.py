@@ -70,7 +70,7 @@ def resolve_run(
     # 4. The command line. Steps 2 and 3 kept its values, so only its side effects and the plug-ins are left.
     if "crops.global_size" in overridden:
         _update(config, {"crops.sizes": []}, keep=overridden)
-    _prefer_given_prototypes(config, overridden, is_resumed=resumed_from is not None)
+    _prefer_given_prototypes(config, overridden)
     apply_plugin_overrides(config, overrides)
 
     if student:
@@ -113,13 +113,14 @@ def _apply_weights(config: Config, overridden: Collection[str], read_weights: Re
         _update(config, _crop_sizes_in_whole_patches(config), keep=overridden)
 
 
-def _prefer_given_prototypes(config: Config, overridden: Collection[str], is_resumed: bool) -> None:
-    """The number of images decides only for new heads, and only if neither the recipe nor an override does."""
-    heads = config.heads
-    is_overridden = "heads.cls.prototypes" in overridden or "heads.patch.prototypes" in overridden
-    # A resumed run's numbers are no sign of a choice, because they may have come from its images.
-    is_set = not is_resumed and {heads.cls.prototypes, heads.patch.prototypes} != {HeadSpec().prototypes}
-    if is_overridden or is_set or config.init.carry != "backbone" or config.distill.teacher:
+def _prefer_given_prototypes(config: Config, overridden: Collection[str]) -> None:
+    """The number of images decides only for new heads. It would also replace an override that repeats the default."""
+    prototypes = {
+        "heads.cls.prototypes": config.heads.cls.prototypes,
+        "heads.patch.prototypes": config.heads.patch.prototypes,
+    }
+    repeats_default = any(key in overridden and number == HeadSpec().prototypes for key, number in prototypes.items())
+    if repeats_default or config.init.carry != "backbone" or config.distill.teacher:
         if "run.auto.images_per_prototype" in overridden and config.run.auto.images_per_prototype:
             raise UserError("run.auto.images_per_prototype is for new heads whose prototypes are not given")
         config.run.auto.images_per_prototype = None

@@ -24,8 +24,8 @@ class AutoConfig:
     )
     images_per_prototype: float | None = setting(
         None,
-        "New heads get about one prototype for so many images, but from 128 to 65,536. Giving either head's "
-        "`prototypes` turns this off.",
+        "New heads get about one prototype for so many images, but from 128 to 65,536. A head whose `prototypes` "
+        "is set to another number keeps that.",
         above=0,
         applies_when=conditions.PROTOTYPE_LOSS,
     )

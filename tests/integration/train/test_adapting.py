@@ -171,6 +171,11 @@ def test_heads_that_followed_the_images_keep_their_size_in_a_resume_and_a_fork(c
     assert_same(weights(tmp_path / "fork"), weights(tmp_path / "run"))
 
 
+def test_a_head_that_is_not_given_still_follows_the_images():
+    heads = resolve_lengths(load_config(["recipe=continue", "heads.cls.prototypes=64"]), 30).heads
+    assert (heads.cls.prototypes, heads.patch.prototypes) == (64, 128)
+
+
 @pytest.mark.parametrize("recipe", ["continue", "mine"])
 def test_a_run_begun_with_the_frozen_phase_resumes_unchanged(command, tmp_path, monkeypatch, recipe):
     """The run begins with a copy of the earlier recipe. `mine` stands for a user's recipe that built on it."""
