@@ -5,7 +5,6 @@ from typing import Any
 
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import append_record, iter_records
-from dinotrain.runs.remote import fetch
 from dinotrain.utils.files import NewerFormat
 
 FORMAT = 1
@@ -29,8 +28,10 @@ def append_verdicts(run: RunFolder, record: VerdictRecord) -> None:
 
 
 def read_verdicts(run: RunFolder) -> dict[int, VerdictRecord]:
-    """The records by step. If a kill made a run score a step twice, the later record counts."""
-    fetch([run.verdicts])
+    """The records by step. If a kill made a run score a step twice, the later record counts.
+
+    This reads only the local copy of a run at a URL, because training must go on during an outage.
+    """
     records = {}
     for stored in iter_records(run.verdicts):
         if stored.get("format", FORMAT) > FORMAT:

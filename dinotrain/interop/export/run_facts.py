@@ -72,6 +72,7 @@ def _describe_scores(run: RunFolder, config: Config, step: int) -> list[str]:
     lines = []
     if step == 0:
         lines.append(f"These are {name_start(config)} of the run, and no step of it has changed them.")
+    fetch([run.verdicts])
     if record := read_verdicts(run).get(step):
         for stored in record.verdicts:
             verdict = Verdict.from_json(stored)

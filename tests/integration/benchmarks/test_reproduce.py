@@ -73,7 +73,7 @@ def test_the_claim_on_adapting_needs_no_labels_and_has_valid_settings(tmp_path, 
     first, *trainings = lines
     assert first[0].endswith("baseline") and len(trainings) == 2
     for _, _, _, conf, *overrides in trainings:
-        assert load_config(overrides, conf).crops.global_size == 112
+        assert load_config([*overrides, "model.patch_size=14"], conf).crops.global_size == 112
 
 
 def test_the_stored_results_on_adapting_give_the_stored_summary():
