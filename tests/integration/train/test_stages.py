@@ -155,6 +155,8 @@ def adapt(photos, tmp_path):
             f"data.path={photos}",
             f"run.dir={tmp_path / name}",
             "log.every=1",
+            "schedule.backbone_freeze.share=0.5",
+            "schedule.lr={peak:2e-5,end:null}",
         )
         heads = "heads.cls={hidden:8,prototypes:20}", "heads.patch={hidden:8,prototypes:20}", "compute.device=cpu"
         assert (
@@ -169,7 +171,7 @@ def adapt(photos, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["v1", "v2 registers", "v3 gated", "convnext", "resnet"])
-def test_continue_takes_the_sources_architecture_and_warms_the_heads_first(adapt, tmp_path, kind):
+def test_continue_takes_the_sources_architecture_and_can_warm_the_heads_first(adapt, tmp_path, kind):
     released = weights(saved(kind, tmp_path / "released"))
     frozen = stored_state(adapt("run", "run.stop_at=2", "crops.local_count=1"))
     assert_same({name: frozen[f"student.backbone.{name}"] for name in released}, released)
