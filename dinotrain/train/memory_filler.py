@@ -14,7 +14,7 @@ from dinotrain.data.loader import Workers
 from dinotrain.data.sources.base import Slots, Source
 from dinotrain.inference.in_run import SharedReading
 from dinotrain.inference.views import Viewing
-from dinotrain.train.infra.parallelize import reshard
+from dinotrain.train.infra.parallelize import in_eval_mode
 from dinotrain.train.loggers.console import Console
 from dinotrain.train.state import TrainState
 
@@ -81,15 +81,9 @@ class MemoryFiller:
         """The EMA model's features [images, D]. They are zeros for an unreadable image."""
         config = self.state.config
         runtime = self.state.runtime
-        ema = self.state.ema
         # No `eval.*` setting may change what the run learns.
         viewing = replace(Viewing.of_run(config), share=_CROP_SHARE)
         reading = SharedReading(viewing, 2 * config.batch.micro, runtime.world, runtime.device, workers)
-        was_training = ema.training
-        ema.eval()
-        try:
+        with in_eval_mode(self.state.ema) as ema:
             features, is_readable = reading.embed(lambda views: ema.features(views).cls, self.source, indices)
-        finally:
-            ema.train(was_training)
-            reshard(ema)
         return features.where(is_readable[:, None], 0)

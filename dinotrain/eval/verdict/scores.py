@@ -14,7 +14,7 @@ from torch import Tensor
 from dinotrain.data.identity.record import digest_values
 from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.knn import knn_predict
-from dinotrain.eval.probes.logistic import Stopping, class_probabilities
+from dinotrain.eval.probes.logistic import Stopping, lbfgs_class_probabilities
 
 MAX_IMAGES = 10_000  # to learn from, and as many to score
 _NEIGHBOURS = 20
@@ -122,7 +122,8 @@ def _standardise(bank: Tensor, scored: Tensor) -> tuple[Tensor, Tensor]:
 def _logistic_predictions(bank: Tensor, labels: Tensor, scored: Tensor) -> Tensor:
     if not labels.any():  # The solver refuses a single class.
         return labels.new_zeros(len(scored))
-    probabilities = class_probabilities(
+    # A run uses this solver on every device, so that training needs no scikit-learn.
+    probabilities = lbfgs_class_probabilities(
         bank.numpy(force=True),
         labels.numpy(force=True),
         scored.numpy(force=True),

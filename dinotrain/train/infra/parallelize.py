@@ -1,7 +1,8 @@
 """Applies float8, fused modules, activation checkpointing, compilation and FSDP to a plain network, in that order."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -88,6 +89,17 @@ def reshard(network: nn.Module) -> None:
     reset = getattr(network, "reset_iter_state", None)
     if reset is not None:
         reset()
+
+
+@contextmanager
+def in_eval_mode(network: Network) -> Iterator[Network]:
+    """For passes between two steps. Afterwards, the network is as training left it."""
+    was_training = network.training
+    try:
+        yield network.eval()
+    finally:
+        network.train(was_training)
+        reshard(network)
 
 
 def keeps_weights(network: Network, runtime: Runtime) -> bool:

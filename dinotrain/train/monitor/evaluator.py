@@ -15,7 +15,7 @@ from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.records import append_record, read_records
 from dinotrain.runs.verdicts import append_verdicts
 from dinotrain.train.checkpoints import Checkpoints
-from dinotrain.train.infra.parallelize import reshard
+from dinotrain.train.infra.parallelize import in_eval_mode
 from dinotrain.train.loggers.console import Console
 from dinotrain.train.monitor.verdicts import Verdicts
 from dinotrain.train.state import TrainState
@@ -109,13 +109,8 @@ class Evaluator:
     def _evaluate(self, workers: Workers, source_size: int | None) -> Findings:
         assert self.evaluation is not None
         runtime = self.state.runtime
-        network = self.state.network_to_score()
-        was_training = network.training
-        try:
-            return self.evaluation.look(network.eval(), runtime.world, runtime.device, workers, source_size)
-        finally:
-            network.train(was_training)
-            reshard(network)
+        with in_eval_mode(self.state.network_to_score()) as network:
+            return self.evaluation.look(network, runtime.world, runtime.device, workers, source_size)
 
     def _backbone_digest(self) -> bytes:
         """A hash of this rank's shards of the EMA's backbone, with BatchNorm's statistics."""
