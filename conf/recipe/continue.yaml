@@ -6,9 +6,12 @@ defaults:
   - /method: dinov3
   - _self_
 run:
-  auto: {epochs: 20, least_steps: 500, most_steps: 50000, images_per_prototype: 16}
+  auto: {epochs: 20, least_steps: 500, most_steps: 50000}
   needs: [init.weights]
 batch: {size: 64, micro: 32}
+heads:
+  cls: {prototypes: 0}  # They follow the number of images.
+  patch: {prototypes: 0}
 neighbours: {weight: 1.0, memory_size: 16384}
 optim: {layer_decay: 0.9}
 schedule:

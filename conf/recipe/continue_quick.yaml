@@ -4,7 +4,7 @@
 defaults:
   - /method: dinov3
   - _self_
-run: {steps: 400, needs: [init.weights]}
+run: {steps: 300, needs: [init.weights]}
 batch: {size: 32, micro: 32}
 model: {patch_size: 14}  # The sizes below fit these patches. Weights with other patches get the nearest sizes that fit.
 crops:
@@ -12,19 +12,23 @@ crops:
   global_area: [0.25, 1.0]
   local_count: 0
   local_size: 98
-  sizes:  # Small crops teach as much and cost far less. Only a row's first side and its share are used.
-    - [56, 56, 56, 0.6]
-    - [84, 84, 84, 0.3]
-    - [112, 112, 112, 0.1]
+  sizes:  # Small crops teach nearly as much and cost far less. Only a row's first side and its share are used.
+    - [56, 56, 56, 0.4]
+    - [84, 84, 84, 0.35]
+    - [112, 112, 112, 0.25]
 colour: {blur: [0.0, 0.0, 0.0], solarise: 0.0}
 heads:
   cls: {last_layer: none}
   patch_mode: none
-neighbours: {weight: 1.0, memory_size: 6400}
+neighbours:
+  weight: 1.0
+  memory_size: 4800
+  max_image_size: 196  # The weights see far more at this size than at that of the crops, and pass it on.
+  momentum: 0.85  # The memory keeps much of that for several epochs.
 loss: {koleo_weight: 0.0}
 schedule:
   lr_scaling: none
-  lr: {peak: 7.0e-5, end: 0.0, warmup: {share: 0.1}}
-  momentum: {peak: 0.9977}  # The result keeps 40% of the starting weights, which guards what they already knew.
+  lr: {peak: 1.0e-4, end: 0.0, warmup: {share: 0.1}}
+  momentum: {peak: 0.997}  # The result keeps 40% of the starting weights, which guards what they already knew.
 compute: {compile: false, first_contact: false}  # On a GPU, each of these would take longer than the run.
-eval: {every: 200, holdout: 0.25, max_train: 1000, max_val: 500, source_size_images: 100}
+eval: {every: 150, holdout: 0.25, max_train: 1000, max_val: 500, source_size_images: 100}

@@ -71,7 +71,7 @@ def _describe(name: str, before: object, after: object) -> str:
 
 
 def _is_compared_once_resolved(key: str) -> bool:
-    """Whether the setting acts only through a number of steps or of prototypes, which is compared in its place."""
+    """Whether the setting acts only through a number of steps, which is compared in its place."""
     if key.startswith("run.auto."):
         return True
     return key.startswith(("run.", "schedule.")) and key.endswith((".epochs", ".share", ".most_steps"))

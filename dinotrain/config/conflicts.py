@@ -32,6 +32,7 @@ def check_conflicts(config: Config) -> None:
     for fixed_size in fixed_size_configs:
         # The published mix of sizes has local crops of 168 px, whose last 8 px no patch covers.
         _check_crop_sizes(fixed_size, local_may_overhang=True)
+    _check_heads(config)
     _check_augmentation(config)
     _check_batch(config)
     _check_run(config)
@@ -169,6 +170,12 @@ def _check_augmentation(config: Config) -> None:
             f"data.mean and data.std need one value for each of model.channels={channels}; "
             "`dinotrain stats data.path=...` estimates them"
         )
+
+
+def _check_heads(config: Config) -> None:
+    for name, head in {"cls": config.heads.cls, "patch": config.heads.patch}.items():
+        if head.prototypes == 1:
+            raise UserError(f"heads.{name}.prototypes must be 2 or more, or 0 to follow the number of images")
 
 
 def _check_batch(config: Config) -> None:

@@ -6,12 +6,13 @@ from collections.abc import Collection
 from dataclasses import asdict
 
 from dinotrain.config.fields import MAX_STEPS, walk
-from dinotrain.config.network import HeadSpec
 from dinotrain.config.schema.schedule import LENGTH_UNITS, Duration, Schedule
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
 
+_IMAGES_PER_PROTOTYPE = 16
 _LEAST_PROTOTYPES = 128
+_MOST_PROTOTYPES = 65_536
 
 
 def resolve_lengths(config: Config, images: int, stored: Config | None = None) -> Config:
@@ -23,8 +24,7 @@ def resolve_lengths(config: Config, images: int, stored: Config | None = None) -
     config = copy.deepcopy(config)
     if config.run.steps is None:
         config.run.steps = _run_steps(config, images, stored)
-    if config.run.auto.images_per_prototype:
-        _fit_prototypes(config, images, stored)
+    _fit_prototypes(config, images, stored)
 
     loss_weights = config.loss_weights  # copies, which are written back below
     stored_durations = _durations(stored, stored.loss_weights) if stored else {}
@@ -76,17 +76,12 @@ def _run_steps(config: Config, images: int, stored: Config | None) -> int:
 
 
 def _fit_prototypes(config: Config, images: int, stored: Config | None) -> None:
-    """A new run's heads get the nearest power of two to what `run.auto.images_per_prototype` asks for.
-
-    A head whose number differs from the default keeps it, because someone has chosen that.
-    """
-    assert config.run.auto.images_per_prototype is not None
-    wanted = max(images / config.run.auto.images_per_prototype, _LEAST_PROTOTYPES)
-    default = HeadSpec().prototypes
-    fitted = min(2 ** round(math.log2(wanted)), default)
-    if config.heads.cls.prototypes == default:
+    """A head with `prototypes=0` gets the power of two that suits the images."""
+    wanted = max(images / _IMAGES_PER_PROTOTYPE, _LEAST_PROTOTYPES)
+    fitted = min(2 ** round(math.log2(wanted)), _MOST_PROTOTYPES)
+    if not config.heads.cls.prototypes:
         config.heads.cls.prototypes = stored.heads.cls.prototypes if stored else fitted
-    if config.heads.patch.prototypes == default:
+    if not config.heads.patch.prototypes:
         config.heads.patch.prototypes = stored.heads.patch.prototypes if stored else fitted
 
 

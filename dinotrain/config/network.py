@@ -227,8 +227,9 @@ class HeadSpec:
     )
     prototypes: int = setting(
         65536,
-        "Number of prototypes, which is the head's output dimension.",
-        least=2,
+        "Number of prototypes, which is the head's output dimension; 0: about one for 16 images, but from 128 to "
+        "65,536.",
+        least=0,
         most=2**24,
         applies_when=conditions.PROTOTYPE_LOSS,
     )

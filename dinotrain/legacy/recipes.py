@@ -14,7 +14,6 @@ _FROZEN_FIRST = {
     "run.auto.epochs": None,
     "run.auto.least_steps": None,
     "run.auto.most_steps": None,
-    "run.auto.images_per_prototype": None,
     "heads.cls.prototypes": 8192,
     "heads.patch.prototypes": 8192,
     "neighbours.weight": None,

@@ -1,7 +1,8 @@
 """The neighbour loss, which adapts pretrained weights without labels and without heads.
 
 A memory holds one CLS feature for each image. At first these are the features that the starting weights give for the
-plain test view. Every crop of an image must then pick, among all images in the memory, the image's nearest neighbours.
+plain test view, which may be larger than the crops. Every crop of an image must then pick, among all images in the
+memory, the image's nearest neighbours.
 Afterwards the image's row moves towards the features of its crops, so the neighbours improve with the backbone.
 
 The targets are therefore meaningful from the first step, which those of a new head are not.
@@ -61,14 +62,14 @@ class Memory:
         similarities = (keys[rows] @ keys.T).masked_fill(is_unused, -torch.inf)
         neighbours = similarities.topk(self._neighbour_count).indices  # [B, count]; the nearest is the image itself
 
-        # Each kind of crop shifts all features in its own way. That shift says nothing about an image, so it goes.
         by_view = cls.float().unflatten(0, (-1, len(indices)))
-        centred = by_view - by_view.mean(1, keepdim=True)
-        logits = F.normalize(centred, dim=2) @ keys.T / self.settings.temperature  # [V, B, K]
+        logits = F.normalize(by_view, dim=2) @ keys.T / self.settings.temperature  # [V, B, K]
         log_probabilities = logits.masked_fill(is_unused, -torch.inf).log_softmax(2)
         image_losses = -log_probabilities.take_along_dim(neighbours[None], dim=2).mean((0, 2))
 
-        self._pending.append((indices, centred.detach().mean(0) + memory_mean))
+        # Cropping and learning shift all features alike. That shift would set the updated rows apart, so it goes.
+        features = by_view.detach().mean(0)
+        self._pending.append((indices, features - features.mean(0) + memory_mean))
         return image_losses.where(has_row, 0).mean()
 
     def update(self, was_applied: Tensor) -> None:

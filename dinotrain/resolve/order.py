@@ -8,7 +8,6 @@ from typing import Any
 
 from dinotrain.config.fields import assign
 from dinotrain.config.groups import group_options
-from dinotrain.config.network import HeadSpec
 from dinotrain.config.schema.training import Config
 from dinotrain.config.validate import check, check_values
 from dinotrain.errors import UserError
@@ -70,7 +69,6 @@ def resolve_run(
     # 4. The command line. Steps 2 and 3 kept its values, so only its side effects and the plug-ins are left.
     if "crops.global_size" in overridden:
         _update(config, {"crops.sizes": []}, keep=overridden)
-    _prefer_given_prototypes(config, overridden)
     apply_plugin_overrides(config, overrides)
 
     if student:
@@ -111,19 +109,6 @@ def _apply_weights(config: Config, overridden: Collection[str], read_weights: Re
         _update(config, read_weights(config, overridden), keep=overridden)
     if config.model.patch_size != recipe_patch_size and not config.run.from_:
         _update(config, _crop_sizes_in_whole_patches(config), keep=overridden)
-
-
-def _prefer_given_prototypes(config: Config, overridden: Collection[str]) -> None:
-    """The number of images decides only for new heads. It would also replace an override that repeats the default."""
-    prototypes = {
-        "heads.cls.prototypes": config.heads.cls.prototypes,
-        "heads.patch.prototypes": config.heads.patch.prototypes,
-    }
-    repeats_default = any(key in overridden and number == HeadSpec().prototypes for key, number in prototypes.items())
-    if repeats_default or config.init.carry != "backbone" or config.distill.teacher:
-        if "run.auto.images_per_prototype" in overridden and config.run.auto.images_per_prototype:
-            raise UserError("run.auto.images_per_prototype is for new heads whose prototypes are not given")
-        config.run.auto.images_per_prototype = None
 
 
 def _crop_sizes_in_whole_patches(config: Config) -> dict[str, Any]:

@@ -5,6 +5,7 @@ the images of that round's steps, so time and memory do not grow with the set.
 """
 
 import hashlib
+import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -82,8 +83,17 @@ class MemoryFiller:
         config = self.state.config
         runtime = self.state.runtime
         # No `eval.*` setting may change what the run learns.
-        viewing = replace(Viewing.of_run(config), share=_CROP_SHARE)
-        reading = SharedReading(viewing, 2 * config.batch.micro, runtime.world, runtime.device, workers)
+        viewing = replace(Viewing.of_run(config), size=self._image_size(), share=_CROP_SHARE)
+        # A batch has about as many pixels as the global crops of a micro-batch.
+        batch_size = math.ceil(2 * config.batch.micro * (config.crops.global_size / viewing.size) ** 2)
+        reading = SharedReading(viewing, batch_size, runtime.world, runtime.device, workers)
         with in_eval_mode(self.state.ema) as ema:
             features, is_readable = reading.embed(lambda views: ema.features(views).cls, self.source, indices)
         return features.where(is_readable[:, None], 0)
+
+    def _image_size(self) -> int:
+        """Weights tell images apart best at their usual size, and the small crops learn from those features."""
+        config = self.state.config
+        size = min(config.record.source_size or 0, config.neighbours.max_image_size or 0)
+        whole_patches = size - size % config.model.patch_size
+        return max(whole_patches, config.crops.global_size)

@@ -1,5 +1,6 @@
 """`StoredBackbone`: a trained backbone from any source, whose tensors are read on demand."""
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
@@ -26,6 +27,7 @@ from dinotrain.weights.heads import StoredHeads
 from dinotrain.weights.pixels import pixels_of_run
 
 _PIXEL_FIELDS = ("mean", "std", "image_size", "unit_range", "standardises", "crop_rounds_down")
+_DIGESTED_VECTORS = 8
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,14 @@ class StoredBackbone:
         """The nearest image size that this model can take."""
         multiple = self.spec.patch_size if self.spec.embeds_patches else 1
         return max(round(size / multiple) * multiple, self.spec.least_side)
+
+    def digest(self) -> str:
+        """Tells trained models apart by their last norms and biases, which are quick to read even in a large model."""
+        vectors = [name for name, shape in shapes_of(self.spec).items() if len(shape) == 1]
+        digest = hashlib.sha256()
+        for name in vectors[-_DIGESTED_VECTORS:]:
+            digest.update(self.get(name).detach().float().numpy().tobytes())
+        return digest.hexdigest()
 
     def pixel_entries(self) -> dict[str, Any]:
         """The description of this model's input, as it is stored in files."""

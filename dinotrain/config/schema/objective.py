@@ -83,6 +83,13 @@ class NeighboursConfig:
     momentum: float = setting(
         0.5, "The share of an image's stored feature that is kept when the image is drawn.", least=0, most=1
     )
+    max_image_size: int | None = setting(
+        None,
+        "The memory embeds images at the usual size of the starting weights, but at most at this size, and at least "
+        "at `crops.global_size`; null: `crops.global_size`.",
+        least=1,
+        flags=Flag.FIXED,
+    )
     memory_size: int = setting(
         8192,
         "Images whose features are stored. A larger set is taken in rounds of this many images.",

@@ -25,3 +25,4 @@ class Record:
         False, "The side of the centre crop is rounded down, and not to the nearest pixel."
     )
     source_size: int | None = setting(None, "The usual image size of the weights that the run started from.")
+    source_digest: str | None = setting(None, "A digest of those weights, by which `eval` notices their replacement.")

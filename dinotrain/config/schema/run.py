@@ -22,13 +22,6 @@ class AutoConfig:
     most_steps: int = setting(
         MAX_STEPS, "The most steps of such a run.", least=1, most=MAX_STEPS, applies_when=conditions.AUTO_LENGTH
     )
-    images_per_prototype: float | None = setting(
-        None,
-        "New heads get about one prototype for so many images, but from 128 to 65,536. A head whose `prototypes` "
-        "is set to another number keeps that.",
-        above=0,
-        applies_when=conditions.PROTOTYPE_LOSS,
-    )
 
 
 @dataclass
@@ -44,7 +37,7 @@ class RunConfig:
     )
     steps: int | None = setting(None, "Length of the run in steps.", least=1, most=MAX_STEPS, common=True)
     epochs: float | None = setting(None, "Length of the run in epochs.", above=0, most=MAX_EPOCHS, common=True)
-    auto: AutoConfig = setting(AutoConfig(), "What a new run takes from the number of images.")
+    auto: AutoConfig = setting(AutoConfig(), "How a new run takes its length from the number of images.")
     stop_at: int | None = setting(
         None,
         "Save and stop after this step; the schedules do not change.",

@@ -104,7 +104,10 @@ def _data_behind(score: str, config: Config) -> str:
     val = settings.val or (SAMPLE_TEST if bank == SAMPLE_TRAIN else None)
     if val:
         return f"{_public_name(val)}, with classifiers fitted to {_public_name(bank)}"
-    text = f"a held-out {100 * settings.holdout:g}% of {_public_name(bank)}, with classifiers fitted to the rest"
+    text = (
+        f"a held-out {100 * settings.holdout:g}% of {_public_name(bank)} (at most {settings.max_val:,} images), "
+        "with classifiers fitted to other images of it"
+    )
     if bank == config.data.path:
         text += "; the run trained on both parts"
     return text

@@ -54,7 +54,8 @@ class Evaluator:
         picture_paths = self._save_pictures(step, findings)
         self.console.scores(step, findings.scores, picture_paths)
         lines = list(findings.warnings)
-        if record and step != self.state.config.run.steps:  # The summary gives the last verdict.
+        run = self.state.config.run
+        if record and step not in (run.steps, run.stop_at):  # The summary gives the last verdict.
             lines += verdicts.lines(record.verdicts, f"step {step}: verdict")
         for line in lines:
             self.console.say(line)

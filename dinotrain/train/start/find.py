@@ -47,6 +47,7 @@ def _new_run(config: Config, source: Source | None) -> Start:
     if config.init.weights:
         backbone, stage = open_starting_weights(config)
     config.record.source_size = backbone.valid_size(backbone.image_size) if backbone else None
+    config.record.source_digest = backbone.digest() if backbone else None
     anchor = find_anchor(config, steps_done=0)
     teacher = matching_teacher(config)
     check_input_format(config, source, backbone, teacher, anchor)
@@ -78,6 +79,7 @@ def _carry_over(config: Config, source: Source | None, saved: Checkpoint, is_for
     """Copies into `config` what the checkpoint knows of the run's past."""
     config.init.first_step = config.init.first_step or saved.config.init.first_step
     config.record.source_size = saved.config.record.source_size
+    config.record.source_digest = saved.config.record.source_digest
     config.record.stretches = schedule_stretches(config, saved)
     if not is_fork:  # a resume need not name these again
         config.run.from_ = config.run.from_ or saved.config.run.from_

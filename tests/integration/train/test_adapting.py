@@ -10,6 +10,7 @@ import transformers
 import dinotrain
 from dinotrain.cli.entry import main
 from dinotrain.config.lengths import resolve_lengths
+from dinotrain.errors import UserError
 from dinotrain.resolve.training import load_config, training_settings
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
@@ -69,6 +70,8 @@ def command(model, tints, tmp_path):
             "compute.precision=float32",
             *more,
         ]
+        if not any(override.startswith("recipe=") for override in more):
+            overrides.insert(0, "neighbours.max_image_size=24")
         return ["train", *{override.partition("=")[0]: override for override in overrides}.values()]
 
     return arguments
@@ -104,11 +107,24 @@ def test_the_memory_starts_as_the_test_features_and_leaves_out_an_unreadable_ima
     (images / "red/9.png").write_bytes((images / "red/9.png").read_bytes()[:60])
     still = "neighbours.momentum=1", "neighbours.memory_size=40", "run.steps=4", "data.max_unreadable=1"
     assert main(command("run", f"data.path={images}", *still)) == 0
-    out = dinotrain.embed(model=model, data=tints, image_size=16, out=tmp_path / "features")
+    out = dinotrain.embed(model=model, data=tints, image_size=24, out=tmp_path / "features")
     expected = torch.from_numpy(np.load(out / "cls-000000.npy")).float()
     memory = stored_memory(tmp_path / "run", 4, 40)
     torch.testing.assert_close(memory[: IMAGES - 1], expected[:-1], atol=1e-2, rtol=0)
     assert not memory[IMAGES - 1 :].any()
+
+
+@pytest.mark.parametrize(("most", "embedded"), [(8, 16), (30, 28), (999, 32)])
+def test_the_memory_is_embedded_between_the_sizes_of_the_crops_and_the_weights(
+    command, model, tints, tmp_path, most, embedded
+):
+    start = tmp_path / "start"
+    assert main(["export", f"model={model}", "image_size=32", f"out={start}"]) == 0
+    still = "neighbours.momentum=1", f"neighbours.memory_size={IMAGES}", "run.steps=1"
+    assert main(command("run", f"init.weights={start}", f"neighbours.max_image_size={most}", *still)) == 0
+    out = dinotrain.embed(model=start, data=tints, image_size=embedded, out=tmp_path / "features")
+    expected = torch.from_numpy(np.load(out / "cls-000000.npy")).float()
+    torch.testing.assert_close(stored_memory(tmp_path / "run", 1, IMAGES), expected, atol=1e-2, rtol=0)
 
 
 def test_a_resume_on_other_images_embeds_those(command, tmp_path):
@@ -174,6 +190,18 @@ def test_heads_that_followed_the_images_keep_their_size_in_a_resume_and_a_fork(c
 def test_a_head_that_is_not_given_still_follows_the_images():
     heads = resolve_lengths(load_config(["recipe=continue", "heads.cls.prototypes=64"]), 30).heads
     assert (heads.cls.prototypes, heads.patch.prototypes) == (64, 128)
+
+
+def test_a_recipe_may_give_a_head_the_default_size(tmp_path):
+    (tmp_path / "recipe").mkdir()
+    (tmp_path / "recipe/mine.yaml").write_text("defaults: [continue, _self_]\nheads: {cls: {prototypes: 65536}}\n")
+    heads = resolve_lengths(load_config(["recipe=mine"], str(tmp_path)), 30).heads
+    assert (heads.cls.prototypes, heads.patch.prototypes) == (65_536, 128)
+
+
+def test_a_single_prototype_is_refused():
+    with pytest.raises(UserError, match="must be 2 or more, or 0"):
+        load_config(["recipe=continue", "heads.patch.prototypes=1"])
 
 
 @pytest.mark.parametrize("recipe", ["continue", "mine"])

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 import transformers
 from safetensors.torch import load_file
 
@@ -180,6 +181,22 @@ def test_a_resume_forgets_an_abandoned_best_and_needs_no_starting_weights(
         capsys.readouterr()
         dinotrain.evaluate(model=run, history=history, train=tints, holdout=0.4, out=tmp_path / name)
         assert f"no comparison with the starting weights: {start} is gone" in capsys.readouterr().out
+
+
+def test_eval_notices_other_weights_at_the_path_of_the_start(half_blind, tints, tmp_path, capsys):
+    start = shutil.copytree(half_blind, tmp_path / "start")
+    run = run_training(start, tints, tmp_path / "run", "run.steps=1")
+    assert "verdict" in dinotrain.evaluate(model=run, train=tints, holdout=0.4, out=tmp_path / "same")
+
+    tensors = {name: tensor + 0.1 for name, tensor in load_file(start / "model.safetensors").items()}
+    save_file(tensors, start / "model.safetensors", {"format": "pt"})
+    assert "verdict" not in dinotrain.evaluate(model=run, train=tints, holdout=0.4, out=tmp_path / "replaced")
+    assert f"{start} now holds other weights" in capsys.readouterr().out
+
+
+def test_a_run_that_stops_at_a_scored_step_gives_its_verdict_once(half_blind, tints, tmp_path, capsys):
+    run_training(half_blind, tints, tmp_path / "run", "eval.every=2", "run.stop_at=2")
+    assert capsys.readouterr().out.count("verdict against") == 1
 
 
 def test_a_fork_takes_the_best_of_its_step(improved, half_blind, tints, tmp_path):

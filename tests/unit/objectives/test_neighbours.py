@@ -34,7 +34,7 @@ def test_each_crop_picks_the_neighbours_of_its_image(images, count, used):
     keys = unit(stored - stored.mean(0))
     expected = []
     for view in cls.double().numpy().reshape(3, len(rows), DIM):
-        for row, feature in zip(rows, unit(view - view.mean(0)), strict=True):
+        for row, feature in zip(rows, unit(view), strict=True):
             logits = keys @ feature / 0.2
             nearest = np.argsort(-keys @ keys[row])[:used]
             expected.append(np.log(np.exp(logits).sum()) - logits[nearest].mean())
