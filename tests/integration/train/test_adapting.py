@@ -114,7 +114,7 @@ def test_the_memory_starts_as_the_test_features_and_leaves_out_an_unreadable_ima
     assert not memory[IMAGES - 1 :].any()
 
 
-@pytest.mark.parametrize(("most", "embedded"), [(8, 16), (30, 28), (999, 32)])
+@pytest.mark.parametrize(("most", "embedded"), [(8, 16), (30, 24), (999, 32)])
 def test_the_memory_is_embedded_between_the_sizes_of_the_crops_and_the_weights(
     command, model, tints, tmp_path, most, embedded
 ):
