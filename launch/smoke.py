@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from dinotrain.config.lengths import with_fitted_heads
 from dinotrain.config.schema.operation import WandbConfig
 from dinotrain.config.schema.schedule import Duration
 from dinotrain.config.schema.training import Config
@@ -171,7 +172,7 @@ def _bytes_sent_by_node(job: Job, config: Config) -> float:
     """The planned traffic of one node in one step. With several students, that of the student that sends most."""
     return max(
         MemoryEstimate(student_group.config, student_group.runtime.world, job.gpu, None).sent_by_node()
-        for student_group in plan_student_groups(config, job.world, job.gpu)
+        for student_group in plan_student_groups(with_fitted_heads(config), job.world, job.gpu)
     )
 
 

@@ -12,13 +12,12 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dinotrain.config.lengths import resolve_lengths
+from dinotrain.config.lengths import with_fitted_heads
 from dinotrain.config.schema.training import Config
 from dinotrain.resolve.training import load_config
 from dinotrain.train.infra.runtime import Runtime
 
 ROOT = Path(__file__).parents[2]
-_ASSUMED_IMAGES = 10**6
 
 
 @dataclass(frozen=True)
@@ -39,16 +38,15 @@ class Request:
 
     def config(self, ranks: int = 1) -> Config:
         """Unless the overrides set `batch.size`, each rank gets one micro-batch, as in the published runs."""
+        return with_fitted_heads(load_config(self._with_batch_size(ranks)))
+
+    def _with_batch_size(self, ranks: int) -> list[str]:
         given = dict(override.partition("=")[::2] for override in self.overrides)
         if "batch.size" in given:
-            return load_config(self.overrides)
+            return self.overrides
         one_micro_batch = [f"batch.size={given['batch.micro']}"] if "batch.micro" in given else []
         micro = load_config([*self.overrides, *one_micro_batch]).batch.micro
-        return load_config([*self.overrides, f"batch.size={micro * ranks}"])
-
-    def config_without_data(self, ranks: int) -> Config:
-        """Some recipes take the size of their heads from the number of images. They get those of a large set."""
-        return resolve_lengths(self.config(ranks), _ASSUMED_IMAGES)
+        return [*self.overrides, f"batch.size={micro * ranks}"]
 
     def lengths(self, runtime: Runtime) -> tuple[int, int]:
         """Warm-up and timed steps. On a GPU the warm-up must also drain what workers made while the step compiled."""

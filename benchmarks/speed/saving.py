@@ -23,7 +23,7 @@ from dinotrain.train.state import TrainState
 def measure_saving(request: Request) -> dict[str, dict[str, Any]]:
     """Blocking and background saves alternate. The first of each is not counted."""
     world = World.from_environment()
-    config = request.config_without_data(world.size)
+    config = request.config(world.size)
     runtime = choose_runtime(config, world, find_gpu(config.compute, world))
     configure_torch(config.compute, runtime.device, saves_memory=runtime.saves_memory)
     stalls: dict[str, list[float]] = {"blocking": [], "background": []}

@@ -122,7 +122,7 @@ def saving(request: Request, options: Namespace) -> Rows:
 
 def index(request: Request, options: Namespace) -> Rows:
     """Planning a save and opening a checkpoint, as one rank of a large job; it needs no GPU."""
-    yield from measure_index(request.config_without_data(options.ranks), pretend_world(options.ranks))
+    yield from measure_index(request.config(options.ranks), pretend_world(options.ranks))
 
 
 def scale(request: Request, options: Namespace) -> Rows:

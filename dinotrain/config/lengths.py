@@ -3,9 +3,10 @@
 import copy
 import math
 from collections.abc import Collection
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from dinotrain.config.fields import MAX_STEPS, walk
+from dinotrain.config.network import HeadsSpec
 from dinotrain.config.schema.schedule import LENGTH_UNITS, Duration, Schedule
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UserError
@@ -13,6 +14,7 @@ from dinotrain.errors import UserError
 _IMAGES_PER_PROTOTYPE = 16
 _LEAST_PROTOTYPES = 128
 _MOST_PROTOTYPES = 65_536
+MANY_IMAGES = _MOST_PROTOTYPES * _IMAGES_PER_PROTOTYPE  # gives the largest heads
 
 
 def resolve_lengths(config: Config, images: int, stored: Config | None = None) -> Config:
@@ -22,9 +24,9 @@ def resolve_lengths(config: Config, images: int, stored: Config | None = None) -
     or gets other data or another batch size.
     """
     config = copy.deepcopy(config)
+    config.heads = fitted_heads(config.heads, images, stored.heads if stored else None)
     if config.run.steps is None:
         config.run.steps = _run_steps(config, images, stored)
-    _fit_prototypes(config, images, stored)
 
     loss_weights = config.loss_weights  # copies, which are written back below
     stored_durations = _durations(stored, stored.loss_weights) if stored else {}
@@ -38,6 +40,24 @@ def resolve_lengths(config: Config, images: int, stored: Config | None = None) -
     if config.run.stop_at and config.run.stop_at > config.run.steps:
         raise UserError(f"run.stop_at={config.run.stop_at} lies after the run's last step, {config.run.steps}")
     return config
+
+
+def fitted_heads(heads: HeadsSpec, images: int, earlier: HeadsSpec | None = None) -> HeadsSpec:
+    """A head with `prototypes=0` gets the number of the `earlier` head, or the power of two that suits the images."""
+    wanted = max(images / _IMAGES_PER_PROTOTYPE, _LEAST_PROTOTYPES)
+    fitted = min(2 ** round(math.log2(wanted)), _MOST_PROTOTYPES)
+    cls_prototypes = heads.cls.prototypes or (earlier.cls.prototypes if earlier else fitted)
+    patch_prototypes = heads.patch.prototypes or (earlier.patch.prototypes if earlier else fitted)
+    return replace(
+        heads,
+        cls=replace(heads.cls, prototypes=cls_prototypes),
+        patch=replace(heads.patch, prototypes=patch_prototypes),
+    )
+
+
+def with_fitted_heads(config: Config, images: int = MANY_IMAGES) -> Config:
+    """For estimates that need the sizes of the heads, but no lengths."""
+    return replace(config, heads=fitted_heads(config.heads, images))
 
 
 def overruns(config: Config) -> list[str]:
@@ -73,16 +93,6 @@ def _run_steps(config: Config, images: int, stored: Config | None) -> int:
         return stored.run.steps
     steps = math.ceil(auto.epochs * images / config.batch.size)
     return min(max(steps, auto.least_steps), auto.most_steps)
-
-
-def _fit_prototypes(config: Config, images: int, stored: Config | None) -> None:
-    """A head with `prototypes=0` gets the power of two that suits the images."""
-    wanted = max(images / _IMAGES_PER_PROTOTYPE, _LEAST_PROTOTYPES)
-    fitted = min(2 ** round(math.log2(wanted)), _MOST_PROTOTYPES)
-    if not config.heads.cls.prototypes:
-        config.heads.cls.prototypes = stored.heads.cls.prototypes if stored else fitted
-    if not config.heads.patch.prototypes:
-        config.heads.patch.prototypes = stored.heads.patch.prototypes if stored else fitted
 
 
 def _duration_steps(duration: Duration, stored: Duration | None, config: Config, images: int) -> int | None:

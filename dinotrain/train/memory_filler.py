@@ -42,12 +42,13 @@ class MemoryFiller:
         assert memory is not None
         steps = self._round(steps_done)
         indices = self._images_of(steps)
-        digest = hashlib.sha256(self.source.fingerprint.encode() + indices.tobytes()).digest()
+        size = self._image_size()
+        digest = hashlib.sha256(f"{self.source.fingerprint} at {size} px".encode() + indices.tobytes()).digest()
         stamp = memory.stamp.new_tensor(list(digest))
         if not torch.equal(memory.stamp, stamp):
             if self._filled_round is None:
-                self.console.say(f"embedding {len(indices):,} images, to find their neighbours")
-            features = self._embed(indices, workers)
+                self.console.say(f"embedding {len(indices):,} images at {size} px, to find their neighbours")
+            features = self._embed(indices, size, workers)
             memory.features.zero_()
             memory.features[: len(indices)] = features
             memory.stamp.copy_(stamp)
@@ -78,14 +79,14 @@ class MemoryFiller:
             indices += self.source.draw(config.seed, Slots(config.init.first_step + step, batch_size, 0, batch_size))
         return np.unique(indices)
 
-    def _embed(self, indices: np.ndarray, workers: Workers) -> torch.Tensor:
+    def _embed(self, indices: np.ndarray, size: int, workers: Workers) -> torch.Tensor:
         """The EMA model's features [images, D]. They are zeros for an unreadable image."""
         config = self.state.config
         runtime = self.state.runtime
         # No `eval.*` setting may change what the run learns.
-        viewing = replace(Viewing.of_run(config), size=self._image_size(), share=_CROP_SHARE)
+        viewing = replace(Viewing.of_run(config), size=size, share=_CROP_SHARE)
         # A batch has about as many pixels as the global crops of a micro-batch.
-        batch_size = math.ceil(2 * config.batch.micro * (config.crops.global_size / viewing.size) ** 2)
+        batch_size = math.ceil(2 * config.batch.micro * (config.crops.global_size / size) ** 2)
         reading = SharedReading(viewing, batch_size, runtime.world, runtime.device, workers)
         with in_eval_mode(self.state.ema) as ema:
             features, is_readable = reading.embed(lambda views: ema.features(views).cls, self.source, indices)

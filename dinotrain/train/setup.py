@@ -201,9 +201,9 @@ class Job:
 
     def _train_teacher_heads(self, config: Config, source: Source, folder: RunFolder) -> Signals | None:
         """Train heads for a frozen teacher that has none, on all ranks, unless an earlier job has done so."""
-        if on_main_rank(lambda: heads_are_done(folder.teacher_heads, config)):
-            return None
         student = resolve_lengths(config, len(source))
+        if on_main_rank(lambda: heads_are_done(folder.teacher_heads, student)):
+            return None
         heads = on_main_rank(lambda: heads_config(student, folder.teacher_heads, self.world.size))
         group = StudentGroup(heads, choose_runtime(heads, self.world, self.gpu))
         return self._train(group, source, None, folder)

@@ -29,7 +29,8 @@ def open_run_start(run: RunFolder) -> StoredBackbone:
         raise UserError(f"{path} is gone")
     stored = open_backbone(path, config.init.network, config.model.heads)
     has_trained_on = bool(starts) and stored.lineage[-1].step not in {origin.step for origin in starts}
-    is_replaced = config.record.source_digest not in (None, stored.digest())
+    recorded_digest = config.record.source_digest
+    is_replaced = recorded_digest and recorded_digest != stored.digest()
     if has_trained_on or is_replaced or stored.misfits(config.model):
         raise UserError(f"{path} now holds other weights")
     adapted = replace(stored, spec=config.model, get=partial(stored.tensor_for, spec=config.model), checkpoint=None)

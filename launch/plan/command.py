@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from dinotrain.config.lengths import overruns, resolve_lengths
+from dinotrain.config.lengths import overruns, resolve_lengths, with_fitted_heads
 from dinotrain.config.network import NetworkSpec
 from dinotrain.config.ranks import UnevenBatch
 from dinotrain.config.schema.training import Config
@@ -47,9 +47,10 @@ class _StartingPoint:
 def make_plan(config: Config, source: Source | None = None) -> str:
     """Return the plan as text. Without a `source`, it uses whatever data and weights can be found from here."""
     world = planned_world(config)
-    adviser = _adviser(config)
+    source, data_notes = (source, []) if source else _open_source(config)
+    adviser = _adviser(config, _image_count(source))
     groups = plan_student_groups(config, world, planned_gpu_info(config), here=False)
-    lines = ["\n\n".join(_student_plan(group, source) for group in groups)]
+    lines = ["\n\n".join(_student_plan(group, source, data_notes) for group in groups)]
     if len(groups) > 1:
         lines.append("the students step together, so the job takes as long as the slowest of them")
 
@@ -91,26 +92,36 @@ def fit_micro_batch(config: Config) -> list[str]:
     return [f"batch.micro={smaller} replaces {before}, so that {ranks} ranks can share the batch; the loss is the same"]
 
 
-def _adviser(config: Config) -> Adviser:
+def _adviser(config: Config, images: int = IMAGENET_IMAGES) -> Adviser:
     run = RunFolder(located(config.run.dir or "")).leading(config)
     try:
         teacher = _awaited_teacher(config)
     except UserError:  # The plan's notes report this error.
         teacher = None
-    return Adviser(config, teacher, has_begun=bool(run.checkpoint_steps()))
+    return Adviser(with_fitted_heads(config, images), teacher, has_begun=bool(run.checkpoint_steps()))
 
 
-def _student_plan(group: StudentGroup, source: Source | None) -> str:
+def _open_source(config: Config) -> tuple[Source | None, list[str]]:
+    """The data if it can be opened from here, and otherwise any notes that say why not."""
+    if "data.path" in awaited_paths(config):
+        return None, []
+    try:
+        return open_data(config, Indexing(allowed=False)), []
+    except UserError as error:
+        return None, [f"before a launch: {error}"]
+
+
+def _image_count(source: Source | None) -> int:
+    return len(source) if source else IMAGENET_IMAGES
+
+
+def _student_plan(group: StudentGroup, source: Source | None, data_notes: list[str]) -> str:
     awaited = awaited_paths(group.config)  # the paths that an earlier job has yet to write
     notes = [
         f"{key}={path} is checked when job {group.config.cluster.after} has ended" for key, path in awaited.items()
     ]
-    if not source and "data.path" not in awaited:
-        try:
-            source = open_data(group.config, Indexing(allowed=False))
-        except UserError as error:
-            notes.append(f"before a launch: {error}")
-    images = len(source) if source else IMAGENET_IMAGES
+    notes += data_notes
+    images = _image_count(source)
     start = _find_starting_point(group.config, source, images, awaits_job=bool(awaited))
     notes += start.notes
 
@@ -167,5 +178,5 @@ def _awaited_teacher(config: Config) -> NetworkSpec | None:
     """Return the frozen teacher's architecture, even if an earlier job has yet to train its weights."""
     teacher_config = awaited_config(config, config.distill.teacher)
     if teacher_config:
-        return NetworkSpec(teacher_config.model, teacher_config.heads)
+        return NetworkSpec(teacher_config.model, with_fitted_heads(teacher_config).heads)
     return FromScratch(matching_teacher(config), None).frozen_teacher(config)

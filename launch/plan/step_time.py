@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from dinotrain.config.lengths import with_fitted_heads
 from dinotrain.config.schema.training import Config
 from dinotrain.data.loader import MAX_WORKERS
 from dinotrain.distributed.ranks import World
@@ -136,7 +137,7 @@ def _scale_to_benchmark(time: StepTime, config: Config, path: str) -> StepTime:
     measured_config = replace(load_config([*measured.overrides, f"batch.size={batch_size}"]), cluster=config.cluster)
     world = World(size=measured.ranks, local_size=min(measured.ranks, config.cluster.gpus_per_node or measured.ranks))
 
-    estimate = MemoryEstimate(measured_config, world, gpu.info if gpu else None, None)
+    estimate = MemoryEstimate(with_fitted_heads(measured_config), world, gpu.info if gpu else None, None)
     compute_factor = (measured.step_s - measured.data_wait_s) / _compute_s(estimate, _data_sheet(config))
     loader_factor = measured.step_s / (measured.images_per_rank * _loader_s_per_image(measured_config, world))
     if measured.data_wait_s <= _LOADER_BOUND_SHARE * measured.step_s:

@@ -88,7 +88,7 @@ class NeighboursConfig:
         "The memory embeds images at the usual size of the starting weights, but at most at this size, and at least "
         "at `crops.global_size`; null: `crops.global_size`.",
         least=1,
-        flags=Flag.FIXED,
+        applies_when=conditions.INIT_WEIGHTS,
     )
     memory_size: int = setting(
         8192,

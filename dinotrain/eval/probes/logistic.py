@@ -1,7 +1,8 @@
 """Logistic regression with an L2 penalty, where `l2` is scikit-learn's 1 / C.
 
 On a CPU, scikit-learn solves it. On a GPU, PyTorch's L-BFGS minimises the same objective, because scikit-learn's GPU
-support is experimental and needs an environment variable that is set before SciPy is imported.
+support is experimental and needs an environment variable that is set before SciPy is imported. The verdict
+uses PyTorch on every device, so that a training run needs no scikit-learn.
 """
 
 import warnings
@@ -24,12 +25,12 @@ _EXACT = Stopping(1000, 1e-8)  # With a small `l2`, a looser tolerance stops ear
 
 
 def class_probabilities(
-    train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float, device: torch.device, stopping: Stopping = _EXACT
+    train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float, device: torch.device
 ) -> np.ndarray:
     """Fits the features `train` to `labels`, which number two or more classes from 0. Returns [val, classes]."""
     if device.type == "cpu":
-        return _sklearn_probabilities(train, labels, val, l2, stopping)
-    return lbfgs_class_probabilities(train, labels, val, l2, device, stopping)
+        return _sklearn_probabilities(train, labels, val, l2)
+    return lbfgs_class_probabilities(train, labels, val, l2, device)
 
 
 def label_probabilities(
@@ -43,18 +44,16 @@ def label_probabilities(
         if column.min() == column.max():  # scikit-learn refuses a single class.
             probabilities[:, number] = column[0]
         else:
-            probabilities[:, number] = _sklearn_probabilities(train, column, val, l2, _EXACT)[:, 1]
+            probabilities[:, number] = _sklearn_probabilities(train, column, val, l2)[:, 1]
     return probabilities
 
 
-def _sklearn_probabilities(
-    train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float, stopping: Stopping
-) -> np.ndarray:
+def _sklearn_probabilities(train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float) -> np.ndarray:
     # Importing scikit-learn takes about a second, which the other tasks should not pay.
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
-    model = LogisticRegression(C=1 / l2, tol=stopping.gradient, max_iter=stopping.iterations)
+    model = LogisticRegression(C=1 / l2, tol=_EXACT.gradient, max_iter=_EXACT.iterations)
     with warnings.catch_warnings():
         # With few samples in each class, it suspects a regression problem.
         warnings.filterwarnings("ignore", "The number of unique classes")

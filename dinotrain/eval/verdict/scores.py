@@ -122,7 +122,6 @@ def _standardise(bank: Tensor, scored: Tensor) -> tuple[Tensor, Tensor]:
 def _logistic_predictions(bank: Tensor, labels: Tensor, scored: Tensor) -> Tensor:
     if not labels.any():  # The solver refuses a single class.
         return labels.new_zeros(len(scored))
-    # A run uses this solver on every device, so that training needs no scikit-learn.
     probabilities = lbfgs_class_probabilities(
         bank.numpy(force=True),
         labels.numpy(force=True),

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from dinotrain.config.changes import all_changes
 from dinotrain.config.fields import leaves
-from dinotrain.config.lengths import resolve_lengths
+from dinotrain.config.lengths import fitted_heads, resolve_lengths
 from dinotrain.config.schema.training import Config
 from dinotrain.config.validate import help_as_clause
 from dinotrain.data.sources.base import Source
@@ -13,6 +13,7 @@ from dinotrain.optim.schedule_changes import schedule_effects, why_nothing_is_le
 from dinotrain.plugins.selection import plugin_records
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import run_of
+from dinotrain.runs.remote import located
 from dinotrain.train.start.base import Start
 from dinotrain.train.start.changes import accepted_changes, schedule_stretches
 from dinotrain.train.start.data_changes import MISREAD, describe_misreading
@@ -21,6 +22,7 @@ from dinotrain.train.start.gram_teacher import find_anchor
 from dinotrain.train.start.matching import matching_teacher, open_starting_weights
 from dinotrain.train.start.pixels import check_input_format, record_reading
 from dinotrain.train.start.resume import Fork, Resume, fork_parent
+from dinotrain.weights.backbone import find_checkpoint
 from dinotrain.weights.pixels import reading_of_run
 from dinotrain.weights.stored_backbone import StoredBackbone
 
@@ -31,11 +33,24 @@ def find_start(config: Config, source: Source | None, newest: Checkpoint | None,
     `newest` is the run's newest checkpoint. `source` is None for a plan that cannot open the data.
     """
     saved = newest or fork_parent(config)
+    if not saved:
+        config = _with_heads_of_earlier_run(config, images)
     config = resolve_lengths(config, images, saved.config if saved else None)
     config.record.plugins = plugin_records(config, source.plugin_names if source else ())
     if saved:
         return config, _from_checkpoint(config, source, saved, is_fork=newest is None)
     return config, _new_run(config, source)
+
+
+def _with_heads_of_earlier_run(config: Config, images: int) -> Config:
+    """A run that was queued behind its earlier stage or its teacher could not yet know the sizes of their heads."""
+    path = config.distill.teacher if config.init.carry == "backbone" else config.init.weights
+    if not path or (config.heads.cls.prototypes and config.heads.patch.prototypes):
+        return config
+    earlier = find_checkpoint(located(path))
+    if not earlier or not earlier.config.heads.cls.has_prototypes:
+        return config
+    return replace(config, heads=fitted_heads(config.heads, images, earlier.config.heads))
 
 
 def _new_run(config: Config, source: Source | None) -> Start:

@@ -108,7 +108,8 @@ def _settings_fixed_by(stage: Checkpoint, carry: str) -> dict[str, object]:
     """The earlier stage's settings that give the carried tensors their shape or meaning."""
     if carry != "everything":
         return values_by_key(stage.config.heads, "heads.")
-    keys = {key for key in flagged(Config, Flag.FIXED) if not key.startswith("distill.")} | {"loss.targets"}
+    not_carried = ("distill.", "neighbours.")
+    keys = {key for key in flagged(Config, Flag.FIXED) if not key.startswith(not_carried)} | {"loss.targets"}
     return {key: value for key, value in values_by_key(stage.config).items() if key in keys}
 
 

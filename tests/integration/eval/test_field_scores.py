@@ -101,10 +101,10 @@ def test_the_two_solvers_agree_under_a_weak_penalty():
 
 
 @pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
-def test_the_limit_on_iterations_is_reached_without_a_warning(sets):
+def test_the_limit_on_iterations_is_reached_without_a_warning(sets, monkeypatch):
     x, others = scaled(sets)
-    at_once = logistic.Stopping(iterations=1, gradient=1e-8)
-    logistic.class_probabilities(x, sets[0]["label"].astype(int), others, 1, torch.device("cpu"), at_once)
+    monkeypatch.setattr(logistic, "_EXACT", logistic.Stopping(iterations=1, gradient=1e-8))
+    logistic.class_probabilities(x, sets[0]["label"].astype(int), others, 1, torch.device("cpu"))
 
 
 def test_a_label_that_never_varies_is_predicted_as_it_is(sets):

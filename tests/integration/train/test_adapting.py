@@ -199,6 +199,41 @@ def test_a_recipe_may_give_a_head_the_default_size(tmp_path):
     assert (heads.cls.prototypes, heads.patch.prototypes) == (65_536, 128)
 
 
+AUTO_HEADS = (*WITH_HEADS, "heads.cls={hidden:8,bottleneck:8}", "heads.patch={hidden:8,bottleneck:8}", "run.steps=1")
+
+
+def test_a_later_stage_carries_the_whole_state_of_a_run_with_a_memory(command, tmp_path):
+    assert main(command("first", *WITH_HEADS, IN_ROUNDS, "run.steps=1")) == 0
+    carrying = f"init.weights={tmp_path / 'first'}", "init.carry=everything", "neighbours.memory_size=24"
+    assert main(command("second", *WITH_HEADS, *carrying, "run.steps=1")) == 0
+
+
+@pytest.mark.parametrize("role", ["init.weights={} init.carry=teacher", "distill.teacher={}"])
+def test_heads_without_a_size_take_that_of_the_earlier_run(command, tmp_path, role):
+    """A run that is queued behind `continue` has copied its `prototypes=0`."""
+    assert main(command("first", *WITH_HEADS, "run.steps=1")) == 0
+    unsized = "heads.cls.prototypes=0", "heads.patch.prototypes=0"
+    assert main(command("second", *AUTO_HEADS, *unsized, *role.format(tmp_path / "first").split())) == 0
+    assert RunFolder(tmp_path / "second").stored_config().heads.patch.prototypes == 20
+
+
+def test_a_distillation_finds_the_fitted_heads_of_its_teacher_again(command, model, tmp_path):
+    distilling = *AUTO_HEADS, f"distill.teacher={model}", "distill.head_training.steps=1"
+    assert main(command("first", *distilling)) == 0
+    shutil.copytree(tmp_path / "first/teacher_heads", tmp_path / "again/teacher_heads")
+    assert main(command("again", *distilling)) == 0
+    assert_same(weights(tmp_path / "again"), weights(tmp_path / "first"))
+
+
+def test_the_plan_judges_the_memory_with_the_heads_that_the_images_get(tints, capsys):
+    small_gpu = "cluster.gpus_per_node=1", "cluster.card=A100", "cluster.card_gib=6", "compute.recompute=none"
+    planning = ["plan", "recipe=continue", "model=vit_s", *small_gpu]
+    assert main(planning) == 0
+    assert "will not fit" in capsys.readouterr().out
+    assert main([*planning, f"data.path={tints}"]) == 0
+    assert "will not fit" not in capsys.readouterr().out
+
+
 def test_a_single_prototype_is_refused():
     with pytest.raises(UserError, match="must be 2 or more, or 0"):
         load_config(["recipe=continue", "heads.patch.prototypes=1"])

@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import dinotrain
 from dinotrain.cli.entry import main
