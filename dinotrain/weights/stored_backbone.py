@@ -98,11 +98,17 @@ class StoredBackbone:
         return max(round(size / multiple) * multiple, self.spec.least_side)
 
     def digest(self) -> str:
-        """Tells trained models apart by their last norms and biases, which are quick to read even in a large model."""
+        """Tells trained models apart by a few of their last tensors, which are quick to read even in a large model."""
         vectors = [name for name, shape in shapes_of(self.spec).items() if len(shape) == 1]
         digest = hashlib.sha256()
         for name in vectors[-_DIGESTED_VECTORS:]:
             digest.update(self.get(name).detach().float().numpy().tobytes())
+        if self.spec.has_attention:
+            # LoRA leaves every vector as it was, and changes the projections to queries and values.
+            qkv = self.get(f"blocks.{self.spec.blocks - 1}.attn.qkv.weight").detach()
+            query_and_value_rows = qkv[[0, -1]]
+            # Machines differ in the last bits of an update that they merge, and rounding hides nearly all of that.
+            digest.update(query_and_value_rows.bfloat16().float().numpy().tobytes())
         return digest.hexdigest()
 
     def pixel_entries(self) -> dict[str, Any]:

@@ -17,7 +17,8 @@ from dinotrain.data.sources.opening import open_source
 from dinotrain.eval.online_sets import build_evaluation
 from dinotrain.resolve.training import load_config
 from dinotrain.runs.folder import RunFolder
-from tests.support.adapted import IMPROVING, WRECKING, adapting, draw_tints, half_blind_copy
+from dinotrain.weights.backbone import open_backbone
+from tests.support.adapted import IMPROVING, WRECKING, adapting, draw_tints, edited_copy, half_blind_copy
 from tests.support.paths import ROOT
 from tests.support.processes import torchrun
 from tests.support.run_outputs import records, weights
@@ -191,6 +192,27 @@ def test_eval_notices_other_weights_at_the_path_of_the_start(half_blind, tints, 
     save_file(tensors, start / "model.safetensors", {"format": "pt"})
     assert "verdict" not in dinotrain.evaluate(model=run, train=tints, holdout=0.4, out=tmp_path / "replaced")
     assert f"{start} now holds other weights" in capsys.readouterr().out
+
+
+def test_eval_notices_a_start_that_differs_only_by_lora(half_blind, tints, tmp_path, capsys):
+    lora = "run.steps=2", "adapt.lora_rank=2", "adapt.last_blocks=1"
+    start = run_training(half_blind, tints, tmp_path / "start", *lora)
+    run = run_training(start, tints, tmp_path / "run", "run.steps=1")
+    assert "verdict" in dinotrain.evaluate(model=run, train=tints, holdout=0.4, out=tmp_path / "same")
+
+    shutil.rmtree(start)
+    run_training(half_blind, tints, start, *lora, "schedule.lr.peak=3e-3")
+    assert "verdict" not in dinotrain.evaluate(model=run, train=tints, holdout=0.4, out=tmp_path / "replaced")
+    assert f"{start} now holds other weights" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("projection", ["query", "value"])
+def test_an_adapter_merged_into_one_projection_changes_the_digest(model, tmp_path, projection):
+    def merge(tensors):
+        tensors[f"encoder.layer.3.attention.attention.{projection}.weight"] += 0.01
+
+    merged = edited_copy(model, tmp_path / "merged", merge)
+    assert open_backbone(merged).digest() != open_backbone(model).digest()
 
 
 def test_a_run_that_stops_at_a_scored_step_gives_its_verdict_once(half_blind, tints, tmp_path, capsys):
