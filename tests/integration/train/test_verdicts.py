@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import dinotrain
 from dinotrain.cli.entry import main
@@ -188,8 +188,12 @@ def test_eval_notices_other_weights_at_the_path_of_the_start(half_blind, tints, 
     run = run_training(start, tints, tmp_path / "run", "run.steps=1")
     assert "verdict" in dinotrain.evaluate(model=run, train=tints, holdout=0.4, out=tmp_path / "same")
 
-    tensors = {name: tensor + 0.1 for name, tensor in load_file(start / "model.safetensors").items()}
-    save_file(tensors, start / "model.safetensors", {"format": "pt"})
+    def shift(tensors):
+        for tensor in tensors.values():
+            tensor += 0.1
+
+    shutil.rmtree(start)
+    edited_copy(half_blind, start, shift)
     assert "verdict" not in dinotrain.evaluate(model=run, train=tints, holdout=0.4, out=tmp_path / "replaced")
     assert f"{start} now holds other weights" in capsys.readouterr().out
 
