@@ -9,7 +9,14 @@ from dinotrain.cli import data, models, runs, training
 from dinotrain.cli import help as help_texts
 from dinotrain.cli.invocation import Invocation
 from dinotrain.config.schema.curation import CurateSettings
-from dinotrain.config.schema.inference import EmbedSettings, EvalSettings, PictureSettings, ReportSettings
+from dinotrain.config.schema.inference import (
+    EmbedSettings,
+    EvalSettings,
+    PictureSettings,
+    PredictSettings,
+    ReportSettings,
+)
+from dinotrain.config.schema.search import SearchSettings
 from dinotrain.config.schema.tools import (
     BatchPictureSettings,
     ExportSettings,
@@ -105,6 +112,14 @@ COMMANDS = {
         help_texts.EVAL,
         sweep_folder_key="out",
     ),
+    "predict": Command(
+        models.run_predict,
+        PredictSettings,
+        "apply the head that an evaluation kept",
+        help_texts.PREDICT,
+        sweep_folder_key="out",
+    ),
+    "search": Command(models.run_search, SearchSettings, "find similar images among features", help_texts.SEARCH),
     "visualize": Command(
         models.run_visualize,
         PictureSettings,
@@ -120,7 +135,7 @@ COMMANDS = {
         takes_other_arguments=True,
         needs_torch=False,
     ),
-    "export": Command(models.run_export, ExportSettings, "write a backbone for another library", help_texts.EXPORT),
+    "export": Command(models.run_export, ExportSettings, "write a model for another library", help_texts.EXPORT),
     "import": Command(
         runs.run_import,
         ImportSettings,

@@ -77,6 +77,19 @@ examples:
 tasks: knn, linear, logistic, fewshot, multilabel, regression, finetune, segmentation, depth, retrieval
 After an interruption, the same command continues the evaluation.
 """
+PREDICT = """\
+examples:
+  dinotrain eval task=logistic model=runs/photos train=labelled holdout=0.2 out=classifier
+  dinotrain predict model=classifier data.path=photos out=predicted
+  torchrun --nproc-per-node 8 -m dinotrain predict model=scores/ade data.path=shards out=segmented
+
+After an interruption, the same command predicts the images that are missing.
+"""
+SEARCH = """\
+examples:
+  dinotrain embed model=runs/photos data.path=photos out=features
+  dinotrain search model=runs/photos pool=features data.path=queries k=10 out=hits.csv
+"""
 VISUALIZE = """\
 examples:
   dinotrain visualize task=attention model=facebook/dinov2-small data.path=photo.jpg
@@ -88,6 +101,7 @@ examples:
 REPORT = """\
 examples:
   dinotrain report runs/demo
+  dinotrain report scores/linear
   dinotrain report runs/a runs/b out=compared.html
 """
 EXPORT = """\
@@ -95,6 +109,7 @@ examples:
   dinotrain export model=runs/photos out=exported
   dinotrain export model=runs/7b/checkpoints/step_00200000 out=7b-timm format=timm dtype=bf16
   dinotrain export model=runs/photos out=for-official format=official_teacher
+  dinotrain export model=classifier out=deployed format=onnx    # the `out` of an evaluation, with its head
 """
 CURATE = """\
 examples:

@@ -18,7 +18,7 @@ from dinotrain.resolve.training import load_config
 from dinotrain.runs.launches import JOB_SUFFIX
 
 # These commands run a rank on each GPU. All others run as one process.
-_DISTRIBUTED_COMMANDS = ("embed", "eval", "visualize", "curate")
+_DISTRIBUTED_COMMANDS = ("embed", "eval", "predict", "search", "visualize", "curate")
 
 
 def site_settings(arguments: Sequence[str], config_dir: str | None) -> Config:

@@ -6,7 +6,7 @@ from dinotrain.config import conditions
 from dinotrain.config.conditions import for_tasks
 from dinotrain.config.fields import MAX_BATCH, MAX_WORKERS, Condition, Flag, setting
 from dinotrain.config.schema.data import SourceConfig
-from dinotrain.config.schema.tools import ModelSettings, PluginSettings
+from dinotrain.config.schema.tools import BACKBONE_HELP, ModelSettings, PluginSettings
 
 FROZEN_TASKS = ("logistic", "fewshot", "multilabel", "regression")  # fitted on features that are computed once
 VERDICT_TASKS = ("knn", "linear", "logistic", "fewshot")  # they classify frozen features
@@ -203,12 +203,44 @@ class EvalSettings(InferenceSettings):
         applies_when=for_tasks(*VERDICT_TASKS),
     )
 
+    mask_suffix: str | None = setting(
+        None,
+        "segmentation, depth: the end of the names of the masks or depth maps that lie beside their images, like .png.",
+        is_text=True,
+        in_repr=False,
+        applies_when=for_tasks(*_DENSE_TASKS),
+    )
+
     # These are inherited, and declared again because only some tasks read them. They keep their places in the order.
     data: SourceConfig = setting(
         SourceConfig(), "The images.", applies_when=for_tasks(*_IMAGE_LEVEL_TASKS, exempt=_DATA_KEYS_OF_DENSE_TASKS)
     )
     crop_share: float = _crop_share_setting(for_tasks(*_IMAGE_LEVEL_TASKS))
     compile: bool | None = _compile_setting(for_tasks("knn", "linear", "retrieval", *FROZEN_TASKS))
+
+
+@dataclass
+class PredictSettings(InferenceSettings):
+    out: str = setting("", "The folder for the predictions.", is_path=True, required=True)
+    backbone: str | None = setting(None, BACKBONE_HELP, is_path=True, takes_url=True)
+    pool: str | None = setting(
+        None,
+        "A column, such as `file`: predict once for each of its values, from the mean feature; null: as in `eval`. "
+        "With `image`, each image is predicted.",
+    )
+    images_per_shard: int | None = setting(
+        None,
+        "Images whose predictions are saved together, by one rank; null: 1,024, or 64 for masks and depths.",
+        least=1,
+        most=10**9,
+    )
+
+    # These are inherited, and declared again because the head decides them.
+    model: str = setting("", "The `out` folder of an evaluation, which holds a head.", is_path=True, required=True)
+    network: str = setting("teacher", "As in `eval`.", flags=Flag.INTERNAL)
+    heads: int | None = setting(None, "As in `eval`.", flags=Flag.INTERNAL)
+    image_size: int | None = setting(None, "As in `eval`.", flags=Flag.INTERNAL)
+    crop_share: float = setting(0.875, "As in `eval`.", flags=Flag.INTERNAL)
 
 
 @dataclass
@@ -250,7 +282,7 @@ class PictureSettings(InferenceSettings):
     )
     pool: str | None = setting(
         None,
-        "neighbours: the images to search; null: `data.path`.",
+        "neighbours: the images to search, or their features from `embed`; null: `data.path`.",
         is_path=True,
         takes_url=True,
         applies_when=for_tasks("neighbours"),

@@ -69,6 +69,7 @@ class ImportSettings:
 
 
 MODEL_HELP = "A run folder, a checkpoint, an exported folder, a file of weights or a Hugging Face id."
+BACKBONE_HELP = "Where the backbone of the head in `model` is now; null: where `eval` found it."
 
 
 @dataclass

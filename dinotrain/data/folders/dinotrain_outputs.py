@@ -1,4 +1,4 @@
-"""Recognises the runs, features and pictures that dinotrain wrote, so that they are never read as images."""
+"""Recognises the runs, features, predictions and pictures that dinotrain wrote, so that they are never read as images."""
 
 import functools
 import json
@@ -11,7 +11,12 @@ from dinotrain.data.file_types import is_stray
 from dinotrain.errors import UserError
 from dinotrain.utils.files import refuse_dangling_link
 
-OUR_MANIFESTS = {"run.json": "a run", "embeddings.json": "features", "curation.json": "the work of a curation"}
+OUR_MANIFESTS = {
+    "run.json": "a run",
+    "embeddings.json": "features",
+    "predictions.json": "predictions",
+    "curation.json": "the work of a curation",
+}
 PICTURE_NAMES = ("batch.png", "pca.png", "attention.png", "similarity.png", "neighbours.png")  # of `visualize`
 PICTURE_MARK = "drawn by dinotrain visualize"
 _FEATURE_FILE = re.compile(r"(?:^|/)(?:\w+-\d{6}|pooled|pooled_keys)\.npy$")

@@ -1,0 +1,1 @@
+"""`dinotrain search`: finds the nearest images in a folder of features."""
