@@ -28,7 +28,7 @@ from dinotrain.distributed.process_groups import process_group
 from dinotrain.distributed.ranks import World, is_main
 from dinotrain.errors import UserError, is_out_of_memory
 from dinotrain.inference.encoder import Encoder, Rows
-from dinotrain.inference.inside import last_tokens
+from dinotrain.inference.inside import cls_tokens, last_tokens
 from dinotrain.inference.pipeline import overlapped
 from dinotrain.inference.reader_settings import data_settings_for_model, inherited_overrides, lacks_window
 from dinotrain.inference.saved_progress import FeatureBuffer, SavedProgress
@@ -134,8 +134,7 @@ class Inference:
         return self.encoder.apply(extract, self.viewing.on_device(pixels, self.device))
 
     def cls(self, images: Tensor) -> Tensor:
-        no_patches = images.new_empty(0, dtype=torch.long)
-        return self.backbone(images, patch_indices=no_patches).cls.float()
+        return cls_tokens(self.backbone, images).float()
 
     def last_tokens(self, images: Tensor, blocks: int) -> Tensor:
         return last_tokens(self.backbone, images, blocks)

@@ -13,6 +13,13 @@ from dinotrain.models.block import Attention
 from dinotrain.models.vit import ViT
 
 
+def cls_tokens(backbone: Backbone, images: Tensor) -> Tensor:
+    """Return [images, dim]. Asking for no patches spares most of the last block's work."""
+    no_patches = images.new_empty(0, dtype=torch.long)
+    cls: Tensor = backbone(images, patch_indices=no_patches).cls
+    return cls
+
+
 def last_tokens(backbone: Backbone, images: Tensor, blocks: int) -> Tensor:
     """Return [images, blocks + 1, dim]: the last blocks' CLS tokens after the final norm, then the mean patch."""
     earlier_cls: list[Tensor] = []

@@ -111,6 +111,14 @@ class StoredBackbone:
             digest.update(query_and_value_rows.bfloat16().float().numpy().tobytes())
         return digest.hexdigest()
 
+    def checksum(self) -> str:
+        """A digest of all weights that inference uses, in float32. It does not depend on the files' layout."""
+        digest = hashlib.sha256()
+        for name in sorted(shapes_of(self.spec)):
+            if name != "mask_token" and not name.startswith("local_norm."):
+                digest.update(self.get(name).detach().float().contiguous().numpy().data)
+        return digest.hexdigest()
+
     def pixel_entries(self) -> dict[str, Any]:
         """The description of this model's input, as it is stored in files."""
         entries = {name: getattr(self, name) for name in _PIXEL_FIELDS}
