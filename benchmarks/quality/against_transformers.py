@@ -40,6 +40,6 @@ if __name__ == "__main__":
         train, val = (LabelledImages.some_of(ours.open(path, "the set")) for path in (settings.train, settings.val))
         sets = train.in_stored_order(), val.in_classes_of(train.source).in_stored_order()
         for name, run in {"dinotrain": ours, "transformers": WithTransformers(**vars(ours))}.items():
-            knn_top1 = knn(run, settings, *sets)["top1"]
-            linear_top1 = linear(run, settings, *sets)["best"]["top1"]
+            knn_top1 = knn(run, settings, *sets).scores["top1"]
+            linear_top1 = linear(run, settings, *sets).scores["best"]["top1"]
             print(name, "k-NN", knn_top1, "linear", linear_top1, flush=True)

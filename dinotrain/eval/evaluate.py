@@ -18,19 +18,18 @@ from dinotrain.eval.comparison import check_comparison, compare
 from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.datasets.splits import is_one_set_of_images, labelled_sets, paired_sets
 from dinotrain.eval.datasets.unreadable import TooManyUnreadable
+from dinotrain.eval.keeping.folder import check_names_are_free, keep_result, keeps_head, refer_to_backbone
 from dinotrain.eval.probes.depth import depth
-from dinotrain.eval.probes.finetune import finetune
+from dinotrain.eval.probes.finetune import FINETUNED, finetune
 from dinotrain.eval.probes.frozen import frozen_probe
 from dinotrain.eval.probes.linear import linear
 from dinotrain.eval.probes.neighbours import knn, retrieval
+from dinotrain.eval.probes.result import TaskResult
 from dinotrain.eval.probes.segmentation import segmentation
 from dinotrain.eval.results import (
-    FORMAT,
-    RESULTS,
     ImageSet,
     check_same_inputs,
     check_settings,
-    format_main_scores,
     has_reusable_results,
     identify_set,
 )
@@ -42,21 +41,23 @@ from dinotrain.eval.verdict.models import (
     warn_of_choosing_images,
 )
 from dinotrain.inference.features import Inference, inference, say, shared_process_group
+from dinotrain.inference.heads.dense import dense_spec
+from dinotrain.inference.heads.folder import has_head
 from dinotrain.inference.saved_progress import PROGRESS_FOLDER, SavedProgress
+from dinotrain.report.evaluation import FORMAT, RESULTS, describe_head, format_main_scores, write_evaluation_page
 from dinotrain.report.verdict import Verdict
 from dinotrain.runs.lock import lock_folder
 from dinotrain.utils.files import read_manifest, refuse_dangling_link, write_manifest
 from dinotrain.weights.stored_backbone import StoredBackbone
 
-# A task takes the loaded model, the settings, and the training and validation sets. It returns its scores.
-Task = Callable[[Inference, EvalSettings, Any, Any], dict[str, Any]]
+# A task takes the loaded model, the settings, and the training and validation sets.
+Task = Callable[[Inference, EvalSettings, Any, Any], TaskResult]
 
 _BY_CLASS: dict[str, Task] = {"knn": knn, "linear": linear, "finetune": finetune, "retrieval": retrieval}
 _BY_CLASS |= dict.fromkeys(FROZEN_TASKS, frozen_probe)
 _BY_TARGETS = ("multilabel", "regression")
 _DENSE: dict[str, Task] = {"segmentation": segmentation, "depth": depth}
 _PROTOCOL_IMAGE_SIZES = {"segmentation": 512, "depth": 480}
-_DENSE_STRIDE = 16  # Dense tasks resize a convolutional network's features to at most this stride.
 
 
 def evaluate(settings: EvalSettings) -> dict[str, Any]:
@@ -79,9 +80,8 @@ def _evaluate_model(settings: EvalSettings, is_compared: bool) -> dict[str, Any]
 
     default_size = partial(_default_image_size, settings.task)
     with inference(settings, default_size, trains=settings.task == "finetune") as run, ExitStack() as locks:
-        spec = run.backbone.spec
-        if settings.task in _DENSE and not spec.embeds_patches:
-            run.backbone.spec = replace(spec, patch_size=min(_DENSE_STRIDE, spec.stride))
+        if settings.task in _DENSE:
+            run.backbone.spec = dense_spec(run.backbone.spec)
         train, val = _open_sets(run, settings)
         header = _describe_inputs(run, settings, train, val)
 
@@ -92,12 +92,13 @@ def _evaluate_model(settings: EvalSettings, is_compared: bool) -> dict[str, Any]
             if not is_compared or settings.task == "finetune":
                 return False
             lacks_image_scores = gives_verdict(settings) and not (out / IMAGE_SCORES).exists()
-            return has_reusable_results(out) and not lacks_image_scores
+            lacks_head = keeps_head(settings) and not has_head(out)
+            return has_reusable_results(out) and not lacks_image_scores and not lacks_head
 
         is_done = on_main_rank_patiently(lock_and_check_folder)
         if not is_done:
             run.saved_progress = SavedProgress(out / PROGRESS_FOLDER, _progress_identity(header, settings))
-            scores = _run_task(run, settings, train, val)
+            scores = _run_task_and_keep_head(run, settings, train, val, out)
             if gives_verdict(settings):
                 scores |= _judge(run, settings, train, val, out, is_compared)
             _write_results(run, settings, header | scores, out)
@@ -112,10 +113,12 @@ def _check(settings: EvalSettings, out: Path) -> None:
     if not settings.shots:
         raise UserError("shots=[] names no number of cases; leave it out for the usual ones")
     _check_image_sets(settings)
-    if settings.task == "finetune" and (out / "finetuned").exists():
+    if settings.task == "finetune" and (out / FINETUNED).exists():
         raise UserError(f"out={out} holds a fine-tuned model; choose another folder")
     refuse_dangling_link(out)
     check_settings(settings, out)
+    if keeps_head(settings):
+        check_names_are_free(out)
 
 
 def _check_image_sets(settings: EvalSettings) -> None:
@@ -173,7 +176,21 @@ def _progress_identity(header: dict[str, Any], settings: EvalSettings) -> str:
     return ascii((header | {"data": None}, without_paths))
 
 
-def _run_task(run: Inference, settings: EvalSettings, train: ImageSet, val: ImageSet) -> dict[str, Any]:
+def _run_task_and_keep_head(
+    run: Inference, settings: EvalSettings, train: ImageSet, val: ImageSet, out: Path
+) -> dict[str, Any]:
+    """Returns the scores."""
+    if not keeps_head(settings):
+        return _run_task(run, settings, train, val).scores
+    backbone = None
+    if settings.task != "finetune":
+        backbone = on_main_rank_patiently(lambda: refer_to_backbone(run, settings, out))
+    result = _run_task(run, settings, train, val)
+    head_scores = on_main_rank_patiently(lambda: keep_result(run, settings, result, backbone, out))
+    return result.scores | {"head": head_scores}
+
+
+def _run_task(run: Inference, settings: EvalSettings, train: ImageSet, val: ImageSet) -> TaskResult:
     task = (_BY_CLASS | _DENSE)[settings.task]
     try:
         return task(run, settings, train, val)
@@ -212,4 +229,7 @@ def _write_results(run: Inference, settings: EvalSettings, results: dict[str, An
         say(f"{name}: {score}")
     if "verdict" in results:
         say(f"verdict {Verdict.from_json(results['verdict']).describe()}")
-    say(f"wrote {out / RESULTS}")
+    if "head" in results:
+        say(f"kept {describe_head(results)} in {out}, for `dinotrain predict`")
+    page = write_evaluation_page(out)
+    say(f"wrote {out / RESULTS}" + (f" and {page.name}" if page else ""))

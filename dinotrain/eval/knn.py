@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from dinotrain.inference.heads.image_level import VOTE_TEMPERATURE
 from dinotrain.inference.search import nearest
 
-VOTE_TEMPERATURE = 0.07
 _QUERIES_AT_ONCE = 1024
 
 

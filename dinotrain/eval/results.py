@@ -16,41 +16,16 @@ from dinotrain.errors import UserError
 from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.datasets.pairs import Pair
 from dinotrain.legacy.results import difference_from_old_results
+from dinotrain.report.evaluation import FORMAT, RESULTS, is_results_file
 from dinotrain.utils.files import read_manifest
 
-FORMAT = 2
-RESULTS = "results.json"
 ImageSet = LabelledImages | list[Pair]
 
 # These settings do not change the scores, or another entry of the file records their effect.
 _IGNORED_SETTINGS = {"out", "batch", "device", "compile", "workers", "data", "image_size", "model", "plugins"}
-_IGNORED_SETTINGS.add("verdict")  # It adds to the scores.
+_IGNORED_SETTINGS |= {"verdict", "keep_head"}  # They only add to the scores.
 # The data's identity is compared instead of these, so that a copy counts as the same data.
 _DATA_LOCATIONS = {"train", "val", "ext"}
-_REQUIRED_ENTRIES = {"format", "task", "model", "step", "data", "settings"}
-_MAIN_SCORES = ("top1", "accuracy", "balanced_accuracy", "F1", "AUROC", "mAP", "recall", "mIoU", "R2", "MAE", "RMSE")
-
-
-def format_main_scores(results: dict[str, Any]) -> dict[str, str]:
-    """Returns the main scores as text, each with its interval if it has one."""
-    texts = {}
-    for name in _MAIN_SCORES:
-        if name not in results:
-            continue
-        score = results[name]
-        if isinstance(score, dict):
-            unit = "shots" if results["task"] == "fewshot" else "k"
-            texts[name] = ", ".join(f"{value:.2f} ({unit}={count})" for count, value in score.items())
-            continue
-        texts[name] = _format_score(score)
-        if name in results.get("intervals", {}):
-            low, high = results["intervals"][name]
-            texts[name] += f" ({_format_score(low)} to {_format_score(high)})"
-    return texts
-
-
-def _format_score(score: float) -> str:
-    return np.format_float_positional(score, precision=4, fractional=False, trim="-")
 
 
 def identify_set(images: ImageSet, settings: EvalSettings) -> Identity:
@@ -78,7 +53,7 @@ def read_results(out: Path) -> dict[str, Any] | None:
     path = out / RESULTS
     if not path.exists():
         return None
-    if not _is_results_file(path):
+    if not is_results_file(path):
         raise UserError(f"out={out} holds a {RESULTS} that `dinotrain eval` did not write; choose another folder")
     return read_manifest(path, FORMAT)
 
@@ -132,14 +107,6 @@ def check_same_inputs(header: dict[str, Any], sets: Sequence[ImageSet], out: Pat
         previous = Identity.from_json(stored["identity"][split])
         if differences := current.differences(previous):
             raise _conflict(out, f"other images or labels ({differences[0].text})")
-
-
-def _is_results_file(path: Path) -> bool:
-    try:
-        content = json.loads(path.read_bytes())
-    except ValueError:
-        return False
-    return isinstance(content, dict) and content.keys() >= _REQUIRED_ENTRIES
 
 
 def _conflict(out: Path, what: str) -> UserError:

@@ -250,9 +250,12 @@ def shared_process_group(settings: InferenceSettings) -> AbstractContextManager:
 
 @contextmanager
 def inference(
-    settings: InferenceSettings, default_size: Callable[[StoredBackbone], int] | None = None, trains: bool = False
+    settings: InferenceSettings,
+    default_size: Callable[[StoredBackbone], int] | None = None,
+    trains: bool = False,
+    stored: StoredBackbone | None = None,
 ) -> Iterator[Inference]:
-    """Starts the process group and loads the model.
+    """Starts the process group and loads the model, which is `stored` or else the one that the settings name.
 
     This fills `settings.data` in place from the model's training, so that callers record the settings in effect.
     """
@@ -262,9 +265,11 @@ def inference(
     dtype, precision_notices = dtype_for(settings.precision, gpu)
     workers = usual_workers(settings.workers, world, on_gpu=gpu is not None)
     with process_group(world, device, _TIMEOUT_S):
-        resolve_on_main_rank(settings.model)
-        stored, model_notices = open_as_asked(settings.model, settings.network, settings.heads)
-        say(*precision_notices, *model_notices)
+        say(*precision_notices)
+        if stored is None:
+            resolve_on_main_rank(settings.model)
+            stored, model_notices = open_as_asked(settings.model, settings.network, settings.heads)
+            say(*model_notices)
         requested_data = settings.data
         settings.data = data_settings_for_model(settings, stored.reading)
 

@@ -1,9 +1,9 @@
 """The evaluation transform: decodes images, resizes and crops them to views, and normalises those."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +23,8 @@ from dinotrain.data.sources.base import Source
 from dinotrain.errors import UnreadableImage
 from dinotrain.models.backbone import Backbone
 
+Prepared = TypeVar("Prepared")
+
 
 class Views(NamedTuple):
     """A batch of views that are not yet normalised."""
@@ -31,6 +33,15 @@ class Views(NamedTuple):
     readable: Tensor  # bool [images]
     problems: list[str]  # an error message for each unreadable image
     files: Tensor  # int64 [images, 3]: the digest of the file's bytes, its number of pixels, and its size in bytes
+
+
+class ReadImages(NamedTuple, Generic[Prepared]):
+    """Like `Views`, for images that need not have one shape."""
+
+    prepared: list[Prepared | None]  # None where the image is unreadable
+    readable: Tensor
+    problems: list[str]
+    files: Tensor
 
 
 @dataclass(frozen=True)
@@ -88,9 +99,21 @@ class Viewing:
 
     def read(self, source: Source, indices: Sequence[int], pad_to: int = 0) -> Views:
         """Reads one batch. Rows that pad it to `pad_to` images count as unreadable."""
-        rows = max(len(indices), pad_to)
+        images = self.read_images(source, indices, lambda image, own_size: self.view(image), pad_to)
         black = torch.zeros(len(self.mean), self.size, self.size, dtype=torch.uint8)
-        views = [black] * rows
+        views = [black if view is None else view for view in images.prepared]
+        return Views(stack_crops(views), images.readable, images.problems, images.files)
+
+    def read_images(
+        self,
+        source: Source,
+        indices: Sequence[int],
+        prepare: Callable[[Tensor, tuple[int, int]], Prepared],
+        pad_to: int = 0,
+    ) -> ReadImages[Prepared]:
+        """`prepare` gets each image [C, H, W], which may be decoded at a reduced size, and its own height and width."""
+        rows = max(len(indices), pad_to)
+        prepared: list[Prepared | None] = [None] * rows
         readable = torch.zeros(rows, dtype=torch.bool)
         files = torch.zeros(rows, 3, dtype=torch.long)
         problems = []
@@ -102,14 +125,14 @@ class Viewing:
                     data = fetch.result()
                     stored = read_stored(data, decoding)
                     image = as_tensor(fitted(stored, decoding))
-                    views[row] = self.view(image)
+                    prepared[row] = prepare(image, stored.own_size)
             except UnreadableImage as error:
                 problems.append(f"{source.locate(index)}: {error}")
                 continue
             readable[row] = True
             pixel_count = image[0].numel() * stored.zoom**2
             files[row] = torch.tensor([file_digest(data), pixel_count, len(data)])
-        return Views(stack_crops(views), readable, problems, files)
+        return ReadImages(prepared, readable, problems, files)
 
     def on_device(self, pixels: Tensor, device: torch.device) -> Tensor:
         """Copies views to the device and normalises them. The copy overlaps with the kernels that are queued."""

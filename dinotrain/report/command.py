@@ -10,6 +10,7 @@ from PIL import Image
 
 from dinotrain.config.fields import flattened, format_value
 from dinotrain.errors import UserError
+from dinotrain.report import evaluation
 from dinotrain.report.charts import chart
 from dinotrain.report.comparison_table import COMPARISON, as_html
 from dinotrain.report.curves import read_curves
@@ -103,23 +104,25 @@ def _is_charted(metric: str) -> bool:
 
 
 def write_report(paths: Sequence[str], out: str | None = None) -> Path:
-    """Writes the page and returns its path. Each of `paths` holds a run, several runs, or a comparison of models."""
+    """Writes the page and returns its path. Each of `paths` holds runs, an evaluation or a comparison."""
     if is_url(paths[0]) and not out:
         raise UserError(f"{paths[0]} is a URL, so name a local page with out=")
-    run_folders, comparisons = _find_inputs(paths)
-    comparison_tables = []
+    run_folders, comparisons, evaluations = _find_inputs(paths)
+    scores = []
     for comparison in comparisons:
-        comparison_tables += as_html(comparison)
+        scores += as_html(comparison)
+    for folder in evaluations:
+        scores += evaluation.as_html(folder)
     page = _page_path(out or paths[0], is_folder=not out)
     runs = [_Run.read(folder) for folder in run_folders]
     if not runs:
-        write_page(page, _COMPARISON_TITLE, *comparison_tables)
+        write_page(page, _COMPARISON_TITLE if comparisons else evaluation.TITLE, *scores)
         return page
 
     body = [
         _summary_table(runs),
         *_verdict_section(runs),
-        *comparison_tables,
+        *scores,
         *_lineage_section(runs),
         *_chart_sections(runs),
         *_picture_section(runs),
@@ -131,19 +134,28 @@ def write_report(paths: Sequence[str], out: str | None = None) -> Path:
     return page
 
 
-def _find_inputs(paths: Sequence[str]) -> tuple[list[Path], list[Path]]:
-    """Returns the run folders, and the comparison files that `paths` name or that lie within those runs."""
+def _find_inputs(paths: Sequence[str]) -> tuple[list[Path], list[Path], list[Path]]:
+    """Returns the run folders, and the comparison files and evaluations that `paths` name or that lie in those runs."""
     run_folders = []
     comparisons = []
+    evaluations = []
     for path in paths:
-        comparison = located(path) / COMPARISON
-        if comparison.is_file():
-            comparisons.append(comparison)
+        folder = located(path)
+        if (folder / COMPARISON).is_file():
+            comparisons.append(folder / COMPARISON)
+        elif _is_evaluation(folder) and not RunFolder(folder).manifest.exists():
+            evaluations.append(folder)
         else:
             run_folders += _run_folders(path)
     for folder in run_folders:
         comparisons += [file for file in sorted(folder.glob(f"*/{COMPARISON}")) if file not in comparisons]
-    return run_folders, comparisons
+        candidates = [folder, *sorted(file.parent for file in folder.glob(f"*/{evaluation.RESULTS}"))]
+        evaluations += [inner for inner in candidates if _is_evaluation(inner) and inner not in evaluations]
+    return run_folders, comparisons, evaluations
+
+
+def _is_evaluation(folder: Path) -> bool:
+    return evaluation.is_results_file(folder / evaluation.RESULTS)
 
 
 def _run_folders(path: str) -> list[Path]:
@@ -177,8 +189,8 @@ def _is_report(page: Path) -> bool:
     with page.open("rb") as file:
         start = file.read(1 << 16)
     summary_header = "".join(tag("th", cell) for cell in _SUMMARY_HEADER[:3])
-    comparison_title = tag("h1", _COMPARISON_TITLE)
-    return is_dinotrain_page(start) and (summary_header.encode() in start or comparison_title.encode() in start)
+    marks = [summary_header, tag("h1", _COMPARISON_TITLE), tag("h1", evaluation.TITLE)]
+    return is_dinotrain_page(start) and any(mark.encode() in start for mark in marks)
 
 
 def _summary_table(runs: list[_Run]) -> Html:

@@ -21,9 +21,12 @@ body { font: 15px/1.45 system-ui, sans-serif; color: #1c2430; background: #fff }
 body { max-width: 1120px; margin: 2em auto; padding: 0 1em }
 h2 { border-bottom: 1px solid #d8dde3; margin-top: 1.6em }
 figure { display: inline-block; margin: 0 14px 14px 0; max-width: 100%; vertical-align: top }
-figcaption, td, th { overflow-wrap: anywhere }
+figcaption, td { overflow-wrap: anywhere }
 figcaption { font-weight: 600 }
 figure small { display: block; max-width: 340px; overflow-wrap: anywhere }
+aside { display: inline-block; margin: 0 14px 14px 0; vertical-align: top }
+aside figure { margin: 0 4px 0 0 }
+aside p { width: 0; min-width: 100%; margin: 0; overflow-wrap: anywhere }
 img { max-width: 100% }
 table { border-collapse: collapse }
 td, th { padding: 3px 16px 3px 0; text-align: left; vertical-align: top; border-bottom: 1px solid #eceff2 }
@@ -48,6 +51,8 @@ def tag(name: str, *children: object) -> Html:
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Html:
     body = [_table_row("td", row) for row in rows]
+    if not header:
+        return tag("table", *body)
     return tag("table", _table_row("th", header), *body)
 
 

@@ -203,6 +203,12 @@ class EvalSettings(InferenceSettings):
         applies_when=for_tasks(*VERDICT_TASKS),
     )
 
+    keep_head: bool = setting(
+        True,
+        "Keep the head for `predict` and `export`, with its predictions for the scored images.",
+        in_repr=False,
+        applies_when=for_tasks("knn", *_GRADIENT_TASKS, *FROZEN_TASKS),
+    )
     mask_suffix: str | None = setting(
         None,
         "segmentation, depth: the end of the names of the masks or depth maps that lie beside their images, like .png.",

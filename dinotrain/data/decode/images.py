@@ -15,6 +15,7 @@ from dinotrain.errors import UnreadableImage
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _GZIP_SIGNATURE = b"\x1f\x8b\x08"
 _MAX_UNZIPPED_BYTES = 64 << 20
+_TRANSPOSED = (5, 6, 7, 8)  # the EXIF orientations that swap rows and columns
 
 
 def decode(data: bytes, decoding: Decoding) -> np.ndarray:
@@ -36,6 +37,9 @@ def read_stored(data: bytes, decoding: Decoding) -> Stored:
         raise UnreadableImage(str(error) or type(error).__name__) from error
     if orientation == 1:
         return image
+    if image.unreduced_size and orientation in _TRANSPOSED:
+        height, width = image.unreduced_size
+        image = image._replace(unreduced_size=(width, height))
     return image._replace(values=_turn_upright(image.values, orientation))
 
 
@@ -56,7 +60,7 @@ def _read_by_signature(data: bytes, decoding: Decoding) -> tuple[Stored, int]:
 
 def _turn_upright(values: np.ndarray, orientation: int) -> np.ndarray:
     """Undo an EXIF orientation, which is a number from 1 to 8."""
-    if orientation in (5, 6, 7, 8):
+    if orientation in _TRANSPOSED:
         values = values.swapaxes(0, 1)
     if orientation in (3, 4, 7, 8):
         values = values[::-1]

@@ -60,7 +60,9 @@ def _read_pixels(image: ImageFile.ImageFile, data: bytes, decoding: Decoding) ->
     mode = _READ_MODES.get(image.mode, "RGB")
     converted = image if image.mode == mode else image.convert(mode)
     values = np.atleast_3d(np.array(converted))
-    return Stored(values, suffix, ends_in_alpha=mode.endswith("A"), zoom=round(width / image.width))
+    zoom = round(width / image.width)
+    unreduced_size = (height, width) if suffix == ".jpg" else None
+    return Stored(values, suffix, ends_in_alpha=mode.endswith("A"), zoom=zoom, unreduced_size=unreduced_size)
 
 
 @functools.cache

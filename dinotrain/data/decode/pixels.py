@@ -34,6 +34,12 @@ class Stored(NamedTuple):
     ends_in_alpha: bool = False
     zoom: int = 1  # if the image was decoded at a reduced size, the factor by which each side shrank
     starts_with_rgb: bool = False  # if so, a network for RGB may drop the further bands
+    unreduced_size: tuple[int, int] | None = None  # the height and width, if it may have been decoded at a reduced size
+
+    @property
+    def own_size(self) -> tuple[int, int]:
+        """The height and width that the file has."""
+        return self.unreduced_size or (self.values.shape[0], self.values.shape[1])
 
     @property
     def channels(self) -> int:

@@ -1,4 +1,4 @@
-"""Recognises the runs, features, predictions and pictures that dinotrain wrote, so that they are never read as images."""
+"""Recognises the runs, features, predictions and pictures that dinotrain wrote, which are never read as images."""
 
 import functools
 import json

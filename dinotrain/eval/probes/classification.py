@@ -17,8 +17,10 @@ from dinotrain.errors import UnreadableImage
 from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.datasets.unreadable import require_readable
 from dinotrain.eval.probes.features import Extractor, rank_features
+from dinotrain.eval.probes.result import ImagePredictions
 from dinotrain.eval.probes.training import DrawnImage, ProbeSchedule
 from dinotrain.inference.features import Inference
+from dinotrain.inference.heads.image_level import best_classes
 from dinotrain.inference.views import Viewing
 from dinotrain.utils.terminal import progress
 
@@ -40,6 +42,11 @@ class Hits(NamedTuple):
     positions: np.ndarray  # [images], in the validation set
     top1: np.ndarray  # bool [images, classifiers]
     top5: np.ndarray  # bool [images, classifiers]
+    answers: np.ndarray  # [images, classifiers, 2]: the predicted class, and its probability
+
+    def predictions(self, val: LabelledImages, classifier: int) -> ImagePredictions:
+        order = self.positions.argsort()
+        return ImagePredictions(val[self.positions[order]], self.answers[order, classifier].astype(float))
 
 
 def batches_from_features(
@@ -120,17 +127,20 @@ def validation_hits(
     truth = torch.from_numpy(val.labels)[positions]
     top1 = torch.zeros(len(positions), classifiers, dtype=torch.uint8)
     top5 = torch.zeros_like(top1)
+    answers = torch.zeros(len(positions), classifiers, 2)
     for start in range(0, len(positions), run.settings.batch):
         rows = slice(start, start + run.settings.batch)
         logits = classify(features[rows].to(run.device))
-        best_classes = logits.topk(min(5, logits.shape[2])).indices.cpu()
-        is_right = best_classes == truth[rows, None, None]
+        top_classes = logits.topk(min(5, logits.shape[2])).indices.cpu()
+        is_right = top_classes == truth[rows, None, None]
         top1[rows] = is_right[..., 0]
         top5[rows] = is_right.any(2)
+        answers[rows] = best_classes(logits.softmax(2)).cpu()
     return Hits(
         positions=all_gather_rows(positions).numpy(),
         top1=all_gather_rows(top1).bool().numpy(),
         top5=all_gather_rows(top5).bool().numpy(),
+        answers=all_gather_rows(answers).numpy(),
     )
 
 

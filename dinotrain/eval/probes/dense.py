@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +17,13 @@ from dinotrain.distributed.collectives import all_reduce_sum
 from dinotrain.eval.datasets.pairs import IGNORED_PIXEL, Pair, resize_target
 from dinotrain.eval.probes.training import ProbeSchedule, new_probe_weight
 from dinotrain.inference.features import Inference
+from dinotrain.inference.heads.dense import patch_maps
 from dinotrain.inference.views import Viewing
+from dinotrain.inference.whole_images import resize_shorter_side
 
 PrepareTarget = Callable[[np.ndarray], Tensor]  # Maps the values in a file to class numbers or to metres.
 _BATCH_NORM_MOMENTUM = 0.1
+_BATCH_NORM_EPSILON = 1e-5
 
 
 class DenseBatch(NamedTuple):
@@ -36,11 +40,10 @@ class DenseAugmentation:
     channel_dropout: float = 0  # of the features
 
 
-class DenseHead:
+class NormalisedConv:
     """BatchNorm over the images of all ranks, followed by a 1×1 convolution."""
 
     def __init__(self, dim: int, outputs: int, seed: int, device: torch.device) -> None:
-        self.outputs = outputs
         self.weight = new_probe_weight((outputs, dim, 1, 1), seed, device)
         self.bias = torch.zeros(outputs, device=device, requires_grad=True)
         self.norm_bias = torch.zeros(dim, device=device, requires_grad=True)
@@ -51,11 +54,20 @@ class DenseHead:
     def parameters(self) -> list[Tensor]:
         return [self.weight, self.bias, self.norm_bias, self.norm_weight]
 
-    def __call__(self, maps: Tensor, training: bool = False) -> Tensor:
-        """Returns [images, outputs, rows, columns]. With `training`, every rank must call this."""
-        mean, variance = self._update_statistics(maps) if training else self.running_statistics
-        normalised = F.batch_norm(maps, mean, variance, self.norm_weight, self.norm_bias)
+    def __call__(self, maps: Tensor) -> Tensor:
+        """Returns [images, outputs, rows, columns] for a training batch. Every rank must call this."""
+        mean, variance = self._update_statistics(maps)
+        normalised = F.batch_norm(maps, mean, variance, self.norm_weight, self.norm_bias, eps=_BATCH_NORM_EPSILON)
         return F.conv2d(normalised, self.weight, self.bias)
+
+    @torch.no_grad()
+    def folded(self) -> tuple[Tensor, Tensor]:
+        """Returns the weight [outputs, D] and the bias of one linear layer that does the same after training."""
+        mean, variance = self.running_statistics.double()
+        scale = self.norm_weight / (variance + _BATCH_NORM_EPSILON).sqrt()
+        weight = self.weight.flatten(1).double()
+        bias = self.bias + weight @ (self.norm_bias - mean * scale)
+        return (weight * scale).float(), bias.float()
 
     def _update_statistics(self, maps: Tensor) -> Tensor:
         """Returns the batch's mean and variance. The features are frozen, so those need no gradient."""
@@ -70,17 +82,14 @@ class DenseHead:
 
 
 @torch.no_grad()
-def feature_maps(run: Inference, images: Tensor) -> Tensor:
+def _feature_maps(run: Inference, images: Tensor) -> Tensor:
     """Returns the patch features of normalised images, as [images, D, rows, columns]."""
     spec = run.backbone.spec
     grid = [side // spec.patch_size for side in images.shape[2:]]
     if not len(images):
         return images.new_empty(0, spec.dim, *grid)
-    maps = []
-    for batch in images.split(run.settings.batch):
-        patches = run.encoder.apply(lambda images: run.backbone(images).patches, batch)
-        maps.append(patches.float().mT.unflatten(2, grid))
-    return torch.cat(maps)
+    extract = partial(patch_maps, run.backbone)
+    return torch.cat([run.encoder.apply(extract, batch) for batch in images.split(run.settings.batch)])
 
 
 def training_batches(
@@ -113,23 +122,11 @@ def training_batches(
 
     for batch in run.load_each(read_step, steps, "training", " steps"):
         images, targets, dropout_scales = to_device(batch, run.device)
-        yield DenseBatch(feature_maps(run, images) * dropout_scales, targets)
-
-
-def validation_images(run: Inference, pairs: list[Pair], prepare: PrepareTarget) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields this rank's whole images, resized and normalised. The targets keep their size and stay on the CPU."""
-
-    def read(number: int) -> tuple[Tensor, Tensor]:
-        image, values = pairs[number].read(run.viewing.decoding())
-        return _resize_shorter_side(image, run.viewing.size, run.backbone.spec.patch_size), prepare(values)
-
-    numbers = range(run.world.rank, len(pairs), run.world.size)
-    for image, target in run.load_each(read, numbers, "val", " images"):
-        yield run.viewing.on_device(image[None], run.device)[0], target
+        yield DenseBatch(_feature_maps(run, images) * dropout_scales, targets)
 
 
 def _centre_view(viewing: Viewing, image: Tensor, target: Tensor, crop: tuple[int, int]) -> tuple[Tensor, Tensor]:
-    image = as_float(_resize_shorter_side(image, viewing.size))
+    image = as_float(resize_shorter_side(image, viewing.size))
     image = viewing.normalise(image[None])[0]
     return _crop_pair(image, target, crop, down=0.5, across=0.5)
 
@@ -143,7 +140,7 @@ def _random_view(
     rng: np.random.Generator,
 ) -> tuple[Tensor, Tensor]:
     scale = rng.uniform(*augmentation.scales)
-    image = as_float(_resize_shorter_side(image, viewing.size * scale))
+    image = as_float(resize_shorter_side(image, viewing.size * scale))
 
     # Brightness and contrast each change by up to 20%, in half of the views.
     changes = rng.uniform(-0.2, 0.2, 2)
@@ -159,13 +156,6 @@ def _random_view(
     if rng.random() < 0.5:
         return image.flip(-1), target.flip(-1)
     return image, target
-
-
-def _resize_shorter_side(image: Tensor, shorter_side: float, multiple: int = 1) -> Tensor:
-    """Keeps the aspect, except that each side is rounded to a `multiple`."""
-    exact_sides = [side * shorter_side / min(image.shape[1:]) for side in image.shape[1:]]
-    sides = [max(round(side / multiple), 1) * multiple for side in exact_sides]
-    return F.interpolate(image[None], sides, mode="bilinear", antialias=True)[0]
 
 
 def _crop_pair(

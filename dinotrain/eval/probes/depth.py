@@ -1,7 +1,6 @@
 """The task `depth`: a linear probe that predicts each pixel's depth as a weighted mean of depth bins."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,20 +11,15 @@ from dinotrain.distributed.collectives import all_reduce_sum
 from dinotrain.errors import UserError
 from dinotrain.eval.datasets.pairs import IGNORED_PIXEL, Pair
 from dinotrain.eval.metrics import NYU_FRAME, depth_errors
-from dinotrain.eval.probes.dense import (
-    DenseAugmentation,
-    DenseBatch,
-    DenseHead,
-    PrepareTarget,
-    feature_maps,
-    training_batches,
-    validation_images,
-)
+from dinotrain.eval.probes.dense import DenseAugmentation, DenseBatch, NormalisedConv, training_batches
+from dinotrain.eval.probes.dense_validation import predict_validation_images
+from dinotrain.eval.probes.result import TaskResult
 from dinotrain.eval.probes.training import OptimizerProbe, ProbeSchedule, train_probe
 from dinotrain.inference.features import Inference
+from dinotrain.inference.heads.dense import MIN_DEPTH, DepthHead, binned_depths
+from dinotrain.inference.predictions.pixel_files import MAX_UINT16
 from dinotrain.models.resize import resize
 
-_MIN_DEPTH = 0.001  # in metres
 _LOG_EPSILON = 0.001
 _BINS = 256
 _DEFAULT_LR = 3e-4
@@ -36,21 +30,16 @@ _MAPS_SAMPLED = 16
 
 class _DepthProbe(OptimizerProbe[DenseBatch]):
     def __init__(self, run: Inference, schedule: ProbeSchedule, lr: float, max_depth: float) -> None:
-        self._head = DenseHead(run.stored.spec.dim, _BINS, schedule.seed, run.device)
-        self._bin_depths = torch.linspace(_MIN_DEPTH, max_depth, _BINS, device=run.device)
+        self.layer = NormalisedConv(run.stored.spec.dim, _BINS, schedule.seed, run.device)
+        self._max_depth = max_depth
         self._loss_warmup_steps = min(100, schedule.steps // 10)
-        optimizer = torch.optim.AdamW(self._head.parameters(), lr, betas=(0.9, 0.99), weight_decay=1e-4)
-        super().__init__(optimizer, buffers=[self._head.running_statistics], max_grad_norm=35)
-
-    def predict(self, maps: Tensor, size: torch.Size, training: bool = False) -> Tensor:
-        """Returns depths in metres, as [images, *size]."""
-        bin_weights = self._head(maps, training).relu() + 0.1
-        depths = torch.einsum("nbhw,b->nhw", bin_weights, self._bin_depths) / bin_weights.sum(1)
-        return resize(depths.movedim(0, -1), size, "bilinear").movedim(-1, 0)
+        optimizer = torch.optim.AdamW(self.layer.parameters(), lr, betas=(0.9, 0.99), weight_decay=1e-4)
+        super().__init__(optimizer, buffers=[self.layer.running_statistics], max_grad_norm=35)
 
     def backward(self, batch: DenseBatch, step: int) -> None:
         """The loss is the scale-invariant log loss (SILog) over the valid pixels of all ranks."""
-        predicted = self.predict(batch.feature_maps, batch.targets.shape[1:], training=True)
+        depths = binned_depths(self.layer(batch.feature_maps), self._max_depth)
+        predicted = resize(depths.movedim(0, -1), batch.targets.shape[1:], "bilinear").movedim(-1, 0)
         is_valid = batch.targets != IGNORED_PIXEL
         errors = (predicted[is_valid] + _LOG_EPSILON).log() - (batch.targets[is_valid] + _LOG_EPSILON).log()
 
@@ -64,9 +53,9 @@ class _DepthProbe(OptimizerProbe[DenseBatch]):
         loss.backward()
 
 
-def depth(run: Inference, settings: EvalSettings, train: list[Pair], val: list[Pair]) -> dict[str, Any]:
+def depth(run: Inference, settings: EvalSettings, train: list[Pair], val: list[Pair]) -> TaskResult:
     _check_depth_units(settings, train, val, run.viewing.max_pixels)
-    prepare = partial(_to_metres, settings=settings)
+    prepare = partial(to_metres, settings=settings)
 
     lr = settings.lr or _DEFAULT_LR
     schedule = ProbeSchedule.of(
@@ -77,10 +66,19 @@ def depth(run: Inference, settings: EvalSettings, train: list[Pair], val: list[P
     augmentation = _AUGMENTATION if settings.augment else None
     train_probe(run, probe, schedule, partial(training_batches, run, schedule, train, prepare, crop, augmentation))
 
-    scored, rmse, relative_error, share_close = _validation_errors(run, probe, val, prepare).tolist()
+    head = DepthHead(*probe.layer.folded(), settings.max_depth, _unit_of_predictions(settings))
+    totals = torch.zeros(4, dtype=torch.float64)
+
+    def score_image(predicted: Tensor, target: Tensor) -> float:
+        errors = depth_errors(predicted, target)
+        totals.add_(errors)
+        return float(errors[1] / errors[0])
+
+    predictions = predict_validation_images(run, settings, head, val, prepare, score_image)
+    scored, rmse, relative_error, share_close = all_reduce_sum(totals).tolist()
     if not scored:
         raise UserError("no depth map of val has a depth in range; set depth_unit= or max_depth=")
-    return {
+    scores = {
         "RMSE": rmse / scored,
         "abs_rel": relative_error / scored,
         "delta1": share_close / scored,
@@ -88,13 +86,22 @@ def depth(run: Inference, settings: EvalSettings, train: list[Pair], val: list[P
         **schedule.describe(),
         "lr": lr,
     }
+    return TaskResult(scores, head, predictions)
+
+
+def _unit_of_predictions(settings: EvalSettings) -> float:
+    """This is `depth_unit`, unless 16 bits of that would not reach `max_depth`."""
+    unit = settings.depth_unit
+    while settings.max_depth > MAX_UINT16 * unit:
+        unit *= 10
+    return unit
 
 
 def _uses_depth_unit(values: np.ndarray) -> bool:
     return values.dtype.kind != "f" and values.itemsize > 1
 
 
-def _to_metres(values: np.ndarray, settings: EvalSettings) -> Tensor:
+def to_metres(values: np.ndarray, settings: EvalSettings) -> Tensor:
     """Converts the values of a depth map. Depths that are out of range become IGNORED_PIXEL."""
     if _uses_depth_unit(values):
         unit = settings.depth_unit
@@ -103,7 +110,7 @@ def _to_metres(values: np.ndarray, settings: EvalSettings) -> Tensor:
     else:
         unit = settings.max_depth / 255
     metres = torch.from_numpy((values * np.float64(unit)).astype(np.float32))
-    is_in_range = (metres > _MIN_DEPTH) & (metres <= settings.max_depth)
+    is_in_range = (metres > MIN_DEPTH) & (metres <= settings.max_depth)
     return metres.where(is_in_range, IGNORED_PIXEL)
 
 
@@ -115,7 +122,7 @@ def _check_depth_units(settings: EvalSettings, train: list[Pair], val: list[Pair
         maps = [pair.read_target(max_pixels) for pair in sample]
         uses_depth_unit |= any(_uses_depth_unit(values) for values in maps)
         measured = sum(int((values > 0).sum()) for values in maps)
-        in_range = sum(int((_to_metres(values, settings) > 0).sum()) for values in maps)
+        in_range = sum(int((to_metres(values, settings) > 0).sum()) for values in maps)
         if 2 * in_range <= measured:
             raise UserError(f"most depths in {pairs[0].target.parent} are out of range; set depth_unit= or max_depth=")
     if not uses_depth_unit and settings.depth_unit != EvalSettings().depth_unit:
@@ -129,14 +136,3 @@ def _training_crop(image_size: int, patch: int) -> tuple[int, int]:
         return max(round(image_size * side / NYU_FRAME[0] / patch), 1) * patch
 
     return scale(_NYU_TRAINING_CROP[0]), scale(_NYU_TRAINING_CROP[1])
-
-
-@torch.no_grad()
-def _validation_errors(run: Inference, probe: _DepthProbe, val: list[Pair], prepare: PrepareTarget) -> Tensor:
-    """Returns the sum of `depth_errors` over all images. Each prediction is averaged with that for the mirror image."""
-    totals = torch.zeros(4, dtype=torch.float64)
-    for image, target in validation_images(run, val, prepare):
-        maps = feature_maps(run, torch.stack([image, image.flip(-1)]))
-        plain, mirrored = probe.predict(maps, target.shape).cpu()
-        totals += depth_errors((plain + mirrored.flip(-1)) / 2, target)
-    return all_reduce_sum(totals)

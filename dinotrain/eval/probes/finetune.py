@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +12,10 @@ from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.distributed.ranks import is_main
 from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.probes.classification import MicroBatches, batches_from_images, percent_right, validation_hits
+from dinotrain.eval.probes.result import TaskResult
 from dinotrain.eval.probes.training import OptimizerProbe, ProbeSchedule, new_probe_weight, train_probe
 from dinotrain.inference.features import Inference
+from dinotrain.inference.heads.image_level import LinearHead
 from dinotrain.interop.files.tensor_files import write_tensors
 from dinotrain.models.backbone import named_weights
 from dinotrain.optim.groups import layer_lr_scales
@@ -22,6 +23,7 @@ from dinotrain.runs.history import Origin
 from dinotrain.utils.files import fresh_staging_folder, publish_folder, staging_path
 from dinotrain.weights.folder import usual_layout, write_folder
 
+FINETUNED = "finetuned"  # the folder of the model, within `out`
 _DEFAULT_LR = 2e-4
 _WEIGHT_DECAY = 0.05
 _LABEL_SMOOTHING = 0.1
@@ -52,7 +54,7 @@ class _FinetunedClassifier(OptimizerProbe[MicroBatches]):
             (loss / self._batch_size).backward()
 
 
-def finetune(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:
+def finetune(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> TaskResult:
     def extract(images: Tensor) -> Tensor:
         return run.last_tokens(images, 1).flatten(1).float()
 
@@ -65,8 +67,8 @@ def finetune(run: Inference, settings: EvalSettings, train: LabelledImages, val:
 
     hits = validation_hits(run, val, extract, lambda features: model.logits(features)[:, None], classifiers=1)
     if is_main():
-        _save_model(run, Path(settings.out).expanduser() / "finetuned", model.head, schedule.steps)
-    return {
+        _save_model(run, Path(settings.out).expanduser() / FINETUNED, model.head, schedule.steps)
+    scores = {
         "top1": percent_right(hits.top1[:, 0]),
         "top5": percent_right(hits.top5[:, 0]),
         "scored": len(hits.positions),
@@ -74,6 +76,8 @@ def finetune(run: Inference, settings: EvalSettings, train: LabelledImages, val:
         "lr": lr,
         "classes": train.source.classes,
     }
+    head = LinearHead(model.head["weight"], model.head["bias"], train.source.classes, mean_patch=True)
+    return TaskResult(scores, head, hits.predictions(val, 0))
 
 
 def _save_model(run: Inference, folder: Path, head: dict[str, Tensor], steps: int) -> None:

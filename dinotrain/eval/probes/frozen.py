@@ -14,9 +14,12 @@ from dinotrain.distributed.calls import on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.eval import metrics
 from dinotrain.eval.datasets.labelled import LabelledImages
+from dinotrain.eval.datasets.targets import targets_of
 from dinotrain.eval.probes.features import all_features
-from dinotrain.eval.probes.logistic import class_probabilities, label_probabilities
+from dinotrain.eval.probes.logistic import LinearModel, fit_classes, fit_labels
+from dinotrain.eval.probes.result import ImagePredictions, TaskResult
 from dinotrain.inference.features import Inference
+from dinotrain.inference.heads.image_level import VOTE_TEMPERATURE, LinearHead, Output
 from dinotrain.inference.pooling import mean_by_pool, pool_column
 
 _FEW_SHOT_EPISODES = 20
@@ -28,65 +31,105 @@ class _Samples(NamedTuple):
     features: np.ndarray  # float64 [samples, D]
     targets: np.ndarray  # [samples] of class numbers, or [samples, targets]
     groups: np.ndarray
+    images: LabelledImages  # with `pool`, the first of each
+    pools: list[str] | None = None
 
 
-def frozen_probe(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:
+def frozen_probe(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> TaskResult:
+    """Only the main rank gets the head and the predictions."""
     train_samples = _compute_samples(run, settings, train, "train")
     val_samples = _compute_samples(run, settings, val, "val")
+    heads: list[LinearHead] = []
 
     def solve() -> dict[str, Any]:
         if settings.task == "fewshot":
-            return _few_shot(settings, train_samples, val_samples)
-        scorer = _fit_linear_model(settings, train_samples, val_samples, run.device)
+            scores = _few_shot(settings, train_samples, val_samples)
+            heads.append(_class_mean_head(train_samples))
+            return scores
+        heads.append(_fit_linear_head(settings, train_samples, run.device))
+        scorer = _scorer(heads[0], train_samples, val_samples)
         return metrics.with_intervals(scorer, val_samples.groups, settings.bootstrap, settings.seed)
 
-    return on_main_rank_patiently(solve) | {"scored": len(val_samples.targets)}
+    scores = on_main_rank_patiently(solve) | {"scored": len(val_samples.targets)}
+    if not heads:
+        return TaskResult(scores)
+    answers = heads[0].answers(torch.from_numpy(val_samples.features)).numpy()
+    return TaskResult(scores, heads[0], ImagePredictions(val_samples.images, answers, val_samples.pools))
 
 
 def _compute_samples(run: Inference, settings: EvalSettings, images: LabelledImages, set_name: str) -> _Samples:
     images, features = all_features(run, images, set_name)
-    samples = _Samples(features.double().numpy(), images.labels, images.group_codes(settings.pool))
+    samples = _Samples(features.double().numpy(), images.labels, images.group_codes(settings.pool), images)
     if not settings.pool:
         return samples
 
     column = pool_column(images.source, settings.pool, images.indices)
-    _, first_images, pools = np.unique(column.codes, return_index=True, return_inverse=True)
+    codes, first_images, pools = np.unique(column.codes, return_index=True, return_inverse=True)
     pool_targets = samples.targets[first_images]
     differs = (samples.targets != pool_targets[pools]).reshape(len(images), -1).any(1)
     if differs.any():
         name = column.values[column.codes[differs.argmax()]]
         raise UserError(f"pool={settings.pool} joins images with different labels, as in {name!r}")
     _, means = mean_by_pool([(pools, samples.features)], len(first_images), features.shape[1])
-    return _Samples(means, pool_targets, samples.groups[first_images])
+    names = [column.values[code] for code in codes]
+    return _Samples(means, pool_targets, samples.groups[first_images], images[first_images], names)
 
 
-def _fit_linear_model(settings: EvalSettings, train: _Samples, val: _Samples, device: torch.device) -> metrics.Scorer:
-    """Fits the task's model to standardised features, and returns the scorer of its predictions for `val`."""
+def _fit_linear_head(settings: EvalSettings, train: _Samples, device: torch.device) -> LinearHead:
+    """Fits the task's model to standardised features."""
     mean = train.features.mean(0)
     deviation = train.features.std(0)
     deviation[deviation == 0] = 1
-    train_features = (train.features - mean) / deviation
-    val_features = (val.features - mean) / deviation
+    features = (train.features - mean) / deviation
 
+    source = train.images.source
     if settings.task == "regression":
-        predicted = _ridge_predictions(train_features, train.targets, val_features, settings.l2)
-        return metrics.regression_scorer(val.targets, predicted)
-    if settings.task == "multilabel":
-        probabilities = label_probabilities(train_features, train.targets, val_features, settings.l2, device)
-        return metrics.multilabel_scorer(val.targets > 0, probabilities)
+        model = _fit_ridge(features, train.targets, settings.l2)
+        names = settings.targets
+        output = Output.NUMBERS
+    elif settings.task == "multilabel":
+        model = fit_labels(features, train.targets, settings.l2, device)
+        _, names = targets_of(source, settings, None)
+        output = Output.LABELS
+    else:
+        classes, labels = _renumber_classes(train)
+        model = fit_classes(features, labels, settings.l2, device)
+        names = [source.classes[label] for label in classes]
+        output = Output.CLASSES
+    return LinearHead(*model, names, output, centre=torch.from_numpy(mean), scale=torch.from_numpy(deviation))
 
-    classes, labels = _renumber_classes(train)
-    probabilities = np.zeros((len(val_features), classes[-1] + 1))  # A class that `train` lacks stays at 0.
-    probabilities[:, classes] = class_probabilities(train_features, labels, val_features, settings.l2, device)
+
+def _scorer(head: LinearHead, train: _Samples, val: _Samples) -> metrics.Scorer:
+    outputs = head(torch.from_numpy(val.features)).numpy()
+    if head.output == Output.NUMBERS:
+        return metrics.regression_scorer(val.targets, outputs)
+    if head.output == Output.LABELS:
+        return metrics.multilabel_scorer(val.targets > 0, outputs)
+
+    classes, _ = _renumber_classes(train)
+    probabilities = np.zeros((len(outputs), classes[-1] + 1))  # A class that `train` lacks stays at 0.
+    probabilities[:, classes] = outputs
     has_auroc = probabilities.shape[1] <= metrics.MAX_CLASSES_FOR_AUROC
     return metrics.classification_scorer(val.targets, probabilities.argmax(1), probabilities if has_auroc else None)
 
 
-def _ridge_predictions(train: np.ndarray, targets: np.ndarray, val: np.ndarray, l2: float) -> np.ndarray:
+def _fit_ridge(train: np.ndarray, targets: np.ndarray, l2: float) -> LinearModel:
     """Equals scikit-learn's `Ridge` for centred features. Importing that takes far longer than this solution."""
     intercept = targets.mean(0)
     weight = np.linalg.solve(train.T @ train + l2 * np.eye(train.shape[1]), train.T @ (targets - intercept))
-    return val @ weight + intercept
+    return LinearModel(torch.from_numpy(weight).T.contiguous(), torch.from_numpy(intercept))
+
+
+def _class_mean_head(train: _Samples) -> LinearHead:
+    """Returns the classifier of `_few_shot` for all of `train`. Its probabilities have the temperature of k-NN."""
+    classes, labels = _renumber_classes(train)
+    centre = train.features.mean(0)
+    features = F.normalize(torch.from_numpy(train.features - centre)).numpy()
+    _, class_means = mean_by_pool([(labels, features)], len(classes), features.shape[1])
+    weight = torch.from_numpy(class_means / VOTE_TEMPERATURE)
+    bias = torch.from_numpy(-(class_means**2).sum(1) / 2 / VOTE_TEMPERATURE)
+    names = [train.images.source.classes[label] for label in classes]
+    return LinearHead(weight, bias, names, centre=torch.from_numpy(centre), unit_length=True)
 
 
 def _few_shot(settings: EvalSettings, train: _Samples, val: _Samples) -> dict[str, Any]:

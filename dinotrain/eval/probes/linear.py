@@ -2,7 +2,7 @@
 
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torch import Tensor
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.probes.classification import (
+    Hits,
     MicroBatches,
     batches_from_features,
     batches_from_images,
@@ -19,8 +20,10 @@ from dinotrain.eval.probes.classification import (
     validation_hits,
 )
 from dinotrain.eval.probes.features import all_features
+from dinotrain.eval.probes.result import TaskResult
 from dinotrain.eval.probes.training import Probe, ProbeSchedule, new_probe_weight, train_probe
 from dinotrain.inference.features import Inference
+from dinotrain.inference.heads.image_level import LinearHead
 
 # These are for a batch of 256 images, and are scaled linearly.
 LEARNING_RATES = [factor * 10.0**power for power, factor in product(range(-5, -1), (1, 2, 5))] + [0.1]
@@ -64,6 +67,13 @@ class _LinearGrid(Probe[MicroBatches]):
             products.append(torch.einsum("nd,rcd->nrc", features[:, columns], weight))
         return (torch.stack(products, 1) + self._biases).flatten(1, 2)
 
+    def head(self, classifier: int, names: list[str]) -> LinearHead:
+        """Returns one of the classifiers, by its position among the logits."""
+        number, rate = divmod(classifier, len(LEARNING_RATES))
+        blocks, mean_patch, _ = self._inputs[number]
+        weight = self._weights[number][rate].clone()
+        return LinearHead(weight, self._biases[number, rate].clone(), names, blocks=blocks, mean_patch=mean_patch)
+
     def backward(self, batch: MicroBatches, step: int) -> None:
         for features, labels in batch:
             logits = self.logits(features).mT  # [images, classes, classifiers]
@@ -85,7 +95,7 @@ class _LinearGrid(Probe[MicroBatches]):
         return False
 
 
-def linear(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:
+def linear(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> TaskResult:
     """Tries every learning rate on the CLS tokens of the last 1 and 4 blocks, with and without the mean patch."""
     spec = run.stored.spec
     blocks = min(4, spec.depth) if spec.has_attention else 1
@@ -113,14 +123,22 @@ def linear(run: Inference, settings: EvalSettings, train: LabelledImages, val: L
         probes.append(probe)
     chosen = choose_probes(hits.top1, val.group_codes()[hits.positions])
     rows = np.arange(len(chosen))
-    return {
+    best = _best_probe(hits)
+    scores = {
         "top1": percent_right(hits.top1[rows, chosen]),
         "top5": percent_right(hits.top5[rows, chosen]),
         "scored": len(rows),
         **schedule.describe(),
-        "best": max(probes, key=lambda probe: probe["top1"]),
+        "best": probes[best],
         "probes": probes,
     }
+    return TaskResult(scores, grid.head(best, train.source.classes), hits.predictions(val, best))
+
+
+def _best_probe(hits: Hits) -> int:
+    """Among the most accurate classifiers, returns the one whose probabilities best tell when it is right."""
+    brier_scores = ((hits.answers[..., 1] - hits.top1) ** 2).sum(0)  # NaN, which sorts last, if it has diverged
+    return int(np.lexsort([brier_scores, -hits.top1.sum(0)])[0])
 
 
 def _list_inputs(blocks: int, dim: int) -> list[_Input]:

@@ -22,33 +22,36 @@ class Stopping(NamedTuple):
 
 
 _EXACT = Stopping(1000, 1e-8)  # With a small `l2`, a looser tolerance stops early enough to change predictions.
+_CERTAIN_LOGIT = 100
 
 
-def class_probabilities(
-    train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float, device: torch.device
-) -> np.ndarray:
-    """Fits the features `train` to `labels`, which number two or more classes from 0. Returns [val, classes]."""
+class LinearModel(NamedTuple):
+    weight: Tensor  # float64 [outputs, D], on the CPU
+    bias: Tensor
+
+
+def fit_classes(train: np.ndarray, labels: np.ndarray, l2: float, device: torch.device) -> LinearModel:
+    """Fits the features `train` to `labels`, which number two or more classes from 0. Each class gets a logit."""
     if device.type == "cpu":
-        return _sklearn_probabilities(train, labels, val, l2)
-    return lbfgs_class_probabilities(train, labels, val, l2, device)
+        return _with_first_class(_fit_with_sklearn(train, labels, l2))
+    return _fit_classes_with_lbfgs(train, labels, l2, device, _EXACT)
 
 
-def label_probabilities(
-    train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float, device: torch.device
-) -> np.ndarray:
-    """Fits the features `train` to each column of `labels`, which hold 0 and 1. Returns [val, labels]."""
+def fit_labels(train: np.ndarray, labels: np.ndarray, l2: float, device: torch.device) -> LinearModel:
+    """Fits the features `train` to each column of `labels`, which hold 0 and 1."""
     if device.type != "cpu":
-        return _lbfgs_logits(train, labels, val, l2, device, _EXACT).sigmoid().numpy()
-    probabilities = np.empty((len(val), labels.shape[1]))
+        return _fit_with_lbfgs(train, labels, l2, device, _EXACT)
+    weight = torch.zeros(labels.shape[1], train.shape[1], dtype=torch.float64)
+    bias = torch.zeros(labels.shape[1], dtype=torch.float64)
     for number, column in enumerate(labels.T):
         if column.min() == column.max():  # scikit-learn refuses a single class.
-            probabilities[:, number] = column[0]
+            bias[number] = _CERTAIN_LOGIT if column[0] else -_CERTAIN_LOGIT
         else:
-            probabilities[:, number] = _sklearn_probabilities(train, column, val, l2)[:, 1]
-    return probabilities
+            weight[number], bias[number] = _fit_with_sklearn(train, column, l2)
+    return LinearModel(weight, bias)
 
 
-def _sklearn_probabilities(train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float) -> np.ndarray:
+def _fit_with_sklearn(train: np.ndarray, labels: np.ndarray, l2: float) -> LinearModel:
     # Importing scikit-learn takes about a second, which the other tasks should not pay.
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
@@ -60,24 +63,35 @@ def _sklearn_probabilities(train: np.ndarray, labels: np.ndarray, val: np.ndarra
         # The limit on iterations is part of the protocol, and users cannot follow the advice to raise it.
         warnings.filterwarnings("ignore", category=ConvergenceWarning)
         model.fit(train, labels)
-    return model.predict_proba(val)
+    return LinearModel(torch.from_numpy(model.coef_).contiguous(), torch.from_numpy(model.intercept_).contiguous())
 
 
 def lbfgs_class_probabilities(
     train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float, device: torch.device, stopping: Stopping = _EXACT
 ) -> np.ndarray:
-    """Like `class_probabilities`, but uses PyTorch on any device."""
-    if labels.max() > 1:
-        return _lbfgs_logits(train, labels, val, l2, device, stopping).softmax(1).numpy()
-    # Two classes share one logit, as in scikit-learn. The first class's logit is 0.
-    logits = _lbfgs_logits(train, labels[:, None].astype(float), val, l2, device, stopping)
-    return F.pad(logits, (1, 0)).softmax(1).numpy()
+    """Fits as `fit_classes` does, but with PyTorch on any device. Returns the probabilities [val, classes]."""
+    model = _fit_classes_with_lbfgs(train, labels, l2, device, stopping)
+    return F.linear(torch.from_numpy(val), *model).softmax(1).numpy()
 
 
-def _lbfgs_logits(
-    train: np.ndarray, labels: np.ndarray, val: np.ndarray, l2: float, device: torch.device, stopping: Stopping
-) -> Tensor:
-    """Returns the logits of `val`, on the CPU. `labels` are class numbers, or [samples, labels] of 0 and 1."""
+def _fit_classes_with_lbfgs(
+    train: np.ndarray, labels: np.ndarray, l2: float, device: torch.device, stopping: Stopping
+) -> LinearModel:
+    targets = labels if labels.max() > 1 else labels[:, None].astype(float)
+    return _with_first_class(_fit_with_lbfgs(train, targets, l2, device, stopping))
+
+
+def _with_first_class(model: LinearModel) -> LinearModel:
+    """Two classes share one logit, as in scikit-learn. This gives the first class the logit 0."""
+    if len(model.bias) > 1:
+        return model
+    return LinearModel(F.pad(model.weight, (0, 0, 1, 0)), F.pad(model.bias, (1, 0)))
+
+
+def _fit_with_lbfgs(
+    train: np.ndarray, labels: np.ndarray, l2: float, device: torch.device, stopping: Stopping
+) -> LinearModel:
+    """`labels` are class numbers, or [samples, labels] of 0 and 1."""
     is_multilabel = labels.ndim == 2
     outputs = labels.shape[1] if is_multilabel else int(labels.max()) + 1
     loss_function = F.binary_cross_entropy_with_logits if is_multilabel else F.cross_entropy
@@ -102,4 +116,4 @@ def _lbfgs_logits(
         return loss.detach()
 
     optimizer.step(objective)
-    return F.linear(torch.from_numpy(val), weight.detach().cpu(), bias.detach().cpu())
+    return LinearModel(weight.detach().cpu(), bias.detach().cpu())

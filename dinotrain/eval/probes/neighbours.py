@@ -1,27 +1,29 @@
 """The tasks `knn` and `retrieval`, which compare CLS features by cosine similarity and train nothing."""
 
-from typing import Any
-
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from dinotrain.config.schema.inference import EvalSettings
-from dinotrain.distributed.collectives import all_reduce_sum
+from dinotrain.distributed.collectives import all_gather_rows, all_reduce_sum
+from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UserError
 from dinotrain.eval.datasets.labelled import LabelledImages
-from dinotrain.eval.knn import VOTE_TEMPERATURE, vote
+from dinotrain.eval.knn import vote
 from dinotrain.eval.metrics import MAX_CLASSES_FOR_AUROC, classification_scorer, with_intervals
 from dinotrain.eval.probes.features import all_features, rank_features
+from dinotrain.eval.probes.result import ImagePredictions, TaskResult
 from dinotrain.inference.features import Inference, say
+from dinotrain.inference.heads.image_level import NeighbourHead, vote_shares
 from dinotrain.inference.search import nearest_across_ranks
 
 _PREFERRED_K = 20
 _SIMILARITIES_AT_ONCE = 1 << 24
+_ROWS_GATHERED_AT_ONCE = 4096
 
 
-def knn(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:
+def knn(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> TaskResult:
     """Returns top-1 and top-5 accuracy for each k, and further scores with intervals for one k."""
     ks = settings.k or [10, 20, 100, 200]
     val, queries = all_features(run, val, "val")
@@ -39,26 +41,51 @@ def knn(run: Inference, settings: EvalSettings, train: LabelledImages, val: Labe
         top5[str(k)] = _percent_true(is_right.any(1))
 
     k = _PREFERRED_K if _PREFERRED_K in ks else ks[0]
-    predicted = vote(similarities[:, :k], neighbour_labels[:, :k], 1)[:, 0]
-    classes = len(train.source.classes)
+    similarities = similarities[:, :k]
+    neighbour_labels = neighbour_labels[:, :k]
+    predicted = vote(similarities, neighbour_labels, 1)[:, 0]
+    classes = train.source.classes
     probabilities = None
-    if classes <= MAX_CLASSES_FOR_AUROC:
-        probabilities = _vote_shares(similarities[:, :k], neighbour_labels[:, :k], classes)
+    if len(classes) <= MAX_CLASSES_FOR_AUROC:
+        probabilities = vote_shares(similarities.double(), neighbour_labels, len(classes)).numpy()
     scorer = classification_scorer(val.labels, predicted.numpy(), probabilities)
     scores = with_intervals(scorer, val.group_codes(), settings.bootstrap, settings.seed)
-    return {"top1": top1, "top5": top5, **scores, "k": k, "scored": len(val)}
+    scores = {"top1": top1, "top5": top5, **scores, "k": k, "scored": len(val)}
+    if not settings.keep_head:
+        return TaskResult(scores)
+
+    votes_for_winner = (neighbour_labels == predicted[:, None]).long()
+    winning_shares = vote_shares(similarities, votes_for_winner, 2)[:, 1]
+    answers = np.column_stack([predicted, winning_shares]).astype(float)
+    head = _gather_head(train, bank_positions, bank, k)
+    return TaskResult(scores, head, ImagePredictions(val, answers))
 
 
-def _vote_shares(similarities: Tensor, labels: Tensor, classes: int) -> np.ndarray:
-    weights = (similarities.double() / VOTE_TEMPERATURE).softmax(1)
-    return weights.new_zeros(len(weights), classes).scatter_add_(1, labels, weights).numpy()
+def _gather_head(train: LabelledImages, positions: Tensor, features: Tensor, k: int) -> NeighbourHead | None:
+    """Joins the ranks' parts of the bank, in the order of `train`. Only the main rank gets the head."""
+    all_positions = all_gather_rows(positions).sort().values
+    bank = None
+    # No rank has more rows than this, and every rank must take part in each gathering.
+    most_rows = int(all_gather_rows(torch.tensor([len(positions)])).max())
+    for start in range(0, most_rows, _ROWS_GATHERED_AT_ONCE):
+        part = slice(start, start + _ROWS_GATHERED_AT_ONCE)
+        rows = torch.searchsorted(all_positions, all_gather_rows(positions[part]))
+        gathered = all_gather_rows(features[part])
+        if not is_main():
+            continue
+        if bank is None:
+            bank = gathered.new_empty(len(all_positions), gathered.shape[1])
+        bank[rows] = F.normalize(gathered, dim=1)
+    if bank is None:
+        return None
+    return NeighbourHead(bank, torch.from_numpy(train.labels)[all_positions], train.source.classes, k)
 
 
 def _percent_true(flags: Tensor) -> float:
     return 100 * int(flags.sum()) / len(flags)
 
 
-def retrieval(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> dict[str, Any]:
+def retrieval(run: Inference, settings: EvalSettings, train: LabelledImages, val: LabelledImages) -> TaskResult:
     """Returns mAP and recall at each k. An image of `train` is relevant to a query of `val` if it has the same class.
 
     If both are one set, a query does not find itself, its copies or the other images of its group.
@@ -91,7 +118,7 @@ def retrieval(run: Inference, settings: EvalSettings, train: LabelledImages, val
             message += "; its own group is left out, unless data.group=image"
         raise UserError(message)
     recall = {str(k): 100 * count / scored for k, count in zip(ks, recalled, strict=True)}
-    return {"mAP": 100 * precision_sum / scored, "recall": recall, "scored": int(scored)}
+    return TaskResult({"mAP": 100 * precision_sum / scored, "recall": recall, "scored": int(scored)})
 
 
 def _retrieval_sums(similarities: Tensor, is_relevant: Tensor, ks: list[int]) -> Tensor:

@@ -1,9 +1,8 @@
 """The task `segmentation`: a linear probe that gives each pixel a class, scored by mean IoU."""
 
 import math
+from dataclasses import replace
 from functools import partial
-from itertools import product
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,17 +14,12 @@ from dinotrain.distributed.collectives import all_reduce_sum
 from dinotrain.eval.datasets.masks import MaskValues, number_mask_classes
 from dinotrain.eval.datasets.pairs import IGNORED_PIXEL, Pair
 from dinotrain.eval.metrics import class_ious, confusion_matrix
-from dinotrain.eval.probes.dense import (
-    DenseAugmentation,
-    DenseBatch,
-    DenseHead,
-    PrepareTarget,
-    feature_maps,
-    training_batches,
-    validation_images,
-)
+from dinotrain.eval.probes.dense import DenseAugmentation, DenseBatch, NormalisedConv, training_batches
+from dinotrain.eval.probes.dense_validation import predict_validation_images
+from dinotrain.eval.probes.result import TaskResult
 from dinotrain.eval.probes.training import OptimizerProbe, ProbeSchedule, train_probe
 from dinotrain.inference.features import Inference
+from dinotrain.inference.heads.dense import SegmentationHead
 from dinotrain.models.resize import resize
 
 _DEFAULT_LR = 1e-3
@@ -33,14 +27,14 @@ _AUGMENTATION = DenseAugmentation(scales=(0.5, 2), channel_dropout=0.1)
 
 
 class _SegmentationProbe(OptimizerProbe[DenseBatch]):
-    def __init__(self, head: DenseHead, lr: float) -> None:
-        self._head = head
-        optimizer = torch.optim.AdamW(head.parameters(), lr, weight_decay=1e-3)
-        super().__init__(optimizer, buffers=[head.running_statistics])
+    def __init__(self, layer: NormalisedConv, lr: float) -> None:
+        self._layer = layer
+        optimizer = torch.optim.AdamW(layer.parameters(), lr, weight_decay=1e-3)
+        super().__init__(optimizer, buffers=[layer.running_statistics])
 
     def backward(self, batch: DenseBatch, step: int) -> None:
         """The loss is the mean cross-entropy over the labelled pixels of all ranks."""
-        logits = self._head(batch.feature_maps, training=True)
+        logits = self._layer(batch.feature_maps)
         labelled_pixels = all_reduce_sum((batch.targets != IGNORED_PIXEL).sum()).clamp_min(1)
         # Logits at the size of the mask are large, so the images take turns.
         for patch_logits, target in zip(logits, batch.targets.long(), strict=True):
@@ -49,7 +43,7 @@ class _SegmentationProbe(OptimizerProbe[DenseBatch]):
             (losses.sum() / labelled_pixels).backward(retain_graph=True)
 
 
-def segmentation(run: Inference, settings: EvalSettings, train: list[Pair], val: list[Pair]) -> dict[str, Any]:
+def segmentation(run: Inference, settings: EvalSettings, train: list[Pair], val: list[Pair]) -> TaskResult:
     mask_values = _count_mask_values(run, [*train, *val])
     class_values = mask_values.classes(settings.ignore, train[0].target, "ignore")
     prepare = partial(number_mask_classes, class_values=class_values)
@@ -58,19 +52,27 @@ def segmentation(run: Inference, settings: EvalSettings, train: list[Pair], val:
     schedule = ProbeSchedule.of(
         settings, run.world, len(train), batch_size=16, epochs=32, min_steps=200, warmup_share=1500 / 40_000
     )
-    head = DenseHead(run.stored.spec.dim, len(class_values), settings.seed, run.device)
+    layer = NormalisedConv(run.stored.spec.dim, len(class_values), settings.seed, run.device)
     crop = (run.viewing.size, run.viewing.size)
     augmentation = _AUGMENTATION if settings.augment else None
     load_batches = partial(training_batches, run, schedule, train, prepare, crop, augmentation)
-    train_probe(run, _SegmentationProbe(head, lr), schedule, load_batches)
+    train_probe(run, _SegmentationProbe(layer, lr), schedule, load_batches)
 
-    confusion = _validation_confusion(run, head, val, prepare)
-    ious = class_ious(confusion)
+    head = SegmentationHead(*layer.folded(), class_values)
+    confusion = torch.zeros(len(class_values), len(class_values), dtype=torch.long)
+
+    def score_image(predicted: Tensor, target: Tensor) -> float:
+        image_confusion = confusion_matrix(target.long(), predicted, len(class_values))
+        confusion.add_(image_confusion)
+        return 100 * float(class_ious(image_confusion).nanmean())
+
+    predictions = predict_validation_images(run, settings, head, val, prepare, score_image)
+    ious = class_ious(all_reduce_sum(confusion))
     iou_by_value = {}
     for value, iou in zip(class_values, ious.tolist(), strict=True):
         if not math.isnan(iou):
             iou_by_value[f"{value:g}"] = 100 * iou
-    return {
+    scores = {
         "mIoU": 100 * float(ious.nanmean()),
         "pixel_accuracy": 100 * int(confusion.trace()) / max(int(confusion.sum()), 1),
         "scored": len(val),
@@ -79,6 +81,7 @@ def segmentation(run: Inference, settings: EvalSettings, train: list[Pair], val:
         "IoU": iou_by_value,
         "ignored": sorted(mask_values.pixels.keys() - set(class_values)),
     }
+    return TaskResult(scores, head, replace(predictions, confusion=confusion))
 
 
 def _count_mask_values(run: Inference, pairs: list[Pair]) -> MaskValues:
@@ -90,31 +93,3 @@ def _count_mask_values(run: Inference, pairs: list[Pair]) -> MaskValues:
     numbers = range(run.world.rank, len(pairs), run.world.size)
     rank_values = MaskValues.total(run.load_each(count, numbers, "masks", " files"))
     return MaskValues.total(on_all_ranks(lambda: rank_values))
-
-
-@torch.no_grad()
-def _validation_confusion(run: Inference, head: DenseHead, val: list[Pair], prepare: PrepareTarget) -> Tensor:
-    confusion = torch.zeros(head.outputs, head.outputs, dtype=torch.long)
-    for image, target in validation_images(run, val, prepare):
-        logits = F.interpolate(_sliding_window_logits(run, head, image), target.shape, mode="bilinear")
-        confusion += confusion_matrix(target.long(), logits[0].argmax(0).cpu(), head.outputs)
-    return all_reduce_sum(confusion)
-
-
-def _sliding_window_logits(run: Inference, head: DenseHead, image: Tensor) -> Tensor:
-    """Returns logits [1, classes, H, W], averaged over square windows that overlap by a third."""
-    height, width = image.shape[1:]
-    size = min(height, width)
-    total = image.new_zeros(1, head.outputs, height, width)
-    count = image.new_zeros(height, width)
-    for top, left in product(_window_starts(height, size), _window_starts(width, size)):
-        window = (..., slice(top, top + size), slice(left, left + size))
-        logits = head(feature_maps(run, image[None][window]))
-        total[window] += F.interpolate(logits, size, mode="bilinear")
-        count[window] += 1
-    return total / count
-
-
-def _window_starts(length: int, size: int) -> list[int]:
-    stride = max(2 * size // 3, 1)
-    return [*range(0, length - size, stride), length - size]
