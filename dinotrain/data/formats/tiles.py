@@ -35,6 +35,7 @@ class TileSource(Containers):
     def __init__(self, root: Path, names: Sequence[str], settings: SourceConfig) -> None:
         self.size = settings.tiles.size or USUAL_SIZE
         self._grids: list[TileGrid] = []
+        self._extents: list[tuple[int, int, int]] = []
         super().__init__(root, names, settings)
         empty = [name for name, grid in zip(names, self._grids, strict=True) if not len(grid.kept)]
         if empty:
@@ -50,6 +51,7 @@ class TileSource(Containers):
 
     def inspect_file(self, file_index: int) -> int:
         width, height, span = self.measure(file_index)
+        self._extents.append((width, height, span))
         rows = height // span
         columns = width // span
         min_foreground = self.settings.tiles.min_foreground
@@ -65,6 +67,10 @@ class TileSource(Containers):
                 f"data.tiles.min_foreground={min_foreground:g}"
             )
         return len(kept)
+
+    def extent(self, file_index: int) -> tuple[int, int, int]:
+        """Return what `measure` found: the width, the height and a tile's side, in pixels of the file."""
+        return self._extents[file_index]
 
     def tile_box(self, file_index: int, item: int) -> tuple[int, int, int]:
         """Return a tile's left edge, top edge and side, in pixels of the file."""

@@ -21,7 +21,7 @@ from dinotrain.data.formats.disk_cache import CacheBlock, DiskCache
 from dinotrain.data.formats.scenes.geotiffs import SCALE_IGNORED, GeoTiffHeader, read_header, refuse_mixed_types
 from dinotrain.data.formats.tiles import TileSource
 from dinotrain.data.sources.indices import part_of
-from dinotrain.errors import UserError
+from dinotrain.errors import UnreadableImage, UserError
 
 _CACHE_FORMAT = 2  # the version of the cached tiles
 _WINDOW_BYTES = 16 << 20  # so much is read at once to find the foreground
@@ -32,6 +32,16 @@ _TIFF_HEADER_BYTES = 512
 _FILES_PROBED = 16
 
 _Window = tuple[tuple[int, int], tuple[int, int]]  # the start and stop of the rows, and of the columns
+
+
+class Georeference(NamedTuple):
+    """Where a scene lies, in rasterio's types. What the scene does not state is None or empty."""
+
+    crs: Any
+    transform: Any
+    gcps: list[Any]  # ground control points
+    gcp_crs: Any
+    rpcs: Any  # rational polynomial coefficients
 
 
 class _SceneInfo(NamedTuple):
@@ -104,6 +114,16 @@ class SceneSource(TileSource):
             refuse_mixed_types(self._examples)
         _limit_block_cache(info.gdal_cache_bytes)
         return scene.width, scene.height, self.size
+
+    def georeference(self, file_index: int) -> Georeference:
+        try:
+            with self._translating_errors(file_index):
+                scene = self.handle(file_index)
+                transform = None if scene.transform.is_identity else scene.transform  # GDAL's default
+                gcps, gcp_crs = scene.gcps
+                return Georeference(scene.crs, transform, gcps, gcp_crs, scene.rpcs)
+        except UnreadableImage as error:
+            raise UserError(f"cannot read the coordinates of {self.path(file_index)}: {error}") from error
 
     def read(self, file_index: int, item: int) -> np.ndarray | bytes:
         starts = self._row_starts[file_index]
