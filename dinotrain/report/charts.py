@@ -29,12 +29,17 @@ _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
 def chart(
-    title: str, lines: Mapping[int, Points], marks: Iterable[tuple[int, float]] = (), names: Sequence[str] = ()
+    title: str,
+    lines: Mapping[int, Points],
+    marks: Iterable[tuple[int, float]] = (),
+    names: Sequence[str] = (),
+    metric: str = "",
 ) -> Html:
     """Returns a figure, or empty markup if no line has a finite point.
 
     `lines` holds the (x, y) points of each series by its number, which also selects its colour and its entry in
-    `names`, the legend. Each of `marks` is a series' number and the x of a dashed vertical line.
+    `names`, the legend. Each of `marks` is a series' number and the x of a dashed vertical line. `metric` is the
+    name that the logs use, which is shown in small type below the title.
     """
     curves = {}
     for number, points in lines.items():
@@ -46,7 +51,10 @@ def chart(
     if not curves:
         return Html("")
 
-    parts = [tag("figcaption", title), _draw_svg(curves, marks)]
+    parts = [tag("figcaption", title)]
+    if metric:
+        parts.append(tag("small", tag("code", metric)))
+    parts.append(_draw_svg(curves, marks))
     if names:
         legend = [Html(f"{swatch(number, names[number])} ") for number in curves]
         parts.append(tag("small", *legend))

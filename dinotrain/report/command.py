@@ -13,6 +13,7 @@ from dinotrain.errors import UserError
 from dinotrain.report.charts import chart
 from dinotrain.report.comparison_table import COMPARISON, as_html
 from dinotrain.report.curves import read_curves
+from dinotrain.report.metric_titles import SCORES, SECTIONS, TRAINING_SECTIONS
 from dinotrain.report.page import Html, is_dinotrain_page, picture, swatch, table, tag, write_page
 from dinotrain.report.verdict import Verdict, name_start
 from dinotrain.runs.events import Event, notable_events, restart_steps
@@ -22,44 +23,6 @@ from dinotrain.runs.verdicts import read_verdicts
 from dinotrain.utils.storage import is_url
 from dinotrain.utils.url_secrets import without_secrets
 
-SECTIONS = {
-    "Scores": (
-        "score",
-        "score_knn",
-        "score_logistic",
-        "score_few_shot",
-        "knn",
-        "dense_miou",
-        "cls_patch_similarity",
-        "patch_locality",
-    ),
-    "Loss": ("loss", "dino", "ibot", "match_cls", "match_patches", "neighbours", "koleo", "kde", "sigreg", "gram"),
-    "Health": (
-        "teacher_entropy_cls",
-        "teacher_entropy_patch",
-        "target_information_cls",
-        "target_information_patch",
-        "prototype_use_cls",
-        "prototype_use_patch",
-        "feature_rank",
-        "grad_norm_backbone",
-        "grad_norm_cls_head",
-        "grad_norm_patch_head",
-        "unreadable",
-    ),
-    "Throughput": ("images_per_s", "share_of_peak", "data_wait_s", "peak_memory_mib"),
-    "Schedules": ("lr", "weight_decay", "momentum", "temperature"),
-}
-# These sections show every metric whose name begins with one of the prefixes.
-_SECTIONS_BY_PREFIX = {"Plug-ins": ("ext/", "ext_weight/", "grad_norm_ext_"), "Data": ("passes/",)}
-_SECTION_NOTES = {
-    "Scores": "score is the mean of the three that follow it. knn uses the features as they are, so a mere shift of "
-    "them moves it. Dense features decay when cls_patch_similarity rises and patch_locality falls. "
-    "Anchor the Gram term to a snapshot from before that.",
-    "Loss": "Steps run along the bottom. A dashed line marks a restart.",
-}
-_TRAINING_METRICS = set(chain.from_iterable(SECTIONS.values())) - set(SECTIONS["Scores"])
-_METRIC_PREFIXES = tuple(chain.from_iterable(_SECTIONS_BY_PREFIX.values()))
 _MAX_EVENTS = 50
 _COMPARISON_TITLE = "Compared models"
 _SUMMARY_HEADER = ("run", "recipe", "step", "loss", "score %", "images/s", "restarts")
@@ -83,7 +46,7 @@ class _Run:
         fetch_folder(folder.pictures)
         settings = {key: without_secrets(format_value(value)) for key, value in flattened(folder.settings())}
         metrics, step = read_curves(folder.metrics, _is_charted)
-        scores, _ = read_curves(folder.scores, lambda name: name in SECTIONS["Scores"])
+        scores, _ = read_curves(folder.scores, lambda name: name in SCORES.titles)
         return cls(with_urls(str(path)), folder, settings, step, metrics | scores, notable_events(folder))
 
     def points(self, metric: str) -> np.ndarray:
@@ -99,7 +62,7 @@ class _Run:
 
 
 def _is_charted(metric: str) -> bool:
-    return metric in _TRAINING_METRICS or metric.startswith(_METRIC_PREFIXES)
+    return any(section.title(metric) for section in TRAINING_SECTIONS)
 
 
 def write_report(paths: Sequence[str], out: str | None = None) -> Path:
@@ -228,25 +191,22 @@ def _lineage_section(runs: list[_Run]) -> list[Html]:
 
 def _chart_sections(runs: list[_Run]) -> list[Html]:
     recorded = dict.fromkeys(chain.from_iterable(run.curves for run in runs))
-    sections = dict(SECTIONS)
-    for title, prefixes in _SECTIONS_BY_PREFIX.items():
-        sections[title] = tuple(metric for metric in recorded if metric.startswith(prefixes))
     legend = [run.name for run in runs]
     restarts = []
     for number, run in enumerate(runs):
         restarts += [(number, step) for step in run.restarts]
 
     parts = []
-    for title, metrics in sections.items():
+    for section in SECTIONS:
         charts = []
-        for metric in metrics:
+        for metric, title in section.charted(recorded).items():
             lines = {number: run.points(metric) for number, run in enumerate(runs)}
-            charts.append(chart(metric, lines, restarts, legend))
+            charts.append(chart(title, lines, restarts, legend, metric))
         if not any(charts):
             continue
-        parts.append(tag("h2", title))
-        if title in _SECTION_NOTES:
-            parts.append(tag("p", _SECTION_NOTES[title]))
+        parts.append(tag("h2", section.heading))
+        if section.note:
+            parts.append(tag("p", section.note))
         parts += charts
     return parts
 
