@@ -116,7 +116,8 @@ class StoredBackbone:
         digest = hashlib.sha256()
         for name in sorted(shapes_of(self.spec)):
             if name != "mask_token" and not name.startswith("local_norm."):
-                digest.update(self.get(name).detach().float().contiguous().numpy().data)
+                values = self.get(name).detach().float() + 0.0  # The sum turns -0.0, which some layouts lose, into 0.0.
+                digest.update(values.contiguous().numpy().data)
         return digest.hexdigest()
 
     def pixel_entries(self) -> dict[str, Any]:

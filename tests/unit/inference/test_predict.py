@@ -163,6 +163,7 @@ def test_names_stay_text_in_a_spreadsheet(model, photos, tmp_path):
 
 
 def test_a_head_finds_its_backbone_or_says_what_became_of_it(photos, tmp_path, refused):
+    (tmp_path / "project").mkdir()
     model = source(SPECS["v3"], tmp_path / "project/model")
     ok("eval", f"model={model}", f"train={photos}", "holdout=0.5", f"out={tmp_path / 'project/head'}")
     project = (tmp_path / "project").rename(tmp_path / "moved")
@@ -179,10 +180,10 @@ def test_a_head_finds_its_backbone_or_says_what_became_of_it(photos, tmp_path, r
 
 
 def test_a_head_outlives_further_training_of_its_run(train, photos, tmp_path):
-    run = train("run", "run.stop_at=2", "checkpoint.keep=5")
+    run = train("run", "run.stop_at=2")
     ok("eval", "task=logistic", f"model={run}", f"train={photos}", "holdout=0.5", f"out={tmp_path / 'head'}")
     rows = predict(tmp_path / "head", photos, tmp_path / "before")
-    train("run", "checkpoint.keep=5")
+    train("run")
     assert predict(tmp_path / "head", photos, tmp_path / "after") == rows
 
 
