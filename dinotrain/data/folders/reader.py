@@ -1,4 +1,4 @@
-"""Turns the files of a folder or a pattern into a source, with notices of what is left out."""
+"""Turns the files of a folder, a pattern or a list of paths into a source, with notices of what is left out."""
 
 import errno
 import os
@@ -15,12 +15,14 @@ from dinotrain.data.formats.containers import Containers
 from dinotrain.data.formats.discovery import READERS, Chosen, choose_files, matches
 from dinotrain.data.formats.kinds import IMAGES, SHARDS
 from dinotrain.data.formats.scans.tiff_stacks import Stacks, are_stacks
+from dinotrain.data.formats.slides.source import Slides
 from dinotrain.data.shards.finding import FoundShards, refuse_compressed
 from dinotrain.data.shards.index import INDEX_FOLDER
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.files import FileSource
 from dinotrain.errors import UserError
 from dinotrain.legacy import first_release
+from dinotrain.utils.storage import Store
 
 # Files with these suffixes are left out without a notice.
 _TEXT_SUFFIXES = (".txt", ".json", ".jsonl", ".csv", ".xml", ".md", ".yaml", ".db", ".ini", ".xmp", ".py", ".log")
@@ -41,7 +43,41 @@ class FolderReader:
         chosen = self._choose_files(root, names)
         if chosen.kind in (None, SHARDS):
             return None
+        chosen.names.sort()
         return self._open_chosen(root, chosen)
+
+    def open_listed(self, root: Path, names: list[str]) -> Source:
+        """Keeps the order of `names`. A file is left out only if `data.folder.*` asks for that."""
+        chosen = self._choose_files(root, names)
+        kept = set(chosen.names)
+        self._refuse_unused(root, chosen.others, "are of no type that dinotrain reads")
+        may_leave_out = self.settings.folder.kind or self.settings.folder.masks == "drop"
+        if not may_leave_out or not kept:
+            advice = "" if self.settings.folder.masks == "keep" else ", or try data.folder.masks=keep"
+            unused = [name for name in names if name not in kept]
+            self._refuse_unused(root, unused, "are masks, thumbnails or other files that accompany images", advice)
+        chosen.names = [name for name in names if name in kept]
+        if chosen.kind == SHARDS:
+            source = self._open_listed_shards(root, chosen.names)
+            source.notices = [*source.notices, *(f"{self.given} leaves out {files}" for files in chosen.left_out)]
+            return source
+        source = self._open_chosen(root, chosen)
+        if isinstance(source, Containers):
+            self._refuse_unused(root, _without_images(source, chosen.names), "give no image")
+        return source
+
+    def _open_listed_shards(self, root: Path, names: list[str]) -> Source:
+        """The folder's index may know other shards, which stay out."""
+        if names != sorted(names):
+            raise UserError(f"{self.given} lists shards, which are read in the order of their names; sort the list")
+        return self.open_shards(FoundShards(Store(str(root)), names, set(names).__contains__), self.given)
+
+    def _refuse_unused(self, root: Path, names: list[str], reason: str, advice: str = "") -> None:
+        if names:
+            raise UserError(
+                f"{self.given} has {len(names):,} files that {reason}, such as {root / names[0]}; "
+                f"take them out of the list{advice}"
+            )
 
     def open_folder(self, root: Path, names: list[str], gaps: list[str]) -> Source:
         """`names` are the files below `root`. `gaps` are its dangling links, and its empty folders with a final /."""
@@ -50,6 +86,7 @@ class FolderReader:
             refuse_compressed(str(root), names)
         if chosen.kind is None and not (root / INDEX_FOLDER).exists():
             raise MissingData(f"{self.given} holds no images; looked in all its subfolders for .tar, {USUAL_SUFFIXES}")
+        chosen.names.sort()
         source = self._open_chosen(root, chosen)
         if isinstance(source, FileSource):
             dangling_images = set(gaps).intersection(chosen.names) if gaps else set()
@@ -60,7 +97,7 @@ class FolderReader:
 
     def open_plain_images(self, root: Path, names: list[str]) -> Source:
         if not self.by_first_rules and are_stacks(root, names, self.settings):
-            return Stacks(root, sorted(names), self.settings)
+            return Stacks(root, names, self.settings)
         return FileSource.of_folder(root, names)
 
     def _choose_files(self, root: Path, names: list[str]) -> Chosen:
@@ -75,7 +112,7 @@ class FolderReader:
     def _open_chosen(self, root: Path, chosen: Chosen) -> Source:
         source: Source
         if chosen.kind in READERS:
-            source = READERS[chosen.kind](root, sorted(chosen.names), self.settings)
+            source = READERS[chosen.kind](root, chosen.names, self.settings)
         elif chosen.kind == IMAGES:
             source = self.open_plain_images(root, chosen.names)
         else:
@@ -100,6 +137,12 @@ class FolderReader:
         left_out = _describe_left_out(other_files, links, empty_folders)
         source.notices = [*source.notices, *(f"{self.given} leaves out {files}" for files in left_out)]
         source.gaps = [*source.gaps, *(str(root / name) for name in gaps)]
+
+
+def _without_images(source: Containers, names: list[str]) -> list[str]:
+    has_images = dict(zip(source.names, source.starts[1:] > source.starts[:-1], strict=True))
+    is_part_of_another = isinstance(source, Slides)  # one file stands for all the files of a DICOM slide
+    return [name for name in names if not has_images.get(name, is_part_of_another)]
 
 
 def _refuse_link_to_missing_folder(link: Path) -> None:

@@ -29,8 +29,7 @@ class FileSource(Source):
 
     @classmethod
     def of_folder(cls, root: Path, keys: Sequence[str]) -> "FileSource":
-        """Sorts the images by path. The first folder of a path is the image's class."""
-        keys = sorted(keys)
+        """Keeps the order of `keys`. The first folder of a path is the image's class."""
         return cls(root, keys, [key.partition("/")[0] if "/" in key else "" for key in keys])
 
     def __len__(self) -> int:

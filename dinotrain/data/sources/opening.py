@@ -34,6 +34,7 @@ from dinotrain.data.sources.files import FileSource
 from dinotrain.data.sources.lists import LIST_SUFFIXES, read_list
 from dinotrain.data.sources.mixture import Mixture
 from dinotrain.data.sources.mixture_file import MIXTURE_SUFFIXES, read_mixture
+from dinotrain.data.sources.path_lists import path_list
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN, SampleSource
 from dinotrain.data.sources.selection import Selection
 from dinotrain.data.sources.shards import ShardSource
@@ -139,7 +140,7 @@ class _Opener:
             check_whole_geotiffs(source)
         if self.by_first_rules:
             source.by_first_rules = True
-        else:
+        elif not path_list(path):  # the first release took no lists
             source.open_by_first_rules = partial(self._as_first_release().open_images, path, key)
         return source
 
@@ -149,6 +150,9 @@ class _Opener:
     def _open_path(self, path: str, given: str) -> Source:
         if path in (SAMPLE_TRAIN, SAMPLE_TEST):
             return SampleSource(path.removeprefix("sample:"))
+        if paths := path_list(path):
+            paths.require_files(given)
+            return self._folder_reader(given).open_listed(paths.root, paths.names)
         if is_url(path):
             return self._open_shards(find_shards(path, given), given)
         local = Path(path).expanduser()
