@@ -15,6 +15,7 @@ from dinotrain.errors import UserError, warning
 from dinotrain.eval.datasets.labelled import CannotHoldOut, LabelledImages, held_out_count
 from dinotrain.eval.datasets.leakage import find_overlap
 from dinotrain.eval.datasets.masks import AmbiguousMaskValue
+from dinotrain.eval.datasets.pairing import AmbiguousPairs
 from dinotrain.eval.datasets.unreadable import TooManyUnreadable, require_readable_labels
 from dinotrain.eval.online import OnlineEvaluation, OnlineKnn
 from dinotrain.eval.probes.online_segmentation import OnlineSegmentation
@@ -32,7 +33,7 @@ def build_evaluation(config: Config, data: Source, resumes: bool = False) -> Onl
     if config.eval.dense:
         try:
             dense = OnlineSegmentation.of(config.eval.dense, config)
-        except (AmbiguousMaskValue, CannotHoldOut) as error:
+        except (AmbiguousMaskValue, AmbiguousPairs, CannotHoldOut) as error:
             if not resumes:
                 raise
             notices.append(warning(f"no dense score: {error}"))

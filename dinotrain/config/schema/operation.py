@@ -212,6 +212,11 @@ class EvalConfig:
         "Mask values of `eval.dense` to ignore; null: as for `dinotrain eval`.",
         applies_when=conditions.EVAL_DENSE,
     )
+    mask_suffix: str | None = setting(
+        None,
+        "The end of the names of the masks in `eval.dense`, like .png; null: as for `dinotrain eval`.",
+        applies_when=conditions.EVAL_DENSE,
+    )
     every: int = setting(
         5000, "Steps between scores. The start and the last step are always scored.", least=1, common=True
     )

@@ -5,6 +5,7 @@ image beside it, and its pixels agree. NIfTI volumes are judged by their reader,
 """
 
 import bisect
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -24,6 +25,7 @@ _VIEWER_WORD = re.compile(r"\b(?:ihe pdi|viewer|html?|logo|icons?|screenshots?|m
 _THUMBNAIL_WORD = re.compile(rf"\b(?:{Mark.THUMBNAILS.value})s?\b")
 _IMAGES_FOLDER = re.compile(r"^(.*/|)(?:images?|imgs?)/", re.IGNORECASE)  # group 1 is its parent
 _JPEGS = (".jpg", ".jpeg")
+_MASK_TYPES = (".png", ".bmp", ".gif", ".tif", ".tiff", ".pgm", ".npy")
 _NIFTIS = (".nii", ".nii.gz")
 _CONTAINERS = (*_NIFTIS, ".h5", ".hdf5", ".zarr", ".svs", ".ndpi", ".mrxs")
 _FILES_INSPECTED = 8
@@ -73,6 +75,10 @@ def find_companions(root: Path, names: Sequence[str]) -> Companions:
     if any(folder in all_names for folder in ("image/", "images/", "img/", "imgs/")):
         for candidates in _beside_image_folders(sorted(set(names) - found.clear)):
             if _are_label_maps(root, candidates):
+                found.unclear.update(candidates.names)
+    if names and all_names.count(_file_type(names[0]) + "\n") < len(names):
+        for candidates in _namesakes_in_other_formats([name for name in names if name not in found.clear]):
+            if _are_label_maps(root, candidates) or _are_grey_maps(root, candidates):
                 found.unclear.update(candidates.names)
     found.unclear.difference_update(found.clear)
     return found
@@ -158,6 +164,18 @@ def _are_label_maps(root: Path, candidates: _Candidates) -> bool:
         if partner and inspect_file(root / partner).size not in (appearance.size, None):
             return False
     return not _are_images_flat(root, candidates)
+
+
+def _are_grey_maps(root: Path, candidates: _Candidates) -> bool:
+    """Whether the files are grey and their images, of the same size, in colour, as with depth maps and soft masks."""
+    sample = _sample_of(candidates.names)
+    grey_maps = 0
+    for name in sample:
+        appearance = inspect_file(root / name)
+        image = inspect_file(root / candidates.partners[name])
+        is_grey = appearance.content in (Content.GREY, Content.LABELS)
+        grey_maps += is_grey and image.content is Content.COLOUR and image.size == appearance.size
+    return 2 * grey_maps > len(sample)
 
 
 def _are_images_flat(root: Path, candidates: _Candidates) -> bool:
@@ -324,6 +342,22 @@ def _pngs_beside_other_formats(names: list[str]) -> _Candidates:
     return _Candidates(sorted(partners), Mark.PERHAPS_LABELS, _Pairing.CLOSE, sorted(partners.values()), partners)
 
 
+def _namesakes_in_other_formats(names: list[str]) -> Iterator[_Candidates]:
+    """For each lossless format, its files that lie beside an image of the same name, as `1.bmp` beside `1.png`."""
+    by_type = defaultdict[str, dict[str, str]](dict)  # by the file type, and then by the rest of the path
+    for name in filter(is_image, names):
+        by_type[_file_type(name)][name.rpartition(".")[0]] = name
+    for mask_type, image_type in itertools.permutations(sorted(by_type), 2):
+        if mask_type not in _MASK_TYPES:
+            continue
+        masks = by_type[mask_type]
+        images = by_type[image_type]
+        partners = {masks[stem]: images[stem] for stem in masks.keys() & images.keys()}
+        if partners:
+            images_beside = sorted(partners.values())
+            yield _Candidates(sorted(partners), Mark.PERHAPS_LABELS, _Pairing.CLOSE, images_beside, partners)
+
+
 def _beside_image_folders(sorted_names: list[str]) -> Iterator[_Candidates]:
     """Folders of any name, such as `roads/`, whose files are called like those in `images/` beside them."""
     parents = {}  # of each folder of images
@@ -376,6 +410,10 @@ def _starting_with(sorted_names: list[str], prefix: str) -> list[str]:
 
 def _folder_of(name: str) -> str:
     return name[: name.rfind("/") + 1]
+
+
+def _file_type(name: str) -> str:
+    return name[name.rfind(".") :].lower()
 
 
 def _stem(name: str) -> str:

@@ -1,8 +1,7 @@
-"""Finds and reads pairs of an image and its mask or depth map, in the layouts that public data sets use."""
+"""Reads pairs of an image and its mask or depth map."""
 
 import io
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,9 +15,6 @@ from dinotrain.data.augment.crops import as_tensor
 from dinotrain.data.decode.images import decode, read_stored
 from dinotrain.data.decode.pillow import limits_lifted
 from dinotrain.data.decode.pixels import Decoding
-from dinotrain.data.errors import MissingData
-from dinotrain.data.file_types import FIRST_SUFFIXES, is_image
-from dinotrain.data.folders.listing import files_below
 from dinotrain.data.folders.splits import is_split
 from dinotrain.data.local_files import read_file
 from dinotrain.data.metadata.columns import Column
@@ -27,18 +23,10 @@ from dinotrain.data.sources.with_metadata import add_metadata
 from dinotrain.errors import UnreadableImage, UserError
 from dinotrain.eval.datasets.groups import subject_in_path
 from dinotrain.eval.datasets.labelled import LabelledImages, fixed_shuffle
+from dinotrain.eval.datasets.pairing import Pairing
 
 IGNORED_PIXEL = -1  # In a prepared target, this value marks a pixel that counts for neither the loss nor the score.
 
-_IMAGE_FOLDERS = ("images", "imgs", "rgb", "JPEGImages")
-_TARGET_FOLDERS = {
-    "segmentation": ("annotations", "masks", "labels", "SegmentationClass"),
-    "depth": ("depth", "depths", "depth_maps"),
-}
-_SPLIT_FOLDERS = {"train": ("training", "train"), "val": ("validation", "val", "test")}
-# These tell the two apart within one folder: NYUv2's rgb_1.jpg and sync_depth_1.png, or 1_colors.png and 1_depth.png.
-_TARGET_AFFIX = re.compile(r"^(sync_)?(depth|mask)_|_(depth|mask|seg)$")
-_IMAGE_AFFIX = re.compile(r"^rgb_|_(colors|rgb)$")
 _ASPECT_TOLERANCE = 0.05
 _SEQUENCE_COLUMN = "sequence"
 
@@ -84,72 +72,9 @@ def resize_target(target: Tensor, size: tuple[int, ...]) -> Tensor:
     return F.interpolate(target[None, None].float(), size, mode="nearest-exact")[0, 0]
 
 
-def find_pairs(path: str, task: str, split: str) -> list[Pair]:
-    """Lists the pairs below `path`. `split` is the setting that gave the path, such as `train` or `val`."""
-    root = Path(path).expanduser().absolute()
-    if not root.is_dir():
-        raise MissingData(f"{split}={path} {'is not a folder' if root.exists() else 'does not exist'}")
-    images, targets = _in_parallel_folders(root, task, split) or _in_one_folder(root)
-    if not images or not targets:
-        raise MissingData(
-            f"{split}={path} holds no pairs; looked for images/ beside {'/, '.join(_TARGET_FOLDERS[task])}/, and for "
-            "files such as rgb_1.jpg with sync_depth_1.png, or 1.jpg with 1.png"
-        )
-    unpaired = sorted(images.keys() - targets.keys())
-    if unpaired:
-        raise UserError(f"{len(unpaired)} images of {split}={path} have no target, such as {images[unpaired[0]]}")
-    return [Pair(images[stem], targets[stem]) for stem in sorted(images)]
-
-
-def _in_parallel_folders(root: Path, task: str, split: str) -> tuple[dict[str, Path], dict[str, Path]] | None:
-    """Returns images and targets by stem, for a layout such as images/val/ beside masks/val/."""
-    candidates = []
-    for name in _IMAGE_FOLDERS:
-        candidates += [root / name / split_name for split_name in _SPLIT_FOLDERS.get(split, ())]
-        candidates.append(root / name)
-    candidates.append(root)
-
-    for images in candidates:
-        depths = [depth for depth, name in enumerate(images.parts) if name in _IMAGE_FOLDERS]
-        if not depths or not images.is_dir():
-            continue
-        for name in _TARGET_FOLDERS[task]:
-            parts = list(images.parts)
-            parts[depths[-1]] = name
-            targets = Path(*parts)
-            if targets.is_dir():
-                return _by_stem(images, _image_names(images)), _by_stem(targets, _image_names(targets))
-    return None
-
-
-def _in_one_folder(root: Path) -> tuple[dict[str, Path], dict[str, Path]]:
-    """Returns images and targets by stem. The targets have an affix, or else they are the files that are lossless."""
-    names = _image_names(root)
-    target_names = [name for name in names if _TARGET_AFFIX.search(Path(name).stem)]
-    if not target_names:
-        target_names = [name for name in names if not name.lower().endswith((".jpg", ".jpeg", ".avif"))]
-    targets = set(target_names)
-    image_names = [name for name in names if name not in targets]
-    return _by_stem(root, image_names), _by_stem(root, target_names)
-
-
-def _image_names(folder: Path) -> list[str]:
-    """Lists the common formats last, so that `_by_stem` prefers a.jpg to a.psd."""
-    names = [name for name in files_below(folder) if is_image(name)]
-    return sorted(names, key=lambda name: (is_image(name, FIRST_SUFFIXES), name))
-
-
-def _by_stem(folder: Path, names: list[str]) -> dict[str, Path]:
-    return {_shared_stem(name): folder / name for name in names}
-
-
-def _shared_stem(name: str) -> str:
-    """Returns the part of a relative path that an image and its target have in common."""
-    without_suffix = name.rpartition(".")[0]
-    folder, _, stem = without_suffix.rpartition("/")
-    stem = _TARGET_AFFIX.sub("", stem)
-    stem = _IMAGE_AFFIX.sub("", stem)
-    return f"{folder}/{stem}"
+def find_pairs(path: str, task: str, split: str, mask_suffix: str | None = None) -> list[Pair]:
+    """Lists the pairs of a folder or a list of paths. `split` is the setting that gave `path`, such as `train`."""
+    return [Pair(image, target) for image, target in Pairing(path, task, split, mask_suffix).find()]
 
 
 def grouped_images(pairs: list[Pair], settings: SourceConfig, key: str, for_holdout: bool) -> LabelledImages:

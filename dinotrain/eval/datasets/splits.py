@@ -1,9 +1,12 @@
 """Turns the settings `train`, `val` and `holdout` of `dinotrain eval` into a training set and a validation set."""
 
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.data.folders.splits import refuse_splits_as_classes
+from dinotrain.data.sources.base import Source
+from dinotrain.data.sources.path_lists import path_list
 from dinotrain.data.sources.with_metadata import refuse_shared_rows
 from dinotrain.distributed.calls import on_main_rank_patiently
 from dinotrain.errors import UserError
@@ -38,7 +41,8 @@ def labelled_sets(run: Inference, settings: EvalSettings) -> tuple[LabelledImage
         return grouped, grouped
 
     images = opener.open(settings.train, "train", settings.max_train)
-    val = opener.open(settings.val, "val", settings.max_val)
+    with _classes_like_train(settings.val, settings.train, images.source):
+        val = opener.open(settings.val, "val", settings.max_val)
     refuse_shared_rows(images.source, val.source)
     train = on_main_rank_patiently(lambda: _without_overlap(images, val, settings))
     if not settings.targets:
@@ -49,10 +53,10 @@ def labelled_sets(run: Inference, settings: EvalSettings) -> tuple[LabelledImage
 
 def paired_sets(settings: EvalSettings) -> tuple[list[Pair], list[Pair]]:
     """Returns train and val for segmentation or depth."""
-    train_pairs = find_pairs(settings.train or "", settings.task, "train")
+    train_pairs = find_pairs(settings.train or "", settings.task, "train", settings.mask_suffix)
     images = grouped_images(train_pairs, settings.data, "train", for_holdout=not settings.val)
     if settings.val:
-        val_pairs = find_pairs(settings.val, settings.task, "val")
+        val_pairs = find_pairs(settings.val, settings.task, "val", settings.mask_suffix)
         val = grouped_images(val_pairs, settings.data, "val", for_holdout=False)[: settings.max_val]
         train = _without_overlap(images[: settings.max_train], val, settings)
     else:
@@ -89,6 +93,14 @@ class _SetOpener:
         images = LabelledImages.some_of(source, limit)
         require_readable_labels(images, key)
         return images
+
+
+def _classes_like_train(val: str, train: str, train_source: Source) -> AbstractContextManager[object]:
+    """A list of paths does not say where its class folders begin, as when all its images are of one class."""
+    val_paths = path_list(val)
+    if not val_paths:
+        return nullcontext()
+    return val_paths.with_classes(train_source.classes, path_list(train)).holding()
 
 
 def _check_shared_classes(train: LabelledImages, val: LabelledImages, settings: EvalSettings) -> None:
