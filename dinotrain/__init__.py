@@ -1,6 +1,17 @@
 """A multi-node PyTorch trainer for DINO, iBOT, DINOv2 and DINOv3. docs/reference/python.md says what is public."""
 
-from dinotrain.api import embed, evaluate, fit, load_backbone, load_config, preprocessing
+from dinotrain.api import (
+    embed,
+    evaluate,
+    export,
+    fit,
+    load_backbone,
+    load_config,
+    load_features,
+    predict,
+    preprocessing,
+    search,
+)
 from dinotrain.config.fields import setting
 from dinotrain.config.schema.training import Config
 from dinotrain.errors import UnreadableImage, UserError
@@ -21,10 +32,14 @@ __all__ = [
     "View",
     "embed",
     "evaluate",
+    "export",
     "fit",
     "load_backbone",
     "load_config",
+    "load_features",
+    "predict",
     "preprocessing",
     "register",
+    "search",
     "setting",
 ]

@@ -42,13 +42,24 @@ def composition_error(error: Exception, given: dict[str, str]) -> UserError:
 
 def wrong_type(kind: Any, key: str, value: str) -> UserError:
     """The error for a value that does not have the type of its field. `kind` is the class of the settings."""
-    hint = kind
-    for name in key.split("."):
-        hint = get_type_hints(hint).get(name, str) if is_dataclass(hint) else str
+    return UserError(f"{key}={value} must be {type_description(kind, key, 'text, in quotes if need be')}")
+
+
+def type_description(kind: Any, key: str, of_text: str = "text") -> str:
+    """What the setting `key` of the class `kind` takes, in words."""
+    hint = type_hint(kind, key)
     for type_name, description in _TYPE_DESCRIPTIONS.items():
         if type_name in str(hint):
-            return UserError(f"{key}={value} must be {description}")
-    return UserError(f"{key}={value} must be text, in quotes if need be")
+            return description
+    return of_text
+
+
+def type_hint(kind: Any, key: str) -> Any:
+    hint = kind
+    for name in key.split("."):
+        hints = get_type_hints(hint) if is_dataclass(hint) else {}
+        hint = hints.get(name) or hints.get(f"{name}_", str)  # the setting `from` is the field `from_`
+    return hint
 
 
 def _missing_file(file: str) -> UserError:

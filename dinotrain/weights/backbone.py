@@ -1,4 +1,4 @@
-"""Opens a `model=`, which may be a run, a checkpoint, a folder or file of weights, or a hub id."""
+"""Opens a `model=`, which may be a run, a checkpoint, a folder or file of weights, a hub id, or a loaded module."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from dinotrain.distributed.calls import on_main_rank_patiently
+from dinotrain.distributed.calls import on_all_ranks, on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.interop import hub
 from dinotrain.interop.files.sharded import is_sharded, newest_sharded
@@ -22,8 +22,10 @@ from dinotrain.runs.checkpoint import MANIFEST as CHECKPOINT_MANIFEST
 from dinotrain.runs.checkpoint import Checkpoint
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located
+from dinotrain.utils.in_memory import held_names
 from dinotrain.utils.torch_internals import to_empty
 from dinotrain.weights.folder import MANIFEST, read_folder
+from dinotrain.weights.loaded import is_loaded, open_loaded
 from dinotrain.weights.stored_backbone import StoredBackbone, changed_by
 from dinotrain.weights.third_party import open_third_party
 
@@ -31,6 +33,8 @@ from dinotrain.weights.third_party import open_third_party
 def open_backbone(model: str | PathLike[str], network: str = "teacher", heads: int | None = None) -> StoredBackbone:
     """A run folder gives its newest weights. `heads` applies if no file states the number of attention heads."""
     name = str(model)
+    if is_loaded(name):
+        return open_loaded(name, network)
     path = resolve_best(located(model))
     refuse_adapter(path, name)
     if path.name in ("model.safetensors", "model.pth") and (path.parent / MANIFEST).exists():
@@ -184,8 +188,22 @@ def resolve_on_main_rank(model: str) -> None:
         if hub.is_hub_id(model):
             hub.download(model)
 
+    _require_same_objects()
     on_main_rank_patiently(download)
     hub.follow_main_rank()
+
+
+def _require_same_objects() -> None:
+    """The names of the modules and lists that a Python call was given are digests, so the ranks can compare them."""
+    if not held_names():
+        return
+    main_names, *other_names = on_all_ranks(held_names)
+    for rank, names in enumerate(other_names, 1):
+        if names != main_names:
+            raise UserError(
+                f"ranks 0 and {rank} were given different objects ({' and '.join(sorted(names ^ main_names))}); "
+                "give every rank the same weights and the whole list of paths, which dinotrain then divides"
+            )
 
 
 def read_backbone(stored: StoredBackbone) -> Backbone:
