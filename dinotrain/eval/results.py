@@ -18,6 +18,7 @@ from dinotrain.eval.datasets.pairs import Pair
 from dinotrain.legacy.results import difference_from_old_results
 from dinotrain.report.evaluation import FORMAT, RESULTS, is_results_file
 from dinotrain.utils.files import read_manifest
+from dinotrain.weights.loaded import are_other_modules
 
 ImageSet = LabelledImages | list[Pair]
 
@@ -25,7 +26,7 @@ ImageSet = LabelledImages | list[Pair]
 _IGNORED_SETTINGS = {"out", "batch", "device", "compile", "workers", "data", "image_size", "model", "plugins"}
 _IGNORED_SETTINGS |= {"verdict", "keep_head"}  # They only add to the scores.
 # The data's identity is compared instead of these, so that a copy counts as the same data.
-_DATA_LOCATIONS = {"train", "val", "ext"}
+_DATA_LOCATIONS = {"train", "val", "ext", "mask_suffix"}
 
 
 def identify_set(images: ImageSet, settings: EvalSettings) -> Identity:
@@ -93,7 +94,8 @@ def check_same_inputs(header: dict[str, Any], sets: Sequence[ImageSet], out: Pat
     if not stored:
         return
     model_key = "weights" if "weights" in stored else "model"  # An older file has only the model's path.
-    if any(stored.get(key) != header[key] for key in (model_key, "step", "image_size")):
+    differs = any(stored.get(key) != header[key] for key in (model_key, "step", "image_size"))
+    if differs or are_other_modules(stored["model"], header["model"]):
         model = f"model={stored['model']} at step {stored['step']}, image_size={stored['image_size']}"
         raise _conflict(out, f"other weights or views ({model})")
 

@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parents[3]
 CLASSES = 10
 SIDE = 96
 TRAINING_IMAGES = 256
+QUERIES = 100
 DEMO = "recipe=demo compute.precision=float32 eval.holdout=0 log.report=false"
 
 
@@ -45,6 +46,27 @@ def make_model(folder: Path, blocks: int) -> None:
 def make_images_and_model(folder: Path, count: int) -> None:
     make_images(folder, count)
     make_model(folder, blocks=2)
+
+
+def make_heads_and_features(folder: Path, count: int) -> None:
+    """Beside the images and the model: the heads `classifier/` and `segmenter/`, and the images' `features/`."""
+    import dinotrain
+
+    make_images_and_model(folder, count)
+    make_images(folder / "queries", QUERIES)
+    for path in (folder / "queries/images").glob("*/*.jpg"):
+        mask = folder / "queries/masks" / path.parent.name / f"{path.stem}.png"
+        mask.parent.mkdir(parents=True, exist_ok=True)
+        Image.open(path).convert("L").point(lambda grey: grey // 100).save(mask)
+
+    model = folder / "model"
+    dense = {"task": "segmentation", "image_size": 28, "steps": 20, "lr": 0.01, "data": {"group": "image"}}
+    with contextlib.redirect_stdout(io.StringIO()):
+        dinotrain.evaluate(
+            task="logistic", model=model, train=folder / "images", holdout=0.2, out=folder / "classifier"
+        )
+        dinotrain.evaluate(model=model, train=folder / "queries", holdout=0.2, out=folder / "segmenter", **dense)
+        dinotrain.embed(model=model, data=folder / "images", out=folder / "features")
 
 
 def make_long_run(folder: Path, records: int) -> None:

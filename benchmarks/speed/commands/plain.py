@@ -2,6 +2,7 @@
 
 import json
 import random
+from typing import Any
 
 from benchmarks.speed.commands.case import Workload
 from benchmarks.speed.commands.internals import private_module
@@ -90,3 +91,10 @@ def register(workload: Workload) -> None:
             share: float = 0.5
 
         registry[f"dim{number}"] = Dim
+
+
+def load_features(workload: Workload) -> Any:
+    import numpy as np
+
+    folder = workload.inputs / "features"
+    return [np.load(folder / f"{kind}-000000.npy") for kind in ("cls", "keys", "labels")]

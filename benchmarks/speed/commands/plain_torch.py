@@ -1,10 +1,12 @@
 """The plainest programs that do the jobs which need PyTorch. Each imports only what it uses."""
 
 import copy
+import csv
 import json
 from typing import Any
 
 from benchmarks.speed.commands.case import Workload
+from benchmarks.speed.commands.inputs import SIDE
 
 _BATCH = 64
 
@@ -40,6 +42,51 @@ def evaluate(workload: Workload) -> None:
     workload.out.write_text(json.dumps({"top1": (predicted == labels[is_scored]).float().mean().item()}))
 
 
+def predict(workload: Workload) -> None:
+    from safetensors.torch import load_file
+
+    head = load_file(workload.inputs / "classifier/head.safetensors")
+    features, _ = _features(workload)
+    logits = (features - head["centre"]) / head["scale"] @ head["weight"].T + head["bias"]
+    probabilities, labels = logits.softmax(1).max(1)
+    paths = sorted(workload.inputs.glob("images/*/*.jpg"))
+    with workload.out.open("w") as file:
+        csv.writer(file).writerows(zip(paths, labels.tolist(), probabilities.tolist(), strict=True))
+
+
+def predict_masks(workload: Workload) -> None:
+    """All images have one size, so whole batches are resized at once."""
+    import torch
+    from PIL import Image
+    from safetensors.torch import load_file
+    from torchvision.datasets import ImageFolder
+
+    head = load_file(workload.inputs / "segmenter/head.safetensors")
+    model = load_backbone(workload)
+    loader = torch.utils.data.DataLoader(ImageFolder(workload.inputs / "images", _test_view()), _BATCH)
+    workload.out.mkdir()
+    for number, (batch, _) in enumerate(loader):
+        with torch.no_grad():
+            patches = model(batch).last_hidden_state[:, -4:]
+        logits = (patches @ head["weight"].T + head["bias"]).mT.unflatten(2, (2, 2))
+        masks = torch.nn.functional.interpolate(logits, SIDE, mode="bilinear").max(1).indices
+        for row, mask in enumerate(masks.byte().numpy()):
+            Image.fromarray(mask).save(workload.out / f"{number}_{row}.png")
+
+
+def search(workload: Workload) -> None:
+    import numpy as np
+    import torch
+    from torch.nn.functional import normalize
+
+    pool = torch.from_numpy(np.load(workload.inputs / "features/cls-000000.npy"))
+    keys = np.load(workload.inputs / "features/keys-000000.npy")
+    queries, _ = _features(workload, "queries/images")
+    similarities, rows = (normalize(queries) @ normalize(pool).T).topk(10)
+    with workload.out.open("w") as file:
+        csv.writer(file).writerows(zip(keys[rows.flatten()], similarities.flatten().tolist(), strict=True))
+
+
 def curate(workload: Workload) -> None:
     """Drops near copies, clusters once, and takes images from the clusters in turn."""
     import numpy as np
@@ -70,6 +117,14 @@ def visualize(workload: Workload) -> None:
 
 def export(workload: Workload) -> None:
     load_backbone(workload).save_pretrained(workload.out)
+
+
+def export_onnx(workload: Workload) -> None:
+    """Does not run the exported model."""
+    import torch
+
+    images = torch.zeros(2, 3, 28, 28)
+    torch.onnx.export(load_backbone(workload), (images,), workload.out, dynamic_shapes=[{0: "batch"}])
 
 
 def import_official(workload: Workload) -> None:
@@ -149,12 +204,12 @@ def _test_view() -> Any:
     return transforms.Compose([resize, transforms.CenterCrop(28), transforms.ToTensor(), normalise])
 
 
-def _features(workload: Workload) -> tuple[Any, Any]:
+def _features(workload: Workload, folder: str = "images") -> tuple[Any, Any]:
     import torch
     from torchvision.datasets import ImageFolder
 
     model = load_backbone(workload)
-    images = ImageFolder(workload.inputs / "images", _test_view())
+    images = ImageFolder(workload.inputs / folder, _test_view())
     with torch.no_grad():
         parts = [model(batch).pooler_output for batch, _ in torch.utils.data.DataLoader(images, _BATCH)]
     return torch.cat(parts), torch.tensor(images.targets)

@@ -163,12 +163,25 @@ def _drop_companions(root: Path, kinds: Kinds, folder: FolderConfig, given: str)
     if unclear and folder.masks is None:
         raise UnclearData(
             f"{given} holds {len(unclear):,} files that may be masks, labels or thumbnails, such as {min(unclear)}; "
-            "give data.folder.masks=drop to leave them out, or data.folder.masks=keep if they are images",
+            "give data.folder.masks=drop to leave them out, or data.folder.masks=keep if they are images"
+            f"{_pattern_advice(root, set(kinds[IMAGES]) - clear - unclear, unclear)}",
             "folder",
             [FolderConfig(kind, "keep") for kind, files in kinds.items() if files],
         )
     _drop(kinds, clear | unclear)
     return clear | unclear
+
+
+def _pattern_advice(root: Path, images: set[str], companions: set[str]) -> str:
+    """The end of a message, if the images are of one file type and their companions of others."""
+    image_types = {name.rpartition(".")[2] for name in images}
+    if len(image_types) != 1:
+        return ""
+    ending = f".{image_types.pop()}"
+    if any(name.endswith(ending) for name in companions):
+        return ""
+    wildcards = "**/*" if any("/" in name for name in images) else "*"
+    return f", or name the images with a pattern like '{root}/{wildcards}{ending}'"
 
 
 def _sort_companions(root: Path, kinds: Kinds, folder: FolderConfig) -> tuple[set[str], set[str]]:

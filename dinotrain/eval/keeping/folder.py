@@ -18,11 +18,15 @@ from dinotrain.inference.heads.folder import MANIFEST, TENSORS, StoredHead, has_
 from dinotrain.inference.heads.image_level import ImageHead
 from dinotrain.inference.predictions.table import TABLE
 from dinotrain.report.evaluation import PREDICTIONS, PREDICTIONS_FORMAT, PREDICTIONS_MANIFEST
-from dinotrain.utils.files import write_manifest
+from dinotrain.utils.files import fresh_staging_folder, publish_folder, staging_path, write_manifest
 from dinotrain.utils.spreadsheets import write_csv
 from dinotrain.weights.backbone import open_backbone
+from dinotrain.weights.folder import write_folder
+from dinotrain.weights.loaded import is_loaded
+from dinotrain.weights.stored_backbone import StoredBackbone
 
-_KEPT_NAMES = (MANIFEST, TENSORS, TABLE, PREDICTIONS)
+_BACKBONE_COPY = "head_backbone"  # of a module that was passed in Python, and so has no files
+_KEPT_NAMES = (MANIFEST, TENSORS, TABLE, PREDICTIONS, _BACKBONE_COPY)
 _PICTURE_SUFFIXES = (".png", ".tif")
 
 
@@ -41,7 +45,8 @@ def check_names_are_free(out: Path) -> None:
 
 def refer_to_backbone(run: Inference, settings: EvalSettings, out: Path) -> BackboneReference:
     """Call this before the task, because a running job may delete its checkpoint meanwhile."""
-    return BackboneReference.of(run.stored, settings.model, settings.network, out)
+    model = str(out / _BACKBONE_COPY) if is_loaded(settings.model) else settings.model
+    return BackboneReference.of(run.stored, model, settings.network, out)
 
 
 def keep_result(
@@ -51,11 +56,14 @@ def keep_result(
     head = result.head
     predictions = result.predictions
     assert head is not None and predictions is not None
+    needs_copy = backbone is not None and is_loaded(settings.model)
     if backbone is None:
         backbone = BackboneReference.of(open_backbone(out / FINETUNED), str(out / FINETUNED), "teacher", out)
     reading = run.reading().or_else(run.stored.reading) if settings.as_trained else run.reading()
     plane = run.settings.data.scans.plane
     write_head(out, StoredHead(settings.task, head, backbone, run.viewing, reading, plane, settings.pool))
+    if needs_copy:
+        _copy_backbone(run.stored, out / _BACKBONE_COPY)
 
     if isinstance(predictions, DensePredictions):
         assert isinstance(head, DenseHead)
@@ -73,6 +81,12 @@ def keep_result(
     if isinstance(predictions, DensePredictions) and predictions.files:
         predictions.files.move_to(folder)
     return description.scores
+
+
+def _copy_backbone(stored: StoredBackbone, folder: Path) -> None:
+    fresh_staging_folder(folder)
+    write_folder(staging_path(folder), stored, "own")
+    publish_folder(folder)
 
 
 def _remove_pictures(folder: Path) -> None:

@@ -36,7 +36,7 @@ class OnlineSegmentation:
 
     @classmethod
     def of(cls, path: str, config: Config) -> "OnlineSegmentation":
-        pairs = find_pairs(path, "segmentation", "eval.dense")
+        pairs = find_pairs(path, "segmentation", "eval.dense", config.eval.mask_suffix)
         if len(pairs) < 2:
             raise UserError(f"eval.dense={path} needs at least two images with masks")
         # The other `data.*` settings describe `data.path`, and not these images.

@@ -32,6 +32,7 @@ from dinotrain.legacy.embeddings import has_unclipped_views, matches_old_manifes
 from dinotrain.legacy.fingerprints import misread
 from dinotrain.legacy.first_release import as_known
 from dinotrain.utils.files import write_manifest
+from dinotrain.weights.loaded import are_other_modules
 
 
 @dataclass(frozen=True)
@@ -154,6 +155,8 @@ def _precision(run: Inference) -> str:
 
 
 def _check_settings(out: Path, manifest: dict[str, Any], required: dict[str, Any], run: Inference) -> None:
+    if are_other_modules(manifest["model"], run.settings.model):
+        raise _conflict(out, manifest, "another model")
     # With `precision=auto`, another kind of device may finish the folder.
     if run.settings.precision != "auto" and "precision" in manifest:
         required = required | {"precision": _precision(run)}

@@ -81,5 +81,6 @@ class BackboneReference:
             yield model
             # A run that has trained on may still hold that step.
             if run := enclosing_run(located(model)):
-                steps = [run.snapshot_path(self.step), run.checkpoint_path(self.step)]
+                snapshot = run.snapshot_path(self.step)
+                steps = [snapshot, run.best_so_far / snapshot.name, run.checkpoint_path(self.step)]
                 yield from (with_urls(str(path)) for path in steps if path.exists())

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,9 @@ from dinotrain.weights.stored_backbone import StoredBackbone
 FORMAT = 1
 MANIFEST = "head.json"
 TENSORS = "head.safetensors"
-_KINDS = {kind.KIND: kind for kind in (LinearHead, NeighbourHead, SegmentationHead, DepthHead)}
+_KINDS: dict[str, Callable[..., Head]] = {
+    kind.KIND: kind for kind in (LinearHead, NeighbourHead, SegmentationHead, DepthHead)
+}
 
 
 @dataclass(frozen=True)

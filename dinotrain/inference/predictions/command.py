@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -138,7 +139,7 @@ def _check_folder(out: Path, head: StoredHead) -> None:
 
 
 def _write_manifest(out: Path, head: StoredHead, settings: PredictSettings) -> None:
-    manifest = {"task": head.task, "model": settings.model, "head": head.identity()}
+    manifest: dict[str, Any] = {"task": head.task, "model": settings.model, "head": head.identity()}
     if isinstance(head.module, DepthHead):
         manifest["depth_unit"] = head.module.unit
     write_manifest(out / PREDICTIONS_MANIFEST, PREDICTIONS_FORMAT, manifest)

@@ -64,6 +64,8 @@ def test_inference_imports_no_slow_part_that_it_does_not_use(run, photos, tmp_pa
     commands = [
         f"embed model={run} data.path={photos} out={tmp_path}/features device=cpu",
         f"eval model={run}/backbone data.path={photos} holdout=0.3 out={tmp_path}/scores device=cpu",
+        f"predict model={tmp_path}/scores data.path={photos} out={tmp_path}/predicted device=cpu",
+        f"search model={run} pool={tmp_path}/features data.path={photos} out={tmp_path}/hits.csv device=cpu",
         f"export model={run} format=official out={tmp_path}/exported",
     ]
     calls = [
@@ -136,7 +138,7 @@ def test_the_memory_suite_is_bounded_and_says_what_it_measures(monkeypatch, caps
 
 
 def test_each_command_and_function_has_a_case():
-    assert [case.name for case in command_cases.CASES] == list(COMMANDS)
+    assert {case.name.split()[0] for case in command_cases.CASES} == set(COMMANDS)
     functions = {name for name in dinotrain.__all__ if name.islower()} - {"setting"}  # which register() times
     assert {case.name for case in function_cases.CASES} == {f"{name}()" for name in (*functions, "check_plugin")}
 

@@ -48,7 +48,8 @@ def refused(capsys, tmp_path, monkeypatch):
 def test_only_images_and_runs_may_have_a_url_and_no_path_may_loop(kind, tmp_path):
     images = {"data.path", "cluster.data", "eval.train", "eval.val", "train", "val", "pool"}
     images |= {"run.dir", "run.from", "init.weights", "gram.weights", "distill.teacher", "cluster.container"}
-    images |= {"model", "compare", "duplicates.model"}
+    images |= {"model", "compare", "duplicates.model", "backbone"}
+    images -= {"PredictSettings": {"model"}, "SearchSettings": {"pool"}}.get(kind.__name__, set())  # our own outputs
     (loop := tmp_path / "loop").symlink_to("loop")
     for key, default, _ in (one for one in leaves(kind()) if one[2].is_path):
         for path, message in (("gs://bucket/x", "must be a local path"), (f"{loop}/x", "leads back to itself")):

@@ -9,6 +9,7 @@ import rasterio
 import tifffile
 from PIL import Image
 
+import dinotrain
 from dinotrain.cli.entry import main
 from dinotrain.inference.heads import dense
 from tests.support.backbones import SPECS, source
@@ -185,6 +186,23 @@ def test_a_head_outlives_further_training_of_its_run(train, photos, tmp_path):
     rows = predict(tmp_path / "head", photos, tmp_path / "before")
     train("run")
     assert predict(tmp_path / "head", photos, tmp_path / "after") == rows
+
+
+def test_the_head_of_a_loaded_backbone_keeps_a_copy_of_it(model, photos, tmp_path):
+    backbone = dinotrain.load_backbone(model)
+    paths = sorted(photos.glob("*/*.jpg"), reverse=True)
+    settings = {"task": "logistic", "model": backbone, "train": paths, "holdout": 0.5, "out": tmp_path / "head"}
+    dinotrain.evaluate(**settings)
+    rows = read_table(dinotrain.predict(model=tmp_path / "head", data=paths, out=tmp_path / "a") / "predictions.csv")
+    assert [row["label"] for row in rows] == [path.parent.name for path in paths]
+    dinotrain.predict(model=tmp_path / "head", backbone=backbone, data=paths, out=tmp_path / "b")
+    assert read_table(tmp_path / "b/predictions.csv") == rows
+
+    backbone.blocks[0].attn.proj.weight.data[-1] += 1
+    with pytest.raises(dinotrain.UserError, match="other weights"):
+        dinotrain.predict(model=tmp_path / "head", backbone=backbone, data=paths, out=tmp_path / "c")
+    with pytest.raises(dinotrain.UserError, match="other weights"):
+        dinotrain.evaluate(**settings)
 
 
 def test_refusals_leave_all_files_as_they_were(head, model, sets, photos, tmp_path, refused):
