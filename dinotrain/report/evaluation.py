@@ -21,7 +21,19 @@ PREDICTIONS_MANIFEST = "predictions.json"  # in that folder, and in the one that
 TITLE = "Evaluation"
 _PAGE = "report.html"
 _REQUIRED_ENTRIES = {"format", "task", "model", "step", "data", "settings"}
-_MAIN_SCORES = ("top1", "accuracy", "balanced_accuracy", "F1", "AUROC", "mAP", "recall", "mIoU", "R2", "MAE", "RMSE")
+_SCORE_TITLES = {  # of the main scores
+    "top1": "top-1 accuracy, %",
+    "accuracy": "accuracy, %",
+    "balanced_accuracy": "balanced accuracy, %",
+    "F1": "F1 score, %",
+    "AUROC": "area under the ROC curve, %",
+    "mAP": "mean average precision, %",
+    "recall": "recall, %",
+    "mIoU": "mean intersection over union, %",
+    "R2": "R²",
+    "MAE": "mean absolute error",
+    "RMSE": "root mean square error",
+}
 
 
 def is_results_file(path: Path) -> bool:
@@ -35,7 +47,7 @@ def is_results_file(path: Path) -> bool:
 def format_main_scores(results: dict[str, Any]) -> dict[str, str]:
     """Returns the main scores as text, each with its interval if it has one."""
     texts = {}
-    for name in _MAIN_SCORES:
+    for name in _SCORE_TITLES:
         if name not in results:
             continue
         score = results[name]
@@ -78,14 +90,16 @@ def write_evaluation_page(folder: Path) -> Path | None:
 def as_html(folder: Path) -> list[Html]:
     results = read_manifest(folder / RESULTS, FORMAT)
     data = results["data"]
-    rows = [["model", without_secrets(results["model"])], *format_main_scores(results).items()]
+    rows = [["model", without_secrets(results["model"])]]
+    rows += [[_SCORE_TITLES[name], score] for name, score in format_main_scores(results).items()]
     if "verdict" in results:
         rows.append(["verdict", Verdict.from_json(results["verdict"]).describe()])
     heading = f"{results['task']} on {without_secrets(data['val'] or data['train'])}"
     parts = [tag("h2", heading), table([], rows)]
     manifest = folder / PREDICTIONS / PREDICTIONS_MANIFEST
     if "head" in results and manifest.exists():
-        parts.append(tag("p", f"What follows is about {describe_head(results)}, which is kept."))
+        if results["task"] in ("linear", "fewshot"):
+            parts.append(tag("p", f"What follows is about the head that is kept: {describe_head(results)}."))
         parts += _prediction_parts(manifest, results)
     return parts
 
