@@ -21,6 +21,7 @@ _SAMPLE_PER_CHILD = 128
 _SPLIT_ITERATIONS = 10
 _ROWS_AT_ONCE = 16_384
 _STUCK_SHARE = 0.99  # a split has failed if one child gets more than this share of the rows
+_TABLE = "cells"  # the name of the file of `Cells.table`
 
 CellEntry = tuple[str, int, np.ndarray]  # a row of `Cells.table`
 
@@ -30,14 +31,28 @@ class Cells:
     folder: Path
     table: np.ndarray  # a structured array with the `path`, `count` and `centroid` of each cell
 
+    @classmethod
+    def open(cls, folder: Path) -> "Cells":
+        """Open the cells that `partition` has finished in `folder`."""
+        cells = cls(folder, np.lib.format.open_memmap(folder / f"{_TABLE}.npy", "r"))
+        cells.check_complete()
+        return cells
+
     def __len__(self) -> int:
         return len(self.table)
 
     def read(self, cell: int) -> np.ndarray:
+        return np.fromfile(*self._complete_file(cell))
+
+    def check_complete(self) -> None:
+        for cell in range(len(self)):
+            self._complete_file(cell)
+
+    def _complete_file(self, cell: int) -> tuple[Path, np.dtype]:
         path = self.folder / str(self.table["path"][cell])
         dtype = row_type(self.table["centroid"].shape[1])
         _check_complete(self.folder, [path], dtype, int(self.table["count"][cell]))
-        return np.fromfile(path, dtype)
+        return path, dtype
 
 
 @dataclass(frozen=True)
@@ -91,7 +106,7 @@ def partition(work: Work, vectors: Vectors, max_rows: int) -> Cells:
             shutil.rmtree(folder, ignore_errors=True)
         return np.concatenate(list(load_parts(branches)))
 
-    return Cells(work.folder, work.compute_once("cells", join_branches))
+    return Cells(work.folder, work.compute_once(_TABLE, join_branches))
 
 
 def append_to_buckets(folder: Path, rows: np.ndarray, buckets: np.ndarray) -> None:

@@ -5,7 +5,7 @@ The pool's cells form an inverted file. Each query probes its nearest cells, whi
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -125,13 +125,10 @@ def _probes_for_recall(work: Work, queries: Cells, pool: Cells, k: int, settings
     parts = work.compute_parts("exact", _RECALL_BLOCKS, search_block)
 
     def choose_probes() -> np.ndarray:
-        needed = _probes_needed(sample, pool, _merge_nearest(list(load_parts(parts)), k))
-        if not needed:
-            return np.array([0])
-        # The target is raised by two standard errors, because it is measured only on a sample.
-        standard_error = math.sqrt(recall * (1 - recall) / min(len(sample), len(needed)))
-        target = min(recall + 2 * standard_error, 1)
-        return np.array([np.quantile(needed, target, method="higher")])
+        distances, cells = _merge_nearest(list(load_parts(parts)), k)
+        true_cells = [of_query[is_found] for of_query, is_found in zip(cells, np.isfinite(distances), strict=True)]
+        needed = probes_needed(sample["vector"], pool, true_cells)
+        return np.array([enough_probes(needed, recall, len(sample))])
 
     return int(work.compute_once("probes", choose_probes)[0])
 
@@ -168,15 +165,28 @@ def _merge_nearest(parts: list[np.ndarray], k: int) -> np.ndarray:
     return np.take_along_axis(merged, order, 2)
 
 
-def _probes_needed(sample: np.ndarray, pool: Cells, nearest: np.ndarray) -> list[int]:
-    """Return, for each true neighbour, how many cells its query must probe to find it."""
+def probes_needed(queries: np.ndarray, pool: Cells, true_cells: Sequence[np.ndarray]) -> list[int]:
+    """Return, for each true neighbour, how many cells its query must probe to find it.
+
+    `true_cells` has an array for each query, with the cell of each of its true neighbours.
+    """
     import faiss
 
-    vectors = np.ascontiguousarray(sample["vector"])
+    vectors = np.ascontiguousarray(queries)
     centroids = np.ascontiguousarray(pool.table["centroid"])
     needed = []
-    for vector, distances, cells in zip(vectors, nearest[0], nearest[1], strict=True):
+    for vector, cells in zip(vectors, true_cells, strict=True):
         to_centroids = faiss.pairwise_distances(vector[None], centroids)[0]
-        for cell in cells[np.isfinite(distances)]:
+        for cell in cells:
             needed.append((to_centroids <= to_centroids[int(cell)]).sum())
     return needed
+
+
+def enough_probes(needed: Sequence[int], recall: float, sample_size: int) -> int:
+    """Return the number of probes that reaches `recall`, from the `probes_needed` by `sample_size` queries."""
+    if not needed:
+        return 0
+    # The target is raised by two standard errors, because it is measured only on a sample.
+    standard_error = math.sqrt(recall * (1 - recall) / min(sample_size, len(needed)))
+    target = min(recall + 2 * standard_error, 1)
+    return int(np.quantile(needed, target, method="higher"))

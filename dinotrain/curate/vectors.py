@@ -19,6 +19,10 @@ def as_rows(ids: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return rows
 
 
+def at_unit_length(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+
+
 @dataclass(frozen=True)
 class Vectors:
     """Rows with an `id` and a `vector`. `read(part)` returns one part of them as a structured array."""
@@ -42,8 +46,7 @@ class Vectors:
             is_kept = ~is_in_sorted(ids, left_out)
             vectors = embeddings.read(kind, shard)[is_kept].reshape(-1, shape[-1])
             vectors = np.nan_to_num(vectors.astype(np.float32, copy=False))
-            lengths = np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
-            return as_rows(ids[is_kept].repeat(views), vectors / lengths)
+            return as_rows(ids[is_kept].repeat(views), at_unit_length(vectors))
 
         images = embeddings.total_count() - len(left_out)
         return cls(embeddings.shards, read, images * views)

@@ -20,6 +20,7 @@ from dinotrain.utils.terminal import progress
 # These settings were added after the first release. At the values that give its behaviour they are left out of a
 # stage's hash, so that work which that release finished is still found.
 _ADDED_SETTINGS = r", (hierarchies=1|sampling=None|recall=0\.0)(?=[,)])"
+_DIGEST_LENGTH = 12
 
 
 class Stream(IntEnum):
@@ -44,14 +45,18 @@ class Work:
     seed: int
     device: torch.device
 
-    def stage(self, name: str, *inputs: object) -> "Work":
-        """Return a subfolder named by a hash of the seed and `inputs`. Delete the stage's folders for other inputs."""
+    def stage_folder(self, name: str, *inputs: object) -> Path:
+        """Return the path of a subfolder that is named by a hash of the seed and `inputs`."""
         description = re.sub(_ADDED_SETTINGS, "", repr((self.seed, *inputs)))
-        digest = hashlib.sha256(description.encode()).hexdigest()[:12]
-        folder = self.folder / f"{name}-{digest}"
+        digest = hashlib.sha256(description.encode()).hexdigest()[:_DIGEST_LENGTH]
+        return self.folder / f"{name}-{digest}"
+
+    def stage(self, name: str, *inputs: object) -> "Work":
+        """Create the `stage_folder`, and return the work that is kept there. Delete those of other inputs."""
+        folder = self.stage_folder(name, *inputs)
 
         def prepare() -> None:
-            for other in list(self.folder.glob(name + "-" + "[0-9a-f]" * len(digest))):
+            for other in list(self.folder.glob(name + "-" + "[0-9a-f]" * _DIGEST_LENGTH)):
                 if other != folder:
                     remove_folder(other)
             folder.mkdir(parents=True, exist_ok=True)
