@@ -79,7 +79,10 @@ def _run_stages(
     _check_size(given, clean.count, " that are left")
     outcome = Outcome(pool, features, removed)
     if seeds and settings.stage != "balance":
-        seed_sets = [embed_features(run, source, out / f"embeddings-{content_id(source)[:12]}") for source in seeds]
+        seed_sets = []
+        for path, source in zip(settings.seeds, seeds, strict=True):
+            folder = out / f"embeddings-{content_id(source)[:12]}"
+            seed_sets.append(embed_features(_with_data_path(run, path), source, folder))
         outcome.retrieved = _retrieve_similar(settings, work, clean, clean_id, seed_sets)
     if settings.size and settings.stage != "retrieve":
         # All ways of sampling use the same clusters, so they share the stage's folder.
@@ -138,6 +141,12 @@ def _embed_pool(run: Inference, pool: Source, folder: Path) -> Embeddings:
     return embed_features(run, pool, folder, patches, dtype, images_per_shard, layers, maps)
 
 
+def _with_data_path(run: Inference, path: str | None) -> Inference:
+    """A folder of features records `data.path` as the place of its images."""
+    data = replace(run.settings.data, path=path)
+    return replace(run, settings=replace(run.settings, data=data))
+
+
 def _check_size(settings: CurateSettings, images: int, qualifier: str) -> None:
     if not images:
         raise UserError("every image of the pool is near an excluded set")
@@ -156,7 +165,9 @@ def _remove_copies(
         return Removed(np.zeros(0, np.int64), np.zeros(0, np.int64), 0), ""
     detector = _make_detector(run, duplicates)
     sources = [pool, *excluded]
-    sets = [_embed_descriptors(detector, duplicates, work, source) for source in sources]
+    sets = []
+    for path, source in zip([settings.data.path, *settings.exclude], sources, strict=True):
+        sets.append(_embed_descriptors(_with_data_path(detector, path), duplicates, work, source))
     inputs = [(descriptors.folder.name, descriptors.identity()) for descriptors in sets]
     check = None
     if duplicates.checks_pixels:

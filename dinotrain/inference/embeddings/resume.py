@@ -27,6 +27,7 @@ from dinotrain.inference.embeddings.folder import (
     save_array,
     shard_images,
 )
+from dinotrain.inference.embeddings.origin import describe_origin
 from dinotrain.inference.features import Inference, say
 from dinotrain.legacy.embeddings import has_unclipped_views, matches_old_manifest
 from dinotrain.legacy.fingerprints import misread
@@ -141,6 +142,7 @@ def _write_manifest(
         "classes": source.classes,
         "precision": _precision(run),
         **required,
+        **describe_origin(run, source),
         "identity": state.identity.as_json(),
         "gaps": [os.path.realpath(gap) for gap in source.gaps],
     }
