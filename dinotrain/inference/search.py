@@ -43,12 +43,34 @@ def nearest_across_ranks(bank: Tensor, bank_ids: Tensor, queries: Tensor, k: int
     Every rank gets the same similarities and ids, on the CPU.
     """
     similarities, rows = nearest(bank, queries, k)
-    similarities = similarities.cpu()
-    ids = bank_ids[rows.cpu()]
+    return _merge_across_ranks(similarities.cpu(), bank_ids[rows.cpu()], k)
 
+
+class NearestSoFar:
+    """Each query's `k` nearest among the parts of a bank that were added. A missing neighbour has the id -1."""
+
+    def __init__(self, queries: Tensor, k: int) -> None:
+        self._queries = queries
+        self._k = k
+        self._similarities = torch.full((len(queries), k), -torch.inf, device=queries.device)
+        self._ids = torch.full((len(queries), k), -1, device=queries.device)
+
+    def add(self, bank: Tensor, bank_ids: Tensor, among: Tensor | slice = slice(None)) -> None:
+        """Searches `bank` [N, D] for the queries at the positions `among`."""
+        similarities, rows = nearest(bank, self._queries[among], self._k)
+        similarities = torch.cat([self._similarities[among], similarities], 1)
+        ids = torch.cat([self._ids[among], bank_ids.to(rows.device)[rows]], 1)
+        self._similarities[among], self._ids[among] = keep_best(similarities, ids, self._k)
+
+    def across_ranks(self) -> tuple[Tensor, Tensor]:
+        """Gives every rank the best similarities and ids of all ranks, each as [queries, k] on the CPU."""
+        return _merge_across_ranks(self._similarities.cpu(), self._ids.cpu(), self._k)
+
+
+def _merge_across_ranks(similarities: Tensor, ids: Tensor, k: int) -> tuple[Tensor, Tensor]:
     merged_similarities = []
     merged_ids = []
-    for start in range(0, len(queries), _QUERIES_AT_ONCE):
+    for start in range(0, len(ids), _QUERIES_AT_ONCE):
         batch = slice(start, start + _QUERIES_AT_ONCE)
         all_similarities = _all_gather_columns(similarities[batch])
         all_ids = _all_gather_columns(ids[batch])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -18,11 +19,11 @@ from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.unwrapping import reading_of
 from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UnreadableImage, UserError
+from dinotrain.inference.embeddings.finished import FinishedFeatures, holds_features, open_features
+from dinotrain.inference.embeddings.queries import open_queries
 from dinotrain.inference.features import Inference, inference, say, stored_steps
 from dinotrain.inference.inside import cls_attention
-from dinotrain.inference.search import nearest_across_ranks
-from dinotrain.inference.views import Viewing
-from dinotrain.report.pictures.drawing import picture_path, save_picture, sheet, tile, visible
+from dinotrain.report.pictures.drawing import picture_path, save_picture, visible
 from dinotrain.report.pictures.features import (
     ImageFeatures,
     attention_picture,
@@ -30,6 +31,7 @@ from dinotrain.report.pictures.features import (
     pca_picture,
     similarity_picture,
 )
+from dinotrain.report.pictures.neighbours import neighbours_picture, stored_neighbours_picture
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located
 from dinotrain.weights.backbone import choosing_by
@@ -37,11 +39,13 @@ from dinotrain.weights.stored_backbone import StoredBackbone
 
 _MAX_ASPECT = 4
 _MAX_HISTORY_COLUMNS = 8
-_NEIGHBOUR_TILE_SIZE = (112, 112)
 
 
 def visualize(settings: PictureSettings) -> None:
     out = picture_path(settings.out or f"{settings.task}.png", settings.data.path)
+    if settings.pool and holds_features(settings.pool):
+        _visualize_stored_neighbours(settings, open_features(settings.pool, f"pool={settings.pool}"), out)
+        return
 
     def default_size(stored: StoredBackbone) -> int:
         """Pictures of patches use twice the trained size, which gives a finer grid."""
@@ -51,12 +55,24 @@ def visualize(settings: PictureSettings) -> None:
         source = run.open(settings.data.path, "data.path")
         images = _sample_images(run, source, settings.images)
         if settings.task == "neighbours":  # Only this task uses all ranks.
-            picture = _neighbours_picture(run, settings, source, list(images))
+            picture = neighbours_picture(run, settings, source, list(images))
         elif is_main():
             picture = _features_picture(run, settings, source, images)
         if is_main():
-            save_picture(picture, out)
-            say(f"wrote {out}")
+            _save(picture, out)
+
+
+def _visualize_stored_neighbours(settings: PictureSettings, pool: FinishedFeatures, out: Path) -> None:
+    with open_queries(settings, pool) as (run, source), torch.no_grad():
+        queries = list(_sample_images(run, source, settings.images))
+        picture = stored_neighbours_picture(run, settings, source, queries, pool)
+        if is_main():
+            _save(picture, out)
+
+
+def _save(picture: Image.Image, out: Path) -> None:
+    save_picture(picture, out)
+    say(f"wrote {out}")
 
 
 def _sample_images(run: Inference, source: Source, count: int) -> dict[int, Tensor]:
@@ -164,37 +180,3 @@ def _images_for_model(model: Inference, first: Inference, source: Source, images
             raise UserError(f"{model.settings.model} cannot take {pixels}")
         model_images.append(as_tensor(pixels))
     return model_images
-
-
-def _neighbours_picture(run: Inference, settings: PictureSettings, source: Source, queries: list[int]) -> Image.Image:
-    """Draws a row for each query, followed by its nearest neighbours in the pool. Every rank must call this."""
-    viewing = run.viewing
-    pool = run.open(settings.pool, "pool") if settings.pool else source
-    query_views = viewing.read(source, queries)
-    query_features = torch.cat([run.encode(run.cls, batch) for batch in query_views.pixels.split(settings.batch)])
-    pool_indices, pool_features = run.features(pool, np.arange(len(pool)), "pool")
-    # One more neighbour is needed, because a query may find itself.
-    _, nearest = nearest_across_ranks(pool_features, pool_indices, query_features, settings.neighbours + 1)
-
-    rows = []
-    for query, query_file, candidates in zip(queries, query_views.files, nearest.tolist(), strict=True):
-        itself = query if pool is source else _find_same_file(viewing, pool, candidates, query_file)
-        neighbours = [index for index in candidates if index != itself][: settings.neighbours]
-        row = [("query", _view_tile(viewing, source, query))]
-        for rank, index in enumerate(neighbours, 1):
-            row.append((str(rank), _view_tile(viewing, pool, index)))
-        rows.append(row)
-    return sheet(rows)
-
-
-def _find_same_file(viewing: Viewing, pool: Source, candidates: list[int], file: Tensor) -> int | None:
-    """Returns the first candidate with the same bytes as `file`, which is a row of `Views.files`."""
-    for index, candidate_file in zip(candidates, viewing.read(pool, candidates).files, strict=True):
-        if torch.equal(candidate_file, file):
-            return index
-    return None
-
-
-def _view_tile(viewing: Viewing, source: Source, index: int) -> Image.Image:
-    view = viewing.normalise(viewing.read(source, [index]).pixels)[0]
-    return tile(visible(view, viewing.mean, viewing.std), _NEIGHBOUR_TILE_SIZE, smooth=True)
