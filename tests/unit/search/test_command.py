@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from benchmarks.support import range_server
 from dinotrain.cli.entry import main
 from dinotrain.curate.vectors import at_unit_length
 from dinotrain.errors import UserError
 from dinotrain.inference.embeddings.loading import load_features
 from dinotrain.search import command
+from dinotrain.utils.url_secrets import VARIABLE
 from tests.support.backbones import SPECS, source
 from tests.support.field_files import noise, write_nifti, write_slide
 from tests.support.paths import ROOT
@@ -165,6 +167,18 @@ def test_neighbours_are_drawn_from_features_as_from_the_images(shown, refused, m
     assert "blue/2.jpg has changed" in refused(drawn)
     Path("moved/blue/2.jpg").unlink()
     assert "holds other images now" in refused(drawn)
+
+
+def test_the_folder_records_a_url_without_its_token(shown, tmp_path, monkeypatch):
+    monkeypatch.setenv(VARIABLE, "")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    shown("pack data.path=photos/red out=shards workers=1")
+    with range_server.serving(tmp_path) as server:
+        url = f"{server.url}/shards/shard-000000.tar"
+        shown(f"embed model=model data.path={url}?sig=hunter2 out=features")
+        shown(f"{VISUALIZE} pool=features")
+    manifest = Path("features/embeddings.json").read_text()
+    assert url in manifest and "hunter2" not in manifest
 
 
 @pytest.mark.parametrize("archive", sorted(ROOT.glob("tests/stored/*.tar.xz")), ids=lambda path: path.name[:7])
