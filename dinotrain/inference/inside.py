@@ -25,7 +25,7 @@ def last_tokens(backbone: Backbone, images: Tensor, blocks: int) -> Tensor:
     earlier_cls: list[Tensor] = []
 
     def keep_cls(block: nn.Module, inputs: Any, output: Tensor) -> None:
-        earlier_cls.append(output.unflatten(0, (len(images), -1))[:, 0])
+        earlier_cls.append(output.unflatten(0, (images.shape[0], -1))[:, 0])
 
     with ExitStack() as hooks:
         for block in backbone.list_blocks()[-blocks:-1]:

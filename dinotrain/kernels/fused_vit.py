@@ -26,6 +26,8 @@ class FusedViT(ViT):
         self._packings: dict[tuple[Groups, torch.device], Packing] = {}
 
     def _packing(self, groups: Groups, device: torch.device) -> Packing:
+        if torch.compiler.is_exporting():  # A free batch size cannot be the key of a dict.
+            return build_packing(groups, self.attention, device)
         # Building a packing may copy its boundaries to the device, which would stall every step.
         if (groups, device) not in self._packings:
             self._packings[groups, device] = build_packing(groups, self.attention, device)
@@ -54,7 +56,8 @@ class FusedViT(ViT):
         size = self.spec.patch_size
         rows, columns = self._grid(images)
         pixels = images[:, :, : rows * size, : columns * size]
-        return pixels.reshape(len(pixels), self.spec.channels, rows, size, columns, size).permute(0, 2, 4, 1, 3, 5)
+        by_patch = pixels.reshape(pixels.shape[0], self.spec.channels, rows, size, columns, size)
+        return by_patch.permute(0, 2, 4, 1, 3, 5)
 
     def _embed_crops(self, crops: Sequence[Tensor], masks: Tensor | None) -> Tensor:
         """In training, one matrix product makes all the packed tokens, and one more gives all their gradients.

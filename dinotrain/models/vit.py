@@ -16,7 +16,10 @@ from dinotrain.models.randomness import ForwardRandomness
 
 
 class ViT(Backbone):
-    """A crop's tokens are its CLS token, its registers and then its patches in row-major order."""
+    """A crop's tokens are its CLS token, its registers and then its patches in row-major order.
+
+    Sizes that depend on the batch are read from `shape`, because `len` would fix them in `torch.export`.
+    """
 
     def __init__(self, spec: BackboneSpec) -> None:
         super().__init__()
@@ -59,11 +62,11 @@ class ViT(Backbone):
             x = torch.cat(outputs).index_select(0, output_rows)
 
         crop_counts = [count for count, _ in groups]
-        global_cls, *local_cls, patches = x.split([*crop_counts, len(x) - sum(crop_counts)])
+        global_cls, *local_cls, patches = x.split([*crop_counts, x.shape[0] - sum(crop_counts)])
         local_norm = self.local_norm or self.norm
         cls = torch.cat([self.norm(global_cls), *map(local_norm, local_cls)])
         if patch_indices is None:
-            patches = patches.unflatten(0, (len(images), math.prod(grids[0])))
+            patches = patches.unflatten(0, (images.shape[0], math.prod(grids[0])))
         return Features(cls, self.norm(patches))
 
     def list_blocks(self) -> list[nn.Module]:
@@ -74,7 +77,7 @@ class ViT(Backbone):
 
     def _block_features(self, output: Tensor, images: Tensor, is_last: bool, norm: bool) -> Features:
         x = self.norm(output) if norm else output
-        count = len(images)
+        count = images.shape[0]
         if is_last:  # The last block returns only `_output_rows`: the CLS tokens, and then the patches.
             cls = x[:count]
             patches = x[count:].unflatten(0, (count, -1))
@@ -148,7 +151,7 @@ class ViT(Backbone):
             patches = patches + table[1:]
         if self.registers is not None:
             prefix = torch.cat([prefix, self.registers])
-        return torch.cat([prefix.expand(len(images), -1, -1), patches], dim=1)
+        return torch.cat([prefix.expand(images.shape[0], -1, -1), patches], dim=1)
 
     def _embed_patches(self, pixels: Tensor) -> Tensor:
         return self.patch_embed(pixels).flatten(2).mT
