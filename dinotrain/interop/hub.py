@@ -35,10 +35,14 @@ _NORMALISATION_KEYS = {"pretrained_cfg", "mean", PIXELS_KEY}
 _commits: dict[str, str] = {}  # the commit that this job uses, by model id
 
 
+def has_form_of_id(name: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
+
+
 def is_hub_id(model: str) -> bool:
     """Whether `model` looks like `owner/name`. A mistyped local path is not sent to the hub."""
     path = Path(model)
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) or path.parent.exists():
+    if not has_form_of_id(model) or path.parent.exists():
         return False
     return path.parent.name != "runs" and path.suffix not in (".pth", ".pt", ".bin", ".safetensors")
 
@@ -77,6 +81,13 @@ def id_of_cached_folder(folder: Path) -> str | None:
     if snapshots.name != "snapshots" or not snapshots.parent.name.startswith("models--"):
         return None
     return snapshots.parent.name.removeprefix("models--").replace("--", "/")
+
+
+def is_cached(name: str) -> bool:
+    """Whether the cache has that model's config.json. This sends no request."""
+    from huggingface_hub import try_to_load_from_cache
+
+    return isinstance(try_to_load_from_cache(name, CONFIG_FILE, revision=_commits.get(name)), str)
 
 
 def _cached_folder(name: str) -> Path | None:

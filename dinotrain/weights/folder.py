@@ -2,7 +2,8 @@
 
 The tensors have another library's names, so that library can open the folder as it is. `backbone.json` adds what
 that library's files cannot say. A second file holds the tensors that only training needs. That file also holds the
-position table as it was trained, if the library gets a resized one.
+position table as it was trained, if the library gets a resized one. An export may also hold the library's classifier,
+which is left out when the folder is read.
 """
 
 import functools
@@ -18,8 +19,9 @@ import torch
 from dinotrain.config.fields import from_dict
 from dinotrain.config.network import BackboneSpec
 from dinotrain.errors import UserError
-from dinotrain.interop.files.tensor_files import read_tensors, write_tensors
+from dinotrain.interop.files.tensor_files import Tensors, read_tensors, write_tensors
 from dinotrain.interop.layouts import huggingface, official, timm
+from dinotrain.interop.layouts.classifiers import Classifier
 from dinotrain.interop.layouts.specs import shapes_of
 from dinotrain.interop.layouts.tensor_layout import TableResizing, TensorLayout, UnsupportedArchitecture, native_layout
 from dinotrain.interop.model_folder import CONFIG_FILE, PIXELS_KEY, PROCESSOR_FILE
@@ -83,6 +85,7 @@ def _backbone_from_manifest(folder: Path, manifest: dict[str, Any]) -> StoredBac
         step=manifest["step"],
         get=_FolderTensors(folder, manifest, spec).get,
         lineage=[Origin(*origin) for origin in lineage],
+        notes=["using its backbone, without its classifier"] if "classifier" in manifest else [],
     ).with_pixel_entries(manifest)
     if "reading" not in manifest:
         return replace(stored, reading=reading_of_enclosing_run(folder))
@@ -102,6 +105,8 @@ class _FolderTensors:
         files = [folder / Path(name).name for name in manifest["files"]]
         fetch(files)
         self._tensors = read_tensors(files)
+        if "classifier" in manifest:
+            self._tensors = _without_classifier(self._tensors, **manifest["classifier"])
         self._check_shapes()
 
     def get(self, name: str) -> torch.Tensor:
@@ -133,6 +138,13 @@ class _FolderTensors:
         self._is_verified = True
 
 
+def _without_classifier(tensors: Tensors, layer: str, backbone_prefix: str) -> Tensors:
+    def name_in_backbone(name: str) -> str | None:
+        return None if name.startswith(f"{layer}.") else name.removeprefix(backbone_prefix)
+
+    return tensors.rename(name_in_backbone)
+
+
 def with_table_for_library(stored: StoredBackbone, layout_name: str) -> StoredBackbone:
     """If the library would resize the position table differently, resizes it to `image_size` beforehand."""
     grid = _grid_for_library(stored.spec, stored.image_size, layout_name)
@@ -155,18 +167,23 @@ def _grid_for_library(spec: BackboneSpec, image_size: int, layout_name: str) -> 
 
 
 def write_folder(
-    folder: Path, stored: StoredBackbone, layout_name: str, dtype: torch.dtype = torch.float32
+    folder: Path,
+    stored: StoredBackbone,
+    layout_name: str,
+    dtype: torch.dtype = torch.float32,
+    classifier: Classifier | None = None,
 ) -> TensorLayout:
     for_library = with_table_for_library(stored, layout_name)
     layout = LAYOUTS[layout_name](for_library.spec)
+    crop_share = classifier.crop_share if classifier else huggingface.CROP_SHARE
     if layout_name == "huggingface" and not stored.why_no_standard_processor():
-        processor = huggingface.processor_config(stored.spec, stored.mean, stored.std, stored.image_size)
+        processor = huggingface.processor_config(stored.spec, stored.mean, stored.std, stored.image_size, crop_share)
         _write_json(folder / PROCESSOR_FILE, processor)
         stored = replace(stored, crop_rounds_down=True)  # so that our test view is the same as that processor's
     pixels = stored.pixel_entries()
 
     files = [weights_file(layout_name)]
-    _write_library_tensors(folder / files[0], for_library, layout, dtype, pixels)
+    _write_library_tensors(folder / files[0], for_library, _with_classifier(layout, classifier), dtype, pixels)
     if training_shapes := _training_file_shapes(layout, stored.spec):
         templates = {name: torch.empty(shape, dtype=dtype, device="meta") for name, shape in training_shapes.items()}
         write_tensors(folder / TRAINING_FILE, templates, stored.get)
@@ -174,10 +191,17 @@ def write_folder(
 
     if layout_name == "huggingface":
         dtype_name = str(dtype).removeprefix("torch.")
-        _write_json(folder / CONFIG_FILE, layout.config | {"dtype": dtype_name, PIXELS_KEY: pixels})
+        config = layout.config | {"dtype": dtype_name, PIXELS_KEY: pixels}
+        if classifier:
+            config |= classifier.transformers_config()
+        _write_json(folder / CONFIG_FILE, config)
     elif layout_name == "timm":
-        pretrained = _timm_pretrained_config(stored)
-        _write_json(folder / CONFIG_FILE, layout.config | {"pretrained_cfg": pretrained, PIXELS_KEY: pixels})
+        pretrained = _timm_pretrained_config(stored, crop_share)
+        config = layout.config | {"pretrained_cfg": pretrained, PIXELS_KEY: pixels}
+        if classifier:
+            config |= classifier.timm_config()
+            pretrained["num_classes"] = config["num_classes"]
+        _write_json(folder / CONFIG_FILE, config)
 
     manifest = {
         "layout": layout_name,
@@ -189,9 +213,24 @@ def write_folder(
         "table_grid": for_library.spec.table_grid,
         "checksums": {name: _file_checksum(folder / name) for name in files},
     }
+    if classifier:
+        manifest["classifier"] = {"layer": classifier.layout.layer, "backbone_prefix": classifier.layout.backbone_prefix}
     manifest["checksum"] = manifest_checksum({"format": FORMAT, **manifest})
     write_manifest(folder / MANIFEST, FORMAT, manifest)
     return layout
+
+
+def _with_classifier(layout: TensorLayout, classifier: Classifier | None) -> TensorLayout:
+    """A layout that only writes. The library's classifier holds the backbone under a prefix, and has no pooler."""
+    if classifier is None:
+        return layout
+    combined = TensorLayout(layout.spec)
+    for name, write in layout.writers.items():
+        if not name.startswith("pooler."):
+            combined.writers[classifier.layout.backbone_prefix + name] = write
+    for name, tensor in classifier.tensors().items():
+        combined.add_constant(name, tensor)
+    return combined
 
 
 def _write_library_tensors(
@@ -206,8 +245,8 @@ def _write_library_tensors(
     write_tensors(path, templates, lambda name: layout.writers[name](get_ours), metadata=metadata)
 
 
-def _timm_pretrained_config(stored: StoredBackbone) -> dict[str, Any]:
-    pretrained = timm.pretrained_config(stored.spec, stored.mean, stored.std, stored.image_size)
+def _timm_pretrained_config(stored: StoredBackbone, crop_share: float) -> dict[str, Any]:
+    pretrained = timm.pretrained_config(stored.spec, stored.mean, stored.std, stored.image_size, crop_share)
     if stored.why_no_standard_processor():
         return timm.disable_transform(pretrained, keep_normalisation=not stored.standardises)
     return pretrained

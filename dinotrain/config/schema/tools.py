@@ -84,16 +84,26 @@ class ModelSettings:
 
 @dataclass
 class ExportSettings(ModelSettings):
+    model: str = setting(
+        "",
+        f"{MODEL_HELP} The `out` folder of an evaluation gives its head together with its backbone.",
+        is_path=True,
+        takes_url=True,
+        required=True,
+    )
     out: str = setting("", "The folder to write.", is_path=True, required=True)
     format: str = setting(
         "huggingface",
         "The library to write for; `official_teacher` is a teacher_checkpoint.pth with heads, and its config.",
-        choices=("huggingface", "timm", "official", "official_teacher"),
+        choices=("huggingface", "timm", "onnx", "official", "official_teacher"),
     )
-    dtype: str = setting("float32", "The data type of the weights.", choices=("float32", "bf16"))
+    dtype: str = setting(
+        "float32", "The data type of the weights; ONNX files and heads need float32.", choices=("float32", "bf16")
+    )
     image_size: int | None = setting(
         None,
         "The image size that the export states, and at which its features are exact; null: the model's usual size.",
         least=1,
         most=8192,
     )
+    backbone: str | None = setting(None, BACKBONE_HELP, is_path=True, takes_url=True)

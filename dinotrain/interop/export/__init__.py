@@ -1,1 +1,1 @@
-"""`dinotrain export`: writes a backbone for another library, checks it and describes it."""
+"""`dinotrain export`: writes a backbone, alone or with a head, for another library, checks it and describes it."""

@@ -3,31 +3,50 @@
 import importlib.util
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dinotrain.config.network import BackboneSpec
 from dinotrain.errors import UserError
-from dinotrain.interop.export.runners import Forward, run_block_by_block, with_timm, with_transformers
+from dinotrain.inference.heads.folder import StoredHead
+from dinotrain.inference.heads.image_level import LinearHead
+from dinotrain.interop.export import runners
+from dinotrain.interop.export.runners import Forward, run_block_by_block
+from dinotrain.interop.files.tensor_files import read_tensors
+from dinotrain.interop.layouts.classifiers import Classifier
 from dinotrain.interop.layouts.official_heads import head_shapes
 from dinotrain.interop.layouts.specs import shapes_of
 from dinotrain.weights.folder import TRAINING_FILE, shrinks_table, weights_file, with_table_for_library
 from dinotrain.weights.stored_backbone import StoredBackbone
 from dinotrain.weights.third_party import open_third_party
 
-_TOLERANCE = 1e-4  # relative to the largest feature
+TOLERANCE = 1e-4  # relative to the largest feature
 _MAX_LIBRARY_BYTES = 3 << 29  # a larger model is checked block by block, with our own reader
-_LIBRARIES = {"huggingface": ("transformers", with_transformers), "timm": ("timm", with_timm)}
+_FEATURE_ROUNDING = 1e-6  # by this share, two float32 implementations of a backbone differ in each feature
+
+
+class _Library(NamedTuple):
+    name: str
+    load: Callable[[Path], Forward]
+    logits: Callable[[Path, Tensor], Tensor]
+
+
+_LIBRARIES = {
+    "huggingface": _Library("transformers", runners.with_transformers, runners.logits_with_transformers),
+    "timm": _Library("timm", runners.with_timm, runners.logits_with_timm),
+}
 
 
 @contextmanager
-def _quiet_libraries() -> Iterator[None]:
-    """Importing transformers or timm makes PyTorch log deprecations. The check itself finds any real problem."""
+def quiet_libraries() -> Iterator[None]:
+    """Other libraries make PyTorch log deprecations. The check itself finds any real problem."""
     disabled_level = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -38,7 +57,7 @@ def _quiet_libraries() -> Iterator[None]:
 
 
 @torch.no_grad()
-@_quiet_libraries()
+@quiet_libraries()
 def check_features(source: StoredBackbone, folder: Path, layout_name: str, dtype: torch.dtype) -> list[str]:
     """Refuses an export whose features differ at the model's image size. Returns lines that report the differences."""
     if not source.spec.embeds_patches:  # the libraries do not resize a convolutional network's last feature map
@@ -56,11 +75,11 @@ def check_features(source: StoredBackbone, folder: Path, layout_name: str, dtype
 
     square, oblong = _test_images(source)
     features = run_export(square)
-    square_error = _relative_error(features, run_rounded(square))
+    square_error = relative_error(features, run_rounded(square))
     oblong_reference = run_source(oblong) if is_table_resized else run_rounded(oblong)
-    oblong_error = _relative_error(run_export(oblong), oblong_reference)
+    oblong_error = relative_error(run_export(oblong), oblong_reference)
     # For timm, the table's first row is added to the CLS token before rounding, so its rounding differs.
-    tolerance = 100 * _TOLERANCE if is_rounded and layout_name == "timm" else _TOLERANCE
+    tolerance = 100 * TOLERANCE if is_rounded and layout_name == "timm" else TOLERANCE
     finding = f"read with {reader_name}, the features differ from the source's by {square_error:.1e}"
     if not square_error <= tolerance:  # also refuses NaN
         raise UserError(f"nothing was written: {finding}")
@@ -74,13 +93,13 @@ def check_features(source: StoredBackbone, folder: Path, layout_name: str, dtype
             f"that library gets only {for_library.spec.table_grid} of the table's {source.spec.table_grid} positions "
             f"a side, so for images above {size} px, export again with their image_size="
         )
-    if source.spec.has_table and oblong_error > _TOLERANCE:
+    if source.spec.has_table and oblong_error > TOLERANCE:
         lines.append(
             f"at sizes other than {size} px, the position table is resized by another rule in that library; "
             "image_size= chooses the size at which the features agree"
         )
     if is_rounded:
-        lines.append(f"rounding the weights to bf16 moves them by {_relative_error(features, run_source(square)):.1e}")
+        lines.append(f"rounding the weights to bf16 moves them by {relative_error(features, run_source(square)):.1e}")
     return lines
 
 
@@ -97,7 +116,7 @@ def _test_images(source: StoredBackbone) -> tuple[Tensor, Tensor]:
     return square, oblong
 
 
-def _relative_error(found: Tensor, expected: Tensor) -> float:
+def relative_error(found: Tensor, expected: Tensor) -> float:
     return float((found - expected).abs().max() / expected.abs().max())
 
 
@@ -106,14 +125,51 @@ def _open_export(folder: Path, layout_name: str, spec: BackboneSpec) -> tuple[st
     file = folder / weights_file(layout_name)
     if layout_name in _LIBRARIES:
         stored = open_third_party(folder, folder.name, spec.heads)
-        library, load = _LIBRARIES[layout_name]
-        if importlib.util.find_spec(library) and file.stat().st_size <= _MAX_LIBRARY_BYTES:
-            return library, load(folder)
+        if library := _usable_library(folder, layout_name):
+            return library.name, library.load(folder)
     else:
         # An official file states neither the heads nor the epsilon. The official code knows them by the model's name.
         stored = open_third_party(file, folder.name, spec.heads)
         stored = replace(stored, spec=replace(stored.spec, norm_eps=spec.norm_eps))
     return f"dinotrain's reader of {layout_name} files", run_block_by_block(stored)
+
+
+def _usable_library(folder: Path, layout_name: str) -> _Library | None:
+    library = _LIBRARIES[layout_name]
+    is_small = (folder / weights_file(layout_name)).stat().st_size <= _MAX_LIBRARY_BYTES
+    return library if is_small and importlib.util.find_spec(library.name) else None
+
+
+@torch.no_grad()
+@quiet_libraries()
+def check_logits(
+    source: StoredBackbone, head: StoredHead, classifier: Classifier, folder: Path, layout_name: str
+) -> str:
+    """Refuses a classifier whose logits differ from the head's. Returns a line that reports the difference."""
+    module = head.module
+    assert isinstance(module, LinearHead)
+    images, _ = _test_images(source)
+    tokens = run_block_by_block(source)(images)
+    cls = tokens[:, 0]
+    with_mean_patch = torch.cat([cls, tokens[:, 1:].mean(1)], 1)
+    expected = module.logits(with_mean_patch if module.mean_patch else cls)
+
+    layer_input = with_mean_patch if classifier.layout.reads_mean_patch else cls
+    if library := _usable_library(folder, layout_name):
+        reader_name = library.name
+        found = library.logits(folder, images)
+    else:
+        reader_name = f"dinotrain's reader of {layout_name} files"
+        written = read_tensors([folder / weights_file(layout_name)])
+        found = F.linear(layer_input, *map(written.get, classifier.tensors()))
+
+    # A head that standardises a nearly constant feature has large weights, which magnify that feature's last bits.
+    rounding = _FEATURE_ROUNDING * F.linear(layer_input.abs(), classifier.weight.abs()).max() / expected.abs().max()
+    error = relative_error(found, expected)
+    finding = f"read with {reader_name}, the logits differ from the head's by {error:.1e} of the largest"
+    if not error <= TOLERANCE + rounding:  # also refuses NaN
+        raise UserError(f"nothing was written: {finding}")
+    return finding
 
 
 def check_teacher_tensors(source: StoredBackbone, file: Path, dtype: torch.dtype) -> int:

@@ -45,6 +45,10 @@ def read_run_facts(model: Path, stored: StoredBackbone, network: str) -> RunFact
     return RunFacts(scores, _describe_sizes(config, stored))
 
 
+def read_head_scores(folder: Path) -> list[str]:
+    return []
+
+
 def _describe_sizes(config: Config, stored: StoredBackbone) -> list[str]:
     source_size = config.other_source_size
     if not source_size:

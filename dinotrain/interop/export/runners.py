@@ -1,7 +1,8 @@
-"""Runs a model with transformers, with timm or with our own code, so that their features can be compared."""
+"""Runs a model with transformers, with timm or with our own code, so that their outputs can be compared."""
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +17,9 @@ Forward = Callable[[Tensor], Tensor]  # from images to their CLS and patch featu
 
 
 def with_transformers(folder: Path | str) -> Forward:
-    from transformers import AutoModel
-    from transformers.utils.logging import disable_progress_bar
-
-    disable_progress_bar()
-    model, report = AutoModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
-    if report["missing_keys"]:
-        raise UserError(f"transformers misses {', '.join(sorted(report['missing_keys']))}")
+    model = _load_with_transformers(folder)
+    if hasattr(model, "classifier"):
+        model = model.base_model
     options = {"interpolate_pos_encoding": True} if model.config.model_type == "vit" else {}
     registers = getattr(model.config, "num_register_tokens", 0)
 
@@ -32,10 +29,36 @@ def with_transformers(folder: Path | str) -> Forward:
     return forward
 
 
-def with_timm(folder: Path) -> Forward:
+def logits_with_transformers(folder: Path, images: Tensor) -> Tensor:
+    return _load_with_transformers(folder)(images).logits
+
+
+def _load_with_transformers(folder: Path | str) -> Any:
+    from transformers import AutoConfig, AutoModel, AutoModelForImageClassification
+    from transformers.utils.logging import disable_progress_bar
+
+    disable_progress_bar()
+    model_classes = AutoConfig.from_pretrained(folder).architectures or []
+    is_classifier = any(name.endswith("ForImageClassification") for name in model_classes)
+    loader = AutoModelForImageClassification if is_classifier else AutoModel
+    model, report = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    if report["missing_keys"]:
+        raise UserError(f"transformers misses {', '.join(sorted(report['missing_keys']))}")
+    return model
+
+
+def logits_with_timm(folder: Path, images: Tensor) -> Tensor:
+    return _load_with_timm(folder)(images)
+
+
+def _load_with_timm(folder: Path) -> Any:
     import timm
 
-    model = timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+    return timm.create_model(f"local-dir:{folder}", pretrained=True).eval()
+
+
+def with_timm(folder: Path) -> Forward:
+    model = _load_with_timm(folder)
     registers = getattr(model, "num_prefix_tokens", 1) - 1
     # ConvNeXt's final norm lies in its head, and takes [N, dim, H, W].
     head = getattr(model, "head", None)

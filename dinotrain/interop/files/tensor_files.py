@@ -23,7 +23,7 @@ from dinotrain.utils.files import naming
 GetTensor = Callable[[str], Tensor]  # reads a whole tensor, given its name
 Shapes = Mapping[str, tuple[int, ...]]  # by tensor name
 
-_SAFETENSORS_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
+_SAFETENSORS_DTYPES = {torch.float64: "F64", torch.float32: "F32", torch.bfloat16: "BF16", torch.int64: "I64"}
 # Pages that were read stay mapped until their file is opened again, so a reader reopens it after this many bytes.
 # Reopening for each tensor would be slow, because it parses the whole header.
 _REOPEN_PICKLE_BYTES = 256 << 20

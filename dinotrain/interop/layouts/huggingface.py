@@ -12,7 +12,7 @@ from dinotrain.interop.files.tensor_files import Shapes
 from dinotrain.interop.layouts.specs import convnext_spec, resnet_spec, stage_blocks, with_hidden_width
 from dinotrain.interop.layouts.tensor_layout import TableResizing, TensorLayout, UnsupportedArchitecture
 
-_CROP_FRACTION = 0.875  # of an image's shorter side, in the test view
+CROP_SHARE = 0.875  # of an image's shorter side, in the test view
 _BICUBIC = 3  # Pillow's number for it
 _MODEL_CLASSES = {
     "vit": "ViTModel",
@@ -129,7 +129,7 @@ def _with_position_table(spec: BackboneSpec, config: dict[str, Any]) -> Backbone
 
 def layout_for(spec: BackboneSpec, model_type: str | None = None) -> TensorLayout:
     """`model_type` is that of the file, if the layout is for reading one."""
-    model_type = model_type or _model_type_for(spec)
+    model_type = model_type or model_type_for(spec)
     layout = TensorLayout(spec, {"model_type": model_type, "architectures": [_MODEL_CLASSES[model_type]]})
     if spec.kind == "vit":
         layout.config |= {theirs: getattr(spec, ours) for ours, theirs in _VIT_CONFIG_KEYS.items()}
@@ -149,7 +149,7 @@ def layout_for(spec: BackboneSpec, model_type: str | None = None) -> TensorLayou
     return layout
 
 
-def _model_type_for(spec: BackboneSpec) -> str:
+def model_type_for(spec: BackboneSpec) -> str:
     if spec.kind == "resnet":
         return "resnet"
     if spec.kind == "convnext":
@@ -291,14 +291,16 @@ def _link_resnet(layout: TensorLayout) -> None:
         link_convolution_and_norm(f"{block}.downsample.0", f"{block}.downsample.1", f"{layer}.shortcut")
 
 
-def processor_config(spec: BackboneSpec, mean: list[float], std: list[float], image_size: int) -> dict[str, Any]:
+def processor_config(
+    spec: BackboneSpec, mean: list[float], std: list[float], image_size: int, crop_share: float
+) -> dict[str, Any]:
     """The preprocessor_config.json that gives our test view.
 
     Of the library's processors, only Perceiver's crops before it resizes, as we do. Its crop is the fraction
     `size / crop_size` of the shorter side, rounded down.
     """
-    crop_size = image_size / _CROP_FRACTION
-    if image_size / crop_size < _CROP_FRACTION:  # a rounding error would cost the crop a whole pixel
+    crop_size = image_size / crop_share
+    if image_size / crop_size < crop_share:  # a rounding error would cost the crop a whole pixel
         crop_size = math.nextafter(crop_size, 0)
     return {
         "image_processor_type": "PerceiverImageProcessor",

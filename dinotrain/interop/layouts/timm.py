@@ -45,7 +45,7 @@ _EVA_AS_DINOV3: dict[str, Any] = {
     "init_values": 1e-5,
 }
 _CONVNEXT_BLOCK = {"depthwise": "conv_dw", "norm": "norm", "up": "mlp.fc1", "down": "mlp.fc2"}
-_CLASSIFIER = {"vit": "head", "convnext": "head.fc", "resnet": "fc"}
+CLASSIFIER_LAYERS = {"vit": "head", "convnext": "head.fc", "resnet": "fc"}
 _FIRST_CONVOLUTION = {"vit": "patch_embed.proj", "convnext": "stem.0", "resnet": "conv1"}
 
 
@@ -250,14 +250,16 @@ def _link_convnext(layout: TensorLayout) -> None:
     _set_architecture(layout, "convnext_tiny", {"depths": spec.stages, "dims": spec.widths, "norm_eps": spec.norm_eps})
 
 
-def pretrained_config(spec: BackboneSpec, mean: list[float], std: list[float], image_size: int) -> dict[str, Any]:
+def pretrained_config(
+    spec: BackboneSpec, mean: list[float], std: list[float], image_size: int, crop_share: float
+) -> dict[str, Any]:
     """The `pretrained_cfg` of a config.json, from which timm builds its transform."""
     return {
         "input_size": [spec.channels, image_size, image_size],
         "interpolation": "bicubic",
-        "crop_pct": 0.875,
+        "crop_pct": crop_share,
         # With these two names, timm can rebuild the head and the stem for another num_classes or in_chans.
-        "classifier": _CLASSIFIER[spec.kind],
+        "classifier": CLASSIFIER_LAYERS[spec.kind],
         "first_conv": _FIRST_CONVOLUTION[spec.kind],
         "mean": mean,
         "std": std,

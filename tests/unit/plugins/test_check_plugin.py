@@ -14,6 +14,8 @@ from dinotrain.plugins.registry import REGISTERED
 from dinotrain.testing import PluginError, check_plugin
 from tests.support.plugged import EXAMPLES, write_users_file
 
+PLUGIN_EXAMPLES = sorted(set(EXAMPLES.glob("*.py")) - {EXAMPLES / "detection.py"})
+
 
 @pytest.fixture(autouse=True)
 def registry():
@@ -23,7 +25,7 @@ def registry():
     REGISTERED.update(before)
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", PLUGIN_EXAMPLES, ids=lambda path: path.stem)
 def test_the_examples_keep_the_rules(path, tmp_path, photos):
     write_users_file(tmp_path, photos)
     last = [node for node in ast.parse(path.read_text()).body if isinstance(node, ast.ClassDef)][-1]
