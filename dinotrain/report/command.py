@@ -10,9 +10,11 @@ from PIL import Image
 
 from dinotrain.config.fields import flattened, format_value
 from dinotrain.errors import UserError
+from dinotrain.report import evaluation
 from dinotrain.report.charts import chart
 from dinotrain.report.comparison_table import COMPARISON, as_html
 from dinotrain.report.curves import read_curves
+from dinotrain.report.metric_titles import SCORES, SECTIONS, TRAINING_SECTIONS
 from dinotrain.report.page import Html, is_dinotrain_page, picture, swatch, table, tag, write_page
 from dinotrain.report.verdict import Verdict, name_start
 from dinotrain.runs.events import Event, notable_events, restart_steps
@@ -22,44 +24,6 @@ from dinotrain.runs.verdicts import read_verdicts
 from dinotrain.utils.storage import is_url
 from dinotrain.utils.url_secrets import without_secrets
 
-SECTIONS = {
-    "Scores": (
-        "score",
-        "score_knn",
-        "score_logistic",
-        "score_few_shot",
-        "knn",
-        "dense_miou",
-        "cls_patch_similarity",
-        "patch_locality",
-    ),
-    "Loss": ("loss", "dino", "ibot", "match_cls", "match_patches", "neighbours", "koleo", "kde", "sigreg", "gram"),
-    "Health": (
-        "teacher_entropy_cls",
-        "teacher_entropy_patch",
-        "target_information_cls",
-        "target_information_patch",
-        "prototype_use_cls",
-        "prototype_use_patch",
-        "feature_rank",
-        "grad_norm_backbone",
-        "grad_norm_cls_head",
-        "grad_norm_patch_head",
-        "unreadable",
-    ),
-    "Throughput": ("images_per_s", "share_of_peak", "data_wait_s", "peak_memory_mib"),
-    "Schedules": ("lr", "weight_decay", "momentum", "temperature"),
-}
-# These sections show every metric whose name begins with one of the prefixes.
-_SECTIONS_BY_PREFIX = {"Plug-ins": ("ext/", "ext_weight/", "grad_norm_ext_"), "Data": ("passes/",)}
-_SECTION_NOTES = {
-    "Scores": "score is the mean of the three that follow it. knn uses the features as they are, so a mere shift of "
-    "them moves it. Dense features decay when cls_patch_similarity rises and patch_locality falls. "
-    "Anchor the Gram term to a snapshot from before that.",
-    "Loss": "Steps run along the bottom. A dashed line marks a restart.",
-}
-_TRAINING_METRICS = set(chain.from_iterable(SECTIONS.values())) - set(SECTIONS["Scores"])
-_METRIC_PREFIXES = tuple(chain.from_iterable(_SECTIONS_BY_PREFIX.values()))
 _MAX_EVENTS = 50
 _COMPARISON_TITLE = "Compared models"
 _SUMMARY_HEADER = ("run", "recipe", "step", "loss", "score %", "images/s", "restarts")
@@ -83,7 +47,7 @@ class _Run:
         fetch_folder(folder.pictures)
         settings = {key: without_secrets(format_value(value)) for key, value in flattened(folder.settings())}
         metrics, step = read_curves(folder.metrics, _is_charted)
-        scores, _ = read_curves(folder.scores, lambda name: name in SECTIONS["Scores"])
+        scores, _ = read_curves(folder.scores, lambda name: name in SCORES.titles)
         return cls(with_urls(str(path)), folder, settings, step, metrics | scores, notable_events(folder))
 
     def points(self, metric: str) -> np.ndarray:
@@ -99,27 +63,29 @@ class _Run:
 
 
 def _is_charted(metric: str) -> bool:
-    return metric in _TRAINING_METRICS or metric.startswith(_METRIC_PREFIXES)
+    return any(section.title(metric) for section in TRAINING_SECTIONS)
 
 
 def write_report(paths: Sequence[str], out: str | None = None) -> Path:
-    """Writes the page and returns its path. Each of `paths` holds a run, several runs, or a comparison of models."""
+    """Writes the page and returns its path. Each of `paths` holds runs, an evaluation or a comparison."""
     if is_url(paths[0]) and not out:
         raise UserError(f"{paths[0]} is a URL, so name a local page with out=")
-    run_folders, comparisons = _find_inputs(paths)
-    comparison_tables = []
+    run_folders, comparisons, evaluations = _find_inputs(paths)
+    scores = []
     for comparison in comparisons:
-        comparison_tables += as_html(comparison)
+        scores += as_html(comparison)
+    for folder in evaluations:
+        scores += evaluation.as_html(folder)
     page = _page_path(out or paths[0], is_folder=not out)
     runs = [_Run.read(folder) for folder in run_folders]
     if not runs:
-        write_page(page, _COMPARISON_TITLE, *comparison_tables)
+        write_page(page, _COMPARISON_TITLE if comparisons else evaluation.TITLE, *scores)
         return page
 
     body = [
         _summary_table(runs),
         *_verdict_section(runs),
-        *comparison_tables,
+        *scores,
         *_lineage_section(runs),
         *_chart_sections(runs),
         *_picture_section(runs),
@@ -131,19 +97,28 @@ def write_report(paths: Sequence[str], out: str | None = None) -> Path:
     return page
 
 
-def _find_inputs(paths: Sequence[str]) -> tuple[list[Path], list[Path]]:
-    """Returns the run folders, and the comparison files that `paths` name or that lie within those runs."""
+def _find_inputs(paths: Sequence[str]) -> tuple[list[Path], list[Path], list[Path]]:
+    """Returns the run folders, and the comparison files and evaluations that `paths` name or that lie in those runs."""
     run_folders = []
     comparisons = []
+    evaluations = []
     for path in paths:
-        comparison = located(path) / COMPARISON
-        if comparison.is_file():
-            comparisons.append(comparison)
+        folder = located(path)
+        if (folder / COMPARISON).is_file():
+            comparisons.append(folder / COMPARISON)
+        elif _is_evaluation(folder) and not RunFolder(folder).manifest.exists():
+            evaluations.append(folder)
         else:
             run_folders += _run_folders(path)
     for folder in run_folders:
         comparisons += [file for file in sorted(folder.glob(f"*/{COMPARISON}")) if file not in comparisons]
-    return run_folders, comparisons
+        candidates = [folder, *sorted(file.parent for file in folder.glob(f"*/{evaluation.RESULTS}"))]
+        evaluations += [inner for inner in candidates if _is_evaluation(inner) and inner not in evaluations]
+    return run_folders, comparisons, evaluations
+
+
+def _is_evaluation(folder: Path) -> bool:
+    return evaluation.is_results_file(folder / evaluation.RESULTS)
 
 
 def _run_folders(path: str) -> list[Path]:
@@ -177,8 +152,8 @@ def _is_report(page: Path) -> bool:
     with page.open("rb") as file:
         start = file.read(1 << 16)
     summary_header = "".join(tag("th", cell) for cell in _SUMMARY_HEADER[:3])
-    comparison_title = tag("h1", _COMPARISON_TITLE)
-    return is_dinotrain_page(start) and (summary_header.encode() in start or comparison_title.encode() in start)
+    marks = [summary_header, tag("h1", _COMPARISON_TITLE), tag("h1", evaluation.TITLE)]
+    return is_dinotrain_page(start) and any(mark.encode() in start for mark in marks)
 
 
 def _summary_table(runs: list[_Run]) -> Html:
@@ -228,25 +203,22 @@ def _lineage_section(runs: list[_Run]) -> list[Html]:
 
 def _chart_sections(runs: list[_Run]) -> list[Html]:
     recorded = dict.fromkeys(chain.from_iterable(run.curves for run in runs))
-    sections = dict(SECTIONS)
-    for title, prefixes in _SECTIONS_BY_PREFIX.items():
-        sections[title] = tuple(metric for metric in recorded if metric.startswith(prefixes))
     legend = [run.name for run in runs]
     restarts = []
     for number, run in enumerate(runs):
         restarts += [(number, step) for step in run.restarts]
 
     parts = []
-    for title, metrics in sections.items():
+    for section in SECTIONS:
         charts = []
-        for metric in metrics:
+        for metric, title in section.charted(recorded).items():
             lines = {number: run.points(metric) for number, run in enumerate(runs)}
-            charts.append(chart(metric, lines, restarts, legend))
+            charts.append(chart(title, lines, restarts, legend, metric))
         if not any(charts):
             continue
-        parts.append(tag("h2", title))
-        if title in _SECTION_NOTES:
-            parts.append(tag("p", _SECTION_NOTES[title]))
+        parts.append(tag("h2", section.heading))
+        if section.note:
+            parts.append(tag("p", section.note))
         parts += charts
     return parts
 
