@@ -97,6 +97,7 @@ def _metadata(stored: StoredBackbone, head: StoredHead | None) -> dict[str, Any]
     preprocessing: dict[str, Any] = {
         "image_size": stored.image_size,
         "crop_share": head.viewing.share if head else CROP_SHARE,
+        "crop_rounds_down": stored.crop_rounds_down,
         "interpolation": "bicubic",
         "mean": None if stored.standardises else stored.mean,
         "std": None if stored.standardises else stored.std,

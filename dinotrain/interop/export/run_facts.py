@@ -1,4 +1,4 @@
-"""What a model card says about the run that made the model: its scores, the data behind them, and its image sizes."""
+"""What a model card says about the run and the evaluation behind a model: scores, the data behind them, and sizes."""
 
 from collections import defaultdict
 from pathlib import Path, PurePosixPath
@@ -8,11 +8,13 @@ from dinotrain.config.schema.data import DATASET_PREFIX
 from dinotrain.config.schema.training import Config
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
 from dinotrain.errors import UserError
+from dinotrain.report.evaluation import FORMAT, RESULTS, is_results_file
 from dinotrain.report.verdict import Verdict, name_start
 from dinotrain.runs.folder import RunFolder, enclosing_run
 from dinotrain.runs.records import iter_records
 from dinotrain.runs.remote import fetch
 from dinotrain.runs.verdicts import read_verdicts
+from dinotrain.utils.files import read_manifest
 from dinotrain.utils.url_secrets import without_secrets
 from dinotrain.weights.stored_backbone import StoredBackbone
 
@@ -46,7 +48,17 @@ def read_run_facts(model: Path, stored: StoredBackbone, network: str) -> RunFact
 
 
 def read_head_scores(folder: Path) -> list[str]:
-    return []
+    """The scores of the head that the evaluation in `folder` has kept."""
+    if not is_results_file(folder / RESULTS):
+        return []
+    results = read_manifest(folder / RESULTS, FORMAT)
+    if not results.get("head"):
+        return []
+    figures = "; ".join(f"{name}: {value:.4g}" for name, value in results["head"].items())
+    train = _public_name(results["data"]["train"])
+    if val := results["data"]["val"]:
+        return [f"{figures}. Data: {_public_name(val)}, with the head fitted to {train}."]
+    return [f"{figures}. Data: held-out images of {train}."]
 
 
 def _describe_sizes(config: Config, stored: StoredBackbone) -> list[str]:
