@@ -214,7 +214,10 @@ def write_folder(
         "checksums": {name: _file_checksum(folder / name) for name in files},
     }
     if classifier:
-        manifest["classifier"] = {"layer": classifier.layout.layer, "backbone_prefix": classifier.layout.backbone_prefix}
+        manifest["classifier"] = {
+            "layer": classifier.layout.layer,
+            "backbone_prefix": classifier.layout.backbone_prefix,
+        }
     manifest["checksum"] = manifest_checksum({"format": FORMAT, **manifest})
     write_manifest(folder / MANIFEST, FORMAT, manifest)
     return layout

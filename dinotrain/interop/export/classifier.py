@@ -21,7 +21,7 @@ _PROBLEM_TYPES = {
 
 def library_classifier(head: StoredHead, spec: BackboneSpec, format_name: str) -> Classifier:
     if obstacle := _obstacle(head, spec, format_name):
-        raise UserError(f"format={format_name} cannot hold this head: {obstacle}; {_advice(head, spec)}")
+        raise UserError(f"format={format_name} cannot hold this head: {obstacle}; {_advice(head, spec, format_name)}")
     module = head.module
     layout = classifier_layout(spec, format_name)
     assert isinstance(module, LinearHead) and layout
@@ -60,13 +60,13 @@ def _obstacle(head: StoredHead, spec: BackboneSpec, format_name: str) -> str | N
     return None
 
 
-def _advice(head: StoredHead, spec: BackboneSpec) -> str:
+def _advice(head: StoredHead, spec: BackboneSpec, wanted_format: str) -> str:
     formats = [name for name in _LIBRARIES if not _obstacle(head, spec, name)]
     advice = "use " + " or ".join(f"format={name}" for name in [*formats, "onnx"])
     if formats or isinstance(head.module, DenseHead):
         return advice
-    for name in _LIBRARIES:
-        if _has_classifier(spec, name):
+    for name in (wanted_format, *_LIBRARIES):
+        if name in _LIBRARIES and _has_classifier(spec, name):
             return f"{advice}, or evaluate with task=logistic and export that head with format={name}"
     return advice
 

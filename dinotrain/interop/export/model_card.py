@@ -201,6 +201,7 @@ def _licence_description(licences: list[str]) -> str:
 
 def _escape(text: str) -> str:
     """Makes a single line in which neither HTML nor Markdown takes effect."""
+    text = text.encode(errors="backslashreplace").decode()  # A class named after a folder need not be valid text.
     line = html.escape(" ".join(text.split()), quote=False)
     # An underscore within a word has no effect.
     return re.sub(r"([\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", line)

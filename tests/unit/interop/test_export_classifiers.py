@@ -132,6 +132,13 @@ def test_a_classifier_with_wrong_logits_is_not_kept(max_library_bytes, tmp_path,
     assert "logits differ" in capsys.readouterr().err and not (tmp_path / "wrong").exists()
 
 
+def test_a_class_name_that_is_no_valid_text_does_not_stop_the_card(tmp_path):
+    head = linear_head(32)
+    head.names[0] = "caf\udce9"  # from a folder whose name is in Latin-1
+    folder, _ = store_head(tmp_path, TABLE, head)
+    assert r"caf\\udce9" in (export(folder, tmp_path / "out") / "README.md").read_text()
+
+
 def test_base_model_is_the_hub_id_behind_a_run(mirror, name, train, tmp_path):
     (mirror.root / mirror.main / "README.md").unlink()  # Without a licence, only the cache shows that it is an id.
     run = train("run", f"init.weights={name}", "model.patch_size=8", "run.steps=1", recipe="dinov2_vitg14")
