@@ -63,7 +63,7 @@ MISTAKES = {
     "embed model=empty data.path={photos} out=features": "is not a backbone folder",
     "embed model=run data.path={photos} out=notes.txt": "notes.txt",
     "curate model=run data.path={photos} size=-1 out=curated": "at least 1",
-    "export model=run out=exported format=onnx": "one of huggingface",
+    "export model=run out=exported format=tflite": "one of huggingface",
     "export model=run/backbone out=exported network=student": "needs a checkpoint",
     "visualize task=pca model=run data.path=absent.jpg": "does not exist",
 }
