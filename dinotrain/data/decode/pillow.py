@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, PngImagePlugin
+from PIL import ExifTags, Image, ImageFile, JpegImagePlugin, PngImagePlugin
 
 from dinotrain.data.decode.deep_colour import read_deep_colour
 from dinotrain.data.decode.pixels import Decoding, Stored
@@ -19,15 +19,16 @@ from dinotrain.data.file_types import check_pixels
 # Pillow's other readers start external programs, delegate to any reader, or only recognise a file. Formats without a
 # signature come last.
 _FORMATS = (
-    "JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000", "QOI", "PSD", "SGI", "SUN", "DDS", "BLP",
+    "PNG", "WEBP", "BMP", "TIFF", "GIF", "PPM", "AVIF", "JPEG2000", "QOI", "PSD", "SGI", "SUN", "DDS", "BLP",
     "ICNS", "ICO", "CUR", "DCX", "PCX", "MSP", "XBM", "XPM", "FITS", "DIB", "IM", "TGA",
 )  # fmt: skip
 # The suffix of any other format is its name.
-_SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "TIFF": ".tif", "JPEG2000": ".jp2", "SUN": ".ras"}
+_SUFFIXES = {"JPEG": ".jpg", "TIFF": ".tif", "JPEG2000": ".jp2", "SUN": ".ras"}
 # The mode in which an image of each mode is read. Any other mode is converted to RGB.
 _READ_MODES = {"1": "L", "L": "L", "LA": "LA", "F": "F", "P": "RGBA", "PA": "RGBA", "RGBA": "RGBA"}
 _ICON_SIGNATURES = (b"\0\0\1\0", b"icns")
 _PNG_WIDTH_AND_HEIGHT = re.compile(rb"\x89PNG\r\n\x1a\n....IHDR(....)(....)", re.DOTALL)
+_JPEG_START = b"\xff\xd8\xff"
 _JPEG_END = b"\xff\xd9"
 
 
@@ -36,10 +37,21 @@ def read_with_pillow(data: bytes, decoding: Decoding) -> tuple[Stored, int]:
     if data.startswith(_ICON_SIGNATURES):  # merely opening an icon decodes the PNGs inside it
         for width, height in _PNG_WIDTH_AND_HEIGHT.findall(data):
             check_pixels(int.from_bytes(height), int.from_bytes(width), 1, decoding.max_pixels)
-    with limits_lifted(), Image.open(io.BytesIO(data), formats=_available_formats()) as image:
+    with limits_lifted(), _open(data) as image:
         check_pixels(image.height, image.width, 1, decoding.max_pixels)
         stored = read_deep_colour(image, data) or _read_pixels(image, data, decoding)
         return stored, _exif_orientation(image)
+
+
+class _JpegFile(JpegImagePlugin.JpegImageFile):
+    def _read_dpi_from_exif(self) -> None:
+        """The resolution is not needed, and Pillow 13.1 refuses the whole file if that tag is cut short."""
+
+
+def _open(data: bytes) -> ImageFile.ImageFile:
+    if data.startswith(_JPEG_START):
+        return _JpegFile(io.BytesIO(data))
+    return Image.open(io.BytesIO(data), formats=_available_formats())
 
 
 def _read_pixels(image: ImageFile.ImageFile, data: bytes, decoding: Decoding) -> Stored:

@@ -167,6 +167,12 @@ def test_a_colour_jpeg_is_turned_upright(orientation):
     assert np.array_equal(decoder.decode(data, Decoding()), ImageOps.exif_transpose(Image.open(io.BytesIO(data))))
 
 
+def test_a_jpeg_with_several_pictures_gives_the_first():
+    first, second = (Image.open(io.BytesIO(noisy_jpeg(size))) for size in ((24, 17), (9, 8)))
+    first.save(file := io.BytesIO(), "MPO", save_all=True, append_images=[second])
+    assert np.array_equal(decoder.decode(file.getvalue(), Decoding()), Image.open(file))
+
+
 def save_turned(path, orientation):
     exif = Image.Exif()
     exif.update({0x0112: orientation, 0x010F: "maker", 0x011A: 72.0})
