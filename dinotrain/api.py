@@ -102,7 +102,7 @@ def predict(*overrides: str, **settings: Any) -> Path:
 
 def search(*overrides: str, **settings: Any) -> Path:
     """Find the nearest images among features from `embed`, as `dinotrain search` does, and return the table's path."""
-    from dinotrain.retrieval.command import search as run_search
+    from dinotrain.similarity_search.command import search as run_search
 
     with _command(SearchSettings, overrides, settings) as resolved:
         run_search(resolved)

@@ -33,8 +33,8 @@ from dinotrain.curate.vectors import at_unit_length
 from dinotrain.inference.embeddings.finished import open_features
 from dinotrain.inference.embeddings.folder import FORMAT, MANIFEST, Embeddings
 from dinotrain.inference.embeddings.loading import load_features
-from dinotrain.search.index import FOLDER
-from dinotrain.search.searcher import Searcher
+from dinotrain.similarity_search.index import FOLDER
+from dinotrain.similarity_search.searcher import Searcher
 from dinotrain.utils.files import write_manifest
 
 K = 10

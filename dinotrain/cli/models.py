@@ -25,7 +25,7 @@ def run_predict(settings: PredictSettings, invocation: Invocation) -> None:
 
 
 def run_search(settings: SearchSettings, invocation: Invocation) -> None:
-    from dinotrain.search.command import search
+    from dinotrain.similarity_search.command import search
 
     search(settings)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dinotrain.config.schema.inference import EvalSettings
+from dinotrain.data.folders.dinotrain_outputs import RESULTS
 from dinotrain.distributed.calls import on_main_rank_patiently
 from dinotrain.distributed.ranks import World
 from dinotrain.errors import UserError
@@ -18,7 +19,7 @@ from dinotrain.eval.verdict.models import compare_folders, gives_verdict, say_no
 from dinotrain.inference.features import say, stored_steps
 from dinotrain.inference.reader_settings import data_settings_for_comparison
 from dinotrain.report.comparison_table import COMPARISON, FORMAT, as_lines
-from dinotrain.report.evaluation import RESULTS, format_main_scores
+from dinotrain.report.evaluation import format_main_scores
 from dinotrain.runs.folder import RunFolder
 from dinotrain.runs.remote import located, with_urls
 from dinotrain.utils.files import fresh_staging_folder, publish_folder, read_manifest, staging_path, write_manifest

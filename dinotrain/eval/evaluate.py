@@ -11,6 +11,7 @@ from typing import Any
 
 from dinotrain.config.schema.data import SourceConfig
 from dinotrain.config.schema.inference import FROZEN_TASKS, EvalSettings
+from dinotrain.data.folders.dinotrain_outputs import RESULTS
 from dinotrain.distributed.calls import on_all_ranks, on_main_rank, on_main_rank_patiently
 from dinotrain.distributed.ranks import is_main
 from dinotrain.errors import UserError
@@ -44,7 +45,7 @@ from dinotrain.inference.features import Inference, inference, say, shared_proce
 from dinotrain.inference.heads.dense import dense_spec
 from dinotrain.inference.heads.folder import has_head
 from dinotrain.inference.saved_progress import PROGRESS_FOLDER, SavedProgress
-from dinotrain.report.evaluation import FORMAT, RESULTS, describe_head, format_main_scores, write_evaluation_page
+from dinotrain.report.evaluation import FORMAT, describe_head, format_main_scores, write_evaluation_page
 from dinotrain.report.verdict import Verdict
 from dinotrain.runs.lock import lock_folder
 from dinotrain.utils.files import read_manifest, refuse_dangling_link, write_manifest

@@ -10,13 +10,14 @@ import numpy as np
 
 from dinotrain.config.fields import format_value
 from dinotrain.config.schema.inference import EvalSettings
+from dinotrain.data.folders.dinotrain_outputs import RESULTS
 from dinotrain.data.identity.files import digest_files
 from dinotrain.data.identity.record import Identity, digest_values, first_of_group, identify
 from dinotrain.errors import UserError
 from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.datasets.pairs import Pair
 from dinotrain.legacy.results import difference_from_old_results
-from dinotrain.report.evaluation import FORMAT, RESULTS, is_results_file
+from dinotrain.report.evaluation import FORMAT, is_results_file
 from dinotrain.utils.files import read_manifest
 from dinotrain.weights.loaded import are_other_modules
 

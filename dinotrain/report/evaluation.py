@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from dinotrain.data.folders.dinotrain_outputs import RESULTS
+from dinotrain.inference.predictions.manifest import PREDICTIONS_FORMAT, PREDICTIONS_MANIFEST
 from dinotrain.report.confusion import confusion_table, label_table
 from dinotrain.report.page import Html, is_dinotrain_page, picture, swatch, table, tag, write_page
 from dinotrain.report.verdict import Verdict
@@ -14,10 +16,7 @@ from dinotrain.utils.files import read_manifest
 from dinotrain.utils.url_secrets import without_secrets
 
 FORMAT = 2
-RESULTS = "results.json"
 PREDICTIONS = "predictions"  # the folder of an evaluation's predicted masks or depths, and of its examples
-PREDICTIONS_FORMAT = 1
-PREDICTIONS_MANIFEST = "predictions.json"  # in that folder, and in the one that `predict` writes
 TITLE = "Evaluation"
 _PAGE = "report.html"
 _REQUIRED_ENTRIES = {"format", "task", "model", "step", "data", "settings"}

@@ -1,6 +1,7 @@
 """The Python functions take loaded backbones and lists of paths, and refuse every other object."""
 
 import copy
+import csv
 import json
 import pickle
 import shutil
@@ -15,6 +16,7 @@ from torch import nn
 
 import dinotrain
 from dinotrain import UserError
+from dinotrain.cli.entry import main
 from dinotrain.config.schema.data import FolderConfig, SourceConfig
 from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.path_lists import PathList
@@ -82,6 +84,23 @@ def test_modules_are_compared_with_paths(model, backbone, photos, tmp_path):
     of_path, of_module = table["models"]
     assert of_module["name"].startswith("loaded:")
     assert of_path["scores"] == of_module["scores"]
+
+
+def test_a_module_searches_the_features_of_a_list(backbone, model, paths, tmp_path, capsys):
+    pool = dinotrain.embed(model=backbone, data=paths, out=tmp_path / "pool")
+    hits = dinotrain.search(model=backbone, pool=pool, data=paths[3:5], k=1, out=tmp_path / "hits.csv")
+    with hits.open() as table:
+        nearest = [row["key"] for row in csv.DictReader(table)]
+    assert nearest == list(dinotrain.load_features(pool).keys[3:5])
+
+    drawing = f"visualize task=neighbours model={model} pool={pool} data.path={paths[0]} out={tmp_path / 'near.png'}"
+    assert main(drawing.split()) == 2
+    assert "was made from a list of paths in Python" in capsys.readouterr().err
+
+    with torch.no_grad():
+        backbone.blocks[1].ffn.up.weight[3, 5] += 1
+    with pytest.raises(UserError, match="features of another model"):
+        dinotrain.search(model=backbone, pool=pool, data=paths[3:5], out=hits)
 
 
 CHANGES = {

@@ -17,6 +17,7 @@ OUR_MANIFESTS = {
     "predictions.json": "predictions",
     "curation.json": "the work of a curation",
 }
+RESULTS = "results.json"  # of `eval`
 PICTURE_NAMES = ("batch.png", "pca.png", "attention.png", "similarity.png", "neighbours.png")  # of `visualize`
 PICTURE_MARK = "drawn by dinotrain visualize"
 _FEATURE_FILE = re.compile(r"(?:^|/)(?:\w+-\d{6}|pooled|pooled_keys)\.npy$")

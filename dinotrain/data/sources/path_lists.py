@@ -85,9 +85,13 @@ class PathList:
         return replace(self, root=root, names=[f"{prefix}/{name}" for name in self.names])
 
 
+def is_path_list(path: str) -> bool:
+    return _NAME.fullmatch(path) is not None
+
+
 def path_list(path: str) -> PathList | None:
     """The list that a setting's value names, or None for an ordinary path."""
-    if not _NAME.fullmatch(path):
+    if not is_path_list(path):
         return None
     paths = held(path)
     if paths is None:

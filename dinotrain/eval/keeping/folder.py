@@ -16,8 +16,9 @@ from dinotrain.inference.heads.backbone_reference import BackboneReference
 from dinotrain.inference.heads.dense import DenseHead
 from dinotrain.inference.heads.folder import MANIFEST, TENSORS, StoredHead, has_head, write_head
 from dinotrain.inference.heads.image_level import ImageHead
+from dinotrain.inference.predictions.manifest import PREDICTIONS_FORMAT, PREDICTIONS_MANIFEST
 from dinotrain.inference.predictions.table import TABLE
-from dinotrain.report.evaluation import PREDICTIONS, PREDICTIONS_FORMAT, PREDICTIONS_MANIFEST
+from dinotrain.report.evaluation import PREDICTIONS
 from dinotrain.utils.files import fresh_staging_folder, publish_folder, staging_path, write_manifest
 from dinotrain.utils.spreadsheets import write_csv
 from dinotrain.weights.backbone import open_backbone

@@ -9,6 +9,7 @@ from dinotrain.config.schema.data import READING, SourceConfig
 from dinotrain.data.errors import MissingData
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.opening import open_source
+from dinotrain.data.sources.path_lists import is_path_list
 from dinotrain.data.sources.selection_folder import portable_path
 from dinotrain.data.sources.unwrapping import reading_of
 from dinotrain.distributed.calls import on_main_rank_patiently
@@ -29,7 +30,7 @@ def describe_origin(run: Inference, source: Source) -> dict[str, Any]:
         "crop_share": run.viewing.share,
         "max_pixels": run.viewing.max_pixels,
         "as_trained": run.settings.as_trained,
-        "source": portable_path(path),
+        "source": path if is_path_list(path) else portable_path(path),
         "reading": {section: asdict(getattr(data, section)) for section in READING},
         "windows_and_scales": asdict(reading_of(source)),
     }
@@ -52,6 +53,11 @@ def reopen_images(run: Inference, features: FinishedFeatures) -> Source:
     if "source" not in features.manifest:
         raise UserError(f"{features.given} is from an older dinotrain, and does not name its images. {HOW_TO_RECORD}")
     path = features.manifest["source"]
+    if is_path_list(path):
+        raise UserError(
+            f"{features.given} was made from a list of paths in Python, which is not stored. To draw its images, "
+            "embed a folder or a file that lists them"
+        )
     settings = recorded_settings(features)
     settings.cache_gib = run.settings.data.cache_gib
 

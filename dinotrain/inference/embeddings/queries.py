@@ -16,6 +16,7 @@ from dinotrain.inference.embeddings.finished import FinishedFeatures
 from dinotrain.inference.embeddings.origin import HOW_TO_RECORD, recorded_reading, recorded_settings
 from dinotrain.inference.features import Inference, inference, say
 from dinotrain.inference.reader_settings import inherited_overrides, lacks_window
+from dinotrain.weights.loaded import are_other_modules
 from dinotrain.weights.stored_backbone import StoredBackbone
 
 
@@ -62,6 +63,8 @@ def _data_settings_for_pool(settings: InferenceSettings, pool: FinishedFeatures)
 
 def _check_model(run: Inference, pool: FinishedFeatures) -> None:
     manifest = pool.manifest
+    if are_other_modules(manifest["model"], run.settings.model):
+        raise _other_model(pool)
     if run.identity() == manifest["weights"]:
         return
 
@@ -78,14 +81,18 @@ def _check_model(run: Inference, pool: FinishedFeatures) -> None:
         given = _view_overrides(run)
         needed = " ".join(override for override in _view_overrides(as_pool) if override not in given)
         raise UserError(f"{pool.given} was embedded with {needed}; give the same for the queries")
+    raise _other_model(pool)
 
+
+def _other_model(pool: FinishedFeatures) -> UserError:
+    manifest = pool.manifest
     what = "another model"
     if "crop_share" not in manifest:  # An older release did not record these settings.
         what += ", crop_share, as_trained or data.max_pixels"
     origin = f"model={manifest['model']} network={manifest.get('network')}"
     if manifest.get("step") is not None:
         origin += f", at step {manifest['step']}"
-    raise UserError(f"{pool.given} holds features of {what} ({origin}); give that one, or embed the pool with this one")
+    return UserError(f"{pool.given} holds features of {what} ({origin}); give that one, or embed the pool again")
 
 
 def _view_overrides(run: Inference) -> list[str]:

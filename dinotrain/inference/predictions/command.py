@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dinotrain.config.schema.inference import PredictSettings
-from dinotrain.data.folders.dinotrain_outputs import check_empty, output_kind
+from dinotrain.data.folders.dinotrain_outputs import RESULTS, check_empty, output_kind
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.indices import evenly_spaced
 from dinotrain.distributed.calls import on_all_ranks, on_main_rank_patiently
@@ -27,9 +27,9 @@ from dinotrain.inference.maps.writing import has_tiles
 from dinotrain.inference.pooling import pool_column
 from dinotrain.inference.predictions import outputs
 from dinotrain.inference.predictions.jobs import DenseJob, ImageLevelJob
+from dinotrain.inference.predictions.manifest import PREDICTIONS_FORMAT, PREDICTIONS_MANIFEST
 from dinotrain.inference.predictions.pixel_files import PixelFiles
 from dinotrain.inference.predictions.table import TABLE
-from dinotrain.report.evaluation import PREDICTIONS_FORMAT, PREDICTIONS_MANIFEST, RESULTS
 from dinotrain.runs.lock import lock_folder
 from dinotrain.utils.files import read_manifest, write_manifest
 from dinotrain.weights.backbone import resolve_on_main_rank

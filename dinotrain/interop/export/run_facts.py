@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from dinotrain.config.schema.data import DATASET_PREFIX
 from dinotrain.config.schema.training import Config
+from dinotrain.data.folders.dinotrain_outputs import RESULTS
 from dinotrain.data.sources.sample import SAMPLE_TEST, SAMPLE_TRAIN
 from dinotrain.errors import UserError
-from dinotrain.report.evaluation import FORMAT, RESULTS, is_results_file
+from dinotrain.report.evaluation import FORMAT, is_results_file
 from dinotrain.report.verdict import Verdict, name_start
 from dinotrain.runs.folder import RunFolder, enclosing_run
 from dinotrain.runs.records import iter_records

@@ -7,8 +7,8 @@ import numpy as np
 
 from dinotrain.cli.entry import main
 from dinotrain.inference.embeddings.loading import load_features
-from dinotrain.search.index import FOLDER
-from dinotrain.search.searcher import MIN_INDEXED_IMAGES, MIN_INDEXED_QUERIES
+from dinotrain.similarity_search.index import FOLDER
+from dinotrain.similarity_search.searcher import MIN_INDEXED_IMAGES, MIN_INDEXED_QUERIES
 from tests.support.backbones import SPECS, source
 from tests.support.field_files import noise, write_hdf5
 from tests.support.processes import torchrun

@@ -118,7 +118,7 @@ def test_an_array_becomes_the_file_that_its_library_writes(monkeypatch, dtype, c
         read.append(read_stored(tiff.getvalue(), Decoding()))
         assert (read[-1].values == pixels).all() and read[-1].values.dtype.isnative
         monkeypatch.setattr(tifffile, "TiffFile", None)  # the second file of a shape is not parsed
-    assert read[0][1:] == read[1][1:] == (".tif", False, 1, channels == 3)
+    assert read[0][1:] == read[1][1:] == (".tif", False, 1, channels == 3, None)
     with pytest.raises(UnreadableImage, match="max_pixels"):
         read_stored(tiff.getvalue(), Decoding(max_pixels=29))
 

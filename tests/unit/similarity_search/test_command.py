@@ -12,7 +12,7 @@ from dinotrain.cli.entry import main
 from dinotrain.curate.vectors import at_unit_length
 from dinotrain.errors import UserError
 from dinotrain.inference.embeddings.loading import load_features
-from dinotrain.search import command
+from dinotrain.similarity_search import command
 from dinotrain.utils.url_secrets import VARIABLE
 from tests.support.backbones import SPECS, source
 from tests.support.field_files import noise, write_nifti, write_slide

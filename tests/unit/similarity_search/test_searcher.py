@@ -11,8 +11,8 @@ from benchmarks.speed.search import clustered, other_topics, unclustered
 from dinotrain.curate import cells
 from dinotrain.curate.vectors import at_unit_length
 from dinotrain.inference.embeddings.finished import open_features
-from dinotrain.search import index, searcher
-from dinotrain.search.searcher import MIN_INDEXED_QUERIES, Searcher
+from dinotrain.similarity_search import index, searcher
+from dinotrain.similarity_search.searcher import MIN_INDEXED_QUERIES, Searcher
 from tests.support.stored_features import write_features
 
 DIM = 16

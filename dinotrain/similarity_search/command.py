@@ -17,8 +17,8 @@ from dinotrain.errors import UserError, warning
 from dinotrain.inference.embeddings.finished import open_features
 from dinotrain.inference.embeddings.queries import open_queries
 from dinotrain.inference.features import Inference, say
-from dinotrain.search.searcher import Searcher
-from dinotrain.search.table import COLUMNS, Hit, hit_rows, table_path
+from dinotrain.similarity_search.searcher import Searcher
+from dinotrain.similarity_search.table import COLUMNS, Hit, hit_rows, table_path
 from dinotrain.utils.spreadsheets import write_csv
 
 # These bound the memory. Each group of queries costs one or two passes over the pool.

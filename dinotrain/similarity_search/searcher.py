@@ -9,8 +9,8 @@ from dinotrain.curate.cells import Cells
 from dinotrain.distributed.calls import on_main_rank
 from dinotrain.inference.embeddings.exact_search import search_exactly
 from dinotrain.inference.embeddings.finished import FinishedFeatures
-from dinotrain.search.index import open_index
-from dinotrain.search.probing import SAMPLE_SIZE, measure_probes, search_cells, share_probed
+from dinotrain.similarity_search.index import open_index
+from dinotrain.similarity_search.probing import SAMPLE_SIZE, measure_probes, search_cells, share_probed
 
 MIN_INDEXED_IMAGES = 100_000
 # Measuring recall is itself an exact search of a sample, so the index saves nothing on a few queries.
