@@ -82,7 +82,7 @@ def write_pool(folder: Path, draw: Draw, count: int, dim: int) -> None:
 
 
 def search_with_faiss(pool: Path, queries: np.ndarray) -> np.ndarray:
-    features = load_features(pool).features
+    features = load_features(str(pool)).features
     faiss.normalize_L2(features)
     _, rows = faiss.knn(at_unit_length(queries), features, K, faiss.METRIC_INNER_PRODUCT)
     return rows

@@ -120,6 +120,8 @@ def _check(settings: EvalSettings, out: Path) -> None:
     check_settings(settings, out)
     if keeps_head(settings):
         check_names_are_free(out)
+    elif has_head(out):
+        raise UserError(f"out={out} holds a head, and this evaluation keeps none to replace it; choose another folder")
 
 
 def _check_image_sets(settings: EvalSettings) -> None:
@@ -166,6 +168,7 @@ def _describe_inputs(run: Inference, settings: EvalSettings, train: ImageSet, va
         "task": settings.task,
         **run.describe(),
         "weights": run.identity(),
+        "checksum": on_main_rank_patiently(lambda: run.stored.checksum),
         "data": {"train": settings.train, "val": settings.val, "train_images": len(train), "val_images": len(val)},
         "identity": on_main_rank_patiently(identify_sets),
     }

@@ -16,10 +16,10 @@ from dinotrain.data.identity.record import Identity, digest_values, first_of_gro
 from dinotrain.errors import UserError
 from dinotrain.eval.datasets.labelled import LabelledImages
 from dinotrain.eval.datasets.pairs import Pair
+from dinotrain.inference.features import has_other_checksum
 from dinotrain.legacy.results import difference_from_old_results
 from dinotrain.report.evaluation import FORMAT, is_results_file
 from dinotrain.utils.files import read_manifest
-from dinotrain.weights.loaded import are_other_modules
 
 ImageSet = LabelledImages | list[Pair]
 
@@ -96,7 +96,7 @@ def check_same_inputs(header: dict[str, Any], sets: Sequence[ImageSet], out: Pat
         return
     model_key = "weights" if "weights" in stored else "model"  # An older file has only the model's path.
     differs = any(stored.get(key) != header[key] for key in (model_key, "step", "image_size"))
-    if differs or are_other_modules(stored["model"], header["model"]):
+    if differs or has_other_checksum(stored, header["checksum"]):
         model = f"model={stored['model']} at step {stored['step']}, image_size={stored['image_size']}"
         raise _conflict(out, f"other weights or views ({model})")
 

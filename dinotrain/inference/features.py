@@ -223,7 +223,7 @@ class Inference:
         }
 
     def identity(self) -> str:
-        """Returns a digest of the weights and the view. It does not depend on the model's path."""
+        """Returns a digest of the view, and of a sample of the weights. It does not depend on the model's path."""
         # Stored features carry this digest, so it must not change for the options that were added later.
         view = asdict(self.viewing)
         view["unit_range"] = False
@@ -239,6 +239,11 @@ class Inference:
         for sample in self.encoder.weight_samples:
             digest.update(sample.numpy().tobytes())
         return digest.hexdigest()
+
+
+def has_other_checksum(manifest: dict[str, Any], checksum: str) -> bool:
+    """Shows the changes of weights that `Inference.identity` misses. Older releases stored no checksum."""
+    return bool(manifest.get("checksum", checksum) != checksum)
 
 
 def shared_process_group(settings: InferenceSettings) -> AbstractContextManager:

@@ -50,8 +50,12 @@ class Adapt(Model):
 
 
 def merge_lora(weight: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    """Return the weight of the plain layer that computes the same as a `LoRALinear`."""
-    return torch.addmm(weight, up, down, alpha=scale)
+    """Return the weight of the plain layer that computes the same as a `LoRALinear`.
+
+    In float32 the last bits would depend on the machine, and so would the model's checksum.
+    """
+    update = up.double() @ down.double()
+    return update.mul_(scale).add_(weight).to(weight.dtype)
 
 
 def _add_lora(layer: nn.Module, rank: int, scale: float) -> None:

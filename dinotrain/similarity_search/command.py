@@ -55,7 +55,8 @@ def search(settings: SearchSettings) -> None:
             say(warning(f"left out {unreadable.count - len(unreadable.named):,} more unreadable queries"))
         method = "exactly" if searcher.is_exact else f"with a recall of at least {settings.recall:g} on a sample"
         searched = len(queries) - unreadable.count
-        say(f"searched {len(pool):,} images for {searched:,} queries {method}; the nearest are in {out}")
+        counted = "1 query" if searched == 1 else f"{searched:,} queries"
+        say(f"searched {len(pool):,} images for {counted} {method}; the nearest are in {out}")
 
 
 def _write_table(out: Path, hits: Iterator[Hit]) -> None:

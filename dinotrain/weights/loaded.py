@@ -26,11 +26,6 @@ def is_loaded(name: str) -> bool:
     return _NAME.fullmatch(name) is not None
 
 
-def are_other_modules(name: str, other: str) -> bool:
-    """The names of modules cover all their weights, and so show changes that `Inference.identity` may miss."""
-    return is_loaded(name) and is_loaded(other) and name != other
-
-
 def open_loaded(name: str, network: str) -> StoredBackbone:
     stored = held(name)
     if stored is None:

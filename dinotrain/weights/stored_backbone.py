@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -107,17 +108,21 @@ class StoredBackbone:
             # LoRA leaves every vector as it was, and changes the projections to queries and values.
             qkv = self.get(f"blocks.{self.spec.blocks - 1}.attn.qkv.weight").detach()
             query_and_value_rows = qkv[[0, -1]]
-            # Machines differ in the last bits of an update that they merge, and rounding hides nearly all of that.
+            # Older releases merged that update in float32, with other last bits. Rounding hides nearly all of that.
             digest.update(query_and_value_rows.bfloat16().float().numpy().tobytes())
         return digest.hexdigest()
 
+    @cached_property
     def checksum(self) -> str:
         """A digest of all weights that inference uses, in float32. It does not depend on the files' layout."""
         digest = hashlib.sha256()
         for name in sorted(shapes_of(self.spec)):
-            if name != "mask_token" and not name.startswith("local_norm."):
-                values = self.get(name).detach().float() + 0.0  # The sum turns -0.0, which some layouts lose, into 0.0.
-                digest.update(values.contiguous().numpy().data)
+            if name == "mask_token" or name.startswith("local_norm."):
+                continue
+            values = self.get(name).detach().float() + 0.0  # The sum turns -0.0, which some layouts lose, into 0.0.
+            if name.endswith("attn.qkv.bias") and self.spec.qkv_bias == "masked_key":
+                values[self.spec.dim : 2 * self.spec.dim] = 0
+            digest.update(values.contiguous().numpy().data)
         return digest.hexdigest()
 
     def pixel_entries(self) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from dinotrain.config.schema.data import FolderConfig, SourceConfig
 from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.path_lists import PathList
 from dinotrain.utils.in_memory import held_names
+from tests.support.backbones import SPECS, source
 from tests.support.field_files import noise, write_dicom, write_hdf5, write_nifti, write_zarr
 
 
@@ -101,6 +102,31 @@ def test_a_module_searches_the_features_of_a_list(backbone, model, paths, tmp_pa
         backbone.blocks[1].ffn.up.weight[3, 5] += 1
     with pytest.raises(UserError, match="features of another model"):
         dinotrain.search(model=backbone, pool=pool, data=paths[3:5], out=hits)
+
+
+def test_a_change_of_any_weight_makes_another_model(model, backbone, photos, tmp_path):
+    pool = dinotrain.embed(model=model, data=photos, out=tmp_path / "pool")
+    scoring = {"train": photos, "holdout": 0.5, "k": [1], "out": tmp_path / "scores"}
+    dinotrain.evaluate(model=model, **scoring)
+    with torch.no_grad():
+        backbone.blocks[1].ffn.up.weight[-1, -1] += 1
+    changed = dinotrain.export(model=backbone, format="official", out=tmp_path / "changed")
+
+    with pytest.raises(UserError, match="another model"):
+        dinotrain.search(model=changed, pool=pool, data=photos, out=tmp_path / "hits.csv")
+    with pytest.raises(UserError, match="another model"):
+        dinotrain.embed(model=changed, data=photos, out=pool)
+    with pytest.raises(UserError, match="other weights"):
+        dinotrain.evaluate(model=changed, **scoring)
+
+
+def test_an_export_searches_the_pool_of_its_source(photos, tmp_path):
+    model = source(SPECS["v1"], tmp_path / "model")
+    pool = dinotrain.embed(model=model, data=photos, out=tmp_path / "pool")
+    exported = dinotrain.export(model=model, out=tmp_path / "exported")
+    assert dinotrain.load_backbone(exported).crop_rounds_down != dinotrain.load_backbone(model).crop_rounds_down
+    expected = dinotrain.search(model=model, pool=pool, data=photos, out=tmp_path / "a.csv").read_text()
+    assert dinotrain.search(model=exported, pool=pool, data=photos, out=tmp_path / "b.csv").read_text() == expected
 
 
 CHANGES = {

@@ -59,6 +59,7 @@ def describe_dense(
         scores={metric: scores[metric]},
         mistakes=[example(number) for number in worst_first[:_EXAMPLES]],
         typical=[example(number) for number in typical],
+        files=[files.name(number, key) for number, key in enumerate(keys)],
     )
     if isinstance(head, SegmentationHead) and predictions.confusion is not None:
         confusion = predictions.confusion

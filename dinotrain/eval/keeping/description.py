@@ -29,15 +29,22 @@ class Description:
     names: list[str] = field(default_factory=list)  # of the classes or labels
     confusion: list[list[int]] = field(default_factory=list)  # [true class, predicted class, count], without zeros
     label_counts: list[list[int]] = field(default_factory=list)  # for each label: [TP, FN, FP, TN]
+    files: list[str] = field(default_factory=list)  # the predicted masks or depths, within the folder
 
     def summary(self, folder: Path) -> dict[str, Any]:
         """Saves the examples' pictures within `folder`, and returns the entries of its manifest."""
+        mistakes = _save_examples(folder, "mistake", self.mistakes)
+        typical = _save_examples(folder, "typical", self.typical)
+        files = list(self.files)
+        for example in mistakes + typical:
+            files += example["pictures"].values()
         return {
             "names": self.names,
             "confusion": self.confusion,
             "label_counts": self.label_counts,
-            "mistakes": _save_examples(folder, "mistake", self.mistakes),
-            "typical": _save_examples(folder, "typical", self.typical),
+            "mistakes": mistakes,
+            "typical": typical,
+            "files": files,
         }
 
 

@@ -8,18 +8,19 @@ from typing import Any
 from dinotrain.config.schema.inference import EvalSettings
 from dinotrain.errors import UserError
 from dinotrain.eval.keeping.dense import describe_dense
+from dinotrain.eval.keeping.description import Description
 from dinotrain.eval.keeping.image_level import describe_image_level
 from dinotrain.eval.probes.finetune import FINETUNED
 from dinotrain.eval.probes.result import DensePredictions, TaskResult
 from dinotrain.inference.features import Inference
 from dinotrain.inference.heads.backbone_reference import BackboneReference
-from dinotrain.inference.heads.dense import DenseHead
+from dinotrain.inference.heads.dense import DenseHead, DepthHead
 from dinotrain.inference.heads.folder import MANIFEST, TENSORS, StoredHead, has_head, write_head
 from dinotrain.inference.heads.image_level import ImageHead
 from dinotrain.inference.predictions.manifest import PREDICTIONS_FORMAT, PREDICTIONS_MANIFEST
 from dinotrain.inference.predictions.table import TABLE
 from dinotrain.report.evaluation import PREDICTIONS
-from dinotrain.utils.files import fresh_staging_folder, publish_folder, staging_path, write_manifest
+from dinotrain.utils.files import fresh_staging_folder, publish_folder, read_manifest, staging_path, write_manifest
 from dinotrain.utils.spreadsheets import write_csv
 from dinotrain.weights.backbone import open_backbone
 from dinotrain.weights.folder import write_folder
@@ -28,7 +29,6 @@ from dinotrain.weights.stored_backbone import StoredBackbone
 
 _BACKBONE_COPY = "head_backbone"  # of a module that was passed in Python, and so has no files
 _KEPT_NAMES = (MANIFEST, TENSORS, TABLE, PREDICTIONS, _BACKBONE_COPY)
-_PICTURE_SUFFIXES = (".png", ".tif")
 
 
 def keeps_head(settings: EvalSettings) -> bool:
@@ -62,7 +62,8 @@ def keep_result(
         backbone = BackboneReference.of(open_backbone(out / FINETUNED), str(out / FINETUNED), "teacher", out)
     reading = run.reading().or_else(run.stored.reading) if settings.as_trained else run.reading()
     plane = run.settings.data.scans.plane
-    write_head(out, StoredHead(settings.task, head, backbone, run.viewing, reading, plane, settings.pool))
+    image_side = predictions.image_side if isinstance(predictions, DensePredictions) else None
+    write_head(out, StoredHead(settings.task, head, backbone, run.viewing, reading, plane, settings.pool, image_side))
     if needs_copy:
         _copy_backbone(run.stored, out / _BACKBONE_COPY)
 
@@ -73,15 +74,19 @@ def keep_result(
         assert isinstance(head, ImageHead)
         description = describe_image_level(run, head, predictions)
     write_csv(out / TABLE, description.header, description.rows)
+    _replace_pictures(out / PREDICTIONS, settings.task, result, description)
+    return description.scores
 
-    folder = out / PREDICTIONS
+
+def _replace_pictures(folder: Path, task: str, result: TaskResult, description: Description) -> None:
     _remove_pictures(folder)
     folder.mkdir(exist_ok=True)
-    summary = description.summary(folder)
-    write_manifest(folder / PREDICTIONS_MANIFEST, PREDICTIONS_FORMAT, {"task": settings.task, **summary}, indent=None)
-    if isinstance(predictions, DensePredictions) and predictions.files:
-        predictions.files.move_to(folder)
-    return description.scores
+    manifest = {"task": task, **description.summary(folder)}
+    if isinstance(result.head, DepthHead):
+        manifest["depth_unit"] = result.head.unit
+    write_manifest(folder / PREDICTIONS_MANIFEST, PREDICTIONS_FORMAT, manifest, indent=None)
+    if isinstance(result.predictions, DensePredictions) and result.predictions.files:
+        result.predictions.files.move_to(folder)
 
 
 def _copy_backbone(stored: StoredBackbone, folder: Path) -> None:
@@ -91,11 +96,14 @@ def _copy_backbone(stored: StoredBackbone, folder: Path) -> None:
 
 
 def _remove_pictures(folder: Path) -> None:
-    """Removes the masks, depths and examples of an earlier evaluation."""
-    for subfolder in ("masks", "depths", "examples"):
-        for parent, _, names in os.walk(folder / subfolder, topdown=False):
-            for name in names:
-                if name.endswith(_PICTURE_SUFFIXES):
-                    Path(parent, name).unlink()
-            with suppress(OSError):  # It holds other files.
-                Path(parent).rmdir()
+    """Removes the masks, depths and examples that an earlier evaluation has listed. Users' own files stay."""
+    if not (folder / PREDICTIONS_MANIFEST).exists():
+        return
+    manifest = read_manifest(folder / PREDICTIONS_MANIFEST, PREDICTIONS_FORMAT)
+    for name in map(Path, manifest["files"]):
+        if name.is_absolute() or ".." in name.parts:
+            continue
+        (folder / name).unlink(missing_ok=True)
+        with suppress(OSError):  # A folder holds other files.
+            for parent in name.parents[:-1]:
+                (folder / parent).rmdir()

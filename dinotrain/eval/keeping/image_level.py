@@ -9,7 +9,7 @@ from dinotrain.eval.keeping.description import PICTURE_SIDE, Description, Exampl
 from dinotrain.eval.probes.result import ImagePredictions
 from dinotrain.inference.features import Inference
 from dinotrain.inference.heads.image_level import ImageHead, Output
-from dinotrain.inference.predictions.table import answer_cells
+from dinotrain.inference.predictions.table import answer_cells, answer_header
 from dinotrain.report.pictures.drawing import tile, visible
 from dinotrain.utils.spreadsheets import key_cell, name_cell
 
@@ -40,7 +40,7 @@ def _describe_classes(run: Inference, head: ImageHead, predictions: ImagePredict
     )
     pairs, counts = np.unique(np.stack([truth, predicted], 1), axis=0, return_counts=True)
     return Description(
-        header=["key", *head.columns, "truth"],
+        header=[*answer_header(head), "truth"],
         rows=rows,
         scores=_defined_scores(metrics.classification_scorer(truth, predicted), len(truth)),
         mistakes=_worst_mistakes(run, predictions, probabilities * (truth != predicted), note),
@@ -72,7 +72,7 @@ def _describe_targets(run: Inference, head: ImageHead, predictions: ImagePredict
 
     rows = ([_key_cell(predictions, row), *answers[row].tolist(), *truth[row].tolist()] for row in range(len(truth)))
     return Description(
-        header=["key", *head.columns, *(f"true_{name}" for name in head.names)],
+        header=[*answer_header(head), *(f"true_{name}" for name in head.names)],
         rows=rows,
         scores=_defined_scores(scorer, len(truth)),
         mistakes=_worst_mistakes(run, predictions, errors.max(1), note),

@@ -47,17 +47,20 @@ def predict_validation_images(
         return [read_pair(pair) for pair in val[start : start + batch_size]]
 
     image_scores = torch.zeros(len(val), dtype=torch.float64)
+    shorter_sides = torch.zeros(len(val), dtype=torch.long)
     for start, batch in zip(starts, run.load_each(read_batch, starts, "val"), strict=True):
         outputs = patch_outputs(run, head, [view for view, _ in batch])
         for row, (view, target) in enumerate(batch):
             number = start + row
             prediction = head.merge(outputs[row], view.shape[1:], target.shape).cpu()
             image_scores[number] = score(prediction, target)
+            shorter_sides[number] = min(target.shape)
             if files:
                 files.write(number, keys[number], prediction)
     if files:
         on_all_ranks(files.wait)
-    return DensePredictions(val, keys, all_reduce_sum(image_scores).numpy(), files)
+    image_side = int(all_reduce_sum(shorter_sides).max())
+    return DensePredictions(val, keys, all_reduce_sum(image_scores).numpy(), image_side, files)
 
 
 def _staged_files(settings: EvalSettings, head: DenseHead, keys: list[str]) -> PixelFiles:

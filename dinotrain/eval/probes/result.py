@@ -25,6 +25,7 @@ class DensePredictions:
     pairs: list[Pair]
     keys: list[str]
     image_scores: np.ndarray  # each image's mIoU or RMSE; NaN if none of its pixels counts
+    image_side: int  # the largest of the images' shorter sides, in pixels
     files: PixelFiles | None  # None if nothing is kept
     confusion: Tensor | None = None  # of segmentation, in pixels
 

@@ -1,6 +1,5 @@
 """Loads a folder of features into memory, for users' own programs."""
 
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -21,14 +20,11 @@ class LoadedFeatures(NamedTuple):
     classes: list[str]
 
 
-def load_features(folder: str | os.PathLike[str], kind: str = "cls") -> LoadedFeatures:
+def load_features(path: str, kind: str = "cls") -> LoadedFeatures:
     """Reads the `out` folder of `embed`. `kind` is the start of its files' names, such as "cls" or "patches"."""
-    if not isinstance(folder, str | os.PathLike):
-        raise UserError(f"load_features takes the path of a folder that `embed` wrote, not {type(folder).__name__}")
-    path = os.fsdecode(folder)
     stored = open_features(path, path)
     kinds = _feature_kinds(stored)
-    if not isinstance(kind, str) or kind not in kinds:
+    if kind not in kinds:
         raise UserError(f"{path} has no features of the kind {kind!r}; it has {', '.join(kinds)}")
     stored.check_kind(kind)
 

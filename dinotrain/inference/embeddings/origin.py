@@ -28,6 +28,7 @@ def describe_origin(run: Inference, source: Source) -> dict[str, Any]:
     path, _ = split_secret(data.path or "")
     return {
         "crop_share": run.viewing.share,
+        "crop_rounds_down": run.viewing.rounds_down,
         "max_pixels": run.viewing.max_pixels,
         "as_trained": run.settings.as_trained,
         "source": path if is_path_list(path) else portable_path(path),

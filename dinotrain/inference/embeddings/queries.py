@@ -11,12 +11,12 @@ from dinotrain.config.schema.inference import InferenceSettings
 from dinotrain.data.formats.tiles import USUAL_SIZE
 from dinotrain.data.sources.base import Source
 from dinotrain.data.sources.unwrapping import reading_of
+from dinotrain.distributed.calls import on_main_rank_patiently
 from dinotrain.errors import UserError
 from dinotrain.inference.embeddings.finished import FinishedFeatures
 from dinotrain.inference.embeddings.origin import HOW_TO_RECORD, recorded_reading, recorded_settings
-from dinotrain.inference.features import Inference, inference, say
+from dinotrain.inference.features import Inference, has_other_checksum, inference, say
 from dinotrain.inference.reader_settings import inherited_overrides, lacks_window
-from dinotrain.weights.loaded import are_other_modules
 from dinotrain.weights.stored_backbone import StoredBackbone
 
 
@@ -39,6 +39,8 @@ def open_queries(settings: InferenceSettings, pool: FinishedFeatures) -> Iterato
     inherited = inherited_overrides(settings.data, data)
     settings.data = data
     with inference(settings, pool_size) as run:
+        # An export may round the crop's side otherwise than the model that it was made from.
+        run.viewing = replace(run.viewing, rounds_down=pool.manifest.get("crop_rounds_down", run.viewing.rounds_down))
         _check_model(run, pool)
         try:
             queries = run.open(data.path, "data.path")
@@ -63,7 +65,7 @@ def _data_settings_for_pool(settings: InferenceSettings, pool: FinishedFeatures)
 
 def _check_model(run: Inference, pool: FinishedFeatures) -> None:
     manifest = pool.manifest
-    if are_other_modules(manifest["model"], run.settings.model):
+    if has_other_checksum(manifest, on_main_rank_patiently(lambda: run.stored.checksum)):
         raise _other_model(pool)
     if run.identity() == manifest["weights"]:
         return

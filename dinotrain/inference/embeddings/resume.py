@@ -28,12 +28,11 @@ from dinotrain.inference.embeddings.folder import (
     shard_images,
 )
 from dinotrain.inference.embeddings.origin import describe_origin
-from dinotrain.inference.features import Inference, say
+from dinotrain.inference.features import Inference, has_other_checksum, say
 from dinotrain.legacy.embeddings import has_unclipped_views, matches_old_manifest
 from dinotrain.legacy.fingerprints import misread
 from dinotrain.legacy.first_release import as_known
 from dinotrain.utils.files import write_manifest
-from dinotrain.weights.loaded import are_other_modules
 
 
 @dataclass(frozen=True)
@@ -138,6 +137,7 @@ def _write_manifest(
 ) -> None:
     manifest = {
         **run.describe(),
+        "checksum": run.stored.checksum,
         "images": len(source),
         "shards": embeddings.shards,
         "classes": source.classes,
@@ -157,7 +157,7 @@ def _precision(run: Inference) -> str:
 
 
 def _check_settings(out: Path, manifest: dict[str, Any], required: dict[str, Any], run: Inference) -> None:
-    if are_other_modules(manifest["model"], run.settings.model):
+    if has_other_checksum(manifest, run.stored.checksum):
         raise _conflict(out, manifest, "another model")
     # With `precision=auto`, another kind of device may finish the folder.
     if run.settings.precision != "auto" and "precision" in manifest:
@@ -258,5 +258,5 @@ def _find_outdated_shards(
         )
     outdated = [change.shard for change in changes if change.replaced or change.recovered]
     if outdated:
-        say(f"{replaced + recovered:,} images have changed, so {len(outdated):,} shards are embedded again")
+        say(f"{replaced + recovered:,} images have changed, so {len(outdated):,} shards are computed again")
     return outdated

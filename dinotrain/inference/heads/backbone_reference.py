@@ -37,7 +37,7 @@ class BackboneReference:
             path = Path(model).expanduser().absolute()
             model = str(path)
             relative_path = os.path.relpath(path.resolve(), head_folder.resolve())
-        return cls(model, relative_path, network, stored.step, stored.checksum(), asdict(stored.spec))
+        return cls(model, relative_path, network, stored.step, stored.checksum, asdict(stored.spec))
 
     def find(self, head_folder: Path, given: str | None) -> tuple[str, str]:
         """Returns the `model` and `network` that open these weights today. `given` is the setting `backbone`."""
@@ -69,7 +69,7 @@ class BackboneReference:
         return from_dict(BackboneSpec, self.architecture)
 
     def _matches(self, stored: StoredBackbone) -> bool:
-        return not stored.misfits(self._spec()) and stored.checksum() == self.checksum
+        return not stored.misfits(self._spec()) and stored.checksum == self.checksum
 
     def _places(self, head_folder: Path, given: str | None) -> Iterator[str]:
         models = [given or self.model]

@@ -40,6 +40,7 @@ class StoredHead:
     reading: Reading
     plane: str | None = None  # as `data.scans.plane`
     pool: str | None = None  # the column over whose values the features were averaged
+    image_side: int | None = None  # of a dense head: the largest shorter side among the validation images
 
     def open_backbone(self, model: str, network: str) -> StoredBackbone:
         """Opens what `backbone.find` has returned. The result describes its input as the head's was."""
@@ -90,6 +91,7 @@ def read_head(folder: Path) -> StoredHead:
             Reading(**manifest["reading"]),
             manifest["plane"],
             manifest["pool"],
+            manifest["image_side"],
         )
         is_intact = _checksum(module) == manifest["checksum"]
     except (OSError, SafetensorError, KeyError, TypeError, ValueError) as error:
@@ -111,6 +113,7 @@ def _entries(head: StoredHead) -> dict[str, Any]:
         "reading": asdict(head.reading),
         "plane": head.plane,
         "pool": head.pool,
+        "image_side": head.image_side,
         "backbone": asdict(head.backbone),
     }
 

@@ -72,4 +72,9 @@ def _read_tags(path: Path) -> list[Tag]:
     import tifffile
 
     with tifffile.TiffFile(path) as file:
-        return [tag.astuple() for tag in file.pages.first.tags if tag.code in _GEO_TAGS]
+        return tags_of_page(file.pages.first)
+
+
+def tags_of_page(page: Any) -> list[Tag]:
+    """The tags that give the coordinates of a page of tifffile."""
+    return [tag.astuple() for tag in page.tags if tag.code in _GEO_TAGS]

@@ -39,7 +39,7 @@ class MapGrid(NamedTuple):
 class PlacedTile(NamedTuple):
     left: int  # in pixels of the map
     top: int
-    values: np.ndarray  # [side, side, bands]
+    values: np.ndarray  # [height, width, bands]
 
 
 def write_tiff(path: Path, grid: MapGrid, layer: MapLayer, tiles: Iterator[PlacedTile], tags: Sequence[Tag]) -> None:
@@ -90,8 +90,9 @@ def _compressed_blocks(grid: MapGrid, layer: MapLayer, tiles: Iterator[PlacedTil
 
 def _paste(tile: PlacedTile, blocks: dict[tuple[int, int], np.ndarray], empty: np.ndarray) -> None:
     """Copy a tile into the blocks that it overlaps. Those that `blocks` lacks start as copies of `empty`."""
-    rows = _overlaps(tile.top, len(tile.values), len(empty))
-    columns = _overlaps(tile.left, len(tile.values), len(empty))
+    height, width, _ = tile.values.shape
+    rows = _overlaps(tile.top, height, len(empty))
+    columns = _overlaps(tile.left, width, len(empty))
     for (row, into_rows, from_rows), (column, into_columns, from_columns) in product(rows, columns):
         if (row, column) not in blocks:
             blocks[row, column] = empty.copy()

@@ -1,6 +1,7 @@
 """Writes one map for each slide or scene of a source, from the predictions for its tiles."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -13,15 +14,11 @@ from dinotrain.inference.maps.layer import MapLayer
 from dinotrain.inference.maps.preview import write_preview
 from dinotrain.inference.maps.tiff import MapGrid, PlacedTile, write_tiff
 from dinotrain.inference.maps.tiled_files import TiledFile, tiled_files
+from dinotrain.inference.maps.whole_scenes import WholeScene, whole_scenes
 from dinotrain.utils.files import replacing
 from dinotrain.utils.terminal import progress
 
 ReadPrediction = Callable[[int], np.ndarray | None]
-
-
-def has_tiles(source: Source) -> bool:
-    """Whether `write_maps` would write any map."""
-    return next(tiled_files(source), None) is not None
 
 
 def write_maps(source: Source, folder: Path, layer: MapLayer, read: ReadPrediction) -> int:
@@ -29,12 +26,29 @@ def write_maps(source: Source, folder: Path, layer: MapLayer, read: ReadPredicti
 
     `read` gives the prediction for an image of `source` as [height, width, bands], or None if it was unreadable.
     It is called once for each tile, in rising order of index. A layer that is not dense also gets `folder/NAME.png`.
+    A dense layer also gets a map of each GeoTIFF that is read whole.
     """
+    files: Iterator[TiledFile | WholeScene] = tiled_files(source)
+    if layer.is_dense:
+        files = chain(files, whole_scenes(source, range(len(source))))
+    first_file = next(files, None)
+    if first_file is None:
+        return 0
+
     taken: set[str] = set()
-    for file in progress(tiled_files(source), "writing maps", " maps"):
-        name = _free_name(file.name, taken)
+
+    def free_path(file_name: str) -> Path:
+        name = _free_name(file_name, taken)
         taken.add(name.casefold())
-        _write_map(file, folder / f"{name}.tif", layer, read)
+        path = folder / f"{name}.tif"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    for file in progress(chain([first_file], files), "writing maps", " maps"):
+        if isinstance(file, TiledFile):
+            _write_map(file, free_path(file.name), layer, read)
+        elif (values := read(file.number)) is not None:
+            _write_whole_map(file, free_path(source.key(file.number)), layer, values)
     return len(taken)
 
 
@@ -56,7 +70,6 @@ def _write_map(file: TiledFile, path: Path, layer: MapLayer, read: ReadPredictio
     coordinates = GeoTags([], None)
     if isinstance(file.source, SceneSource):
         coordinates = geotags(file.source.georeference(file.file_index), grid.downsample)
-    path.parent.mkdir(parents=True, exist_ok=True)
     _replace_sidecar(path, coordinates.sidecar)
     tiles = _placed_tiles(file, side, layer, read)
     if layer.is_dense:
@@ -65,6 +78,12 @@ def _write_map(file: TiledFile, path: Path, layer: MapLayer, read: ReadPredictio
     first_band = np.full((grid.height, grid.width), np.nan)
     write_tiff(path, grid, layer, _noting_first_band(tiles, first_band), coordinates.tags)
     write_preview(path.with_suffix(".png"), first_band, layer)
+
+
+def _write_whole_map(scene: WholeScene, path: Path, layer: MapLayer, values: np.ndarray) -> None:
+    height, width, _ = values.shape
+    grid = MapGrid(width, height, downsample=1, microns_per_pixel=None)
+    write_tiff(path, grid, layer, iter([PlacedTile(0, 0, values)]), scene.tags)
 
 
 def _map_grid(file: TiledFile, side: int) -> MapGrid:

@@ -23,7 +23,7 @@ from dinotrain.inference.heads.dense import DenseHead, DepthHead, dense_spec
 from dinotrain.inference.heads.folder import MANIFEST as HEAD_MANIFEST
 from dinotrain.inference.heads.folder import StoredHead, has_head, read_head
 from dinotrain.inference.heads.image_level import ImageHead
-from dinotrain.inference.maps.writing import has_tiles
+from dinotrain.inference.maps.whole_scenes import whole_scenes
 from dinotrain.inference.pooling import pool_column
 from dinotrain.inference.predictions import outputs
 from dinotrain.inference.predictions.jobs import DenseJob, ImageLevelJob
@@ -39,6 +39,8 @@ _SHARD_IMAGES = 1024
 _DENSE_SHARD_IMAGES = 64
 _MAX_SHARDS = 20_000  # unless the user chooses their size
 _IMAGES_TRIED = 16
+_HEADERS_READ = 2048
+_MAX_SCENE_SHRINKING = 2  # how much more a scene may be shrunk than the images that the head learnt on
 _DECIDED_BY_HEAD = ("network", "heads", "image_size", "crop_share")
 
 
@@ -53,6 +55,8 @@ def predict(settings: PredictSettings) -> None:
             source.column(pool)  # A missing column is refused before anything is written.
 
         def lock_and_claim_folder() -> None:
+            if head.image_side and settings.as_trained:
+                _refuse_large_scenes(source, head.image_side)
             _require_readable_images(run, source)
             _check_folder(out, head)
             locks.enter_context(lock_folder(out, key="out"))
@@ -118,6 +122,17 @@ def _inference_for(head: StoredHead, settings: PredictSettings) -> Iterator[Infe
             yield run
 
 
+def _refuse_large_scenes(source: Source, image_side: int) -> None:
+    """A larger photograph shows the same things with more pixels, but a larger scene shows more ground."""
+    for scene in whole_scenes(source, evenly_spaced(len(source), _HEADERS_READ)):
+        if min(scene.width, scene.height) > _MAX_SCENE_SHRINKING * image_side:
+            raise UserError(
+                f"{source.locate(scene.number)} is a scene of {scene.width} × {scene.height} pixels, and the head "
+                f"learnt on images of {image_side}; cut it into tiles with data.tiles.size={image_side}, or add "
+                "as_trained=false to shrink it as a whole"
+            )
+
+
 def _require_readable_images(run: Inference, source: Source) -> None:
     """Images with other channels or values are refused at once, and not after the whole source was tried."""
     errors = []
@@ -158,7 +173,7 @@ def _predict_images(
             outputs.write_pool_table(out, shards, head, pools, run.device)
         else:
             outputs.write_image_table(out, shards, head)
-        maps = outputs.write_image_maps(out, source, shards, images_per_shard, head) if has_tiles(source) else 0
+        maps = outputs.write_image_maps(out, source, shards, images_per_shard, head)
         _summarise(out, source, shards, maps, f"{out / TABLE}, for each {pool}" if pool else str(out / TABLE))
 
     on_main_rank_patiently(write_outputs)
@@ -171,7 +186,7 @@ def _predict_pixels(run: Inference, settings: PredictSettings, source: Source, h
 
     def write_outputs() -> None:
         outputs.write_file_table(out, shards, files)
-        maps = outputs.write_dense_maps(out, source, shards, images_per_shard, head, files) if has_tiles(source) else 0
+        maps = outputs.write_dense_maps(out, source, shards, images_per_shard, head, files)
         place = f"{out / files.kind}s"
         if isinstance(head, DepthHead):
             place += f", in units of {head.unit:g} m"

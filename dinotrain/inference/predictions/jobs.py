@@ -61,6 +61,8 @@ class DenseJob(ShardJob[ReadImages[_WholeImage]]):
 
     def compute(self, indices: range, images: ReadImages[_WholeImage]) -> dict[str, Tensor]:
         readable = {index: image for index, image in zip(indices, images.prepared, strict=True) if image}
+        for index in set(indices).difference(readable):  # It may have been readable in an earlier run.
+            self._files.path(index, self.source.key(index)).unlink(missing_ok=True)
         all_outputs = patch_outputs(self.run, self._head, [image.view for image in readable.values()])
         outputs = dict(zip(readable, all_outputs, strict=True))
 

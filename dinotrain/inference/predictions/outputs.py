@@ -17,7 +17,7 @@ from dinotrain.inference.maps.writing import MapLayer, write_maps
 from dinotrain.inference.pooling import mean_by_pool
 from dinotrain.inference.predictions.jobs import ANSWERS
 from dinotrain.inference.predictions.pixel_files import MAX_UINT16, PixelFiles
-from dinotrain.inference.predictions.table import TABLE, answer_cells
+from dinotrain.inference.predictions.table import TABLE, answer_cells, answer_header
 from dinotrain.utils.spreadsheets import key_cell, name_cell, write_csv
 
 MAPS = "maps"
@@ -34,7 +34,7 @@ def write_image_table(out: Path, shards: Embeddings, head: ImageHead) -> None:
             for key, answers in zip(keys, shards.read(ANSWERS, shard).tolist(), strict=True):
                 yield [key_cell(key), *answer_cells(head, answers)]
 
-    write_csv(out / TABLE, ["key", *head.columns], rows())
+    write_csv(out / TABLE, answer_header(head), rows())
 
 
 def write_pool_table(out: Path, shards: Embeddings, head: ImageHead, pools: Column, device: torch.device) -> None:
@@ -49,7 +49,7 @@ def write_pool_table(out: Path, shards: Embeddings, head: ImageHead, pools: Colu
             for code, answers in zip(codes[batch], all_answers, strict=True):
                 yield [name_cell(pools.values[code]), *answer_cells(head, answers)]
 
-    write_csv(out / TABLE, ["key", *head.columns], rows())
+    write_csv(out / TABLE, answer_header(head), rows())
 
 
 def write_file_table(out: Path, shards: Embeddings, files: PixelFiles) -> None:

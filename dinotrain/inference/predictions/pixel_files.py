@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -21,6 +22,8 @@ from dinotrain.utils.files import replacing
 MAX_UINT16 = 2**16 - 1
 _THREADS = 4
 _MAX_QUEUED_BYTES = 128 << 20
+_MAX_NAME_BYTES = 200  # File systems allow 255, and an index and suffixes are still added.
+_INDEX_ENDING = re.compile(r"#\d+$")
 
 
 class PixelFiles:
@@ -47,7 +50,7 @@ class PixelFiles:
     def name(self, index: int, key: str) -> str:
         """Returns the path within the folder. Images like `a.jpg` and `a.bmp` get their index into their names."""
         stem = self._stem(key)
-        if _name_hash(stem) in self._shared_hashes:
+        if self._needs_index(stem):
             stem += f"#{index}"
         return f"{self.kind}s/{stem}{self._suffix}"
 
@@ -79,6 +82,13 @@ class PixelFiles:
                 shutil.move(path, moved)
         self._folder = folder
 
+    def _needs_index(self, stem: str) -> bool:
+        """If `a.jpg` gets the name `a#1`, then an image `a#1.jpg` needs its index too."""
+        if _name_hash(stem) in self._shared_hashes:
+            return True
+        ending = _INDEX_ENDING.search(stem)
+        return ending is not None and self._needs_index(stem[: ending.start()])
+
     def _wait_for_oldest(self) -> None:
         future, size = self._queue.popleft()
         self._queued_bytes -= size
@@ -105,8 +115,16 @@ class PixelFiles:
         key = key.removeprefix(self._common_folder)
         if is_image(key):
             key = key.rpartition(".")[0]
-        parts = [part for part in key.split("/") if part not in ("", ".")]
-        return "/".join(f"_{part}" if part.startswith(".") else part for part in parts) or "_"
+        parts = [_plain_name(part) for part in key.split("/") if part not in ("", ".")]
+        # A folder must not take the name of a file.
+        return "/".join(parts).replace(f"{self._suffix}/", f"{self._suffix}_/") or "_"
+
+
+def _plain_name(name: str) -> str:
+    encoded = os.fsencode(name)
+    if len(encoded) > _MAX_NAME_BYTES:
+        name = encoded[:_MAX_NAME_BYTES].decode(errors="ignore")
+    return f"_{name}" if name.startswith(".") else name
 
 
 def _file_dtype(head: DenseHead) -> np.dtype:

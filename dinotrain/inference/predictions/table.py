@@ -8,6 +8,11 @@ from dinotrain.utils.spreadsheets import name_cell
 TABLE = "predictions.csv"
 
 
+def answer_header(head: ImageHead) -> list[str]:
+    """A target that is itself called `key` must not hide the images' keys."""
+    return ["key", *("predicted_key" if name == "key" else name for name in head.columns)]
+
+
 def answer_cells(head: ImageHead, answers: Sequence[float]) -> list[str | float]:
     """Turns one row of `head.answers` into the cells below `head.columns`."""
     if head.output != Output.CLASSES:

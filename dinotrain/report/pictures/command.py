@@ -44,8 +44,11 @@ _MAX_HISTORY_COLUMNS = 8
 def visualize(settings: PictureSettings) -> None:
     out = picture_path(settings.out or f"{settings.task}.png", settings.data.path)
     if settings.pool and holds_features(settings.pool):
-        _visualize_stored_neighbours(settings, open_features(settings.pool, f"pool={settings.pool}"), out)
+        pool = open_features(settings.pool, f"pool={settings.pool}")
+        picture_path(str(out), pool.manifest.get("source"), "pool")
+        _visualize_stored_neighbours(settings, pool, out)
         return
+    picture_path(str(out), settings.pool, "pool")
 
     def default_size(stored: StoredBackbone) -> int:
         """Pictures of patches use twice the trained size, which gives a finer grid."""

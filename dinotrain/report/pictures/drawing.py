@@ -19,16 +19,19 @@ _HEAT_COLOURS = torch.tensor([[0, 0, 10], [70, 15, 110], [185, 50, 90], [250, 14
 Row = Sequence[tuple[str, Image.Image]]  # tiles with their captions
 
 
-def picture_path(out: str, data: str | None) -> Path:
-    """Checks that a picture at `out` would neither overwrite a user's file nor join the images in `data`."""
+def picture_path(out: str, data: str | None, key: str = "data.path") -> Path:
+    """Checks that a picture at `out` would neither overwrite a user's file nor join the images in `data`.
+
+    `key` is the setting that names those images.
+    """
     path = Path(out).expanduser()
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise UserError(f"out={out} must end in .png or .jpg")
     if data and path.resolve().is_relative_to(Path(data).expanduser().resolve()):
         if path.exists() and not is_our_picture(path):
-            raise UserError(f"out={out} would overwrite an image of data.path; choose another")
+            raise UserError(f"out={out} would overwrite an image of {key}; choose another")
         if path.name not in PICTURE_NAMES:
-            raise UserError(f"out={out} would become one of the images of data.path; choose a place outside it")
+            raise UserError(f"out={out} would become one of the images of {key}; choose a place outside it")
     if path.exists() and path.stat().st_size and not is_our_picture(path):
         raise UserError(f"out={out} exists, and is not marked as a picture of dinotrain's; delete it or choose another")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -18,7 +18,7 @@ from dinotrain.data.sources.opening import open_source
 from dinotrain.data.sources.selection_folder import write_selection
 from dinotrain.errors import DataOutage, UserError
 from dinotrain.inference.maps import tiled_files
-from dinotrain.inference.maps.writing import MapLayer, has_tiles, write_maps
+from dinotrain.inference.maps.writing import MapLayer, write_maps
 from tests.support.field_files import noise, write_scene, write_slide
 
 pytestmark = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
@@ -214,7 +214,7 @@ def test_a_mixture_of_selections_and_photos_is_read_once_and_in_order(tmp_path, 
         asked.append(index)
         return own_index(index)
 
-    assert has_tiles(source) and write_maps(source, tmp_path / "maps", NUMBERS, read) == 3
+    assert write_maps(source, tmp_path / "maps", NUMBERS, read) == 3
     assert asked == list(range(1, 10))
     expected = {
         "x/a.tif.tif": [[np.nan, 1, np.nan], [np.nan, np.nan, 2]],
@@ -226,7 +226,7 @@ def test_a_mixture_of_selections_and_photos_is_read_once_and_in_order(tmp_path, 
         np.testing.assert_array_equal(tifffile.imread(tmp_path / "maps" / name), values)
 
     photos = opened(tmp_path / "photos")
-    assert not has_tiles(photos) and write_maps(photos, tmp_path / "none", NUMBERS, read) == 0
+    assert write_maps(photos, tmp_path / "none", NUMBERS, read) == 0
     assert not (tmp_path / "none").exists()
 
 

@@ -117,6 +117,29 @@ def test_a_mask_has_the_size_of_its_upright_image_and_a_name_of_its_own(head, tm
     assert "broken.jpg" in read_table(out / "unreadable.csv")[0]["error"]
 
 
+def test_odd_names_get_masks_of_their_own(head, tmp_path):
+    (images := tmp_path / "images/h.png").mkdir(parents=True)
+    names = ["a.jpg", "a.webp", "a#1.jpg", "a#2.jpg", "h.jpg", "h.png/x.jpg", "é" * 124 + "1.jpg", "é" * 124 + "2.jpg"]
+    for number, name in enumerate(names):
+        Image.fromarray(noise((20, 20 + number, 3))).save(images.parent / name)
+    rows = predict(head("segmentation"), images.parent, out := tmp_path / "out")
+    widths = {row["key"]: Image.open(out / row["mask"]).width for row in rows}
+    assert widths == {name: 20 + number for number, name in enumerate(names)}
+
+
+def test_another_evaluation_deletes_only_the_pictures_of_the_last(head, model, sets, tmp_path, refused):
+    out = shutil.copytree(head("segmentation"), tmp_path / "out")
+    mine = [out / "predictions/masks/0_fixed.png", out / "predictions/masks/mine/0.png"]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    (out / "results.json").unlink()
+    assert "holds a head" in refused(*eval_command("knn", model, sets, out), "keep_head=false")
+    ok(*eval_command("knn", model, sets, out))
+    assert sorted((out / "predictions/masks").rglob("*.png")) == mine
+    assert not list((out / "predictions").rglob("*_truth.png"))
+
+
 def test_only_missing_and_changed_images_are_predicted_again(head, sets, tmp_path):
     images = shutil.copytree(sets / "shapes/val/images", tmp_path / "images")
     out = images / "out"  # The masks must not count as images.
@@ -130,6 +153,10 @@ def test_only_missing_and_changed_images_are_predicted_again(head, sets, tmp_pat
     redone = {name for name, time in before.items() if (out / "masks" / name).stat().st_mtime_ns != time}
     assert redone == {"0.png", "1.png", "3.png", "4.png", "9.png"}
     assert Image.open(out / "masks/9.png").size == (9, 9)
+
+    (images / "9.png").write_text("damaged")
+    predict(head("segmentation"), images, out, "images_per_shard=2")
+    assert not (out / "masks/9.png").exists()
 
 
 @pytest.mark.parametrize("values", [(0, 300, 700, 65535), (-1, 0, 2, 3)])
@@ -149,6 +176,7 @@ def test_depths_beyond_16_bits_of_millimetres_get_a_larger_unit(model, sets, tmp
     ok(*eval_command("depth", model, sets, tmp_path / "head"), "max_depth=200", "lr=1e-6")
     rows = predict(tmp_path / "head", sets / "shapes/val/images", out := tmp_path / "out")
     unit = json.loads((out / "predictions.json").read_text())["depth_unit"]
+    assert json.loads((tmp_path / "head/predictions/predictions.json").read_text())["depth_unit"] == unit
     assert unit == 0.01 and 80 < np.array(Image.open(out / rows[0]["depth"])).mean() * unit < 120
 
 
@@ -259,6 +287,21 @@ def test_slides_are_read_as_in_eval_and_predicted_for_each_file(model, tmp_path)
     probabilities = [float(row["probability"]) for row in tiles if row["key"].startswith("pale/0.svs")]
     slide_map = tifffile.imread(tmp_path / "tiles/maps/pale/0.svs.tif")
     assert slide_map[..., 1] == pytest.approx(np.reshape(probabilities, (2, 3)), abs=1e-5)
+
+
+def test_a_whole_scene_gets_a_geotiff_unless_it_is_far_larger_than_the_heads_images(head, tmp_path, refused):
+    side = json.loads((head("segmentation") / "head.json").read_text())["image_side"]
+    chip = write_scene(tmp_path / "scenes/chip.tif", noise((3, side, 300)))
+    (row,) = predict(head("segmentation"), chip.parent, out := tmp_path / "chips")
+    with rasterio.open(chip) as original, rasterio.open(out / "maps/chip.tif.tif") as predicted:
+        assert (predicted.crs, predicted.transform) == (original.crs, original.transform)
+        assert np.array_equal(predicted.read(1), Image.open(out / row["mask"]))
+
+    write_scene(tmp_path / "scenes/large.tif", noise((3, 3 * side, 3 * side)))
+    command = "predict", f"model={head('segmentation')}", f"data.path={chip.parent}", f"out={tmp_path / 'out'}"
+    assert f"data.tiles.size={side}" in refused(*command)
+    ok(*command, "as_trained=false")
+    assert tifffile.imread(tmp_path / "out/maps/large.tif.tif").shape == (3 * side, 3 * side)
 
 
 def test_the_masks_of_a_scene_become_one_geotiff(head, tmp_path):

@@ -54,7 +54,7 @@ def test_a_pipeline_of_transformers_gives_the_heads_answers_by_name(spec, option
     _, report = transformers.AutoModelForImageClassification.from_pretrained(out, output_loading_info=True)
     assert not any(report.values())
 
-    assert open_backbone(out).checksum() == open_backbone(tmp_path / "source").checksum()
+    assert open_backbone(out).checksum == open_backbone(tmp_path / "source").checksum
     (out / "backbone.json").unlink()  # as after `save_pretrained`
     assert relative_error(tokens(dinotrain.load_backbone(out), images), tokens(backbone, images)) < 1e-4
 
@@ -152,3 +152,8 @@ def test_base_model_is_neither_a_local_path_nor_a_gram_teacher(tmp_path):
     write_folder(tmp_path / "model", stored, "own")
     out = export(tmp_path / "model", tmp_path / "out")
     assert "base_model" not in front_matter(out) and "/run" not in (out / "README.md").read_text()
+
+
+def test_the_checksum_leaves_out_a_masked_key_bias_which_exports_set_to_zero(tmp_path):
+    model = source(SPECS["v3"], tmp_path / "source")
+    assert open_backbone(export(model, tmp_path / "out")).checksum == open_backbone(model).checksum

@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 from benchmarks.support import range_server
+from dinotrain import load_features
 from dinotrain.cli.entry import main
 from dinotrain.curate.vectors import at_unit_length
 from dinotrain.errors import UserError
-from dinotrain.inference.embeddings.loading import load_features
 from dinotrain.similarity_search import command
 from dinotrain.utils.url_secrets import VARIABLE
 from tests.support.backbones import SPECS, source
@@ -157,6 +157,8 @@ def test_neighbours_are_drawn_from_features_as_from_the_images(shown, refused, m
         patched.chdir("features")
         shown("visualize task=neighbours model=../model data.path=../photos/red neighbours=3 pool=. out=../found.png")
     assert Path("found.png").read_bytes() == Path("wanted.png").read_bytes()
+    for pool in ("features", "photos"):
+        assert "one of the images of pool" in refused(f"{VISUALIZE} pool={pool} out=photos/blue/new.png")
 
     drawn = "visualize task=neighbours model=model data.path=moved/red pool=features neighbours=30"
     Path("photos").rename("moved")
