@@ -279,6 +279,8 @@ def inference(
         settings.data = data_settings_for_model(settings, stored.reading)
 
         backbone = read_backbone(stored)
+        # The checksum is cached now, because a running job may soon delete the checkpoint.
+        on_main_rank_patiently(lambda: stored.checksum)
         size = settings.image_size
         if size is None and default_size:
             size = default_size(stored)

@@ -16,6 +16,7 @@ from dinotrain.errors import UserError
 
 STAGING = ".dinotrain.partial"
 _MANIFESTS = {"backbone.json", "checkpoint.json", "run.json"}
+_MAX_NAME_BYTES = 200  # File systems allow 255.
 
 
 class NewerFormat(UserError):
@@ -147,6 +148,14 @@ def remove_folder(folder: Path, patterns: Sequence[str] = ("*",)) -> None:
 
 def matches_any(path: Path, patterns: Iterable[str]) -> bool:
     return any(path.match(pattern) for pattern in patterns)
+
+
+def shortened(name: str) -> str:
+    """Cuts a file's name so that a number and suffixes can still be added."""
+    encoded = os.fsencode(name)
+    if len(encoded) <= _MAX_NAME_BYTES:
+        return name
+    return encoded[:_MAX_NAME_BYTES].decode(errors="ignore")
 
 
 def free_name(path: Path) -> Path:

@@ -67,3 +67,8 @@ def _turn_upright(values: np.ndarray, orientation: int) -> np.ndarray:
     if orientation in (2, 3, 6, 7):
         values = values[:, ::-1]
     return values
+
+
+def turn_as_stored(upright: np.ndarray, orientation: int) -> np.ndarray:
+    """The inverse of `_turn_upright`. Every orientation is its own inverse, except for the two quarter turns."""
+    return _turn_upright(upright, {6: 8, 8: 6}.get(orientation, orientation))

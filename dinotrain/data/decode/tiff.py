@@ -57,8 +57,13 @@ def read_tiff(data: bytes, max_pixels: int, channels: int, is_target: bool = Fal
         else:
             mask = None if mask_page is None else _read_array(mask_page, max_pixels, channels)
             stored = interpret(values, bands_of(page), channels, mask)
-        orientation = page.tags.valueof(_ORIENTATION, 1)
-        return stored, int(orientation) if isinstance(orientation, int) else 1
+        return stored, orientation_of(page)
+
+
+def orientation_of(page: Any) -> int:
+    """Return the EXIF orientation of a page of tifffile."""
+    orientation = page.tags.valueof(_ORIENTATION, 1)
+    return int(orientation) if isinstance(orientation, int) else 1
 
 
 def find_mask_page(file: Any) -> Any | None:

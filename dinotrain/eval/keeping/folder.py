@@ -38,6 +38,7 @@ def keeps_head(settings: EvalSettings) -> bool:
 def check_names_are_free(out: Path) -> None:
     """`head.json` is written first, so the other files are ours if that one is."""
     if has_head(out):
+        _listed_pictures(out / PREDICTIONS)  # A damaged list is refused before the task, and not after it.
         return
     for name in _KEPT_NAMES:
         if os.path.lexists(out / name):
@@ -95,14 +96,20 @@ def _copy_backbone(stored: StoredBackbone, folder: Path) -> None:
     publish_folder(folder)
 
 
-def _remove_pictures(folder: Path) -> None:
-    """Removes the masks, depths and examples that an earlier evaluation has listed. Users' own files stay."""
+def _listed_pictures(folder: Path) -> list[Path]:
+    """The masks, depths and examples that an earlier evaluation wrote, relative to `folder`."""
     if not (folder / PREDICTIONS_MANIFEST).exists():
-        return
+        return []
     manifest = read_manifest(folder / PREDICTIONS_MANIFEST, PREDICTIONS_FORMAT)
-    for name in map(Path, manifest["files"]):
-        if name.is_absolute() or ".." in name.parts:
-            continue
+    if "files" not in manifest:
+        raise UserError(f"{folder} was not written by `dinotrain eval`; move it away, or choose another `out`")
+    names = map(Path, manifest["files"])
+    return [name for name in names if not name.is_absolute() and ".." not in name.parts]
+
+
+def _remove_pictures(folder: Path) -> None:
+    """Users' own files stay."""
+    for name in _listed_pictures(folder):
         (folder / name).unlink(missing_ok=True)
         with suppress(OSError):  # A folder holds other files.
             for parent in name.parents[:-1]:

@@ -137,7 +137,6 @@ def _write_manifest(
 ) -> None:
     manifest = {
         **run.describe(),
-        "checksum": run.stored.checksum,
         "images": len(source),
         "shards": embeddings.shards,
         "classes": source.classes,
@@ -147,7 +146,11 @@ def _write_manifest(
         "identity": state.identity.as_json(),
         "gaps": [os.path.realpath(gap) for gap in source.gaps],
     }
-    if state.is_unclipped or manifest_in(embeddings.folder).get(REDONE):
+    earlier_manifest = manifest_in(embeddings.folder)
+    # Of an older release's shards, only a sample of the weights is known. This model may not be theirs.
+    if "checksum" in earlier_manifest or not state.complete_shards:
+        manifest["checksum"] = run.stored.checksum
+    if state.is_unclipped or earlier_manifest.get(REDONE):
         manifest[REDONE] = True
     write_manifest(embeddings.folder / MANIFEST, FORMAT, manifest)
 

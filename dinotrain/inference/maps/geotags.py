@@ -15,7 +15,7 @@ from dinotrain.inference.maps.tiff import Tag
 
 SIDECAR_SUFFIX = ".aux.xml"
 # ModelPixelScale, ModelTiepoint, ModelTransformation, GeoKeyDirectory, GeoDoubleParams, GeoAsciiParams, RPCCoefficient
-_GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
+GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737, 50844)
 
 
 class GeoTags(NamedTuple):
@@ -72,9 +72,4 @@ def _read_tags(path: Path) -> list[Tag]:
     import tifffile
 
     with tifffile.TiffFile(path) as file:
-        return tags_of_page(file.pages.first)
-
-
-def tags_of_page(page: Any) -> list[Tag]:
-    """The tags that give the coordinates of a page of tifffile."""
-    return [tag.astuple() for tag in page.tags if tag.code in _GEO_TAGS]
+        return [tag.astuple() for tag in file.pages.first.tags if tag.code in GEO_TAGS]

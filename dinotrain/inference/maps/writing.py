@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from dinotrain.data.decode.images import turn_as_stored
 from dinotrain.data.formats.scenes.source import SceneSource
 from dinotrain.data.formats.slides.source import Slides
 from dinotrain.data.sources.base import Source
@@ -15,7 +16,7 @@ from dinotrain.inference.maps.preview import write_preview
 from dinotrain.inference.maps.tiff import MapGrid, PlacedTile, write_tiff
 from dinotrain.inference.maps.tiled_files import TiledFile, tiled_files
 from dinotrain.inference.maps.whole_scenes import WholeScene, whole_scenes
-from dinotrain.utils.files import replacing
+from dinotrain.utils.files import replacing, shortened
 from dinotrain.utils.terminal import progress
 
 ReadPrediction = Callable[[int], np.ndarray | None]
@@ -30,7 +31,7 @@ def write_maps(source: Source, folder: Path, layer: MapLayer, read: ReadPredicti
     """
     files: Iterator[TiledFile | WholeScene] = tiled_files(source)
     if layer.is_dense:
-        files = chain(files, whole_scenes(source, range(len(source))))
+        files = chain(files, whole_scenes(source))
     first_file = next(files, None)
     if first_file is None:
         return 0
@@ -44,17 +45,26 @@ def write_maps(source: Source, folder: Path, layer: MapLayer, read: ReadPredicti
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
+    written = 0
     for file in progress(chain([first_file], files), "writing maps", " maps"):
         if isinstance(file, TiledFile):
             _write_map(file, free_path(file.name), layer, read)
-        elif (values := read(file.number)) is not None:
-            _write_whole_map(file, free_path(source.key(file.number)), layer, values)
-    return len(taken)
+            written += 1
+            continue
+        path = free_path(source.key(file.number))
+        values = read(file.number)
+        if values is None:
+            path.unlink(missing_ok=True)  # The scene may have been readable in an earlier run.
+            _replace_sidecar(path, None)
+        else:
+            _write_whole_map(file, path, layer, values)
+            written += 1
+    return written
 
 
 def _free_name(file_name: str, taken: set[str]) -> str:
     """A relative path that stays within the folder. A pattern, or the name of a mixture's part, may hold `..`."""
-    parts = [part for part in file_name.split("/") if part not in ("", ".")]
+    parts = [shortened(part) for part in file_name.split("/") if part not in ("", ".")]
     first_choice = "/".join("__" if part == ".." else part for part in parts)
     name = first_choice
     number = 1
@@ -81,9 +91,12 @@ def _write_map(file: TiledFile, path: Path, layer: MapLayer, read: ReadPredictio
 
 
 def _write_whole_map(scene: WholeScene, path: Path, layer: MapLayer, values: np.ndarray) -> None:
+    values = turn_as_stored(values, scene.orientation)
     height, width, _ = values.shape
     grid = MapGrid(width, height, downsample=1, microns_per_pixel=None)
-    write_tiff(path, grid, layer, iter([PlacedTile(0, 0, values)]), scene.tags)
+    coordinates = geotags(scene.place, grid.downsample)
+    _replace_sidecar(path, coordinates.sidecar)
+    write_tiff(path, grid, layer, iter([PlacedTile(0, 0, values)]), coordinates.tags)
 
 
 def _map_grid(file: TiledFile, side: int) -> MapGrid:

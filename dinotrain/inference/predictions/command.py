@@ -39,7 +39,6 @@ _SHARD_IMAGES = 1024
 _DENSE_SHARD_IMAGES = 64
 _MAX_SHARDS = 20_000  # unless the user chooses their size
 _IMAGES_TRIED = 16
-_HEADERS_READ = 2048
 _MAX_SCENE_SHRINKING = 2  # how much more a scene may be shrunk than the images that the head learnt on
 _DECIDED_BY_HEAD = ("network", "heads", "image_size", "crop_share")
 
@@ -55,8 +54,8 @@ def predict(settings: PredictSettings) -> None:
             source.column(pool)  # A missing column is refused before anything is written.
 
         def lock_and_claim_folder() -> None:
-            if head.image_side and settings.as_trained:
-                _refuse_large_scenes(source, head.image_side)
+            if head.image_side:
+                _check_whole_scenes(source, head.image_side, settings.as_trained)
             _require_readable_images(run, source)
             _check_folder(out, head)
             locks.enter_context(lock_folder(out, key="out"))
@@ -122,10 +121,13 @@ def _inference_for(head: StoredHead, settings: PredictSettings) -> Iterator[Infe
             yield run
 
 
-def _refuse_large_scenes(source: Source, image_side: int) -> None:
-    """A larger photograph shows the same things with more pixels, but a larger scene shows more ground."""
-    for scene in whole_scenes(source, evenly_spaced(len(source), _HEADERS_READ)):
-        if min(scene.width, scene.height) > _MAX_SCENE_SHRINKING * image_side:
+def _check_whole_scenes(source: Source, image_side: int, as_trained: bool) -> None:
+    """Refuses a scene whose coordinates cannot be read, or that would be shrunk too much.
+
+    A larger photograph shows the same things with more pixels, but a larger scene shows more ground.
+    """
+    for scene in whole_scenes(source):
+        if as_trained and min(scene.width, scene.height) > _MAX_SCENE_SHRINKING * image_side:
             raise UserError(
                 f"{source.locate(scene.number)} is a scene of {scene.width} × {scene.height} pixels, and the head "
                 f"learnt on images of {image_side}; cut it into tiles with data.tiles.size={image_side}, or add "

@@ -17,12 +17,11 @@ from torch import Tensor
 from dinotrain.data.decode.pillow import limits_lifted
 from dinotrain.data.file_types import is_image
 from dinotrain.inference.heads.dense import DenseHead, DepthHead, SegmentationHead
-from dinotrain.utils.files import replacing
+from dinotrain.utils.files import replacing, shortened
 
 MAX_UINT16 = 2**16 - 1
 _THREADS = 4
 _MAX_QUEUED_BYTES = 128 << 20
-_MAX_NAME_BYTES = 200  # File systems allow 255, and an index and suffixes are still added.
 _INDEX_ENDING = re.compile(r"#\d+$")
 
 
@@ -121,9 +120,7 @@ class PixelFiles:
 
 
 def _plain_name(name: str) -> str:
-    encoded = os.fsencode(name)
-    if len(encoded) > _MAX_NAME_BYTES:
-        name = encoded[:_MAX_NAME_BYTES].decode(errors="ignore")
+    name = shortened(name)
     return f"_{name}" if name.startswith(".") else name
 
 

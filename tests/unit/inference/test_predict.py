@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import rasterio
 import tifffile
-from PIL import Image
+from PIL import Image, ImageOps
 
 import dinotrain
 from dinotrain.cli.entry import main
@@ -302,6 +302,42 @@ def test_a_whole_scene_gets_a_geotiff_unless_it_is_far_larger_than_the_heads_ima
     assert f"data.tiles.size={side}" in refused(*command)
     ok(*command, "as_trained=false")
     assert tifffile.imread(tmp_path / "out/maps/large.tif.tif").shape == (3 * side, 3 * side)
+
+
+ROTATED_POLE = "+proj=ob_tran +o_proj=longlat +o_lon_p=0 +o_lat_p=40 +lon_0=10 +datum=WGS84"
+WHOLE_SCENES = {
+    "big-endian": {"crs": "EPSG:32631", "ENDIANNESS": "BIG"},
+    "sidecar": {"crs": ROTATED_POLE},
+    "world-file": {"PROFILE": "BASELINE", "TFW": "YES"},
+    "long" * 58: {"crs": "EPSG:32631"},
+}
+
+
+def test_every_whole_scene_keeps_its_place(head, tmp_path):
+    (scenes := tmp_path / "scenes").mkdir()
+    transform = rasterio.Affine(0.5, 0, 7, 0, -0.5, 9)
+    for name, options in WHOLE_SCENES.items():
+        path = scenes / f"{name}.tif"
+        with rasterio.open(path, "w", "GTiff", 40, 30, 3, dtype="uint8", transform=transform, **options) as file:
+            file.write(noise((3, 30, 40)))
+    (scenes / "world-file.tif.aux.xml").unlink(missing_ok=True)
+    predict(head("segmentation"), scenes, out := tmp_path / "out")
+    for name in WHOLE_SCENES:
+        (map_path,) = (out / "maps").glob(f"{name[:100]}*.tif")
+        with rasterio.open(scenes / f"{name}.tif") as original, rasterio.open(map_path) as predicted:
+            assert (predicted.crs, predicted.transform) == (original.crs, transform)
+
+
+@pytest.mark.parametrize("orientation", [3, 6, 7, 8])
+def test_the_map_of_a_turned_scene_has_the_stored_grid(orientation, head, tmp_path):
+    (scenes := tmp_path / "scenes").mkdir()
+    tags = [(274, "H", 1, orientation), (33550, "d", 3, (10, 10, 0)), (33922, "d", 6, (0, 0, 0, 5, 5, 0))]
+    tifffile.imwrite(scenes / "a.tif", noise((30, 40, 3)), extratags=tags)
+    (row,) = predict(head("segmentation"), scenes, out := tmp_path / "out")
+    stored = Image.fromarray(tifffile.imread(out / "maps/a.tif.tif"))
+    stored.getexif()[274] = orientation
+    assert stored.size == (40, 30)
+    assert np.array_equal(ImageOps.exif_transpose(stored), Image.open(out / row["mask"]))
 
 
 def test_the_masks_of_a_scene_become_one_geotiff(head, tmp_path):

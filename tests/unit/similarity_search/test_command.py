@@ -1,5 +1,6 @@
 """`search`, `visualize task=neighbours` and `load_features` on folders that `embed` wrote."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -197,6 +198,7 @@ def test_features_of_an_older_release(archive, tmp_path, shown, refused):
     written = {path: path.stat().st_mtime_ns for path in Path("features").glob("*.npy")}
     shown(f"embed {given} out=features images_per_shard=6")
     assert written == {path: path.stat().st_mtime_ns for path in written}
+    assert "checksum" not in json.loads(Path("features/embeddings.json").read_text())  # It cannot be vouched for.
     shown(f"visualize task=neighbours {given} pool=features")
 
 

@@ -43,6 +43,13 @@ class Georeference(NamedTuple):
     gcp_crs: Any
     rpcs: Any  # rational polynomial coefficients
 
+    @classmethod
+    def of(cls, scene: Any) -> "Georeference":
+        """`scene` is an open file of rasterio."""
+        transform = None if scene.transform.is_identity else scene.transform  # GDAL's default
+        gcps, gcp_crs = scene.gcps
+        return cls(scene.crs, transform, gcps, gcp_crs, scene.rpcs)
+
 
 class _SceneInfo(NamedTuple):
     """What the source needs to know to read one scene."""
@@ -118,10 +125,7 @@ class SceneSource(TileSource):
     def georeference(self, file_index: int) -> Georeference:
         try:
             with self._translating_errors(file_index):
-                scene = self.handle(file_index)
-                transform = None if scene.transform.is_identity else scene.transform  # GDAL's default
-                gcps, gcp_crs = scene.gcps
-                return Georeference(scene.crs, transform, gcps, gcp_crs, scene.rpcs)
+                return Georeference.of(self.handle(file_index))
         except UnreadableImage as error:
             raise UserError(f"cannot read the coordinates of {self.path(file_index)}: {error}") from error
 
