@@ -85,10 +85,14 @@ def test_logistic_regression(score, sets, label):
     assert all(low < found[name] < high for name, (low, high) in found["intervals"].items())
 
 
+def logits(model, features):
+    return torch.from_numpy(features) @ model.weight.T + model.bias
+
+
 @pytest.mark.parametrize("label", ["label", "a"])
 def test_the_solver_for_gpus_agrees_with_scikit_learn(sets, label):
     (x, others), labels, cpu = scaled(sets), sets[0][label].astype(int), torch.device("cpu")
-    wanted = logistic.class_probabilities(x, labels, others, 2, cpu)
+    wanted = logits(logistic.fit_classes(x, labels, 2, cpu), others).softmax(1).numpy()
     assert logistic.lbfgs_class_probabilities(x, labels, others, 2, cpu) == pytest.approx(wanted, abs=1e-3)
 
 
@@ -97,21 +101,23 @@ def test_the_two_solvers_agree_under_a_weak_penalty():
     x = rng.normal(size=(300, 20))
     labels = (x[:200, :3] + 0.1 * rng.normal(size=(200, 3))).argmax(1)
     wanted = logistic.lbfgs_class_probabilities(x[:200], labels, x[200:], 1e-3, cpu)
-    assert logistic.class_probabilities(x[:200], labels, x[200:], 1e-3, cpu) == pytest.approx(wanted, abs=1e-3)
+    found = logits(logistic.fit_classes(x[:200], labels, 1e-3, cpu), x[200:]).softmax(1)
+    assert found.numpy() == pytest.approx(wanted, abs=1e-3)
 
 
 @pytest.mark.filterwarnings("error::sklearn.exceptions.ConvergenceWarning")
 def test_the_limit_on_iterations_is_reached_without_a_warning(sets, monkeypatch):
-    x, others = scaled(sets)
+    x, _ = scaled(sets)
     monkeypatch.setattr(logistic, "_EXACT", logistic.Stopping(iterations=1, gradient=1e-8))
-    logistic.class_probabilities(x, sets[0]["label"].astype(int), others, 1, torch.device("cpu"))
+    model = logistic.fit_classes(x, sets[0]["label"].astype(int), 1, torch.device("cpu"))
+    assert model.weight.isfinite().all()
 
 
 def test_a_label_that_never_varies_is_predicted_as_it_is(sets):
     x, others = scaled(sets)
     labels = np.stack([np.zeros(len(x)), np.ones(len(x)), sets[0]["a"]], 1)
-    found = logistic.label_probabilities(x, labels, others, 1, torch.device("cpu"))
-    assert (found[:, :2] == [0, 1]).all() and found[:, 2].std() > 0.1
+    found = logits(logistic.fit_labels(x, labels, 1, torch.device("cpu")), others).sigmoid().numpy()
+    assert np.allclose(found[:, :2], [0, 1], rtol=0, atol=1e-12) and found[:, 2].std() > 0.1
 
 
 def test_knn_has_the_same_scores(score, sets):
