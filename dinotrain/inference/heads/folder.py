@@ -45,7 +45,7 @@ class StoredHead:
     def open_backbone(self, model: str, network: str) -> StoredBackbone:
         """Opens what `backbone.find` has returned. The result describes its input as the head's was."""
         viewing = self.viewing
-        return replace(
+        stored = replace(
             self.backbone.open(model, network),
             mean=list(viewing.mean),
             std=list(viewing.std),
@@ -55,6 +55,9 @@ class StoredHead:
             crop_rounds_down=viewing.rounds_down,
             reading=self.reading,
         )
+        # `find` has verified the checksum. Filling its cache saves hashing the weights again.
+        vars(stored)["checksum"] = self.backbone.checksum
+        return stored
 
     def identity(self) -> str:
         """Returns a digest of all that decides the predictions. It does not depend on any path."""

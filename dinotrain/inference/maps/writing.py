@@ -1,7 +1,6 @@
 """Writes one map for each slide or scene of a source, from the predictions for its tiles."""
 
 from collections.abc import Callable, Iterator
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -29,13 +28,6 @@ def write_maps(source: Source, folder: Path, layer: MapLayer, read: ReadPredicti
     It is called once for each tile, in rising order of index. A layer that is not dense also gets `folder/NAME.png`.
     A dense layer also gets a map of each GeoTIFF that is read whole.
     """
-    files: Iterator[TiledFile | WholeScene] = tiled_files(source)
-    if layer.is_dense:
-        files = chain(files, whole_scenes(source))
-    first_file = next(files, None)
-    if first_file is None:
-        return 0
-
     taken: set[str] = set()
 
     def free_path(file_name: str) -> Path:
@@ -46,18 +38,20 @@ def write_maps(source: Source, folder: Path, layer: MapLayer, read: ReadPredicti
         return path
 
     written = 0
-    for file in progress(chain([first_file], files), "writing maps", " maps"):
-        if isinstance(file, TiledFile):
-            _write_map(file, free_path(file.name), layer, read)
-            written += 1
-            continue
-        path = free_path(source.key(file.number))
-        values = read(file.number)
+    for file in progress(tiled_files(source), "writing maps", " maps"):
+        _write_map(file, free_path(file.name), layer, read)
+        written += 1
+    if not layer.is_dense:
+        return written
+
+    for scene in progress(whole_scenes(source), "writing maps", " maps"):
+        path = free_path(source.key(scene.number))
+        values = read(scene.number)
         if values is None:
             path.unlink(missing_ok=True)  # The scene may have been readable in an earlier run.
             _replace_sidecar(path, None)
         else:
-            _write_whole_map(file, path, layer, values)
+            _write_whole_map(scene, path, layer, values)
             written += 1
     return written
 
